@@ -1,6 +1,6 @@
-"""What two cores cannot show with real engines: the gain from lag, the buffer under load, and a very long run.
+"""What two cores cannot show with real engines: the gain from lag, and a very long run.
 
-All three are simulated. The buffer actor, controllers and scheduler are real, and the engines only wait.
+Both are simulated. The buffer actor, controllers and scheduler are real, and the engines only wait.
 """
 
 import argparse
@@ -13,11 +13,9 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import psutil
 from simulated import Costs, SimulatedLearner, SimulatedSampler, prepare
 
-from slicerl import settings
 from slicerl.backend import keep_freed_memory
 from slicerl.cluster.private import private_ray
 from slicerl.learner.worker import Learner, Training
@@ -26,7 +24,6 @@ from slicerl.rollout.worker import RolloutWorker
 from slicerl.rundir.claim import Claim
 from slicerl.rundir.journal import Journal
 from slicerl.tasks import until_done
-from slicerl.types import Episode, Group, Manifest, Problem, Ticket, Trace, Version
 
 FAST_FORWARD = 12
 
@@ -90,59 +87,8 @@ def long_run(steps: int = 10_000) -> None:
         asyncio.run(simulate(given, Costs(0, 0, 0, median_length=8), on_step))
 
 
-async def load_buffer(workers: int = 256, group_size: int = 16, tokens: int = 2048, steps: int = 24) -> None:
-    """Each worker leases a ticket and submits its group at once. They and the learner's end share this process."""
-    from slicerl.cluster.buffer import DriverEnd, WorkerEnd
-
-    lag, problem = 2, Problem("p", [{"role": "user", "content": "x" * 500}])
-    buffer = DriverEnd(settings.build({"sampling.group_size": group_size, "replay.max_lag": lag}))
-    episodes = tuple(
-        Episode(
-            sample,
-            (Trace(*(np.ones(tokens, kind) for kind in (np.int32, bool, np.float32, np.int32))),),
-            [*problem.messages, {"role": "assistant", "content": str(sample % 10) * 4 * tokens}],
-            "stop",
-            1.0,
-        )
-        for sample in range(group_size)
-    )
-
-    async def work(name: str) -> None:
-        end, loaded = WorkerEnd(buffer.actor), None
-        while True:
-            lease = await end.lease(name, loaded, loaded, group_size)
-            loaded = lease.manifest.version if lease.manifest else loaded
-            for ticket in lease.tickets:
-                await end.submit(name, 1, Group(ticket, episodes))
-            if not lease.tickets and not lease.manifest:
-                await end.wait_for_news(lease.revision)
-
-    async def learn() -> dict[str, float]:
-        marks = []
-        for step in range(steps):
-            opened = range(lag + 1) if step == 0 else [step + lag]
-            tickets = [Ticket("train", number, index, problem) for number in opened for index in range(workers)]
-            await buffer.publish(Manifest(Version(1, step), ()), tickets)
-            while not await buffer.take(1, "train", step):
-                pass
-            if step in (4, steps - 1):
-                marks.append([time.monotonic(), *(sum(process.cpu_times()[:2]) for process in processes().values())])
-        seconds, of_driver, of_buffer = np.subtract(marks[1], marks[0])
-        rate = (steps - 5) * workers * group_size / seconds
-        return {"episodes_per_second": rate, "driver_cores": of_driver / seconds, "buffer_cores": of_buffer / seconds}
-
-    await buffer.reset(1)
-    figures = await until_done(learn(), *(work(str(number)) for number in range(workers)))
-    print(json.dumps({"workers": workers, "tokens": tokens, **figures}))
-
-
-def buffer() -> None:
-    with private_ray():
-        asyncio.run(load_buffer())
-
-
 if __name__ == "__main__":
-    parts = {"lags": lags, "buffer": buffer, "long-run": long_run}
+    parts = {"lags": lags, "long-run": long_run}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=parts)
     keep_freed_memory()  # As a run does.

@@ -14,7 +14,7 @@ async def opened():
     await buffer.publish(Manifest(VERSION, ()), TICKETS)
 
     async def lease(number, worker):
-        return (await buffer.lease_once(number, worker, VERSION, VERSION, 1)).tickets
+        return (await buffer.lease_once((number, worker, VERSION, VERSION, 1))).tickets
 
     return buffer, lease
 

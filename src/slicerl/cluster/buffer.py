@@ -7,10 +7,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NoReturn
 
-import cloudpickle
-import numpy as np
 import ray
 
+from slicerl.cluster import sealing
 from slicerl.cluster.calls import on_node, outcome
 from slicerl.cluster.watchdog import START_SECONDS, FrozenError, Watched, watch
 from slicerl.config import Config
@@ -31,13 +30,18 @@ class Buffer(BufferService, Watched):
         self._last: dict[str, tuple[int, Lease]] = {}
         self._retired: set[str] = set()
 
-    async def lease_once(self, number: int, worker: str, *args: Any) -> Lease:
+    async def lease_once(self, request: tuple[Any, ...]) -> Lease:
         """The same number gets the same tickets, so none is stranded by an answer that was lost."""
+        number, worker, *args = request
         if worker in self._retired:
             return Lease([], None, None, self._revision)
         if worker not in self._last or self._last[worker][0] < number:
             self._last[worker] = number, await self.lease(worker, *args)
         return self._last[worker][1]
+
+    async def submit_sealed(self, label: tuple[str, int, Group], *frames: bytes) -> None:
+        worker, incarnation, group = label
+        await self.submit(worker, incarnation, sealing.enclosed(group, frames))
 
     async def retire(self, workers: Sequence[str]) -> None:
         for worker in workers:
@@ -59,30 +63,21 @@ async def _insist(actor: Any, method: str, *args: Any) -> Any:
             await asyncio.sleep(_RETRY_SECONDS)
 
 
-def _sealed(group: Group) -> Group:
-    """The buffer never looks into episodes, so it is spared unpickling and pickling each of their arrays."""
-    parcel: Any = np.frombuffer(cloudpickle.dumps(group.episodes), np.uint8)  # Ray copies bytes, but maps an array.
-    return replace(group, episodes=(parcel,))
-
-
-def _opened(group: Group) -> Group:
-    return replace(group, episodes=cloudpickle.loads(group.episodes[0])) if group.episodes else group
-
-
 class WorkerEnd:
-    """What a rollout worker calls."""
+    """What a rollout worker calls. Ray serialises each argument apart, so the small ones travel as a tuple."""
 
     def __init__(self, actor: Any) -> None:
         self._actor, self._numbers = actor, itertools.count()
 
     async def lease(self, worker: str, loaded: Version | None, known: Version | None, free_slots: int) -> Lease:
-        return await _insist(self._actor, "lease_once", next(self._numbers), worker, loaded, known, free_slots)
+        return await _insist(self._actor, "lease_once", (next(self._numbers), worker, loaded, known, free_slots))
 
     async def wait_for_news(self, revision: int) -> None:
         await _insist(self._actor, "wait_for_news", revision)
 
     async def submit(self, worker: str, incarnation: int, group: Group) -> None:
-        await _insist(self._actor, "submit", worker, incarnation, _sealed(group))
+        label = worker, incarnation, replace(group, episodes=())
+        await _insist(self._actor, "submit_sealed", label, *sealing.frames_of(group.episodes))
 
 
 class DriverEnd:
@@ -92,7 +87,8 @@ class DriverEnd:
         self._cluster = config.cluster
         # Without the user's functions, which the buffer would have to import. On this node, which is not preempted.
         needed = Config(sampling=config.sampling, eval=config.eval, replay=config.replay)
-        self.actor = Buffer.spawn(needed, name="slicerl/buffer", max_restarts=-1, **on_node())
+        # Its calls are many and tiny, and would each be reported to Ray's dashboard.
+        self.actor = Buffer.spawn(needed, name="slicerl/buffer", max_restarts=-1, enable_task_events=False, **on_node())
         self.check_learner: Callable[[], None] = lambda: None
         """Raises if the learner's hosts are lost, which it would not notice while it waits for groups."""
         self._retired: list[str] = []
@@ -125,7 +121,7 @@ class DriverEnd:
     async def take(self, incarnation: int, split: Split, step: int) -> Batch | None:
         self.check_learner()
         batch = await self._call(f"for the {split} groups of step {step}", "take", incarnation, split, step)
-        return batch and replace(batch, groups=list(map(_opened, batch.groups)))
+        return batch and replace(batch, groups=list(map(sealing.opened, batch.groups)))
 
     async def _call(self, purpose: str, method: str, *args: Any) -> Any:
         try:

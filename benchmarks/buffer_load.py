@@ -1,0 +1,86 @@
+"""Loads the real buffer actor with 256 workers, which lease tickets and submit groups, and a learner that takes them.
+
+The workers share one process. Nothing is sampled or trained, so all go as fast as they can.
+"""
+
+import asyncio
+import json
+import time
+from typing import Any
+
+import numpy as np
+import psutil
+
+from slicerl import settings
+from slicerl.backend import keep_freed_memory
+from slicerl.cluster.private import private_ray
+from slicerl.types import Episode, Group, Manifest, Problem, Ticket, Trace, Version
+
+WORKERS, GROUP_SIZE, TOKENS, MAX_LAG = 256, 16, 2048, 2
+STEPS, WARM_UP = 45, 5
+PROBLEM = Problem("p", [{"role": "user", "content": "x" * 500}])
+
+
+def episode(sample: int) -> Episode:
+    trace = Trace(*(np.ones(TOKENS, kind) for kind in (np.int32, bool, np.float32, np.int32)))
+    reply = {"role": "assistant", "content": str(sample % 10) * 4 * TOKENS}
+    return Episode(sample, (trace,), [*PROBLEM.messages, reply], "stop", 1.0)
+
+
+class Workers:
+    async def run(self, buffer: Any) -> None:
+        from slicerl.cluster.buffer import WorkerEnd
+
+        episodes = tuple(map(episode, range(GROUP_SIZE)))
+
+        async def work(name: str) -> None:
+            end, loaded = WorkerEnd(buffer), None
+            while True:
+                lease = await end.lease(name, loaded, loaded, GROUP_SIZE)
+                loaded = lease.manifest.version if lease.manifest else loaded
+                for ticket in lease.tickets:
+                    await end.submit(name, 1, Group(ticket, episodes))
+                if not lease.tickets and not lease.manifest:
+                    await end.wait_for_news(lease.revision)
+
+        await asyncio.gather(*(work(str(number)) for number in range(WORKERS)))
+
+
+def clocks() -> list[float]:
+    """The time, and the processor seconds that the learner's end, the buffer and the workers have used."""
+    driver = psutil.Process()
+    actors = (
+        next(child for child in driver.children(recursive=True) if child.name().startswith(name))
+        for name in ("ray::Buffer", "ray::Workers")
+    )
+    return [time.monotonic(), *(sum(process.cpu_times()[:2]) for process in (driver, *actors))]
+
+
+async def measure() -> dict[str, float]:
+    import ray
+
+    from slicerl.cluster.buffer import DriverEnd
+
+    buffer = DriverEnd(settings.build({"sampling.group_size": GROUP_SIZE, "replay.max_lag": MAX_LAG}))
+    await buffer.reset(1)
+    workers = ray.remote(Workers).remote()
+    workers.run.remote(buffer.actor)
+    marks, taken = [], []
+    for step in range(STEPS):
+        opened = range(MAX_LAG + 1) if step == 0 else [step + MAX_LAG]
+        tickets = [Ticket("train", number, index, PROBLEM) for number in opened for index in range(WORKERS)]
+        await buffer.publish(Manifest(Version(1, step), ()), tickets)
+        while not (batch := await buffer.take(1, "train", step)):
+            pass
+        taken.append(sum(len(group.episodes) for group in batch.groups))
+        if step + 1 in (WARM_UP, STEPS):
+            marks.append(clocks())
+    seconds, *used = np.subtract(marks[1], marks[0])
+    cores = dict(zip(("learner_cores", "buffer_cores", "workers_cores"), used / seconds, strict=True))
+    return {"episodes_per_second": sum(taken[WARM_UP:]) / seconds, **cores}
+
+
+if __name__ == "__main__":
+    keep_freed_memory()  # As a run does.
+    with private_ray():
+        print(json.dumps(asyncio.run(measure())))

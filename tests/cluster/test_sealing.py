@@ -1,0 +1,38 @@
+from dataclasses import astuple
+
+import numpy as np
+import pytest
+import ray
+
+from slicerl.cluster import sealing
+from slicerl.types import Episode, Group, Problem, Ticket, Trace
+
+TICKET = Ticket("train", 0, 0, Problem("p", []))
+
+
+def episodes_of(tokens):
+    random = np.random.default_rng(0)
+
+    def trace():
+        ids, versions = random.integers(0, 150_000, (2, tokens), np.int32)
+        return Trace(ids, random.random(tokens) < 0.5, -random.random(tokens, np.float32), versions)
+
+    messages = [{"role": "assistant", "content": "é" * tokens}]
+    return tuple(Episode(n, tuple(trace() for _ in range(n % 3)), messages, "stop", n, {"part": 1}) for n in range(16))
+
+
+@pytest.mark.parametrize("tokens", [1, 2048, 40_000])
+def test_episodes_come_out_of_the_buffer_as_they_went_in(tokens):
+    episodes = episodes_of(tokens)
+    found = sealing.opened(sealing.enclosed(Group(TICKET, (), 1.5), sealing.frames_of(episodes)))
+    np.testing.assert_equal(astuple(found), astuple(Group(TICKET, episodes, 1.5)))
+    assert [array.dtype for array in astuple(found.episodes[1].traces[0])] == [np.int32, bool, np.float32, np.int32]
+
+
+def test_a_group_of_long_episodes_travels_with_its_call():
+    sizes = [len(frame) for frame in sealing.frames_of(episodes_of(2048))]
+    assert max(sizes) < ray._config.max_direct_call_object_size() < sum(sizes)
+
+
+def test_a_group_that_was_given_up_has_nothing_to_open():
+    assert sealing.opened(Group(TICKET, ())) == Group(TICKET, ())
