@@ -2,11 +2,11 @@ from dataclasses import astuple
 
 import numpy as np
 import pytest
-import ray
 
 from slicerl.cluster import sealing
 from slicerl.types import Episode, Group, Problem, Ticket, Trace
 
+RAYS_LIMIT = 100 * 1024
 TICKET = Ticket("train", 0, 0, Problem("p", []))
 
 
@@ -31,7 +31,7 @@ def test_episodes_come_out_of_the_buffer_as_they_went_in(tokens):
 
 def test_a_group_of_long_episodes_travels_with_its_call():
     sizes = [len(frame) for frame in sealing.frames_of(episodes_of(2048))]
-    assert max(sizes) < ray._config.max_direct_call_object_size() < sum(sizes)
+    assert max(sizes) < RAYS_LIMIT < sum(sizes)
 
 
 def test_a_group_that_was_given_up_has_nothing_to_open():
