@@ -106,7 +106,7 @@ def decoding(kind: SliceType) -> dict[str, str]:
     fill, prompts = np.linspace(1, REPLY, sizes.slots), sizes.slots // sizes.fanout * PROMPT
     live = per_token * (fill.sum() + prompts)
     # Whole blocks are read, and a tile of 16 tokens is read and written for each new one.
-    kernels = per_token * ((np.ceil(fill / sizes.block) * sizes.block).sum() + prompts + 2 * 16 * sizes.slots)
+    kernels = per_token * ((np.ceil(fill / sizes.slot_block) * sizes.slot_block).sum() + prompts + 2 * 16 * sizes.slots)
     weights = 2 * (layer_weights(LLAMA) + HEAD) / sizes.mesh.model
     gathered = re.findall(r"= (.*?) all-gather(?:-start)?\(", text)
     return {

@@ -40,14 +40,17 @@ def assert_true_logprobs(job, weights, requests, replies):
 )
 def test_decoding_matches_the_whole_forward_pass_and_the_learner(variant, devices, tensor, tmp_path):
     values = {"sampling.temperature": 0.7, "sampling.tensor_parallel": tensor, "sampling.slots": 8}
+    values |= {"sampling.max_prompt_tokens": 160, "sampling.max_new_tokens": 80}
     job = engines.make_job(tiny.make_model(tmp_path, variant), values)
     learner = engines.make_learner(job)
     sampler = engines.make_sampler(job, engines.publish(learner), devices)
-    prompts = [prompt(length, length) for length in (1, 2, 49, 101)]
-    requests = [request(4 * i + j, p, 40, temperature=0.7) for i, p in enumerate(prompts) for j in range(4)]
+    prompts = [prompt(length, length) for length in (1, 2, 49, 141)]
+    requests = [request(4 * i + j, p, 80, temperature=0.7) for i, p in enumerate(prompts) for j in range(4)]
     replies, _ = generate(sampler, requests)
 
-    assert max(len(reply.tokens) for reply in replies.values()) > 32, "no reply reached the second block of the cache"
+    sizes = sampler._sizes
+    assert max(map(len, prompts)) > sizes.prompt_block + 1, "no prompt reached the second block of the cache"
+    assert max(len(reply.tokens) for reply in replies.values()) > sizes.slot_block, "no reply did"
     assert_true_logprobs(job, engines.published_weights(learner), requests, replies)
     episodes = [engines.episode(r.tokens, replies[r.episode].tokens, replies[r.episode].logprobs) for r in requests]
     figures = engines.train(learner, [[Example(e, 1.0, 1.0) for e in episodes[i : i + 4]] for i in range(0, 16, 4)])

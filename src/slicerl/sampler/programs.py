@@ -164,10 +164,10 @@ class Programs:
         mapped = jax.shard_map(local, mesh=self._mesh, in_specs=specs, out_specs=(_HEADS, _CACHE), check_vma=False)
         return lambda cache, q, k, v: mapped(cache, q, k, v, inputs)
 
-    def _attend_cached(self, tile_rows: int) -> AttendCached:
+    def _attend_cached(self, tile_rows: int, block: int) -> AttendCached:
         if self._on_tpu:
-            return functools.partial(attend_live, block=self._sizes.block)
-        return functools.partial(attend_tiles, tile_rows=tile_rows, block=self._sizes.block)
+            return functools.partial(attend_live, block=block)
+        return functools.partial(attend_tiles, tile_rows=tile_rows, block=block)
 
     def _attend_slots(
         self, cache: Cache, q: jax.Array, k: jax.Array, v: jax.Array, slots: Slots
@@ -179,7 +179,7 @@ class Programs:
             own = append(cache.slots, slots.cached, live, k, v)
         else:
             own = cache.slots.write(jnp.arange(count), slots.cached, live, k, v)
-        from_own = self._attend_cached(count)(q, own, jnp.where(live, slots.cached + 1, 0))
+        from_own = self._attend_cached(count, sizes.slot_block)(q, own, jnp.where(live, slots.cached + 1, 0))
 
         # The queries of a group sit side by side, so that its prompt is read once for all of them.
         row = jnp.where(live, slots.prompt_row, sizes.prompts)
@@ -188,7 +188,8 @@ class Programs:
         )
         lengths = jnp.zeros(sizes.prompts, jnp.int32).at[row].set(slots.prompt_length, mode="drop")
         seated = q[sitter].swapaxes(1, 2).reshape(sizes.prompts, heads, -1, size)
-        shared = self._attend_cached(math.gcd(sizes.prompts, 4))(seated, cache.prompts, lengths)
+        tile_rows = math.gcd(sizes.prompts, math.ceil(count / sizes.fanout), 4)  # No more than full groups fill.
+        shared = self._attend_cached(tile_rows, sizes.prompt_block)(seated, cache.prompts, lengths)
         from_prompt = Partial(
             *(a.reshape(sizes.prompts, heads, sizes.fanout, group, -1)[slots.prompt_row, :, slots.seat] for a in shared)
         )
@@ -209,8 +210,9 @@ class Programs:
         queries = q.swapaxes(0, 1).reshape(1, heads, count * group, size)
         causal = jnp.repeat(index, group)[:, None] >= index
         mixed = attend_masked(queries, Rows(k.swapaxes(0, 1)[None], v.swapaxes(0, 1)[None]), causal)
-        attend = self._attend_cached(1)
+        attend = self._attend_cached(1, self._sizes.prompt_block)
         mixed = mixed.merge(attend(queries, cache.prompts.row(stretch.prompt_row), stretch.prompt_length[None]))
         if into_slot:
+            attend = self._attend_cached(1, self._sizes.slot_block)
             mixed = mixed.merge(attend(queries, cache.slots.row(stretch.slot), stretch.cached[None]))
         return mixed.result().reshape(heads, count, group, size).swapaxes(0, 1), cache

@@ -24,8 +24,9 @@ class SamplerSizes:
     """How many slots can share one prompt row."""
     prompt_tokens: int
     slot_tokens: int
-    block: int
-    """Attention reads the cache in runs of this many tokens."""
+    prompt_block: int
+    slot_block: int
+    """Attention reads each part of the cache in runs of this many tokens."""
     prefill_tokens: int
     decode_steps: int
 
@@ -86,16 +87,20 @@ def _mesh(job: Job, hardware: Hardware) -> MeshShape:
 def _with_slots(job: Job, hardware: Hardware, mesh: MeshShape, slots: int) -> SamplerSizes:
     sampling = job.config.sampling
     on_cpu = hardware.platform == "cpu"
-    block = 32 if on_cpu else 256
+    slot_tokens = sampling.max_new_tokens if job.max_turns == 1 else job.episode_tokens
+    # On CPU a block is copied out to be read, unless it is the whole row.
+    prompt_block = min(_round_up(sampling.max_prompt_tokens, 32), 128) if on_cpu else 256
+    slot_block = min(_round_up(slot_tokens, 16), 64) if on_cpu else 256
     fanout = min(sampling.group_size, slots)
     return SamplerSizes(
         mesh=mesh,
         slots=slots,
         prompts=min(slots, _LIVE_GROUPS_PER_FULL_ONE * math.ceil(slots / fanout)),
         fanout=fanout,
-        prompt_tokens=_round_up(sampling.max_prompt_tokens, block),
-        slot_tokens=_round_up(sampling.max_new_tokens if job.max_turns == 1 else job.episode_tokens, block),
-        block=block,
+        prompt_tokens=_round_up(sampling.max_prompt_tokens, prompt_block),
+        slot_tokens=_round_up(slot_tokens, slot_block),
+        prompt_block=prompt_block,
+        slot_block=slot_block,
         prefill_tokens=48 if on_cpu else 256,
         decode_steps=8 if on_cpu else 32,
     )
