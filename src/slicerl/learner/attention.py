@@ -14,7 +14,7 @@ WORTH_KEEPING = "attended"
 """Names the small results that spare the backward pass a second softmax."""
 
 # More blocks skip more keys, and take longer to compile.
-_MOST_BLOCKS = 5
+_MOST_BLOCKS = 12
 _LEAST_BLOCK = 128
 
 

@@ -27,6 +27,7 @@ class LearnerEngine(Profiled):
         self._sizes = learner_sizes(job, describe(devices, slices))
         self._mesh = build_mesh(devices, self._sizes.mesh)
         self._programs = Programs(job, self._sizes, self._mesh)
+        self._accumulate = self._programs.accumulator()
         self._snapshot: Weights = {}
         self._uploaded = threading.Event()
         self._uploaded.set()
@@ -107,7 +108,7 @@ class LearnerEngine(Profiled):
         programs = self._programs
         parts = []
         for batch in batches:
-            self._gradient, sums = programs.accumulate(self._trained, self._frozen, self._gradient, batch)
+            self._gradient, sums = self._accumulate(self._trained, self._frozen, self._gradient, batch)
             # On CPU a call takes its working memory as it is queued, so they are queued one at a time.
             parts.append(jax.block_until_ready(sums) if platform_of(self._mesh) == "cpu" else sums)
         total = jax.tree.map(lambda *values: sum(values), *collect(parts))

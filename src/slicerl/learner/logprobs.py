@@ -76,9 +76,9 @@ def _scores(settings: _Head, hidden: jax.Array, weight: jax.Array, target: jax.A
 
 def _forward(settings: _Head, hidden: jax.Array, weight: jax.Array, target: jax.Array, chunks: jax.Array) -> tuple:
     def visit(number: jax.Array, results: jax.Array) -> jax.Array:
-        logits, is_target = _chunk_logits(settings, number, hidden, weight, target)
+        logits, wanted = _chunk_logits(settings, number, hidden, weight, target)
         normaliser = jax.nn.logsumexp(logits, -1, keepdims=True)
-        logprob = jnp.where(is_target, logits, 0).sum(-1, keepdims=True) - normaliser
+        logprob = jnp.take_along_axis(logits, wanted, -1) - normaliser
         entropy = jnp.zeros_like(logprob)
         if settings.with_entropy:
             entropy = (jnp.exp(logits - normaliser) * (normaliser - logits)).sum(-1, keepdims=True)
@@ -93,11 +93,11 @@ def _backward(settings: _Head, saved: tuple, incoming: tuple[jax.Array, jax.Arra
     hidden, weight, target, chunks, results = saved
 
     def visit(number: jax.Array, sums: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-        logits, is_target = _chunk_logits(settings, number, hidden, weight, target)
+        logits, wanted = _chunk_logits(settings, number, hidden, weight, target)
         per_token = (*incoming, results[..., 1], results[..., 2])
         of_logprob, of_entropy, entropy, normaliser = (_chunk(settings, number, a)[..., None] for a in per_token)
         chances = jnp.exp(logits - normaliser)
-        of_logits = of_logprob * (is_target - chances)
+        of_logits = of_logprob * ((jnp.arange(len(weight)) == wanted) - chances)
         if settings.with_entropy:
             of_logits -= of_entropy * chances * (logits - normaliser + entropy)
         of_logits = (of_logits / settings.temperature).astype(weight.dtype)
@@ -121,4 +121,4 @@ def _chunk_logits(
     settings: _Head, number: jax.Array, hidden: jax.Array, weight: jax.Array, target: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
     logits = head.logits(_chunk(settings, number, hidden), weight, settings.temperature, settings.real_tokens)
-    return logits, jnp.arange(len(weight)) == _chunk(settings, number, target)[..., None]
+    return logits, _chunk(settings, number, target)[..., None]

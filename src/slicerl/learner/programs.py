@@ -1,6 +1,7 @@
 """The learner's compiled programs, and the shapes and placement of the state that they work on."""
 
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -14,6 +15,7 @@ from slicerl.learner.algorithm import Algorithm
 from slicerl.learner.logprobs import score
 from slicerl.learner.losses import LossInputs, importance_ratio, kl_estimate, policy_loss
 from slicerl.learner.packing import Microbatch
+from slicerl.learner.recycling import Recycling
 from slicerl.learner.sizes import LearnerSizes
 from slicerl.model import shards
 from slicerl.model.mesh import compiler_options, compute_dtype, everywhere, platform_of
@@ -66,7 +68,7 @@ class Programs:
         )
         self.new_gradient = jax.jit(lambda: jax.tree.map(jnp.zeros_like, self.trained), out_shardings=like_trained)
         self.accumulate = jax.jit(
-            self._accumulate,
+            lambda trained, frozen, gradient, batch: self._accumulate(trained, frozen, gradient, batch)[0],
             donate_argnums=2,
             out_shardings=(like_trained, everywhere(mesh)),
             compiler_options=_ON_CPU if platform_of(mesh) == "cpu" else compiler_options(mesh),
@@ -76,6 +78,12 @@ class Programs:
             self._update, donate_argnums=(0, 1, 2), out_shardings=(like_trained, like_moments, like_trained)
         )
         self.cast = jax.jit(self._cast, out_shardings=like_trained)
+
+    def accumulator(self) -> Callable[..., tuple[Weights, Sums]]:
+        """What to run as `accumulate`. On one CPU device it holds on to the memory of the activations."""
+        if platform_of(self._mesh) == "cpu" and self._mesh.size == 1:
+            return Recycling(self._accumulate, everywhere(self._mesh), donated=2, options=_ON_CPU)
+        return self.accumulate
 
     def _moment_leaf(self, path: tuple[Any, ...], shape: tuple[int, ...]) -> Leaf:
         """Optimiser state that mirrors a weight is sharded and stored like it."""
@@ -93,13 +101,19 @@ class Programs:
 
     def _accumulate(
         self, trained: Weights, frozen: Weights, gradient: Weights, batch: Microbatch
-    ) -> tuple[Weights, Sums]:
+    ) -> tuple[tuple[Weights, Sums], list[jax.Array]]:
+        """Also returns the activations that the backward pass was left."""
         # On CPU this halves the temporary memory. Through a cast, the sum would lose its precision.
         in_place = platform_of(self._mesh) == "cpu" and self.dtype == jnp.float32 and not self._job.lora
         so_far = self.skeleton.fill(gradient) if in_place else None
-        more, sums = jax.grad(self._loss, has_aux=True)(trained, frozen, batch, so_far)
+        loss, backward, sums = jax.vjp(lambda w: self._loss(w, frozen, batch, so_far), trained, has_aux=True)
+        (more,) = backward(jnp.ones_like(loss))
         is_summed = {name: in_place and self.leaves[name].stacked for name in more}
-        return {name: more[name] if is_summed[name] else gradient[name] + more[name] for name in more}, sums
+        total = {name: more[name] if is_summed[name] else gradient[name] + more[name] for name in more}
+        weights = {leaf.shape for leaf in self.skeleton.leaves.values()}
+        return (total, sums), [
+            kept for kept in jax.tree.leaves(backward) if kept.ndim > 2 and kept.shape not in weights
+        ]
 
     def _loss(self, trained: Weights, frozen: Weights, batch: Microbatch, so_far: Any) -> tuple[jax.Array, Sums]:
         config, algorithm = self._config, Algorithm.of(self._config)
