@@ -34,10 +34,12 @@ def _credit(rider: _Arrays, number: jax.Array, layer: _Arrays) -> tuple[_Arrays,
 
 
 def _add_layer(number: jax.Array, incoming: tuple[_Arrays, _Arrays]) -> tuple[_Arrays, None, None]:
-    sums = [
-        jax.lax.dynamic_update_index_in_dim(total, total[number] + more, number, 0)
-        for total, more in zip(*incoming, strict=True)
-    ]
+    def add(total: jax.Array, more: jax.Array) -> jax.Array:
+        # XLA adds in place only if both slices have the very same index, which a check for negatives would undo.
+        before = jax.lax.dynamic_index_in_dim(total, number, allow_negative_indices=False)
+        return jax.lax.dynamic_update_index_in_dim(total, before + more, number, 0, allow_negative_indices=False)
+
+    sums = list(map(add, *incoming))
     return sums, None, None
 
 
