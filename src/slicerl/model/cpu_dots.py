@@ -47,10 +47,17 @@ class _Linear(eqx.Module):
 
     def __call__(self, x: hax.NamedArray, *, key: Any = None) -> hax.NamedArray:
         weight, bias = self.linear.weight, self.linear.bias
-        inward = 1 if isinstance(self.linear.In, hax.Axis) else len(self.linear.In)
-        axes = (*x.axes[:-inward], *weight.axes[:-inward])
-        width = math.prod(weight.array.shape[-inward:])
-        flat = self.product(x.array.reshape(-1, width), weight.array.reshape(-1, width))
+        split = -1 if isinstance(self.linear.In, hax.Axis) else -len(self.linear.In)
+        outward, inward = weight.axes[:split], weight.axes[split:]
+        tokens = tuple(axis for axis in x.axes if axis not in inward)
+        width = math.prod(axis.size for axis in inward)
+        matrix = weight.array.reshape(-1, width)
+        if self.product is for_few_tokens:
+            # The tokens stay last, or XLA would transpose an MLP's activations there and back.
+            flat = self.product(x.rearrange((*inward, *tokens)).array.reshape(width, -1).T, matrix).T
+            axes = (*outward, *tokens)
+        else:
+            flat, axes = self.product(x.array.reshape(-1, width), matrix), (*tokens, *outward)
         y = hax.named(flat.astype(x.dtype).reshape([axis.size for axis in axes]), axes)
         return y if bias is None else y + bias
 

@@ -97,7 +97,7 @@ def _layer(
     attention = layer.self_attn
     x = _by_rows(x, mesh)
     normed = layer.input_layernorm(x)
-    q, k, v = attention.q_proj(normed), attention.k_proj(normed), attention.v_proj(normed)
+    q, k, v = (p(normed).rearrange((*_TOKENS, ...)) for p in (attention.q_proj, attention.k_proj, attention.v_proj))
     if attention.q_norm is not None:
         q, k = attention.q_norm(q), attention.k_norm(k)
     scale = 1 / math.sqrt(q.axis_size("head_size"))
@@ -108,4 +108,5 @@ def _layer(
 
 
 def _by_rows(x: hax.NamedArray, mesh: Mesh) -> hax.NamedArray:
+    x = x.rearrange((*_TOKENS, ...))
     return hax.named(jax.lax.with_sharding_constraint(x.array, by_rows(mesh)), x.axes)

@@ -20,12 +20,13 @@ def draw(logits: jax.Array, seeds: jax.Array, positions: jax.Array, greedy: jax.
 
     count, vocab = logits.shape
     chance = jax.vmap(uniforms)(seeds, positions)
-    blocks = jnp.pad(logits, ((0, 0), (0, -vocab % _BLOCK)), constant_values=EXCLUDED).reshape(count, -1, _BLOCK)
-    peaks = blocks.max(-1)
-    peak = peaks.max(-1, keepdims=True)
-    masses = jnp.exp(blocks - peak[..., None]).sum(-1)
+    # With the rows last, as a CPU computes the logits. A TPU chooses its own layout.
+    blocks = jnp.pad(logits.T, ((0, -vocab % _BLOCK), (0, 0)), constant_values=EXCLUDED).reshape(-1, _BLOCK, count)
+    peaks = blocks.max(1).T
+    peak = peaks.max(-1)
+    masses = jnp.exp(blocks - peak).sum(1).T
     block = jnp.where(greedy, peaks.argmax(-1), _pick(masses, chance[:, 0]))
-    chosen = jnp.take_along_axis(blocks, block[:, None, None], 1)[:, 0] - peak
+    chosen = (jnp.take_along_axis(blocks, block[None, None], 0)[0] - peak).T
     offset = jnp.where(greedy, chosen.argmax(-1), _pick(jnp.exp(chosen), chance[:, 1]))
     logprobs = jnp.take_along_axis(chosen, offset[:, None], 1)[:, 0] - jnp.log(masses.sum(-1))
     return block * _BLOCK + offset, logprobs
