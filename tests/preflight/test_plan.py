@@ -19,7 +19,7 @@ from slicerl.preflight.plan_text import as_text
 from slicerl.sampler.sizes import sampler_memory, sampler_sizes
 from tests import tiny
 
-needs_libtpu = pytest.mark.skipif(importlib.util.find_spec("libtpu") is None, reason="libtpu is for Linux on x86-64")
+needs_libtpu = pytest.mark.skipif(importlib.util.find_spec("libtpu") is None, reason="libtpu is not installed")
 EXPERIMENTS = Path(__file__).parents[2] / "experiments"
 SPLASH = ["splash_mha_dkv_no_residuals", "splash_mha_dq_no_residuals", "splash_mha_fwd_residuals"]
 FOR_CACHE = ["cache_append", "live_cache_attention"]
