@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 import psutil
 
-from slicerl import settings
-from slicerl.backend import keep_freed_memory
 from slicerl.cluster.private import private_ray
+from slicerl.config import settings
+from slicerl.devices.backend import keep_freed_memory
 from slicerl.types import Episode, Group, Manifest, Problem, Ticket, Trace, Version
 
 WORKERS, GROUP_SIZE, TOKENS, MAX_LAG = 256, 16, 2048, 2
@@ -61,14 +61,18 @@ async def measure() -> dict[str, float]:
 
     from slicerl.cluster.buffer import DriverEnd
 
-    buffer = DriverEnd(settings.build({"sampling.group_size": GROUP_SIZE, "replay.max_lag": MAX_LAG}))
+    buffer = DriverEnd(
+        settings.build({"sampling.group_size": GROUP_SIZE, "replay.max_lag": MAX_LAG})
+    )
     await buffer.reset(1)
     workers = ray.remote(Workers).remote()
     workers.run.remote(buffer.actor)
     marks, taken = [], []
     for step in range(STEPS):
         opened = range(MAX_LAG + 1) if step == 0 else [step + MAX_LAG]
-        tickets = [Ticket("train", number, index, PROBLEM) for number in opened for index in range(WORKERS)]
+        tickets = [
+            Ticket("train", number, index, PROBLEM) for number in opened for index in range(WORKERS)
+        ]
         await buffer.publish(Manifest(Version(1, step), ()), tickets)
         while not (batch := await buffer.take(1, "train", step)):
             pass
@@ -76,7 +80,9 @@ async def measure() -> dict[str, float]:
         if step + 1 in (WARM_UP, STEPS):
             marks.append(clocks())
     seconds, *used = np.subtract(marks[1], marks[0])
-    cores = dict(zip(("learner_cores", "buffer_cores", "workers_cores"), used / seconds, strict=True))
+    cores = dict(
+        zip(("learner_cores", "buffer_cores", "workers_cores"), used / seconds, strict=True)
+    )
     return {"episodes_per_second": sum(taken[WARM_UP:]) / seconds, **cores}
 
 

@@ -14,15 +14,24 @@ from pathlib import Path
 
 from slicerl.envs.dataset import Dataset
 
-FORMATS = {"jsonl": ("", '{{"question": "{}", "answer": "{}"}}\n'), "csv": ("question,answer\n", "{},{}\n")}
+FORMATS = {
+    "jsonl": ("", '{{"question": "{}", "answer": "{}"}}\n'),
+    "csv": ("question,answer\n", "{},{}\n"),
+}
 
 
 def measure(path: Path) -> None:
     start = time.process_time()
     rows = len(Dataset(train=path).problems("train"))
     seconds = round(time.process_time() - start, 1)
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
-    print(json.dumps({"format": path.suffix, "rows": rows, "cpu_seconds": seconds, "peak_mib": round(peak)}))
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (
+        2**20 if sys.platform == "darwin" else 2**10
+    )
+    print(
+        json.dumps(
+            {"format": path.suffix, "rows": rows, "cpu_seconds": seconds, "peak_mib": round(peak)}
+        )
+    )
 
 
 def main() -> None:

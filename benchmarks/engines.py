@@ -10,9 +10,8 @@ from pathlib import Path
 import numpy as np
 from workloads import MODEL, Workload
 
-from slicerl.backend import configure_jax, keep_freed_memory
 from slicerl.cluster.private import private_ray
-from slicerl.experiment import Experiment
+from slicerl.devices.backend import configure_jax, keep_freed_memory
 from slicerl.preflight.check import check
 from slicerl.sampler.requests import Command, Request
 from slicerl.types import Manifest, Version
@@ -27,10 +26,17 @@ def main(gsm8k: Path) -> None:
     from slicerl.learner.engine import LearnerEngine
     from slicerl.sampler.engine import SamplerEngine
 
-    given = {"sampling.max_new_tokens": WORKLOAD.new_tokens, "sampling.ignore_eos": True, "model.name": MODEL}
+    given = {
+        "sampling.max_new_tokens": WORKLOAD.new_tokens,
+        "sampling.ignore_eos": True,
+        "model.name": MODEL,
+    }
     given |= {"env.type": "arithmetic", "sampling.max_prompt_tokens": WORKLOAD.longest_prompt}
-    job = check(Experiment.of(given, None)).job
-    learner, sampler = LearnerEngine(job, devices, ObjectStore()), SamplerEngine(job, devices, ObjectStore())
+    job = check(given, None).job
+    learner, sampler = (
+        LearnerEngine(job, devices, ObjectStore()),
+        SamplerEngine(job, devices, ObjectStore()),
+    )
     learner.restore(None)
 
     seconds = []
@@ -43,12 +49,26 @@ def main(gsm8k: Path) -> None:
     source, target = (np.ones(job.architecture.parameters, np.float32) for _ in range(2))
     copy = min(timeit.repeat(lambda: np.copyto(target, source), number=1, repeat=5))
     transfer = statistics.median(seconds)
-    print(json.dumps({"transfer_seconds": transfer, "copy_seconds": copy, "times_a_copy": transfer / copy}), flush=True)
+    print(
+        json.dumps(
+            {"transfer_seconds": transfer, "copy_seconds": copy, "times_a_copy": transfer / copy}
+        ),
+        flush=True,
+    )
 
     prompts = job.chat().encode_many(WORKLOAD.conversations(gsm8k))
-    lengths = MEDIAN_LENGTH * np.random.RandomState(0).lognormal(0, LENGTH_SPREAD, WORKLOAD.prompts * WORKLOAD.samples)
+    lengths = MEDIAN_LENGTH * np.random.RandomState(0).lognormal(
+        0, LENGTH_SPREAD, WORKLOAD.prompts * WORKLOAD.samples
+    )
     requests = [
-        Request(number, tuple(prompt), len(prompt) - 1, min(int(length) + 1, WORKLOAD.new_tokens), (0, number), 1.0)
+        Request(
+            number,
+            tuple(prompt),
+            len(prompt) - 1,
+            min(int(length) + 1, WORKLOAD.new_tokens),
+            (0, number),
+            1.0,
+        )
         for number, length in enumerate(lengths)
         for prompt in [prompts[number // WORKLOAD.samples]]
     ]

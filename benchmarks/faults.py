@@ -87,7 +87,10 @@ class Trial:
         return (self._folder / "driver.log").read_text()
 
     def run(
-        self, faults: Sequence[Fault], report: Callable[[Fault, float | None], None], seconds: float = math.inf
+        self,
+        faults: Sequence[Fault],
+        report: Callable[[Fault, float | None], None],
+        seconds: float = math.inf,
     ) -> History:
         """After `seconds` the faults that remain are left out."""
         # Enough that the run outlasts its faults.
@@ -108,18 +111,32 @@ class Trial:
             raise
         finally:
             self._driver.kill()
-        wait_for(lambda: not self._pod.groups() and not self._pod.actors(), "the slices to be released")
-        wait_for(lambda: "frozen" not in map(_state, self._frozen), "the frozen processes to be killed")
+        wait_for(
+            lambda: not self._pod.groups() and not self._pod.actors(), "the slices to be released"
+        )
+        wait_for(
+            lambda: "frozen" not in map(_state, self._frozen), "the frozen processes to be killed"
+        )
         history = History.open(str(self._run_dir))
         audit(history, self._steps)
         return history
 
     def _submit(self) -> None:
-        flags = [f"--run_dir={self._run_dir}", f"--model.name={self._folder / 'model'}", f"--steps={self._steps}"]
+        flags = [
+            f"--run_dir={self._run_dir}",
+            f"--model.name={self._folder / 'model'}",
+            f"--steps={self._steps}",
+        ]
         flags += [f"--cluster.{role}_slice={kind}" for role, kind in self._types.items()]
         with (self._folder / "driver.log").open("a") as log:
             self._driver = subprocess.Popen(
-                [sys.executable, "-u", EXPERIMENT, *flags, f"--cluster.watchdog_seconds={self._watchdog}"],
+                [
+                    sys.executable,
+                    "-u",
+                    EXPERIMENT,
+                    *flags,
+                    f"--cluster.watchdog_seconds={self._watchdog}",
+                ],
                 env=os.environ | {"FAULT_SIGNALS": str(self._signals)},
                 stdout=log,
                 stderr=log,
@@ -142,7 +159,9 @@ class Trial:
             self._driver.wait()
             self._submit()
         elif fault.target == "driver":
-            time.sleep(self._watchdog + 2)  # Nothing watches the driver. When it wakes it must blame nobody.
+            time.sleep(
+                self._watchdog + 2
+            )  # Nothing watches the driver. When it wakes it must blame nobody.
             began = time.time()
             os.kill(pid, signal.SIGCONT)
         if last is None:
@@ -166,7 +185,9 @@ class Trial:
         held = None
         if fault.during:
             (self._signals / f"await-{fault.during}").touch()
-            (reached,) = self._wait(lambda: list(self._signals.glob("reached-*")), f"a {fault.during}")
+            (reached,) = self._wait(
+                lambda: list(self._signals.glob("reached-*")), f"a {fault.during}"
+            )
             held = int(reached.name.removeprefix("reached-"))
             reached.unlink()
         if fault.target == "driver":
@@ -177,14 +198,20 @@ class Trial:
             actors = sorted(self._pod.actors().items())
             places = [place for name, place in actors if name.startswith(start) and middle in name]
             return [
-                (pid, node) for pid, node in places if _state(pid) == "running" and (node or fault.target == "buffer")
+                (pid, node)
+                for pid, node in places
+                if _state(pid) == "running" and (node or fault.target == "buffer")
             ]
 
         found = self._wait(unharmed, f"a {fault.target}")
         return next((place for place in found if place[0] == held), self._random.choice(found))
 
     def _history_so_far(self) -> list[dict[str, Any]]:
-        return History.open(str(self._run_dir)).steps() if (self._run_dir / "run.json").exists() else []
+        return (
+            History.open(str(self._run_dir)).steps()
+            if (self._run_dir / "run.json").exists()
+            else []
+        )
 
     def _wait(self, find: Callable[[], Any], what: str) -> Any:
         def found() -> Any:
@@ -207,14 +234,24 @@ def audit(history: History, steps: int) -> None:
     schedule = Schedule(None, [Problem(str(n), []) for n in range(PROBLEMS)], 0, PROMPTS)
     tickets = [ticket for step in range(steps) for ticket in schedule.tickets(step)]
     rows = list(history.rollouts())
-    expected = [(t.step, t.index, t.problem.id, sample) for t in tickets for sample in range(SAMPLES)]
+    expected = [
+        (t.step, t.index, t.problem.id, sample) for t in tickets for sample in range(SAMPLES)
+    ]
     assert [(row["step"], row["index"], row["problem"], row["sample"]) for row in rows] == expected
     for row in rows:
-        lags = {row["step"] - version for version, mark in zip(row["versions"], row["sampled"], strict=True) if mark}
-        assert lags and lags <= set(range(MAX_LAG + 1)), f"Step {row['step']} has tokens with the lags {lags}."
+        lags = {
+            row["step"] - version
+            for version, mark in zip(row["versions"], row["sampled"], strict=True)
+            if mark
+        }
+        assert lags and lags <= set(range(MAX_LAG + 1)), (
+            f"Step {row['step']} has tokens with the lags {lags}."
+        )
     assert [step["step"] for step in history.steps()] == list(range(steps))
     for step in history.steps():
-        assert step["mismatch_by_lag"].get("0", 0) < 1e-8, f"Step {step['step']} was sampled from other weights."
+        assert step["mismatch_by_lag"].get("0", 0) < 1e-8, (
+            f"Step {step['step']} was sampled from other weights."
+        )
 
 
 def _run_on_new_cluster(first: int, faults: Sequence[Fault], arguments: argparse.Namespace) -> int:
@@ -231,15 +268,28 @@ def _run_on_new_cluster(first: int, faults: Sequence[Fault], arguments: argparse
         injected.append(fault)
 
     hosts = {"learner": arguments.learner_hosts, "rollout": arguments.rollout_hosts}
-    types = {"learner": f"v5litepod-{hosts['learner'] ** 2}", "rollout": f"v6e-{hosts['rollout'] ** 2}"}
+    types = {
+        "learner": f"v5litepod-{hosts['learner'] ** 2}",
+        "rollout": f"v6e-{hosts['rollout'] ** 2}",
+    }
     with pretend_cluster() as pod, tempfile.TemporaryDirectory() as folder:
         for role, kind in types.items():
             for number in range(1 + faults.count(Fault("remove", f"{role} host"))):
                 pod.add_slice(f"{role}-{number}", kind, hosts[role])
-        trial = Trial(pod, Path(folder), types, arguments.watchdog, f"{arguments.seed}/{first}", arguments.overlap)
+        trial = Trial(
+            pod,
+            Path(folder),
+            types,
+            arguments.watchdog,
+            f"{arguments.seed}/{first}",
+            arguments.overlap,
+        )
         history = trial.run(faults, report, arguments.run_seconds)
         print(trial.log, file=sys.stderr)
-        losses = {"restarts": len(history.starts) - 1, "rollout_workers_replaced": len(history.losses())}
+        losses = {
+            "restarts": len(history.starts) - 1,
+            "rollout_workers_replaced": len(history.failures()),
+        }
         print(json.dumps({"audit": "passed", "steps": len(history.steps()), **losses}), flush=True)
     return len(injected)
 
@@ -248,13 +298,25 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("--seed", type=int, default=0)
-    add("--rounds", type=int, default=2, help=f"how often each of the {len(KINDS)} kinds of fault is injected")
+    add(
+        "--rounds",
+        type=int,
+        default=2,
+        help=f"how often each of the {len(KINDS)} kinds of fault is injected",
+    )
     add("--fault", action="append", choices=[str(kind) for kind in KINDS], help="inject just these")
     add("--first", type=int, default=0, help="the number of the fault to begin with")
     add("--runs", type=int, help="stop after this many runs")
     add("--per-run", type=int, default=8, help="most faults in one run")
-    add("--run-seconds", type=float, default=math.inf, help="a run that is this old gets no further fault")
-    add("--overlap", action="store_true", help="let faults fall into the recovery from earlier ones")
+    add(
+        "--run-seconds",
+        type=float,
+        default=math.inf,
+        help="a run that is this old gets no further fault",
+    )
+    add(
+        "--overlap", action="store_true", help="let faults fall into the recovery from earlier ones"
+    )
     add("--learner-hosts", type=int, choices=(1, 2), default=2)
     add("--rollout-hosts", type=int, choices=(1, 2), default=2)
     add("--watchdog", type=float, default=4, help="cluster.watchdog_seconds")
@@ -267,7 +329,9 @@ def main() -> None:
     first = arguments.first
     for _ in range(arguments.runs or len(faults)):
         if first < len(faults):
-            first += _run_on_new_cluster(first, faults[first : first + arguments.per_run], arguments)
+            first += _run_on_new_cluster(
+                first, faults[first : first + arguments.per_run], arguments
+            )
 
 
 if __name__ == "__main__":

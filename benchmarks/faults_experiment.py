@@ -21,7 +21,11 @@ class Letters:
     signals: Path
 
     def problems(self, split: str) -> list[slicerl.Problem]:
-        return [slicerl.Problem(str(n), [{"role": "user", "content": str(n)}]) for n in range(50) if split == "train"]
+        return [
+            slicerl.Problem(str(n), [{"role": "user", "content": str(n)}])
+            for n in range(50)
+            if split == "train"
+        ]
 
     async def play(self, problem: slicerl.Problem, policy: slicerl.Policy) -> float:
         reply = await policy.reply(problem.messages)
@@ -41,16 +45,22 @@ class Centred:
 
     def __setstate__(self, state: dict[str, Path]) -> None:
         self.signals = state["signals"]
-        for moment, function in {"save": "to_folder", "upload": "to_store", "fetch": "from_store"}.items():
+        for moment, function in {
+            "save": "to_folder",
+            "upload": "to_store",
+            "fetch": "from_store",
+        }.items():
             self._trap(moment, function)
 
     def _trap(self, moment: str, function: str) -> None:
-        from slicerl.model import pieces
+        from slicerl.weights import pieces
 
         real = getattr(pieces, function)
 
         def held(*args: object) -> object:
-            result = real(*args)  # Files are written but not committed, or chunks are stored but not fetched.
+            result = real(
+                *args
+            )  # Files are written but not committed, or chunks are stored but not fetched.
             with contextlib.suppress(FileNotFoundError):
                 (self.signals / f"await-{moment}").rename(self.signals / f"reached-{os.getpid()}")
                 time.sleep(HOLD_SECONDS)
@@ -63,9 +73,16 @@ signals = Path(os.environ["FAULT_SIGNALS"])
 config = slicerl.Config(
     checkpoint_every=3,
     sampling=slicerl.SamplingConfig(
-        prompts_per_step=2, group_size=8, max_prompt_tokens=16, max_new_tokens=8, ignore_eos=True, slots=16
+        prompts_per_step=2,
+        group_size=8,
+        max_prompt_tokens=16,
+        max_new_tokens=8,
+        ignore_eos=True,
+        slots=16,
     ),
-    learner=slicerl.LearnerConfig(learning_rate=1e-3, microbatch_tokens=128, advantages=Centred(signals)),
+    learner=slicerl.LearnerConfig(
+        learning_rate=1e-3, microbatch_tokens=128, advantages=Centred(signals)
+    ),
     cluster=slicerl.ClusterConfig(mode="attach", platform="cpu"),
 )
 

@@ -42,11 +42,15 @@ def load(mesh: jax.sharding.Mesh) -> llama.Llama3:
 
 def grpo(workload: Workload, gsm8k: Path, repeats: int) -> dict[str, float | str]:
     tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
-    prompts = tokenizer.apply_chat_template(workload.conversations(gsm8k), add_generation_prompt=True, tokenize=False)
+    prompts = tokenizer.apply_chat_template(
+        workload.conversations(gsm8k), add_generation_prompt=True, tokenize=False
+    )
     mesh = jax.sharding.Mesh(np.array(jax.devices()).reshape(1, 1), ("fsdp", "tp"))
     steps = repeats + 2  # The first two compile.
     config = tunix.ClusterConfig(
-        role_to_mesh=dict.fromkeys((tunix.Role.ACTOR, tunix.Role.REFERENCE, tunix.Role.ROLLOUT), mesh),
+        role_to_mesh=dict.fromkeys(
+            (tunix.Role.ACTOR, tunix.Role.REFERENCE, tunix.Role.ROLLOUT), mesh
+        ),
         training_config=tunix.RLTrainingConfig(
             actor_optimizer=optax.adamw(1e-6),
             eval_every_n_steps=steps + 1,
@@ -73,11 +77,15 @@ def grpo(workload: Workload, gsm8k: Path, repeats: int) -> dict[str, float | str
 
     with mesh:
         cluster = tunix.RLCluster(actor=load(mesh), tokenizer=tokenizer, cluster_config=config)
-        learner = tunix.GRPOLearner(cluster, tunix.GRPOConfig(num_generations=workload.samples, beta=0.0), length)
+        learner = tunix.GRPOLearner(
+            cluster, tunix.GRPOConfig(num_generations=workload.samples, beta=0.0), length
+        )
         learner.train([{"prompts": np.array(prompts)}] * steps)
     assert len(marks) == steps
     return {
-        "step_seconds": statistics.median_low(later - earlier for earlier, later in pairwise(marks[1:])),
+        "step_seconds": statistics.median_low(
+            later - earlier for earlier, later in pairwise(marks[1:])
+        ),
         "peak_gib": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20,
         "version": tunix.__version__,
     }

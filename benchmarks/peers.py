@@ -21,14 +21,21 @@ SEQUENCES_PER_PASS = 8
 
 def generate(workload: Workload, conversations: list, repeats: int) -> dict[str, Any]:
     tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL, padding_side="left")
-    inputs = tokenizer.apply_chat_template(conversations, add_generation_prompt=True, padding=True, return_tensors="pt")
+    inputs = tokenizer.apply_chat_template(
+        conversations, add_generation_prompt=True, padding=True, return_tensors="pt"
+    )
     model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
     lengths = dict.fromkeys(("min_new_tokens", "max_new_tokens"), workload.new_tokens)
     marks = [time.perf_counter()]
     for _ in range(repeats):
-        model.generate(**inputs, **lengths, do_sample=True, top_k=0, num_return_sequences=workload.samples)
+        model.generate(
+            **inputs, **lengths, do_sample=True, top_k=0, num_return_sequences=workload.samples
+        )
         marks.append(time.perf_counter())
-    return {"tokens_per_second": workload.sampled_tokens / _typical(marks), "version": transformers.__version__}
+    return {
+        "tokens_per_second": workload.sampled_tokens / _typical(marks),
+        "version": transformers.__version__,
+    }
 
 
 def grpo(workload: Workload, conversations: list, repeats: int) -> dict[str, Any]:
@@ -62,8 +69,12 @@ def grpo(workload: Workload, conversations: list, repeats: int) -> dict[str, Any
             save_strategy="no",
             report_to="none",
         )
-        rows = datasets.Dataset.from_list([{"prompt": messages} for messages in conversations * repeats])
-        trl.GRPOTrainer(MODEL, length, args=arguments, train_dataset=rows, callbacks=[Clock()]).train()
+        rows = datasets.Dataset.from_list(
+            [{"prompt": messages} for messages in conversations * repeats]
+        )
+        trl.GRPOTrainer(
+            MODEL, length, args=arguments, train_dataset=rows, callbacks=[Clock()]
+        ).train()
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
     return {"step_seconds": _typical(marks), "peak_gib": peak, "version": trl.__version__}
 

@@ -16,14 +16,14 @@ from typing import Any
 import psutil
 from simulated import Costs, SimulatedLearner, SimulatedSampler, prepare
 
-from slicerl.backend import keep_freed_memory
 from slicerl.cluster.private import private_ray
-from slicerl.learner.worker import Learner, Training
+from slicerl.devices.backend import keep_freed_memory
+from slicerl.learner.controller import Learner, Training
 from slicerl.replay.schedule import Schedule
-from slicerl.rollout.worker import RolloutWorker
+from slicerl.rollout.controller import RolloutWorker
 from slicerl.rundir.claim import Claim
 from slicerl.rundir.journal import Journal
-from slicerl.tasks import until_done
+from slicerl.worker.tasks import until_done
 
 FAST_FORWARD = 12
 
@@ -34,18 +34,26 @@ async def simulate(given: dict[str, Any], costs: Costs, on_step: Callable[[dict]
     with tempfile.TemporaryDirectory() as run_dir, Claim(run_dir) as claim:
         found = prepare(given | {"run_dir": run_dir, "cluster.mode": "debug"})
         job, config, buffer = found.job, found.job.config, DriverEnd(found.job.config)
-        schedule = functools.partial(Schedule, found.env, found.problems["train"], 0, config.sampling.prompts_per_step)
+        schedule = functools.partial(
+            Schedule, found.env, found.problems["train"], 0, config.sampling.prompts_per_step
+        )
         training = Training(job, schedule, [], Journal(job, claim, found.identity), on_step, print)
         workers = [
-            RolloutWorker(str(number), job, found.env, SimulatedSampler(job, costs), WorkerEnd(buffer.actor))
+            RolloutWorker(
+                str(number), job, found.env, SimulatedSampler(job, costs), WorkerEnd(buffer.actor)
+            )
             for number in range(config.cluster.rollout_workers)
         ]
-        await until_done(Learner(training, SimulatedLearner(costs), buffer).run(), *(w.run() for w in workers))
+        await until_done(
+            Learner(training, SimulatedLearner(costs), buffer).run(), *(w.run() for w in workers)
+        )
 
 
 def processes() -> dict[str, psutil.Process]:
     driver = psutil.Process()
-    (buffer,) = [child for child in driver.children(recursive=True) if child.name().startswith("ray::Buffer")]
+    (buffer,) = [
+        child for child in driver.children(recursive=True) if child.name().startswith("ray::Buffer")
+    ]
     return {"driver": driver, "buffer": buffer}
 
 
@@ -64,12 +72,19 @@ def lags() -> None:
         warm_up = 4 if lag else 1
         steps = warm_up + (12 if lag else 4)
         with private_ray():
-            asyncio.run(simulate(given | {"replay.max_lag": lag, "steps": steps}, costs, rows.append))
+            asyncio.run(
+                simulate(given | {"replay.max_lag": lag, "steps": steps}, costs, rows.append)
+            )
         seconds, waited = (
-            statistics.fmean(row[name] for row in rows[warm_up:]) for name in ("step_seconds", "learner_wait_seconds")
+            statistics.fmean(row[name] for row in rows[warm_up:])
+            for name in ("step_seconds", "learner_wait_seconds")
         )
         synchronous = synchronous or seconds
-        figures = {"step_seconds": seconds * FAST_FORWARD, "speed_up": synchronous / seconds, "idle": waited / seconds}
+        figures = {
+            "step_seconds": seconds * FAST_FORWARD,
+            "speed_up": synchronous / seconds,
+            "idle": waited / seconds,
+        }
         print(json.dumps({"max_lag": lag, **figures}), flush=True)
 
 
@@ -79,10 +94,23 @@ def long_run(steps: int = 10_000) -> None:
     def on_step(row: dict) -> None:
         if (row["step"] + 1) % 1000 == 0:
             marks.append(time.monotonic())
-            memory = {f"{name}_mib": process.memory_info().rss >> 20 for name, process in processes().items()}
-            print(json.dumps({"step": row["step"] + 1, "ms_per_step": marks[-1] - marks[-2], **memory}), flush=True)
+            memory = {
+                f"{name}_mib": process.memory_info().rss >> 20
+                for name, process in processes().items()
+            }
+            print(
+                json.dumps(
+                    {"step": row["step"] + 1, "ms_per_step": marks[-1] - marks[-2], **memory}
+                ),
+                flush=True,
+            )
 
-    given = {"steps": steps, "sampling.prompts_per_step": 1, "sampling.group_size": 2, "checkpoint_every": 100}
+    given = {
+        "steps": steps,
+        "sampling.prompts_per_step": 1,
+        "sampling.group_size": 2,
+        "checkpoint_every": 100,
+    }
     with private_ray():
         asyncio.run(simulate(given, Costs(0, 0, 0, median_length=8), on_step))
 

@@ -8,15 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from slicerl.experiment import Experiment
-from slicerl.hardware import Hardware, MeshShape
-from slicerl.job import Job
+from slicerl.devices.hardware import Hardware, MeshShape
 from slicerl.learner.sizes import LearnerSizes
 from slicerl.preflight.check import Findings, check
 from slicerl.sampler.requests import Command, Progress
 from slicerl.sampler.scheduler import Scheduler
 from slicerl.sampler.sizes import sampler_sizes
 from slicerl.types import Problem, Split, Version
+from slicerl.worker.job import Job
 
 
 @dataclass(frozen=True)
@@ -35,14 +34,17 @@ class Lengths:
     """The reward is the reply's length, so groups have signal."""
 
     def problems(self, split: Split) -> list[Problem]:
-        return [Problem(str(n), [{"role": "user", "content": f"Problem {n}"}]) for n in range(500 * (split == "train"))]
+        return [
+            Problem(str(n), [{"role": "user", "content": f"Problem {n}"}])
+            for n in range(500 * (split == "train"))
+        ]
 
     async def play(self, problem: Problem, policy: Any) -> float:
         return len(await policy.reply(problem.messages))
 
 
 def prepare(settings: dict[str, Any]) -> Findings:
-    found = check(Experiment.of(settings | {"alarms.no_signal_steps": 0}, Lengths()))
+    found = check(settings | {"alarms.no_signal_steps": 0}, Lengths())
     if found.errors:
         raise found.errors[0]
     return found
@@ -76,17 +78,27 @@ class SimulatedSampler(_Gang):
         began, costs = time.monotonic(), self._costs
         self._scheduler.cancel(command.cancel)
         for request in command.admit:
-            length = costs.median_length * np.random.default_rng(request.seed).lognormal(0, costs.length_spread)
+            length = costs.median_length * np.random.default_rng(request.seed).lognormal(
+                0, costs.length_spread
+            )
             self._scheduler.submit(
-                dataclasses.replace(request, max_new_tokens=min(int(length) + 1, request.max_new_tokens))
+                dataclasses.replace(
+                    request, max_new_tokens=min(int(length) + 1, request.max_new_tokens)
+                )
             )
         self._scheduler.schedule(self._version)
         replies, counts = [], [0]
         for slot in list(self._scheduler.running.values()):
-            counts.append(min(self._sizes.decode_steps, slot.request.max_new_tokens - len(slot.reply.tokens)))
-            replies.append(self._scheduler.record(slot, [100] * counts[-1], [-1.0] * counts[-1], self._version))
+            counts.append(
+                min(self._sizes.decode_steps, slot.request.max_new_tokens - len(slot.reply.tokens))
+            )
+            replies.append(
+                self._scheduler.record(slot, [100] * counts[-1], [-1.0] * counts[-1], self._version)
+            )
         await asyncio.sleep(max(counts) * costs.decode_step - (time.monotonic() - began))
-        return Progress(list(filter(None, replies)), sum(counts), max(counts) * self._sizes.slots, 0)
+        return Progress(
+            list(filter(None, replies)), sum(counts), max(counts) * self._sizes.slots, 0
+        )
 
 
 class SimulatedLearner(_Gang):

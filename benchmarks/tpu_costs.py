@@ -14,15 +14,15 @@ from typing import Any
 
 import numpy as np
 
-from slicerl import settings
-from slicerl.hardware import GIB, SliceType
-from slicerl.job import Job
+from slicerl.config import settings
+from slicerl.devices.hardware import GIB, SliceType
 from slicerl.learner.sizes import learner_sizes
 from slicerl.model.architecture import Architecture
-from slicerl.model.source import ModelSource
-from slicerl.preflight.plan_bounds import SPLASH_PRODUCTS, attention_product, layer_weights
-from slicerl.preflight.plan_target import absent_devices, tpu_compiler
+from slicerl.plan.bounds import SPLASH_PRODUCTS, attention_product, layer_weights
+from slicerl.plan.target import absent_devices, tpu_compiler
 from slicerl.sampler.sizes import SamplerSizes, cache_bytes_per_token, sampler_sizes
+from slicerl.weights.source import ModelSource
+from slicerl.worker.job import Job
 
 PROMPT, REPLY = 512, 1536
 COMPILED_LAYERS = 4
@@ -45,7 +45,12 @@ MOVES_NOTHING = ("parameter", "get-tuple-element", "tuple", "bitcast", "constant
 
 
 def job_with(layers: int) -> Job:
-    values = {"max_prompt_tokens": PROMPT, "max_new_tokens": REPLY, "prompts_per_step": 64, "group_size": 8}
+    values = {
+        "max_prompt_tokens": PROMPT,
+        "max_new_tokens": REPLY,
+        "prompts_per_step": 64,
+        "group_size": 8,
+    }
     config = settings.build({f"sampling.{name}": value for name, value in values.items()})
     source = ModelSource("llama", None, {}, dataclasses.replace(LLAMA, layers=layers), "", ())
     return Job(config, source, None, (0,), LLAMA.vocab_size, 1)
@@ -53,9 +58,9 @@ def job_with(layers: int) -> Job:
 
 def training(kind: SliceType) -> dict[str, str]:
     """One row, which holds one prompt and as many replies of full length as fit."""
+    from slicerl.devices.mesh import build_mesh
     from slicerl.learner.splash import BLOCK, describe_mask
-    from slicerl.model.mesh import build_mesh
-    from slicerl.preflight.plan_programs import learner_workload
+    from slicerl.plan.programs import learner_workload
 
     job = job_with(LLAMA.layers)
     sizes = learner_sizes(job, kind.hardware())
@@ -73,9 +78,17 @@ def training(kind: SliceType) -> dict[str, str]:
     blocks = np.count_nonzero(describe_mask(until, BLOCK)[0].block_mask)
     splash = SPLASH_PRODUCTS * attention_product(LLAMA) * blocks * BLOCK**2
     pairs = int((until - np.arange(length))[: PROMPT + sampled].sum())
-    least = 6 * (layer_weights(LLAMA) * (PROMPT + sampled) + HEAD * sampled + attention_product(LLAMA) * pairs)
+    least = 6 * (
+        layer_weights(LLAMA) * (PROMPT + sampled)
+        + HEAD * sampled
+        + attention_product(LLAMA) * pairs
+    )
 
-    shapes = {tuple(map(int, dims.split(","))) for _, _, dims, _ in ARRAY.findall(program.as_text()) if dims}
+    shapes = {
+        tuple(map(int, dims.split(",")))
+        for _, _, dims, _ in ARRAY.findall(program.as_text())
+        if dims
+    }
     return {
         "tokens in a row": f"{length:,}",
         "TFLOP outside the kernels (compiled)": f"{dense / 1e12:.1f}",
@@ -91,8 +104,8 @@ def training(kind: SliceType) -> dict[str, str]:
 
 def decoding(kind: SliceType) -> dict[str, str]:
     """One step on one chip, with every slot busy and its fill spread evenly from empty to full."""
-    from slicerl.model.mesh import build_mesh
-    from slicerl.preflight.plan_programs import sampler_workload
+    from slicerl.devices.mesh import build_mesh
+    from slicerl.plan.programs import sampler_workload
 
     sizes = sampler_sizes(job_with(LLAMA.layers), kind.hardware())
     mesh = build_mesh(absent_devices(kind), sizes.mesh)
@@ -106,7 +119,9 @@ def decoding(kind: SliceType) -> dict[str, str]:
     fill, prompts = np.linspace(1, REPLY, sizes.slots), sizes.slots // sizes.fanout * PROMPT
     live = per_token * (fill.sum() + prompts)
     # Whole blocks are read, and a tile of 16 tokens is read and written for each new one.
-    kernels = per_token * ((np.ceil(fill / sizes.slot_block) * sizes.slot_block).sum() + prompts + 2 * 16 * sizes.slots)
+    kernels = per_token * (
+        (np.ceil(fill / sizes.slot_block) * sizes.slot_block).sum() + prompts + 2 * 16 * sizes.slots
+    )
     weights = 2 * (layer_weights(LLAMA) + HEAD) / sizes.mesh.model
     gathered = re.findall(r"= (.*?) all-gather(?:-start)?\(", text)
     return {
@@ -136,7 +151,11 @@ def step_traffic(text: str, sizes: SamplerSizes) -> tuple[int, int, int]:
     The compiler's own "bytes accessed" also counts traffic within vector memory, and all of a kernel's operands.
     """
     body = next(part for part in text.split("\n}\n") if "tpu_custom_call" in part)
-    found = {match[1]: match.groups()[1:] for line in body.splitlines() if (match := INSTRUCTION.match(line))}
+    found = {
+        match[1]: match.groups()[1:]
+        for line in body.splitlines()
+        if (match := INSTRUCTION.match(line))
+    }
     heads = LLAMA.kv_heads // sizes.mesh.model
     rows = (sizes.slots, sizes.slot_tokens), (sizes.prompts, sizes.prompt_tokens)
     caches = {2 * count * heads * tokens * LLAMA.head_dim for count, tokens in rows}
@@ -157,13 +176,19 @@ def step_traffic(text: str, sizes: SamplerSizes) -> tuple[int, int, int]:
         if operation in MOVES_NOTHING or operation.endswith("-start") or "ConcatBitcast" in rest:
             continue
         touched = [(*array, is_weight(name)) for array in arrays(shape)]
-        if operation.endswith("-done"):  # It reads as much as it makes, from wherever its start found it.
+        if operation.endswith(
+            "-done"
+        ):  # It reads as much as it makes, from wherever its start found it.
             source = operands(operands(name)[0])[0]
             touched.append((touched[0][0], arrays(found[source][0])[0][1], is_weight(name)))
         elif "Embedding.embed/gather" in rest:
             touched.append((touched[0][0], True, False))
         else:
-            touched += [(*array, is_weight(other)) for other in operands(name) for array in arrays(found[other][0])]
+            touched += [
+                (*array, is_weight(other))
+                for other in operands(name)
+                for array in arrays(found[other][0])
+            ]
         copies += "tpu_custom_call" not in rest and any(size in caches for size, _, _ in touched)
         for size, in_hbm, weight in touched:
             moved[weight] += size if in_hbm and size not in caches else 0
@@ -172,7 +197,10 @@ def step_traffic(text: str, sizes: SamplerSizes) -> tuple[int, int, int]:
 
 def main(words: list[str]) -> None:
     generations = [word for word in words if word in ("v5litepod", "v6e")] or ["v5litepod", "v6e"]
-    costs = [cost for cost in (training, decoding) if cost.__name__ in words] or [training, decoding]
+    costs = [cost for cost in (training, decoding) if cost.__name__ in words] or [
+        training,
+        decoding,
+    ]
     with tpu_compiler():
         for cost in costs:
             for generation in generations:

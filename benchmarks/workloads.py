@@ -24,15 +24,25 @@ class Workload:
         return self.prompts * self.samples * self.new_tokens
 
     def conversations(self, gsm8k: Path) -> list[list[dict[str, str]]]:
-        questions = [json.loads(line)["question"] for line in gsm8k.read_text(encoding="utf-8").splitlines()]
+        questions = [
+            json.loads(line)["question"] for line in gsm8k.read_text(encoding="utf-8").splitlines()
+        ]
         texts = questions[: self.prompts]
         if self.fills_prompts:
             from transformers import AutoTokenizer
 
             tokenizer = AutoTokenizer.from_pretrained(MODEL)
-            empty = tokenizer.apply_chat_template(_asking(""), add_generation_prompt=True, return_dict=False)
-            joined = (" ".join(questions[20 * number : 20 * number + 20]) for number in range(self.prompts))
-            texts = [tokenizer.decode(tokenizer.encode(text)[: self.longest_prompt - len(empty)]) for text in joined]
+            empty = tokenizer.apply_chat_template(
+                _asking(""), add_generation_prompt=True, return_dict=False
+            )
+            joined = (
+                " ".join(questions[20 * number : 20 * number + 20])
+                for number in range(self.prompts)
+            )
+            texts = [
+                tokenizer.decode(tokenizer.encode(text)[: self.longest_prompt - len(empty)])
+                for text in joined
+            ]
         return [_asking(text) for text in texts]
 
 
@@ -47,5 +57,7 @@ def _asking(text: str) -> list[dict[str, str]]:
 
 WORKLOADS = {
     "reference": Workload(prompts=4, samples=8, new_tokens=64, longest_prompt=96),
-    "long_prompts": Workload(prompts=1, samples=16, new_tokens=64, longest_prompt=512, fills_prompts=True),
+    "long_prompts": Workload(
+        prompts=1, samples=16, new_tokens=64, longest_prompt=512, fills_prompts=True
+    ),
 }

@@ -7,7 +7,9 @@ config = slicerl.Config(
     steps=60,
     model=slicerl.ModelConfig(name="HuggingFaceTB/SmolLM2-135M-Instruct"),
     env=slicerl.EnvConfig(type="arithmetic"),
-    sampling=slicerl.SamplingConfig(prompts_per_step=4, group_size=8, max_prompt_tokens=128, max_new_tokens=16),
+    sampling=slicerl.SamplingConfig(
+        prompts_per_step=4, group_size=8, max_prompt_tokens=128, max_new_tokens=16
+    ),
     learner=slicerl.LearnerConfig(learning_rate=1e-5),
     eval=slicerl.EvalConfig(samples=4),
 )

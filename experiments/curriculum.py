@@ -10,7 +10,10 @@ def sums(terms: int, largest: int) -> slicerl.Dataset:
     """No order of a held-out sum's terms is trained on."""
     chosen = list(itertools.combinations_with_replacement(range(1, largest + 1), terms))
     random.Random(0).shuffle(chosen)
-    rows = [{"question": f"What is {' + '.join(map(str, numbers))}?", "answer": sum(numbers)} for numbers in chosen]
+    rows = [
+        {"question": f"What is {' + '.join(map(str, numbers))}?", "answer": sum(numbers)}
+        for numbers in chosen
+    ]
     return slicerl.Dataset(train=rows[30:], eval=rows[:30], grader="math_answer")
 
 
@@ -25,7 +28,9 @@ config = slicerl.Config(
     run_dir="runs/curriculum",
     steps=30,
     model=slicerl.ModelConfig(name="HuggingFaceTB/SmolLM2-135M-Instruct"),
-    sampling=slicerl.SamplingConfig(prompts_per_step=4, group_size=8, max_prompt_tokens=64, max_new_tokens=16),
+    sampling=slicerl.SamplingConfig(
+        prompts_per_step=4, group_size=8, max_prompt_tokens=64, max_new_tokens=16
+    ),
     learner=slicerl.LearnerConfig(learning_rate=1e-5),
     eval=slicerl.EvalConfig(samples=4),
 )

@@ -18,10 +18,14 @@ config = slicerl.Config(
         prompt_template="{question}\nWork step by step, and put the final answer in \\boxed{}.",
         grader="math_answer",
     ),
-    sampling=slicerl.SamplingConfig(prompts_per_step=64, group_size=8, max_prompt_tokens=512, max_new_tokens=1536),
+    sampling=slicerl.SamplingConfig(
+        prompts_per_step=64, group_size=8, max_prompt_tokens=512, max_new_tokens=1536
+    ),
     learner=slicerl.LearnerConfig(learning_rate=1e-6, warmup_steps=10),
     eval=slicerl.EvalConfig(every=25, temperature=0),
-    cluster=slicerl.ClusterConfig(learner_slice="v5litepod-32", rollout_slice="v5litepod-8", rollout_workers=4),
+    cluster=slicerl.ClusterConfig(
+        learner_slice="v5litepod-32", rollout_slice="v5litepod-8", rollout_workers=4
+    ),
 )
 
 if __name__ == "__main__":

@@ -19,10 +19,14 @@ config = slicerl.Config(
         prompt_template="{question}\nWork step by step, and put the final answer in \\boxed{}.",
         grader="math_answer",
     ),
-    sampling=slicerl.SamplingConfig(prompts_per_step=32, group_size=8, max_prompt_tokens=384, max_new_tokens=640),
+    sampling=slicerl.SamplingConfig(
+        prompts_per_step=32, group_size=8, max_prompt_tokens=384, max_new_tokens=640
+    ),
     learner=slicerl.LearnerConfig(learning_rate=2e-6, warmup_steps=10),
     eval=slicerl.EvalConfig(every=25, temperature=0),
-    cluster=slicerl.ClusterConfig(learner_slice="v5litepod-8", rollout_slice="v5litepod-4", rollout_workers=2),
+    cluster=slicerl.ClusterConfig(
+        learner_slice="v5litepod-8", rollout_slice="v5litepod-4", rollout_workers=2
+    ),
 )
 
 if __name__ == "__main__":

@@ -16,7 +16,9 @@ config = slicerl.Config(
         grader="math_answer",
     ),
     # A model this small is seldom right, and a group with no right answer teaches nothing.
-    sampling=slicerl.SamplingConfig(prompts_per_step=16, group_size=16, max_prompt_tokens=384, max_new_tokens=256),
+    sampling=slicerl.SamplingConfig(
+        prompts_per_step=16, group_size=16, max_prompt_tokens=384, max_new_tokens=256
+    ),
     learner=slicerl.LearnerConfig(learning_rate=5e-6, warmup_steps=10),
     eval=slicerl.EvalConfig(every=50, problems=256, temperature=0),
 )

@@ -16,7 +16,9 @@ config = slicerl.Config(
         # A model this small does not use the tags that the default prompt asks for.
         system_prompt="Answer with one number.",
     ),
-    sampling=slicerl.SamplingConfig(prompts_per_step=4, group_size=8, max_prompt_tokens=64, max_new_tokens=12),
+    sampling=slicerl.SamplingConfig(
+        prompts_per_step=4, group_size=8, max_prompt_tokens=64, max_new_tokens=12
+    ),
     learner=slicerl.LearnerConfig(lora_rank=8, learning_rate=3e-4),
     eval=slicerl.EvalConfig(samples=2),
 )

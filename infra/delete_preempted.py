@@ -19,7 +19,10 @@ log = logging.getLogger(__name__)
 def delete_preempted(client: tpu_v2.TpuClient, cluster: dict) -> None:
     zone = "projects/{project_id}/locations/{availability_zone}".format(**cluster["provider"])
     for node in client.list_nodes(parent=zone):
-        if node.state == tpu_v2.Node.State.PREEMPTED and node.labels.get("ray-cluster-name") == cluster["cluster_name"]:
+        if (
+            node.state == tpu_v2.Node.State.PREEMPTED
+            and node.labels.get("ray-cluster-name") == cluster["cluster_name"]
+        ):
             log.info("Deleting %s", node.name)
             client.delete_node(name=node.name)
 

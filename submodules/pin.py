@@ -26,28 +26,50 @@ class PinError(Exception):
 
 def pin(source: str, ref: str) -> None:
     if Path(source).is_dir():
-        source = _run("git", "-C", source, "rev-parse", "--show-toplevel", fix="Give a git checkout or a git URL.")
+        source = _run(
+            "git",
+            "-C",
+            source,
+            "rev-parse",
+            "--show-toplevel",
+            fix="Give a git checkout or a git URL.",
+        )
         if _has_edits(source):
             print(f"{source} has uncommitted edits, which the pin leaves out.", file=sys.stderr)
     if not (CLONE / ".git").exists():
         _run("git", "init", "--quiet", str(CLONE))
     if _has_edits(str(CLONE)):
         raise PinError(f"{CLONE} has uncommitted edits.", "Commit or discard them first.")
-    _git("fetch", "--", source, ref, fix="Check the source. REF is a branch, a tag or a whole commit hash.")
+    _git(
+        "fetch",
+        "--",
+        source,
+        ref,
+        fix="Check the source. REF is a branch, a tag or a whole commit hash.",
+    )
     folders = _packages("FETCH_HEAD")
     if LEVANTER not in folders:
-        cause = f"{source} has no package named {LEVANTER} at {ref}, neither at its top nor under lib/."
-        raise PinError(cause, "Use a commit of the marin repository, or a fork of its lib/levanter.")
+        cause = (
+            f"{source} has no package named {LEVANTER} at {ref}, neither at its top nor under lib/."
+        )
+        raise PinError(
+            cause, "Use a commit of the marin repository, or a fork of its lib/levanter."
+        )
 
     released = _without_pin()
-    needed = {re.split(r"[^\w.-]", line)[0] for line in tomllib.loads(released)["project"]["dependencies"]}
+    needed = {
+        re.split(r"[^\w.-]", line)[0] for line in tomllib.loads(released)["project"]["dependencies"]
+    }
     # Haliax lives in the same repository, and must come from the same commit.
     sources = "".join(
         f'[tool.uv.sources.{name}]\npath = "{folder.relative_to(ROOT).as_posix()}"\neditable = true\n'
         for name, folder in folders.items()
         if name in needed
     )
-    before, commit_before = PYPROJECT.read_text(), _git("rev-list", "--max-count=1", "--ignore-missing", "HEAD")
+    before, commit_before = (
+        PYPROJECT.read_text(),
+        _git("rev-list", "--max-count=1", "--ignore-missing", "HEAD"),
+    )
     _git("checkout", "--detach", "FETCH_HEAD")
     try:
         PYPROJECT.write_text(f"{released}\n{_BEGIN}{sources}{_END}")
@@ -57,13 +79,18 @@ def pin(source: str, ref: str) -> None:
         if commit_before:
             _git("checkout", "--detach", commit_before)
         raise
-    print(f"Levanter is now commit {_git('rev-parse', '--short', 'HEAD')} of {source}, in {folders[LEVANTER]}.")
+    print(
+        f"Levanter is now commit {_git('rev-parse', '--short', 'HEAD')} of {source}, in {folders[LEVANTER]}."
+    )
 
 
 def release() -> None:
     PYPROJECT.write_text(_without_pin())
     _install()
-    print("Levanter is now the release." + (f" {CLONE} is kept, and no longer used." if CLONE.exists() else ""))
+    print(
+        "Levanter is now the release."
+        + (f" {CLONE} is kept, and no longer used." if CLONE.exists() else "")
+    )
 
 
 def _packages(commit: str) -> dict[str, Path]:
@@ -77,7 +104,9 @@ def _packages(commit: str) -> dict[str, Path]:
 
 
 def _without_pin() -> str:
-    return re.sub(f"\n?{re.escape(_BEGIN)}.*?{re.escape(_END)}", "", PYPROJECT.read_text(), flags=re.DOTALL)
+    return re.sub(
+        f"\n?{re.escape(_BEGIN)}.*?{re.escape(_END)}", "", PYPROJECT.read_text(), flags=re.DOTALL
+    )
 
 
 def _install() -> None:
@@ -99,7 +128,9 @@ def _run(*command: str, fix: str = "Resolve what git reports.") -> str:
     # This script has an environment of its own, which uv would warn about.
     variables = {name: value for name, value in os.environ.items() if name != "VIRTUAL_ENV"}
     try:
-        return subprocess.run(command, env=variables, capture_output=True, text=True, check=True).stdout.strip()
+        return subprocess.run(
+            command, env=variables, capture_output=True, text=True, check=True
+        ).stdout.strip()
     except FileNotFoundError as error:
         raise PinError(f"{command[0]} is not installed.", "Install it.") from error
     except subprocess.CalledProcessError as error:
@@ -110,8 +141,12 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     choice = parser.add_mutually_exclusive_group(required=True)
     choice.add_argument("source", nargs="?", metavar="SOURCE", help="a git checkout or a git URL")
-    choice.add_argument("--release", action="store_true", help="return to the version in pyproject.toml")
-    parser.add_argument("ref", nargs="?", default="HEAD", metavar="REF", help="a branch, tag or whole commit hash")
+    choice.add_argument(
+        "--release", action="store_true", help="return to the version in pyproject.toml"
+    )
+    parser.add_argument(
+        "ref", nargs="?", default="HEAD", metavar="REF", help="a branch, tag or whole commit hash"
+    )
     arguments = parser.parse_args()
     try:
         release() if arguments.release else pin(arguments.source, arguments.ref)

@@ -7,18 +7,18 @@ import jax
 import numpy as np
 from levanter.layers.attention import AttentionMask
 
-from slicerl import settings
-from slicerl.debug import LocalStore
-from slicerl.job import Job
-from slicerl.learner.algorithm import Example
+from slicerl.algorithms.advantages import Example
+from slicerl.config import settings
+from slicerl.driver.debug import LocalStore
 from slicerl.learner.engine import LearnerEngine
 from slicerl.learner.packing import pack
-from slicerl.model import pieces
 from slicerl.model.skeleton import Skeleton
-from slicerl.model.source import resolve
 from slicerl.sampler.engine import SamplerEngine
 from slicerl.sampler.requests import Command, Request
 from slicerl.types import Episode, Manifest, Trace, Version
+from slicerl.weights import pieces
+from slicerl.weights.source import resolve
+from slicerl.worker.job import Job
 from tests import tiny
 
 STORE = LocalStore()
@@ -46,7 +46,9 @@ def published_weights(learner):
 
 
 def read_all(tensors):
-    return {name: tensors.read(name, pieces.whole(shape)) for name, shape in tensors.shapes().items()}
+    return {
+        name: tensors.read(name, pieces.whole(shape)) for name, shape in tensors.shapes().items()
+    }
 
 
 def make_sampler(job, manifest, devices=1):
@@ -62,7 +64,9 @@ def load(sampler, manifest):
 
 def request(episode, prompt, new=12, **options):
     defaults = {"shared": len(prompt) - 1, "seed": (7, episode), "temperature": 1.0}
-    return Request(episode=episode, tokens=tuple(prompt), max_new_tokens=new, **(defaults | options))
+    return Request(
+        episode=episode, tokens=tuple(prompt), max_new_tokens=new, **(defaults | options)
+    )
 
 
 def generate(sampler, requests):
@@ -82,7 +86,9 @@ def prompt(length, seed=0):
 def episode(asked, sampled, logprobs, reward=0.0, finish="stop"):
     marks = np.arange(len(asked) + len(sampled)) >= len(asked)
     recorded = np.array([0.0] * len(asked) + list(logprobs), np.float32)
-    trace = Trace(np.array([*asked, *sampled], np.int32), marks, recorded, np.zeros(len(marks), np.int32))
+    trace = Trace(
+        np.array([*asked, *sampled], np.int32), marks, recorded, np.zeros(len(marks), np.int32)
+    )
     return Episode(0, (trace,), [], finish, reward)
 
 
@@ -96,8 +102,14 @@ def _levanter_forward(architecture):
     skeleton = Skeleton(architecture, stacked=False)
 
     def logits(weights, tokens):
-        model = skeleton.fill({name: weights[name].reshape(leaf.shape) for name, leaf in skeleton.leaves.items()})
-        return model(hax.named(tokens, "position"), AttentionMask.causal()).rearrange(("position", "vocab")).array
+        model = skeleton.fill(
+            {name: weights[name].reshape(leaf.shape) for name, leaf in skeleton.leaves.items()}
+        )
+        return (
+            model(hax.named(tokens, "position"), AttentionMask.causal())
+            .rearrange(("position", "vocab"))
+            .array
+        )
 
     return jax.jit(logits)
 

@@ -41,7 +41,9 @@ class Repo:
 
     @property
     def commit(self):
-        return hashlib.sha1(b"".join(name.encode() + data for name, data in self.files().items())).hexdigest()
+        return hashlib.sha1(
+            b"".join(name.encode() + data for name, data in self.files().items())
+        ).hexdigest()
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -50,7 +52,10 @@ class _Handler(BaseHTTPRequestHandler):
         match = _INFO.fullmatch(path) or _FILE.fullmatch(path)
         if not match:
             return self._send(404)
-        repo, name = self.server.repos.get(match["repo"]), unquote(match.groupdict().get("file") or "")
+        repo, name = (
+            self.server.repos.get(match["repo"]),
+            unquote(match.groupdict().get("file") or ""),
+        )
         token = self.headers.get("Authorization")
         allowed, refusal = token == f"Bearer {TOKEN}", 403 if token else 401
         if repo is None or (repo.private and not allowed):
@@ -73,7 +78,10 @@ class _Handler(BaseHTTPRequestHandler):
     do_HEAD = do_GET
 
     def _send_file(self, repo, name, body, commit):
-        status, headers = 200, {"X-Repo-Commit": commit, "ETag": f'"{hashlib.sha256(body).hexdigest()}"'}
+        status, headers = (
+            200,
+            {"X-Repo-Commit": commit, "ETag": f'"{hashlib.sha256(body).hexdigest()}"'},
+        )
         if repo.ranges:
             headers["Accept-Ranges"] = "bytes"
             if span := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")):
@@ -112,7 +120,12 @@ def serve(repos, home, *, drop_connections=False):
     paths = {"HF_HOME": str(home), "HF_HUB_CACHE": f"{home}/hub", "HF_TOKEN_PATH": f"{home}/token"}
     try:
         with pytest.MonkeyPatch.context() as patch:
-            for name in ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"):
+            for name in (
+                "HF_TOKEN",
+                "HUGGING_FACE_HUB_TOKEN",
+                "HF_HUB_OFFLINE",
+                "TRANSFORMERS_OFFLINE",
+            ):
                 patch.delenv(name, raising=False)
             for name, value in paths.items():
                 patch.setenv(name, value)
@@ -121,7 +134,9 @@ def serve(repos, home, *, drop_connections=False):
             # The client reads the environment only when it is imported.
             patch.setattr(constants, "ENDPOINT", endpoint)
             patch.setattr(
-                constants, "HUGGINGFACE_CO_URL_TEMPLATE", endpoint + "/{repo_id}/resolve/{revision}/{filename}"
+                constants,
+                "HUGGINGFACE_CO_URL_TEMPLATE",
+                endpoint + "/{repo_id}/resolve/{revision}/{filename}",
             )
             patch.setattr(constants, "HF_HUB_OFFLINE", False)
             yield endpoint

@@ -8,9 +8,9 @@ import time
 from pathlib import Path
 
 import slicerl
-from slicerl.model import pieces
 from slicerl.rundir import checkpoints
 from slicerl.rundir.history import History
+from slicerl.weights import pieces
 
 ROOT = Path(__file__).parents[1]
 QUESTIONS = [{"question": f"say a {number} times", "answer": number} for number in range(14)]
@@ -40,13 +40,22 @@ def values(model, folder, **changes):
 
 def train(given, env=None):
     slicerl.train(
-        {name: v for name, v in given.items() if env is None or not name.startswith("env.") or "grader_" in name}, env
+        {
+            name: v
+            for name, v in given.items()
+            if env is None or not name.startswith("env.") or "grader_" in name
+        },
+        env,
     )
     return History.open(given["run_dir"])
 
 
 def flags(given):
-    return [word for name, value in given.items() for word in (f"--{name}", "null" if value is None else str(value))]
+    return [
+        word
+        for name, value in given.items()
+        for word in (f"--{name}", "null" if value is None else str(value))
+    ]
 
 
 def start(*words, devices=1, **options):
@@ -87,7 +96,10 @@ def final_state(run_dir):
     """Every tensor of the newest checkpoint, as bytes."""
     checkpoint = checkpoints.newest(History.open(run_dir))
     saved = pieces.from_folder(checkpoint.folder, checkpoint.files)
-    return {name: saved.read(name, pieces.whole(shape)).tobytes() for name, shape in saved.shapes().items()}
+    return {
+        name: saved.read(name, pieces.whole(shape)).tobytes()
+        for name, shape in saved.shapes().items()
+    }
 
 
 def contents(folder):

@@ -32,9 +32,15 @@ class Bucket:
         return left
 
     def __call__(self, environ, start_response):
-        environ["wsgi.input"] = io.BytesIO(environ["wsgi.input"].read(int(environ.get("CONTENT_LENGTH") or 0)))
+        environ["wsgi.input"] = io.BytesIO(
+            environ["wsgi.input"].read(int(environ.get("CONTENT_LENGTH") or 0))
+        )
         is_known = f"Credential={KEY}/" in environ.get("HTTP_AUTHORIZATION", "")
-        fault = self.fault(environ["REQUEST_METHOD"], environ["PATH_INFO"]) if is_known else (403, "InvalidAccessKeyId")
+        fault = (
+            self.fault(environ["REQUEST_METHOD"], environ["PATH_INFO"])
+            if is_known
+            else (403, "InvalidAccessKeyId")
+        )
         if fault is None:
             return self._moto(environ, start_response)
         if fault == "lose":

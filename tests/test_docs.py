@@ -10,7 +10,9 @@ import shlex
 
 import pytest
 
-from slicerl import cli, experiment, settings
+from slicerl.cli import commands
+from slicerl.config import settings
+from slicerl.driver import experiment
 from slicerl.rundir.history import History
 from tests import runs, tiny
 from tests.end_to_end.test_train import command
@@ -23,18 +25,42 @@ SCRIPTS = {
     for number, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
     if "config = " in code
 }
-SHELL = "".join(code for page in PAGES for code in re.findall(r"```sh\n(.*?)```", page.read_text(), re.DOTALL))
-COMMANDS = re.findall(r"(?:^|uv run (?:--extra \w+ )?)slicerl (\w[^#>\n]*)", SHELL.replace("\\\n", ""), re.MULTILINE)
+SHELL = "".join(
+    code for page in PAGES for code in re.findall(r"```sh\n(.*?)```", page.read_text(), re.DOTALL)
+)
+COMMANDS = re.findall(
+    r"(?:^|uv run (?:--extra \w+ )?)slicerl (\w[^#>\n]*)", SHELL.replace("\\\n", ""), re.MULTILINE
+)
 
 
 def settings_page():
-    lines = ["# Settings", "", "Generated from `src/slicerl/config.py`. `slicerl train --help` prints the same."]
-    for section, group in itertools.groupby(settings.SETTINGS.values(), lambda s: s.name.rpartition(".")[0]):
-        lines += ["", f"## {section or 'The run'}", "", "| Setting | Default | Meaning |", "|---|---|---|"]
+    lines = [
+        "# Settings",
+        "",
+        "Generated from `src/slicerl/config/schema.py`. `slicerl train --help` prints the same.",
+    ]
+    for section, group in itertools.groupby(
+        settings.SETTINGS.values(), lambda s: s.name.rpartition(".")[0]
+    ):
+        lines += [
+            "",
+            f"## {section or 'The run'}",
+            "",
+            "| Setting | Default | Meaning |",
+            "|---|---|---|",
+        ]
         for setting in group:
             choices = ", ".join(f"`{choice}`" for choice in setting.metadata.get("choices", ()))
-            extra = f" One of {choices}." if choices else " Only in a script." if "code" in setting.metadata else ""
-            lines.append(f"| `{setting.name}` | `{json.dumps(setting.default)}` | {setting.metadata['help']}{extra} |")
+            extra = (
+                f" One of {choices}."
+                if choices
+                else " Only in a script."
+                if "code" in setting.metadata
+                else ""
+            )
+            lines.append(
+                f"| `{setting.name}` | `{json.dumps(setting.default)}` | {setting.metadata['help']}{extra} |"
+            )
     return "\n".join(lines) + "\n"
 
 
@@ -54,15 +80,21 @@ def briefly(tmp_path_factory):
 
 @pytest.mark.parametrize("name", [*SCRIPTS, "arithmetic", "curriculum", "guessing"])
 def test_an_example_trains(name, briefly, tmp_path, capsys):
-    (tmp_path / "example.py").write_text(SCRIPTS.get(name) or (ROOT / f"experiments/{name}.py").read_text())
+    (tmp_path / "example.py").write_text(
+        SCRIPTS.get(name) or (ROOT / f"experiments/{name}.py").read_text()
+    )
     command(capsys, "train", tmp_path / "example.py", *briefly, "--run_dir", tmp_path / "run")
     (step,) = History.open(str(tmp_path / "run")).steps()
     assert (step["episodes"], step["ungraded"]) == (4, 0)
 
 
 def test_the_table_of_commands_runs(briefly, tmp_path, capsys):
-    listed = re.findall(r"^\| `slicerl (.*?)` \|", (ROOT / "docs/runs.md").read_text(), re.MULTILINE)
-    assert {line.split()[0] for line in listed} == set(re.findall(r"^    (\w+) ", cli._parser().format_help(), re.M))
+    listed = re.findall(
+        r"^\| `slicerl (.*?)` \|", (ROOT / "docs/runs.md").read_text(), re.MULTILINE
+    )
+    assert {line.split()[0] for line in listed} == set(
+        re.findall(r"^    (\w+) ", commands._parser().format_help(), re.M)
+    )
     places = {"DIR": "", "EXPERIMENT": "experiment.py", "RUN_DIR": "run", "OUT_DIR": "out"}
     filled = {name: tmp_path / place for name, place in places.items()} | {"N": 0}
     for line in sorted(listed, key=lambda line: not line.startswith("init")):
@@ -75,11 +107,13 @@ def test_the_commands_in_shell_examples_are_understood(monkeypatch):
     monkeypatch.chdir(ROOT)
     assert "train experiments/arithmetic.py" in COMMANDS
     for line in COMMANDS:
-        own, flags = cli._split(shlex.split(line))
-        arguments = cli._parser().parse_args(own)
+        own, flags = commands._split(shlex.split(line))
+        arguments = commands._parser().parse_args(own)
         settings.build(experiment.load(getattr(arguments, "experiment", None), flags).values)
     assert [
-        path for path in re.findall(r"\b(?:benchmarks|experiments)/\w+\.py", SHELL) if not (ROOT / path).exists()
+        path
+        for path in re.findall(r"\b(?:benchmarks|experiments)/\w+\.py", SHELL)
+        if not (ROOT / path).exists()
     ] == []
 
 

@@ -17,13 +17,16 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 from ray._private.accelerators.tpu import get_num_tpu_visible_chips_per_host
 from ray._private.runtime_env.packaging import create_package
-from ray.autoscaler._private.kuberay.autoscaling_config import _derive_autoscaling_config_from_ray_cr
+from ray.autoscaler._private.kuberay.autoscaling_config import (
+    _derive_autoscaling_config_from_ray_cr,
+)
 from ray.autoscaler._private.util import prepare_config, validate_config
 
-from slicerl import experiment, settings
+from slicerl.config import settings
+from slicerl.devices.hardware import SliceType
+from slicerl.driver import experiment
 from slicerl.envs.registry import make_env
-from slicerl.hardware import SliceType
-from slicerl.preflight.combinations import vet_settings
+from slicerl.preflight.combinations import check_settings
 
 ROOT = Path(__file__).parents[1]
 INFRA = ROOT / "infra"
@@ -46,7 +49,11 @@ def kuberay():
 
 
 def slices(gcp):
-    return {name: node for name, node in gcp["available_node_types"].items() if name != gcp["head_node_type"]}
+    return {
+        name: node
+        for name, node in gcp["available_node_types"].items()
+        if name != gcp["head_node_type"]
+    }
 
 
 def load(path):
@@ -56,7 +63,9 @@ def load(path):
 def test_the_launcher_config_is_valid_and_private(gcp):
     validate_config(gcp)
     assert gcp["auth_mode"] == "token"
-    assert re.findall(r"--dashboard-host=(\S+)", " ".join(gcp["head_start_ray_commands"])) == ["127.0.0.1"]
+    assert re.findall(r"--dashboard-host=(\S+)", " ".join(gcp["head_start_ray_commands"])) == [
+        "127.0.0.1"
+    ]
     assert gcp["max_workers"] >= sum(node["max_workers"] for node in slices(gcp).values())
 
 
@@ -64,7 +73,9 @@ def test_the_launcher_runs_only_its_own_commands_on_files_that_it_ships(gcp):
     assert gcp["head_setup_commands"] == gcp["worker_setup_commands"] == gcp["setup_commands"]
     assert all(remote == f"~/slicerl/{local}" for remote, local in gcp["file_mounts"].items())
     assert all((ROOT / local).exists() for local in gcp["file_mounts"].values())
-    for command in gcp["setup_commands"] + gcp["head_start_ray_commands"] + gcp["worker_start_ray_commands"]:
+    for command in (
+        gcp["setup_commands"] + gcp["head_start_ray_commands"] + gcp["worker_start_ray_commands"]
+    ):
         subprocess.run(["bash", "-n", "-c", command], check=True)
         assert all((ROOT / path).is_file() for path in re.findall(r"~/slicerl/([\w./]+)", command))
 
@@ -98,9 +109,13 @@ def test_the_constraints_are_in_step_with_pyproject():
     for line in PROJECT["dependencies"] + extras["tpu"] + extras["gcp"]:
         wanted = Requirement(line)
         version = PINS.get(canonicalize_name(wanted.name))
-        assert version and wanted.specifier.contains(version, prereleases=True), f"{line}: see constraints.txt's header"
+        assert version and wanted.specifier.contains(version, prereleases=True), (
+            f"{line}: see constraints.txt's header"
+        )
     assert "://" not in (INFRA / "constraints.txt").read_text()
-    assert {canonicalize_name(Requirement(line).name) for line in requires("ray") if ";" not in line} <= PINS.keys()
+    assert {
+        canonicalize_name(Requirement(line).name) for line in requires("ray") if ";" not in line
+    } <= PINS.keys()
 
 
 def test_versions_that_are_written_twice_agree(gcp, kuberay):
@@ -109,7 +124,11 @@ def test_versions_that_are_written_twice_agree(gcp, kuberay):
     assert kuberay["spec"]["rayVersion"] == PINS["ray"]
     assert f"FROM python:{python}-" in dockerfile and f"--python {python} " in setup
     assert re.search(r"uv==(\S+)", dockerfile)[1] == re.search(r"/uv/([\d.]+)/", setup)[1]
-    copied = [path for line in re.findall(r"^COPY (.*) \S+$", dockerfile, re.MULTILINE) for path in line.split()]
+    copied = [
+        path
+        for line in re.findall(r"^COPY (.*) \S+$", dockerfile, re.MULTILINE)
+        for path in line.split()
+    ]
     assert copied and all((ROOT / path).exists() for path in copied)
 
 
@@ -120,7 +139,9 @@ def test_secrets_reach_a_nodes_processes_and_stay_out_of_a_jobs_upload(tmp_path)
     (project / "infra/secrets.env").write_text("HF_TOKEN=dummy\n")
     command = ["bash", "-c", f". {INFRA}/environment.sh; printenv HF_TOKEN"]
     variables = {"HOME": str(tmp_path), "PATH": "/usr/bin:/bin"}
-    assert subprocess.run(command, env=variables, capture_output=True, text=True).stdout == "dummy\n"
+    assert (
+        subprocess.run(command, env=variables, capture_output=True, text=True).stdout == "dummy\n"
+    )
 
     create_package(str(project), tmp_path / "upload.zip", include_gitignore=True)
     assert zipfile.ZipFile(tmp_path / "upload.zip").namelist() == [".gitignore"]
@@ -141,17 +162,23 @@ def test_only_this_clusters_preempted_slices_are_deleted(gcp):
 @pytest.mark.parametrize("path", EXPERIMENTS, ids=lambda path: path.stem)
 def test_an_experiment_is_short_and_fits_the_cluster(path, gcp):
     text, config = path.read_text(), load(path)
-    assert len(text.splitlines()) <= 50 and text.endswith('if __name__ == "__main__":\n    slicerl.main(config)\n')
-    assert not list(vet_settings(config))
+    assert len(text.splitlines()) <= 50 and text.endswith(
+        'if __name__ == "__main__":\n    slicerl.main(config)\n'
+    )
+    assert not list(check_settings(config))
     cluster = config.cluster
-    asked = [cluster.learner_slice] * cluster.learner_slices + [cluster.rollout_slice] * cluster.rollout_workers
+    asked = [cluster.learner_slice] * cluster.learner_slices + [
+        cluster.rollout_slice
+    ] * cluster.rollout_workers
     assert all(asked.count(name) <= slices(gcp)[name]["max_workers"] for name in asked if name)
 
 
 @pytest.mark.parametrize("path", EXPERIMENTS, ids=lambda path: path.stem)
 def test_an_experiment_reads_rows_in_the_shape_of_gsm8k(path, tmp_path):
     rows = tmp_path / "rows.jsonl"
-    rows.write_text(json.dumps({"question": "What is 6 times 12?", "answer": "6*12=<<6*12=72>>72\n#### 72"}))
+    rows.write_text(
+        json.dumps({"question": "What is 6 times 12?", "answer": "6*12=<<6*12=72>>72\n#### 72"})
+    )
     config = settings.build(experiment.load(str(path), [f"--env.train={rows}"]).values)
     (problem,) = make_env(config.env).problems("train")
     assert problem.messages[-1]["content"].startswith("What is 6 times 12?\nWork step by step")

@@ -10,10 +10,11 @@ from pathlib import Path
 import pytest
 
 import slicerl
-from slicerl import cli, settings
+from slicerl.cli import commands
+from slicerl.config import settings
+from slicerl.driver.export import export
 from slicerl.envs import graders
-from slicerl.export import export
-from slicerl.report.page import write_report
+from slicerl.monitor.report.page import write_report
 from slicerl.rundir.history import History
 from slicerl.rundir.records import FORMAT
 from tests import engines, runs, tiny
@@ -36,7 +37,10 @@ GIVEN = {
 
 def public_surface():
     named = {f"slicerl.{name}": getattr(slicerl, name) for name in slicerl.__all__}
-    named |= {f"graders.{n}": getattr(graders, n) for n in ("math_answer", "exact_match", "regex", "weighted_sum")}
+    named |= {
+        f"graders.{n}": getattr(graders, n)
+        for n in ("math_answer", "exact_match", "regex", "weighted_sum")
+    }
     named |= {f"Policy.{name}": getattr(slicerl.Policy, name) for name in ("reply", "run")}
     for name, value in named.items():
         yield name
@@ -46,8 +50,11 @@ def public_surface():
     for name, setting in settings.SETTINGS.items():
         yield f"--{name} defaults to {json.dumps(setting.default)}"
         yield from (f"--{name} {choice}" for choice in setting.metadata.get("choices", ()))
-    for name, parser in cli._parser()._subparsers._group_actions[0].choices.items():
-        yield from (f"slicerl {name} {(action.option_strings or [action.dest])[-1]}" for action in parser._actions)
+    for name, parser in commands._parser()._subparsers._group_actions[0].choices.items():
+        yield from (
+            f"slicerl {name} {(action.option_strings or [action.dest])[-1]}"
+            for action in parser._actions
+        )
 
 
 def test_the_public_surface_is_what_was_promised():
@@ -81,7 +88,9 @@ def store_this_format():
         Path("run/report.html").unlink()
         for path in Path("run").rglob("*.json"):  # Nothing of the machine that made it.
             record = json.loads(text := path.read_text().replace(f"{Path.cwd()}/", ""))
-            path.write_text(json.dumps(record | {"host": "host", "pids": "host"}) if "pids" in record else text)
+            path.write_text(
+                json.dumps(record | {"host": "host", "pids": "host"}) if "pids" in record else text
+            )
         shutil.copytree(scratch, STORED / f"format-{FORMAT}")
 
 

@@ -27,15 +27,23 @@ def release(folder, module):
     info = f"marin_{module}-1.0.dist-info"
     with zipfile.ZipFile(folder / f"marin_{module}-1.0-py3-none-any.whl", "w") as wheel:
         wheel.writestr(f"{module}/__init__.py", "ORIGIN = 'release'\n")
-        wheel.writestr(f"{info}/METADATA", f"Metadata-Version: 2.1\nName: marin-{module}\nVersion: 1.0\n")
-        wheel.writestr(f"{info}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
+        wheel.writestr(
+            f"{info}/METADATA", f"Metadata-Version: 2.1\nName: marin-{module}\nVersion: 1.0\n"
+        )
+        wheel.writestr(
+            f"{info}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
+        )
         wheel.writestr(f"{info}/RECORD", "")
 
 
 class Project:
     def __init__(self, scratch):
         self.folder = scratch / "project"
-        kept = {name: value for name, value in os.environ.items() if not name.startswith(("UV_", "GIT_", "VIRTUAL_"))}
+        kept = {
+            name: value
+            for name, value in os.environ.items()
+            if not name.startswith(("UV_", "GIT_", "VIRTUAL_"))
+        }
         self.variables = kept | {
             "UV_OFFLINE": "1",
             "UV_CACHE_DIR": str(scratch / "cache"),
@@ -46,17 +54,30 @@ class Project:
         for module in ("levanter", "haliax"):
             release(scratch, module)
         more = f"optional-dependencies = {{tpu = [], gcp = []}}\n[tool.uv]\nno-index = true\nfind-links = ['{scratch}']"
-        package(self.folder, "project", "project", needs=["marin-levanter==1.0", "marin-haliax==1.0"], more=more)
+        package(
+            self.folder,
+            "project",
+            "project",
+            needs=["marin-levanter==1.0", "marin-haliax==1.0"],
+            more=more,
+        )
         for name in ("submodules/pin.py", "submodules/.gitignore", "infra/install.sh"):
             (self.folder / name).parent.mkdir(exist_ok=True)
             shutil.copy(ROOT / name, self.folder / name)
-        (self.folder / "infra/constraints.txt").write_text("marin-levanter==1.0\nmarin-haliax==1.0\n")
+        (self.folder / "infra/constraints.txt").write_text(
+            "marin-levanter==1.0\nmarin-haliax==1.0\n"
+        )
         (self.folder / ".gitignore").write_text("uv.lock\n")
         self.commit(self.folder)
 
     def run(self, *command, status=0, cwd=None, **variables):
         result = subprocess.run(
-            command, cwd=cwd or self.folder, env=self.variables | variables, capture_output=True, text=True, timeout=60
+            command,
+            cwd=cwd or self.folder,
+            env=self.variables | variables,
+            capture_output=True,
+            text=True,
+            timeout=60,
         )
         assert result.returncode == status, result.stderr
         return result
@@ -71,11 +92,15 @@ class Project:
         return self.run("uv", "run", "submodules/pin.py", *words, status=status).stderr
 
     def origins(self, python=("uv", "run", "python")):
-        return self.run(*python, "-c", "import levanter, haliax; print(levanter.ORIGIN, haliax.ORIGIN)").stdout.split()
+        return self.run(
+            *python, "-c", "import levanter, haliax; print(levanter.ORIGIN, haliax.ORIGIN)"
+        ).stdout.split()
 
     def origins_on_a_node(self, node):
         """Copies the project elsewhere as `ray up` does, and installs it there."""
-        shutil.copytree(self.folder, node, ignore=shutil.ignore_patterns(".git", ".venv", "uv.lock"))
+        shutil.copytree(
+            self.folder, node, ignore=shutil.ignore_patterns(".git", ".venv", "uv.lock")
+        )
         self.run("uv", "venv", node / "venv", cwd=node)
         self.run("sh", node / "infra/install.sh", UV_PYTHON=str(node / "venv"))
         return self.origins([node / "venv/bin/python"])
@@ -101,7 +126,9 @@ def test_a_monorepo_is_pinned_reaches_a_node_and_is_released(project, tmp_path):
     project.pin(marin / "lib/levanter")
     assert project.origins() == ["mine", "mine"]
     assert project.changes() == [" M pyproject.toml"]
-    (project.folder / "submodules/levanter/lib/levanter/src/levanter/__init__.py").write_text("ORIGIN = 'edited'")
+    (project.folder / "submodules/levanter/lib/levanter/src/levanter/__init__.py").write_text(
+        "ORIGIN = 'edited'"
+    )
     assert project.origins() == project.origins_on_a_node(tmp_path / "node") == ["edited", "mine"]
     assert "has uncommitted edits" in project.pin(marin, status=2)
 

@@ -8,7 +8,16 @@ import numpy as np
 from safetensors.numpy import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
-SPECIAL = ["<unk>", "<|eos|>", "<|bos|>", "<|system|>", "<|user|>", "<|assistant|>", "<|end|>", "<|tool|>"]
+SPECIAL = [
+    "<unk>",
+    "<|eos|>",
+    "<|bos|>",
+    "<|system|>",
+    "<|user|>",
+    "<|assistant|>",
+    "<|end|>",
+    "<|tool|>",
+]
 UNK, EOS, BOS, SYSTEM, USER, ASSISTANT, END, TOOL = range(len(SPECIAL))
 CHARACTERS = string.digits + string.ascii_lowercase + " \n.,?!:'+-*/=()#"
 TOKENS = len(SPECIAL) + len(CHARACTERS)  # 60
@@ -50,7 +59,12 @@ VARIANTS = {
         }
     },
     "yarn_attention_factor": {
-        "rope_scaling": {"rope_type": "yarn", "factor": 4.0, "attention_factor": 0.8, _ORIGINAL: 128}
+        "rope_scaling": {
+            "rope_type": "yarn",
+            "factor": 4.0,
+            "attention_factor": 0.8,
+            _ORIGINAL: 128,
+        }
     },
     "linear_rope": {"rope_scaling": {"type": "linear", "factor": 4.0}},
     "head_dim": {"head_dim": 16},
@@ -90,9 +104,16 @@ def make_config(variant="llama", **overrides):
 def make_weights(config, seed=0):
     """Float32 tensors for `config`. The shapes are spelt out here so that they are a check on the product's."""
     random = np.random.RandomState(seed)
-    family, hidden, middle = config["model_type"], config["hidden_size"], config["intermediate_size"]
+    family, hidden, middle = (
+        config["model_type"],
+        config["hidden_size"],
+        config["intermediate_size"],
+    )
     head_dim = config.get("head_dim") or hidden // config["num_attention_heads"]
-    queries, keys = config["num_attention_heads"] * head_dim, config["num_key_value_heads"] * head_dim
+    queries, keys = (
+        config["num_attention_heads"] * head_dim,
+        config["num_key_value_heads"] * head_dim,
+    )
     weights = {}
 
     def linear(name, outputs, inputs, bias=False):
@@ -107,7 +128,12 @@ def make_weights(config, seed=0):
     for index in range(config["num_hidden_layers"]):
         layer = f"model.layers.{index}"
         for name, outputs in (("q", queries), ("k", keys), ("v", keys)):
-            linear(f"{layer}.self_attn.{name}_proj", outputs, hidden, config.get("attention_bias") or family == "qwen2")
+            linear(
+                f"{layer}.self_attn.{name}_proj",
+                outputs,
+                hidden,
+                config.get("attention_bias") or family == "qwen2",
+            )
         linear(f"{layer}.self_attn.o_proj", hidden, queries, config.get("attention_bias"))
         linear(f"{layer}.mlp.gate_proj", middle, hidden, config.get("mlp_bias"))
         linear(f"{layer}.mlp.up_proj", middle, hidden, config.get("mlp_bias"))
@@ -123,17 +149,23 @@ def make_weights(config, seed=0):
     return {name: value.astype(np.float32) for name, value in weights.items()}
 
 
-def make_files(variant="llama", *, template=TEMPLATE, adds_bos=True, merges=(), special=(), **overrides):
+def make_files(
+    variant="llama", *, template=TEMPLATE, adds_bos=True, merges=(), special=(), **overrides
+):
     """Every file but the weights. `merges` (pairs such as ("a", "b")) and `special` add tokens after the usual ones."""
     # Byte-level, because transformers reads every Qwen2 vocabulary as that.
     spelt = [character.replace(" ", "Ġ").replace("\n", "Ċ") for character in CHARACTERS]
     tokens = [*SPECIAL, *spelt, *("".join(pair) for pair in merges), *special]
-    tokenizer = Tokenizer(models.BPE({token: i for i, token in enumerate(tokens)}, list(merges), unk_token="<unk>"))
+    tokenizer = Tokenizer(
+        models.BPE({token: i for i, token in enumerate(tokens)}, list(merges), unk_token="<unk>")
+    )
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     tokenizer.decoder = decoders.ByteLevel()
     tokenizer.add_special_tokens([*SPECIAL, *special])
     if adds_bos:
-        tokenizer.post_processor = processors.TemplateProcessing("<|bos|> $A", special_tokens=[("<|bos|>", BOS)])
+        tokenizer.post_processor = processors.TemplateProcessing(
+            "<|bos|> $A", special_tokens=[("<|bos|>", BOS)]
+        )
     settings = {
         "tokenizer_class": "PreTrainedTokenizerFast",
         "bos_token": "<|bos|>",
@@ -144,7 +176,9 @@ def make_files(variant="llama", *, template=TEMPLATE, adds_bos=True, merges=(), 
     }
     return {
         "config.json": json.dumps(make_config(variant, **overrides), indent=2).encode(),
-        "generation_config.json": json.dumps({"bos_token_id": BOS, "eos_token_id": STOP_IDS}).encode(),
+        "generation_config.json": json.dumps(
+            {"bos_token_id": BOS, "eos_token_id": STOP_IDS}
+        ).encode(),
         "tokenizer.json": tokenizer.to_str().encode(),
         "tokenizer_config.json": json.dumps(settings, indent=2).encode(),
     }

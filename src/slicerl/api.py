@@ -6,8 +6,8 @@ from typing import Any
 
 from slicerl.cli import settings_help, with_exit_status
 from slicerl.config import Config
+from slicerl.driver.experiment import Experiment, hand_over_if_loading
 from slicerl.envs.protocol import Environment
-from slicerl.experiment import Experiment, hand_over_if_loading
 
 
 def train(config: Config | Mapping[str, Any], env: Environment | None = None) -> None:
@@ -26,6 +26,6 @@ def main(config: Config | Mapping[str, Any], env: Environment | None = None) -> 
 
 
 def _launch(experiment: Experiment) -> None:
-    from slicerl import launch
+    from slicerl.driver import launch
 
     launch.train(experiment)

@@ -27,7 +27,9 @@ class InputErrors(InputError):
         self.errors = errors
 
     def __str__(self) -> str:
-        return "\n".join([self.cause, *(f"{number}. {error}" for number, error in enumerate(self.errors, 1))])
+        return "\n".join(
+            [self.cause, *(f"{number}. {error}" for number, error in enumerate(self.errors, 1))]
+        )
 
     def parts(self) -> list[InputError]:
         return self.errors

@@ -11,8 +11,8 @@ from pathlib import Path
 
 import psutil
 
-from slicerl.backend import environment
-from slicerl.hardware import SliceType
+from slicerl.devices.backend import environment
+from slicerl.devices.hardware import SliceType
 
 _TOPOLOGIES = {1: "1x1", 4: "2x2", 8: "2x4", 16: "4x4"}
 
@@ -40,7 +40,9 @@ class PretendCluster:
                 "TPU_TOPOLOGY": _TOPOLOGIES[chips],
             }
             with environment(identity | (variables or {})):
-                self.nodes[name, host] = self._cluster.add_node(resources={"TPU": chips // hosts}, num_cpus=0)
+                self.nodes[name, host] = self._cluster.add_node(
+                    resources={"TPU": chips // hosts}, num_cpus=0
+                )
 
     def remove_host(self, name, host):
         """Kills the node with no warning, as a preemption does."""
@@ -91,12 +93,18 @@ def pretend_cluster(*, dashboard=False, head_variables=None):
             from ray._private import ray_constants
             from ray.cluster_utils import Cluster
 
-            ray_constants.ENABLE_RAY_CLUSTER = False  # In case Ray was imported before the variable was set.
+            ray_constants.ENABLE_RAY_CLUSTER = (
+                False  # In case Ray was imported before the variable was set.
+            )
             earlier = set(psutil.Process().children(recursive=True))
             cluster = Cluster()
             try:
                 with environment(head_variables or {}):
-                    head = {"include_dashboard": dashboard, "dashboard_port": 0, "dashboard_agent_listen_port": 0}
+                    head = {
+                        "include_dashboard": dashboard,
+                        "dashboard_port": 0,
+                        "dashboard_agent_listen_port": 0,
+                    }
                     cluster.add_node(num_cpus=1, resources={"TPU": 0}, **head)
                 os.environ["RAY_ADDRESS"] = cluster.address
                 yield PretendCluster(cluster, Path(home))

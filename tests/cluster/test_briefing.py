@@ -8,8 +8,23 @@ from slicerl.errors import InputError
 
 
 def test_settings_travel_and_paths_of_this_host_do_not():
-    travel = ["HF_TOKEN", "HF_ENDPOINT", "WANDB_API_KEY", "AWS_SECRET_ACCESS_KEY", "AWS_ENDPOINT_URL", "FSSPEC_S3_ANON"]
-    stay = ["HF_HOME", "HF_HUB_CACHE", "WANDB_DIR", "AWS_CONFIG_FILE", "PATH", "JAX_PLATFORMS", "TPU_NAME"]
+    travel = [
+        "HF_TOKEN",
+        "HF_ENDPOINT",
+        "WANDB_API_KEY",
+        "AWS_SECRET_ACCESS_KEY",
+        "AWS_ENDPOINT_URL",
+        "FSSPEC_S3_ANON",
+    ]
+    stay = [
+        "HF_HOME",
+        "HF_HUB_CACHE",
+        "WANDB_DIR",
+        "AWS_CONFIG_FILE",
+        "PATH",
+        "JAX_PLATFORMS",
+        "TPU_NAME",
+    ]
     assert list(shared_variables(dict.fromkeys(travel + stay, "x"))) == travel
 
 
@@ -18,7 +33,9 @@ def test_every_version_that_differs_is_named_and_no_secret(monkeypatch):
     ours = Briefing.of_driver(compare_source=True)
     assert ours.variables["HF_TOKEN"] == "hf_madeup" and "madeup" not in repr(ours)
     other_source = ours.versions["levanter"][:-9] + "00000000)"
-    theirs = dataclasses.replace(ours, versions=ours.versions | {"jax": "0.1", "levanter": other_source})
+    theirs = dataclasses.replace(
+        ours, versions=ours.versions | {"jax": "0.1", "levanter": other_source}
+    )
     with pytest.raises(InputError) as caught:
         theirs.adopt("host 1")
     assert caught.value.cause == (

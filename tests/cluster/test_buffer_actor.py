@@ -22,7 +22,11 @@ async def opened():
 def test_a_lease_that_is_asked_for_again_strands_no_ticket():
     async def play():
         _, lease = await opened()
-        assert [await lease(number, "a") for number in (0, 0, 1)] == [TICKETS[:1], TICKETS[:1], TICKETS[1:]]
+        assert [await lease(number, "a") for number in (0, 0, 1)] == [
+            TICKETS[:1],
+            TICKETS[:1],
+            TICKETS[1:],
+        ]
 
     asyncio.run(play())
 

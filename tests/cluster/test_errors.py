@@ -36,10 +36,15 @@ attempt(Task())
 def test_an_environment_that_raises_or_cannot_be_imported_ends_the_run(tmp_path):
     tiny.make_model(tmp_path / "model")
     (tmp_path / "script.py").write_text(SCRIPT)
-    done = subprocess.run([sys.executable, "script.py"], cwd=tmp_path, capture_output=True, text=True, timeout=400)
+    done = subprocess.run(
+        [sys.executable, "script.py"], cwd=tmp_path, capture_output=True, text=True, timeout=400
+    )
     assert done.returncode == 0, done.stderr
     raised, unloadable = done.stdout.split("InputError ")
     assert "RunError An error in rollout-0 ended the run." in raised
     assert 'script.py", line 10, in play' in raised and "KeyError: 'no such tool'" in raised
-    assert "cannot be loaded by rollout-0: ModuleNotFoundError: No module named 'only_here'" in unloadable
+    assert (
+        "cannot be loaded by rollout-0: ModuleNotFoundError: No module named 'only_here'"
+        in unloadable
+    )
     assert "Warning" not in done.stderr

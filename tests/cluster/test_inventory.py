@@ -1,12 +1,21 @@
 import pytest
 
 from slicerl.cluster.inventory import choose, describe, slices_in
-from slicerl.hardware import SliceType
+from slicerl.devices.hardware import SliceType
 
 
 def host(name, kind, worker=0, tpus=4, *, alive=True, id=None):
-    labels = {"ray.io/tpu-slice-name": name, "ray.io/tpu-pod-type": kind, "ray.io/tpu-worker-id": str(worker)}
-    return {"NodeID": id or f"{name}/{worker}", "Alive": alive, "Labels": labels, "Resources": {"TPU": float(tpus)}}
+    labels = {
+        "ray.io/tpu-slice-name": name,
+        "ray.io/tpu-pod-type": kind,
+        "ray.io/tpu-worker-id": str(worker),
+    }
+    return {
+        "NodeID": id or f"{name}/{worker}",
+        "Alive": alive,
+        "Labels": labels,
+        "Resources": {"TPU": float(tpus)},
+    }
 
 
 def whole(name, kind, hosts, tpus=4):
@@ -14,7 +23,9 @@ def whole(name, kind, hosts, tpus=4):
 
 
 def chosen(nodes, kind, count=1, available=None, taken=(), failures=None):
-    found = choose(slices_in(nodes, available or {}), SliceType.parse(kind), count, taken, failures or {})
+    found = choose(
+        slices_in(nodes, available or {}), SliceType.parse(kind), count, taken, failures or {}
+    )
     return found and [one.name for one in found]
 
 
@@ -60,7 +71,10 @@ def test_a_host_that_joined_twice_does_not_stand_in_for_a_missing_one():
 
 
 def test_single_hosts_with_one_name_are_slices_each():
-    assert chosen([host("group", "v6e-4", id="x"), host("group", "v6e-4", id="y")], "v6e-4", 2) == ["group", "group"]
+    assert chosen([host("group", "v6e-4", id="x"), host("group", "v6e-4", id="y")], "v6e-4", 2) == [
+        "group",
+        "group",
+    ]
 
 
 def test_a_slice_with_any_chip_in_use_is_passed_over():
@@ -83,5 +97,6 @@ def test_several_slices_come_together_and_alike():
 
 def test_a_cluster_with_only_a_head():
     assert (
-        describe(slices_in([{"NodeID": "head", "Alive": True, "Labels": {}, "Resources": {}}], {})) == "no TPU slices"
+        describe(slices_in([{"NodeID": "head", "Alive": True, "Labels": {}, "Resources": {}}], {}))
+        == "no TPU slices"
     )

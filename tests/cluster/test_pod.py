@@ -18,12 +18,12 @@ import pytest
 from benchmarks.faults import Fault, Trial
 from slicerl.cluster.connection import connect
 from slicerl.config import ClusterConfig, Config
+from slicerl.devices.hardware import SliceType
 from slicerl.errors import LostError, RunError
-from slicerl.hardware import SliceType
-from slicerl.model import pieces
 from slicerl.rundir.history import History
 from slicerl.rundir.records import read_record
-from slicerl.tasks import until_done
+from slicerl.weights import pieces
+from slicerl.worker.tasks import until_done
 from tests import tiny
 from tests.cluster.pretend import pretend_cluster, wait_for
 
@@ -54,7 +54,9 @@ def flags(**settings):
 @pytest.fixture(scope="module")
 def job(pod, model, tmp_path_factory):
     """Asks for three rollout workers, and the cluster has slices for two."""
-    files, meeting, run_dir = (tmp_path_factory.mktemp(name) for name in ("files", "meeting", "run"))
+    files, meeting, run_dir = (
+        tmp_path_factory.mktemp(name) for name in ("files", "meeting", "run")
+    )
     shutil.copy(LETTERS, files)
     settings = flags(
         run_dir=run_dir,
@@ -91,20 +93,32 @@ def test_a_submitted_job_learns_on_three_slices(pod, job):
     assert "up on slice pair (2 hosts)" in output and "up on slice single (1 host)" in output
     assert f"Waiting for 1 {ROLLOUT} slice for rollout-2. The cluster has" in output
     assert f"Tickets: {4 * STEPS} trained, 0 failed, 0 redone. Restarts: 0." in output
-    assert {name for row in history.rollouts() for name in row["metrics"]} == {"on pair", "on single", "secrets"}
+    assert {name for row in history.rollouts() for name in row["metrics"]} == {
+        "on pair",
+        "on single",
+        "secrets",
+    }
     wait_for(lambda: not pod.groups() and not pod.actors(), "the job to leave nothing behind")
 
 
 def test_weights_arrive_exactly_on_other_meshes(job):
-    mismatches = [step["mismatch_by_lag"]["0"] for step in job[0].steps() if "0" in step["mismatch_by_lag"]]
+    mismatches = [
+        step["mismatch_by_lag"]["0"] for step in job[0].steps() if "0" in step["mismatch_by_lag"]
+    ]
     assert mismatches and max(mismatches) < 1e-8
 
 
 def test_two_hosts_compute_the_gradient_of_one(job, model, tmp_path):
     settings = flags(run_dir=tmp_path, model__name=model, steps=1, cluster__mode="debug")
-    subprocess.run([sys.executable, LETTERS, *settings], env=os.environ | {"JAX_NUM_CPU_DEVICES": "1"}, check=True)
+    subprocess.run(
+        [sys.executable, LETTERS, *settings],
+        env=os.environ | {"JAX_NUM_CPU_DEVICES": "1"},
+        check=True,
+    )
     runs = job[0], History.open(str(tmp_path))
-    assert [row["tokens"] for row in runs[0].rollouts(0)] == [row["tokens"] for row in runs[1].rollouts(0)]
+    assert [row["tokens"] for row in runs[0].rollouts(0)] == [
+        row["tokens"] for row in runs[1].rollouts(0)
+    ]
 
     def first_moments(history):
         """After one step, AdamW's first moment is a tenth of the gradient."""
@@ -112,33 +126,55 @@ def test_two_hosts_compute_the_gradient_of_one(job, model, tmp_path):
         files = read_record(f"{folder}/checkpoint.json")["files"]
         saved = pieces.from_folder(folder, files)
         shapes = {name: shape for name, shape in saved.shapes().items() if "/mu/" in name}
-        return len(files), {name: saved.read(name, pieces.whole(shape)) for name, shape in shapes.items()}
+        return len(files), {
+            name: saved.read(name, pieces.whole(shape)) for name, shape in shapes.items()
+        }
 
     (two_hosts, sharded), (one_host, whole) = map(first_moments, runs)
     assert (two_hosts, one_host) == (2, 1)
-    assert sharded.keys() == whole.keys() and len(whole) == len(tiny.make_weights(tiny.make_config()))
+    assert sharded.keys() == whole.keys() and len(whole) == len(
+        tiny.make_weights(tiny.make_config())
+    )
     for name, expected in whole.items():
-        np.testing.assert_allclose(sharded[name], expected, atol=1e-4 * np.abs(expected).max(), err_msg=name)
-    assert runs[0].steps()[0]["grad_norm"] == pytest.approx(runs[1].steps()[0]["grad_norm"], rel=1e-4)
+        np.testing.assert_allclose(
+            sharded[name], expected, atol=1e-4 * np.abs(expected).max(), err_msg=name
+        )
+    assert runs[0].steps()[0]["grad_norm"] == pytest.approx(
+        runs[1].steps()[0]["grad_norm"], rel=1e-4
+    )
 
 
 def test_secrets_reach_the_workers_and_no_file(pod, job):
     history, output = job
-    assert {row["metrics"]["secrets"] for row in history.rollouts()} == {len("".join(SECRETS.values()))}
-    files = [path for folder in (pod.home, Path(history.run_dir)) for path in folder.rglob("*") if path.is_file()]
+    assert {row["metrics"]["secrets"] for row in history.rollouts()} == {
+        len("".join(SECRETS.values()))
+    }
+    files = [
+        path
+        for folder in (pod.home, Path(history.run_dir))
+        for path in folder.rglob("*")
+        if path.is_file()
+    ]
     assert any(path.name.startswith("runtime_env") for path in files)
-    for where, content in [("the output", output.encode()), *((path, path.read_bytes()) for path in files)]:
+    for where, content in [
+        ("the output", output.encode()),
+        *((path, path.read_bytes()) for path in files),
+    ]:
         assert not any(secret.encode() in content for secret in SECRETS.values()), where
 
 
 def test_a_run_survives_faults(pod, tmp_path):
     trial = Trial(pod, tmp_path, {"learner": LEARNER, "rollout": ROLLOUT}, watchdog=4, seed="0")
-    faults = [Fault("kill", "buffer"), Fault("freeze", "rollout host"), Fault("kill", "learner host", "save")]
+    faults = [
+        Fault("kill", "buffer"),
+        Fault("freeze", "rollout host"),
+        Fault("kill", "learner host", "save"),
+    ]
     history = trial.run(faults, print)
     print(trial.log)
     _, buffer, learner = (start["cause"] for start in history.starts.values())
     assert buffer.startswith("The replay buffer") and "of the learner (slice big) died" in learner
-    (loss,) = history.losses()
+    (loss,) = history.failures()
     assert "of rollout-0" in loss["cause"] and "is frozen" in loss["cause"]
     assert f"restart: {learner}" in trial.log and f"replaced: {loss['cause']}" in trial.log
 
@@ -200,17 +236,24 @@ def test_only_whole_slices_are_reserved_and_a_missing_one_is_asked_for(pod, atta
             waiting = asyncio.create_task(name_of_next(slices))
             # The broken slice still has its first host, which must not still the demand.
             asked = [{0: {f"TPU-{ROLLOUT}-head": 1.0}}]
-            await asyncio.to_thread(wait_for, lambda: pending() == asked, "a request to the autoscaler")
+            await asyncio.to_thread(
+                wait_for, lambda: pending() == asked, "a request to the autoscaler"
+            )
             pod.add_slice("new", ROLLOUT)
             assert await waiting == "new"
 
     async def main():
         slices, impatient = Slices(3), Slices(0.01)
         await until_done(play(slices), slices.run())
-        with pytest.raises(RunError, match=r"Gave up waiting for 1 v5litepod-1 slice.* 1 v5litepod-4 free"):
+        with pytest.raises(
+            RunError, match=r"Gave up waiting for 1 v5litepod-1 slice.* 1 v5litepod-4 free"
+        ):
             await until_done(name_of_next(impatient, SliceType.parse("v5e-1")), impatient.run())
 
     with caplog.at_level(logging.INFO, "slicerl"):
         asyncio.run(main())
-    assert f"Waiting for 1 {ROLLOUT} slice for the test." in caplog.text and f"1 {ROLLOUT} broken" in caplog.text
+    assert (
+        f"Waiting for 1 {ROLLOUT} slice for the test." in caplog.text
+        and f"1 {ROLLOUT} broken" in caplog.text
+    )
     wait_for(lambda: not pod.groups(), "every group to be removed")

@@ -18,7 +18,10 @@ def episodes_of(tokens):
         return Trace(ids, random.random(tokens) < 0.5, -random.random(tokens, np.float32), versions)
 
     messages = [{"role": "assistant", "content": "é" * tokens}]
-    return tuple(Episode(n, tuple(trace() for _ in range(n % 3)), messages, "stop", n, {"part": 1}) for n in range(16))
+    return tuple(
+        Episode(n, tuple(trace() for _ in range(n % 3)), messages, "stop", n, {"part": 1})
+        for n in range(16)
+    )
 
 
 @pytest.mark.parametrize("tokens", [1, 2048, 40_000])
@@ -26,7 +29,12 @@ def test_episodes_come_out_of_the_buffer_as_they_went_in(tokens):
     episodes = episodes_of(tokens)
     found = sealing.opened(sealing.enclosed(Group(TICKET, (), 1.5), sealing.frames_of(episodes)))
     np.testing.assert_equal(astuple(found), astuple(Group(TICKET, episodes, 1.5)))
-    assert [array.dtype for array in astuple(found.episodes[1].traces[0])] == [np.int32, bool, np.float32, np.int32]
+    assert [array.dtype for array in astuple(found.episodes[1].traces[0])] == [
+        np.int32,
+        bool,
+        np.float32,
+        np.int32,
+    ]
 
 
 def test_a_group_of_long_episodes_travels_with_its_call():

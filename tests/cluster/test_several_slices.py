@@ -12,7 +12,12 @@ from tests.cluster.pretend import pretend_cluster
 @pytest.mark.slow
 def test_a_learner_spans_two_slices(tmp_path):
     command = [
-        *(sys.executable, Path(__file__).with_name("letters.py"), "--steps=10", "--replay.max_lag=0"),
+        *(
+            sys.executable,
+            Path(__file__).with_name("letters.py"),
+            "--steps=10",
+            "--replay.max_lag=0",
+        ),
         *(f"--run_dir={tmp_path / 'run'}", f"--model.name={tiny.make_model(tmp_path / 'model')}"),
         *("--cluster.mode=attach", "--cluster.learner_slices=2"),
         *("--cluster.learner_slice=v6e-1", "--cluster.rollout_slice=v6e-1"),

@@ -37,7 +37,10 @@ def zero(response, answer):
 def saying(folder, characters):
     """A model that draws evenly from `characters`, whatever it is asked. `None` among them is the stop token."""
     path = f"{tiny.make_model(folder)}/model.safetensors"
-    weights = {name: np.ones_like(w) if "norm" in name else np.zeros_like(w) for name, w in load_file(path).items()}
+    weights = {
+        name: np.ones_like(w) if "norm" in name else np.zeros_like(w)
+        for name, w in load_file(path).items()
+    }
     weights["model.embed_tokens.weight"] += 1
     weights["lm_head.weight"][[tiny.END if c is None else tiny.ids(c)[0] for c in characters]] = 1
     save_file(weights, path)
@@ -57,17 +60,25 @@ def test_no_signal_names_its_causes(tmp_path, characters, causes):
     diagnosis, steps = alarm(saying(tmp_path / "model", characters), tmp_path, zero)
     assert steps == 5
     assert "at a reward of 0.000" in diagnosis
-    assert {c for c in ("truncated", "Repetition", "Identical samples", "No answer found") if c in diagnosis} == causes
+    assert {
+        c
+        for c in ("truncated", "Repetition", "Identical samples", "No answer found")
+        if c in diagnosis
+    } == causes
 
 
 def test_replies_that_are_all_masked_are_no_signal_either(tmp_path):
-    diagnosis, _ = alarm(saying(tmp_path / "model", "ab"), tmp_path, share_of_a, learner__algorithm="dapo")
+    diagnosis, _ = alarm(
+        saying(tmp_path / "model", "ab"), tmp_path, share_of_a, learner__algorithm="dapo"
+    )
     assert "learner.mask_truncated" in diagnosis
 
 
 def test_a_reward_that_collapses_is_an_alarm(model, tmp_path):
     calls = iter(range(10**6))
-    _, steps = alarm(model, tmp_path, lambda response, answer: len(response) % 2 * (next(calls) < 40), steps=30)
+    _, steps = alarm(
+        model, tmp_path, lambda response, answer: len(response) % 2 * (next(calls) < 40), steps=30
+    )
     assert 11 <= steps <= 12
 
 
@@ -77,7 +88,9 @@ def test_failed_gradings(model, tmp_path):
 
 
 def test_a_gradient_that_is_not_finite(model, tmp_path):
-    diagnosis, steps = alarm(model, tmp_path, share_of_a, learner__loss=lambda tokens: tokens.logprobs**0.5)
+    diagnosis, steps = alarm(
+        model, tmp_path, share_of_a, learner__loss=lambda tokens: tokens.logprobs**0.5
+    )
     assert (steps, "not finite 2 times" in diagnosis) == (2, True)
 
 
@@ -86,18 +99,23 @@ def test_weights_that_blow_up(model, tmp_path):
 
 
 @pytest.mark.parametrize("grader", [share_of_a, zero])
-def test_a_faulty_transfer_is_caught_after_a_restart_before_it_is_trained_on(model, tmp_path, monkeypatch, grader):
+def test_a_faulty_transfer_is_caught_after_a_restart_before_it_is_trained_on(
+    model, tmp_path, monkeypatch, grader
+):
     before = runs.final_state(train(model, tmp_path, grader, steps=2, replay__max_lag=2).run_dir)
     stage = SamplerEngine.stage
 
     def stage_with_two_tensors_swapped(self, manifest):
         def swapped(piece):
             return piece._replace(
-                name=piece.name.replace(".0.mlp", ".x.").replace(".1.mlp", ".0.mlp").replace(".x.", ".1.mlp")
+                name=piece.name.replace(".0.mlp", ".x.")
+                .replace(".1.mlp", ".0.mlp")
+                .replace(".x.", ".1.mlp")
             )
 
         chunks = tuple(
-            dataclasses.replace(chunk, pieces=tuple(map(swapped, chunk.pieces))) for chunk in manifest.chunks
+            dataclasses.replace(chunk, pieces=tuple(map(swapped, chunk.pieces)))
+            for chunk in manifest.chunks
         )
         stage(self, dataclasses.replace(manifest, chunks=chunks))
 
@@ -112,15 +130,21 @@ def capped(top, response, answer):
     return top * min(1.0, 4 * share_of_a(response, answer))
 
 
-@pytest.mark.parametrize(("grader", "steps"), [(functools.partial(capped, 7), 50), (lambda response, answer: 1, 7)])
+@pytest.mark.parametrize(
+    ("grader", "steps"), [(functools.partial(capped, 7), 50), (lambda response, answer: 1, 7)]
+)
 def test_a_solved_task_only_warns(model, tmp_path, capsys, grader, steps):
-    assert len(train(model, tmp_path, grader, steps=steps, alarms__no_signal_steps=2).steps()) == steps
+    assert (
+        len(train(model, tmp_path, grader, steps=steps, alarms__no_signal_steps=2).steps()) == steps
+    )
     assert "The task looks solved" in capsys.readouterr().err
 
 
 def test_alarms_can_be_turned_off(model, tmp_path):
     off = {"alarms__no_signal_steps": 0, "alarms__ungraded_share": 0}
-    history = train(model, tmp_path, lambda response, answer: None if len(response) % 4 else 0, **off)
+    history = train(
+        model, tmp_path, lambda response, answer: None if len(response) % 4 else 0, **off
+    )
     assert len(history.steps()) == 12
 
 

@@ -13,7 +13,9 @@ from safetensors.numpy import load
 from slicerl import cli, storage
 from tests import s3, tiny
 
-ROWS = "".join(json.dumps({"question": f"say {number}", "answer": "1"}) + "\n" for number in range(8)).encode()
+ROWS = "".join(
+    json.dumps({"question": f"say {number}", "answer": "1"}) + "\n" for number in range(8)
+).encode()
 
 
 @pytest.fixture
@@ -75,14 +77,18 @@ def test_a_run_on_a_bucket_outlives_outages_and_resumes(bucket, slicerl, tmp_pat
         return None
 
     bucket.fault = fault
-    monkeypatch.setattr(storage, "RETRY_SECONDS", 1)
+    monkeypatch.setattr(storage.files, "RETRY_SECONDS", 1)
     message = slicerl(*train, "--steps=3", status=1).err.splitlines()[-1]
-    assert not blips and message.startswith(f"slicerl: Cannot write {run_dir}/checkpoints/step-00000002")
+    assert not blips and message.startswith(
+        f"slicerl: Cannot write {run_dir}/checkpoints/step-00000002"
+    )
 
     changes = []
     bucket.fault = lambda method, path: changes.append(method) if "step-00000002" in path else None
     slicerl(*train, "--steps=3")
-    assert changes.index("DELETE") < changes.index("PUT"), "the half-written save must make room for the next"
+    assert changes.index("DELETE") < changes.index("PUT"), (
+        "the half-written save must make room for the next"
+    )
     rows = [json.loads(line) for line in slicerl("metrics", run_dir).out.splitlines()]
     assert [(row["step"], row["incarnation"]) for row in rows] == [(0, 1), (1, 2), (2, 2)]
     assert storage.names(f"{run_dir}/checkpoints") == ["step-00000003-000002"]
@@ -103,17 +109,23 @@ def test_a_run_resumed_on_a_bucket_ends_with_the_bits_of_one_on_a_disk(bucket, s
     np.testing.assert_equal(weights(f"{bucket.url}/out"), weights(f"{tmp_path}/out"))
 
 
-def test_each_command_names_a_missing_bucket_or_missing_credentials(bucket, slicerl, tmp_path, monkeypatch):
+def test_each_command_names_a_missing_bucket_or_missing_credentials(
+    bucket, slicerl, tmp_path, monkeypatch
+):
     train, missing = stock(tmp_path, tmp_path), "s3://no-such-bucket/x"
     for setting in ("run_dir", "model.name", "env.train"):
         message = slicerl(*train, f"--{setting}={missing}", status=2).err
         assert "s3://no-such-bucket" in message and message.count("Fix:") == 1
-    assert "The bucket s3://no-such-bucket does not exist" in slicerl("metrics", missing, status=2).err
+    assert (
+        "The bucket s3://no-such-bucket does not exist" in slicerl("metrics", missing, status=2).err
+    )
 
     monkeypatch.delenv("AWS_ACCESS_KEY_ID")
     s3.forget_clients()
     url = f"{bucket.url}/x"
-    commands = [[*train, f"--{setting}={url}"] for setting in ("run_dir", "model.name", "env.train")]
+    commands = [
+        [*train, f"--{setting}={url}"] for setting in ("run_dir", "model.name", "env.train")
+    ]
     for command in [*commands, ["metrics", url], ["export", url, f"{tmp_path}/out"]]:
         message = slicerl(*command, status=2).err
         assert "Unable to locate credentials" in message and "AWS_ACCESS_KEY_ID" in message
@@ -137,7 +149,9 @@ def test_a_checkpoint_that_does_not_fit_is_one_message_and_the_run_resumes(slice
         timeout=200,
     )
     assert result.returncode == 1 and "Traceback" not in result.stderr
-    assert result.stderr.splitlines()[-1].startswith(f"slicerl: Cannot write {tmp_path}/run/checkpoints/step-00000002")
+    assert result.stderr.splitlines()[-1].startswith(
+        f"slicerl: Cannot write {tmp_path}/run/checkpoints/step-00000002"
+    )
     assert {file.name: file.read_bytes() for file in saved.iterdir()} == before
 
     slicerl(*train, "--steps=2")

@@ -7,12 +7,14 @@ import sys
 import numpy as np
 import pytest
 
-from slicerl.model import pieces
+from slicerl.weights import pieces
 from tests import engines, runs, tiny
 from tests.end_to_end.test_train import command
 
 
-def test_eval_repeats_a_runs_own_evaluation_and_its_greedy_replies_are_the_likeliest(model, tmp_path, capsys):
+def test_eval_repeats_a_runs_own_evaluation_and_its_greedy_replies_are_the_likeliest(
+    model, tmp_path, capsys
+):
     given = runs.values(model, tmp_path, steps=1, eval__samples=4)
     before = runs.train(given).evaluations()[0]["scores"]
     flags = runs.flags(given | {"env.train": None, "run_dir": "/no/such/folder"})
@@ -22,12 +24,20 @@ def test_eval_repeats_a_runs_own_evaluation_and_its_greedy_replies_are_the_likel
 
     job = engines.make_job(model)
     chat, weights = job.chat(), engines.read_all(pieces.from_model_files(job.source.tensors()))
-    examples = json.loads(command(capsys, "eval", *flags, "--eval.temperature", 0, "--json"))["examples"]
+    examples = json.loads(command(capsys, "eval", *flags, "--eval.temperature", 0, "--json"))[
+        "examples"
+    ]
     assert len(examples) == 4
     for example in examples:
         asked, said = chat.encode(example["messages"][:-1]), []
         while len(said) < 8 and not set(said) & set(tiny.STOP_IDS):
-            said.append(int(np.argmax(engines.levanter_logits(job, weights, asked + said)[-1, : tiny.TOKENS])))
+            said.append(
+                int(
+                    np.argmax(
+                        engines.levanter_logits(job, weights, asked + said)[-1, : tiny.TOKENS]
+                    )
+                )
+            )
         assert example["messages"][-1]["content"] == chat.decode(said)
     assert "no eval problems" in command(capsys, "eval", *flags, "--env.eval", "null", status=2)
 
@@ -49,7 +59,11 @@ def test_init_writes_an_experiment_that_trains_and_replaces_nothing(model, tmp_p
 def test_trackers_see_one_run_across_restarts(model, tmp_path, monkeypatch):
     from tensorboardX.proto.event_pb2 import Event
 
-    for name, value in {"MODE": "offline", "ERROR_REPORTING": "false", "API_KEY": "s3cret" * 7}.items():
+    for name, value in {
+        "MODE": "offline",
+        "ERROR_REPORTING": "false",
+        "API_KEY": "s3cret" * 7,
+    }.items():
         monkeypatch.setenv(f"WANDB_{name}", value)
     monkeypatch.setattr(sys, "exit", sys.exit)  # wandb replaces it for good.
     monkeypatch.setenv("HOME", str(tmp_path))

@@ -9,8 +9,8 @@ import pytest
 
 import slicerl
 from slicerl import cli
-from slicerl.model import pieces
 from slicerl.rundir.history import History
+from slicerl.weights import pieces
 from tests import engines, runs, tiny
 
 
@@ -28,22 +28,40 @@ def finished(tmp_path_factory):
     folder = tmp_path_factory.mktemp("finished")
     model = tiny.make_model(folder / "model", "yarn", tie_word_embeddings=True)
     given = runs.values(
-        model, folder, steps=5, replay__max_lag=2, cluster__rollout_workers=2, sampling__temperature=0.9
+        model,
+        folder,
+        steps=5,
+        replay__max_lag=2,
+        cluster__rollout_workers=2,
+        sampling__temperature=0.9,
     )
     runs.train(given)
     return given
 
 
 def test_metrics_and_rollouts_tell_the_same_true_story(finished, capsys):
-    rows = [json.loads(line) for line in command(capsys, "metrics", finished["run_dir"]).splitlines()]
-    sequences = [json.loads(line) for line in command(capsys, "rollouts", finished["run_dir"], "--json").splitlines()]
+    rows = [
+        json.loads(line) for line in command(capsys, "metrics", finished["run_dir"]).splitlines()
+    ]
+    sequences = [
+        json.loads(line)
+        for line in command(capsys, "rollouts", finished["run_dir"], "--json").splitlines()
+    ]
     promised = "step reward loss grad_norm entropy mismatch_kl lag truncated step_seconds learner_wait_seconds"
     assert all(isinstance(row[name], int | float) for row in rows for name in promised.split())
-    assert [(row["step"], row.get("eval_version")) for row in rows] == [(0, 0), (1, None), (2, None), (3, None), (4, 5)]
+    assert [(row["step"], row.get("eval_version")) for row in rows] == [
+        (0, 0),
+        (1, None),
+        (2, None),
+        (3, None),
+        (4, 5),
+    ]
     assert [(s["step"], s["index"], s["sample"]) for s in sequences] == list(np.ndindex(5, 4, 8))
     assert len({s["problem"] for s in sequences[: 10 * 8]}) == 10
     for row in rows:
-        assert row["reward"] == pytest.approx(np.mean([s["reward"] for s in sequences if s["step"] == row["step"]]))
+        assert row["reward"] == pytest.approx(
+            np.mean([s["reward"] for s in sequences if s["step"] == row["step"]])
+        )
     assert max(row["max_lag"] for row in rows) == 2
 
     job = engines.make_job(finished["model.name"])
@@ -60,35 +78,55 @@ def test_metrics_and_rollouts_tell_the_same_true_story(finished, capsys):
             np.testing.assert_allclose(sequence["logprobs"], wanted, atol=2e-5)
     assert len({tuple(s["tokens"]) for s in sequences if s["step"] == 0}) > 28
 
-    assert command(capsys, "rollouts", finished["run_dir"], "--step", 3).count("step 3, group") == 32
+    assert (
+        command(capsys, "rollouts", finished["run_dir"], "--step", 3).count("step 3, group") == 32
+    )
     assert "from 0 to 4" in command(capsys, "rollouts", finished["run_dir"], "--step", 5, status=2)
 
 
-def test_an_export_is_the_trained_model_with_its_own_config_and_template(finished, tmp_path, capsys):
+def test_an_export_is_the_trained_model_with_its_own_config_and_template(
+    finished, tmp_path, capsys
+):
     command(capsys, "export", finished["run_dir"], tmp_path / "out")
-    base, exported = engines.make_job(finished["model.name"]), engines.make_job(str(tmp_path / "out"))
+    base, exported = (
+        engines.make_job(finished["model.name"]),
+        engines.make_job(str(tmp_path / "out")),
+    )
     assert exported.architecture == base.architecture
     assert exported.architecture.vocab_size == tiny.VOCAB_SIZE
     assert exported.chat().stop_ids == tiny.STOP_IDS
     assert exported.chat().template.text == tiny.TEMPLATE
 
     tensors = engines.read_all(pieces.from_model_files(exported.source.tensors()))
-    trained = {name: data for name, data in runs.final_state(finished["run_dir"]).items() if "optimizer" not in name}
+    trained = {
+        name: data
+        for name, data in runs.final_state(finished["run_dir"]).items()
+        if "optimizer" not in name
+    }
     assert {name: tensor.tobytes() for name, tensor in tensors.items()} == trained
     assert "lm_head.weight" not in trained
     assert exported.source.fingerprint != base.source.fingerprint
 
-    assert "not an empty folder" in command(capsys, "export", finished["run_dir"], tmp_path / "out", status=2)
-    assert "no adapter" in command(capsys, "export", finished["run_dir"], tmp_path / "a", "--adapter", status=2)
+    assert "not an empty folder" in command(
+        capsys, "export", finished["run_dir"], tmp_path / "out", status=2
+    )
+    assert "no adapter" in command(
+        capsys, "export", finished["run_dir"], tmp_path / "a", "--adapter", status=2
+    )
     command(capsys, "export", finished["run_dir"], tmp_path / "half", "--dtype", "bfloat16")
-    assert {t.dtype.name for t in engines.make_job(str(tmp_path / "half")).source.tensors().values()} == {"bfloat16"}
+    assert {
+        t.dtype.name for t in engines.make_job(str(tmp_path / "half")).source.tensors().values()
+    } == {"bfloat16"}
 
 
 @pytest.mark.parametrize(
     ("changes", "named"),
     [
         ({"seed": 1}, "started with seed 0"),
-        ({"env.system_prompt": "be brief", "sampling.max_prompt_tokens": 64}, "other training data"),
+        (
+            {"env.system_prompt": "be brief", "sampling.max_prompt_tokens": 64},
+            "other training data",
+        ),
         ({"sampling.prompts_per_step": 2}, "prompts_per_step 4"),
         ({"learner.lora_rank": 2}, "LoRA"),
         ({"steps": 3}, "already made 5"),
@@ -101,9 +139,13 @@ def test_an_export_is_the_trained_model_with_its_own_config_and_template(finishe
         ({"sampling.max_prompt_tokens": 17}, "has 18 tokens"),
     ],
 )
-def test_bad_input_is_refused_and_leaves_the_run_untouched(finished, tmp_path, capsys, changes, named):
+def test_bad_input_is_refused_and_leaves_the_run_untouched(
+    finished, tmp_path, capsys, changes, named
+):
     if changes.get("model.name") == "OTHER":
-        changes = {"model.name": tiny.make_model(tmp_path, "yarn", tie_word_embeddings=True, seed=1)}
+        changes = {
+            "model.name": tiny.make_model(tmp_path, "yarn", tie_word_embeddings=True, seed=1)
+        }
     before = runs.contents(finished["run_dir"])
     err = command(capsys, "train", *runs.flags(finished | changes), status=2)
     assert named in err
@@ -123,15 +165,24 @@ def test_the_same_steps_do_nothing_and_more_steps_continue(model, tmp_path):
 @pytest.mark.parametrize("lag", [0, 2])
 @pytest.mark.parametrize("algorithm", ["grpo", "rloo", "dr_grpo", "dapo", "gspo", "cispo"])
 def test_each_algorithm_learns(model, tmp_path, algorithm, lag):
-    changes = {"learner.algorithm": algorithm, "replay.max_lag": lag, "env.eval": None, "env.grader_processes": 0}
+    changes = {
+        "learner.algorithm": algorithm,
+        "replay.max_lag": lag,
+        "env.eval": None,
+        "env.grader_processes": 0,
+    }
     # Nearly every reply of this task is cut off, so DAPO would be left with nothing.
-    rows = runs.train(runs.values(model, tmp_path, steps=30, learner__mask_truncated=False) | changes).steps()
+    rows = runs.train(
+        runs.values(model, tmp_path, steps=30, learner__mask_truncated=False) | changes
+    ).steps()
     assert rows[0]["reward"] < 0.1 < 0.6 < rows[-1]["reward"]
 
 
 def test_a_hanging_grader_is_killed_and_counted_and_never_scored(model, tmp_path):
     changes = {"env.grader": "tests.letters:hanging", "env.grader_timeout": 0.5, "env.eval": None}
-    history = runs.train(runs.values(model, tmp_path, steps=1, sampling__prompts_per_step=10) | changes)
+    history = runs.train(
+        runs.values(model, tmp_path, steps=1, sampling__prompts_per_step=10) | changes
+    )
     ungraded = [row for row in history.rollouts() if row["reward"] is None]
     assert [row["messages"][0]["content"] for row in ungraded] == ["say a 3 times"] * 8
     assert "timed out" in ungraded[0]["error"]
@@ -142,7 +193,9 @@ def test_a_hanging_grader_is_killed_and_counted_and_never_scored(model, tmp_path
 def test_a_step_with_no_signal_advances_and_changes_nothing(model, tmp_path):
     env = slicerl.Dataset(train=runs.QUESTIONS, grader=lambda response, answer: 0.35)
     history = runs.train(runs.values(model, tmp_path, steps=2), env)
-    assert [(row["updated"], row["loss"], row["flat_groups"]) for row in history.steps()] == [(False, 0, 4)] * 2
+    assert [(row["updated"], row["loss"], row["flat_groups"]) for row in history.steps()] == [
+        (False, 0, 4)
+    ] * 2
     state, base = runs.final_state(history.run_dir), engines.make_job(model).source.tensors()
     assert all(state[name] == tensor[(slice(None),)].tobytes() for name, tensor in base.items())
     assert not any(any(data) for name, data in state.items() if name.startswith("optimizer"))
@@ -151,7 +204,11 @@ def test_a_step_with_no_signal_advances_and_changes_nothing(model, tmp_path):
 @dataclass
 class Broken:
     def problems(self, split):
-        return [slicerl.Problem("only", [{"role": "user", "content": "hi"}])] if split == "train" else []
+        return (
+            [slicerl.Problem("only", [{"role": "user", "content": "hi"}])]
+            if split == "train"
+            else []
+        )
 
     async def play(self, problem, policy):
         return 1 / (await policy.reply(problem.messages) is None)
@@ -177,7 +234,9 @@ def test_lora_exports_merged_or_as_an_adapter_and_resumes(model, tmp_path, capsy
     weights = engines.read_all(pieces.from_model_files(merged.source.tensors()))
     for row in list(History.open(given["run_dir"]).rollouts(3))[:8]:
         start = row["sampled"].index(True)
-        wanted = engines.expected_logprobs(merged, weights, row["tokens"][:start], row["tokens"][start:])
+        wanted = engines.expected_logprobs(
+            merged, weights, row["tokens"][:start], row["tokens"][start:]
+        )
         np.testing.assert_allclose(row["logprobs"][start:], wanted, atol=1e-4)
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import pytest
 
 import slicerl
-from slicerl.rollout import worker
+from slicerl.rollout import controller
 from slicerl.sampler.engine import SamplerEngine
 from tests import runs, tiny
 
@@ -18,7 +18,8 @@ class Chatter:
 
     def problems(self, split):
         return [
-            slicerl.Problem(f"p{n}", [{"role": "user", "content": f"hi {n}"}], n) for n in range(4 * (split == "train"))
+            slicerl.Problem(f"p{n}", [{"role": "user", "content": f"hi {n}"}], n)
+            for n in range(4 * (split == "train"))
         ]
 
     async def play(self, problem, policy):
@@ -37,10 +38,14 @@ class Chatter:
 
 
 def settings(model, folder, **changes):
-    return runs.values(model, folder, **({"steps": 2, "sampling__max_episode_tokens": 96} | changes))
+    return runs.values(
+        model, folder, **({"steps": 2, "sampling__max_episode_tokens": 96} | changes)
+    )
 
 
-def test_turns_share_one_sequence_and_one_cache_and_only_sampled_tokens_are_trained(model, tmp_path, monkeypatch):
+def test_turns_share_one_sequence_and_one_cache_and_only_sampled_tokens_are_trained(
+    model, tmp_path, monkeypatch
+):
     prefilled, run = [], SamplerEngine.run
 
     def counting(self, command):
@@ -54,7 +59,11 @@ def test_turns_share_one_sequence_and_one_cache_and_only_sampled_tokens_are_trai
     assert len(rows) == 2 * 32
     given = 0
     for row in rows:
-        unsampled = [token for token, sampled in zip(row["tokens"], row["sampled"], strict=True) if not sampled]
+        unsampled = [
+            token
+            for token, sampled in zip(row["tokens"], row["sampled"], strict=True)
+            if not sampled
+        ]
         assert unsampled.count(tiny.USER) == unsampled.count(tiny.ASSISTANT) == 3
         assert [message["role"] for message in row["messages"]] == ["user", "assistant"] * 3
         given += len(unsampled) - row["sampled"].index(True)
@@ -67,9 +76,13 @@ def test_turns_share_one_sequence_and_one_cache_and_only_sampled_tokens_are_trai
 def test_a_template_that_rewrites_earlier_turns_gives_a_sequence_for_each(model, tmp_path):
     template = tmp_path / "forgetful.jinja"
     template.write_text(
-        tiny.TEMPLATE.replace("message.content", "('-' if message.role == 'assistant' else message.content)")
+        tiny.TEMPLATE.replace(
+            "message.content", "('-' if message.role == 'assistant' else message.content)"
+        )
     )
-    history = runs.train(settings(model, tmp_path, steps=1, model__chat_template=str(template)), Chatter())
+    history = runs.train(
+        settings(model, tmp_path, steps=1, model__chat_template=str(template)), Chatter()
+    )
     first = [row for row in history.rollouts() if (row["index"], row["sample"]) == (0, 0)]
     assert [row["part"] for row in first] == [0, 1, 2]
     seen = first[2]["tokens"][: first[2]["sampled"].index(True)]
@@ -77,9 +90,13 @@ def test_a_template_that_rewrites_earlier_turns_gives_a_sequence_for_each(model,
     assert history.steps()[0]["mismatch_kl"] < 1e-9
 
 
-@pytest.mark.parametrize(("limit", "changes"), [("turn_limit", {}), ("token_limit", {"sampling__max_turns": 99})])
+@pytest.mark.parametrize(
+    ("limit", "changes"), [("turn_limit", {}), ("token_limit", {"sampling__max_turns": 99})]
+)
 def test_limits_end_an_episode_with_a_reason(model, tmp_path, limit, changes):
-    rows = list(runs.train(settings(model, tmp_path, steps=1, **changes), Chatter(replies=50)).rollouts())
+    rows = list(
+        runs.train(settings(model, tmp_path, steps=1, **changes), Chatter(replies=50)).rollouts()
+    )
     assert {(row["finish"], row["reward"]) for row in rows} == {(limit, 0)}
     assert max(len(row["tokens"]) for row in rows) <= 96
 
@@ -89,8 +106,10 @@ def test_a_second_turn_that_was_not_declared_is_refused(model, tmp_path):
         runs.train(runs.values(model, tmp_path), Chatter(max_turns=1))
 
 
-def test_episodes_that_wait_hold_up_no_others_even_with_every_slot_taken(model, tmp_path, monkeypatch):
-    monkeypatch.setattr(worker, "PATIENCE_SECONDS", 0.05)
+def test_episodes_that_wait_hold_up_no_others_even_with_every_slot_taken(
+    model, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(controller, "PATIENCE_SECONDS", 0.05)
     arrived = []
 
     async def answer(self, problem):

@@ -10,12 +10,12 @@ import cloudpickle
 import pytest
 
 from slicerl.config import EnvConfig
-from slicerl.envs.arithmetic import Arithmetic
+from slicerl.envs.builtin.arithmetic import Arithmetic
 from slicerl.envs.dataset import Dataset
 from slicerl.envs.graders import math_answer, weighted_sum
 from slicerl.envs.registry import make_env
-from slicerl.envs.vetting import vet_grader
 from slicerl.errors import InputError
+from slicerl.preflight.grader import check_grader
 from slicerl.rollout.grading import GradingPool
 from slicerl.types import Score
 
@@ -49,11 +49,18 @@ def play(env, text, truncated=False, processes=0):
 
 def vet(grader, rows=ROWS, timeout=20, **settings):
     env = Dataset(train=rows, grader=grader, **settings)
-    return [str(error) for error in asyncio.run(vet_grader(env, env.problems("train"), GradingPool(0, timeout).run))]
+    return [
+        str(error)
+        for error in asyncio.run(
+            check_grader(env, env.problems("train"), GradingPool(0, timeout).run)
+        )
+    ]
 
 
 def test_arithmetic_holds_out_both_orders_of_twenty_sums():
-    train, held_out = ({problem.id for problem in Arithmetic().problems(split)} for split in ("train", "eval"))
+    train, held_out = (
+        {problem.id for problem in Arithmetic().problems(split)} for split in ("train", "eval")
+    )
     assert (len(train), len(held_out), len(train | held_out)) == (360, 40, 400)
     assert held_out == {"+".join(reversed(name.split("+"))) for name in held_out}
     assert Arithmetic("Be brief.").problems("train")[0].messages == [
@@ -65,12 +72,21 @@ def test_arithmetic_holds_out_both_orders_of_twenty_sums():
 def test_arithmetic_rewards():
     assert play(Arithmetic(), "1 + 1 = 2.") == Score(1, {"solved": 1})
     assert play(Arithmetic(), "1 + 1 = 2. So", truncated=True) == Score(0.5, {"solved": 0})
-    assert [play(Arithmetic(), text).reward for text in ("2 is 1 + 1", "-2", "2.5", "")] == [0, 0, 0, 0]
+    assert [play(Arithmetic(), text).reward for text in ("2 is 1 + 1", "-2", "2.5", "")] == [
+        0,
+        0,
+        0,
+        0,
+    ]
 
 
 def test_settings_that_a_task_cannot_use_are_refused():
-    assert make_env(EnvConfig(type="arithmetic", system_prompt="a", grader_timeout=1)) == Arithmetic("a")
-    assert make_env(EnvConfig(train="a.csv", answer_field=None)) == Dataset(train="a.csv", answer_field=None)
+    assert make_env(
+        EnvConfig(type="arithmetic", system_prompt="a", grader_timeout=1)
+    ) == Arithmetic("a")
+    assert make_env(EnvConfig(train="a.csv", answer_field=None)) == Dataset(
+        train="a.csv", answer_field=None
+    )
     with pytest.raises(InputError, match=r"(?s)env\.train is set.*env\.grader is set"):
         make_env(EnvConfig(type="arithmetic", train="a.csv", grader="exact_match"))
 
@@ -96,14 +112,20 @@ def test_ids_follow_content_and_tell_copies_apart():
     ],
 )
 def test_forms_of_a_prompt(prompt):
-    (problem,) = Dataset(train=[{"question": prompt, "answer": 1}], system_prompt="Add.").problems("train")
+    (problem,) = Dataset(train=[{"question": prompt, "answer": 1}], system_prompt="Add.").problems(
+        "train"
+    )
     assert problem.messages == [{"role": "system", "content": "Add."}, USER]
 
 
 def test_a_template_keeps_latex_braces():
     template = r"{Question} {n} \boxed{} \frac{1}{\sqrt{2}} {{n}} \boxed{{}} \text{{{n}}}"
-    (problem,) = Dataset(train=[{"question": "{n}", "n": 2.0, "answer": 1}], prompt_template=template).problems("train")
-    assert problem.messages[0]["content"] == r"{n} 2 \boxed{} \frac{1}{\sqrt{2}} {n} \boxed{} \text{2}"
+    (problem,) = Dataset(
+        train=[{"question": "{n}", "n": 2.0, "answer": 1}], prompt_template=template
+    ).problems("train")
+    assert (
+        problem.messages[0]["content"] == r"{n} 2 \boxed{} \frac{1}{\sqrt{2}} {n} \boxed{} \text{2}"
+    )
 
 
 @pytest.mark.parametrize(
@@ -115,7 +137,11 @@ def test_a_template_keeps_latex_braces():
         ("Hi", {"prompt_template": "{{question}}"}, "names no field"),
         ("Hi", {"prompt_template": "{questoin}"}, "Did you mean 'question'"),
         ("Hi", {"prompt_template": r"{question} \boxed{answer}"}, "show the model the answer"),
-        ("Hi", {"prompt_template": "{question}", "prompt_field": "text"}, "does not use that field"),
+        (
+            "Hi",
+            {"prompt_template": "{question}", "prompt_field": "text"},
+            "does not use that field",
+        ),
     ],
 )
 def test_bad_prompts(prompt, settings, message):
@@ -124,7 +150,11 @@ def test_bad_prompts(prompt, settings, message):
 
 
 def test_a_grader_can_get_the_whole_row():
-    env = Dataset(train=[{"Question": "a", "Top Score": 4}], answer_field=None, grader=lambda _, row: row["top_score"])
+    env = Dataset(
+        train=[{"Question": "a", "Top Score": 4}],
+        answer_field=None,
+        grader=lambda _, row: row["top_score"],
+    )
     assert play(env, "", processes=1) == Score(4)
 
 
@@ -135,8 +165,13 @@ def test_a_file_grader_travels_without_its_file_or_the_rows(tmp_path, monkeypatc
     (tmp_path / "rows.csv").write_text("question,answer\nA rare prompt,3\n")
     (tmp_path / "gone/a.py").write_text("def length(response, answer):\n    return len(response)\n")
     (tmp_path / "kept/beside_the_grader.py").write_text("BONUS = 10")
-    (tmp_path / "kept/b.py").write_text("from beside_the_grader import BONUS\ndef bonus(*_):\n    return BONUS\n")
-    env = Dataset(train=tmp_path / "rows.csv", grader=f"1*{tmp_path}/gone/a.py:length - .5*{tmp_path}/kept/b.py:bonus")
+    (tmp_path / "kept/b.py").write_text(
+        "from beside_the_grader import BONUS\ndef bonus(*_):\n    return BONUS\n"
+    )
+    env = Dataset(
+        train=tmp_path / "rows.csv",
+        grader=f"1*{tmp_path}/gone/a.py:length - .5*{tmp_path}/kept/b.py:bonus",
+    )
     env.problems("train")
     sent = cloudpickle.dumps(env)
     assert b"A rare prompt" not in sent
@@ -149,8 +184,13 @@ def test_sums_from_text_and_with_async_parts(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
     monkeypatch.chdir(tmp_path)
     (tmp_path / "my_judge.py").write_text("async def judge(response, answer):\n    return True\n")
-    env = Dataset(train=ROWS, grader=r"0.5 * math_answer + 0.25*regex:\d+ \+ \d + 2*regex:^x + 1*my_judge:judge")
-    assert play(env, "1 + 2 = 3") == Score(1.75, {"math_answer": 1, "regex": 1, "regex_3": 0, "judge": 1})
+    env = Dataset(
+        train=ROWS,
+        grader=r"0.5 * math_answer + 0.25*regex:\d+ \+ \d + 2*regex:^x + 1*my_judge:judge",
+    )
+    assert play(env, "1 + 2 = 3") == Score(
+        1.75, {"math_answer": 1, "regex": 1, "regex_3": 0, "judge": 1}
+    )
 
 
 @pytest.mark.parametrize("result", [None, float("nan"), float("inf")])
@@ -158,7 +198,9 @@ def test_no_finite_reward_means_not_graded(result):
     assert play(Dataset(train=ROWS, grader=lambda *_: result), "") == Score(None)
 
 
-@pytest.mark.parametrize("grader", ["math_answer", "exact_match", r"regex:(\d+)", lambda reply, answer: None])
+@pytest.mark.parametrize(
+    "grader", ["math_answer", "exact_match", r"regex:(\d+)", lambda reply, answer: None]
+)
 def test_vetting_passes_sound_graders(grader):
     assert vet(grader) == []
 
@@ -175,7 +217,11 @@ def test_vetting_passes_sound_graders(grader):
         (lambda reply, answer: "1", {}, "returned '1', which is not a number"),
         ("regex:.*", {}, "gives an empty reply 1"),
         ("math_answer", {"answer_field": None}, "does not accept the gold answer"),
-        (weighted_sum(a=(1, math_answer)), {"rows": [*ROWS, {"question": "a", "answer": "Paris"}]}, "'Paris'"),
+        (
+            weighted_sum(a=(1, math_answer)),
+            {"rows": [*ROWS, {"question": "a", "answer": "Paris"}]},
+            "'Paris'",
+        ),
     ],
 )
 def test_vetting_finds_faults(grader, settings, message):
@@ -193,5 +239,7 @@ def test_vetting_only_warns_of_a_slow_grader(caplog):
 
 def test_nothing_heavy_is_imported():
     code = "import sys, slicerl.envs.registry, slicerl.envs.vetting, slicerl.rollout.grading; print(*sys.modules)"
-    modules = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
+    modules = subprocess.run(
+        [sys.executable, "-c", code], capture_output=True, text=True, check=True
+    ).stdout.split()
     assert not {"jax", "ray", "transformers", "sympy", "pyarrow", "huggingface_hub"} & set(modules)

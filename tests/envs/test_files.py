@@ -6,7 +6,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from slicerl.envs import decoding, problems
+from slicerl.envs.data import decoding, problems
 from slicerl.envs.dataset import Dataset
 from slicerl.errors import InputError
 
@@ -27,30 +27,46 @@ SAME = {
     "list.json": json.dumps(ROWS, indent=2).encode(),
     "wrapped.json": json.dumps({"version": 1, "data": ROWS}).encode(),
     "columns.json": json.dumps({key: [row[key] for row in ROWS] for key in ROWS[0]}).encode(),
-    "pandas.json": json.dumps({key: {n: row[key] for n, row in enumerate(ROWS)} for key in ROWS[0]}).encode(),
+    "pandas.json": json.dumps(
+        {key: {n: row[key] for n, row in enumerate(ROWS)} for key in ROWS[0]}
+    ).encode(),
     "clean.csv": CSV.encode(),
     "excel.csv": CSV.replace("\n", "\r\n").encode("utf-8-sig"),
     "western.csv": CSV.encode("cp1252"),
     "unmarked.csv": CSV.encode("utf-16-be"),
     "semicolons.csv": ("sep=;\nquestion;answer\n" + BODY.replace("|", ";") + ";\n").encode(),
-    "title.csv": ('"My sums, part 1\n\n QUESTION , Answer,\n,,\n' + BODY.replace("|", ",")).encode(),
+    "title.csv": (
+        '"My sums, part 1\n\n QUESTION , Answer,\n,,\n' + BODY.replace("|", ",")
+    ).encode(),
     "unicode.txt": ("question\tanswer\n" + BODY.replace("|", "\t")).encode("utf-16"),
     "packed.tsv.gz": gzip.compress(("question\tanswer\n" + BODY.replace("|", "\t")).encode()),
 }
 REFUSED = {
     "broken.jsonl": (JSONL + '\n{"question": x}', "line 4, column 14: invalid JSON"),
-    "twice.jsonl": ('{"question": "a", "answer": 1, "answer": 2}', "line 1: the key 'answer' has two"),
-    "missing.jsonl": (JSONL + '{"question": "a", "answr": 1}', "(?s)line 3: there is no field 'answer'.*mean 'answr'"),
+    "twice.jsonl": (
+        '{"question": "a", "answer": 1, "answer": 2}',
+        "line 1: the key 'answer' has two",
+    ),
+    "missing.jsonl": (
+        JSONL + '{"question": "a", "answr": 1}',
+        "(?s)line 3: there is no field 'answer'.*mean 'answr'",
+    ),
     "null.json": ('[{"question": "a", "answer": null}]', "row 1: the answer .* is empty"),
     "list.jsonl": (JSONL + "[1, 2]", "line 3: the row is"),
     "half.jsonl": ('{"question": "\\ud83d", "answer": 1}', "line 1 holds half of a character"),
-    "splits.json": (json.dumps({"train": ROWS, "test": ROWS}), "several lists of rows: train, test"),
+    "splits.json": (
+        json.dumps({"train": ROWS, "test": ROWS}),
+        "several lists of rows: train, test",
+    ),
     "ragged.csv": (CSV + "How much?,1,000\n", "line 5 has 3 cells, but the header has 2"),
     "short.csv": (CSV + "Total\n", "line 5: the answer .* is empty"),
     "quote.csv": (CSV + '"Open,1\nNext,2\n', "line 5: a quote is not closed"),
     "columns.csv": ("question,answer,answer\na,1,2\n", "line 1: two columns are called 'answer'"),
     "cases.csv": ("question,Answer,ANSWER\na,1,2\n", "line 2: both 'Answer' and 'ANSWER'"),
-    "header.csv": ("Title\nproblem;answer\na;1\n", "line 2: there is no field 'question'.*'problem', 'answer'"),
+    "header.csv": (
+        "Title\nproblem;answer\na;1\n",
+        "line 2: there is no field 'question'.*'problem', 'answer'",
+    ),
     "decimal.csv": ("question;answer\na;0,5\n", "line 2: the answer '0,5' could be"),
     "mixed.csv": (CSV.encode() + "é,1\n".encode("cp1252"), "line 5: this is not UTF-8"),
     "russian.csv": ("question,answer\nСколько,1\n".encode("cp1251"), "line 2: this is not UTF-8"),  # noqa: RUF001
@@ -86,8 +102,14 @@ def test_a_bad_file_is_refused_with_its_name_and_line(tmp_path, name):
 
 
 def test_parquet_with_messages_and_a_nested_answer(tmp_path):
-    messages = [{"role": "system", "content": "Be brief.", "name": "a"}, {"role": "user", "content": "2 + 2?"}]
-    pq.write_table(pa.Table.from_pylist([{"Prompt": messages, "gold": {"value": 4}, "x": 1}]), tmp_path / "a.parquet")
+    messages = [
+        {"role": "system", "content": "Be brief.", "name": "a"},
+        {"role": "user", "content": "2 + 2?"},
+    ]
+    pq.write_table(
+        pa.Table.from_pylist([{"Prompt": messages, "gold": {"value": 4}, "x": 1}]),
+        tmp_path / "a.parquet",
+    )
     (problem,) = load(tmp_path / "a.parquet", prompt_field="prompt", answer_field="gold.value")
     assert (problem.messages, problem.answer) == (messages, 4)
 

@@ -112,8 +112,22 @@ def test_formulas_are_compared_off_the_main_thread():
 @pytest.mark.parametrize(
     "answer",
     [
-        *("9**9**9", "9^{9^{9^9}}", "(9^{9999})^{9999}", "(10^{9})!", "1e999999999", "(x+1)^{9999}"),
-        *(r"\binom{10^{100}}{10^{50}}", "9" * 20_000, "{" * 20_000, "1 " * 20_000, "$a" * 20_000, " " * 20_000),
+        *(
+            "9**9**9",
+            "9^{9^{9^9}}",
+            "(9^{9999})^{9999}",
+            "(10^{9})!",
+            "1e999999999",
+            "(x+1)^{9999}",
+        ),
+        *(
+            r"\binom{10^{100}}{10^{50}}",
+            "9" * 20_000,
+            "{" * 20_000,
+            "1 " * 20_000,
+            "$a" * 20_000,
+            " " * 20_000,
+        ),
     ],
     ids=lambda answer: answer[:20],
 )
@@ -130,10 +144,26 @@ def test_no_reply_reaches_sympys_eval(tmp_path, monkeypatch):
     from sympy.parsing import sympy_parser
 
     parsed, parse = [], sympy_parser.stringify_expr
-    monkeypatch.setattr(sympy_parser, "stringify_expr", lambda text, *args: parse(parsed.append(text) or text, *args))
+    monkeypatch.setattr(
+        sympy_parser,
+        "stringify_expr",
+        lambda text, *args: parse(parsed.append(text) or text, *args),
+    )
     monkeypatch.chdir(tmp_path)
-    for code in ("open('made', 'w')", "__import__('os').mkdir('made')", "S(2)+3", "2*3+1", r"\text{exit()}+1"):
-        for reply in (code, f"#### {code}", f"${code}$", rf"\boxed{{{code}}}", rf"\boxed{{f(\text{{{code}}})}}"):
+    for code in (
+        "open('made', 'w')",
+        "__import__('os').mkdir('made')",
+        "S(2)+3",
+        "2*3+1",
+        r"\text{exit()}+1",
+    ):
+        for reply in (
+            code,
+            f"#### {code}",
+            f"${code}$",
+            rf"\boxed{{{code}}}",
+            rf"\boxed{{f(\text{{{code}}})}}",
+        ):
             math_answer(reply, 7), math_answer(reply, "x+1")
     assert parsed
     assert all(text.isdigit() for text in parsed)
@@ -141,13 +171,23 @@ def test_no_reply_reaches_sympys_eval(tmp_path, monkeypatch):
 
 
 def test_exact_match():
-    assert [exact_match(reply, "New York") for reply in (" New  York\n", "new york", "New York.", "")] == [1, 0, 0, 0]
-    assert [exact_match("7", gold) for gold in (7, 7.0, "007", ["seven", "7"], {"a": 7})] == [1, 1, 0, 1, None]
+    assert [
+        exact_match(reply, "New York") for reply in (" New  York\n", "new york", "New York.", "")
+    ] == [1, 0, 0, 0]
+    assert [exact_match("7", gold) for gold in (7, 7.0, "007", ["seven", "7"], {"a": 7})] == [
+        1,
+        1,
+        0,
+        1,
+        None,
+    ]
 
 
 def test_regex():
     assert [regex(r"^<think>")(reply, None) for reply in ("<think>a", "a<think>")] == [1, 0]
-    assert [regex(r"Answer: (\w)")(reply, "B") for reply in ("Answer: A Answer: B", "Answer: A", "B")] == [1, 0, 0]
+    assert [
+        regex(r"Answer: (\w)")(reply, "B") for reply in ("Answer: A Answer: B", "Answer: A", "B")
+    ] == [1, 0, 0]
     with pytest.raises(InputError, match="not a regular expression"):
         regex("(")
 

@@ -52,7 +52,9 @@ class Hub(BaseHTTPRequestHandler):
         if repo == "lab/gated":
             return self.answer(403, "", {"X-Error-Code": "GatedRepo"})
         body = REPOS[repo]["/".join(tail[2:])]
-        self.answer(200, body, {"X-Repo-Commit": COMMIT, "ETag": hashlib.sha1(body.encode()).hexdigest()})
+        self.answer(
+            200, body, {"X-Repo-Commit": COMMIT, "ETag": hashlib.sha1(body.encode()).hexdigest()}
+        )
 
     do_HEAD = do_GET
 

@@ -5,7 +5,7 @@ import time
 import pytest
 
 import slicerl
-from slicerl.envs.calculator import calculate
+from slicerl.envs.builtin.calculator import calculate
 from slicerl.envs.tools import find_calls, tool_schema
 from slicerl.rollout.grading import GradingPool
 
@@ -54,8 +54,20 @@ def test_calls_are_found_in_any_wrapping(reply):
 
 
 def test_the_calculator_parses_and_never_runs(tmp_path):
-    assert [calculate(text) for text in ("12 * (3 + 4)", "0.1 + 0.2", " -7 / 2")] == ["84", "0.3", "-3.5"]
-    for text in (f"open('{tmp_path.name}', 'w')", "9**9**9", "1/0", "1 +", "x", "'a' * 9", "1+" * 200 + "1"):
+    assert [calculate(text) for text in ("12 * (3 + 4)", "0.1 + 0.2", " -7 / 2")] == [
+        "84",
+        "0.3",
+        "-3.5",
+    ]
+    for text in (
+        f"open('{tmp_path.name}', 'w')",
+        "9**9**9",
+        "1/0",
+        "1 +",
+        "x",
+        "'a' * 9",
+        "1+" * 200 + "1",
+    ):
         with pytest.raises(ValueError):
             calculate(text)
 
@@ -65,7 +77,11 @@ def test_the_calculator_task():
     problem = env.problems("eval")[0]
     policy = Scripted(call("calculate", expression=problem.id), f"It is {problem.answer}.")
     assert policy.play(env, problem) == 1
-    assert policy.messages[-1] == {"role": "tool", "name": "calculate", "content": str(problem.answer)}
+    assert policy.messages[-1] == {
+        "role": "tool",
+        "name": "calculate",
+        "content": str(problem.answer),
+    }
     assert policy.tools[0]["function"]["parameters"]["required"] == ["expression"]
 
 
@@ -80,10 +96,17 @@ def test_a_tool_that_fails_or_hangs_is_reported_to_the_model():
         return "awake"
 
     env = slicerl.Dataset(train=[{"question": "?", "answer": 4}], tools=[nap])
-    policy = Scripted(call("nap", seconds=600) + call("nap", hours=1) + call("run") + call("nap", seconds=0), "4")
+    policy = Scripted(
+        call("nap", seconds=600) + call("nap", hours=1) + call("run") + call("nap", seconds=0), "4"
+    )
     assert policy.play(env, env.problems("train")[0]).reward == 1
     late, wrong, unknown, right = (message["content"] for message in policy.messages[2:])
-    assert ("in time" in late, "hours" in wrong, "no tool run" in unknown, right) == (True, True, True, "awake")
+    assert ("in time" in late, "hours" in wrong, "no tool run" in unknown, right) == (
+        True,
+        True,
+        True,
+        "awake",
+    )
     with pytest.raises(slicerl.InputError, match="docstring"):
         tool_schema(lambda x: x)
 
@@ -93,7 +116,10 @@ def test_the_guessing_game():
     problem = next(problem for problem in env.problems("train") if problem.id == "1:4")
     policy = Scripted("hm", "I say 3", "4")
     assert policy.play(env, problem) == slicerl.Score(1.0, {"turns": 3})
-    assert [message["content"][:12] for message in policy.messages[2::2]] == ["That is not ", "It is higher"]
+    assert [message["content"][:12] for message in policy.messages[2::2]] == [
+        "That is not ",
+        "It is higher",
+    ]
     assert Scripted("5", "5", "5").play(env, problem).reward == 0
 
 
@@ -108,7 +134,10 @@ def test_the_ready_maths_tasks_read_their_datasets_rows(tmp_path, kind, row):
     (tmp_path / "rows.jsonl").write_text(json.dumps(row))
     env = built_in(kind, train=str(tmp_path / "rows.jsonl"))
     (problem,) = env.problems("train")
-    assert problem.messages[0]["content"] == r"Q Think step by step, and put the final answer in \boxed{}."
+    assert (
+        problem.messages[0]["content"]
+        == r"Q Think step by step, and put the final answer in \boxed{}."
+    )
     assert [Scripted(rf"\boxed{{{n}}}").play(env, problem).reward for n in (72, 7)] == [1, 0]
 
 
@@ -116,7 +145,9 @@ def test_the_ready_maths_tasks_read_their_datasets_rows(tmp_path, kind, row):
 def test_reasoning_gym():
     """Needs the gym extra, which needs a C compiler."""
     env = built_in("reasoning_gym", task="chain_sum", task_args={"max_terms": 2, "max_digits": 2})
-    train, held_out = ({p.messages[-1]["content"] for p in env.problems(split)} for split in ("train", "eval"))
+    train, held_out = (
+        {p.messages[-1]["content"] for p in env.problems(split)} for split in ("train", "eval")
+    )
     assert len(held_out) == 100
     assert not train & held_out
     problem = env.problems("train")[0]

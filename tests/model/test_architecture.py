@@ -24,7 +24,9 @@ def test_shapes_and_rope_are_those_of_transformers(variant):
     assert len({architecture, read(variant)}) == 1
 
 
-@pytest.mark.parametrize("variant", [name for name in tiny.VARIANTS if "rope" in name or "yarn" in name])
+@pytest.mark.parametrize(
+    "variant", [name for name in tiny.VARIANTS if "rope" in name or "yarn" in name]
+)
 def test_the_stored_logits_would_show_an_ignored_rope(variant):
     assert np.abs(REFERENCE[variant][-1] - REFERENCE["llama"][-1]).max() > 0.05
 
@@ -46,12 +48,20 @@ def test_missing_keys_take_the_defaults_of_transformers(family):
 
 
 def test_parameter_count_of_llama_8b():
-    config = {"model_type": "llama", "vocab_size": 128256, "intermediate_size": 14336, "num_key_value_heads": 8}
+    config = {
+        "model_type": "llama",
+        "vocab_size": 128256,
+        "intermediate_size": 14336,
+        "num_key_value_heads": 8,
+    }
     assert Architecture.from_config(config).parameters == 8_030_261_248
 
 
 def test_activations_take_levanters_names():
-    assert [read(hidden_act=name).activation for name in ("gelu", "gelu_pytorch_tanh")] == ["gelu", "gelu_new"]
+    assert [read(hidden_act=name).activation for name in ("gelu", "gelu_pytorch_tanh")] == [
+        "gelu",
+        "gelu_new",
+    ]
 
 
 @pytest.mark.parametrize(
@@ -85,7 +95,12 @@ def test_what_is_not_honoured_is_refused_by_name(overrides, named):
 
 def test_all_refusals_come_at_once():
     with pytest.raises(InputError) as caught:
-        read(hidden_act="mish", partial_rotary_factor=0.5, rope_scaling={"type": "dynamic"}, head_dim=7)
+        read(
+            hidden_act="mish",
+            partial_rotary_factor=0.5,
+            rope_scaling={"type": "dynamic"},
+            head_dim=7,
+        )
     assert len(caught.value.parts()) == 4
 
 
@@ -97,7 +112,11 @@ def test_all_refusals_come_at_once():
         ("qwen2", {"sliding_window": 16, "max_window_layers": 0}, None),
         ("qwen2", {"sliding_window": 16, "use_sliding_window": True, "max_window_layers": 2}, None),
         ("qwen2", {"sliding_window": 16, "use_sliding_window": True, "max_window_layers": 1}, 16),
-        ("qwen3", {"use_sliding_window": True, "layer_types": ["sliding_attention", "full_attention"]}, 4096),
+        (
+            "qwen3",
+            {"use_sliding_window": True, "layer_types": ["sliding_attention", "full_attention"]},
+            4096,
+        ),
     ],
 )
 def test_a_window_counts_only_if_a_layer_uses_it(variant, overrides, window):
@@ -105,7 +124,7 @@ def test_a_window_counts_only_if_a_layer_uses_it(variant, overrides, window):
 
 
 def test_lengths_are_refused_one_token_past_the_limit():
-    assert read().vet_length(512) == read("mistral").vet_length(256) == []
-    (context,), (window,) = read().vet_length(513), read("mistral").vet_length(257)
+    assert read().check_length(512) == read("mistral").check_length(256) == []
+    (context,), (window,) = read().check_length(513), read("mistral").check_length(257)
     assert "max_position_embeddings" in context.cause
     assert "sliding_window" in window.cause

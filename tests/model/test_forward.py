@@ -7,11 +7,12 @@ import numpy as np
 import pytest
 
 import slicerl
-from slicerl.hardware import MeshShape
+from slicerl.devices.hardware import MeshShape
+from slicerl.devices.mesh import build_mesh
 from slicerl.learner.attention import packed_attention
-from slicerl.model import cpu_dots, forward, head, pieces, shards
-from slicerl.model.mesh import build_mesh
+from slicerl.model import cpu_dots, forward, head
 from slicerl.model.skeleton import Skeleton
+from slicerl.weights import pieces, shards
 from tests import engines, tiny
 
 REFERENCE = np.load(Path(__file__).parent / "reference" / "logits.npz")
@@ -21,7 +22,11 @@ def load(job, shape, *, stacked=True, fsdp=True):
     mesh = build_mesh(jax.devices()[: np.prod(shape)], MeshShape(*shape))
     skeleton = Skeleton(job.architecture, stacked=stacked)
     targets = shards.abstract(skeleton.leaves.values(), mesh, np.dtype("float32"), fsdp=fsdp)
-    return mesh, skeleton, shards.place(pieces.from_model_files(job.source.tensors()), skeleton.leaves, targets)
+    return (
+        mesh,
+        skeleton,
+        shards.place(pieces.from_model_files(job.source.tensors()), skeleton.leaves, targets),
+    )
 
 
 def file_weights(job):
@@ -38,7 +43,9 @@ def test_logits_match_transformers(variant, tmp_path):
     def logits(weights):
         model, length = skeleton.fill(weights), tokens.shape[1]
         attend = packed_attention(jax.numpy.full(tokens.shape, length), length)
-        hidden = forward.scanned(model, tokens, np.arange(length)[None], attend, mesh, cpu_dots.for_training, None)
+        hidden = forward.scanned(
+            model, tokens, np.arange(length)[None], attend, mesh, cpu_dots.for_training, None
+        )
         return head.logits(hidden[0], model.get_lm_head().array, 1.0, tiny.VOCAB_SIZE)
 
     np.testing.assert_allclose(logits(weights)[positions], REFERENCE[variant], atol=1e-4, rtol=0)
@@ -48,7 +55,9 @@ def test_logits_match_transformers(variant, tmp_path):
 def test_levanters_own_forward_pass_matches_transformers(variant, tmp_path):
     job = engines.make_job(tiny.make_model(tmp_path, variant))
     logits = engines.levanter_logits(job, file_weights(job), REFERENCE["tokens"])
-    np.testing.assert_allclose(logits[REFERENCE["positions"]], REFERENCE[variant], atol=1e-4, rtol=0)
+    np.testing.assert_allclose(
+        logits[REFERENCE["positions"]], REFERENCE[variant], atol=1e-4, rtol=0
+    )
 
 
 @pytest.mark.parametrize("active", [None, (1, 2, 2), (1, 2, 1)])
@@ -67,7 +76,9 @@ def test_loading_is_exact_on_any_mesh_under_any_active_mesh(shape, active, tmp_p
     held = engines.read_all(
         pieces.Tensors((p, a.__getitem__) for p, a in shards.local_shards(weights, skeleton.leaves))
     )
-    np.testing.assert_equal(held, {name: a.astype(np.float32) for name, a in file_weights(job).items()})
+    np.testing.assert_equal(
+        held, {name: a.astype(np.float32) for name, a in file_weights(job).items()}
+    )
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
@@ -95,4 +106,6 @@ def test_no_call_in_the_source_names_a_device_or_back_end():
         if isinstance(node, ast.Call)
     ]
     assert sum("jit" in ast.unparse(call.func) for _, call in calls) > 5
-    assert [name for name, call in calls if {"device", "backend"} & {word.arg for word in call.keywords}] == []
+    assert [
+        name for name, call in calls if {"device", "backend"} & {word.arg for word in call.keywords}
+    ] == []

@@ -5,28 +5,46 @@ import sys
 import pytest
 
 import slicerl
-from slicerl.experiment import Experiment
 from slicerl.preflight.check import check
 from tests import runs, tiny
 
 
 def errors(given, env=None):
-    given = {name: value for name, value in given.items() if env is None or not name.startswith("env.")}
-    return [str(error) for error in check(Experiment.of(given, env)).errors]
+    given = {
+        name: value for name, value in given.items() if env is None or not name.startswith("env.")
+    }
+    return [str(error) for error in check(given, env).errors]
 
 
 def test_a_sound_experiment_as_json_with_no_jax_or_ray_and_nothing_written(model, tmp_path):
-    given = runs.values(model, tmp_path, env__system_prompt="end with #### 5", sampling__max_prompt_tokens=64)
+    given = runs.values(
+        model, tmp_path, env__system_prompt="end with #### 5", sampling__max_prompt_tokens=64
+    )
     before = runs.contents(tmp_path)
-    words = [sys.executable, "-X", "importtime", "-m", "slicerl", "check", *runs.flags(given), "--json"]
+    words = [
+        sys.executable,
+        "-X",
+        "importtime",
+        "-m",
+        "slicerl",
+        "check",
+        *runs.flags(given),
+        "--json",
+    ]
     result = subprocess.run(words, capture_output=True, text=True, check=True)
     found = json.loads(result.stdout)
     closed = [tiny.END, *tiny.ids("\n")]
-    system, user = [tiny.SYSTEM, *tiny.ids("end with #### 5")], [tiny.USER, *tiny.ids("say a 0 times")]
+    system, user = (
+        [tiny.SYSTEM, *tiny.ids("end with #### 5")],
+        [tiny.USER, *tiny.ids("say a 0 times")],
+    )
     assert found["prompt_tokens"] == [tiny.BOS, *system, *closed, *user, *closed, tiny.ASSISTANT]
     assert (found["ok"], found["errors"], found["warnings"]) == (True, [], [])
     assert (found["problems"], found["stop_ids"]) == ({"train": 10, "eval": 4}, [1, 6])
-    assert not {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()} & {"jax", "ray"}
+    assert not {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()} & {
+        "jax",
+        "ray",
+    }
     assert runs.contents(tmp_path) == before
     assert not (tmp_path / "run").exists()
 
@@ -46,7 +64,14 @@ def test_every_problem_is_reported_at_once(model, tmp_path):
     }
     out, err = runs.finish(runs.start("check", *runs.flags(given), "--json"), 2)
     found = json.loads(out)
-    wanted = ["sampling.temperature", "Cannot write", "also in training", "nowhere", "<start_of_turn>", "512"]
+    wanted = [
+        "sampling.temperature",
+        "Cannot write",
+        "also in training",
+        "nowhere",
+        "<start_of_turn>",
+        "512",
+    ]
     wanted += ["key-value heads (2)", "max_prompt_tokens (32)", "lora_alpha"]
     assert [words for words in wanted if not any(words in error for error in found["errors"])] == []
     assert all("Fix: " in error for error in found["errors"])
@@ -59,7 +84,7 @@ def test_a_prompt_one_token_too_long_is_refused_or_dropped_and_counted(model, tm
     (tmp_path / "train.jsonl").write_text("\n".join(map(json.dumps, runs.QUESTIONS)))
     assert errors(given | {"sampling.max_prompt_tokens": 19}) == []
     assert "4 of 14 train prompts" in errors(given | {"sampling.max_prompt_tokens": 18})[0]
-    found = check(Experiment.of(given | {"sampling.max_prompt_tokens": 18, "sampling.long_prompts": "drop"}, None))
+    found = check(given | {"sampling.max_prompt_tokens": 18, "sampling.long_prompts": "drop"}, None)
     assert (len(found.problems["train"]), found.warnings[0][:15]) == (10, "Dropped 4 of 14")
 
 
@@ -71,7 +96,10 @@ def test_a_prompt_one_token_too_long_is_refused_or_dropped_and_counted(model, tm
         ({"learner.microbatch_tokens": 39}, "one sequence can be 40 tokens"),
         ({"eval.temperature": 0, "eval.top_k": 3}, "eval.top_k would have no effect"),
         ({"sampling.ignore_eos": True, "learner.algorithm": "dapo"}, "learner.mask_truncated"),
-        ({"learner.advantages": abs, "learner.scaling": "none"}, "learner.scaling would have no effect"),
+        (
+            {"learner.advantages": abs, "learner.scaling": "none"},
+            "learner.scaling would have no effect",
+        ),
         ({"sampling.max_episode_tokens": 32}, "leaves no room"),
         ({"run_dir": "nosuchscheme://x"}, "Cannot open"),
         ({"env.type": "arithmetic"}, "env.train is set"),
@@ -87,6 +115,10 @@ def test_faults_in_a_scripts_own_environment(model, tmp_path):
     assert "ZeroDivisionError" in errors(given, raising)[0]
     assert "not an environment" in errors(given, slicerl.Dataset)[0]
 
-    (tmp_path / "plain.jinja").write_text("{% for m in messages %}{{ m.content }}<|end|>{% endfor %}")
+    (tmp_path / "plain.jinja").write_text(
+        "{% for m in messages %}{{ m.content }}<|end|>{% endfor %}"
+    )
     calculator = slicerl.make_env(slicerl.EnvConfig(type="calculator"))
-    assert "tools" in "\n".join(errors(given | {"model.chat_template": str(tmp_path / "plain.jinja")}, calculator))
+    assert "tools" in "\n".join(
+        errors(given | {"model.chat_template": str(tmp_path / "plain.jinja")}, calculator)
+    )

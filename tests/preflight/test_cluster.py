@@ -1,20 +1,24 @@
 import pytest
 
-from slicerl import hardware
 from slicerl.cluster.connection import connect
 from slicerl.config import ClusterConfig, Config, ModelConfig
+from slicerl.devices import hardware
 from slicerl.errors import InputError
-from slicerl.preflight.cluster import vet_cluster
+from slicerl.preflight.cluster import check_cluster
 
 POD = {"learner_slice": "v5litepod-32", "rollout_slice": "v6e-8"}
 
 
 def errors(run_dir="s3://bucket/run", model="owner/model", **cluster):
-    config = Config(run_dir=run_dir, model=ModelConfig(name=model), cluster=ClusterConfig(**cluster))
-    return [str(error) for error in vet_cluster(config)]
+    config = Config(
+        run_dir=run_dir, model=ModelConfig(name=model), cluster=ClusterConfig(**cluster)
+    )
+    return [str(error) for error in check_cluster(config)]
 
 
-@pytest.mark.parametrize("cluster", [{}, {"mode": "debug"}, POD, POD | {"mode": "attach", "learner_slices": 2}])
+@pytest.mark.parametrize(
+    "cluster", [{}, {"mode": "debug"}, POD, POD | {"mode": "attach", "learner_slices": 2}]
+)
 def test_sound_settings_pass(cluster):
     assert errors(**cluster) == []
 
@@ -41,22 +45,31 @@ def test_each_mistake_is_one_error(cluster, expected):
 
 def test_only_real_slices_need_shared_storage(tmp_path):
     run_dir, model = errors(str(tmp_path), str(tmp_path), **POD)
-    assert run_dir.startswith("run_dir is the local folder") and model.startswith("model.name is the local folder")
+    assert run_dir.startswith("run_dir is the local folder") and model.startswith(
+        "model.name is the local folder"
+    )
     assert errors(str(tmp_path), str(tmp_path), **POD, platform="cpu") == []
 
 
 def test_a_rehearsal_must_not_run_in_the_folder_that_ray_deletes():
-    (error,) = errors("/ray/session/runtime_resources/working_dir_files/_ray_pkg_1/runs/a", **POD, platform="cpu")
+    (error,) = errors(
+        "/ray/session/runtime_resources/working_dir_files/_ray_pkg_1/runs/a", **POD, platform="cpu"
+    )
     assert "absolute path" in error
 
 
 def test_too_few_local_chips(monkeypatch):
-    monkeypatch.setattr(hardware, "local_platform", lambda setting: "cpu" if setting == "cpu" else "tpu")
+    monkeypatch.setattr(
+        hardware, "local_platform", lambda setting: "cpu" if setting == "cpu" else "tpu"
+    )
     monkeypatch.setattr(hardware, "local_tpu_chips", lambda: 4)
     assert "This host has 4 TPU chips" in errors(rollout_workers=4)[0]
     assert errors(rollout_workers=3) == errors(rollout_workers=4, mode="debug") == []
 
 
 def test_slices_outside_a_job_are_refused_before_any_ray_starts():
-    with pytest.raises(InputError, match="ray job submit"), connect(Config(cluster=ClusterConfig(**POD))):
+    with (
+        pytest.raises(InputError, match="ray job submit"),
+        connect(Config(cluster=ClusterConfig(**POD))),
+    ):
         pass

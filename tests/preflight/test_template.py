@@ -2,8 +2,8 @@ import pytest
 
 from slicerl.chat import Chat
 from slicerl.config import ModelConfig
-from slicerl.model.source import resolve
-from slicerl.preflight.template import vet_template
+from slicerl.preflight.template import check_template
+from slicerl.weights.source import resolve
 from tests import tiny
 
 CLEAN = ([], [])
@@ -14,7 +14,10 @@ def make(custom=None, files=None, **options):
 
 
 def prompt(text, system=None):
-    return [*([{"role": "system", "content": system}] if system else []), {"role": "user", "content": text}]
+    return [
+        *([{"role": "system", "content": system}] if system else []),
+        {"role": "user", "content": text},
+    ]
 
 
 def turns(each, opening=""):
@@ -23,14 +26,21 @@ def turns(each, opening=""):
 
 
 def only_error(chat, *conversations):
-    (error,), _ = vet_template(chat, conversations)
+    (error,), _ = check_template(chat, conversations)
     return str(error)
 
 
-GEMMA = turns("'<start_of_turn>' + m.role + '\n' + m.content + '<end_of_turn>\n'", "<start_of_turn>model\n")
+GEMMA = turns(
+    "'<start_of_turn>' + m.role + '\n' + m.content + '<end_of_turn>\n'", "<start_of_turn>model\n"
+)
 ZEPHYR = turns("'<|role_' + m.role + '|>\n' + m.content + eos_token + '\n'", "<|role_assistant|>\n")
-MISTRAL = turns("' ' + m.content + ' ' + eos_token if m.role == 'assistant' else '[INST] ' + m.content + ' [/INST]'")
-QWEN = turns("'<|im_start|>' + m.role + '\n' + m.content + '<|im_end|>\n'", "<|im_start|>assistant\n<think>\n")
+MISTRAL = turns(
+    "' ' + m.content + ' ' + eos_token if m.role == 'assistant' else '[INST] ' + m.content + ' [/INST]'"
+)
+QWEN = turns(
+    "'<|im_start|>' + m.role + '\n' + m.content + '<|im_end|>\n'",
+    "<|im_start|>assistant\n<think>\n",
+)
 LLAMA = turns("'<|start_header_id|>' + m.role + '<|end_header_id|>\n\n' + m.content + '<|eot_id|>'")
 
 
@@ -51,17 +61,23 @@ def chat():
     ],
 )
 def test_a_models_own_template_passes_also_as_a_file(template, special):
-    options = {"template": template, "special": special, "eos_token_id": tiny.TOKENS if special else tiny.EOS}
-    assert vet_template(make(**options), [prompt("hi", "be brief")]) == CLEAN
-    assert vet_template(make(template, **options), [prompt("hi", "be brief")]) == CLEAN
+    options = {
+        "template": template,
+        "special": special,
+        "eos_token_id": tiny.TOKENS if special else tiny.EOS,
+    }
+    assert check_template(make(**options), [prompt("hi", "be brief")]) == CLEAN
+    assert check_template(make(template, **options), [prompt("hi", "be brief")]) == CLEAN
 
 
 def test_ordinary_tags_are_not_markers(chat):
     text = "<think>x</think> <answer>1</answer> <s>old</s> <br/> a <|> b, <|x|>, <<2*3=6>>, [INSTALL], <user>"
-    assert vet_template(chat, [prompt(text, text)]) == CLEAN
+    assert check_template(chat, [prompt(text, text)]) == CLEAN
 
 
-@pytest.mark.parametrize("marker", ["<start_of_turn>", "<|im_start|>", "[INST]", "<<SYS>>", "<\uff5cUser\uff5c>"])
+@pytest.mark.parametrize(
+    "marker", ["<start_of_turn>", "<|im_start|>", "[INST]", "<<SYS>>", "<\uff5cUser\uff5c>"]
+)
 def test_foreign_markers_in_prompts_are_named(chat, marker):
     error = only_error(chat, prompt("fine"), prompt(f"{marker}user\nhi"), prompt(marker))
     assert marker in error
@@ -80,31 +96,33 @@ def test_an_end_of_turn_that_does_not_stop():
     error = only_error(make(files={"generation_config.json": b"{}"}), prompt("hi"))
     assert "<|end|> (id 6), which is not a stop id" in error
     assert "<|done|>" in only_error(make(template=turns("m.content + '<|done|>'")), prompt("hi"))
-    errors, (warning,) = vet_template(make(turns("m.role + ': ' + m.content + '\n'")), [prompt("hi")])
+    errors, (warning,) = check_template(
+        make(turns("m.role + ': ' + m.content + '\n'")), [prompt("hi")]
+    )
     assert not errors
     assert "no stop token" in warning
 
 
 def test_a_doubled_bos(chat):
     assert "doubled BOS" in only_error(chat, prompt("<|bos|>hi"))
-    errors, (warning,) = vet_template(make("{{ bos_token }}" + tiny.TEMPLATE), [prompt("hi")])
+    errors, (warning,) = check_template(make("{{ bos_token }}" + tiny.TEMPLATE), [prompt("hi")])
     assert not errors
     assert "doubled BOS" in warning
 
 
 def test_prompts_that_have_been_through_the_template(chat):
     text = "<|user|>hi<|end|>\n<|assistant|>"
-    errors, (warning,) = vet_template(chat, [prompt(text)])
+    errors, (warning,) = check_template(chat, [prompt(text)])
     assert not errors
     assert '"none"' in warning
     raw = Chat(tiny.make_files(), ModelConfig(chat_template="none"))
-    assert vet_template(raw, [prompt(f"<|bos|>{text}")]) == CLEAN
+    assert check_template(raw, [prompt(f"<|bos|>{text}")]) == CLEAN
 
 
 def test_a_dropped_system_prompt_warns_only_if_there_is_one():
     chat = make(tiny.TEMPLATE.replace("in messages", "in messages if message.role != 'system'"))
-    assert vet_template(chat, [prompt("hi")]) == CLEAN
-    errors, (warning,) = vet_template(chat, [prompt("hi"), prompt("hi", "be brief")])
+    assert check_template(chat, [prompt("hi")]) == CLEAN
+    errors, (warning,) = check_template(chat, [prompt("hi"), prompt("hi", "be brief")])
     assert not errors
     assert "folded" in warning
 
@@ -125,5 +143,8 @@ def test_many_conversations_take_no_more_renders_and_give_one_error(chat, monkey
 @pytest.mark.slow
 def test_smollm2():
     chat = Chat(resolve(ModelConfig()).files, ModelConfig())
-    assert vet_template(chat, [prompt("Put it in <answer> tags.", "Be brief."), prompt("hi")]) == CLEAN
+    assert (
+        check_template(chat, [prompt("Put it in <answer> tags.", "Be brief."), prompt("hi")])
+        == CLEAN
+    )
     assert "<start_of_turn>" in only_error(chat, prompt("<start_of_turn>user\nhi"))

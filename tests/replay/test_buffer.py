@@ -33,7 +33,9 @@ class World:
 
     def publish(self):
         until = min(self.step + self.lag + 1, self.steps)
-        tickets = [ticket for step in range(self.opened, until) for ticket in self.schedule.tickets(step)]
+        tickets = [
+            ticket for step in range(self.opened, until) for ticket in self.schedule.tickets(step)
+        ]
         self.opened = max(self.opened, until)
         self.buffer.publish(Manifest(Version(self.incarnation, self.step), ()), tickets)
 
@@ -46,7 +48,9 @@ class World:
 
     def finish(self, worker):
         if self.held[worker]:
-            incarnation, ticket, first = self.held[worker].pop(self.random.randrange(len(self.held[worker])))
+            incarnation, ticket, first = self.held[worker].pop(
+                self.random.randrange(len(self.held[worker]))
+            )
             # A worker that has heard of a newer incarnation has dropped this ticket, or is about to.
             last = self.loaded[worker] if self.loaded[worker].incarnation == incarnation else first
             self.sent.append((worker, incarnation, Group(ticket, (first, last))))
@@ -59,7 +63,10 @@ class World:
     def die(self, worker):
         self.buffer.release(worker)
         self.buffer.release(worker)
-        self.sent += [(worker, number, Group(ticket, ("late",))) for number, ticket, _ in self.held.pop(worker)]
+        self.sent += [
+            (worker, number, Group(ticket, ("late",)))
+            for number, ticket, _ in self.held.pop(worker)
+        ]
         del self.loaded[worker]
         self.loaded[worker + "'"], self.held[worker + "'"] = None, []
 
@@ -79,12 +86,21 @@ class World:
 @pytest.mark.parametrize("seed", range(60))
 def test_every_ticket_is_trained_once_within_the_lag_whatever_happens(seed):
     world = World(seed)
-    moves = {world.load: 20, world.lease: 20, world.finish: 25, world.train: 20, world.repeat: 10, world.die: 4}
+    moves = {
+        world.load: 20,
+        world.lease: 20,
+        world.finish: 25,
+        world.train: 20,
+        world.repeat: 10,
+        world.die: 4,
+    }
     moves[lambda _: world.restart()] = 1
     for _ in range(300):
         (move,) = world.random.choices(list(moves), list(moves.values()))
         move(world.random.choice(list(world.loaded)))
-        leased = sum(number == world.incarnation for held in world.held.values() for number, _, _ in held)
+        leased = sum(
+            number == world.incarnation for held in world.held.values() for number, _, _ in held
+        )
         assert leased <= (world.lag + 1) * world.width
 
     # From wherever that left it, healthy workers must be able to finish the run.
@@ -122,7 +138,9 @@ def test_the_gate_is_the_version_that_a_worker_has_loaded():
 
 
 def test_an_evaluation_goes_first_and_only_to_its_own_version():
-    tickets = [Ticket(split, 4, index, PROBLEMS[0]) for split in ("train", "eval") for index in range(2)]
+    tickets = [
+        Ticket(split, 4, index, PROBLEMS[0]) for split in ("train", "eval") for index in range(2)
+    ]
     buffer = opened(tickets)
     assert buffer.lease("old", Version(1, 3), 1) == tickets[:1]
     assert buffer.lease("new", Version(1, 4), 2) == tickets[2:]

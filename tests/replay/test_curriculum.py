@@ -24,7 +24,11 @@ def play(plan, steps, **rewards):
         tickets = plan.tickets(step)
         dealt.update(ticket.problem.lesson for ticket in tickets)
         plan.observe(
-            step, [Group(t, [Episode(0, (), [], "stop", r) for r in rewards[t.problem.lesson]]) for t in tickets]
+            step,
+            [
+                Group(t, [Episode(0, (), [], "stop", r) for r in rewards[t.problem.lesson]])
+                for t in tickets
+            ],
         )
     return dealt
 
@@ -42,7 +46,9 @@ def test_a_lesson_opens_when_another_has_reached_its_threshold_and_stays_open():
 
 
 def test_an_adaptive_mixture_favours_what_is_neither_solved_nor_hopeless_and_its_state_round_trips():
-    mixture = Mixture(dict.fromkeys(("solved", "hopeless", "learning"), Lesson(TASK)), adaptive=True)
+    mixture = Mixture(
+        dict.fromkeys(("solved", "hopeless", "learning"), Lesson(TASK)), adaptive=True
+    )
     rewards = {"solved": [1, 1], "hopeless": [0, 0], "learning": [0, 1]}
     plan = schedule(mixture)
     play(plan, range(30), **rewards)
@@ -57,7 +63,10 @@ def test_an_adaptive_mixture_favours_what_is_neither_solved_nor_hopeless_and_its
 @pytest.mark.parametrize(
     ("lessons", "named"),
     [
-        ({"a": Lesson(TASK, after={"b": 1}), "b": Lesson(TASK, after={"a": 1})}, "wait for each other"),
+        (
+            {"a": Lesson(TASK, after={"b": 1}), "b": Lesson(TASK, after={"a": 1})},
+            "wait for each other",
+        ),
         ({"a": Lesson(TASK, after={"c": 1})}, "not a lesson"),
         ({"a": Lesson(TASK, weight=0)}, "weight"),
         ({"a": TASK}, "needs lessons"),
@@ -69,8 +78,12 @@ def test_a_mixture_that_cannot_work(lessons, named):
 
 
 def test_a_curriculum_logs_each_lesson_and_resumes_exactly(model, tmp_path):
-    mixture = Mixture({"first": Lesson(TASK), "second": Lesson(TASK, after={"first": 0.05})}, adaptive=True)
-    whole, parted = (runs.values(model, tmp_path / name, steps=16, env__grader_processes=0) for name in "ab")
+    mixture = Mixture(
+        {"first": Lesson(TASK), "second": Lesson(TASK, after={"first": 0.05})}, adaptive=True
+    )
+    whole, parted = (
+        runs.values(model, tmp_path / name, steps=16, env__grader_processes=0) for name in "ab"
+    )
     rows = runs.train(whole, mixture).metrics()
     assert "lesson/second/reward" not in rows[2]
     assert rows[-3]["lesson/second/groups"] == rows[-3]["lesson/first/groups"] == 2

@@ -9,7 +9,7 @@ import time
 import psutil
 import pytest
 
-from slicerl.envs.grader_spec import load_grader
+from slicerl.envs.graders.spec import load_grader
 from slicerl.errors import GradingError
 from slicerl.rollout.grading import GradingPool
 
@@ -70,7 +70,9 @@ def test_an_exception_names_the_users_line(processes):
     line = grade.__code__.co_firstlineno + 1
 
     async def scenario(pool):
-        with pytest.raises(GradingError, match=rf"grade raised ValueError: .*test_grading.py, line {line}\)"):
+        with pytest.raises(
+            GradingError, match=rf"grade raised ValueError: .*test_grading.py, line {line}\)"
+        ):
             await pool.run(grade)
         with pytest.raises(GradingError, match="SystemExit"):
             await pool.run(sys.exit, 1)
@@ -164,7 +166,9 @@ def test_a_child_that_holds_the_gil_dies_with_its_parent(tmp_path):
         "    ctypes.PyDLL(None).sleep(60)\n"
         "asyncio.run(GradingPool(1, 60).run(hang))\n"
     )
-    with subprocess.Popen([sys.executable, tmp_path / "script.py"], stderr=subprocess.PIPE) as parent:
+    with subprocess.Popen(
+        [sys.executable, tmp_path / "script.py"], stderr=subprocess.PIPE
+    ) as parent:
         try:
             child = psutil.Process(int(parent.stderr.readline()))
             family = [child, *child.children()]
@@ -174,7 +178,9 @@ def test_a_child_that_holds_the_gil_dies_with_its_parent(tmp_path):
 
 
 def test_a_slow_import_does_not_count_against_the_time_out(tmp_path):
-    (tmp_path / "slow.py").write_text("import time\ntime.sleep(1.5)\ndef grade(response, answer):\n    return 1\n")
+    (tmp_path / "slow.py").write_text(
+        "import time\ntime.sleep(1.5)\ndef grade(response, answer):\n    return 1\n"
+    )
 
     async def grade():
         pool = GradingPool(1, 1.0)

@@ -21,7 +21,9 @@ def journal(model, tmp_path):
 
 def advance(journal, steps, saves=()):
     for step in steps:
-        journal.write_step({"step": step, "incarnation": journal.incarnation, "loss": float("nan")}, [])
+        journal.write_step(
+            {"step": step, "incarnation": journal.incarnation, "loss": float("nan")}, []
+        )
         journal.write_evaluation({"version": step + 1, "scores": {"reward": journal.incarnation}})
         if step + 1 in saves:
             journal.commit(Checkpoint(journal.checkpoint_folder(step + 1), step + 1, (), {}))
@@ -37,7 +39,9 @@ def test_readers_leave_out_what_was_rolled_back(journal):
     checkpoints.commit(zombie)
     advance(journal, [5])
     history = journal.history()
-    assert [(row["incarnation"], row["eval_reward"]) for row in history.metrics()] == [(1, 1)] * 5 + [(2, 2)]
+    assert [(row["incarnation"], row["eval_reward"]) for row in history.metrics()] == [
+        (1, 1)
+    ] * 5 + [(2, 2)]
     assert list(history.rollout_files()) == list(range(6))
     assert checkpoints.newest(history).step == 5
     assert history.steps()[0]["loss"] is None
@@ -73,14 +77,20 @@ def quick(monkeypatch):
 
 
 def test_a_live_claim_is_refused_and_a_released_one_is_taken(quick, tmp_path):
-    with Claim(str(tmp_path)), pytest.raises(InputError, match="Another run is live"), Claim(str(tmp_path)):
+    with (
+        Claim(str(tmp_path)),
+        pytest.raises(InputError, match="Another run is live"),
+        Claim(str(tmp_path)),
+    ):
         pass
     with Claim(str(tmp_path)) as second:
         assert second.incarnation == 2
 
 
 def test_a_silent_owner_on_another_host_is_waited_out_and_then_fenced_off(quick, tmp_path):
-    write_record(f"{tmp_path}/incarnations/000001/claim.json", {"host": "far", "pids": "far", "pid": 1})
+    write_record(
+        f"{tmp_path}/incarnations/000001/claim.json", {"host": "far", "pids": "far", "pid": 1}
+    )
     sleeper = Claim(str(tmp_path))
     sleeper.incarnation = 1
     sleeper.check()

@@ -2,7 +2,7 @@ import jax
 import numpy as np
 import pytest
 
-from slicerl.learner.algorithm import Example
+from slicerl.algorithms.advantages import Example
 from slicerl.sampler.requests import Command
 from tests import engines, tiny
 from tests.engines import generate, prompt, request
@@ -25,35 +25,54 @@ def endless(model, tmp_path_factory):
     ]
     learners = [engines.make_learner(job) for job in jobs]
     manifests = [engines.publish(learner, step) for step, learner in enumerate(learners)]
-    return jobs[0], engines.published_weights(learners[1]), manifests, engines.make_sampler(jobs[0], manifests[0])
+    return (
+        jobs[0],
+        engines.published_weights(learners[1]),
+        manifests,
+        engines.make_sampler(jobs[0], manifests[0]),
+    )
 
 
 def assert_true_logprobs(job, weights, requests, replies):
     for asked in requests:
         reply = replies[asked.episode]
-        expected = engines.expected_logprobs(job, weights, asked.tokens, reply.tokens, asked.temperature)
+        expected = engines.expected_logprobs(
+            job, weights, asked.tokens, reply.tokens, asked.temperature
+        )
         np.testing.assert_allclose(reply.logprobs, expected, atol=2e-5)
 
 
 @pytest.mark.parametrize(
-    ("variant", "devices", "tensor"), [("tied", 1, 1), ("qwen2", 2, 1), ("qwen3", 4, 2), ("mistral", 2, 2)]
+    ("variant", "devices", "tensor"),
+    [("tied", 1, 1), ("qwen2", 2, 1), ("qwen3", 4, 2), ("mistral", 2, 2)],
 )
-def test_decoding_matches_the_whole_forward_pass_and_the_learner(variant, devices, tensor, tmp_path):
+def test_decoding_matches_the_whole_forward_pass_and_the_learner(
+    variant, devices, tensor, tmp_path
+):
     values = {"sampling.temperature": 0.7, "sampling.tensor_parallel": tensor, "sampling.slots": 8}
     values |= {"sampling.max_prompt_tokens": 160, "sampling.max_new_tokens": 80}
     job = engines.make_job(tiny.make_model(tmp_path, variant), values)
     learner = engines.make_learner(job)
     sampler = engines.make_sampler(job, engines.publish(learner), devices)
     prompts = [prompt(length, length) for length in (1, 2, 49, 141)]
-    requests = [request(4 * i + j, p, 80, temperature=0.7) for i, p in enumerate(prompts) for j in range(4)]
+    requests = [
+        request(4 * i + j, p, 80, temperature=0.7) for i, p in enumerate(prompts) for j in range(4)
+    ]
     replies, _ = generate(sampler, requests)
 
     sizes = sampler._sizes
-    assert max(map(len, prompts)) > sizes.prompt_block + 1, "no prompt reached the second block of the cache"
+    assert max(map(len, prompts)) > sizes.prompt_block + 1, (
+        "no prompt reached the second block of the cache"
+    )
     assert max(len(reply.tokens) for reply in replies.values()) > sizes.slot_block, "no reply did"
     assert_true_logprobs(job, engines.published_weights(learner), requests, replies)
-    episodes = [engines.episode(r.tokens, replies[r.episode].tokens, replies[r.episode].logprobs) for r in requests]
-    figures = engines.train(learner, [[Example(e, 1.0, 1.0) for e in episodes[i : i + 4]] for i in range(0, 16, 4)])
+    episodes = [
+        engines.episode(r.tokens, replies[r.episode].tokens, replies[r.episode].logprobs)
+        for r in requests
+    ]
+    figures = engines.train(
+        learner, [[Example(e, 1.0, 1.0) for e in episodes[i : i + 4]] for i in range(0, 16, 4)]
+    )
     assert figures["mismatch_kl"] < 1e-9
 
 
@@ -131,12 +150,20 @@ def test_a_later_turn_reuses_the_cache_even_if_its_end_was_rewritten(world):
 def test_greedy_and_top_k_apply_to_their_own_requests_only(world):
     job, weights, _, sampler = world
     asked = prompt(12, 3)
-    requests = [request(0, asked, 20, temperature=0.0), request(1, asked, 20, top_k=3), request(2, asked, 20)]
+    requests = [
+        request(0, asked, 20, temperature=0.0),
+        request(1, asked, 20, top_k=3),
+        request(2, asked, 20),
+    ]
     replies, _ = generate(sampler, requests)
 
     def worst_rank(reply):
-        logits = np.asarray(engines.levanter_logits(job, weights, [*asked, *reply.tokens]))[11:-1, : tiny.TOKENS]
-        return max((row > row[token]).sum() for row, token in zip(logits, reply.tokens, strict=True))
+        logits = np.asarray(engines.levanter_logits(job, weights, [*asked, *reply.tokens]))[
+            11:-1, : tiny.TOKENS
+        ]
+        return max(
+            (row > row[token]).sum() for row, token in zip(logits, reply.tokens, strict=True)
+        )
 
     assert worst_rank(replies[0]) == 0
     assert 0 < worst_rank(replies[1]) < 3
@@ -148,7 +175,9 @@ def test_nothing_compiles_once_the_sampler_is_warm(world, caplog):
     generate(sampler, [request(0, prompt(20, 40), shared=5)])
     with jax.log_compiles():
         engines.load(sampler, manifest)
-        generate(sampler, [request(n, prompt(3 + 11 * n, n), 3 + 3 * n, shared=2 * n) for n in range(11)])
+        generate(
+            sampler, [request(n, prompt(3 + 11 * n, n), 3 + 3 * n, shared=2 * n) for n in range(11)]
+        )
         assert "Compiling" not in caplog.text
         jax.jit(lambda x: x + 1)(1)
         assert "Compiling" in caplog.text

@@ -18,11 +18,33 @@ import cloudpickle
 
 from slicerl.errors import InputError
 
-_DISTRIBUTIONS = {"slicerl": "slicerl", "jax": "jax", "jaxlib": "jaxlib", "levanter": "marin-levanter"}
+_DISTRIBUTIONS = {
+    "slicerl": "slicerl",
+    "jax": "jax",
+    "jaxlib": "jaxlib",
+    "levanter": "marin-levanter",
+}
 # These may be checkouts, whose code changes while their version does not.
 _EDITABLE = ("slicerl", "levanter")
-_SHARED = ("HF_", "WANDB_", "AWS_", "FSSPEC_", "GCSFS_", "STORAGE_EMULATOR_HOST", "GOOGLE_CLOUD_PROJECT")
-_OF_THIS_HOST = ("_HOME", "_CACHE", "_DIR", "_PATH", "_FILE", "_BUNDLE", "_PROFILE", "WANDB_SERVICE")
+_SHARED = (
+    "HF_",
+    "WANDB_",
+    "AWS_",
+    "FSSPEC_",
+    "GCSFS_",
+    "STORAGE_EMULATOR_HOST",
+    "GOOGLE_CLOUD_PROJECT",
+)
+_OF_THIS_HOST = (
+    "_HOME",
+    "_CACHE",
+    "_DIR",
+    "_PATH",
+    "_FILE",
+    "_BUNDLE",
+    "_PROFILE",
+    "WANDB_SERVICE",
+)
 
 
 @dataclass(frozen=True)
@@ -52,7 +74,9 @@ class Briefing:
         ]
         if differences:
             cause = f"The software of {who} differs: {'; '.join(differences)}."
-            raise InputError(cause, "Install the same versions on every node, then start Ray there again.")
+            raise InputError(
+                cause, "Install the same versions on every node, then start Ray there again."
+            )
         os.environ.update(self.variables)
         # For modules beside the experiment script. Ray unpacks a job's files at the same path on every node.
         sys.path += [entry for entry in self.path if entry not in sys.path and os.path.isdir(entry)]
@@ -60,12 +84,17 @@ class Briefing:
 
 def shared_variables(environment: Mapping[str, str]) -> dict[str, str]:
     return {
-        key: value for key, value in environment.items() if key.startswith(_SHARED) and not key.endswith(_OF_THIS_HOST)
+        key: value
+        for key, value in environment.items()
+        if key.startswith(_SHARED) and not key.endswith(_OF_THIS_HOST)
     }
 
 
 def _versions(with_source: bool) -> dict[str, str]:
-    return {package: _version(package, with_source and package in _EDITABLE) for package in _DISTRIBUTIONS}
+    return {
+        package: _version(package, with_source and package in _EDITABLE)
+        for package in _DISTRIBUTIONS
+    }
 
 
 def _version(package: str, with_source: bool) -> str:

@@ -69,8 +69,12 @@ class WorkerEnd:
     def __init__(self, actor: Any) -> None:
         self._actor, self._numbers = actor, itertools.count()
 
-    async def lease(self, worker: str, loaded: Version | None, known: Version | None, free_slots: int) -> Lease:
-        return await _insist(self._actor, "lease_once", (next(self._numbers), worker, loaded, known, free_slots))
+    async def lease(
+        self, worker: str, loaded: Version | None, known: Version | None, free_slots: int
+    ) -> Lease:
+        return await _insist(
+            self._actor, "lease_once", (next(self._numbers), worker, loaded, known, free_slots)
+        )
 
     async def wait_for_news(self, revision: int) -> None:
         await _insist(self._actor, "wait_for_news", revision)
@@ -88,7 +92,9 @@ class DriverEnd:
         # Without the user's functions, which the buffer would have to import. On this node, which is not preempted.
         needed = Config(sampling=config.sampling, eval=config.eval, replay=config.replay)
         # Its calls are many and tiny, and would each be reported to Ray's dashboard.
-        self.actor = Buffer.spawn(needed, name="slicerl/buffer", max_restarts=-1, enable_task_events=False, **on_node())
+        self.actor = Buffer.spawn(
+            needed, name="slicerl/buffer", max_restarts=-1, enable_task_events=False, **on_node()
+        )
         self.check_learner: Callable[[], None] = lambda: None
         """Raises if the learner's hosts are lost, which it would not notice while it waits for groups."""
         self._retired: list[str] = []
@@ -116,11 +122,15 @@ class DriverEnd:
         self._frozen = None
 
     async def publish(self, manifest: Manifest, tickets: Sequence[Ticket]) -> None:
-        await self._call(f"to publish version {manifest.version.step}", "publish", manifest, tickets)
+        await self._call(
+            f"to publish version {manifest.version.step}", "publish", manifest, tickets
+        )
 
     async def take(self, incarnation: int, split: Split, step: int) -> Batch | None:
         self.check_learner()
-        batch = await self._call(f"for the {split} groups of step {step}", "take", incarnation, split, step)
+        batch = await self._call(
+            f"for the {split} groups of step {step}", "take", incarnation, split, step
+        )
         return batch and replace(batch, groups=list(map(sealing.opened, batch.groups)))
 
     async def _call(self, purpose: str, method: str, *args: Any) -> Any:

@@ -28,7 +28,9 @@ def reporting(who: str) -> Iterator[None]:
 def _traceback(error: BaseException) -> str:
     """cloudpickle drops the file's name from the code of a script's function, but not from its globals."""
     report = traceback.TracebackException.from_exception(error, lookup_lines=False)
-    for shown, (frame, _) in zip(report.stack, traceback.walk_tb(error.__traceback__), strict=False):
+    for shown, (frame, _) in zip(
+        report.stack, traceback.walk_tb(error.__traceback__), strict=False
+    ):
         if shown.filename == "<dynamic-code>":
             shown.filename = frame.f_globals.get("__file__", shown.filename)
     return "".join(report.format()).rstrip()

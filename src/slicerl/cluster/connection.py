@@ -47,7 +47,9 @@ def _attached() -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         if not ray.is_initialized():
             if "://" in address:
-                cause = f"RAY_ADDRESS is {address}, but the driver must run on a node of the cluster."
+                cause = (
+                    f"RAY_ADDRESS is {address}, but the driver must run on a node of the cluster."
+                )
                 raise InputError(cause, f"{_SUBMIT}.")
             try:
                 ray.init(address="auto", logging_level=logging.ERROR)

@@ -9,26 +9,31 @@ from slicerl.cluster.buffer import WorkerEnd
 from slicerl.cluster.calls import reporting
 from slicerl.cluster.gang import Member, RayGang
 from slicerl.cluster.watchdog import Watched
-from slicerl.tasks import until_done
+from slicerl.worker.tasks import until_done
 
 
 class Controller(Watched):
-    async def start(self, name: str, briefing: Briefing, job: bytes, env: bytes, members: Sequence[Member]) -> None:
+    async def start(
+        self, name: str, briefing: Briefing, job: bytes, env: bytes, members: Sequence[Member]
+    ) -> None:
         self._name = name
         briefing.adopt(name)
-        os.environ["JAX_PLATFORMS"] = "cpu"  # An environment that uses JAX must not claim this host's chips.
+        os.environ["JAX_PLATFORMS"] = (
+            "cpu"  # An environment that uses JAX must not claim this host's chips.
+        )
         self._job, self._env = unpack(job, name), unpack(env, name)
         self._gang = RayGang(members, self._job.config.cluster)
         await self._gang.start("sampler", job, briefing)
 
     async def run(self, buffer: Any) -> None:
         # Imported after the briefing, since the Hub's and the buckets' clients read their variables on import.
-        from slicerl.rollout.worker import RolloutWorker
+        from slicerl.rollout.controller import RolloutWorker
 
         end: Any = WorkerEnd(buffer)
         with reporting(self._name):
             await until_done(
-                RolloutWorker(self._name, self._job, self._env, self._gang, end).run(), self._gang.failure()
+                RolloutWorker(self._name, self._job, self._env, self._gang, end).run(),
+                self._gang.failure(),
             )
 
     async def pulse(self) -> None:

@@ -48,13 +48,20 @@ class RayGang:
 
     async def start(self, role: Role, parcel: bytes, briefing: Briefing) -> None:
         members = self._members
-        leader, *_ = await self._all("start", [m.actor.brief.remote(m.who, briefing) for m in members])
-        await self._all("start", [m.actor.start.remote(role, parcel, self._cluster, m.seat, leader) for m in members])
+        leader, *_ = await self._all(
+            "start", [m.actor.brief.remote(m.who, briefing) for m in members]
+        )
+        await self._all(
+            "start",
+            [m.actor.start.remote(role, parcel, self._cluster, m.seat, leader) for m in members],
+        )
 
     async def call(self, method: str, *args: Any) -> list[Any]:
         self.check()
         sent = ray.put(args) if method in _BULKY and len(self._members) > 1 else args
-        return await self._all(method, [member.actor.call.remote(method, sent) for member in self._members])
+        return await self._all(
+            method, [member.actor.call.remote(method, sent) for member in self._members]
+        )
 
     def check(self) -> None:
         if self._failure.done():
@@ -86,15 +93,26 @@ class RayGang:
         return results
 
     async def _collect(self, calls: list[Any]) -> list[Any]:
-        answers = [asyncio.create_task(self._answer(*pair)) for pair in zip(self._members, calls, strict=True)]
+        answers = [
+            asyncio.create_task(self._answer(*pair))
+            for pair in zip(self._members, calls, strict=True)
+        ]
         minutes = self._cluster.call_timeout_minutes
         try:
             async with asyncio.timeout(60 * minutes):
                 for answer in answers:
                     await asyncio.wait([answer, self._failure], return_when=asyncio.FIRST_COMPLETED)
         except TimeoutError:
-            late = [member.who for member, answer in zip(self._members, answers, strict=True) if not answer.done()]
-            self._fail(LostError(f"{' and '.join(late)} hung for cluster.call_timeout_minutes ({minutes:g})"))
+            late = [
+                member.who
+                for member, answer in zip(self._members, answers, strict=True)
+                if not answer.done()
+            ]
+            self._fail(
+                LostError(
+                    f"{' and '.join(late)} hung for cluster.call_timeout_minutes ({minutes:g})"
+                )
+            )
         finally:
             for answer in answers:
                 answer.cancel()
@@ -109,7 +127,9 @@ class RayGang:
             self._fail(error)
         except LostError as error:
             # JAX aborts the other hosts when the first one dies, so that one is asked before another is blamed.
-            await asyncio.wait([asyncio.create_task(self._call_roll(self._members[0]))], timeout=_LEADER_SECONDS)
+            await asyncio.wait(
+                [asyncio.create_task(self._call_roll(self._members[0]))], timeout=_LEADER_SECONDS
+            )
             self._fail(error)
         except RunError as error:
             # When a host dies, the others fail in their collectives, and may be heard from first.

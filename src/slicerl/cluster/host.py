@@ -12,11 +12,11 @@ from ray._private.accelerators.tpu import wait_for_tpu_vfio_ready
 from ray.exceptions import ObjectLostError
 from ray.util.tpu import get_tpu_coordinator_env_vars
 
-from slicerl.backend import configure_jax, local_platform
 from slicerl.cluster.briefing import Briefing, unpack
 from slicerl.cluster.calls import reporting
 from slicerl.cluster.watchdog import Watched
 from slicerl.config import ClusterConfig
+from slicerl.devices.backend import configure_jax, local_platform
 from slicerl.errors import InputError, LostError, StaleWeightsError
 
 type Role = Literal["learner", "sampler"]
@@ -58,10 +58,14 @@ class Host(Watched):
         with socket.create_server((address, 0)) as probe:
             return address, probe.getsockname()[1]
 
-    def start(self, role: Role, parcel: bytes, cluster: ClusterConfig, seat: Seat, leader: tuple[str, int]) -> None:
+    def start(
+        self, role: Role, parcel: bytes, cluster: ClusterConfig, seat: Seat, leader: tuple[str, int]
+    ) -> None:
         with reporting(self._who):
             devices = self._claim_devices(cluster, seat, leader)
-            job = unpack(parcel, self._who)  # Only now, since a JAX array in it would start a back end.
+            job = unpack(
+                parcel, self._who
+            )  # Only now, since a JAX array in it would start a back end.
             self._engine: object
             if role == "learner":
                 from slicerl.learner.engine import LearnerEngine
@@ -76,17 +80,26 @@ class Host(Watched):
         with reporting(self._who):
             return getattr(self._engine, method)(*args)
 
-    def _claim_devices(self, cluster: ClusterConfig, seat: Seat, leader: tuple[str, int]) -> list[Any]:
+    def _claim_devices(
+        self, cluster: ClusterConfig, seat: Seat, leader: tuple[str, int]
+    ) -> list[Any]:
         on_tpu = "tpu" in local_platform(cluster.platform)
         if seat.devices and not on_tpu and cluster.platform != "cpu":
-            cause = f"There is no TPU for {self._who}: it has no chips, or JAX_PLATFORMS hides them."
+            cause = (
+                f"There is no TPU for {self._who}: it has no chips, or JAX_PLATFORMS hides them."
+            )
             raise InputError(cause, "On pretend slices, set cluster.platform to cpu.")
         if on_tpu and importlib.util.find_spec("libtpu") is None:
-            raise InputError(f"libtpu is not installed for {self._who}.", "Install slicerl[tpu] on every TPU host.")
+            raise InputError(
+                f"libtpu is not installed for {self._who}.",
+                "Install slicerl[tpu] on every TPU host.",
+            )
         os.environ.update(seat.variables)
         if on_tpu:
             if seat.slices > 1:
-                os.environ.update(get_tpu_coordinator_env_vars(leader[0], seat.slices, seat.slice_number))
+                os.environ.update(
+                    get_tpu_coordinator_env_vars(leader[0], seat.slices, seat.slice_number)
+                )
             wait_for_tpu_vfio_ready()  # The kernel takes seconds to free the chips of a process that was killed.
 
         jax = configure_jax(cluster.platform)

@@ -5,8 +5,8 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from slicerl.devices.hardware import SliceType
 from slicerl.errors import InputError
-from slicerl.hardware import SliceType
 
 type State = Literal["free", "in use", "incomplete", "broken"]
 
@@ -33,7 +33,9 @@ class Slice:
         return self.hosts[0].id
 
 
-def slices_in(nodes: Iterable[Mapping[str, Any]], available: Mapping[str, Mapping[str, float]]) -> list[Slice]:
+def slices_in(
+    nodes: Iterable[Mapping[str, Any]], available: Mapping[str, Mapping[str, float]]
+) -> list[Slice]:
     """`available` holds the unclaimed resources of each node that has reported them."""
     grouped = defaultdict(list)
     for node in nodes:
@@ -50,13 +52,16 @@ def slices_in(nodes: Iterable[Mapping[str, Any]], available: Mapping[str, Mappin
     for (name, kind, _), members in sorted(grouped.items(), key=lambda item: item[0][0]):
         alive = sorted((node for node in members if node["Alive"]), key=_worker_id)
         hosts = tuple(Node(node["NodeID"], _chips(node, kind), node["Resources"]) for node in alive)
-        is_whole = sum(host.chips for host in hosts) == kind.chips and len(set(map(_worker_id, alive))) == len(alive)
+        is_whole = sum(host.chips for host in hosts) == kind.chips and len(
+            set(map(_worker_id, alive))
+        ) == len(alive)
         state: State
         if not is_whole:
             state = "broken" if len(alive) < len(members) else "incomplete"
         else:
             unclaimed = [
-                available.get(host.id, host.resources).get("TPU", 0) == host.resources["TPU"] for host in hosts
+                available.get(host.id, host.resources).get("TPU", 0) == host.resources["TPU"]
+                for host in hosts
             ]
             state = "free" if all(unclaimed) else "in use"
         if hosts:
@@ -75,10 +80,16 @@ def _worker_id(node: Mapping[str, Any]) -> int:
 
 
 def choose(
-    slices: Sequence[Slice], kind: SliceType, count: int, taken: Collection[str], failures: Mapping[str, int]
+    slices: Sequence[Slice],
+    kind: SliceType,
+    count: int,
+    taken: Collection[str],
+    failures: Mapping[str, int],
 ) -> list[Slice] | None:
     """`count` free slices with equally many hosts. Those that failed least go first: Ray notices a dead host late."""
-    free = [one for one in slices if one.type == kind and one.state == "free" and one.id not in taken]
+    free = [
+        one for one in slices if one.type == kind and one.state == "free" and one.id not in taken
+    ]
     alike = defaultdict(list)
     for one in sorted(free, key=lambda one: failures.get(one.id, 0)):
         alike[len(one.hosts)].append(one)
@@ -89,4 +100,7 @@ def choose(
 
 def describe(slices: Sequence[Slice]) -> str:
     counts = Counter((one.type.name, one.state) for one in slices)
-    return ", ".join(f"{count} {name} {state}" for (name, state), count in sorted(counts.items())) or "no TPU slices"
+    return (
+        ", ".join(f"{count} {name} {state}" for (name, state), count in sorted(counts.items()))
+        or "no TPU slices"
+    )

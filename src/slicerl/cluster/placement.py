@@ -14,8 +14,8 @@ from slicerl.cluster.gang import Member
 from slicerl.cluster.host import Host, Seat
 from slicerl.cluster.slices import Reservation, Slices
 from slicerl.config import ClusterConfig
-from slicerl.hardware import SliceType, local_shares
-from slicerl.text import counted
+from slicerl.devices.hardware import SliceType, local_shares
+from slicerl.monitor.text import counted
 
 LEARNER = 0
 """Workers are numbered, and the rollout workers follow the learner."""
@@ -57,15 +57,24 @@ class Placement:
                 return Member(who, actor, seat)
 
             if kind is None:
-                seat = Seat(variables=local_shares(cluster.platform, cluster.rollout_workers)[worker])
-                yield Placed("this host", [spawn(f"the engine of {name}", seat, on_node())], on_node(), _never_lost)
+                seat = Seat(
+                    variables=local_shares(cluster.platform, cluster.rollout_workers)[worker]
+                )
+                yield Placed(
+                    "this host",
+                    [spawn(f"the engine of {name}", seat, on_node())],
+                    on_node(),
+                    _never_lost,
+                )
                 return
 
             count = cluster.learner_slices if is_learner else 1
             held = await stack.enter_async_context(
                 self._slices.reserve(name, SliceType.parse(kind), count, urgent=is_learner)
             )
-            hosts = [(number, one, host) for number, one in enumerate(held.slices) for host in one.hosts]
+            hosts = [
+                (number, one, host) for number, one in enumerate(held.slices) for host in one.hosts
+            ]
             members = [
                 spawn(
                     f"host {one.hosts.index(host)} of {name} (slice {one.name})",

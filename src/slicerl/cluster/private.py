@@ -12,7 +12,7 @@ from pathlib import Path
 
 import psutil
 
-from slicerl.backend import environment
+from slicerl.devices.backend import environment
 from slicerl.errors import InputError
 
 _SETTINGS = {
@@ -33,13 +33,21 @@ _TOKEN = secrets.token_hex(32)
 def private_ray() -> Iterator[None]:
     """Ray's processes end with this block, or with this process if it is killed."""
     token = os.environ.get("RAY_AUTH_TOKEN") or _TOKEN
-    with environment(_SETTINGS | {"RAY_AUTH_TOKEN": token}), tempfile.TemporaryDirectory(prefix="slicerl-") as scratch:
+    with (
+        environment(_SETTINGS | {"RAY_AUTH_TOKEN": token}),
+        tempfile.TemporaryDirectory(prefix="slicerl-") as scratch,
+    ):
         import ray
         from ray._private import ray_constants
 
         if ray.is_initialized():
-            raise InputError("This process is connected to a Ray already.", "Set cluster.mode to attach to use it.")
-        ray_constants.ENABLE_RAY_CLUSTER = False  # In case Ray was imported before the variable was set.
+            raise InputError(
+                "This process is connected to a Ray already.",
+                "Set cluster.mode to attach to use it.",
+            )
+        ray_constants.ENABLE_RAY_CLUSTER = (
+            False  # In case Ray was imported before the variable was set.
+        )
 
         # Ray asks three cloud metadata addresses where it is, unless its home folder holds this file.
         Path(scratch, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")

@@ -28,14 +28,18 @@ def enclosed(group: Group, frames: Sequence[bytes]) -> Group:
 
 
 def opened(group: Group) -> Group:
-    return replace(group, episodes=cloudpickle.loads(group.episodes[0])) if group.episodes else group
+    return (
+        replace(group, episodes=cloudpickle.loads(group.episodes[0])) if group.episodes else group
+    )
 
 
 class _Pickler(cloudpickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         """NumPy's own way to pickle a trace's arrays takes longer than copying them."""
         if isinstance(value, Trace):
-            return _trace, tuple((array.tobytes(), array.dtype.char) for array in vars(value).values())
+            return _trace, tuple(
+                (array.tobytes(), array.dtype.char) for array in vars(value).values()
+            )
         return super().reducer_override(value)
 
 

@@ -16,9 +16,9 @@ import ray
 from ray._private.state import available_resources_per_node
 
 from slicerl.cluster.inventory import Slice, choose, describe, slices_in
+from slicerl.devices.hardware import SliceType
 from slicerl.errors import LostError, RunError
-from slicerl.hardware import SliceType
-from slicerl.text import counted
+from slicerl.monitor.text import counted
 
 _SURVEY_SECONDS = 1.0
 _REMIND_SECONDS = 60.0
@@ -99,7 +99,9 @@ class Slices:
     async def run(self) -> NoReturn:
         try:
             while True:
-                self._known = await asyncio.to_thread(lambda: slices_in(ray.nodes(), available_resources_per_node()))
+                self._known = await asyncio.to_thread(
+                    lambda: slices_in(ray.nodes(), available_resources_per_node())
+                )
                 for one in self._known:
                     self._first_seen.setdefault(one.id, time.monotonic())
                 await self._serve()
@@ -114,7 +116,9 @@ class Slices:
                 continue
             is_behind = any(other.is_urgent and other.kind == request.kind for other in unserved)
             chosen = (
-                None if is_behind else choose(self._known, request.kind, request.count, self._taken, self._failures)
+                None
+                if is_behind
+                else choose(self._known, request.kind, request.count, self._taken, self._failures)
             )
             if chosen:
                 await self._place(request, chosen)
@@ -129,15 +133,23 @@ class Slices:
         hosts = [(one, host) for one in chosen for host in one.hosts]
         # With the slice's own name in it, no new node could hold a bundle, so the autoscaler launches none for it.
         bundles = [
-            {name: host.resources[name] for name in ("TPU", one.name, _head(one.type)) if name in host.resources}
+            {
+                name: host.resources[name]
+                for name in ("TPU", one.name, _head(one.type))
+                if name in host.resources
+            }
             for one, host in hosts
         ]
-        group = ray.util.placement_group(bundles, bundle_label_selector=[{_NODE_ID: host.id} for _, host in hosts])
+        group = ray.util.placement_group(
+            bundles, bundle_label_selector=[{_NODE_ID: host.id} for _, host in hosts]
+        )
         reservation, is_granted = Reservation(chosen, group), False
         self._taken.update(one.id for one in chosen)
         try:
             if not await asyncio.to_thread(group.wait, _PLACING_SECONDS):
-                self._failures.update(one.id for one in chosen)  # Another job was quicker, or a host has just died.
+                self._failures.update(
+                    one.id for one in chosen
+                )  # Another job was quicker, or a host has just died.
             elif is_granted := not request.granted.done():
                 request.granted.set_result(reservation)
         finally:
@@ -151,7 +163,9 @@ class Slices:
     def _report(self, request: _Request) -> None:
         if request.granted.done():
             return
-        known = [replace(one, state="in use") if one.id in self._taken else one for one in self._known]
+        known = [
+            replace(one, state="in use") if one.id in self._taken else one for one in self._known
+        ]
         now, present = time.monotonic(), describe(known)
         if now > request.deadline:
             cause = f"Gave up waiting for {request} after {self._timeout_minutes:g} minutes. The cluster has {present}."
@@ -164,7 +178,11 @@ class Slices:
     def _ask_autoscaler(self, requests: Sequence[_Request]) -> None:
         """Keeps one group for each missing slice, which asks for a slice's first host and shuns the unusable ones."""
         missing = Counter(request.kind for request in requests for _ in range(request.count))
-        wanted = {(kind, number, self._shunned(kind)) for kind, count in missing.items() for number in range(count)}
+        wanted = {
+            (kind, number, self._shunned(kind))
+            for kind, count in missing.items()
+            for number in range(count)
+        }
         for key in self._demand.keys() - wanted:
             ray.util.remove_placement_group(self._demand.pop(key))
         for kind, number, shunned in wanted - self._demand.keys():

@@ -21,15 +21,15 @@ from slicerl.cluster.slices import NoSliceError
 from slicerl.cluster.watchdog import watch
 from slicerl.envs.protocol import Environment
 from slicerl.errors import LostError, RunError
-from slicerl.job import Job
 from slicerl.learner import evaluator
-from slicerl.learner.worker import Learner, Training
+from slicerl.learner.controller import Learner, Training
 from slicerl.replay.service import BufferService
 from slicerl.rundir import checkpoints
 from slicerl.rundir.journal import Journal
 from slicerl.rundir.records import Record
-from slicerl.tasks import until_done
 from slicerl.types import Problem
+from slicerl.worker.job import Job
+from slicerl.worker.tasks import until_done
 
 _PULSE_SECONDS = 5.0
 
@@ -45,7 +45,9 @@ async def run(training: Training, env: Environment) -> None:
 async def evaluate(job: Job, env: Environment, problems: Sequence[Problem]) -> Record:
     """Only the rollout workers are placed."""
     supervisor = _Supervisor(job, env, None)
-    return await supervisor.lead(evaluator.evaluate(problems, cast(BufferService, supervisor.buffer)))
+    return await supervisor.lead(
+        evaluator.evaluate(problems, cast(BufferService, supervisor.buffer))
+    )
 
 
 class _Supervisor:
@@ -82,16 +84,18 @@ class _Supervisor:
                             pass
                         return
             except LostError as error:
-                cause = await self._count_loss(LEARNER, error)
+                cause = await self._count_failure(LEARNER, error)
 
-    async def _incarnation(self, training: Training, gang: RayGang, cause: str | None) -> str | None:
+    async def _incarnation(
+        self, training: Training, gang: RayGang, cause: str | None
+    ) -> str | None:
         """Returns None when the run is done, or why it must roll back if the gang is still good."""
         try:
             # It is never cancelled for a loss, since it might leave a write to the run directory under way.
             await Learner(training, gang, cast(BufferService, self.buffer)).run(cause)
         except LostError as error:
             await gang.settle()
-            return await self._count_loss(LEARNER, error)
+            return await self._count_failure(LEARNER, error)
         return None
 
     async def _roll_out(self, worker: int) -> None:
@@ -104,20 +108,29 @@ class _Supervisor:
             except LostError as error:
                 self._placed.discard(worker)
                 await self.buffer.retire(name)
-                await self._count_loss(worker, error)
+                await self._count_failure(worker, error)
             except NoSliceError:
                 if not self._placed:
                     raise
-                log.warning("There is still no slice for %s. The run goes on with the other rollout workers.", name)
+                log.warning(
+                    "There is still no slice for %s. The run goes on with the other rollout workers.",
+                    name,
+                )
 
     async def _control(self, name: str, placed: Placed) -> None:
         who = f"the controller of {name}"
         controller = Controller.spawn(name=f"slicerl/{name}/controller", **placed.first_host)
 
         async def work() -> None:
-            await outcome(controller.start.remote(name, self._briefing, self._job, self._env, placed.members), who)
+            await outcome(
+                controller.start.remote(name, self._briefing, self._job, self._env, placed.members),
+                who,
+            )
             self._announce("%s is up on %s.", name, placed.where)
-            await until_done(outcome(controller.run.remote(self.buffer.actor), who), self._feel_pulse(controller, who))
+            await until_done(
+                outcome(controller.run.remote(self.buffer.actor), who),
+                self._feel_pulse(controller, who),
+            )
 
         try:
             await until_done(work(), watch(controller, who, self._cluster), placed.watch())
@@ -134,10 +147,12 @@ class _Supervisor:
                 cause = f"{who} was blocked for cluster.call_timeout_minutes ({minutes:g})"
                 raise LostError(f"{cause}, as by an env.play that never awaits") from None
 
-    async def _count_loss(self, worker: int, error: LostError) -> str:
+    async def _count_failure(self, worker: int, error: LostError) -> str:
         """Records it and returns its cause, or ends the run if losses allow it no progress."""
         journal, cause = self._journal, f"{str(error)[0].upper()}{str(error)[1:]}."
-        checkpoint = await asyncio.to_thread(lambda: journal and checkpoints.newest(journal.history()))
+        checkpoint = await asyncio.to_thread(
+            lambda: journal and checkpoints.newest(journal.history())
+        )
         step = checkpoint.step if checkpoint else 0
         self._losses[worker, step] += 1
         if (count := self._losses[worker, step]) > self._cluster.max_restarts:
@@ -150,5 +165,5 @@ class _Supervisor:
         else:
             log.warning("%s Its open tickets are dealt again, and it is replaced.", cause)
             if journal:
-                await asyncio.to_thread(journal.write_loss, cause)
+                await asyncio.to_thread(journal.write_failure, cause)
         return cause

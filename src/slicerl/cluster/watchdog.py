@@ -28,7 +28,11 @@ class Watched:
 
     @classmethod
     def spawn(cls, *args: Any, **options: Any) -> Any:
-        return ray.remote(num_cpus=0, concurrency_groups={"watch": 1})(cls).options(**options).remote(*args)
+        return (
+            ray.remote(num_cpus=0, concurrency_groups={"watch": 1})(cls)
+            .options(**options)
+            .remote(*args)
+        )
 
     @ray.method(concurrency_group="watch")
     def ping(self) -> None:
@@ -54,18 +58,24 @@ async def watch(actor: Any, who: str, cluster: ClusterConfig) -> NoReturn:
         await asyncio.sleep(_TICK_SECONDS)
 
 
-async def _look_into(ping: asyncio.Future[Any], node_id: str, pid: int, who: str, cluster: ClusterConfig) -> None:
+async def _look_into(
+    ping: asyncio.Future[Any], node_id: str, pid: int, who: str, cluster: ClusterConfig
+) -> None:
     """Compilers and loaders can hold Python's lock for long, so a silent process is also looked at from outside."""
     half = cluster.watchdog_seconds / 2
     began = time.monotonic() - half
     look = _until_still.options(**on_node(node_id)).remote(pid, half)
     stillness = asyncio.ensure_future(outcome(look, who))
-    either = asyncio.ensure_future(asyncio.wait([ping, stillness], return_when=asyncio.FIRST_COMPLETED))
+    either = asyncio.ensure_future(
+        asyncio.wait([ping, stillness], return_when=asyncio.FIRST_COMPLETED)
+    )
     try:
         await _finishes(either, 60 * cluster.call_timeout_minutes)
         if not await _finishes(ping, _TICK_SECONDS):
             silence = time.monotonic() - began
-            raise FrozenError(f"{who} is frozen: process {pid} has not answered for {silence:.0f} s")
+            raise FrozenError(
+                f"{who} is frozen: process {pid} has not answered for {silence:.0f} s"
+            )
     finally:
         if stillness.done():
             stillness.exception()  # A look that failed has lost its node, which comes to the same.

@@ -1,0 +1,1 @@
+"""Tasks: what one must offer, and the data, graders and games that come with slicerl."""

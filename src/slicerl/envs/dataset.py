@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from slicerl.envs.calls import Grader
-from slicerl.envs.fields import plain_name
-from slicerl.envs.files import read_rows
-from slicerl.envs.grader_spec import load_grader
+from slicerl.envs.data.fields import plain_name
+from slicerl.envs.data.files import read_rows
+from slicerl.envs.data.problems import Recipe, make_problems
+from slicerl.envs.data.prompts import parse_template
 from slicerl.envs.graders import score_reply
-from slicerl.envs.problems import Recipe, make_problems
-from slicerl.envs.prompts import parse_template
+from slicerl.envs.graders.calls import Grader
+from slicerl.envs.graders.spec import load_grader
 from slicerl.envs.protocol import Policy
 from slicerl.envs.tools import Tool, reply_with_tools
 from slicerl.errors import InputError
@@ -50,7 +50,9 @@ class Dataset:
         if isinstance(self.grader, str):
             return load_grader(self.grader)
         if not callable(self.grader):
-            raise InputError(f"The grader is {self.grader!r:.60}.", "Give a function, or the name of a grader.")
+            raise InputError(
+                f"The grader is {self.grader!r:.60}.", "Give a function, or the name of a grader."
+            )
         return self.grader
 
     def __getstate__(self) -> dict[str, Any]:
@@ -66,15 +68,21 @@ class Dataset:
         if isinstance(source, str | os.PathLike):
             problems = make_problems(read_rows(os.fspath(source), split, recipe.wanted), recipe)
             if not problems:
-                raise InputError(f"env.{split}: {source} is empty: it has no rows.", "Name a file that has some.")
+                raise InputError(
+                    f"env.{split}: {source} is empty: it has no rows.", "Name a file that has some."
+                )
             return problems
         if iter(source) is source:
             raise InputError(f"The {split} rows can be read only once.", "Give them as a list.")
-        return make_problems(((f"{split}[{index}]", row) for index, row in enumerate(source)), recipe)
+        return make_problems(
+            ((f"{split}[{index}]", row) for index, row in enumerate(source)), recipe
+        )
 
     async def play(self, problem: Problem, policy: Policy) -> Score:
         messages = problem.messages
-        reply = await (reply_with_tools(policy, messages, self.tools) if self.tools else policy.reply(messages))
+        reply = await (
+            reply_with_tools(policy, messages, self.tools) if self.tools else policy.reply(messages)
+        )
         return await score_reply(self.grade, reply, problem.answer, policy.run)
 
     def _recipe(self) -> Recipe:

@@ -28,17 +28,30 @@ class Mixture:
     adaptive: bool = False
 
     def __post_init__(self) -> None:
-        if not self.lessons or not all(isinstance(lesson, Lesson) for lesson in self.lessons.values()):
-            raise InputError("A mixture needs lessons.", 'Write it as in Mixture({"sums": Lesson(env), ...}).')
+        if not self.lessons or not all(
+            isinstance(lesson, Lesson) for lesson in self.lessons.values()
+        ):
+            raise InputError(
+                "A mixture needs lessons.", 'Write it as in Mixture({"sums": Lesson(env), ...}).'
+            )
         for name, lesson in self.lessons.items():
             if not 0 < lesson.weight < math.inf:
-                raise InputError(f"The weight of lesson {name} is {lesson.weight}.", "Make it a number above 0.")
+                raise InputError(
+                    f"The weight of lesson {name} is {lesson.weight}.", "Make it a number above 0."
+                )
             if isinstance(lesson.env, Mixture):
-                raise InputError(f"Lesson {name} is a mixture itself.", "List its lessons in the outer mixture.")
+                raise InputError(
+                    f"Lesson {name} is a mixture itself.", "List its lessons in the outer mixture."
+                )
             for missing in lesson.after.keys() - self.lessons.keys():
-                raise InputError(f"Lesson {name} comes after {missing}, which is not a lesson.", "Correct the name.")
+                raise InputError(
+                    f"Lesson {name} comes after {missing}, which is not a lesson.",
+                    "Correct the name.",
+                )
         try:
-            graphlib.TopologicalSorter({name: lesson.after for name, lesson in self.lessons.items()}).prepare()
+            graphlib.TopologicalSorter(
+                {name: lesson.after for name, lesson in self.lessons.items()}
+            ).prepare()
         except graphlib.CycleError as error:
             cause = f"These lessons wait for each other: {', '.join(error.args[1][1:])}."
             raise InputError(cause, "Let one of them start with no `after`.") from None
@@ -52,11 +65,15 @@ class Mixture:
         numbered: list[tuple[int, Problem]] = []
         for name, lesson in self.lessons.items():
             problems = lesson.env.problems(split)
-            numbered += enumerate(dataclasses.replace(p, id=f"{name}/{p.id}", lesson=name) for p in problems)
+            numbered += enumerate(
+                dataclasses.replace(p, id=f"{name}/{p.id}", lesson=name) for p in problems
+            )
         return [problem for _, problem in sorted(numbered, key=lambda pair: pair[0])]
 
     async def play(self, problem: Problem, policy: Policy) -> float | Score | None:
-        own = dataclasses.replace(problem, id=problem.id.removeprefix(f"{problem.lesson}/"), lesson="")
+        own = dataclasses.replace(
+            problem, id=problem.id.removeprefix(f"{problem.lesson}/"), lesson=""
+        )
         return await self.lessons[problem.lesson].env.play(own, policy)
 
 

@@ -13,7 +13,9 @@ class Policy(Protocol):
     def truncated(self) -> bool:
         """Whether the last reply was cut off at `sampling.max_new_tokens`."""
 
-    async def reply(self, messages: Sequence[Message], tools: Sequence[dict[str, Any]] | None = None) -> str:
+    async def reply(
+        self, messages: Sequence[Message], tools: Sequence[dict[str, Any]] | None = None
+    ) -> str:
         """The model's next message in this conversation. `tools` are JSON schemas for the chat template.
 
         Raises LimitError if the episode has no turn or token left.

@@ -3,11 +3,11 @@
 from dataclasses import fields
 
 from slicerl.config import EnvConfig
-from slicerl.envs.arithmetic import Arithmetic
-from slicerl.envs.calculator import Calculator
+from slicerl.envs.builtin.arithmetic import Arithmetic
+from slicerl.envs.builtin.calculator import Calculator
+from slicerl.envs.builtin.guessing import Guessing
+from slicerl.envs.builtin.gym import ReasoningGym
 from slicerl.envs.dataset import Dataset
-from slicerl.envs.guessing import Guessing
-from slicerl.envs.gym import ReasoningGym
 from slicerl.envs.protocol import Environment
 from slicerl.errors import InputError, raise_all
 
@@ -39,10 +39,16 @@ _FOR_EVERY_TYPE = ("type", "grader_timeout", "grader_processes")
 def make_env(config: EnvConfig) -> Environment:
     """The environment of `config.type`, also for use as a lesson of a mixture. No file is read yet."""
     if config.type not in _TYPES:
-        raise InputError(f"env.type {config.type!r} is not a task.", f"Use one of {', '.join(_TYPES)}.")
+        raise InputError(
+            f"env.type {config.type!r} is not a task.", f"Use one of {', '.join(_TYPES)}."
+        )
     kind, preset = _TYPES[config.type]
     names = [field.name for field in fields(config) if field.name not in _FOR_EVERY_TYPE]
-    given = {name: getattr(config, name) for name in names if getattr(config, name) != getattr(EnvConfig(), name)}
+    given = {
+        name: getattr(config, name)
+        for name in names
+        if getattr(config, name) != getattr(EnvConfig(), name)
+    }
     raise_all(
         InputError(
             f"env.{name} is set, but env.type {config.type} has no use for it.",

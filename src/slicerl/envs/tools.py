@@ -5,7 +5,7 @@ import json
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from slicerl.envs.calls import GradingTimeout, is_async
+from slicerl.envs.graders.calls import GradingTimeout, is_async
 from slicerl.envs.protocol import Policy
 from slicerl.errors import GradingError, InputError
 from slicerl.types import Message
@@ -26,7 +26,9 @@ def tool_schema(tool: Tool) -> dict[str, Any]:
         ) from error
 
 
-async def reply_with_tools(policy: Policy, messages: Sequence[Message], tools: Sequence[Tool]) -> str:
+async def reply_with_tools(
+    policy: Policy, messages: Sequence[Message], tools: Sequence[Tool]
+) -> str:
     """Lets the model call tools until it gives a reply with no call in it, and returns that reply.
 
     A tool runs as a grader does. If it fails or hangs, the model is told so and the episode goes on.
@@ -42,7 +44,11 @@ async def reply_with_tools(policy: Policy, messages: Sequence[Message], tools: S
         # The reply stays text, not a parsed call, so that the template gives back the very tokens that were sampled.
         messages.append({"role": "assistant", "content": reply})
         for name, arguments in calls:
-            result = await _call(policy, by_name[name], arguments) if name in by_name else f"Error: no tool {name}."
+            result = (
+                await _call(policy, by_name[name], arguments)
+                if name in by_name
+                else f"Error: no tool {name}."
+            )
             messages.append({"role": "tool", "name": name, "content": result})
 
 

@@ -1,0 +1,1 @@
+"""The learner's controller, its engine on each host, and the packing between them."""

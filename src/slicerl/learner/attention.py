@@ -36,10 +36,14 @@ def packed_attention(visible_until: jax.Array, longest_sequence: int) -> Attend:
         asking = jnp.repeat(jnp.arange(start, stop), group)[:, None]
         mask = (places[:, None, None] <= asking) & (asking < until[:, None, None])
         queries = q[:, start:stop].swapaxes(1, 2).reshape(rows, heads, -1, size)
-        return _mix(queries, k.swapaxes(1, 2), v.swapaxes(1, 2), mask).reshape(rows, heads, -1, group, size)
+        return _mix(queries, k.swapaxes(1, 2), v.swapaxes(1, 2), mask).reshape(
+            rows, heads, -1, group, size
+        )
 
     def attend(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
-        return jnp.concatenate([attend_block(start, q, k, v) for start in range(0, length, block)], 2).swapaxes(1, 2)
+        return jnp.concatenate(
+            [attend_block(start, q, k, v) for start in range(0, length, block)], 2
+        ).swapaxes(1, 2)
 
     return attend
 
@@ -59,7 +63,9 @@ def _forward(q: jax.Array, k: jax.Array, v: jax.Array, mask: jax.Array) -> tuple
     weights = jnp.exp(scores - peak)
     total = weights.sum(-1, keepdims=True)
     mixed = jnp.matmul(weights.astype(v.dtype), v, preferred_element_type=jnp.float32) / total
-    mixed, normaliser = checkpoint_name((mixed.astype(v.dtype), peak + jnp.log(total)), WORTH_KEEPING)
+    mixed, normaliser = checkpoint_name(
+        (mixed.astype(v.dtype), peak + jnp.log(total)), WORTH_KEEPING
+    )
     return mixed, (q, k, v, mask, mixed, normaliser)
 
 
@@ -68,7 +74,12 @@ def _backward(saved: tuple, of_mixed: jax.Array) -> tuple:
     weights = jnp.exp(jnp.where(mask, _all_pairs(q, k), EXCLUDED) - normaliser)
     mean = (of_mixed.astype(jnp.float32) * mixed).sum(-1, keepdims=True)
     of_scores = (weights * (_all_pairs(of_mixed, v) - mean)).astype(q.dtype)
-    return of_scores @ k, transposed_product(of_scores, q), transposed_product(weights.astype(v.dtype), of_mixed), None
+    return (
+        of_scores @ k,
+        transposed_product(of_scores, q),
+        transposed_product(weights.astype(v.dtype), of_mixed),
+        None,
+    )
 
 
 _mix.defvjp(_forward, _backward)

@@ -8,21 +8,23 @@ from typing import Any
 import jax
 import numpy as np
 
+from slicerl.devices.mesh import build_mesh, by_rows, collect, describe, distribute, platform_of
 from slicerl.errors import InputError
-from slicerl.job import Job
 from slicerl.learner.packing import Microbatch
 from slicerl.learner.programs import Programs, Sums
 from slicerl.learner.sizes import LearnerSizes, learner_sizes
-from slicerl.model import pieces, shards
-from slicerl.model.mesh import build_mesh, by_rows, collect, describe, distribute, platform_of
-from slicerl.model.profiling import Profiled
 from slicerl.model.skeleton import Weights
 from slicerl.rundir.checkpoints import Checkpoint
 from slicerl.types import Chunk
+from slicerl.weights import pieces, shards
+from slicerl.worker.job import Job
+from slicerl.worker.profiling import Profiled
 
 
 class LearnerEngine(Profiled):
-    def __init__(self, job: Job, devices: Sequence[Any], store: pieces.Store, slices: int = 1) -> None:
+    def __init__(
+        self, job: Job, devices: Sequence[Any], store: pieces.Store, slices: int = 1
+    ) -> None:
         self._job, self._store = job, store
         self._sizes = learner_sizes(job, describe(devices, slices))
         self._mesh = build_mesh(devices, self._sizes.mesh)
@@ -44,11 +46,15 @@ class LearnerEngine(Profiled):
         self._snapshot = {}
         self._frozen = self._from_model(programs.frozen)
         if checkpoint is None:
-            self._trained = programs.new_adapters() if self._job.lora else self._from_model(programs.trained)
+            self._trained = (
+                programs.new_adapters() if self._job.lora else self._from_model(programs.trained)
+            )
             self._moments = programs.new_moments(self._trained)
         else:
             saved = pieces.from_folder(checkpoint.folder, checkpoint.files)
-            wanted = {name for key in programs.moments for name in programs.leaves[key].tensor_names}
+            wanted = {
+                name for key in programs.moments for name in programs.leaves[key].tensor_names
+            }
             if wanted != {name for name in saved.shapes() if name.startswith("optimizer/")}:
                 raise InputError(
                     f"The checkpoint {checkpoint.folder} holds the state of another optimiser.",
@@ -62,7 +68,9 @@ class LearnerEngine(Profiled):
         """Whether products are computed in full float32. Accelerators round their inputs whatever the type."""
         return self._programs.dtype == np.float32 and platform_of(self._mesh) == "cpu"
 
-    def train(self, batches: list[Microbatch], rate: float | None, mismatch_limit: float = math.inf) -> dict[str, Any]:
+    def train(
+        self, batches: list[Microbatch], rate: float | None, mismatch_limit: float = math.inf
+    ) -> dict[str, Any]:
         """Updates the weights, and returns figures. With no `rate`, or too much mismatch, it only measures."""
         placed = distribute(batches, by_rows(self._mesh))
         passes = [self._pass(placed, rate, mismatch_limit)]
@@ -77,19 +85,29 @@ class LearnerEngine(Profiled):
             "trained_tokens": tokens,
             "clipped": float(np.mean([sums.clipped for sums, _, _ in passes])) / tokens,
             "mismatch_kl": float(first.mismatch.sum()) / tokens,
-            "mismatch_by_lag": {str(lag): float(first.mismatch[lag] / n) for lag, n in enumerate(first.tokens) if n},
+            "mismatch_by_lag": {
+                str(lag): float(first.mismatch[lag] / n) for lag, n in enumerate(first.tokens) if n
+            },
         }
-        return figures | ({"kl": float(first.kl) / tokens} if self._job.config.learner.kl_coef else {})
+        return figures | (
+            {"kl": float(first.kl) / tokens} if self._job.config.learner.kl_coef else {}
+        )
 
     def snapshot(self) -> None:
         """Sets the current weights aside for `upload`, in the cast that the forward pass uses."""
         self._uploaded.clear()
-        self._snapshot = self._trained if self._programs.dtype == np.float32 else self._programs.cast(self._trained)
+        self._snapshot = (
+            self._trained
+            if self._programs.dtype == np.float32
+            else self._programs.cast(self._trained)
+        )
 
     def upload(self) -> list[Chunk]:
         """Puts this host's shards of the snapshot into the store. It may overlap with `train`."""
         try:
-            return pieces.to_store(shards.local_shards(self._snapshot, self._programs.leaves), self._store)
+            return pieces.to_store(
+                shards.local_shards(self._snapshot, self._programs.leaves), self._store
+            )
         finally:
             self._snapshot = {}
             self._uploaded.set()
@@ -102,18 +120,28 @@ class LearnerEngine(Profiled):
     def _from_model(self, targets: dict[str, jax.ShapeDtypeStruct]) -> Weights:
         if not targets:
             return {}
-        return shards.place(pieces.from_model_files(self._job.source.tensors()), self._programs.leaves, targets)
+        return shards.place(
+            pieces.from_model_files(self._job.source.tensors()), self._programs.leaves, targets
+        )
 
-    def _pass(self, batches: list[Microbatch], rate: float | None, mismatch_limit: float) -> tuple[Sums, float, bool]:
+    def _pass(
+        self, batches: list[Microbatch], rate: float | None, mismatch_limit: float
+    ) -> tuple[Sums, float, bool]:
         programs = self._programs
         parts = []
         for batch in batches:
-            self._gradient, sums = self._accumulate(self._trained, self._frozen, self._gradient, batch)
+            self._gradient, sums = self._accumulate(
+                self._trained, self._frozen, self._gradient, batch
+            )
             # On CPU a call takes its working memory as it is queued, so they are queued one at a time.
             parts.append(jax.block_until_ready(sums) if platform_of(self._mesh) == "cpu" else sums)
         total = jax.tree.map(lambda *values: sum(values), *collect(parts))
         norm = float(collect(programs.norm(self._gradient)))
-        if rate is None or not math.isfinite(norm) or total.mismatch.sum() / total.tokens.sum() > mismatch_limit:
+        if (
+            rate is None
+            or not math.isfinite(norm)
+            or total.mismatch.sum() / total.tokens.sum() > mismatch_limit
+        ):
             del self._gradient
             self._gradient = programs.new_gradient()
             return total, norm, False
@@ -121,6 +149,8 @@ class LearnerEngine(Profiled):
         limit = self._job.config.learner.max_grad_norm
         clipping = limit / norm if limit is not None and norm > limit else 1.0
         self._uploaded.wait()  # The update overwrites the arrays that an upload may still be reading.
-        updated = programs.update(self._trained, self._moments, self._gradient, np.float32(clipping), np.float32(rate))
+        updated = programs.update(
+            self._trained, self._moments, self._gradient, np.float32(clipping), np.float32(rate)
+        )
         self._trained, self._moments, self._gradient = jax.block_until_ready(updated)
         return total, norm, True

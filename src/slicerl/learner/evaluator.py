@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from slicerl.learner.figures import evaluation_record
+from slicerl.monitor.metrics import evaluation_record
 from slicerl.replay.service import BufferService
 from slicerl.rundir.records import Record
 from slicerl.types import Manifest, Problem, Ticket, Version

@@ -8,13 +8,13 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 from levanter.models.llama import LlamaLMHeadModel
 
-from slicerl.job import Job
+from slicerl.devices.mesh import platform_of, weight_sharding
 from slicerl.learner.attention import WORTH_KEEPING, packed_attention
 from slicerl.learner.packing import Microbatch
 from slicerl.learner.splash import splash_attention
 from slicerl.learner.vocab_slices import score_in_slices
 from slicerl.model import cpu_dots, forward, head
-from slicerl.model.mesh import platform_of, weight_sharding
+from slicerl.worker.job import Job
 
 
 class _Head(NamedTuple):
@@ -35,13 +35,20 @@ def score(
     """Each sampled token's log-prob, and if the loss can use it the entropy of the distribution that it came from."""
     # A CPU is short of arithmetic and an accelerator of memory.
     on_cpu, policies = platform_of(mesh) == "cpu", jax.checkpoint_policies
-    costly = policies.dots_with_no_batch_dims_saveable, policies.save_only_these_names(WORTH_KEEPING)
+    costly = (
+        policies.dots_with_no_batch_dims_saveable,
+        policies.save_only_these_names(WORTH_KEEPING),
+    )
     keep = policies.save_from_both_policies(*costly) if on_cpu else policies.nothing_saveable
     on_tpu = platform_of(mesh) == "tpu"
     until = batch.visible_until
-    attend = splash_attention(until, mesh) if on_tpu else packed_attention(until, job.episode_tokens)
+    attend = (
+        splash_attention(until, mesh) if on_tpu else packed_attention(until, job.episode_tokens)
+    )
     product = cpu_dots.for_training if on_cpu else None
-    hidden = forward.scanned(model, batch.tokens, batch.positions, attend, mesh, product, keep, so_far)
+    hidden = forward.scanned(
+        model, batch.tokens, batch.positions, attend, mesh, product, keep, so_far
+    )
     weight = model.get_lm_head()
     if on_tpu:
         return score_in_slices(
@@ -60,21 +67,30 @@ def score(
 
     length, learner = batch.tokens.shape[1], job.config.learner
     head_tokens = min(head_tokens, -(-length // 2))  # Much of a short row is its prompt.
-    source, target = (jnp.pad(array, [(0, 0), (0, -length % head_tokens)]) for array in (batch.source, batch.target))
+    source, target = (
+        jnp.pad(array, [(0, 0), (0, -length % head_tokens)])
+        for array in (batch.source, batch.target)
+    )
     chunks = -(-(batch.sequence > 0).sum(1).max() // head_tokens)
     with_entropy = bool(learner.entropy_coef) or learner.loss is not None
     settings = _Head(job.config.sampling.temperature, job.real_tokens, head_tokens, with_entropy)
-    logprobs, entropy = _scores(settings, jnp.take_along_axis(hidden, source[..., None], 1), weight, target, chunks)
+    logprobs, entropy = _scores(
+        settings, jnp.take_along_axis(hidden, source[..., None], 1), weight, target, chunks
+    )
     return logprobs[:, :length], entropy[:, :length]
 
 
 # The backward pass is written out, since it must skip the empty chunks and sum over the others in float32.
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _scores(settings: _Head, hidden: jax.Array, weight: jax.Array, target: jax.Array, chunks: jax.Array) -> tuple:
+def _scores(
+    settings: _Head, hidden: jax.Array, weight: jax.Array, target: jax.Array, chunks: jax.Array
+) -> tuple:
     return _forward(settings, hidden, weight, target, chunks)[0]
 
 
-def _forward(settings: _Head, hidden: jax.Array, weight: jax.Array, target: jax.Array, chunks: jax.Array) -> tuple:
+def _forward(
+    settings: _Head, hidden: jax.Array, weight: jax.Array, target: jax.Array, chunks: jax.Array
+) -> tuple:
     def visit(number: jax.Array, results: jax.Array) -> jax.Array:
         logits, wanted = _chunk_logits(settings, number, hidden, weight, target)
         normaliser = jax.nn.logsumexp(logits, -1, keepdims=True)
@@ -95,15 +111,21 @@ def _backward(settings: _Head, saved: tuple, incoming: tuple[jax.Array, jax.Arra
     def visit(number: jax.Array, sums: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         logits, wanted = _chunk_logits(settings, number, hidden, weight, target)
         per_token = (*incoming, results[..., 1], results[..., 2])
-        of_logprob, of_entropy, entropy, normaliser = (_chunk(settings, number, a)[..., None] for a in per_token)
+        of_logprob, of_entropy, entropy, normaliser = (
+            _chunk(settings, number, a)[..., None] for a in per_token
+        )
         chances = jnp.exp(logits - normaliser)
         of_logits = of_logprob * ((jnp.arange(len(weight)) == wanted) - chances)
         if settings.with_entropy:
             of_logits -= of_entropy * chances * (logits - normaliser + entropy)
         of_logits = (of_logits / settings.temperature).astype(weight.dtype)
-        of_hidden = jax.lax.dynamic_update_slice_in_dim(sums[0], of_logits @ weight, number * settings.chunk, 1)
+        of_hidden = jax.lax.dynamic_update_slice_in_dim(
+            sums[0], of_logits @ weight, number * settings.chunk, 1
+        )
         inputs = _chunk(settings, number, hidden)
-        return of_hidden, sums[1] + jnp.einsum("rte,rtv->ev", inputs, of_logits, preferred_element_type=jnp.float32)
+        return of_hidden, sums[1] + jnp.einsum(
+            "rte,rtv->ev", inputs, of_logits, preferred_element_type=jnp.float32
+        )
 
     start = jnp.zeros_like(hidden), jnp.zeros(weight.shape[::-1], jnp.float32)
     of_hidden, of_weight = jax.lax.fori_loop(0, chunks, visit, start)
@@ -120,5 +142,7 @@ def _chunk(settings: _Head, number: jax.Array, array: jax.Array) -> jax.Array:
 def _chunk_logits(
     settings: _Head, number: jax.Array, hidden: jax.Array, weight: jax.Array, target: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
-    logits = head.logits(_chunk(settings, number, hidden), weight, settings.temperature, settings.real_tokens)
+    logits = head.logits(
+        _chunk(settings, number, hidden), weight, settings.temperature, settings.real_tokens
+    )
     return logits, _chunk(settings, number, target)[..., None]

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from slicerl.learner.algorithm import Example
+from slicerl.algorithms.advantages import Example
 from slicerl.types import Trace
 
 # The cost of a row in tokens, beyond its length: a pass over the gradient, and attention's quadratic part.
@@ -53,7 +53,9 @@ class _Tree(NamedTuple):
         return self.shared + sum(len(trace.tokens) - 1 - self.shared for trace, _ in self.branches)
 
 
-def pack(groups: Sequence[Sequence[Example]], step: int, rows: int, lengths: Sequence[int]) -> list[Microbatch]:
+def pack(
+    groups: Sequence[Sequence[Example]], step: int, rows: int, lengths: Sequence[int]
+) -> list[Microbatch]:
     """Microbatches of `rows` rows, of whichever of the `lengths` makes the least work."""
     trees = [_tree(group) for group in groups]
     longest = max(len(trace.tokens) - 1 for tree in trees for trace, _ in tree.branches)
@@ -71,7 +73,12 @@ def pack(groups: Sequence[Sequence[Example]], step: int, rows: int, lengths: Seq
 
 
 def _tree(group: Sequence[Example]) -> _Tree:
-    branches = [(trace, example) for example in group for trace in example.episode.traces if trace.sampled.any()]
+    branches = [
+        (trace, example)
+        for example in group
+        for trace in example.episode.traces
+        if trace.sampled.any()
+    ]
     # The token before the first sampled one stays with its trace, since its output is that trace's own to use.
     limit = min(int(trace.sampled.argmax()) for trace, _ in branches) - 1
     openings = np.stack([trace.tokens[:limit] for trace, _ in branches])
@@ -94,7 +101,9 @@ def _fill_rows(trees: list[_Tree], length: int) -> list[list[_Tree]]:
     """First fit, largest first."""
     rows: list[list[_Tree]] = []
     room: list[int] = []
-    for part in sorted((part for tree in trees for part in _split(tree, length)), key=lambda part: -part.size):
+    for part in sorted(
+        (part for tree in trees for part in _split(tree, length)), key=lambda part: -part.size
+    ):
         size = part.size
         row = next((row for row, left in enumerate(room) if left >= size), len(rows))
         if row == len(rows):
@@ -121,8 +130,13 @@ def _write(row: Microbatch, trees: list[_Tree], step: int) -> None:
             sampled = np.flatnonzero(trace.sampled)
             span = slice(outputs, outputs + len(sampled))
             outputs, sequence = span.stop, sequence + 1
-            row.source[span], row.target[span] = inputs + sampled - 1 - tree.shared, trace.tokens[sampled]
+            row.source[span], row.target[span] = (
+                inputs + sampled - 1 - tree.shared,
+                trace.tokens[sampled],
+            )
             row.sequence[span], row.lag[span] = sequence, step - trace.versions[sampled]
             row.sampler_logprobs[span] = trace.logprobs[sampled]
             row.advantages[span], row.weights[span] = example.advantage, example.weight
-            write_inputs(trace, tree.shared, len(trace.tokens) - 1, len(trace.tokens) - 1 - tree.shared)
+            write_inputs(
+                trace, tree.shared, len(trace.tokens) - 1, len(trace.tokens) - 1 - tree.shared
+            )

@@ -9,20 +9,23 @@ import jax.numpy as jnp
 import optax
 from jax.sharding import Mesh
 
+from slicerl.algorithms.advantages import Algorithm
+from slicerl.algorithms.losses import LossInputs, importance_ratio, kl_estimate, policy_loss
+from slicerl.devices.mesh import compiler_options, compute_dtype, everywhere, platform_of
 from slicerl.errors import InputError
-from slicerl.job import Job
-from slicerl.learner.algorithm import Algorithm
 from slicerl.learner.logprobs import score
-from slicerl.learner.losses import LossInputs, importance_ratio, kl_estimate, policy_loss
 from slicerl.learner.packing import Microbatch
 from slicerl.learner.recycling import Recycling
 from slicerl.learner.sizes import LearnerSizes
-from slicerl.model import shards
-from slicerl.model.mesh import compiler_options, compute_dtype, everywhere, platform_of
 from slicerl.model.skeleton import Leaf, Skeleton, Weights
+from slicerl.weights import shards
+from slicerl.worker.job import Job
 
 # By default XLA keeps buffers alive so that more can run side by side, and leaves wide vectors unused.
-_ON_CPU = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED", "xla_cpu_prefer_vector_width": 512}
+_ON_CPU = {
+    "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
+    "xla_cpu_prefer_vector_width": 512,
+}
 
 
 class Sums(NamedTuple):
@@ -44,7 +47,9 @@ class Programs:
         self._base = Skeleton(job.architecture, stacked=True) if job.lora else self.skeleton
 
         # The frozen weights are LoRA's base and the KL reference, which are one and the same.
-        trained = [leaf for leaf in self.skeleton.leaves.values() if leaf.is_adapter or not job.lora]
+        trained = [
+            leaf for leaf in self.skeleton.leaves.values() if leaf.is_adapter or not job.lora
+        ]
         frozen = self._base.leaves.values() if job.lora or config.kl_coef else []
         self.trained = shards.abstract(trained, mesh, jnp.dtype("float32"), fsdp=True)
         self.frozen = shards.abstract(frozen, mesh, self.dtype, fsdp=True)
@@ -52,30 +57,42 @@ class Programs:
         # The learning rate is applied outside, so that it is no part of the saved state.
         adamw = optax.adamw(1.0, config.beta1, config.beta2, weight_decay=config.weight_decay)
         self._optimizer = config.optimizer or adamw
-        paths, self._moments_structure = jax.tree.flatten_with_path(jax.eval_shape(self._optimizer.init, self.trained))
+        paths, self._moments_structure = jax.tree.flatten_with_path(
+            jax.eval_shape(self._optimizer.init, self.trained)
+        )
         moments = {self._moment_leaf(path, value.shape): value.dtype for path, value in paths}
         self.moments = {
-            leaf.name: shards.abstract([leaf], mesh, dtype, fsdp=True)[leaf.name] for leaf, dtype in moments.items()
+            leaf.name: shards.abstract([leaf], mesh, dtype, fsdp=True)[leaf.name]
+            for leaf, dtype in moments.items()
         }
         self.leaves = self.skeleton.leaves | {leaf.name: leaf for leaf in moments}
 
-        like_trained, like_moments = jax.tree.map(lambda value: value.sharding, (self.trained, self.moments))
+        like_trained, like_moments = jax.tree.map(
+            lambda value: value.sharding, (self.trained, self.moments)
+        )
         self.new_adapters = jax.jit(
-            lambda: self.skeleton.new_adapters(jax.random.key(job.config.seed)), out_shardings=like_trained
+            lambda: self.skeleton.new_adapters(jax.random.key(job.config.seed)),
+            out_shardings=like_trained,
         )
         self.new_moments = jax.jit(
             lambda weights: self._named(self._optimizer.init(weights)), out_shardings=like_moments
         )
-        self.new_gradient = jax.jit(lambda: jax.tree.map(jnp.zeros_like, self.trained), out_shardings=like_trained)
+        self.new_gradient = jax.jit(
+            lambda: jax.tree.map(jnp.zeros_like, self.trained), out_shardings=like_trained
+        )
         self.accumulate = jax.jit(
-            lambda trained, frozen, gradient, batch: self._accumulate(trained, frozen, gradient, batch)[0],
+            lambda trained, frozen, gradient, batch: self._accumulate(
+                trained, frozen, gradient, batch
+            )[0],
             donate_argnums=2,
             out_shardings=(like_trained, everywhere(mesh)),
             compiler_options=_ON_CPU if platform_of(mesh) == "cpu" else compiler_options(mesh),
         )
         self.norm = jax.jit(optax.tree.norm, out_shardings=everywhere(mesh))
         self.update = jax.jit(
-            self._update, donate_argnums=(0, 1, 2), out_shardings=(like_trained, like_moments, like_trained)
+            self._update,
+            donate_argnums=(0, 1, 2),
+            out_shardings=(like_trained, like_moments, like_trained),
         )
         self.cast = jax.jit(self._cast, out_shardings=like_trained)
 
@@ -104,18 +121,28 @@ class Programs:
     ) -> tuple[tuple[Weights, Sums], list[jax.Array]]:
         """Also returns the activations that the backward pass was left."""
         # On CPU this halves the temporary memory. Through a cast, the sum would lose its precision.
-        in_place = platform_of(self._mesh) == "cpu" and self.dtype == jnp.float32 and not self._job.lora
+        in_place = (
+            platform_of(self._mesh) == "cpu" and self.dtype == jnp.float32 and not self._job.lora
+        )
         so_far = self.skeleton.fill(gradient) if in_place else None
-        loss, backward, sums = jax.vjp(lambda w: self._loss(w, frozen, batch, so_far), trained, has_aux=True)
+        loss, backward, sums = jax.vjp(
+            lambda w: self._loss(w, frozen, batch, so_far), trained, has_aux=True
+        )
         (more,) = backward(jnp.ones_like(loss))
         is_summed = {name: in_place and self.leaves[name].stacked for name in more}
-        total = {name: more[name] if is_summed[name] else gradient[name] + more[name] for name in more}
+        total = {
+            name: more[name] if is_summed[name] else gradient[name] + more[name] for name in more
+        }
         weights = {leaf.shape for leaf in self.skeleton.leaves.values()}
         return (total, sums), [
-            kept for kept in jax.tree.leaves(backward) if kept.ndim > 2 and kept.shape not in weights
+            kept
+            for kept in jax.tree.leaves(backward)
+            if kept.ndim > 2 and kept.shape not in weights
         ]
 
-    def _loss(self, trained: Weights, frozen: Weights, batch: Microbatch, so_far: Any) -> tuple[jax.Array, Sums]:
+    def _loss(
+        self, trained: Weights, frozen: Weights, batch: Microbatch, so_far: Any
+    ) -> tuple[jax.Array, Sums]:
         config, algorithm = self._config, Algorithm.of(self._config)
         scored = functools.partial(
             score, batch=batch, job=self._job, mesh=self._mesh, head_tokens=self._sizes.head_tokens
@@ -123,11 +150,18 @@ class Programs:
         real = batch.sequence > 0
         logprobs, entropy = scored(self.skeleton.fill(frozen | self._cast(trained)), so_far=so_far)
         logprobs = jnp.where(real, logprobs, 0)
-        tokens = LossInputs(logprobs, batch.sampler_logprobs, batch.advantages, entropy, batch.lag, batch.sequence)
+        tokens = LossInputs(
+            logprobs, batch.sampler_logprobs, batch.advantages, entropy, batch.lag, batch.sequence
+        )
 
-        losses = jax.vmap(config.loss or functools.partial(policy_loss, algorithm=algorithm))(tokens)
+        losses = jax.vmap(config.loss or functools.partial(policy_loss, algorithm=algorithm))(
+            tokens
+        )
         if jnp.shape(losses) != real.shape:
-            raise InputError("learner.loss did not return one value for each token.", "Do not sum or average them.")
+            raise InputError(
+                "learner.loss did not return one value for each token.",
+                "Do not sum or average them.",
+            )
         kl = jnp.zeros_like(logprobs)
         if config.kl_coef:
             kl = jnp.where(real, kl_estimate(logprobs, scored(self._base.fill(frozen))[0]), 0)
@@ -139,16 +173,31 @@ class Programs:
         ratio = jax.vmap(functools.partial(importance_ratio, algorithm=algorithm))(tokens)
         clipped = real & ((ratio < 1 - algorithm.clip_low) | (ratio > 1 + algorithm.clip_high))
         replay = self._job.config.replay
-        of_lag = real[..., None] & (batch.lag[..., None] == jnp.arange(replay.max_lag + replay.reuse_age + 1))
+        of_lag = real[..., None] & (
+            batch.lag[..., None] == jnp.arange(replay.max_lag + replay.reuse_age + 1)
+        )
         mismatch = jnp.where(of_lag, kl_estimate(batch.sampler_logprobs, logprobs)[..., None], 0)
         return loss, Sums(loss, clipped.sum(), kl.sum(), of_lag.sum((0, 1)), mismatch.sum((0, 1)))
 
     def _update(
-        self, trained: Weights, moments: Weights, gradient: Weights, clipping: jax.Array, rate: jax.Array
+        self,
+        trained: Weights,
+        moments: Weights,
+        gradient: Weights,
+        clipping: jax.Array,
+        rate: jax.Array,
     ) -> tuple[Weights, Weights, Weights]:
         """Also returns the gradient's memory, zeroed for the next step."""
-        state = jax.tree.unflatten(self._moments_structure, [moments[name] for name in self.moments])
-        updates, state = self._optimizer.update(optax.tree.scale(clipping, gradient), state, trained)
+        state = jax.tree.unflatten(
+            self._moments_structure, [moments[name] for name in self.moments]
+        )
+        updates, state = self._optimizer.update(
+            optax.tree.scale(clipping, gradient), state, trained
+        )
         if self._config.optimizer is None:
             updates = optax.tree.scale(rate, updates)
-        return optax.apply_updates(trained, updates), self._named(state), jax.tree.map(jnp.zeros_like, gradient)
+        return (
+            optax.apply_updates(trained, updates),
+            self._named(state),
+            jax.tree.map(jnp.zeros_like, gradient),
+        )

@@ -18,7 +18,13 @@ class Recycling:
     Calls give the results alone. All arrays are on the one device of `sharding`.
     """
 
-    def __init__(self, function: Callable[..., Any], sharding: Sharding, donated: int, options: dict[str, Any]) -> None:
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        sharding: Sharding,
+        donated: int,
+        options: dict[str, Any],
+    ) -> None:
         self._traced, self._sharding = jax.jit(function), sharding
         self._compiled = jax.jit(
             lambda _, *args: self._traced(*args),

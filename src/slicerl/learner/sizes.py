@@ -3,9 +3,9 @@
 import math
 from dataclasses import dataclass
 
+from slicerl.devices.hardware import Hardware, MeshShape
 from slicerl.errors import InputError
-from slicerl.hardware import Hardware, MeshShape
-from slicerl.job import Job
+from slicerl.worker.job import Job
 
 _USABLE_MEMORY = 0.8
 _CPU_LENGTHS = (128, 256, 384, 512, 640, 768, 1024, 1280, 1536, 2048)
@@ -25,7 +25,9 @@ class LearnerSizes:
 
 def learner_sizes(job: Job, hardware: Hardware) -> LearnerSizes:
     config = job.config.learner
-    model = min(job.tensor_parallel_sizes(hardware, config.tensor_parallel, "learner.tensor_parallel"))
+    model = min(
+        job.tensor_parallel_sizes(hardware, config.tensor_parallel, "learner.tensor_parallel")
+    )
     data = math.gcd(hardware.devices // hardware.slices // model, job.architecture.hidden)
     mesh = MeshShape(hardware.devices // (data * model), data, model)
 
@@ -38,9 +40,15 @@ def learner_sizes(job: Job, hardware: Hardware) -> LearnerSizes:
     if hardware.platform == "cpu":
         # Compiling is quick here, and padding is slow.
         longest = asked or max(_CPU_LENGTHS[-1], job.episode_tokens)
-        return LearnerSizes(mesh, (*(length for length in _CPU_LENGTHS if length < longest), longest), 256)
-    length = asked or max(job.episode_tokens, min(_worth_a_row(job, mesh), _fitting(job, hardware, mesh)))
-    return LearnerSizes(mesh, (math.ceil(length / _ACCELERATOR_UNIT) * _ACCELERATOR_UNIT,), _ACCELERATOR_UNIT)
+        return LearnerSizes(
+            mesh, (*(length for length in _CPU_LENGTHS if length < longest), longest), 256
+        )
+    length = asked or max(
+        job.episode_tokens, min(_worth_a_row(job, mesh), _fitting(job, hardware, mesh))
+    )
+    return LearnerSizes(
+        mesh, (math.ceil(length / _ACCELERATOR_UNIT) * _ACCELERATOR_UNIT,), _ACCELERATOR_UNIT
+    )
 
 
 def _worth_a_row(job: Job, mesh: MeshShape) -> int:
@@ -73,10 +81,20 @@ def _estimate(job: Job, mesh: MeshShape, length: int) -> float:
     layer = (model.parameters - model.vocab_size * model.hidden * (2 - model.tied)) / model.layers
     logits = 2 * 4 * _ACCELERATOR_UNIT * model.vocab_size
     # Every layer's input, and all that one layer computes.
-    per_token = item * (model.layers * model.hidden + 8 * model.intermediate / mesh.model + 16 * model.hidden)
-    return state + (2 * item * layer + logits) / mesh.model + length * (per_token + _MASK_BYTES_PER_TOKEN)
+    per_token = item * (
+        model.layers * model.hidden + 8 * model.intermediate / mesh.model + 16 * model.hidden
+    )
+    return (
+        state
+        + (2 * item * layer + logits) / mesh.model
+        + length * (per_token + _MASK_BYTES_PER_TOKEN)
+    )
 
 
 def _adapter_parameters(job: Job) -> int:
-    matrices = (shape for name, shape in job.architecture.tensor_shapes().items() if name.endswith("_proj.weight"))
+    matrices = (
+        shape
+        for name, shape in job.architecture.tensor_shapes().items()
+        if name.endswith("_proj.weight")
+    )
     return job.config.learner.lora_rank * sum(map(sum, matrices))

@@ -13,8 +13,8 @@ from jax.experimental.pallas.ops.tpu.splash_attention.splash_attention_mask_info
 from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
+from slicerl.devices.mesh import MODEL, ROWS
 from slicerl.model.forward import Attend
-from slicerl.model.mesh import MODEL, ROWS
 
 BLOCK = 512
 # Of a block of keys, only one prompt and one reply are visible beyond it. So later queries meet it on the diagonal,
@@ -24,19 +24,28 @@ _EMPTY, _PARTIAL, _FULL = range(3)
 _HEADS = P(ROWS, None, MODEL)
 
 
-def splash_attention(visible_until: jax.Array, mesh: Mesh, *, block: int = BLOCK, interpret: bool = False) -> Attend:
+def splash_attention(
+    visible_until: jax.Array, mesh: Mesh, *, block: int = BLOCK, interpret: bool = False
+) -> Attend:
     """Takes one row for each data shard. The masks are made here, once for all layers."""
     block = math.gcd(visible_until.shape[1], block)
     masks = jax.vmap(lambda row: describe_mask(row, block))(visible_until)
 
-    def on_one_chip(masks: tuple[MaskInfo, MaskInfo], q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
+    def on_one_chip(
+        masks: tuple[MaskInfo, MaskInfo], q: jax.Array, k: jax.Array, v: jax.Array
+    ) -> jax.Array:
         (by_query, by_key), q, k, v = jax.tree.map(lambda array: array.squeeze(0), (masks, q, k, v))
         kernel = splash.SplashAttentionKernel(
             fwd_mask_info=by_query,
             dq_mask_info=by_query,
             dkv_mask_info=by_key,
             block_sizes=splash.BlockSizes(
-                block, block, block_q_dkv=block, block_kv_dkv=block, block_q_dq=block, block_kv_dq=block
+                block,
+                block,
+                block_q_dkv=block,
+                block_kv_dkv=block,
+                block_q_dq=block,
+                block_kv_dq=block,
             ),
             is_mqa=False,
             save_residuals=False,
@@ -46,11 +55,15 @@ def splash_attention(visible_until: jax.Array, mesh: Mesh, *, block: int = BLOCK
             mask_function=None,
             interpret=interpret,
         )
-        mixed = kernel(*(array.reshape(len(q), -1, q.shape[-1]).swapaxes(0, 1) for array in (q, k, v)))
+        mixed = kernel(
+            *(array.reshape(len(q), -1, q.shape[-1]).swapaxes(0, 1) for array in (q, k, v))
+        )
         return jnp.swapaxes(mixed, 0, 1).reshape(1, *q.shape)  # type: ignore[arg-type]
 
     specs = (P(ROWS), _HEADS, _HEADS, _HEADS)
-    mapped = jax.shard_map(on_one_chip, mesh=mesh, in_specs=specs, out_specs=_HEADS, check_vma=False)
+    mapped = jax.shard_map(
+        on_one_chip, mesh=mesh, in_specs=specs, out_specs=_HEADS, check_vma=False
+    )
     return lambda q, k, v: mapped(masks, q, k, v)
 
 

@@ -11,8 +11,8 @@ import jax.numpy as jnp
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from slicerl.devices.mesh import MODEL, ROWS
 from slicerl.model import head
-from slicerl.model.mesh import MODEL, ROWS
 
 _LANES = 128
 
@@ -38,7 +38,11 @@ def score_in_slices(
         rest = array.shape[1:]
         padding = [(0, 0), (0, -held % width), *((0, 0) for _ in rest)]
         array = jnp.pad(array.reshape(shards, held, *rest), padding, constant_values=filler)
-        return array.reshape(shards, -1, width, *rest).swapaxes(0, 1).reshape(-1, shards * width, *rest)
+        return (
+            array.reshape(shards, -1, width, *rest)
+            .swapaxes(0, 1)
+            .reshape(-1, shards * width, *rest)
+        )
 
     # In float32, because its gradient is summed over the slices.
     precise = hidden.astype(jnp.float32)
@@ -47,14 +51,23 @@ def score_in_slices(
     def summarise(part: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, ...]:
         rows, ids = part
         logits = head.logits(precise.astype(hidden.dtype), rows, temperature, len(rows))
-        logits = jax.lax.with_sharding_constraint(jnp.where(ids < real_tokens, logits, head.EXCLUDED), by_vocabulary)
+        logits = jax.lax.with_sharding_constraint(
+            jnp.where(ids < real_tokens, logits, head.EXCLUDED), by_vocabulary
+        )
         peak = jax.lax.stop_gradient(logits.max(-1))
         below = logits - peak[..., None]
         masses = jnp.exp(below)
-        return peak, masses.sum(-1), (masses * below).sum(-1), jnp.where(ids == target[..., None], logits, 0).sum(-1)
+        return (
+            peak,
+            masses.sum(-1),
+            (masses * below).sum(-1),
+            jnp.where(ids == target[..., None], logits, 0).sum(-1),
+        )
 
     ids = jnp.arange(len(weight))
-    peaks, masses, moments, chosen = jax.lax.map(summarise, (sliced(weight, 0), sliced(ids, real_tokens)))
+    peaks, masses, moments, chosen = jax.lax.map(
+        summarise, (sliced(weight, 0), sliced(ids, real_tokens))
+    )
     peak = peaks.max(0)
     scale = jnp.exp(peaks - peak)
     mass = (scale * masses).sum(0)

@@ -1,0 +1,1 @@
+"""A model's architecture, and the one walk through its layers."""

@@ -33,7 +33,8 @@ _QWEN = _COMMON | {
     "max_window_layers": 28,
 }
 _DEFAULTS: dict[str, dict[str, Any]] = {
-    "llama": _COMMON | {"vocab_size": 32000, "intermediate_size": 11008, "max_position_embeddings": 2048},
+    "llama": _COMMON
+    | {"vocab_size": 32000, "intermediate_size": 11008, "max_position_embeddings": 2048},
     "qwen2": _QWEN,
     "qwen3": _QWEN | {"head_dim": 128},
     "mistral": _COMMON
@@ -172,11 +173,13 @@ class Architecture:
     def parameters(self) -> int:
         return sum(math.prod(shape) for shape in self.tensor_shapes().values())
 
-    def vet_length(self, tokens: int) -> list[InputError]:
+    def check_length(self, tokens: int) -> list[InputError]:
         """What is wrong with sequences of this many tokens, prompt and replies together."""
         causes = []
         if tokens > self.context:
-            causes.append((self.context, f"the model's context (max_position_embeddings) is {self.context:,}"))
+            causes.append(
+                (self.context, f"the model's context (max_position_embeddings) is {self.context:,}")
+            )
         if self.window is not None and tokens > self.window:
             limit = f"the model has a sliding_window of {self.window:,}, and longer sequences are not supported"
             causes.append((self.window, limit))
@@ -192,7 +195,9 @@ class Architecture:
 
 def _head_sizes(config: dict[str, Any]) -> tuple[int, int]:
     heads = config["num_attention_heads"]
-    return config["num_key_value_heads"] or heads, config["head_dim"] or config["hidden_size"] // heads
+    return config["num_key_value_heads"] or heads, config["head_dim"] or config[
+        "hidden_size"
+    ] // heads
 
 
 def _window(config: dict[str, Any]) -> int | None:
@@ -208,7 +213,9 @@ def _window(config: dict[str, Any]) -> int | None:
 
 def _malformed(config: dict[str, Any]) -> Iterator[InputError]:
     def wrong(name: str, needed: str) -> InputError:
-        return InputError(f"config.json has {name} = {json.dumps(config[name])}.", f"It must be {needed}.")
+        return InputError(
+            f"config.json has {name} = {json.dumps(config[name])}.", f"It must be {needed}."
+        )
 
     sizes = [*_SIZES, *(name for name in _OPTIONAL_SIZES if config[name] is not None)]
     bad = [name for name in sizes if type(config[name]) is not int or config[name] < 1]
@@ -216,12 +223,21 @@ def _malformed(config: dict[str, Any]) -> Iterator[InputError]:
     if not bad:
         kv_heads, head_dim = _head_sizes(config)
         if config["num_attention_heads"] % kv_heads:
-            yield wrong("num_key_value_heads", f"a divisor of num_attention_heads ({config['num_attention_heads']})")
+            yield wrong(
+                "num_key_value_heads",
+                f"a divisor of num_attention_heads ({config['num_attention_heads']})",
+            )
         if head_dim % 2 or not head_dim:
-            yield InputError(f"config.json gives a head_dim of {head_dim}.", "It must be even and positive.")
+            yield InputError(
+                f"config.json gives a head_dim of {head_dim}.", "It must be even and positive."
+            )
     if type(config["rms_norm_eps"]) not in (int, float) or not config["rms_norm_eps"] >= 0:
         yield wrong("rms_norm_eps", "a number that is not negative")
-    yield from (wrong(name, "true or false") for name in _SWITCHES if config.get(name) not in (None, True, False))
+    yield from (
+        wrong(name, "true or false")
+        for name in _SWITCHES
+        if config.get(name) not in (None, True, False)
+    )
     if not isinstance(config.get("sliding_window"), int | None):
         yield wrong("sliding_window", "a whole number or null")
     if config.get("use_sliding_window") and not isinstance(config.get("max_window_layers", 0), int):
@@ -230,11 +246,15 @@ def _malformed(config: dict[str, Any]) -> Iterator[InputError]:
 
 def _unsupported(config: dict[str, Any]) -> Iterator[InputError]:
     def refused(name: str, remedy: str) -> InputError:
-        return InputError(f"config.json has {name} = {json.dumps(config[name])}, which is not supported.", remedy)
+        return InputError(
+            f"config.json has {name} = {json.dumps(config[name])}, which is not supported.", remedy
+        )
 
     # Early Llama checkpoints spell the class LLaMAForCausalLM.
     causal, classes = f"{config['model_type'].capitalize()}ForCausalLM", config.get("architectures")
-    if classes and not (isinstance(classes, list) and causal.lower() in [str(name).lower() for name in classes]):
+    if classes and not (
+        isinstance(classes, list) and causal.lower() in [str(name).lower() for name in classes]
+    ):
         yield refused("architectures", f"Use a model that generates text: {causal}.")
     if config.get("quantization_config"):
         yield InputError(
@@ -244,8 +264,14 @@ def _unsupported(config: dict[str, Any]) -> Iterator[InputError]:
     if str(config["hidden_act"]) not in _ACTIVATIONS:
         yield refused("hidden_act", f"Use a model with one of {', '.join(_ACTIVATIONS)}.")
     kinds = config.get("layer_types") or []
-    if not isinstance(kinds, list) or any(kind not in ("full_attention", "sliding_attention") for kind in kinds):
-        yield refused("layer_types", "Use a model whose layers are all full_attention or sliding_attention.")
+    if not isinstance(kinds, list) or any(
+        kind not in ("full_attention", "sliding_attention") for kind in kinds
+    ):
+        yield refused(
+            "layer_types", "Use a model whose layers are all full_attention or sliding_attention."
+        )
     if config.get("is_causal") is False:
         yield refused("is_causal", "Use a causal language model.")
-    yield from (refused(name, "Use a model without it.") for name in _MUST_BE_OFF if config.get(name))
+    yield from (
+        refused(name, "Use a model without it.") for name in _MUST_BE_OFF if config.get(name)
+    )

@@ -33,9 +33,13 @@ def for_training(x: jax.Array, weight: jax.Array) -> jax.Array:
     return plain(x, weight)
 
 
-def _backward(inputs: tuple[jax.Array, jax.Array], of_output: jax.Array) -> tuple[jax.Array, jax.Array]:
+def _backward(
+    inputs: tuple[jax.Array, jax.Array], of_output: jax.Array
+) -> tuple[jax.Array, jax.Array]:
     x, weight = inputs
-    return (of_output @ weight).astype(x.dtype), transposed_product(of_output, x).astype(weight.dtype)
+    return (of_output @ weight).astype(x.dtype), transposed_product(of_output, x).astype(
+        weight.dtype
+    )
 
 
 for_training.defvjp(lambda x, weight: (plain(x, weight), (x, weight)), _backward)
@@ -54,7 +58,9 @@ class _Linear(eqx.Module):
         matrix = weight.array.reshape(-1, width)
         if self.product is for_few_tokens:
             # The tokens stay last, or XLA would transpose an MLP's activations there and back.
-            flat = self.product(x.rearrange((*inward, *tokens)).array.reshape(width, -1).T, matrix).T
+            flat = self.product(
+                x.rearrange((*inward, *tokens)).array.reshape(width, -1).T, matrix
+            ).T
             axes = (*outward, *tokens)
         else:
             flat, axes = self.product(x.array.reshape(-1, width), matrix), (*tokens, *outward)
@@ -66,4 +72,6 @@ def with_product[Layers](layers: Layers, product: Product) -> Layers:
     def is_linear(node: object) -> bool:
         return isinstance(node, hax.nn.Linear)
 
-    return jax.tree.map(lambda node: _Linear(node, product) if is_linear(node) else node, layers, is_leaf=is_linear)
+    return jax.tree.map(
+        lambda node: _Linear(node, product) if is_linear(node) else node, layers, is_leaf=is_linear
+    )

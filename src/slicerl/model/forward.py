@@ -10,9 +10,9 @@ import jax
 from jax.sharding import Mesh
 from levanter.models.llama import LlamaDecoderLayer, LlamaLMHeadModel
 
+from slicerl.devices.mesh import by_rows
 from slicerl.model.cpu_dots import Product, with_product
 from slicerl.model.in_place import fold_summing
-from slicerl.model.mesh import by_rows
 from slicerl.model.rotary import Turns, rotate
 
 type Attend = Callable[[jax.Array, jax.Array, jax.Array], jax.Array]
@@ -38,7 +38,9 @@ def scanned(
     stack = model.transformer.layers
     # Looked up in float32, so that the many gradients of a frequent token are summed in float32.
     table = model.embeddings.token_embeddings.weight
-    precise = eqx.tree_at(lambda m: m.embeddings.token_embeddings.weight, model, table.astype("float32"))
+    precise = eqx.tree_at(
+        lambda m: m.embeddings.token_embeddings.weight, model, table.astype("float32")
+    )
     x, turns = _embed(precise, stack.stacked, tokens, positions)
 
     def step(layer: LlamaDecoderLayer, x: hax.NamedArray) -> hax.NamedArray:
@@ -68,7 +70,9 @@ def unrolled[Cache](
 
     # A jit, so that one layer is traced for all of them.
     @eqx.filter_jit
-    def step(layer: LlamaDecoderLayer, x: hax.NamedArray, cache: Cache) -> tuple[hax.NamedArray, Cache]:
+    def step(
+        layer: LlamaDecoderLayer, x: hax.NamedArray, cache: Cache
+    ) -> tuple[hax.NamedArray, Cache]:
         def attend_here(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
             nonlocal cache
             mixed, cache = attend(cache, q, k, v)
@@ -91,19 +95,29 @@ def _embed(
 
 
 def _layer(
-    layer: LlamaDecoderLayer, x: hax.NamedArray, turns: Turns, attend: Attend, mesh: Mesh, product: Product | None
+    layer: LlamaDecoderLayer,
+    x: hax.NamedArray,
+    turns: Turns,
+    attend: Attend,
+    mesh: Mesh,
+    product: Product | None,
 ) -> hax.NamedArray:
     layer = with_product(layer, product) if product else layer
     attention = layer.self_attn
     x = _by_rows(x, mesh)
     normed = layer.input_layernorm(x)
-    q, k, v = (p(normed).rearrange((*_TOKENS, ...)) for p in (attention.q_proj, attention.k_proj, attention.v_proj))
+    q, k, v = (
+        p(normed).rearrange((*_TOKENS, ...))
+        for p in (attention.q_proj, attention.k_proj, attention.v_proj)
+    )
     if attention.q_norm is not None:
         q, k = attention.q_norm(q), attention.k_norm(k)
     scale = 1 / math.sqrt(q.axis_size("head_size"))
     q, k = rotate(q, (turns[0] * scale, turns[1] * scale)), rotate(k, turns)
     mixed = hax.named(attend(q.array, k.array, v.array).astype(x.dtype), q.axes)
-    x = _by_rows(x + attention.o_proj(mixed.flatten_axes(("kv_head", "q_heads_per_group"), "heads")), mesh)
+    x = _by_rows(
+        x + attention.o_proj(mixed.flatten_axes(("kv_head", "q_heads_per_group"), "heads")), mesh
+    )
     return _by_rows(x + layer.mlp(layer.post_attention_layernorm(x)), mesh)
 
 

@@ -17,7 +17,10 @@ def logits(
     product: Product = plain,
 ) -> jax.Array:
     """Float32 logits at a temperature. Rows of `head` from `real_tokens` on are padding, and have no probability."""
-    scores = product(hidden.reshape(-1, hidden.shape[-1]), head).reshape(*hidden.shape[:-1], -1) / temperature
+    scores = (
+        product(hidden.reshape(-1, hidden.shape[-1]), head).reshape(*hidden.shape[:-1], -1)
+        / temperature
+    )
     if real_tokens >= len(head):
         return scores
     return jnp.where(jnp.arange(len(head)) < real_tokens, scores, EXCLUDED)

@@ -16,10 +16,25 @@ _REQUIRED = {
     "llama3": ("factor", "low_freq_factor", "high_freq_factor"),
     "yarn": (),
 }
-_POSITIVE = ("rope_theta", "factor", "low_freq_factor", "high_freq_factor", "attention_factor", _ORIGINAL)
+_POSITIVE = (
+    "rope_theta",
+    "factor",
+    "low_freq_factor",
+    "high_freq_factor",
+    "attention_factor",
+    _ORIGINAL,
+)
 _ZERO_MEANS_UNSET = ("mscale", "mscale_all_dim", "beta_fast", "beta_slow")
 # `finetuned` is a note left by the first YaRN checkpoints. It matters only to dynamic YaRN.
-_KNOWN = {*_POSITIVE, *_ZERO_MEANS_UNSET, "type", "rope_type", "truncate", "partial_rotary_factor", "finetuned"}
+_KNOWN = {
+    *_POSITIVE,
+    *_ZERO_MEANS_UNSET,
+    "type",
+    "rope_type",
+    "truncate",
+    "partial_rotary_factor",
+    "finetuned",
+}
 
 
 @dataclass(frozen=True)
@@ -34,7 +49,9 @@ def rope_settings(config: dict[str, Any]) -> dict[str, Any]:
     key = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
     given = config.get(key) or {}
     if not isinstance(given, dict):
-        raise InputError(f"config.json has {key} = {json.dumps(given)}, which is not a mapping.", "Correct it.")
+        raise InputError(
+            f"config.json has {key} = {json.dumps(given)}, which is not a mapping.", "Correct it."
+        )
     outer = {name: config.get(name) for name in ("rope_theta", "partial_rotary_factor")}
     settings: dict[str, Any] = {"rope_theta": 10_000.0, "rope_type": given.get("type") or "default"}
     for layer in (outer, given, {_ORIGINAL: config.get(_ORIGINAL)}):
@@ -43,15 +60,25 @@ def rope_settings(config: dict[str, Any]) -> dict[str, Any]:
 
     kind, errors = settings["rope_type"], []
     if not isinstance(kind, str) or kind not in _REQUIRED:
-        cause = f"config.json has the rope type {json.dumps(kind)} in {key}, which is not supported."
-        errors.append(InputError(cause, f"Use a model whose rope type is one of {', '.join(_REQUIRED)}."))
+        cause = (
+            f"config.json has the rope type {json.dumps(kind)} in {key}, which is not supported."
+        )
+        errors.append(
+            InputError(cause, f"Use a model whose rope type is one of {', '.join(_REQUIRED)}.")
+        )
     else:
         needed = ("factor",) if kind == "yarn" and "factor" not in given else _REQUIRED[kind]
         for name in needed:
             if name not in settings:
-                errors.append(InputError(f"config.json has {kind} rope with no {key}.{name}.", "Add it."))
+                errors.append(
+                    InputError(f"config.json has {kind} rope with no {key}.{name}.", "Add it.")
+                )
         for name in sorted(settings.keys() - _KNOWN):
-            errors.append(InputError(f"config.json has {key}.{name}, which is not supported.", "Use another model."))
+            errors.append(
+                InputError(
+                    f"config.json has {key}.{name}, which is not supported.", "Use another model."
+                )
+            )
     for partial in (outer["partial_rotary_factor"], given.get("partial_rotary_factor")):
         if partial not in (None, 1):
             cause = f"config.json has partial_rotary_factor = {partial}, which is not supported."
@@ -59,7 +86,11 @@ def rope_settings(config: dict[str, Any]) -> dict[str, Any]:
             break
     for name in (*_POSITIVE, *_ZERO_MEANS_UNSET):
         value = settings.get(name, 1)
-        if type(value) not in (int, float) or not 0 <= value < math.inf or (value == 0 and name in _POSITIVE):
+        if (
+            type(value) not in (int, float)
+            or not 0 <= value < math.inf
+            or (value == 0 and name in _POSITIVE)
+        ):
             cause = f"config.json has {name} = {json.dumps(value)} for its rope."
             errors.append(InputError(cause, "Make it a positive number."))
     raise_all(errors)
@@ -93,7 +124,11 @@ def _yarn_ramp(settings: dict[str, Any], head_dim: int, original: int) -> np.nda
     """How much of the stretch each frequency takes: none for the fast ones, all for the slow ones."""
 
     def index_of(turns: float) -> float:
-        return head_dim * math.log(original / (turns * 2 * math.pi)) / (2 * math.log(settings["rope_theta"]))
+        return (
+            head_dim
+            * math.log(original / (turns * 2 * math.pi))
+            / (2 * math.log(settings["rope_theta"]))
+        )
 
     low, high = index_of(settings.get("beta_fast") or 32), index_of(settings.get("beta_slow") or 1)
     if settings["truncate"]:

@@ -21,10 +21,14 @@ class TableRope(RotaryEmbeddings):
 
     def turns(self, positions: hax.NamedArray) -> Turns:
         """The cosine and the signed sine of each position's angles. Every layer uses the same."""
-        angles = positions.array[..., None].astype(jnp.float32) * np.array(self.frequencies, np.float32)
+        angles = positions.array[..., None].astype(jnp.float32) * np.array(
+            self.frequencies, np.float32
+        )
         cos, sin = self.scale * jnp.cos(angles), self.scale * jnp.sin(angles)
         # Without the barrier, XLA computes the angles again for every head of every layer.
-        cos, sin = jax.lax.optimization_barrier((jnp.concatenate([cos, cos], -1), jnp.concatenate([-sin, sin], -1)))
+        cos, sin = jax.lax.optimization_barrier(
+            (jnp.concatenate([cos, cos], -1), jnp.concatenate([-sin, sin], -1))
+        )
         names = (*(axis.name for axis in positions.axes), "head_size")
         return hax.named(cos, names), hax.named(sin, names)
 

@@ -21,7 +21,12 @@ from slicerl.model.rotary import TableRopeConfig
 
 type Weights = dict[str, jax.Array]
 
-_RENAMED = {"transformer": "model", "embeddings": "model", "token_embeddings": "embed_tokens", "stacked": "*"}
+_RENAMED = {
+    "transformer": "model",
+    "embeddings": "model",
+    "token_embeddings": "embed_tokens",
+    "stacked": "*",
+}
 _WRAPPERS = ("blocks", "wrapped", "lora")
 _FOLDED_AXES = ("q_heads_per_group", "head_size")
 
@@ -38,7 +43,9 @@ class _DecoderConfig(LlamaConfig):
         return RmsNormConfig(use_weight=True, use_bias=False, eps=self.layer_norm_epsilon)
 
     def attention_config(self) -> AttentionConfig:
-        return dataclasses.replace(super().attention_config(), use_bias=self.qkv_bias, use_output_bias=self.output_bias)
+        return dataclasses.replace(
+            super().attention_config(), use_bias=self.qkv_bias, use_output_bias=self.output_bias
+        )
 
 
 @dataclass(frozen=True)
@@ -58,7 +65,11 @@ class Leaf:
 
     @property
     def tensor_names(self) -> list[str]:
-        return [self.name.replace("*", str(layer)) for layer in range(self.shape[0])] if self.stacked else [self.name]
+        return (
+            [self.name.replace("*", str(layer)) for layer in range(self.shape[0])]
+            if self.stacked
+            else [self.name]
+        )
 
     @property
     def is_adapter(self) -> bool:
@@ -78,7 +89,9 @@ class Leaf:
 class Skeleton:
     """`stacked` layers suit a scan, which compiles fast. Separate ones suit decoding, where a scan copies each out."""
 
-    def __init__(self, architecture: Architecture, *, stacked: bool, lora: tuple[int, float] | None = None) -> None:
+    def __init__(
+        self, architecture: Architecture, *, stacked: bool, lora: tuple[int, float] | None = None
+    ) -> None:
         self.architecture = architecture
         config = _DecoderConfig(
             max_seq_len=architecture.context,
@@ -95,7 +108,9 @@ class Skeleton:
             use_bias=architecture.mlp_bias,
             qkv_bias=architecture.qkv_bias,
             output_bias=architecture.output_bias,
-            rope=TableRopeConfig(frequencies=architecture.rope_frequencies, scale=architecture.rope_scale),
+            rope=TableRopeConfig(
+                frequencies=architecture.rope_frequencies, scale=architecture.rope_scale
+            ),
             scan_layers=stacked,
         )
         self._config = config
@@ -111,7 +126,11 @@ class Skeleton:
 
     def fill(self, weights: Mapping[str, jax.Array]) -> LlamaLMHeadModel:
         def filled(leaf: Any) -> Any:
-            return hax.named(weights[leaf.name], [name for name, _ in leaf.axes]) if isinstance(leaf, Leaf) else leaf
+            return (
+                hax.named(weights[leaf.name], [name for name, _ in leaf.axes])
+                if isinstance(leaf, Leaf)
+                else leaf
+            )
 
         return jax.tree.unflatten(self._structure, map(filled, self._contents))
 
@@ -119,17 +138,23 @@ class Skeleton:
         """Adapters that change nothing yet. Under a jit, the rest of the random model is never made."""
         paths = jax.tree.leaves_with_path(self._random_model(key), is_leaf=hax.is_named_array)
         return {
-            _name(path): a.array for path, a in paths if hax.is_named_array(a) and self.leaves[_name(path)].is_adapter
+            _name(path): a.array
+            for path, a in paths
+            if hax.is_named_array(a) and self.leaves[_name(path)].is_adapter
         }
 
     def _random_model(self, key: jax.Array) -> LlamaLMHeadModel:
-        model = LlamaLMHeadModel.init(hax.Axis("vocab", self.architecture.vocab_size), self._config, key=key)
+        model = LlamaLMHeadModel.init(
+            hax.Axis("vocab", self.architecture.vocab_size), self._config, key=key
+        )
         if self._lora is None:
             return model
         from levanter.adaptor.lora import LoraConfig, loraize  # It takes a second to import.
 
         rank, alpha = self._lora
-        return loraize(model, LoraConfig(r=rank, alpha=alpha, a_init_mode="random", zero_init_b=True), key)
+        return loraize(
+            model, LoraConfig(r=rank, alpha=alpha, a_init_mode="random", zero_init_b=True), key
+        )
 
 
 def _name(path: tuple[Any, ...]) -> str:

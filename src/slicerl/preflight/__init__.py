@@ -1,0 +1,1 @@
+"""`slicerl check`: what would fail a run, found before anything is reserved."""

@@ -6,27 +6,26 @@ import uuid
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from slicerl import settings, storage
+from slicerl import storage
 from slicerl.chat import Chat, read_template
-from slicerl.config import Config
+from slicerl.config import Config, settings
 from slicerl.envs.mixture import lessons_of
 from slicerl.envs.protocol import Environment
 from slicerl.envs.registry import make_env
 from slicerl.envs.tools import tool_schema
-from slicerl.envs.vetting import vet_grader
 from slicerl.errors import InputError, raise_all
-from slicerl.experiment import Experiment
-from slicerl.job import Job
-from slicerl.model.source import resolve
 from slicerl.preflight import combinations
-from slicerl.preflight.cluster import vet_cluster
-from slicerl.preflight.problems import read_problems, vet_overlap, within_limit
-from slicerl.preflight.template import vet_template
+from slicerl.preflight.cluster import check_cluster
+from slicerl.preflight.grader import check_grader
+from slicerl.preflight.problems import check_overlap, read_problems, within_limit
+from slicerl.preflight.template import check_template
 from slicerl.rollout.grading import GradingPool
-from slicerl.rundir.identity import identity, vet_resume
+from slicerl.rundir.identity import check_resume, identity
 from slicerl.rundir.records import Record
-from slicerl.tasks import run_blocking
 from slicerl.types import Problem, Split
+from slicerl.weights.source import resolve
+from slicerl.worker.job import Job
+from slicerl.worker.tasks import run_blocking
 
 
 @dataclass
@@ -48,36 +47,42 @@ class Findings:
         try:
             yield
         except InputError as error:
-            self.errors += [part for part in error.parts() if str(part) not in map(str, self.errors)]
+            self.errors += [
+                part for part in error.parts() if str(part) not in map(str, self.errors)
+            ]
 
 
-def check(experiment: Experiment, *, trains: bool = True) -> Findings:
+def check(given: settings.Flat, env: Environment | None = None, *, trains: bool = True) -> Findings:
     """An evaluation, which `trains` nothing, needs neither a run directory nor training problems."""
-    values, errors = settings.sort_out(experiment.values)
+    values, errors = settings.sort_out(given)
     found = Findings(errors)
     config = settings.build(values)
     if trains:
         with found.collecting():
-            config = dataclasses.replace(config, run_dir=_vet_run_dir(config.run_dir))
+            config = dataclasses.replace(config, run_dir=_check_run_dir(config.run_dir))
     with found.collecting():
-        _check_task(found, config, experiment.env, ("train", "eval") if trains else ("eval",))
+        _check_task(found, config, env, ("train", "eval") if trains else ("eval",))
     with found.collecting():
         _check_model(found, config)
     if found.job and found.chat:
-        found.errors += combinations.vet_job(found.job)
+        found.errors += combinations.check_job(found.job)
         with found.collecting():
             _check_prompts(found, config, found.chat)
-    found.errors += combinations.vet_settings(config)
+    found.errors += combinations.check_settings(config)
     with found.collecting():
-        raise_all(error for error in vet_cluster(config) if trains or not error.cause.startswith("run_dir"))
+        raise_all(
+            error
+            for error in check_cluster(config)
+            if trains or not error.cause.startswith("run_dir")
+        )
     if trains and found.job and not found.errors:
         found.identity = identity(found.job, found.problems["train"])
         with found.collecting():
-            found.errors += vet_resume(config.run_dir, found.identity, config.steps)
+            found.errors += check_resume(config.run_dir, found.identity, config.steps)
     return found
 
 
-def _vet_run_dir(run_dir: str) -> str:
+def _check_run_dir(run_dir: str) -> str:
     """Returns it as an absolute path, having left nothing behind in it."""
     remedy = "Set run_dir to a folder or bucket that you may write to."
     if not run_dir.strip():
@@ -95,29 +100,35 @@ def _vet_run_dir(run_dir: str) -> str:
     return run_dir
 
 
-def _check_task(found: Findings, config: Config, own: Environment | None, splits: tuple[Split, ...]) -> None:
+def _check_task(
+    found: Findings, config: Config, own: Environment | None, splits: tuple[Split, ...]
+) -> None:
     if own is not None:
-        found.errors += combinations.vet_own_env(config, own)
+        found.errors += combinations.check_own_env(config, own)
     found.env = env = make_env(config.env) if own is None else own
     for split in splits:
         with found.collecting():
             found.problems[split] = read_problems(env, split, config, is_needed=split == splits[0])
-    found.errors += vet_overlap(found.problems)
+    found.errors += check_overlap(found.problems)
 
     async def try_grader() -> list[InputError]:
         graders = GradingPool(config.env.grader_processes, config.env.grader_timeout)
         try:
             errors = []
             for name, lesson in lessons_of(env).items():
-                own = [problem for problem in found.problems.get(splits[0], ()) if problem.lesson == name]
-                errors += await vet_grader(lesson.env, own, graders.run)
+                own = [
+                    problem
+                    for problem in found.problems.get(splits[0], ())
+                    if problem.lesson == name
+                ]
+                errors += await check_grader(lesson.env, own, graders.run)
             return errors
         finally:
             await graders.close()
 
     found.errors += (errors := run_blocking(try_grader()))
     if not errors:
-        combinations.vet_travels(env, config)
+        combinations.check_travels(env, config)
 
 
 def _check_model(found: Findings, config: Config) -> None:
@@ -131,12 +142,17 @@ def _check_model(found: Findings, config: Config) -> None:
 
 
 def _check_prompts(found: Findings, config: Config, chat: Chat) -> None:
-    conversations = [problem.messages for problems in found.problems.values() for problem in problems]
-    errors, warnings = vet_template(chat, conversations)
+    conversations = [
+        problem.messages for problems in found.problems.values() for problem in problems
+    ]
+    errors, warnings = check_template(chat, conversations)
     found.errors += errors
     found.warnings += warnings
     lessons = lessons_of(found.env) if found.env is not None else {}
-    tools = {name: list(map(tool_schema, getattr(lesson.env, "tools", ()))) or None for name, lesson in lessons.items()}
+    tools = {
+        name: list(map(tool_schema, getattr(lesson.env, "tools", ()))) or None
+        for name, lesson in lessons.items()
+    }
     for first in found.problems.get("train", ())[:1]:
         with found.collecting():
             found.first_prompt, found.first_prompt_tokens = (
@@ -145,9 +161,15 @@ def _check_prompts(found: Findings, config: Config, chat: Chat) -> None:
             )
     for split, problems in found.problems.items():
         with found.collecting():
-            found.problems[split] = kept = within_limit(problems, split, chat, tools, config.sampling)
+            found.problems[split] = kept = within_limit(
+                problems, split, chat, tools, config.sampling
+            )
             if dropped := len(problems) - len(kept):
-                found.warnings.append(f"Dropped {dropped} of {len(problems)} {split} problems with too long a prompt.")
+                found.warnings.append(
+                    f"Dropped {dropped} of {len(problems)} {split} problems with too long a prompt."
+                )
     taught = {problem.lesson for problem in found.problems.get("train", ())}
     for name in sorted(lessons.keys() - taught - {""}) if taught else ():
-        found.errors.append(InputError(f"Lesson {name} has no training problems.", "Give it some, or remove it."))
+        found.errors.append(
+            InputError(f"Lesson {name} has no training problems.", "Give it some, or remove it.")
+        )

@@ -5,22 +5,27 @@ from collections.abc import Iterator
 
 from slicerl import storage
 from slicerl.config import ClusterConfig, Config
+from slicerl.devices.hardware import SliceType, local_shares
 from slicerl.errors import InputError
-from slicerl.hardware import SliceType, local_shares
 
 # Where Ray unpacks the files of `ray job submit --working-dir`.
 _JOB_FILES = "/runtime_resources/working_dir_files/"
 
 
-def vet_cluster(config: Config) -> Iterator[InputError]:
+def check_cluster(config: Config) -> Iterator[InputError]:
     cluster = config.cluster
-    slices = {"cluster.learner_slice": cluster.learner_slice, "cluster.rollout_slice": cluster.rollout_slice}
+    slices = {
+        "cluster.learner_slice": cluster.learner_slice,
+        "cluster.rollout_slice": cluster.rollout_slice,
+    }
     named = {setting: name for setting, name in slices.items() if name is not None}
     if cluster.learner_slices > 1 and cluster.learner_slice is None:
-        cause = f"cluster.learner_slices is {cluster.learner_slices}, but no type of slice is named."
+        cause = (
+            f"cluster.learner_slices is {cluster.learner_slices}, but no type of slice is named."
+        )
         yield InputError(cause, "Set cluster.learner_slice, or remove cluster.learner_slices.")
     if not named:
-        yield from _vet_this_host(cluster)
+        yield from _check_this_host(cluster)
         return
     for setting, name in named.items():
         try:
@@ -29,14 +34,18 @@ def vet_cluster(config: Config) -> Iterator[InputError]:
             yield error
     if cluster.mode in ("debug", "local"):
         cause = f"cluster.mode is {cluster.mode}, which runs on this host, but {min(named)} names a TPU slice."
-        yield InputError(cause, "Set both slices to null, or set cluster.mode to auto and submit a Ray job.")
+        yield InputError(
+            cause, "Set both slices to null, or set cluster.mode to auto and submit a Ray job."
+        )
         return
     for setting in slices.keys() - named.keys():
-        yield InputError(f"{min(named)} is set, but {setting} is not.", "Name both slices, or neither.")
-    yield from _vet_storage(config)
+        yield InputError(
+            f"{min(named)} is set, but {setting} is not.", "Name both slices, or neither."
+        )
+    yield from _check_storage(config)
 
 
-def _vet_this_host(cluster: ClusterConfig) -> Iterator[InputError]:
+def _check_this_host(cluster: ClusterConfig) -> Iterator[InputError]:
     if cluster.mode != "debug":
         try:
             local_shares(cluster.platform, cluster.rollout_workers)
@@ -44,7 +53,7 @@ def _vet_this_host(cluster: ClusterConfig) -> Iterator[InputError]:
             yield error
 
 
-def _vet_storage(config: Config) -> Iterator[InputError]:
+def _check_storage(config: Config) -> Iterator[InputError]:
     if config.cluster.platform == "cpu":
         if _JOB_FILES in config.run_dir:
             cause = "run_dir lies in Ray's copy of the job's files, which each pretend host deletes and unpacks anew."

@@ -6,28 +6,39 @@ from collections.abc import Iterator
 
 import cloudpickle
 
-from slicerl.backend import cpu_devices, local_platform
 from slicerl.config import Config
+from slicerl.devices.backend import cpu_devices, local_platform
+from slicerl.devices.hardware import Hardware, SliceType
 from slicerl.envs.protocol import Environment
 from slicerl.errors import InputError
-from slicerl.hardware import Hardware, SliceType
-from slicerl.job import Job
 from slicerl.learner.sizes import learner_sizes
 from slicerl.sampler.sizes import sampler_sizes
+from slicerl.worker.job import Job
 
 _ADAMW = ("learning_rate", "warmup_steps", "decay", "beta1", "beta2", "weight_decay")
 
 
-def vet_settings(config: Config) -> Iterator[InputError]:
+def check_settings(config: Config) -> Iterator[InputError]:
     learner, sampling = config.learner, config.sampling
     if learner.optimizer is not None:
         if not hasattr(learner.optimizer, "init") or not hasattr(learner.optimizer, "update"):
-            yield InputError("learner.optimizer is not an optax optimiser.", "Give one such as optax.sgd(1e-3).")
-        yield from _unused(learner, "learner", _ADAMW, "learner.optimizer replaces AdamW and its schedule")
+            yield InputError(
+                "learner.optimizer is not an optax optimiser.", "Give one such as optax.sgd(1e-3)."
+            )
+        yield from _unused(
+            learner, "learner", _ADAMW, "learner.optimizer replaces AdamW and its schedule"
+        )
     if learner.advantages is not None:
-        yield from _unused(learner, "learner", ("baseline", "scaling"), "learner.advantages replaces it")
+        yield from _unused(
+            learner, "learner", ("baseline", "scaling"), "learner.advantages replaces it"
+        )
     if learner.loss is not None:
-        yield from _unused(learner, "learner", ("ratio", "clip", "clip_low", "clip_high"), "learner.loss replaces it")
+        yield from _unused(
+            learner,
+            "learner",
+            ("ratio", "clip", "clip_low", "clip_high"),
+            "learner.loss replaces it",
+        )
     if not config.replay.reuse_age:
         yield from _unused(config.replay, "replay", ("reuse_times",), "replay.reuse_age is 0")
     if not learner.lora_rank:
@@ -38,25 +49,37 @@ def vet_settings(config: Config) -> Iterator[InputError]:
         cause = "sampling.ignore_eos cuts off every reply, and learner.mask_truncated leaves all such out of the loss."
         yield InputError(cause, "Set one of them to false.")
     if config.eval.temperature == 0:
-        yield from _unused(config.eval, "eval", ("top_p", "top_k"), "eval.temperature is 0, which is greedy")
-    if sampling.max_episode_tokens is not None and sampling.max_episode_tokens <= sampling.max_prompt_tokens:
+        yield from _unused(
+            config.eval, "eval", ("top_p", "top_k"), "eval.temperature is 0, which is greedy"
+        )
+    if (
+        sampling.max_episode_tokens is not None
+        and sampling.max_episode_tokens <= sampling.max_prompt_tokens
+    ):
         cause = f"sampling.max_episode_tokens ({sampling.max_episode_tokens}) leaves no room after the longest prompt."
-        yield InputError(cause, f"Make it more than sampling.max_prompt_tokens ({sampling.max_prompt_tokens}).")
+        yield InputError(
+            cause, f"Make it more than sampling.max_prompt_tokens ({sampling.max_prompt_tokens})."
+        )
 
 
-def vet_job(job: Job) -> Iterator[InputError]:
-    yield from job.architecture.vet_length(job.episode_tokens)
+def check_job(job: Job) -> Iterator[InputError]:
+    yield from job.architecture.check_length(job.episode_tokens)
     cluster = job.config.cluster
     # A worker's share of this host's accelerators is settled later, so for them only the model is checked here.
-    devices = cpu_devices() if local_platform(cluster.platform) == "cpu" else job.architecture.kv_heads
-    for sizes, name in ((learner_sizes, cluster.learner_slice), (sampler_sizes, cluster.rollout_slice)):
+    devices = (
+        cpu_devices() if local_platform(cluster.platform) == "cpu" else job.architecture.kv_heads
+    )
+    for sizes, name in (
+        (learner_sizes, cluster.learner_slice),
+        (sampler_sizes, cluster.rollout_slice),
+    ):
         try:
             sizes(job, SliceType.parse(name).hardware() if name else Hardware("cpu", devices))
         except InputError as error:
             yield error
 
 
-def vet_own_env(config: Config, env: Environment) -> Iterator[InputError]:
+def check_own_env(config: Config, env: Environment) -> Iterator[InputError]:
     if (
         isinstance(env, type)
         or not hasattr(env, "problems")
@@ -66,11 +89,15 @@ def vet_own_env(config: Config, env: Environment) -> Iterator[InputError]:
             f"The env is {env!r:.60}, which is not an environment.",
             "Give an object with `problems(split)` and `async play(problem, policy)`, such as a slicerl.Dataset.",
         )
-    names = [field.name for field in dataclasses.fields(config.env) if not field.name.startswith("grader_")]
+    names = [
+        field.name
+        for field in dataclasses.fields(config.env)
+        if not field.name.startswith("grader_")
+    ]
     yield from _unused(config.env, "env", tuple(names), "the script brings its own env")
 
 
-def vet_travels(env: Environment, config: Config) -> None:
+def check_travels(env: Environment, config: Config) -> None:
     try:
         cloudpickle.dumps((env, config))
     except InputError:
@@ -82,7 +109,12 @@ def vet_travels(env: Environment, config: Config) -> None:
         ) from error
 
 
-def _unused(section: object, prefix: str, names: tuple[str, ...], reason: str) -> Iterator[InputError]:
+def _unused(
+    section: object, prefix: str, names: tuple[str, ...], reason: str
+) -> Iterator[InputError]:
     for name in names:
         if getattr(section, name) != getattr(type(section)(), name):
-            yield InputError(f"{prefix}.{name} would have no effect, because {reason}.", f"Remove {prefix}.{name}.")
+            yield InputError(
+                f"{prefix}.{name} would have no effect, because {reason}.",
+                f"Remove {prefix}.{name}.",
+            )

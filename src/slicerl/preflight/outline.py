@@ -1,8 +1,8 @@
 """What a check found, for a person and for a program."""
 
+from slicerl.monitor.text import counted
 from slicerl.preflight.check import Findings
 from slicerl.rundir.records import Record
-from slicerl.text import counted
 
 
 def describe(found: Findings) -> str:
@@ -11,7 +11,9 @@ def describe(found: Findings) -> str:
         return ""
     job, config, sampling = found.job, found.job.config, found.job.config.sampling
     stops = ", ".join(map(str, job.stop_ids))
-    lines = [f"Model {config.model.name}: {job.architecture.parameters:,} parameters, stop ids {stops}."]
+    lines = [
+        f"Model {config.model.name}: {job.architecture.parameters:,} parameters, stop ids {stops}."
+    ]
     if count := len(found.problems.get("train", ())):
         episodes = sampling.prompts_per_step * sampling.group_size
         turns = f"up to {job.max_turns} replies of " if job.max_turns > 1 else ""
@@ -22,7 +24,9 @@ def describe(found: Findings) -> str:
             f"{len(found.problems.get('eval', ())):,} more are held out."
         )
     if found.first_prompt is not None:
-        lines.append(f"The first prompt, as the model sees it ({len(found.first_prompt_tokens or ())} tokens):")
+        lines.append(
+            f"The first prompt, as the model sees it ({len(found.first_prompt_tokens or ())} tokens):"
+        )
         lines += [f"  | {line}" for line in found.first_prompt.split("\n")]
     return "\n".join(lines)
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
 from slicerl.chat import Chat
-from slicerl.chat_template import Template, text_of
+from slicerl.chat.template import Template, text_of
 from slicerl.errors import InputError
 from slicerl.types import Message
 
@@ -30,24 +30,32 @@ _ANSWER: Message = {"role": "assistant", "content": _REPLY}
 _USE_OWN = "Leave model.chat_template null to use the model's own template, or give one written for this tokenizer."
 
 
-def vet_template(chat: Chat, conversations: Sequence[list[Message]]) -> tuple[list[InputError], list[str]]:
+def check_template(
+    chat: Chat, conversations: Sequence[list[Message]]
+) -> tuple[list[InputError], list[str]]:
     """The errors and the warnings. Its time is linear in the conversations' text, of which it tokenises none."""
     tokens = {token.strip() for token in chat.tokenizer.get_vocab() if "<" in token or "[" in token}
-    own = {marker for marker in _written_markers(chat.own_template) if not _ALWAYS_ONE_TOKEN.search(marker)}
+    own = {
+        marker
+        for marker in _written_markers(chat.own_template)
+        if not _ALWAYS_ONE_TOKEN.search(marker)
+    }
     native, written = tokens | own, _written_markers(chat.template)
 
     errors, warnings = [], []
     if foreign := [marker for marker in written if marker not in native]:
         errors.append(InputError(f"The chat template writes {_foreign(foreign)}.", _USE_OWN))
     for more_errors, more_warnings in (
-        _vet_end_of_turn(chat, foreign),
-        _vet_shapes(chat, conversations),
-        _vet_contents(chat, conversations, native, written),
+        _check_end_of_turn(chat, foreign),
+        _check_shapes(chat, conversations),
+        _check_contents(chat, conversations, native, written),
     ):
         errors += more_errors
         warnings += more_warnings
     bos = chat.tokenizer.bos_token
-    if chat.bos_id is not None and "".join(_try(chat.template, [_QUESTION]).split()).startswith(bos * 2):
+    if chat.bos_id is not None and "".join(_try(chat.template, [_QUESTION]).split()).startswith(
+        bos * 2
+    ):
         warnings.append(f"The chat template writes a doubled BOS, {bos}{bos}. Only one is kept.")
     return errors, warnings
 
@@ -66,8 +74,10 @@ def _written_markers(template: Template) -> list[str]:
     return list(dict.fromkeys(_MARKER.findall(text) + _BOUNDARY.findall(text)))
 
 
-def _vet_end_of_turn(chat: Chat, foreign: list[str]) -> tuple[list[InputError], list[str]]:
-    stops = [chat.tokenizer.decode([token]) for token in chat.stop_ids if 0 <= token < chat.vocab_size]
+def _check_end_of_turn(chat: Chat, foreign: list[str]) -> tuple[list[InputError], list[str]]:
+    stops = [
+        chat.tokenizer.decode([token]) for token in chat.stop_ids if 0 <= token < chat.vocab_size
+    ]
     if not stops:
         cause = "The model names no stop token that it can sample, so no reply would end."
         return [InputError(cause, "Set eos_token_id in its generation_config.json.")], []
@@ -78,23 +88,39 @@ def _vet_end_of_turn(chat: Chat, foreign: list[str]) -> tuple[list[InputError], 
     if closing.startswith(tuple(stops)) or start.startswith(tuple(stops + foreign)):
         return [], []
     first = chat.tokenize([start])[0][:1]
-    if first and first[0] in chat.tokenizer.added_tokens_decoder and first[0] != chat.tokenizer.unk_token_id:
+    if (
+        first
+        and first[0] in chat.tokenizer.added_tokens_decoder
+        and first[0] != chat.tokenizer.unk_token_id
+    ):
         cause = (
             f"The chat template ends a reply with {chat.tokenizer.decode(first)} (id {first[0]}), which is not a stop "
             f"id. The stop ids are {list(chat.stop_ids)}, so replies would run on until they are cut off."
         )
-        return [InputError(cause, f"Add {first[0]} to eos_token_id in the model's generation_config.json.")], []
+        return [
+            InputError(
+                cause, f"Add {first[0]} to eos_token_id in the model's generation_config.json."
+            )
+        ], []
     # Some templates close a reply only by opening the next turn, with a token that is a stop id.
     between = _try(chat.template, [_QUESTION, _ANSWER, _QUESTION]).partition(_REPLY)[2].lstrip()
     if any(stop in closing for stop in stops) or between.startswith(tuple(stops)):
         return [], []
     if marker := _MARKER.match(start):
         cause = f"The chat template ends a reply with {marker[0]}, which is not one token and cannot be a stop id."
-        return [InputError(cause, "End a reply with {{ eos_token }}, in a file given as model.chat_template.")], []
-    return [], [f"The chat template ends a reply with no stop token. A reply ends only at {' or '.join(stops)}."]
+        return [
+            InputError(
+                cause, "End a reply with {{ eos_token }}, in a file given as model.chat_template."
+            )
+        ], []
+    return [], [
+        f"The chat template ends a reply with no stop token. A reply ends only at {' or '.join(stops)}."
+    ]
 
 
-def _vet_shapes(chat: Chat, conversations: Sequence[list[Message]]) -> tuple[list[InputError], list[str]]:
+def _check_shapes(
+    chat: Chat, conversations: Sequence[list[Message]]
+) -> tuple[list[InputError], list[str]]:
     """Renders one conversation for each order of roles."""
     examples = {tuple(str(m.get("role")) for m in messages): messages for messages in conversations}
     errors, folds = [], False
@@ -108,7 +134,7 @@ def _vet_shapes(chat: Chat, conversations: Sequence[list[Message]]) -> tuple[lis
     return list({error.cause: error for error in errors}.values())[:3], [folded] if folds else []
 
 
-def _vet_contents(
+def _check_contents(
     chat: Chat, conversations: Sequence[list[Message]], native: set[str], written: list[str]
 ) -> tuple[list[InputError], list[str]]:
     bos = chat.tokenizer.bos_token if chat.bos_id is not None else None
@@ -141,10 +167,19 @@ def _vet_contents(
     def where(fault: str) -> str:
         return f"in {counts[fault]:,} of {len(conversations):,} problems, first in number {firsts[fault]:,}"
 
-    plain = "Write plain text or a list of messages: the chat template adds the model's own markers."
-    errors = [InputError(f"The {p} holds {_foreign(found)} ({where(p)}).", plain) for p, found in foreign.items()]
+    plain = (
+        "Write plain text or a list of messages: the chat template adds the model's own markers."
+    )
+    errors = [
+        InputError(f"The {p} holds {_foreign(found)} ({where(p)}).", plain)
+        for p, found in foreign.items()
+    ]
     if counts["bos"]:
-        errors.append(InputError(f"The prompt holds {bos}, which gives a doubled BOS ({where('bos')}).", plain))
+        errors.append(
+            InputError(
+                f"The prompt holds {bos}, which gives a doubled BOS ({where('bos')}).", plain
+            )
+        )
     if not repeated:
         return errors, []
     return errors, [

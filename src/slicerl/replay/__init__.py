@@ -1,0 +1,1 @@
+"""Which problems are played, and how their groups reach the learner."""

@@ -54,7 +54,9 @@ class ReplayBuffer:
         for split, queue in self._queues.items():
             while queue and free_slots > 0:
                 step = queue[0][1]
-                if not (step == loaded.step if split == "eval" else step - self._max_lag <= loaded.step):
+                if not (
+                    step == loaded.step if split == "eval" else step - self._max_lag <= loaded.step
+                ):
                     break
                 key = heapq.heappop(queue)
                 self._holders[key] = worker
@@ -87,7 +89,10 @@ class ReplayBuffer:
         """Hands over a complete step, and forgets it."""
         del self._sizes[split, step]
         groups = sorted(self._finished.pop((split, step)), key=lambda group: group.ticket.index)
-        return Batch(groups, sum(self._losses.pop(group.ticket.key, 0) - (not group.episodes) for group in groups))
+        return Batch(
+            groups,
+            sum(self._losses.pop(group.ticket.key, 0) - (not group.episodes) for group in groups),
+        )
 
     def _finish(self, group: Group) -> None:
         ticket = self._open.pop(group.ticket.key)

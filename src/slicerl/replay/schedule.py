@@ -25,19 +25,30 @@ class Schedule:
     """Goes through each lesson's problems in a new order in each epoch. `state` is from an earlier one's `state()`."""
 
     def __init__(
-        self, env: Environment, problems: Sequence[Problem], seed: int, width: int, state: dict[str, Any] | None = None
+        self,
+        env: Environment,
+        problems: Sequence[Problem],
+        seed: int,
+        width: int,
+        state: dict[str, Any] | None = None,
     ) -> None:
         self._lessons, self._width = lessons_of(env), width
         self._is_adaptive = isinstance(env, Mixture) and env.adaptive
-        self._problems = {name: [p for p in problems if p.lesson == name or not name] for name in self._lessons}
+        self._problems = {
+            name: [p for p in problems if p.lesson == name or not name] for name in self._lessons
+        }
 
         @functools.lru_cache(2 * len(self._lessons))
         def order(name: str, epoch: int) -> np.ndarray:
             # RandomState, because NumPy promises that its streams never change.
-            return np.random.RandomState([seed, epoch, *name.encode()]).permutation(len(self._problems[name]))
+            return np.random.RandomState([seed, epoch, *name.encode()]).permutation(
+                len(self._problems[name])
+            )
 
         self._order = order
-        fresh = {name: {"dealt": 0, "credit": 0.0, "recent": [], "open": False} for name in self._lessons}
+        fresh = {
+            name: {"dealt": 0, "credit": 0.0, "recent": [], "open": False} for name in self._lessons
+        }
         state = copy.deepcopy(state) or {"lessons": fresh, "steps": {}}
         self._progress: dict[str, dict[str, Any]] = state["lessons"]
         self._untrained: dict[str, list[tuple[str, int]]] = state["steps"]
@@ -57,7 +68,9 @@ class Schedule:
         del self._untrained[str(step)]
         for group in groups:
             rewards = [episode.reward for episode in group.episodes if episode.reward is not None]
-            if rewards and (progress := self._progress.get("") or self._progress[group.ticket.problem.lesson]):
+            if rewards and (
+                progress := self._progress.get("") or self._progress[group.ticket.problem.lesson]
+            ):
                 seen = [statistics.fmean(rewards), len(set(rewards)) > 1]
                 progress["recent"] = [*progress["recent"], seen][-_RECENT_GROUPS:]
         return self._unlock()
@@ -68,18 +81,27 @@ class Schedule:
     def _unlock(self) -> list[str]:
         def has_reached(name: str, reward: float) -> bool:
             recent = self._progress[name]["recent"]
-            return len(recent) == _RECENT_GROUPS and statistics.fmean(mean for mean, _ in recent) >= reward
+            return (
+                len(recent) == _RECENT_GROUPS
+                and statistics.fmean(mean for mean, _ in recent) >= reward
+            )
 
         opened = []
         for name, lesson in self._lessons.items():
-            if not self._progress[name]["open"] and all(has_reached(*needed) for needed in lesson.after.items()):
+            if not self._progress[name]["open"] and all(
+                has_reached(*needed) for needed in lesson.after.items()
+            ):
                 self._progress[name]["open"] = True
                 opened.append(name)
         return opened
 
     def _deal(self) -> tuple[str, int]:
         """Each lesson earns its share of a ticket and the richest gets it, so shares are exact rather than drawn."""
-        weights = {name: self._weight(name) for name, progress in self._progress.items() if progress["open"]}
+        weights = {
+            name: self._weight(name)
+            for name, progress in self._progress.items()
+            if progress["open"]
+        }
         for name, weight in weights.items():
             self._progress[name]["credit"] += weight / sum(weights.values())
         name = max(weights, key=lambda name: self._progress[name]["credit"])

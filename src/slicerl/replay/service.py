@@ -34,7 +34,10 @@ class BufferService:
     async def reset(self, incarnation: int) -> None:
         """Starts empty. Whatever was sampled from the weights of an earlier incarnation is void."""
         config = self._config
-        samples: dict[Split, int] = {"train": config.sampling.group_size, "eval": config.eval.samples}
+        samples: dict[Split, int] = {
+            "train": config.sampling.group_size,
+            "eval": config.eval.samples,
+        }
         self._buffer = ReplayBuffer(incarnation, config.replay.max_lag, samples)
         self._announce()
 
@@ -44,15 +47,21 @@ class BufferService:
 
     async def take(self, incarnation: int, split: Split, step: int) -> Batch | None:
         """The step's groups, or None if they are not all there after a short wait."""
-        complete = await _until(self._progress, lambda: self._of(incarnation).is_complete(split, step))
+        complete = await _until(
+            self._progress, lambda: self._of(incarnation).is_complete(split, step)
+        )
         return self._of(incarnation).take(split, step) if complete else None
 
-    async def lease(self, worker: str, loaded: Version | None, known: Version | None, free_slots: int) -> Lease:
+    async def lease(
+        self, worker: str, loaded: Version | None, known: Version | None, free_slots: int
+    ) -> Lease:
         buffer = self._buffer
         if buffer is None:
             return Lease([], None, None, self._revision)
         news = buffer.manifest if buffer.manifest and buffer.manifest.version != known else None
-        return Lease(buffer.lease(worker, loaded, free_slots), news, buffer.incarnation, self._revision)
+        return Lease(
+            buffer.lease(worker, loaded, free_slots), news, buffer.incarnation, self._revision
+        )
 
     async def wait_for_news(self, revision: int) -> None:
         """Returns when another lease could give more than the one at `revision` did, or after a short wait."""

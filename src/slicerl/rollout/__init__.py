@@ -1,0 +1,1 @@
+"""A rollout worker's controller, its episodes and its pool of graders."""

@@ -10,10 +10,10 @@ import numpy as np
 from slicerl.chat import Chat
 from slicerl.envs.protocol import Environment
 from slicerl.errors import GradingError, InputError, LimitError
-from slicerl.job import Job
 from slicerl.rollout.grading import GradingPool
 from slicerl.sampler.requests import Reply, Request
 from slicerl.types import Episode, Finish, Message, Score, Ticket, Trace
+from slicerl.worker.job import Job
 
 
 class RecordingPolicy:
@@ -44,9 +44,14 @@ class RecordingPolicy:
     async def run(self, function: Callable[..., Any], *args: Any) -> Any:
         return await self._graders.run(function, *args)
 
-    async def reply(self, messages: Sequence[Message], tools: Sequence[dict[str, Any]] | None = None) -> str:
+    async def reply(
+        self, messages: Sequence[Message], tools: Sequence[dict[str, Any]] | None = None
+    ) -> str:
         if self._replying:
-            raise InputError("An episode asked for two replies at once.", "Await each policy.reply before the next.")
+            raise InputError(
+                "An episode asked for two replies at once.",
+                "Await each policy.reply before the next.",
+            )
         asked = [dict(message) for message in messages]
         request = self._request(asked, tools)
         self._replying = True
@@ -55,7 +60,10 @@ class RecordingPolicy:
         text = self._chat.decode(reply.tokens)
         self._turns.append((request, reply))
         self._asked, self._transcript = asked, [*asked, {"role": "assistant", "content": text}]
-        cut_early = reply.finish == "length" and request.max_new_tokens < self._job.config.sampling.max_new_tokens
+        cut_early = (
+            reply.finish == "length"
+            and request.max_new_tokens < self._job.config.sampling.max_new_tokens
+        )
         self._finish = "token_limit" if cut_early else reply.finish
         return text
 
@@ -66,7 +74,15 @@ class RecordingPolicy:
             score, error = Score(0.0), None
         except GradingError as failure:
             score, error = Score(None), str(failure)
-        return Episode(self._sample, self._traces(), self._transcript, self._finish, score.reward, score.metrics, error)
+        return Episode(
+            self._sample,
+            self._traces(),
+            self._transcript,
+            self._finish,
+            score.reward,
+            score.metrics,
+            error,
+        )
 
     def _request(self, messages: list[Message], tools: Sequence[dict[str, Any]] | None) -> Request:
         job, sampling, turn = self._job, self._job.config.sampling, len(self._turns)
@@ -89,7 +105,9 @@ class RecordingPolicy:
                 )
         else:
             last, reply = self._turns[-1]
-            tokens = self._chat.extend(list(last.tokens), self._asked, reply.tokens, messages, tools)
+            tokens = self._chat.extend(
+                list(last.tokens), self._asked, reply.tokens, messages, tools
+            )
             shared = last.shared
         room = min(sampling.max_new_tokens, job.episode_tokens - len(tokens))
         if room < 1:
@@ -119,10 +137,18 @@ class RecordingPolicy:
         traces: list[Trace] = []
         for request, reply in self._turns:
             tokens = np.array([*request.tokens, *reply.tokens], np.int32)
-            marks = np.zeros(len(tokens), bool), np.zeros(len(tokens), np.float32), np.zeros(len(tokens), np.int32)
-            if traces and request.tokens[: len(traces[-1].tokens)] == tuple(traces[-1].tokens.tolist()):
+            marks = (
+                np.zeros(len(tokens), bool),
+                np.zeros(len(tokens), np.float32),
+                np.zeros(len(tokens), np.int32),
+            )
+            if traces and request.tokens[: len(traces[-1].tokens)] == tuple(
+                traces[-1].tokens.tolist()
+            ):
                 earlier = traces.pop()
-                for mark, values in zip(marks, (earlier.sampled, earlier.logprobs, earlier.versions), strict=True):
+                for mark, values in zip(
+                    marks, (earlier.sampled, earlier.logprobs, earlier.versions), strict=True
+                ):
                     mark[: len(values)] = values
             for mark, new in zip(marks, (True, reply.logprobs, reply.versions), strict=True):
                 mark[len(request.tokens) :] = new
@@ -136,7 +162,10 @@ def _checked(result: object) -> tuple[Score, str | None]:
     metrics = {name: float(value) for name, value in score.metrics.items() if value is not None}
     reward = score.reward
     if reward is not None and not isinstance(reward, numbers.Real | np.bool_):
-        raise InputError(f"The reward of an episode is {reward!r}.", "Return a number, or None if there is no grade.")
+        raise InputError(
+            f"The reward of an episode is {reward!r}.",
+            "Return a number, or None if there is no grade.",
+        )
     if reward is None or not math.isfinite(reward):
         return Score(None, metrics), f"The grader returned {reward}."
     return Score(float(reward), metrics), None

@@ -68,7 +68,9 @@ def _serve(channel: socket.socket) -> None:
             if hasattr(function, "load_before_call"):
                 function.load_before_call()
         except BaseException as error:
-            channel.sendall(frame((False, f"could not be loaded in its process: {describe(error)}")))
+            channel.sendall(
+                frame((False, f"could not be loaded in its process: {describe(error)}"))
+            )
             continue
         channel.sendall(frame((True, None)))
         try:
@@ -79,7 +81,9 @@ def _serve(channel: socket.socket) -> None:
         try:
             reply = frame((True, result))
         except Exception as error:
-            reply = frame((False, f"returned a {type(result).__name__} that cannot be pickled: {error}"))
+            reply = frame(
+                (False, f"returned a {type(result).__name__} that cannot be pickled: {error}")
+            )
         channel.sendall(reply)
 
 

@@ -12,7 +12,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any
 
-from slicerl.envs.calls import GradingTimeout, is_async, name_of
+from slicerl.envs.graders.calls import GradingTimeout, is_async, name_of
 from slicerl.errors import GradingError
 from slicerl.rollout import grader_process
 from slicerl.rollout.grader_process import HEADER, describe, frame
@@ -154,7 +154,9 @@ class GradingPool:
                 try:
                     child = await _start()
                 except OSError as error:
-                    raise _Failed(f"was not run, since no process could be started: {error}") from error
+                    raise _Failed(
+                        f"was not run, since no process could be started: {error}"
+                    ) from error
                 self._children.add(child)
             else:
                 child = self._idle.pop()

@@ -51,4 +51,9 @@ def _newest_first(history: History) -> Iterator[tuple[str, Checkpoint | None]]:
             folder, step = f"{history.run_dir}/checkpoints/{name}", int(match[1])
             survives = step <= history.last_version(int(match[2]))
             marker = read_record_if_any(f"{folder}/{_MARKER}") if survives else None
-            yield folder, Checkpoint(folder, step, tuple(marker["files"]), marker["state"]) if marker else None
+            yield (
+                folder,
+                Checkpoint(folder, step, tuple(marker["files"]), marker["state"])
+                if marker
+                else None,
+            )

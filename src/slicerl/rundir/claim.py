@@ -36,7 +36,9 @@ class Claim:
     def __enter__(self) -> Self:
         self.incarnation = max(incarnations(self._run_dir), default=0)
         if self.incarnation and self._read("claim") is None:
-            self.incarnation -= 1  # Its folder is there but not yet its claim, so it is still open to the quickest.
+            self.incarnation -= (
+                1  # Its folder is there but not yet its claim, so it is still open to the quickest.
+            )
         self._outlast_owner()
         if not self._take_next():
             raise self._in_use(self._read("claim") or {})
@@ -47,7 +49,9 @@ class Claim:
     def __exit__(self, *_: object) -> None:
         self._leaving.set()
         self._heart.join()
-        with contextlib.suppress(OSError, RunError, InputError):  # The next run then waits out the silence instead.
+        with contextlib.suppress(
+            OSError, RunError, InputError
+        ):  # The next run then waits out the silence instead.
             write_record(self._url("heartbeat"), {"time": time.time(), "released": True})
 
     def advance(self) -> None:
@@ -106,7 +110,10 @@ class Claim:
 
     def _in_use(self, owner: Record) -> InputError:
         who = f" (process {owner['pid']} on {owner['host']})" if owner else ""
-        return InputError(f"Another run is live in {self._run_dir}{who}.", "Stop it first, or use another run_dir.")
+        return InputError(
+            f"Another run is live in {self._run_dir}{who}.",
+            "Stop it first, or use another run_dir.",
+        )
 
     def _taken_over(self) -> RunError:
         return RunError(f"Another run has taken over {self._run_dir}, so this one stops.")
@@ -115,7 +122,9 @@ class Claim:
 def _this_process() -> Record:
     try:
         # Containers can share a host name and not see each other's processes.
-        pids = Path("/proc/sys/kernel/random/boot_id").read_text().strip() + os.readlink("/proc/self/ns/pid")
+        pids = Path("/proc/sys/kernel/random/boot_id").read_text().strip() + os.readlink(
+            "/proc/self/ns/pid"
+        )
     except OSError:
         pids = socket.gethostname()
     return {"pids": pids, "pid": os.getpid()}

@@ -42,13 +42,24 @@ class History:
         run_dir = storage.absolute(run_dir)
         run = read_record_if_any(f"{run_dir}/run.json")
         if run is None:
-            raise InputError(f"{run_dir} holds no run.", "Give the run_dir that `slicerl train` was started with.")
-        found = {n: read_record_if_any(f"{incarnation_folder(run_dir, n)}/start.json") for n in incarnations(run_dir)}
-        return History(run_dir, run, {number: start for number, start in found.items() if start is not None})
+            raise InputError(
+                f"{run_dir} holds no run.",
+                "Give the run_dir that `slicerl train` was started with.",
+            )
+        found = {
+            n: read_record_if_any(f"{incarnation_folder(run_dir, n)}/start.json")
+            for n in incarnations(run_dir)
+        }
+        return History(
+            run_dir, run, {number: start for number, start in found.items() if start is not None}
+        )
 
     def last_version(self, incarnation: int) -> float:
         """The newest version of an incarnation's weights that the run went on from."""
-        return min((start["step"] for number, start in self.starts.items() if number > incarnation), default=math.inf)
+        return min(
+            (start["step"] for number, start in self.starts.items() if number > incarnation),
+            default=math.inf,
+        )
 
     def steps(self) -> list[Record]:
         return self._read("steps")
@@ -56,10 +67,12 @@ class History:
     def evaluations(self) -> list[Record]:
         return list({record["version"]: record for record in self._read("evals")}.values())
 
-    def losses(self) -> list[Record]:
+    def failures(self) -> list[Record]:
         """The `time` and `cause` of each lost rollout worker."""
         folder = f"{self.run_dir}/losses"
-        return read_records(folder, [name for name in storage.names(folder) if name.endswith(".json")])
+        return read_records(
+            folder, [name for name in storage.names(folder) if name.endswith(".json")]
+        )
 
     def metrics(self) -> list[Record]:
         """The steps, each with the evaluation of the weights that it made. Step 0 also has the one before it."""
@@ -75,19 +88,27 @@ class History:
     def rollout_files(self) -> dict[int, str]:
         """Where each step's training sequences are."""
         return {
-            step: f"{folder}/{name}" for folder, names in self._surviving("rollouts") for step, name in names.items()
+            step: f"{folder}/{name}"
+            for folder, names in self._surviving("rollouts")
+            for step, name in names.items()
         }
 
     def rollouts(self, step: int | None = None) -> Iterator[Record]:
         files = self.rollout_files()
         if step is not None and step not in files:
-            known = f"from {min(files)} to {max(files)}" if files else "once the run has finished one"
+            known = (
+                f"from {min(files)} to {max(files)}" if files else "once the run has finished one"
+            )
             raise InputError(f"{self.run_dir} has no step {step}.", f"Choose a step {known}.")
         for url in files.values() if step is None else [files[step]]:
             yield from read_record(url)["sequences"]
 
     def _read(self, kind: str) -> list[Record]:
-        return [record for folder, names in self._surviving(kind) for record in read_records(folder, [*names.values()])]
+        return [
+            record
+            for folder, names in self._surviving(kind)
+            for record in read_records(folder, [*names.values()])
+        ]
 
     def _surviving(self, kind: str) -> Iterator[tuple[str, dict[int, str]]]:
         for incarnation in self.starts:

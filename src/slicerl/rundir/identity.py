@@ -7,11 +7,11 @@ from typing import Any
 
 from slicerl import storage
 from slicerl.errors import InputError
-from slicerl.job import Job
 from slicerl.rundir import checkpoints
 from slicerl.rundir.history import History, incarnations
 from slicerl.rundir.records import Record
 from slicerl.types import Problem
+from slicerl.worker.job import Job
 
 _CHANGES = {
     "model": "another model ({model_name}, commit {model_commit})",
@@ -25,7 +25,9 @@ _CHANGES = {
 def identity(job: Job, problems: Iterable[Problem]) -> Record:
     data = hashlib.sha256()
     for problem in problems:
-        data.update(json.dumps([problem.messages, problem.answer, problem.lesson], default=_stable).encode())
+        data.update(
+            json.dumps([problem.messages, problem.answer, problem.lesson], default=_stable).encode()
+        )
     return {
         "model": job.source.fingerprint,
         "model_name": job.source.name,
@@ -37,12 +39,16 @@ def identity(job: Job, problems: Iterable[Problem]) -> Record:
     }
 
 
-def vet_resume(run_dir: str, wanted: Record, steps: int) -> list[InputError]:
+def check_resume(run_dir: str, wanted: Record, steps: int) -> list[InputError]:
     """Reads only. A run that never finished a step has nothing to contradict."""
     if not storage.exists(f"{run_dir}/run.json"):
         foreign = {"base", "checkpoints"}.intersection(storage.names(run_dir))
         if foreign and not incarnations(run_dir):
-            return [InputError(f"{run_dir} holds {min(foreign)}/ but no slicerl run.", "Use a new run_dir.")]
+            return [
+                InputError(
+                    f"{run_dir} holds {min(foreign)}/ but no slicerl run.", "Use a new run_dir."
+                )
+            ]
         return []
     history = History.open(run_dir)
     if not history.rollout_files():
@@ -58,7 +64,9 @@ def vet_resume(run_dir: str, wanted: Record, steps: int) -> list[InputError]:
     checkpoint = checkpoints.newest(history)
     if checkpoint and checkpoint.step > steps:
         cause = f"steps is {steps}, but the run in {run_dir} has already made {checkpoint.step}."
-        errors.append(InputError(cause, f"Set steps to {checkpoint.step} or more, or use a new run_dir."))
+        errors.append(
+            InputError(cause, f"Set steps to {checkpoint.step} or more, or use a new run_dir.")
+        )
     return errors
 
 

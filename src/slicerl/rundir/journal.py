@@ -5,14 +5,14 @@ import time
 from collections.abc import Iterator, Sequence
 
 from slicerl import storage
-from slicerl.job import Job
+from slicerl.config.settings import as_plain
 from slicerl.rundir import checkpoints
 from slicerl.rundir.checkpoints import Checkpoint
 from slicerl.rundir.claim import Claim
 from slicerl.rundir.history import History, entry_name, incarnation_folder
 from slicerl.rundir.records import Record, write_record
-from slicerl.settings import as_plain
 from slicerl.types import Group, Version
+from slicerl.worker.job import Job
 
 
 class Journal:
@@ -23,7 +23,11 @@ class Journal:
         # A copy of the model's small files, so that an export needs nothing but the run directory.
         for name, data in job.source.files.items():
             storage.write(f"{self._run_dir}/base/{name}", data)
-        export = {"base_files": sorted(job.source.files), "template": job.template, "stop_ids": job.stop_ids}
+        export = {
+            "base_files": sorted(job.source.files),
+            "template": job.template,
+            "stop_ids": job.stop_ids,
+        }
         write_record(f"{self._run_dir}/run.json", identity | export)
 
     @property
@@ -40,22 +44,30 @@ class Journal:
         self._has_begun = True
         checkpoint = checkpoints.newest(self.history())
         step = checkpoint.step if checkpoint else 0
-        self._write("start.json", {"step": step, "time": time.time(), "cause": cause, "config": as_plain(self._config)})
+        self._write(
+            "start.json",
+            {"step": step, "time": time.time(), "cause": cause, "config": as_plain(self._config)},
+        )
         # A save that filled the disk would otherwise keep the next one from fitting.
         checkpoints.prune(self.history(), self._config.keep_checkpoints)
         return checkpoint
 
     def write_step(self, metrics: Record, groups: Sequence[Group]) -> None:
         step = metrics["step"]
-        self._write(f"rollouts/{entry_name('rollouts', step)}", {"sequences": list(_sequences(step, groups))})
+        self._write(
+            f"rollouts/{entry_name('rollouts', step)}",
+            {"sequences": list(_sequences(step, groups))},
+        )
         self._write(f"steps/{entry_name('steps', step)}", metrics)
 
     def write_evaluation(self, evaluation: Record) -> None:
         self._write(f"evals/{entry_name('evals', evaluation['version'])}", evaluation)
 
-    def write_loss(self, cause: str) -> None:
+    def write_failure(self, cause: str) -> None:
         """Notes a lost rollout worker. It belongs to no incarnation, since one may be beginning at this moment."""
-        write_record(f"{self._run_dir}/losses/{time.time_ns()}.json", {"time": time.time(), "cause": cause})
+        write_record(
+            f"{self._run_dir}/losses/{time.time_ns()}.json", {"time": time.time(), "cause": cause}
+        )
 
     def checkpoint_folder(self, step: int) -> str:
         return checkpoints.checkpoint_folder(self._run_dir, Version(self.incarnation, step))
@@ -85,5 +97,8 @@ def _sequences(step: int, groups: Sequence[Group]) -> Iterator[Record]:
                     "metrics": dict(episode.metrics),
                     "error": episode.error,
                     "messages": episode.messages,
-                    **{field.name: getattr(trace, field.name).tolist() for field in dataclasses.fields(trace)},
+                    **{
+                        field.name: getattr(trace, field.name).tolist()
+                        for field in dataclasses.fields(trace)
+                    },
                 }

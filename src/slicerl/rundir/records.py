@@ -15,7 +15,9 @@ type Record = dict[str, Any]
 
 def write_record(url: str, record: Record, *, exclusive: bool = False) -> None:
     data = json.dumps(_finite({"format": FORMAT, **record}), default=repr).encode()
-    storage.write(url, gzip.compress(data, 3, mtime=0) if url.endswith(".gz") else data, exclusive=exclusive)
+    storage.write(
+        url, gzip.compress(data, 3, mtime=0) if url.endswith(".gz") else data, exclusive=exclusive
+    )
 
 
 def read_record(url: str) -> Record:
@@ -31,7 +33,8 @@ def read_record_if_any(url: str) -> Record | None:
 
 def read_records(folder: str, names: list[str]) -> list[Record]:
     return [
-        _parse(f"{folder}/{name}", data) for name, data in zip(names, storage.read_many(folder, names), strict=True)
+        _parse(f"{folder}/{name}", data)
+        for name, data in zip(names, storage.read_many(folder, names), strict=True)
     ]
 
 
@@ -40,10 +43,13 @@ def _parse(url: str, data: bytes) -> Record:
         record = json.loads(gzip.decompress(data) if url.endswith(".gz") else data)
         is_newer = record["format"] > FORMAT
     except (ValueError, OSError, EOFError, KeyError, TypeError) as error:
-        raise InputError(f"{url} is damaged, or was not written by slicerl.", "Restore it from a copy.") from error
+        raise InputError(
+            f"{url} is damaged, or was not written by slicerl.", "Restore it from a copy."
+        ) from error
     if is_newer:
         raise InputError(
-            f"{url} has format {record['format']}, and this release reads formats up to {FORMAT}.", "Upgrade slicerl."
+            f"{url} has format {record['format']}, and this release reads formats up to {FORMAT}.",
+            "Upgrade slicerl.",
         )
     del record["format"]
     return record

@@ -1,0 +1,1 @@
+"""The engine that samples replies, and its scheduler."""

@@ -4,16 +4,16 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
-from slicerl.job import Job
-from slicerl.model import pieces, shards
-from slicerl.model.mesh import build_mesh, by_rows, collect, describe, distribute
-from slicerl.model.profiling import Profiled
+from slicerl.devices.mesh import build_mesh, by_rows, collect, describe, distribute
 from slicerl.model.skeleton import Weights
 from slicerl.sampler.programs import Programs, Slots, Stretch
 from slicerl.sampler.requests import Command, Progress
 from slicerl.sampler.scheduler import Prefill, Scheduler
 from slicerl.sampler.sizes import sampler_sizes
 from slicerl.types import Manifest, Version
+from slicerl.weights import pieces, shards
+from slicerl.worker.job import Job
+from slicerl.worker.profiling import Profiled
 
 
 class SamplerEngine(Profiled):
@@ -29,9 +29,19 @@ class SamplerEngine(Profiled):
 
         # With LoRA only the adapters are published, and the base comes from the model's own files.
         leaves = programs.skeleton.leaves
-        base = {name: w for name, w in programs.weights.items() if job.lora and not leaves[name].is_adapter}
-        self._published = {name: weight for name, weight in programs.weights.items() if name not in base}
-        self._weights = shards.place(pieces.from_model_files(job.source.tensors()), leaves, base) if base else {}
+        base = {
+            name: w
+            for name, w in programs.weights.items()
+            if job.lora and not leaves[name].is_adapter
+        }
+        self._published = {
+            name: weight for name, weight in programs.weights.items() if name not in base
+        }
+        self._weights = (
+            shards.place(pieces.from_model_files(job.source.tensors()), leaves, base)
+            if base
+            else {}
+        )
 
     def slots(self) -> int:
         return self._sizes.banks * self._sizes.slots
@@ -42,7 +52,10 @@ class SamplerEngine(Profiled):
             tensors = pieces.from_store(manifest.chunks, self._store)
         else:
             tensors = pieces.from_model_files(self._source.tensors())
-        self._staged = manifest.version, shards.place(tensors, self._programs.skeleton.leaves, self._published)
+        self._staged = (
+            manifest.version,
+            shards.place(tensors, self._programs.skeleton.leaves, self._published),
+        )
 
     def swap(self, version: Version) -> None:
         """Running sequences go on with the staged weights. Call it only once every host has staged them."""
@@ -64,7 +77,12 @@ class SamplerEngine(Profiled):
     def _prefill(self, work: list[Prefill], *, into_slot: bool) -> None:
         length = self._sizes.prefill_tokens
         queues = [
-            [(p, done) for p in work if p.prompt.bank == bank for done in range(0, len(p.tokens), length)]
+            [
+                (p, done)
+                for p in work
+                if p.prompt.bank == bank
+                for done in range(0, len(p.tokens), length)
+            ]
             for bank in range(self._sizes.banks)
         ]
         for dispatch in itertools.zip_longest(*queues):
@@ -78,7 +96,9 @@ class SamplerEngine(Profiled):
                 if into_slot:
                     stretch.slot[bank], stretch.cached[bank] = prefill.slot, prefill.start + done
             placed = distribute(stretch, by_rows(self._mesh))
-            self._caches = self._programs.prefill(self._weights, self._caches, placed, into_slot=into_slot)
+            self._caches = self._programs.prefill(
+                self._weights, self._caches, placed, into_slot=into_slot
+            )
 
     def _decode(self, prefilled: int) -> Progress:
         running = list(self._scheduler.running.values())
@@ -110,6 +130,8 @@ class SamplerEngine(Profiled):
         for slot in running:
             made = tokens[:, slot.bank, slot.index] >= 0
             at = (made, slot.bank, slot.index)
-            if reply := self._scheduler.record(slot, tokens[at].tolist(), logprobs[at].tolist(), self._version):
+            if reply := self._scheduler.record(
+                slot, tokens[at].tolist(), logprobs[at].tolist(), self._version
+            ):
                 replies.append(reply)
         return Progress(replies, int((tokens >= 0).sum()), int(steps) * self.slots(), prefilled)

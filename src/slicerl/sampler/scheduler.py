@@ -58,14 +58,19 @@ class Scheduler:
         self._stop_ids = set(stop_ids)
         self._waiting: deque[Request] = deque()
         self._free = [set(range(sizes.slots)) for _ in range(sizes.banks)]
-        self._prompts = [[PromptRow(bank, index) for index in range(sizes.prompts)] for bank in range(sizes.banks)]
+        self._prompts = [
+            [PromptRow(bank, index) for index in range(sizes.prompts)]
+            for bank in range(sizes.banks)
+        ]
         self._parked: dict[int, Slot] = {}
         self.running: dict[int, Slot] = {}
 
     def submit(self, request: Request) -> None:
         own = len(request.tokens) - len(self._prefix(request)) - 1 + request.max_new_tokens
         if own > self._sizes.slot_tokens:
-            raise ValueError(f"A request needs {own} tokens of cache, and a slot has {self._sizes.slot_tokens}.")
+            raise ValueError(
+                f"A request needs {own} tokens of cache, and a slot has {self._sizes.slot_tokens}."
+            )
         parked = self._parked.get(request.episode)
         if parked and self._prefix(request) == parked.prompt.tokens:
             self._waiting.appendleft(request)  # It has a slot already, so nothing need hold it up.
@@ -84,11 +89,15 @@ class Scheduler:
     def schedule(self, version: Version) -> list[Prefill]:
         """Starts waiting requests in order while there is room, and returns what must be computed first."""
         work: list[Prefill] = []
-        while self._waiting and (self._resume(self._waiting[0], work) or self._start(self._waiting[0], version, work)):
+        while self._waiting and (
+            self._resume(self._waiting[0], work) or self._start(self._waiting[0], version, work)
+        ):
             self._waiting.popleft()
         return [prefill for prefill in work if prefill.tokens]
 
-    def record(self, slot: Slot, tokens: list[int], logprobs: list[float], version: Version) -> Reply | None:
+    def record(
+        self, slot: Slot, tokens: list[int], logprobs: list[float], version: Version
+    ) -> Reply | None:
         """Adds decoded tokens to a running slot, and returns its reply if they end it."""
         reply = slot.reply
         reply.tokens += tokens
@@ -106,7 +115,9 @@ class Scheduler:
         return reply
 
     def _prefix(self, request: Request) -> tuple[int, ...]:
-        return request.tokens[: min(request.shared, len(request.tokens) - 1, self._sizes.prompt_tokens)]
+        return request.tokens[
+            : min(request.shared, len(request.tokens) - 1, self._sizes.prompt_tokens)
+        ]
 
     def _resume(self, request: Request, work: list[Prefill]) -> bool:
         slot = self._parked.pop(request.episode, None)
@@ -116,7 +127,8 @@ class Scheduler:
         held = (*slot.request.tokens, *slot.reply.tokens)[shared:-1]
         wanted = request.tokens[shared:-1]
         kept = next(
-            (i for i, (a, b) in enumerate(zip(held, wanted, strict=False)) if a != b), min(len(held), len(wanted))
+            (i for i, (a, b) in enumerate(zip(held, wanted, strict=False)) if a != b),
+            min(len(held), len(wanted)),
         )
         work.append(Prefill(slot.prompt, slot.index, kept, wanted[kept:]))
         slot.request, slot.reply = request, Reply(request.episode)
@@ -127,7 +139,11 @@ class Scheduler:
         prefix = self._prefix(request)
         roomiest_first = sorted(range(self._sizes.banks), key=lambda bank: -len(self._free[bank]))
         rows = [row for bank in roomiest_first if self._free[bank] for row in self._prompts[bank]]
-        ready = (r for r in rows if r.version == version and r.tokens == prefix and len(r.seats) < self._sizes.fanout)
+        ready = (
+            r
+            for r in rows
+            if r.version == version and r.tokens == prefix and len(r.seats) < self._sizes.fanout
+        )
         row = next(ready, None)
         if row is None:
             row = next((row for row in rows if not row.seats), None)
@@ -139,7 +155,9 @@ class Scheduler:
         seat = min(set(range(self._sizes.fanout)) - row.seats)
         self._free[row.bank].remove(index)
         row.seats.add(seat)
-        self.running[request.episode] = Slot(row.bank, index, request, Reply(request.episode), row, seat)
+        self.running[request.episode] = Slot(
+            row.bank, index, request, Reply(request.episode), row, seat
+        )
         work.append(Prefill(row, index, 0, request.tokens[len(prefix) : -1]))
         return True
 

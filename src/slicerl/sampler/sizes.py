@@ -3,8 +3,8 @@
 import math
 from dataclasses import dataclass
 
-from slicerl.hardware import Hardware, MeshShape
-from slicerl.job import Job
+from slicerl.devices.hardware import Hardware, MeshShape
+from slicerl.worker.job import Job
 
 _USABLE_MEMORY = 0.85
 _CPU_SLOTS = 64
@@ -46,10 +46,18 @@ def sampler_sizes(job: Job, hardware: Hardware) -> SamplerSizes:
         return _with_slots(job, hardware, mesh, math.ceil(sampling.slots / mesh.rows))
     # On CPU a wider batch is no faster. On an accelerator it is, and lag allows later steps to fill it.
     steps_at_once = 1 if hardware.platform == "cpu" else job.config.replay.max_lag + 1
-    groups = math.ceil(sampling.prompts_per_step * steps_at_once / (job.config.cluster.rollout_workers * mesh.rows))
-    slots = min(groups * sampling.group_size, _CPU_SLOTS if hardware.platform == "cpu" else _ACCELERATOR_SLOTS)
+    groups = math.ceil(
+        sampling.prompts_per_step * steps_at_once / (job.config.cluster.rollout_workers * mesh.rows)
+    )
+    slots = min(
+        groups * sampling.group_size,
+        _CPU_SLOTS if hardware.platform == "cpu" else _ACCELERATOR_SLOTS,
+    )
     while hardware.memory is not None and slots > 1:
-        if sampler_memory(job, _with_slots(job, hardware, mesh, slots)) <= _USABLE_MEMORY * hardware.memory:
+        if (
+            sampler_memory(job, _with_slots(job, hardware, mesh, slots))
+            <= _USABLE_MEMORY * hardware.memory
+        ):
             break
         slots -= 8 if slots > 8 else 1
     return _with_slots(job, hardware, mesh, slots)
@@ -59,9 +67,14 @@ def sampler_memory(job: Job, sizes: SamplerSizes) -> float:
     """An estimate of the bytes on each accelerator. `plan` asks the compiler."""
     model = job.architecture
     # While a new version is staged, the chip holds two. XLA also lays the output projections out anew for its loop.
-    held = model.parameters * (1 if job.lora else 2) + model.layers * model.heads * model.head_dim * model.hidden
+    held = (
+        model.parameters * (1 if job.lora else 2)
+        + model.layers * model.heads * model.head_dim * model.hidden
+    )
     cache = sizes.cached_tokens * cache_bytes_per_token(job)
-    return (item_bytes(job) * held + cache) / sizes.mesh.model + 3 * 4 * sizes.slots * model.vocab_size
+    return (
+        item_bytes(job) * held + cache
+    ) / sizes.mesh.model + 3 * 4 * sizes.slots * model.vocab_size
 
 
 def cache_bytes_per_token(job: Job) -> int:
@@ -79,7 +92,11 @@ def _mesh(job: Job, hardware: Hardware) -> MeshShape:
     possible = job.tensor_parallel_sizes(hardware, asked, "sampling.tensor_parallel")
     # Decoding is bound by reading weights, so they are spread until they are a small part of a chip's memory.
     weight_bytes = item_bytes(job) * model.parameters
-    roomy = [size for size in possible if hardware.memory is None or weight_bytes / size <= hardware.memory / 8]
+    roomy = [
+        size
+        for size in possible
+        if hardware.memory is None or weight_bytes / size <= hardware.memory / 8
+    ]
     size = min(roomy, default=max(possible))
     return MeshShape(1, hardware.devices // size, size)
 

@@ -21,7 +21,9 @@ from tests import tiny
 
 def main():
     tokens = np.random.RandomState(0).randint(0, tiny.TOKENS, 200).astype(np.int32)
-    positions = np.array([0, 1, 2, 3, 7, 15, 31, 50, 64, 99, 127, 128, 160, 190, 198, 199], np.int32)
+    positions = np.array(
+        [0, 1, 2, 3, 7, 15, 31, 50, 64, 99, 127, 128, 160, 190, 198, 199], np.int32
+    )
     arrays = {"tokens": tokens, "positions": positions}
     for variant in tiny.VARIANTS:
         with tempfile.TemporaryDirectory() as folder, torch.no_grad():

@@ -1,0 +1,1 @@
+"""Presets, advantages and losses, as pure functions."""

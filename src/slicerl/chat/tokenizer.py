@@ -1,0 +1,91 @@
+"""Opens a model's tokenizer from its files, quietly, and runs no code of theirs unless it is trusted."""
+
+import json
+import logging
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from slicerl.config import ModelConfig
+from slicerl.errors import InputError
+
+_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", ".tiktoken")
+# transformers picks a tokenizer by these. The other keys would only have it validate the model, or run its code.
+_CONFIG_KEYS = ("model_type", "model_name", "tokenizer_class", "transformers_version")
+
+
+def load_tokenizer(files: Mapping[str, bytes], config: ModelConfig) -> Any:
+    """The tokenizer that `AutoTokenizer` gives for a folder with these files."""
+    settings, model = (
+        parse(files, "tokenizer_config.json", config),
+        parse(files, "config.json", config),
+    )
+    with _quiet(), tempfile.TemporaryDirectory() as folder:
+        import transformers
+
+        own_code = bool(settings.get("auto_map")) and not hasattr(
+            transformers, str(settings.get("tokenizer_class"))
+        )
+        if own_code and not config.trust_remote_code:
+            raise InputError(
+                f"The tokenizer of {config.name} is Python code that comes with the model (auto_map).",
+                "Read that code, and set model.trust_remote_code to true if you trust it.",
+            )
+        if not own_code and not any(name.endswith(_VOCABULARIES) for name in files):
+            remedy = "Copy the base model's tokenizer files to it. If it is a Hub model in the cache, go online once."
+            raise InputError(f"{config.name} has no tokenizer.json.", remedy)
+        brief = json.dumps({key: model[key] for key in _CONFIG_KEYS if key in model}).encode()
+        for name, content in {**files, "config.json": brief}.items():
+            Path(folder, name).parent.mkdir(exist_ok=True)
+            Path(folder, name).write_bytes(content)
+        try:
+            return transformers.AutoTokenizer.from_pretrained(
+                folder, trust_remote_code=config.trust_remote_code, local_files_only=True
+            )
+        except Exception as error:  # The tokenizers library raises plain Exception.
+            raise InputError(
+                f"The tokenizer of {config.name} does not load: {type(error).__name__}: {error}",
+                "Copy its tokenizer files again.",
+            ) from error
+
+
+def read_stop_ids(
+    tokenizer: Any, files: Mapping[str, bytes], config: ModelConfig
+) -> tuple[int, ...]:
+    """Models often name their end-of-turn token in only one of three places, so every one of them counts."""
+    ids = {tokenizer.eos_token_id} - {None}
+    for name in ("config.json", "generation_config.json"):
+        value = parse(files, name, config).get("eos_token_id")
+        values = [] if value is None else value if isinstance(value, list) else [value]
+        if any(type(item) is not int for item in values):
+            raise InputError(
+                f"{name} of {config.name} has eos_token_id = {json.dumps(value)}.",
+                "Make it an id or a list of ids.",
+            )
+        ids.update(values)
+    return tuple(sorted(ids))
+
+
+def parse(files: Mapping[str, bytes], name: str, config: ModelConfig) -> dict[str, Any]:
+    """One of the model's JSON files. One that it does not have counts as empty."""
+    remedy = "Correct the file, or copy the model again."
+    try:
+        content = json.loads(files.get(name, b"{}"))
+    except ValueError as error:
+        raise InputError(f"{name} of {config.name} is not valid JSON: {error}.", remedy) from None
+    if not isinstance(content, dict):
+        raise InputError(f"{name} of {config.name} is not a JSON object.", remedy)
+    return content
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    # transformers resets its logger's level while it is imported, so only the global switch covers the import.
+    before = logging.root.manager.disable
+    logging.disable(max(before, logging.WARNING))
+    try:
+        yield
+    finally:
+        logging.disable(before)

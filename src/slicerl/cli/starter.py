@@ -1,0 +1,63 @@
+"""Writes a small working experiment to start from."""
+
+from pathlib import Path
+
+from slicerl.errors import InputError
+
+_SCRIPT = '''"""Teach a small model to subtract. Put in rows and a grader of your own."""
+
+from pathlib import Path
+
+import slicerl
+
+HERE = Path(__file__).parent
+
+config = slicerl.Config(
+    run_dir=str(HERE / "run"),
+    steps=40,
+    model=slicerl.ModelConfig(name="HuggingFaceTB/SmolLM2-135M-Instruct"),
+    env=slicerl.EnvConfig(
+        train=str(HERE / "train.csv"),
+        eval=str(HERE / "eval.csv"),
+        grader=f"{HERE / 'grader.py'}:grade",
+    ),
+    sampling=slicerl.SamplingConfig(prompts_per_step=4, group_size=8, max_prompt_tokens=128, max_new_tokens=16),
+    learner=slicerl.LearnerConfig(learning_rate=1e-5),
+    eval=slicerl.EvalConfig(samples=4),
+)
+
+if __name__ == "__main__":
+    slicerl.main(config)
+'''
+
+_GRADER = '''import re
+
+
+def grade(response: str, answer: str) -> float | None:
+    """1 if the reply's last number is the answer. Return None for a reply that cannot be graded."""
+    numbers = re.findall(r"-?\\d+", response)
+    return float(numbers[-1:] == [answer])
+'''
+
+
+def write_starter(folder: Path) -> Path:
+    """Returns the script. No file is ever replaced."""
+    rows = [f"What is {a} - {b}?,{a - b}" for a in range(2, 21) for b in range(1, a)]
+    splits = {
+        "eval.csv": rows[::8],
+        "train.csv": [row for number, row in enumerate(rows) if number % 8],
+    }
+    files = {"experiment.py": _SCRIPT, "grader.py": _GRADER}
+    files |= {name: "\n".join(["question,answer", *lines, ""]) for name, lines in splits.items()}
+    for name in files:
+        if (folder / name).exists():
+            raise InputError(f"{folder / name} exists already.", "Choose a new folder.")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        for name, text in files.items():
+            (folder / name).write_text(text)
+    except OSError as error:
+        raise InputError(
+            f"Cannot write to {folder}: {error.strerror}.", "Choose a folder that you may write to."
+        ) from error
+    return folder / "experiment.py"

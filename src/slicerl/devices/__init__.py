@@ -1,0 +1,1 @@
+"""What this host's accelerators are, and how a mesh is laid over them."""

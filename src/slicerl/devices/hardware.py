@@ -1,0 +1,218 @@
+"""What is known about accelerators without touching one."""
+
+import itertools
+import math
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from slicerl.devices.backend import local_gpus, local_platform, local_tpu_chips
+from slicerl.errors import InputError
+
+GIB = 2**30
+_FLAT = ((1, 1), (2, 2), (2, 4), (4, 4), (4, 8), (8, 8), (8, 16), (16, 16))
+_LESS_THAN_A_CUBE = ((2, 2, 1), (2, 2, 2), (2, 2, 4), (2, 4, 4))
+
+
+class MeshShape(NamedTuple):
+    replica: int
+    data: int
+    model: int
+
+    @property
+    def rows(self) -> int:
+        """How many ways a batch is divided."""
+        return self.replica * self.data
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """The devices of one worker. `memory` is the usable bytes of each, and None on CPU."""
+
+    platform: str
+    devices: int
+    memory: int | None = None
+    slices: int = 1
+
+
+@dataclass(frozen=True)
+class Chip:
+    """A TPU generation. `memory` is the usable bytes of one JAX device."""
+
+    generation: str
+    kinds: tuple[str, ...]
+    memory: int
+    devices: int
+    cores_in_name: int
+    most_chips: int
+
+    def topologies(self) -> dict[int, tuple[int, ...]]:
+        """The shape of a slice for each number of chips, from the smallest. Of several, the nearest to a cube."""
+        cubes = itertools.combinations_with_replacement(range(4, 97, 4), 3)
+        shapes: list[tuple[int, ...]] = (
+            [*_FLAT] if self.cores_in_name == 1 else [*_LESS_THAN_A_CUBE, *cubes]
+        )
+        shapes.sort(key=lambda shape: (math.prod(shape), -sum(shape)))
+        return {math.prod(shape): shape for shape in shapes if math.prod(shape) <= self.most_chips}
+
+
+CHIPS = (
+    Chip("v4", ("TPU v4",), int(30.75 * GIB), devices=1, cores_in_name=2, most_chips=4096),
+    Chip(
+        "v5litepod",
+        ("TPU v5 lite", "TPU v5e"),
+        int(15.75 * GIB),
+        devices=1,
+        cores_in_name=1,
+        most_chips=256,
+    ),
+    Chip(
+        "v5p", ("TPU v5", "TPU v5p"), int(95.0 * GIB), devices=1, cores_in_name=2, most_chips=6144
+    ),
+    Chip(
+        "v6e",
+        ("TPU v6 lite", "TPU v6e"),
+        int(31.25 * GIB),
+        devices=1,
+        cores_in_name=1,
+        most_chips=256,
+    ),
+    Chip("v7x", ("TPU7x",), int(94.75 * GIB), devices=2, cores_in_name=2, most_chips=9216),
+)
+
+
+def chip_of_kind(device_kind: str) -> Chip:
+    for chip in CHIPS:
+        if device_kind in chip.kinds:
+            return chip
+    raise InputError(
+        f"This host's accelerator, {device_kind}, is not supported.", "Use a TPU v4 or newer."
+    )
+
+
+@dataclass(frozen=True)
+class SliceType:
+    """A TPU type such as v5litepod-32."""
+
+    chip: Chip
+    chips: int
+
+    @staticmethod
+    def parse(name: str) -> "SliceType":
+        match = re.fullmatch(r"(\w+)-([1-9]\d*)", name.lower())
+        generation = {"v5e": "v5litepod", "tpu7x": "v7x"}.get(match[1], match[1]) if match else None
+        for chip in CHIPS:
+            if match and chip.generation == generation and int(match[2]) % chip.cores_in_name == 0:
+                return SliceType(chip, int(match[2]) // chip.cores_in_name)
+        raise InputError(
+            f"{name!r} is not a TPU type.",
+            "Use one such as v4-8, v5litepod-32, v5p-16, v6e-8 or v7x-8.",
+        )
+
+    @staticmethod
+    def existing(name: str, setting: str = "The slice") -> "SliceType":
+        """Like `parse`, and refuses a size that the generation does not come in."""
+        kind = SliceType.parse(name)
+        if kind.chips in (sizes := kind.chip.topologies()):
+            return kind
+        smaller = [SliceType(kind.chip, chips) for chips in sizes if chips < kind.chips]
+        nearest = " or ".join(other.name for other in smaller[-1:] + kind.larger()[:1])
+        raise InputError(
+            f"{setting} is {name}, but there is no slice of that size.", f"Use {nearest}."
+        )
+
+    @property
+    def name(self) -> str:
+        """As Ray spells it in labels and resources."""
+        return f"{self.chip.generation}-{self.chips * self.chip.cores_in_name}"
+
+    def larger(self) -> list["SliceType"]:
+        return [
+            SliceType(self.chip, chips) for chips in self.chip.topologies() if chips > self.chips
+        ]
+
+    def hardware(self, slices: int = 1) -> Hardware:
+        return Hardware("tpu", self.chips * self.chip.devices * slices, self.chip.memory, slices)
+
+
+_CHIP_GRIDS = {1: "1,1,1", 2: "1,2,1", 4: "2,2,1"}
+_FIRST_TPU_PORT = 8476
+# Parts of a GPU that is shared. The rest is for each process's CUDA context.
+_SHARED_MEMORY = 0.85
+_LEARNER_MEMORY = 0.6
+
+
+def local_shares(platform_setting: str, rollout_workers: int) -> list[dict[str, str]]:
+    """The variables that give each process its share of this host: first the learner's, then each rollout worker's."""
+    platform = local_platform(platform_setting)
+    if "tpu" in platform:
+        return divide_tpu_chips(_visible("TPU_VISIBLE_CHIPS", local_tpu_chips()), rollout_workers)
+    if "cuda" in platform and local_gpus():
+        return divide_gpus(_visible("CUDA_VISIBLE_DEVICES", local_gpus()), rollout_workers)
+    return [{} for _ in range(1 + rollout_workers)]
+
+
+def _visible(variable: str, count: int) -> list[str]:
+    named = [name.strip() for name in os.environ.get(variable, "").split(",") if name.strip()]
+    return named[:count] or [str(number) for number in range(count)]
+
+
+def divide_tpu_chips(chips: Sequence[str], rollout_workers: int) -> list[dict[str, str]]:
+    if len(chips) <= rollout_workers:
+        raise InputError(
+            f"This host has {len(chips)} TPU chip{'s' * (len(chips) != 1)}, but the learner and each of "
+            f"cluster.rollout_workers ({rollout_workers}) need one of their own.",
+            "Use fewer workers, or set cluster.mode to debug, where they share the chips in one process.",
+        )
+    return [
+        {
+            "TPU_VISIBLE_CHIPS": ",".join(share),
+            # libtpu knows the bounds under two names, and a TPU VM or GKE may have set either.
+            "TPU_CHIPS_PER_HOST_BOUNDS": _CHIP_GRIDS[len(share)],
+            "TPU_CHIPS_PER_PROCESS_BOUNDS": _CHIP_GRIDS[len(share)],
+            "TPU_HOST_BOUNDS": "1,1,1",
+            "TPU_PROCESS_BOUNDS": "1,1,1",
+            "TPU_PROCESS_ADDRESSES": f"localhost:{port}",
+            "TPU_PROCESS_PORT": str(port),
+            "CLOUD_TPU_TASK_ID": "0",
+            "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",
+        }
+        for port, share in enumerate(_shares(chips, rollout_workers), _FIRST_TPU_PORT)
+    ]
+
+
+def divide_gpus(gpus: Sequence[str], rollout_workers: int) -> list[dict[str, str]]:
+    """Where there are too few GPUs, processes share one and divide its memory."""
+    if len(gpus) > rollout_workers:
+        return [
+            {"CUDA_VISIBLE_DEVICES": ",".join(share)} for share in _shares(gpus, rollout_workers)
+        ]
+    if len(gpus) == 1:
+        for_worker = (_SHARED_MEMORY - _LEARNER_MEMORY) / rollout_workers
+        places = [(gpus[0], _LEARNER_MEMORY), *[(gpus[0], for_worker)] * rollout_workers]
+    else:
+        dealt = [gpus[1 + number % (len(gpus) - 1)] for number in range(rollout_workers)]
+        places = [
+            (gpus[0], _SHARED_MEMORY),
+            *((gpu, _SHARED_MEMORY / dealt.count(gpu)) for gpu in dealt),
+        ]
+    return [
+        {"CUDA_VISIBLE_DEVICES": gpu, "XLA_PYTHON_CLIENT_MEM_FRACTION": f"{part:.3f}"}
+        for gpu, part in places
+    ]
+
+
+def _shares(devices: Sequence[str], workers: int) -> list[Sequence[str]]:
+    """Up to half for the learner. Sizes are powers of two, largest first, so that each share is a block of the grid."""
+    learner = _power_of_two_within(min(len(devices) // 2, len(devices) - workers))
+    each = min(learner, _power_of_two_within((len(devices) - learner) // workers))
+    return [
+        devices[:learner],
+        *(devices[learner + n * each : learner + (n + 1) * each] for n in range(workers)),
+    ]
+
+
+def _power_of_two_within(limit: int) -> int:
+    return 1 << (limit.bit_length() - 1)

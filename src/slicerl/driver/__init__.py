@@ -1,0 +1,1 @@
+"""The process that the user starts: it loads an experiment, launches it, and exports it."""

@@ -1,0 +1,190 @@
+"""Runs an experiment: checks it, claims its run directory, and trains or evaluates in the chosen mode."""
+
+import asyncio
+import contextlib
+import dataclasses
+import functools
+import logging
+import math
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator
+from types import ModuleType
+
+from slicerl.config import Config, LearnerConfig
+from slicerl.devices.backend import keep_freed_memory, local_platform
+from slicerl.driver.experiment import Experiment
+from slicerl.errors import AlarmError, RunError, raise_all
+from slicerl.learner.controller import StoppedError, Training
+from slicerl.monitor.progress import Progress, showing_logs
+from slicerl.monitor.report.page import write_report
+from slicerl.monitor.summary import print_summary
+from slicerl.monitor.trackers import Trackers
+from slicerl.preflight.check import Findings, check
+from slicerl.preflight.outline import describe
+from slicerl.replay.schedule import Schedule
+from slicerl.rundir import checkpoints
+from slicerl.rundir.claim import Claim
+from slicerl.rundir.journal import Journal
+from slicerl.rundir.records import Record
+from slicerl.worker.tasks import run_blocking, until_done
+
+log = logging.getLogger(__name__)
+
+
+def train(experiment: Experiment) -> None:
+    with showing_logs():
+        found = _checked(experiment, trains=True)
+        assert found.job and found.identity
+        config = found.job.config
+        with Claim(config.run_dir) as claim:
+            journal = Journal(found.job, claim, found.identity)
+            if _is_finished(journal, config, bool(found.problems["eval"])):
+                log.info(
+                    "This run has made its %d steps already. A larger `steps` continues it.",
+                    config.steps,
+                )
+            else:
+                log.info(describe(found))
+                _train(found, journal)
+        print_summary(journal.history(), write_report(config.run_dir))
+
+
+def evaluate(experiment: Experiment) -> Record:
+    """Plays the evaluation split with `model.name` as it is. Nothing is written."""
+    with showing_logs():
+        found = _checked(experiment, trains=False)
+        assert found.job and found.env is not None
+        config, problems = found.job.config, found.problems["eval"]
+        # The sampler is sized by the batch, and here the batch is the whole evaluation.
+        size = max(2, config.eval.samples)
+        prompts = math.ceil(len(problems) * config.eval.samples / size)
+        sampling = dataclasses.replace(config.sampling, group_size=size, prompts_per_step=prompts)
+        config = dataclasses.replace(
+            config, sampling=sampling, learner=LearnerConfig(), profile_steps=[]
+        )
+        log.info("Evaluating %s on %d problems.", config.model.name, len(problems))
+        with _mode(config) as mode:
+            return run_blocking(
+                mode.evaluate(dataclasses.replace(found.job, config=config), found.env, problems)
+            )
+
+
+def _checked(experiment: Experiment, *, trains: bool) -> Findings:
+    if local_platform(str(experiment.values.get("cluster.platform"))) == "cpu":
+        keep_freed_memory()
+    found = check(experiment.values, experiment.env, trains=trains)
+    raise_all(found.errors)
+    for warning in found.warnings:
+        log.warning(warning)
+    return found
+
+
+def _is_finished(journal: Journal, config: Config, has_evaluation: bool) -> bool:
+    history = journal.history()
+    checkpoint = checkpoints.newest(history)
+    is_evaluated = not has_evaluation or any(
+        record["version"] == config.steps for record in history.evaluations()
+    )
+    return checkpoint is not None and checkpoint.step == config.steps and is_evaluated
+
+
+@contextlib.contextmanager
+def _mode(config: Config) -> Iterator[ModuleType]:
+    """The module that runs the workers. Ray is imported only once `connect` has set it up, and never in debug mode."""
+    if config.cluster.mode == "debug":
+        from slicerl.driver import debug
+
+        yield debug
+        return
+    from slicerl.cluster.connection import connect
+
+    with connect(config):
+        from slicerl.cluster import supervisor
+
+        yield supervisor
+
+
+def _train(found: Findings, journal: Journal) -> None:
+    assert found.job and found.env is not None
+    config = found.job.config
+    progress, trackers = (
+        Progress(config.steps, live=config.cluster.mode != "debug"),
+        Trackers(config),
+    )
+    training = Training(
+        found.job,
+        functools.partial(
+            Schedule,
+            found.env,
+            found.problems["train"],
+            config.seed,
+            config.sampling.prompts_per_step,
+        ),
+        found.problems["eval"],
+        journal,
+        on_step=_both(progress.step, trackers.step),
+        on_evaluation=_both(progress.evaluation, trackers.evaluation),
+    )
+    try:
+        with trackers, progress, _mode(config) as mode, _stopping_on_signals(training.stop):
+            run_blocking(until_done(mode.run(training, found.env), _stop_if_idle(training)))
+    except AlarmError as alarm:
+        where = f"A checkpoint is saved, and {write_report(config.run_dir)} shows the run."
+        raise AlarmError(f"{alarm}\n\n{where}") from None
+    except (StoppedError, KeyboardInterrupt):
+        checkpoint = checkpoints.newest(journal.history())
+        saved = (
+            f"The checkpoint at step {checkpoint.step} is saved"
+            if checkpoint
+            else "No step was saved"
+        )
+        raise RunError(
+            f"Stopped. {saved} in {config.run_dir}. Run the same command again to resume."
+        ) from None
+
+
+def _both(
+    first: Callable[[Record], None], second: Callable[[Record], None]
+) -> Callable[[Record], None]:
+    def tell(record: Record) -> None:
+        first(record)
+        second(record)
+
+    return tell
+
+
+async def _stop_if_idle(training: Training) -> None:
+    """The learner stops by itself once it has saved. While it has nothing to save, it need not be waited for."""
+    while not training.stop.is_set() or training.unsaved.is_set():
+        await asyncio.sleep(0.2)
+    raise StoppedError
+
+
+@contextlib.contextmanager
+def _stopping_on_signals(stop: threading.Event) -> Iterator[None]:
+    """The first Ctrl-C or SIGTERM asks the learner to save and stop. A later Ctrl-C does not wait for it."""
+    asked_at = 0.0
+
+    def handle(number: int, _: object) -> None:
+        nonlocal asked_at
+        if not stop.is_set():
+            asked_at = time.monotonic()
+            stop.set()
+            log.info("Saving, then stopping. Press Ctrl-C again to stop without saving.")
+        # A launcher such as `uv run` may pass on a signal that this process got already.
+        elif number == signal.SIGINT and time.monotonic() - asked_at > 0.5:
+            raise KeyboardInterrupt
+
+    signals = (
+        (signal.SIGINT, signal.SIGTERM)
+        if threading.current_thread() is threading.main_thread()
+        else ()
+    )
+    before = {number: signal.signal(number, handle) for number in signals}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler or signal.SIG_DFL)

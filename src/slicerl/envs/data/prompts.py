@@ -1,0 +1,99 @@
+"""Makes chat messages from a row's prompt, or from a template over its fields."""
+
+import ast
+import contextlib
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from slicerl.errors import InputError
+from slicerl.types import Message
+
+_TOKEN = re.compile(r"\{\{|\{(?P<field>[^\W\d][\w .-]*)\}|[{}]|[^{}]+")
+_SAVED_MESSAGES = re.compile(r"""\[\s*\{\s*["'](role|content|from|value)["']""")
+_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
+_FORM = 'Give text, or a list such as [{"role": "user", "content": "..."}].'
+
+
+@dataclass(frozen=True)
+class Template:
+    """`texts` are what stands before, between and after the fields."""
+
+    texts: tuple[str, ...]
+    fields: tuple[str, ...]
+
+    def fill(self, values: list[str]) -> str:
+        return "".join(text + value for text, value in zip(self.texts, [*values, ""], strict=True))
+
+
+def parse_template(template: str) -> Template:
+    r"""Like str.format, but braces around anything other than a name stay, so `\boxed{}` needs no escape."""
+    texts, fields, doubled, position = [""], [], [], 0
+    while token := _TOKEN.match(template, position):
+        position = token.end()
+        if token["field"]:
+            fields.append(token["field"])
+            texts.append("")
+        elif token[0] in ("{", "{{"):
+            doubled.append(token[0] == "{{")
+            texts[-1] += "{"
+        else:
+            if token[0] == "}" and doubled and doubled.pop() and template.startswith("}", position):
+                position += 1
+            texts[-1] += token[0]
+    if not fields:
+        raise InputError(
+            "env.prompt_template names no field, so every prompt would be the same.",
+            'Put a field in single braces, as in "Solve: {question}".',
+        )
+    return Template(tuple(texts), tuple(fields))
+
+
+def to_messages(prompt: Any, where: str) -> list[Message]:
+    if isinstance(prompt, str) and _SAVED_MESSAGES.match(prompt):
+        prompt = _saved_list(prompt)
+    if isinstance(prompt, str | int | float):
+        return [{"role": "user", "content": str(prompt)}]
+    if not isinstance(prompt, list | tuple) or not prompt:
+        raise InputError(f"{where}: the prompt is {prompt!r:.80}.", _FORM)
+    messages = [_message(entry, where) for entry in prompt]
+    if messages[-1]["role"] == "assistant":
+        raise InputError(
+            f"{where}: the prompt ends with an assistant message, which is what the model should write.",
+            "Remove that message, or move it to the answer field.",
+        )
+    return messages
+
+
+def _saved_list(text: str) -> Any:
+    """A CSV cell holds messages as JSON, or as pandas prints them. Anything else is text that starts like them."""
+    for parse in (json.loads, ast.literal_eval):
+        with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError):
+            return parse(text)
+    return text
+
+
+def _message(entry: Any, where: str) -> Message:
+    # Parquet gives every message every key that any has, as null.
+    message = (
+        {key: value for key, value in entry.items() if value is not None}
+        if isinstance(entry, Mapping)
+        else {}
+    )
+    if message.keys() >= {"from", "value"}:
+        message = {
+            "role": _SHAREGPT_ROLES.get(str(message["from"]), message["from"]),
+            "content": message["value"],
+        }
+    content = message.get("content", "" if "tool_calls" in message else None)
+    if isinstance(content, list) and all(
+        isinstance(part, Mapping) and part.get("text") for part in content
+    ):
+        content = "".join(str(part["text"]) for part in content)
+    if not isinstance(message.get("role"), str) or not isinstance(content, str):
+        raise InputError(
+            f"{where}: {entry!r:.80} is not a message with a role and text as its content.", _FORM
+        )
+    return {**message, "role": message["role"].strip().lower(), "content": content}

@@ -1,0 +1,21 @@
+"""The built-in graders. These names are public."""
+
+from slicerl.envs.graders.builtin import (
+    Regex,
+    WeightedSum,
+    exact_match,
+    math_answer,
+    regex,
+    score_reply,
+    weighted_sum,
+)
+
+__all__ = [
+    "Regex",
+    "WeightedSum",
+    "exact_match",
+    "math_answer",
+    "regex",
+    "score_reply",
+    "weighted_sum",
+]

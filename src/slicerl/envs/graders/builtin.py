@@ -1,0 +1,146 @@
+"""The built-in graders. Each is `grade(response, answer)`, or makes such a function."""
+
+import math
+import re
+import unicodedata
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from slicerl.envs.graders.calls import Call, Grader, as_score
+from slicerl.envs.graders.final_answer import (
+    bare,
+    has_words,
+    marked_answer,
+    plain_number,
+    unmarked_answer,
+)
+from slicerl.envs.graders.numbers import as_text, same_number
+from slicerl.errors import InputError
+from slicerl.types import Score
+
+
+def math_answer(response: str, answer: Any) -> float | None:
+    r"""1 if the reply's final answer equals `answer`, else 0. None if `answer` holds no number or formula.
+
+    The final answer is what the last \boxed{} or #### holds, or else the last number. `answer` may be a worked
+    solution that marks its answer in the same ways.
+    """
+    gold = _gold(answer)
+    if gold is None:
+        return None
+    number = plain_number(gold)
+    reply = _after_thinking(response)
+    given = marked_answer(reply) or unmarked_answer(reply, numeric=number is not None)
+    if given is not None and number is not None and has_words(given) and not plain_number(given):
+        given = unmarked_answer(given, numeric=True)
+    if given is None:
+        return 0.0
+    if bare(given) == bare(gold):
+        return 1.0
+    if number is not None and (given_number := plain_number(given)):
+        return float(same_number(given_number, number))
+    if has_words(given):
+        return float("\\text" in gold and bare(given).lower() == bare(gold))
+    from slicerl.envs.graders.formulas import (
+        same_formula,  # SymPy takes a second to import, and numbers do not need it.
+    )
+
+    same = same_formula(given, gold)
+    return None if same is None else float(same)
+
+
+def _gold(answer: Any) -> str | None:
+    if isinstance(answer, list | tuple) and len(answer) == 1:
+        answer = answer[0]
+    if answer is None or isinstance(answer, bool | Mapping | list | tuple):
+        return None
+    text = as_text(answer).strip()
+    gold = marked_answer(text) or text
+    if plain_number(gold) or not has_words(gold):
+        return gold if re.search(r"\w", gold) else None
+    return unmarked_answer(gold, numeric=True)
+
+
+def exact_match(response: str, answer: Any) -> float | None:
+    """1 if the whole reply is `answer`, or one of a list of answers, else 0. Only white space is forgiven."""
+    answers = answer if isinstance(answer, list | tuple | set | frozenset) else [answer]
+    if not answers or any(entry is None or isinstance(entry, Mapping) for entry in answers):
+        return None
+    return float(_tidy(_after_thinking(response)) in [_tidy(as_text(entry)) for entry in answers])
+
+
+def _after_thinking(response: str) -> str:
+    return response.rpartition("</think>")[2]
+
+
+def _tidy(text: str) -> str:
+    return unicodedata.normalize("NFC", " ".join(text.split()))
+
+
+@dataclass(frozen=True)
+class Regex:
+    pattern: re.Pattern[str]
+    __name__ = "regex"
+
+    def __call__(self, response: str, answer: Any) -> float | None:
+        if not self.pattern.groups:
+            return float(self.pattern.search(response) is not None)
+        matches = list(self.pattern.finditer(response))
+        return exact_match(matches[-1][1] or "", answer) if matches else 0.0
+
+
+def regex(pattern: str | re.Pattern[str]) -> Regex:
+    """A grader that gives 1 if `pattern` is in the reply. If it has a group, its last match must be the answer."""
+    try:
+        return Regex(re.compile(pattern))
+    except re.error as error:
+        raise InputError(
+            f"env.grader: {pattern!r} is not a regular expression: {error}.",
+            "Write it in Python's syntax.",
+        ) from error
+
+
+@dataclass(frozen=True)
+class WeightedSum:
+    parts: Mapping[str, tuple[float, Grader]]
+    __name__ = "weighted_sum"
+
+    def __call__(self, response: str, answer: Any) -> Score:
+        return self.total(
+            [as_score(grader(response, answer), grader) for _, grader in self.parts.values()]
+        )
+
+    def total(self, scores: list[Score]) -> Score:
+        reward: float | None = 0.0
+        metrics: dict[str, float] = {}
+        for (name, (weight, _)), score in zip(self.parts.items(), scores, strict=True):
+            metrics |= {f"{name}_{key}": value for key, value in score.metrics.items()}
+            if score.reward is not None:
+                metrics[name] = score.reward
+            reward = (
+                None if reward is None or score.reward is None else reward + weight * score.reward
+            )
+        return Score(reward, metrics)
+
+
+def weighted_sum(**parts: tuple[float, Grader]) -> WeightedSum:
+    """A grader made of `name=(weight, grader)` parts, each logged before weighting. If one gives None, so does it."""
+    usage = 'Write it as in weighted_sum(right=(0.9, math_answer), boxed=(0.1, regex("boxed"))).'
+    if not parts:
+        raise InputError("weighted_sum has no parts.", usage)
+    for name, part in parts.items():
+        match part:
+            case (int() | float() as weight, grader) if math.isfinite(weight) and callable(grader):
+                continue
+        raise InputError(f"The part {name} of weighted_sum is not a weight and a function.", usage)
+    return WeightedSum(parts)
+
+
+async def score_reply(grader: Grader, response: str, answer: Any, call: Call) -> Score:
+    """Grades through `call`. Each part of a sum is a call of its own, so plain and async parts can be mixed."""
+    if isinstance(grader, WeightedSum):
+        return grader.total(
+            [await score_reply(part, response, answer, call) for _, part in grader.parts.values()]
+        )
+    return as_score(await call(grader, response, answer), grader)

@@ -1,0 +1,157 @@
+"""Turns the text of `env.grader` into a function that can be sent to other hosts."""
+
+import difflib
+import functools
+import hashlib
+import importlib
+import importlib.util
+import os
+import re
+import sys
+import traceback
+import types
+from dataclasses import dataclass
+from typing import Any
+
+from slicerl import storage
+from slicerl.envs import graders
+from slicerl.envs.graders.calls import Grader, is_async, name_of
+from slicerl.errors import InputError
+
+BUILT_IN: dict[str, Grader] = {
+    "math_answer": graders.math_answer,
+    "exact_match": graders.exact_match,
+}
+_FORMS = (
+    "math_answer, exact_match, regex:PATTERN, package.module:function, path/file.py:function, "
+    "or a sum such as 0.9*math_answer + 0.1*regex:boxed"
+)
+_WEIGHT = r"(\d+(?:\.\d*)?|\.\d+)\s*\*\s*"
+
+
+@dataclass(frozen=True)
+class _Imported:
+    """A user's function. One from a file travels as that file's source, since workers may not have the file."""
+
+    location: str
+    name: str
+    folder: str
+    source: str | None
+
+    @property
+    def __name__(self) -> str:
+        return self.name
+
+    def load(self) -> Any:
+        return functools.reduce(
+            getattr, self.name.split("."), _import(self.location, self.folder, self.source)
+        )
+
+    def load_before_call(self) -> None:
+        """A grader process calls this before the time-out starts, so that slow imports do not count as a hang."""
+        self.load()
+
+    def __call__(self, response: str, answer: Any) -> Any:
+        return self.load()(response, answer)
+
+
+class _AsyncImported(_Imported):
+    async def __call__(self, response: str, answer: Any) -> Any:
+        return await self.load()(response, answer)
+
+
+@functools.cache
+def _import(location: str, folder: str, source: str | None) -> types.ModuleType:
+    if os.path.isdir(folder) and folder not in sys.path:
+        sys.path.append(
+            folder
+        )  # Last, so that a neighbour called random.py does not replace Python's own.
+    if source is None:
+        return importlib.import_module(location)
+    module = types.ModuleType(
+        f"slicerl_grader_{hashlib.sha256((location + source).encode()).hexdigest()[:12]}"
+    )
+    module.__file__ = location
+    sys.modules[module.__name__] = module  # Dataclasses look their module up.
+    exec(compile(source, location, "exec"), module.__dict__)
+    return module
+
+
+def load_grader(spec: str) -> Grader:
+    """A sum starts with a weight. Each of its parts is logged under the name of its function."""
+    spec = spec.strip()
+    if not re.match(rf"-?{_WEIGHT}", spec):
+        return _one(spec)
+    _, *terms = re.split(
+        rf"(?:^|\s)([+-])\s*{_WEIGHT}", spec if spec.startswith("-") else f"+{spec}"
+    )
+    parts: dict[str, tuple[float, Grader]] = {}
+    for sign, weight, text in zip(terms[::3], terms[1::3], terms[2::3], strict=True):
+        grader = _one(text.strip())
+        name = name_of(grader)
+        parts[f"{name}_{len(parts) + 1}" if name in parts else name] = float(sign + weight), grader
+    return graders.weighted_sum(**parts)
+
+
+def _one(spec: str) -> Grader:
+    if spec in BUILT_IN:
+        return BUILT_IN[spec]
+    if spec.startswith("regex:"):
+        return graders.regex(spec.removeprefix("regex:"))
+    location, _, name = spec.rpartition(":")
+    if not location or not all(part.isidentifier() for part in name.split(".")):
+        raise InputError(
+            f"env.grader {spec!r} names no grader.",
+            f"{_nearest(spec, list(BUILT_IN))}Use {_FORMS}.",
+        )
+    if not location.endswith(".py"):
+        return _checked(_Imported(location, name, os.getcwd(), None))
+    location = storage.absolute(location)
+    try:
+        source = importlib.util.decode_source(storage.read(location))
+    except (OSError, SyntaxError, UnicodeError, storage.StorageError) as error:
+        raise InputError(
+            f"env.grader: cannot read {location}: {error}",
+            "Give the path of a Python file, saved as UTF-8.",
+        ) from error
+    return _checked(_Imported(location, name, os.path.dirname(location), source))
+
+
+def _checked(grader: _Imported) -> Grader:
+    try:
+        module = _import(grader.location, grader.folder, grader.source)
+    except (Exception, SystemExit) as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        own = [
+            entry
+            for entry in frames
+            if entry.filename.startswith(grader.folder) and entry.name == "<module>"
+        ]
+        where = f" ({own[0].filename}, line {own[0].lineno})" if own else ""
+        raise InputError(
+            f"env.grader: importing {grader.location} raised {type(error).__name__}: {error}{where}",
+            "Correct its name or its code, or install what it needs.",
+        ) from error
+    try:
+        function = grader.load()
+    except AttributeError:
+        function = None
+    if not callable(function):
+        functions = [
+            name
+            for name, value in vars(module).items()
+            if callable(value) and not name.startswith("_")
+        ]
+        raise InputError(
+            f"env.grader: {grader.location} has no function {grader.name!r}.",
+            f"{_nearest(grader.name, functions)}It must define {grader.name}(response, answer).",
+        )
+    if function in BUILT_IN.values():
+        return function
+    return _AsyncImported(**vars(grader)) if is_async(function) else grader
+
+
+def _nearest(name: str, names: list[str]) -> str:
+    return "".join(
+        f"Did you mean {match}? " for match in difflib.get_close_matches(name, names, n=1)
+    )

@@ -1,0 +1,1 @@
+"""`slicerl plan`: whether a run fits its TPU slices, found out with no TPU."""

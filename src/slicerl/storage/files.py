@@ -1,0 +1,236 @@
+"""Files on any fsspec file system. A reader sees all of a write or none of it, and passing faults are retried.
+
+FileNotFoundError and its kin reach the caller. A bucket that is missing or refuses is an InputError, and a fault that
+does not pass is a StorageError.
+"""
+
+import contextlib
+import errno
+import functools
+import logging
+import os
+import shutil
+import time
+import uuid
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Concatenate
+
+import fsspec
+import tenacity
+from fsspec.implementations.local import LocalFileSystem
+
+from slicerl.errors import InputError, RunError
+from slicerl.storage import faults
+
+RETRY_SECONDS = 60.0
+_DRAFT = ".slicerl-draft-"
+_THREADS = 16
+_GCS_REQUEST_SECONDS = 300  # By default gcsfs waits for ever.
+
+log = logging.getLogger(__name__)
+# gcsfs logs a traceback with each error that it also raises.
+logging.getLogger("gcsfs").addFilter(lambda record: record.levelno < logging.ERROR)
+
+
+class StorageError(RunError):
+    """The file system kept failing."""
+
+
+def _retried[**P, T](
+    verb: str,
+) -> Callable[[Callable[Concatenate[str, P], T]], Callable[Concatenate[str, P], T]]:
+    def decorate(operation: Callable[Concatenate[str, P], T]) -> Callable[Concatenate[str, P], T]:
+        @functools.wraps(operation)
+        def retried(url: str, /, *args: P.args, **kwargs: P.kwargs) -> T:
+            return _persist(verb, url, lambda: operation(url, *args, **kwargs), RETRY_SECONDS)
+
+        return retried
+
+    return decorate
+
+
+def _persist[T](verb: str, url: str, attempt: Callable[[], T], seconds: float) -> T:
+    # Counted from the first failure, since one attempt can take longer than all the waits.
+    deadline = functools.cache(lambda: time.monotonic() + seconds)
+
+    def warn(state: tenacity.RetryCallState) -> None:
+        if state.attempt_number == 1 and state.outcome:
+            reason = faults.reason(state.outcome.exception())
+            log.warning("Cannot %s %s: %s. Trying again for %.0f s.", verb, url, reason, seconds)
+
+    retrying = tenacity.Retrying(
+        retry=tenacity.retry_if_exception(faults.may_pass),
+        wait=tenacity.wait_exponential(multiplier=0.25, max=8),
+        stop=lambda _: deadline() <= time.monotonic(),
+        before_sleep=warn,
+        reraise=True,
+    )
+    try:
+        return retrying(attempt)
+    except Exception as error:
+        if refusal := faults.refusal(verb, url, error):
+            raise refusal from error
+        if seconds and (advice := faults.advice(error)):
+            raise StorageError(f"Cannot {verb} {url}: {faults.reason(error)}. {advice}") from error
+        raise
+
+
+def locate(url: str) -> tuple[fsspec.AbstractFileSystem, str]:
+    """The file system of `url` and the path within it. Listings are never cached, since other hosts write too."""
+    try:
+        if is_local(url):
+            return fsspec.url_to_fs(url)
+        patience = (
+            {"requests_timeout": _GCS_REQUEST_SECONDS}
+            if url.startswith(("gs://", "gcs://"))
+            else {}
+        )
+        return fsspec.url_to_fs(url, use_listings_cache=False, **patience)
+    except (ValueError, ImportError) as error:
+        raise InputError(
+            f"Cannot open {url}: {error}", "Use a local path, or a gs:// or s3:// URL."
+        ) from error
+
+
+def is_local(url: str) -> bool:
+    return fsspec.utils.get_protocol(url) in ("file", "local")
+
+
+def absolute(url: str) -> str:
+    """`url` in a form that means the same in every process and working directory."""
+    return str(Path(locate(url)[1]).resolve()) if is_local(url) else url.rstrip("/")
+
+
+@_retried("find")
+def exists(url: str) -> bool:
+    fs, path = locate(url)
+    return fs.exists(path)
+
+
+@_retried("find")
+def is_folder(url: str) -> bool:
+    fs, path = locate(url)
+    return fs.isdir(path)
+
+
+def probe(url: str) -> None:
+    """Creates a new file and removes it again, with no retry, to find out at once whether writing works."""
+    fs, path = locate(url)
+    _persist("write", url, lambda: _put(fs, path, [b"probe"], exclusive=True), 0)
+    _persist("remove", url, lambda: fs.rm_file(path), 0)
+
+
+@_retried("read")
+def size(url: str) -> int:
+    fs, path = locate(url)
+    return fs.size(path)
+
+
+@_retried("list")
+def names(url: str) -> list[str]:
+    """The sorted names directly inside a folder, which may be missing. Writes under way are left out."""
+    fs, path = locate(url)
+    try:
+        entries = [entry.rstrip("/") for entry in fs.ls(path, detail=False)]
+    except FileNotFoundError as error:
+        if faults.lacks_bucket(error):
+            raise
+        return []
+    found = (entry.rpartition("/")[2] for entry in entries if entry != path.rstrip("/"))
+    return sorted(name for name in found if not name.startswith(_DRAFT))
+
+
+@_retried("read")
+def read(url: str, start: int | None = None, stop: int | None = None) -> bytes:
+    """Like a slice of the file's bytes, also where the range is empty or beyond the end."""
+    if stop is not None and stop <= (start or 0):
+        return b""  # A bucket ignores such a range, and sends the whole file.
+    fs, path = locate(url)
+    try:
+        return fs.cat_file(path, start=start, end=stop)
+    except Exception as error:
+        if faults.status(error) == 416:
+            return b""
+        raise
+
+
+@_retried("read")
+def read_many(folder: str, files: list[str]) -> list[bytes]:
+    """Reads small files, concurrently where that helps."""
+    fs, path = locate(folder)
+    if isinstance(fs, LocalFileSystem):
+        return [Path(path, name).read_bytes() for name in files]
+    return _each(fs.cat_file, [f"{path}/{name}" for name in files])
+
+
+@_retried("write")
+def write(url: str, *parts: bytes | memoryview, exclusive: bool = False) -> None:
+    """Writes `parts` as one file. With `exclusive`, raises FileExistsError rather than replace one."""
+    _put(*locate(url), parts, exclusive)
+
+
+@_retried("remove")
+def remove(url: str) -> None:
+    """Removes a file or a whole folder, if it is there."""
+    # Not `fs.rm`, which reads [, * and ? in a path as a pattern.
+    fs, path = locate(url)
+    if not isinstance(fs, LocalFileSystem):
+        _each(functools.partial(_remove_object, fs), fs.find(path))
+    elif os.path.isdir(path) and not os.path.islink(path):
+        shutil.rmtree(path, onexc=_unless_gone)
+    else:
+        Path(path).unlink(missing_ok=True)
+
+
+def sweep(folder: str) -> None:
+    """Removes what killed writers left in a local folder and below it. A live writer would write again."""
+    if is_local(folder):
+        for draft in Path(locate(folder)[1]).rglob(f"{_DRAFT}*"):
+            draft.unlink(missing_ok=True)
+
+
+def _each[T](operation: Callable[[str], T], paths: Iterable[str]) -> list[T]:
+    with ThreadPoolExecutor(_THREADS) as pool:
+        return list(pool.map(operation, paths))
+
+
+def _unless_gone(_function: object, _path: str, error: BaseException) -> None:
+    if not isinstance(error, FileNotFoundError):
+        raise error
+
+
+def _remove_object(fs: fsspec.AbstractFileSystem, path: str) -> None:
+    with contextlib.suppress(FileNotFoundError):
+        fs.rm_file(path)
+
+
+def _put(
+    fs: fsspec.AbstractFileSystem, path: str, parts: Sequence[bytes | memoryview], exclusive: bool
+) -> None:
+    if isinstance(fs, LocalFileSystem):
+        _put_locally(Path(path), parts, exclusive)
+        return
+    try:
+        fs.pipe_file(path, b"".join(parts), mode="create" if exclusive else "overwrite")
+    except OSError as error:
+        if faults.status(error) == 412:  # s3fs knows this answer only in Amazon's own words.
+            raise FileExistsError(path) from error
+        raise
+
+
+def _put_locally(target: Path, parts: Sequence[bytes | memoryview], exclusive: bool) -> None:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    draft = target.with_name(f"{_DRAFT}{uuid.uuid4().hex}")
+    try:
+        with draft.open("wb") as file:
+            file.writelines(parts)
+            file.flush()
+            os.fsync(file.fileno())
+        try:
+            (os.link if exclusive else os.replace)(draft, target)
+        except FileNotFoundError as error:
+            raise OSError(errno.EAGAIN, "Its draft was swept away") from error
+    finally:
+        draft.unlink(missing_ok=True)

@@ -1,0 +1,178 @@
+"""A model on the Hugging Face Hub, through the standard cache. Every failure becomes one short InputError."""
+
+import logging
+import warnings
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import httpx
+import huggingface_hub as hf
+from huggingface_hub import errors, utils
+
+from slicerl.errors import InputError
+
+_TIMEOUT = 10.0
+_THREADS = 8
+_PASS_TOKEN = (
+    "set HF_TOKEN to a token of that account. For `ray job submit`, put it in infra/secrets.env before `ray up`, "
+    "or in the env_vars of --runtime-env-json, where `ray job list` shows it."
+)
+_UNREACHABLE = (httpx.TransportError, errors.OfflineModeIsEnabled, errors.LocalEntryNotFoundError)
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """One commit of a repository. If the Hub could not be reached, `names` lists what the cache holds."""
+
+    repo: str
+    commit: str
+    names: tuple[str, ...]
+    online: bool
+
+
+def pin(repo: str, revision: str | None) -> Snapshot:
+    """Turns a branch, tag or commit into a commit, so that every host loads the same files."""
+    with _explained(repo, revision):
+        try:
+            info = hf.HfApi().model_info(repo, revision=revision, timeout=_TIMEOUT)
+        except (*_UNREACHABLE, errors.HfHubHTTPError) as error:
+            cached = hf.try_to_load_from_cache(repo, "config.json", revision=revision)
+            if not _is_outage(error) or not isinstance(cached, str):
+                raise
+            folder = Path(cached).parent
+            names = sorted(
+                path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()
+            )
+            return Snapshot(repo, folder.name, tuple(names), online=False)
+        names = sorted(file.rfilename for file in info.siblings or ())
+        commit = str(info.sha)
+        if "config.json" in names:
+            # A download by branch name records a commit in the cache, which is the one that is found offline.
+            commit = Path(hf.hf_hub_download(repo, "config.json", revision=revision)).parent.name
+        return Snapshot(repo, commit, tuple(names), online=True)
+
+
+def download(repo: str, commit: str, names: Sequence[str]) -> list[str]:
+    """The local paths of these files. Those that are cached need no network."""
+    with _explained(repo, commit), ThreadPoolExecutor(_THREADS) as pool:
+        return list(pool.map(lambda name: hf.hf_hub_download(repo, name, revision=commit), names))
+
+
+def is_cached(snapshot: Snapshot, name: str) -> bool:
+    return isinstance(hf.try_to_load_from_cache(snapshot.repo, name, revision=snapshot.commit), str)
+
+
+def check_access(snapshot: Snapshot, name: str) -> None:
+    """Asks even about a cached file, since the hosts of a slice start with empty caches."""
+    with _explained(snapshot.repo, snapshot.commit):
+        hf.get_hf_file_metadata(
+            hf.hf_hub_url(snapshot.repo, name, revision=snapshot.commit), timeout=_TIMEOUT
+        )
+
+
+def remote_shapes(snapshot: Snapshot, names: Sequence[str]) -> dict[str, tuple[int, ...]] | None:
+    """The tensor shapes in these safetensors files, or None if the server would send more than their headers."""
+    repo, commit = snapshot.repo, snapshot.commit
+    with _explained(repo, commit), ThreadPoolExecutor(_THREADS) as pool:
+        url = hf.hf_hub_url(repo, names[0], revision=commit)
+        head = utils.get_session().head(
+            url, headers=utils.build_hf_headers(), timeout=_TIMEOUT, follow_redirects=False
+        )
+        if head.headers.get("Accept-Ranges") != "bytes":
+            return None
+        api = hf.HfApi()
+        headers = pool.map(
+            lambda name: api.parse_safetensors_file_metadata(repo, name, revision=commit), names
+        )
+        return {
+            name: tuple(tensor.shape)
+            for header in headers
+            for name, tensor in header.tensors.items()
+        }
+
+
+def _status(error: BaseException | None) -> int:
+    return error.response.status_code if isinstance(error, errors.HfHubHTTPError) else 0
+
+
+def _is_outage(error: BaseException) -> bool:
+    return isinstance(error, _UNREACHABLE) or _status(error) == 429 or _status(error) >= 500
+
+
+@contextmanager
+def _explained(repo: str, revision: str | None) -> Iterator[None]:
+    """Silences the client, and words its errors afresh: its own are long, and can quote the request's headers."""
+    logger = logging.getLogger("huggingface_hub")
+    level, had_bars = logger.level, not utils.are_progress_bars_disabled()
+    with warnings.catch_warnings(action="ignore"):
+        logger.setLevel(logging.CRITICAL)
+        utils.disable_progress_bars()
+        try:
+            yield
+        except errors.SafetensorsParsingError:
+            raise InputError(
+                f"A safetensors file of {repo} is damaged.", "Use another revision or model."
+            ) from None
+        except errors.HFValidationError:
+            raise InputError(
+                f"{repo} is neither a folder nor a Hub id.", "Correct model.name."
+            ) from None
+        except UnicodeEncodeError:
+            raise InputError(
+                "HF_TOKEN holds characters that no token has.", "Copy the token again."
+            ) from None
+        except (httpx.HTTPError, *_UNREACHABLE) as error:
+            # A download wraps a refusal in a complaint about the cache.
+            reason = error.__cause__ if error.__cause__ and _status(error.__cause__) else error
+            raise _explain(reason, repo, revision) from None
+        finally:
+            logger.setLevel(level)
+            if had_bars:
+                utils.enable_progress_bars()
+
+
+def _explain(error: BaseException, repo: str, revision: str | None) -> InputError:
+    page = f"{hf.constants.ENDPOINT}/{repo}"
+    token = (
+        "the Hugging Face token in use has no access" if hf.get_token() else "no HF_TOKEN is set"
+    )
+    if isinstance(error, errors.GatedRepoError):
+        return InputError(
+            f"{repo} is gated, and {token}.", f"Ask for access at {page}, then {_PASS_TOKEN}"
+        )
+    if isinstance(error, errors.RevisionNotFoundError):
+        return InputError(
+            f"{repo} has no revision {revision or 'main'!r}.",
+            f"Set model.revision to a branch, tag or commit of {page}",
+        )
+    if isinstance(error, errors.RemoteEntryNotFoundError):
+        file = error.response.url.path.rpartition("/")[2]
+        return InputError(f"{repo} has no file {file}.", "Use another revision or model.")
+    if _is_outage(error):
+        reason = f"HTTP {_status(error)}" if _status(error) else type(error).__name__
+        state = (
+            "HF_HUB_OFFLINE is set"
+            if hf.is_offline_mode()
+            else f"the Hub cannot be reached ({reason})"
+        )
+        return InputError(
+            f"{repo} is not a folder and is not in the Hugging Face cache, and {state}.",
+            "Go online once to download it, or set model.name to a folder or bucket that holds the model.",
+        )
+    if isinstance(error, errors.RepositoryNotFoundError) or _status(error) == 404:
+        return InputError(
+            f"{repo} is not a folder, and was not found on the Hub: it is misspelt, or it is private and {token}.",
+            f"Check model.name. For a private model, get an account that can read it and {_PASS_TOKEN}",
+        )
+    if _status(error) in (401, 403):
+        return InputError(
+            f"The Hub refused to send {repo} (HTTP {_status(error)}), and {token}.",
+            f"Check that your account can read {page}, then {_PASS_TOKEN}",
+        )
+    return InputError(
+        f"The Hub did not send {repo} ({_status(error) or type(error).__name__}).",
+        f"Check that {page} opens.",
+    )

@@ -1,0 +1,1 @@
+"""What the learner and the rollout workers have in common."""

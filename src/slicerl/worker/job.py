@@ -1,0 +1,69 @@
+"""A run's settings together with what the driver found out about its model and task. Every worker gets one."""
+
+import math
+from dataclasses import dataclass
+
+from slicerl.chat import Chat
+from slicerl.config import Config
+from slicerl.devices.hardware import Hardware
+from slicerl.errors import InputError
+from slicerl.model.architecture import Architecture
+from slicerl.weights.source import ModelSource
+
+
+@dataclass(frozen=True)
+class Job:
+    config: Config
+    source: ModelSource
+    template: str | None
+    """The text of the user's chat template, if there is one."""
+    stop_ids: tuple[int, ...]
+    real_tokens: int
+    """How many ids the tokenizer has. The model may have more rows."""
+    max_turns: int
+
+    @property
+    def architecture(self) -> Architecture:
+        return self.source.architecture
+
+    @property
+    def episode_tokens(self) -> int:
+        """The longest sequence that the model can see in this run."""
+        sampling = self.config.sampling
+        longest = sampling.max_prompt_tokens + self.max_turns * sampling.max_new_tokens
+        return sampling.max_episode_tokens or longest
+
+    @property
+    def lora(self) -> tuple[int, float] | None:
+        """The adapters' rank and alpha."""
+        rank, alpha = self.config.learner.lora_rank, self.config.learner.lora_alpha
+        return (rank, alpha or 2.0 * rank) if rank else None
+
+    def profile_folder(self, step: int | None, who: str) -> str | None:
+        """Where the profile of a step goes, if one is wanted."""
+        return (
+            f"{self.config.run_dir}/profiles/step-{step}/{who}"
+            if step in self.config.profile_steps
+            else None
+        )
+
+    def chat(self) -> Chat:
+        return Chat(self.source.files, self.config.model, self.template)
+
+    def tensor_parallel_sizes(
+        self, hardware: Hardware, asked: int | None, setting: str
+    ) -> list[int]:
+        """The numbers of chips that can share a layer: all of them, or just the one asked for."""
+        model, devices = self.architecture, hardware.devices // hardware.slices
+        common = math.gcd(devices, model.kv_heads, model.intermediate)
+        possible = [size for size in range(1, common + 1) if common % size == 0]
+        sizes = {
+            "the model's key-value heads": model.kv_heads,
+            "its MLP width": model.intermediate,
+            "the devices": devices,
+        }
+        for what, size in sizes.items():
+            if asked and size % asked:
+                cause = f"{setting} is {asked}, which does not divide {what} ({size})."
+                raise InputError(cause, f"Use one of {possible}, or null.")
+        return [asked] if asked else possible

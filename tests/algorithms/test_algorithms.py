@@ -1,0 +1,219 @@
+"""Each preset against a NumPy statement of its paper's objective."""
+
+import jax
+import numpy as np
+import pytest
+
+from slicerl import InputError, LearnerConfig
+from slicerl.algorithms import advantages as algorithm
+from slicerl.algorithms.losses import LossInputs, kl_estimate, policy_loss
+from slicerl.learner.packing import pack
+from slicerl.monitor.metrics import evaluation_record, pass_at
+from slicerl.types import Group, Problem, Ticket
+from tests.engines import episode
+
+LONGEST = 6
+REWARDS = [[1.0, 0.0, 0.3, 0.0], [0.5, 0.5, 0.5, 0.5], [0.0, 2.0, 1.0, 1.0]]
+LENGTHS = [[1, 3, 6, 2], [2, 2, 4, 5], [5, 1, 2, 3]]
+_random = np.random.RandomState(0)
+OLD = [[-_random.uniform(0.5, 3, length) for length in group] for group in LENGTHS]
+
+
+def group_of(episodes):
+    return Group(Ticket("train", 0, 0, Problem("p", [])), tuple(episodes))
+
+
+def standardised(rewards):
+    return (rewards - rewards.mean()) / (rewards.std(ddof=1) + 1e-6)
+
+
+def clipped(ratio, advantage, low, high):
+    return np.minimum(ratio * advantage, np.clip(ratio, 1 - low, 1 + high) * advantage)
+
+
+def each(new, advantage_of):
+    for rewards, news, olds in zip(REWARDS, new, OLD, strict=True):
+        yield from zip(advantage_of(np.array(rewards)), news, olds, strict=True)
+
+
+def grpo(new, _):
+    return np.mean(
+        [clipped(np.exp(n - o), a, 0.2, 0.2).mean() for a, n, o in each(new, standardised)]
+    )
+
+
+def dr_grpo(new, _):
+    return np.mean(
+        [
+            clipped(np.exp(n - o), a, 0.2, 0.2).sum() / LONGEST
+            for a, n, o in each(new, lambda r: r - r.mean())
+        ]
+    )
+
+
+def rloo(new, _):
+    return np.mean(
+        [a * n.sum() for a, n, _ in each(new, lambda r: r - (r.sum() - r) / (len(r) - 1))]
+    )
+
+
+def dapo(new, _):
+    # Flat groups and cut-off replies are filtered out.
+    kept = [
+        (a, n, o)
+        for a, n, o in each(new, lambda r: standardised(r) if np.ptp(r) else [None] * 4)
+        if a is not None
+    ]
+    return np.concatenate(
+        [clipped(np.exp(n - o), a, 0.2, 0.28) for a, n, o in kept if len(n) < LONGEST]
+    ).mean()
+
+
+def gspo(new, _):
+    return np.mean(
+        [clipped(np.exp((n - o).mean()), a, 3e-4, 4e-4) for a, n, o in each(new, standardised)]
+    )
+
+
+def cispo(new, held):
+    pairs = zip(each(new, standardised), each(held, standardised), strict=True)
+    return np.concatenate(
+        [np.minimum(np.exp(h - o), 5) * a * n for (a, n, o), (_, h, _) in pairs]
+    ).mean()
+
+
+def nested(flat):
+    parts = iter(np.split(flat, np.cumsum(LENGTHS)[:-1]))
+    return [[next(parts) for _ in group] for group in LENGTHS]
+
+
+def ours(config, new):
+    """The loss and its gradient by each token's log-prob, through the real weighing and packing."""
+    numbers = nested(np.arange(len(new)))
+    groups = [
+        group_of(
+            episode([0], ids, old, reward, "length" if len(old) == LONGEST else "stop")
+            for ids, old, reward in zip(*columns, strict=True)
+        )
+        for columns in zip(numbers, OLD, REWARDS, strict=True)
+    ]
+    (batch,) = pack(
+        algorithm.with_gradient(algorithm.weigh(groups, config, LONGEST), config), 0, 1, [64]
+    )
+    row = jax.tree.map(lambda array: array[0], batch)
+
+    def loss(new):
+        tokens = LossInputs(
+            new[row.target], row.sampler_logprobs, row.advantages, None, row.lag, row.sequence
+        )
+        return (policy_loss(tokens, algorithm.Algorithm.of(config)) * row.weights).sum()
+
+    return jax.value_and_grad(loss)(new)
+
+
+# RLOO's paper is on-policy. GSPO's bounds are so narrow that both sides of them need a small shift to show.
+@pytest.mark.parametrize(
+    ("objective", "shift"),
+    [
+        (grpo, 0.4),
+        (dr_grpo, 0.4),
+        (rloo, 0.0),
+        (dapo, 0.4),
+        (gspo, 6e-4),
+        (gspo, 0.4),
+        (cispo, 1.5),
+    ],
+)
+def test_each_preset_is_its_papers_objective(objective, shift):
+    old = np.concatenate([values for group in OLD for values in group])
+    new = old + np.random.RandomState(1).normal(0, 1, len(old)) * shift
+    loss, gradient = ours(LearnerConfig(algorithm=objective.__name__), new)
+
+    def paper(at):
+        return -objective(nested(at), nested(new))
+
+    nudges = 1e-7 * np.eye(len(new))
+    np.testing.assert_allclose(
+        gradient, [(paper(new + d) - paper(new - d)) / 2e-7 for d in nudges], atol=2e-6
+    )
+    assert np.abs(gradient).max() > 0.01
+    if objective is not rloo:  # REINFORCE and the ratio share a gradient, but not a value.
+        assert loss == pytest.approx(paper(new), abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("clip", "wanted"),
+    [("truncate", [-0.8, -1, -1.2]), ("mask", [0, -1, 0]), ("ppo", [-0.5, -1, 0])],
+)
+def test_what_a_ratio_beyond_its_bounds_does(clip, wanted):
+    def loss(logprobs):
+        tokens = LossInputs(logprobs, np.zeros(3), np.ones(3), None, None, None)
+        return policy_loss(tokens, algorithm.Algorithm.of(LearnerConfig(clip=clip))).sum()
+
+    np.testing.assert_allclose(jax.grad(loss)(np.log([0.5, 1.0, 2.0])), wanted, atol=1e-6)
+
+
+def test_the_kl_estimate_averages_to_the_kl():
+    p, q = np.array([0.7, 0.2, 0.1]), np.array([0.3, 0.3, 0.4])
+    assert (p * kl_estimate(np.log(p), np.log(q))).sum() == pytest.approx(
+        (p * np.log(p / q)).sum(), rel=1e-5
+    )
+
+
+def test_one_token_of_ten_is_a_tenth_in_one_microbatch_or_two():
+    group = group_of([episode([0], [1], [0.0], 1.0), episode([0], [0] * 9, [0.0] * 9, 0.0)])
+    examples = algorithm.weigh([group], LearnerConfig(aggregation="token"), 9)
+    for length, count in ((16, 1), (9, 2)):
+        batches = pack(examples, 0, 1, [length])
+        assert len(batches) == count
+        assert sum((batch.weights * batch.target).sum() for batch in batches) == pytest.approx(0.1)
+
+
+def test_advantages_are_bounded_or_exactly_zero():
+    config = LearnerConfig()
+    assert np.abs(algorithm.advantages([0.35] * 7 + [0.0], config)).max() == pytest.approx(
+        7 / 8**0.5, rel=1e-4
+    )
+    for rewards in ([0.35] * 8, [0.1] * 3, [1.0], [1, 1, None], [1, 1, np.nan], [None, None]):
+        assert algorithm.advantages(rewards, config).tolist() == [0.0] * len(rewards)
+    assert algorithm.advantages([1, None, 0], LearnerConfig(scaling="none")).tolist() == [
+        0.5,
+        0,
+        -0.5,
+    ]
+
+
+def test_a_flat_group_costs_nothing_unless_the_loss_has_another_term():
+    groups = [group_of([episode([0], [1], [0.0], 1.0)] * 2)]
+    for config, kept in ((LearnerConfig(), 0), (LearnerConfig(kl_coef=0.1), 1)):
+        assert len(algorithm.with_gradient(algorithm.weigh(groups, config, 1), config)) == kept
+
+
+def test_own_advantages_see_only_graded_rewards_and_are_checked():
+    assert algorithm.advantages(
+        [3, None, 1], LearnerConfig(advantages=lambda r: r - r.min())
+    ).tolist() == [2, 0, 0]
+    with pytest.raises(InputError, match="advantages returned"):
+        algorithm.advantages([1, 1], LearnerConfig(advantages=lambda r: r * np.nan))
+
+
+def test_the_learning_rate_warms_up_and_decays():
+    def rates(decay):
+        config = LearnerConfig(learning_rate=1.0, warmup_steps=2, decay=decay)
+        return [algorithm.learning_rate(config, step, 6) for step in range(6)]
+
+    assert rates("none") == [0.5, 1, 1, 1, 1, 1]
+    assert rates("linear") == [0.5, 1, 1, 0.75, 0.5, 0.25]
+    assert rates("cosine") == pytest.approx([0.5, 1, 1, 0.8536, 0.5, 0.1464], abs=1e-4)
+
+
+def test_evaluation_scores():
+    assert pass_at(2, samples=4, passed=1) == 0.5
+    rewards = [[1, 0, 0, 0], [1, 1, 1, None], [0, 0, 0.5, 0.5]]
+    scores = evaluation_record(
+        0, [group_of(episode([0], [1], [0.0], r) for r in row) for row in rewards]
+    )["scores"]
+    assert scores["reward"] == 0.5
+    assert scores["stderr"] == pytest.approx(0.25)
+    assert [scores[f"pass@{k}"] for k in (1, 2, 4)] == pytest.approx([1.25 / 3, 0.5, 0.5])
+    assert scores["ungraded"] == 1

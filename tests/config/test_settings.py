@@ -1,0 +1,117 @@
+import subprocess
+import sys
+
+import pytest
+
+import slicerl
+from slicerl.config import settings
+from slicerl.driver import experiment
+from tests import runs
+
+
+def load(path, *flags):
+    return settings.build(experiment.load(path and str(path), flags).values)
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["End with #### 5", "Format: a number", "007", "true", "[a", "- x", "--terse", "", " a\n"],
+)
+def test_text_flags_are_taken_verbatim(text):
+    assert load(None, "--env.system_prompt", text).env.system_prompt == text
+    assert load(None, f"--env.system_prompt={text}").env.system_prompt == text
+
+
+def test_flags_go_on_top_of_the_file_and_numbers_are_read_as_people_write_them(tmp_path):
+    path = tmp_path / "experiment.yaml"
+    path.write_text("steps: 5\nlearner:\n  learning_rate: 1e-5\nenv:\nsampling.group_size: 3\n")
+    config = load(
+        path, "--steps", "1e3", "--env.answer_field", "null", "--model.chat_template", "none"
+    )
+    assert (config.steps, config.learner.learning_rate, config.sampling.group_size) == (
+        1000,
+        1e-5,
+        3,
+    )
+    assert (config.env.answer_field, config.model.chat_template) == (None, "none")
+    assert load(None, "--model.template_args", "{enable_thinking: false}").model.template_args == {
+        "enable_thinking": False
+    }
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_yaml_as_windows_saves_it(tmp_path, encoding):
+    (tmp_path / "a.yaml").write_bytes("steps: 5\r\nenv:\r\n  system_prompt: é\r\n".encode(encoding))
+    assert load(tmp_path / "a.yaml") == slicerl.Config(
+        steps=5, env=slicerl.EnvConfig(system_prompt="é")
+    )
+
+
+def test_every_fault_is_reported_at_once():
+    wrong = {
+        "steps": "2.5",
+        "seed": -1,
+        "lr": 1,
+        "model": "x",
+        "learner.algorithm": "ppo",
+        "run_dir": None,
+    }
+    wrong |= {
+        "sampling.temperature": "nan",
+        "sampling.ignore_eos": "maybe",
+        "max_lag": 1,
+        "learner.loss": "mine",
+    }
+    with pytest.raises(slicerl.InputError) as raised:
+        settings.build(wrong)
+    assert [error.cause.split()[0] for error in raised.value.parts()] == list(wrong)
+    assert "Did you mean replay.max_lag?" in str(raised.value)
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "named"),
+    [
+        ("a.yaml", "steps: 1\nsteps: 2\n", "line 2 is not valid YAML: steps is given twice"),
+        ("a.yaml", "env:\n  system_prompt: Format: a number\n", "line 2"),
+        ("a.yaml", "env:\n  system_prompt: End with #### 5\n", "line 2"),
+        ("a.yaml", "- steps\n", "does not hold settings"),
+        ("a.py", "steps = 3\n", "defines no `config`"),
+        ("a.py", "import slicerl\nconfig = slicerl.Config(step=3)\n", "line 2 raised TypeError"),
+        ("a.py", "config = 3\n", "The config is 3"),
+        ("a.txt", "", "not an experiment"),
+    ],
+)
+def test_a_bad_experiment_file(tmp_path, name, text, named):
+    (tmp_path / name).write_text(text)
+    with pytest.raises(slicerl.InputError, match=named):
+        load(tmp_path / name)
+
+
+def test_a_script_that_calls_main_with_no_guard_is_only_loaded(tmp_path):
+    (tmp_path / "a.py").write_text(
+        "import slicerl\nslicerl.main(slicerl.Config(steps=7), slicerl.Dataset())\n"
+    )
+    loaded = experiment.load(str(tmp_path / "a.py"), ["--seed", "3"])
+    assert (settings.build(loaded.values), loaded.env) == (
+        slicerl.Config(steps=7, seed=3),
+        slicerl.Dataset(),
+    )
+
+
+def test_the_built_in_task_alone_is_the_shipped_experiment():
+    assert load(None, "--env.type", "arithmetic") == load(runs.ROOT / "experiments/arithmetic.py")
+
+
+@pytest.mark.parametrize(
+    "words", [["--help"], ["train", "--help"], ["metrics", "."], ["rollouts", "."]]
+)
+def test_light_commands_import_neither_jax_nor_ray(words):
+    result = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "slicerl", *words],
+        capture_output=True,
+        text=True,
+    )
+    imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
+    assert "slicerl.cli" in imported
+    assert not imported & {"jax", "ray", "transformers", "levanter"}
+    assert result.returncode == (0 if "--help" in words else 2)
