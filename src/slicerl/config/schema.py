@@ -1,12 +1,15 @@
-"""Every setting of a run, with its meaning and its range. `settings.py` reads and checks them."""
+"""Every setting of a run, with its meaning and its range. `settings.py` checks values by them."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 
-def _setting(default: Any, meaning: str, **limits: Any) -> Any:
-    """`limits` are `least`, `above`, `most`, `below` and `choices`. A `code` setting is given only in Python."""
+def _setting[T](default: T, meaning: str, **limits: float | tuple[str, ...]) -> T:
+    """`limits` are `least`, `above`, `most`, `below` and `choices`.
+
+    A setting with `code=True` is a Python object, which only a script can give.
+    """
     metadata = {"help": meaning, **limits}
     if isinstance(default, dict | list):
         return field(default_factory=type(default), metadata=metadata)
@@ -28,8 +31,15 @@ class ModelConfig:
     trust_remote_code: bool = _setting(False, "Run tokenizer code that comes with the model.")
     dtype: str = _setting(
         "auto",
-        "Precision of compute. auto: bfloat16 on accelerators, float32 on CPU. Master weights are always float32.",
+        "Precision of compute. auto: bfloat16 on accelerators, float32 on CPU. "
+        "Master weights are always float32.",
         choices=("auto", "float32", "bfloat16"),
+    )
+    kernels: str = _setting(
+        "auto",
+        "Which implementations of attention, the head and matrix products run. auto: by the "
+        "devices. Off their hardware, tpu and gpu run in Pallas's interpreter, for tests.",
+        choices=("auto", "xla", "cpu", "tpu", "gpu"),
     )
 
 
@@ -76,8 +86,9 @@ class EnvConfig:
     )
     grader_processes: int | None = _setting(
         None,
-        "Grader processes per rollout worker. 0: grade in the worker itself, where breakpoints work and nothing "
-        "can be killed. null: as many as are needed, up to the number of cores and at least 4.",
+        "Grader processes per rollout worker. 0: grade in the worker itself, where breakpoints "
+        "work and nothing can be killed. null: as many as are needed, up to the number of cores "
+        "and at least 4.",
         least=0,
     )
 
@@ -131,8 +142,8 @@ class LearnerConfig:
     )
     clip: str | None = _setting(
         None,
-        "What a ratio beyond its bounds does. ppo: no gradient where the update would push it further out. "
-        "truncate: its weight is held at the bound. mask: no gradient.",
+        "What a ratio beyond its bounds does. ppo: no gradient where the update would push it "
+        "further out. truncate: its weight is held at the bound. mask: no gradient.",
         choices=("ppo", "truncate", "mask"),
     )
     clip_low: float | None = _setting(
@@ -141,8 +152,10 @@ class LearnerConfig:
     clip_high: float | None = _setting(None, "The ratio's upper bound is 1 + clip_high.", least=0)
     aggregation: str | None = _setting(
         None,
-        "token: mean over the step's tokens. sequence: mean over each episode, then over episodes. "
-        "sum: sum over each episode, then mean over episodes. constant: that, divided by the longest possible episode.",
+        "token: mean over the step's tokens. "
+        "sequence: mean over each episode, then over episodes. "
+        "sum: sum over each episode, then mean over episodes. "
+        "constant: that, divided by the longest possible episode.",
         choices=("token", "sequence", "sum", "constant"),
     )
     mask_truncated: bool | None = _setting(None, "Leave cut-off replies out of the loss.")
@@ -173,7 +186,8 @@ class LearnerConfig:
     )
     microbatch_tokens: int | None = _setting(
         None,
-        "Tokens in one pass on each data shard. It changes memory, not the result. null: chosen to fit.",
+        "Tokens in one pass on each data shard. It changes memory, not the result. "
+        "null: chosen to fit.",
         least=2,
     )
     tensor_parallel: int | None = _setting(
@@ -205,7 +219,7 @@ class ReplayConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class EvalConfig:
-    """Evaluation on the environment's `eval` split: before the first step, after the last, and in between."""
+    """Evaluation on the `eval` split: before the first step, after the last, and in between."""
 
     every: int | None = _setting(
         None, "Steps between evaluations. null: only first and last.", least=1
@@ -243,14 +257,15 @@ class AlarmConfig:
     )
     mismatch_kl: float | None = _setting(
         None,
-        "Most that sampler and learner may differ at lag 0. null: 1e-4 in float32 on CPU, else 0.02. 0: off.",
+        "Most that sampler and learner may differ at lag 0. "
+        "null: 1e-4 in float32 on CPU, else 0.02. 0: off.",
         least=0,
     )
 
 
 @dataclass(frozen=True, kw_only=True)
 class TrackerConfig:
-    """Where metrics go besides the run directory. A tracker that fails is dropped with a warning."""
+    """Where else metrics go. A tracker that fails is dropped with a warning."""
 
     wandb_project: str | None = _setting(
         None, "Log to this Weights & Biases project, as NAME or ENTITY/NAME."
@@ -264,8 +279,8 @@ class ClusterConfig:
 
     mode: str = _setting(
         "auto",
-        "debug: one process, no Ray. local: a private Ray on this host. attach: an existing cluster. "
-        "auto: attach inside a Ray job, else local.",
+        "debug: one process, no Ray. local: a private Ray on this host. "
+        "attach: an existing cluster. auto: attach inside a Ray job, else local.",
         choices=("auto", "debug", "local", "attach"),
     )
     learner_slice: str | None = _setting(
