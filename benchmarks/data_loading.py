@@ -1,4 +1,4 @@
-"""Times the loading of made-up data files of two sizes, each in a fresh process, to show that cost grows linearly.
+"""Times the loading of made-up files of two sizes, each in a fresh process, to show its growth.
 
 Usage: python benchmarks/data_loading.py [--rows 1000000]
 """
@@ -24,14 +24,10 @@ def measure(path: Path) -> None:
     start = time.process_time()
     rows = len(Dataset(train=path).problems("train"))
     seconds = round(time.process_time() - start, 1)
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (
-        2**20 if sys.platform == "darwin" else 2**10
-    )
-    print(
-        json.dumps(
-            {"format": path.suffix, "rows": rows, "cpu_seconds": seconds, "peak_mib": round(peak)}
-        )
-    )
+    units_per_mib = 2**20 if sys.platform == "darwin" else 2**10
+    peak = round(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / units_per_mib)
+    result = {"format": path.suffix, "rows": rows, "cpu_seconds": seconds, "peak_mib": peak}
+    print(json.dumps(result))
 
 
 def main() -> None:

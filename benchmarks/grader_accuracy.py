@@ -1,4 +1,4 @@
-"""Checks `math_answer` on GSM8K: each solution must score 1 against itself, and 0 against a different answer.
+"""Checks `math_answer` on GSM8K: a solution must score 1 for its own answer, and 0 for another.
 
 Usage: python benchmarks/grader_accuracy.py train.jsonl test.jsonl
 """
@@ -7,53 +7,55 @@ import argparse
 import json
 import sys
 import time
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
 
 from slicerl.envs.dataset import Dataset
 from slicerl.envs.graders import math_answer
 
 
+@dataclass(frozen=True)
+class Case:
+    kind: str
+    reply: str
+    gold: str | int
+    reward: int
+
+
+def value_of(solution: str) -> int:
+    """Read without the grader's help, so that its own mistakes cannot hide."""
+    return int(solution.rpartition("####")[2].replace(",", ""))
+
+
+def gsm8k_cases(solutions: list[str]) -> Iterator[Case]:
+    for index, solution in enumerate(solutions):
+        value = value_of(solution)
+        later = solutions[index + 1 :] + solutions[:index]
+        other = next(text for text in later if value_of(text) != value)
+        yield Case("own_solution", solution, solution, 1)
+        yield Case("own_number", solution, value, 1)
+        yield Case("boxed", rf"So it is $\boxed{{{value:,}}}$.", solution, 1)
+        yield Case("last_number", f"It costs ${value:,}.", solution, 1)
+        yield Case("other_solution", solution, other, 0)
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("files", nargs="+", help="GSM8K files")
-    solutions = [
-        p.answer
-        for file in parser.parse_args().files
-        for p in Dataset(train=file).problems("train")
-    ]
-    # Read without the grader's help, so that its own mistakes cannot hide.
-    values = [int(solution.rpartition("####")[2].replace(",", "")) for solution in solutions]
-    count = len(solutions)
-    others = [
-        next(j % count for j in range(i + 1, i + count) if values[j % count] != values[i])
-        for i in range(count)
-    ]
-    checks = {
-        "own_solution": [(text, text, 1) for text in solutions],
-        "own_number": [(text, value, 1) for text, value in zip(solutions, values, strict=True)],
-        "boxed": [
-            (f"So it is $\\boxed{{{value:,}}}$.", text, 1)
-            for text, value in zip(solutions, values, strict=True)
-        ],
-        "last_number": [
-            (f"It costs ${value:,}.", text, 1)
-            for text, value in zip(solutions, values, strict=True)
-        ],
-        "other_solution": [
-            (text, solutions[other], 0) for text, other in zip(solutions, others, strict=True)
-        ],
-    }
+    solutions = []
+    for file in parser.parse_args().files:
+        solutions += [problem.answer for problem in Dataset(train=file).problems("train")]
+    cases = list(gsm8k_cases(solutions))
+
+    right: Counter[str] = Counter()
     start = time.perf_counter()
-    right = {
-        name: sum(math_answer(reply, gold) == score for reply, gold, score in cases)
-        for name, cases in checks.items()
-    }
-    microseconds = (time.perf_counter() - start) / (count * len(checks)) * 1e6
-    print(
-        json.dumps(
-            {"solutions": count, "right": right, "microseconds_per_reply": round(microseconds)}
-        )
-    )
-    return 0 if set(right.values()) == {count} else 1
+    for case in cases:
+        right[case.kind] += math_answer(case.reply, case.gold) == case.reward
+    microseconds = round((time.perf_counter() - start) / len(cases) * 1e6)
+    result = {"solutions": len(solutions), "right": right, "microseconds_per_reply": microseconds}
+    print(json.dumps(result))
+    return 0 if right.total() == len(cases) else 1
 
 
 if __name__ == "__main__":

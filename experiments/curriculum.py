@@ -1,4 +1,4 @@
-"""Two lessons: sums of two numbers, and once those go well, sums of three. It runs on two CPU cores."""
+"""Two lessons, on two CPU cores: sums of two numbers, and once those go well, sums of three."""
 
 import itertools
 import random
@@ -10,10 +10,10 @@ def sums(terms: int, largest: int) -> slicerl.Dataset:
     """No order of a held-out sum's terms is trained on."""
     chosen = list(itertools.combinations_with_replacement(range(1, largest + 1), terms))
     random.Random(0).shuffle(chosen)
-    rows = [
-        {"question": f"What is {' + '.join(map(str, numbers))}?", "answer": sum(numbers)}
-        for numbers in chosen
-    ]
+    rows = []
+    for numbers in chosen:
+        written = " + ".join(map(str, numbers))
+        rows.append({"question": f"What is {written}?", "answer": sum(numbers)})
     return slicerl.Dataset(train=rows[30:], eval=rows[:30], grader="math_answer")
 
 

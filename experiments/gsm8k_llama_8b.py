@@ -1,8 +1,9 @@
-"""Llama-3.1-8B-Instruct on GSM8K, with a v5litepod-32 learner and four v5litepod-8 rollout workers.
+r"""Llama-3.1-8B-Instruct on GSM8K: a v5litepod-32 learner and four v5litepod-8 rollout workers.
 
 The model is gated, so the cluster needs an HF_TOKEN. docs/tpus.md sets everything up.
 
-    ray job submit --working-dir . -- python experiments/gsm8k_llama_8b.py --run_dir gs://BUCKET/gsm8k-llama-8b
+    ray job submit --working-dir . -- python experiments/gsm8k_llama_8b.py \
+        --run_dir gs://BUCKET/gsm8k-llama-8b
 """
 
 import slicerl

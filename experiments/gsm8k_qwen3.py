@@ -1,8 +1,9 @@
-"""Qwen3-1.7B on GSM8K, on single-host slices: a v5litepod-8 learner and two v5litepod-4 rollout workers.
+r"""Qwen3-1.7B on GSM8K: a v5litepod-8 learner and two v5litepod-4 rollout workers.
 
-It needs no token. docs/tpus.md sets the cluster up.
+Each slice is one host, and the model needs no token. docs/tpus.md sets the cluster up.
 
-    ray job submit --working-dir . -- python experiments/gsm8k_qwen3.py --run_dir gs://BUCKET/gsm8k-qwen3
+    ray job submit --working-dir . -- python experiments/gsm8k_qwen3.py \
+        --run_dir gs://BUCKET/gsm8k-qwen3
 """
 
 import slicerl

@@ -1,6 +1,6 @@
-"""SmolLM2-360M-Instruct on GSM8K, on the TPU chips or GPUs of one host. It needs no cluster, bucket or token.
+"""SmolLM2-360M-Instruct on GSM8K, on the TPU chips or GPUs of one host.
 
-Run it with `python experiments/gsm8k_smollm2.py`.
+It needs no cluster, bucket or token. Run it with `python experiments/gsm8k_smollm2.py`.
 """
 
 import slicerl

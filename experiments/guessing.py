@@ -1,4 +1,4 @@
-"""A game of three turns: SmolLM2-135M learns to find a number from hints. It runs on two CPU cores."""
+"""A game of three turns, on two CPU cores: SmolLM2-135M learns to find a number from hints."""
 
 import slicerl
 

@@ -1,4 +1,4 @@
-"""A model hub on loopback, with as much of the Hugging Face protocol as its client needs to download."""
+"""A Hub on loopback, with as much of the Hugging Face protocol as its client needs to download."""
 
 import hashlib
 import json
@@ -21,10 +21,11 @@ _FILE = re.compile(r"(?:/datasets)?/(?P<repo>[^/]+/[^/]+)/resolve/(?P<revision>[
 
 @dataclass
 class Repo:
-    """A folder served as branch "main". Files that match `gated`, and all of a `private` one, need TOKEN.
+    """A folder served as branch "main".
 
-    `sent` counts the bytes sent of each file. `status` makes every request fail with that code.
-    `listed_commit` is a commit for the listing to name that is not the files' own, as a mirror's may.
+    Files that match `gated`, and all of a `private` one, need TOKEN. `sent` counts the bytes sent
+    of each file. `status` makes every request fail with that code. `listed_commit` is a commit for
+    the listing to name that is not the files' own, as a mirror's may.
     """
 
     folder: str | Path
@@ -41,9 +42,8 @@ class Repo:
 
     @property
     def commit(self):
-        return hashlib.sha1(
-            b"".join(name.encode() + data for name, data in self.files().items())
-        ).hexdigest()
+        contents = b"".join(name.encode() + data for name, data in self.files().items())
+        return hashlib.sha1(contents).hexdigest()
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -52,17 +52,16 @@ class _Handler(BaseHTTPRequestHandler):
         match = _INFO.fullmatch(path) or _FILE.fullmatch(path)
         if not match:
             return self._send(404)
-        repo, name = (
-            self.server.repos.get(match["repo"]),
-            unquote(match.groupdict().get("file") or ""),
-        )
+        repo = self.server.repos.get(match["repo"])
+        name = unquote(match.groupdict().get("file") or "")
         token = self.headers.get("Authorization")
-        allowed, refusal = token == f"Bearer {TOKEN}", 403 if token else 401
+        allowed = token == f"Bearer {TOKEN}"
         if repo is None or (repo.private and not allowed):
             return self._send(404 if token else 401, {"X-Error-Code": "RepoNotFound"})
         if repo.status:
             return self._send(repo.status)
-        commit, files = repo.commit, repo.files()
+        commit = repo.commit
+        files = repo.files()
         if match["revision"] not in (None, "main", commit):
             return self._send(404, {"X-Error-Code": "RevisionNotFound"})
         if not name:
@@ -70,7 +69,7 @@ class _Handler(BaseHTTPRequestHandler):
             info = {"id": match["repo"], "sha": repo.listed_commit or commit, "siblings": siblings}
             return self._send(200, body=json.dumps(info).encode())
         if repo.gated and fnmatchcase(name, repo.gated) and not allowed:
-            return self._send(refusal, {"X-Error-Code": "GatedRepo"})
+            return self._send(403 if token else 401, {"X-Error-Code": "GatedRepo"})
         if name not in files:
             return self._send(404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
         return self._send_file(repo, name, files[name], commit)
@@ -78,16 +77,16 @@ class _Handler(BaseHTTPRequestHandler):
     do_HEAD = do_GET
 
     def _send_file(self, repo, name, body, commit):
-        status, headers = (
-            200,
-            {"X-Repo-Commit": commit, "ETag": f'"{hashlib.sha256(body).hexdigest()}"'},
-        )
+        status = 200
+        headers = {"X-Repo-Commit": commit, "ETag": f'"{hashlib.sha256(body).hexdigest()}"'}
         if repo.ranges:
             headers["Accept-Ranges"] = "bytes"
             if span := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")):
-                start, stop = int(span[1]), min(int(span[2]) + 1, len(body))
+                start = int(span[1])
+                stop = min(int(span[2]) + 1, len(body))
                 headers["Content-Range"] = f"bytes {start}-{stop - 1}/{len(body)}"
-                status, body = 206, body[start:stop]
+                status = 206
+                body = body[start:stop]
         if self.command == "GET":
             repo.sent[name] = repo.sent.get(name, 0) + len(body)
         self._send(status, headers, body)
@@ -108,8 +107,9 @@ class _Handler(BaseHTTPRequestHandler):
 def serve(repos, home, *, drop_connections=False):
     """Serves `repos` (Hub id to Repo) and gives the endpoint's URL.
 
-    Meanwhile this process and its children use that endpoint, the cache under `home`, and no token until a test sets
-    HF_TOKEN. With `drop_connections` the server hangs up on everyone, as a broken network does.
+    Meanwhile this process and its children use that endpoint, the cache under `home`, and no token
+    until a test sets HF_TOKEN. With `drop_connections` the server hangs up on everyone, as a broken
+    network does.
     """
     server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
     server.repos = repos

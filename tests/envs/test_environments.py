@@ -47,20 +47,15 @@ def play(env, text, truncated=False, processes=0):
     return asyncio.run(main())
 
 
-def vet(grader, rows=ROWS, timeout=20, **settings):
+def check(grader, rows=ROWS, timeout=20, **settings):
     env = Dataset(train=rows, grader=grader, **settings)
-    return [
-        str(error)
-        for error in asyncio.run(
-            check_grader(env, env.problems("train"), GradingPool(0, timeout).run)
-        )
-    ]
+    errors = asyncio.run(check_grader(env, env.problems("train"), GradingPool(0, timeout).run))
+    return [str(error) for error in errors]
 
 
 def test_arithmetic_holds_out_both_orders_of_twenty_sums():
-    train, held_out = (
-        {problem.id for problem in Arithmetic().problems(split)} for split in ("train", "eval")
-    )
+    train = {problem.id for problem in Arithmetic().problems("train")}
+    held_out = {problem.id for problem in Arithmetic().problems("eval")}
     assert (len(train), len(held_out), len(train | held_out)) == (360, 40, 400)
     assert held_out == {"+".join(reversed(name.split("+"))) for name in held_out}
     assert Arithmetic("Be brief.").problems("train")[0].messages == [
@@ -72,21 +67,15 @@ def test_arithmetic_holds_out_both_orders_of_twenty_sums():
 def test_arithmetic_rewards():
     assert play(Arithmetic(), "1 + 1 = 2.") == Score(1, {"solved": 1})
     assert play(Arithmetic(), "1 + 1 = 2. So", truncated=True) == Score(0.5, {"solved": 0})
-    assert [play(Arithmetic(), text).reward for text in ("2 is 1 + 1", "-2", "2.5", "")] == [
-        0,
-        0,
-        0,
-        0,
-    ]
+    for wrong in ("2 is 1 + 1", "-2", "2.5", ""):
+        assert play(Arithmetic(), wrong).reward == 0
 
 
 def test_settings_that_a_task_cannot_use_are_refused():
-    assert make_env(
-        EnvConfig(type="arithmetic", system_prompt="a", grader_timeout=1)
-    ) == Arithmetic("a")
-    assert make_env(EnvConfig(train="a.csv", answer_field=None)) == Dataset(
-        train="a.csv", answer_field=None
-    )
+    arithmetic = EnvConfig(type="arithmetic", system_prompt="a", grader_timeout=1)
+    assert make_env(arithmetic) == Arithmetic("a")
+    whole_rows = EnvConfig(train="a.csv", answer_field=None)
+    assert make_env(whole_rows) == Dataset(train="a.csv", answer_field=None)
     with pytest.raises(InputError, match=r"(?s)env\.train is set.*env\.grader is set"):
         make_env(EnvConfig(type="arithmetic", train="a.csv", grader="exact_match"))
 
@@ -201,8 +190,8 @@ def test_no_finite_reward_means_not_graded(result):
 @pytest.mark.parametrize(
     "grader", ["math_answer", "exact_match", r"regex:(\d+)", lambda reply, answer: None]
 )
-def test_vetting_passes_sound_graders(grader):
-    assert vet(grader) == []
+def test_the_check_passes_sound_graders(grader):
+    assert check(grader) == []
 
 
 @pytest.mark.parametrize(
@@ -224,22 +213,21 @@ def test_vetting_passes_sound_graders(grader):
         ),
     ],
 )
-def test_vetting_finds_faults(grader, settings, message):
-    (error,) = vet(grader, **settings)
+def test_the_check_finds_faults(grader, settings, message):
+    (error,) = check(grader, **settings)
     assert message in error
 
 
-def test_vetting_only_warns_of_a_slow_grader(caplog):
+def test_the_check_only_warns_of_a_slow_grader(caplog):
     async def slow(response, answer):
         await asyncio.sleep(60)
 
-    assert vet(slow, timeout=0.01) == []
+    assert check(slow, timeout=0.01) == []
     assert "did not answer in time" in caplog.text
 
 
 def test_nothing_heavy_is_imported():
-    code = "import sys, slicerl.envs.registry, slicerl.envs.vetting, slicerl.rollout.grading; print(*sys.modules)"
-    modules = subprocess.run(
-        [sys.executable, "-c", code], capture_output=True, text=True, check=True
-    ).stdout.split()
+    light = "slicerl.envs.registry, slicerl.preflight.grader, slicerl.rollout.grading"
+    code = f"import sys, {light}; print(*sys.modules)"
+    modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert not {"jax", "ray", "transformers", "sympy", "pyarrow", "huggingface_hub"} & set(modules)

@@ -1,15 +1,9 @@
-import hashlib
-import json
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-
 import pytest
-from huggingface_hub import constants
 
 from slicerl.envs.dataset import Dataset
 from slicerl.errors import InputError
+from tests import mock_hub
 
-COMMIT = "a" * 40
 CARD = """---
 configs:
 - config_name: main
@@ -38,56 +32,22 @@ REPOS = {
 }
 
 
-class Hub(BaseHTTPRequestHandler):
-    def do_GET(self):
-        _, _, rest = self.path.partition("?")[0].partition("datasets/")
-        repo, tail = "/".join(rest.split("/")[:2]), rest.split("/")[2:]
-        if repo not in REPOS:
-            return self.answer(404, "", {"X-Error-Code": "RepoNotFound"})
-        if tail[1:2] not in ([], ["main"], [COMMIT]):
-            return self.answer(404, "", {"X-Error-Code": "RevisionNotFound"})
-        if self.path.startswith("/api/"):
-            files = [{"rfilename": name} for name in REPOS[repo]]
-            return self.answer(200, json.dumps({"id": repo, "sha": COMMIT, "siblings": files}), {})
-        if repo == "lab/gated":
-            return self.answer(403, "", {"X-Error-Code": "GatedRepo"})
-        body = REPOS[repo]["/".join(tail[2:])]
-        self.answer(
-            200, body, {"X-Repo-Commit": COMMIT, "ETag": hashlib.sha1(body.encode()).hexdigest()}
-        )
-
-    do_HEAD = do_GET
-
-    def answer(self, status, body, headers):
-        self.send_response(status)
-        for name, value in {**headers, "Content-Length": str(len(body))}.items():
-            self.send_header(name, value)
-        self.end_headers()
-        if self.command == "GET":
-            self.wfile.write(body.encode())
-
-    def log_message(self, *args):
-        pass
+@pytest.fixture(scope="module")
+def repos(tmp_path_factory):
+    served = {}
+    for name, files in REPOS.items():
+        folder = tmp_path_factory.mktemp("repo")
+        for file, text in files.items():
+            (folder / file).parent.mkdir(exist_ok=True)
+            (folder / file).write_text(text)
+        served[name] = mock_hub.Repo(folder, gated="*" if name == "lab/gated" else None)
+    return served
 
 
-@pytest.fixture(autouse=True)
-def hub(tmp_path, monkeypatch):
-    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        url = f"http://127.0.0.1:{server.server_port}"
-        settings = {
-            "ENDPOINT": url,
-            "HUGGINGFACE_CO_URL_TEMPLATE": url + "/{repo_id}/resolve/{revision}/{filename}",
-            "HF_HUB_CACHE": str(tmp_path / "cache"),
-            "HF_HUB_OFFLINE": False,
-            "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
-            "HF_HUB_DISABLE_TELEMETRY": True,
-        }
-        for name, value in settings.items():
-            monkeypatch.setattr(constants, name, value)
-        monkeypatch.chdir(tmp_path)
-        yield server
-        server.shutdown()
+@pytest.fixture
+def hub(repos, tmp_path):
+    with mock_hub.serve(repos, tmp_path):
+        yield
 
 
 def answers(source, split="train"):
@@ -106,7 +66,7 @@ def answers(source, split="train"):
         ("hub:lab/plain:validation", "train", ["6"]),
     ],
 )
-def test_configurations_and_splits(source, split, expected):
+def test_configurations_and_splits(hub, source, split, expected):
     assert answers(source, split) == expected
 
 
@@ -123,18 +83,18 @@ def test_configurations_and_splits(source, split, expected):
         ("hub:sums", "names no dataset"),
     ],
 )
-def test_refusals(source, message):
+def test_refusals(hub, source, message):
     with pytest.raises(InputError, match=message):
         answers(source)
 
 
-def test_the_cache_serves_when_the_hub_is_down(hub, tmp_path):
-    assert answers("hub:lab/sums:main") == ["001", "2"]
-    hub.shutdown()
-    hub.server_close()
-    assert answers("hub:lab/sums:main") == ["001", "2"]
-    with pytest.raises(InputError, match="cannot download"):
-        answers("hub:lab/plain")
-    next(tmp_path.rglob("train-00001-of-00002.csv")).unlink()
-    with pytest.raises(InputError, match="only some of its files"):
-        answers("hub:lab/sums:main")
+def test_the_cache_serves_when_the_hub_is_down(repos, tmp_path):
+    with mock_hub.serve(repos, tmp_path):
+        assert answers("hub:lab/sums:main") == ["001", "2"]
+    with mock_hub.serve(repos, tmp_path, drop_connections=True):
+        assert answers("hub:lab/sums:main") == ["001", "2"]
+        with pytest.raises(InputError, match="cannot download"):
+            answers("hub:lab/plain")
+        next(tmp_path.rglob("train-00001-of-00002.csv")).unlink()
+        with pytest.raises(InputError, match="only some of its files"):
+            answers("hub:lab/sums:main")

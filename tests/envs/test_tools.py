@@ -6,23 +6,27 @@ import pytest
 
 import slicerl
 from slicerl.envs.builtin.calculator import calculate
-from slicerl.envs.tools import find_calls, tool_schema
+from slicerl.envs.tools import ToolCall, find_calls, tool_schema
 from slicerl.rollout.grading import GradingPool
 
 
 class Scripted:
     """A policy whose replies are given, since no tiny model can write a tool call."""
 
-    def __init__(self, *replies):
-        self.replies, self.truncated = iter(replies), False
+    truncated = False
+
+    def __init__(self, *replies, processes=0):
+        self.replies = iter(replies)
+        self.processes = processes
 
     async def reply(self, messages, tools=None):
-        self.messages, self.tools = list(messages), tools
+        self.messages = list(messages)
+        self.tools = tools
         return next(self.replies)
 
     def play(self, env, problem):
         async def play():
-            pool = GradingPool(2, 1.0)
+            pool = GradingPool(self.processes, 1.0)
             self.run = pool.run
             try:
                 return await env.play(problem, self)
@@ -46,11 +50,12 @@ def built_in(kind, **settings):
         'Let {me} see. <call>\n{"name": "f", "arguments": {"x": "}"}}\n</call>',
         '{"name": "f", "parameters": {"x": "}"}}',
         '[CALLS] [{"name": "f", "arguments": {"x": "}"}}]',
-        '<think>{"name": "g", "arguments": {}}</think>{"name": "f", "arguments": {"x": "}"}} {"name": "g", "argu',
+        '<think>{"name": "g", "arguments": {}}</think>'
+        '{"name": "f", "arguments": {"x": "}"}} {"name": "g", "argu',
     ],
 )
 def test_calls_are_found_in_any_wrapping(reply):
-    assert list(find_calls(reply)) == [("f", {"x": "}"})]
+    assert list(find_calls(reply)) == [ToolCall("f", {"x": "}"})]
 
 
 def test_the_calculator_parses_and_never_runs(tmp_path):
@@ -96,17 +101,14 @@ def test_a_tool_that_fails_or_hangs_is_reported_to_the_model():
         return "awake"
 
     env = slicerl.Dataset(train=[{"question": "?", "answer": 4}], tools=[nap])
-    policy = Scripted(
-        call("nap", seconds=600) + call("nap", hours=1) + call("run") + call("nap", seconds=0), "4"
-    )
+    calls = call("nap", seconds=600) + call("nap", hours=1) + call("run") + call("nap", seconds=0)
+    policy = Scripted(calls, "4", processes=2)
     assert policy.play(env, env.problems("train")[0]).reward == 1
     late, wrong, unknown, right = (message["content"] for message in policy.messages[2:])
-    assert ("in time" in late, "hours" in wrong, "no tool run" in unknown, right) == (
-        True,
-        True,
-        True,
-        "awake",
-    )
+    assert "in time" in late
+    assert "hours" in wrong
+    assert "no tool run" in unknown
+    assert right == "awake"
     with pytest.raises(slicerl.InputError, match="docstring"):
         tool_schema(lambda x: x)
 
@@ -145,9 +147,8 @@ def test_the_ready_maths_tasks_read_their_datasets_rows(tmp_path, kind, row):
 def test_reasoning_gym():
     """Needs the gym extra, which needs a C compiler."""
     env = built_in("reasoning_gym", task="chain_sum", task_args={"max_terms": 2, "max_digits": 2})
-    train, held_out = (
-        {p.messages[-1]["content"] for p in env.problems(split)} for split in ("train", "eval")
-    )
+    train = {problem.messages[-1]["content"] for problem in env.problems("train")}
+    held_out = {problem.messages[-1]["content"] for problem in env.problems("eval")}
     assert len(held_out) == 100
     assert not train & held_out
     problem = env.problems("train")[0]

@@ -179,14 +179,10 @@ def test_a_child_that_holds_the_gil_dies_with_its_parent(tmp_path):
 
 def test_a_slow_import_does_not_count_against_the_time_out(tmp_path):
     (tmp_path / "slow.py").write_text(
-        "import time\ntime.sleep(1.5)\ndef grade(response, answer):\n    return 1\n"
+        "import os, time\n"
+        f"time.sleep(0 if os.getpid() == {os.getpid()} else 0.6)\n"
+        "def grade(response, answer):\n"
+        "    return 1\n"
     )
-
-    async def grade():
-        pool = GradingPool(1, 1.0)
-        try:
-            return await pool.run(load_grader(f"{tmp_path}/slow.py:grade"), "", "")
-        finally:
-            await pool.close()
-
-    assert asyncio.run(grade()) == 1
+    grade = load_grader(f"{tmp_path}/slow.py:grade")
+    assert with_pool(lambda pool: pool.run(grade, "", ""), timeout=0.4) == 1

@@ -4,12 +4,11 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
-from slicerl.envs.data.fields import plain_name
+from slicerl.envs.data.fields import Row, plain_name
 from slicerl.envs.data.files import read_rows
 from slicerl.envs.data.problems import Recipe, make_problems
-from slicerl.envs.data.prompts import parse_template
+from slicerl.envs.data.prompts import Template, parse_template
 from slicerl.envs.graders import score_reply
 from slicerl.envs.graders.calls import Grader
 from slicerl.envs.graders.spec import load_grader
@@ -20,14 +19,15 @@ from slicerl.types import Problem, Score, Split
 
 _TURNS_WITH_TOOLS = 4
 
-type Source = str | os.PathLike[str] | Sequence[Mapping[str, Any]]
+type Source = str | os.PathLike[str] | Sequence[Mapping[str, object]]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Dataset:
-    """The arguments mean what the `env` settings mean. Rows may also be a list of dicts, and the grader a function.
+    """The arguments mean what the `env` settings mean.
 
-    Making one reads nothing, so that a check can report a bad file and a bad grader together.
+    Rows may also be a list of dicts, and the grader a function. Making one reads nothing, so that
+    a check can report a bad file and a bad grader together.
     """
 
     train: Source | None = None
@@ -50,54 +50,58 @@ class Dataset:
         if isinstance(self.grader, str):
             return load_grader(self.grader)
         if not callable(self.grader):
-            raise InputError(
-                f"The grader is {self.grader!r:.60}.", "Give a function, or the name of a grader."
-            )
+            cause = f"The grader is {self.grader!r:.60}."
+            raise InputError(cause, "Give a function, or the name of a grader.")
         return self.grader
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         """Loads the grader here, where its file is."""
         return {**vars(self), "grade": self.grade}
 
     def problems(self, split: Split) -> list[Problem]:
-        """Reads the split anew on every call. One that is not set is empty, but an empty file is an error."""
+        """Reads the split anew. One that is not set is empty, but an empty file is an error."""
         source = self.train if split == "train" else self.eval
         if source is None:
             return []
         recipe = self._recipe()
         if isinstance(source, str | os.PathLike):
-            problems = make_problems(read_rows(os.fspath(source), split, recipe.wanted), recipe)
+            rows = read_rows(os.fspath(source), split, recipe.wanted)
+            problems = make_problems(rows, recipe)
             if not problems:
-                raise InputError(
-                    f"env.{split}: {source} is empty: it has no rows.", "Name a file that has some."
-                )
+                cause = f"env.{split}: {source} is empty: it has no rows."
+                raise InputError(cause, "Name a file that has some.")
             return problems
         if iter(source) is source:
             raise InputError(f"The {split} rows can be read only once.", "Give them as a list.")
-        return make_problems(
-            ((f"{split}[{index}]", row) for index, row in enumerate(source)), recipe
-        )
+        rows = (Row(f"{split}[{index}]", row) for index, row in enumerate(source))
+        return make_problems(rows, recipe)
 
     async def play(self, problem: Problem, policy: Policy) -> Score:
-        messages = problem.messages
-        reply = await (
-            reply_with_tools(policy, messages, self.tools) if self.tools else policy.reply(messages)
-        )
+        if self.tools:
+            reply = await reply_with_tools(policy, problem.messages, self.tools)
+        else:
+            reply = await policy.reply(problem.messages)
         return await score_reply(self.grade, reply, problem.answer, policy.run)
 
     def _recipe(self) -> Recipe:
         if self.prompt_template is None:
             return Recipe(self.prompt_field, self.answer_field, self.system_prompt)
         template = parse_template(self.prompt_template)
-        names = set(map(plain_name, template.fields))
-        if self.prompt_field != Dataset.prompt_field and plain_name(self.prompt_field) not in names:
-            raise InputError(
-                f"env.prompt_field is {self.prompt_field!r}, but env.prompt_template does not use that field.",
-                f"Put {{{self.prompt_field}}} in the template, or remove one of the two settings.",
-            )
-        if self.answer_field is not None and plain_name(self.answer_field) in names:
-            raise InputError(
-                f"env.prompt_template would show the model the answer, through {{{self.answer_field}}}.",
-                f"Write {{{{{self.answer_field}}}}} for literal braces. If it is meant, set env.answer_field to null.",
-            )
+        self._check_template(template)
         return Recipe(template, self.answer_field, self.system_prompt)
+
+    def _check_template(self, template: Template) -> None:
+        used = set(map(plain_name, template.fields))
+        prompt = self.prompt_field
+        if prompt != Dataset.prompt_field and plain_name(prompt) not in used:
+            raise InputError(
+                f"env.prompt_field is {prompt!r}, but env.prompt_template does not use that field.",
+                f"Put {{{prompt}}} in the template, or remove one of the two settings.",
+            )
+        answer = self.answer_field
+        if answer is not None and plain_name(answer) in used:
+            raise InputError(
+                f"env.prompt_template would show the model the answer, through {{{answer}}}.",
+                f"Write {{{{{answer}}}}} for literal braces. "
+                "If it is meant, set env.answer_field to null.",
+            )

@@ -1,7 +1,8 @@
-"""Several environments in one run. `replay/curriculum.py` decides how much of each a step gets."""
+"""Several environments in one run. `replay/schedule.py` decides how much of each a step gets."""
 
 import dataclasses
 import graphlib
+import itertools
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -13,7 +14,7 @@ from slicerl.types import Problem, Score, Split
 
 @dataclass(frozen=True)
 class Lesson:
-    """`after` names other lessons, and the recent mean reward that each must reach before this one opens."""
+    """It opens once each lesson named in `after` has reached that recent mean reward."""
 
     env: Environment
     weight: float = 1.0
@@ -28,32 +29,33 @@ class Mixture:
     adaptive: bool = False
 
     def __post_init__(self) -> None:
-        if not self.lessons or not all(
-            isinstance(lesson, Lesson) for lesson in self.lessons.values()
-        ):
-            raise InputError(
-                "A mixture needs lessons.", 'Write it as in Mixture({"sums": Lesson(env), ...}).'
-            )
+        lessons = self.lessons.values()
+        if not lessons or not all(isinstance(lesson, Lesson) for lesson in lessons):
+            remedy = 'Write it as in Mixture({"sums": Lesson(env), ...}).'
+            raise InputError("A mixture needs lessons.", remedy)
         for name, lesson in self.lessons.items():
-            if not 0 < lesson.weight < math.inf:
-                raise InputError(
-                    f"The weight of lesson {name} is {lesson.weight}.", "Make it a number above 0."
-                )
-            if isinstance(lesson.env, Mixture):
-                raise InputError(
-                    f"Lesson {name} is a mixture itself.", "List its lessons in the outer mixture."
-                )
-            for missing in lesson.after.keys() - self.lessons.keys():
-                raise InputError(
-                    f"Lesson {name} comes after {missing}, which is not a lesson.",
-                    "Correct the name.",
-                )
+            self._check_lesson(name, lesson)
+        self._check_no_cycle()
+
+    def _check_lesson(self, name: str, lesson: Lesson) -> None:
+        if not 0 < lesson.weight < math.inf:
+            cause = f"The weight of lesson {name} is {lesson.weight}."
+            raise InputError(cause, "Make it a number above 0.")
+        if isinstance(lesson.env, Mixture):
+            cause = f"Lesson {name} is a mixture itself."
+            raise InputError(cause, "List its lessons in the outer mixture.")
+        for earlier in lesson.after:
+            if earlier not in self.lessons:
+                cause = f"Lesson {name} comes after {earlier}, which is not a lesson."
+                raise InputError(cause, "Correct the name.")
+
+    def _check_no_cycle(self) -> None:
+        waits_for = {name: lesson.after for name, lesson in self.lessons.items()}
         try:
-            graphlib.TopologicalSorter(
-                {name: lesson.after for name, lesson in self.lessons.items()}
-            ).prepare()
+            graphlib.TopologicalSorter(waits_for).prepare()
         except graphlib.CycleError as error:
-            cause = f"These lessons wait for each other: {', '.join(error.args[1][1:])}."
+            cycle = error.args[1][1:]
+            cause = f"These lessons wait for each other: {', '.join(cycle)}."
             raise InputError(cause, "Let one of them start with no `after`.") from None
 
     @property
@@ -62,18 +64,17 @@ class Mixture:
 
     def problems(self, split: Split) -> list[Problem]:
         """The lessons take turns, so that the first few problems cover them all."""
-        numbered: list[tuple[int, Problem]] = []
-        for name, lesson in self.lessons.items():
-            problems = lesson.env.problems(split)
-            numbered += enumerate(
-                dataclasses.replace(p, id=f"{name}/{p.id}", lesson=name) for p in problems
-            )
-        return [problem for _, problem in sorted(numbered, key=lambda pair: pair[0])]
+        by_lesson = [self._problems_of(name, split) for name in self.lessons]
+        in_turns = itertools.chain.from_iterable(itertools.zip_longest(*by_lesson))
+        return [problem for problem in in_turns if problem is not None]
+
+    def _problems_of(self, name: str, split: Split) -> list[Problem]:
+        problems = self.lessons[name].env.problems(split)
+        return [dataclasses.replace(own, id=f"{name}/{own.id}", lesson=name) for own in problems]
 
     async def play(self, problem: Problem, policy: Policy) -> float | Score | None:
-        own = dataclasses.replace(
-            problem, id=problem.id.removeprefix(f"{problem.lesson}/"), lesson=""
-        )
+        own_id = problem.id.removeprefix(f"{problem.lesson}/")
+        own = dataclasses.replace(problem, id=own_id, lesson="")
         return await self.lessons[problem.lesson].env.play(own, policy)
 
 

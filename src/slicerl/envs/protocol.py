@@ -7,7 +7,7 @@ from slicerl.types import Message, Problem, Score, Split
 
 
 class Policy(Protocol):
-    """The model, for the length of one episode. It records the tokens, so an environment sees only text."""
+    """The model, for one episode. It records the tokens, so an environment sees only text."""
 
     @property
     def truncated(self) -> bool:
@@ -16,27 +16,32 @@ class Policy(Protocol):
     async def reply(
         self, messages: Sequence[Message], tools: Sequence[dict[str, Any]] | None = None
     ) -> str:
-        """The model's next message in this conversation. `tools` are JSON schemas for the chat template.
+        """The model's next message in this conversation.
 
-        Raises LimitError if the episode has no turn or token left.
+        `tools` are JSON schemas for the chat template. Raises LimitError if the episode has no
+        turn or token left.
         """
 
     async def run(self, function: Callable[..., Any], *args: Any) -> Any:
         """Calls a grader in another process, where it can be killed and holds up nothing else.
 
-        If it raises or runs out of time, this raises GradingError. Left uncaught, that marks the episode as not
-        graded, which is different from a reward of 0.
+        If it raises or runs out of time, this raises GradingError. Left uncaught, that marks the
+        episode as not graded, which is different from a reward of 0.
         """
 
 
 class Environment(Protocol):
-    """A task. It is pickled and sent to every rollout worker, so it should hold paths rather than data.
+    """A task. It is pickled to every rollout worker, so it should hold paths rather than data.
 
-    One that asks for several replies in an episode says how many at most, in an attribute `max_turns`.
+    One that asks for several replies in an episode says how many at most, in an attribute
+    `max_turns`.
     """
 
     def problems(self, split: Split) -> Sequence[Problem]:
-        """The problems of a split, the same on every call. "eval" may be empty. Only the driver calls this."""
+        """The problems of a split, the same on every call.
+
+        "eval" may be empty. Only the driver calls this.
+        """
 
     async def play(self, problem: Problem, policy: Policy) -> float | Score | None:
         """Plays one episode and returns its reward, or None if it could not be graded."""

@@ -1,6 +1,6 @@
 """Builds the environment that the `env` settings describe."""
 
-from dataclasses import fields
+from dataclasses import dataclass, field, fields
 
 from slicerl.config import EnvConfig
 from slicerl.envs.builtin.arithmetic import Arithmetic
@@ -23,38 +23,52 @@ _MATH = {
     "prompt_template": "{problem}" + _REASON,
     "answer_field": "solution",
 }
-# Each type's class, and the arguments that it gets unless a setting says otherwise.
-_TYPES: dict[str, tuple[type, dict[str, str]]] = {
-    "dataset": (Dataset, {}),
-    "gsm8k": (Dataset, _GSM8K),
-    "math": (Dataset, _MATH),
-    "arithmetic": (Arithmetic, {}),
-    "guessing": (Guessing, {}),
-    "calculator": (Calculator, {}),
-    "reasoning_gym": (ReasoningGym, {}),
+
+
+@dataclass(frozen=True)
+class _Task:
+    """`preset` holds the arguments that the class gets unless a setting says otherwise."""
+
+    kind: type
+    preset: dict[str, str] = field(default_factory=dict)
+
+
+_TYPES = {
+    "dataset": _Task(Dataset),
+    "gsm8k": _Task(Dataset, _GSM8K),
+    "math": _Task(Dataset, _MATH),
+    "arithmetic": _Task(Arithmetic),
+    "guessing": _Task(Guessing),
+    "calculator": _Task(Calculator),
+    "reasoning_gym": _Task(ReasoningGym),
 }
 _FOR_EVERY_TYPE = ("type", "grader_timeout", "grader_processes")
 
 
 def make_env(config: EnvConfig) -> Environment:
-    """The environment of `config.type`, also for use as a lesson of a mixture. No file is read yet."""
+    """The environment of `config.type`, also for a lesson of a mixture. No file is read yet."""
     if config.type not in _TYPES:
-        raise InputError(
-            f"env.type {config.type!r} is not a task.", f"Use one of {', '.join(_TYPES)}."
-        )
-    kind, preset = _TYPES[config.type]
-    names = [field.name for field in fields(config) if field.name not in _FOR_EVERY_TYPE]
-    given = {
-        name: getattr(config, name)
-        for name in names
-        if getattr(config, name) != getattr(EnvConfig(), name)
-    }
-    raise_all(
-        InputError(
-            f"env.{name} is set, but env.type {config.type} has no use for it.",
-            f"Remove env.{name}, or choose another env.type.",
-        )
-        for name in given
-        if name not in {field.name for field in fields(kind)}
+        cause = f"env.type {config.type!r} is not a task."
+        raise InputError(cause, f"Use one of {', '.join(_TYPES)}.")
+    task = _TYPES[config.type]
+    given = _changed_settings(config)
+    accepted = {argument.name for argument in fields(task.kind)}
+    raise_all(_unused(name, config.type) for name in given if name not in accepted)
+    return task.kind(**task.preset | given)
+
+
+def _changed_settings(config: EnvConfig) -> dict[str, object]:
+    defaults = EnvConfig()
+    changed = {}
+    for setting in fields(config):
+        value = getattr(config, setting.name)
+        if setting.name not in _FOR_EVERY_TYPE and value != getattr(defaults, setting.name):
+            changed[setting.name] = value
+    return changed
+
+
+def _unused(setting: str, env_type: str) -> InputError:
+    return InputError(
+        f"env.{setting} is set, but env.type {env_type} has no use for it.",
+        f"Remove env.{setting}, or choose another env.type.",
     )
-    return kind(**preset | given)

@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 async def check_grader(
     env: Environment, problems: Sequence[Problem], call: Call
 ) -> list[InputError]:
-    """At most one error for the grader, or for each of its parts. With no problems, it is only loaded.
+    """At most one error for the grader, or for each part. With no problems, it is only loaded.
 
     A slow grader is not an error: a run kills and counts each hang.
     """
@@ -38,57 +38,78 @@ async def check_grader(
         return error.parts()
     sample = list(problems[:1])
     sample += random.Random(0).sample(problems, min(len(problems), BUILT_IN_PROBLEMS - 1))
-    errors = await asyncio.gather(
-        *(_try(part, sample, call, alone=len(parts) == 1) for part in parts)
-    )
+    trials = [_try(part, sample, call, alone=len(parts) == 1) for part in parts]
+    errors = await asyncio.gather(*trials)
     return [error for error in errors if error]
 
 
 def _parts(grader: Grader) -> list[Grader]:
-    if isinstance(grader, WeightedSum):
-        return [leaf for _, part in grader.parts.values() for leaf in _parts(part)]
-    return [grader]
+    if not isinstance(grader, WeightedSum):
+        return [grader]
+    parts = []
+    for part in grader.graders:
+        parts += _parts(part)
+    return parts
 
 
 async def _try(grader: Grader, sample: list[Problem], call: Call, alone: bool) -> InputError | None:
     compares = grader in (math_answer, exact_match)
     # As one part of a sum, a pattern may well reward an empty reply, say for being short.
     must_fail_empty = compares or (isinstance(grader, Regex) and alone)
+    problems = sample if compares else sample[:OWN_PROBLEMS]
+    wrong_replies = [""] if compares else ["", "I do not know."]
     deadline = None
-    for problem in sample if compares else sample[:OWN_PROBLEMS]:
-        answer = problem.answer
-        gold = as_text(answer[0] if isinstance(answer, list | tuple) and answer else answer)
-        about = f"problem {problem.id} (answer {answer!r:.80})"
-        for reply in (gold, "") if compares else (gold, "", "I do not know."):
+    for problem in problems:
+        gold = _gold_reply(problem.answer)
+        for reply in [gold, *wrong_replies]:
             try:
                 async with asyncio.timeout(PATIENCE_SECONDS):
-                    reward = (await score_reply(grader, reply, answer, call)).reward
+                    score = await score_reply(grader, reply, problem.answer, call)
             except (TimeoutError, GradingTimeout):
-                log.warning(
-                    "The grader %s did not answer in time on %s, so it is not checked.",
-                    name_of(grader),
-                    about,
-                )
+                warning = "The grader %s did not answer in time on %s, so it is not checked."
+                log.warning(warning, name_of(grader), _describe(problem))
                 return None
             except GradingError as error:
-                return InputError(
-                    f"The grader {error}. The reply was {reply!r:.80}, to {about}.",
-                    "Make grade(response, answer) return a number for any reply, or None if it cannot be graded.",
-                )
-            if compares and reply and reward != 1:
-                return InputError(
-                    f"The grader {name_of(grader)} does not accept the gold answer of {about}.",
-                    "Check env.answer_field. math_answer needs a number or a formula, exact_match needs text, and "
-                    "anything else needs a grader of your own.",
-                )
-            if must_fail_empty and not reply and reward:
-                return InputError(
-                    f"The grader {name_of(grader)} gives an empty reply {reward:g} on {about}.",
-                    "Correct the answer or the pattern, or the model will learn to say nothing.",
-                )
-            deadline = (
-                deadline or time.monotonic() + SECONDS
-            )  # The first call also starts a process.
+                return _failed(error, reply, problem)
+            if compares and reply and score.reward != 1:
+                return _rejects_gold(grader, problem)
+            if must_fail_empty and not reply and score.reward:
+                return _rewards_silence(grader, score.reward, problem)
+            if deadline is None:  # The first call also starts a process, so it is not timed.
+                deadline = time.monotonic() + SECONDS
             if reply != gold and time.monotonic() > deadline:
                 return None
     return None
+
+
+def _gold_reply(answer: object) -> str:
+    if isinstance(answer, list | tuple) and answer:
+        return as_text(answer[0])
+    return as_text(answer)
+
+
+def _describe(problem: Problem) -> str:
+    return f"problem {problem.id} (answer {problem.answer!r:.80})"
+
+
+def _failed(error: GradingError, reply: str, problem: Problem) -> InputError:
+    return InputError(
+        f"The grader {error}. The reply was {reply!r:.80}, to {_describe(problem)}.",
+        "Make grade(response, answer) return a number for any reply, "
+        "or None if it cannot be graded.",
+    )
+
+
+def _rejects_gold(grader: Grader, problem: Problem) -> InputError:
+    return InputError(
+        f"The grader {name_of(grader)} does not accept the gold answer of {_describe(problem)}.",
+        "Check env.answer_field. math_answer needs a number or a formula, exact_match needs text, "
+        "and anything else needs a grader of your own.",
+    )
+
+
+def _rewards_silence(grader: Grader, reward: float, problem: Problem) -> InputError:
+    return InputError(
+        f"The grader {name_of(grader)} gives an empty reply {reward:g} on {_describe(problem)}.",
+        "Correct the answer or the pattern, or the model will learn to say nothing.",
+    )

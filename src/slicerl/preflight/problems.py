@@ -1,7 +1,7 @@
 """Checks on an environment's problems."""
 
 import json
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from itertools import batched
 
@@ -12,6 +12,8 @@ from slicerl.envs.dataset import Dataset
 from slicerl.envs.protocol import Environment
 from slicerl.errors import InputError
 from slicerl.types import Problem, Split
+
+_TOKENS_A_TOKENIZER_MAY_ADD = 8
 
 
 def read_problems(
@@ -36,38 +38,45 @@ def read_problems(
             f"There are no {split} problems.",
             f"Set env.{split} to a file with rows, or choose an env.type.",
         )
-    for name, count in Counter(problem.id for problem in problems).most_common(1):
-        if count > 1:
-            raise InputError(
-                f"{count} {split} problems have the id {name!r}.",
-                "Give each problem an id of its own.",
-            )
+    _check_unique_ids(problems, split)
     return problems[: config.eval.problems] if split == "eval" else problems
 
 
-def check_overlap(problems: Mapping[Split, Sequence[Problem]]) -> list[InputError]:
-    def content(problem: Problem) -> str:
-        return json.dumps(problem.messages, default=str)
+def _check_unique_ids(problems: Sequence[Problem], split: Split) -> None:
+    uses = Counter(problem.id for problem in problems)
+    for name, count in uses.most_common(1):
+        if count > 1:
+            cause = f"{count} {split} problems have the id {name!r}."
+            raise InputError(cause, "Give each problem an id of its own.")
 
-    held_out: dict[str, list[Problem]] = {}
-    for problem in problems.get("eval", ()):
-        held_out.setdefault(content(problem), []).append(problem)
-    # A game may open every episode with the same words, and differ only in its hidden answer.
-    leaked = {
-        twin.id: twin
-        for problem in (problems.get("train", ()) if held_out else ())
-        for twin in held_out.get(content(problem), ())
-        if repr(twin.answer) == repr(problem.answer)
-    }
+
+def check_overlap(problems: Mapping[Split, Sequence[Problem]]) -> list[InputError]:
+    leaked = _leaked(problems.get("train", ()), problems.get("eval", ()))
     if not leaked:
         return []
-    example = next(iter(leaked.values())).messages[-1].get("content")
+    example = leaked[0].messages[-1].get("content")
     cause = f"{len(leaked)} evaluation problems are also in training, such as {example!r:.80}."
-    return [
-        InputError(
-            cause, "Take them out of one split, or the score will overstate what was learned."
-        )
-    ]
+    remedy = "Take them out of one split, or the score will overstate what was learned."
+    return [InputError(cause, remedy)]
+
+
+def _leaked(train: Sequence[Problem], held_out: Sequence[Problem]) -> list[Problem]:
+    if not held_out:
+        return []
+    by_prompt = defaultdict(list)
+    for problem in held_out:
+        by_prompt[_prompt_key(problem)].append(problem)
+    leaked = {}
+    for problem in train:
+        for twin in by_prompt.get(_prompt_key(problem), ()):
+            # A game may open every episode with the same words, and differ only in its answer.
+            if repr(twin.answer) == repr(problem.answer):
+                leaked[twin.id] = twin
+    return list(leaked.values())
+
+
+def _prompt_key(problem: Problem) -> str:
+    return json.dumps(problem.messages, default=str)
 
 
 def within_limit(
@@ -79,28 +88,34 @@ def within_limit(
 ) -> Sequence[Problem]:
     """The problems whose prompts fit. Any other is refused, unless the user asked to drop it."""
     limit = sampling.max_prompt_tokens
-    lengths: dict[str, int] = {}
+    too_long: dict[str, int] = {}
     for batch in batched(problems, 1024):
-        # No token is shorter than a byte, so most prompts need not be tokenised. A tokenizer may add a space.
-        texts = {
-            problem.id: chat.render(problem.messages, tools.get(problem.lesson))
-            for problem in batch
-        }
-        doubtful = {
-            name: text
-            for name, text in texts.items()
-            if len(text.encode(errors="replace")) + 8 > limit
-        }
-        encoded = chat.tokenize(list(doubtful.values())) if doubtful else []
-        lengths |= {
-            name: len(ids) for name, ids in zip(doubtful, encoded, strict=True) if len(ids) > limit
-        }
-    if lengths and (sampling.long_prompts == "refuse" or len(lengths) == len(problems)):
-        longest = max(lengths, key=lengths.__getitem__)
-        drop = ", or set sampling.long_prompts to drop" if len(lengths) < len(problems) else ""
+        too_long |= _lengths_over(limit, batch, chat, tools)
+
+    some_fit = len(too_long) < len(problems)
+    if too_long and (sampling.long_prompts == "refuse" or not some_fit):
+        longest = max(too_long, key=too_long.__getitem__)
+        drop = ", or set sampling.long_prompts to drop" if some_fit else ""
         raise InputError(
-            f"{len(lengths)} of {len(problems)} {split} prompts are over sampling.max_prompt_tokens ({limit}). "
-            f"The longest, problem {longest}, has {lengths[longest]} tokens.",
-            f"Raise sampling.max_prompt_tokens to {lengths[longest]}{drop}.",
+            f"{len(too_long)} of {len(problems)} {split} prompts are over "
+            f"sampling.max_prompt_tokens ({limit}). "
+            f"The longest, problem {longest}, has {too_long[longest]} tokens.",
+            f"Raise sampling.max_prompt_tokens to {too_long[longest]}{drop}.",
         )
-    return [problem for problem in problems if problem.id not in lengths]
+    return [problem for problem in problems if problem.id not in too_long]
+
+
+def _lengths_over(
+    limit: int, problems: Sequence[Problem], chat: Chat, tools: Mapping[str, Tools]
+) -> dict[str, int]:
+    """The length of each prompt with more than `limit` tokens, by its problem's id."""
+    # No token is shorter than a byte, so most prompts need not be tokenised.
+    doubtful = {}
+    for problem in problems:
+        text = chat.render(problem.messages, tools.get(problem.lesson))
+        if len(text.encode(errors="replace")) + _TOKENS_A_TOKENIZER_MAY_ADD > limit:
+            doubtful[problem.id] = text
+    if not doubtful:
+        return {}
+    lengths = map(len, chat.tokenize(list(doubtful.values())))
+    return {name: length for name, length in zip(doubtful, lengths, strict=True) if length > limit}

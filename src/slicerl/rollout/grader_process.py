@@ -1,7 +1,7 @@
-"""The child of a GradingPool, and the framing that both ends use. It imports little, since it starts often.
+"""The child of a GradingPool, and the framing that both ends use.
 
-For each call it answers twice: once the function is loaded, and once it has returned. Only the time between the two
-counts against the time-out.
+It answers each call twice: once the function is loaded, and once it has returned. Only the time
+between the two counts against the time-out. It imports little, since it starts often.
 """
 
 import inspect
@@ -13,7 +13,7 @@ import struct
 import sys
 import sysconfig
 import traceback
-from typing import Any
+from dataclasses import dataclass
 
 import cloudpickle
 
@@ -25,25 +25,32 @@ _NOT_THE_USERS = (
 )
 
 
-def frame(value: Any) -> bytes:
+@dataclass(frozen=True)
+class Failure:
+    """Sent in place of a result. `text` goes on from the function's name."""
+
+    text: str
+
+
+def frame(value: object) -> bytes:
     body = cloudpickle.dumps(value)
     return HEADER.pack(len(body)) + body
 
 
 def describe(error: BaseException) -> str:
     """The exception, and the last line of the user's own code that it passed through."""
-    # cloudpickle drops the file's name from the code of a script's function, but not from its globals.
-    places = [
-        (entry.f_globals.get("__file__") or entry.f_code.co_filename, line)
-        for entry, line in traceback.walk_tb(error.__traceback__)
-    ]
-    places = [place for place in places if not place[0].startswith(_NOT_THE_USERS)] or places
-    where = " ({}, line {})".format(*places[-1]) if places else ""
-    return f"{type(error).__name__}: {error}".removesuffix(": ") + where
+    places = []
+    for entry, line in traceback.walk_tb(error.__traceback__):
+        # cloudpickle drops the file's name from a script's code, but not from its globals.
+        file = entry.f_globals.get("__file__") or entry.f_code.co_filename
+        places.append(f"{file}, line {line}")
+    users = [place for place in places if not place.startswith(_NOT_THE_USERS)]
+    what = f"{type(error).__name__}: {error}".removesuffix(": ")
+    return f"{what} ({(users or places)[-1]})" if places else what
 
 
 def _die_with_parent(lifeline: int, channel: int) -> None:
-    # A thread would need the GIL, which a hung grader may hold. A process also outlives it, to end its children.
+    # Not a thread: a hung grader may hold the GIL, and its children must end even after it has.
     if os.fork() == 0:
         os.close(channel)
         os.read(lifeline, 1)
@@ -51,7 +58,7 @@ def _die_with_parent(lifeline: int, channel: int) -> None:
     os.close(lifeline)
 
 
-def _finish(result: Any) -> Any:
+def _finish(result: object) -> object:
     if not inspect.iscoroutine(result):
         return result
     import asyncio
@@ -59,32 +66,31 @@ def _finish(result: Any) -> Any:
     return asyncio.run(result)
 
 
+def _answer(request: bytes, channel: socket.socket) -> bytes:
+    """The frame that ends the call."""
+    try:
+        function, args = pickle.loads(request)
+        if hasattr(function, "load_before_call"):
+            function.load_before_call()
+    except BaseException as error:
+        return frame(Failure(f"could not be loaded in its process: {describe(error)}"))
+    channel.sendall(frame(None))
+
+    try:
+        result = _finish(function(*args))
+    except BaseException as error:
+        return frame(Failure(f"raised {describe(error)}"))
+    try:
+        return frame(result)
+    except Exception as error:
+        return frame(Failure(f"returned a {type(result).__name__} that cannot be pickled: {error}"))
+
+
 def _serve(channel: socket.socket) -> None:
     requests = channel.makefile("rb")
     while header := requests.read(HEADER.size):
-        body = requests.read(*HEADER.unpack(header))
-        try:
-            function, args = pickle.loads(body)
-            if hasattr(function, "load_before_call"):
-                function.load_before_call()
-        except BaseException as error:
-            channel.sendall(
-                frame((False, f"could not be loaded in its process: {describe(error)}"))
-            )
-            continue
-        channel.sendall(frame((True, None)))
-        try:
-            result = _finish(function(*args))
-        except BaseException as error:
-            channel.sendall(frame((False, f"raised {describe(error)}")))
-            continue
-        try:
-            reply = frame((True, result))
-        except Exception as error:
-            reply = frame(
-                (False, f"returned a {type(result).__name__} that cannot be pickled: {error}")
-            )
-        channel.sendall(reply)
+        (size,) = HEADER.unpack(header)
+        channel.sendall(_answer(requests.read(size), channel))
 
 
 def main() -> None:
@@ -93,7 +99,3 @@ def main() -> None:
     os.set_inheritable(channel, False)
     _die_with_parent(lifeline, channel)
     _serve(socket.socket(fileno=channel))
-
-
-if __name__ == "__main__":
-    main()

@@ -1,4 +1,4 @@
-"""Runs graders and tools where they can be killed. A hang costs one time-out and one process, and stalls nothing."""
+"""Runs graders and tools where they can be killed. A hang costs one time-out and one process."""
 
 import asyncio
 import contextlib
@@ -15,10 +15,12 @@ from typing import Any
 from slicerl.envs.graders.calls import GradingTimeout, is_async, name_of
 from slicerl.errors import GradingError
 from slicerl.rollout import grader_process
-from slicerl.rollout.grader_process import HEADER, describe, frame
+from slicerl.rollout.grader_process import HEADER, Failure, describe, frame
 
 LOAD_SECONDS = 120.0
 """For a process to start and import what a grader needs."""
+
+_MAIN = f"import {grader_process.__name__} as child; child.main()"
 
 
 class _Failed(Exception):
@@ -48,7 +50,7 @@ async def _start() -> _Child:
         descriptors = (far_channel.fileno(), far_lifeline.fileno())
         path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
         process = await asyncio.create_subprocess_exec(
-            *(sys.executable, "-P", "-u", "-m", grader_process.__name__, *map(str, descriptors)),
+            *(sys.executable, "-P", "-u", "-c", _MAIN, *map(str, descriptors)),
             stdin=asyncio.subprocess.DEVNULL,
             stdout=2,  # Standard output may be reserved for JSON.
             pass_fds=descriptors,
@@ -59,7 +61,7 @@ async def _start() -> _Child:
     return _Child(process, reader, writer, lifeline)
 
 
-async def _receive(child: _Child, seconds: float, doing: str = "") -> tuple[bool, Any]:
+async def _receive(child: _Child, seconds: float, doing: str = "") -> object:
     try:
         async with asyncio.timeout(seconds):
             (size,) = HEADER.unpack(await child.reader.readexactly(HEADER.size))
@@ -75,13 +77,13 @@ async def _receive(child: _Child, seconds: float, doing: str = "") -> tuple[bool
     try:
         return pickle.loads(body)
     except Exception as error:
-        return False, f"returned a value that cannot be unpickled: {describe(error)}"
+        return Failure(f"returned a value that cannot be unpickled: {describe(error)}")
 
 
 class GradingPool:
     """Up to `processes` children, started as they are needed. Use it from one event loop.
 
-    With `processes=0` functions are called in this process, where breakpoints work and no time-out can apply.
+    With `processes=0` functions are called in this process: breakpoints work, and time-outs do not.
     """
 
     def __init__(self, processes: int | None, timeout: float) -> None:
@@ -94,7 +96,10 @@ class GradingPool:
         self._closed = False
 
     async def run(self, function: Callable[..., Any], *args: Any) -> Any:
-        """Returns `function(*args)` or raises GradingError. An `async def` function runs in this event loop."""
+        """Returns `function(*args)` or raises GradingError.
+
+        An `async def` function runs in this event loop.
+        """
         try:
             if self.processes == 0 or is_async(function):
                 return await self._run_here(function, args)
@@ -111,14 +116,14 @@ class GradingPool:
             self._kill(child)
         await asyncio.gather(*self._exits)
 
-    async def _run_here(self, function: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+    async def _run_here(self, function: Callable[..., object], args: tuple[object, ...]) -> object:
         try:
             result = function(*args)
         except (Exception, SystemExit) as error:
             raise _Failed(f"raised {describe(error)}") from error
         return await self._await(result) if inspect.isawaitable(result) else result
 
-    async def _await(self, result: Awaitable[Any]) -> Any:
+    async def _await(self, result: Awaitable[object]) -> object:
         limit = asyncio.timeout(self.timeout)
         try:
             async with limit:
@@ -128,7 +133,9 @@ class GradingPool:
                 raise _TimedOut(f"timed out after {self.timeout:g} s") from error
             raise _Failed(f"raised {describe(error)}") from error
 
-    async def _run_in_child(self, function: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+    async def _run_in_child(
+        self, function: Callable[..., object], args: tuple[object, ...]
+    ) -> object:
         try:
             request = frame((function, args))
         except Exception as error:
@@ -137,33 +144,32 @@ class GradingPool:
             child = await self._take()
             try:
                 child.writer.write(request)
-                ok, value = await _receive(child, LOAD_SECONDS, " while loading")
-                if ok:
-                    ok, value = await _receive(child, self.timeout)
+                outcome = await _receive(child, LOAD_SECONDS, " while loading")
+                if not isinstance(outcome, Failure):
+                    outcome = await _receive(child, self.timeout)
             except BaseException:
                 self._kill(child)
                 raise
             self._idle.append(child)
-        if not ok:
-            raise _Failed(value)
-        return value
+        if isinstance(outcome, Failure):
+            raise _Failed(outcome.text)
+        return outcome
 
     async def _take(self) -> _Child:
         while not self._closed:
-            if not self._idle:
-                try:
-                    child = await _start()
-                except OSError as error:
-                    raise _Failed(
-                        f"was not run, since no process could be started: {error}"
-                    ) from error
-                self._children.add(child)
-            else:
-                child = self._idle.pop()
+            child = self._idle.pop() if self._idle else await self._add_child()
             if not (self._closed or child.reader.at_eof()):
                 return child
             self._kill(child)
         raise _Failed("was not run, since the pool is closed")
+
+    async def _add_child(self) -> _Child:
+        try:
+            child = await _start()
+        except OSError as error:
+            raise _Failed(f"was not run, since no process could be started: {error}") from error
+        self._children.add(child)
+        return child
 
     def _kill(self, child: _Child) -> None:
         """Does not wait, so that it also works in a task that is being cancelled."""

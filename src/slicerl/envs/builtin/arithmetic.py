@@ -1,7 +1,9 @@
 """Sums of two small numbers: a task that a 135M model learns in minutes on a CPU."""
 
+import itertools
 from dataclasses import dataclass
 
+from slicerl.envs.data.prompts import conversation
 from slicerl.envs.graders.numbers import find_numbers
 from slicerl.envs.protocol import Policy
 from slicerl.types import Problem, Score, Split
@@ -19,23 +21,22 @@ _HELD_OUT = frozenset(
 
 @dataclass(frozen=True)
 class Arithmetic:
-    """Asks "What is a + b?". The reward is 0.5 if the last number is right, and 1 if the reply also stopped."""
+    """Asks "What is a + b?". A right last number earns 0.5, or 1 if the reply also stopped."""
 
     system_prompt: str | None = None
 
     def problems(self, split: Split) -> list[Problem]:
-        system = [{"role": "system", "content": self.system_prompt}] if self.system_prompt else []
-        return [
-            Problem(
-                f"{a}+{b}", [*system, {"role": "user", "content": f"What is {a} + {b}?"}], a + b
-            )
-            for a in _TERMS
-            for b in _TERMS
-            if ((min(a, b), max(a, b)) in _HELD_OUT) == (split == "eval")
-        ]
+        problems = []
+        for a, b in itertools.product(_TERMS, _TERMS):
+            held_out = (a, b) in _HELD_OUT or (b, a) in _HELD_OUT
+            if held_out == (split == "eval"):
+                messages = conversation(f"What is {a} + {b}?", self.system_prompt)
+                problems.append(Problem(f"{a}+{b}", messages, a + b))
+        return problems
 
     async def play(self, problem: Problem, policy: Policy) -> Score:
-        numbers = find_numbers(await policy.reply(problem.messages))
+        reply = await policy.reply(problem.messages)
+        numbers = find_numbers(reply)
         right = bool(numbers) and numbers[-1].value == problem.answer
         solved = right and not policy.truncated
         return Score(0.5 * right + 0.5 * solved, {"solved": float(solved)})

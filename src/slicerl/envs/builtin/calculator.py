@@ -1,6 +1,7 @@
 """Products too long to do in one's head, and a calculator to do them with."""
 
 import ast
+import itertools
 import operator
 import random
 from collections.abc import Callable
@@ -8,11 +9,14 @@ from dataclasses import dataclass
 from fractions import Fraction
 from typing import ClassVar
 
+from slicerl.envs.data.prompts import conversation
 from slicerl.envs.graders import math_answer
 from slicerl.envs.protocol import Policy
 from slicerl.envs.tools import Tool, reply_with_tools
 from slicerl.types import Problem, Split
 
+_PROBLEMS = 2100
+_HELD_OUT = 100
 _LONGEST_EXPRESSION = 200
 _OPERATORS: dict[type, Callable[..., Fraction]] = {
     ast.Add: operator.add,
@@ -54,30 +58,27 @@ def _value(node: ast.expr) -> Fraction:
 
 @dataclass(frozen=True)
 class Calculator:
-    """Asks "What is a * b + c?". The reward is 1 if the final reply is right. The template must support tools."""
+    """Asks "What is a * b + c?". A right final reply earns 1. The template must support tools."""
 
     system_prompt: str | None = None
     max_turns: ClassVar[int] = 3
     tools: ClassVar[tuple[Tool, ...]] = (calculate,)
 
     def problems(self, split: Split) -> list[Problem]:
-        system = [{"role": "system", "content": self.system_prompt}] if self.system_prompt else []
-        draw = random.Random(0).random
-        terms = list(
-            dict.fromkeys(tuple(100 + int(900 * draw()) for _ in range(3)) for _ in range(2100))
-        )
-        return [
-            Problem(
-                f"{a}*{b}+{c}",
-                [*system, {"role": "user", "content": f"What is {a} * {b} + {c}?"}],
-                a * b + c,
-            )
-            for a, b, c in (terms[:100] if split == "eval" else terms[100:])
-        ]
+        terms = _distinct_terms()
+        chosen = terms[:_HELD_OUT] if split == "eval" else terms[_HELD_OUT:]
+        return [self._problem(a, b, c) for a, b, c in chosen]
 
     async def play(self, problem: Problem, policy: Policy) -> float | None:
-        return await policy.run(
-            math_answer,
-            await reply_with_tools(policy, problem.messages, self.tools),
-            problem.answer,
-        )
+        reply = await reply_with_tools(policy, problem.messages, self.tools)
+        return await policy.run(math_answer, reply, problem.answer)
+
+    def _problem(self, a: int, b: int, c: int) -> Problem:
+        messages = conversation(f"What is {a} * {b} + {c}?", self.system_prompt)
+        return Problem(f"{a}*{b}+{c}", messages, a * b + c)
+
+
+def _distinct_terms() -> list[tuple[int, ...]]:
+    generator = random.Random(0)
+    numbers = [100 + int(900 * generator.random()) for _ in range(3 * _PROBLEMS)]
+    return list(dict.fromkeys(itertools.batched(numbers, 3)))

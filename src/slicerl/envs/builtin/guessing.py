@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
-from slicerl.envs.graders.numbers import find_numbers
+from slicerl.envs.data.prompts import conversation
+from slicerl.envs.graders.numbers import Number, find_numbers
 from slicerl.envs.protocol import Policy
 from slicerl.types import Problem, Score, Split
 
@@ -12,24 +13,23 @@ _CHOICES = 5
 
 @dataclass(frozen=True)
 class Guessing:
-    """The reward is 1 for finding one of five numbers within three guesses. Evaluation uses ranges of its own."""
+    """Finding one of five numbers within three guesses earns 1. Evaluation has its own ranges."""
 
     system_prompt: str | None = None
     max_turns: ClassVar[int] = 3
 
     def problems(self, split: Split) -> list[Problem]:
-        system = [{"role": "system", "content": self.system_prompt}] if self.system_prompt else []
-        question = "I am thinking of a number from {} to {}. What is your guess?"
-        return [
-            Problem(
-                f"{low}:{secret}",
-                [*system, {"role": "user", "content": question.format(low, low + _CHOICES - 1)}],
-                secret,
-            )
-            for low in range(1, 61)
-            if (low % 8 == 3) == (split == "eval")
-            for secret in range(low, low + _CHOICES)
-        ]
+        problems = []
+        for low in range(1, 61):
+            held_out = low % 8 == 3
+            if held_out != (split == "eval"):
+                continue
+            high = low + _CHOICES - 1
+            question = f"I am thinking of a number from {low} to {high}. What is your guess?"
+            for secret in range(low, high + 1):
+                messages = conversation(question, self.system_prompt)
+                problems.append(Problem(f"{low}:{secret}", messages, secret))
+        return problems
 
     async def play(self, problem: Problem, policy: Policy) -> Score:
         messages = list(problem.messages)
@@ -38,9 +38,14 @@ class Guessing:
             numbers = find_numbers(reply)
             if numbers and numbers[-1].value == problem.answer:
                 return Score(1.0, {"turns": turn})
-            if not numbers:
-                hint = "That is not a number. Guess again."
-            else:
-                hint = f"It is {'higher' if numbers[-1].value < problem.answer else 'lower'}. Guess again."
-            messages += [{"role": "assistant", "content": reply}, {"role": "user", "content": hint}]
+            messages.append({"role": "assistant", "content": reply})
+            messages.append({"role": "user", "content": _hint(numbers, problem.answer)})
         return Score(0.0, {"turns": self.max_turns})
+
+
+def _hint(numbers: list[Number], secret: int) -> str:
+    guess = numbers[-1].value if numbers else None
+    if guess is None:
+        return "That is not a number. Guess again."
+    direction = "higher" if guess < secret else "lower"
+    return f"It is {direction}. Guess again."

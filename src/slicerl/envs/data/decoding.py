@@ -12,14 +12,6 @@ from slicerl.errors import InputError
 MAX_FILE_BYTES = 2 * 2**30
 MAX_ROW_CHARACTERS = 16 * 2**20
 
-# UTF-32's mark starts with UTF-16's, so the order matters.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-)
 _OTHER_FORMATS = {
     b"PK\x03\x04": "a zip archive or an Excel workbook",
     b"\xd0\xcf\x11\xe0": "an Excel workbook",
@@ -30,9 +22,10 @@ _OTHER_FORMATS = {
     b"\xff\xff\xff\xff": "an Arrow file",
     b"version https://git-lfs": "a Git LFS pointer, not the data",
 }
-# Western text has accents here and there. A UTF-8 sequence means a mixed file, and a long run another script.
 _NOT_WESTERN = re.compile(
-    rb"[\xc2-\xc5][\x80-\xbf]|[\xe0-\xef][\x80-\xbf]{2}|[\x80-\xff]{4}|[\x81\x8d\x8f\x90\x9d]"
+    rb"[\xc2-\xc5][\x80-\xbf]|[\xe0-\xef][\x80-\xbf]{2}"  # UTF-8, so the file is mixed.
+    rb"|[\x80-\xff]{4}"  # So many accents in a row are another script.
+    rb"|[\x81\x8d\x8f\x90\x9d]"  # Windows-1252 has no such characters.
 )
 
 log = logging.getLogger(__name__)
@@ -47,30 +40,26 @@ def check_file_size(size: int, name: str) -> None:
 
 
 def unpack(data: bytes, name: str) -> bytes:
-    """Undoes gzip, whatever the file is called, and refuses by name the formats that are not read."""
+    """Undoes gzip, whatever the file is called, and names the formats that are not read."""
     if data.startswith(b"\x1f\x8b"):
         try:
-            with gzip.open(io.BytesIO(data)) as file:
-                blocks = []
-                while block := file.read(2**24):
-                    blocks.append(block)
-                    check_file_size(sum(map(len, blocks)), name)
+            data = gzip.GzipFile(fileobj=io.BytesIO(data)).read(MAX_FILE_BYTES + 1)
         except (OSError, EOFError, zlib.error) as error:
-            raise InputError(
-                f"{name} is a damaged gzip file: {error}", "Copy or compress it again."
-            ) from error
-        data = b"".join(blocks)
+            cause = f"{name} is a damaged gzip file: {error}"
+            raise InputError(cause, "Copy or compress it again.") from error
+        check_file_size(len(data), name)
     for magic, what in _OTHER_FORMATS.items():
         if data.startswith(magic):
-            raise InputError(
-                f"{name} is {what}.", "Use JSON Lines, JSON, CSV, TSV or Parquet, plain or gzipped."
-            )
+            remedy = "Use JSON Lines, JSON, CSV, TSV or Parquet, plain or gzipped."
+            raise InputError(f"{name} is {what}.", remedy)
     return data
 
 
 def decode(data: bytes, name: str) -> str:
     """The text, with \\n for every kind of line end."""
-    encoding = _encoding(data)
+    # No detector serves: even held to these encodings, charset-normalizer takes some valid UTF-8
+    # for Windows-1252, rows of GSM8K among it, and garbles a mixed file where it should refuse.
+    encoding = _unicode_form(data)
     try:
         text = data.decode(encoding)
     except UnicodeDecodeError as error:
@@ -88,11 +77,14 @@ def decode(data: bytes, name: str) -> str:
     return text.removesuffix("\x1a")
 
 
-def _encoding(data: bytes) -> str:
-    for mark, encoding in _MARKS:
-        if data.startswith(mark):
+def _unicode_form(data: bytes) -> str:
+    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        return "utf-32"
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return "utf-16"
+    if data.startswith(codecs.BOM_UTF8):
+        return "utf-8-sig"
+    for encoding, high_bytes in (("utf-16-le", data[1:512:2]), ("utf-16-be", data[0:512:2])):
+        if high_bytes.count(0) > len(high_bytes) / 4:
             return encoding
-    even, odd = data[0:512:2], data[1:512:2]
-    if odd.count(0) > len(odd) / 4:
-        return "utf-16-le"
-    return "utf-16-be" if even.count(0) > len(even) / 4 else "utf-8"
+    return "utf-8"

@@ -4,15 +4,25 @@ import difflib
 import functools
 import re
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from slicerl.errors import InputError
 
-type Row = tuple[str, Mapping[str, Any]]
-"""Where a row is, as in "train.csv, line 3", and its fields."""
+PROMPT_FIELD = "env.prompt_field"
+PROMPT_TEMPLATE = "env.prompt_template"
+ANSWER_FIELD = "env.answer_field"
 
 type Wanted = Mapping[str, str]
 """The fields that every row needs, each with the setting that asks for it."""
+
+
+@dataclass(slots=True)
+class Row:
+    """`where` reads as "train.csv, line 3". `value` is an object of fields if the file is sound."""
+
+    where: str
+    value: object
 
 
 @functools.lru_cache(maxsize=4096)
@@ -20,10 +30,15 @@ def plain_name(name: object) -> str:
     return re.sub(r"[\s_\-\ufeff\u200b]+", "", str(name)).casefold()
 
 
-class Fields(dict[str, Any]):
+def wanted_columns(wanted: Wanted) -> set[str]:
+    """The plain names of the columns that hold the wanted fields. That of `a.b` is `a`."""
+    return {plain_name(field.partition(".")[0]) for field in wanted}
+
+
+class Fields(dict[str, object]):
     """A whole row, as a grader gets it. `row["answer"]` also finds a column called "Answer "."""
 
-    def __missing__(self, name: str) -> Any:
+    def __missing__(self, name: str) -> object:
         return lookup(self, name, "The row")
 
     def __contains__(self, name: object) -> bool:
@@ -36,15 +51,14 @@ class Fields(dict[str, Any]):
             return default
 
 
-def lookup(row: Mapping[str, Any], name: str, where: str) -> Any:
+def lookup(row: Mapping[str, object], name: str, where: str) -> object:
     """Raises KeyError if there is no such field. `a.b` reaches into a nested object."""
     if name in row.keys():  # noqa: SIM118 (`in row` is loose for Fields)
         return row[name]
     keys = [key for key in row if plain_name(key) == plain_name(name)]
     if len(keys) > 1:
-        raise InputError(
-            f"{where}: both {keys[0]!r} and {keys[1]!r} could be the field {name!r}.", "Rename one."
-        )
+        cause = f"{where}: both {keys[0]!r} and {keys[1]!r} could be the field {name!r}."
+        raise InputError(cause, "Rename one.")
     if keys:
         return row[keys[0]]
     outer, _, inner = name.partition(".")
@@ -55,13 +69,12 @@ def lookup(row: Mapping[str, Any], name: str, where: str) -> Any:
 
 def missing_field(where: str, name: str, setting: str, present: Iterable[str]) -> InputError:
     names = [str(key) for key in present]
-    guess = "".join(
-        f"Did you mean {match!r}? " for match in difflib.get_close_matches(name, names, n=1)
-    )
-    remedy = f"Set {setting} to one of those, or add the field."
-    if setting == "env.prompt_template":
-        remedy = f"Name one of those in {setting}, or write {{{{{name}}}}} for literal braces."
     shown = ", ".join(f"{key!r:.40}" for key in names[:20])
-    return InputError(
-        f"{where}: there is no field {name!r} ({setting}). The fields are {shown}.", guess + remedy
-    )
+    cause = f"{where}: there is no field {name!r} ({setting}). The fields are {shown}."
+    if setting == PROMPT_TEMPLATE:
+        remedy = f"Name one of those in {setting}, or write {{{{{name}}}}} for literal braces."
+    else:
+        remedy = f"Set {setting} to one of those, or add the field."
+    if close := difflib.get_close_matches(name, names, n=1):
+        remedy = f"Did you mean {close[0]!r}? {remedy}"
+    return InputError(cause, remedy)

@@ -1,6 +1,7 @@
 """Finds the files that a setting names, and reads each with the reader for its format."""
 
 import glob
+import itertools
 import os
 import re
 from collections.abc import Iterator
@@ -8,21 +9,22 @@ from collections.abc import Iterator
 from slicerl import storage
 from slicerl.envs.data.csv_rows import csv_rows
 from slicerl.envs.data.decoding import check_file_size, decode, unpack
-from slicerl.envs.data.fields import Row, Wanted, plain_name
+from slicerl.envs.data.fields import ANSWER_FIELD, Row, Wanted, plain_name, wanted_columns
 from slicerl.envs.data.json_rows import json_rows
 from slicerl.errors import InputError
 from slicerl.types import Split
 
 _BARE_HUB_NAME = re.compile(r"(?P<owner>\w[\w.-]*)/(?P<name>\w[\w.-]*)(:[^/]*)?")
 _FILE_ENDING = re.compile(r"\.[a-z]{2,7}$", re.IGNORECASE)
+_STARTS_AS_JSON = re.compile(r'[\[\s]*\{\s*"')
+_CHECK_ACCESS = "Check the path and your access."
 
 
 def read_rows(source: str, split: Split, wanted: Wanted) -> Iterator[Row]:
     """`source` is a file, a pattern of files, or a Hub dataset."""
     if source.startswith("hub:") or _is_bare_hub_name(source):
-        from slicerl.envs.data.hub import (
-            download_split,  # Slow to import, and workers never need it.
-        )
+        # Slow to import, and workers never need it.
+        from slicerl.envs.data.hub import download_split
 
         files = download_split(source, split)
     else:
@@ -34,11 +36,9 @@ def read_rows(source: str, split: Split, wanted: Wanted) -> Iterator[Row]:
 def _is_bare_hub_name(source: str) -> bool:
     """A mistyped path gets a message about the file, and is not sent to the Hub."""
     match = _BARE_HUB_NAME.fullmatch(source)
-    return (
-        match is not None
-        and not os.path.isdir(match["owner"])
-        and not _FILE_ENDING.search(match["name"])
-    )
+    if match is None:
+        return False
+    return not os.path.isdir(match["owner"]) and not _FILE_ENDING.search(match["name"])
 
 
 def _expand(source: str, split: Split) -> list[str]:
@@ -47,24 +47,25 @@ def _expand(source: str, split: Split) -> list[str]:
         if storage.exists(source):
             if source.startswith("http") or not fs.isdir(path):
                 return [source]
+            pattern = f"{source.rstrip('/')}/*.jsonl"
             raise InputError(
                 f"env.{split}: {source} is a folder.",
-                f"Name a file in it, or several with a pattern such as {source.rstrip('/')}/*.jsonl.",
+                f"Name a file in it, or several with a pattern such as {pattern}.",
             )
         found = sorted(fs.glob(path)) if glob.has_magic(path) else []
     except InputError:
         raise
     except Exception as error:  # Each file system has exceptions of its own.
-        raise InputError(
-            f"env.{split}: cannot reach {source}: {error}", "Check the path and your access."
-        ) from error
+        raise InputError(f"env.{split}: cannot reach {source}: {error}", _CHECK_ACCESS) from error
+
+    local = storage.is_local(source)
     if not found:
-        place = f" (looked for {path})" if storage.is_local(source) and path != source else ""
+        place = f" (looked for {path})" if local and path != source else ""
         raise InputError(
             f"env.{split}: there is no file {source}{place}.",
             "Correct the path. For a Hub dataset, write hub:OWNER/NAME.",
         )
-    return found if storage.is_local(source) else [fs.unstrip_protocol(entry) for entry in found]
+    return found if local else [fs.unstrip_protocol(entry) for entry in found]
 
 
 def _read(url: str, name: str) -> bytes:
@@ -73,9 +74,7 @@ def _read(url: str, name: str) -> bytes:
         check_file_size(fs.size(path) or 0, name)
         return unpack(storage.read(url), name)
     except (OSError, storage.StorageError) as error:
-        raise InputError(
-            f"Cannot read {name}: {error}", "Check the path and your access."
-        ) from error
+        raise InputError(f"Cannot read {name}: {error}", _CHECK_ACCESS) from error
 
 
 def _rows(data: bytes, name: str, wanted: Wanted) -> Iterator[Row]:
@@ -83,12 +82,9 @@ def _rows(data: bytes, name: str, wanted: Wanted) -> Iterator[Row]:
     if data.startswith(b"PAR1") or ending == "parquet":
         return _parquet_rows(data, name, wanted)
     text = decode(data, name)
-    first = re.search(r"\S", text)
-    if first is None:
+    if not text or text.isspace():
         return iter(())
-    if ending in ("json", "jsonl", "ndjson") or re.compile(r'[\[\s]*\{\s*"').match(
-        text, first.start()
-    ):
+    if ending in ("json", "jsonl", "ndjson") or _STARTS_AS_JSON.match(text):
         return json_rows(text, name, wanted)
     return csv_rows(text, name, wanted)
 
@@ -99,15 +95,19 @@ def _parquet_rows(data: bytes, name: str, wanted: Wanted) -> Iterator[Row]:
 
     try:
         file = pyarrow.parquet.ParquetFile(pyarrow.BufferReader(data))
-        names = file.schema_arrow.names
-        # Columns that nothing uses may be large. With one missing, all are read, so that the message can list them.
-        needed = {plain_name(field.partition(".")[0]) for field in wanted}
-        columns = [column for column in names if plain_name(column) in needed]
-        narrow = "env.answer_field" in wanted.values() and len(columns) == len(needed)
-        batches = file.iter_batches(batch_size=8192, columns=columns if narrow else None)
-        for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
-            yield f"{name}, row {number}", row
+        columns = _columns_to_read(file.schema_arrow.names, wanted)
+        batches = file.iter_batches(batch_size=8192, columns=columns)
+        rows = itertools.chain.from_iterable(batch.to_pylist() for batch in batches)
+        for number, row in enumerate(rows, 1):
+            yield Row(f"{name}, row {number}", row)
     except (pyarrow.ArrowException, OSError) as error:
-        raise InputError(
-            f"{name} is not a readable Parquet file: {error}", "Copy or write it again."
-        ) from error
+        cause = f"{name} is not a readable Parquet file: {error}"
+        raise InputError(cause, "Copy or write it again.") from error
+
+
+def _columns_to_read(names: list[str], wanted: Wanted) -> list[str] | None:
+    """Unused columns may be large. None is all of them, for the grader or for an error to list."""
+    needed = wanted_columns(wanted)
+    columns = [column for column in names if plain_name(column) in needed]
+    enough = ANSWER_FIELD in wanted.values() and len(columns) == len(needed)
+    return columns if enough else None

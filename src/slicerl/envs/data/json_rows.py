@@ -2,10 +2,10 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from slicerl.envs.data.fields import Row, Wanted, plain_name
+from slicerl.envs.data.fields import Row, Wanted, plain_name, wanted_columns
 from slicerl.errors import InputError
 
 _VALUE = re.compile(r"[^\s\ufeff]")  # Files joined with `cat` have byte-order marks in the middle.
@@ -13,31 +13,29 @@ _VALUE = re.compile(r"[^\s\ufeff]")  # Files joined with `cat` have byte-order m
 
 def json_rows(text: str, name: str, wanted: Wanted) -> Iterator[Row]:
     """Reads one JSON value after another, so the file's name and its line breaks do not matter."""
+    # Not pandas or Arrow: they give a column one type, so they change or refuse mixed answers.
     decoder = json.JSONDecoder(object_pairs_hook=_without_repeats)
-    line, start, end = 1, 0, 0
+    line = 1
+    start = end = 0
     while found := _VALUE.search(text, end):
+        is_first = end == 0
         line += text.count("\n", start, found.start())
-        start, first = found.start(), end == 0
+        start = found.start()
         try:
             value, end = decoder.raw_decode(text, start)
-        except json.JSONDecodeError as error:
-            row = "" if error.lineno == line else f", in the value that starts on line {line}"
-            raise InputError(
-                f"{name}, line {error.lineno}, column {error.colno}: invalid JSON{row}: {error.msg}.",
-                "Correct it. The file must hold one object on each line, or one list of objects.",
-            ) from error
         except (ValueError, RecursionError) as error:
-            raise InputError(
-                f"{name}, in the value that starts on line {line}: {error}.", "Correct it."
-            ) from error
-        rows = _table(value, name, wanted) if first and not _VALUE.search(text, end) else None
-        if rows is None:
-            yield f"{name}, line {line}", value
+            raise _invalid(error, name, line) from error
+
+        is_whole_file = is_first and not _VALUE.search(text, end)
+        table = _table(value, name, wanted) if is_whole_file else None
+        if table is None:
+            yield Row(f"{name}, line {line}", value)
         else:
-            yield from ((f"{name}, row {number}", row) for number, row in enumerate(rows, 1))
+            for number, row in enumerate(table, 1):
+                yield Row(f"{name}, row {number}", row)
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _without_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:
     fields = dict(pairs)
     if len(fields) < len(pairs):
         for key, value in pairs:
@@ -46,34 +44,56 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return fields
 
 
-def _table(value: Any, name: str, wanted: Wanted) -> list[Any] | None:
+def _invalid(error: Exception, name: str, line: int) -> InputError:
+    in_value = f", in the value that starts on line {line}"
+    if not isinstance(error, json.JSONDecodeError):
+        return InputError(f"{name}{in_value}: {error}.", "Correct it.")
+    where = f"{name}, line {error.lineno}, column {error.colno}"
+    return InputError(
+        f"{where}: invalid JSON{'' if error.lineno == line else in_value}: {error.msg}.",
+        "Correct it. The file must hold one object on each line, or one list of objects.",
+    )
+
+
+def _table(value: object, name: str, wanted: Wanted) -> Sequence[object] | None:
     """The rows in a file's only value, or None if it is a row itself."""
+    if isinstance(value, list):
+        return value
     if not isinstance(value, dict):
-        return value if isinstance(value, list) else None
-    columns = list(value.values())
-    if {plain_name(field.partition(".")[0]) for field in wanted} & set(map(plain_name, value)):
-        if all(
-            isinstance(column, dict) and column.keys() == columns[0].keys() for column in columns
-        ):
-            return [{key: column[index] for key, column in value.items()} for index in columns[0]]
-        of_one_length = all(
-            isinstance(column, list) and len(column) == len(columns[0]) for column in columns
-        )
-        if of_one_length and not any(
-            isinstance(cell, dict) for column in columns for cell in column[:1]
-        ):
-            return [dict(zip(value, cells, strict=True)) for cells in zip(*columns, strict=True)]
         return None
-    lists = [
-        key
-        for key, rows in value.items()
-        if isinstance(rows, list) and rows and isinstance(rows[0], dict)
-    ]
+    if wanted_columns(wanted) & set(map(plain_name, value)):
+        return _rows_from_columns(value)
+
+    lists = [key for key in value if _is_list_of_objects(value[key])]
     if len(lists) > 1:
-        raise InputError(
-            f"{name} holds several lists of rows: {', '.join(lists)}.",
-            "Give each a file of its own.",
-        )
+        cause = f"{name} holds several lists of rows: {', '.join(lists)}."
+        raise InputError(cause, "Give each a file of its own.")
     if lists:
         return value[lists[0]]
-    return columns if columns and all(isinstance(row, dict) for row in columns) else None
+    keyed_by_id = value and all(isinstance(row, dict) for row in value.values())
+    return list(value.values()) if keyed_by_id else None
+
+
+def _rows_from_columns(table: dict[str, Any]) -> Sequence[object] | None:
+    """Columns are all objects with the same keys, or all plain lists of one length."""
+    columns = list(table.values())
+    first = columns[0]
+    if all(isinstance(column, dict) and column.keys() == first.keys() for column in columns):
+        indices = first.keys()
+    elif all(_is_plain_list(column) and len(column) == len(first) for column in columns):
+        indices = range(len(first))
+    else:
+        return None
+
+    def row(index: str | int) -> dict[str, object]:
+        return {key: column[index] for key, column in table.items()}
+
+    return [row(index) for index in indices]
+
+
+def _is_list_of_objects(value: object) -> bool:
+    return isinstance(value, list) and bool(value) and isinstance(value[0], dict)
+
+
+def _is_plain_list(value: object) -> bool:
+    return isinstance(value, list) and not _is_list_of_objects(value)

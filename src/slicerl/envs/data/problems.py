@@ -1,15 +1,24 @@
-"""Turns rows into problems, with ids that depend on what a row says and not on how its file was saved."""
+"""Turns rows into problems. An id depends on what a row says, not on how its file was saved."""
 
 import hashlib
 import json
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 from slicerl.envs.data.decoding import MAX_ROW_CHARACTERS
-from slicerl.envs.data.fields import Fields, Row, Wanted, lookup, missing_field, plain_name
-from slicerl.envs.data.prompts import Template, to_messages
+from slicerl.envs.data.fields import (
+    ANSWER_FIELD,
+    PROMPT_FIELD,
+    PROMPT_TEMPLATE,
+    Fields,
+    Row,
+    Wanted,
+    lookup,
+    missing_field,
+    plain_name,
+)
+from slicerl.envs.data.prompts import Template, conversation, to_messages
 from slicerl.envs.graders.numbers import as_text
 from slicerl.errors import InputError
 from slicerl.types import Message, Problem
@@ -28,87 +37,86 @@ class Recipe:
     @property
     def wanted(self) -> Wanted:
         if isinstance(self.prompt, Template):
-            fields = dict.fromkeys(self.prompt.fields, "env.prompt_template")
+            fields = dict.fromkeys(self.prompt.fields, PROMPT_TEMPLATE)
         else:
-            fields = {self.prompt: "env.prompt_field"}
-        return (
-            fields
-            if self.answer_field is None
-            else {**fields, self.answer_field: "env.answer_field"}
-        )
+            fields = {self.prompt: PROMPT_FIELD}
+        if self.answer_field is not None:
+            fields[self.answer_field] = ANSWER_FIELD
+        return fields
+
+    def messages(self, fields: Mapping[str, object], where: str) -> list[Message]:
+        """The row's own messages, without the system prompt."""
+        if isinstance(self.prompt, Template):
+            return conversation(_filled(self.prompt, fields, where))
+        messages = to_messages(_needed(fields, where, self.prompt, "prompt"), where)
+        if self.system_prompt and messages[0]["role"] == "system":
+            cause = f"{where} has a system message, and env.system_prompt gives another."
+            raise InputError(cause, "Remove one of them.")
+        return messages
+
+    def answer(self, fields: Mapping[str, object], where: str) -> object:
+        if self.answer_field is None:
+            return Fields(fields)
+        return _needed(fields, where, self.answer_field, "answer")
 
 
 def make_problems(rows: Iterable[Row], recipe: Recipe) -> list[Problem]:
     problems = []
     copies: dict[str, int] = {}
     system = [{"role": "system", "content": recipe.system_prompt}] if recipe.system_prompt else []
-    for where, row in rows:
-        if not isinstance(row, Mapping):
+    for row in rows:
+        fields = row.value
+        if not isinstance(fields, Mapping):
             raise InputError(
-                f"{where}: the row is {row!r:.60}, not an object.",
+                f"{row.where}: the row is {fields!r:.60}, not an object.",
                 'Give rows such as {"question": "...", "answer": "..."}.',
             )
-        if all(map(_is_blank, row.values())):
+        if all(map(_is_blank, fields.values())):
             continue
-        messages = _messages(row, where, recipe)
-        if system and messages[0]["role"] == "system":
-            raise InputError(
-                f"{where} has a system message, and env.system_prompt gives another.",
-                "Remove one of them.",
-            )
-        answer = (
-            Fields(row)
-            if recipe.answer_field is None
-            else _needed(row, where, recipe.answer_field, "answer")
-        )
-        digest = _digest(messages, answer, where)
-        copy = copies[digest] = copies.get(digest, 0) + 1
-        problems.append(
-            Problem(digest if copy == 1 else f"{digest}-{copy}", system + messages, answer)
-        )
+        messages = recipe.messages(fields, row.where)
+        answer = recipe.answer(fields, row.where)
+        digest = _digest(messages, answer, row.where)
+        copy = copies.get(digest, 0) + 1
+        copies[digest] = copy
+        problem_id = digest if copy == 1 else f"{digest}-{copy}"
+        problems.append(Problem(problem_id, system + messages, answer))
     return problems
 
 
-def _messages(row: Mapping[str, Any], where: str, recipe: Recipe) -> list[Message]:
-    if not isinstance(recipe.prompt, Template):
-        return to_messages(_needed(row, where, recipe.prompt, "prompt"), where)
-    values = [_field(row, where, name, "env.prompt_template") for name in recipe.prompt.fields]
+def _filled(template: Template, fields: Mapping[str, object], where: str) -> str:
+    values = [_field(fields, where, name, PROMPT_TEMPLATE) for name in template.fields]
     if all(map(_is_blank, values)):
-        raise InputError(
-            f"{where}: every field of env.prompt_template is empty.",
-            "Fill them in, or remove the row.",
-        )
+        cause = f"{where}: every field of {PROMPT_TEMPLATE} is empty."
+        raise InputError(cause, "Fill them in, or remove the row.")
     texts = ["" if _is_blank(value) else as_text(value) for value in values]
-    return [{"role": "user", "content": recipe.prompt.fill(texts)}]
+    return template.fill(texts)
 
 
-def _field(row: Mapping[str, Any], where: str, name: str, setting: str) -> Any:
+def _field(fields: Mapping[str, object], where: str, name: str, setting: str) -> object:
     try:
-        return lookup(row, name, where)
+        return lookup(fields, name, where)
     except KeyError:
-        raise missing_field(where, name, setting, row) from None
+        raise missing_field(where, name, setting, fields) from None
 
 
-def _needed(row: Mapping[str, Any], where: str, name: str, purpose: str) -> Any:
-    value = _field(row, where, name, f"env.{purpose}_field")
+def _needed(fields: Mapping[str, object], where: str, name: str, purpose: str) -> object:
+    value = _field(fields, where, name, f"env.{purpose}_field")
     if _is_blank(value):
-        raise InputError(
-            f"{where}: the {purpose} (field {name!r}) is empty.", "Fill it in, or remove the row."
-        )
+        cause = f"{where}: the {purpose} (field {name!r}) is empty."
+        raise InputError(cause, "Fill it in, or remove the row.")
     return value
 
 
-def _is_blank(value: Any) -> bool:
+def _is_blank(value: object) -> bool:
     if isinstance(value, str):
         return not value or value.isspace()
     return value is None or (isinstance(value, float) and math.isnan(value))
 
 
-def _digest(messages: list[Message], answer: Any, where: str) -> str:
+def _digest(messages: list[Message], answer: object, where: str) -> str:
     if isinstance(answer, Fields):
-        answer = {
-            plain_name(key): _stable(value) for key, value in answer.items() if not _is_blank(value)
-        }
+        filled = [key for key in answer if not _is_blank(answer[key])]
+        answer = {plain_name(key): _stable(answer[key]) for key in filled}
     text = _encode([messages, _stable(answer)])
     if len(text) > MAX_ROW_CHARACTERS:
         raise InputError(
@@ -118,14 +126,13 @@ def _digest(messages: list[Message], answer: Any, where: str) -> str:
     try:
         return hashlib.blake2b(text.encode(), digest_size=8).hexdigest()
     except UnicodeEncodeError as error:
-        raise InputError(
-            f"{where} holds half of a character, {error.object[error.start]!r}, which no tokenizer can read.",
-            "Remove it, or add the other half.",
-        ) from error
+        half = error.object[error.start]
+        cause = f"{where} holds half of a character, {half!r}, which no tokenizer can read."
+        raise InputError(cause, "Remove it, or add the other half.") from error
 
 
-def _stable(value: Any) -> Any:
-    """`value` as JSON that is the same in every process: no order of a set, and no address of an object."""
+def _stable(value: object) -> object:
+    """`value` as JSON that is the same in every process: no set's order, no object's address."""
     if isinstance(value, str):
         return value
     if isinstance(value, Mapping):
@@ -134,5 +141,4 @@ def _stable(value: Any) -> Any:
         return [_stable(item) for item in value]
     if isinstance(value, set | frozenset):
         return sorted(_encode(_stable(item)) for item in value)
-    text = as_text(value)
-    return text.partition(" at 0x")[0]
+    return as_text(value).partition(" at 0x")[0]

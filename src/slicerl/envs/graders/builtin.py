@@ -5,7 +5,6 @@ import re
 import unicodedata
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 from slicerl.envs.graders.calls import Call, Grader, as_score
 from slicerl.envs.graders.final_answer import (
@@ -20,20 +19,17 @@ from slicerl.errors import InputError
 from slicerl.types import Score
 
 
-def math_answer(response: str, answer: Any) -> float | None:
-    r"""1 if the reply's final answer equals `answer`, else 0. None if `answer` holds no number or formula.
+def math_answer(response: str, answer: object) -> float | None:
+    r"""1 if the reply's final answer equals `answer`, else 0. None if `answer` is not maths.
 
-    The final answer is what the last \boxed{} or #### holds, or else the last number. `answer` may be a worked
-    solution that marks its answer in the same ways.
+    The final answer is what the last \boxed{} or #### holds, or else the last number. `answer` may
+    be a worked solution that marks its answer in the same ways.
     """
     gold = _gold(answer)
     if gold is None:
         return None
     number = plain_number(gold)
-    reply = _after_thinking(response)
-    given = marked_answer(reply) or unmarked_answer(reply, numeric=number is not None)
-    if given is not None and number is not None and has_words(given) and not plain_number(given):
-        given = unmarked_answer(given, numeric=True)
+    given = _final_answer(_after_thinking(response), numeric=number is not None)
     if given is None:
         return 0.0
     if bare(given) == bare(gold):
@@ -42,15 +38,21 @@ def math_answer(response: str, answer: Any) -> float | None:
         return float(same_number(given_number, number))
     if has_words(given):
         return float("\\text" in gold and bare(given).lower() == bare(gold))
-    from slicerl.envs.graders.formulas import (
-        same_formula,  # SymPy takes a second to import, and numbers do not need it.
-    )
+    # SymPy takes a second to import, and numbers do not need it.
+    from slicerl.envs.graders.formulas import same_formula
 
     same = same_formula(given, gold)
     return None if same is None else float(same)
 
 
-def _gold(answer: Any) -> str | None:
+def _final_answer(reply: str, numeric: bool) -> str | None:
+    given = marked_answer(reply) or unmarked_answer(reply, numeric)
+    if given is not None and numeric and has_words(given) and not plain_number(given):
+        return unmarked_answer(given, numeric=True)
+    return given
+
+
+def _gold(answer: object) -> str | None:
     if isinstance(answer, list | tuple) and len(answer) == 1:
         answer = answer[0]
     if answer is None or isinstance(answer, bool | Mapping | list | tuple):
@@ -62,12 +64,16 @@ def _gold(answer: Any) -> str | None:
     return unmarked_answer(gold, numeric=True)
 
 
-def exact_match(response: str, answer: Any) -> float | None:
-    """1 if the whole reply is `answer`, or one of a list of answers, else 0. Only white space is forgiven."""
+def exact_match(response: str, answer: object) -> float | None:
+    """1 if the whole reply is `answer`, or one of a list of answers, else 0.
+
+    Only white space is forgiven.
+    """
     answers = answer if isinstance(answer, list | tuple | set | frozenset) else [answer]
     if not answers or any(entry is None or isinstance(entry, Mapping) for entry in answers):
         return None
-    return float(_tidy(_after_thinking(response)) in [_tidy(as_text(entry)) for entry in answers])
+    accepted = [_tidy(as_text(entry)) for entry in answers]
+    return float(_tidy(_after_thinking(response)) in accepted)
 
 
 def _after_thinking(response: str) -> str:
@@ -83,7 +89,7 @@ class Regex:
     pattern: re.Pattern[str]
     __name__ = "regex"
 
-    def __call__(self, response: str, answer: Any) -> float | None:
+    def __call__(self, response: str, answer: object) -> float | None:
         if not self.pattern.groups:
             return float(self.pattern.search(response) is not None)
         matches = list(self.pattern.finditer(response))
@@ -91,7 +97,10 @@ class Regex:
 
 
 def regex(pattern: str | re.Pattern[str]) -> Regex:
-    """A grader that gives 1 if `pattern` is in the reply. If it has a group, its last match must be the answer."""
+    """A grader that gives 1 if `pattern` is in the reply.
+
+    If it has a group, its last match must be the answer.
+    """
     try:
         return Regex(re.compile(pattern))
     except re.error as error:
@@ -106,26 +115,32 @@ class WeightedSum:
     parts: Mapping[str, tuple[float, Grader]]
     __name__ = "weighted_sum"
 
-    def __call__(self, response: str, answer: Any) -> Score:
-        return self.total(
-            [as_score(grader(response, answer), grader) for _, grader in self.parts.values()]
-        )
+    @property
+    def graders(self) -> list[Grader]:
+        return [grader for _, grader in self.parts.values()]
+
+    def __call__(self, response: str, answer: object) -> Score:
+        scores = [as_score(grader(response, answer), grader) for grader in self.graders]
+        return self.total(scores)
 
     def total(self, scores: list[Score]) -> Score:
-        reward: float | None = 0.0
+        reward = 0.0
         metrics: dict[str, float] = {}
-        for (name, (weight, _)), score in zip(self.parts.items(), scores, strict=True):
+        for name, score in zip(self.parts, scores, strict=True):
             metrics |= {f"{name}_{key}": value for key, value in score.metrics.items()}
             if score.reward is not None:
+                weight, _ = self.parts[name]
+                reward += weight * score.reward
                 metrics[name] = score.reward
-            reward = (
-                None if reward is None or score.reward is None else reward + weight * score.reward
-            )
-        return Score(reward, metrics)
+        graded = all(score.reward is not None for score in scores)
+        return Score(reward if graded else None, metrics)
 
 
 def weighted_sum(**parts: tuple[float, Grader]) -> WeightedSum:
-    """A grader made of `name=(weight, grader)` parts, each logged before weighting. If one gives None, so does it."""
+    """A grader made of `name=(weight, grader)` parts, each logged before weighting.
+
+    If one gives None, so does the sum.
+    """
     usage = 'Write it as in weighted_sum(right=(0.9, math_answer), boxed=(0.1, regex("boxed"))).'
     if not parts:
         raise InputError("weighted_sum has no parts.", usage)
@@ -137,10 +152,9 @@ def weighted_sum(**parts: tuple[float, Grader]) -> WeightedSum:
     return WeightedSum(parts)
 
 
-async def score_reply(grader: Grader, response: str, answer: Any, call: Call) -> Score:
-    """Grades through `call`. Each part of a sum is a call of its own, so plain and async parts can be mixed."""
+async def score_reply(grader: Grader, response: str, answer: object, call: Call) -> Score:
+    """Grades through `call`. Each part of a sum is its own call, so plain and async parts mix."""
     if isinstance(grader, WeightedSum):
-        return grader.total(
-            [await score_reply(part, response, answer, call) for _, part in grader.parts.values()]
-        )
+        scores = [await score_reply(part, response, answer, call) for part in grader.graders]
+        return grader.total(scores)
     return as_score(await call(grader, response, answer), grader)

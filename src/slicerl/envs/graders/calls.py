@@ -9,7 +9,7 @@ from slicerl.errors import GradingError
 from slicerl.types import Score
 
 type Grader = Callable[[str, Any], Any]
-"""`grade(response, answer)`, plain or async. It returns a number, a Score, or None for "could not be graded"."""
+"""`grade(response, answer)`, plain or async. It returns a number, a Score, or None for no grade."""
 
 type Call = Callable[..., Awaitable[Any]]
 """`call(function, *args)`, as `Policy.run` and `GradingPool.run` are."""
@@ -19,13 +19,12 @@ class GradingTimeout(GradingError):
     """A grader or tool ran out of time."""
 
 
-def is_async(function: Callable[..., Any]) -> bool:
-    return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(
-        type(function).__call__
-    )
+def is_async(function: Callable[..., object]) -> bool:
+    call_method = type(function).__call__
+    return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(call_method)
 
 
-def name_of(function: Callable[..., Any]) -> str:
+def name_of(function: Callable[..., object]) -> str:
     function = getattr(function, "func", function)  # A functools.partial has no name.
     return getattr(function, "__name__", type(function).__name__)
 
@@ -38,7 +37,7 @@ def as_score(result: Any, grader: Grader) -> Score:
     return Score(reward if math.isfinite(reward) else None, metrics)
 
 
-def _number(value: Any, grader: Grader) -> float:
+def _number(value: object, grader: Grader) -> float:
     try:
         # float() alone would also take the text "1".
         if hasattr(value, "__float__") and not isinstance(value, str):

@@ -1,12 +1,11 @@
-"""Compares two LaTeX formulas with math-verify, by the one route through it that runs no text as code.
+"""Compares two LaTeX formulas with math-verify, by the one route in it that runs no text as code.
 
-Its plain-expression extractor hands the reply to SymPy's `parse_expr`, which is `eval`. Its LaTeX extractor builds
-the expression from a grammar instead, so only that one is used.
+Its plain-expression extractor hands the reply to SymPy's `parse_expr`, which is `eval`. Its LaTeX
+extractor builds the expression from a grammar instead, so only that one is used.
 """
 
 import re
 import threading
-from typing import Any
 
 import math_verify
 import sympy
@@ -25,13 +24,16 @@ _EAGER = re.compile(
 _LARGE = re.compile(r"\^\W*\w+\W*\^|\^\W*\d{3}|\d{5}|!")
 _HUGE_LITERAL = re.compile(r"\d[eE][-+]?\d{4}")
 
+type _Formula = sympy.Basic | sympy.MatrixBase
+
 
 def same_formula(given: str, gold: str) -> bool | None:
     """None if it cannot be decided in time."""
     # math-verify's time-out is a signal, which only the main thread can have.
     seconds = SECONDS if threading.current_thread() is threading.main_thread() else None
     try:
-        expected, found = _parse(gold, seconds), _parse(given, seconds)
+        expected = _parse(gold, seconds)
+        found = _parse(given, seconds)
         if expected is None or found is None:
             return False
         if _too_large(expected) or _too_large(found):
@@ -39,18 +41,14 @@ def same_formula(given: str, gold: str) -> bool | None:
         return math_verify.verify(expected, found, timeout_seconds=seconds, raise_on_error=True)
     except TimeoutException:
         return None
-    except (
-        Exception
-    ):  # SymPy raises all kinds of errors on nonsense, and nonsense is a wrong answer.
+    except Exception:  # SymPy raises all kinds of errors on nonsense, which is a wrong answer.
         return False
 
 
-def _parse(text: str, seconds: int | None) -> Any:
-    if (
-        len(text) > MAX_CHARACTERS
-        or _HUGE_LITERAL.search(text)
-        or (_EAGER.search(text) and _LARGE.search(text))
-    ):
+def _parse(text: str, seconds: int | None) -> _Formula | None:
+    if len(text) > MAX_CHARACTERS or _HUGE_LITERAL.search(text):
+        return None
+    if _EAGER.search(text) and _LARGE.search(text):
         return None
     latex = re.sub(r"(?<!\\)\$", "", text).replace("**", "^").replace("π", r"\pi ")
     latex = re.sub(r"(?:(?<!\\)sqrt|√)(?:\(([^()]*)\)|(\d+))", r"\\sqrt{\1\2}", latex)
@@ -65,22 +63,22 @@ def _parse(text: str, seconds: int | None) -> Any:
     return found[0] if found else None
 
 
-def _too_large(expression: Any) -> bool:
-    """Estimates each part before the part that holds it, so 9^{9^9} is found without being worked out."""
+def _too_large(expression: _Formula) -> bool:
+    """Estimates the inner parts first, so 9^{9^9} is found without being worked out."""
     if isinstance(expression, sympy.MatrixBase):
         return any(map(_too_large, expression))
-    for node in sympy.postorder_traversal(expression):
-        if isinstance(node, sympy.Pow):
-            limit = _LARGEST_ARGUMENT if node.base.is_number else _LARGEST_DEGREE
-            if _exceeds(node.exp, limit) or _exceeds(node, _LARGEST_VALUE):
-                return True
-        elif isinstance(node, _FAST_GROWING) and any(
-            _exceeds(argument, _LARGEST_ARGUMENT) for argument in node.args
-        ):
-            return True
+    return any(map(_explodes, sympy.postorder_traversal(expression)))
+
+
+def _explodes(node: sympy.Basic) -> bool:
+    if isinstance(node, sympy.Pow):
+        limit = _LARGEST_ARGUMENT if node.base.is_number else _LARGEST_DEGREE
+        return _exceeds(node.exp, limit) or _exceeds(node, _LARGEST_VALUE)
+    if isinstance(node, _FAST_GROWING):
+        return any(_exceeds(argument, _LARGEST_ARGUMENT) for argument in node.args)
     return False
 
 
-def _exceeds(node: Any, limit: Any) -> bool:
+def _exceeds(node: sympy.Basic, limit: int | sympy.Float) -> bool:
     size = abs(node.evalf(5)) if node.is_number else None
     return size is not None and bool(size.is_Float and size > limit)

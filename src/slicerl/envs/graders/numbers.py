@@ -1,4 +1,4 @@
-"""Finds numbers as people write them, and compares them exactly. Nothing here evaluates an expression."""
+"""Finds numbers as people write them, and compares them exactly. No expression is evaluated."""
 
 import math
 import re
@@ -8,11 +8,13 @@ from fractions import Fraction
 from functools import cached_property
 
 _SCALES = {
-    **dict.fromkeys(("%", r"\%", "percent"), Fraction(1, 100)),
-    **{
-        word: Fraction(1000**power)
-        for power, word in enumerate(("thousand", "million", "billion", "trillion"), 1)
-    },
+    "%": Fraction(1, 100),
+    r"\%": Fraction(1, 100),
+    "percent": Fraction(1, 100),
+    "thousand": Fraction(10**3),
+    "million": Fraction(10**6),
+    "billion": Fraction(10**9),
+    "trillion": Fraction(10**12),
 }
 _THOUSANDS = r"(?:,\\!|\{,\}|\\,|[,\u00a0\u2009\u202f])"
 _DECIMAL = rf"(?:(?:[1-9]\d{{0,2}}(?:{_THOUSANDS}\d{{3}})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)"
@@ -22,9 +24,11 @@ _NUMBER = re.compile(
     (?:\\?[$€£¥₹])?
     (?:
         (?:(?P<whole>\d{{1,9}})[ ]?)?\\[dt]?frac
-            (?:\{{(?P<top>-?{_DECIMAL})\}}|(?P<short_top>\d))(?:\{{(?P<bottom>{_DECIMAL})\}}|(?P<short_bottom>\d))
+            (?:\{{(?P<top>-?{_DECIMAL})\}}|(?P<short_top>\d))
+            (?:\{{(?P<bottom>{_DECIMAL})\}}|(?P<short_bottom>\d))
       | (?P<mixed>\d{{1,9}})[ ](?P<mixed_top>\d{{1,2}})/(?P<mixed_bottom>\d{{1,3}})(?![\d/])
-      | (?P<plain>{_DECIMAL})(?:e(?P<exponent>[-+]?\d{{1,3}})(?!\d)|[ ]?/[ ]?(?P<divisor>{_DECIMAL}))?
+      | (?P<plain>{_DECIMAL})
+            (?:e(?P<exponent>[-+]?\d{{1,3}})(?!\d)|[ ]?/[ ]?(?P<divisor>{_DECIMAL}))?
     )
     (?:[ ]?(?P<scale>\\?%|(?:percent|thousand|million|billion|trillion)\b))?
     """,
@@ -35,7 +39,10 @@ _UNIT_POWER = re.compile(r"(?:\b(?:[ck]?m|mm|ft|in|yd|units?)|[a-z]\})\^\{?$")
 
 @dataclass(frozen=True)
 class Number:
-    """A number and its place in the text. `value` is None for 1/0. "50%" has the value 50 and the scale 1/100."""
+    """A number and its place in the text.
+
+    `value` is None for 1/0. "50%" has the value 50 and the scale 1/100.
+    """
 
     match: re.Match[str]
     start: int
@@ -51,20 +58,21 @@ class Number:
 
 
 def find_numbers(text: str) -> list[Number]:
-    return [
-        Number(match, *match.span())
-        for match in _NUMBER.finditer(text)
-        if not _UNIT_POWER.search(text, max(match.start() - 8, 0), match.start())
-    ]
+    numbers = []
+    for match in _NUMBER.finditer(text):
+        if not _UNIT_POWER.search(text, max(match.start() - 8, 0), match.start()):
+            numbers.append(Number(match, match.start(), match.end()))
+    return numbers
 
 
 def same_number(a: Number, b: Number) -> bool:
-    """A question may ask "what percentage" or "how many million", so "50%" equals both 50 and 0.5."""
+    """A question may ask "what percentage" or "how many million", so "50%" is both 50 and 0.5."""
     if a.value is None or b.value is None:
         return False
-    return _close(a.value * a.scale, b.value * b.scale) or (
-        1 in (a.scale, b.scale) and _close(a.value, b.value)
-    )
+    one_is_plain = 1 in (a.scale, b.scale)
+    if one_is_plain and _close(a.value, b.value):
+        return True
+    return _close(a.value * a.scale, b.value * b.scale)
 
 
 def _close(a: Fraction, b: Fraction) -> bool:
@@ -80,16 +88,15 @@ def _value(match: re.Match[str]) -> Fraction | None:
     try:
         top = part("top", "short_top", "mixed_top", "plain", default=0)
         bottom = part("bottom", "short_bottom", "mixed_bottom", "divisor", default=1)
-        value = part("whole", "mixed", default=0) + top / bottom * Fraction(10) ** int(
-            match["exponent"] or 0
-        )
+        power = Fraction(10) ** int(match["exponent"] or 0)
+        value = part("whole", "mixed", default=0) + top / bottom * power
     except (ZeroDivisionError, ValueError):  # Python refuses to read more than 4,300 digits.
         return None
     return -value if match["minus"] else value
 
 
 def as_text(value: object) -> str:
-    """A value as it would stand in a CSV cell. A column with one decimal in it stores 72 as 72.0."""
+    """A value as it would stand in a CSV cell. A column of floats stores 72 as 72.0."""
     if isinstance(value, float | Decimal) and math.isfinite(value):
         return format(Decimal(str(value)).normalize(), "f")
     return str(value)

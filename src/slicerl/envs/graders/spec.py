@@ -5,13 +5,14 @@ import functools
 import hashlib
 import importlib
 import importlib.util
+import itertools
+import operator
 import os
 import re
 import sys
 import traceback
 import types
 from dataclasses import dataclass
-from typing import Any
 
 from slicerl import storage
 from slicerl.envs import graders
@@ -31,7 +32,7 @@ _WEIGHT = r"(\d+(?:\.\d*)?|\.\d+)\s*\*\s*"
 
 @dataclass(frozen=True)
 class _Imported:
-    """A user's function. One from a file travels as that file's source, since workers may not have the file."""
+    """A user's function. One from a file travels as its source, since workers may lack the file."""
 
     location: str
     name: str
@@ -42,35 +43,34 @@ class _Imported:
     def __name__(self) -> str:
         return self.name
 
-    def load(self) -> Any:
-        return functools.reduce(
-            getattr, self.name.split("."), _import(self.location, self.folder, self.source)
-        )
+    def module(self) -> types.ModuleType:
+        return _import(self.location, self.folder, self.source)
+
+    def load(self) -> Grader:
+        return operator.attrgetter(self.name)(self.module())
 
     def load_before_call(self) -> None:
-        """A grader process calls this before the time-out starts, so that slow imports do not count as a hang."""
+        """A grader process calls this before the time-out starts, so slow imports are no hang."""
         self.load()
 
-    def __call__(self, response: str, answer: Any) -> Any:
+    def __call__(self, response: str, answer: object) -> object:
         return self.load()(response, answer)
 
 
 class _AsyncImported(_Imported):
-    async def __call__(self, response: str, answer: Any) -> Any:
+    async def __call__(self, response: str, answer: object) -> object:
         return await self.load()(response, answer)
 
 
 @functools.cache
 def _import(location: str, folder: str, source: str | None) -> types.ModuleType:
     if os.path.isdir(folder) and folder not in sys.path:
-        sys.path.append(
-            folder
-        )  # Last, so that a neighbour called random.py does not replace Python's own.
+        # Last, so that a neighbour called random.py does not replace Python's own.
+        sys.path.append(folder)
     if source is None:
         return importlib.import_module(location)
-    module = types.ModuleType(
-        f"slicerl_grader_{hashlib.sha256((location + source).encode()).hexdigest()[:12]}"
-    )
+    digest = hashlib.sha256((location + source).encode()).hexdigest()
+    module = types.ModuleType(f"slicerl_grader_{digest[:12]}")
     module.__file__ = location
     sys.modules[module.__name__] = module  # Dataclasses look their module up.
     exec(compile(source, location, "exec"), module.__dict__)
@@ -82,14 +82,15 @@ def load_grader(spec: str) -> Grader:
     spec = spec.strip()
     if not re.match(rf"-?{_WEIGHT}", spec):
         return _one(spec)
-    _, *terms = re.split(
-        rf"(?:^|\s)([+-])\s*{_WEIGHT}", spec if spec.startswith("-") else f"+{spec}"
-    )
+    signed = spec if spec.startswith("-") else f"+{spec}"
+    terms = re.split(rf"(?:^|\s)([+-])\s*{_WEIGHT}", signed)[1:]
     parts: dict[str, tuple[float, Grader]] = {}
-    for sign, weight, text in zip(terms[::3], terms[1::3], terms[2::3], strict=True):
+    for sign, weight, text in itertools.batched(terms, 3):
         grader = _one(text.strip())
         name = name_of(grader)
-        parts[f"{name}_{len(parts) + 1}" if name in parts else name] = float(sign + weight), grader
+        if name in parts:
+            name = f"{name}_{len(parts) + 1}"
+        parts[name] = (float(sign + weight), grader)
     return graders.weighted_sum(**parts)
 
 
@@ -119,39 +120,38 @@ def _one(spec: str) -> Grader:
 
 def _checked(grader: _Imported) -> Grader:
     try:
-        module = _import(grader.location, grader.folder, grader.source)
+        module = grader.module()
     except (Exception, SystemExit) as error:
-        frames = traceback.extract_tb(error.__traceback__)
-        own = [
-            entry
-            for entry in frames
-            if entry.filename.startswith(grader.folder) and entry.name == "<module>"
-        ]
-        where = f" ({own[0].filename}, line {own[0].lineno})" if own else ""
-        raise InputError(
-            f"env.grader: importing {grader.location} raised {type(error).__name__}: {error}{where}",
-            "Correct its name or its code, or install what it needs.",
-        ) from error
+        raise _import_failed(grader, error) from error
     try:
         function = grader.load()
     except AttributeError:
         function = None
     if not callable(function):
-        functions = [
-            name
-            for name, value in vars(module).items()
-            if callable(value) and not name.startswith("_")
-        ]
-        raise InputError(
-            f"env.grader: {grader.location} has no function {grader.name!r}.",
-            f"{_nearest(grader.name, functions)}It must define {grader.name}(response, answer).",
-        )
+        raise _no_such_function(grader, module)
     if function in BUILT_IN.values():
         return function
     return _AsyncImported(**vars(grader)) if is_async(function) else grader
 
 
-def _nearest(name: str, names: list[str]) -> str:
-    return "".join(
-        f"Did you mean {match}? " for match in difflib.get_close_matches(name, names, n=1)
+def _import_failed(grader: _Imported, error: BaseException) -> InputError:
+    cause = f"env.grader: importing {grader.location} raised {type(error).__name__}: {error}"
+    for frame in traceback.extract_tb(error.__traceback__):
+        if frame.filename.startswith(grader.folder) and frame.name == "<module>":
+            cause += f" ({frame.filename}, line {frame.lineno})"
+            break
+    return InputError(cause, "Correct its name or its code, or install what it needs.")
+
+
+def _no_such_function(grader: _Imported, module: types.ModuleType) -> InputError:
+    public = [name for name in vars(module) if not name.startswith("_")]
+    functions = [name for name in public if callable(getattr(module, name))]
+    return InputError(
+        f"env.grader: {grader.location} has no function {grader.name!r}.",
+        f"{_nearest(grader.name, functions)}It must define {grader.name}(response, answer).",
     )
+
+
+def _nearest(name: str, names: list[str]) -> str:
+    close = difflib.get_close_matches(name, names, n=1)
+    return f"Did you mean {close[0]}? " if close else ""
