@@ -22,11 +22,11 @@ class Bucket:
     def __init__(self):
         self.url = f"s3://bucket-{uuid.uuid4().hex[:8]}"
         self.fault = lambda method, path: None
-        """Returns None to serve a request, "drop" to hang up, "lose" to serve it and hang up, or (status, code)."""
+        """None serves a request, "drop" hangs up, "lose" does both, and (status, code) refuses."""
         self._moto = create_backend_app("s3")
 
     def fail(self, fault, times):
-        """The next so many requests meet `fault`. Returns the list of those that are still to come."""
+        """The next so many requests meet `fault`. Returns the list of those still to come."""
         left = [fault] * times
         self.fault = lambda method, path: left.pop() if left else None
         return left
@@ -56,7 +56,7 @@ class Bucket:
 
 @contextlib.contextmanager
 def serving():
-    """A new bucket, which this process and its children reach with no look-up of credentials anywhere else."""
+    """A new bucket, which this process and its children reach with no look-up of credentials."""
     bucket = Bucket()
     server = make_server("127.0.0.1", 0, bucket, threaded=True)
     threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()

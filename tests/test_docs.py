@@ -1,6 +1,6 @@
-"""The docs' examples and commands run, their links lead somewhere, and the settings page is what the dataclasses say.
+"""The docs' examples and commands run, their links lead somewhere, and the settings are current.
 
-To rewrite that page: `uv run python -m tests.test_docs`.
+To rewrite the settings page: `uv run python -m tests.test_docs`.
 """
 
 import itertools
@@ -12,25 +12,26 @@ import pytest
 
 from slicerl.cli import commands
 from slicerl.config import settings
-from slicerl.driver import experiment
 from slicerl.rundir.history import History
 from tests import runs, tiny
 from tests.end_to_end.test_train import command
 from tests.runs import ROOT
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-SCRIPTS = {
-    f"{page.stem}-{number}": code
-    for page in PAGES
-    for number, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
-    if "config = " in code
-}
-SHELL = "".join(
-    code for page in PAGES for code in re.findall(r"```sh\n(.*?)```", page.read_text(), re.DOTALL)
-)
-COMMANDS = re.findall(
-    r"(?:^|uv run (?:--extra \w+ )?)slicerl (\w[^#>\n]*)", SHELL.replace("\\\n", ""), re.MULTILINE
-)
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
+
+
+SCRIPTS = {}
+SHELL = ""
+for page in PAGES:
+    SHELL += "".join(blocks(page, "sh")).replace("\\\n", "")
+    for number, code in enumerate(blocks(page, "python")):
+        if "config = " in code:
+            SCRIPTS[f"{page.stem}-{number}"] = code
+COMMANDS = re.findall(r"(?:^|uv run (?:--extra \w+ )?)slicerl (\w[^#>\n]*)", SHELL, re.MULTILINE)
 
 
 def settings_page():
@@ -39,29 +40,23 @@ def settings_page():
         "",
         "Generated from `src/slicerl/config/schema.py`. `slicerl train --help` prints the same.",
     ]
-    for section, group in itertools.groupby(
-        settings.SETTINGS.values(), lambda s: s.name.rpartition(".")[0]
-    ):
-        lines += [
-            "",
-            f"## {section or 'The run'}",
-            "",
-            "| Setting | Default | Meaning |",
-            "|---|---|---|",
-        ]
-        for setting in group:
-            choices = ", ".join(f"`{choice}`" for choice in setting.metadata.get("choices", ()))
-            extra = (
-                f" One of {choices}."
-                if choices
-                else " Only in a script."
-                if "code" in setting.metadata
-                else ""
-            )
-            lines.append(
-                f"| `{setting.name}` | `{json.dumps(setting.default)}` | {setting.metadata['help']}{extra} |"
-            )
+    sections = itertools.groupby(
+        settings.SETTINGS.values(), lambda setting: setting.name.rpartition(".")[0]
+    )
+    for section, group in sections:
+        lines += ["", f"## {section or 'The run'}", ""]
+        lines += ["| Setting | Default | Meaning |", "|---|---|---|"]
+        lines += map(settings_row, group)
     return "\n".join(lines) + "\n"
+
+
+def settings_row(setting):
+    meaning = setting.help.replace("|", r"\|")
+    if setting.choices:
+        meaning += f" One of `{'`, `'.join(setting.choices)}`."
+    if setting.code:
+        meaning += " Only in a script."
+    return f"| `{setting.name}` | `{json.dumps(setting.default)}` | {meaning} |"
 
 
 def test_the_settings_page_is_up_to_date():
@@ -70,7 +65,7 @@ def test_the_settings_page_is_up_to_date():
 
 @pytest.fixture(scope="module")
 def briefly(tmp_path_factory):
-    """Flags that make any experiment one small step of a tiny model, whose tokens are single characters."""
+    """Flags that make any experiment one small step of a tiny model, whose tokens are letters."""
     model = tiny.make_model(tmp_path_factory.mktemp("roomy"), max_position_embeddings=1024)
     sizes = {"prompts_per_step": 2, "group_size": 2, "max_prompt_tokens": 128, "max_new_tokens": 8}
     sizes |= {"max_episode_tokens": None}
@@ -92,9 +87,7 @@ def test_the_table_of_commands_runs(briefly, tmp_path, capsys):
     listed = re.findall(
         r"^\| `slicerl (.*?)` \|", (ROOT / "docs/runs.md").read_text(), re.MULTILINE
     )
-    assert {line.split()[0] for line in listed} == set(
-        re.findall(r"^    (\w+) ", commands._parser().format_help(), re.M)
-    )
+    assert {line.split()[0] for line in listed} == set(commands.slicerl.commands)
     places = {"DIR": "", "EXPERIMENT": "experiment.py", "RUN_DIR": "run", "OUT_DIR": "out"}
     filled = {name: tmp_path / place for name, place in places.items()} | {"N": 0}
     for line in sorted(listed, key=lambda line: not line.startswith("init")):
@@ -107,14 +100,12 @@ def test_the_commands_in_shell_examples_are_understood(monkeypatch):
     monkeypatch.chdir(ROOT)
     assert "train experiments/arithmetic.py" in COMMANDS
     for line in COMMANDS:
-        own, flags = commands._split(shlex.split(line))
-        arguments = commands._parser().parse_args(own)
-        settings.build(experiment.load(getattr(arguments, "experiment", None), flags).values)
-    assert [
-        path
-        for path in re.findall(r"\b(?:benchmarks|experiments)/\w+\.py", SHELL)
-        if not (ROOT / path).exists()
-    ] == []
+        name, *words = shlex.split(line)
+        arguments = commands.slicerl.commands[name].make_context(name, words).params
+        if "flags" in arguments:
+            settings.build(arguments["flags"].experiment().values)
+    scripts = re.findall(r"\b(?:benchmarks|experiments)/\w+\.py", SHELL)
+    assert [path for path in scripts if not (ROOT / path).exists()] == []
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

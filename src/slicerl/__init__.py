@@ -1,4 +1,7 @@
-"""Asynchronous reinforcement learning for language models. This is the public API, with `slicerl.envs.graders`."""
+"""Asynchronous reinforcement learning for language models.
+
+These names are the public API, with the graders in `slicerl.envs.graders`.
+"""
 
 import importlib
 from typing import TYPE_CHECKING, Any

@@ -1,28 +1,25 @@
 """The two ways to train from Python."""
 
 import sys
-from collections.abc import Mapping
-from typing import Any
 
-from slicerl.cli import settings_help, with_exit_status
-from slicerl.config import Config
-from slicerl.driver.experiment import Experiment, hand_over_if_loading
+from slicerl.cli import run_script
+from slicerl.driver.experiment import Experiment, Given, hand_over_if_loading
 from slicerl.envs.protocol import Environment
 
 
-def train(config: Config | Mapping[str, Any], env: Environment | None = None) -> None:
-    """Checks the experiment, then trains. Raises InputError for wrong input, and AlarmError for an alarm."""
+def train(config: Given, env: Environment | None = None) -> None:
+    """Checks the experiment, then trains. `config` is a `Config`, or a mapping in its shape.
+
+    Raises InputError for wrong input, AlarmError for an alarm, and RunError if the run is stopped.
+    """
     hand_over_if_loading(config, env)
     _launch(Experiment.of(config, env))
 
 
-def main(config: Config | Mapping[str, Any], env: Environment | None = None) -> None:
-    """Like `train`, with flags from the command line on top, and failures as a message and an exit status."""
+def main(config: Given, env: Environment | None = None) -> None:
+    """Like `train`, with the command line's flags on top. A failure is a message and an exit."""
     hand_over_if_loading(config, env)
-    if {"-h", "--help"}.intersection(sys.argv[1:2]):
-        print(settings_help())
-        return
-    with_exit_status(lambda: _launch(Experiment.of(config, env, sys.argv[1:])))
+    run_script(sys.argv, lambda overrides: _launch(Experiment.of(config, env, overrides)))
 
 
 def _launch(experiment: Experiment) -> None:

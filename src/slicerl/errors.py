@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 
 class InputError(Exception):
-    """The user's input is wrong. The command line prints it with no traceback and exits with status 2."""
+    """The user's input is wrong. Exit status 2, no traceback."""
 
     def __init__(self, cause: str, remedy: str) -> None:
         super().__init__(cause, remedy)
@@ -27,9 +27,8 @@ class InputErrors(InputError):
         self.errors = errors
 
     def __str__(self) -> str:
-        return "\n".join(
-            [self.cause, *(f"{number}. {error}" for number, error in enumerate(self.errors, 1))]
-        )
+        numbered = [f"{number}. {error}" for number, error in enumerate(self.errors, 1)]
+        return "\n".join([self.cause, *numbered])
 
     def parts(self) -> list[InputError]:
         return self.errors
@@ -37,7 +36,9 @@ class InputErrors(InputError):
 
 def raise_all(errors: Iterable[InputError]) -> None:
     """Raises whatever `errors` holds as one error, and returns if it is empty."""
-    parts = [part for error in errors for part in error.parts()]
+    parts = []
+    for error in errors:
+        parts += error.parts()
     if parts:
         raise parts[0] if len(parts) == 1 else InputErrors(parts)
 
@@ -47,19 +48,19 @@ class AlarmError(Exception):
 
 
 class RunError(Exception):
-    """The run ended early for a reason that the message gives in full. Exit status 1, no traceback."""
+    """The run ended early, and the message says why. Exit status 1, no traceback."""
 
 
 class LostError(RunError):
-    """A process or machine died, froze or was taken away. Unlike a fault in the code, it is worth another try."""
+    """A process or machine died, froze or was taken away, so another try is worth it."""
 
 
 class StaleWeightsError(Exception):
-    """Published weights can no longer be fetched, because the learner host that held them is gone."""
+    """Published weights cannot be fetched, since the learner host that held them is gone."""
 
 
 class LimitError(Exception):
-    """An episode has no turn or token left. An environment that does not catch this gives a reward of 0."""
+    """An episode has no turn or token left. Left uncaught, it gives a reward of 0."""
 
 
 class GradingError(Exception):

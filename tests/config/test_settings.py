@@ -1,21 +1,39 @@
+import dataclasses
+import pickle
 import subprocess
 import sys
 
 import pytest
 
 import slicerl
+from slicerl.cli import commands
 from slicerl.config import settings
 from slicerl.driver import experiment
 from tests import runs
 
 
 def load(path, *flags):
-    return settings.build(experiment.load(path and str(path), flags).values)
+    """The config that `slicerl train [PATH] FLAGS` would run."""
+    words = [str(path), *flags] if path else list(flags)
+    given = commands.train.make_context("train", words).params["flags"]
+    return settings.build(given.experiment().values)
 
 
 @pytest.mark.parametrize(
     "text",
-    ["End with #### 5", "Format: a number", "007", "true", "[a", "- x", "--terse", "", " a\n"],
+    [
+        "End with #### 5",
+        "Format: a number",
+        "007",
+        "true",
+        "[a",
+        "- x",
+        "--terse",
+        "--json",
+        "-h",
+        "",
+        " a\n",
+    ],
 )
 def test_text_flags_are_taken_verbatim(text):
     assert load(None, "--env.system_prompt", text).env.system_prompt == text
@@ -45,6 +63,49 @@ def test_yaml_as_windows_saves_it(tmp_path, encoding):
     assert load(tmp_path / "a.yaml") == slicerl.Config(
         steps=5, env=slicerl.EnvConfig(system_prompt="é")
     )
+
+
+@pytest.mark.parametrize(
+    ("words", "named"),
+    [
+        (["--model.name", "--steps", "3"], "--model.name has no value"),
+        (["--lr", "1", "--steps", "0", "--quiet"], "3 problems"),
+        (["--max_lag=1"], "Did you mean replay.max_lag"),
+        (["a.yaml", "--env.system_prompt", "Be", "brief"], "'brief' is not a flag"),
+    ],
+)
+def test_bad_flags(words, named):
+    with pytest.raises(slicerl.InputError, match=named):
+        load(None, *words)
+
+
+def test_main_takes_flags_and_explains_them(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["mine.py", "--help"])
+    slicerl.main(slicerl.Config())
+    assert "--sampling.group_size" in capsys.readouterr().out
+    monkeypatch.setattr(sys, "argv", ["mine.py", "other.py"])
+    with pytest.raises(SystemExit, match="2"):
+        slicerl.main(slicerl.Config())
+    assert "'other.py' is not a flag" in capsys.readouterr().err
+
+
+def test_what_was_written_is_known_even_where_it_is_the_default(tmp_path):
+    (tmp_path / "a.yaml").write_text("env: {type: math, eval: null}")
+    (tmp_path / "a.py").write_text(
+        "from slicerl import *\nconfig = Config(env=EnvConfig(type='math', eval=None))"
+    )
+    expected = {"type": "math", "eval": None, "answer_field": "answer"}
+    for name in ("a.yaml", "a.py"):
+        env = load(tmp_path / name, "--env.answer_field", "answer").env
+        assert settings.written(env) == expected
+    assert settings.written(pickle.loads(pickle.dumps(env))) == expected
+    assert settings.written(dataclasses.replace(env, task="t")) == expected | {"task": "t"}
+    assert settings.written(slicerl.EnvConfig(**dataclasses.asdict(env))) == {"type": "math"}
+
+
+def test_a_built_in_tasks_recipe_yields_to_a_config_in_python():
+    config = slicerl.Config(env=slicerl.EnvConfig(type="arithmetic"))
+    assert settings.build(experiment.Experiment.of(config, None).values) == config
 
 
 def test_every_fault_is_reported_at_once():
@@ -91,7 +152,7 @@ def test_a_script_that_calls_main_with_no_guard_is_only_loaded(tmp_path):
     (tmp_path / "a.py").write_text(
         "import slicerl\nslicerl.main(slicerl.Config(steps=7), slicerl.Dataset())\n"
     )
-    loaded = experiment.load(str(tmp_path / "a.py"), ["--seed", "3"])
+    loaded = experiment.load(str(tmp_path / "a.py"), {"seed": "3"})
     assert (settings.build(loaded.values), loaded.env) == (
         slicerl.Config(steps=7, seed=3),
         slicerl.Dataset(),
@@ -102,16 +163,17 @@ def test_the_built_in_task_alone_is_the_shipped_experiment():
     assert load(None, "--env.type", "arithmetic") == load(runs.ROOT / "experiments/arithmetic.py")
 
 
-@pytest.mark.parametrize(
-    "words", [["--help"], ["train", "--help"], ["metrics", "."], ["rollouts", "."]]
-)
-def test_light_commands_import_neither_jax_nor_ray(words):
-    result = subprocess.run(
-        [sys.executable, "-X", "importtime", "-m", "slicerl", *words],
-        capture_output=True,
-        text=True,
-    )
-    imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
-    assert "slicerl.cli" in imported
-    assert not imported & {"jax", "ray", "transformers", "levanter"}
-    assert result.returncode == (0 if "--help" in words else 2)
+def test_light_commands_import_neither_jax_nor_ray():
+    code = """
+import sys
+from slicerl import cli
+run = sys.argv[1]
+for words in (["--help"], ["train", "--help"], ["metrics", run], ["rollouts", run]):
+    try:
+        cli.run(words)
+    except SystemExit as ending:
+        assert ending.code == 0
+assert not {"jax", "ray", "transformers", "levanter"} & set(sys.modules)
+"""
+    run_dir = runs.ROOT / "tests/stored/format-1/run"
+    subprocess.run([sys.executable, "-c", code, run_dir], check=True, stdout=subprocess.DEVNULL)

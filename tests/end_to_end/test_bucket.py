@@ -49,10 +49,11 @@ def stock(folder, scratch):
         "env.train": f"{folder}/data/train-*.jsonl",
         "env.grader": "regex:^[a-z]",
         "env.grader_processes": 0,
-        "sampling.prompts_per_step": 2,
-        "sampling.max_prompt_tokens": 16,
-        "sampling.max_new_tokens": 4,
-        "learner.learning_rate": 1e-3,
+        # The sizes and the rate of `runs.values`, whose programs are compiled already.
+        "sampling.max_prompt_tokens": 32,
+        "sampling.max_new_tokens": 8,
+        "learner.learning_rate": 0.01,
+        "learner.microbatch_tokens": 128,
         "replay.max_lag": 0,
         "cluster.mode": "debug",
     }
@@ -66,7 +67,7 @@ def weights(folder):
 def test_a_run_on_a_bucket_outlives_outages_and_resumes(bucket, slicerl, tmp_path, monkeypatch):
     train, run_dir = stock(bucket.url, tmp_path), f"{bucket.url}/run"
 
-    # The server is away for a moment during the first save, and for good before the second is committed.
+    # The server is away for a moment in the first save, and for good before the second's commit.
     blips = ["drop"]
 
     def fault(method, path):
@@ -92,11 +93,11 @@ def test_a_run_on_a_bucket_outlives_outages_and_resumes(bucket, slicerl, tmp_pat
     rows = [json.loads(line) for line in slicerl("metrics", run_dir).out.splitlines()]
     assert [(row["step"], row["incarnation"]) for row in rows] == [(0, 1), (1, 2), (2, 2)]
     assert storage.names(f"{run_dir}/checkpoints") == ["step-00000003-000002"]
-    assert len(slicerl("rollouts", run_dir, "--json").out.splitlines()) == 3 * 2 * 8
+    assert len(slicerl("rollouts", run_dir, "--json").out.splitlines()) == 3 * 4 * 8
 
     slicerl("export", run_dir, f"{bucket.url}/out")
     trained, base = weights(f"{bucket.url}/out"), weights(f"{bucket.url}/model")
-    assert 0 < np.abs(trained["lm_head.weight"] - base["lm_head.weight"]).max() < 0.01
+    assert 0 < np.abs(trained["lm_head.weight"] - base["lm_head.weight"]).max() < 10 * 0.01
 
 
 @pytest.mark.slow
@@ -140,7 +141,10 @@ def test_a_checkpoint_that_does_not_fit_is_one_message_and_the_run_resumes(slice
     before = {file.name: file.read_bytes() for file in saved.iterdir()}
     limit = max(map(len, before.values())) // 2
 
-    code = f"import resource as r, slicerl.cli; r.setrlimit(r.RLIMIT_FSIZE, ({limit}, {limit})); slicerl.cli.run()"
+    code = (
+        "import resource, slicerl.cli;"
+        f"resource.setrlimit(resource.RLIMIT_FSIZE, ({limit}, {limit})); slicerl.cli.run()"
+    )
     result = subprocess.run(
         [sys.executable, "-c", code, *train, "--steps=2"],
         env=os.environ | {"JAX_ENABLE_COMPILATION_CACHE": "false", "PYTHONDONTWRITEBYTECODE": "1"},

@@ -11,11 +11,13 @@ from slicerl.weights import pieces
 from tests import engines, runs, tiny
 from tests.end_to_end.test_train import command
 
+STARTERS_OWN = ("run_dir", "env.")
+
 
 def test_eval_repeats_a_runs_own_evaluation_and_its_greedy_replies_are_the_likeliest(
     model, tmp_path, capsys
 ):
-    given = runs.values(model, tmp_path, steps=1, eval__samples=4)
+    given = runs.values(model, tmp_path, steps=1, eval__samples=4, env__grader_processes=0)
     before = runs.train(given).evaluations()[0]["scores"]
     flags = runs.flags(given | {"env.train": None, "run_dir": "/no/such/folder"})
     scores = json.loads(command(capsys, "eval", *flags, "--json"))
@@ -23,34 +25,33 @@ def test_eval_repeats_a_runs_own_evaluation_and_its_greedy_replies_are_the_likel
     assert "pass@4" in command(capsys, "eval", *flags)
 
     job = engines.make_job(model)
-    chat, weights = job.chat(), engines.read_all(pieces.from_model_files(job.source.tensors()))
-    examples = json.loads(command(capsys, "eval", *flags, "--eval.temperature", 0, "--json"))[
-        "examples"
-    ]
-    assert len(examples) == 4
-    for example in examples:
-        asked, said = chat.encode(example["messages"][:-1]), []
+    chat = job.chat()
+    weights = engines.read_all(pieces.from_model_files(job.source.tensors()))
+    greedy = json.loads(command(capsys, "eval", *flags, "--eval.temperature", 0, "--json"))
+    assert len(greedy["examples"]) == 4
+    for example in greedy["examples"]:
+        asked = chat.encode(example["messages"][:-1])
+        said = []
         while len(said) < 8 and not set(said) & set(tiny.STOP_IDS):
-            said.append(
-                int(
-                    np.argmax(
-                        engines.levanter_logits(job, weights, asked + said)[-1, : tiny.TOKENS]
-                    )
-                )
-            )
+            tokens = asked + said
+            padded = tokens + [0] * (32 - len(tokens))  # One length, so one compilation.
+            logits = engines.levanter_logits(job, weights, padded)[len(tokens) - 1]
+            said.append(int(np.argmax(logits[: tiny.TOKENS])))
         assert example["messages"][-1]["content"] == chat.decode(said)
     assert "no eval problems" in command(capsys, "eval", *flags, "--env.eval", "null", status=2)
 
 
 def test_eval_on_ray_gives_debug_modes_scores(model, tmp_path, capsys):
     flags = runs.flags(runs.values(model, tmp_path, eval__samples=4))
-    out, _ = runs.finish(runs.start("eval", *flags, "--cluster.mode", "local", "--json"))
+    on_ray = runs.start("eval", *flags, "--cluster.mode", "local", "--json", devices=4)
+    out, _ = runs.finish(on_ray)
     assert json.loads(out) == json.loads(command(capsys, "eval", *flags, "--json"))
 
 
 def test_init_writes_an_experiment_that_trains_and_replaces_nothing(model, tmp_path, capsys):
     command(capsys, "init", tmp_path / "mine")
-    flags = ["--model.name", model, "--steps", 1, "--eval.problems", 2, "--cluster.mode", "debug"]
+    given = runs.values(model, tmp_path, steps=1, eval__problems=2)
+    flags = runs.flags({name: given[name] for name in given if not name.startswith(STARTERS_OWN)})
     assert "Finished 1 step." in command(capsys, "train", tmp_path / "mine/experiment.py", *flags)
     assert (tmp_path / "mine/run/report.html").exists()
     assert "exists already" in command(capsys, "init", tmp_path / "mine", status=2)
@@ -68,6 +69,7 @@ def test_trackers_see_one_run_across_restarts(model, tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "exit", sys.exit)  # wandb replaces it for good.
     monkeypatch.setenv("HOME", str(tmp_path))
     given = runs.values(model, tmp_path, trackers__wandb_project="sums", trackers__tensorboard=True)
+    given["env.grader_processes"] = 0
     runs.train(given | {"steps": 2})
     history = runs.train(given)
 
@@ -91,5 +93,6 @@ def test_trackers_see_one_run_across_restarts(model, tmp_path, monkeypatch):
 def test_a_tracker_that_fails_does_not_stop_training(model, tmp_path, capsys):
     (tmp_path / "run").mkdir()
     (tmp_path / "run/tensorboard").write_text("a file in the way")
-    assert len(runs.train(runs.values(model, tmp_path, trackers__tensorboard=True)).steps()) == 4
+    given = runs.values(model, tmp_path, trackers__tensorboard=True, env__grader_processes=0)
+    assert len(runs.train(given).steps()) == 4
     assert "TensorBoard failed, and the run goes on" in capsys.readouterr().err

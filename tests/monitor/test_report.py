@@ -11,6 +11,7 @@ from slicerl.monitor.report.page import write_report
 from slicerl.rundir.history import entry_name
 from slicerl.rundir.records import read_record, write_record
 from tests import runs
+from tests.end_to_end.test_train import command
 
 STORED = runs.ROOT / "tests/stored/format-1/run"
 ATTACK = (
@@ -21,7 +22,7 @@ ATTACK = (
 
 @pytest.fixture
 def hostile(tmp_path):
-    """A stored run in which everything that a model or a data file could have written is an attack."""
+    """A stored run in which all that a model or a data file could have written is an attack."""
     run = shutil.copytree(STORED, tmp_path / "run")
     for path in run.glob("incarnations/*/rollouts/*"):
         record = read_record(str(path))
@@ -37,17 +38,12 @@ def hostile(tmp_path):
     return run
 
 
-def test_text_stays_text_in_the_page_and_in_the_terminal(hostile):
-    runs.finish(runs.start("report", hostile))
+def test_text_stays_text_in_the_page_and_in_the_terminal(hostile, capsys):
+    command(capsys, "report", hostile)
     page = (hostile / "report.html").read_text()
-    assert (
-        page.count("<script"),
-        page.count("</script"),
-        page.count("<img"),
-        page.count("<!--"),
-    ) == (2, 2, 0, 0)
+    assert [page.count(tag) for tag in ("<script", "</script", "<img", "<!--")] == [2, 2, 0, 0]
     assert not re.search(r"https?://|<link", page)
-    shown = runs.finish(runs.start("rollouts", hostile))[0]
+    shown = command(capsys, "rollouts", hostile)
     assert r"\x1b[2J\u202e" in shown
     assert not {"\x1b", "\u202e"} & set(shown)
 

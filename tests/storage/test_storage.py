@@ -78,26 +78,15 @@ def test_files_are_written_listed_read_and_removed(folder):
         storage.read(f"{folder}/a/one")
 
 
+SPANS = [(0, 8), (2, 5), (None, 3), (7, None), (0, 0), (4, 4), (8, 20), (10, 12), (30, 40)]
+
+
 @pytest.mark.usefixtures("no_retry")
 def test_a_range_reads_like_a_slice(folder):
     for data in (b"0123456789", b""):
         storage.write(f"{folder}/file", data)
-        for start, stop in [
-            (0, 8),
-            (2, 5),
-            (None, 3),
-            (7, None),
-            (0, 0),
-            (4, 4),
-            (8, 20),
-            (10, 12),
-            (30, 40),
-        ]:
-            assert storage.read(f"{folder}/file", start, stop) == data[start:stop], (
-                data,
-                start,
-                stop,
-            )
+        for span in SPANS:
+            assert storage.read(f"{folder}/file", *span) == data[slice(*span)], span
 
 
 def test_a_path_is_never_a_pattern(folder):
@@ -220,7 +209,7 @@ def test_missing_or_wrong_credentials_are_the_users_mistake(bucket, monkeypatch,
 
 
 class GoogleAnswers(MemoryFileSystem):
-    """Raises what gcsfs makes of each status in turn. gcsfs itself would look for credentials on the network."""
+    """Raises what gcsfs makes of each status. gcsfs itself would ask the network who it is."""
 
     protocol = "answers"
     statuses = iter(())
@@ -301,7 +290,8 @@ def test_a_full_disk_is_reported_or_waited_for(tmp_path):
         print(storage.size("file"))
     """
     assert python(code, tmp_path, before=small_disk).stdout.splitlines() == [
-        "Cannot write file: No space left on device. Free some space, then run the same command again.",
+        "Cannot write file: No space left on device. "
+        "Free some space, then run the same command again.",
         "['ballast', 'file']",
         "b'old'",
         "40000",

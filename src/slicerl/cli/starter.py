@@ -21,7 +21,9 @@ config = slicerl.Config(
         eval=str(HERE / "eval.csv"),
         grader=f"{HERE / 'grader.py'}:grade",
     ),
-    sampling=slicerl.SamplingConfig(prompts_per_step=4, group_size=8, max_prompt_tokens=128, max_new_tokens=16),
+    sampling=slicerl.SamplingConfig(
+        prompts_per_step=4, group_size=8, max_prompt_tokens=128, max_new_tokens=16
+    ),
     learner=slicerl.LearnerConfig(learning_rate=1e-5),
     eval=slicerl.EvalConfig(samples=4),
 )
@@ -34,21 +36,27 @@ _GRADER = '''import re
 
 
 def grade(response: str, answer: str) -> float | None:
-    """1 if the reply's last number is the answer. Return None for a reply that cannot be graded."""
+    """1 if the reply's last number is the answer. Return None if it cannot be graded."""
     numbers = re.findall(r"-?\\d+", response)
     return float(numbers[-1:] == [answer])
 '''
 
+_HEADER = "question,answer\n"
+
 
 def write_starter(folder: Path) -> Path:
     """Returns the script. No file is ever replaced."""
-    rows = [f"What is {a} - {b}?,{a - b}" for a in range(2, 21) for b in range(1, a)]
-    splits = {
-        "eval.csv": rows[::8],
-        "train.csv": [row for number, row in enumerate(rows) if number % 8],
+    rows = []
+    for a in range(2, 21):
+        rows += [f"What is {a} - {b}?,{a - b}\n" for b in range(1, a)]
+    held_out = rows[::8]
+    del rows[::8]
+    files = {
+        "experiment.py": _SCRIPT,
+        "grader.py": _GRADER,
+        "train.csv": "".join([_HEADER, *rows]),
+        "eval.csv": "".join([_HEADER, *held_out]),
     }
-    files = {"experiment.py": _SCRIPT, "grader.py": _GRADER}
-    files |= {name: "\n".join(["question,answer", *lines, ""]) for name, lines in splits.items()}
     for name in files:
         if (folder / name).exists():
             raise InputError(f"{folder / name} exists already.", "Choose a new folder.")

@@ -1,8 +1,8 @@
-"""Every setting of a run, with its meaning and its range. `settings.py` checks values by them."""
+"""Every setting of a run, with its meaning and its range. `setting.py` checks values by them."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import InitVar, dataclass, field, fields
+from typing import Any, Self
 
 
 def _setting[T](default: T, meaning: str, **limits: float | tuple[str, ...]) -> T:
@@ -17,7 +17,22 @@ def _setting[T](default: T, meaning: str, **limits: float | tuple[str, ...]) -> 
 
 
 @dataclass(frozen=True, kw_only=True)
-class ModelConfig:
+class Section:
+    """A group of settings that remembers which were named. `settings.written` tells."""
+
+    # An InitVar is no setting, and yet `dataclasses.replace` hands it on.
+    _named: InitVar[frozenset[str]] = frozenset()
+
+    def __new__(cls, *_: object, _named: frozenset[str] = frozenset(), **values: object) -> Self:
+        section = super().__new__(cls)
+        # A copy names every field, whatever was written for its original.
+        is_copy = len(values) == len(fields(cls))
+        object.__setattr__(section, "_named", _named if is_copy else frozenset(values))
+        return section
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelConfig(Section):
     """The model to train."""
 
     name: str = _setting("HuggingFaceTB/SmolLM2-135M-Instruct", "Hub id, folder or bucket URL.")
@@ -44,7 +59,7 @@ class ModelConfig:
 
 
 @dataclass(frozen=True, kw_only=True)
-class EnvConfig:
+class EnvConfig(Section):
     """The task. A script that brings its own `env` uses only the `grader_` settings."""
 
     type: str = _setting(
@@ -94,7 +109,7 @@ class EnvConfig:
 
 
 @dataclass(frozen=True, kw_only=True)
-class SamplingConfig:
+class SamplingConfig(Section):
     """How rollouts are made."""
 
     prompts_per_step: int = _setting(4, "Problems in each step.", least=1)
@@ -123,7 +138,7 @@ class SamplingConfig:
 
 
 @dataclass(frozen=True, kw_only=True)
-class LearnerConfig:
+class LearnerConfig(Section):
     """How the weights are updated. Where a choice is null, `algorithm` makes it."""
 
     algorithm: str = _setting(
@@ -203,7 +218,7 @@ class LearnerConfig:
 
 
 @dataclass(frozen=True, kw_only=True)
-class ReplayConfig:
+class ReplayConfig(Section):
     """How rollouts reach the learner."""
 
     max_lag: int = _setting(
@@ -218,7 +233,7 @@ class ReplayConfig:
 
 
 @dataclass(frozen=True, kw_only=True)
-class EvalConfig:
+class EvalConfig(Section):
     """Evaluation on the `eval` split: before the first step, after the last, and in between."""
 
     every: int | None = _setting(
@@ -238,7 +253,7 @@ class EvalConfig:
 
 
 @dataclass(frozen=True, kw_only=True)
-class AlarmConfig:
+class AlarmConfig(Section):
     """What stops a run that is wasting its hours. 0 turns an alarm off."""
 
     no_signal_steps: int = _setting(
@@ -264,7 +279,7 @@ class AlarmConfig:
 
 
 @dataclass(frozen=True, kw_only=True)
-class TrackerConfig:
+class TrackerConfig(Section):
     """Where else metrics go. A tracker that fails is dropped with a warning."""
 
     wandb_project: str | None = _setting(
@@ -274,7 +289,7 @@ class TrackerConfig:
 
 
 @dataclass(frozen=True, kw_only=True)
-class ClusterConfig:
+class ClusterConfig(Section):
     """Where the run executes."""
 
     mode: str = _setting(
@@ -315,7 +330,7 @@ class ClusterConfig:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Config:
+class Config(Section):
     """One experiment."""
 
     run_dir: str = _setting(

@@ -1,22 +1,23 @@
-"""An experiment is settings from a YAML file or a Python script, flags on top, and perhaps an environment."""
+"""An experiment: settings from a YAML file or a script, flags on top, and perhaps an env."""
 
 import runpy
 import sys
 import traceback
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from slicerl import storage
 from slicerl.config import Config, settings
+from slicerl.config.yaml_text import read_settings
 from slicerl.envs.protocol import Environment
 from slicerl.errors import InputError
 
-# What a built-in task needs to be learned. They stand in for the defaults, so they yield to whatever is set.
+type Given = Config | Mapping[str, Any]
+
+# What a built-in task needs to be learned. These yield to whatever is set, and a Config sets all.
 _RECIPES: dict[str, settings.Flat] = {
     "arithmetic": {
         "run_dir": "runs/arithmetic",
@@ -33,36 +34,44 @@ _loading: ContextVar[bool] = ContextVar("loading", default=False)
 
 @dataclass(frozen=True)
 class Experiment:
-    """The settings are not checked yet, so that their faults can be reported with all the others."""
+    """The settings are not checked yet, so that their faults are reported with all the others."""
 
     values: settings.Flat
     env: Environment | None = None
 
     @staticmethod
     def of(
-        config: Config | Mapping[str, Any], env: Environment | None, flags: Sequence[str] = ()
+        config: Given, env: Environment | None, overrides: settings.Flat | None = None
     ) -> "Experiment":
         if not isinstance(config, Config | Mapping):
             raise InputError(
                 f"The config is {config!r:.60}.",
                 "Make it a slicerl.Config, or a mapping of settings.",
             )
-        values = settings.flatten(config) | settings.from_flags(flags)
-        return Experiment(_RECIPES.get(str(values.get("env.type")), {}) | values, env)
+        values = settings.flatten(config, only_written=True) | (overrides or {})
+        is_set = settings.flatten(config)
+        for name, value in _RECIPES.get(str(values.get("env.type")), {}).items():
+            if name not in is_set:
+                values.setdefault(name, value)
+        return Experiment(values, env)
 
 
+@dataclass
 class _Handover(BaseException):
     """Carries what a script passed to `slicerl.main` out to the command that is loading it."""
 
+    config: Given
+    env: Environment | None
 
-def hand_over_if_loading(config: Any, env: Any) -> None:
+
+def hand_over_if_loading(config: Given, env: Environment | None) -> None:
     if _loading.get():
         raise _Handover(config, env)
 
 
-def load(path: str | None, flags: Sequence[str]) -> Experiment:
+def load(path: str | None, overrides: settings.Flat | None = None) -> Experiment:
     if path is None:
-        return Experiment.of({}, None, flags)
+        return Experiment.of({}, None, overrides)
     if not path.lower().endswith((".py", ".yaml", ".yml", ".json")):
         raise InputError(
             f"{path} is not an experiment.", "Give a Python script (.py) or a YAML file (.yaml)."
@@ -70,51 +79,17 @@ def load(path: str | None, flags: Sequence[str]) -> Experiment:
     try:
         data = storage.read(path)
     except OSError as error:
+        reason = error.strerror or "no such file"
         raise InputError(
-            f"Cannot read the experiment {path}: {error.strerror or 'no such file'}.",
-            "Check the path.",
+            f"Cannot read the experiment {path}: {reason}.", "Check the path."
         ) from error
-    config, env = (
-        _run_script(path) if path.lower().endswith(".py") else (_parse_yaml(path, data), None)
-    )
-    return Experiment.of(config, env, flags)
+    if path.lower().endswith(".py"):
+        config, env = _run_script(path)
+        return Experiment.of(config, env, overrides)
+    return Experiment.of(read_settings(path, data), None, overrides)
 
 
-class _SettingsLoader(yaml.SafeLoader):
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        keys = [key.value for key, _ in node.value]
-        for number, (key, _) in enumerate(node.value):
-            if key.value in keys[:number]:
-                raise yaml.MarkedYAMLError(
-                    problem=f"{key.value} is given twice", problem_mark=key.start_mark
-                )
-        return super().construct_mapping(node, deep)
-
-    def scan_plain(self) -> yaml.ScalarToken:
-        token = super().scan_plain()
-        # YAML would take the rest of `End with #### 5` for a comment, and drop it in silence.
-        if self.prefix(2) == "##" and self.line == token.end_mark.line:
-            raise yaml.MarkedYAMLError(
-                problem="the text would be cut off at ##", problem_mark=token.end_mark
-            )
-        return token
-
-
-def _parse_yaml(path: str, data: bytes) -> Mapping[str, Any]:
-    try:
-        values = yaml.load(data, _SettingsLoader)
-    except yaml.YAMLError as error:
-        mark = getattr(error, "problem_mark", None)
-        where = f"{path}, line {mark.line + 1}" if mark else path
-        problem = getattr(error, "problem", None) or getattr(error, "reason", error)
-        remedy = "Save it as UTF-8, indent with spaces, and quote text that holds a colon or a #."
-        raise InputError(f"{where} is not valid YAML: {problem}.", remedy) from error
-    if not isinstance(values, Mapping | None):
-        raise InputError(f"{path} does not hold settings.", "Write one `name: value` on each line.")
-    return values or {}
-
-
-def _run_script(path: str) -> tuple[Any, Any]:
+def _run_script(path: str) -> tuple[Given, Environment | None]:
     if not storage.is_local(path):
         raise InputError(
             f"The script {path} is not on this machine.", "Copy it here, or use a YAML file."
@@ -125,18 +100,14 @@ def _run_script(path: str) -> tuple[Any, Any]:
         # Under a name that cannot be imported, so that its classes travel to the workers by value.
         names = runpy.run_path(path, run_name="__experiment__")
     except _Handover as handover:
-        return handover.args[0], handover.args[1]
+        return handover.config, handover.env
     except InputError:
         raise
     except Exception as error:
-        lines = [
-            frame.lineno
-            for frame in traceback.extract_tb(error.__traceback__)
-            if frame.filename == path
-        ]
-        where = f"{path}, line {lines[-1]}" if lines else path
-        remedy = f"Correct the script. `python {path}` shows the whole traceback."
-        raise InputError(f"{where} raised {type(error).__name__}: {error}", remedy) from error
+        raise InputError(
+            f"{_place(path, error)} raised {type(error).__name__}: {error}",
+            f"Correct the script. `python {path}` shows the whole traceback.",
+        ) from error
     finally:
         _loading.reset(token)
     if "config" not in names:
@@ -144,3 +115,11 @@ def _run_script(path: str) -> tuple[Any, Any]:
             f"{path} defines no `config`.", "Add `config = slicerl.Config(...)` at its top level."
         )
     return names["config"], names.get("env")
+
+
+def _place(script: str, error: Exception) -> str:
+    """The script's last line that led to the error."""
+    for frame in reversed(traceback.extract_tb(error.__traceback__)):
+        if frame.filename == script:
+            return f"{script}, line {frame.lineno}"
+    return script

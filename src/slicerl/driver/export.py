@@ -1,10 +1,13 @@
-"""Writes a run's newest checkpoint as a Hugging Face model folder. It needs neither JAX nor an accelerator."""
+"""Writes a run's newest checkpoint as a Hugging Face model folder. It needs no JAX."""
 
 import json
+import math
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 
 import ml_dtypes
 import numpy as np
+from huggingface_hub import split_state_dict_into_shards_factory
 
 from slicerl import storage
 from slicerl.config import ModelConfig
@@ -22,14 +25,22 @@ DTYPES = {
     "float16": np.dtype(np.float16),
 }
 _FILE_BYTES = 2 * 2**30
+_CONFIGS = ("config.json", "adapter_config.json")
 
-type _Shapes = Mapping[str, tuple[int, ...]]
+
+@dataclass(frozen=True)
+class _Weights:
+    """Tensors that are read one at a time."""
+
+    shapes: Mapping[str, tuple[int, ...]]
+    read: Callable[[str], np.ndarray]
 
 
 def export(run_dir: str, out_dir: str, dtype: str = "float32", adapter: bool = False) -> int:
-    """Returns the checkpoint's step. With `adapter`, writes a PEFT adapter rather than a merged model."""
+    """Returns the checkpoint's step. With `adapter`, writes a PEFT adapter and no merged model."""
     history = History.open(run_dir)
-    run, checkpoint = history.run, checkpoints.newest(history)
+    run = history.run
+    checkpoint = checkpoints.newest(history)
     if checkpoint is None:
         raise InputError(
             f"{run_dir} has no checkpoint yet.",
@@ -46,37 +57,32 @@ def export(run_dir: str, out_dir: str, dtype: str = "float32", adapter: bool = F
         )
     storage.sweep(out_dir)
 
-    saved = pieces.from_folder(checkpoint.folder, checkpoint.files)
-    shapes = {
-        name: shape for name, shape in saved.shapes().items() if not name.startswith("optimizer/")
-    }
+    trained = _trained(checkpoint)
     files = _small_files(history, dtype)
-
-    def read(name: str) -> np.ndarray:
-        return saved.read(name, pieces.whole(shapes[name]))
-
     try:
         if adapter:
-            tensors = {
-                f"base_model.model.{name}": read(name).astype(DTYPES[dtype]) for name in shapes
-            }
-            write_tensors(f"{out_dir}/adapter_model.safetensors", tensors)
+            _write_adapter(out_dir, trained, DTYPES[dtype])
             del files["config.json"]
-            files["adapter_config.json"] = _json(_adapter_config(run, shapes))
+            files["adapter_config.json"] = _json(_adapter_config(run, trained))
         else:
-            _write_weights(
-                out_dir,
-                *(_merged(run, read, shapes) if run["lora"] else (read, shapes)),
-                DTYPES[dtype],
-            )
+            weights = _merged(run, trained) if run["lora"] else trained
+            _write_weights(out_dir, weights, DTYPES[dtype])
         # The config goes last, so that an interrupted export does not open.
-        for name in sorted(files, key=lambda name: name in ("config.json", "adapter_config.json")):
+        for name in sorted(files, key=lambda name: name in _CONFIGS):
             storage.write(f"{out_dir}/{name}", files[name])
     except (PermissionError, NotADirectoryError, FileExistsError) as error:
         raise InputError(
             f"Cannot write to {out_dir}: {error}.", "Export to a folder that you may write to."
         ) from error
     return checkpoint.step
+
+
+def _trained(checkpoint: checkpoints.Checkpoint) -> _Weights:
+    saved = pieces.from_folder(checkpoint.folder, checkpoint.files)
+    shapes = {
+        name: shape for name, shape in saved.shapes().items() if not name.startswith("optimizer/")
+    }
+    return _Weights(shapes, lambda name: saved.read(name, pieces.whole(shapes[name])))
 
 
 def _small_files(history: History, dtype: str) -> dict[str, bytes]:
@@ -88,10 +94,10 @@ def _small_files(history: History, dtype: str) -> dict[str, bytes]:
         files[name] = _json(json.loads(files.get(name, b"{}")) | changes)
 
     edit("config.json", dtype=dtype, torch_dtype=dtype)
-    stated = json.loads(files.get("generation_config.json") or files["config.json"]).get(
-        "eos_token_id"
-    )
-    if set(stated if isinstance(stated, list) else [stated]) != set(run["stop_ids"]):
+    generation = json.loads(files.get("generation_config.json") or files["config.json"])
+    stated = generation.get("eos_token_id")
+    stated_ids = stated if isinstance(stated, list) else [stated]
+    if set(stated_ids) != set(run["stop_ids"]):
         edit("generation_config.json", eos_token_id=run["stop_ids"])
     if run["template"] is not None:
         files = {name: data for name, data in files.items() if "chat_template" not in name}
@@ -100,9 +106,7 @@ def _small_files(history: History, dtype: str) -> dict[str, bytes]:
     return files
 
 
-def _merged(
-    run: Record, read: Callable[[str], np.ndarray], adapters: _Shapes
-) -> tuple[Callable[[str], np.ndarray], _Shapes]:
+def _merged(run: Record, adapters: _Weights) -> _Weights:
     source = resolve(ModelConfig(name=run["model_name"], revision=run["model_commit"]))
     if source.fingerprint != run["model"]:
         raise InputError(
@@ -114,50 +118,49 @@ def _merged(
 
     def merge(name: str) -> np.ndarray:
         weight = base[name][(slice(None),)].astype(np.float32)
-        first, second = (name.replace(".weight", f".lora_{part}.weight") for part in "AB")
-        return weight + alpha / rank * (read(second) @ read(first)) if first in adapters else weight
+        down = name.replace(".weight", ".lora_A.weight")
+        up = name.replace(".weight", ".lora_B.weight")
+        if down not in adapters.shapes:
+            return weight
+        return weight + alpha / rank * (adapters.read(up) @ adapters.read(down))
 
-    return merge, {name: tensor.shape for name, tensor in base.items()}
+    return _Weights({name: tensor.shape for name, tensor in base.items()}, merge)
 
 
-def _adapter_config(run: Record, adapters: _Shapes) -> Record:
+def _write_adapter(out_dir: str, adapters: _Weights, dtype: np.dtype) -> None:
+    tensors = {}
+    for name in adapters.shapes:
+        tensors[f"base_model.model.{name}"] = adapters.read(name).astype(dtype)
+    write_tensors(f"{out_dir}/adapter_model.safetensors", tensors)
+
+
+def _adapter_config(run: Record, adapters: _Weights) -> Record:
+    rank, alpha = run["lora"]
     return {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
         "base_model_name_or_path": run["model_name"],
         "revision": run["model_commit"],
-        "r": run["lora"][0],
-        "lora_alpha": run["lora"][1],
-        "target_modules": sorted({name.split(".")[-3] for name in adapters}),
+        "r": rank,
+        "lora_alpha": alpha,
+        "target_modules": sorted({name.split(".")[-3] for name in adapters.shapes}),
     }
 
 
-def _write_weights(
-    out_dir: str, read: Callable[[str], np.ndarray], shapes: _Shapes, dtype: np.dtype
-) -> None:
+def _write_weights(out_dir: str, weights: _Weights, dtype: np.dtype) -> None:
     """One file at a time, so that memory stays bounded whatever the model's size."""
-    groups: list[list[str]] = [[]]
-    size = total = 0
-    for name, shape in shapes.items():
-        nbytes = int(np.prod(shape)) * dtype.itemsize
-        if size and size + nbytes > _FILE_BYTES:
-            groups.append([])
-            size = 0
-        groups[-1].append(name)
-        size, total = size + nbytes, total + nbytes
-    files = {
-        f"model-{n:05d}-of-{len(groups):05d}.safetensors": group
-        for n, group in enumerate(groups, 1)
-    }
-    for file, names in (files if len(groups) > 1 else {"model.safetensors": groups[0]}).items():
-        write_tensors(
-            f"{out_dir}/{file}", {name: read(name).astype(dtype, copy=False) for name in names}
-        )
-    if len(groups) > 1:
-        index = {
-            "metadata": {"total_size": total},
-            "weight_map": {name: f for f in files for name in files[f]},
-        }
+    split = split_state_dict_into_shards_factory(
+        dict(weights.shapes),
+        get_storage_size=lambda shape: math.prod(shape) * dtype.itemsize,
+        filename_pattern="model{suffix}.safetensors",
+        max_shard_size=_FILE_BYTES,
+    )
+    for file, names in split.filename_to_tensors.items():
+        tensors = {name: weights.read(name).astype(dtype, copy=False) for name in names}
+        write_tensors(f"{out_dir}/{file}", tensors)
+        del tensors
+    if split.is_sharded:
+        index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
         storage.write(f"{out_dir}/model.safetensors.index.json", _json(index))
 
 

@@ -1,8 +1,7 @@
-"""Progress on standard error: a live line on a terminal, and one plain line for each step in a job's log."""
+"""Progress on standard error: a live line on a terminal, or in a log a line for each step."""
 
 import contextlib
 import logging
-import re
 import statistics
 from collections import deque
 from collections.abc import Iterator
@@ -12,7 +11,7 @@ from rich.console import Console
 from rich.progress import BarColumn, SpinnerColumn, TextColumn, TimeElapsedColumn
 from rich.progress import Progress as Bar
 
-from slicerl.monitor.text import harmless, number
+from slicerl.monitor.text import harmless, number, scores_line
 from slicerl.rundir.records import Record
 
 _console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
@@ -21,18 +20,20 @@ log = logging.getLogger(__name__)
 
 class _Lines(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        is_warning = record.levelno >= logging.WARNING
         text = harmless(record.getMessage())
-        _console.print(
-            f"Warning: {text}" if is_warning else text, style="yellow" if is_warning else None
-        )
+        if record.levelno >= logging.WARNING:
+            _console.print(f"Warning: {text}", style="yellow")
+        else:
+            _console.print(text)
 
 
 @contextlib.contextmanager
 def showing_logs() -> Iterator[None]:
     """Shows this package's messages and no other library's."""
-    logger, handler = logging.getLogger("slicerl"), _Lines()
-    level, propagate = logger.level, logger.propagate
+    logger = logging.getLogger("slicerl")
+    handler = _Lines()
+    level = logger.level
+    propagate = logger.propagate
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)
     logger.propagate = False
@@ -71,13 +72,15 @@ class Progress:
     def step(self, metrics: Record) -> None:
         done = metrics["step"] + 1
         self._recent.append(metrics)
-        # Single steps say little: one that was waiting in the buffer, and is flat, takes no time at all.
+        # Single steps say little: a flat one that was waiting in the buffer takes no time at all.
         times = [row["step_seconds"] for row in self._recent]
         rate = sum(row["sampled_tokens"] for row in self._recent) / sum(times)
-        minutes, seconds = divmod(round(statistics.median(times) * (self._steps - done)), 60)
+        seconds_left = round(statistics.median(times) * (self._steps - done))
+        minutes, seconds = divmod(seconds_left, 60)
+        hours, minutes = divmod(minutes, 60)
         line = (
             f"step {done}/{self._steps}  reward {number(metrics['reward'])}  "
-            f"{rate:,.0f} tokens/s  {minutes // 60}:{minutes % 60:02}:{seconds:02} left"
+            f"{rate:,.0f} tokens/s  {hours}:{minutes:02}:{seconds:02} left"
         )
         if self._is_live:
             self._bar.update(self._task, completed=done, description=line)
@@ -86,19 +89,3 @@ class Progress:
 
     def evaluation(self, record: Record) -> None:
         log.info("Evaluation after %d steps: %s", record["version"], scores_line(record["scores"]))
-
-
-def scores_line(scores: Record) -> str:
-    error = f" ± {number(scores['stderr'])}" if scores["stderr"] is not None else ""
-    parts = [
-        f"{name.removeprefix('env/')} {number(value)}"
-        for name, value in scores.items()
-        if name.startswith("env/")
-    ]
-    lessons = {
-        name[7:-7]: value
-        for name, value in scores.items()
-        if re.fullmatch("lesson/[^/]*/reward", name)
-    }
-    parts += [f"{name} {number(value)}" for name, value in lessons.items()]
-    return ", ".join([f"reward {number(scores['reward'])}{error}", *parts])

@@ -1,54 +1,71 @@
-"""What a finished run prints on standard output."""
+"""What a finished run or evaluation prints on standard output."""
 
 import os
 import shlex
+from collections.abc import Iterator, Sequence
 
 from slicerl import storage
-from slicerl.monitor.progress import scores_line
-from slicerl.monitor.text import counted, harmless, transcript
+from slicerl.monitor.text import counted, harmless, number, scores_line, transcript
 from slicerl.rundir.history import History
+from slicerl.rundir.records import Record
 
 
 def print_summary(history: History, report: str) -> None:
     steps = history.steps()
-    failed, redone = (
-        sum(step[name] for step in steps) for name in ("failed_groups", "redone_groups")
-    )
-    trained = sum(step["groups"] for step in steps) - failed
-    causes = [
-        start["cause"] or "the command was run again" for start in list(history.starts.values())[1:]
+    lines = [
+        *_work(history, steps),
+        *_before_and_after(history.evaluations()),
+        f"\nThe report is in {report}",
+        f"Export the model with:\n  {_export_command(history.run_dir, len(steps))}",
     ]
-    print(
-        f"\nFinished {counted(len(steps), 'step')}. Tickets: {trained} trained, {failed} failed, {redone} redone. "
-        f"Restarts: {len(causes)}."
-    )
-    for cause in causes:
-        print(f"  restart: {harmless(cause)}")
-    for loss in history.failures():
-        print(f"  rollout worker replaced: {harmless(loss['cause'])}")
+    print(harmless("\n".join(lines)))
 
-    evaluations = history.evaluations()
-    ends = {("Before" if record["version"] == 0 else "After"): record for record in evaluations}
+
+def describe_evaluation(scores: Record) -> str:
+    shares = []
+    for name, value in scores.items():
+        if name.startswith("pass@") or name == "truncated":
+            shares.append(f"{name} {number(value)}")
+    shares.append(f"{scores['ungraded']} not graded")
+    return f"{scores_line(scores)} on {scores['problems']} problems\n{', '.join(shares)}"
+
+
+def _work(history: History, steps: Sequence[Record]) -> Iterator[str]:
+    failed = sum(step["failed_groups"] for step in steps)
+    redone = sum(step["redone_groups"] for step in steps)
+    trained = sum(step["groups"] for step in steps) - failed
+    restarts = list(history.starts.values())[1:]
+    yield (
+        f"\nFinished {counted(len(steps), 'step')}. "
+        f"Tickets: {trained} trained, {failed} failed, {redone} redone. Restarts: {len(restarts)}."
+    )
+    for restart in restarts:
+        yield f"  restart: {restart['cause'] or 'the command was run again'}"
+    for failure in history.failures():
+        yield f"  rollout worker replaced: {failure['cause']}"
+
+
+def _before_and_after(evaluations: Sequence[Record]) -> Iterator[str]:
+    ends = {}
+    for record in evaluations:
+        ends["Before" if record["version"] == 0 else "After"] = record
     if ends:
-        print()
+        yield ""
     for label, record in ends.items():
-        print(
-            f"{label + ':':7} {harmless(scores_line(record['scores']))} "
-            f"on {record['scores']['problems']} held-out problems"
-        )
+        scores = record["scores"]
+        yield f"{label + ':':7} {scores_line(scores)} on {scores['problems']} held-out problems"
     for label, record in ends.items():
         for example in record["examples"][:1]:
-            print(
-                f"\nA reply {label.lower()} (reward {example['reward']}, finish: {example['finish']}):"
-            )
-            print(transcript(example["messages"]))
+            outcome = f"reward {example['reward']}, finish: {example['finish']}"
+            yield f"\nA reply {label.lower()} ({outcome}):"
+            yield transcript(example["messages"])
 
-    run_dir = history.run_dir
+
+def _export_command(run_dir: str, steps: int) -> str:
     if storage.is_local(run_dir) and run_dir.startswith(os.getcwd() + os.sep):
         run_dir = os.path.relpath(run_dir)
+    words = ["slicerl", "export", run_dir, f"{run_dir}/export-{steps}"]
     # uv sets this for what it runs, and its environment is not on the user's PATH.
-    command = "uv run slicerl" if "UV_RUN_RECURSION_DEPTH" in os.environ else "slicerl"
-    print(f"\nThe report is in {report}")
-    print(
-        f"Export the model with:\n  {command} export {shlex.join([run_dir, f'{run_dir}/export-{len(steps)}'])}"
-    )
+    if "UV_RUN_RECURSION_DEPTH" in os.environ:
+        words = ["uv", "run", *words]
+    return shlex.join(words)

@@ -1,7 +1,8 @@
-"""Text from a model or a data file, made safe for a terminal."""
+"""Transcripts and scores as text that is safe for a terminal, whatever a model has written."""
 
 import re
 
+from slicerl.rundir.records import Record
 from slicerl.types import Message
 
 # Control characters, and those that reorder the text around them.
@@ -16,10 +17,37 @@ def transcript(messages: list[Message]) -> str:
     lines = []
     for message in messages:
         content = message.get("content") or message.get("tool_calls") or ""
-        lines.append(
-            f"  {harmless(message.get('role'))}: {harmless(content)}".replace("\n", "\n    ")
-        )
+        line = harmless(f"  {message.get('role')}: {content}")
+        lines.append(line.replace("\n", "\n    "))
     return "\n".join(lines)
+
+
+def rollout(row: Record) -> str:
+    """A stored episode, under a line that says where it belongs and how it ended."""
+    where = f"step {row['step']}, group {row['index']}, sample {row['sample']}"
+    error = f" ({row['error']})" if row["error"] else ""
+    outcome = f"reward {number(row['reward'])}{error}, finish: {row['finish']}"
+    heading = harmless(f"{where}, problem {row['problem']}: {outcome}")
+    return f"{heading}\n{transcript(row['messages'])}"
+
+
+def scores_line(scores: Record) -> str:
+    """The reward with its standard error, then its parts, then each lesson's reward."""
+    error = "" if scores["stderr"] is None else f" ± {number(scores['stderr'])}"
+    parts = []
+    lessons = []
+    for name, value in scores.items():
+        if name.startswith("env/"):
+            parts.append(f"{name.removeprefix('env/')} {number(value)}")
+        elif (lesson := lesson_name(name)) is not None:
+            lessons.append(f"{lesson} {number(value)}")
+    return ", ".join([f"reward {number(scores['reward'])}{error}", *parts, *lessons])
+
+
+def lesson_name(metric: str) -> str | None:
+    """The lesson whose reward this metric is, if any."""
+    match = re.fullmatch("lesson/([^/]*)/reward", metric)
+    return match[1] if match else None
 
 
 def shortened(text: object, limit: int) -> str:

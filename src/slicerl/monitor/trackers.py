@@ -1,11 +1,13 @@
-"""Copies metrics to Weights & Biases and TensorBoard. Each has a thread of its own, so neither can stop training."""
+"""Copies metrics to Weights & Biases and TensorBoard, each on a thread that cannot stop a run."""
 
 import logging
 import queue
-import struct
+import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Self
 
 from slicerl import storage
@@ -14,26 +16,44 @@ from slicerl.config.settings import as_plain
 from slicerl.rundir.history import incarnation_folder, incarnations
 from slicerl.rundir.records import Record, read_record
 
-type Entry = tuple[int, dict[str, float]]
-type Tracker = Callable[[Config, Iterator[Entry]], None]
-
 _CLOSING_SECONDS = 60.0
 _UPLOAD_SECONDS = 30.0
 
 log = logging.getLogger(__name__)
 
 
+@dataclass(frozen=True)
+class _Entry:
+    step: int
+    numbers: dict[str, float]
+    time: float
+
+    @staticmethod
+    def of(step: int, prefix: str, record: Record) -> "_Entry":
+        numbers = {}
+        for name, value in record.items():
+            if name not in ("step", "time") and isinstance(value, int | float):
+                numbers[f"{prefix}/{name}"] = float(value)
+        return _Entry(step, numbers, time.time())
+
+
+type _Tracker = Callable[[Config, Iterator[_Entry]], None]
+
+
 class Trackers:
     def __init__(self, config: Config) -> None:
         self._config = config
-        wanted = {"Weights & Biases": _wandb} if config.trackers.wandb_project else {}
-        wanted |= {"TensorBoard": _tensorboard} if config.trackers.tensorboard else {}
-        self._queues: dict[str, queue.SimpleQueue[Entry | None]] = {
-            name: queue.SimpleQueue() for name in wanted
-        }
-        self._threads = [
-            threading.Thread(target=self._serve, args=item, daemon=True) for item in wanted.items()
-        ]
+        self._queues: dict[str, queue.SimpleQueue[_Entry | None]] = {}
+        self._threads: list[threading.Thread] = []
+        if config.trackers.wandb_project:
+            self._add("Weights & Biases", _wandb)
+        if config.trackers.tensorboard:
+            self._add("TensorBoard", _tensorboard)
+
+    def _add(self, name: str, tracker: _Tracker) -> None:
+        self._queues[name] = queue.SimpleQueue()
+        thread = threading.Thread(target=self._serve, args=(name, tracker), daemon=True)
+        self._threads.append(thread)
 
     def __enter__(self) -> Self:
         for thread in self._threads:
@@ -46,16 +66,16 @@ class Trackers:
             thread.join(_CLOSING_SECONDS)
 
     def step(self, metrics: Record) -> None:
-        self._send((metrics["step"], _numbers("train", metrics)))
+        self._send(_Entry.of(metrics["step"], "train", metrics))
 
     def evaluation(self, record: Record) -> None:
-        self._send((record["version"], _numbers("eval", record["scores"])))
+        self._send(_Entry.of(record["version"], "eval", record["scores"]))
 
-    def _send(self, entry: Entry | None) -> None:
+    def _send(self, entry: _Entry | None) -> None:
         for waiting in list(self._queues.values()):
             waiting.put(entry)
 
-    def _serve(self, name: str, tracker: Tracker) -> None:
+    def _serve(self, name: str, tracker: _Tracker) -> None:
         try:
             tracker(self._config, iter(self._queues[name].get, None))
         except Exception as error:
@@ -63,27 +83,17 @@ class Trackers:
             log.warning("%s failed, and the run goes on without it: %s", name, error)
 
 
-def _numbers(prefix: str, record: Record) -> dict[str, float]:
-    kept = {name: value for name, value in record.items() if name not in ("step", "time")}
-    return {
-        f"{prefix}/{name}": float(value)
-        for name, value in kept.items()
-        if isinstance(value, int | float)
-    }
-
-
-def _wandb(config: Config, entries: Iterator[Entry]) -> None:
+def _wandb(config: Config, entries: Iterator[_Entry]) -> None:
     import wandb
 
     # The run's first claim is random and never changes, so every restart finds the same id in it.
-    first = read_record(
-        f"{incarnation_folder(config.run_dir, incarnations(config.run_dir)[0])}/claim.json"
-    )
+    first = incarnation_folder(config.run_dir, incarnations(config.run_dir)[0])
+    claim = read_record(f"{first}/claim.json")
     entity, _, project = (config.trackers.wandb_project or "").rpartition("/")
     with wandb.init(
         entity=entity or None,
         project=project,
-        id=first["token"][:16],
+        id=claim["token"][:16],
         name=config.run_dir.rpartition("/")[2],
         resume="allow",
         config=as_plain(config),
@@ -92,44 +102,44 @@ def _wandb(config: Config, entries: Iterator[Entry]) -> None:
     ) as run:
         # Its own step counter cannot go back, and a rollback does.
         run.define_metric("*", step_metric="step")
-        for step, numbers in entries:
-            run.log({"step": step, **numbers})
+        for entry in entries:
+            run.log({"step": entry.step, **entry.numbers})
 
 
-def _tensorboard(config: Config, entries: Iterator[Entry]) -> None:
-    """Each batch of events is a file of its own, since the run directory may be a bucket, which cannot append."""
+def _tensorboard(config: Config, entries: Iterator[_Entry]) -> None:
+    """Each batch of events is a file of its own, since a bucket cannot append."""
     from tensorboardX.proto.event_pb2 import Event, SessionLog
     from tensorboardX.proto.summary_pb2 import Summary
-    from tensorboardX.record_writer import masked_crc32c
 
-    def record(**fields: object) -> bytes:
-        body = Event(wall_time=time.time(), **fields).SerializeToString()
-        size = struct.pack("<Q", len(body))
-        return (
-            size
-            + struct.pack("<I", masked_crc32c(size))
-            + body
-            + struct.pack("<I", masked_crc32c(body))
-        )
+    events = []
+    last_step = None
+    uploaded_at = time.monotonic()
+    for entry in entries:
+        if last_step is None or entry.step < last_step:
+            # Tells TensorBoard to drop what was rolled back.
+            start = SessionLog(status=SessionLog.START)
+            events.append(Event(step=entry.step, wall_time=entry.time, session_log=start))
+        last_step = entry.step
+        summary = Summary()
+        for name, value in entry.numbers.items():
+            summary.value.add(tag=name, simple_value=value)
+        events.append(Event(step=entry.step, wall_time=entry.time, summary=summary))
+        if time.monotonic() - uploaded_at > _UPLOAD_SECONDS:
+            _upload(events, config.run_dir)
+            events.clear()
+            uploaded_at = time.monotonic()
+    if events:
+        _upload(events, config.run_dir)
 
-    pending: list[bytes] = []
-    written_at, expected = time.monotonic(), None
 
-    def write() -> None:
+def _upload(events: Sequence[object], run_dir: str) -> None:
+    from tensorboardX.event_file_writer import EventsWriter
+
+    with tempfile.TemporaryDirectory() as scratch:
+        writer = EventsWriter(f"{scratch}/events")
+        for event in events:
+            writer.write_event(event)
+        writer.close()
+        (file,) = Path(scratch).iterdir()
         name = f"events.out.tfevents.{time.time():.6f}.slicerl"
-        storage.write(
-            f"{config.run_dir}/tensorboard/{name}", record(file_version="brain.Event:2"), *pending
-        )
-        pending.clear()
-
-    for step, numbers in entries:
-        if expected is None or step < expected:  # Tells TensorBoard to drop what was rolled back.
-            pending.append(record(step=step, session_log=SessionLog(status=SessionLog.START)))
-        expected = step
-        values = [Summary.Value(tag=name, simple_value=value) for name, value in numbers.items()]
-        pending.append(record(step=step, summary=Summary(value=values)))
-        if time.monotonic() - written_at > _UPLOAD_SECONDS:
-            write()
-            written_at = time.monotonic()
-    if pending:
-        write()
+        storage.write(f"{run_dir}/tensorboard/{name}", file.read_bytes())

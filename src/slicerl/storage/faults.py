@@ -1,6 +1,8 @@
-"""What an error from a disk or a bucket means: try again, tell the user what to correct, or give up.
+"""What an error from a disk or a bucket means: try again, tell the user, or give up.
 
-The cloud clients are slow to import, so their errors are known by name.
+No library does this. fsspec has no common errors, and each client's own test of what to retry
+(gcsfs.retry, botocore.retries) knows neither the other client, nor a disk, nor a user's mistake.
+The clients are slow to import, so their errors are known by name.
 """
 
 import errno
@@ -39,9 +41,11 @@ _S3_ACCESS = (
     "AWS_SECRET_ACCESS_KEY, or a role."
 )
 _GCS_ACCESS = (
-    "Run `gcloud auth application-default login`, or on a cluster give each node's service account the role "
-    "Storage Object Admin on the bucket."
+    "Run `gcloud auth application-default login`, or on a cluster give each node's service "
+    "account the role Storage Object Admin on the bucket."
 )
+_ACCESS = {"s3": _S3_ACCESS, "s3a": _S3_ACCESS, "gs": _GCS_ACCESS, "gcs": _GCS_ACCESS}
+_GCS_BAD_REQUEST = ("Bad Request", "Bucket is requester pays")
 
 
 def status(error: BaseException) -> int | None:
@@ -56,9 +60,7 @@ def status(error: BaseException) -> int | None:
     # gcsfs keeps nothing of these answers but a word.
     if type(error) is OSError and str(error).startswith("Forbidden"):
         return 403
-    if type(error) is ValueError and str(error).startswith(
-        ("Bad Request", "Bucket is requester pays")
-    ):
+    if type(error) is ValueError and str(error).startswith(_GCS_BAD_REQUEST):
         return 400
     return None
 
@@ -88,18 +90,18 @@ def refusal(verb: str, url: str, error: BaseException) -> InputError | None:
         return InputError(f"The bucket {bucket} does not exist.", "Create it, or correct its name.")
     if isinstance(error, FileNotFoundError | FileExistsError):
         return None
-    kinds, cause = _kinds(error), f"Cannot {verb} {url}: {reason(error)}."
+    cause = f"Cannot {verb} {url}: {reason(error)}."
+    kinds = _kinds(error)
     is_denied = status(error) in (401, 403) or isinstance(error, PermissionError)
     if is_denied or (kinds & _BAD_SETUP and "botocore.ParamValidationError" not in kinds):
-        remedies = {"s3": _S3_ACCESS, "s3a": _S3_ACCESS, "gs": _GCS_ACCESS, "gcs": _GCS_ACCESS}
-        return InputError(cause, remedies.get(protocol, "Check your access."))
+        return InputError(cause, _ACCESS.get(protocol, "Check your access."))
     if status(error) or kinds & _BAD_SETUP:
         return InputError(cause, f"Check the name and the settings of {bucket}.")
     return None
 
 
 def advice(error: BaseException) -> str | None:
-    """What to do about a fault of the file system. None for an error that is the caller's to handle."""
+    """What to do about a fault of the file system. None for an error that is the caller's."""
     number = getattr(error, "errno", None)
     if number in _FULL:
         return "Free some space, then run the same command again."

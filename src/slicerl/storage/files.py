@@ -1,7 +1,7 @@
-"""Files on any fsspec file system. A reader sees all of a write or none of it, and passing faults are retried.
+"""Files on any fsspec file system. A reader sees all of a write or none of it.
 
-FileNotFoundError and its kin reach the caller. A bucket that is missing or refuses is an InputError, and a fault that
-does not pass is a StorageError.
+Passing faults are retried, and one that does not pass is a StorageError. A bucket that is missing
+or refuses is an InputError. FileNotFoundError and its kin reach the caller.
 """
 
 import contextlib
@@ -78,16 +78,14 @@ def _persist[T](verb: str, url: str, attempt: Callable[[], T], seconds: float) -
 
 
 def locate(url: str) -> tuple[fsspec.AbstractFileSystem, str]:
-    """The file system of `url` and the path within it. Listings are never cached, since other hosts write too."""
+    """The file system of `url`, and the path within it."""
+    options: dict[str, object] = {}
+    if not is_local(url):
+        options["use_listings_cache"] = False  # Other hosts write too.
+    if url.startswith(("gs://", "gcs://")):
+        options["requests_timeout"] = _GCS_REQUEST_SECONDS
     try:
-        if is_local(url):
-            return fsspec.url_to_fs(url)
-        patience = (
-            {"requests_timeout": _GCS_REQUEST_SECONDS}
-            if url.startswith(("gs://", "gcs://"))
-            else {}
-        )
-        return fsspec.url_to_fs(url, use_listings_cache=False, **patience)
+        return fsspec.url_to_fs(url, **options)
     except (ValueError, ImportError) as error:
         raise InputError(
             f"Cannot open {url}: {error}", "Use a local path, or a gs:// or s3:// URL."
@@ -116,7 +114,7 @@ def is_folder(url: str) -> bool:
 
 
 def probe(url: str) -> None:
-    """Creates a new file and removes it again, with no retry, to find out at once whether writing works."""
+    """Creates a new file and removes it, with no retry, to learn at once whether writing works."""
     fs, path = locate(url)
     _persist("write", url, lambda: _put(fs, path, [b"probe"], exclusive=True), 0)
     _persist("remove", url, lambda: fs.rm_file(path), 0)
@@ -130,7 +128,7 @@ def size(url: str) -> int:
 
 @_retried("list")
 def names(url: str) -> list[str]:
-    """The sorted names directly inside a folder, which may be missing. Writes under way are left out."""
+    """The sorted names directly inside a folder, which may be missing. Drafts are left out."""
     fs, path = locate(url)
     try:
         entries = [entry.rstrip("/") for entry in fs.ls(path, detail=False)]
@@ -167,7 +165,7 @@ def read_many(folder: str, files: list[str]) -> list[bytes]:
 
 @_retried("write")
 def write(url: str, *parts: bytes | memoryview, exclusive: bool = False) -> None:
-    """Writes `parts` as one file. With `exclusive`, raises FileExistsError rather than replace one."""
+    """Writes `parts` as one file. With `exclusive`, an existing one raises FileExistsError."""
     _put(*locate(url), parts, exclusive)
 
 
@@ -185,7 +183,7 @@ def remove(url: str) -> None:
 
 
 def sweep(folder: str) -> None:
-    """Removes what killed writers left in a local folder and below it. A live writer would write again."""
+    """Removes the drafts of killed writers below a local folder. A live writer writes again."""
     if is_local(folder):
         for draft in Path(locate(folder)[1]).rglob(f"{_DRAFT}*"):
             draft.unlink(missing_ok=True)
@@ -228,8 +226,9 @@ def _put_locally(target: Path, parts: Sequence[bytes | memoryview], exclusive: b
             file.writelines(parts)
             file.flush()
             os.fsync(file.fileno())
+        publish = os.link if exclusive else os.replace
         try:
-            (os.link if exclusive else os.replace)(draft, target)
+            publish(draft, target)
         except FileNotFoundError as error:
             raise OSError(errno.EAGAIN, "Its draft was swept away") from error
     finally:

@@ -1,4 +1,4 @@
-"""A model on the Hugging Face Hub, through the standard cache. Every failure becomes one short InputError."""
+"""A model on the Hugging Face Hub, through its cache. Every failure is one short InputError."""
 
 import logging
 import warnings
@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import httpx
@@ -17,15 +18,15 @@ from slicerl.errors import InputError
 _TIMEOUT = 10.0
 _THREADS = 8
 _PASS_TOKEN = (
-    "set HF_TOKEN to a token of that account. For `ray job submit`, put it in infra/secrets.env before `ray up`, "
-    "or in the env_vars of --runtime-env-json, where `ray job list` shows it."
+    "set HF_TOKEN to a token of that account. For `ray job submit`, put it in infra/secrets.env "
+    "before `ray up`, or in the env_vars of --runtime-env-json, where `ray job list` shows it."
 )
 _UNREACHABLE = (httpx.TransportError, errors.OfflineModeIsEnabled, errors.LocalEntryNotFoundError)
 
 
 @dataclass(frozen=True)
 class Snapshot:
-    """One commit of a repository. If the Hub could not be reached, `names` lists what the cache holds."""
+    """One commit of a repository. When not `online`, `names` lists what the cache holds."""
 
     repo: str
     commit: str
@@ -42,17 +43,19 @@ def pin(repo: str, revision: str | None) -> Snapshot:
             cached = hf.try_to_load_from_cache(repo, "config.json", revision=revision)
             if not _is_outage(error) or not isinstance(cached, str):
                 raise
-            folder = Path(cached).parent
-            names = sorted(
-                path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()
-            )
-            return Snapshot(repo, folder.name, tuple(names), online=False)
+            return _cached_snapshot(repo, Path(cached).parent)
         names = sorted(file.rfilename for file in info.siblings or ())
         commit = str(info.sha)
         if "config.json" in names:
-            # A download by branch name records a commit in the cache, which is the one that is found offline.
+            # A download by branch name records the commit that is found offline.
             commit = Path(hf.hf_hub_download(repo, "config.json", revision=revision)).parent.name
         return Snapshot(repo, commit, tuple(names), online=True)
+
+
+def _cached_snapshot(repo: str, folder: Path) -> Snapshot:
+    files = filter(Path.is_file, folder.rglob("*"))
+    names = sorted(file.relative_to(folder).as_posix() for file in files)
+    return Snapshot(repo, folder.name, tuple(names), online=False)
 
 
 def download(repo: str, commit: str, names: Sequence[str]) -> list[str]:
@@ -68,14 +71,14 @@ def is_cached(snapshot: Snapshot, name: str) -> bool:
 def check_access(snapshot: Snapshot, name: str) -> None:
     """Asks even about a cached file, since the hosts of a slice start with empty caches."""
     with _explained(snapshot.repo, snapshot.commit):
-        hf.get_hf_file_metadata(
-            hf.hf_hub_url(snapshot.repo, name, revision=snapshot.commit), timeout=_TIMEOUT
-        )
+        url = hf.hf_hub_url(snapshot.repo, name, revision=snapshot.commit)
+        hf.get_hf_file_metadata(url, timeout=_TIMEOUT)
 
 
 def remote_shapes(snapshot: Snapshot, names: Sequence[str]) -> dict[str, tuple[int, ...]] | None:
-    """The tensor shapes in these safetensors files, or None if the server would send more than their headers."""
-    repo, commit = snapshot.repo, snapshot.commit
+    """The tensor shapes in these files. None if the server would send more than their headers."""
+    repo = snapshot.repo
+    commit = snapshot.commit
     with _explained(repo, commit), ThreadPoolExecutor(_THREADS) as pool:
         url = hf.hf_hub_url(repo, names[0], revision=commit)
         head = utils.get_session().head(
@@ -83,15 +86,12 @@ def remote_shapes(snapshot: Snapshot, names: Sequence[str]) -> dict[str, tuple[i
         )
         if head.headers.get("Accept-Ranges") != "bytes":
             return None
-        api = hf.HfApi()
-        headers = pool.map(
-            lambda name: api.parse_safetensors_file_metadata(repo, name, revision=commit), names
-        )
-        return {
-            name: tuple(tensor.shape)
-            for header in headers
-            for name, tensor in header.tensors.items()
-        }
+        read_header = partial(hf.HfApi().parse_safetensors_file_metadata, repo, revision=commit)
+        shapes = {}
+        for header in pool.map(read_header, names):
+            for name, tensor in header.tensors.items():
+                shapes[name] = tuple(tensor.shape)
+        return shapes
 
 
 def _status(error: BaseException | None) -> int:
@@ -104,9 +104,10 @@ def _is_outage(error: BaseException) -> bool:
 
 @contextmanager
 def _explained(repo: str, revision: str | None) -> Iterator[None]:
-    """Silences the client, and words its errors afresh: its own are long, and can quote the request's headers."""
+    """Silences the client, and rewords its errors: they are long, and can quote a token."""
     logger = logging.getLogger("huggingface_hub")
-    level, had_bars = logger.level, not utils.are_progress_bars_disabled()
+    level = logger.level
+    had_bars = not utils.are_progress_bars_disabled()
     with warnings.catch_warnings(action="ignore"):
         logger.setLevel(logging.CRITICAL)
         utils.disable_progress_bars()
@@ -160,12 +161,15 @@ def _explain(error: BaseException, repo: str, revision: str | None) -> InputErro
         )
         return InputError(
             f"{repo} is not a folder and is not in the Hugging Face cache, and {state}.",
-            "Go online once to download it, or set model.name to a folder or bucket that holds the model.",
+            "Go online once to download it, "
+            "or set model.name to a folder or bucket that holds the model.",
         )
     if isinstance(error, errors.RepositoryNotFoundError) or _status(error) == 404:
         return InputError(
-            f"{repo} is not a folder, and was not found on the Hub: it is misspelt, or it is private and {token}.",
-            f"Check model.name. For a private model, get an account that can read it and {_PASS_TOKEN}",
+            f"{repo} is not a folder, and was not found on the Hub: "
+            f"it is misspelt, or it is private and {token}.",
+            "Check model.name. For a private model, "
+            f"get an account that can read it and {_PASS_TOKEN}",
         )
     if _status(error) in (401, 403):
         return InputError(

@@ -1,6 +1,7 @@
-"""Tensors that lie in pieces. A model's files, a checkpoint and published weights are all read this way.
+"""Tensors that lie in pieces: a model's files, a checkpoint, or published weights.
 
-A piece is a box of a tensor under its Hugging Face name, so whoever reads it need not know the mesh that wrote it.
+A piece is a box of a tensor under its Hugging Face name, so whoever reads it need not know the mesh
+that wrote it.
 """
 
 import functools
@@ -49,6 +50,12 @@ def within(inner: Box, outer: Box) -> tuple[slice, ...]:
     )
 
 
+def _overlap(first: Box, second: Box) -> Box | None:
+    sides = zip(first, second, strict=True)
+    common = tuple((max(a, c), min(b, d)) for (a, b), (c, d) in sides)
+    return common if all(start < stop for start, stop in common) else None
+
+
 class Tensors:
     """Reads any box of any tensor, and touches only the pieces that overlap it."""
 
@@ -58,53 +65,60 @@ class Tensors:
             self._pieces[piece.name].append((piece.box, load))
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        return {
-            name: tuple(
-                max(stop for _, stop in side)
-                for side in zip(*(box for box, _ in pieces), strict=True)
-            )
-            for name, pieces in self._pieces.items()
-        }
+        shapes = {}
+        for name, pieces in self._pieces.items():
+            far_corners = [_far_corner(box) for box, _ in pieces]
+            shapes[name] = tuple(map(max, zip(*far_corners, strict=True)))
+        return shapes
 
     def read(self, name: str, box: Box) -> np.ndarray:
-        found = []
+        boxes = []
+        parts = []
         for held, load in self._pieces.get(name, ()):
-            common = tuple((max(a, c), min(b, d)) for (a, b), (c, d) in zip(box, held, strict=True))
-            if all(start < stop for start, stop in common):
-                found.append((common, np.asarray(load(within(common, held)))))
-        if sum(part.size for _, part in found) != math.prod(extent(box)):
+            common = _overlap(box, held)
+            if common is not None:
+                boxes.append(common)
+                parts.append(np.asarray(load(within(common, held))))
+        if sum(part.size for part in parts) != math.prod(extent(box)):
             raise RunError(f"The stored weights do not cover {name} {list(box)}.")
-        if len(found) == 1:
-            return found[0][1]
-        result = np.empty(extent(box), found[0][1].dtype)
-        for common, part in found:
+        if len(parts) == 1:
+            return parts[0]
+        result = np.empty(extent(box), parts[0].dtype)
+        for common, part in zip(boxes, parts, strict=True):
             result[within(common, box)] = part
         return result
 
 
+def _far_corner(box: Box) -> tuple[int, ...]:
+    return tuple(stop for _, stop in box)
+
+
 def batched(shards: Shards, limit: int) -> Iterator[dict[Piece, np.ndarray]]:
-    """Gathers shards into batches of at most `limit` bytes, cutting a larger shard into runs of rows."""
+    """Gathers shards into batches of at most `limit` bytes. A larger shard is cut by rows."""
     batch: dict[Piece, np.ndarray] = {}
     size = 0
-    for piece, array in (part for shard in shards for part in _cut(*shard, limit)):
+    for piece, array in _cut(shards, limit):
         if batch and size + array.nbytes > limit:
             yield batch
-            batch, size = {}, 0
+            batch = {}
+            size = 0
         batch[piece] = array
         size += array.nbytes
     if batch:
         yield batch
 
 
-def _cut(piece: Piece, array: np.ndarray, limit: int) -> Shards:
-    if array.nbytes <= limit:
-        yield piece, array
-        return
-    rows = max(1, limit * len(array) // array.nbytes)
-    base = piece.box[0][0]
-    for start in range(0, len(array), rows):
-        part = array[start : start + rows]
-        yield Piece(piece.name, ((base + start, base + start + len(part)), *piece.box[1:])), part
+def _cut(shards: Shards, limit: int) -> Shards:
+    for piece, array in shards:
+        if array.nbytes <= limit:
+            yield piece, array
+            continue
+        rows = max(1, limit * len(array) // array.nbytes)
+        (first_row, _), *other_sides = piece.box
+        for start in range(0, len(array), rows):
+            part = array[start : start + rows]
+            side = (first_row + start, first_row + start + len(part))
+            yield Piece(piece.name, (side, *other_sides)), part
 
 
 def from_model_files(tensors: Mapping[str, StoredTensor]) -> Tensors:
@@ -114,16 +128,16 @@ def from_model_files(tensors: Mapping[str, StoredTensor]) -> Tensors:
 
 
 def to_store(shards: Shards, store: Store, limit: int = CHUNK_BYTES) -> list[Chunk]:
-    # Ray shares a bfloat16 array without copying only as its uint16 view.
-    return [
-        Chunk(
-            tuple(batch),
-            store.put(
-                [a.view(np.uint16) if a.dtype == ml_dtypes.bfloat16 else a for a in batch.values()]
-            ),
-        )
-        for batch in batched(shards, limit)
-    ]
+    chunks = []
+    for batch in batched(shards, limit):
+        arrays = [_shareable(array) for array in batch.values()]
+        chunks.append(Chunk(tuple(batch), store.put(arrays)))
+    return chunks
+
+
+def _shareable(array: np.ndarray) -> np.ndarray:
+    """Ray shares a bfloat16 array without copying only as its uint16 view."""
+    return array.view(np.uint16) if array.dtype == ml_dtypes.bfloat16 else array
 
 
 def from_store(chunks: tuple[Chunk, ...], store: Store) -> Tensors:
@@ -134,35 +148,40 @@ def from_store(chunks: tuple[Chunk, ...], store: Store) -> Tensors:
         array = fetch(number)[position][index]
         return array.view(ml_dtypes.bfloat16) if array.dtype == np.uint16 else array
 
-    return Tensors(
-        (piece, functools.partial(load, number, position))
-        for number, chunk in enumerate(chunks)
-        for position, piece in enumerate(chunk.pieces)
-    )
+    pieces: list[tuple[Piece, Loader]] = []
+    for number, chunk in enumerate(chunks):
+        for position, piece in enumerate(chunk.pieces):
+            pieces.append((piece, functools.partial(load, number, position)))
+    return Tensors(pieces)
 
 
 def to_folder(shards: Shards, folder: str, prefix: str) -> list[str]:
     """Writes safetensors files whose keys are `NAME@BOX`, and returns the files' names."""
     files = []
     for number, batch in enumerate(batched(shards, 4 * CHUNK_BYTES)):
-        files.append(f"{prefix}-{number:04d}.safetensors")
-        write_tensors(
-            f"{folder}/{files[-1]}",
-            {f"{p.name}@{json.dumps(p.box)}": array for p, array in batch.items()},
-        )
+        file = f"{prefix}-{number:04d}.safetensors"
+        write_tensors(f"{folder}/{file}", {_key(piece): array for piece, array in batch.items()})
+        files.append(file)
     return files
 
 
 def from_folder(folder: str, files: Iterable[str]) -> Tensors:
     pieces = []
     for file in files:
-        if not storage.exists(f"{folder}/{file}"):
+        url = f"{folder}/{file}"
+        if not storage.exists(url):
             raise RunError(
-                f"{folder}/{file} is missing. Restore it, or delete {folder} to use an older checkpoint."
+                f"{url} is missing. Restore it, or delete {folder} to use an older checkpoint."
             )
-        for key, tensor in read_header(f"{folder}/{file}").items():
-            name, _, box = key.rpartition("@")
-            pieces.append(
-                (Piece(name, tuple(tuple(side) for side in json.loads(box))), tensor.__getitem__)
-            )
+        for key, tensor in read_header(url).items():
+            pieces.append((_piece(key), tensor.__getitem__))
     return Tensors(pieces)
+
+
+def _key(piece: Piece) -> str:
+    return f"{piece.name}@{json.dumps(piece.box)}"
+
+
+def _piece(key: str) -> Piece:
+    name, _, box = key.rpartition("@")
+    return Piece(name, tuple(map(tuple, json.loads(box))))

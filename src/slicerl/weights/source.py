@@ -1,4 +1,4 @@
-"""Finds a model on the Hub, in a folder or in a bucket, and vets it without loading its weights."""
+"""Finds a model on the Hub, in a folder or in a bucket, and checks it. No weights are loaded."""
 
 import hashlib
 import json
@@ -40,10 +40,11 @@ _SMALL_FILES = (
 
 @dataclass(frozen=True)
 class ModelSource:
-    """A vetted model, which means the same on every host.
+    """A checked model, which means the same on every host.
 
-    `name` is a Hub id if there is a `commit`, and otherwise an absolute path or URL. `files` holds all that an export
-    needs besides weights; a key may name a subfolder. `weights` names the safetensors files.
+    `name` is a Hub id if there is a `commit`, and otherwise an absolute path or URL. `files` holds
+    all that an export needs besides weights; a key may name a subfolder. `weights` names the
+    safetensors files.
     """
 
     name: str
@@ -54,7 +55,7 @@ class ModelSource:
     weights: tuple[str, ...]
 
     def weight_files(self) -> list[str]:
-        """The paths or URLs of the safetensors files. For a Hub id, this downloads those that are not cached."""
+        """The safetensors files' paths or URLs. Those of a Hub id are downloaded if need be."""
         return _paths(self.name, self.commit, self.weights)
 
     def tensors(self) -> dict[str, StoredTensor]:
@@ -99,7 +100,7 @@ def read_architecture(config: ModelConfig) -> Architecture:
 
 
 def resolve(config: ModelConfig) -> ModelSource:
-    """Reads the small files, and checks that the weights can be had and fit the config. It downloads no weights."""
+    """Reads the small files, and checks that the weights are in reach and fit the config."""
     with _readable(config.name):
         place = _find(config)
         errors = []
@@ -114,18 +115,22 @@ def resolve(config: ModelConfig) -> ModelSource:
         raise_all(errors)
 
         identity = hashlib.sha256(_check_weights(place, architecture, weights).encode())
-        files = place.read(
-            [name for name in place.names if any(fnmatchcase(name, kind) for kind in _SMALL_FILES)]
-        )
+        files = place.read(list(filter(_is_small_file, place.names)))
         for name, content in sorted(files.items()):
             identity.update(name.encode() + hashlib.sha256(content).digest())
         if config.trust_remote_code:
-            files |= place.read(
-                [name for name in place.names if name.endswith(".py") and "/" not in name]
-            )
+            files |= place.read(list(filter(_is_code, place.names)))
         return ModelSource(
             place.name, place.commit, files, architecture, identity.hexdigest(), weights
         )
+
+
+def _is_small_file(name: str) -> bool:
+    return any(fnmatchcase(name, pattern) for pattern in _SMALL_FILES)
+
+
+def _is_code(name: str) -> bool:
+    return name.endswith(".py") and "/" not in name
 
 
 def _paths(name: str, commit: str | None, files: Sequence[str]) -> list[str]:
@@ -160,7 +165,8 @@ def _find(config: ModelConfig) -> _Place:
         )
     raise InputError(
         f"{place.name} has no config.json, so it is not a Hugging Face model.",
-        "Set model.name to the folder that holds config.json. `slicerl export` makes one from a run.",
+        "Set model.name to the folder that holds config.json. "
+        "`slicerl export` makes one from a run.",
     )
 
 
@@ -199,15 +205,18 @@ def _weight_names(place: _Place) -> tuple[str, ...]:
         return weights
     if place.snapshot and not place.snapshot.online:
         raise InputError(
-            f"The weights of {place.name} are not in the Hugging Face cache, and the Hub is offline or out of reach.",
-            f"Go online and run `hf download {place.name}`, or set model.name to a folder that holds the model.",
+            f"The weights of {place.name} are not in the Hugging Face cache, "
+            "and the Hub is offline or out of reach.",
+            f"Go online and run `hf download {place.name}`, "
+            "or set model.name to a folder that holds the model.",
         )
-    if weights == (_WEIGHTS,) and any(
-        name.endswith((".bin", ".pt", ".pth")) for name in place.names
-    ):
+    has_pickles = any(name.endswith((".bin", ".pt", ".pth")) for name in place.names)
+    if weights == (_WEIGHTS,) and has_pickles:
         raise InputError(
-            f"{place.name} has its weights only as pickles (.bin), which can run code when they are read.",
-            "Convert them to safetensors: load the model in transformers and call save_pretrained(folder).",
+            f"{place.name} has its weights only as pickles (.bin), "
+            "which can run code when they are read.",
+            "Convert them to safetensors: "
+            "load the model in transformers and call save_pretrained(folder).",
         )
     raise InputError(
         f"{place.name} lacks the weight file {missing[0]}.", "Copy the whole model, or use another."
@@ -221,7 +230,6 @@ def _check_weights(place: _Place, architecture: Architecture, weights: Sequence[
         if (shapes := hub.remote_shapes(snapshot, weights)) is not None:
             stored.check_shapes(place.name, architecture, shapes)
         return snapshot.commit
-    tensors = stored.read_tensors(
-        place.name, architecture, _paths(place.name, place.commit, weights), thorough=False
-    )
+    paths = _paths(place.name, place.commit, weights)
+    tensors = stored.read_tensors(place.name, architecture, paths, thorough=False)
     return place.commit or stored.digest(tensors)

@@ -1,13 +1,12 @@
-"""Checks the tensors in a model's files against its architecture, and identifies their values cheaply."""
+"""Checks the tensors in a model's files against its architecture, and identifies their values."""
 
 import hashlib
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from slicerl import storage
 from slicerl.errors import InputError, raise_all
 from slicerl.model.architecture import EMBEDDING, HEAD, Architecture
 from slicerl.weights.tensor_file import StoredTensor, read_header
@@ -32,96 +31,88 @@ def check_shapes(
     if architecture.tied and HEAD in found:
         expected[HEAD] = expected[EMBEDDING]
         found.setdefault(EMBEDDING, found[HEAD])
+    raise_all(_misfits(model, expected, found))
 
-    errors = []
+
+def _misfits(
+    model: str, expected: Mapping[str, tuple[int, ...]], found: Mapping[str, tuple[int, ...]]
+) -> Iterator[InputError]:
     missing = [name for name in expected if name not in found]
     if missing == [HEAD]:
-        cause = (
-            f"{model} has no {HEAD}, but its config.json does not tie the head to the embedding."
-        )
-        errors.append(
-            InputError(
-                cause, "If the model is tied, set tie_word_embeddings to true in config.json."
-            )
+        yield InputError(
+            f"{model} has no {HEAD}, but its config.json does not tie the head to the embedding.",
+            "If the model is tied, set tie_word_embeddings to true in config.json.",
         )
     elif missing:
-        errors.append(InputError(f"The weights of {model} lack {_some(missing)}.", _REMEDY))
-    if extra := [name for name in found if name not in expected]:
-        errors.append(
-            InputError(
-                f"{model} has tensors that its config.json has no place for: {_some(extra)}.",
-                _REMEDY,
-            )
-        )
-    if wrong := [
-        f"{n} is {found[n]} and not {shape}"
-        for n, shape in expected.items()
-        if found.get(n, shape) != shape
-    ]:
-        errors.append(
-            InputError(
-                f"{model} has shapes other than its config.json gives: {_some(wrong)}.", _REMEDY
-            )
-        )
-    raise_all(errors)
+        yield InputError(f"The weights of {model} lack {_some(missing)}.", _REMEDY)
+
+    extra = [name for name in found if name not in expected]
+    if extra:
+        cause = f"{model} has tensors that its config.json has no place for: {_some(extra)}."
+        yield InputError(cause, _REMEDY)
+
+    wrong = []
+    for name, shape in expected.items():
+        if name in found and found[name] != shape:
+            wrong.append(f"{name} is {found[name]} and not {shape}")
+    if wrong:
+        cause = f"{model} has shapes other than its config.json gives: {_some(wrong)}."
+        yield InputError(cause, _REMEDY)
 
 
 def read_tensors(
     model: str, architecture: Architecture, files: Sequence[str], *, thorough: bool
 ) -> dict[str, StoredTensor]:
-    """Exactly the tensors of `tensor_shapes()`. Unless `thorough`, a duplicate head is compared only by a sample."""
+    """Exactly the tensors of `tensor_shapes()`.
+
+    A tied head that is stored twice is compared in full if `thorough`, and else by a sample.
+    """
     tensors: dict[str, StoredTensor] = {}
     with ThreadPoolExecutor(_THREADS) as pool:
         for header in pool.map(read_header, files):
             if repeated := sorted(header.keys() & tensors.keys()):
-                raise InputError(
-                    f"{model} holds {_some(repeated)} in more than one file.",
-                    "Save the model again.",
-                )
+                cause = f"{model} holds {_some(repeated)} in more than one file."
+                raise InputError(cause, "Save the model again.")
             tensors |= header
     check_shapes(model, architecture, {name: tensor.shape for name, tensor in tensors.items()})
-    if other := [
-        f"{name} ({tensor.dtype})"
-        for name, tensor in tensors.items()
-        if tensor.dtype.name not in _FLOATS
-    ]:
-        raise InputError(
-            f"{model} has quantised tensors: {_some(other)}.",
-            "Use the model they were quantised from.",
-        )
+    _check_floats(model, tensors)
     if architecture.tied and HEAD in tensors:
-        # Some writers keep only the head of a tied pair.
-        embedding, head = tensors.setdefault(EMBEDDING, tensors[HEAD]), tensors[HEAD]
+        head = tensors[HEAD]
+        embedding = tensors.setdefault(EMBEDDING, head)  # Some writers keep only the head.
         if embedding is not head and not _equal(embedding, head, thorough):
             raise InputError(
-                f"The config.json of {model} ties the head to the embedding, but {HEAD} differs from {EMBEDDING}.",
+                f"The config.json of {model} ties the head to the embedding, "
+                f"but {HEAD} differs from {EMBEDDING}.",
                 "Set tie_word_embeddings to false in config.json to keep both.",
             )
     return {name: tensors[name] for name in architecture.tensor_shapes()}
 
 
+def _check_floats(model: str, tensors: Mapping[str, StoredTensor]) -> None:
+    quantised = []
+    for name, tensor in tensors.items():
+        if tensor.dtype.name not in _FLOATS:
+            quantised.append(f"{name} ({tensor.dtype})")
+    if quantised:
+        cause = f"{model} has quantised tensors: {_some(quantised)}."
+        raise InputError(cause, "Use the model they were quantised from.")
+
+
 def digest(tensors: Mapping[str, StoredTensor]) -> str:
-    """A hash of a sample of every tensor. It does not depend on where the files are or how they are sharded."""
+    """A hash of a sample of every tensor, wherever the files are and however they are sharded."""
     total = hashlib.sha256()
     with ThreadPoolExecutor(_THREADS) as pool:
-        for (name, tensor), sample in zip(
-            tensors.items(), pool.map(_sample, tensors.values()), strict=True
-        ):
-            total.update(
-                f"{name} {tensor.dtype.name} {tuple(tensor.shape)}".encode() + sample.tobytes()
-            )
+        samples = pool.map(_sample, tensors.values())
+        for (name, tensor), sample in zip(tensors.items(), samples, strict=True):
+            total.update(f"{name} {tensor.dtype.name} {tensor.shape}".encode())
+            total.update(sample.tobytes())
     return total.hexdigest()
 
 
-def _values(tensor: StoredTensor, start: int, count: int) -> np.ndarray:
-    stop, width = min(start + count, math.prod(tensor.shape)), tensor.dtype.itemsize
-    data = storage.read(tensor.url, tensor.offset + start * width, tensor.offset + stop * width)
-    return np.frombuffer(data, tensor.dtype)
-
-
 def _sample(tensor: StoredTensor) -> np.ndarray:
-    """From the middle, since the first and last rows of an embedding are often tokens that are never trained."""
-    return _values(tensor, max(math.prod(tensor.shape) - _SAMPLE, 0) // 2, _SAMPLE)
+    """From the middle, since an embedding's first and last rows are often never trained."""
+    start = max(math.prod(tensor.shape) - _SAMPLE, 0) // 2
+    return tensor.values(start, start + _SAMPLE)
 
 
 def _equal(first: StoredTensor, second: StoredTensor, thorough: bool) -> bool:
@@ -130,10 +121,11 @@ def _equal(first: StoredTensor, second: StoredTensor, thorough: bool) -> bool:
 
     if not thorough:
         return same(_sample(first), _sample(second))
-    starts = range(0, math.prod(first.shape), _BLOCK)
-    return all(
-        same(_values(first, start, _BLOCK), _values(second, start, _BLOCK)) for start in starts
-    )
+    for start in range(0, math.prod(first.shape), _BLOCK):
+        stop = start + _BLOCK
+        if not same(first.values(start, stop), second.values(start, stop)):
+            return False
+    return True
 
 
 def _some(items: Sequence[str]) -> str:

@@ -1,4 +1,8 @@
-"""Safetensors files on any file system, read by byte range so that a host fetches only the rows it holds."""
+"""Safetensors files on any file system, read by byte range: a host fetches only its own rows.
+
+The safetensors package does not serve. It opens only local files, so each host would download every
+file of a bucket whole, and it writes only after copying all tensors twice.
+"""
 
 import json
 import math
@@ -40,19 +44,23 @@ class StoredTensor:
 
     def __getitem__(self, index: tuple[slice, ...]) -> np.ndarray:
         if not self.shape:
-            return np.frombuffer(
-                storage.read(self.url, self.offset, self.offset + self.nbytes), self.dtype
-            ).reshape(())
+            return self.values(0, 1).reshape(())
         first, last, _ = index[0].indices(self.shape[0])
-        row = self.nbytes // self.shape[0]
-        data = storage.read(self.url, self.offset + first * row, self.offset + last * row)
-        return np.frombuffer(data, self.dtype).reshape(-1, *self.shape[1:])[
-            (slice(None), *index[1:])
-        ]
+        row_shape = self.shape[1:]
+        row_size = math.prod(row_shape)
+        rows = self.values(first * row_size, last * row_size).reshape(-1, *row_shape)
+        return rows[:, *index[1:]]
+
+    def values(self, start: int, stop: int) -> np.ndarray:
+        """A slice of the flattened tensor."""
+        stop = min(stop, math.prod(self.shape))
+        width = self.dtype.itemsize
+        data = storage.read(self.url, self.offset + start * width, self.offset + stop * width)
+        return np.frombuffer(data, self.dtype)
 
 
 def read_header(url: str) -> dict[str, StoredTensor]:
-    """The tensors of a file. No tensor is read, but the file is known to be long enough to hold them."""
+    """The tensors of a file. None is read, but the file is known to be long enough for them."""
     damaged = InputError(
         f"{url} is damaged, cut short or not a safetensors file.", "Copy or download it again."
     )
@@ -60,6 +68,7 @@ def read_header(url: str) -> dict[str, StoredTensor]:
     if not 0 < length <= _LONGEST_HEADER:
         raise damaged
     tensors = {}
+    end = 0
     try:
         for name, entry in json.loads(storage.read(url, 8, 8 + length)).items():
             if name == "__metadata__":
@@ -70,29 +79,26 @@ def read_header(url: str) -> dict[str, StoredTensor]:
                     "Use weights that are not quantised.",
                 )
             offset = 8 + length + entry["data_offsets"][0]
-            tensors[name] = StoredTensor(
-                url, _DTYPES[entry["dtype"]], tuple(entry["shape"]), offset
-            )
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
+            tensor = StoredTensor(url, _DTYPES[entry["dtype"]], tuple(entry["shape"]), offset)
+            tensors[name] = tensor
+            end = max(end, offset + tensor.nbytes)
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
         raise damaged from error
-    if max(
-        (tensor.offset + tensor.nbytes for tensor in tensors.values()), default=0
-    ) > storage.size(url):
+    if end > storage.size(url):
         raise damaged
     return tensors
 
 
 def write_tensors(url: str, tensors: Mapping[str, np.ndarray]) -> None:
-    """Streams the arrays into one file. The safetensors package would first copy them all, twice."""
+    """Streams the arrays into one file."""
     header: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    bodies = []
     offset = 0
     for name, array in tensors.items():
         span = [offset, offset + array.nbytes]
         header[name] = {"dtype": _CODES[array.dtype], "shape": array.shape, "data_offsets": span}
+        bodies.append(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
         offset += array.nbytes
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
-    bodies = [
-        np.ascontiguousarray(array).reshape(-1).view(np.uint8).data for array in tensors.values()
-    ]
     storage.write(url, len(text).to_bytes(8, "little"), text, *bodies)

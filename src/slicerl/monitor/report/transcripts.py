@@ -1,10 +1,11 @@
-"""Chooses the transcripts that a report carries. However long the run, the page stays small and quick to make."""
+"""Chooses a report's transcripts. However long the run, the page is small and quick to make."""
 
-import json
 import time
 from collections import deque
 from collections.abc import Iterator, Sequence
 from itertools import groupby, islice
+
+from jinja2.utils import htmlsafe_json_dumps
 
 from slicerl.monitor.text import shortened
 from slicerl.rundir.history import History
@@ -12,14 +13,19 @@ from slicerl.rundir.records import Record, read_record
 
 _MOST_BYTES = 6_000_000
 _MOST_SECONDS = 4.0
-_MOST_STEPS, _MOST_GROUPS, _MOST_SAMPLES, _MOST_MESSAGES = 200, 8, 16, 12
+_MOST_STEPS = 200
+_MOST_GROUPS = 8
+_MOST_SAMPLES = 16
+_MOST_MESSAGES = 12
 _LONGEST_TEXT = 3000
 
 
 def choose(history: History) -> dict[int, list[Record]]:
     """The groups of as many steps as fit, spread over the run."""
     files = history.rollout_files()
-    chosen, room, deadline = {}, _MOST_BYTES, time.monotonic() + _MOST_SECONDS
+    chosen = {}
+    room = _MOST_BYTES
+    deadline = time.monotonic() + _MOST_SECONDS
     for step in islice(_spread(list(files)), _MOST_STEPS):
         groups = []
         for group in islice(_groups(read_record(files[step])["sequences"]), _MOST_GROUPS):
@@ -35,7 +41,7 @@ def choose(history: History) -> dict[int, list[Record]]:
 
 def embedded(value: object) -> str:
     """JSON that cannot end the script element that it stands in."""
-    return json.dumps(value, separators=(",", ":")).replace("<", "\\u003c")
+    return htmlsafe_json_dumps(value, separators=(",", ":"))
 
 
 def _spread(steps: Sequence[int]) -> Iterator[int]:
@@ -51,27 +57,32 @@ def _spread(steps: Sequence[int]) -> Iterator[int]:
 
 
 def _groups(sequences: list[Record]) -> Iterator[Record]:
-    for index, rows in groupby(
-        (row for row in sequences if row["part"] == 0), lambda row: row["index"]
-    ):
-        episodes = list(islice(rows, _MOST_SAMPLES))
-        talks = [
-            [
-                [m.get("role"), shortened(m.get("content") or "", _LONGEST_TEXT)]
-                for m in e["messages"]
-            ]
-            for e in episodes
-        ]
-        shared = 0
-        while all(shared < len(talk) - 1 and talk[shared] == talks[0][shared] for talk in talks):
-            shared += 1
-        yield {
-            "index": index,
-            "problem": episodes[0]["problem"],
-            "prompt": talks[0][:shared][-_MOST_MESSAGES:],
-            "samples": [
-                {name: episode[name] for name in ("reward", "finish", "error")}
-                | {"messages": talk[shared:][-_MOST_MESSAGES:]}
-                for episode, talk in zip(episodes, talks, strict=True)
-            ],
-        }
+    episodes = [row for row in sequences if row["part"] == 0]
+    for _, group in groupby(episodes, lambda row: row["index"]):
+        yield _group(list(islice(group, _MOST_SAMPLES)))
+
+
+def _group(episodes: list[Record]) -> Record:
+    """The messages that all episodes share are shown once, as the prompt."""
+    talks = [_talk(episode) for episode in episodes]
+    shared = 0
+    while all(shared < len(talk) - 1 and talk[shared] == talks[0][shared] for talk in talks):
+        shared += 1
+    samples = []
+    for episode, talk in zip(episodes, talks, strict=True):
+        outcome = {name: episode[name] for name in ("reward", "finish", "error")}
+        samples.append(outcome | {"messages": talk[shared:][-_MOST_MESSAGES:]})
+    return {
+        "index": episodes[0]["index"],
+        "problem": episodes[0]["problem"],
+        "prompt": talks[0][:shared][-_MOST_MESSAGES:],
+        "samples": samples,
+    }
+
+
+def _talk(episode: Record) -> list[Record]:
+    talk = []
+    for message in episode["messages"]:
+        text = shortened(message.get("content") or "", _LONGEST_TEXT)
+        talk.append({"role": message.get("role"), "text": text})
+    return talk

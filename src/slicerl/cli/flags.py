@@ -1,0 +1,94 @@
+"""Every setting as a flag. Click hands each value over verbatim, and the setting gives its type."""
+
+import contextlib
+import json
+import sys
+from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import TYPE_CHECKING
+
+import click
+
+from slicerl.config.setting import Setting
+from slicerl.config.settings import SETTINGS, Flat
+from slicerl.errors import InputError
+
+if TYPE_CHECKING:
+    from slicerl.driver.experiment import Experiment
+
+
+@dataclass
+class Flags:
+    """What follows a command. Its faults are raised on reading, where `check` can list them."""
+
+    texts: dict[str, str] = field(default_factory=dict)
+    rest: list[str] = field(default_factory=list)
+    """The experiment, and the flags that are no settings."""
+
+    def experiment(self) -> "Experiment":
+        from slicerl.driver.experiment import load
+
+        overrides = self.overrides()
+        path = next(iter(self.paths(most=1)), None)
+        with contextlib.redirect_stdout(sys.stderr):  # A script's prints stay out of the JSON.
+            return load(path, overrides)
+
+    def overrides(self) -> Flat:
+        """The word null clears a setting. Unknown names are kept, to be reported with the rest."""
+        values: Flat = {}
+        for name, text in self.texts.items():
+            if _flag_name(text) in SETTINGS:
+                raise InputError(f"--{name} has no value.", f"Write --{name} VALUE.")
+            values[name] = None if text == "null" else text
+        unknown = [name for name in map(_flag_name, self.rest) if name is not None]
+        return values | dict.fromkeys(unknown)
+
+    def paths(self, most: int) -> list[str]:
+        """The words that are neither a flag nor its value."""
+        paths = []
+        for before, word in pairwise(["", *self.rest]):
+            is_value = before.startswith("--") and "=" not in before
+            if not is_value and not word.startswith("--"):
+                paths.append(word)
+        if len(paths) > most:
+            raise InputError(
+                f"{paths[most]!r} is not a flag.",
+                "Write settings as --dotted.name value, with text in quotes.",
+            )
+        return paths
+
+
+class SettingsCommand(click.Command):
+    """A command that takes any setting. Its function gets them as `flags`."""
+
+    allow_extra_args = True
+    ignore_unknown_options = True
+
+    def get_params(self, ctx: click.Context) -> list[click.Parameter]:
+        return [*super().get_params(ctx), *_OPTIONS.values()]
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        flags = Flags(rest=super().parse_args(ctx, args))
+        for name, option in _OPTIONS.items():
+            text = ctx.params.pop(str(option.name))
+            if text is not None:
+                flags.texts[name] = text
+        ctx.params["flags"] = flags
+        return []
+
+
+def _flag_name(word: str) -> str | None:
+    return word[2:].partition("=")[0] if word.startswith("--") else None
+
+
+def _option(setting: Setting) -> click.Option:
+    return click.Option(
+        [f"--{setting.name}", setting.name.replace(".", "__")],
+        type=click.UNPROCESSED,
+        metavar="|".join(setting.choices) or "VALUE",
+        help=f"{setting.help} [default: {json.dumps(setting.default)}]",
+        hidden=setting.code,
+    )
+
+
+_OPTIONS = {name: _option(setting) for name, setting in SETTINGS.items()}

@@ -1,0 +1,97 @@
+"""One setting: its type and range, and how a value that a user gave is held to them."""
+
+import math
+import operator
+import os
+from dataclasses import dataclass
+
+import yaml
+
+from slicerl.errors import InputError
+
+_KINDS: dict[object, str] = {
+    int: "a whole number",
+    float: "a number",
+    bool: "true or false",
+    str: "text",
+    dict: "a mapping",
+    list[int]: "a list of step numbers",
+}
+
+
+@dataclass(frozen=True)
+class Setting:
+    name: str
+    kind: object
+    nullable: bool
+    default: object
+    help: str
+    choices: tuple[str, ...] = ()
+    least: float | None = None
+    above: float | None = None
+    most: float | None = None
+    below: float | None = None
+    code: bool = False
+
+    def checked(self, value: object) -> object:
+        """`value` in this setting's type. Text is parsed only for a setting that is not text."""
+        if self.code:
+            if isinstance(value, str | int | float | list | dict):
+                raise self._refusal(value, "Give it as a Python object, in an experiment script.")
+            return value
+        if value is None and self.nullable:
+            return None
+        typed = self._typed(value)
+        if typed is None:
+            or_null = ", or null" if self.nullable else ""
+            quotes = " In YAML, put text in quotes." if self.kind is str else ""
+            raise self._refusal(value, f"Make it {_KINDS[self.kind]}{or_null}.{quotes}")
+        if self.choices and typed not in self.choices:
+            raise self._refusal(value, f"Use one of {', '.join(self.choices)}.")
+        if isinstance(typed, int | float):
+            self._check_range(typed)
+        return typed
+
+    def _typed(self, value: object) -> object:
+        """None if `value` is not of this kind."""
+        if self.kind is str:
+            return os.fspath(value) if isinstance(value, str | os.PathLike) else None
+        if self.kind is float:
+            return _number(value)
+        if self.kind is int:
+            number = _number(value)
+            return int(number) if number is not None and number.is_integer() else None
+        if isinstance(value, str):
+            try:
+                value = yaml.safe_load(value)
+            except (yaml.YAMLError, ValueError):
+                return None
+        if self.kind == list[int]:
+            steps = list(value) if isinstance(value, list | tuple | range) else [value]
+            return steps if all(type(step) is int and step >= 0 for step in steps) else None
+        if self.kind is bool:
+            return value if isinstance(value, bool) else None
+        return value if isinstance(value, dict) else None
+
+    def _check_range(self, number: float) -> None:
+        for bound, holds, words in (
+            (self.least, operator.ge, "at least"),
+            (self.above, operator.gt, "above"),
+            (self.most, operator.le, "at most"),
+            (self.below, operator.lt, "below"),
+        ):
+            if bound is not None and not holds(number, bound):
+                raise self._refusal(number, f"Make it {words} {bound}.")
+
+    def _refusal(self, value: object, remedy: str) -> InputError:
+        return InputError(f"{self.name} is {value!r}.", remedy)
+
+
+def _number(value: object) -> float | None:
+    if isinstance(value, bool):
+        return None
+    try:
+        number = float(value)  # type: ignore[arg-type]
+    except (ValueError, TypeError, OverflowError):
+        return None
+    return number if math.isfinite(number) else None
