@@ -57,7 +57,7 @@ def slices(gcp):
 
 
 def load(path):
-    return settings.build(experiment.load(str(path), []).values)
+    return settings.build(experiment.load(str(path)).values)
 
 
 def test_the_launcher_config_is_valid_and_private(gcp):
@@ -179,6 +179,6 @@ def test_an_experiment_reads_rows_in_the_shape_of_gsm8k(path, tmp_path):
     rows.write_text(
         json.dumps({"question": "What is 6 times 12?", "answer": "6*12=<<6*12=72>>72\n#### 72"})
     )
-    config = settings.build(experiment.load(str(path), [f"--env.train={rows}"]).values)
+    config = settings.build(experiment.load(str(path), {"env.train": str(rows)}).values)
     (problem,) = make_env(config.env).problems("train")
     assert problem.messages[-1]["content"].startswith("What is 6 times 12?\nWork step by step")

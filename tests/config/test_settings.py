@@ -135,6 +135,8 @@ def test_every_fault_is_reported_at_once():
         ("a.yaml", "steps: 1\nsteps: 2\n", "line 2 is not valid YAML: steps is given twice"),
         ("a.yaml", "env:\n  system_prompt: Format: a number\n", "line 2"),
         ("a.yaml", "env:\n  system_prompt: End with #### 5\n", "line 2"),
+        ("a.yaml", "env:\n\ttype: math\n", r"line 2 .* The line is '\\ttype: math'"),
+        ("a.yaml", "steps:\xa05\nseed: 1\n", "plain spaces"),
         ("a.yaml", "- steps\n", "does not hold settings"),
         ("a.py", "steps = 3\n", "defines no `config`"),
         ("a.py", "import slicerl\nconfig = slicerl.Config(step=3)\n", "line 2 raised TypeError"),

@@ -278,7 +278,7 @@ def test_the_command_prints_json_alone_and_exits_with_2_if_it_does_not_fit(exper
 )
 def test_the_experiments_fit_their_slices(experiment, script, model):
     planned = plan(
-        load(str(EXPERIMENTS / script), ["--model.name", experiment(model)["model.name"]]).values
+        load(str(EXPERIMENTS / script), {"model.name": experiment(model)["model.name"]}).values
     )
     assert planned.learner.fits and planned.learner.kernels == SPLASH
     assert planned.rollout.fits and planned.rollout.kernels == FOR_CACHE

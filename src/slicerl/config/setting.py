@@ -59,16 +59,16 @@ class Setting:
         if self.kind is float:
             return _number(value)
         if self.kind is int:
-            number = _number(value)
-            return int(number) if number is not None and number.is_integer() else None
+            return _whole_number(value)
         if isinstance(value, str):
             try:
                 value = yaml.safe_load(value)
             except (yaml.YAMLError, ValueError):
                 return None
         if self.kind == list[int]:
-            steps = list(value) if isinstance(value, list | tuple | range) else [value]
-            return steps if all(type(step) is int and step >= 0 for step in steps) else None
+            items = value if isinstance(value, list | tuple | range) else [value]
+            steps = [_whole_number(item) for item in items]
+            return steps if all(step is not None and step >= 0 for step in steps) else None
         if self.kind is bool:
             return value if isinstance(value, bool) else None
         return value if isinstance(value, dict) else None
@@ -85,6 +85,11 @@ class Setting:
 
     def _refusal(self, value: object, remedy: str) -> InputError:
         return InputError(f"{self.name} is {value!r}.", remedy)
+
+
+def _whole_number(value: object) -> int | None:
+    number = _number(value)
+    return int(number) if number is not None and number.is_integer() else None
 
 
 def _number(value: object) -> float | None:

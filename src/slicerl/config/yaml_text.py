@@ -36,9 +36,18 @@ def read_settings(path: str, data: bytes) -> Mapping[str, object]:
         where = f"{path}, line {mark.line + 1}" if mark else path
         problem = getattr(error, "problem", None) or getattr(error, "reason", error)
         raise InputError(
-            f"{where} is not valid YAML: {problem}.",
-            "Save it as UTF-8, indent with spaces, and quote text that holds a colon or a #.",
+            f"{where} is not valid YAML: {problem}.{_quoted_line(mark)}",
+            "Save it as UTF-8 with nothing but the settings, use plain spaces and no tabs, "
+            "and quote text that holds a colon or a #.",
         ) from error
     if not isinstance(values, Mapping | None):
         raise InputError(f"{path} does not hold settings.", "Write one `name: value` on each line.")
     return values or {}
+
+
+def _quoted_line(mark: yaml.Mark | None) -> str:
+    """As Python quotes it, which shows a tab or a no-break space."""
+    if mark is None or not mark.buffer:
+        return ""
+    line = mark.buffer.rstrip("\0").split("\n")[mark.line :][:1]
+    return f" The line is {''.join(line)[:100]!r}."

@@ -21,7 +21,7 @@ def by_step(steps: Sequence[Record], evaluations: Sequence[Record]) -> Iterator[
         return [Point(record["version"], record["scores"][name]) for record in scored]
 
     rewards = {"training": curve("reward"), "held out": held_out("reward")}
-    parts = {}
+    parts: dict[str, list[Point]] = {}
     for name in dict.fromkeys(chain.from_iterable(steps)):
         if (lesson := lesson_name(name)) is not None:
             rewards[lesson] = curve(name)
