@@ -115,3 +115,23 @@ def test_light_commands_import_neither_jax_nor_ray(words):
     assert "slicerl.cli" in imported
     assert not imported & {"jax", "ray", "transformers", "levanter"}
     assert result.returncode == (0 if "--help" in words else 2)
+
+
+@pytest.mark.parametrize(
+    ("flag", "texts"),
+    [
+        ("</answer>", ["</answer>"]),
+        ("#### ", ["#### "]),
+        (r'["[END]", "\n\n"]', ["[END]", "\n\n"]),
+        ("[<|im_end|>, 007, no]", ["<|im_end|>", "007", "no"]),
+        ("[]", []),
+    ],
+)
+def test_a_list_of_texts_as_a_flag(flag, texts):
+    assert load(None, "--sampling.stop", flag).sampling.stop == texts
+
+
+@pytest.mark.parametrize("flag", ["", '[""]', "[[a]]", "[a", "null"])
+def test_a_bad_list_of_texts(flag):
+    with pytest.raises(slicerl.InputError, match=r"sampling\.stop"):
+        load(None, "--sampling.stop", flag)

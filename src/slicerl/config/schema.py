@@ -28,6 +28,9 @@ class ModelConfig:
     template_args: dict[str, Any] = _setting(
         {}, "Variables for the chat template, such as {enable_thinking: false}."
     )
+    stop_tokens: list[str] = _setting(
+        [], 'Tokens, by their text, that also end a reply, as in ["<|im_end|>"].'
+    )
     trust_remote_code: bool = _setting(False, "Run tokenizer code that comes with the model.")
     dtype: str = _setting(
         "auto",
@@ -45,7 +48,7 @@ class ModelConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class EnvConfig:
-    """The task. A script that brings its own `env` uses only the `grader_` settings."""
+    """The task. With a script's own `env`, only the settings from `bad_rows` on apply."""
 
     type: str = _setting(
         "dataset",
@@ -81,6 +84,20 @@ class EnvConfig:
     grader: str = _setting(
         "math_answer", "A built-in grader, package.module:function or path/file.py:function."
     )
+    bad_rows: str = _setting(
+        "refuse",
+        "What to do with rows that cannot be used. drop: leave them out, and say which.",
+        choices=("refuse", "drop"),
+    )
+    limit_reward: float | None = _setting(
+        0.0, "The reward of an episode that a limit of turns or tokens ends. null: no grade."
+    )
+    episode_timeout: float = _setting(
+        1800.0,
+        "Seconds that your code may take in one episode, waits for the sampler aside. "
+        "After that the episode has no grade.",
+        above=0,
+    )
     grader_timeout: float = _setting(
         30.0, "Seconds after which a grader or tool is killed.", above=0
     )
@@ -113,6 +130,11 @@ class SamplingConfig:
         None, "Longest conversation. null: max_prompt_tokens + max_turns * max_new_tokens.", least=2
     )
     temperature: float = _setting(1.0, "Sampling temperature. The learner applies it too.", above=0)
+    stop: list[str] = _setting(
+        [],
+        'Strings that end a reply, as in ["</answer>"]. '
+        "The reply includes them, and counts as finished.",
+    )
     ignore_eos: bool = _setting(False, "Always sample max_new_tokens. Only for benchmarks.")
     slots: int | None = _setting(
         None, "Sequences that a worker decodes at once. null: chosen to fit.", least=1
@@ -145,6 +167,12 @@ class LearnerConfig:
         "What a ratio beyond its bounds does. ppo: no gradient where the update would push it "
         "further out. truncate: its weight is held at the bound. mask: no gradient.",
         choices=("ppo", "truncate", "mask"),
+    )
+    clip_against: str | None = _setting(
+        None,
+        "Whose log-probs the clipped ratio is taken against. learner: its own before the step, "
+        "and a truncated importance weight covers the gap to the sampler.",
+        choices=("sampler", "learner"),
     )
     clip_low: float | None = _setting(
         None, "The ratio's lower bound is 1 - clip_low.", least=0, most=1
@@ -228,6 +256,9 @@ class EvalConfig:
         None, "Evaluate on the first so many problems. 0: never. null: all.", least=0
     )
     samples: int = _setting(1, "Replies to each problem. pass@k is given up to this k.", least=1)
+    pass_metric: str | None = _setting(
+        None, "The part of the reward that decides a pass, at 1. null: the top reward."
+    )
     temperature: float | None = _setting(None, "0: greedy. null: as in training.", least=0)
     top_p: float = _setting(
         1.0, "Sample from the likeliest tokens that add up to this much.", above=0, most=1

@@ -30,7 +30,8 @@ _KINDS = {
     bool: "true or false",
     str: "text",
     dict: "a mapping",
-    list: "a list of step numbers",
+    list[int]: "a list of step numbers",
+    list[str]: 'a list of texts that are not empty, such as ["a", "b"]',
 }
 
 
@@ -55,7 +56,7 @@ class Setting:
             return None
         typed = self._typed(value)
         if typed is None:
-            quote = " In YAML, put text in quotes." if self.kind is str else ""
+            quote = " In YAML, put text in quotes." if self.kind in (str, list[str]) else ""
             allowed = _KINDS[self.kind] + (", or null" if self.nullable else "")
             raise InputError(f"{self.name} is {value!r}.", f"Make it {allowed}.{quote}")
         if "choices" in self.metadata and typed not in self.metadata["choices"]:
@@ -74,6 +75,9 @@ class Setting:
             if isinstance(value, str | os.PathLike):
                 return os.fspath(value)
             return None
+        if self.kind == list[str]:
+            texts = list(value) if isinstance(value, list | tuple) else [value]
+            return texts if all(isinstance(text, str) and text for text in texts) else None
         try:
             if self.kind in (int, float):
                 number = math.nan if isinstance(value, bool) else float(value)
@@ -82,7 +86,7 @@ class Setting:
             value = yaml.safe_load(value) if isinstance(value, str) else value
         except (ValueError, TypeError, OverflowError, yaml.YAMLError):
             return None
-        if self.kind is list:
+        if self.kind == list[int]:
             value = list(value) if isinstance(value, list | tuple | range) else [value]
             return value if all(type(item) is int and item >= 0 for item in value) else None
         return value if isinstance(value, self.kind) else None
@@ -98,9 +102,9 @@ def _settings(section: type, prefix: str = "") -> Iterator[Setting]:
         nullable = type(None) in typing.get_args(hint)
         kind = typing.get_args(hint)[0] if nullable else hint
         default = getattr(defaults, field.name)
-        yield Setting(
-            prefix + field.name, typing.get_origin(kind) or kind, nullable, default, field.metadata
-        )
+        if typing.get_origin(kind) is dict:
+            kind = dict
+        yield Setting(prefix + field.name, kind, nullable, default, field.metadata)
 
 
 SETTINGS = {setting.name: setting for setting in _settings(Config)}
@@ -143,6 +147,12 @@ def from_flags(words: Sequence[str]) -> Flat:
         ):
             raise InputError(f"--{name} has no value.", f"Write --{name} VALUE.")
         flat[name] = None if value == "null" else value
+        if name in SETTINGS and SETTINGS[name].kind == list[str] and str(value).startswith("["):
+            try:
+                flat[name] = yaml.load(str(value), yaml.BaseLoader)
+            except yaml.YAMLError:
+                remedy = f'Put each text in quotes: --{name} \'["a", "b"]\'.'
+                raise InputError(f"--{name} {value} is not a list.", remedy) from None
     return flat
 
 

@@ -92,7 +92,7 @@ def check_own_env(config: Config, env: Environment) -> Iterator[InputError]:
     names = [
         field.name
         for field in dataclasses.fields(config.env)
-        if not field.name.startswith("grader_")
+        if not field.name.startswith(("grader_", "bad_rows", "limit_reward", "episode_timeout"))
     ]
     yield from _unused(config.env, "env", tuple(names), "the script brings its own env")
 
