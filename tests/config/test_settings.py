@@ -179,3 +179,23 @@ assert not {"jax", "ray", "transformers", "levanter"} & set(sys.modules)
 """
     run_dir = runs.ROOT / "tests/stored/format-1/run"
     subprocess.run([sys.executable, "-c", code, run_dir], check=True, stdout=subprocess.DEVNULL)
+
+
+@pytest.mark.parametrize(
+    ("flag", "texts"),
+    [
+        ("</answer>", ["</answer>"]),
+        ("#### ", ["#### "]),
+        (r'["[END]", "\n\n"]', ["[END]", "\n\n"]),
+        ("[<|im_end|>, 007, no]", ["<|im_end|>", "007", "no"]),
+        ("[]", []),
+    ],
+)
+def test_a_list_of_texts_as_a_flag(flag, texts):
+    assert load(None, "--sampling.stop", flag).sampling.stop == texts
+
+
+@pytest.mark.parametrize("flag", ["", '[""]', "[[a]]", "[a", "null"])
+def test_a_bad_list_of_texts(flag):
+    with pytest.raises(slicerl.InputError, match=r"sampling\.stop"):
+        load(None, "--sampling.stop", flag)

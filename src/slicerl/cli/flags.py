@@ -34,12 +34,12 @@ class Flags:
             return load(path, overrides)
 
     def overrides(self) -> Flat:
-        """The word null clears a setting. Unknown names are kept, to be reported with the rest."""
+        """Unknown names are kept, to be reported with the rest."""
         values: Flat = {}
         for name, text in self.texts.items():
             if _flag_name(text) in SETTINGS:
                 raise InputError(f"--{name} has no value.", f"Write --{name} VALUE.")
-            values[name] = None if text == "null" else text
+            values[name] = SETTINGS[name].from_flag(text)
         unknown = [name for name in map(_flag_name, self.rest) if name is not None]
         return values | dict.fromkeys(unknown)
 

@@ -16,6 +16,7 @@ _KINDS: dict[object, str] = {
     str: "text",
     dict: "a mapping",
     list[int]: "a list of step numbers",
+    list[str]: 'a list of texts that are not empty, such as ["a", "b"]',
 }
 
 
@@ -33,6 +34,17 @@ class Setting:
     below: float | None = None
     code: bool = False
 
+    def from_flag(self, text: str) -> object:
+        """The word null clears a setting. Texts come alone, or as a list in brackets."""
+        if text == "null":
+            return None
+        if self.kind != list[str] or not text.startswith("["):
+            return text
+        try:
+            return yaml.load(text, yaml.BaseLoader)
+        except yaml.YAMLError:
+            raise self._refusal(text, 'Put each text in quotes, as in \'["a", "b"]\'.') from None
+
     def checked(self, value: object) -> object:
         """`value` in this setting's type. Text is parsed only for a setting that is not text."""
         if self.code:
@@ -44,7 +56,7 @@ class Setting:
         typed = self._typed(value)
         if typed is None:
             or_null = ", or null" if self.nullable else ""
-            quotes = " In YAML, put text in quotes." if self.kind is str else ""
+            quotes = " In YAML, put text in quotes." if self.kind in (str, list[str]) else ""
             raise self._refusal(value, f"Make it {_KINDS[self.kind]}{or_null}.{quotes}")
         if self.choices and typed not in self.choices:
             raise self._refusal(value, f"Use one of {', '.join(self.choices)}.")
@@ -56,6 +68,9 @@ class Setting:
         """None if `value` is not of this kind."""
         if self.kind is str:
             return os.fspath(value) if isinstance(value, str | os.PathLike) else None
+        if self.kind == list[str]:
+            texts = list(value) if isinstance(value, list | tuple) else [value]
+            return texts if all(isinstance(text, str) and text for text in texts) else None
         if self.kind is float:
             return _number(value)
         if self.kind is int:
