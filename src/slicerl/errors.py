@@ -1,15 +1,28 @@
-"""The failures that have an exit status of their own."""
+"""The failures that have an exit status of their own. Their messages hold no secrets."""
 
+import re
 from collections.abc import Iterable
+
+# urllib cannot find a URL in a sentence, and ends a password at the slash that an AWS key may hold.
+_PASSWORD = re.compile(r"(?<=://)[^\s/:]{0,256}:(?!:|\d+[/?])\S{0,2048}?@(?![^\s/]{0,256}@)")
+_TOKEN = re.compile(r"(?i)(https?://)[^\s/?]{1,2048}@")
+_QUERY = re.compile(r"(://[^\s?]{1,2048})\?[^\s=]{1,256}=\S*?(?=[.,:;)\]'\"]{0,4}(?:\s|$))")
+
+
+def without_secrets(text: str) -> str:
+    """`text` with each URL in it rid of its login, and of its query, which may be a signature."""
+    text = _PASSWORD.sub("", text)
+    text = _TOKEN.sub(r"\1", text)
+    return _QUERY.sub(r"\1", text)
 
 
 class InputError(Exception):
     """The user's input is wrong. Exit status 2, no traceback."""
 
     def __init__(self, cause: str, remedy: str) -> None:
-        super().__init__(cause, remedy)
-        self.cause = cause
-        self.remedy = remedy
+        self.cause = without_secrets(cause)
+        self.remedy = without_secrets(remedy)
+        super().__init__(self.cause, self.remedy)
 
     def __str__(self) -> str:
         return f"{self.cause}\n  Fix: {self.remedy}"
@@ -34,6 +47,10 @@ class InputErrors(InputError):
         return self.errors
 
 
+class DamageError(InputError):
+    """A stored file is not as it was written."""
+
+
 def raise_all(errors: Iterable[InputError]) -> None:
     """Raises whatever `errors` holds as one error, and returns if it is empty."""
     parts = []
@@ -49,6 +66,9 @@ class AlarmError(Exception):
 
 class RunError(Exception):
     """The run ended early, and the message says why. Exit status 1, no traceback."""
+
+    def __str__(self) -> str:
+        return without_secrets(super().__str__())
 
 
 class LostError(RunError):

@@ -1,13 +1,16 @@
+import shutil
+
 import ml_dtypes
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
 from slicerl import storage
-from slicerl.errors import RunError
+from slicerl.errors import InputError, RunError
 from slicerl.types import Piece
-from slicerl.weights import pieces
+from slicerl.weights import pieces, tensor_file
 from slicerl.weights.tensor_file import read_header, write_tensors
+from tests import runs
 
 MATRIX = np.arange(48, dtype=np.float32).reshape(8, 6)
 LEFT = (Piece("w", ((0, 8), (0, 2))), MATRIX[:, :2])
@@ -24,6 +27,7 @@ def test_files_agree_with_the_safetensors_package(tmp_path):
 
 
 def test_a_box_is_put_together_from_its_own_rows_alone(tmp_path, monkeypatch):
+    monkeypatch.setattr(tensor_file, "_BLOCK_BYTES", 16)
     files = pieces.to_folder([LEFT, RIGHT], str(tmp_path), "host")
     saved = pieces.from_folder(str(tmp_path), files)
     sizes = []
@@ -40,7 +44,9 @@ def test_a_box_is_put_together_from_its_own_rows_alone(tmp_path, monkeypatch):
 
 
 def test_a_gap_between_pieces_is_an_error(tmp_path):
-    saved = pieces.from_folder(str(tmp_path), pieces.to_folder([RIGHT], str(tmp_path), "host"))
+    files = pieces.to_folder([RIGHT], str(tmp_path), "host")
+    assert "do not add up to w" in pieces.find_damage(str(tmp_path), files)
+    saved = pieces.from_folder(str(tmp_path), files)
     with pytest.raises(RunError, match="do not cover w"):
         saved.read("w", pieces.whole((8, 6)))
 
@@ -51,3 +57,46 @@ def test_a_large_shard_is_cut_by_rows():
     for batch in batches:
         ((piece, part),) = batch.items()
         np.testing.assert_array_equal(part, MATRIX[pieces.within(piece.box, ((0, 8), (0, 6)))])
+
+
+def overwrite(file, start, data):
+    with file.open("r+b") as opened:
+        opened.seek(start)
+        opened.write(data)
+
+
+@pytest.mark.parametrize(
+    ("harm", "named"),
+    [
+        (lambda file: overwrite(file, 2**21, bytes(4096)), "do not match their checksum"),
+        (lambda file: overwrite(file, file.stat().st_size - 1, b"x"), "do not match"),
+        (lambda file: overwrite(file, 0, bytes(4096)), "not a safetensors file"),
+        (lambda file: overwrite(file, file.read_bytes().rindex(b"w@["), b"v"), "is damaged"),
+        (lambda file: file.write_bytes(file.read_bytes()[:-1]), "cut short, at"),
+        (lambda file: file.write_bytes(b""), "cut short"),
+        (lambda file: file.unlink(), "is missing"),
+    ],
+)
+def test_damage_is_named_and_never_loaded(tmp_path, harm, named):
+    folder = str(tmp_path)
+    weight = np.arange(1, 900_001, dtype=np.float32).reshape(900, 1000)
+    shards = [(Piece("w", pieces.whole(weight.shape)), weight), (Piece("n", ()), np.int32(3))]
+    files = pieces.to_folder(shards[::-1], folder, "host")
+    assert pieces.find_damage(folder, files) is None
+    rows = pieces.from_folder(folder, files).read("w", ((250, 600), (0, 1000)))
+    np.testing.assert_array_equal(rows, weight[250:600])
+
+    harm(tmp_path / files[0])
+    damage = pieces.find_damage(folder, files)
+    assert named in damage and files[0] in damage
+    with pytest.raises(InputError, match=named):
+        pieces.from_folder(folder, files).read("w", pieces.whole(weight.shape))
+
+
+def test_a_checkpoint_with_no_checksums_is_sound_until_it_is_cut_short(tmp_path):
+    (stored,) = (runs.ROOT / "tests/stored/format-1/run/checkpoints").iterdir()
+    folder = shutil.copytree(stored, tmp_path / "checkpoint")
+    (file,) = folder.glob("*.safetensors")
+    assert pieces.find_damage(str(folder), [file.name]) is None
+    file.write_bytes(file.read_bytes()[:-4096])
+    assert "cut short" in pieces.find_damage(str(folder), [file.name])

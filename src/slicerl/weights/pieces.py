@@ -7,19 +7,21 @@ that wrote it.
 import functools
 import json
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Protocol
 
 import ml_dtypes
 import numpy as np
 
-from slicerl import storage
-from slicerl.errors import RunError
+from slicerl.errors import DamageError, RunError, without_secrets
 from slicerl.types import Box, Chunk, Piece
 from slicerl.weights.tensor_file import StoredTensor, read_header, write_tensors
 
 CHUNK_BYTES = 128 * 2**20
+_CHECKED_BYTES = 16 * 2**20
+_CHECKING_THREADS = 16
 
 type Loader = Callable[[tuple[slice, ...]], np.ndarray]
 type Shards = Iterable[tuple[Piece, np.ndarray]]
@@ -160,22 +162,63 @@ def to_folder(shards: Shards, folder: str, prefix: str) -> list[str]:
     files = []
     for number, batch in enumerate(batched(shards, 4 * CHUNK_BYTES)):
         file = f"{prefix}-{number:04d}.safetensors"
-        write_tensors(f"{folder}/{file}", {_key(piece): array for piece, array in batch.items()})
+        tensors = {_key(piece): array for piece, array in batch.items()}
+        write_tensors(f"{folder}/{file}", tensors, checksums=True)
         files.append(file)
     return files
 
 
 def from_folder(folder: str, files: Iterable[str]) -> Tensors:
-    pieces = []
-    for file in files:
-        url = f"{folder}/{file}"
-        if not storage.exists(url):
-            raise RunError(
-                f"{url} is missing. Restore it, or delete {folder} to use an older checkpoint."
-            )
-        for key, tensor in read_header(url).items():
-            pieces.append((_piece(key), tensor.__getitem__))
-    return Tensors(pieces)
+    """Opening, or a later read of bytes that do not match their checksums, raises DamageError."""
+    return _joined(_stored_pieces(folder, files))
+
+
+def find_damage(folder: str, files: Iterable[str]) -> str | None:
+    """Reads a whole checkpoint, and returns a sentence that names what is wrong with it, if any.
+
+    In files with no checksums, it finds only what is missing or cut short.
+    """
+    try:
+        stored = _stored_pieces(folder, files)
+        with ThreadPoolExecutor(_CHECKING_THREADS) as pool:
+            list(pool.map(_read_through, stored.values()))
+    except DamageError as damage:
+        return damage.cause
+    held: Counter[str] = Counter()
+    for piece, tensor in stored.items():
+        held[piece.name] += math.prod(tensor.shape)
+    for name, shape in _joined(stored).shapes().items():
+        if held[name] != math.prod(shape):
+            return without_secrets(f"{folder} is damaged: its pieces do not add up to {name}.")
+    return None
+
+
+def _read_through(tensor: StoredTensor) -> None:
+    if tensor.checksums is not None:
+        for start in range(0, tensor.nbytes, _CHECKED_BYTES):
+            tensor.read(start, min(start + _CHECKED_BYTES, tensor.nbytes))
+
+
+def _stored_pieces(folder: str, files: Iterable[str]) -> dict[Piece, StoredTensor]:
+    stored = {}
+    with ThreadPoolExecutor(_CHECKING_THREADS) as pool:
+        for pieces in pool.map(_pieces_in, [f"{folder}/{file}" for file in files]):
+            stored.update(pieces)
+    return stored
+
+
+def _pieces_in(url: str) -> dict[Piece, StoredTensor]:
+    remedy = "Restore it from a copy."
+    try:
+        return {_piece(key): tensor for key, tensor in read_header(url).items()}
+    except FileNotFoundError:
+        raise DamageError(f"The checkpoint is damaged: {url} is missing.", remedy) from None
+    except (ValueError, TypeError):
+        raise DamageError(f"{url} is damaged, or not a checkpoint's file.", remedy) from None
+
+
+def _joined(stored: Mapping[Piece, StoredTensor]) -> Tensors:
+    return Tensors((piece, tensor.__getitem__) for piece, tensor in stored.items())
 
 
 def _key(piece: Piece) -> str:

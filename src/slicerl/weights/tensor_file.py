@@ -2,18 +2,24 @@
 
 The safetensors package does not serve. It opens only local files, so each host would download every
 file of a bucket whole, and it writes only after copying all tensors twice.
+
+A file may carry checksums in its metadata. `xxh3_block` is a number of bytes, and `xxh3:NAME` lists
+the XXH3-64 of each such block of a tensor. A reader checks the blocks that it touches.
 """
 
 import json
 import math
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import ml_dtypes
 import numpy as np
+import xxhash
 
 from slicerl import storage
-from slicerl.errors import InputError
+from slicerl.config import nesting
+from slicerl.errors import DamageError, InputError
 
 _DTYPES: dict[str, np.dtype] = {
     "F64": np.dtype(np.float64),
@@ -27,6 +33,20 @@ _DTYPES: dict[str, np.dtype] = {
 }
 _CODES = {dtype: code for code, dtype in _DTYPES.items()}
 _LONGEST_HEADER = 100_000_000
+_BLOCK_BYTES = 2**20
+_HASHING_THREADS = 8
+
+
+@dataclass(frozen=True)
+class Checksums:
+    block_bytes: int
+    digests: tuple[str, ...]
+
+
+def _digests(data: bytes | memoryview, block_bytes: int) -> tuple[str, ...]:
+    view = memoryview(data)
+    starts = range(0, len(view), block_bytes)
+    return tuple(xxhash.xxh3_64_hexdigest(view[start : start + block_bytes]) for start in starts)
 
 
 @dataclass(frozen=True)
@@ -37,6 +57,7 @@ class StoredTensor:
     dtype: np.dtype
     shape: tuple[int, ...]
     offset: int
+    checksums: Checksums | None = None
 
     @property
     def nbytes(self) -> int:
@@ -55,43 +76,74 @@ class StoredTensor:
         """A slice of the flattened tensor."""
         stop = min(stop, math.prod(self.shape))
         width = self.dtype.itemsize
-        data = storage.read(self.url, self.offset + start * width, self.offset + stop * width)
-        return np.frombuffer(data, self.dtype)
+        return np.frombuffer(self.read(start * width, stop * width), self.dtype)
+
+    def read(self, start: int, stop: int) -> bytes | memoryview:
+        """A range of the tensor's bytes. Raises DamageError if a checksum does not match."""
+        if self.checksums is None:
+            return storage.read(self.url, self.offset + start, self.offset + stop)
+        block = self.checksums.block_bytes
+        first = start // block
+        last = math.ceil(stop / block)
+        begin = first * block
+        end = min(last * block, self.nbytes)
+        data = storage.read(self.url, self.offset + begin, self.offset + end)
+        if _digests(data, block) != self.checksums.digests[first:last]:
+            raise DamageError(
+                f"{self.url} is damaged: bytes {self.offset + begin:,} to {self.offset + end:,} "
+                "do not match their checksum.",
+                "Restore it from a copy.",
+            )
+        return memoryview(data)[start - begin : stop - begin]
 
 
 def read_header(url: str) -> dict[str, StoredTensor]:
     """The tensors of a file. None is read, but the file is known to be long enough for them."""
-    damaged = InputError(
-        f"{url} is damaged, cut short or not a safetensors file.", "Copy or download it again."
-    )
+    remedy = "Copy or download it again."
+    unreadable = DamageError(f"{url} is damaged, cut short or not a safetensors file.", remedy)
     length = int.from_bytes(storage.read(url, 0, 8), "little")
     if not 0 < length <= _LONGEST_HEADER:
-        raise damaged
-    tensors = {}
-    end = 0
+        raise unreadable
+    header = storage.read(url, 8, 8 + length)
+    nesting.check_json(f"The header of {url}", header)
     try:
-        for name, entry in json.loads(storage.read(url, 8, 8 + length)).items():
-            if name == "__metadata__":
-                continue
+        entries = json.loads(header)
+        metadata = entries.pop("__metadata__", None) or {}
+        tensors = {}
+        for name, entry in entries.items():
             if entry["dtype"] not in _DTYPES:
                 raise InputError(
                     f"{name} in {url} is stored as {entry['dtype']}.",
                     "Use weights that are not quantised.",
                 )
-            offset = 8 + length + entry["data_offsets"][0]
-            tensor = StoredTensor(url, _DTYPES[entry["dtype"]], tuple(entry["shape"]), offset)
-            tensors[name] = tensor
-            end = max(end, offset + tensor.nbytes)
+            tensors[name] = StoredTensor(
+                url,
+                _DTYPES[entry["dtype"]],
+                tuple(entry["shape"]),
+                offset=8 + length + entry["data_offsets"][0],
+                checksums=_checksums(metadata, name),
+            )
+        end = max((tensor.offset + tensor.nbytes for tensor in tensors.values()), default=0)
     except (ValueError, LookupError, TypeError, AttributeError) as error:
-        raise damaged from error
-    if end > storage.size(url):
-        raise damaged
+        raise unreadable from error
+    size = storage.size(url)
+    if size < end:
+        raise DamageError(
+            f"{url} is damaged: it is cut short, at {size:,} of {end:,} bytes.", remedy
+        )
     return tensors
 
 
-def write_tensors(url: str, tensors: Mapping[str, np.ndarray]) -> None:
+def _checksums(metadata: Mapping[str, str], name: str) -> Checksums | None:
+    if "xxh3_block" not in metadata:
+        return None
+    return Checksums(int(metadata["xxh3_block"]), tuple(metadata[f"xxh3:{name}"].split()))
+
+
+def write_tensors(url: str, tensors: Mapping[str, np.ndarray], *, checksums: bool = False) -> None:
     """Streams the arrays into one file."""
-    header: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    metadata = {"format": "pt"}
+    header: dict[str, object] = {"__metadata__": metadata}
     bodies = []
     offset = 0
     for name, array in tensors.items():
@@ -99,6 +151,12 @@ def write_tensors(url: str, tensors: Mapping[str, np.ndarray]) -> None:
         header[name] = {"dtype": _CODES[array.dtype], "shape": array.shape, "data_offsets": span}
         bodies.append(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
         offset += array.nbytes
+    if checksums:
+        metadata["xxh3_block"] = str(_BLOCK_BYTES)
+        with ThreadPoolExecutor(_HASHING_THREADS) as pool:
+            hashed = pool.map(lambda body: _digests(body, _BLOCK_BYTES), bodies)
+            for name, digests in zip(tensors, hashed, strict=True):
+                metadata[f"xxh3:{name}"] = " ".join(digests)
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
     storage.write(url, len(text).to_bytes(8, "little"), text, *bodies)
