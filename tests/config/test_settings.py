@@ -1,7 +1,9 @@
 import dataclasses
+import json
 import pickle
 import subprocess
 import sys
+import time
 
 import pytest
 
@@ -199,3 +201,74 @@ def test_a_list_of_texts_as_a_flag(flag, texts):
 def test_a_bad_list_of_texts(flag):
     with pytest.raises(slicerl.InputError, match=r"sampling\.stop"):
         load(None, "--sampling.stop", flag)
+
+
+@pytest.mark.parametrize(
+    ("text", "value"),
+    [
+        ("010", 10),
+        ("-09", -9),
+        ("1_000", 1000),
+        ("0x1f", 31),
+        ("1e-5", 1e-5),
+        ("1.5E3", 1500.0),
+        ("1:30", "1:30"),
+        ("2024-13-01", "2024-13-01"),
+        ("=", "="),
+        ("no", False),
+        ("'no'", "no"),
+        ("~", None),
+        (json.dumps("😀"), "😀"),
+    ],
+)
+def test_yaml_means_what_it_seems_to(tmp_path, text, value):
+    (tmp_path / "a.yaml").write_text(f"env:\n  task_args:\n    on: {text}\n")
+    for config in (load(tmp_path / "a.yaml"), load(None, "--env.task_args", f"on: {text}")):
+        assert repr(config.env.task_args) == repr({"on": value})
+
+
+def test_text_in_yaml_is_verbatim_and_a_number_is_decimal(tmp_path):
+    (tmp_path / "a.yaml").write_text(
+        "seed: 010\nrun_dir: 2024-01-01\nmodel: {revision: 0123e45}\nprofile_steps: [010]\n"
+        "env: {<<: {answer_field: no}, prompt_field: 1.10}\nsampling: {stop: [007], ignore_eos: on}"
+    )
+    config = load(tmp_path / "a.yaml")
+    assert (config.seed, config.profile_steps, config.sampling.ignore_eos) == (10, [10], True)
+    assert (config.run_dir, config.model.revision) == ("2024-01-01", "0123e45")
+    assert (config.env.answer_field, config.env.prompt_field) == ("no", "1.10")
+    assert config.sampling.stop == ["007"]
+
+
+def chain_of(link, length):
+    links = [f"a{n}: &a{n} {link.replace('*', f'*a{n - 1}')}" for n in range(1, length)]
+    return "{" + ", ".join(["a0: &a0 {x: 1}", *links]) + "}"
+
+
+BEYOND_LIMITS = {
+    "lists": ("[" * 2000 + "]" * 2000, "100 levels"),
+    "mappings": ("{a: " * 2000 + "}" * 2000, "100 levels"),
+    "itself": ("&a {b: *a}", "100 levels"),
+    "deep aliases": (chain_of("{<<: *}", 2000), "100 levels"),
+    "many aliases": (chain_of("[*, *, *, *]", 40), "1 MiB"),
+    "many merges": (chain_of("{<<: [*, *, *, *]}", 40), "1 MiB"),
+    "long": ("[" + "1, " * 2**20 + "]", "1 MiB"),
+}
+
+
+@pytest.mark.parametrize(("text", "limit"), BEYOND_LIMITS.values(), ids=BEYOND_LIMITS)
+def test_yaml_beyond_a_limit_is_refused_quickly(tmp_path, text, limit):
+    (tmp_path / "a.yaml").write_text(f"env:\n  task_args: {text}")
+    for words in ([tmp_path / "a.yaml"], [None, "--env.task_args", text]):
+        began = time.process_time()
+        with pytest.raises(slicerl.InputError, match=f"limit of {limit}"):
+            load(*words)
+        assert time.process_time() - began < 5
+
+
+@pytest.mark.parametrize(
+    "text", ["1:30", "!!int x", "!!bool x", pytest.param("9" * 5000, id="long"), "{[a]: 1}"]
+)
+def test_a_value_that_is_no_number_is_refused(tmp_path, text):
+    (tmp_path / "a.yaml").write_text(f"steps: {text}")
+    with pytest.raises(slicerl.InputError):
+        load(tmp_path / "a.yaml")

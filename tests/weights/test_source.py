@@ -268,3 +268,20 @@ def test_offline_the_cache_serves(folder, tmp_path, monkeypatch, outage):
     shutil.rmtree(folder)
     assert offline(open_model) == source
     offline(lambda _: assert_holds_the_tiny_weights(source))
+
+
+@pytest.mark.parametrize("name", ["config.json", "generation_config.json", "tokenizer.json"])
+@pytest.mark.parametrize("levels", [100, 1200, 10**6])
+def test_a_file_that_is_nested_too_deep_is_refused(folder, name, levels):
+    content = json.loads((folder / name).read_text())
+    text = json.dumps(content | {"note": '\\"' + "[" * 200 + "\\"})
+    (folder / name).write_text(text)
+    open_model(folder)
+    (folder / name).write_text(f'{text[:-1]}, "deep": {"[" * levels}{"]" * levels}}}')
+    assert f"{name} of {folder} is nested deeper than the limit of 100 levels" in refusal(folder)
+
+
+def test_a_huge_config_is_refused(folder):
+    with (folder / "config.json").open("ab") as file:
+        file.truncate(2**33)
+    assert "larger than the limit of 32 MiB" in refusal(folder)

@@ -3,10 +3,10 @@
 import math
 import operator
 import os
+import reprlib
 from dataclasses import dataclass
 
-import yaml
-
+from slicerl.config import yaml_text
 from slicerl.errors import InputError
 
 _KINDS: dict[object, str] = {
@@ -18,6 +18,7 @@ _KINDS: dict[object, str] = {
     list[int]: "a list of step numbers",
     list[str]: 'a list of texts that are not empty, such as ["a", "b"]',
 }
+_BRIEFLY = reprlib.Repr(maxlevel=2, maxstring=4096, maxother=200)
 
 
 @dataclass(frozen=True)
@@ -34,16 +35,17 @@ class Setting:
     below: float | None = None
     code: bool = False
 
+    @property
+    def is_text(self) -> bool:
+        return self.kind in (str, list[str])
+
     def from_flag(self, text: str) -> object:
         """The word null clears a setting. Texts come alone, or as a list in brackets."""
         if text == "null":
             return None
         if self.kind != list[str] or not text.startswith("["):
             return text
-        try:
-            return yaml.load(text, yaml.BaseLoader)
-        except yaml.YAMLError:
-            raise self._refusal(text, 'Put each text in quotes, as in \'["a", "b"]\'.') from None
+        return yaml_text.parse(self.name, text, as_text=True)
 
     def checked(self, value: object) -> object:
         """`value` in this setting's type. Text is parsed only for a setting that is not text."""
@@ -56,7 +58,7 @@ class Setting:
         typed = self._typed(value)
         if typed is None:
             or_null = ", or null" if self.nullable else ""
-            quotes = " In YAML, put text in quotes." if self.kind in (str, list[str]) else ""
+            quotes = " In YAML, put text in quotes." if self.is_text else ""
             raise self._refusal(value, f"Make it {_KINDS[self.kind]}{or_null}.{quotes}")
         if self.choices and typed not in self.choices:
             raise self._refusal(value, f"Use one of {', '.join(self.choices)}.")
@@ -76,10 +78,7 @@ class Setting:
         if self.kind is int:
             return _whole_number(value)
         if isinstance(value, str):
-            try:
-                value = yaml.safe_load(value)
-            except (yaml.YAMLError, ValueError):
-                return None
+            value = yaml_text.parse(self.name, value)
         if self.kind == list[int]:
             items = value if isinstance(value, list | tuple | range) else [value]
             steps = [_whole_number(item) for item in items]
@@ -99,7 +98,7 @@ class Setting:
                 raise self._refusal(number, f"Make it {words} {bound}.")
 
     def _refusal(self, value: object, remedy: str) -> InputError:
-        return InputError(f"{self.name} is {value!r}.", remedy)
+        return InputError(f"{self.name} is {_BRIEFLY.repr(value)}.", remedy)
 
 
 def _whole_number(value: object) -> int | None:

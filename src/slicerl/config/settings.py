@@ -7,9 +7,10 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from slicerl.config import yaml_text
 from slicerl.config.schema import Config, Section
 from slicerl.config.setting import Setting
-from slicerl.errors import InputError, raise_all
+from slicerl.errors import InputError, raise_all, without_secrets
 
 type Flat = dict[str, Any]
 """Values by dotted name."""
@@ -80,6 +81,21 @@ def flatten(
     return flat
 
 
+def from_yaml(path: str, data: bytes) -> Flat:
+    """A text setting keeps what was written, also where it looks like a number."""
+    typed = yaml_text.parse(path, data)
+    if typed is None:
+        return {}
+    verbatim = yaml_text.parse(path, data, as_text=True)
+    if not (isinstance(typed, dict) and isinstance(verbatim, dict)):
+        raise InputError(f"{path} does not hold settings.", "Write one `name: value` on each line.")
+    flat = flatten(typed)
+    for name, text in flatten(verbatim).items():
+        if name in SETTINGS and SETTINGS[name].is_text:
+            flat[name] = text
+    return flat
+
+
 def build(flat: Flat) -> Config:
     """Reports every wrong name and value at once."""
     values, errors = sort_out(flat)
@@ -106,12 +122,20 @@ def sort_out(flat: Flat) -> tuple[Flat, list[InputError]]:
 
 
 def as_plain(config: Config) -> dict[str, Any]:
-    """For the record. Code is given by its name."""
+    """For the record. Code is given by its name, and a URL without its secrets."""
     flat = flatten(config)
     for name, value in flat.items():
         if SETTINGS[name].code and value is not None:
             flat[name] = getattr(value, "__qualname__", type(value).__name__)
-    return _nested(flat)
+    return _nested(_public(flat))
+
+
+def _public(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _public(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_public(item) for item in value]
+    return without_secrets(value) if isinstance(value, str) else value
 
 
 def _nested(flat: Flat) -> dict[str, Any]:

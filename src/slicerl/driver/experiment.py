@@ -10,8 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from slicerl import storage
-from slicerl.config import Config, settings
-from slicerl.config.yaml_text import read_settings
+from slicerl.config import Config, settings, yaml_text
 from slicerl.envs.protocol import Environment
 from slicerl.errors import InputError
 
@@ -77,7 +76,7 @@ def load(path: str | None, overrides: settings.Flat | None = None) -> Experiment
             f"{path} is not an experiment.", "Give a Python script (.py) or a YAML file (.yaml)."
         )
     try:
-        data = storage.read(path)
+        data = storage.read(path, 0, yaml_text.MOST_BYTES + 1)
     except OSError as error:
         reason = error.strerror or "no such file"
         raise InputError(
@@ -86,7 +85,7 @@ def load(path: str | None, overrides: settings.Flat | None = None) -> Experiment
     if path.lower().endswith(".py"):
         config, env = _run_script(path)
         return Experiment.of(config, env, overrides)
-    return Experiment.of(read_settings(path, data), None, overrides)
+    return Experiment.of(settings.from_yaml(path, data), None, overrides)
 
 
 def _run_script(path: str) -> tuple[Given, Environment | None]:

@@ -11,6 +11,8 @@ from rich.console import Console
 from rich.progress import BarColumn, SpinnerColumn, TextColumn, TimeElapsedColumn
 from rich.progress import Progress as Bar
 
+from slicerl.errors import without_secrets
+from slicerl.monitor.output import forgiving_output
 from slicerl.monitor.text import harmless, number, scores_line
 from slicerl.rundir.records import Record
 
@@ -20,7 +22,7 @@ log = logging.getLogger(__name__)
 
 class _Lines(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        text = harmless(record.getMessage())
+        text = harmless(without_secrets(record.getMessage()))
         if record.levelno >= logging.WARNING:
             _console.print(f"Warning: {text}", style="yellow")
         else:
@@ -29,7 +31,7 @@ class _Lines(logging.Handler):
 
 @contextlib.contextmanager
 def showing_logs() -> Iterator[None]:
-    """Shows this package's messages and no other library's."""
+    """Shows this package's messages and no other library's. A closed output is no error."""
     logger = logging.getLogger("slicerl")
     handler = _Lines()
     level = logger.level
@@ -38,7 +40,8 @@ def showing_logs() -> Iterator[None]:
     logger.setLevel(logging.INFO)
     logger.propagate = False
     try:
-        yield
+        with forgiving_output():
+            yield
     finally:
         logger.removeHandler(handler)
         logger.setLevel(level)

@@ -10,7 +10,7 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from slicerl import storage
-from slicerl.config import ModelConfig
+from slicerl.config import ModelConfig, nesting
 from slicerl.errors import InputError, raise_all
 from slicerl.model.architecture import Architecture
 from slicerl.weights import hub, stored
@@ -20,6 +20,8 @@ _HUB_ID = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
 _WEIGHTS = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
 _TEMPLATES = "additional_chat_templates"
+_MOST_CONFIG_BYTES = 32 * 2**20
+_MOST_VOCABULARY_BYTES = 128 * 2**20
 _SMALL_FILES = (
     "config.json",
     "generation_config.json",
@@ -80,7 +82,20 @@ class _Place:
 
     def read(self, names: Sequence[str]) -> dict[str, bytes]:
         paths = _paths(self.name, self.commit, names)
-        return {name: storage.read(path) for name, path in zip(names, paths, strict=True)}
+        return {name: self._read(name, path) for name, path in zip(names, paths, strict=True)}
+
+    def _read(self, name: str, path: str) -> bytes:
+        is_config = name.endswith(("config.json", "index.json"))
+        limit = _MOST_CONFIG_BYTES if is_config else _MOST_VOCABULARY_BYTES
+        data = storage.read(path, 0, limit + 1)
+        if len(data) > limit:
+            raise InputError(
+                f"{name} of {self.name} is larger than the limit of {limit >> 20} MiB.",
+                "Copy the model again.",
+            )
+        if name.endswith(".json"):
+            nesting.check_json(f"{name} of {self.name}", data)
+        return data
 
     def parse(self, name: str) -> dict[str, Any]:
         remedy = "Correct the file, or copy the model again."

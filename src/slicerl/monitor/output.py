@@ -1,0 +1,53 @@
+"""Keeps a closed standard output or error from ending a run.
+
+Ctrl-C ends the `tee` in `slicerl train | tee log` at once, while the run still has to save.
+"""
+
+import contextlib
+import os
+import sys
+from collections.abc import Iterator
+from typing import TextIO, cast
+
+
+def discard(stream: TextIO) -> None:
+    """From now on, what is written to `stream` goes nowhere. So does what it still holds."""
+    with open(os.devnull, "w") as nowhere:
+        os.dup2(nowhere.fileno(), stream.fileno())
+
+
+class _Forgiving:
+    """A stream that goes quiet once its reader, its terminal or its disk is gone."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def write(self, text: str) -> int:
+        try:
+            self._stream.write(text)
+        except OSError:
+            discard(self._stream)
+        return len(text)
+
+    def flush(self) -> None:
+        try:
+            self._stream.flush()
+        except OSError:
+            discard(self._stream)
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(self._stream, name)
+
+
+@contextlib.contextmanager
+def forgiving_output() -> Iterator[None]:
+    with open(os.devnull, "w") as nowhere:
+        # A stream is None if it was closed before Python started.
+        out = cast(TextIO, _Forgiving(sys.stdout or nowhere))
+        err = cast(TextIO, _Forgiving(sys.stderr or nowhere))
+        with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
+            try:
+                yield
+            finally:
+                out.flush()
+                err.flush()
