@@ -1,6 +1,7 @@
 """Runs on the head of gcp.yaml, and deletes this cluster's preempted slices.
 
-They cannot be started again. Ray launches new ones but never deletes the old, which would use up the quota.
+They cannot be started again. Ray launches new ones but never deletes the old, which would use up
+the quota.
 """
 
 import logging
@@ -19,10 +20,8 @@ log = logging.getLogger(__name__)
 def delete_preempted(client: tpu_v2.TpuClient, cluster: dict) -> None:
     zone = "projects/{project_id}/locations/{availability_zone}".format(**cluster["provider"])
     for node in client.list_nodes(parent=zone):
-        if (
-            node.state == tpu_v2.Node.State.PREEMPTED
-            and node.labels.get("ray-cluster-name") == cluster["cluster_name"]
-        ):
+        is_ours = node.labels.get("ray-cluster-name") == cluster["cluster_name"]
+        if is_ours and node.state == tpu_v2.Node.State.PREEMPTED:
             log.info("Deleting %s", node.name)
             client.delete_node(name=node.name)
 

@@ -4,7 +4,7 @@ set -eu
 cd "$(dirname "$0")/.."
 
 # pyproject.toml keeps libtpu out of uv's view of the `tpu` extra, so it is named here.
-libtpu=$(grep -o 'libtpu==[0-9.]*' pyproject.toml)
+libtpu=$(grep -m 1 -o 'libtpu==[0-9.]*' pyproject.toml)
 
 if grep -q '^\[tool.uv.sources.marin-levanter\]' pyproject.toml; then
     # Another Levanter has other requirements. `exclude-newer` still gives every node the same versions.

@@ -18,7 +18,7 @@ GRADER = f"{__file__.replace('runs.py', 'letters.py')}:share_of_a"
 
 
 def values(model, folder, **changes):
-    """A run that rewards the letter a, as flat settings. Write a dot in a name as two underscores."""
+    """A run that rewards the letter a, as flat settings. Two underscores in a name mean a dot."""
     folder.mkdir(parents=True, exist_ok=True)
     for name, rows in (("train", QUESTIONS[:10]), ("eval", QUESTIONS[10:])):
         (folder / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
@@ -39,23 +39,21 @@ def values(model, folder, **changes):
 
 
 def train(given, env=None):
-    slicerl.train(
-        {
-            name: v
-            for name, v in given.items()
-            if env is None or not name.startswith("env.") or "grader_" in name
-        },
-        env,
-    )
+    if env is not None:
+        given = {
+            name: value
+            for name, value in given.items()
+            if not name.startswith("env.") or "grader_" in name
+        }
+    slicerl.train(given, env)
     return History.open(given["run_dir"])
 
 
 def flags(given):
-    return [
-        word
-        for name, value in given.items()
-        for word in (f"--{name}", "null" if value is None else str(value))
-    ]
+    words = []
+    for name, value in given.items():
+        words += [f"--{name}", "null" if value is None else str(value)]
+    return words
 
 
 def start(*words, devices=1, **options):

@@ -1,4 +1,4 @@
-"""infra/ and experiments/, against the schemas of Ray and of the TPU API, pyproject.toml and each other."""
+"""infra/ and experiments/, against Ray's and the TPU API's schemas, the project and each other."""
 
 import json
 import re
@@ -23,6 +23,7 @@ from ray.autoscaler._private.kuberay.autoscaling_config import (
 from ray.autoscaler._private.util import prepare_config, validate_config
 
 from slicerl.config import settings
+from slicerl.devices.backend import LIBTPU
 from slicerl.devices.hardware import SliceType
 from slicerl.driver import experiment
 from slicerl.envs.registry import make_env
@@ -63,9 +64,8 @@ def load(path):
 def test_the_launcher_config_is_valid_and_private(gcp):
     validate_config(gcp)
     assert gcp["auth_mode"] == "token"
-    assert re.findall(r"--dashboard-host=(\S+)", " ".join(gcp["head_start_ray_commands"])) == [
-        "127.0.0.1"
-    ]
+    starts_head = " ".join(gcp["head_start_ray_commands"])
+    assert re.findall(r"--dashboard-host=(\S+)", starts_head) == ["127.0.0.1"]
     assert gcp["max_workers"] >= sum(node["max_workers"] for node in slices(gcp).values())
 
 
@@ -113,22 +113,32 @@ def test_the_constraints_are_in_step_with_pyproject():
             f"{line}: see constraints.txt's header"
         )
     assert "://" not in (INFRA / "constraints.txt").read_text()
-    assert {
-        canonicalize_name(Requirement(line).name) for line in requires("ray") if ";" not in line
-    } <= PINS.keys()
+    needs_of_ray = [Requirement(line).name for line in requires("ray") if ";" not in line]
+    assert set(map(canonicalize_name, needs_of_ray)) <= PINS.keys()
+
+
+def test_every_node_is_installed_by_the_script_that_names_libtpu(gcp, kuberay):
+    assert gcp["worker_setup_commands"][-1] == "sh ~/slicerl/infra/install.sh"
+    assert (INFRA / "Dockerfile").read_text().endswith("RUN sh infra/install.sh\n")
+    for group in kuberay["spec"]["workerGroupSpecs"]:
+        (container,) = group["template"]["spec"]["containers"]
+        assert container["image"] == "IMAGE"
+
+
+def test_the_docs_and_messages_name_the_pinned_libtpu():
+    assert PROJECT["optional-dependencies"]["tpu"] == [LIBTPU]
+    docs = "".join(page.read_text() for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")])
+    assert set(re.findall(r"libtpu==[\d.]*\d", docs)) == {LIBTPU}
 
 
 def test_versions_that_are_written_twice_agree(gcp, kuberay):
-    dockerfile, setup = (INFRA / "Dockerfile").read_text(), " ".join(gcp["setup_commands"])
+    dockerfile = (INFRA / "Dockerfile").read_text()
+    setup = " ".join(gcp["setup_commands"])
     python = (ROOT / ".python-version").read_text().strip()
     assert kuberay["spec"]["rayVersion"] == PINS["ray"]
     assert f"FROM python:{python}-" in dockerfile and f"--python {python} " in setup
     assert re.search(r"uv==(\S+)", dockerfile)[1] == re.search(r"/uv/([\d.]+)/", setup)[1]
-    copied = [
-        path
-        for line in re.findall(r"^COPY (.*) \S+$", dockerfile, re.MULTILINE)
-        for path in line.split()
-    ]
+    copied = " ".join(re.findall(r"^COPY (.*) \S+$", dockerfile, re.MULTILINE)).split()
     assert copied and all((ROOT / path).exists() for path in copied)
 
 
@@ -161,15 +171,14 @@ def test_only_this_clusters_preempted_slices_are_deleted(gcp):
 
 @pytest.mark.parametrize("path", EXPERIMENTS, ids=lambda path: path.stem)
 def test_an_experiment_is_short_and_fits_the_cluster(path, gcp):
-    text, config = path.read_text(), load(path)
-    assert len(text.splitlines()) <= 50 and text.endswith(
-        'if __name__ == "__main__":\n    slicerl.main(config)\n'
-    )
+    text = path.read_text()
+    assert len(text.splitlines()) <= 50
+    assert text.endswith('if __name__ == "__main__":\n    slicerl.main(config)\n')
+    config = load(path)
     assert not list(check_settings(config))
     cluster = config.cluster
-    asked = [cluster.learner_slice] * cluster.learner_slices + [
-        cluster.rollout_slice
-    ] * cluster.rollout_workers
+    asked = [cluster.learner_slice] * cluster.learner_slices
+    asked += [cluster.rollout_slice] * cluster.rollout_workers
     assert all(asked.count(name) <= slices(gcp)[name]["max_workers"] for name in asked if name)
 
 

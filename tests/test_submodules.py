@@ -1,6 +1,7 @@
-"""The documented commands, with real git and uv, on a small project that needs no package index."""
+"""The documented commands, with real git and uv, on a small project that needs no index."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -9,26 +10,36 @@ from pathlib import Path
 
 import pytest
 
+from slicerl.devices.backend import LIBTPU
+
 ROOT = Path(__file__).parents[1]
 pytestmark = pytest.mark.skipif(not shutil.which("uv"), reason="needs uv")
+
+# The small project takes these two lines from the real one.
+PYPROJECT = (ROOT / "pyproject.toml").read_text()
+TPU_EXTRA = re.search(r"^tpu = .*", PYPROJECT, re.MULTILINE)[0]
+EXCLUSION = re.search(r"^exclude-dependencies = .*", PYPROJECT, re.MULTILINE)[0]
 
 
 def package(folder, name, module, text="", version="0.2.0", needs=(), more=""):
     (folder / "src" / module).mkdir(parents=True, exist_ok=True)
     (folder / "src" / module / "__init__.py").write_text(f"ORIGIN = {text!r}\n")
     (folder / "pyproject.toml").write_text(
-        f'[project]\nname = "{name}"\nversion = "{version}"\nrequires-python = ">=3.12"\ndependencies = {[*needs]}\n'
-        f'{more}\n[build-system]\nrequires = ["uv_build"]\nbuild-backend = "uv_build"\n'
+        f'[project]\nname = "{name}"\nversion = "{version}"\nrequires-python = ">=3.12"\n'
+        f"dependencies = {[*needs]}\n{more}\n"
+        '[build-system]\nrequires = ["uv_build"]\nbuild-backend = "uv_build"\n'
         f'[tool.uv.build-backend]\nmodule-name = "{module}"\n'
     )
 
 
-def release(folder, module):
-    info = f"marin_{module}-1.0.dist-info"
-    with zipfile.ZipFile(folder / f"marin_{module}-1.0-py3-none-any.whl", "w") as wheel:
+def release(folder, module, name, version):
+    """A wheel with nothing in it but a mark of where it came from."""
+    stem = f"{name.replace('-', '_')}-{version}"
+    info = f"{stem}.dist-info"
+    with zipfile.ZipFile(folder / f"{stem}-py3-none-any.whl", "w") as wheel:
         wheel.writestr(f"{module}/__init__.py", "ORIGIN = 'release'\n")
         wheel.writestr(
-            f"{info}/METADATA", f"Metadata-Version: 2.1\nName: marin-{module}\nVersion: 1.0\n"
+            f"{info}/METADATA", f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n"
         )
         wheel.writestr(
             f"{info}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
@@ -52,16 +63,25 @@ class Project:
             "PYTHONDONTWRITEBYTECODE": "1",
         }
         for module in ("levanter", "haliax"):
-            release(scratch, module)
-        more = f"optional-dependencies = {{tpu = [], gcp = []}}\n[tool.uv]\nno-index = true\nfind-links = ['{scratch}']"
+            release(scratch, module, f"marin-{module}", "1.0")
+        release(scratch, "libtpu", *LIBTPU.split("=="))
+        more = (
+            f"[project.optional-dependencies]\n{TPU_EXTRA}\ngcp = []\n"
+            f"[tool.uv]\nno-index = true\nfind-links = ['{scratch}']\n{EXCLUSION}"
+        )
         package(
             self.folder,
-            "project",
+            "slicerl",
             "project",
             needs=["marin-levanter==1.0", "marin-haliax==1.0"],
             more=more,
         )
-        for name in ("submodules/pin.py", "submodules/.gitignore", "infra/install.sh"):
+        for name in (
+            "submodules/pin.py",
+            "submodules/.gitignore",
+            "infra/install.sh",
+            "infra/export_constraints.sh",
+        ):
             (self.folder / name).parent.mkdir(exist_ok=True)
             shutil.copy(ROOT / name, self.folder / name)
         (self.folder / "infra/constraints.txt").write_text(
@@ -97,12 +117,13 @@ class Project:
         ).stdout.split()
 
     def origins_on_a_node(self, node):
-        """Copies the project elsewhere as `ray up` does, and installs it there."""
+        """Copies the project elsewhere as `ray up` does, and installs it there with libtpu."""
         shutil.copytree(
             self.folder, node, ignore=shutil.ignore_patterns(".git", ".venv", "uv.lock")
         )
         self.run("uv", "venv", node / "venv", cwd=node)
         self.run("sh", node / "infra/install.sh", UV_PYTHON=str(node / "venv"))
+        self.run(node / "venv/bin/python", "-c", "import libtpu")
         return self.origins([node / "venv/bin/python"])
 
     def changes(self):
@@ -114,9 +135,28 @@ def project(tmp_path):
     return Project(tmp_path)
 
 
+def test_the_commands_for_a_tpu_vm_bring_libtpu_and_the_extra_alone_does_not(project):
+    imports_libtpu = ("python", "-c", "import libtpu")
+    project.run("uv", "run", "--extra", "tpu", *imports_libtpu, status=1)
+
+    (install,) = re.findall(r"^uv .*libtpu.*", (ROOT / "docs/tpus.md").read_text(), re.MULTILINE)
+    project.run("sh", "-c", install, UV_PYTHON=str(project.folder / ".venv"))
+    project.run("uv", "run", *imports_libtpu)
+
+
+def test_exported_constraints_pin_libtpu(project):
+    project.run("sh", "infra/export_constraints.sh")
+    header, *pins = (project.folder / "infra/constraints.txt").read_text().splitlines()
+    assert header == (ROOT / "infra/constraints.txt").read_text().splitlines()[0]
+    assert pins == ["marin-haliax==1.0", "marin-levanter==1.0", LIBTPU]
+
+
 def test_a_monorepo_is_pinned_reaches_a_node_and_is_released(project, tmp_path):
     marin = tmp_path / "marin"
-    workspace = "[tool.uv.workspace]\nmembers = ['lib/*']\n[tool.uv.sources]\nmarin-haliax = {workspace = true}"
+    workspace = (
+        "[tool.uv.workspace]\nmembers = ['lib/*']\n"
+        "[tool.uv.sources]\nmarin-haliax = {workspace = true}"
+    )
     package(marin, "marin-root", "marin", more=workspace)
     package(marin / "lib/haliax", "marin-haliax", "haliax", "mine")
     package(marin / "lib/levanter", "marin-levanter", "levanter", "mine", needs=["marin-haliax"])

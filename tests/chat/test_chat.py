@@ -191,7 +191,8 @@ def test_extend_with_a_tokenizer_that_marks_the_start_of_text():
     tokenizer.add_special_tokens(tiny.SPECIAL)
     template = (
         "{{ bos_token }}{% for m in messages %}"
-        "{{ '[' + m.content + ']' if m.role == 'user' else ' ' + m.content + eos_token }}{% endfor %}"
+        "{{ '[' + m.content + ']' if m.role == 'user' else ' ' + m.content + eos_token }}"
+        "{% endfor %}"
     )
     chat = Chat(
         tiny.make_files(template=template) | {"tokenizer.json": tokenizer.to_str().encode()},

@@ -39,6 +39,7 @@ def test_every_version_that_differs_is_named_and_no_secret(monkeypatch):
     with pytest.raises(InputError) as caught:
         theirs.adopt("host 1")
     assert caught.value.cause == (
-        f"The software of host 1 differs: jax is {importlib.metadata.version('jax')} there and 0.1 on the driver; "
+        "The software of host 1 differs: "
+        f"jax is {importlib.metadata.version('jax')} there and 0.1 on the driver; "
         f"levanter is {ours.versions['levanter']} there and {other_source} on the driver."
     )

@@ -1,6 +1,6 @@
 import asyncio
 
-from slicerl.cluster.buffer import Buffer
+from slicerl.cluster.buffer import Buffer, LeaseRequest
 from slicerl.config import Config
 from slicerl.types import Manifest, Problem, Ticket, Version
 
@@ -14,7 +14,7 @@ async def opened():
     await buffer.publish(Manifest(VERSION, ()), TICKETS)
 
     async def lease(number, worker):
-        return (await buffer.lease_once((number, worker, VERSION, VERSION, 1))).tickets
+        return (await buffer.lease_once(LeaseRequest(number, worker, VERSION, VERSION, 1))).tickets
 
     return buffer, lease
 

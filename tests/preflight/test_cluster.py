@@ -2,7 +2,6 @@ import pytest
 
 from slicerl.cluster.connection import connect
 from slicerl.config import ClusterConfig, Config, ModelConfig
-from slicerl.devices import hardware
 from slicerl.errors import InputError
 from slicerl.preflight.cluster import check_cluster
 
@@ -45,9 +44,8 @@ def test_each_mistake_is_one_error(cluster, expected):
 
 def test_only_real_slices_need_shared_storage(tmp_path):
     run_dir, model = errors(str(tmp_path), str(tmp_path), **POD)
-    assert run_dir.startswith("run_dir is the local folder") and model.startswith(
-        "model.name is the local folder"
-    )
+    assert run_dir.startswith("run_dir is the local folder")
+    assert model.startswith("model.name is the local folder")
     assert errors(str(tmp_path), str(tmp_path), **POD, platform="cpu") == []
 
 
@@ -56,15 +54,6 @@ def test_a_rehearsal_must_not_run_in_the_folder_that_ray_deletes():
         "/ray/session/runtime_resources/working_dir_files/_ray_pkg_1/runs/a", **POD, platform="cpu"
     )
     assert "absolute path" in error
-
-
-def test_too_few_local_chips(monkeypatch):
-    monkeypatch.setattr(
-        hardware, "local_platform", lambda setting: "cpu" if setting == "cpu" else "tpu"
-    )
-    monkeypatch.setattr(hardware, "local_tpu_chips", lambda: 4)
-    assert "This host has 4 TPU chips" in errors(rollout_workers=4)[0]
-    assert errors(rollout_workers=3) == errors(rollout_workers=4, mode="debug") == []
 
 
 def test_slices_outside_a_job_are_refused_before_any_ray_starts():

@@ -22,7 +22,8 @@ def prompt(text, system=None):
 
 def turns(each, opening=""):
     """A template that writes the Jinja expression `each` for every message `m`."""
-    return f"{{% for m in messages %}}{{{{ {each} }}}}{{% endfor %}}{{{{ {opening!r} if add_generation_prompt }}}}"
+    loop = f"{{% for m in messages %}}{{{{ {each} }}}}{{% endfor %}}"
+    return f"{loop}{{{{ {opening!r} if add_generation_prompt }}}}"
 
 
 def only_error(chat, *conversations):
@@ -35,7 +36,8 @@ GEMMA = turns(
 )
 ZEPHYR = turns("'<|role_' + m.role + '|>\n' + m.content + eos_token + '\n'", "<|role_assistant|>\n")
 MISTRAL = turns(
-    "' ' + m.content + ' ' + eos_token if m.role == 'assistant' else '[INST] ' + m.content + ' [/INST]'"
+    "' ' + m.content + ' ' + eos_token if m.role == 'assistant' "
+    "else '[INST] ' + m.content + ' [/INST]'"
 )
 QWEN = turns(
     "'<|im_start|>' + m.role + '\n' + m.content + '<|im_end|>\n'",
@@ -71,7 +73,8 @@ def test_a_models_own_template_passes_also_as_a_file(template, special):
 
 
 def test_ordinary_tags_are_not_markers(chat):
-    text = "<think>x</think> <answer>1</answer> <s>old</s> <br/> a <|> b, <|x|>, <<2*3=6>>, [INSTALL], <user>"
+    text = "<think>x</think> <answer>1</answer> <s>old</s> <br/> "
+    text += "a <|> b, <|x|>, <<2*3=6>>, [INSTALL], <user>"
     assert check_template(chat, [prompt(text, text)]) == CLEAN
 
 

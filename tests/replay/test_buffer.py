@@ -12,15 +12,21 @@ SAMPLES = {"train": 2, "eval": 1}
 
 
 class World:
-    """A learner and three workers that move in random order, repeat themselves and die. An episode is its version."""
+    """A learner and three workers that move in random order, repeat themselves and die.
+
+    An episode is just the version that played it.
+    """
 
     def __init__(self, seed):
         self.random = random.Random(seed)
-        self.lag, self.width, self.steps = self.random.randrange(4), self.random.randint(1, 4), 12
+        self.lag = self.random.randrange(4)
+        self.width = self.random.randint(1, 4)
+        self.steps = 12
         self.schedule = Schedule(None, PROBLEMS, seed, self.width)
         self.loaded = dict.fromkeys("abc")
         self.held = {name: [] for name in self.loaded}
-        self.sent, self.history = [], []
+        self.sent = []
+        self.history = []
         self.incarnation = self.saved = 0
         self.restart()
 
@@ -33,9 +39,9 @@ class World:
 
     def publish(self):
         until = min(self.step + self.lag + 1, self.steps)
-        tickets = [
-            ticket for step in range(self.opened, until) for ticket in self.schedule.tickets(step)
-        ]
+        tickets = []
+        for step in range(self.opened, until):
+            tickets += self.schedule.tickets(step)
         self.opened = max(self.opened, until)
         self.buffer.publish(Manifest(Version(self.incarnation, self.step), ()), tickets)
 
@@ -51,7 +57,7 @@ class World:
             incarnation, ticket, first = self.held[worker].pop(
                 self.random.randrange(len(self.held[worker]))
             )
-            # A worker that has heard of a newer incarnation has dropped this ticket, or is about to.
+            # A worker that knows of a newer incarnation has dropped this ticket, or is about to.
             last = self.loaded[worker] if self.loaded[worker].incarnation == incarnation else first
             self.sent.append((worker, incarnation, Group(ticket, (first, last))))
             assert self.buffer.submit(*self.sent[-1]) == (incarnation == self.incarnation)
@@ -68,7 +74,8 @@ class World:
             for number, ticket, _ in self.held.pop(worker)
         ]
         del self.loaded[worker]
-        self.loaded[worker + "'"], self.held[worker + "'"] = None, []
+        self.loaded[worker + "'"] = None
+        self.held[worker + "'"] = []
 
     def train(self, _):
         if self.step == self.steps or not self.buffer.is_complete("train", self.step):

@@ -23,13 +23,11 @@ def play(plan, steps, **rewards):
     for step in steps:
         tickets = plan.tickets(step)
         dealt.update(ticket.problem.lesson for ticket in tickets)
-        plan.observe(
-            step,
-            [
-                Group(t, [Episode(0, (), [], "stop", r) for r in rewards[t.problem.lesson]])
-                for t in tickets
-            ],
-        )
+        groups = []
+        for ticket in tickets:
+            earned = rewards[ticket.problem.lesson]
+            groups.append(Group(ticket, [Episode(0, (), [], "stop", reward) for reward in earned]))
+        plan.observe(step, groups)
     return dealt
 
 
@@ -45,7 +43,7 @@ def test_a_lesson_opens_when_another_has_reached_its_threshold_and_stays_open():
     assert play(plan, range(8, 18), a=[0, 0], b=[0, 0]) == {"a": 20, "b": 20}
 
 
-def test_an_adaptive_mixture_favours_what_is_neither_solved_nor_hopeless_and_its_state_round_trips():
+def test_an_adaptive_mixture_favours_what_has_signal_and_its_state_round_trips():
     mixture = Mixture(
         dict.fromkeys(("solved", "hopeless", "learning"), Lesson(TASK)), adaptive=True
     )

@@ -1,8 +1,8 @@
-"""Conversations as token ids: the model's own template, its stop ids, and turns joined without re-tokenising."""
+"""Conversations as token ids: the template, the stop ids, and turns joined as they were sampled."""
 
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from itertools import batched
+from itertools import batched, chain
 
 from slicerl import storage
 from slicerl.chat.template import Template, Tools
@@ -17,20 +17,22 @@ _TEMPLATE_REMEDY = f'Set model.chat_template to a file of Jinja, or to "{_RAW}" 
 
 
 def read_template(config: ModelConfig) -> str | None:
-    """The text of the file `config.chat_template`, if that names one. The driver reads it for all workers."""
+    """The text of the file that `config.chat_template` names. The driver reads it for everyone."""
     if config.chat_template is None or config.chat_template == _RAW:
         return None
     try:
         return storage.read(config.chat_template).decode("utf-8-sig")
     except (OSError, UnicodeDecodeError) as error:
-        cause = f"Cannot read the chat template file {config.chat_template!r:.200} ({type(error).__name__})."
+        file = f"{config.chat_template!r:.200}"
+        cause = f"Cannot read the chat template file {file} ({type(error).__name__})."
         raise InputError(cause, _TEMPLATE_REMEDY) from error
 
 
 class Chat:
-    """A model's tokenizer and chat template. `files` is `ModelSource.files`, and `template` is from `read_template`.
+    """A model's tokenizer and chat template.
 
-    `vocab_size` is one more than the highest token id; rows of the model beyond it are padding. `bos_id` is None for
+    `files` is `ModelSource.files`, and `template` is from `read_template`. `vocab_size` is one
+    more than the highest token id; rows of the model beyond it are padding. `bos_id` is None for
     a model whose sequences start with no BOS token.
     """
 
@@ -40,9 +42,8 @@ class Chat:
         self.tokenizer = load_tokenizer(files, config)
         self.stop_ids = read_stop_ids(self.tokenizer, files, config)
         tokens = max(self.tokenizer.get_vocab().values()) + 1
-        self.vocab_size: int = min(
-            tokens, parse(files, "config.json", config).get("vocab_size") or tokens
-        )
+        rows = parse(files, "config.json", config).get("vocab_size") or tokens
+        self.vocab_size: int = min(tokens, rows)
         self._has_spare_tokens = tokens > self.vocab_size
 
         own = self.tokenizer.chat_template
@@ -85,9 +86,8 @@ class Chat:
     ) -> list[list[int]]:
         encoded: list[list[int]] = []
         for batch in batched(conversations, _BATCH):
-            encoded += self._checked(
-                self.tokenize([self.render(messages, tools) for messages in batch])
-            )
+            texts = [self.render(messages, tools) for messages in batch]
+            encoded += self._checked(self.tokenize(texts))
         if not all(encoded):
             raise InputError(
                 "A prompt has no tokens, so there is nothing to continue.",
@@ -108,8 +108,9 @@ class Chat:
         return batch["input_ids"]
 
     def decode(self, ids: Sequence[int]) -> str:
-        """A reply's text, without its final stop token. Other special tokens stay: they may be tags such as <think>."""
-        return self._spell(self._split_stop(ids)[0])
+        """A reply's text without its final stop token. Other special tokens, as <think>, stay."""
+        body, _ = self._split_stop(ids)
+        return self._spell(body)
 
     def extend(
         self,
@@ -119,39 +120,43 @@ class Chat:
         after: Sequence[Message],
         tools: Tools = None,
     ) -> list[int]:
-        """The ids for the conversation `after`, when the model was given `seen` for `before` and sampled `reply_ids`.
+        """The ids for `after`, when the model was given `seen` for `before` and sampled a reply.
 
-        They start with `seen` and `reply_ids` if the template's text for `after` continues those. Otherwise the
-        template or the environment has rewritten history, and they are `encode(after)`.
+        They start with `seen` and `reply_ids` if the template's text for `after` continues those.
+        Otherwise the template or the environment has rewritten history, and they are
+        `encode(after)`.
         """
         body, stop = self._split_stop(reply_ids)
-        # A tokenizer may add or strip a space at the start of a text, so both directions work behind a token.
+        # A tokenizer may add or strip a space at the start of a text, so work behind a token.
         anchor = stop or list(self.stop_ids[:1])
         anchor_text = self._spell(anchor)
-        written = self.render(before, tools) + self._spell(anchor + body).removeprefix(anchor_text)
+        reply_text = self._spell(anchor + body).removeprefix(anchor_text)
+        written = self.render(before, tools) + reply_text
         text = self.render(after, tools)
         if not text.startswith(written):
             return self.encode(after, tools)
+
         new = text.removeprefix(written)
         if stop and new.startswith(anchor_text):
             new = new.removeprefix(anchor_text)
         elif stop:
-            # The template's own end of turn follows another stop token, but no more of the reply may.
-            closed = new.startswith(tuple(self._spell([other]) for other in self.stop_ids))
-            unedited = len(after) > len(before) and after[len(before)].get(
-                "content"
-            ) == self._spell(body)
-            if not (closed or unedited) or new.lstrip().startswith(anchor_text):
+            # The template's own end of turn may follow another stop token, but no more reply may.
+            stop_texts = tuple(self._spell([other]) for other in self.stop_ids)
+            is_closed = new.startswith(stop_texts)
+            answer = after[len(before)] if len(after) > len(before) else {}
+            is_unedited = answer.get("content") == self._spell(body)
+            if not (is_closed or is_unedited) or new.lstrip().startswith(anchor_text):
                 return self.encode(after, tools)
+
         anchored, alone = self.tokenize([anchor_text + new, new])
         fresh = anchored[1:] if anchor and anchored[:1] == anchor else alone
         return [*map(int, seen), *body, *stop, *self._checked([fresh])[0]]
 
     def _split_stop(self, ids: Sequence[int]) -> tuple[list[int], list[int]]:
         tokens = [int(token) for token in ids]
-        return (
-            (tokens[:-1], tokens[-1:]) if tokens and tokens[-1] in self.stop_ids else (tokens, [])
-        )
+        if tokens and tokens[-1] in self.stop_ids:
+            return tokens[:-1], tokens[-1:]
+        return tokens, []
 
     def _spell(self, ids: list[int]) -> str:
         return self.tokenizer.decode(
@@ -160,17 +165,19 @@ class Chat:
 
     def _checked(self, encoded: list[list[int]]) -> list[list[int]]:
         """JAX would clamp an id beyond the embedding to its last row, in silence."""
-        if self._has_spare_tokens:
-            for ids in encoded:
-                if (highest := max(ids, default=0)) >= self.vocab_size:
-                    raise InputError(
-                        f"A prompt holds the token {self._spell([highest])!r}, for which the model has no embedding.",
-                        "Remove it, or use the tokenizer that the model was trained with.",
-                    )
+        if not self._has_spare_tokens:
+            return encoded
+        highest = max(chain.from_iterable(encoded), default=0)
+        if highest >= self.vocab_size:
+            raise InputError(
+                f"A prompt holds the token {self._spell([highest])!r}, for which the model has "
+                "no embedding.",
+                "Remove it, or use the tokenizer that the model was trained with.",
+            )
         return encoded
 
     def _find_bos(self) -> int | None:
-        """Many tokenizers name a BOS token that their model never uses. It counts if they or their template add it."""
+        """Many tokenizers name a BOS that is never used. It counts if they or a template add it."""
         bos = self.tokenizer.bos_token_id
         if bos is None or self.tokenizer("a")["input_ids"][:1] == [bos]:
             return bos

@@ -1,6 +1,8 @@
 """Turns messages into text with a Jinja chat template, and lets no message vanish on the way."""
 
+import functools
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from datetime import datetime
 from typing import Any
 
@@ -21,17 +23,18 @@ _RESERVED = (
     "continue_final_message",
     "return_assistant_tokens_mask",
 )
+_PROBE: list[Message] = [{"role": "user", "content": "a"}]
 _OTHER_TEMPLATE = "set model.chat_template to a file with another template."
 
 
 class Template:
-    """`text` is the Jinja, or None for raw text. `tool_text` is used in its place when there are tools."""
+    """`text` is the Jinja, or None for raw text. With tools, `tool_text` takes its place."""
 
     def __init__(
         self,
         text: str | None,
         tool_text: str | None,
-        special_tokens: Mapping[str, Any],
+        special_tokens: Mapping[str, object],
         config: ModelConfig,
     ) -> None:
         if reserved := [name for name in _RESERVED if name in config.template_args]:
@@ -49,7 +52,6 @@ class Template:
         self._tool_text = tool_text or text
         self._variables = {**special_tokens, **config.template_args, "strftime_now": now.strftime}
         self._kept_systems: dict[tuple[bool, tuple[str, ...]], int] = {}
-        self._supports_tools: bool | None = None
 
     def render(
         self, messages: Sequence[Message], tools: Tools = None, *, open_reply: bool = True
@@ -68,46 +70,26 @@ class Template:
         plain = _as_text(messages)
         return any(message["role"] == "system" for message in plain[self._kept(plain, None) :])
 
-    @property
+    @functools.cached_property
     def supports_tools(self) -> bool:
-        if self._supports_tools is None:
-            probe = [{"role": "user", "content": "a"}]
-            function = {
-                "description": "A probe.",
-                "parameters": {"type": "object", "properties": {}},
-            }
-            tools = [
-                {"type": "function", "function": {"name": name, **function}} for name in ("a", "b")
-            ]
-            self._supports_tools = len({self._run(probe, [tool], True) for tool in tools}) == 2
-        return self._supports_tools
+        texts = set()
+        for name in ("a", "b"):
+            parameters = {"type": "object", "properties": {}}
+            function = {"name": name, "description": "A probe.", "parameters": parameters}
+            texts.add(self._run(_PROBE, [{"type": "function", "function": function}], True))
+        return len(texts) == 2
 
     def writes_bos(self) -> bool:
-        """Whether the text starts with the variable `bos_token`, rather than with a marker that happens to equal it."""
-        return (
-            self._run([{"role": "user", "content": "a"}], None, True, bos_token="\0")
-            .lstrip()
-            .startswith("\0")
-        )
+        """Whether the text starts with the variable `bos_token`, and not with an equal marker."""
+        text = self._run(_PROBE, None, True, bos_token="\0")
+        return text.lstrip().startswith("\0")
 
     def _kept(self, messages: list[Message], tools: Tools) -> int:
-        """The position from which system messages are folded. It is found once for each order of roles."""
+        """The position from which system messages are folded. Found once for an order of roles."""
         roles = tuple(message["role"] for message in messages)
         key = bool(tools), roles
         if key not in self._kept_systems:
-            # Many templates take a system message only at the start, and some take none.
-            *tries, kept = (len(roles), 1, 0) if "system" in roles else (len(roles),)
-            for attempt in tries:
-                try:
-                    if all(
-                        self._shows(messages, tools, attempt, i)
-                        for i, r in enumerate(roles)
-                        if r == "system"
-                    ):
-                        kept = attempt
-                        break
-                except InputError:
-                    continue
+            kept = self._find_kept(messages, tools)
             if not self._shows(messages, tools, kept, len(roles) - 1):
                 raise InputError(
                     f"The chat template drops the last message, whose role is {roles[-1]!r}.",
@@ -116,30 +98,29 @@ class Template:
             self._kept_systems[key] = kept
         return self._kept_systems[key]
 
+    def _find_kept(self, messages: list[Message], tools: Tools) -> int:
+        """Many templates take a system message only at the start, and some take none."""
+        systems = [index for index, message in enumerate(messages) if message["role"] == "system"]
+        for kept in (len(messages), 1):
+            with suppress(InputError):
+                if all(self._shows(messages, tools, kept, index) for index in systems):
+                    return kept
+        return 0
+
     def _shows(self, messages: list[Message], tools: Tools, kept: int, index: int) -> bool:
-        """Whether a message affects the text. Searching for it would be fooled by escaping, or by equal words."""
+        """Whether a message affects the text. A search would be fooled by escapes or repeats."""
         texts = set()
         for content in ("a", "b"):
-            probe = [
-                *messages[:index],
-                {**messages[index], "content": content},
-                *messages[index + 1 :],
-            ]
+            probe = list(messages)
+            probe[index] = {**messages[index], "content": content}
             texts.add(self._run(_fold(probe, kept), tools, True))
         return len(texts) == 2
 
     def _run(
-        self, messages: list[Message], tools: Tools, open_reply: bool, **variables: Any
+        self, messages: list[Message], tools: Tools, open_reply: bool, **variables: object
     ) -> str:
         if self.text is None:
-            # A reply continues its prompt directly, as it did when it was sampled.
-            gaps = [
-                "\n\n" if i and message["role"] != "assistant" else ""
-                for i, message in enumerate(messages)
-            ]
-            return "".join(
-                gap + message["content"] for gap, message in zip(gaps, messages, strict=True)
-            )
+            return _raw_text(messages)
         from transformers.utils.chat_template_utils import render_jinja_template
 
         try:
@@ -160,6 +141,16 @@ class Template:
         return texts[0]
 
 
+def _raw_text(messages: list[Message]) -> str:
+    parts: list[str] = []
+    for message in messages:
+        # A reply continues its prompt directly, as it did when it was sampled.
+        if parts and message["role"] != "assistant":
+            parts.append("\n\n")
+        parts.append(message["content"])
+    return "".join(parts)
+
+
 def text_of(message: Message) -> str:
     """A message's text. Most templates would print a list of parts as Python prints a list."""
     content = message.get("content")
@@ -167,9 +158,7 @@ def text_of(message: Message) -> str:
         return content
     if content is None and message.get("tool_calls"):
         return ""
-    if isinstance(content, list) and all(
-        isinstance(p, Mapping) and isinstance(p.get("text"), str) for p in content
-    ):
+    if isinstance(content, list) and all(_has_text(part, "text") for part in content):
         return "".join(part["text"] for part in content)
     raise InputError(
         f"A message's content is not text: {message!r:.200}",
@@ -177,10 +166,12 @@ def text_of(message: Message) -> str:
     )
 
 
+def _has_text(value: object, key: str) -> bool:
+    return isinstance(value, Mapping) and isinstance(value.get(key), str)
+
+
 def _as_text(messages: Sequence[Message]) -> list[Message]:
-    if not messages or not all(
-        isinstance(m, Mapping) and isinstance(m.get("role"), str) for m in messages
-    ):
+    if not messages or not all(_has_text(message, "role") for message in messages):
         raise InputError(
             f"This is not a conversation: {messages!r:.200}",
             'Give a list such as [{"role": "user", "content": "Hi"}].',
@@ -189,21 +180,18 @@ def _as_text(messages: Sequence[Message]) -> list[Message]:
 
 
 def _fold(messages: list[Message], kept: int) -> list[Message]:
-    """Moves each system message from position `kept` on into the user turn next to it, or makes it one."""
-    folded: list[Message] = messages[:kept]
-    moved = False
+    """Moves each system message from position `kept` on into a user turn, beside it or new."""
+    folded = messages[:kept]
+    follows_system = False
     for message in messages[kept:]:
-        system = message["role"] == "system"
-        if (
-            folded
-            and folded[-1]["role"] == "user"
-            and (system or (moved and message["role"] == "user"))
-        ):
-            folded[-1] = {
-                **folded[-1],
-                "content": f"{folded[-1]['content']}\n\n{message['content']}",
-            }
+        is_system = message["role"] == "system"
+        joins = is_system or (follows_system and message["role"] == "user")
+        if joins and folded and folded[-1]["role"] == "user":
+            content = f"{folded[-1]['content']}\n\n{message['content']}"
+            folded[-1] = {**folded[-1], "content": content}
+        elif is_system:
+            folded.append({**message, "role": "user"})
         else:
-            folded.append({**message, "role": "user"} if system else message)
-        moved = system
+            folded.append(message)
+        follows_system = is_system
     return folded

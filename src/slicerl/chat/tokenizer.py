@@ -1,4 +1,4 @@
-"""Opens a model's tokenizer from its files, quietly, and runs no code of theirs unless it is trusted."""
+"""Opens a model's tokenizer from its files, and runs no code of theirs unless it is trusted."""
 
 import json
 import logging
@@ -6,36 +6,43 @@ import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from slicerl.config import ModelConfig
 from slicerl.errors import InputError
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+type Tokenizer = PreTrainedTokenizerBase
+
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", ".tiktoken")
-# transformers picks a tokenizer by these. The other keys would only have it validate the model, or run its code.
+# transformers picks a tokenizer by these. Other keys make it validate the model, or run its code.
 _CONFIG_KEYS = ("model_type", "model_name", "tokenizer_class", "transformers_version")
 
 
-def load_tokenizer(files: Mapping[str, bytes], config: ModelConfig) -> Any:
+def load_tokenizer(files: Mapping[str, bytes], config: ModelConfig) -> Tokenizer:
     """The tokenizer that `AutoTokenizer` gives for a folder with these files."""
-    settings, model = (
-        parse(files, "tokenizer_config.json", config),
-        parse(files, "config.json", config),
-    )
+    settings = parse(files, "tokenizer_config.json", config)
+    model = parse(files, "config.json", config)
     with _quiet(), tempfile.TemporaryDirectory() as folder:
         import transformers
 
-        own_code = bool(settings.get("auto_map")) and not hasattr(
-            transformers, str(settings.get("tokenizer_class"))
-        )
-        if own_code and not config.trust_remote_code:
+        is_known = hasattr(transformers, str(settings.get("tokenizer_class")))
+        has_own_code = bool(settings.get("auto_map")) and not is_known
+        if has_own_code and not config.trust_remote_code:
             raise InputError(
-                f"The tokenizer of {config.name} is Python code that comes with the model (auto_map).",
+                f"The tokenizer of {config.name} is Python code that comes with the model "
+                "(auto_map).",
                 "Read that code, and set model.trust_remote_code to true if you trust it.",
             )
-        if not own_code and not any(name.endswith(_VOCABULARIES) for name in files):
-            remedy = "Copy the base model's tokenizer files to it. If it is a Hub model in the cache, go online once."
-            raise InputError(f"{config.name} has no tokenizer.json.", remedy)
+        if not has_own_code and not any(name.endswith(_VOCABULARIES) for name in files):
+            raise InputError(
+                f"{config.name} has no tokenizer.json.",
+                "Copy the base model's tokenizer files to it. If it is a Hub model in the cache, "
+                "go online once.",
+            )
+
         brief = json.dumps({key: model[key] for key in _CONFIG_KEYS if key in model}).encode()
         for name, content in {**files, "config.json": brief}.items():
             Path(folder, name).parent.mkdir(exist_ok=True)
@@ -52,13 +59,15 @@ def load_tokenizer(files: Mapping[str, bytes], config: ModelConfig) -> Any:
 
 
 def read_stop_ids(
-    tokenizer: Any, files: Mapping[str, bytes], config: ModelConfig
+    tokenizer: Tokenizer, files: Mapping[str, bytes], config: ModelConfig
 ) -> tuple[int, ...]:
-    """Models often name their end-of-turn token in only one of three places, so every one of them counts."""
+    """Models often name their end-of-turn token in only one of three places, so each counts."""
     ids = {tokenizer.eos_token_id} - {None}
     for name in ("config.json", "generation_config.json"):
         value = parse(files, name, config).get("eos_token_id")
-        values = [] if value is None else value if isinstance(value, list) else [value]
+        if value is None:
+            continue
+        values = value if isinstance(value, list) else [value]
         if any(type(item) is not int for item in values):
             raise InputError(
                 f"{name} of {config.name} has eos_token_id = {json.dumps(value)}.",
@@ -82,7 +91,7 @@ def parse(files: Mapping[str, bytes], name: str, config: ModelConfig) -> dict[st
 
 @contextmanager
 def _quiet() -> Iterator[None]:
-    # transformers resets its logger's level while it is imported, so only the global switch covers the import.
+    # transformers resets its logger's level on import, so only the global switch covers that.
     before = logging.root.manager.disable
     logging.disable(max(before, logging.WARNING))
     try:

@@ -2,5 +2,5 @@
 
 import os
 
-# Read when Ray is imported. Under `uv run`, Ray would otherwise build a new environment for its workers.
+# Read on Ray's import. Under `uv run`, Ray would otherwise build a new environment for workers.
 os.environ.setdefault("RAY_ENABLE_UV_RUN_RUNTIME_ENV", "0")

@@ -1,6 +1,7 @@
-"""What the driver tells each of its processes first: the versions to match, and its settings for the Hub and buckets.
+"""What the driver tells each process first: versions to match, and its Hub and bucket settings.
 
-It all travels in the arguments of a call, which Ray stores nowhere. A runtime environment is stored, and shown.
+It travels in the arguments of a call, which Ray stores nowhere. A runtime environment is stored,
+and shown.
 """
 
 import contextlib
@@ -56,7 +57,7 @@ class Briefing:
 
     @staticmethod
     def of_driver(*, compare_source: bool) -> "Briefing":
-        """On the driver's own host there is one copy of the source, and it may be edited during a run."""
+        """The driver's own host has one copy of the source, which may be edited during a run."""
         from huggingface_hub import get_token
 
         variables = shared_variables(os.environ)
@@ -78,7 +79,7 @@ class Briefing:
                 cause, "Install the same versions on every node, then start Ray there again."
             )
         os.environ.update(self.variables)
-        # For modules beside the experiment script. Ray unpacks a job's files at the same path on every node.
+        # For modules beside the experiment. Ray unpacks a job at the same path on every node.
         sys.path += [entry for entry in self.path if entry not in sys.path and os.path.isdir(entry)]
 
 
@@ -114,18 +115,20 @@ def _version(package: str, with_source: bool) -> str:
 
 
 def unpack(parcel: bytes, who: str) -> Any:
-    """The user's objects travel as bytes, so that they are loaded after the briefing and can fail in plain words."""
+    """Users' objects travel as bytes, so they load after the briefing and fail in plain words."""
     try:
         return cloudpickle.loads(parcel)
     except Exception as error:
         raise InputError(
-            f"The environment or a function in the config cannot be loaded by {who}: {type(error).__name__}: {error}",
-            "Define it in the experiment script, keep it in the job's --working-dir, or install it on every node.",
+            f"The environment or a function in the config cannot be loaded by {who}: "
+            f"{type(error).__name__}: {error}",
+            "Define it in the experiment script, keep it in the job's --working-dir, or install "
+            "it on every node.",
         ) from error
 
 
 def regain_working_directory() -> None:
-    """Pretend nodes share one session folder, where each deletes the job's files and unpacks them anew."""
+    """Pretend nodes share a session folder, where each deletes the job and unpacks it anew."""
     try:
         os.getcwd()
     except FileNotFoundError:

@@ -1,4 +1,4 @@
-"""Calls to Ray actors, with failures put in this package's terms: a loss is worth another try, and nothing else is."""
+"""Calls to Ray actors, with errors in this package's terms. Only LostError is worth a retry."""
 
 import contextlib
 import traceback
@@ -11,12 +11,15 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from slicerl.errors import InputError, LostError, RunError, StaleWeightsError
 
+type Options = dict[str, Any]
+"""Keywords for the `options` of a Ray task or actor."""
+
 _OURS = (InputError, RunError, StaleWeightsError)
 
 
 @contextlib.contextmanager
 def reporting(who: str) -> Iterator[None]:
-    """In an actor: sends any other error as text, since the caller may be unable to import or unpickle its class."""
+    """In an actor: sends any other error as text, since the caller may not have its class."""
     try:
         yield
     except _OURS:
@@ -26,17 +29,16 @@ def reporting(who: str) -> Iterator[None]:
 
 
 def _traceback(error: BaseException) -> str:
-    """cloudpickle drops the file's name from the code of a script's function, but not from its globals."""
+    """cloudpickle drops the file's name from a script's code, but not from its globals."""
     report = traceback.TracebackException.from_exception(error, lookup_lines=False)
-    for shown, (frame, _) in zip(
-        report.stack, traceback.walk_tb(error.__traceback__), strict=False
-    ):
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    for shown, frame in zip(report.stack, frames, strict=False):
         if shown.filename == "<dynamic-code>":
             shown.filename = frame.f_globals.get("__file__", shown.filename)
     return "".join(report.format()).rstrip()
 
 
-async def outcome(call: Any, who: str) -> Any:
+async def outcome(call: ray.ObjectRef, who: str) -> Any:
     try:
         return await call
     except RayTaskError as error:
@@ -63,7 +65,7 @@ def _reason(error: RayError) -> str:
     return text.strip().splitlines()[-1][:300]
 
 
-def on_node(node_id: str | None = None) -> dict[str, Any]:
+def on_node(node_id: str | None = None) -> Options:
     """Options that place a task or actor on one node, by default this one."""
     node_id = node_id or ray.get_runtime_context().get_node_id()
     return {"scheduling_strategy": NodeAffinitySchedulingStrategy(node_id, soft=False)}

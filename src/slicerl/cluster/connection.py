@@ -1,4 +1,4 @@
-"""Joins the Ray that a run trains on. Importing this does not import Ray, which reads its settings on import."""
+"""Joins the Ray that a run trains on. Ray reads its settings on import, so it is imported late."""
 
 import contextlib
 import logging
@@ -15,7 +15,7 @@ _SUBMIT = "Submit the experiment with `ray job submit --working-dir . -- python 
 
 @contextlib.contextmanager
 def connect(config: Config) -> Iterator[None]:
-    """Starts a private Ray or attaches to a cluster, as `cluster.mode` says. Import `supervisor` inside this block."""
+    """Starts a private Ray or attaches to a cluster. Import `supervisor` inside this block."""
     cluster = config.cluster
     in_job = "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ
     attaches = cluster.mode == "attach" or (cluster.mode == "auto" and in_job)
@@ -30,7 +30,7 @@ def connect(config: Config) -> Iterator[None]:
 
 
 def _show_only_processes_output() -> None:
-    """Ray would also print every line that libtpu has ever logged on any host. Those come with no process id."""
+    """Ray would also print all that libtpu ever logged on any host, which has no process id."""
     from ray._private.worker import global_worker_stdstream_dispatcher
 
     printers = global_worker_stdstream_dispatcher

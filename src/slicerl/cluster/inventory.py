@@ -1,26 +1,29 @@
-"""Which slices a cluster has, and which of them to take. Pure functions of what `ray.nodes()` returns."""
+"""Which slices a cluster has, and which of them to take. Pure functions of `ray.nodes()`."""
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from slicerl.devices.hardware import SliceType
 from slicerl.errors import InputError
 
 type State = Literal["free", "in use", "incomplete", "broken"]
+type Resources = Mapping[str, float]
 
 
 @dataclass(frozen=True)
 class Node:
     id: str
     chips: int
-    resources: Mapping[str, float]
+    resources: Resources
+    worker_id: int
+    is_alive: bool
 
 
 @dataclass(frozen=True)
 class Slice:
-    """`hosts` are the live ones, in the order of their worker ids. An incomplete slice may still be starting."""
+    """`hosts` are the live ones, by worker id. An incomplete slice may still be starting."""
 
     name: str
     type: SliceType
@@ -33,50 +36,59 @@ class Slice:
         return self.hosts[0].id
 
 
+class _SliceKey(NamedTuple):
+    name: str
+    type: SliceType
+    single_host: str | None
+    """Single hosts may all carry the name of their group, so their node ids tell them apart."""
+
+
 def slices_in(
-    nodes: Iterable[Mapping[str, Any]], available: Mapping[str, Mapping[str, float]]
+    nodes: Iterable[Mapping[str, Any]], available: Mapping[str, Resources]
 ) -> list[Slice]:
     """`available` holds the unclaimed resources of each node that has reported them."""
-    grouped = defaultdict(list)
-    for node in nodes:
-        labels = node["Labels"]
+    members: dict[_SliceKey, list[Node]] = defaultdict(list)
+    for record in nodes:
+        labels = record["Labels"]
         try:
             kind = SliceType.parse(labels.get("ray.io/tpu-pod-type", ""))
         except InputError:
             continue
-        name = labels.get("ray.io/tpu-slice-name", node["NodeID"][:8])
-        # Single hosts may all carry the name of their group.
-        grouped[name, kind, node["NodeID"] if _chips(node, kind) >= kind.chips else ""].append(node)
+        node = _node(record, kind)
+        name = labels.get("ray.io/tpu-slice-name", node.id[:8])
+        members[_SliceKey(name, kind, node.id if node.chips >= kind.chips else None)].append(node)
 
     slices = []
-    for (name, kind, _), members in sorted(grouped.items(), key=lambda item: item[0][0]):
-        alive = sorted((node for node in members if node["Alive"]), key=_worker_id)
-        hosts = tuple(Node(node["NodeID"], _chips(node, kind), node["Resources"]) for node in alive)
-        is_whole = sum(host.chips for host in hosts) == kind.chips and len(
-            set(map(_worker_id, alive))
-        ) == len(alive)
+    for key in sorted(members, key=lambda key: key.name):
+        alive = [node for node in members[key] if node.is_alive]
+        alive.sort(key=lambda node: node.worker_id)
+        if not alive:
+            continue
         state: State
-        if not is_whole:
-            state = "broken" if len(alive) < len(members) else "incomplete"
+        if _is_whole(alive, key.type):
+            state = "free" if all(_is_unclaimed(node, available) for node in alive) else "in use"
         else:
-            unclaimed = [
-                available.get(host.id, host.resources).get("TPU", 0) == host.resources["TPU"]
-                for host in hosts
-            ]
-            state = "free" if all(unclaimed) else "in use"
-        if hosts:
-            slices.append(Slice(name, kind, hosts, state))
+            state = "broken" if len(alive) < len(members[key]) else "incomplete"
+        slices.append(Slice(key.name, key.type, tuple(alive), state))
     return slices
 
 
-def _chips(node: Mapping[str, Any], kind: SliceType) -> int:
-    count = int(node["Resources"].get("TPU", 0))
-    # A v7x host has four chips, and may count each of their two devices as a TPU.
-    return min(count, 4) if kind.chip.devices > 1 else count
+def _node(record: Mapping[str, Any], kind: SliceType) -> Node:
+    chips = int(record["Resources"].get("TPU", 0))
+    if kind.chip.devices > 1:
+        # A v7x host has four chips, and may count each of their two devices as a TPU.
+        chips = min(chips, 4)
+    worker_id = int(record["Labels"].get("ray.io/tpu-worker-id", 0))
+    return Node(record["NodeID"], chips, record["Resources"], worker_id, record["Alive"])
 
 
-def _worker_id(node: Mapping[str, Any]) -> int:
-    return int(node["Labels"].get("ray.io/tpu-worker-id", 0))
+def _is_whole(hosts: Sequence[Node], kind: SliceType) -> bool:
+    are_distinct = len({host.worker_id for host in hosts}) == len(hosts)
+    return are_distinct and sum(host.chips for host in hosts) == kind.chips
+
+
+def _is_unclaimed(host: Node, available: Mapping[str, Resources]) -> bool:
+    return available.get(host.id, host.resources).get("TPU", 0) == host.resources["TPU"]
 
 
 def choose(
@@ -86,21 +98,20 @@ def choose(
     taken: Collection[str],
     failures: Mapping[str, int],
 ) -> list[Slice] | None:
-    """`count` free slices with equally many hosts. Those that failed least go first: Ray notices a dead host late."""
-    free = [
-        one for one in slices if one.type == kind and one.state == "free" and one.id not in taken
-    ]
-    alike = defaultdict(list)
-    for one in sorted(free, key=lambda one: failures.get(one.id, 0)):
-        alike[len(one.hosts)].append(one)
-        if len(alike[len(one.hosts)]) == count:
-            return alike[len(one.hosts)]
+    """`count` free slices with equally many hosts.
+
+    Those that failed least go first, since Ray notices a dead host late.
+    """
+    by_hosts: dict[int, list[Slice]] = defaultdict(list)
+    for one in sorted(slices, key=lambda one: failures.get(one.id, 0)):
+        if one.type == kind and one.state == "free" and one.id not in taken:
+            alike = by_hosts[len(one.hosts)]
+            alike.append(one)
+            if len(alike) == count:
+                return alike
     return None
 
 
 def describe(slices: Sequence[Slice]) -> str:
-    counts = Counter((one.type.name, one.state) for one in slices)
-    return (
-        ", ".join(f"{count} {name} {state}" for (name, state), count in sorted(counts.items()))
-        or "no TPU slices"
-    )
+    counts = Counter(f"{one.type.name} {one.state}" for one in slices)
+    return ", ".join(f"{counts[kind]} {kind}" for kind in sorted(counts)) or "no TPU slices"

@@ -9,7 +9,7 @@ from typing import Any
 import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from slicerl.cluster.calls import on_node
+from slicerl.cluster.calls import Options, on_node
 from slicerl.cluster.gang import Member
 from slicerl.cluster.host import Host, Seat
 from slicerl.cluster.slices import Reservation, Slices
@@ -25,7 +25,7 @@ LEARNER = 0
 class Placed:
     where: str
     members: Sequence[Member]
-    first_host: dict[str, Any]
+    first_host: Options
     """Options that place another actor beside the first member."""
     watch: Callable[[], Coroutine[Any, Any, None]]
     """Raises LostError once a machine is taken away."""
@@ -44,51 +44,44 @@ class Placement:
     @contextlib.asynccontextmanager
     async def hosts(self, worker: int, name: str) -> AsyncIterator[Placed]:
         """New host processes. They are killed, and their slices released, on every way out."""
-        cluster, is_learner = self._cluster, worker == LEARNER
+        cluster = self._cluster
+        is_learner = worker == LEARNER
         kind = cluster.learner_slice if is_learner else cluster.rollout_slice
         # The name that the actors have in Ray's dashboard.
         prefix = f"slicerl/{'learner' if is_learner else name}/{next(self._attempts)}"
         async with contextlib.AsyncExitStack() as stack:
 
-            def spawn(who: str, seat: Seat, options: dict[str, Any]) -> Member:
+            def spawn(who: str, seat: Seat, options: Options) -> Member:
                 # Two threads, so that weights can move while a program runs.
                 actor = Host.spawn(name=f"{prefix}/host-{seat.rank}", max_concurrency=2, **options)
                 stack.callback(ray.kill, actor)
                 return Member(who, actor, seat)
 
             if kind is None:
-                seat = Seat(
-                    variables=local_shares(cluster.platform, cluster.rollout_workers)[worker]
-                )
-                yield Placed(
-                    "this host",
-                    [spawn(f"the engine of {name}", seat, on_node())],
-                    on_node(),
-                    _never_lost,
-                )
+                share = local_shares(cluster.platform, cluster.rollout_workers)[worker]
+                member = spawn(f"the engine of {name}", Seat(variables=share), on_node())
+                yield Placed("this host", [member], on_node(), _never_lost)
                 return
 
             count = cluster.learner_slices if is_learner else 1
-            held = await stack.enter_async_context(
-                self._slices.reserve(name, SliceType.parse(kind), count, urgent=is_learner)
-            )
-            hosts = [
-                (number, one, host) for number, one in enumerate(held.slices) for host in one.hosts
-            ]
-            members = [
-                spawn(
-                    f"host {one.hosts.index(host)} of {name} (slice {one.name})",
-                    Seat(rank, len(hosts), number, count, host.chips * one.type.chip.devices),
-                    _in_bundle(held, rank) | {"resources": {"TPU": host.resources["TPU"]}},
-                )
-                for rank, (number, one, host) in enumerate(hosts)
-            ]
+            reserving = self._slices.reserve(name, SliceType.parse(kind), count, urgent=is_learner)
+            held = await stack.enter_async_context(reserving)
+            hosts = sum(len(one.hosts) for one in held.slices)
+            members: list[Member] = []
+            for slice_number, one in enumerate(held.slices):
+                for host_number, host in enumerate(one.hosts):
+                    rank = len(members)
+                    who = f"host {host_number} of {name} (slice {one.name})"
+                    devices = host.chips * one.type.chip.devices
+                    seat = Seat(rank, hosts, slice_number, count, devices)
+                    chips = {"resources": {"TPU": host.resources["TPU"]}}
+                    members.append(spawn(who, seat, _in_bundle(held, rank) | chips))
             names = " and ".join(one.name for one in held.slices)
-            where = f"slice{'s' * (count > 1)} {names} ({counted(len(hosts), 'host')})"
+            where = f"slice{'s' * (count > 1)} {names} ({counted(hosts, 'host')})"
             yield Placed(where, members, _in_bundle(held, 0), lambda: self._slices.watch(held))
 
 
-def _in_bundle(reservation: Reservation, index: int) -> dict[str, Any]:
+def _in_bundle(reservation: Reservation, index: int) -> Options:
     return {"scheduling_strategy": PlacementGroupSchedulingStrategy(reservation.group, index)}
 
 

@@ -1,4 +1,4 @@
-"""A Ray of the run's own on this host, which listens on loopback alone and asks nothing of the network."""
+"""A Ray of the run's own on this host. It listens on loopback, and asks nothing of the network."""
 
 import contextlib
 import logging
@@ -16,14 +16,14 @@ from slicerl.devices.backend import environment
 from slicerl.errors import InputError
 
 _SETTINGS = {
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # On every system, this is what keeps Ray on 127.0.0.1.
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # On every system, this keeps Ray on 127.0.0.1.
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_enable_metrics_collection": "0",  # There is no dashboard to show them.
     "RAY_worker_niceness": "0",
     "RAY_enable_worker_prestart": "0",
     "RAY_prestart_worker_first_driver": "0",
     "RAY_AUTH_MODE": "token",
-    "RAY_JOB_CONFIG_JSON_ENV_VAR": None,  # Inside a job, it names files that only the job's own cluster has.
+    "RAY_JOB_CONFIG_JSON_ENV_VAR": None,  # It names files that only a job's own cluster has.
 }
 # Ray reads its token once in a process, which may train several times.
 _TOKEN = secrets.token_hex(32)
@@ -45,11 +45,10 @@ def private_ray() -> Iterator[None]:
                 "This process is connected to a Ray already.",
                 "Set cluster.mode to attach to use it.",
             )
-        ray_constants.ENABLE_RAY_CLUSTER = (
-            False  # In case Ray was imported before the variable was set.
-        )
+        # In case Ray was imported before the variable was set.
+        ray_constants.ENABLE_RAY_CLUSTER = False
 
-        # Ray asks three cloud metadata addresses where it is, unless its home folder holds this file.
+        # Ray asks three cloud metadata addresses where it is, unless its home holds this file.
         Path(scratch, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
         for_ray = {"HOME": scratch, "PYTHONUSERBASE": site.getuserbase()}
         for_workers = {
@@ -64,13 +63,14 @@ def private_ray() -> Iterator[None]:
                     include_dashboard=False,
                     logging_level=logging.ERROR,
                     runtime_env={"env_vars": for_workers},
-                    # Devices are not handed out by Ray here, and on seeing TPUs it would ask the metadata address.
+                    # Ray hands out no devices here. Seeing TPUs, it would ask a metadata address.
                     resources={"TPU": 0},
                 )
             yield
         finally:
-            ours = set(psutil.Process().children()) - earlier
-            family = [member for process in ours for member in (process, *_descendants(process))]
+            family = []
+            for process in set(psutil.Process().children()) - earlier:
+                family += [process, *_descendants(process)]
             ray.shutdown()
             for process in family:
                 with contextlib.suppress(psutil.NoSuchProcess):

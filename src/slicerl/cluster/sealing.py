@@ -1,4 +1,4 @@
-"""How episodes pass through the buffer: pickled by their worker, and unpickled by the learner alone."""
+"""How episodes pass through the buffer: pickled by their worker, opened by the learner alone."""
 
 import itertools
 from collections.abc import Sequence
@@ -15,7 +15,8 @@ from slicerl.types import Episode, Group, Trace
 def frames_of(episodes: Sequence[Episode]) -> list[bytes]:
     """Their pickle, in its own frames of about 64 KiB.
 
-    Ray sends arguments of up to 100 KiB with the call. A larger one takes the slow way, through the object store.
+    Ray sends arguments of up to 100 KiB with the call. A larger one takes the slow way, through
+    the object store.
     """
     frames: list[bytes] = []
     _Pickler(SimpleNamespace(write=frames.append)).dump(episodes)
@@ -28,18 +29,18 @@ def enclosed(group: Group, frames: Sequence[bytes]) -> Group:
 
 
 def opened(group: Group) -> Group:
-    return (
-        replace(group, episodes=cloudpickle.loads(group.episodes[0])) if group.episodes else group
-    )
+    if not group.episodes:
+        return group
+    (parcel,) = group.episodes
+    return replace(group, episodes=cloudpickle.loads(parcel))
 
 
 class _Pickler(cloudpickle.Pickler):
-    def reducer_override(self, value: Any) -> Any:
+    def reducer_override(self, value: object) -> object:
         """NumPy's own way to pickle a trace's arrays takes longer than copying them."""
         if isinstance(value, Trace):
-            return _trace, tuple(
-                (array.tobytes(), array.dtype.char) for array in vars(value).values()
-            )
+            arrays = vars(value).values()
+            return _trace, tuple((array.tobytes(), array.dtype.char) for array in arrays)
         return super().reducer_override(value)
 
 

@@ -1,6 +1,7 @@
 """Reserves whole, intact slices, and asks the autoscaler for those that are missing.
 
-Ray's own `slice_placement_group` takes single hosts out of larger slices, settles on broken ones, and launches none.
+Ray's own `slice_placement_group` takes single hosts out of larger slices, settles on broken ones,
+and launches none.
 """
 
 import asyncio
@@ -10,12 +11,13 @@ import time
 from collections import Counter
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NoReturn
+from typing import NamedTuple, NoReturn
 
 import ray
 from ray._private.state import available_resources_per_node
+from ray.util.placement_group import PlacementGroup
 
-from slicerl.cluster.inventory import Slice, choose, describe, slices_in
+from slicerl.cluster.inventory import Node, Slice, choose, describe, slices_in
 from slicerl.devices.hardware import SliceType
 from slicerl.errors import LostError, RunError
 from slicerl.monitor.text import counted
@@ -39,7 +41,7 @@ class Reservation:
     """The placement group has one bundle for each host, slice by slice."""
 
     slices: Sequence[Slice]
-    group: Any
+    group: PlacementGroup
 
 
 @dataclass(eq=False)
@@ -50,10 +52,21 @@ class _Request:
     is_urgent: bool
     deadline: float
     granted: asyncio.Future[Reservation] = field(default_factory=asyncio.Future)
-    told: tuple[float, str] = (0.0, "")
+    told_at: float = 0.0
+    told: str = ""
+    """What the cluster had when the user was last told of the wait."""
 
     def __str__(self) -> str:
         return f"{counted(self.count, f'{self.kind.name} slice')} for {self.who}"
+
+
+class _Demand(NamedTuple):
+    """One slice that the autoscaler is asked for."""
+
+    kind: SliceType
+    number: int
+    shunned: str
+    """The ids of the first hosts that must not satisfy it, with commas between them."""
 
 
 class Slices:
@@ -66,7 +79,7 @@ class Slices:
         self._waiting: list[_Request] = []
         self._taken: set[str] = set()
         self._failures: Counter[str] = Counter()
-        self._demand: dict[tuple[SliceType, int, str], Any] = {}
+        self._demand: dict[_Demand, PlacementGroup] = {}
 
     @contextlib.asynccontextmanager
     async def reserve(
@@ -88,9 +101,11 @@ class Slices:
                 self._release(request.granted.result())
 
     async def watch(self, reservation: Reservation) -> NoReturn:
-        """Raises once a host has left. Ray would wait for it, and keep an actor that is bound for it pending."""
+        """Raises once a host has left. Ray would wait for it, and keep its actor pending."""
         while True:
-            alive = {host.id for one in self._known for host in one.hosts}
+            alive: set[str] = set()
+            for one in self._known:
+                alive.update(host.id for host in one.hosts)
             for one in reservation.slices:
                 if any(host.id not in alive for host in one.hosts):
                     raise LostError(f"a host of slice {one.name} has left the cluster")
@@ -115,12 +130,8 @@ class Slices:
             if request.granted.done():
                 continue
             is_behind = any(other.is_urgent and other.kind == request.kind for other in unserved)
-            chosen = (
-                None
-                if is_behind
-                else choose(self._known, request.kind, request.count, self._taken, self._failures)
-            )
-            if chosen:
+            chosen = choose(self._known, request.kind, request.count, self._taken, self._failures)
+            if chosen and not is_behind:
                 await self._place(request, chosen)
             if not request.granted.done():
                 unserved.append(request)
@@ -130,28 +141,23 @@ class Slices:
 
     async def _place(self, request: _Request, chosen: Sequence[Slice]) -> None:
         self._ask_autoscaler([])  # Its groups may sit on the very slices that are wanted.
-        hosts = [(one, host) for one in chosen for host in one.hosts]
-        # With the slice's own name in it, no new node could hold a bundle, so the autoscaler launches none for it.
-        bundles = [
-            {
-                name: host.resources[name]
-                for name in ("TPU", one.name, _head(one.type))
-                if name in host.resources
-            }
-            for one, host in hosts
-        ]
-        group = ray.util.placement_group(
-            bundles, bundle_label_selector=[{_NODE_ID: host.id} for _, host in hosts]
-        )
-        reservation, is_granted = Reservation(chosen, group), False
+        bundles = []
+        selectors = []
+        for one in chosen:
+            for host in one.hosts:
+                bundles.append(_bundle(one, host))
+                selectors.append({_NODE_ID: host.id})
+        group = ray.util.placement_group(bundles, bundle_label_selector=selectors)
+        reservation = Reservation(chosen, group)
         self._taken.update(one.id for one in chosen)
+        is_granted = False
         try:
             if not await asyncio.to_thread(group.wait, _PLACING_SECONDS):
-                self._failures.update(
-                    one.id for one in chosen
-                )  # Another job was quicker, or a host has just died.
-            elif is_granted := not request.granted.done():
+                # Another job was quicker, or a host has just died.
+                self._failures.update(one.id for one in chosen)
+            elif not request.granted.done():
                 request.granted.set_result(reservation)
+                is_granted = True
         finally:
             if not is_granted:
                 self._release(reservation)
@@ -166,29 +172,36 @@ class Slices:
         known = [
             replace(one, state="in use") if one.id in self._taken else one for one in self._known
         ]
-        now, present = time.monotonic(), describe(known)
+        present = describe(known)
+        now = time.monotonic()
         if now > request.deadline:
-            cause = f"Gave up waiting for {request} after {self._timeout_minutes:g} minutes. The cluster has {present}."
-            remedy = "Check the node types and quota (`ray status`), or raise cluster.slice_timeout_minutes."
-            request.granted.set_exception(NoSliceError(f"{cause}\n  Fix: {remedy}"))
-        elif present != request.told[1] or now - request.told[0] > _REMIND_SECONDS:
-            request.told = now, present
+            error = NoSliceError(
+                f"Gave up waiting for {request} after {self._timeout_minutes:g} minutes. "
+                f"The cluster has {present}.\n  Fix: Check the node types and quota "
+                "(`ray status`), or raise cluster.slice_timeout_minutes."
+            )
+            request.granted.set_exception(error)
+        elif present != request.told or now - request.told_at > _REMIND_SECONDS:
+            request.told = present
+            request.told_at = now
             log.info("Waiting for %s. The cluster has %s.", request, present)
 
     def _ask_autoscaler(self, requests: Sequence[_Request]) -> None:
-        """Keeps one group for each missing slice, which asks for a slice's first host and shuns the unusable ones."""
-        missing = Counter(request.kind for request in requests for _ in range(request.count))
-        wanted = {
-            (kind, number, self._shunned(kind))
-            for kind, count in missing.items()
-            for number in range(count)
-        }
-        for key in self._demand.keys() - wanted:
-            ray.util.remove_placement_group(self._demand.pop(key))
-        for kind, number, shunned in wanted - self._demand.keys():
-            selector = [{_NODE_ID: f"!in({shunned})"}] if shunned else None
-            group = ray.util.placement_group([{_head(kind): 1}], bundle_label_selector=selector)
-            self._demand[kind, number, shunned] = group
+        """Keeps a group for each missing slice, which asks for a usable slice's first host."""
+        missing: Counter[SliceType] = Counter()
+        for request in requests:
+            missing[request.kind] += request.count
+        wanted: set[_Demand] = set()
+        for kind, count in missing.items():
+            wanted.update(_Demand(kind, number, self._shunned(kind)) for number in range(count))
+
+        for demand in self._demand.keys() - wanted:
+            ray.util.remove_placement_group(self._demand.pop(demand))
+        for demand in wanted - self._demand.keys():
+            selector = [{_NODE_ID: f"!in({demand.shunned})"}] if demand.shunned else None
+            self._demand[demand] = ray.util.placement_group(
+                [{_head(demand.kind): 1}], bundle_label_selector=selector
+            )
 
     def _shunned(self, kind: SliceType) -> str:
         def is_hopeless(one: Slice) -> bool:
@@ -197,6 +210,12 @@ class Slices:
             return one.state != "free"
 
         return ",".join(one.id for one in self._known if one.type == kind and is_hopeless(one))
+
+
+def _bundle(one: Slice, host: Node) -> dict[str, float]:
+    """With the slice's own name in it no new node could hold it, so none is launched for it."""
+    names = ("TPU", one.name, _head(one.type))
+    return {name: host.resources[name] for name in names if name in host.resources}
 
 
 def _head(kind: SliceType) -> str:

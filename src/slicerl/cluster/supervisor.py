@@ -1,4 +1,4 @@
-"""Keeps the buffer, the learner and the rollout workers running on Ray, through losses, until the run ends."""
+"""Keeps the buffer, the learner and the rollout workers running on Ray, through failures."""
 
 import asyncio
 import contextlib
@@ -10,6 +10,7 @@ from typing import Any, NoReturn, cast
 
 import cloudpickle
 import ray
+from ray.actor import ActorHandle
 
 from slicerl.cluster.briefing import Briefing
 from slicerl.cluster.buffer import DriverEnd
@@ -52,14 +53,16 @@ async def evaluate(job: Job, env: Environment, problems: Sequence[Problem]) -> R
 
 class _Supervisor:
     def __init__(self, job: Job, env: Environment, journal: Journal | None) -> None:
-        self._journal, self._cluster = journal, job.config.cluster
+        self._journal = journal
+        self._cluster = job.config.cluster
         self._briefing = Briefing.of_driver(compare_source=self._cluster.learner_slice is not None)
-        self._job, self._env = cloudpickle.dumps(job), cloudpickle.dumps(env)
+        self._job = cloudpickle.dumps(job)
+        self._env = cloudpickle.dumps(env)
         self._placement = Placement(self._cluster)
         self.buffer = DriverEnd(job.config)
         self._placed: set[int] = set()
-        self._losses: Counter[tuple[int, int]] = Counter()
-        """By worker and by the newest checkpoint's step, so that many slices may be preempted at once."""
+        self._failures: Counter[tuple[int, int]] = Counter()
+        """By worker and newest checkpoint, so that many slices may be preempted at once."""
         self._announce = log.info if self._cluster.learner_slice else log.debug
 
     async def lead[T](self, main: Coroutine[Any, Any, T]) -> T:
@@ -91,7 +94,7 @@ class _Supervisor:
     ) -> str | None:
         """Returns None when the run is done, or why it must roll back if the gang is still good."""
         try:
-            # It is never cancelled for a loss, since it might leave a write to the run directory under way.
+            # A failure never cancels it, which might leave a write to the run directory under way.
             await Learner(training, gang, cast(BufferService, self.buffer)).run(cause)
         except LostError as error:
             await gang.settle()
@@ -113,7 +116,8 @@ class _Supervisor:
                 if not self._placed:
                     raise
                 log.warning(
-                    "There is still no slice for %s. The run goes on with the other rollout workers.",
+                    "There is still no slice for %s. The run goes on with the other rollout "
+                    "workers.",
                     name,
                 )
 
@@ -137,7 +141,7 @@ class _Supervisor:
         finally:
             ray.kill(controller)
 
-    async def _feel_pulse(self, controller: Any, who: str) -> NoReturn:
+    async def _feel_pulse(self, controller: ActorHandle, who: str) -> NoReturn:
         minutes = self._cluster.call_timeout_minutes
         while True:
             await asyncio.sleep(_PULSE_SECONDS)
@@ -148,17 +152,17 @@ class _Supervisor:
                 raise LostError(f"{cause}, as by an env.play that never awaits") from None
 
     async def _count_failure(self, worker: int, error: LostError) -> str:
-        """Records it and returns its cause, or ends the run if losses allow it no progress."""
-        journal, cause = self._journal, f"{str(error)[0].upper()}{str(error)[1:]}."
-        checkpoint = await asyncio.to_thread(
-            lambda: journal and checkpoints.newest(journal.history())
-        )
-        step = checkpoint.step if checkpoint else 0
-        self._losses[worker, step] += 1
-        if (count := self._losses[worker, step]) > self._cluster.max_restarts:
+        """Records it and returns its cause, or ends the run if failures allow no progress."""
+        journal = self._journal
+        cause = f"{str(error)[0].upper()}{str(error)[1:]}."
+        step = await asyncio.to_thread(self._saved_step)
+        self._failures[worker, step] += 1
+        count = self._failures[worker, step]
+        if count > self._cluster.max_restarts:
             raise RunError(
-                f"{cause} That is loss number {count} of this worker with no step saved in between, and "
-                f"cluster.max_restarts is {self._cluster.max_restarts}. Run the same command again to resume."
+                f"{cause} That is failure number {count} of this worker with no step saved in "
+                f"between, and cluster.max_restarts is {self._cluster.max_restarts}. Run the same "
+                "command again to resume."
             ) from error
         if worker == LEARNER:
             log.warning("%s Rolling back to step %d.", cause, step)
@@ -167,3 +171,7 @@ class _Supervisor:
             if journal:
                 await asyncio.to_thread(journal.write_failure, cause)
         return cause
+
+    def _saved_step(self) -> int:
+        checkpoint = checkpoints.newest(self._journal.history()) if self._journal else None
+        return checkpoint.step if checkpoint else 0

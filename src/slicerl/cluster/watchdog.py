@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 import psutil
 import ray
 from ray._private.state import actors
+from ray.actor import ActorHandle
 
 from slicerl.cluster.briefing import regain_working_directory
 from slicerl.cluster.calls import on_node, outcome
@@ -24,22 +25,19 @@ class FrozenError(LostError):
 
 
 class Watched:
-    """The base of every actor. Its pings have a thread of their own, so no call can hold them up."""
+    """The base of every actor. Its pings have a thread of their own, so no call holds them up."""
 
     @classmethod
-    def spawn(cls, *args: Any, **options: Any) -> Any:
-        return (
-            ray.remote(num_cpus=0, concurrency_groups={"watch": 1})(cls)
-            .options(**options)
-            .remote(*args)
-        )
+    def spawn(cls, *args: object, **options: object) -> ActorHandle:
+        remote = ray.remote(num_cpus=0, concurrency_groups={"watch": 1})(cls)
+        return remote.options(**options).remote(*args)
 
     @ray.method(concurrency_group="watch")
     def ping(self) -> None:
         regain_working_directory()
 
 
-async def watch(actor: Any, who: str, cluster: ClusterConfig) -> NoReturn:
+async def watch(actor: ActorHandle, who: str, cluster: ClusterConfig) -> NoReturn:
     """Raises LostError once the actor is dead or frozen."""
     half = cluster.watchdog_seconds / 2
     while True:
@@ -50,7 +48,9 @@ async def watch(actor: Any, who: str, cluster: ClusterConfig) -> NoReturn:
                 record = await asyncio.to_thread(actors, actor._actor_id.hex())
                 if record.get("State") == "ALIVE":
                     await _look_into(ping, record["Address"]["NodeID"], record["Pid"], who, cluster)
-                elif (unanswered := unanswered + half) > START_SECONDS:
+                    continue
+                unanswered += half
+                if unanswered > START_SECONDS:
                     raise FrozenError(f"{who} did not start within {START_SECONDS:.0f} s")
             ping.result()
         finally:
@@ -61,7 +61,7 @@ async def watch(actor: Any, who: str, cluster: ClusterConfig) -> NoReturn:
 async def _look_into(
     ping: asyncio.Future[Any], node_id: str, pid: int, who: str, cluster: ClusterConfig
 ) -> None:
-    """Compilers and loaders can hold Python's lock for long, so a silent process is also looked at from outside."""
+    """Looks at a silent process from outside, since a compiler can hold Python's lock for long."""
     half = cluster.watchdog_seconds / 2
     began = time.monotonic() - half
     look = _until_still.options(**on_node(node_id)).remote(pid, half)
@@ -85,10 +85,11 @@ async def _look_into(
 
 
 async def _finishes(future: asyncio.Future[Any], seconds: float) -> bool:
-    """Counts ticks and reads no clock, so that a watcher which was itself held up blames nobody."""
+    """Counts ticks and reads no clock, so a watcher that was itself held up blames nobody."""
     ticks = math.ceil(seconds / _TICK_SECONDS)
     for _ in range(ticks):
-        if (await asyncio.wait([future], timeout=seconds / ticks))[0]:
+        done, _ = await asyncio.wait([future], timeout=seconds / ticks)
+        if done:
             return True
     return False
 
@@ -97,8 +98,11 @@ async def _finishes(future: asyncio.Future[Any], seconds: float) -> bool:
 def _until_still(pid: int, seconds: float) -> None:
     """Returns once the process has neither computed nor waited for a disk in this long."""
     process = psutil.Process(pid)
-    used, since = None, time.monotonic()
-    while time.monotonic() - since < seconds:
+    used = None
+    active_at = time.monotonic()
+    while time.monotonic() - active_at < seconds:
         time.sleep(0.2)
-        if (now := process.cpu_times()[:2]) != used or process.status() == psutil.STATUS_DISK_SLEEP:
-            used, since = now, time.monotonic()
+        times = process.cpu_times()
+        if times.user + times.system != used or process.status() == psutil.STATUS_DISK_SLEEP:
+            used = times.user + times.system
+            active_at = time.monotonic()

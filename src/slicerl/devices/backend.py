@@ -1,15 +1,27 @@
-"""Prepares a process that is about to own devices. Nothing else in a run may start a JAX back end."""
+"""Prepares a process that is about to own devices. Nothing else may start a JAX back end."""
 
 import contextlib
 import ctypes
 import glob
+import importlib.metadata
 import importlib.util
 import os
 import platform
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from types import ModuleType
 from typing import Any
+
+from slicerl.errors import InputError
+
+LIBTPU = "libtpu==0.0.46"
+
+_ROOT = Path("/")
+_GOOGLE_PCI_VENDOR = "0x1ae0"
+_CUDA_PLUGINS = ("jax-cuda13-plugin", "jax-cuda12-plugin")
+_OR_CPU = "To run on the CPU instead, set cluster.platform to cpu, or JAX_PLATFORMS=cpu."
+_INSTALL_CUDA = "Run `uv sync --extra gpu` or `pip install '.[gpu]'` in the checkout."
 
 
 @contextlib.contextmanager
@@ -33,58 +45,109 @@ def environment(values: Mapping[str, str | None]) -> Iterator[None]:
 
 def local_tpu_chips() -> int:
     """Counted from device files and the PCI bus, since asking libtpu would claim the chips."""
-    google_devices = any(
-        Path(p).read_text().strip() == "0x1ae0" for p in glob.glob("/sys/bus/pci/devices/*/vendor")
-    )
-    return (
-        len(glob.glob("/dev/accel[0-9]*") or glob.glob("/dev/vfio/[0-9]*")) if google_devices else 0
-    )
+    vendors = [Path(file).read_text().strip() for file in _files("sys/bus/pci/devices/*/vendor")]
+    if _GOOGLE_PCI_VENDOR not in vendors:
+        return 0
+    return len(_files("dev/accel[0-9]*") or _files("dev/vfio/[0-9]*"))
 
 
 def local_gpus() -> int:
-    if importlib.util.find_spec("jax_cuda13_plugin") is None:
-        return 0
-    present = len(glob.glob("/dev/nvidia[0-9]*"))
+    """The NVIDIA GPUs that this process may use, whether or not JAX can drive them."""
+    present = len(_files("dev/nvidia[0-9]*"))
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    return (
-        present
-        if visible is None
-        else min(present, len([name for name in visible.split(",") if name.strip()]))
-    )
+    if visible is None:
+        return present
+    # CUDA stops reading the list at a negative number, which is how people hide every GPU.
+    usable = re.split(r"(?:^|,)\s*-", visible)[0]
+    return min(present, len(usable.replace(",", " ").split()))
+
+
+def _files(pattern: str) -> list[str]:
+    return glob.glob(str(_ROOT / pattern))
 
 
 def cpu_devices() -> int:
     """How many virtual devices JAX will make of this host's CPU."""
+    if count := os.environ.get("JAX_NUM_CPU_DEVICES"):
+        return int(count)
     flag = re.search(r"force_host_platform_device_count=(\d+)", os.environ.get("XLA_FLAGS", ""))
-    return int(os.environ.get("JAX_NUM_CPU_DEVICES") or (flag[1] if flag else 1))
+    return int(flag[1]) if flag else 1
 
 
 def local_platform(setting: str) -> str:
-    """The JAX platform for `cluster.platform` on this host. JAX_PLATFORMS has the last word on auto."""
+    """The JAX platform for `cluster.platform` on this host.
+
+    It follows the hardware and not what is installed, so a missing library never means the CPU.
+    """
     if setting == "cpu":
         return "cpu"
-    return os.environ.get("JAX_PLATFORMS") or (
-        "tpu" if local_tpu_chips() else "cuda" if local_gpus() else "cpu"
+    if chosen := os.environ.get("JAX_PLATFORMS"):
+        return chosen
+    if local_tpu_chips():
+        return "tpu"
+    return "cuda" if local_gpus() else "cpu"
+
+
+def check_platform(setting: str, who: str = "this host") -> None:
+    """Refuses an accelerator that JAX has no library for. It does not touch the accelerator."""
+    platforms = local_platform(setting).split(",")
+    if "tpu" in platforms:
+        _check_libtpu(who)
+    if "cuda" in platforms:
+        _check_cuda_plugin(who)
+
+
+def _check_libtpu(who: str) -> None:
+    if importlib.util.find_spec("libtpu") or os.path.isfile(os.environ.get("TPU_LIBRARY_PATH", "")):
+        return
+    raise InputError(
+        f"JAX cannot use the TPU of {who}, because libtpu is not installed there.",
+        f"Run `uv pip install {LIBTPU}` or `pip install {LIBTPU}` on every TPU host; "
+        f"uv's `--extra tpu` leaves it out. {_OR_CPU}",
+    )
+
+
+def _check_cuda_plugin(who: str) -> None:
+    wanted = importlib.metadata.version("jaxlib")
+    reason = "its CUDA plug-in is not installed there"
+    for plugin in _CUDA_PLUGINS:
+        try:
+            installed = importlib.metadata.version(plugin)
+        except importlib.metadata.PackageNotFoundError:
+            continue
+        if installed == wanted:
+            return
+        reason = f"{plugin} is version {installed} and jaxlib is {wanted}"
+    raise InputError(
+        f"JAX cannot use the GPU of {who}, because {reason}.", f"{_INSTALL_CUDA} {_OR_CPU}"
     )
 
 
 def keep_freed_memory() -> None:
-    """Makes glibc reuse large blocks, in this process and those that it starts. Call it before any thread starts.
+    """Makes glibc reuse large blocks, here and in child processes. Call it before threads start.
 
-    On CPU, XLA allocates gigabytes for each call. Fresh pages from the kernel then take a third of a step.
+    On CPU, XLA allocates gigabytes for each call. Fresh pages from the kernel then take a third
+    of a step.
     """
     if platform.libc_ver()[0] != "glibc" or "GLIBC_TUNABLES" in os.environ:
         return
-    # Each tunable's number for mallopt, and its value. Only the main arena can hold a large block.
-    tunables = {"arena_max": (-8, 1), "mmap_max": (-4, 0), "trim_threshold": (-1, 2**31 - 1)}
-    for number, value in tunables.values():
-        ctypes.CDLL(None).mallopt(number, value)
-    words = ["hugetlb=1", *(f"{name}={value}" for name, (_, value) in tunables.items())]
-    os.environ["GLIBC_TUNABLES"] = ":".join(f"glibc.malloc.{word}" for word in words)
+    tunables = ["glibc.malloc.hugetlb=1"]
+    for name, mallopt_number, value in (
+        ("arena_max", -8, 1),  # Only the main arena can hold a large block.
+        ("mmap_max", -4, 0),
+        ("trim_threshold", -1, 2**31 - 1),
+    ):
+        ctypes.CDLL(None).mallopt(mallopt_number, value)
+        tunables.append(f"glibc.malloc.{name}={value}")
+    os.environ["GLIBC_TUNABLES"] = ":".join(tunables)
 
 
-def configure_jax(setting: str) -> Any:
-    """Imports and returns JAX, set to one platform. Left to itself, libtpu asks a cloud metadata address."""
+def configure_jax(setting: str) -> ModuleType:
+    """Imports and returns JAX, set to one platform.
+
+    Left to itself, JAX falls back to the CPU, and libtpu asks a cloud metadata address.
+    """
+    check_platform(setting)
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
     # Levanter imports transformers, which warns that torch is missing.
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
@@ -92,6 +155,18 @@ def configure_jax(setting: str) -> Any:
 
     jax.config.update("jax_platforms", local_platform(setting))
     if jax.config.jax_compilation_cache_dir is None:
-        cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "slicerl" / "jax"
-        jax.config.update("jax_compilation_cache_dir", str(cache))
+        caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+        jax.config.update("jax_compilation_cache_dir", str(caches / "slicerl" / "jax"))
     return jax
+
+
+def start_devices(setting: str) -> list[Any]:
+    """The JAX devices of a process that works alone on this host."""
+    jax = configure_jax(setting)
+    try:
+        return jax.devices()
+    except RuntimeError as error:
+        raise InputError(
+            f"JAX cannot start the {local_platform(setting)} devices of this host: {error}",
+            f"Check that no other process holds them, and that their driver suits JAX. {_OR_CPU}",
+        ) from error

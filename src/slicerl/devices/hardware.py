@@ -49,38 +49,27 @@ class Chip:
     most_chips: int
 
     def topologies(self) -> dict[int, tuple[int, ...]]:
-        """The shape of a slice for each number of chips, from the smallest. Of several, the nearest to a cube."""
-        cubes = itertools.combinations_with_replacement(range(4, 97, 4), 3)
-        shapes: list[tuple[int, ...]] = (
-            [*_FLAT] if self.cores_in_name == 1 else [*_LESS_THAN_A_CUBE, *cubes]
-        )
+        """The shape of a slice for each number of chips, from the smallest.
+
+        Of several shapes, it is the one nearest to a cube.
+        """
+        shapes: list[tuple[int, ...]] = list(_FLAT)
+        if self.cores_in_name > 1:
+            cubes = itertools.combinations_with_replacement(range(4, 97, 4), 3)
+            shapes = [*_LESS_THAN_A_CUBE, *cubes]
         shapes.sort(key=lambda shape: (math.prod(shape), -sum(shape)))
         return {math.prod(shape): shape for shape in shapes if math.prod(shape) <= self.most_chips}
 
 
 CHIPS = (
-    Chip("v4", ("TPU v4",), int(30.75 * GIB), devices=1, cores_in_name=2, most_chips=4096),
-    Chip(
-        "v5litepod",
-        ("TPU v5 lite", "TPU v5e"),
-        int(15.75 * GIB),
-        devices=1,
-        cores_in_name=1,
-        most_chips=256,
-    ),
-    Chip(
-        "v5p", ("TPU v5", "TPU v5p"), int(95.0 * GIB), devices=1, cores_in_name=2, most_chips=6144
-    ),
-    Chip(
-        "v6e",
-        ("TPU v6 lite", "TPU v6e"),
-        int(31.25 * GIB),
-        devices=1,
-        cores_in_name=1,
-        most_chips=256,
-    ),
-    Chip("v7x", ("TPU7x",), int(94.75 * GIB), devices=2, cores_in_name=2, most_chips=9216),
+    # Generation, JAX's names for it, memory, devices, cores in a type's name, most chips.
+    Chip("v4", ("TPU v4",), int(30.75 * GIB), 1, 2, 4096),
+    Chip("v5litepod", ("TPU v5 lite", "TPU v5e"), int(15.75 * GIB), 1, 1, 256),
+    Chip("v5p", ("TPU v5", "TPU v5p"), int(95.0 * GIB), 1, 2, 6144),
+    Chip("v6e", ("TPU v6 lite", "TPU v6e"), int(31.25 * GIB), 1, 1, 256),
+    Chip("v7x", ("TPU7x",), int(94.75 * GIB), 2, 2, 9216),
 )
+_OTHER_NAMES = {"v5e": "v5litepod", "tpu7x": "v7x"}
 
 
 def chip_of_kind(device_kind: str) -> Chip:
@@ -101,11 +90,12 @@ class SliceType:
 
     @staticmethod
     def parse(name: str) -> "SliceType":
-        match = re.fullmatch(r"(\w+)-([1-9]\d*)", name.lower())
-        generation = {"v5e": "v5litepod", "tpu7x": "v7x"}.get(match[1], match[1]) if match else None
-        for chip in CHIPS:
-            if match and chip.generation == generation and int(match[2]) % chip.cores_in_name == 0:
-                return SliceType(chip, int(match[2]) // chip.cores_in_name)
+        if match := re.fullmatch(r"(\w+)-([1-9]\d*)", name.lower()):
+            generation = _OTHER_NAMES.get(match[1], match[1])
+            cores = int(match[2])
+            for chip in CHIPS:
+                if chip.generation == generation and cores % chip.cores_in_name == 0:
+                    return SliceType(chip, cores // chip.cores_in_name)
         raise InputError(
             f"{name!r} is not a TPU type.",
             "Use one such as v4-8, v5litepod-32, v5p-16, v6e-8 or v7x-8.",
@@ -115,7 +105,8 @@ class SliceType:
     def existing(name: str, setting: str = "The slice") -> "SliceType":
         """Like `parse`, and refuses a size that the generation does not come in."""
         kind = SliceType.parse(name)
-        if kind.chips in (sizes := kind.chip.topologies()):
+        sizes = kind.chip.topologies()
+        if kind.chips in sizes:
             return kind
         smaller = [SliceType(kind.chip, chips) for chips in sizes if chips < kind.chips]
         nearest = " or ".join(other.name for other in smaller[-1:] + kind.larger()[:1])
@@ -145,7 +136,7 @@ _LEARNER_MEMORY = 0.6
 
 
 def local_shares(platform_setting: str, rollout_workers: int) -> list[dict[str, str]]:
-    """The variables that give each process its share of this host: first the learner's, then each rollout worker's."""
+    """The variables that give each process its share of this host. The learner's come first."""
     platform = local_platform(platform_setting)
     if "tpu" in platform:
         return divide_tpu_chips(_visible("TPU_VISIBLE_CHIPS", local_tpu_chips()), rollout_workers)
@@ -162,9 +153,10 @@ def _visible(variable: str, count: int) -> list[str]:
 def divide_tpu_chips(chips: Sequence[str], rollout_workers: int) -> list[dict[str, str]]:
     if len(chips) <= rollout_workers:
         raise InputError(
-            f"This host has {len(chips)} TPU chip{'s' * (len(chips) != 1)}, but the learner and each of "
-            f"cluster.rollout_workers ({rollout_workers}) need one of their own.",
-            "Use fewer workers, or set cluster.mode to debug, where they share the chips in one process.",
+            f"This host has {len(chips)} TPU chip{'s' * (len(chips) != 1)}, but the learner and "
+            f"each of cluster.rollout_workers ({rollout_workers}) need one of their own.",
+            "Use fewer workers, or set cluster.mode to debug, where they share the chips in one "
+            "process.",
         )
     return [
         {
@@ -191,27 +183,28 @@ def divide_gpus(gpus: Sequence[str], rollout_workers: int) -> list[dict[str, str
         ]
     if len(gpus) == 1:
         for_worker = (_SHARED_MEMORY - _LEARNER_MEMORY) / rollout_workers
-        places = [(gpus[0], _LEARNER_MEMORY), *[(gpus[0], for_worker)] * rollout_workers]
-    else:
-        dealt = [gpus[1 + number % (len(gpus) - 1)] for number in range(rollout_workers)]
-        places = [
-            (gpus[0], _SHARED_MEMORY),
-            *((gpu, _SHARED_MEMORY / dealt.count(gpu)) for gpu in dealt),
-        ]
-    return [
-        {"CUDA_VISIBLE_DEVICES": gpu, "XLA_PYTHON_CLIENT_MEM_FRACTION": f"{part:.3f}"}
-        for gpu, part in places
-    ]
+        workers = [_part_of(gpus[0], for_worker) for _ in range(rollout_workers)]
+        return [_part_of(gpus[0], _LEARNER_MEMORY), *workers]
+    dealt = list(itertools.islice(itertools.cycle(gpus[1:]), rollout_workers))
+    workers = [_part_of(gpu, _SHARED_MEMORY / dealt.count(gpu)) for gpu in dealt]
+    return [_part_of(gpus[0], _SHARED_MEMORY), *workers]
+
+
+def _part_of(gpu: str, memory: float) -> dict[str, str]:
+    return {"CUDA_VISIBLE_DEVICES": gpu, "XLA_PYTHON_CLIENT_MEM_FRACTION": f"{memory:.3f}"}
 
 
 def _shares(devices: Sequence[str], workers: int) -> list[Sequence[str]]:
-    """Up to half for the learner. Sizes are powers of two, largest first, so that each share is a block of the grid."""
+    """Up to half for the learner.
+
+    Sizes are powers of two, largest first, so that each share is a block of the grid.
+    """
     learner = _power_of_two_within(min(len(devices) // 2, len(devices) - workers))
     each = min(learner, _power_of_two_within((len(devices) - learner) // workers))
-    return [
-        devices[:learner],
-        *(devices[learner + n * each : learner + (n + 1) * each] for n in range(workers)),
-    ]
+    shares = [devices[:learner]]
+    for start in range(learner, learner + workers * each, each):
+        shares.append(devices[start : start + each])
+    return shares
 
 
 def _power_of_two_within(limit: int) -> int:

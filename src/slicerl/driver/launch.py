@@ -1,4 +1,4 @@
-"""Runs an experiment: checks it, claims its run directory, and trains or evaluates in the chosen mode."""
+"""Runs an experiment: checks it, claims its run directory, and trains or evaluates."""
 
 import asyncio
 import contextlib
@@ -56,7 +56,8 @@ def evaluate(experiment: Experiment) -> Record:
     with showing_logs():
         found = _checked(experiment, trains=False)
         assert found.job and found.env is not None
-        config, problems = found.job.config, found.problems["eval"]
+        config = found.job.config
+        problems = found.problems["eval"]
         # The sampler is sized by the batch, and here the batch is the whole evaluation.
         size = max(2, config.eval.samples)
         prompts = math.ceil(len(problems) * config.eval.samples / size)
@@ -66,9 +67,8 @@ def evaluate(experiment: Experiment) -> Record:
         )
         log.info("Evaluating %s on %d problems.", config.model.name, len(problems))
         with _mode(config) as mode:
-            return run_blocking(
-                mode.evaluate(dataclasses.replace(found.job, config=config), found.env, problems)
-            )
+            job = dataclasses.replace(found.job, config=config)
+            return run_blocking(mode.evaluate(job, found.env, problems))
 
 
 def _checked(experiment: Experiment, *, trains: bool) -> Findings:
@@ -84,15 +84,16 @@ def _checked(experiment: Experiment, *, trains: bool) -> Findings:
 def _is_finished(journal: Journal, config: Config, has_evaluation: bool) -> bool:
     history = journal.history()
     checkpoint = checkpoints.newest(history)
-    is_evaluated = not has_evaluation or any(
-        record["version"] == config.steps for record in history.evaluations()
-    )
-    return checkpoint is not None and checkpoint.step == config.steps and is_evaluated
+    if checkpoint is None or checkpoint.step != config.steps:
+        return False
+    if not has_evaluation:
+        return True
+    return any(record["version"] == config.steps for record in history.evaluations())
 
 
 @contextlib.contextmanager
 def _mode(config: Config) -> Iterator[ModuleType]:
-    """The module that runs the workers. Ray is imported only once `connect` has set it up, and never in debug mode."""
+    """The module that runs the workers. Ray is imported only once `connect` has set it up."""
     if config.cluster.mode == "debug":
         from slicerl.driver import debug
 
@@ -109,19 +110,14 @@ def _mode(config: Config) -> Iterator[ModuleType]:
 def _train(found: Findings, journal: Journal) -> None:
     assert found.job and found.env is not None
     config = found.job.config
-    progress, trackers = (
-        Progress(config.steps, live=config.cluster.mode != "debug"),
-        Trackers(config),
+    progress = Progress(config.steps, live=config.cluster.mode != "debug")
+    trackers = Trackers(config)
+    schedule = functools.partial(
+        Schedule, found.env, found.problems["train"], config.seed, config.sampling.prompts_per_step
     )
     training = Training(
         found.job,
-        functools.partial(
-            Schedule,
-            found.env,
-            found.problems["train"],
-            config.seed,
-            config.sampling.prompts_per_step,
-        ),
+        schedule,
         found.problems["eval"],
         journal,
         on_step=_both(progress.step, trackers.step),
@@ -135,11 +131,9 @@ def _train(found: Findings, journal: Journal) -> None:
         raise AlarmError(f"{alarm}\n\n{where}") from None
     except (StoppedError, KeyboardInterrupt):
         checkpoint = checkpoints.newest(journal.history())
-        saved = (
-            f"The checkpoint at step {checkpoint.step} is saved"
-            if checkpoint
-            else "No step was saved"
-        )
+        saved = "No step was saved"
+        if checkpoint:
+            saved = f"The checkpoint at step {checkpoint.step} is saved"
         raise RunError(
             f"Stopped. {saved} in {config.run_dir}. Run the same command again to resume."
         ) from None
@@ -156,7 +150,7 @@ def _both(
 
 
 async def _stop_if_idle(training: Training) -> None:
-    """The learner stops by itself once it has saved. While it has nothing to save, it need not be waited for."""
+    """The learner stops by itself once it has saved. With nothing to save, it is not awaited."""
     while not training.stop.is_set() or training.unsaved.is_set():
         await asyncio.sleep(0.2)
     raise StoppedError
@@ -164,7 +158,10 @@ async def _stop_if_idle(training: Training) -> None:
 
 @contextlib.contextmanager
 def _stopping_on_signals(stop: threading.Event) -> Iterator[None]:
-    """The first Ctrl-C or SIGTERM asks the learner to save and stop. A later Ctrl-C does not wait for it."""
+    """The first Ctrl-C or SIGTERM asks the learner to save and stop. A later Ctrl-C ends it."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
     asked_at = 0.0
 
     def handle(number: int, _: object) -> None:
@@ -177,12 +174,7 @@ def _stopping_on_signals(stop: threading.Event) -> Iterator[None]:
         elif number == signal.SIGINT and time.monotonic() - asked_at > 0.5:
             raise KeyboardInterrupt
 
-    signals = (
-        (signal.SIGINT, signal.SIGTERM)
-        if threading.current_thread() is threading.main_thread()
-        else ()
-    )
-    before = {number: signal.signal(number, handle) for number in signals}
+    before = {number: signal.signal(number, handle) for number in (signal.SIGINT, signal.SIGTERM)}
     try:
         yield
     finally:

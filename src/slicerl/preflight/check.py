@@ -1,13 +1,15 @@
-"""Finds in seconds what would fail a run, before anything is reserved. It loads no weights and starts no JAX or Ray."""
+"""Finds in seconds what would fail a run. It loads no weights, and starts no JAX or Ray."""
 
 import contextlib
 import dataclasses
 import uuid
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 
 from slicerl import storage
 from slicerl.chat import Chat, read_template
+from slicerl.chat.template import Tools
 from slicerl.config import Config, settings
 from slicerl.envs.mixture import lessons_of
 from slicerl.envs.protocol import Environment
@@ -47,13 +49,12 @@ class Findings:
         try:
             yield
         except InputError as error:
-            self.errors += [
-                part for part in error.parts() if str(part) not in map(str, self.errors)
-            ]
+            known = set(map(str, self.errors))
+            self.errors += [part for part in error.parts() if str(part) not in known]
 
 
 def check(given: settings.Flat, env: Environment | None = None, *, trains: bool = True) -> Findings:
-    """An evaluation, which `trains` nothing, needs neither a run directory nor training problems."""
+    """An evaluation `trains` nothing, and needs neither a run directory nor training problems."""
     values, errors = settings.sort_out(given)
     found = Findings(errors)
     config = settings.build(values)
@@ -70,11 +71,8 @@ def check(given: settings.Flat, env: Environment | None = None, *, trains: bool 
             _check_prompts(found, config, found.chat)
     found.errors += combinations.check_settings(config)
     with found.collecting():
-        raise_all(
-            error
-            for error in check_cluster(config)
-            if trains or not error.cause.startswith("run_dir")
-        )
+        errors = list(check_cluster(config))
+        raise_all(error for error in errors if trains or not error.cause.startswith("run_dir"))
     if trains and found.job and not found.errors:
         found.identity = identity(found.job, found.problems["train"])
         with found.collecting():
@@ -115,18 +113,16 @@ def _check_task(
         graders = GradingPool(config.env.grader_processes, config.env.grader_timeout)
         try:
             errors = []
+            problems = found.problems.get(splits[0], ())
             for name, lesson in lessons_of(env).items():
-                own = [
-                    problem
-                    for problem in found.problems.get(splits[0], ())
-                    if problem.lesson == name
-                ]
-                errors += await check_grader(lesson.env, own, graders.run)
+                of_lesson = [problem for problem in problems if problem.lesson == name]
+                errors += await check_grader(lesson.env, of_lesson, graders.run)
             return errors
         finally:
             await graders.close()
 
-    found.errors += (errors := run_blocking(try_grader()))
+    errors = run_blocking(try_grader())
+    found.errors += errors
     if not errors:
         combinations.check_travels(env, config)
 
@@ -142,34 +138,29 @@ def _check_model(found: Findings, config: Config) -> None:
 
 
 def _check_prompts(found: Findings, config: Config, chat: Chat) -> None:
-    conversations = [
-        problem.messages for problems in found.problems.values() for problem in problems
-    ]
+    conversations = [problem.messages for problem in chain(*found.problems.values())]
     errors, warnings = check_template(chat, conversations)
     found.errors += errors
     found.warnings += warnings
     lessons = lessons_of(found.env) if found.env is not None else {}
-    tools = {
-        name: list(map(tool_schema, getattr(lesson.env, "tools", ()))) or None
-        for name, lesson in lessons.items()
-    }
-    for first in found.problems.get("train", ())[:1]:
+    tools: dict[str, Tools] = {}
+    for name, lesson in lessons.items():
+        tools[name] = [tool_schema(tool) for tool in getattr(lesson.env, "tools", ())] or None
+
+    if training := found.problems.get("train"):
+        first = training[0]
         with found.collecting():
-            found.first_prompt, found.first_prompt_tokens = (
-                chat.render(first.messages, tools.get(first.lesson)),
-                chat.encode(first.messages, tools.get(first.lesson)),
-            )
+            found.first_prompt_tokens = chat.encode(first.messages, tools.get(first.lesson))
+            found.first_prompt = chat.render(first.messages, tools.get(first.lesson))
     for split, problems in found.problems.items():
         with found.collecting():
-            found.problems[split] = kept = within_limit(
-                problems, split, chat, tools, config.sampling
-            )
+            kept = within_limit(problems, split, chat, tools, config.sampling)
+            found.problems[split] = kept
             if dropped := len(problems) - len(kept):
                 found.warnings.append(
                     f"Dropped {dropped} of {len(problems)} {split} problems with too long a prompt."
                 )
-    taught = {problem.lesson for problem in found.problems.get("train", ())}
-    for name in sorted(lessons.keys() - taught - {""}) if taught else ():
-        found.errors.append(
-            InputError(f"Lesson {name} has no training problems.", "Give it some, or remove it.")
-        )
+    if taught := {problem.lesson for problem in found.problems.get("train", ())}:
+        for name in sorted(lessons.keys() - taught - {""}):
+            cause = f"Lesson {name} has no training problems."
+            found.errors.append(InputError(cause, "Give it some, or remove it."))

@@ -1,10 +1,11 @@
-"""Cluster settings that cannot work. It asks no cluster, so a pod's experiment can be checked on a laptop."""
+"""Cluster settings that cannot work. It asks no cluster, so a laptop can check a pod's run."""
 
 import os
 from collections.abc import Iterator
 
 from slicerl import storage
 from slicerl.config import ClusterConfig, Config
+from slicerl.devices.backend import check_platform
 from slicerl.devices.hardware import SliceType, local_shares
 from slicerl.errors import InputError
 
@@ -33,9 +34,10 @@ def check_cluster(config: Config) -> Iterator[InputError]:
         except InputError as error:
             yield error
     if cluster.mode in ("debug", "local"):
-        cause = f"cluster.mode is {cluster.mode}, which runs on this host, but {min(named)} names a TPU slice."
         yield InputError(
-            cause, "Set both slices to null, or set cluster.mode to auto and submit a Ray job."
+            f"cluster.mode is {cluster.mode}, which runs on this host, but {min(named)} names a "
+            "TPU slice.",
+            "Set both slices to null, or set cluster.mode to auto and submit a Ray job.",
         )
         return
     for setting in slices.keys() - named.keys():
@@ -46,23 +48,33 @@ def check_cluster(config: Config) -> Iterator[InputError]:
 
 
 def _check_this_host(cluster: ClusterConfig) -> Iterator[InputError]:
-    if cluster.mode != "debug":
-        try:
+    try:
+        check_platform(cluster.platform)
+        if cluster.mode != "debug":
             local_shares(cluster.platform, cluster.rollout_workers)
-        except InputError as error:
-            yield error
+    except InputError as error:
+        yield error
 
 
 def _check_storage(config: Config) -> Iterator[InputError]:
     if config.cluster.platform == "cpu":
         if _JOB_FILES in config.run_dir:
-            cause = "run_dir lies in Ray's copy of the job's files, which each pretend host deletes and unpacks anew."
-            yield InputError(cause, "Give run_dir as an absolute path.")
+            yield InputError(
+                "run_dir lies in Ray's copy of the job's files, which each pretend host deletes "
+                "and unpacks anew.",
+                "Give run_dir as an absolute path.",
+            )
         return
     rehearse = "To rehearse on pretend slices, set cluster.platform to cpu."
     if storage.is_local(config.run_dir):
-        cause = f"run_dir is the local folder {config.run_dir}, but every host of the learner writes checkpoints to it."
-        yield InputError(cause, f"Use a gs:// or s3:// URL. {rehearse}")
-    if storage.is_local(config.model.name) and os.path.isdir(storage.absolute(config.model.name)):
-        cause = f"model.name is the local folder {config.model.name}, which the hosts of a slice cannot read."
-        yield InputError(cause, f"Use a Hub id, or copy the model to a bucket. {rehearse}")
+        yield InputError(
+            f"run_dir is the local folder {config.run_dir}, but every host of the learner writes "
+            "checkpoints to it.",
+            f"Use a gs:// or s3:// URL. {rehearse}",
+        )
+    model = config.model.name
+    if storage.is_local(model) and os.path.isdir(storage.absolute(model)):
+        yield InputError(
+            f"model.name is the local folder {model}, which the hosts of a slice cannot read.",
+            f"Use a Hub id, or copy the model to a bucket. {rehearse}",
+        )

@@ -3,32 +3,37 @@
 from slicerl.monitor.text import counted
 from slicerl.preflight.check import Findings
 from slicerl.rundir.records import Record
+from slicerl.worker.job import Job
 
 
 def describe(found: Findings) -> str:
-    """As much as could be found out: the model, the batch in plain words, and the first prompt."""
-    if found.job is None:
+    """As much as could be found out: the model, the batch in plain words, the first prompt."""
+    job = found.job
+    if job is None:
         return ""
-    job, config, sampling = found.job, found.job.config, found.job.config.sampling
+    size = f"{job.architecture.parameters:,} parameters"
     stops = ", ".join(map(str, job.stop_ids))
-    lines = [
-        f"Model {config.model.name}: {job.architecture.parameters:,} parameters, stop ids {stops}."
-    ]
-    if count := len(found.problems.get("train", ())):
-        episodes = sampling.prompts_per_step * sampling.group_size
-        turns = f"up to {job.max_turns} replies of " if job.max_turns > 1 else ""
-        lines.append(
-            f"Each step takes {counted(sampling.prompts_per_step, 'problem')} and samples each {sampling.group_size} "
-            f"times: {episodes} episodes of {turns}up to {sampling.max_new_tokens} new tokens. {config.steps} steps go "
-            f"{config.steps * sampling.prompts_per_step / count:.2f} times through the {count:,} training problems; "
-            f"{len(found.problems.get('eval', ())):,} more are held out."
-        )
+    lines = [f"Model {job.config.model.name}: {size}, stop ids {stops}."]
+    if training := found.problems.get("train"):
+        lines.append(_describe_batch(job, len(training), len(found.problems.get("eval", ()))))
     if found.first_prompt is not None:
-        lines.append(
-            f"The first prompt, as the model sees it ({len(found.first_prompt_tokens or ())} tokens):"
-        )
+        length = len(found.first_prompt_tokens or ())
+        lines.append(f"The first prompt, as the model sees it ({length} tokens):")
         lines += [f"  | {line}" for line in found.first_prompt.split("\n")]
     return "\n".join(lines)
+
+
+def _describe_batch(job: Job, training: int, held_out: int) -> str:
+    sampling = job.config.sampling
+    episodes = sampling.prompts_per_step * sampling.group_size
+    turns = f"up to {job.max_turns} replies of " if job.max_turns > 1 else ""
+    epochs = job.config.steps * sampling.prompts_per_step / training
+    return (
+        f"Each step takes {counted(sampling.prompts_per_step, 'problem')} and samples each "
+        f"{sampling.group_size} times: {episodes} episodes of {turns}up to "
+        f"{sampling.max_new_tokens} new tokens. {job.config.steps} steps go {epochs:.2f} times "
+        f"through the {training:,} training problems; {held_out:,} more are held out."
+    )
 
 
 def as_json(found: Findings) -> Record:

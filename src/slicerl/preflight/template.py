@@ -1,9 +1,10 @@
-"""Finds the faults of a chat template, and of the prompts that go through it, that would cost reward in silence."""
+"""Finds the faults of a chat template, and of its prompts, that would cost reward in silence."""
 
 import re
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import dataclass, field
 
 from slicerl.chat import Chat
 from slicerl.chat.template import Template, text_of
@@ -18,7 +19,7 @@ _MARKER = re.compile(
     r"|<</?SYS>>"
     r"|\[/?(?:INST|SYSTEM_PROMPT|AVAILABLE_TOOLS|TOOL_CALLS|TOOL_RESULTS)\]"
 )
-# In a prompt these may be HTML or the subject of a question. In a template they can only be markers.
+# In a prompt these may be HTML or the subject of a question. In a template they are markers.
 _BOUNDARY = re.compile(r"</?s>|<[be]os>")
 # Some models were trained on markers spelt with several tokens, but never on these.
 _ALWAYS_ONE_TOKEN = re.compile(r"_of_turn|im_start|im_end|_header_id|eot_id|begin_of_text|\uff5c")
@@ -27,37 +28,54 @@ _REPLY = "probe0reply"
 _SYSTEM: Message = {"role": "system", "content": "a"}
 _QUESTION: Message = {"role": "user", "content": "b"}
 _ANSWER: Message = {"role": "assistant", "content": _REPLY}
-_USE_OWN = "Leave model.chat_template null to use the model's own template, or give one written for this tokenizer."
+_USE_OWN = (
+    "Leave model.chat_template null to use the model's own template, or give one written for "
+    "this tokenizer."
+)
+_WRITE_PLAIN = (
+    "Write plain text or a list of messages: the chat template adds the model's own markers."
+)
+_MOST_SHAPE_ERRORS = 3
+
+type _Finding = InputError | str
+"""An error, or the text of a warning."""
 
 
 def check_template(
     chat: Chat, conversations: Sequence[list[Message]]
 ) -> tuple[list[InputError], list[str]]:
-    """The errors and the warnings. Its time is linear in the conversations' text, of which it tokenises none."""
-    tokens = {token.strip() for token in chat.tokenizer.get_vocab() if "<" in token or "[" in token}
-    own = {
-        marker
-        for marker in _written_markers(chat.own_template)
-        if not _ALWAYS_ONE_TOKEN.search(marker)
-    }
-    native, written = tokens | own, _written_markers(chat.template)
+    """The errors and the warnings. It takes linear time, and tokenises no conversation."""
+    native = _native_markers(chat)
+    written = _written_markers(chat.template)
+    foreign = [marker for marker in written if marker not in native]
 
-    errors, warnings = [], []
-    if foreign := [marker for marker in written if marker not in native]:
-        errors.append(InputError(f"The chat template writes {_foreign(foreign)}.", _USE_OWN))
-    for more_errors, more_warnings in (
-        _check_end_of_turn(chat, foreign),
-        _check_shapes(chat, conversations),
-        _check_contents(chat, conversations, native, written),
-    ):
-        errors += more_errors
-        warnings += more_warnings
-    bos = chat.tokenizer.bos_token
-    if chat.bos_id is not None and "".join(_try(chat.template, [_QUESTION]).split()).startswith(
-        bos * 2
-    ):
-        warnings.append(f"The chat template writes a doubled BOS, {bos}{bos}. Only one is kept.")
+    findings: list[_Finding] = []
+    if foreign:
+        findings.append(InputError(f"The chat template writes {_foreign(foreign)}.", _USE_OWN))
+    if finding := _check_end_of_turn(chat, foreign):
+        findings.append(finding)
+    findings += _check_shapes(chat, conversations)
+    findings += _check_contents(chat, conversations, native, written)
+    findings += _check_bos(chat)
+    errors = [finding for finding in findings if isinstance(finding, InputError)]
+    warnings = [finding for finding in findings if isinstance(finding, str)]
     return errors, warnings
+
+
+def _native_markers(chat: Chat) -> set[str]:
+    """Markers that the model knows: its tokens, and what its own template spells out."""
+    native = {token.strip() for token in chat.tokenizer.get_vocab() if "<" in token or "[" in token}
+    for marker in _written_markers(chat.own_template):
+        if not _ALWAYS_ONE_TOKEN.search(marker):
+            native.add(marker)
+    return native
+
+
+def _check_bos(chat: Chat) -> Iterator[_Finding]:
+    bos = chat.tokenizer.bos_token
+    text = "".join(_try(chat.template, [_QUESTION]).split())
+    if chat.bos_id is not None and text.startswith(bos * 2):
+        yield f"The chat template writes a doubled BOS, {bos}{bos}. Only one is kept."
 
 
 def _try(template: Template, messages: list[Message], *, open_reply: bool = True) -> str:
@@ -68,82 +86,98 @@ def _try(template: Template, messages: list[Message], *, open_reply: bool = True
 
 
 def _written_markers(template: Template) -> list[str]:
-    """From its output, since the source of many templates holds markers in branches that are never taken."""
+    """From its output, since many templates hold markers in branches that are never taken."""
     probes = [[_QUESTION], [_SYSTEM, _QUESTION], [_QUESTION, _ANSWER, _QUESTION]]
     text = "\n".join(_try(template, probe) for probe in probes)
     return list(dict.fromkeys(_MARKER.findall(text) + _BOUNDARY.findall(text)))
 
 
-def _check_end_of_turn(chat: Chat, foreign: list[str]) -> tuple[list[InputError], list[str]]:
-    stops = [
-        chat.tokenizer.decode([token]) for token in chat.stop_ids if 0 <= token < chat.vocab_size
-    ]
+def _check_end_of_turn(chat: Chat, foreign: list[str]) -> _Finding | None:
+    tokenizer = chat.tokenizer
+    possible = [token for token in chat.stop_ids if 0 <= token < chat.vocab_size]
+    stops = tuple(tokenizer.decode([token]) for token in possible)
     if not stops:
         cause = "The model names no stop token that it can sample, so no reply would end."
-        return [InputError(cause, "Set eos_token_id in its generation_config.json.")], []
+        return InputError(cause, "Set eos_token_id in its generation_config.json.")
     if chat.template.text is None:
-        return [], []
+        return None
+
     closing = _try(chat.template, [_QUESTION, _ANSWER], open_reply=False).partition(_REPLY)[2]
     start = closing.lstrip()
-    if closing.startswith(tuple(stops)) or start.startswith(tuple(stops + foreign)):
-        return [], []
-    first = chat.tokenize([start])[0][:1]
-    if (
-        first
-        and first[0] in chat.tokenizer.added_tokens_decoder
-        and first[0] != chat.tokenizer.unk_token_id
-    ):
-        cause = (
-            f"The chat template ends a reply with {chat.tokenizer.decode(first)} (id {first[0]}), which is not a stop "
-            f"id. The stop ids are {list(chat.stop_ids)}, so replies would run on until they are cut off."
+    if closing.startswith(stops) or start.startswith((*stops, *foreign)):
+        return None
+    first = next(iter(chat.tokenize([start])[0]), None)
+    if first in tokenizer.added_tokens_decoder and first != tokenizer.unk_token_id:
+        return InputError(
+            f"The chat template ends a reply with {tokenizer.decode([first])} (id {first}), which "
+            f"is not a stop id. The stop ids are {list(chat.stop_ids)}, so replies would run on "
+            "until they are cut off.",
+            f"Add {first} to eos_token_id in the model's generation_config.json.",
         )
-        return [
-            InputError(
-                cause, f"Add {first[0]} to eos_token_id in the model's generation_config.json."
-            )
-        ], []
+
     # Some templates close a reply only by opening the next turn, with a token that is a stop id.
     between = _try(chat.template, [_QUESTION, _ANSWER, _QUESTION]).partition(_REPLY)[2].lstrip()
-    if any(stop in closing for stop in stops) or between.startswith(tuple(stops)):
-        return [], []
+    if any(stop in closing for stop in stops) or between.startswith(stops):
+        return None
     if marker := _MARKER.match(start):
-        cause = f"The chat template ends a reply with {marker[0]}, which is not one token and cannot be a stop id."
-        return [
-            InputError(
-                cause, "End a reply with {{ eos_token }}, in a file given as model.chat_template."
-            )
-        ], []
-    return [], [
-        f"The chat template ends a reply with no stop token. A reply ends only at {' or '.join(stops)}."
-    ]
+        return InputError(
+            f"The chat template ends a reply with {marker[0]}, which is not one token and cannot "
+            "be a stop id.",
+            "End a reply with {{ eos_token }}, in a file given as model.chat_template.",
+        )
+    return (
+        "The chat template ends a reply with no stop token. "
+        f"A reply ends only at {' or '.join(stops)}."
+    )
 
 
-def _check_shapes(
-    chat: Chat, conversations: Sequence[list[Message]]
-) -> tuple[list[InputError], list[str]]:
+def _check_shapes(chat: Chat, conversations: Sequence[list[Message]]) -> Iterator[_Finding]:
     """Renders one conversation for each order of roles."""
-    examples = {tuple(str(m.get("role")) for m in messages): messages for messages in conversations}
-    errors, folds = [], False
-    for messages in examples.values() or [[_QUESTION]]:
+    examples = {}
+    for messages in conversations or [[_QUESTION]]:
+        roles = tuple(str(message.get("role")) for message in messages)
+        examples[roles] = messages
+
+    errors: dict[str, InputError] = {}
+    folds = False
+    for messages in examples.values():
         try:
             chat.render(messages)
             folds = folds or chat.template.folds(messages)
         except InputError as error:
-            errors.append(error)
-    folded = "The chat template drops or refuses the system prompt, so it is folded into the user's turn."
-    return list({error.cause: error for error in errors}.values())[:3], [folded] if folds else []
+            errors[error.cause] = error
+    yield from list(errors.values())[:_MOST_SHAPE_ERRORS]
+    if folds:
+        yield (
+            "The chat template drops or refuses the system prompt, so it is folded into the "
+            "user's turn."
+        )
+
+
+@dataclass
+class _Sightings:
+    """The markers of one fault, and the numbers of the problems that hold them."""
+
+    markers: dict[str, None] = field(default_factory=dict)
+    problems: set[int] = field(default_factory=set)
+
+    def add(self, marker: str, problem: int) -> None:
+        self.markers[marker] = None
+        self.problems.add(problem)
+
+    def where(self, total: int) -> str:
+        first = min(self.problems)
+        return f"in {len(self.problems):,} of {total:,} problems, first in number {first:,}"
 
 
 def _check_contents(
     chat: Chat, conversations: Sequence[list[Message]], native: set[str], written: list[str]
-) -> tuple[list[InputError], list[str]]:
+) -> Iterator[_Finding]:
     bos = chat.tokenizer.bos_token if chat.bos_id is not None else None
-    foreign: dict[str, dict[str, None]] = defaultdict(dict)
-    repeated: dict[str, None] = {}
-    counts: Counter[str] = Counter()
-    firsts: dict[str, int] = {}
+    foreign: dict[str, _Sightings] = defaultdict(_Sightings)
+    repeated = _Sightings()
+    doubled = _Sightings()
     for number, messages in enumerate(conversations, 1):
-        faults = set()
         for index, message in enumerate(messages):
             try:
                 text = text_of(message)
@@ -152,41 +186,28 @@ def _check_contents(
             place = "system prompt" if message.get("role") == "system" else "prompt"
             for marker in _MARKER.findall(text):
                 if marker not in native:
-                    foreign[place][marker] = None
-                    faults.add(place)
+                    foreign[place].add(marker, number)
                 elif marker in written and marker != bos:
-                    repeated[marker] = None
-                    faults.add("repeated")
+                    repeated.add(marker, number)
             starts_the_text = index == 0 and chat.template.text is None
             if bos and bos in (text.removeprefix(bos) if starts_the_text else text):
-                faults.add("bos")
-        for fault in faults:
-            counts[fault] += 1
-            firsts.setdefault(fault, number)
+                doubled.add(bos, number)
 
-    def where(fault: str) -> str:
-        return f"in {counts[fault]:,} of {len(conversations):,} problems, first in number {firsts[fault]:,}"
-
-    plain = (
-        "Write plain text or a list of messages: the chat template adds the model's own markers."
-    )
-    errors = [
-        InputError(f"The {p} holds {_foreign(found)} ({where(p)}).", plain)
-        for p, found in foreign.items()
-    ]
-    if counts["bos"]:
-        errors.append(
-            InputError(
-                f"The prompt holds {bos}, which gives a doubled BOS ({where('bos')}).", plain
-            )
+    total = len(conversations)
+    for place, seen in foreign.items():
+        cause = f"The {place} holds {_foreign(seen.markers)} ({seen.where(total)})."
+        yield InputError(cause, _WRITE_PLAIN)
+    if doubled.problems:
+        cause = f"The prompt holds {bos}, which gives a doubled BOS ({doubled.where(total)})."
+        yield InputError(cause, _WRITE_PLAIN)
+    if repeated.problems:
+        yield (
+            f"The prompt holds {', '.join(repeated.markers)}, which the chat template writes too "
+            f"({repeated.where(total)}). If the prompts have been through a template already, "
+            'set model.chat_template to "none".'
         )
-    if not repeated:
-        return errors, []
-    return errors, [
-        f"The prompt holds {', '.join(repeated)}, which the chat template writes too ({where('repeated')}). "
-        'If the prompts have been through a template already, set model.chat_template to "none".'
-    ]
 
 
 def _foreign(markers: Iterable[str]) -> str:
-    return f"another family's turn markers, which are not tokens of this model: {', '.join(list(markers)[:6])}"
+    some = ", ".join(list(markers)[:6])
+    return f"another family's turn markers, which are not tokens of this model: {some}"

@@ -1,4 +1,4 @@
-"""The replay buffer with waiting added. Debug mode calls it directly, and under Ray it is the actor."""
+"""The replay buffer with waiting added. Debug mode calls it directly; under Ray it is an actor."""
 
 import asyncio
 import contextlib
@@ -29,7 +29,8 @@ class BufferService:
         self._config = config
         self._buffer: ReplayBuffer | None = None
         self._revision = 0
-        self._news, self._progress = asyncio.Event(), asyncio.Event()
+        self._news = asyncio.Event()
+        self._progress = asyncio.Event()
 
     async def reset(self, incarnation: int) -> None:
         """Starts empty. Whatever was sampled from the weights of an earlier incarnation is void."""
@@ -59,12 +60,11 @@ class BufferService:
         if buffer is None:
             return Lease([], None, None, self._revision)
         news = buffer.manifest if buffer.manifest and buffer.manifest.version != known else None
-        return Lease(
-            buffer.lease(worker, loaded, free_slots), news, buffer.incarnation, self._revision
-        )
+        tickets = buffer.lease(worker, loaded, free_slots)
+        return Lease(tickets, news, buffer.incarnation, self._revision)
 
     async def wait_for_news(self, revision: int) -> None:
-        """Returns when another lease could give more than the one at `revision` did, or after a short wait."""
+        """Returns when a lease could give more than the one at `revision`, or after a while."""
         await _until(self._news, lambda: self._revision != revision)
 
     async def submit(self, worker: str, incarnation: int, group: Group) -> None:

@@ -1,4 +1,4 @@
-"""Finds, commits and prunes checkpoints. One counts only once its marker is written, after every host's files."""
+"""Finds, commits and prunes checkpoints. One counts once its marker follows every host's files."""
 
 import re
 from collections.abc import Iterator
@@ -22,7 +22,7 @@ class Checkpoint:
 
 
 def checkpoint_folder(run_dir: str, version: Version) -> str:
-    # Named by incarnation too, so that a host which outlived its run cannot write into a newer checkpoint.
+    # Named by incarnation too, so that a host which outlived its run cannot write into a newer one.
     return f"{run_dir}/checkpoints/step-{version.step:08d}-{version.incarnation:06d}"
 
 
@@ -32,28 +32,34 @@ def commit(checkpoint: Checkpoint) -> None:
 
 
 def newest(history: History) -> Checkpoint | None:
-    return next((checkpoint for _, checkpoint in _newest_first(history) if checkpoint), None)
+    for folder, version in _newest_first(history):
+        if checkpoint := _read(history, folder, version):
+            return checkpoint
+    return None
 
 
 def prune(history: History, keep: int) -> None:
-    """Removes all but the newest `keep`, and whatever was left half written. Not to be called during a save."""
-    for folder, checkpoint in list(_newest_first(history)):
-        if checkpoint and keep > 0:
+    """Removes all but the newest `keep`, and whatever is half written. Not during a save."""
+    for folder, version in list(_newest_first(history)):
+        if keep > 0 and _read(history, folder, version):
             keep -= 1
         else:
             storage.remove(f"{folder}/{_MARKER}")
             storage.remove(folder)
 
 
-def _newest_first(history: History) -> Iterator[tuple[str, Checkpoint | None]]:
+def _newest_first(history: History) -> Iterator[tuple[str, Version]]:
     for name in reversed(storage.names(f"{history.run_dir}/checkpoints")):
         if match := re.fullmatch(r"step-(\d{8})-(\d{6})", name):
-            folder, step = f"{history.run_dir}/checkpoints/{name}", int(match[1])
-            survives = step <= history.last_version(int(match[2]))
-            marker = read_record_if_any(f"{folder}/{_MARKER}") if survives else None
-            yield (
-                folder,
-                Checkpoint(folder, step, tuple(marker["files"]), marker["state"])
-                if marker
-                else None,
-            )
+            version = Version(incarnation=int(match[2]), step=int(match[1]))
+            yield checkpoint_folder(history.run_dir, version), version
+
+
+def _read(history: History, folder: str, version: Version) -> Checkpoint | None:
+    """None if it was rolled back, or never finished."""
+    if version.step > history.last_version(version.incarnation):
+        return None
+    marker = read_record_if_any(f"{folder}/{_MARKER}")
+    if marker is None:
+        return None
+    return Checkpoint(folder, version.step, tuple(marker["files"]), marker["state"])

@@ -1,4 +1,4 @@
-"""One live run owns a run directory: whoever created the highest incarnation, for as long as its heart beats."""
+"""One live run owns a run directory: the maker of the last incarnation, while its heart beats."""
 
 import contextlib
 import logging
@@ -36,9 +36,8 @@ class Claim:
     def __enter__(self) -> Self:
         self.incarnation = max(incarnations(self._run_dir), default=0)
         if self.incarnation and self._read("claim") is None:
-            self.incarnation -= (
-                1  # Its folder is there but not yet its claim, so it is still open to the quickest.
-            )
+            # Its folder is there but not yet its claim, so it is still open to the quickest.
+            self.incarnation -= 1
         self._outlast_owner()
         if not self._take_next():
             raise self._in_use(self._read("claim") or {})
@@ -49,9 +48,8 @@ class Claim:
     def __exit__(self, *_: object) -> None:
         self._leaving.set()
         self._heart.join()
-        with contextlib.suppress(
-            OSError, RunError, InputError
-        ):  # The next run then waits out the silence instead.
+        # If this fails, the next run waits out the silence instead.
+        with contextlib.suppress(OSError, RunError, InputError):
             write_record(self._url("heartbeat"), {"time": time.time(), "released": True})
 
     def advance(self) -> None:
@@ -76,8 +74,9 @@ class Claim:
         return True
 
     def _outlast_owner(self) -> None:
-        """Watches the heartbeat change rather than reading its time, so that no two clocks need agree."""
-        owner, first = self._read("claim"), self._read("heartbeat")
+        """Watches the heartbeat change and does not read its time, so no two clocks need agree."""
+        owner = self._read("claim")
+        first = self._read("heartbeat")
         if owner is None or (first or {}).get("released") or _is_gone(owner):
             return
         log.info(
@@ -122,9 +121,8 @@ class Claim:
 def _this_process() -> Record:
     try:
         # Containers can share a host name and not see each other's processes.
-        pids = Path("/proc/sys/kernel/random/boot_id").read_text().strip() + os.readlink(
-            "/proc/self/ns/pid"
-        )
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        pids = boot + os.readlink("/proc/self/ns/pid")
     except OSError:
         pids = socket.gethostname()
     return {"pids": pids, "pid": os.getpid()}

@@ -1,7 +1,7 @@
-"""What happened in a run. Files are only ever added, and readers leave out the steps that were rolled back.
+"""What happened in a run. Files are only added, and readers leave out what was rolled back.
 
-Each start or restart is an incarnation with a folder of its own. It records the step that it starts from, which
-voids everything that earlier incarnations did from that step on.
+Each start or restart is an incarnation with a folder of its own. It records the step that it
+starts from, which voids everything that earlier incarnations did from that step on.
 """
 
 import math
@@ -35,7 +35,7 @@ class History:
     run_dir: str
     run: Record
     starts: dict[int, Record]
-    """For each incarnation that got as far as training: its `step`, `time`, `cause` and `config`."""
+    """For each incarnation that began training: its `step`, `time`, `cause` and `config`."""
 
     @staticmethod
     def open(run_dir: str) -> "History":
@@ -46,36 +46,32 @@ class History:
                 f"{run_dir} holds no run.",
                 "Give the run_dir that `slicerl train` was started with.",
             )
-        found = {
-            n: read_record_if_any(f"{incarnation_folder(run_dir, n)}/start.json")
-            for n in incarnations(run_dir)
-        }
-        return History(
-            run_dir, run, {number: start for number, start in found.items() if start is not None}
-        )
+        starts = {}
+        for number in incarnations(run_dir):
+            if start := read_record_if_any(f"{incarnation_folder(run_dir, number)}/start.json"):
+                starts[number] = start
+        return History(run_dir, run, starts)
 
     def last_version(self, incarnation: int) -> float:
         """The newest version of an incarnation's weights that the run went on from."""
-        return min(
-            (start["step"] for number, start in self.starts.items() if number > incarnation),
-            default=math.inf,
-        )
+        later = [start["step"] for number, start in self.starts.items() if number > incarnation]
+        return min(later, default=math.inf)
 
     def steps(self) -> list[Record]:
         return self._read("steps")
 
     def evaluations(self) -> list[Record]:
-        return list({record["version"]: record for record in self._read("evals")}.values())
+        by_version = {record["version"]: record for record in self._read("evals")}
+        return list(by_version.values())
 
     def failures(self) -> list[Record]:
         """The `time` and `cause` of each lost rollout worker."""
         folder = f"{self.run_dir}/losses"
-        return read_records(
-            folder, [name for name in storage.names(folder) if name.endswith(".json")]
-        )
+        names = [name for name in storage.names(folder) if name.endswith(".json")]
+        return read_records(folder, names)
 
     def metrics(self) -> list[Record]:
-        """The steps, each with the evaluation of the weights that it made. Step 0 also has the one before it."""
+        """Each step, with the evaluation of the weights it made. Step 0 also has the first."""
         rows = {row["step"]: row for row in self.steps()}
         for evaluation in self.evaluations():
             if row := rows.get(max(evaluation["version"] - 1, 0)):
@@ -87,11 +83,11 @@ class History:
 
     def rollout_files(self) -> dict[int, str]:
         """Where each step's training sequences are."""
-        return {
-            step: f"{folder}/{name}"
-            for folder, names in self._surviving("rollouts")
-            for step, name in names.items()
-        }
+        files = {}
+        for folder, names in self._surviving("rollouts"):
+            for step, name in names.items():
+                files[step] = f"{folder}/{name}"
+        return files
 
     def rollouts(self, step: int | None = None) -> Iterator[Record]:
         files = self.rollout_files()
@@ -104,18 +100,17 @@ class History:
             yield from read_record(url)["sequences"]
 
     def _read(self, kind: str) -> list[Record]:
-        return [
-            record
-            for folder, names in self._surviving(kind)
-            for record in read_records(folder, [*names.values()])
-        ]
+        records = []
+        for folder, names in self._surviving(kind):
+            records += read_records(folder, list(names.values()))
+        return records
 
     def _surviving(self, kind: str) -> Iterator[tuple[str, dict[int, str]]]:
         for incarnation in self.starts:
             base = incarnation_folder(self.run_dir, incarnation)
             # Step s makes version s + 1, and an evaluation is named by its version.
             last = self.last_version(incarnation) - (kind != "evals")
-            # A step's figures are written after its rollouts, and mark the step as whole.
+            # A step's metrics are written after its rollouts, and mark the step as whole.
             listed = storage.names(f"{base}/{'steps' if kind == 'rollouts' else kind}")
             steps = [int(name[:8]) for name in listed if re.fullmatch(r"\d{8}\.json", name)]
             yield f"{base}/{kind}", {step: entry_name(kind, step) for step in steps if step <= last}

@@ -1,9 +1,8 @@
-"""What makes a run the same run. A resume that differs in any of it would continue something else, and is refused."""
+"""What makes a run the same run. A resume that differs in any of it is refused."""
 
 import hashlib
 import json
 from collections.abc import Iterable
-from typing import Any
 
 from slicerl import storage
 from slicerl.errors import InputError
@@ -17,7 +16,9 @@ _CHANGES = {
     "model": "another model ({model_name}, commit {model_commit})",
     "data": "other training data or prompts",
     "seed": "seed {seed}",
-    "prompts_per_step": "sampling.prompts_per_step {prompts_per_step}, which decides the order of the data",
+    "prompts_per_step": (
+        "sampling.prompts_per_step {prompts_per_step}, which decides the order of the data"
+    ),
     "lora": "other LoRA settings (rank and alpha: {lora})",
 }
 
@@ -25,9 +26,8 @@ _CHANGES = {
 def identity(job: Job, problems: Iterable[Problem]) -> Record:
     data = hashlib.sha256()
     for problem in problems:
-        data.update(
-            json.dumps([problem.messages, problem.answer, problem.lesson], default=_stable).encode()
-        )
+        content = [problem.messages, problem.answer, problem.lesson]
+        data.update(json.dumps(content, default=_stable).encode())
     return {
         "model": job.source.fingerprint,
         "model_name": job.source.name,
@@ -44,23 +44,19 @@ def check_resume(run_dir: str, wanted: Record, steps: int) -> list[InputError]:
     if not storage.exists(f"{run_dir}/run.json"):
         foreign = {"base", "checkpoints"}.intersection(storage.names(run_dir))
         if foreign and not incarnations(run_dir):
-            return [
-                InputError(
-                    f"{run_dir} holds {min(foreign)}/ but no slicerl run.", "Use a new run_dir."
-                )
-            ]
+            cause = f"{run_dir} holds {min(foreign)}/ but no slicerl run."
+            return [InputError(cause, "Use a new run_dir.")]
         return []
     history = History.open(run_dir)
     if not history.rollout_files():
         return []
-    errors = [
-        InputError(
-            f"The run in {run_dir} was started with {change.format(**history.run).replace(', commit None', '')}.",
-            "Set it back to resume that run, or use a new run_dir.",
-        )
-        for name, change in _CHANGES.items()
-        if history.run[name] != wanted[name]
-    ]
+    errors = []
+    for name, change in _CHANGES.items():
+        if history.run[name] != wanted[name]:
+            before = change.format(**history.run).replace(", commit None", "")
+            cause = f"The run in {run_dir} was started with {before}."
+            remedy = "Set it back to resume that run, or use a new run_dir."
+            errors.append(InputError(cause, remedy))
     checkpoint = checkpoints.newest(history)
     if checkpoint and checkpoint.step > steps:
         cause = f"steps is {steps}, but the run in {run_dir} has already made {checkpoint.step}."
@@ -70,8 +66,8 @@ def check_resume(run_dir: str, wanted: Record, steps: int) -> list[InputError]:
     return errors
 
 
-def _stable(value: Any) -> Any:
-    """Stands in for what JSON cannot hold, with nothing that changes from one process to the next."""
+def _stable(value: object) -> object:
+    """Stands in for what JSON cannot hold, with nothing that differs between processes."""
     if isinstance(value, set | frozenset):
         return sorted(map(repr, value))
     if hasattr(value, "tolist"):

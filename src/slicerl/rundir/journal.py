@@ -11,13 +11,14 @@ from slicerl.rundir.checkpoints import Checkpoint
 from slicerl.rundir.claim import Claim
 from slicerl.rundir.history import History, entry_name, incarnation_folder
 from slicerl.rundir.records import Record, write_record
-from slicerl.types import Group, Version
+from slicerl.types import Group, Trace, Version
 from slicerl.worker.job import Job
 
 
 class Journal:
     def __init__(self, job: Job, claim: Claim, identity: Record) -> None:
-        self._config, self._claim = job.config, claim
+        self._config = job.config
+        self._claim = claim
         self._run_dir = job.config.run_dir
         self._has_begun = False
         # A copy of the model's small files, so that an export needs nothing but the run directory.
@@ -38,7 +39,10 @@ class Journal:
         return History.open(self._run_dir)
 
     def begin(self, cause: str | None = None) -> Checkpoint | None:
-        """Starts an incarnation from the newest checkpoint, and returns that. `cause` is why the last one ended."""
+        """Starts an incarnation from the newest checkpoint, and returns that checkpoint.
+
+        `cause` is why the last incarnation ended.
+        """
         if self._has_begun:
             self._claim.advance()
         self._has_begun = True
@@ -54,17 +58,15 @@ class Journal:
 
     def write_step(self, metrics: Record, groups: Sequence[Group]) -> None:
         step = metrics["step"]
-        self._write(
-            f"rollouts/{entry_name('rollouts', step)}",
-            {"sequences": list(_sequences(step, groups))},
-        )
+        sequences = list(_sequences(step, groups))
+        self._write(f"rollouts/{entry_name('rollouts', step)}", {"sequences": sequences})
         self._write(f"steps/{entry_name('steps', step)}", metrics)
 
     def write_evaluation(self, evaluation: Record) -> None:
         self._write(f"evals/{entry_name('evals', evaluation['version'])}", evaluation)
 
     def write_failure(self, cause: str) -> None:
-        """Notes a lost rollout worker. It belongs to no incarnation, since one may be beginning at this moment."""
+        """Notes a lost rollout worker, in no incarnation: one may be beginning at this moment."""
         write_record(
             f"{self._run_dir}/losses/{time.time_ns()}.json", {"time": time.time(), "cause": cause}
         )
@@ -97,8 +99,9 @@ def _sequences(step: int, groups: Sequence[Group]) -> Iterator[Record]:
                     "metrics": dict(episode.metrics),
                     "error": episode.error,
                     "messages": episode.messages,
-                    **{
-                        field.name: getattr(trace, field.name).tolist()
-                        for field in dataclasses.fields(trace)
-                    },
+                    **_as_lists(trace),
                 }
+
+
+def _as_lists(trace: Trace) -> Record:
+    return {field.name: getattr(trace, field.name).tolist() for field in dataclasses.fields(trace)}

@@ -15,9 +15,9 @@ type Record = dict[str, Any]
 
 def write_record(url: str, record: Record, *, exclusive: bool = False) -> None:
     data = json.dumps(_finite({"format": FORMAT, **record}), default=repr).encode()
-    storage.write(
-        url, gzip.compress(data, 3, mtime=0) if url.endswith(".gz") else data, exclusive=exclusive
-    )
+    if url.endswith(".gz"):
+        data = gzip.compress(data, compresslevel=3, mtime=0)
+    storage.write(url, data, exclusive=exclusive)
 
 
 def read_record(url: str) -> Record:
@@ -32,10 +32,8 @@ def read_record_if_any(url: str) -> Record | None:
 
 
 def read_records(folder: str, names: list[str]) -> list[Record]:
-    return [
-        _parse(f"{folder}/{name}", data)
-        for name, data in zip(names, storage.read_many(folder, names), strict=True)
-    ]
+    contents = storage.read_many(folder, names)
+    return [_parse(f"{folder}/{name}", data) for name, data in zip(names, contents, strict=True)]
 
 
 def _parse(url: str, data: bytes) -> Record:
@@ -55,11 +53,12 @@ def _parse(url: str, data: bytes) -> Record:
     return record
 
 
-def _finite(value: Any) -> Any:
+def _finite(value: object) -> object:
     """JSON has no NaN or infinity, so they are stored as null."""
     if isinstance(value, dict):
         return {key: _finite(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        # Long lists of ids and flags hold no floats.
-        return value if value and isinstance(value[0], int) else [_finite(item) for item in value]
+        if value and isinstance(value[0], int):
+            return value  # Long lists of ids and flags hold no floats.
+        return [_finite(item) for item in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -8,10 +8,18 @@ from typing import Any
 
 def run_blocking[T](main: Coroutine[Any, Any, T]) -> T:
     """Like `asyncio.run`, but it also works where a loop is running already, as in a notebook."""
-    if asyncio._get_running_loop() is None:
+    if not _is_loop_running():
         return asyncio.run(main)
     with ThreadPoolExecutor(1) as thread:
         return thread.submit(asyncio.run, main).result()
+
+
+def _is_loop_running() -> bool:
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        return False
+    return True
 
 
 async def until_done[T](main: Coroutine[Any, Any, T], *helpers: Coroutine[Any, Any, Any]) -> T:
