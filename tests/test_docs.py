@@ -89,8 +89,9 @@ def test_the_table_of_commands_runs(briefly, tmp_path, capsys):
     )
     assert {line.split()[0] for line in listed} == set(commands.slicerl.commands)
     places = {"DIR": "", "EXPERIMENT": "experiment.py", "RUN_DIR": "run", "OUT_DIR": "out"}
-    filled = {name: tmp_path / place for name, place in places.items()} | {"N": 0}
+    filled = {name: tmp_path / place for name, place in places.items()}
     for line in sorted(listed, key=lambda line: not line.startswith("init")):
+        filled["N"] = 1 if line.startswith("export") else 0  # Step 0 makes the first checkpoint.
         words = [filled.get(word, word) for word in re.sub(r"[][]", "", line).split()]
         if words[0] != "plan":  # It needs a process of its own, and has tests of its own.
             assert command(capsys, *words, *(briefly if "EXPERIMENT" in line else []))

@@ -5,6 +5,7 @@ import sys
 from slicerl.cli import run_script
 from slicerl.driver.experiment import Experiment, Given, hand_over_if_loading
 from slicerl.envs.protocol import Environment
+from slicerl.monitor.output import forgiving_output
 
 
 def train(config: Given, env: Environment | None = None) -> None:
@@ -25,4 +26,5 @@ def main(config: Given, env: Environment | None = None) -> None:
 def _launch(experiment: Experiment) -> None:
     from slicerl.driver import launch
 
-    launch.train(experiment)
+    with forgiving_output():
+        launch.train(experiment)

@@ -80,7 +80,7 @@ class StaleWeightsError(Exception):
 
 
 class LimitError(Exception):
-    """An episode has no turn or token left. Left uncaught, it gives a reward of 0."""
+    """An episode has no turn or token left. Left uncaught, it gives `env.limit_reward`."""
 
 
 class GradingError(Exception):

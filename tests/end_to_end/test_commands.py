@@ -1,12 +1,15 @@
-"""`eval`, `init` and the trackers."""
+"""`eval`, `init`, the trackers, and what a run says."""
 
 import json
+import os
 import struct
 import sys
 
 import numpy as np
 import pytest
 
+from slicerl import cli
+from slicerl.rundir.history import History
 from slicerl.weights import pieces
 from tests import engines, runs, tiny
 from tests.end_to_end.test_train import command
@@ -96,3 +99,39 @@ def test_a_tracker_that_fails_does_not_stop_training(model, tmp_path, capsys):
     given = runs.values(model, tmp_path, trackers__tensorboard=True, env__grader_processes=0)
     assert len(runs.train(given).steps()) == 4
     assert "TensorBoard failed, and the run goes on" in capsys.readouterr().err
+
+
+SHAPED = """
+import slicerl
+
+def grade(response, answer):
+    print(response, flush=True)
+    return slicerl.Score(WEIGHT + 0.1 * ("a" in response), {"right": 1})
+"""
+
+
+def test_a_run_outlives_a_closed_output_and_says_what_its_scores_do_not_show(
+    model, tmp_path, capsys
+):
+    grader = tmp_path / "shaped.py"
+    grader.write_text(SHAPED.replace("WEIGHT", "0.8"))
+    given = runs.values(model, tmp_path, env__grader=f"{grader}:grade", env__grader_processes=0)
+    train = ["train", *runs.flags(given), "--steps"]
+
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer, "w") as closed, pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sys, "stdout", closed)
+        patch.setattr(sys, "stderr", closed)
+        with pytest.raises(SystemExit, match="0"):
+            cli.run([*train, "1"])
+    (step,) = History.open(given["run_dir"]).steps()
+    assert step["ungraded"] == 0
+
+    grader.write_text(SHAPED.replace("WEIGHT", "0.5"))
+    with pytest.raises(SystemExit, match="0"):
+        cli.run([*train, "2"])
+    out, err = capsys.readouterr()
+    assert "--eval.pass_metric right" in err
+    for text in (out, (tmp_path / "run/report.html").read_text()):
+        assert "not comparable: the grader changed" in text

@@ -4,11 +4,14 @@ import re
 import shutil
 import subprocess
 import time
+from pathlib import Path
 
 import pytest
 
+from slicerl import cli
 from slicerl.monitor.report.page import write_report
-from slicerl.rundir.history import entry_name
+from slicerl.monitor.summary import print_summary
+from slicerl.rundir.history import History, entry_name
 from slicerl.rundir.records import read_record, write_record
 from tests import runs
 from tests.end_to_end.test_train import command
@@ -96,3 +99,51 @@ def test_a_run_of_ten_thousand_steps_makes_a_small_page_quickly(tmp_path):
     assert all(
         words in page for words in ("10,000 of", '"9999":[', '"4999":[', "Restarted from step 2")
     )
+
+
+@pytest.fixture
+def run(tmp_path):
+    return shutil.copytree(STORED, tmp_path / "run")
+
+
+def test_a_report_replaces_its_own_kind_and_nothing_else(run):
+    assert write_report(str(run)) == write_report(str(run)) == f"{run}/report.html"
+    (run / "report.html").write_text("<h1>My notes</h1>")
+    (run / "report-2.html").mkdir()
+    assert write_report(str(run)) == write_report(str(run)) == f"{run}/report-3.html"
+    assert (run / "report.html").read_text() == "<h1>My notes</h1>"
+
+
+@pytest.mark.parametrize(
+    "harm",
+    [
+        Path.unlink,
+        lambda file: file.write_bytes(b""),
+        lambda file: file.write_bytes(file.read_bytes()[:100]),
+        lambda file: file.write_bytes(file.read_bytes()[:10] + b"\xff" * 500),
+    ],
+)
+def test_a_lost_rollouts_file_is_named_and_blocks_nothing(run, harm, capsys):
+    (file,) = run.glob("incarnations/*/rollouts/00000001.json.gz")
+    harm(file)
+    for words in (["report", run], ["rollouts", run, "--json"]):
+        with pytest.raises(SystemExit, match="0"):
+            cli.run(list(map(str, words)))
+        out, err = capsys.readouterr()
+        assert err.startswith(f"Warning: {file} is ")
+    assert {json.loads(line)["step"] for line in out.splitlines()} == {0, 2}
+    assert re.findall(r'"(\d)":\[', (run / "report.html").read_text()) == ["0", "2"]
+
+
+def test_a_run_that_stored_no_basis_is_compared_by_its_settings_and_shows_no_secret(run, capsys):
+    def shown():
+        print_summary(History.open(str(run)), "")
+        return [capsys.readouterr().out, Path(write_report(str(run))).read_text()]
+
+    assert not any("not comparable" in text for text in shown())
+    path = str(run / "incarnations/000002/start.json")
+    start = read_record(path) | {"cause": "Cannot read https://host/a?sig=s3cret"}
+    start["config"]["env"]["eval"] = "https://me:s3cret@host/eval.jsonl"
+    write_record(path, start)
+    for text in shown():
+        assert "not comparable: env.eval changed" in text and "s3cret" not in text

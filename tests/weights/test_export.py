@@ -1,11 +1,20 @@
 import json
+import shutil
 from pathlib import Path
 
 import numpy as np
+import pytest
+import transformers
 from safetensors.numpy import load_file
 
 from slicerl.driver import export
-from tests import runs
+from slicerl.model.architecture import Architecture
+from slicerl.rundir import checkpoints
+from slicerl.rundir.history import History
+from slicerl.types import Piece, Version
+from slicerl.weights import pieces
+from tests import runs, tiny
+from tests.end_to_end.test_train import command
 
 STORED = runs.ROOT / "tests/stored/format-1"
 
@@ -21,3 +30,56 @@ def test_a_large_model_is_exported_in_several_files(tmp_path, monkeypatch):
     for name, value in whole.items():
         part = load_file(tmp_path / "parts" / index["weight_map"][name])
         np.testing.assert_array_equal(part[name], value)
+
+
+@pytest.fixture
+def run(tmp_path):
+    return shutil.copytree(STORED / "run", tmp_path / "run")
+
+
+def test_any_kept_checkpoint_is_exported_unless_it_is_damaged(run, tmp_path, capsys):
+    weight = np.ones((64, 64), np.float32)
+    folder = checkpoints.checkpoint_folder(str(run), Version(incarnation=1, step=2))
+    files = pieces.to_folder([(Piece("w", pieces.whole(weight.shape)), weight)], folder, "host")
+    (newest,) = checkpoints.kept(History.open(str(run)))
+    marker = json.loads(Path(newest.folder, "checkpoint.json").read_text())
+    Path(folder, "checkpoint.json").write_text(json.dumps(marker | {"step": 2, "files": files}))
+
+    assert "after 3 steps" in command(capsys, "export", run, tmp_path / "3")
+    assert "after 2 steps" in command(capsys, "export", run, tmp_path / "2", "--step", 2)
+    np.testing.assert_equal(load_file(tmp_path / "2/model.safetensors"), {"w": weight})
+    refusal = command(capsys, "export", run, tmp_path / "out", "--step", 0, status=2)
+    assert "no checkpoint after 0 steps" in refusal and "--step 3, --step 2" in refusal
+
+    shard = Path(folder, files[0])
+    shard.write_bytes(shard.read_bytes()[:-4096] + bytes(4096))
+    refusal = command(capsys, "export", run, tmp_path / "out", "--step", 2, status=2)
+    assert f"{shard} is damaged" in refusal and "--step 3" in refusal
+    assert not (tmp_path / "out").exists()
+
+
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
+
+
+@pytest.mark.parametrize(
+    ("rope", "theta", "scaling"),
+    [
+        ({}, 1e4, None),
+        ({"rope_theta": 5e5, "rope_scaling": None}, 5e5, None),
+        ({"rope_parameters": {"rope_type": "default", "rope_theta": 1e6}}, 1e6, None),
+        ({"rope_parameters": YARN | {"rope_theta": 1e6}, "rope_theta": 5.0}, 1e6, YARN),
+        ({"rope_theta": 1e6, "rope_scaling": YARN}, 1e6, YARN),
+    ],
+)
+def test_an_export_spells_its_rope_for_both_transformers(run, tmp_path, rope, theta, scaling):
+    base = tiny.make_config()
+    del base["rope_theta"]
+    base |= rope
+    (run / "base/config.json").write_text(json.dumps(base))
+    export.export(str(run), f"{tmp_path}/out")
+    config = json.loads((tmp_path / "out/config.json").read_text())
+    parameters = (scaling or {"rope_type": "default"}) | {"rope_theta": theta}
+    assert (config["rope_theta"], config["rope_scaling"]) == (theta, scaling)
+    assert config["rope_parameters"] == parameters
+    assert transformers.AutoConfig.from_pretrained(tmp_path / "out").rope_parameters == parameters
+    assert Architecture.from_config(config) == Architecture.from_config(base)

@@ -1,6 +1,7 @@
 """The commands. Each imports what it needs when it runs, so that --help is instant."""
 
 import contextlib
+import functools
 import json
 import sys
 from collections.abc import Callable, Sequence
@@ -11,8 +12,9 @@ import click
 
 from slicerl.cli.flags import Flags, SettingsCommand
 from slicerl.cli.status import with_exit_status
-from slicerl.config.settings import Flat
-from slicerl.errors import InputError, raise_all
+from slicerl.config.settings import Flat, public
+from slicerl.errors import InputError, raise_all, without_secrets
+from slicerl.monitor.output import forgiving_output
 
 
 def run(words: Sequence[str] | None = None) -> NoReturn:
@@ -67,10 +69,21 @@ def _with_experiment(function: Callable[..., None]) -> click.Command:
     )(function)
 
 
+def _with_warnings(function: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(function)
+    def command(**arguments: object) -> None:
+        from slicerl.monitor.progress import showing_logs
+
+        with showing_logs():
+            function(**arguments)
+
+    return command
+
+
 def _say(text: str) -> None:
     from slicerl.monitor.text import harmless
 
-    print(harmless(text), flush=True)
+    print(harmless(without_secrets(text)), flush=True)
 
 
 @_with_experiment
@@ -78,7 +91,8 @@ def train(flags: Flags) -> None:
     """Check an experiment, then train. The same run_dir again resumes."""
     from slicerl.driver import launch
 
-    launch.train(flags.experiment())
+    with forgiving_output():
+        launch.train(flags.experiment())
 
 
 @_with_experiment
@@ -93,7 +107,8 @@ def check(flags: Flags, as_json: bool) -> None:
         experiment = flags.experiment()
         found = check(experiment.values, experiment.env)
     if as_json:
-        print(json.dumps(outline.as_json(found)))
+        findings = outline.as_json(found)
+        print(json.dumps(findings | {"warnings": public(findings["warnings"])}))
     else:
         if description := outline.describe(found):
             _say(description)
@@ -142,16 +157,19 @@ def plan(flags: Flags, as_json: bool) -> None:
     show_default=True,
 )
 @click.option("--adapter", is_flag=True, help="For a LoRA run: a PEFT adapter, not a merged model.")
-def export(run_dir: str, out_dir: str, dtype: str, adapter: bool) -> None:
-    """Write the newest checkpoint as a Hugging Face model folder. OUT_DIR is new or empty."""
+@click.option("--step", type=int, help="The kept checkpoint after so many steps, not the newest.")
+@_with_warnings
+def export(run_dir: str, out_dir: str, dtype: str, adapter: bool, step: int | None) -> None:
+    """Write a checkpoint as a Hugging Face model folder. OUT_DIR is new or empty."""
     from slicerl.driver.export import export
 
-    step = export(run_dir, out_dir, dtype, adapter)
+    step = export(run_dir, out_dir, dtype, adapter, step)
     _say(f"Wrote the weights after {step} steps to {out_dir}")
 
 
 @slicerl.command()
 @click.argument("run_dir")
+@_with_warnings
 def metrics(run_dir: str) -> None:
     """Print the steps that made the current weights. Each is one line of JSON."""
     from slicerl.rundir.history import History
@@ -164,6 +182,7 @@ def metrics(run_dir: str) -> None:
 @click.argument("run_dir")
 @click.option("--step", type=int, help="Only this step.")
 @click.option("--json", "as_json", is_flag=True, help="A line for each sequence, with its tokens.")
+@_with_warnings
 def rollouts(run_dir: str, step: int | None, as_json: bool) -> None:
     """Show the transcripts of those steps."""
     from slicerl.monitor.text import rollout
@@ -178,6 +197,7 @@ def rollouts(run_dir: str, step: int | None, as_json: bool) -> None:
 
 @slicerl.command()
 @click.argument("run_dir")
+@_with_warnings
 def report(run_dir: str) -> None:
     """Write one self-contained HTML page about a run. It goes into the run's directory."""
     from slicerl.monitor.report.page import write_report

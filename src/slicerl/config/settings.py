@@ -127,14 +127,15 @@ def as_plain(config: Config) -> dict[str, Any]:
     for name, value in flat.items():
         if SETTINGS[name].code and value is not None:
             flat[name] = getattr(value, "__qualname__", type(value).__name__)
-    return _nested(_public(flat))
+    return _nested(public(flat))
 
 
-def _public(value: Any) -> Any:
+def public(value: Any) -> Any:
+    """Settings, with each URL in them rid of its secrets."""
     if isinstance(value, dict):
-        return {key: _public(item) for key, item in value.items()}
+        return {key: public(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_public(item) for item in value]
+        return [public(item) for item in value]
     return without_secrets(value) if isinstance(value, str) else value
 
 

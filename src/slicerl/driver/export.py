@@ -1,8 +1,8 @@
-"""Writes a run's newest checkpoint as a Hugging Face model folder. It needs no JAX."""
+"""Writes a run's checkpoint as a Hugging Face model folder. It needs no JAX."""
 
 import json
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import ml_dtypes
@@ -11,8 +11,9 @@ from huggingface_hub import split_state_dict_into_shards_factory
 
 from slicerl import storage
 from slicerl.config import ModelConfig
-from slicerl.errors import InputError
+from slicerl.errors import DamageError, InputError
 from slicerl.rundir import checkpoints
+from slicerl.rundir.checkpoints import Checkpoint
 from slicerl.rundir.history import History
 from slicerl.rundir.records import Record
 from slicerl.weights import pieces
@@ -25,6 +26,7 @@ DTYPES = {
     "float16": np.dtype(np.float16),
 }
 _FILE_BYTES = 2 * 2**30
+_DEFAULT_ROPE_THETA = 10_000.0
 _CONFIGS = ("config.json", "adapter_config.json")
 
 
@@ -36,16 +38,18 @@ class _Weights:
     read: Callable[[str], np.ndarray]
 
 
-def export(run_dir: str, out_dir: str, dtype: str = "float32", adapter: bool = False) -> int:
+def export(
+    run_dir: str,
+    out_dir: str,
+    dtype: str = "float32",
+    adapter: bool = False,
+    step: int | None = None,
+) -> int:
     """Returns the checkpoint's step. With `adapter`, writes a PEFT adapter and no merged model."""
     history = History.open(run_dir)
     run = history.run
-    checkpoint = checkpoints.newest(history)
-    if checkpoint is None:
-        raise InputError(
-            f"{run_dir} has no checkpoint yet.",
-            "Wait for step checkpoint_every, or stop the run with Ctrl-C.",
-        )
+    kept = checkpoints.kept(history)
+    checkpoint = _choose(run_dir, kept, step)
     if adapter and not run["lora"]:
         raise InputError(
             f"{run_dir} trained all the weights, so it has no adapter.", "Leave out --adapter."
@@ -55,6 +59,7 @@ def export(run_dir: str, out_dir: str, dtype: str = "float32", adapter: bool = F
         raise InputError(
             f"{out_dir} is not an empty folder.", "Export to a new one, or remove it first."
         )
+    _check_sound(checkpoint, kept)
     storage.sweep(out_dir)
 
     trained = _trained(checkpoint)
@@ -77,7 +82,34 @@ def export(run_dir: str, out_dir: str, dtype: str = "float32", adapter: bool = F
     return checkpoint.step
 
 
-def _trained(checkpoint: checkpoints.Checkpoint) -> _Weights:
+def _choose(run_dir: str, kept: Sequence[Checkpoint], step: int | None) -> Checkpoint:
+    if not kept:
+        raise InputError(
+            f"{run_dir} has no checkpoint yet.",
+            "Wait for step checkpoint_every, or stop the run with Ctrl-C.",
+        )
+    for checkpoint in kept:
+        if step is None or checkpoint.step == step:
+            return checkpoint
+    raise InputError(
+        f"{run_dir} has no checkpoint after {step} steps.",
+        f"Choose one that is kept: {_options(kept)}. keep_checkpoints says how many are.",
+    )
+
+
+def _check_sound(checkpoint: Checkpoint, kept: Sequence[Checkpoint]) -> None:
+    damage = pieces.find_damage(checkpoint.folder, checkpoint.files)
+    if damage is not None:
+        others = [other for other in kept if other.step != checkpoint.step]
+        or_another = f", or export another checkpoint: {_options(others)}" if others else ""
+        raise DamageError(damage, f"Restore it from a copy{or_another}.")
+
+
+def _options(kept: Sequence[Checkpoint]) -> str:
+    return ", ".join(f"--step {checkpoint.step}" for checkpoint in kept)
+
+
+def _trained(checkpoint: Checkpoint) -> _Weights:
     saved = pieces.from_folder(checkpoint.folder, checkpoint.files)
     shapes = {
         name: shape for name, shape in saved.shapes().items() if not name.startswith("optimizer/")
@@ -93,7 +125,8 @@ def _small_files(history: History, dtype: str) -> dict[str, bytes]:
     def edit(name: str, **changes: object) -> None:
         files[name] = _json(json.loads(files.get(name, b"{}")) | changes)
 
-    edit("config.json", dtype=dtype, torch_dtype=dtype)
+    rope = _rope_in_both_spellings(json.loads(files["config.json"]))
+    edit("config.json", dtype=dtype, torch_dtype=dtype, **rope)
     generation = json.loads(files.get("generation_config.json") or files["config.json"])
     stated = generation.get("eos_token_id")
     stated_ids = stated if isinstance(stated, list) else [stated]
@@ -104,6 +137,18 @@ def _small_files(history: History, dtype: str) -> dict[str, bytes]:
         files["chat_template.jinja"] = run["template"].encode()
         edit("tokenizer_config.json", chat_template=run["template"])
     return files
+
+
+def _rope_in_both_spellings(config: Record) -> Record:
+    """transformers 5 writes only `rope_parameters`, which 4 passes over for its defaults."""
+    scaling = dict(config.get("rope_scaling") or config.get("rope_parameters") or {})
+    theta = scaling.pop("rope_theta", None) or config.get("rope_theta") or _DEFAULT_ROPE_THETA
+    scaling["rope_type"] = scaling.get("rope_type") or scaling.get("type") or "default"
+    return {
+        "rope_theta": theta,
+        "rope_scaling": None if scaling["rope_type"] == "default" else scaling,
+        "rope_parameters": scaling | {"rope_theta": theta},
+    }
 
 
 def _merged(run: Record, adapters: _Weights) -> _Weights:

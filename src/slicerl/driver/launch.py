@@ -17,6 +17,8 @@ from slicerl.devices.backend import keep_freed_memory, local_platform
 from slicerl.driver.experiment import Experiment
 from slicerl.errors import AlarmError, RunError, raise_all
 from slicerl.learner.controller import StoppedError, Training
+from slicerl.monitor.alarms import warn_of_no_pass
+from slicerl.monitor.comparison import basis
 from slicerl.monitor.progress import Progress, showing_logs
 from slicerl.monitor.report.page import write_report
 from slicerl.monitor.summary import print_summary
@@ -36,10 +38,11 @@ log = logging.getLogger(__name__)
 def train(experiment: Experiment) -> None:
     with showing_logs():
         found = _checked(experiment, trains=True)
-        assert found.job and found.identity
+        assert found.job and found.identity and found.env is not None
         config = found.job.config
         with Claim(config.run_dir) as claim:
-            journal = Journal(found.job, claim, found.identity)
+            measured = basis(found.job, found.env, found.problems["eval"])
+            journal = Journal(found.job, claim, found.identity, measured)
             if _is_finished(journal, config, bool(found.problems["eval"])):
                 log.info(
                     "This run has made its %d steps already. A larger `steps` continues it.",
@@ -68,7 +71,9 @@ def evaluate(experiment: Experiment) -> Record:
         log.info("Evaluating %s on %d problems.", config.model.name, len(problems))
         with _mode(config) as mode:
             job = dataclasses.replace(found.job, config=config)
-            return run_blocking(mode.evaluate(job, found.env, problems))
+            record = run_blocking(mode.evaluate(job, found.env, problems))
+        warn_of_no_pass(config, record)
+        return record
 
 
 def _checked(experiment: Experiment, *, trains: bool) -> Findings:
@@ -120,8 +125,10 @@ def _train(found: Findings, journal: Journal) -> None:
         schedule,
         found.problems["eval"],
         journal,
-        on_step=_both(progress.step, trackers.step),
-        on_evaluation=_both(progress.evaluation, trackers.evaluation),
+        on_step=_each(progress.step, trackers.step),
+        on_evaluation=_each(
+            progress.evaluation, trackers.evaluation, functools.partial(warn_of_no_pass, config)
+        ),
     )
     try:
         with trackers, progress, _mode(config) as mode, _stopping_on_signals(training.stop):
@@ -139,12 +146,10 @@ def _train(found: Findings, journal: Journal) -> None:
         ) from None
 
 
-def _both(
-    first: Callable[[Record], None], second: Callable[[Record], None]
-) -> Callable[[Record], None]:
+def _each(*listeners: Callable[[Record], None]) -> Callable[[Record], None]:
     def tell(record: Record) -> None:
-        first(record)
-        second(record)
+        for listener in listeners:
+            listener(record)
 
     return tell
 

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import shlex
 import statistics
 from collections import deque
 from collections.abc import Sequence
@@ -141,6 +142,18 @@ class Alarms:
         early = statistics.fmean(self._early_rewards)
         has_risen = self._had_signal and reward - early > 0.1 * max(abs(early), abs(reward))
         return has_risen or math.isclose(reward, self._limits.top_reward)
+
+
+def warn_of_no_pass(config: Config, evaluation: Record) -> None:
+    """A shaped reward may never reach its top, however often the answer is right."""
+    parts = evaluation["top_parts"]
+    if config.eval.pass_metric is None and evaluation["scores"].get("pass@1") == 0 and parts:
+        log.warning(
+            "pass@k is 0, since no reply had the top reward, but some had 1 for %s. If such a part "
+            "says that a reply is right, name it, as in --eval.pass_metric %s.",
+            " and for ".join(parts),
+            shlex.quote(parts[0]),
+        )
 
 
 def _shown(episode: Episode) -> str:

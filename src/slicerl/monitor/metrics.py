@@ -63,7 +63,20 @@ def evaluation_record(version: int, groups: Sequence[Group], examples: int = 8) 
         for group in groups[:examples]
         for first in group.episodes[:1]
     ]
-    return {"version": version, "scores": scores, "examples": shown}
+    return {
+        "version": version,
+        "scores": scores,
+        "examples": shown,
+        "top_parts": _top_parts(episodes),
+    }
+
+
+def _top_parts(episodes: Iterable[Episode]) -> list[str]:
+    """The parts of the reward that reached 1 in some episode."""
+    names = set()
+    for episode in episodes:
+        names |= {name for name, value in episode.metrics.items() if value >= 1}
+    return sorted(names)
 
 
 def pass_at(k: int, samples: int, passed: int) -> float:

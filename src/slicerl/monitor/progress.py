@@ -12,7 +12,6 @@ from rich.progress import BarColumn, SpinnerColumn, TextColumn, TimeElapsedColum
 from rich.progress import Progress as Bar
 
 from slicerl.errors import without_secrets
-from slicerl.monitor.output import forgiving_output
 from slicerl.monitor.text import harmless, number, scores_line
 from slicerl.rundir.records import Record
 
@@ -31,7 +30,7 @@ class _Lines(logging.Handler):
 
 @contextlib.contextmanager
 def showing_logs() -> Iterator[None]:
-    """Shows this package's messages and no other library's. A closed output is no error."""
+    """Shows this package's messages and no other library's."""
     logger = logging.getLogger("slicerl")
     handler = _Lines()
     level = logger.level
@@ -40,8 +39,7 @@ def showing_logs() -> Iterator[None]:
     logger.setLevel(logging.INFO)
     logger.propagate = False
     try:
-        with forgiving_output():
-            yield
+        yield
     finally:
         logger.removeHandler(handler)
         logger.setLevel(level)

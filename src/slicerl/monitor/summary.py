@@ -5,6 +5,8 @@ import shlex
 from collections.abc import Iterator, Sequence
 
 from slicerl import storage
+from slicerl.errors import without_secrets
+from slicerl.monitor.comparison import incomparable
 from slicerl.monitor.text import counted, harmless, number, scores_line, transcript
 from slicerl.rundir.history import History
 from slicerl.rundir.records import Record
@@ -13,9 +15,9 @@ from slicerl.rundir.records import Record
 def print_summary(history: History, report: str) -> None:
     steps = history.steps()
     lines = [
-        *_work(history, steps),
-        *_before_and_after(history.evaluations()),
-        f"\nThe report is in {report}",
+        *map(without_secrets, _work(history, steps)),
+        *_before_and_after(history),
+        f"\nThe report is in {without_secrets(report)}",
         f"Export the model with:\n  {_export_command(history.run_dir, len(steps))}",
     ]
     print(harmless("\n".join(lines)))
@@ -45,15 +47,17 @@ def _work(history: History, steps: Sequence[Record]) -> Iterator[str]:
         yield f"  rollout worker replaced: {failure['cause']}"
 
 
-def _before_and_after(evaluations: Sequence[Record]) -> Iterator[str]:
+def _before_and_after(history: History) -> Iterator[str]:
     ends = {}
-    for record in evaluations:
+    for record in history.evaluations():
         ends["Before" if record["version"] == 0 else "After"] = record
     if ends:
         yield ""
     for label, record in ends.items():
         scores = record["scores"]
         yield f"{label + ':':7} {scores_line(scores)} on {scores['problems']} held-out problems"
+    if len(ends) == 2 and (why := incomparable(history, ends["Before"], ends["After"])):
+        yield f"These two are not comparable: {why} at a resume."
     for label, record in ends.items():
         for example in record["examples"][:1]:
             outcome = f"reward {example['reward']}, finish: {example['finish']}"
@@ -62,6 +66,7 @@ def _before_and_after(evaluations: Sequence[Record]) -> Iterator[str]:
 
 
 def _export_command(run_dir: str, steps: int) -> str:
+    run_dir = without_secrets(run_dir)
     if storage.is_local(run_dir) and run_dir.startswith(os.getcwd() + os.sep):
         run_dir = os.path.relpath(run_dir)
     words = ["slicerl", "export", run_dir, f"{run_dir}/export-{steps}"]

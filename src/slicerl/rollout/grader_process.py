@@ -17,6 +17,8 @@ from dataclasses import dataclass
 
 import cloudpickle
 
+from slicerl.monitor.output import forgiving_output
+
 HEADER = struct.Struct("!Q")
 _NOT_THE_USERS = (
     *(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib")),
@@ -98,4 +100,5 @@ def main() -> None:
     channel, lifeline = map(int, sys.argv[1:])
     os.set_inheritable(channel, False)
     _die_with_parent(lifeline, channel)
-    _serve(socket.socket(fileno=channel))
+    with forgiving_output():
+        _serve(socket.socket(fileno=channel))

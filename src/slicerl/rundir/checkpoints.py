@@ -38,6 +38,12 @@ def newest(history: History) -> Checkpoint | None:
     return None
 
 
+def kept(history: History) -> list[Checkpoint]:
+    """The newest comes first."""
+    found = [_read(history, folder, version) for folder, version in _newest_first(history)]
+    return [checkpoint for checkpoint in found if checkpoint]
+
+
 def prune(history: History, keep: int) -> None:
     """Removes all but the newest `keep`, and whatever is half written. Not during a save."""
     for folder, version in list(_newest_first(history)):

@@ -4,16 +4,19 @@ Each start or restart is an incarnation with a folder of its own. It records the
 starts from, which voids everything that earlier incarnations did from that step on.
 """
 
+import logging
 import math
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from slicerl import storage
-from slicerl.errors import InputError
+from slicerl.errors import DamageError, InputError
 from slicerl.rundir.records import Record, read_record, read_record_if_any, read_records
 
 SUFFIXES = {"steps": ".json", "evals": ".json", "rollouts": ".json.gz"}
+
+log = logging.getLogger(__name__)
 
 
 def incarnation_folder(run_dir: str, incarnation: int) -> str:
@@ -26,6 +29,17 @@ def incarnations(run_dir: str) -> list[int]:
 
 def entry_name(kind: str, step: int) -> str:
     return f"{step:08d}{SUFFIXES[kind]}"
+
+
+def readable_sequences(url: str) -> list[Record]:
+    """Those of a rollouts file. Users delete these files to save space, so none is needed."""
+    try:
+        return read_record(url)["sequences"]
+    except FileNotFoundError:
+        log.warning("%s is missing, so its transcripts are left out.", url)
+    except DamageError:
+        log.warning("%s is damaged, so its transcripts are left out.", url)
+    return []
 
 
 @dataclass(frozen=True)
@@ -97,7 +111,7 @@ class History:
             )
             raise InputError(f"{self.run_dir} has no step {step}.", f"Choose a step {known}.")
         for url in files.values() if step is None else [files[step]]:
-            yield from read_record(url)["sequences"]
+            yield from readable_sequences(url)
 
     def _read(self, kind: str) -> list[Record]:
         records = []

@@ -16,7 +16,11 @@ from slicerl.worker.job import Job
 
 
 class Journal:
-    def __init__(self, job: Job, claim: Claim, identity: Record) -> None:
+    def __init__(
+        self, job: Job, claim: Claim, identity: Record, basis: Record | None = None
+    ) -> None:
+        """`basis` says what evaluations measure, and is stored with each."""
+        self._basis = {"basis": basis} if basis else {}
         self._config = job.config
         self._claim = claim
         self._run_dir = job.config.run_dir
@@ -63,7 +67,8 @@ class Journal:
         self._write(f"steps/{entry_name('steps', step)}", metrics)
 
     def write_evaluation(self, evaluation: Record) -> None:
-        self._write(f"evals/{entry_name('evals', evaluation['version'])}", evaluation)
+        name = entry_name("evals", evaluation["version"])
+        self._write(f"evals/{name}", evaluation | self._basis)
 
     def write_failure(self, cause: str) -> None:
         """Notes a lost rollout worker, in no incarnation: one may be beginning at this moment."""

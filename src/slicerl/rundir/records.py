@@ -3,10 +3,11 @@
 import gzip
 import json
 import math
+import zlib
 from typing import Any
 
 from slicerl import storage
-from slicerl.errors import InputError
+from slicerl.errors import DamageError, InputError
 
 FORMAT = 1
 
@@ -40,8 +41,8 @@ def _parse(url: str, data: bytes) -> Record:
     try:
         record = json.loads(gzip.decompress(data) if url.endswith(".gz") else data)
         is_newer = record["format"] > FORMAT
-    except (ValueError, OSError, EOFError, KeyError, TypeError) as error:
-        raise InputError(
+    except (ValueError, OSError, EOFError, KeyError, TypeError, zlib.error) as error:
+        raise DamageError(
             f"{url} is damaged, or was not written by slicerl.", "Restore it from a copy."
         ) from error
     if is_newer:

@@ -12,7 +12,11 @@ _MOST_LINES = 12
 _WINDOW = 10
 
 
-def by_step(steps: Sequence[Record], evaluations: Sequence[Record]) -> Iterator[Chart]:
+def by_step(
+    steps: Sequence[Record], evaluations: Sequence[Record], breaks: Mapping[float, str]
+) -> Iterator[Chart]:
+    """`breaks` are the steps at which evaluation began to measure something else."""
+
     def curve(name: str) -> list[Point]:
         return [Point(row["step"], row[name]) for row in steps if row.get(name) is not None]
 
@@ -32,8 +36,9 @@ def by_step(steps: Sequence[Record], evaluations: Sequence[Record]) -> Iterator[
     flat = [Point(row["step"], row["flat_groups"] / row["groups"]) for row in steps]
     wasted = {"truncated": curve("truncated"), "flat groups": flat}
 
-    yield Chart("Reward", "Mean, by step", rewards)
-    yield Chart("Evaluation", "On held-out problems, by step", passes)
+    dashes = ". Held-out scores are not comparable across dashes" if breaks else ""
+    yield Chart("Reward", f"Mean, by step{dashes}", rewards, breaks)
+    yield Chart("Evaluation", f"On held-out problems, by step{dashes}", passes, breaks)
     yield Chart("Parts of the reward", "Mean, by step", parts)
     yield Chart("Reply length", "Mean tokens in an episode, by step", {"": curve("reply_tokens")})
     yield Chart("Wasted samples", "Share, by step", wasted)

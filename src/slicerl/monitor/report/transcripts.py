@@ -8,8 +8,8 @@ from itertools import groupby, islice
 from jinja2.utils import htmlsafe_json_dumps
 
 from slicerl.monitor.text import shortened
-from slicerl.rundir.history import History
-from slicerl.rundir.records import Record, read_record
+from slicerl.rundir.history import History, readable_sequences
+from slicerl.rundir.records import Record
 
 _MOST_BYTES = 6_000_000
 _MOST_SECONDS = 4.0
@@ -28,7 +28,7 @@ def choose(history: History) -> dict[int, list[Record]]:
     deadline = time.monotonic() + _MOST_SECONDS
     for step in islice(_spread(list(files)), _MOST_STEPS):
         groups = []
-        for group in islice(_groups(read_record(files[step])["sequences"]), _MOST_GROUPS):
+        for group in islice(_groups(readable_sequences(files[step])), _MOST_GROUPS):
             room -= len(embedded(group))
             if room > 0:
                 groups.append(group)
