@@ -61,7 +61,7 @@ class _Loader(yaml.SafeLoader):
             raise yaml.MarkedYAMLError(problem=problem, problem_mark=token.end_mark)
         return token
 
-    def compose_node(self, parent: yaml.Node | None, index: int) -> yaml.Node:
+    def compose_node(self, parent: yaml.Node | None, index: yaml.Node | int | None) -> yaml.Node:
         if self._level > MOST_LEVELS:
             raise too_deep(self._name)
         is_alias = self.check_event(yaml.AliasEvent)
