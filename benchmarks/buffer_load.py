@@ -1,4 +1,4 @@
-"""Loads the real buffer actor with 256 workers, which lease tickets and submit groups, and a learner that takes them.
+"""Loads the real buffer actor with 256 workers that submit groups, and a learner that takes them.
 
 The workers share one process. Nothing is sampled or trained, so all go as fast as they can.
 """
@@ -16,8 +16,12 @@ from slicerl.config import settings
 from slicerl.devices.backend import keep_freed_memory
 from slicerl.types import Episode, Group, Manifest, Problem, Ticket, Trace, Version
 
-WORKERS, GROUP_SIZE, TOKENS, MAX_LAG = 256, 16, 2048, 2
-STEPS, WARM_UP = 45, 5
+WORKERS = 256
+GROUP_SIZE = 16
+TOKENS = 2048
+MAX_LAG = 2
+STEPS = 45
+WARM_UP = 5
 PROBLEM = Problem("p", [{"role": "user", "content": "x" * 500}])
 
 
@@ -34,7 +38,8 @@ class Workers:
         episodes = tuple(map(episode, range(GROUP_SIZE)))
 
         async def work(name: str) -> None:
-            end, loaded = WorkerEnd(buffer), None
+            end = WorkerEnd(buffer)
+            loaded = None
             while True:
                 lease = await end.lease(name, loaded, loaded, GROUP_SIZE)
                 loaded = lease.manifest.version if lease.manifest else loaded
@@ -47,13 +52,12 @@ class Workers:
 
 
 def clocks() -> list[float]:
-    """The time, and the processor seconds that the learner's end, the buffer and the workers have used."""
-    driver = psutil.Process()
-    actors = (
-        next(child for child in driver.children(recursive=True) if child.name().startswith(name))
-        for name in ("ray::Buffer", "ray::Workers")
-    )
-    return [time.monotonic(), *(sum(process.cpu_times()[:2]) for process in (driver, *actors))]
+    """The time, and the processor seconds of the learner's end, the buffer and the workers."""
+    processes = [psutil.Process()]
+    children = processes[0].children(recursive=True)
+    for name in ("ray::Buffer", "ray::Workers"):
+        processes.append(next(child for child in children if child.name().startswith(name)))
+    return [time.monotonic(), *(sum(process.cpu_times()[:2]) for process in processes)]
 
 
 async def measure() -> dict[str, float]:
@@ -67,12 +71,13 @@ async def measure() -> dict[str, float]:
     await buffer.reset(1)
     workers = ray.remote(Workers).remote()
     workers.run.remote(buffer.actor)
-    marks, taken = [], []
+    marks = []
+    taken = []
     for step in range(STEPS):
         opened = range(MAX_LAG + 1) if step == 0 else [step + MAX_LAG]
-        tickets = [
-            Ticket("train", number, index, PROBLEM) for number in opened for index in range(WORKERS)
-        ]
+        tickets = []
+        for number in opened:
+            tickets += [Ticket("train", number, index, PROBLEM) for index in range(WORKERS)]
         await buffer.publish(Manifest(Version(1, step), ()), tickets)
         while not (batch := await buffer.take(1, "train", step)):
             pass

@@ -1,10 +1,12 @@
-"""Kills, freezes and removes parts of live runs on pretend slices, then audits what each run left behind.
+"""Kills, freezes and removes parts of live runs on pretend slices, and audits what they stored.
 
 python -m benchmarks.faults --seed 0
 """
 
 import argparse
 import contextlib
+import fnmatch
+import itertools
 import json
 import math
 import os
@@ -15,24 +17,26 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import psutil
 
+from benchmarks.faults_experiment import PROBLEMS
 from slicerl.replay.schedule import Schedule
 from slicerl.rundir.history import History
+from slicerl.rundir.records import Record
 from slicerl.types import Problem
 from tests import tiny
-from tests.cluster.pretend import PretendCluster, pretend_cluster, wait_for
+from tests.cluster.pretend import Actor, PretendCluster, pretend_cluster, wait_for
 
-EXPERIMENT = Path(__file__).with_name("faults_experiment.py")
-PROBLEMS, PROMPTS, SAMPLES, MAX_LAG = 50, 2, 8, 2
+EXPERIMENT = (sys.executable, "-u", str(Path(__file__).with_name("faults_experiment.py")))
 ACTORS = {
-    "learner host": ("slicerl/learner/", "/host-"),
-    "rollout host": ("slicerl/rollout-", "/host-"),
-    "controller": ("slicerl/rollout-", "/controller"),
-    "buffer": ("slicerl/buffer", ""),
+    "learner host": "slicerl/learner/*/host-*",
+    "rollout host": "slicerl/rollout-*/host-*",
+    "controller": "slicerl/rollout-*/controller",
+    "buffer": "slicerl/buffer",
 }
 
 
@@ -44,14 +48,17 @@ class Fault(NamedTuple):
 
     @property
     def rolls_back(self) -> bool:
-        return self.target in ("learner host", "buffer") or self[:2] == ("kill", "driver")
+        if self.target == "driver":
+            return self.action == "kill"
+        return self.target in ("learner host", "buffer")
 
     def __str__(self) -> str:
         return f"{self.action} {self.target}" + (f" during {self.during}" if self.during else "")
 
 
 KINDS = (
-    *(Fault(action, target) for action in ("kill", "freeze") for target in (*ACTORS, "driver")),
+    *(Fault("kill", target) for target in (*ACTORS, "driver")),
+    *(Fault("freeze", target) for target in (*ACTORS, "driver")),
     Fault("remove", "learner host"),
     Fault("remove", "rollout host"),
     Fault("kill", "learner host", "save"),
@@ -61,30 +68,30 @@ KINDS = (
 )
 
 
+@dataclass
 class Trial:
-    """One run on a cluster that has a slice of each type, and a spare for each node that is to be removed."""
+    """One run. The cluster needs its slices, and a spare for each node that is to be removed."""
 
-    def __init__(
-        self,
-        pod: PretendCluster,
-        folder: Path,
-        types: dict[str, str],
-        watchdog: float,
-        seed: str,
-        overlap: bool = False,
-    ) -> None:
-        """With `overlap`, a fault does not wait for the recovery from the one before."""
-        self._overlap = overlap
-        self._pod, self._folder, self._types, self._watchdog = pod, folder, types, watchdog
-        self._random = random.Random(seed)
-        self._signals, self._run_dir = folder / "signals", folder / "run"
+    pod: PretendCluster
+    folder: Path
+    settings: dict[str, object]
+    """They name the slices, `steps` and `cluster.watchdog_seconds`."""
+    seed: str
+    overlap: bool = False
+    """Whether a fault may fall into the recovery from the one before."""
+    command: Sequence[str] = EXPERIMENT
+
+    def __post_init__(self) -> None:
+        self._random = random.Random(self.seed)
+        self._signals = self.folder / "signals"
+        self._run_dir = self.folder / "run"
         self._frozen: list[int] = []
         self._signals.mkdir()
-        tiny.make_model(folder / "model")
+        tiny.make_model(self.folder / "model")
 
     @property
     def log(self) -> str:
-        return (self._folder / "driver.log").read_text()
+        return (self.folder / "driver.log").read_text()
 
     def run(
         self,
@@ -93,13 +100,11 @@ class Trial:
         seconds: float = math.inf,
     ) -> History:
         """After `seconds` the faults that remain are left out."""
-        # Enough that the run outlasts its faults.
-        self._steps = 4 + sum(5 if fault.rolls_back or self._overlap else 7 for fault in faults)
         deadline = time.monotonic() + seconds
         (self._signals / "slow").touch()
         self._submit()
         try:
-            self._wait(self._history_so_far, "the first step")
+            self._wait(self._steps_so_far, "the first step")
             for fault in faults:
                 report(fault, self._inject(fault))
                 if time.monotonic() > deadline:
@@ -111,110 +116,92 @@ class Trial:
             raise
         finally:
             self._driver.kill()
-        wait_for(
-            lambda: not self._pod.groups() and not self._pod.actors(), "the slices to be released"
-        )
-        wait_for(
-            lambda: "frozen" not in map(_state, self._frozen), "the frozen processes to be killed"
-        )
+        wait_for(lambda: not self.pod.groups() and not self.pod.actors(), "the slices to be free")
+        wait_for(lambda: "frozen" not in map(_state, self._frozen), "frozen processes to be killed")
         history = History.open(str(self._run_dir))
-        audit(history, self._steps)
+        audit(history)
         return history
 
     def _submit(self) -> None:
-        flags = [
-            f"--run_dir={self._run_dir}",
-            f"--model.name={self._folder / 'model'}",
-            f"--steps={self._steps}",
-        ]
-        flags += [f"--cluster.{role}_slice={kind}" for role, kind in self._types.items()]
-        with (self._folder / "driver.log").open("a") as log:
+        places = {"run_dir": self._run_dir, "model.name": self.folder / "model"}
+        flags = [f"--{name}={value}" for name, value in (places | self.settings).items()]
+        with (self.folder / "driver.log").open("a") as log:
             self._driver = subprocess.Popen(
-                [
-                    sys.executable,
-                    "-u",
-                    EXPERIMENT,
-                    *flags,
-                    f"--cluster.watchdog_seconds={self._watchdog}",
-                ],
+                [*self.command, *flags],
                 env=os.environ | {"FAULT_SIGNALS": str(self._signals)},
                 stdout=log,
                 stderr=log,
             )
 
     def _inject(self, fault: Fault) -> float | None:
-        """Returns the seconds until a step is trained that needed the recovery, unless faults overlap."""
-        time.sleep(self._random.uniform(0, 4 if self._overlap else 2))
-        pid, node = self._aim(fault)
-        began, last = time.time(), None if self._overlap else self._history_so_far()[-1]
+        """Returns the seconds until a step that needed the recovery, unless faults overlap."""
+        time.sleep(self._random.uniform(0, 4 if self.overlap else 2))
+        victim = self._aim(fault)
+        last = None if self.overlap else self._steps_so_far()[-1]
+        began = time.time()
         if fault.action == "remove":
-            self._pod.remove_host(*node)
+            self.pod.remove_host(*victim.host)
         elif fault.action == "kill":
-            os.kill(pid, signal.SIGKILL)
+            os.kill(victim.pid, signal.SIGKILL)
         else:
-            self._frozen.append(pid)
-            os.kill(pid, signal.SIGSTOP)
+            self._frozen.append(victim.pid)
+            os.kill(victim.pid, signal.SIGSTOP)
 
         if fault.target == "driver" and fault.action == "kill":
             self._driver.wait()
             self._submit()
         elif fault.target == "driver":
-            time.sleep(
-                self._watchdog + 2
-            )  # Nothing watches the driver. When it wakes it must blame nobody.
+            # Nothing watches the driver. When it wakes it must blame nobody.
+            time.sleep(self.settings["cluster.watchdog_seconds"] + 2)
             began = time.time()
-            os.kill(pid, signal.SIGCONT)
+            os.kill(victim.pid, signal.SIGCONT)
         if last is None:
             return None
 
-        def resumed() -> list[float]:
-            # With no rollback the buffer may hold the groups of a few more steps, and one more may have been under way.
-            return [
-                step["time"]
-                for step in self._history_so_far()
-                if (
-                    step["incarnation"] > last["incarnation"]
-                    if fault.rolls_back
-                    else step["step"] > last["step"] + MAX_LAG + 1
-                )
-            ]
+        def needed_the_recovery(step: Record) -> bool:
+            if fault.rolls_back:
+                return step["incarnation"] > last["incarnation"]
+            # The buffer may hold the groups of a few more steps, and one may be under way.
+            return step["step"] > last["step"] + max_lag + 1
 
-        return self._wait(resumed, f"training to go on after: {fault}")[0] - began
+        max_lag = _config(History.open(str(self._run_dir)))["replay"]["max_lag"]
+        first = self._wait(
+            lambda: next(filter(needed_the_recovery, self._steps_so_far()), None),
+            f"training to go on after: {fault}",
+        )
+        return first["time"] - began
 
-    def _aim(self, fault: Fault) -> tuple[int, Any]:
-        held = None
-        if fault.during:
-            (self._signals / f"await-{fault.during}").touch()
-            (reached,) = self._wait(
-                lambda: list(self._signals.glob("reached-*")), f"a {fault.during}"
-            )
-            held = int(reached.name.removeprefix("reached-"))
-            reached.unlink()
+    def _aim(self, fault: Fault) -> Actor:
+        held = self._hold(fault.during) if fault.during else None
         if fault.target == "driver":
-            return self._driver.pid, None
-        start, middle = ACTORS[fault.target]
+            return Actor(self._driver.pid, None)
 
-        def unharmed() -> list[tuple[int, Any]]:
-            actors = sorted(self._pod.actors().items())
-            places = [place for name, place in actors if name.startswith(start) and middle in name]
-            return [
-                (pid, node)
-                for pid, node in places
-                if _state(pid) == "running" and (node or fault.target == "buffer")
-            ]
+        def unharmed() -> list[Actor]:
+            actors = self.pod.actors()
+            found = []
+            for name in sorted(fnmatch.filter(actors, ACTORS[fault.target])):
+                is_placed = actors[name].host or fault.target == "buffer"
+                if is_placed and _state(actors[name].pid) == "running":
+                    found.append(actors[name])
+            return found
 
         found = self._wait(unharmed, f"a {fault.target}")
-        return next((place for place in found if place[0] == held), self._random.choice(found))
+        return next((actor for actor in found if actor.pid == held), self._random.choice(found))
 
-    def _history_so_far(self) -> list[dict[str, Any]]:
-        return (
-            History.open(str(self._run_dir)).steps()
-            if (self._run_dir / "run.json").exists()
-            else []
-        )
+    def _hold(self, moment: str) -> int:
+        """Returns the id of the next process to reach that moment, where it waits a little."""
+        (self._signals / f"await-{moment}").touch()
+        (reached,) = self._wait(lambda: list(self._signals.glob("reached-*")), f"a {moment}")
+        reached.unlink()
+        return int(reached.name.removeprefix("reached-"))
 
-    def _wait(self, find: Callable[[], Any], what: str) -> Any:
-        def found() -> Any:
+    def _steps_so_far(self) -> list[Record]:
+        if not (self._run_dir / "run.json").exists():
+            return []
+        return History.open(str(self._run_dir)).steps()
+
+    def _wait[T](self, find: Callable[[], T], what: str) -> T:
+        def found() -> T:
             assert self._driver.poll() is None, f"The run ended before {what}."
             return find()
 
@@ -222,36 +209,39 @@ class Trial:
 
 
 def _state(pid: int) -> str:
+    states = {psutil.STATUS_STOPPED: "frozen", psutil.STATUS_ZOMBIE: "gone"}
     with contextlib.suppress(psutil.NoSuchProcess):
-        return {psutil.STATUS_STOPPED: "frozen", psutil.STATUS_ZOMBIE: "gone"}.get(
-            psutil.Process(pid).status(), "running"
-        )
+        return states.get(psutil.Process(pid).status(), "running")
     return "gone"
 
 
-def audit(history: History, steps: int) -> None:
-    """Every ticket once, with its own problem, within the lag, and sampled from the weights that survived."""
-    schedule = Schedule(None, [Problem(str(n), []) for n in range(PROBLEMS)], 0, PROMPTS)
-    tickets = [ticket for step in range(steps) for ticket in schedule.tickets(step)]
+def _config(history: History) -> Record:
+    return history.starts[min(history.starts)]["config"]
+
+
+def audit(history: History) -> None:
+    """Every ticket once, with its own problem, within the lag, from the weights that survived."""
+    config = _config(history)
+    sampling = config["sampling"]
+    problems = [Problem(str(number), []) for number in range(PROBLEMS)]
+    schedule = Schedule(None, problems, config["seed"], sampling["prompts_per_step"])
+    expected = []
+    for step in range(config["steps"]):
+        for ticket in schedule.tickets(step):
+            for sample in range(sampling["group_size"]):
+                expected.append((step, ticket.index, ticket.problem.id, sample))
     rows = list(history.rollouts())
-    expected = [
-        (t.step, t.index, t.problem.id, sample) for t in tickets for sample in range(SAMPLES)
-    ]
     assert [(row["step"], row["index"], row["problem"], row["sample"]) for row in rows] == expected
+
+    allowed = set(range(config["replay"]["max_lag"] + 1))
     for row in rows:
-        lags = {
-            row["step"] - version
-            for version, mark in zip(row["versions"], row["sampled"], strict=True)
-            if mark
-        }
-        assert lags and lags <= set(range(MAX_LAG + 1)), (
-            f"Step {row['step']} has tokens with the lags {lags}."
-        )
-    assert [step["step"] for step in history.steps()] == list(range(steps))
+        versions = itertools.compress(row["versions"], row["sampled"])
+        lags = {row["step"] - version for version in versions}
+        assert lags and lags <= allowed, f"Step {row['step']} has tokens with the lags {lags}."
+    assert [step["step"] for step in history.steps()] == list(range(config["steps"]))
     for step in history.steps():
-        assert step["mismatch_by_lag"].get("0", 0) < 1e-8, (
-            f"Step {step['step']} was sampled from other weights."
-        )
+        mismatch = step["mismatch_by_lag"].get("0", 0)
+        assert mismatch < 1e-8, f"Step {step['step']} was sampled from other weights."
 
 
 def _run_on_new_cluster(first: int, faults: Sequence[Fault], arguments: argparse.Namespace) -> int:
@@ -267,30 +257,29 @@ def _run_on_new_cluster(first: int, faults: Sequence[Fault], arguments: argparse
         print(json.dumps(line), flush=True)
         injected.append(fault)
 
-    hosts = {"learner": arguments.learner_hosts, "rollout": arguments.rollout_hosts}
-    types = {
-        "learner": f"v5litepod-{hosts['learner'] ** 2}",
-        "rollout": f"v6e-{hosts['rollout'] ** 2}",
+    settings = {
+        # Enough that the run outlasts its faults.
+        "steps": 4 + sum(5 if fault.rolls_back or arguments.overlap else 7 for fault in faults),
+        "cluster.watchdog_seconds": arguments.watchdog,
     }
     with pretend_cluster() as pod, tempfile.TemporaryDirectory() as folder:
-        for role, kind in types.items():
+        for role, generation, hosts in (
+            ("learner", "v5litepod", arguments.learner_hosts),
+            ("rollout", "v6e", arguments.rollout_hosts),
+        ):
+            kind = settings[f"cluster.{role}_slice"] = f"{generation}-{hosts**2}"
             for number in range(1 + faults.count(Fault("remove", f"{role} host"))):
-                pod.add_slice(f"{role}-{number}", kind, hosts[role])
-        trial = Trial(
-            pod,
-            Path(folder),
-            types,
-            arguments.watchdog,
-            f"{arguments.seed}/{first}",
-            arguments.overlap,
-        )
+                pod.add_slice(f"{role}-{number}", kind, hosts)
+        trial = Trial(pod, Path(folder), settings, f"{arguments.seed}/{first}", arguments.overlap)
         history = trial.run(faults, report, arguments.run_seconds)
         print(trial.log, file=sys.stderr)
-        losses = {
+        result = {
+            "audit": "passed",
+            "steps": len(history.steps()),
             "restarts": len(history.starts) - 1,
             "rollout_workers_replaced": len(history.failures()),
         }
-        print(json.dumps({"audit": "passed", "steps": len(history.steps()), **losses}), flush=True)
+        print(json.dumps(result), flush=True)
     return len(injected)
 
 
@@ -304,7 +293,8 @@ def main() -> None:
         default=2,
         help=f"how often each of the {len(KINDS)} kinds of fault is injected",
     )
-    add("--fault", action="append", choices=[str(kind) for kind in KINDS], help="inject just these")
+    kinds = {str(kind): kind for kind in KINDS}
+    add("--fault", action="append", choices=list(kinds), help="inject just these")
     add("--first", type=int, default=0, help="the number of the fault to begin with")
     add("--runs", type=int, help="stop after this many runs")
     add("--per-run", type=int, default=8, help="most faults in one run")
@@ -325,7 +315,7 @@ def main() -> None:
     faults = list(KINDS) * arguments.rounds
     random.Random(arguments.seed).shuffle(faults)
     if arguments.fault:
-        faults = [kind for name in arguments.fault for kind in KINDS if str(kind) == name]
+        faults = [kinds[name] for name in arguments.fault]
     first = arguments.first
     for _ in range(arguments.runs or len(faults)):
         if first < len(faults):

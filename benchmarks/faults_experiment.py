@@ -1,4 +1,4 @@
-"""The experiment that faults.py runs. It can hold a host inside a save or a transfer, for a fault to land there."""
+"""The experiment that faults.py runs. It holds a host in a save or a transfer for a fault."""
 
 import asyncio
 import contextlib
@@ -12,20 +12,20 @@ import numpy as np
 import slicerl
 
 HOLD_SECONDS = 1.5
+PROBLEMS = 50
+TRAPS = {"save": "to_folder", "upload": "to_store", "fetch": "from_store"}
+"""For each moment, the function of `slicerl.weights.pieces` after which a host is held."""
 
 
 @dataclass
 class Letters:
-    """Rewards the letter "z". While the file `slow` exists it dawdles, so that the run outlasts its faults."""
+    """Rewards the letter "z". While the file `slow` exists it dawdles, to outlast the faults."""
 
     signals: Path
 
     def problems(self, split: str) -> list[slicerl.Problem]:
-        return [
-            slicerl.Problem(str(n), [{"role": "user", "content": str(n)}])
-            for n in range(50)
-            if split == "train"
-        ]
+        numbers = map(str, range(PROBLEMS if split == "train" else 0))
+        return [slicerl.Problem(n, [{"role": "user", "content": n}]) for n in numbers]
 
     async def play(self, problem: slicerl.Problem, policy: slicerl.Policy) -> float:
         reply = await policy.reply(problem.messages)
@@ -36,7 +36,7 @@ class Letters:
 
 @dataclass
 class Centred:
-    """An advantage function. Like everything in the config it is unpickled on each host, where it sets the traps."""
+    """An advantage function. It is unpickled on each host, and sets the traps there."""
 
     signals: Path
 
@@ -45,11 +45,7 @@ class Centred:
 
     def __setstate__(self, state: dict[str, Path]) -> None:
         self.signals = state["signals"]
-        for moment, function in {
-            "save": "to_folder",
-            "upload": "to_store",
-            "fetch": "from_store",
-        }.items():
+        for moment, function in TRAPS.items():
             self._trap(moment, function)
 
     def _trap(self, moment: str, function: str) -> None:
@@ -57,10 +53,9 @@ class Centred:
 
         real = getattr(pieces, function)
 
-        def held(*args: object) -> object:
-            result = real(
-                *args
-            )  # Files are written but not committed, or chunks are stored but not fetched.
+        def held(*args: object, **options: object) -> object:
+            result = real(*args, **options)
+            # Files are written but not committed, or chunks are stored but not fetched.
             with contextlib.suppress(FileNotFoundError):
                 (self.signals / f"await-{moment}").rename(self.signals / f"reached-{os.getpid()}")
                 time.sleep(HOLD_SECONDS)
@@ -69,22 +64,24 @@ class Centred:
         setattr(pieces, function, held)
 
 
-signals = Path(os.environ["FAULT_SIGNALS"])
-config = slicerl.Config(
-    checkpoint_every=3,
-    sampling=slicerl.SamplingConfig(
-        prompts_per_step=2,
-        group_size=8,
-        max_prompt_tokens=16,
-        max_new_tokens=8,
-        ignore_eos=True,
-        slots=16,
-    ),
-    learner=slicerl.LearnerConfig(
-        learning_rate=1e-3, microbatch_tokens=128, advantages=Centred(signals)
-    ),
-    cluster=slicerl.ClusterConfig(mode="attach", platform="cpu"),
-)
+def make_config(signals: Path) -> slicerl.Config:
+    return slicerl.Config(
+        checkpoint_every=3,
+        sampling=slicerl.SamplingConfig(
+            prompts_per_step=2,
+            group_size=8,
+            max_prompt_tokens=16,
+            max_new_tokens=8,
+            ignore_eos=True,
+            slots=16,
+        ),
+        learner=slicerl.LearnerConfig(
+            learning_rate=1e-3, microbatch_tokens=128, advantages=Centred(signals)
+        ),
+        cluster=slicerl.ClusterConfig(mode="attach", platform="cpu"),
+    )
+
 
 if __name__ == "__main__":
-    slicerl.main(config, Letters(signals))
+    signals = Path(os.environ["FAULT_SIGNALS"])
+    slicerl.main(make_config(signals), Letters(signals))

@@ -78,12 +78,12 @@ def finish(process, status=0):
     return out, err
 
 
-def wait_for(condition, process=None, seconds=300):
+def wait_for(condition, process=None, seconds=300, every=0.05):
     deadline = time.monotonic() + seconds
     while not condition():
         assert process is None or process.poll() is None, process.communicate()[1]
         assert time.monotonic() < deadline
-        time.sleep(0.005)
+        time.sleep(every)
 
 
 def steps_logged(run_dir):

@@ -1,27 +1,36 @@
-"""A real Ray cluster on this machine whose nodes pretend to be TPU hosts. It talks to loopback alone."""
+"""A real Ray cluster whose nodes pretend to be TPU hosts. It talks to loopback alone."""
 
 import contextlib
 import os
-import secrets
 import site
 import sys
 import tempfile
 import time
+from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
 
+from slicerl.cluster.private import TOKEN
 from slicerl.devices.backend import environment
 from slicerl.devices.hardware import SliceType
 
 _TOPOLOGIES = {1: "1x1", 4: "2x2", 8: "2x4", 16: "4x4"}
 
 
+@dataclass(frozen=True)
+class Actor:
+    pid: int
+    host: tuple[str, int] | None
+    """Its key in `PretendCluster.nodes`. None on the head."""
+
+
 class PretendCluster:
     """While it exists, a process started from this one attaches to it."""
 
     def __init__(self, cluster, home):
-        self._cluster, self.home = cluster, home
+        self._cluster = cluster
+        self.home = home
         self.nodes = {}
         """By the slice's name and the host's worker id."""
 
@@ -29,30 +38,32 @@ class PretendCluster:
     def dashboard(self):
         return f"http://{self._cluster.webui_url}"
 
-    def add_slice(self, name, kind, hosts=1, variables=None):
+    def add_slice(self, name, kind, hosts=1):
         """Divides the chips of a v5e or v6e type between `hosts` nodes."""
-        chips = SliceType.parse(kind).chips
         for host in range(hosts):
-            identity = {
-                "TPU_NAME": name,
-                "TPU_WORKER_ID": str(host),
-                "TPU_ACCELERATOR_TYPE": kind,
-                "TPU_TOPOLOGY": _TOPOLOGIES[chips],
-            }
-            with environment(identity | (variables or {})):
-                self.nodes[name, host] = self._cluster.add_node(
-                    resources={"TPU": chips // hosts}, num_cpus=0
-                )
+            self.add_host(name, kind, host, hosts)
+
+    def add_host(self, name, kind, host, hosts):
+        chips = SliceType.parse(kind).chips
+        identity = {
+            "TPU_NAME": name,
+            "TPU_WORKER_ID": str(host),
+            "TPU_ACCELERATOR_TYPE": kind,
+            "TPU_TOPOLOGY": _TOPOLOGIES[chips],
+        }
+        with environment(identity):
+            node = self._cluster.add_node(resources={"TPU": chips // hosts}, num_cpus=0)
+        self.nodes[name, host] = node
 
     def remove_host(self, name, host):
         """Kills the node with no warning, as a preemption does."""
         self._cluster.remove_node(self.nodes.pop((name, host)), allow_graceful=False)
 
     def actors(self):
-        """The live actors by name, each with its process id and its key in `nodes`."""
+        """The live actors by name."""
         keys = {node.node_id: key for key, node in self.nodes.items()}
         return {
-            actor["Name"]: (actor["Pid"], keys.get(actor["Address"]["NodeID"]))
+            actor["Name"]: Actor(actor["Pid"], keys.get(actor["Address"]["NodeID"]))
             for actor in self._cluster.global_state.actor_table(None).values()
             if actor["State"] == "ALIVE" and actor["Name"].startswith("slicerl/")
         }
@@ -65,25 +76,28 @@ class PretendCluster:
 
 @contextlib.contextmanager
 def pretend_cluster(*, dashboard=False, head_variables=None):
-    """`ray job submit` needs the dashboard. Only the head, and so a job's driver, sees `head_variables`."""
+    """`ray job submit` needs the dashboard. Only the head and its jobs see `head_variables`."""
     # Not under pytest's folder, whose path is too long for Ray's sockets.
     with tempfile.TemporaryDirectory(prefix="pod-", ignore_cleanup_errors=True) as home:
         # With this file in its home, Ray does not ask cloud metadata addresses where it is.
         Path(home, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
         Path(home, "tpu_logs").mkdir()
         settings = {
-            "TPU_LOG_DIR": f"{home}/tpu_logs",  # Ray would show what libtpu logged for other processes.
+            # Ray would show what libtpu logged for other processes.
+            "TPU_LOG_DIR": f"{home}/tpu_logs",
             "HOME": home,
             "XDG_CACHE_HOME": os.environ.get("XDG_CACHE_HOME") or str(Path.home() / ".cache"),
             "PYTHONUSERBASE": site.getuserbase(),
             "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
             "JAX_PLATFORMS": "cpu",
-            "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0.1",  # Hosts start often, and compile the same again.
+            # Hosts start often, and compile the same again.
+            "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
             "RAY_TMPDIR": home,
             "RAY_ADDRESS": None,
-            "RAY_AUTH_TOKEN": secrets.token_hex(32),
+            "RAY_AUTH_TOKEN": TOKEN,
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
             "RAY_USAGE_STATS_ENABLED": "0",
+            "RAY_enable_metrics_collection": "0",
             "RAY_worker_niceness": "0",
             "RAY_enable_worker_prestart": "0",
             "RAY_prestart_worker_first_driver": "0",
@@ -93,9 +107,8 @@ def pretend_cluster(*, dashboard=False, head_variables=None):
             from ray._private import ray_constants
             from ray.cluster_utils import Cluster
 
-            ray_constants.ENABLE_RAY_CLUSTER = (
-                False  # In case Ray was imported before the variable was set.
-            )
+            # In case Ray was imported before the variable was set.
+            ray_constants.ENABLE_RAY_CLUSTER = False
             earlier = set(psutil.Process().children(recursive=True))
             cluster = Cluster()
             try:

@@ -1,4 +1,4 @@
-"""The whole product on pretend slices. The tests share one cluster, and the last ones damage it."""
+"""The whole product on pretend slices. The tests share one cluster, and leave it as it was."""
 
 import asyncio
 import json
@@ -7,35 +7,37 @@ import os
 import secrets
 import shutil
 import signal
-import subprocess
 import sys
 import time
+import types
+from dataclasses import dataclass
 from pathlib import Path
 
+import cloudpickle
 import numpy as np
 import pytest
 
+from benchmarks import faults_experiment
 from benchmarks.faults import Fault, Trial
+from slicerl.cluster.briefing import Briefing
 from slicerl.cluster.connection import connect
 from slicerl.config import ClusterConfig, Config
 from slicerl.devices.hardware import SliceType
-from slicerl.errors import LostError, RunError
+from slicerl.driver import launch
+from slicerl.driver.experiment import Experiment
+from slicerl.errors import InputError, LostError, RunError
 from slicerl.rundir.history import History
 from slicerl.rundir.records import read_record
 from slicerl.weights import pieces
 from slicerl.worker.tasks import until_done
-from tests import tiny
+from tests import runs, tiny
 from tests.cluster.pretend import pretend_cluster, wait_for
 
-LETTERS = Path(__file__).with_name("letters.py")
 SECRETS = {"HF_TOKEN": f"hf_{secrets.token_hex(16)}", "WANDB_API_KEY": secrets.token_hex(20)}
-LEARNER, ROLLOUT = "v5litepod-4", "v6e-4"
+LEARNER = "v5litepod-4"
+ROLLOUT = "v6e-4"
 STEPS = 30
-
-
-@pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    return tiny.make_model(tmp_path_factory.mktemp("model"))
+LEARNING = {"sampling.prompts_per_step": 4, "learner.learning_rate": 0.01}
 
 
 @pytest.fixture(scope="module")
@@ -47,124 +49,34 @@ def pod():
         yield pod
 
 
-def flags(**settings):
-    return [f"--{name.replace('__', '.')}={value}" for name, value in settings.items()]
+@dataclass
+class Finished:
+    history: History
+    output: str
 
 
 @pytest.fixture(scope="module")
-def job(pod, model, tmp_path_factory):
-    """Asks for three rollout workers, and the cluster has slices for two."""
-    files, meeting, run_dir = (
-        tmp_path_factory.mktemp(name) for name in ("files", "meeting", "run")
-    )
-    shutil.copy(LETTERS, files)
-    settings = flags(
-        run_dir=run_dir,
-        model__name=model,
-        steps=STEPS,
-        checkpoint_every=1,
-        keep_checkpoints=STEPS,
-        cluster__learner_slice=LEARNER,
-        cluster__rollout_slice=ROLLOUT,
-        cluster__rollout_workers=3,
-    )
-    variables = json.dumps({"env_vars": {"MEETING": str(meeting)}})
-    submit = ["ray", "job", "submit", "--working-dir", ".", "--runtime-env-json", variables, "--"]
-    done = subprocess.run(
-        [*submit, "python", LETTERS.name, *settings],
-        cwd=files,
-        env=os.environ | {"RAY_ADDRESS": pod.dashboard},
-        capture_output=True,
-        text=True,
-        timeout=600,
-    )
-    output = done.stdout + done.stderr
-    print(output)
-    assert done.returncode == 0
-    return History.open(str(run_dir)), output
-
-
-def test_a_submitted_job_learns_on_three_slices(pod, job):
-    history, output = job
-    rewards = [step["reward"] for step in history.steps()]
-    assert len(rewards) == STEPS
-    assert np.mean(rewards[:3]) < 0.1 and np.mean(rewards[-3:]) > 0.5
-    assert "The learner is up on slice big (2 hosts)." in output
-    assert "up on slice pair (2 hosts)" in output and "up on slice single (1 host)" in output
-    assert f"Waiting for 1 {ROLLOUT} slice for rollout-2. The cluster has" in output
-    assert f"Tickets: {4 * STEPS} trained, 0 failed, 0 redone. Restarts: 0." in output
-    assert {name for row in history.rollouts() for name in row["metrics"]} == {
-        "on pair",
-        "on single",
-        "secrets",
+def job(pod, tmp_path_factory):
+    """A submitted job that meets three faults. It asks for three rollout workers, and gets two."""
+    folder = tmp_path_factory.mktemp("job")
+    files = tmp_path_factory.mktemp("files")
+    (files / "benchmarks").mkdir()
+    shutil.copy(faults_experiment.__file__, files / "benchmarks")
+    shutil.copy(Path(__file__).with_name("two_workers.py"), files)
+    variables = json.dumps({"env_vars": {"FAULT_SIGNALS": str(folder / "signals")}})
+    submit = ["env", f"RAY_ADDRESS={pod.dashboard}", "ray", "job", "submit"]
+    submit += [f"--working-dir={files}", f"--runtime-env-json={variables}"]
+    settings = LEARNING | {
+        "steps": STEPS,
+        "checkpoint_every": 1,
+        "keep_checkpoints": STEPS,
+        "cluster.mode": "auto",
+        "cluster.learner_slice": LEARNER,
+        "cluster.rollout_slice": ROLLOUT,
+        "cluster.rollout_workers": 3,
+        "cluster.watchdog_seconds": 4,
     }
-    wait_for(lambda: not pod.groups() and not pod.actors(), "the job to leave nothing behind")
-
-
-def test_weights_arrive_exactly_on_other_meshes(job):
-    mismatches = [
-        step["mismatch_by_lag"]["0"] for step in job[0].steps() if "0" in step["mismatch_by_lag"]
-    ]
-    assert mismatches and max(mismatches) < 1e-8
-
-
-def test_two_hosts_compute_the_gradient_of_one(job, model, tmp_path):
-    settings = flags(run_dir=tmp_path, model__name=model, steps=1, cluster__mode="debug")
-    subprocess.run(
-        [sys.executable, LETTERS, *settings],
-        env=os.environ | {"JAX_NUM_CPU_DEVICES": "1"},
-        check=True,
-    )
-    runs = job[0], History.open(str(tmp_path))
-    assert [row["tokens"] for row in runs[0].rollouts(0)] == [
-        row["tokens"] for row in runs[1].rollouts(0)
-    ]
-
-    def first_moments(history):
-        """After one step, AdamW's first moment is a tenth of the gradient."""
-        folder = f"{history.run_dir}/checkpoints/step-00000001-000001"
-        files = read_record(f"{folder}/checkpoint.json")["files"]
-        saved = pieces.from_folder(folder, files)
-        shapes = {name: shape for name, shape in saved.shapes().items() if "/mu/" in name}
-        return len(files), {
-            name: saved.read(name, pieces.whole(shape)) for name, shape in shapes.items()
-        }
-
-    (two_hosts, sharded), (one_host, whole) = map(first_moments, runs)
-    assert (two_hosts, one_host) == (2, 1)
-    assert sharded.keys() == whole.keys() and len(whole) == len(
-        tiny.make_weights(tiny.make_config())
-    )
-    for name, expected in whole.items():
-        np.testing.assert_allclose(
-            sharded[name], expected, atol=1e-4 * np.abs(expected).max(), err_msg=name
-        )
-    assert runs[0].steps()[0]["grad_norm"] == pytest.approx(
-        runs[1].steps()[0]["grad_norm"], rel=1e-4
-    )
-
-
-def test_secrets_reach_the_workers_and_no_file(pod, job):
-    history, output = job
-    assert {row["metrics"]["secrets"] for row in history.rollouts()} == {
-        len("".join(SECRETS.values()))
-    }
-    files = [
-        path
-        for folder in (pod.home, Path(history.run_dir))
-        for path in folder.rglob("*")
-        if path.is_file()
-    ]
-    assert any(path.name.startswith("runtime_env") for path in files)
-    for where, content in [
-        ("the output", output.encode()),
-        *((path, path.read_bytes()) for path in files),
-    ]:
-        assert not any(secret.encode() in content for secret in SECRETS.values()), where
-
-
-def test_a_run_survives_faults(pod, tmp_path):
-    trial = Trial(pod, tmp_path, {"learner": LEARNER, "rollout": ROLLOUT}, watchdog=4, seed="0")
+    trial = Trial(pod, folder, settings, "0", command=[*submit, "--", "python", "two_workers.py"])
     faults = [
         Fault("kill", "buffer"),
         Fault("freeze", "rollout host"),
@@ -172,17 +84,99 @@ def test_a_run_survives_faults(pod, tmp_path):
     ]
     history = trial.run(faults, print)
     print(trial.log)
-    _, buffer, learner = (start["cause"] for start in history.starts.values())
-    assert buffer.startswith("The replay buffer") and "of the learner (slice big) died" in learner
-    (loss,) = history.failures()
-    assert "of rollout-0" in loss["cause"] and "is frozen" in loss["cause"]
-    assert f"restart: {learner}" in trial.log and f"replaced: {loss['cause']}" in trial.log
+    return Finished(history, trial.log)
+
+
+def test_a_submitted_job_learns_on_three_slices(job):
+    rewards = [step["reward"] for step in job.history.steps()]
+    assert len(rewards) == STEPS
+    assert np.mean(rewards[:3]) < 0.1 and np.mean(rewards[-3:]) > 0.5
+    assert "The learner is up on slice big (2 hosts)." in job.output
+    assert "up on slice pair (2 hosts)" in job.output
+    assert "up on slice single (1 host)" in job.output
+    assert f"Waiting for 1 {ROLLOUT} slice for rollout-2. The cluster has" in job.output
+    parts = set().union(*(row["metrics"] for row in job.history.rollouts()))
+    assert parts == {"on pair", "on single", "secrets"}
+
+
+def test_each_fault_is_named_and_nothing_else_is_blamed(job):
+    _, buffer, learner = (start["cause"] for start in job.history.starts.values())
+    assert buffer.startswith("The replay buffer")
+    assert "of the learner (slice big) died" in learner
+    (failure,) = job.history.failures()
+    assert "(slice pair) is frozen" in failure["cause"]
+    assert f"restart: {learner}" in job.output
+    assert f"replaced: {failure['cause']}" in job.output
+    redone = sum(step["redone_groups"] for step in job.history.steps())
+    assert f"Tickets: {4 * STEPS} trained, 0 failed, {redone} redone. Restarts: 2." in job.output
+
+
+def test_weights_arrive_exactly_on_other_meshes(job):
+    by_lag = [step["mismatch_by_lag"] for step in job.history.steps()]
+    mismatches = [mismatch["0"] for mismatch in by_lag if "0" in mismatch]
+    assert mismatches and max(mismatches) < 1e-8
+
+
+def first_moments(history, hosts):
+    """After one step, AdamW's first moment is a tenth of the gradient."""
+    (folder,) = Path(history.run_dir).glob("checkpoints/step-00000001-*")
+    files = read_record(f"{folder}/checkpoint.json")["files"]
+    assert len(files) == hosts
+    saved = pieces.from_folder(str(folder), files)
+    shapes = {name: shape for name, shape in saved.shapes().items() if "/mu/" in name}
+    return {name: saved.read(name, pieces.whole(shape)) for name, shape in shapes.items()}
+
+
+def test_two_hosts_compute_the_gradient_of_one(job, model, tmp_path):
+    changes = {"run_dir": str(tmp_path), "model.name": model, "steps": 1, "cluster.mode": "debug"}
+    config = faults_experiment.make_config(tmp_path)
+    launch.train(
+        Experiment.of(config, faults_experiment.Letters(tmp_path), runs.flags(LEARNING | changes))
+    )
+    alone = History.open(str(tmp_path))
+    tokens = [row["tokens"] for row in alone.rollouts(0)]
+    assert [row["tokens"] for row in job.history.rollouts(0)] == tokens
+
+    sharded = first_moments(job.history, hosts=2)
+    whole = first_moments(alone, hosts=1)
+    assert sharded.keys() == whole.keys()
+    assert len(whole) == len(tiny.make_weights(tiny.make_config()))
+    for name, expected in whole.items():
+        tolerance = 1e-4 * np.abs(expected).max()
+        np.testing.assert_allclose(sharded[name], expected, atol=tolerance, err_msg=name)
+    norm = alone.steps()[0]["grad_norm"]
+    assert job.history.steps()[0]["grad_norm"] == pytest.approx(norm, rel=1e-4)
+
+
+def test_secrets_reach_the_workers_and_no_file(pod, job):
+    lengths = {row["metrics"]["secrets"] for row in job.history.rollouts()}
+    assert lengths == {len("".join(SECRETS.values()))}
+    files = runs.contents(pod.home) | runs.contents(job.history.run_dir)
+    assert any(path.name.startswith("runtime_env") for path in files)
+    for where, content in (files | {"the output": job.output.encode()}).items():
+        assert not any(secret.encode() in content for secret in SECRETS.values()), where
 
 
 @pytest.fixture
 def attached(pod):
     with connect(Config(cluster=ClusterConfig(mode="attach"))):
         yield
+
+
+def test_an_environment_that_a_worker_cannot_import_is_an_input_error(attached, monkeypatch):
+    from slicerl.cluster.calls import outcome
+    from slicerl.cluster.controller import Controller
+
+    module = types.ModuleType("only_here")
+    module.Task = type("Task", (), {"__module__": "only_here"})
+    monkeypatch.setitem(sys.modules, "only_here", module)
+    env = cloudpickle.dumps(module.Task())
+    briefing = Briefing.of_driver(compare_source=False)
+    controller = Controller.spawn()
+    starting = controller.start.remote("rollout-0", briefing, cloudpickle.dumps(None), env, [])
+    named = "cannot be loaded by rollout-0: ModuleNotFoundError: No module named 'only_here'"
+    with pytest.raises(InputError, match=named):
+        asyncio.run(outcome(starting, "the controller"))
 
 
 def test_the_watchdog_tells_a_busy_process_from_a_frozen_one(attached):
@@ -207,13 +201,30 @@ def test_the_watchdog_tells_a_busy_process_from_a_frozen_one(attached):
         await actor.hold_the_interpreter.remote(8)
         assert not watching.done()
         os.kill(pid, signal.SIGSTOP)
-        with pytest.raises(LostError, match=f"the host is frozen: process {pid}"):
-            await watching
+        try:
+            with pytest.raises(LostError, match=f"the host is frozen: process {pid}"):
+                await watching
+        finally:
+            os.kill(pid, signal.SIGKILL)
 
     asyncio.run(play())
 
 
-def test_only_whole_slices_are_reserved_and_a_missing_one_is_asked_for(pod, attached, caplog):
+@pytest.fixture
+def mend_pair(pod):
+    """Brings back the second host of the slice `pair`. It is also called after the test."""
+
+    def mend():
+        if ("pair", 1) not in pod.nodes:
+            pod.add_host("pair", ROLLOUT, 1, hosts=2)
+
+    yield mend
+    mend()
+
+
+def test_only_whole_slices_are_reserved_and_a_missing_one_is_asked_for(
+    pod, attached, mend_pair, caplog
+):
     from slicerl.cluster.slices import Slices
 
     kind = SliceType.parse(ROLLOUT)
@@ -239,12 +250,13 @@ def test_only_whole_slices_are_reserved_and_a_missing_one_is_asked_for(pod, atta
             await asyncio.to_thread(
                 wait_for, lambda: pending() == asked, "a request to the autoscaler"
             )
-            pod.add_slice("new", ROLLOUT)
-            assert await waiting == "new"
+            mend_pair()
+            assert await waiting == "pair"
 
     async def main():
-        slices, impatient = Slices(3), Slices(0.01)
+        slices = Slices(timeout_minutes=3)
         await until_done(play(slices), slices.run())
+        impatient = Slices(timeout_minutes=0.01)
         with pytest.raises(
             RunError, match=r"Gave up waiting for 1 v5litepod-1 slice.* 1 v5litepod-4 free"
         ):
@@ -252,8 +264,6 @@ def test_only_whole_slices_are_reserved_and_a_missing_one_is_asked_for(pod, atta
 
     with caplog.at_level(logging.INFO, "slicerl"):
         asyncio.run(main())
-    assert (
-        f"Waiting for 1 {ROLLOUT} slice for the test." in caplog.text
-        and f"1 {ROLLOUT} broken" in caplog.text
-    )
+    assert f"Waiting for 1 {ROLLOUT} slice for the test." in caplog.text
+    assert f"1 {ROLLOUT} broken" in caplog.text
     wait_for(lambda: not pod.groups(), "every group to be removed")

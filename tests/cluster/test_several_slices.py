@@ -1,27 +1,28 @@
 import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 
+from benchmarks.faults import EXPERIMENT
 from slicerl.rundir.history import History
-from tests import tiny
+from tests import runs, tiny
 from tests.cluster.pretend import pretend_cluster
 
 
 @pytest.mark.slow
-def test_a_learner_spans_two_slices(tmp_path):
-    command = [
-        *(
-            sys.executable,
-            Path(__file__).with_name("letters.py"),
-            "--steps=10",
-            "--replay.max_lag=0",
-        ),
-        *(f"--run_dir={tmp_path / 'run'}", f"--model.name={tiny.make_model(tmp_path / 'model')}"),
-        *("--cluster.mode=attach", "--cluster.learner_slices=2"),
-        *("--cluster.learner_slice=v6e-1", "--cluster.rollout_slice=v6e-1"),
-    ]
+def test_a_learner_spans_two_slices(tmp_path, monkeypatch):
+    settings = {
+        "run_dir": tmp_path / "run",
+        "steps": 10,
+        "model.name": tiny.make_model(tmp_path / "model"),
+        "sampling.prompts_per_step": 4,
+        "learner.learning_rate": 0.01,
+        "replay.max_lag": 0,
+        "cluster.learner_slices": 2,
+        "cluster.learner_slice": "v6e-1",
+        "cluster.rollout_slice": "v6e-1",
+    }
+    command = [*EXPERIMENT, *runs.flags(settings)]
+    monkeypatch.setenv("FAULT_SIGNALS", str(tmp_path))
     with pretend_cluster() as pod:
         for name in "abc":
             pod.add_slice(name, "v6e-1")

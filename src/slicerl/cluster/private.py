@@ -26,13 +26,13 @@ _SETTINGS = {
     "RAY_JOB_CONFIG_JSON_ENV_VAR": None,  # It names files that only a job's own cluster has.
 }
 # Ray reads its token once in a process, which may train several times.
-_TOKEN = secrets.token_hex(32)
+TOKEN = secrets.token_hex(32)
 
 
 @contextlib.contextmanager
 def private_ray() -> Iterator[None]:
     """Ray's processes end with this block, or with this process if it is killed."""
-    token = os.environ.get("RAY_AUTH_TOKEN") or _TOKEN
+    token = os.environ.get("RAY_AUTH_TOKEN") or TOKEN
     with (
         environment(_SETTINGS | {"RAY_AUTH_TOKEN": token}),
         tempfile.TemporaryDirectory(prefix="slicerl-") as scratch,

@@ -1,0 +1,80 @@
+"""One live run on a private Ray with two workers, which an error in the user's code ends."""
+
+import json
+import os
+from dataclasses import dataclass
+
+import pytest
+
+from slicerl import InputError
+from slicerl.rundir.history import History
+from tests import runs
+
+SCRIPT = """
+import asyncio
+import os
+
+import slicerl
+
+
+class Task(slicerl.Dataset):
+    async def play(self, problem, policy):
+        if os.path.exists("fail"):
+            raise KeyError("no such tool")
+        await asyncio.sleep(0.3)
+        return await super().play(problem, policy)
+
+
+config = slicerl.Config()
+env = Task(train="train.jsonl", grader={grader!r})
+"""
+
+
+@dataclass
+class Ended:
+    history: History
+    err: str
+    refusal: InputError
+    """What a second run in the same directory got, while this one was live."""
+    live_metrics: list
+    """What `slicerl metrics` printed then."""
+
+
+@pytest.fixture(scope="module")
+def ended(model, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("local")
+    (folder / "script.py").write_text(SCRIPT.format(grader=runs.GRADER))
+    given = runs.values(model, folder, steps=10_000, replay__max_lag=2)
+    given |= {"cluster.mode": "local", "cluster.rollout_workers": 2, "alarms.no_signal_steps": 0}
+    flags = runs.flags({name: given[name] for name in given if not name.startswith("env.")})
+    flags += ["--env.grader_processes", "1"]
+    devices = os.environ["JAX_NUM_CPU_DEVICES"]
+    process = runs.start("train", "script.py", *flags, devices=devices, cwd=folder)
+    try:
+        runs.wait_for(lambda: runs.steps_logged(given["run_dir"]) >= 6, process)
+        with pytest.raises(InputError) as refused:
+            runs.train(given)
+        printed, _ = runs.finish(runs.start("metrics", given["run_dir"]))
+        (folder / "fail").touch()
+        _, err = runs.finish(process, 1)
+    finally:
+        process.kill()
+    live_metrics = [json.loads(line) for line in printed.splitlines()]
+    return Ended(History.open(given["run_dir"]), err, refused.value, live_metrics)
+
+
+def test_a_live_run_can_be_read_and_a_second_one_is_refused(ended):
+    assert "Another run is live" in ended.refusal.cause
+    assert len(ended.live_metrics) >= 6
+
+
+def test_two_workers_keep_within_the_lag(ended):
+    assert {row["max_lag"] for row in ended.history.steps()} <= {0, 1, 2}
+
+
+def test_an_error_in_play_ends_the_run_with_its_line_and_is_not_tried_again(ended):
+    assert "An error in rollout-" in ended.err
+    assert 'script.py", line 11, in play' in ended.err
+    assert "KeyError: 'no such tool'" in ended.err
+    assert len(ended.history.starts) == 1
+    assert ended.history.failures() == []

@@ -1,0 +1,29 @@
+"""The experiment of test_pod.py. It goes on only while two rollout workers take part."""
+
+import os
+import time
+from pathlib import Path
+
+import psutil
+
+import slicerl
+from benchmarks.faults_experiment import Letters, make_config
+
+
+class TwoWorkers(Letters):
+    async def play(self, problem, policy):
+        (self.signals / f"worker-{os.getpid()}").touch()
+        while self._live_workers() < 2:
+            time.sleep(0.2)  # It blocks the event loop, so this worker leases nothing more.
+        reward = await super().play(problem, policy)
+        secrets = os.environ.get("HF_TOKEN", "") + os.environ.get("WANDB_API_KEY", "")
+        return slicerl.Score(reward, {f"on {os.environ['TPU_NAME']}": 1, "secrets": len(secrets)})
+
+    def _live_workers(self):
+        pids = [int(file.name.removeprefix("worker-")) for file in self.signals.glob("worker-*")]
+        return sum(map(psutil.pid_exists, pids))
+
+
+if __name__ == "__main__":
+    signals = Path(os.environ["FAULT_SIGNALS"])
+    slicerl.main(make_config(signals), TwoWorkers(signals))
