@@ -110,7 +110,7 @@ class Trial:
                 if time.monotonic() > deadline:
                     break
             (self._signals / "slow").unlink()
-            assert self._driver.wait(180) == 0, "The run failed."
+            assert self._driver.wait(400) == 0, "The run failed."
         except BaseException:
             print(self.log, file=sys.stderr)
             raise

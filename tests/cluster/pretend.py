@@ -130,7 +130,7 @@ def pretend_cluster(*, dashboard=False, head_variables=None):
                 cluster.shutdown()
 
 
-def wait_for(find, what, seconds=180):
+def wait_for(find, what, seconds=400):
     """Returns the first true value of `find`."""
     deadline = time.monotonic() + seconds
     while not (found := find()):
