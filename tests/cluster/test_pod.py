@@ -104,7 +104,7 @@ def test_each_fault_is_named_and_nothing_else_is_blamed(job):
     assert buffer.startswith("The replay buffer")
     assert "of the learner (slice big) died" in learner
     (failure,) = job.history.failures()
-    assert "(slice pair) is frozen" in failure["cause"]
+    assert "of rollout-0" in failure["cause"] and "is frozen" in failure["cause"]
     assert f"restart: {learner}" in job.output
     assert f"replaced: {failure['cause']}" in job.output
     redone = sum(step["redone_groups"] for step in job.history.steps())
@@ -130,9 +130,7 @@ def first_moments(history, hosts):
 def test_two_hosts_compute_the_gradient_of_one(job, model, tmp_path):
     changes = {"run_dir": str(tmp_path), "model.name": model, "steps": 1, "cluster.mode": "debug"}
     config = faults_experiment.make_config(tmp_path)
-    launch.train(
-        Experiment.of(config, faults_experiment.Letters(tmp_path), runs.flags(LEARNING | changes))
-    )
+    launch.train(Experiment.of(config, faults_experiment.Letters(tmp_path), LEARNING | changes))
     alone = History.open(str(tmp_path))
     tokens = [row["tokens"] for row in alone.rollouts(0)]
     assert [row["tokens"] for row in job.history.rollouts(0)] == tokens
