@@ -11,6 +11,7 @@ from rich.console import Console
 from rich.progress import BarColumn, SpinnerColumn, TextColumn, TimeElapsedColumn
 from rich.progress import Progress as Bar
 
+from slicerl.errors import without_secrets
 from slicerl.monitor.text import harmless, number, scores_line
 from slicerl.rundir.records import Record
 
@@ -20,7 +21,7 @@ log = logging.getLogger(__name__)
 
 class _Lines(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        text = harmless(record.getMessage())
+        text = harmless(without_secrets(record.getMessage()))
         if record.levelno >= logging.WARNING:
             _console.print(f"Warning: {text}", style="yellow")
         else:
