@@ -4,9 +4,9 @@ import sys
 from pathlib import Path
 
 import pytest
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
 
-from slicerl.chat import Chat, read_template
+from slicerl.chat import Chat, prefill, read_template, with_reply
 from slicerl.config import ModelConfig
 from slicerl.errors import InputError
 from slicerl.weights.source import resolve
@@ -131,7 +131,7 @@ def test_a_late_system_message_is_folded_where_it_stands():
         (only("message.role != 'tool'"), [*HI, say("tool", "3")], None, "drops the last message"),
         (tiny.TEMPLATE, [], None, "not a conversation"),
         (tiny.TEMPLATE, [say("user", [{"type": "image"}])], None, "not text"),
-        (tiny.TEMPLATE, [say("user", "\ud800")], None, "Unicode"),
+        (only("message.role != 'assistant'"), [*HI, say("assistant", "a")], None, "drops the last"),
     ],
 )
 def test_bad_templates_and_messages(template, messages, tools, named):
@@ -181,7 +181,7 @@ def test_rewritten_history_is_encoded_afresh(template, question, answer):
     assert chat.extend(HI_IDS, HI, [*ids("ab "), END], after) == chat.encode(after)
 
 
-def test_extend_with_a_tokenizer_that_marks_the_start_of_text():
+def test_a_tokenizer_that_marks_the_start_of_text():
     tokens = [*tiny.SPECIAL, *"▁higo[]", "hi"]
     tokenizer = Tokenizer(
         models.BPE({token: i for i, token in enumerate(tokens)}, [("h", "i")], unk_token="<unk>")
@@ -201,6 +201,154 @@ def test_extend_with_a_tokenizer_that_marks_the_start_of_text():
     seen, reply = chat.encode(HI), [*map(tokens.index, "▁hi"), EOS]
     after = [*HI, say("assistant", chat.decode(reply)), say("user", "go")]
     assert chat.extend(seen, HI, reply, after) == [*seen, *reply, *map(tokens.index, "[go]")]
+
+    begun = [*HI, say("assistant", "go")]
+    assert chat.render(begun) == "<|bos|>[hi] go"
+    assert with_reply(begun, chat.decode(reply, continues=True))[-1]["content"] == "go hi"
+
+
+@pytest.mark.parametrize("start", ["the answer is ", "", " a\n"])
+@pytest.mark.parametrize("content", ["message.content", "(message.content | trim)"])
+def test_a_last_assistant_message_is_continued(start, content):
+    chat = make(template=tiny.TEMPLATE.replace("message.content", content))
+    begun = [*HI, say("assistant", start)]
+    assert chat.encode(begun) == [*HI_IDS, *ids(start)]
+    assert prefill(begun) == start
+    assert with_reply(begun, "5") == [*HI, say("assistant", f"{start}5")]
+    assert with_reply(HI, "5") == [*HI, say("assistant", "5")]
+
+
+def test_a_last_message_that_calls_a_tool_is_complete(chat):
+    call = say("assistant", "x") | {"tool_calls": [{"name": "add"}]}
+    assert chat.encode([*HI, call]) == [*HI_IDS, *ids("x"), END, *ids("\n"), ASSISTANT]
+
+
+@pytest.mark.parametrize("stop", [[], [END]])
+@pytest.mark.parametrize("added", ["", " wait"])
+def test_a_reply_is_continued_from_the_ids_that_were_sampled(chat, stop, added):
+    after = [*HI, say("assistant", f"ab{added}")]
+    seen = chat.extend(HI_IDS, HI, [*ids("ab"), *stop], after)
+    assert seen == [*HI_IDS, *ids(f"ab{added}")]
+    again = with_reply(after, "ab!")
+    assert chat.extend(seen, after, ids("ab"), again) == [*seen, *ids("ab!")]
+
+
+@pytest.mark.parametrize("stop", [[END], [EOS]])
+@pytest.mark.parametrize("parts", [["1 ab"], ["1 ", "ab"]])
+def test_a_turn_follows_a_continued_one(chat, stop, parts):
+    begun = [*HI, say("assistant", "1 ")]
+    after = [*HI, *(say("assistant", part) for part in parts), say("user", "go")]
+    seen = chat.encode(begun)
+    closing = [*stop, END] if stop == [EOS] else stop
+    expected = [*seen, *ids("ab"), *closing, *ids("\n"), *turn(USER, "go"), ASSISTANT]
+    assert chat.extend(seen, begun, [*ids("ab"), *stop], after) == expected
+
+
+def thinking(opening):
+    """As reasoning models' templates do, it drops the thinking of each message."""
+    template = tiny.TEMPLATE.replace("message.content", "message.content.split('</think>')[-1]")
+    template += f"{{{{ {opening!r} if add_generation_prompt }}}}"
+    return make(template=template, special=["<think>", "</think>"])
+
+
+@pytest.mark.parametrize(
+    ("opening", "opened"),
+    [
+        ("", ""),
+        ("<think>\n", "<think>\n"),
+        ("\n<think>well,", "<think>well,"),
+        ("<think>\n\n</think>\n\n", ""),
+    ],
+)
+@pytest.mark.parametrize("question", ["hi", "begin with <think>"])
+def test_thinking_that_the_template_opens(opening, opened, question):
+    assert thinking(opening).opened_thinking([say("user", question)]) == opened
+
+
+def test_raw_text_opens_thinking_only_at_its_end():
+    raw = make({"chat_template": "none"})
+    assert raw.opened_thinking([say("user", "hi <think>\n")]) == "<think>\n"
+    assert raw.opened_thinking([say("user", "use <think> tags")]) == ""
+
+
+@pytest.mark.parametrize(
+    ("start", "written", "opened"),
+    [
+        ("<think>\nso", "<think>\nso", ""),
+        ("so</think>it is", "<think>\nso</think>it is", "<think>\n"),
+        ("it is", "it is", ""),
+    ],
+)
+def test_continued_thinking_is_opened_once_and_kept(start, written, opened):
+    chat = thinking("<think>\n")
+    begun = [*HI, say("assistant", start)]
+    assert chat.render(begun).endswith(f"<|assistant|>{written}")
+    assert chat.opened_thinking(begun) == opened
+
+
+@pytest.mark.parametrize("content", ["ab", "<think>\nab"])
+def test_thinking_that_was_cut_off_goes_on_with_or_without_its_opening(content):
+    chat = thinking("<think>\n")
+    seen = chat.encode(HI)
+    assert chat.extend(seen, HI, ids("ab"), [*HI, say("assistant", content)]) == seen + ids("ab")
+
+
+def test_lone_surrogates_are_replaced_wherever_they_stand():
+    chat = make(template=tiny.TEMPLATE + "{{ messages[-1].name }}")
+    broken = [say("user", "a\ud83d \ud83d\ude00") | {"name": "\udc00"}]
+    mended = [say("user", "a\ufffd \U0001f600") | {"name": "\ufffd"}]
+    assert chat.render(broken) == chat.render(mended)
+    assert chat.encode(broken) == chat.encode(mended)
+    answered = [*HI, say("assistant", "")]
+    extended = chat.extend(HI_IDS, HI, [END], [*answered, *broken])
+    assert extended == chat.encode([*answered, *mended])
+
+
+def test_stop_tokens_are_named_by_their_text():
+    chat = make({"stop_tokens": ["<|tool|>", "\n"]})
+    assert chat.stop_ids == (EOS, END, TOOL, *ids("\n"))
+    assert chat.decode([*ids("a"), TOOL]) == "a"
+
+
+@pytest.mark.parametrize("token", ["<|im_end|>", "ab", "A", "", "<x>"])
+def test_a_stop_token_that_the_model_cannot_sample_is_refused(token):
+    with pytest.raises(InputError, match=r"(?s)not one token.*sampling\.stop"):
+        make({"stop_tokens": [token]}, special=["<x>"], vocab_size=60)
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen2", "mistral"])
+@pytest.mark.parametrize(
+    "named", ["LlamaTokenizerFast", "LlamaTokenizer", "Qwen2Tokenizer", "GemmaTokenizer", None]
+)
+def test_the_ids_are_those_of_tokenizer_json_whichever_class_is_named(family, named):
+    files = tiny.make_files(model_type=family, merges=[("1", "2")])
+    stored = Tokenizer.from_str(files["tokenizer.json"].decode())
+    stored.normalizer = normalizers.Replace("?", "!")
+    settings = json.loads(files["tokenizer_config.json"]) | {"tokenizer_class": named}
+    files["tokenizer.json"] = stored.to_str().encode()
+    files["tokenizer_config.json"] = json.dumps(settings).encode()
+    chat = Chat(files, ModelConfig())
+    question = [say("user", "is it  12?\n")]
+    encoded = chat.encode(question)
+    assert encoded == stored.encode(chat.render(question), add_special_tokens=False).ids
+    assert chat.decode(encoded[2:-2]) == "is it  12!\n"
+
+
+def test_special_tokens_that_only_the_class_names_are_kept():
+    files = tiny.make_files(special=["<s>", "</s>"])
+    settings = {"tokenizer_class": "LlamaTokenizer", "chat_template": tiny.TEMPLATE}
+    chat = Chat(files | {"tokenizer_config.json": json.dumps(settings).encode()}, ModelConfig())
+    assert chat.render(HI).startswith("<s><|user|>")
+    assert tiny.TOKENS + 1 in chat.stop_ids
+
+
+def test_a_sentencepiece_model_alone_says_what_to_install(monkeypatch):
+    monkeypatch.setitem(sys.modules, "sentencepiece", None)
+    files = tiny.make_files() | {"tokenizer.model": b"\n\x0e"}
+    assert Chat(files, ModelConfig()).encode(HI) == HI_IDS
+    del files["tokenizer.json"]
+    with pytest.raises(InputError, match="pip install sentencepiece"):
+        Chat(files, ModelConfig())
 
 
 def test_remote_code_runs_only_when_trusted(tmp_path, monkeypatch):

@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 from slicerl.chat import Chat
@@ -98,12 +100,31 @@ def test_foreign_markers_in_templates_are_named():
 def test_an_end_of_turn_that_does_not_stop():
     error = only_error(make(files={"generation_config.json": b"{}"}), prompt("hi"))
     assert "<|end|> (id 6), which is not a stop id" in error
+    assert 'Set model.stop_tokens to ["<|end|>"]' in error
+    base = tiny.make_files() | {"generation_config.json": b"{}"}
+    assert check_template(Chat(base, ModelConfig(stop_tokens=["<|end|>"])), [prompt("hi")]) == CLEAN
     assert "<|done|>" in only_error(make(template=turns("m.content + '<|done|>'")), prompt("hi"))
     errors, (warning,) = check_template(
         make(turns("m.role + ': ' + m.content + '\n'")), [prompt("hi")]
     )
     assert not errors
     assert "no stop token" in warning
+
+
+@pytest.mark.parametrize(
+    ("change", "returned"),
+    [
+        ({"pre_tokenizer": {"type": "Whitespace"}}, "sayit12times"),
+        ({"decoder": None}, "s a y Ġ i t"),
+        ({"normalizer": {"type": "Replace", "pattern": {"String": "1"}, "content": ""}}, "it 2"),
+    ],
+)
+def test_a_tokenizer_that_changes_plain_text(change, returned):
+    stored = json.loads(tiny.make_files()["tokenizer.json"]) | change
+    chat = make(files={"tokenizer.json": json.dumps(stored).encode()})
+    error = only_error(chat, prompt("say it 12 times"))
+    assert "round trip: 'say it 12 times'" in error
+    assert returned in error
 
 
 def test_a_doubled_bos(chat):

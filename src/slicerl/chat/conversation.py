@@ -5,6 +5,7 @@ from contextlib import suppress
 from itertools import batched, chain
 
 from slicerl import storage
+from slicerl.chat.messages import is_continued, prefill, text_of, well_formed, with_reply
 from slicerl.chat.template import Template, Tools
 from slicerl.chat.tokenizer import load_tokenizer, parse, read_stop_ids
 from slicerl.config import ModelConfig
@@ -40,11 +41,12 @@ class Chat:
         self, files: dict[str, bytes], config: ModelConfig, template: str | None = None
     ) -> None:
         self.tokenizer = load_tokenizer(files, config)
-        self.stop_ids = read_stop_ids(self.tokenizer, files, config)
         tokens = max(self.tokenizer.get_vocab().values()) + 1
         rows = parse(files, "config.json", config).get("vocab_size") or tokens
         self.vocab_size: int = min(tokens, rows)
         self._has_spare_tokens = tokens > self.vocab_size
+        chosen = [self._stop_id(token, config) for token in config.stop_tokens]
+        self.stop_ids = tuple(sorted({*read_stop_ids(self.tokenizer, files, config), *chosen}))
 
         own = self.tokenizer.chat_template
         own = own if isinstance(own, dict) else {"default": own}
@@ -69,7 +71,7 @@ class Chat:
         return self.template.supports_tools
 
     def render(self, messages: Sequence[Message], tools: Tools = None) -> str:
-        """The text that the model sees, up to where its reply begins."""
+        """The text that the model sees. A last message of the assistant is left open."""
         text = self.template.render(messages, tools)
         if self.bos_id is None:
             return text
@@ -77,6 +79,10 @@ class Chat:
         while text.lstrip().startswith(bos):
             text = text.lstrip().removeprefix(bos)
         return bos + text
+
+    def opened_thinking(self, messages: Sequence[Message], tools: Tools = None) -> str:
+        """The opening of a <think> block that the template wrote for the reply, or else ""."""
+        return self.template.opened_thinking(messages, tools)
 
     def encode(self, messages: Sequence[Message], tools: Tools = None) -> list[int]:
         return self.encode_many([messages], tools)[0]
@@ -97,20 +103,21 @@ class Chat:
 
     def tokenize(self, texts: list[str]) -> list[list[int]]:
         """The ids of exactly these texts, with nothing added."""
-        try:
-            batch = self.tokenizer(
-                texts, add_special_tokens=False, return_attention_mask=False, verbose=False
-            )
-        except TypeError as error:
-            raise InputError(
-                "A prompt is not valid Unicode.", "Remove lone surrogates such as \\ud800."
-            ) from error
+        batch = self.tokenizer(
+            [well_formed(text) for text in texts],
+            add_special_tokens=False,
+            return_attention_mask=False,
+            verbose=False,
+        )
         return batch["input_ids"]
 
-    def decode(self, ids: Sequence[int]) -> str:
-        """A reply's text without its final stop token. Other special tokens, as <think>, stay."""
+    def decode(self, ids: Sequence[int], *, continues: bool = False) -> str:
+        """A reply's text without its final stop token. Other special tokens, as <think>, stay.
+
+        One that `continues` a message keeps its leading space, which some tokenizers would strip.
+        """
         body, _ = self._split_stop(ids)
-        return self._spell(body)
+        return self._spell_within(body) if continues else self._spell(body)
 
     def extend(
         self,
@@ -124,33 +131,72 @@ class Chat:
 
         They start with `seen` and `reply_ids` if the template's text for `after` continues those.
         Otherwise the template or the environment has rewritten history, and they are
-        `encode(after)`.
+        `encode(after)`. Where `after` asks for more of that same reply, its stop token is left out.
         """
         body, stop = self._split_stop(reply_ids)
-        # A tokenizer may add or strip a space at the start of a text, so work behind a token.
-        anchor = stop or list(self.stop_ids[:1])
-        anchor_text = self._spell(anchor)
-        reply_text = self._spell(anchor + body).removeprefix(anchor_text)
-        written = self.render(before, tools) + reply_text
+        after = _joined(before, after)
+        answered = with_reply(before, self.decode(reply_ids, continues=bool(prefill(before))))
+        added = self._added_to_reply(before, answered, after, tools)
+        if added is not None:
+            return [*map(int, seen), *body, *self._tokenize_within(added)]
+
+        written = self.render(before, tools) + self._spell_within(body)
         text = self.render(after, tools)
         if not text.startswith(written):
             return self.encode(after, tools)
 
         new = text.removeprefix(written)
-        if stop and new.startswith(anchor_text):
-            new = new.removeprefix(anchor_text)
-        elif stop:
+        stop_text = self._spell(stop)
+        if new.startswith(stop_text):
+            new = new.removeprefix(stop_text)
+        else:
             # The template's own end of turn may follow another stop token, but no more reply may.
-            stop_texts = tuple(self._spell([other]) for other in self.stop_ids)
-            is_closed = new.startswith(stop_texts)
-            answer = after[len(before)] if len(after) > len(before) else {}
-            is_unedited = answer.get("content") == self._spell(body)
-            if not (is_closed or is_unedited) or new.lstrip().startswith(anchor_text):
+            is_closed = new.startswith(tuple(self._spell([other]) for other in self.stop_ids))
+            answer = after[len(answered) - 1] if len(after) >= len(answered) else {}
+            is_unedited = answer.get("content") == answered[-1]["content"]
+            if not (is_closed or is_unedited) or new.lstrip().startswith(stop_text):
                 return self.encode(after, tools)
+        return [*map(int, seen), *body, *stop, *self._tokenize_within(new, behind=stop)]
 
-        anchored, alone = self.tokenize([anchor_text + new, new])
-        fresh = anchored[1:] if anchor and anchored[:1] == anchor else alone
-        return [*map(int, seen), *body, *stop, *self._checked([fresh])[0]]
+    def _added_to_reply(
+        self,
+        before: Sequence[Message],
+        answered: list[Message],
+        after: Sequence[Message],
+        tools: Tools,
+    ) -> str | None:
+        """What `after` adds to the last reply, if it asks for that very reply to be continued."""
+        if not after or list(after[:-1]) != answered[:-1] or not is_continued(after):
+            return None
+        reply = answered[-1]["content"]
+        for start in (self.opened_thinking(before, tools) + reply, reply):
+            if prefill(after).startswith(start):
+                return prefill(after).removeprefix(start)
+        return None
+
+    def _spell_within(self, ids: list[int]) -> str:
+        """A tokenizer may strip a space at the start of a text, so this works behind a token."""
+        anchor = list(self.stop_ids[:1])
+        return self._spell(anchor + ids).removeprefix(self._spell(anchor))
+
+    def _tokenize_within(self, text: str, behind: Sequence[int] = ()) -> list[int]:
+        """A tokenizer may add a space at the start of a text, so this works behind a token."""
+        anchor = list(behind or self.stop_ids[:1])
+        anchored, alone = self.tokenize([self._spell(anchor) + text, text])
+        ids = anchored[1:] if anchor and anchored[:1] == anchor else alone
+        return self._checked([ids])[0]
+
+    def _stop_id(self, token: str, config: ModelConfig) -> int:
+        """`token` is spelt as the vocabulary has it, or as it reads in a text."""
+        known = self.tokenizer.get_vocab().get(token)
+        ids = self.tokenize([token])[0] if known is None else [known]
+        is_exact = known is not None or self._spell(ids) == token
+        if len(ids) != 1 or not is_exact or ids[0] >= self.vocab_size:
+            raise InputError(
+                f"model.stop_tokens holds {token!r}, which is not one token of {config.name}.",
+                "Spell it as tokenizer.json does. Longer text belongs in sampling.stop.",
+            )
+        return ids[0]
 
     def _split_stop(self, ids: Sequence[int]) -> tuple[list[int], list[int]]:
         tokens = [int(token) for token in ids]
@@ -187,3 +233,15 @@ class Chat:
                 if template.writes_bos():
                     return bos
         return None
+
+
+def _joined(before: Sequence[Message], after: Sequence[Message]) -> Sequence[Message]:
+    """Makes one message of a continued one and its reply, where `after` has them as two."""
+    count = len(before)
+    if not is_continued(before) or len(after) <= count or list(after[:count]) != list(before):
+        return after
+    reply = after[count]
+    if reply.get("role") != "assistant":
+        return after
+    whole = {**reply, "content": prefill(before) + text_of(reply)}
+    return [*before[:-1], whole, *after[count + 1 :]]

@@ -6,6 +6,7 @@ from contextlib import suppress
 from datetime import datetime
 from typing import Any
 
+from slicerl.chat.messages import as_text, is_continued, well_formed
 from slicerl.config import ModelConfig
 from slicerl.errors import InputError
 from slicerl.types import Message
@@ -23,6 +24,10 @@ _RESERVED = (
     "continue_final_message",
     "return_assistant_tokens_mask",
 )
+_THINK = "<think>"
+_END_THINK = "</think>"
+# Written into a message, to find where the template puts it.
+_MARK = "probe0mark"
 _PROBE: list[Message] = [{"role": "user", "content": "a"}]
 _OTHER_TEMPLATE = "set model.chat_template to a file with another template."
 
@@ -56,18 +61,41 @@ class Template:
     def render(
         self, messages: Sequence[Message], tools: Tools = None, *, open_reply: bool = True
     ) -> str:
-        """With `open_reply`, the text ends where the model's next reply begins."""
-        plain = _as_text(messages)
+        """With `open_reply`, the text ends where the model goes on.
+
+        That is in a new turn, or in the last message if it is the assistant's.
+        """
+        plain = as_text(messages)
         if tools and not self.supports_tools:
             raise InputError(
                 "The task offers tools, but the chat template does not show them.",
                 f"Drop the tools, or {_OTHER_TEMPLATE}",
             )
-        return self._run(_fold(plain, self._kept(plain, tools)), tools, open_reply)
+        if open_reply and is_continued(plain):
+            return well_formed(self._before_last(plain, tools) + plain[-1]["content"])
+        return well_formed(self._text(plain, tools, open_reply))
+
+    def opened_thinking(self, messages: Sequence[Message], tools: Tools = None) -> str:
+        """The prompt from a <think> on, if the template leaves that block open for the reply.
+
+        The text of a continued message is not part of it.
+        """
+        plain = as_text(messages)
+        continues = is_continued(plain)
+        # Only what follows the question counts, since a question may well mention the tag.
+        asked = len(plain) - 1 - continues
+        if asked >= 0 and self.text is not None:
+            plain[asked]["content"] += _MARK
+        text = self._before_last(plain, tools) if continues else self._text(plain, tools, True)
+        if self.text is None:
+            # Raw text may have been through a template already.
+            return text[text.rindex(_THINK) :] if text.rstrip().endswith(_THINK) else ""
+        _, tag, rest = text.rpartition(_MARK)[2].rpartition(_THINK)
+        return tag + rest if tag and _END_THINK not in rest else ""
 
     def folds(self, messages: Sequence[Message]) -> bool:
         """Whether a system message of this conversation is moved into a user turn."""
-        plain = _as_text(messages)
+        plain = as_text(messages)
         return any(message["role"] == "system" for message in plain[self._kept(plain, None) :])
 
     @functools.cached_property
@@ -83,6 +111,27 @@ class Template:
         """Whether the text starts with the variable `bos_token`, and not with an equal marker."""
         text = self._run(_PROBE, None, True, bos_token="\0")
         return text.lstrip().startswith("\0")
+
+    def _text(self, messages: list[Message], tools: Tools, open_reply: bool) -> str:
+        return self._run(_fold(messages, self._kept(messages, tools)), tools, open_reply)
+
+    def _before_last(self, messages: list[Message], tools: Tools) -> str:
+        """The text up to where the content of the last message, the assistant's, begins."""
+        *earlier, last = messages
+        opens_thinking = last["content"].lstrip().startswith(_THINK)
+        if earlier and (opens_thinking or _END_THINK in last["content"]):
+            # Templates move or drop a message's thinking, so it is written as if just sampled.
+            text = self._text(earlier, tools, True)
+            if opens_thinking and text.rstrip().endswith(_THINK):
+                return text.rstrip().removesuffix(_THINK)
+            return text
+        marked = self._text([*earlier, {**last, "content": _MARK}], tools, False)
+        if _MARK not in marked:
+            raise InputError(
+                "The chat template changes the last assistant message, so it cannot be continued.",
+                f"End with a user's message, or {_OTHER_TEMPLATE}",
+            )
+        return marked.rpartition(_MARK)[0]
 
     def _kept(self, messages: list[Message], tools: Tools) -> int:
         """The position from which system messages are folded. Found once for an order of roles."""
@@ -149,34 +198,6 @@ def _raw_text(messages: list[Message]) -> str:
             parts.append("\n\n")
         parts.append(message["content"])
     return "".join(parts)
-
-
-def text_of(message: Message) -> str:
-    """A message's text. Most templates would print a list of parts as Python prints a list."""
-    content = message.get("content")
-    if isinstance(content, str):
-        return content
-    if content is None and message.get("tool_calls"):
-        return ""
-    if isinstance(content, list) and all(_has_text(part, "text") for part in content):
-        return "".join(part["text"] for part in content)
-    raise InputError(
-        f"A message's content is not text: {message!r:.200}",
-        'Give each message a "content" of text.',
-    )
-
-
-def _has_text(value: object, key: str) -> bool:
-    return isinstance(value, Mapping) and isinstance(value.get(key), str)
-
-
-def _as_text(messages: Sequence[Message]) -> list[Message]:
-    if not messages or not all(_has_text(message, "role") for message in messages):
-        raise InputError(
-            f"This is not a conversation: {messages!r:.200}",
-            'Give a list such as [{"role": "user", "content": "Hi"}].',
-        )
-    return [{**message, "content": text_of(message)} for message in messages]
 
 
 def _fold(messages: list[Message], kept: int) -> list[Message]:

@@ -1,5 +1,6 @@
 """Opens a model's tokenizer from its files, and runs no code of theirs unless it is trusted."""
 
+import importlib.util
 import json
 import logging
 import tempfile
@@ -22,7 +23,7 @@ _CONFIG_KEYS = ("model_type", "model_name", "tokenizer_class", "transformers_ver
 
 
 def load_tokenizer(files: Mapping[str, bytes], config: ModelConfig) -> Tokenizer:
-    """The tokenizer that `AutoTokenizer` gives for a folder with these files."""
+    """The tokenizer of a folder with these files. Its ids are those that tokenizer.json gives."""
     settings = parse(files, "tokenizer_config.json", config)
     model = parse(files, "config.json", config)
     with _quiet(), tempfile.TemporaryDirectory() as folder:
@@ -42,20 +43,51 @@ def load_tokenizer(files: Mapping[str, bytes], config: ModelConfig) -> Tokenizer
                 "Copy the base model's tokenizer files to it. If it is a Hub model in the cache, "
                 "go online once.",
             )
+        if not has_own_code and _lacks_sentencepiece(files):
+            raise InputError(
+                f"{config.name} has only a SentencePiece tokenizer.model, and the package that "
+                "reads it is not installed.",
+                "Run `uv pip install sentencepiece` or `pip install sentencepiece` on every node, "
+                "or add the model's tokenizer.json.",
+            )
 
         brief = json.dumps({key: model[key] for key in _CONFIG_KEYS if key in model}).encode()
         for name, content in {**files, "config.json": brief}.items():
             Path(folder, name).parent.mkdir(exist_ok=True)
             Path(folder, name).write_bytes(content)
         try:
-            return transformers.AutoTokenizer.from_pretrained(
+            tokenizer = transformers.AutoTokenizer.from_pretrained(
                 folder, trust_remote_code=config.trust_remote_code, local_files_only=True
             )
+            return _as_stored(tokenizer, folder) if "tokenizer.json" in files else tokenizer
         except Exception as error:  # The tokenizers library raises plain Exception.
             raise InputError(
                 f"The tokenizer of {config.name} does not load: {type(error).__name__}: {error}",
                 "Copy its tokenizer files again.",
             ) from error
+
+
+def _lacks_sentencepiece(files: Mapping[str, bytes]) -> bool:
+    vocabularies = [name for name in files if name.endswith(_VOCABULARIES)]
+    return vocabularies == ["tokenizer.model"] and not importlib.util.find_spec("sentencepiece")
+
+
+def _as_stored(tokenizer: Tokenizer, folder: str) -> Tokenizer:
+    """transformers' classes for families take only the vocabulary from tokenizer.json.
+
+    They split text by their own rules, and so LlamaTokenizer drops a byte-level file's spaces.
+    """
+    from transformers import TokenizersBackend
+
+    if not type(tokenizer).__module__.startswith("transformers.models."):
+        return tokenizer
+    stored = TokenizersBackend.from_pretrained(folder, local_files_only=True)
+    vocabulary = stored.get_vocab()
+    # A config may leave the names of special tokens to the family's class.
+    for name, token in tokenizer.special_tokens_map.items():
+        if getattr(stored, name, None) is None and token in vocabulary:
+            setattr(stored, name, token)
+    return stored
 
 
 def read_stop_ids(

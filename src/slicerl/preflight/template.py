@@ -1,13 +1,16 @@
 """Finds the faults of a chat template, and of its prompts, that would cost reward in silence."""
 
+import json
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import chain, compress
 
 from slicerl.chat import Chat
-from slicerl.chat.template import Template, text_of
+from slicerl.chat.messages import text_of
+from slicerl.chat.template import Template
 from slicerl.errors import InputError
 from slicerl.types import Message
 
@@ -36,6 +39,10 @@ _WRITE_PLAIN = (
     "Write plain text or a list of messages: the chat template adds the model's own markers."
 )
 _MOST_SHAPE_ERRORS = 3
+# Text that no tokenizer has a reason to change, and how much of it is tried.
+_PLAIN_TEXT = re.compile(r"[A-Za-z0-9]+(?: [A-Za-z0-9]+)*")
+_ROUND_TRIP_PROMPTS = 8
+_ROUND_TRIP_CHARACTERS = 1000
 
 type _Finding = InputError | str
 """An error, or the text of a warning."""
@@ -44,7 +51,7 @@ type _Finding = InputError | str
 def check_template(
     chat: Chat, conversations: Sequence[list[Message]]
 ) -> tuple[list[InputError], list[str]]:
-    """The errors and the warnings. It takes linear time, and tokenises no conversation."""
+    """The errors and the warnings. It takes linear time, and tokenises only a few prompts."""
     native = _native_markers(chat)
     written = _written_markers(chat.template)
     foreign = [marker for marker in written if marker not in native]
@@ -57,6 +64,8 @@ def check_template(
     findings += _check_shapes(chat, conversations)
     findings += _check_contents(chat, conversations, native, written)
     findings += _check_bos(chat)
+    if finding := _check_round_trip(chat, conversations[:_ROUND_TRIP_PROMPTS]):
+        findings.append(finding)
     errors = [finding for finding in findings if isinstance(finding, InputError)]
     warnings = [finding for finding in findings if isinstance(finding, str)]
     return errors, warnings
@@ -76,6 +85,30 @@ def _check_bos(chat: Chat) -> Iterator[_Finding]:
     text = "".join(_try(chat.template, [_QUESTION]).split())
     if chat.bos_id is not None and text.startswith(bos * 2):
         yield f"The chat template writes a doubled BOS, {bos}{bos}. Only one is kept."
+
+
+def _check_round_trip(chat: Chat, conversations: Sequence[list[Message]]) -> InputError | None:
+    """Plain words of the prompts must come back from their ids."""
+    phrases = []
+    for message in chain.from_iterable(conversations):
+        with suppress(InputError):  # Rendering reports it.
+            phrases += _PLAIN_TEXT.findall(text_of(message)[:_ROUND_TRIP_CHARACTERS])
+    for phrase in dict.fromkeys(phrases):
+        words = phrase.split()
+        # A small vocabulary may lack a letter, and says so with its unknown token.
+        is_known = [chat.tokenizer.unk_token_id not in ids for ids in chat.tokenize(words)]
+        text = " ".join(compress(words, is_known))
+        returned = chat.tokenizer.decode(
+            chat.tokenize([text])[0], clean_up_tokenization_spaces=False
+        )
+        if returned.strip() != text:
+            return InputError(
+                f"Plain text does not survive the tokenizer's round trip: {text[:80]!r} comes back "
+                f"as {returned[:80]!r}. The model would see other prompts, and graders other "
+                "replies.",
+                "Use the tokenizer.json that the model was trained with.",
+            )
+    return None
 
 
 def _try(template: Template, messages: list[Message], *, open_reply: bool = True) -> str:
@@ -98,7 +131,8 @@ def _check_end_of_turn(chat: Chat, foreign: list[str]) -> _Finding | None:
     stops = tuple(tokenizer.decode([token]) for token in possible)
     if not stops:
         cause = "The model names no stop token that it can sample, so no reply would end."
-        return InputError(cause, "Set eos_token_id in its generation_config.json.")
+        remedy = "Name one in model.stop_tokens, or as eos_token_id in generation_config.json."
+        return InputError(cause, remedy)
     if chat.template.text is None:
         return None
 
@@ -108,11 +142,12 @@ def _check_end_of_turn(chat: Chat, foreign: list[str]) -> _Finding | None:
         return None
     first = next(iter(chat.tokenize([start])[0]), None)
     if first in tokenizer.added_tokens_decoder and first != tokenizer.unk_token_id:
+        token = tokenizer.decode([first])
         return InputError(
-            f"The chat template ends a reply with {tokenizer.decode([first])} (id {first}), which "
+            f"The chat template ends a reply with {token} (id {first}), which "
             f"is not a stop id. The stop ids are {list(chat.stop_ids)}, so replies would run on "
             "until they are cut off.",
-            f"Add {first} to eos_token_id in the model's generation_config.json.",
+            f"Set model.stop_tokens to {json.dumps([token], ensure_ascii=False)}.",
         )
 
     # Some templates close a reply only by opening the next turn, with a token that is a stop id.
