@@ -1,12 +1,18 @@
-"""One live run on a private Ray with two workers, which an error in the user's code ends."""
+"""A private Ray, and a live run on one with two workers, which an error in `play` ends."""
 
 import json
 import os
+import re
+import subprocess
+import sys
 from dataclasses import dataclass
+from pathlib import Path
 
 import pytest
 
 from slicerl import InputError
+from slicerl.devices.backend import environment
+from slicerl.rundir import checkpoints
 from slicerl.rundir.history import History
 from tests import runs
 
@@ -49,7 +55,9 @@ def ended(model, tmp_path_factory):
     flags = runs.flags({name: given[name] for name in given if not name.startswith("env.")})
     flags += ["--env.grader_processes", "1"]
     devices = os.environ["JAX_NUM_CPU_DEVICES"]
-    process = runs.start("train", "script.py", *flags, devices=devices, cwd=folder)
+    flags += ["--checkpoint_every", "10000"]
+    with environment({"RAY_TMPDIR": str(folder)}):
+        process = runs.start("train", "script.py", *flags, devices=devices, cwd=folder)
     try:
         runs.wait_for(lambda: runs.steps_logged(given["run_dir"]) >= 6, process)
         with pytest.raises(InputError) as refused:
@@ -78,3 +86,55 @@ def test_an_error_in_play_ends_the_run_with_its_line_and_is_not_tried_again(ende
     assert "KeyError: 'no such tool'" in ended.err
     assert len(ended.history.starts) == 1
     assert ended.history.failures() == []
+
+
+def test_the_finished_steps_are_saved_before_the_error_ends_the_run(ended):
+    steps = len(ended.history.steps())
+    assert checkpoints.newest(ended.history).step == steps
+    assert f"The checkpoint at step {steps} is saved" in ended.err
+
+
+def test_rays_logs_outlive_a_failure(ended):
+    folder = Path(re.search(r"Ray's logs are in (.*)\.", ended.err)[1])
+    assert any(folder.glob("session_2*/logs/raylet.out"))
+
+
+BYSTANDERS = """
+import subprocess, threading
+
+from slicerl.cluster.private import private_ray
+
+children = []
+
+
+def start_one():
+    children.append(subprocess.Popen(["sleep", "600"], stdout=subprocess.DEVNULL))
+
+
+start_one()
+threading.Timer(2, start_one).start()  # While Ray starts, as a tracker's thread would.
+try:
+    with private_ray():
+        import ray
+
+        start_one()
+        print(ray.get(ray.remote(lambda: 6 * 7).remote()))
+    print([child.poll() for child in children])
+finally:
+    for child in children:
+        child.kill()
+"""
+
+
+def test_a_private_ray_takes_a_long_tmpdir_and_leaves_only_the_scripts_own_processes(tmp_path):
+    long = tmp_path / ("t" * 78)
+    long.mkdir()
+    done = subprocess.run(
+        [sys.executable, "-c", BYSTANDERS],
+        env=os.environ | {"TMPDIR": str(long)},
+        capture_output=True,
+        text=True,
+        timeout=400,
+    )
+    assert done.stdout == "42\n[None, None, None]\n", done.stderr
+    assert list(long.iterdir()) == []

@@ -1,4 +1,5 @@
 import json
+import math
 import threading
 
 import pytest
@@ -7,32 +8,21 @@ from slicerl import InputError, RunError
 from slicerl.rundir import checkpoints, claim
 from slicerl.rundir.checkpoints import Checkpoint
 from slicerl.rundir.claim import Claim
-from slicerl.rundir.history import History
-from slicerl.rundir.journal import Journal
 from slicerl.rundir.records import write_record
-from tests import engines
+from tests import runs
+from tests.rundir.stored import advance
 
 
 @pytest.fixture
-def journal(model, tmp_path):
-    with Claim(str(tmp_path)) as held:
-        yield Journal(engines.make_job(model, {"run_dir": str(tmp_path)}), held, {})
-
-
-def advance(journal, steps, saves=()):
-    for step in steps:
-        journal.write_step(
-            {"step": step, "incarnation": journal.incarnation, "loss": float("nan")}, []
-        )
-        journal.write_evaluation({"version": step + 1, "scores": {"reward": journal.incarnation}})
-        if step + 1 in saves:
-            journal.commit(Checkpoint(journal.checkpoint_folder(step + 1), step + 1, (), {}))
+def journal(run):
+    with run.opened() as journal:
+        yield journal
 
 
 def test_readers_leave_out_what_was_rolled_back(journal):
     assert journal.begin() is None
-    advance(journal, range(7), saves=[5])
-    zombie = Checkpoint(journal.checkpoint_folder(7), 7, (), {})
+    advance(journal, range(7), saves=[5], loss=math.nan)
+    zombie = Checkpoint(journal.prepare_save(7), 7, (), {})
     assert journal.begin("a host died").step == 5
     assert [row["step"] for row in journal.history().steps()] == [0, 1, 2, 3, 4]
 
@@ -47,27 +37,27 @@ def test_readers_leave_out_what_was_rolled_back(journal):
     assert history.steps()[0]["loss"] is None
 
 
-def test_pruning_keeps_the_newest_and_touches_nothing_else(journal, tmp_path):
+def test_pruning_keeps_the_newest_and_touches_nothing_else(journal, run):
     journal.begin()
-    (tmp_path / "checkpoints" / "mine").mkdir(parents=True)
+    (run.folder / "checkpoints" / "mine").mkdir(parents=True)
     advance(journal, range(4), saves=[1, 2, 3, 4])
-    assert sorted(path.name for path in (tmp_path / "checkpoints").iterdir()) == [
+    assert sorted(path.name for path in (run.folder / "checkpoints").iterdir()) == [
         "mine",
         "step-00000003-000001",
         "step-00000004-000001",
     ]
 
 
-def test_every_record_has_a_format_and_a_newer_or_damaged_one_is_refused(journal, tmp_path):
+def test_every_record_has_a_format_and_a_newer_or_damaged_one_is_refused(journal, run):
     journal.begin()
     advance(journal, [0], saves=[1])
-    records = [path for path in tmp_path.rglob("*.json") if path.parent.name != "base"]
+    records = [path for path in run.folder.rglob("*.json") if path.parent.name != "base"]
     assert len(records) >= 6
     assert {json.loads(path.read_text())["format"] for path in records} == {1}
     for text, named in (('{"format": 2}', "Upgrade slicerl"), ('{"form', "damaged")):
-        (tmp_path / "run.json").write_text(text)
+        (run.folder / "run.json").write_text(text)
         with pytest.raises(InputError, match=named):
-            History.open(str(tmp_path))
+            run.history()
 
 
 @pytest.fixture
@@ -99,6 +89,25 @@ def test_a_silent_owner_on_another_host_is_waited_out_and_then_fenced_off(quick,
         for move in (sleeper.check, sleeper.advance):
             with pytest.raises(RunError, match="taken over"):
                 move()
+
+
+@pytest.mark.parametrize("name", ["heartbeat.json", "claim.json"])
+def test_a_damaged_file_of_a_dead_owner_blocks_nothing(quick, tmp_path, caplog, name):
+    folder = tmp_path / "incarnations/000001"
+    write_record(f"{folder}/claim.json", {"host": "far", "pids": "far", "pid": 1})
+    write_record(f"{folder}/heartbeat.json", {"time": 0})
+    (folder / name).write_bytes(b"")
+    with Claim(str(tmp_path)) as taken:
+        assert taken.incarnation == 2
+    assert caplog.text.count(f"{name} is damaged") == 1
+
+
+def test_a_live_owner_whose_claim_is_damaged_is_still_respected(quick, tmp_path):
+    with Claim(str(tmp_path)):
+        (tmp_path / "incarnations/000001/claim.json").write_bytes(b"")
+        runs.wait_for((tmp_path / "incarnations/000001/heartbeat.json").exists)
+        with pytest.raises(InputError, match="Another run is live"), Claim(str(tmp_path)):
+            pass
 
 
 def test_of_several_that_start_together_one_wins(quick, tmp_path):

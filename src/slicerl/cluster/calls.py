@@ -1,5 +1,6 @@
 """Calls to Ray actors, with errors in this package's terms. Only LostError is worth a retry."""
 
+import asyncio
 import contextlib
 import traceback
 from collections.abc import Iterator
@@ -24,7 +25,8 @@ def reporting(who: str) -> Iterator[None]:
         yield
     except _OURS:
         raise
-    except (Exception, SystemExit) as error:
+    except (Exception, SystemExit, asyncio.CancelledError) as error:
+        # Actors are killed and never cancelled, so a CancelledError comes from users' code.
         raise RunError(f"An error in {who} ended the run.\n{_traceback(error)}") from error
 
 

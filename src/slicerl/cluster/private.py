@@ -4,6 +4,7 @@ import contextlib
 import logging
 import os
 import secrets
+import shutil
 import site
 import sys
 import tempfile
@@ -13,7 +14,7 @@ from pathlib import Path
 import psutil
 
 from slicerl.devices.backend import environment
-from slicerl.errors import InputError
+from slicerl.errors import AlarmError, InputError
 
 _SETTINGS = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # On every system, this keeps Ray on 127.0.0.1.
@@ -27,6 +28,10 @@ _SETTINGS = {
 }
 # Ray reads its token once in a process, which may train several times.
 TOKEN = secrets.token_hex(32)
+# A socket's path may have 103 bytes on macOS and 107 on Linux, and Ray adds up to 68 to its folder.
+_LONGEST_FOLDER = 35
+
+log = logging.getLogger(__name__)
 
 
 @contextlib.contextmanager
@@ -35,7 +40,8 @@ def private_ray() -> Iterator[None]:
     token = os.environ.get("RAY_AUTH_TOKEN") or TOKEN
     with (
         environment(_SETTINGS | {"RAY_AUTH_TOKEN": token}),
-        tempfile.TemporaryDirectory(prefix="slicerl-") as scratch,
+        _folder_for_logs() as folder,
+        _short_name_of(folder) as scratch,
     ):
         import ray
         from ray._private import ray_constants
@@ -55,7 +61,7 @@ def private_ray() -> Iterator[None]:
             "HOME": str(Path.home()),
             "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
         }
-        earlier = set(psutil.Process().children())
+        ours: list[psutil.Process] = []
         try:
             with environment(for_ray):
                 ray.init(
@@ -65,17 +71,64 @@ def private_ray() -> Iterator[None]:
                     runtime_env={"env_vars": for_workers},
                     # Ray hands out no devices here. Seeing TPUs, it would ask a metadata address.
                     resources={"TPU": 0},
+                    _temp_dir=scratch,
                 )
+            ours = _started_by_ray()
             yield
         finally:
             family = []
-            for process in set(psutil.Process().children()) - earlier:
+            for process in ours:
                 family += [process, *_descendants(process)]
             ray.shutdown()
             for process in family:
                 with contextlib.suppress(psutil.NoSuchProcess):
                     process.kill()
             psutil.wait_procs(family, timeout=1)
+
+
+@contextlib.contextmanager
+def _folder_for_logs() -> Iterator[str]:
+    """It is left behind only by a failure that Ray's logs might explain."""
+    parent = os.environ.get("RAY_TMPDIR") or tempfile.gettempdir()
+    os.makedirs(parent, exist_ok=True)
+    folder = tempfile.mkdtemp(prefix="slicerl-", dir=parent)
+    is_kept = False
+    try:
+        yield folder
+    except (InputError, AlarmError):
+        raise
+    except Exception:
+        is_kept = True
+        log.info("Ray's logs are in %s.", folder)
+        raise
+    finally:
+        if not is_kept:
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+@contextlib.contextmanager
+def _short_name_of(folder: str) -> Iterator[str]:
+    """A path to the folder that leaves room for Ray's sockets."""
+    folder = os.path.abspath(folder)
+    if len(os.fsencode(folder)) <= _LONGEST_FOLDER:
+        yield folder
+        return
+    with tempfile.TemporaryDirectory(prefix="slicerl-", dir="/tmp") as short:
+        link = Path(short, "ray")
+        link.symlink_to(folder)
+        yield str(link)
+
+
+def _started_by_ray() -> list[psutil.Process]:
+    """By Ray's own list. The script may have children too, such as W&B's, and start them now."""
+    from ray._private import worker
+
+    processes = []
+    for infos in worker._global_node.all_processes.values():
+        for info in infos:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                processes.append(psutil.Process(info.process.pid))
+    return processes
 
 
 def _descendants(process: psutil.Process) -> list[psutil.Process]:

@@ -15,10 +15,10 @@ from types import ModuleType
 from slicerl.config import Config, LearnerConfig
 from slicerl.devices.backend import keep_freed_memory, local_platform
 from slicerl.driver.experiment import Experiment
-from slicerl.errors import AlarmError, RunError, raise_all
+from slicerl.envs.protocol import Environment
+from slicerl.errors import AlarmError, RunError, raise_all, without_secrets
 from slicerl.learner.controller import StoppedError, Training
 from slicerl.monitor.alarms import warn_of_no_pass
-from slicerl.monitor.comparison import basis
 from slicerl.monitor.progress import Progress, showing_logs
 from slicerl.monitor.report.page import write_report
 from slicerl.monitor.summary import print_summary
@@ -26,7 +26,7 @@ from slicerl.monitor.trackers import Trackers
 from slicerl.preflight.check import Findings, check
 from slicerl.preflight.outline import describe
 from slicerl.replay.schedule import Schedule
-from slicerl.rundir import checkpoints
+from slicerl.rundir import resume
 from slicerl.rundir.claim import Claim
 from slicerl.rundir.journal import Journal
 from slicerl.rundir.records import Record
@@ -38,11 +38,11 @@ log = logging.getLogger(__name__)
 def train(experiment: Experiment) -> None:
     with showing_logs():
         found = _checked(experiment, trains=True)
-        assert found.job and found.identity and found.env is not None
+        assert found.job and found.identity and found.basis
         config = found.job.config
         with Claim(config.run_dir) as claim:
-            measured = basis(found.job, found.env, found.problems["eval"])
-            journal = Journal(found.job, claim, found.identity, measured)
+            journal = Journal(found.job, claim, found.identity, found.basis)
+            journal.choose_checkpoint()
             if _is_finished(journal, config, bool(found.problems["eval"])):
                 log.info(
                     "This run has made its %d steps already. A larger `steps` continues it.",
@@ -50,8 +50,13 @@ def train(experiment: Experiment) -> None:
                 )
             else:
                 log.info(describe(found))
+                history = journal.history()
+                for change in resume.changes(history, config, found.basis):
+                    log.info("Since the last start: %s.", change)
+                history.steps()  # Into the cache, while no slice is being paid for.
                 _train(found, journal)
-        print_summary(journal.history(), write_report(config.run_dir))
+        history = journal.history()
+        print_summary(history, write_report(config.run_dir, history.cache))
 
 
 def evaluate(experiment: Experiment) -> Record:
@@ -87,13 +92,9 @@ def _checked(experiment: Experiment, *, trains: bool) -> Findings:
 
 
 def _is_finished(journal: Journal, config: Config, has_evaluation: bool) -> bool:
-    history = journal.history()
-    checkpoint = checkpoints.newest(history)
-    if checkpoint is None or checkpoint.step != config.steps:
+    if journal.saved is None or journal.saved.step != config.steps:
         return False
-    if not has_evaluation:
-        return True
-    return any(record["version"] == config.steps for record in history.evaluations())
+    return not has_evaluation or resume.is_evaluated(journal.history(), config.steps)
 
 
 @contextlib.contextmanager
@@ -131,19 +132,47 @@ def _train(found: Findings, journal: Journal) -> None:
         ),
     )
     try:
-        with trackers, progress, _mode(config) as mode, _stopping_on_signals(training.stop):
-            run_blocking(until_done(mode.run(training, found.env), _stop_if_idle(training)))
+        with trackers, progress, _mode(config) as mode:
+            is_finished = _run(mode, training, found.env)
+    except KeyboardInterrupt:
+        is_finished = False
     except AlarmError as alarm:
-        where = f"A checkpoint is saved, and {write_report(config.run_dir)} shows the run."
-        raise AlarmError(f"{alarm}\n\n{where}") from None
-    except (StoppedError, KeyboardInterrupt):
-        checkpoint = checkpoints.newest(journal.history())
-        saved = "No step was saved"
-        if checkpoint:
-            saved = f"The checkpoint at step {checkpoint.step} is saved"
-        raise RunError(
-            f"Stopped. {saved} in {config.run_dir}. Run the same command again to resume."
-        ) from None
+        report = write_report(config.run_dir, journal.history().cache)
+        raise AlarmError(f"{alarm}\n\n{_what_is_saved(journal)} {report} shows the run.") from None
+    except Exception:
+        if journal.saved:
+            log.info(_what_is_saved(journal))
+        raise
+    if not is_finished:
+        raise RunError(f"Stopped. {_what_is_saved(journal)} Run the same command again to resume.")
+
+
+def _run(mode: ModuleType, training: Training, env: Environment) -> bool:
+    """Whether the run got to its end. If not, the user stopped it."""
+    is_finished = False
+    with _stopping_on_signals(training.stop), contextlib.suppress(StoppedError):
+        run_blocking(until_done(mode.run(training, env), _stop_if_idle(training)))
+        is_finished = True
+    if training.failures:
+        raise training.failures[0]
+    return is_finished
+
+
+def _what_is_saved(journal: Journal) -> str:
+    saved = journal.saved
+    if not journal.is_ruined:
+        if saved is None:
+            return "No step was saved."
+        return f"The checkpoint at step {saved.step} is saved in {without_secrets(saved.folder)}."
+    if saved is None:
+        return (
+            "The weights were ruined before any good ones were saved, so a resume starts from "
+            "the model again."
+        )
+    return (
+        f"The newest weights are ruined. The last good checkpoint, at step {saved.step}, is kept "
+        f"in {without_secrets(saved.folder)}, and a resume starts from it."
+    )
 
 
 def _each(*listeners: Callable[[Record], None]) -> Callable[[Record], None]:

@@ -16,14 +16,16 @@ from slicerl.envs.protocol import Environment
 from slicerl.envs.registry import make_env
 from slicerl.envs.tools import tool_schema
 from slicerl.errors import InputError, raise_all
+from slicerl.monitor.comparison import basis
 from slicerl.preflight import combinations
 from slicerl.preflight.cluster import check_cluster
 from slicerl.preflight.grader import check_grader
 from slicerl.preflight.problems import check_overlap, read_problems, within_limit
 from slicerl.preflight.template import check_template
 from slicerl.rollout.grading import GradingPool
-from slicerl.rundir.identity import check_resume, identity
+from slicerl.rundir.identity import identity
 from slicerl.rundir.records import Record
+from slicerl.rundir.resume import check_resume
 from slicerl.types import Problem, Split
 from slicerl.weights.source import resolve
 from slicerl.worker.job import Job
@@ -41,6 +43,7 @@ class Findings:
     job: Job | None = None
     chat: Chat | None = None
     identity: Record | None = None
+    basis: Record | None = None
     first_prompt: str | None = None
     first_prompt_tokens: list[int] | None = None
 
@@ -73,10 +76,11 @@ def check(given: settings.Flat, env: Environment | None = None, *, trains: bool 
     with found.collecting():
         errors = list(check_cluster(config))
         raise_all(error for error in errors if trains or not error.cause.startswith("run_dir"))
-    if trains and found.job and not found.errors:
+    if trains and found.job and found.env is not None and not found.errors:
         found.identity = identity(found.job, found.problems["train"])
+        found.basis = basis(found.job, found.env, found.problems["eval"])
         with found.collecting():
-            found.errors += check_resume(config.run_dir, found.identity, config.steps)
+            found.errors += check_resume(config, found.identity, found.basis)
     return found
 
 

@@ -1,15 +1,23 @@
-"""Finds, commits and prunes checkpoints. One counts once its marker follows every host's files."""
+"""Finds, commits and removes checkpoints. One counts once its marker follows every host's files."""
 
+import dataclasses
 import re
-from collections.abc import Iterator
+from collections.abc import Collection
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
+import numpy as np
+
 from slicerl import storage
-from slicerl.rundir.history import History
-from slicerl.rundir.records import Record, read_record_if_any, write_record
+from slicerl.errors import DamageError
+from slicerl.rundir.health import Health
+from slicerl.rundir.history import History, entry_name, incarnation_folder
+from slicerl.rundir.records import Record, read_record_if_any, read_record_if_sound, write_record
 from slicerl.types import Version
+from slicerl.weights import pieces
 
 _MARKER = "checkpoint.json"
+_READERS = 4
 
 
 @dataclass(frozen=True)
@@ -21,9 +29,39 @@ class Checkpoint:
     """What the learner's controller needs to go on, beside the step."""
 
 
+@dataclass(frozen=True)
+class Note:
+    """What an incarnation knows of its checkpoints, stored outside them."""
+
+    step: int
+    """Of the newest. By this, a lost marker differs from a save that was cut off."""
+    good_until: int
+    """As in `Health`. The step that showed it may have been rolled back since."""
+
+
+@dataclass(frozen=True)
+class Survey:
+    """The checkpoints of the surviving history, by their markers alone. The newest come first."""
+
+    health: Health
+    usable: list[Checkpoint]
+    ruined: list[Checkpoint]
+    lost: dict[str, str]
+    """By folder, a sentence on each whose marker was written and cannot be read."""
+
+
 def checkpoint_folder(run_dir: str, version: Version) -> str:
     # Named by incarnation too, so that a host which outlived its run cannot write into a newer one.
     return f"{run_dir}/checkpoints/step-{version.step:08d}-{version.incarnation:06d}"
+
+
+def versions(run_dir: str) -> list[Version]:
+    """Of every checkpoint's folder, whole or not. The newest comes first."""
+    found = []
+    for name in reversed(storage.names(f"{run_dir}/checkpoints")):
+        if match := re.fullmatch(r"step-(\d{8})-(\d{6})", name):
+            found.append(Version(incarnation=int(match[2]), step=int(match[1])))
+    return found
 
 
 def commit(checkpoint: Checkpoint) -> None:
@@ -31,41 +69,97 @@ def commit(checkpoint: Checkpoint) -> None:
     write_record(f"{checkpoint.folder}/{_MARKER}", record)
 
 
+def write_note(run_dir: str, incarnation: int, note: Note) -> None:
+    write_record(_note_url(run_dir, incarnation), dataclasses.asdict(note))
+
+
 def newest(history: History) -> Checkpoint | None:
-    for folder, version in _newest_first(history):
-        if checkpoint := _read(history, folder, version):
-            return checkpoint
-    return None
+    return next(iter(kept(history)), None)
 
 
 def kept(history: History) -> list[Checkpoint]:
-    """The newest comes first."""
-    found = [_read(history, folder, version) for folder, version in _newest_first(history)]
-    return [checkpoint for checkpoint in found if checkpoint]
+    """The newest comes first. Those whose weights are known to be ruined are left out."""
+    return survey(history).usable
 
 
-def prune(history: History, keep: int) -> None:
-    """Removes all but the newest `keep`, and whatever is half written. Not during a save."""
-    for folder, version in list(_newest_first(history)):
-        if keep > 0 and _read(history, folder, version):
-            keep -= 1
-        else:
-            storage.remove(f"{folder}/{_MARKER}")
-            storage.remove(folder)
+def survey(history: History) -> Survey:
+    health = Health.of(history.steps_backwards())
+    if note := _read_note(history, max(history.starts, default=0)):
+        health = Health(max(health.good_until, note.good_until), health.is_ruined)
+    found = Survey(health, usable=[], ruined=[], lost={})
+    for version in versions(history.run_dir):
+        if version.step > history.last_version(version.incarnation):
+            continue
+        folder = checkpoint_folder(history.run_dir, version)
+        try:
+            marker = read_record_if_any(f"{folder}/{_MARKER}", needs=("files", "state"))
+        except DamageError as damage:
+            found.lost[folder] = damage.cause
+            continue
+        if marker:
+            checkpoint = Checkpoint(folder, version.step, tuple(marker["files"]), marker["state"])
+            is_ruined = found.health.has_ruined(version.step)
+            (found.ruined if is_ruined else found.usable).append(checkpoint)
+        elif _was_committed(history, version):
+            found.lost[folder] = f"{folder}/{_MARKER} is missing."
+    return found
 
 
-def _newest_first(history: History) -> Iterator[tuple[str, Version]]:
-    for name in reversed(storage.names(f"{history.run_dir}/checkpoints")):
-        if match := re.fullmatch(r"step-(\d{8})-(\d{6})", name):
-            version = Version(incarnation=int(match[2]), step=int(match[1]))
-            yield checkpoint_folder(history.run_dir, version), version
+def last_saved(history: History) -> int:
+    """The step of the newest checkpoint that the run is known to have had, or 0."""
+    if not history.starts:
+        return 0
+    incarnation = max(history.starts)
+    note = _read_note(history, incarnation)
+    return note.step if note else history.starts[incarnation]["step"]
 
 
-def _read(history: History, folder: str, version: Version) -> Checkpoint | None:
-    """None if it was rolled back, or never finished."""
-    if version.step > history.last_version(version.incarnation):
-        return None
-    marker = read_record_if_any(f"{folder}/{_MARKER}")
-    if marker is None:
-        return None
-    return Checkpoint(folder, version.step, tuple(marker["files"]), marker["state"])
+def _read_note(history: History, incarnation: int) -> Note | None:
+    url = _note_url(history.run_dir, incarnation)
+    record = read_record_if_sound(url, needs=("step", "good_until"))
+    return Note(record["step"], record["good_until"]) if record else None
+
+
+def _note_url(run_dir: str, incarnation: int) -> str:
+    return f"{incarnation_folder(run_dir, incarnation)}/saved.json"
+
+
+def _was_committed(history: History, version: Version) -> bool:
+    if note := _read_note(history, version.incarnation):
+        return note.step >= version.step
+    if version.incarnation not in history.starts:
+        return True
+    # Release 0.1.0 wrote no note. It wrote each of these only once the save was done.
+    base = incarnation_folder(history.run_dir, version.incarnation)
+    later = [f"{base}/{kind}/{entry_name(kind, version.step)}" for kind in ("steps", "evals")]
+    return any(map(storage.exists, [*later, f"{history.run_dir}/report.html"]))
+
+
+def find_damage(checkpoint: Checkpoint) -> str | None:
+    """Reads all of it, and says in a sentence what is not as it was written."""
+    return pieces.find_damage(checkpoint.folder, checkpoint.files)
+
+
+def has_finite_weights(checkpoint: Checkpoint) -> bool:
+    saved = pieces.from_folder(checkpoint.folder, checkpoint.files)
+    shapes = saved.shapes()
+
+    def is_finite(name: str) -> bool:
+        return bool(np.isfinite(saved.read(name, pieces.whole(shapes[name]))).all())
+
+    weights = [name for name in shapes if not name.startswith("optimizer/")]
+    with ThreadPoolExecutor(_READERS) as pool:
+        return all(pool.map(is_finite, weights))
+
+
+def remove(folder: str) -> None:
+    storage.remove(f"{folder}/{_MARKER}")  # First, so that half a checkpoint never counts.
+    storage.remove(folder)
+
+
+def remove_others(run_dir: str, folders: Collection[str]) -> None:
+    """Removes every checkpoint but these, also what is half written. Not during a save."""
+    for version in versions(run_dir):
+        folder = checkpoint_folder(run_dir, version)
+        if folder not in folders:
+            remove(folder)

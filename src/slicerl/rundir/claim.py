@@ -14,8 +14,9 @@ import psutil
 
 from slicerl import storage
 from slicerl.errors import InputError, RunError
+from slicerl.rundir import checkpoints
 from slicerl.rundir.history import incarnation_folder, incarnations
-from slicerl.rundir.records import Record, read_record_if_any, write_record
+from slicerl.rundir.records import Record, read_record_if_sound, write_record
 
 BEAT_SECONDS = 2.0
 SILENCE_SECONDS = 20.0
@@ -35,12 +36,15 @@ class Claim:
 
     def __enter__(self) -> Self:
         self.incarnation = max(incarnations(self._run_dir), default=0)
-        if self.incarnation and self._read("claim") is None:
+        if self.incarnation and not storage.names(self._folder()):
             # Its folder is there but not yet its claim, so it is still open to the quickest.
             self.incarnation -= 1
+        # Checkpoints may have outlived their incarnations, whose numbers must not be used again.
+        for version in checkpoints.versions(self._run_dir):
+            self.incarnation = max(self.incarnation, version.incarnation)
         self._outlast_owner()
         if not self._take_next():
-            raise self._in_use(self._read("claim") or {})
+            raise self._in_use(self._owner_of(self.incarnation + 1))
         storage.sweep(self._run_dir)
         self._heart.start()
         return self
@@ -60,7 +64,7 @@ class Claim:
 
     def check(self) -> None:
         """Stops an owner that was silent for so long that another took its place."""
-        if read_record_if_any(self._url("claim", self.incarnation + 1)) is not None:
+        if storage.exists(self._url("claim", self.incarnation + 1)):
             raise self._taken_over()
 
     def _take_next(self) -> bool:
@@ -68,30 +72,25 @@ class Claim:
         with contextlib.suppress(FileExistsError):
             write_record(url, self._owner, exclusive=True)
         # Read back, since a retried write finds its own first attempt in the way.
-        if (read_record_if_any(url) or {}).get("token") != self._owner["token"]:
+        if (read_record_if_sound(url) or {}).get("token") != self._owner["token"]:
             return False
         self.incarnation += 1
         return True
 
     def _outlast_owner(self) -> None:
         """Watches the heartbeat change and does not read its time, so no two clocks need agree."""
-        owner = self._read("claim")
-        first = self._read("heartbeat")
-        if owner is None or (first or {}).get("released") or _is_gone(owner):
+        owner = self._owner_of(self.incarnation)
+        before = self._heartbeat()
+        first = read_record_if_sound(self._url("heartbeat"))
+        if (first or {}).get("released") or not (owner or first) or _is_gone(owner):
             return
-        log.info(
-            "%s is claimed by process %s on %s. Waiting to see if it is alive.",
-            self._run_dir,
-            owner["pid"],
-            owner["host"],
-        )
+        log.info("%s is claimed%s. Waiting to see if it is alive.", self._run_dir, _named(owner))
         deadline = time.monotonic() + SILENCE_SECONDS
         while time.monotonic() < deadline and not _is_gone(owner):
             time.sleep(BEAT_SECONDS / 4)
-            beat = self._read("heartbeat")
-            if beat and beat.get("released"):
-                return
-            if beat != first:
+            if self._heartbeat() != before:
+                if (read_record_if_sound(self._url("heartbeat")) or {}).get("released"):
+                    return
                 raise self._in_use(owner)
 
     def _beat(self) -> None:
@@ -101,16 +100,25 @@ class Claim:
             except (OSError, RunError, InputError) as error:
                 log.warning("Could not write the heartbeat: %s", error)
 
-    def _read(self, name: str) -> Record | None:
-        return read_record_if_any(self._url(name))
+    def _heartbeat(self) -> bytes:
+        """Unparsed, so that a damaged one is named only once."""
+        try:
+            return storage.read(self._url("heartbeat"))
+        except FileNotFoundError:
+            return b""
+
+    def _owner_of(self, incarnation: int) -> Record | None:
+        return read_record_if_sound(self._url("claim", incarnation), needs=("host", "pids", "pid"))
+
+    def _folder(self, incarnation: int | None = None) -> str:
+        return incarnation_folder(self._run_dir, incarnation or self.incarnation)
 
     def _url(self, name: str, incarnation: int | None = None) -> str:
-        return f"{incarnation_folder(self._run_dir, incarnation or self.incarnation)}/{name}.json"
+        return f"{self._folder(incarnation)}/{name}.json"
 
-    def _in_use(self, owner: Record) -> InputError:
-        who = f" (process {owner['pid']} on {owner['host']})" if owner else ""
+    def _in_use(self, owner: Record | None) -> InputError:
         return InputError(
-            f"Another run is live in {self._run_dir}{who}.",
+            f"Another run is live in {self._run_dir}{_named(owner)}.",
             "Stop it first, or use another run_dir.",
         )
 
@@ -128,9 +136,13 @@ def _this_process() -> Record:
     return {"pids": pids, "pid": os.getpid()}
 
 
-def _is_gone(owner: Record) -> bool:
+def _named(owner: Record | None) -> str:
+    return f" (process {owner['pid']} on {owner['host']})" if owner else ""
+
+
+def _is_gone(owner: Record | None) -> bool:
     """A death on this very host need not be waited out."""
-    if owner["pids"] != _this_process()["pids"]:
+    if owner is None or owner["pids"] != _this_process()["pids"]:
         return False
     try:
         return psutil.Process(owner["pid"]).status() == psutil.STATUS_ZOMBIE

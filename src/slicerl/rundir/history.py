@@ -7,14 +7,27 @@ starts from, which voids everything that earlier incarnations did from that step
 import logging
 import math
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import batched
 
 from slicerl import storage
+from slicerl.config import settings
 from slicerl.errors import DamageError, InputError
-from slicerl.rundir.records import Record, read_record, read_record_if_any, read_records
+from slicerl.rundir.records import (
+    Record,
+    read_record,
+    read_record_if_any,
+    read_record_if_sound,
+    read_records,
+)
 
 SUFFIXES = {"steps": ".json", "evals": ".json", "rollouts": ".json.gz"}
+_NEEDS = {"steps": ("step",), "evals": ("version", "scores"), "losses": ("time", "cause")}
+_STEPS_AT_A_TIME = 32
+
+type Cache = dict[str, Record | None]
+"""Records by their URL, and None for a damaged one. These files never change."""
 
 log = logging.getLogger(__name__)
 
@@ -42,6 +55,22 @@ def readable_sequences(url: str) -> list[Record]:
     return []
 
 
+def _logged(folder: str) -> list[int]:
+    return [int(name[:8]) for name in storage.names(folder) if re.fullmatch(r"\d{8}\.json", name)]
+
+
+def _read_start(folder: str) -> Record | None:
+    """None for an incarnation that trained nothing. A lost start.json follows from its steps."""
+    needs = ("step", "time", "cause", "config")
+    if start := read_record_if_sound(f"{folder}/start.json", needs):
+        return start
+    steps = _logged(f"{folder}/steps")
+    if not steps:
+        return None
+    first = read_record_if_sound(f"{folder}/steps/{entry_name('steps', steps[0])}") or {}
+    return {"step": steps[0], "time": first.get("time", 0.0), "cause": None, "config": {}}
+
+
 @dataclass(frozen=True)
 class History:
     """A run directory as it stood when it was opened. The run may be live."""
@@ -51,8 +80,11 @@ class History:
     starts: dict[int, Record]
     """For each incarnation that began training: its `step`, `time`, `cause` and `config`."""
 
+    cache: Cache = field(default_factory=dict, repr=False, compare=False)
+
     @staticmethod
-    def open(run_dir: str) -> "History":
+    def open(run_dir: str, cache: Cache | None = None) -> "History":
+        """Histories that share a `cache` read each step's file once between them."""
         run_dir = storage.absolute(run_dir)
         run = read_record_if_any(f"{run_dir}/run.json")
         if run is None:
@@ -62,9 +94,14 @@ class History:
             )
         starts = {}
         for number in incarnations(run_dir):
-            if start := read_record_if_any(f"{incarnation_folder(run_dir, number)}/start.json"):
+            if start := _read_start(incarnation_folder(run_dir, number)):
                 starts[number] = start
-        return History(run_dir, run, starts)
+        return History(run_dir, run, starts, {} if cache is None else cache)
+
+    def settings_of_start(self, incarnation: int) -> settings.Flat:
+        """Empty if they are not known. Release 0.1.0 stored URLs with their secrets."""
+        start = self.starts.get(incarnation)
+        return settings.flatten(settings.public(start["config"])) if start else {}
 
     def last_version(self, incarnation: int) -> float:
         """The newest version of an incarnation's weights that the run went on from."""
@@ -74,6 +111,12 @@ class History:
     def steps(self) -> list[Record]:
         return self._read("steps")
 
+    def steps_backwards(self) -> Iterator[Record]:
+        """From the newest on. It reads little more than is asked for."""
+        for folder, names in reversed(list(self._surviving("steps"))):
+            for some in batched(reversed(names.values()), _STEPS_AT_A_TIME):
+                yield from self._records(folder, some, _NEEDS["steps"])
+
     def evaluations(self) -> list[Record]:
         by_version = {record["version"]: record for record in self._read("evals")}
         return list(by_version.values())
@@ -82,7 +125,7 @@ class History:
         """The `time` and `cause` of each lost rollout worker."""
         folder = f"{self.run_dir}/losses"
         names = [name for name in storage.names(folder) if name.endswith(".json")]
-        return read_records(folder, names)
+        return self._records(folder, names, _NEEDS["losses"])
 
     def metrics(self) -> list[Record]:
         """Each step, with the evaluation of the weights it made. Step 0 also has the first."""
@@ -116,8 +159,15 @@ class History:
     def _read(self, kind: str) -> list[Record]:
         records = []
         for folder, names in self._surviving(kind):
-            records += read_records(folder, list(names.values()))
+            records += self._records(folder, list(names.values()), _NEEDS[kind])
         return records
+
+    def _records(self, folder: str, names: Sequence[str], needs: Sequence[str]) -> list[Record]:
+        unread = [name for name in names if f"{folder}/{name}" not in self.cache]
+        for name, record in zip(unread, read_records(folder, unread, needs), strict=True):
+            self.cache[f"{folder}/{name}"] = record
+        records = [self.cache[f"{folder}/{name}"] for name in names]
+        return [dict(record) for record in records if record is not None]
 
     def _surviving(self, kind: str) -> Iterator[tuple[str, dict[int, str]]]:
         for incarnation in self.starts:
@@ -125,6 +175,5 @@ class History:
             # Step s makes version s + 1, and an evaluation is named by its version.
             last = self.last_version(incarnation) - (kind != "evals")
             # A step's metrics are written after its rollouts, and mark the step as whole.
-            listed = storage.names(f"{base}/{'steps' if kind == 'rollouts' else kind}")
-            steps = [int(name[:8]) for name in listed if re.fullmatch(r"\d{8}\.json", name)]
+            steps = _logged(f"{base}/{'steps' if kind == 'rollouts' else kind}")
             yield f"{base}/{kind}", {step: entry_name(kind, step) for step in steps if step <= last}

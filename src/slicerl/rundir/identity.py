@@ -4,10 +4,7 @@ import hashlib
 import json
 from collections.abc import Iterable
 
-from slicerl import storage
-from slicerl.errors import InputError
-from slicerl.rundir import checkpoints
-from slicerl.rundir.history import History, incarnations
+from slicerl.errors import without_secrets
 from slicerl.rundir.records import Record
 from slicerl.types import Problem
 from slicerl.worker.job import Job
@@ -30,7 +27,7 @@ def identity(job: Job, problems: Iterable[Problem]) -> Record:
         data.update(json.dumps(content, default=_stable).encode())
     return {
         "model": job.source.fingerprint,
-        "model_name": job.source.name,
+        "model_name": without_secrets(job.source.name),
         "model_commit": job.source.commit,
         "data": data.hexdigest(),
         "seed": job.config.seed,
@@ -39,31 +36,13 @@ def identity(job: Job, problems: Iterable[Problem]) -> Record:
     }
 
 
-def check_resume(run_dir: str, wanted: Record, steps: int) -> list[InputError]:
-    """Reads only. A run that never finished a step has nothing to contradict."""
-    if not storage.exists(f"{run_dir}/run.json"):
-        foreign = {"base", "checkpoints"}.intersection(storage.names(run_dir))
-        if foreign and not incarnations(run_dir):
-            cause = f"{run_dir} holds {min(foreign)}/ but no slicerl run."
-            return [InputError(cause, "Use a new run_dir.")]
-        return []
-    history = History.open(run_dir)
-    if not history.rollout_files():
-        return []
-    errors = []
-    for name, change in _CHANGES.items():
-        if history.run[name] != wanted[name]:
-            before = change.format(**history.run).replace(", commit None", "")
-            cause = f"The run in {run_dir} was started with {before}."
-            remedy = "Set it back to resume that run, or use a new run_dir."
-            errors.append(InputError(cause, remedy))
-    checkpoint = checkpoints.newest(history)
-    if checkpoint and checkpoint.step > steps:
-        cause = f"steps is {steps}, but the run in {run_dir} has already made {checkpoint.step}."
-        errors.append(
-            InputError(cause, f"Set steps to {checkpoint.step} or more, or use a new run_dir.")
-        )
-    return errors
+def differences(stored: Record, wanted: Record) -> list[str]:
+    """What the stored run was started with, where `wanted` has something else."""
+    return [
+        change.format(**stored).replace(", commit None", "")
+        for name, change in _CHANGES.items()
+        if stored[name] != wanted[name]
+    ]
 
 
 def _stable(value: object) -> object:

@@ -1,15 +1,18 @@
 """The owner's side of a run directory: everything that a live run writes goes through here."""
 
+import contextlib
 import dataclasses
 import time
 from collections.abc import Iterator, Sequence
 
 from slicerl import storage
 from slicerl.config.settings import as_plain
+from slicerl.errors import without_secrets
 from slicerl.rundir import checkpoints
-from slicerl.rundir.checkpoints import Checkpoint
+from slicerl.rundir.checkpoints import Checkpoint, Note
 from slicerl.rundir.claim import Claim
-from slicerl.rundir.history import History, entry_name, incarnation_folder
+from slicerl.rundir.history import Cache, History, entry_name, incarnation_folder
+from slicerl.rundir.keeper import Keeper
 from slicerl.rundir.records import Record, write_record
 from slicerl.types import Group, Trace, Version
 from slicerl.worker.job import Job
@@ -19,12 +22,15 @@ class Journal:
     def __init__(
         self, job: Job, claim: Claim, identity: Record, basis: Record | None = None
     ) -> None:
-        """`basis` says what evaluations measure, and is stored with each."""
+        """`basis` says what evaluations measure, and is stored with each and with each start."""
         self._basis = {"basis": basis} if basis else {}
         self._config = job.config
         self._claim = claim
         self._run_dir = job.config.run_dir
         self._has_begun = False
+        self._is_chosen = False
+        self._cache: Cache = {}
+        self._keeper = Keeper(self._run_dir, job.config.keep_checkpoints)
         # A copy of the model's small files, so that an export needs nothing but the run directory.
         for name, data in job.source.files.items():
             storage.write(f"{self._run_dir}/base/{name}", data)
@@ -39,32 +45,58 @@ class Journal:
     def incarnation(self) -> int:
         return self._claim.incarnation
 
+    @property
+    def saved(self) -> Checkpoint | None:
+        """The checkpoint that the run would go on from."""
+        return self._keeper.newest
+
+    @property
+    def is_ruined(self) -> bool:
+        """Whether the learner's weights have given output that is not finite."""
+        return self._keeper.health.is_ruined
+
+    @property
+    def holds_spare(self) -> bool:
+        return self._keeper.holds_spare
+
     def history(self) -> History:
-        return History.open(self._run_dir)
+        return History.open(self._run_dir, self._cache)
+
+    def choose_checkpoint(self) -> Checkpoint | None:
+        """Finds the newest sound one. It reads all of it, so call it before slices are paid for."""
+        self._is_chosen = True
+        return self._keeper.choose(self.history())
 
     def begin(self, cause: str | None = None) -> Checkpoint | None:
-        """Starts an incarnation from the newest checkpoint, and returns that checkpoint.
+        """Starts an incarnation from the newest sound checkpoint, and returns that checkpoint.
 
         `cause` is why the last incarnation ended.
         """
         if self._has_begun:
+            self.settle()
             self._claim.advance()
+        if self._has_begun or not self._is_chosen:
+            self.choose_checkpoint()
         self._has_begun = True
-        checkpoint = checkpoints.newest(self.history())
-        step = checkpoint.step if checkpoint else 0
-        self._write(
-            "start.json",
-            {"step": step, "time": time.time(), "cause": cause, "config": as_plain(self._config)},
-        )
+        start = {
+            "step": self._saved_step,
+            "time": time.time(),
+            "cause": cause and without_secrets(cause),
+            "config": as_plain(self._config),
+        }
+        self._write("start.json", start | self._basis)
+        self._write_note()
         # A save that filled the disk would otherwise keep the next one from fitting.
-        checkpoints.prune(self.history(), self._config.keep_checkpoints)
-        return checkpoint
+        self._keeper.prune()
+        return self.saved
 
     def write_step(self, metrics: Record, groups: Sequence[Group]) -> None:
         step = metrics["step"]
         sequences = list(_sequences(step, groups))
         self._write(f"rollouts/{entry_name('rollouts', step)}", {"sequences": sequences})
         self._write(f"steps/{entry_name('steps', step)}", metrics)
+        with self._noting_discards():
+            self._keeper.observe(metrics)
 
     def write_evaluation(self, evaluation: Record) -> None:
         name = entry_name("evals", evaluation["version"])
@@ -72,17 +104,48 @@ class Journal:
 
     def write_failure(self, cause: str) -> None:
         """Notes a lost rollout worker, in no incarnation: one may be beginning at this moment."""
-        write_record(
-            f"{self._run_dir}/losses/{time.time_ns()}.json", {"time": time.time(), "cause": cause}
-        )
+        failure = {"time": time.time(), "cause": without_secrets(cause)}
+        write_record(f"{self._run_dir}/losses/{time.time_ns()}.json", failure)
 
-    def checkpoint_folder(self, step: int) -> str:
+    def prepare_save(self, step: int) -> str:
+        """Makes room for the checkpoint of a step, and returns its folder."""
+        self.settle()
         return checkpoints.checkpoint_folder(self._run_dir, Version(self.incarnation, step))
 
     def commit(self, checkpoint: Checkpoint) -> None:
         self._claim.check()
         checkpoints.commit(checkpoint)
-        checkpoints.prune(self.history(), self._config.keep_checkpoints)
+        self._keeper.add(checkpoint)
+        self._write_note()
+
+    def settle(self) -> None:
+        """Waits until the newest checkpoint is read back, and removes those that may go."""
+        self._claim.check()
+        with self._noting_discards():
+            self._keeper.settle()
+
+    def judge_newest(self, *, is_finite: bool) -> None:
+        """For the last checkpoint of a run, whose weights no later step computes with."""
+        self.settle()
+        if self._saved_step == self._config.steps:
+            self._keeper.judge_newest(is_finite=is_finite)
+            self._write_note()
+            self.settle()
+
+    @property
+    def _saved_step(self) -> int:
+        return self.saved.step if self.saved else 0
+
+    def _write_note(self) -> None:
+        note = Note(self._saved_step, self._keeper.health.good_until)
+        checkpoints.write_note(self._run_dir, self.incarnation, note)
+
+    @contextlib.contextmanager
+    def _noting_discards(self) -> Iterator[None]:
+        before = self.saved
+        yield
+        if self.saved != before:
+            self._write_note()
 
     def _write(self, name: str, record: Record) -> None:
         self._claim.check()

@@ -2,8 +2,10 @@
 
 import gzip
 import json
+import logging
 import math
 import zlib
+from collections.abc import Sequence
 from typing import Any
 
 from slicerl import storage
@@ -13,45 +15,82 @@ FORMAT = 1
 
 type Record = dict[str, Any]
 
+log = logging.getLogger(__name__)
+
 
 def write_record(url: str, record: Record, *, exclusive: bool = False) -> None:
-    data = json.dumps(_finite({"format": FORMAT, **record}), default=repr).encode()
+    data = _json({"format": FORMAT, **record}).encode()
     if url.endswith(".gz"):
         data = gzip.compress(data, compresslevel=3, mtime=0)
     storage.write(url, data, exclusive=exclusive)
 
 
-def read_record(url: str) -> Record:
-    return _parse(url, storage.read(url))
+def as_stored(record: Record) -> Record:
+    """What reading it would give, once it was written."""
+    return json.loads(_json(record))
 
 
-def read_record_if_any(url: str) -> Record | None:
+def read_record(url: str, needs: Sequence[str] = ()) -> Record:
+    """One that lacks a key which the reader `needs` is damaged."""
+    return _parse(url, storage.read(url), needs)
+
+
+def read_record_if_any(url: str, needs: Sequence[str] = ()) -> Record | None:
     try:
-        return read_record(url)
+        return read_record(url, needs)
     except (FileNotFoundError, NotADirectoryError):
         return None
 
 
-def read_records(folder: str, names: list[str]) -> list[Record]:
-    contents = storage.read_many(folder, names)
-    return [_parse(f"{folder}/{name}", data) for name, data in zip(names, contents, strict=True)]
+def read_record_if_sound(url: str, needs: Sequence[str] = ()) -> Record | None:
+    """For a file that the reader can do without. A damaged one is named in a warning."""
+    try:
+        return read_record_if_any(url, needs)
+    except DamageError:
+        _warn_of_damage(url)
+        return None
 
 
-def _parse(url: str, data: bytes) -> Record:
+def read_records(folder: str, names: list[str], needs: Sequence[str]) -> list[Record | None]:
+    """None for each damaged one, which is named in a warning."""
+    records: list[Record | None] = []
+    for name, data in zip(names, storage.read_many(folder, names), strict=True):
+        try:
+            records.append(_parse(f"{folder}/{name}", data, needs))
+        except DamageError:
+            _warn_of_damage(f"{folder}/{name}")
+            records.append(None)
+    return records
+
+
+def _warn_of_damage(url: str) -> None:
+    log.warning("%s is damaged, and is left out.", url)
+
+
+def _json(record: Record) -> str:
+    return json.dumps(_finite(record), default=repr)
+
+
+def _parse(url: str, data: bytes, needs: Sequence[str]) -> Record:
     try:
         record = json.loads(gzip.decompress(data) if url.endswith(".gz") else data)
         is_newer = record["format"] > FORMAT
     except (ValueError, OSError, EOFError, KeyError, TypeError, zlib.error) as error:
-        raise DamageError(
-            f"{url} is damaged, or was not written by slicerl.", "Restore it from a copy."
-        ) from error
+        raise _damaged(url) from error
     if is_newer:
         raise InputError(
             f"{url} has format {record['format']}, and this release reads formats up to {FORMAT}.",
             "Upgrade slicerl.",
         )
+    if not all(key in record for key in needs):
+        raise _damaged(url)
     del record["format"]
     return record
+
+
+def _damaged(url: str) -> DamageError:
+    cause = f"{url} is damaged, or was not written by slicerl."
+    return DamageError(cause, "Restore it from a copy.")
 
 
 def _finite(value: object) -> object:

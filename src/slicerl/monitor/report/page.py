@@ -15,7 +15,7 @@ from slicerl.errors import without_secrets
 from slicerl.monitor.comparison import incomparable
 from slicerl.monitor.report import curves, transcripts
 from slicerl.monitor.text import number
-from slicerl.rundir.history import History
+from slicerl.rundir.history import Cache, History
 from slicerl.rundir.records import FORMAT, Record
 
 _OUR_MARK = b'<meta name="slicerl-format"'
@@ -28,9 +28,9 @@ _TEMPLATES = jinja2.Environment(
 )
 
 
-def write_report(run_dir: str) -> str:
+def write_report(run_dir: str, cache: Cache | None = None) -> str:
     """Returns where the page is. It replaces an earlier report, but no file of the user's."""
-    history = History.open(run_dir)
+    history = History.open(run_dir, cache)
     names = chain(["report.html"], (f"report-{number}.html" for number in count(2)))
     url = next(filter(_may_replace, (f"{history.run_dir}/{name}" for name in names)))
     storage.write(url, _page(history).encode(errors="backslashreplace"))

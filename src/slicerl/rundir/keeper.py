@@ -1,0 +1,166 @@
+"""Which checkpoint a run goes on from, and when an older one may go.
+
+The last good checkpoint is never removed before a newer one is known to be good. For that the
+newer one must have been read back, and a later loss on its weights must have been finite.
+"""
+
+import logging
+import threading
+from concurrent.futures import Future
+from dataclasses import dataclass
+
+from slicerl.errors import DamageError
+from slicerl.rundir import checkpoints
+from slicerl.rundir.checkpoints import Checkpoint, Survey
+from slicerl.rundir.health import Health
+from slicerl.rundir.history import History
+from slicerl.rundir.records import Record
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class _Fault:
+    cause: str
+    is_in_weights: bool
+    """If not, it lies in the files."""
+
+
+def check_something_is_left(history: History, survey: Survey) -> None:
+    """Refuses to start again from step 0 where that would void saved work."""
+    if survey.usable:
+        return
+    remedy = "Restore a checkpoint from a copy, or use a new run_dir. Nothing was deleted."
+    if survey.lost:
+        faults = " ".join(survey.lost.values())
+        raise DamageError(f"{history.run_dir} has no sound checkpoint. {faults}", remedy)
+    if not survey.ruined:
+        if saved := checkpoints.last_saved(history):
+            cause = f"The run in {history.run_dir} saved step {saved}, but no checkpoint is there."
+            raise DamageError(cause, remedy)
+        return
+    # Weights that were ruined before the first save have cost no checkpoint.
+    first_settings = history.settings_of_start(min(history.starts, default=0))
+    if survey.health.good_until >= first_settings.get("checkpoint_every", -1):
+        cause = f"Every checkpoint in {history.run_dir} has ruined weights, which are not finite."
+        raise DamageError(cause, remedy)
+
+
+class Keeper:
+    """The checkpoints of a live run. Nothing here may be called while a save is under way."""
+
+    def __init__(self, run_dir: str, keep: int) -> None:
+        self._run_dir = run_dir
+        self._keep = keep
+        self.health = Health()
+        self._kept: list[Checkpoint] = []
+        """The newest comes first."""
+        self._spared: set[str] = set()
+        """Damaged folders. They stay until the run has a newer checkpoint."""
+        self._sound: set[str] = set()
+        self._reading_back: Future[_Fault | None] | None = None
+
+    @property
+    def newest(self) -> Checkpoint | None:
+        """The one that the run would go on from."""
+        usable = (one for one in self._kept if not self.health.has_ruined(one.step))
+        return next(usable, None)
+
+    @property
+    def holds_spare(self) -> bool:
+        """Whether one is kept only because no loss has been computed on a newer one."""
+        return len(self._wanted()) > self._keep
+
+    def choose(self, history: History) -> Checkpoint | None:
+        """Finds the newest sound checkpoint, and names each that it passes over. It only reads."""
+        survey = checkpoints.survey(history)
+        while survey.usable and survey.usable[0].folder not in self._sound:
+            candidate = survey.usable[0]
+            fault = _find_fault(candidate)
+            if fault is None:
+                self._sound.add(candidate.folder)
+            elif fault.is_in_weights:
+                survey.ruined.append(survey.usable.pop(0))
+            else:
+                survey.lost[survey.usable.pop(0).folder] = fault.cause
+        check_something_is_left(history, survey)
+
+        for fault in survey.lost.values():
+            log.warning("%s That checkpoint is not used.", fault)
+        for ruined in survey.ruined:
+            log.warning("%s is not used: its weights or its output are not finite.", ruined.folder)
+        self._kept = survey.usable
+        self._spared |= survey.lost.keys()
+        step = self._kept[0].step if self._kept else 0
+        self.health = Health(min(survey.health.good_until, step))
+        return self.newest
+
+    def add(self, checkpoint: Checkpoint) -> None:
+        """Takes a checkpoint that was just committed, and reads it back while training goes on."""
+        self._kept.insert(0, checkpoint)
+        self._reading_back = result = Future()
+
+        def read_back() -> None:
+            try:
+                result.set_result(_find_fault(checkpoint))
+            except Exception as error:
+                result.set_exception(error)
+
+        # Not an executor, whose thread a second Ctrl-C would have to wait for.
+        threading.Thread(target=read_back, name="slicerl-read-back", daemon=True).start()
+
+    def observe(self, metrics: Record) -> None:
+        self.health = self.health.after(metrics)
+        if self._reading_back is None or self._reading_back.done():
+            self.settle()
+
+    def settle(self) -> None:
+        """Waits until the newest checkpoint is read back, and removes those that may go."""
+        was_reading = self._reading_back is not None
+        if self._reading_back is not None:
+            fault = self._reading_back.result()
+            self._reading_back = None
+            if fault and fault.is_in_weights:
+                self._discard_ruined(fault.cause)
+            elif fault:
+                self._discard_newest(fault.cause)
+            else:
+                self._sound.add(self._kept[0].folder)
+                self._spared.clear()
+        if was_reading or self._wanted() != self._kept:
+            self.prune()
+
+    def judge_newest(self, *, is_finite: bool) -> None:
+        """Takes word of the newest checkpoint's output, where no step follows it."""
+        if is_finite:
+            self.health = Health(good_until=self._kept[0].step)
+        else:
+            self._discard_ruined("The model's output is not finite.")
+
+    def _discard_ruined(self, cause: str) -> None:
+        self.health = Health(self.health.good_until, is_ruined=True)
+        self._discard_newest(cause)
+
+    def _discard_newest(self, cause: str) -> None:
+        checkpoint = self._kept.pop(0)
+        log.warning("%s The checkpoint at step %d is discarded.", cause, checkpoint.step)
+        checkpoints.remove(checkpoint.folder)
+
+    def _wanted(self) -> list[Checkpoint]:
+        good = [one for one in self._kept if one.step <= self.health.good_until]
+        wanted = self._kept[: self._keep]
+        if good and good[0] not in wanted:
+            wanted.append(good[0])
+        return wanted
+
+    def prune(self) -> None:
+        self._kept = self._wanted()
+        checkpoints.remove_others(self._run_dir, {one.folder for one in self._kept} | self._spared)
+
+
+def _find_fault(checkpoint: Checkpoint) -> _Fault | None:
+    if damage := checkpoints.find_damage(checkpoint):
+        return _Fault(damage, is_in_weights=False)
+    if not checkpoints.has_finite_weights(checkpoint):
+        return _Fault("The weights are not finite.", is_in_weights=True)
+    return None

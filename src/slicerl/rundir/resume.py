@@ -1,0 +1,123 @@
+"""How an experiment differs from the run that is already in its directory."""
+
+import json
+import re
+from dataclasses import dataclass
+
+from slicerl import storage
+from slicerl.config import Config, settings
+from slicerl.errors import InputError
+from slicerl.rundir import checkpoints
+from slicerl.rundir.history import History, incarnations
+from slicerl.rundir.identity import differences
+from slicerl.rundir.keeper import check_something_is_left
+from slicerl.rundir.records import Record, as_stored
+
+# These say how a run is carried out and not what it learns, or else its identity covers them.
+_OF_NO_CONSEQUENCE = re.compile(
+    r"steps|checkpoint_\w+|keep_checkpoints|profile_steps|(cluster|trackers)\.\w+"
+    r"|alarms\.(?!top_reward)\w+|model\.(name|revision|trust_remote_code|kernels)"
+    r"|env\.(train|grader_processes)|\w+\.(slots|tensor_parallel|microbatch_tokens)"
+)
+_OF_EVALUATION = re.compile(r"eval\.\w+|env\.eval|alarms\.top_reward|the evaluation set")
+# For each hash of `monitor.comparison.basis`, what it stands for and the setting that says more.
+_BASIS = {"grader": ("the grader", "env.grader"), "problems": ("the evaluation set", "env.eval")}
+_LONGEST_VALUE = 120
+
+
+@dataclass(frozen=True)
+class Change:
+    name: str
+    values: tuple[object, object] | None = None
+    """The old and the new one. None where only a hash tells of the change."""
+
+    def __str__(self) -> str:
+        if self.values is None:
+            return f"{self.name} has changed"
+        old, new = map(_shown, self.values)
+        return f"{self.name} was {old}, and is now {new}"
+
+
+def _shown(value: object) -> str:
+    text = json.dumps(value, ensure_ascii=False)
+    half = _LONGEST_VALUE // 2
+    return text if len(text) <= _LONGEST_VALUE else f"{text[:half]} [...] {text[-half:]}"
+
+
+def changes(history: History, config: Config, basis: Record) -> list[Change]:
+    """Since the run was last started."""
+    last = max(history.starts, default=0)
+    before = history.settings_of_start(last)
+    if not before:
+        return []
+    found = []
+    for name, new in settings.flatten(as_stored(settings.as_plain(config))).items():
+        # A setting that is newer than the run had its default.
+        old = before.get(name, settings.SETTINGS[name].default)
+        if old != new and name != "run_dir":
+            found.append(Change(name, (old, new)))
+    named = {change.name for change in found}
+    hashes = history.starts[last].get("basis") or basis
+    for key, (words, setting) in _BASIS.items():
+        if hashes[key] != basis[key] and setting not in named:
+            found.append(Change(words))
+    return found
+
+
+def is_evaluated(history: History, version: int) -> bool:
+    return any(record["version"] == version for record in history.evaluations())
+
+
+def check_resume(config: Config, identity: Record, basis: Record) -> list[InputError]:
+    """Reads only. A run that never finished a step has nothing to contradict."""
+    run_dir = config.run_dir
+    if not storage.exists(f"{run_dir}/run.json"):
+        return _check_is_unused(run_dir)
+    history = History.open(run_dir)
+    if not history.rollout_files() and not checkpoints.versions(run_dir):
+        return []
+    errors = [
+        InputError(
+            f"The run in {run_dir} was started with {difference}.",
+            "Set it back to resume that run, or use a new run_dir.",
+        )
+        for difference in differences(history.run, identity)
+    ]
+    if errors:
+        return errors
+
+    survey = checkpoints.survey(history)
+    check_something_is_left(history, survey)
+    made = survey.usable[0].step if survey.usable else 0
+    if made > config.steps:
+        cause = f"steps is {config.steps}, but the run in {run_dir} has already made {made}."
+        return [InputError(cause, f"Set steps to {made} or more, or use a new run_dir.")]
+    return _check_finished(history, config, basis) if made == config.steps else []
+
+
+def _check_is_unused(run_dir: str) -> list[InputError]:
+    """A start that was cut off before run.json leaves base/ and an incarnation, and no more."""
+    folders = {"checkpoints"} if incarnations(run_dir) else {"base", "checkpoints"}
+    return [
+        InputError(
+            f"{run_dir} holds {name}/ but no slicerl run: there is no run.json.",
+            "Use a new run_dir, or restore that file from a copy.",
+        )
+        for name in sorted(folders.intersection(storage.names(run_dir)))[:1]
+    ]
+
+
+def _check_finished(history: History, config: Config, basis: Record) -> list[InputError]:
+    """Its old results must not pass for those of other settings."""
+    found = changes(history, config, basis)
+    unmet = [change for change in found if not _OF_NO_CONSEQUENCE.fullmatch(change.name)]
+    if unmet and not is_evaluated(history, config.steps):
+        # The evaluation is still to come, and follows the new settings.
+        unmet = [change for change in unmet if not _OF_EVALUATION.fullmatch(change.name)]
+    if not unmet:
+        return []
+    cause = (
+        f"The run in {config.run_dir} has made its {config.steps} steps already, so nothing was "
+        f"trained with these settings: {'; '.join(map(str, unmet))}."
+    )
+    return [InputError(cause, "Use a new run_dir, or a larger `steps` to go on with them.")]

@@ -1,0 +1,146 @@
+"""What a resume refuses, what it names, and what it does without."""
+
+import dataclasses
+import json
+import shutil
+from collections import Counter
+
+import pytest
+
+from slicerl import storage
+from slicerl.rundir import resume
+from slicerl.rundir.claim import Claim
+from slicerl.rundir.identity import identity
+from slicerl.rundir.journal import Journal
+from tests import runs
+from tests.rundir.stored import BASIS, advance
+
+
+@pytest.fixture
+def finished(run):
+    run.settings["steps"] = 4
+    run.train(range(4), saves=[2, 4])
+    return run
+
+
+def test_each_changed_setting_is_named_with_both_values(finished):
+    changes = {"steps": 9, "learner.algorithm": "dapo", "learner.weight_decay": 0.5}
+    found = resume.changes(finished.history(), finished.job(changes).config, BASIS)
+    assert list(map(str, found)) == [
+        "steps was 4, and is now 9",
+        'learner.algorithm was "grpo", and is now "dapo"',
+        "learner.weight_decay was 0.0, and is now 0.5",
+    ]
+    assert finished.errors(changes) == []
+
+
+def test_a_setting_that_is_newer_than_the_run_had_its_default(finished):
+    path = finished.folder / "incarnations/000001/start.json"
+    start = json.loads(path.read_text())
+    del start["config"]["sampling"]["stop"], start["basis"]
+    path.write_text(json.dumps(start))
+    assert finished.errors() == []
+    assert 'sampling.stop was [], and is now ["x"]' in finished.errors({"sampling.stop": ["x"]})[0]
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"env.grader": "exact_match"},
+        {"learner.algorithm": "rloo"},
+        {"learner.kl_coef": 0.1},
+        {"sampling.temperature": 0.5},
+        {"eval.samples": 3},
+    ],
+)
+def test_a_finished_run_refuses_settings_that_it_was_not_trained_with(finished, changes):
+    (error,) = finished.errors(changes)
+    assert "nothing was trained with these settings" in error
+    assert f"{next(iter(changes))} was " in error
+
+
+@pytest.mark.parametrize(("key", "named"), [("grader", "grader"), ("problems", "evaluation set")])
+def test_a_finished_run_refuses_another_grader_or_evaluation_of_a_script(finished, key, named):
+    assert f"the {named} has changed" in finished.errors(basis=BASIS | {key: "other"})[0]
+
+
+def test_a_finished_run_takes_settings_that_change_no_result(finished):
+    harmless = {"cluster.rollout_workers": 3, "keep_checkpoints": 5, "trackers.tensorboard": True}
+    assert finished.errors(harmless) == []
+
+
+def test_a_finished_run_can_still_get_its_evaluation(finished):
+    shutil.rmtree(finished.folder / "incarnations/000001/evals")
+    assert finished.errors({"eval.samples": 3}, basis=BASIS | {"problems": "new"}) == []
+    assert len(finished.errors({"learner.algorithm": "rloo"})) == 1
+
+
+def test_without_incarnations_other_data_is_still_refused_and_the_same_resumes(run):
+    run.train(range(2), saves=[2])
+    run.train(range(2, 4), saves=[4])
+    shutil.rmtree(run.folder / "incarnations")
+    assert "other training data" in run.errors(data="other")[0]
+    assert run.resumes_from() == 4
+    assert list(run.history().starts) == [3]
+
+
+def test_without_run_json_nothing_is_taken_over(finished):
+    (finished.folder / "run.json").unlink()
+    assert "there is no run.json" in finished.errors()[0]
+
+
+@pytest.mark.parametrize("content", [b"", b"\0" * 64, b'{"format": 1}', b"[]"])
+@pytest.mark.parametrize(
+    "name", ["steps/00000001.json", "evals/00000001.json", "start.json", "saved.json"]
+)
+def test_a_damaged_old_file_is_named_and_blocks_nothing(run, caplog, name, content):
+    run.train(range(3), saves=[2])
+    run.train(range(2, 4), saves=[4])
+    path = run.folder / "incarnations/000001" / name
+    path.write_bytes(content)
+    assert run.resumes_from() == 4
+    steps = [row["step"] for row in run.history().metrics()]
+    assert steps == ([0, 2, 3] if name.startswith("steps") else [0, 1, 2, 3])
+    assert name == "saved.json" or f"{path} is damaged" in caplog.text
+
+
+def test_a_lost_start_still_voids_what_it_rolled_back(run):
+    run.train(range(4), saves=[2])
+    run.train([2], saves=[3])
+    (run.folder / "incarnations/000002/start.json").unlink()
+    assert [row["incarnation"] for row in run.history().steps()] == [1, 1, 2]
+
+
+def test_no_secret_of_a_url_is_stored(run):
+    url = "https://user:hunter2@example.org/x?signature=hunter2"
+    job = run.job({"env.train": url})
+    job = dataclasses.replace(job, source=dataclasses.replace(job.source, name=url))
+    with Claim(str(run.folder)) as claim:
+        journal = Journal(job, claim, identity(job, []))
+        journal.begin(f"Cannot read {url}")
+        journal.write_failure(f"Cannot read {url}")
+    stored = b"".join(runs.contents(run.folder).values())
+    assert stored.count(b"https://example.org/x") == 4
+    assert b"hunter2" not in stored
+
+
+def test_a_start_and_its_rollbacks_read_each_step_once(run, monkeypatch):
+    with run.opened() as journal:
+        journal.begin()
+        advance(journal, range(100), saves=[100])
+    reads = Counter()
+    read_many = storage.read_many
+
+    def counting(folder, names):
+        reads.update(names if folder.endswith("steps") else ())
+        return read_many(folder, names)
+
+    monkeypatch.setattr(storage, "read_many", counting)
+    assert run.errors({"steps": 200}) == []
+    assert reads.total() < 50
+    reads.clear()
+    with run.opened() as journal:
+        for _ in range(3):
+            journal.begin()
+            assert len(journal.history().steps()) == 100
+    assert reads.total() == 100
