@@ -9,8 +9,11 @@ from safetensors.numpy import load_file
 
 from slicerl.driver import export
 from slicerl.model.architecture import Architecture
+from slicerl.preflight.check import check
 from slicerl.rundir import checkpoints
+from slicerl.rundir.claim import Claim
 from slicerl.rundir.history import History
+from slicerl.rundir.journal import Journal
 from slicerl.types import Piece, Version
 from slicerl.weights import pieces
 from tests import runs, tiny
@@ -56,6 +59,18 @@ def test_any_kept_checkpoint_is_exported_unless_it_is_damaged(run, tmp_path, cap
     refusal = command(capsys, "export", run, tmp_path / "out", "--step", 2, status=2)
     assert f"{shard} is damaged" in refusal and "--step 3" in refusal
     assert not (tmp_path / "out").exists()
+
+
+def test_stop_tokens_reach_the_export(run, model, tmp_path):
+    given = runs.values(model, tmp_path, model__stop_tokens=["<|tool|>"], env__grader_processes=0)
+    found = check(given | {"run_dir": f"{tmp_path}/new"})
+    with Claim(f"{tmp_path}/new") as claim:
+        Journal(found.job, claim, found.identity)
+    shutil.copytree(run / "checkpoints", tmp_path / "new/checkpoints")
+    export.export(f"{tmp_path}/new", f"{tmp_path}/out")
+    stop_ids = json.loads((tmp_path / "out/generation_config.json").read_text())["eos_token_id"]
+    tool = found.chat.tokenizer.convert_tokens_to_ids("<|tool|>")
+    assert sorted(stop_ids) == sorted([*tiny.STOP_IDS, tool])
 
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}

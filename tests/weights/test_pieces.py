@@ -51,6 +51,18 @@ def test_a_gap_between_pieces_is_an_error(tmp_path):
         saved.read("w", pieces.whole((8, 6)))
 
 
+@pytest.mark.parametrize("blocked", [0, 2])
+def test_a_save_fails_whichever_of_its_files_cannot_be_written(tmp_path, monkeypatch, blocked):
+    monkeypatch.setattr(pieces, "_FILE_BYTES", 3 * 6 * 4)
+    shards = [(Piece("w", pieces.whole(MATRIX.shape)), MATRIX)]
+    files = pieces.to_folder(shards, f"{tmp_path}/good", "host")
+    saved = pieces.from_folder(f"{tmp_path}/good", files)
+    np.testing.assert_array_equal(saved.read("w", pieces.whole(MATRIX.shape)), MATRIX)
+    (tmp_path / "bad" / files[blocked]).mkdir(parents=True)
+    with pytest.raises(IsADirectoryError):
+        pieces.to_folder(shards, f"{tmp_path}/bad", "host")
+
+
 def test_a_large_shard_is_cut_by_rows():
     batches = list(pieces.batched([RIGHT], limit=3 * 4 * 4))
     assert [piece.box[0] for (piece,) in batches] == [(0, 3), (3, 6), (6, 8)]

@@ -15,11 +15,13 @@ from typing import Any, Protocol
 import ml_dtypes
 import numpy as np
 
+from slicerl import storage
 from slicerl.errors import DamageError, RunError, without_secrets
 from slicerl.types import Box, Chunk, Piece
-from slicerl.weights.tensor_file import StoredTensor, read_header, write_tensors
+from slicerl.weights.tensor_file import StoredTensor, encode, read_header
 
 CHUNK_BYTES = 128 * 2**20
+_FILE_BYTES = 512 * 2**20
 _CHECKED_BYTES = 16 * 2**20
 _CHECKING_THREADS = 16
 
@@ -158,13 +160,21 @@ def from_store(chunks: tuple[Chunk, ...], store: Store) -> Tensors:
 
 
 def to_folder(shards: Shards, folder: str, prefix: str) -> list[str]:
-    """Writes safetensors files whose keys are `NAME@BOX`, and returns the files' names."""
+    """Writes safetensors files whose keys are `NAME@BOX`, and returns the files' names.
+
+    Each is gathered and hashed while the one before it is written.
+    """
     files = []
-    for number, batch in enumerate(batched(shards, 4 * CHUNK_BYTES)):
-        file = f"{prefix}-{number:04d}.safetensors"
-        tensors = {_key(piece): array for piece, array in batch.items()}
-        write_tensors(f"{folder}/{file}", tensors, checksums=True)
-        files.append(file)
+    with ThreadPoolExecutor(1) as writer:
+        writing = None
+        for number, batch in enumerate(batched(shards, _FILE_BYTES)):
+            parts = encode({_key(piece): array for piece, array in batch.items()}, checksums=True)
+            if writing is not None:
+                writing.result()
+            files.append(f"{prefix}-{number:04d}.safetensors")
+            writing = writer.submit(storage.write, f"{folder}/{files[-1]}", *parts)
+        if writing is not None:
+            writing.result()
     return files
 
 

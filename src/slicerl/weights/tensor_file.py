@@ -140,8 +140,12 @@ def _checksums(metadata: Mapping[str, str], name: str) -> Checksums | None:
     return Checksums(int(metadata["xxh3_block"]), tuple(metadata[f"xxh3:{name}"].split()))
 
 
-def write_tensors(url: str, tensors: Mapping[str, np.ndarray], *, checksums: bool = False) -> None:
-    """Streams the arrays into one file."""
+def write_tensors(url: str, tensors: Mapping[str, np.ndarray]) -> None:
+    storage.write(url, *encode(tensors, checksums=False))
+
+
+def encode(tensors: Mapping[str, np.ndarray], *, checksums: bool) -> list[bytes | memoryview]:
+    """The parts of a file, in order. Those of the arrays are views."""
     metadata = {"format": "pt"}
     header: dict[str, object] = {"__metadata__": metadata}
     bodies = []
@@ -159,4 +163,4 @@ def write_tensors(url: str, tensors: Mapping[str, np.ndarray], *, checksums: boo
                 metadata[f"xxh3:{name}"] = " ".join(digests)
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
-    storage.write(url, len(text).to_bytes(8, "little"), text, *bodies)
+    return [len(text).to_bytes(8, "little"), text, *bodies]
