@@ -37,10 +37,15 @@ class Scripted:
 
 
 def play(env, text, truncated=False, processes=0):
+    return play_group(env, [text], truncated, processes)[0]
+
+
+def play_group(env, texts, truncated=False, processes=0):
     async def main():
         pool = GradingPool(processes, 20)
+        problem = env.problems("train")[0]
         try:
-            return await env.play(env.problems("train")[0], Scripted(text, pool, truncated))
+            return [await env.play(problem, Scripted(text, pool, truncated)) for text in texts]
         finally:
             await pool.close()
 
@@ -147,6 +152,39 @@ def test_a_grader_can_get_the_whole_row():
     assert play(env, "", processes=1) == Score(4)
 
 
+def test_a_grader_cannot_change_the_answer_for_other_replies():
+    async def takes(response, answer):
+        return answer["points"].pop()
+
+    rows = [{"question": "a", "answer": {"points": [1, 2]}}]
+    env = Dataset(train=rows, grader=weighted_sum(a=(1, takes), b=(1, takes)))
+    assert [score.reward for score in play_group(env, ["", ""])] == [4, 4]
+
+
+def test_a_grader_is_pickled_once_and_keeps_its_state():
+    pickled = []
+
+    class Counted:
+        def __reduce__(self):
+            pickled.append(self)
+            return list, ()
+
+    calls = Counted()
+
+    def grade(response, answer):
+        calls.append(response)
+        return len(calls)
+
+    scores = play_group(Dataset(train=ROWS, grader=grade), ["a", "b", "c"], processes=1)
+    assert [score.reward for score in scores] == [1, 2, 3]
+    assert len(pickled) == 1
+
+
+def test_a_part_with_no_finite_value_is_left_out():
+    parts = {"a": float("nan"), "b": None, "c": float("inf"), "d": True}
+    assert play(Dataset(train=ROWS, grader=lambda *_: Score(1, parts)), "") == Score(1, {"d": 1})
+
+
 def test_a_file_grader_travels_without_its_file_or_the_rows(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
     for folder in ("gone", "kept"):
@@ -204,6 +242,9 @@ def test_the_check_passes_sound_graders(grader):
         (lambda reply, answer: int(reply) == 3, {}, "raised ValueError"),
         (lambda reply: 1, {}, "raised TypeError"),
         (lambda reply, answer: "1", {}, "returned '1', which is not a number"),
+        (lambda *_: Score(1, {"why": "short"}), {}, "part 'why' is 'short', which is not a number"),
+        (lambda *_: Score(1, {"judge": {"a": 1}}), {}, "part 'judge' is {'a': 1}"),
+        (lambda *_: Score(1, [0.5]), {}, "parts are [0.5], not a dict"),
         ("regex:.*", {}, "gives an empty reply 1"),
         ("math_answer", {"answer_field": None}, "does not accept the gold answer"),
         (

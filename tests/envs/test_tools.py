@@ -5,8 +5,9 @@ import time
 import pytest
 
 import slicerl
+from slicerl.chat.template import Template
 from slicerl.envs.builtin.calculator import calculate
-from slicerl.envs.tools import ToolCall, find_calls, tool_schema
+from slicerl.envs.tools import tool_schema
 from slicerl.rollout.grading import GradingPool
 
 
@@ -44,18 +45,64 @@ def built_in(kind, **settings):
     return slicerl.make_env(slicerl.EnvConfig(type=kind, **settings))
 
 
-@pytest.mark.parametrize(
-    "reply",
-    [
-        'Let {me} see. <call>\n{"name": "f", "arguments": {"x": "}"}}\n</call>',
-        '{"name": "f", "parameters": {"x": "}"}}',
-        '[CALLS] [{"name": "f", "arguments": {"x": "}"}}]',
-        '<think>{"name": "g", "arguments": {}}</think>'
-        '{"name": "f", "arguments": {"x": "}"}} {"name": "g", "argu',
-    ],
-)
-def test_calls_are_found_in_any_wrapping(reply):
-    assert list(find_calls(reply)) == [ToolCall("f", {"x": "}"})]
+def echo(text: str) -> str:
+    """Says it again, with half a character after it.
+
+    Args:
+        text: What to say.
+    """
+    return text + "\ude00"
+
+
+ECHO = slicerl.Dataset(train=[{"question": "?", "answer": 4}], tools=[echo])
+# The rules of Mistral's templates.
+STRICT_TEMPLATE = """
+{{- tools | tojson }}
+{%- set count = namespace(turns=0) %}
+{%- for message in messages %}
+  {%- if message.role == "tool" %}
+    {%- if message.tool_call_id | length != 9 or not message.tool_call_id.isalnum() %}
+      {{- raise_exception("An id has nine letters and digits") }}
+    {%- endif %}[RESULT {{ message.tool_call_id }}]{{ message.content }}
+  {%- elif message.tool_calls is defined %}
+    {%- for call in message.tool_calls %}[CALL {{ call.id }}]{{ call.function.name }}{% endfor %}
+  {%- else %}
+    {%- if (message.role == "user") != (count.turns % 2 == 0) %}
+      {{- raise_exception("Roles must alternate") }}
+    {%- endif %}
+    {%- set count.turns = count.turns + 1 %}{{ message.content }}
+  {%- endif %}
+{%- endfor %}"""
+
+
+def test_a_broken_call_is_not_graded_but_reported_and_counted():
+    policy = Scripted('{"name": "echo", "arguments": {"text": 4,}}', "5")
+    score = policy.play(ECHO, ECHO.problems("train")[0])
+    assert score == slicerl.Score(0, {"broken_calls": 1})
+    assert "JSON is not valid" in policy.messages[-1]["content"]
+
+
+def test_lone_surrogates_are_replaced_in_arguments_and_results():
+    policy = Scripted(call("echo", text="😀\ud83d"), "4")
+    assert policy.play(ECHO, ECHO.problems("train")[0]).reward == 1
+    assert policy.messages[-1]["content"] == "😀\ufffd\ufffd"
+
+
+def test_a_template_that_wants_ids_and_alternating_roles():
+    template = Template(STRICT_TEMPLATE, None, {}, slicerl.ModelConfig())
+    prompts = []
+
+    class Rendering(Scripted):
+        async def reply(self, messages, tools=None):
+            prompts.append(template.render(messages, tools))
+            return await super().reply(messages, tools)
+
+    sound = '[TOOL_CALLS]echo[ARGS]{"text": "a"}'
+    policy = Rendering(sound, sound, "[TOOL_CALLS]echo[ARGS]{", "4")
+    assert policy.play(ECHO, ECHO.problems("train")[0]).reward == 1
+    assert prompts[1].endswith(f"?{sound}[RESULT call00001]a\ufffd")
+    assert prompts[2].endswith("[CALL call00002]echo[RESULT call00002]a\ufffd")
+    assert "was not run" in prompts[3]
 
 
 def test_the_calculator_parses_and_never_runs(tmp_path):
@@ -85,6 +132,7 @@ def test_the_calculator_task():
     assert policy.messages[-1] == {
         "role": "tool",
         "name": "calculate",
+        "tool_call_id": "call00001",
         "content": str(problem.answer),
     }
     assert policy.tools[0]["function"]["parameters"]["required"] == ["expression"]

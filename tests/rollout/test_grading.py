@@ -1,4 +1,5 @@
 import asyncio
+import functools
 import os
 import signal
 import subprocess
@@ -186,3 +187,88 @@ def test_a_slow_import_does_not_count_against_the_time_out(tmp_path):
     )
     grade = load_grader(f"{tmp_path}/slow.py:grade")
     assert with_pool(lambda pool: pool.run(grade, "", ""), timeout=0.4) == 1
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+@pytest.mark.parametrize("processes", [0, 1])
+def test_a_forked_copy_of_a_grader_never_answers(processes):
+    def grade(number, ending):
+        pid = os.fork()
+        if pid == 0:
+            return ending()
+        return number, os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+
+    endings = [lambda: "the copy", sys.exit, lambda: sys.exit(3), lambda: 1 / 0]
+
+    async def scenario(pool):
+        return [await pool.run(grade, number, ending) for number, ending in enumerate(endings)]
+
+    assert with_pool(scenario, processes) == [(0, 0), (1, 0), (2, 3), (3, 1)]
+
+
+def test_a_death_is_noticed_while_a_fork_lives_on():
+    def grade():
+        if os.fork() == 0:
+            time.sleep(60)
+        os._exit(3)
+
+    with pytest.raises(GradingError, match=r"process died \(exit status 3\)"):
+        with_pool(lambda pool: pool.run(grade))
+
+
+def test_an_async_grader_cannot_cancel_or_hold_up_its_episode():
+    async def cancels():
+        asyncio.current_task().cancel()
+        await asyncio.sleep(60)
+
+    async def lingers():
+        try:
+            await asyncio.sleep(60)
+        except asyncio.CancelledError:
+            await asyncio.sleep(60)
+
+    async def scenario(pool):
+        with pytest.raises(GradingError, match="cancels raised CancelledError"):
+            await pool.run(cancels)
+        with pytest.raises(GradingError, match="lingers timed out"):
+            await pool.run(lingers)
+
+    with_pool(scenario, timeout=0.05)
+
+
+SCRIPT = """
+CALLS = []
+
+def count(*_):
+    CALLS.append(1)
+    return len(CALLS)
+
+class Game:
+    def __init__(self):
+        self.moves = 0
+
+    def state(self):
+        CALLS.append(1)
+        return self.moves, len(CALLS)
+"""
+
+
+@pytest.mark.parametrize("module", ["__main__", "__experiment__"])
+def test_a_scripts_code_keeps_its_state_while_instances_are_sent_anew(module):
+    script = {"__name__": module}
+    exec(SCRIPT, script)
+    count = script["count"]
+    game = script["Game"]()
+
+    async def scenario(pool):
+        assert await pool.run(count) == 1
+        assert await pool.run(lambda: count()) == 2
+        assert await pool.run(functools.partial(count, 0)) == 3
+        assert await pool.run(game.state) == (0, 1)
+        game.moves = 5
+        assert await pool.run(game.state) == (5, 2)
+        with pytest.raises(GradingError):
+            await pool.run(os._exit, 1)
+        assert await pool.run(count) == 1
+
+    with_pool(scenario)

@@ -9,11 +9,11 @@ from slicerl.envs.data.fields import Row, plain_name
 from slicerl.envs.data.files import read_rows
 from slicerl.envs.data.problems import Recipe, make_problems
 from slicerl.envs.data.prompts import Template, parse_template
-from slicerl.envs.graders import score_reply
+from slicerl.envs.graders.builtin import resident, score_reply
 from slicerl.envs.graders.calls import Grader
 from slicerl.envs.graders.spec import load_grader
 from slicerl.envs.protocol import Policy
-from slicerl.envs.tools import Tool, reply_with_tools
+from slicerl.envs.tools import Tool, ToolUse
 from slicerl.errors import InputError
 from slicerl.types import Problem, Score, Split
 
@@ -54,6 +54,10 @@ class Dataset:
             raise InputError(cause, "Give a function, or the name of a grader.")
         return self.grader
 
+    @cached_property
+    def _resident_grader(self) -> Grader:
+        return resident(self.grade)
+
     def __getstate__(self) -> dict[str, object]:
         """Loads the grader here, where its file is."""
         return {**vars(self), "grade": self.grade}
@@ -77,11 +81,14 @@ class Dataset:
         return make_problems(rows, recipe)
 
     async def play(self, problem: Problem, policy: Policy) -> Score:
-        if self.tools:
-            reply = await reply_with_tools(policy, problem.messages, self.tools)
-        else:
-            reply = await policy.reply(problem.messages)
-        return await score_reply(self.grade, reply, problem.answer, policy.run)
+        if not self.tools:
+            return await self._score(await policy.reply(problem.messages), problem, policy)
+        use = ToolUse(policy, problem.messages, self.tools)
+        score = await self._score(await use.final_reply(), problem, policy)
+        return Score(score.reward, {**score.metrics, "broken_calls": use.broken_calls})
+
+    async def _score(self, reply: str, problem: Problem, policy: Policy) -> Score:
+        return await score_reply(self._resident_grader, reply, problem.answer, policy.run)
 
     def _recipe(self) -> Recipe:
         if self.prompt_template is None:

@@ -1,27 +1,21 @@
-"""Python functions as tools. The chat template shows them, and a call is JSON in any wrapping."""
+"""Python functions as tools: the chat template shows them, and the model's calls are run."""
 
 import functools
-import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from slicerl.envs.graders.calls import GradingTimeout, is_async
 from slicerl.envs.protocol import Policy
+from slicerl.envs.tool_calls import BrokenCall, Schema, ToolCall, find_calls, well_formed
 from slicerl.errors import GradingError, InputError
 from slicerl.types import Message
 
 type Tool = Callable[..., Any]
 
 
-@dataclass(frozen=True)
-class ToolCall:
-    name: str
-    arguments: dict[str, object]
-
-
 @functools.lru_cache(256)
-def tool_schema(tool: Tool) -> dict[str, Any]:
+def tool_schema(tool: Tool) -> Schema:
     from transformers.utils import get_json_schema
 
     try:
@@ -39,46 +33,100 @@ async def reply_with_tools(
 ) -> str:
     """Lets the model call tools until it gives a reply with no call in it, and returns that.
 
-    A tool runs as a grader does. If it fails or hangs, the model is told so and plays on.
+    A tool runs as a grader does. If it fails or hangs, or a call is broken, the model is told so
+    and plays on.
     """
-    by_name = {tool.__name__: tool for tool in tools}
-    schemas = [tool_schema(tool) for tool in tools]
-    messages = list(messages)
-    while True:
-        reply = await policy.reply(messages, schemas)
-        calls = list(find_calls(reply))
+    return await ToolUse(policy, messages, tools).final_reply()
+
+
+@dataclass(frozen=True)
+class _Result:
+    id: str
+    call: ToolCall | BrokenCall
+    text: str
+
+    def message(self) -> Message:
+        return {
+            "role": "tool",
+            "name": self.call.name,
+            "tool_call_id": self.id,
+            "content": self.text,
+        }
+
+
+@dataclass(frozen=True)
+class _Turn:
+    """A reply that called tools, and what came of each call."""
+
+    reply: str
+    results: list[_Result]
+
+    def as_text(self) -> list[Message]:
+        """The reply as it was written, so that the template gives back the sampled tokens."""
+        results = [result.message() for result in self.results]
+        return [{"role": "assistant", "content": self.reply}, *results]
+
+    def as_parsed_calls(self) -> list[Message]:
+        calls = []
+        for result in self.results:
+            if isinstance(result.call, ToolCall):
+                calls.append({"id": result.id, "type": "function", "function": vars(result.call)})
         if not calls:
-            return reply
-        # As text, not as a parsed call, so that the template gives back the sampled tokens.
-        messages.append({"role": "assistant", "content": reply})
-        for call in calls:
-            if call.name in by_name:
-                result = await _call(policy, by_name[call.name], call.arguments)
-            else:
-                result = f"Error: no tool {call.name}."
-            messages.append({"role": "tool", "name": call.name, "content": result})
+            faults = "\n".join(result.text for result in self.results)
+            return [
+                {"role": "assistant", "content": self.reply},
+                {"role": "user", "content": faults},
+            ]
+        results = [result.message() for result in self.results]
+        return [{"role": "assistant", "content": "", "tool_calls": calls}, *results]
 
 
-def find_calls(reply: str) -> Iterator[ToolCall]:
-    """Each JSON object with a `name` and `arguments` or `parameters`, after any thinking."""
-    for value in _json_objects(reply.rpartition("</think>")[2]):
-        name = value.get("name")
-        arguments = value.get("arguments", value.get("parameters"))
-        if isinstance(name, str) and isinstance(arguments, dict):
-            yield ToolCall(name, arguments)
+class ToolUse:
+    """One conversation with tools."""
 
+    def __init__(self, policy: Policy, messages: Sequence[Message], tools: Sequence[Tool]) -> None:
+        self.broken_calls = 0
+        self._policy = policy
+        self._prompt = list(messages)
+        self._tools = {tool.__name__: tool for tool in tools}
+        self._schemas = [tool_schema(tool) for tool in tools]
+        self._turns: list[_Turn] = []
+        self._calls = 0
 
-def _json_objects(text: str) -> Iterator[dict[str, object]]:
-    decoder = json.JSONDecoder()
-    start = text.find("{")
-    while start >= 0:
+    async def final_reply(self) -> str:
+        while True:
+            reply = await self._next_reply()
+            calls = find_calls(reply, self._schemas)
+            if not calls:
+                return reply
+            self._turns.append(_Turn(reply, [await self._run(call) for call in calls]))
+
+    async def _next_reply(self) -> str:
         try:
-            value, end = decoder.raw_decode(text, start)
-        except (ValueError, RecursionError):
-            end = start + 1
+            return await self._ask(_Turn.as_text)
+        except InputError:
+            if not self._turns:
+                raise
+        # Mistral's templates refuse two assistant turns in a row, unless they are marked as calls.
+        return await self._ask(_Turn.as_parsed_calls)
+
+    async def _ask(self, write: Callable[[_Turn], list[Message]]) -> str:
+        messages = list(self._prompt)
+        for turn in self._turns:
+            messages += write(turn)
+        return await self._policy.reply(messages, self._schemas)
+
+    async def _run(self, call: ToolCall | BrokenCall) -> _Result:
+        if isinstance(call, BrokenCall):
+            self.broken_calls += 1
+            text = f"Error: the tool call was not run, because {call.fault}."
+        elif call.name in self._tools:
+            text = await _call(self._policy, self._tools[call.name], call.arguments)
         else:
-            yield value
-        start = text.find("{", end)
+            text = f"Error: no tool {call.name}."
+        self._calls += 1
+        # Some templates want an id of exactly nine letters and digits.
+        return _Result(f"call{self._calls:05d}", call, well_formed(text))
 
 
 async def _call(policy: Policy, tool: Tool, arguments: dict[str, object]) -> str:

@@ -11,6 +11,7 @@ from slicerl.envs.graders import Regex, WeightedSum, exact_match, math_answer, s
 from slicerl.envs.graders.calls import Call, Grader, GradingTimeout, name_of
 from slicerl.envs.graders.numbers import as_text
 from slicerl.envs.protocol import Environment
+from slicerl.envs.resident import Resident
 from slicerl.errors import GradingError, InputError
 from slicerl.types import Problem
 
@@ -58,13 +59,14 @@ async def _try(grader: Grader, sample: list[Problem], call: Call, alone: bool) -
     must_fail_empty = compares or (isinstance(grader, Regex) and alone)
     problems = sample if compares else sample[:OWN_PROBLEMS]
     wrong_replies = [""] if compares else ["", "I do not know."]
+    sent_once = Resident(grader)
     deadline = None
     for problem in problems:
         gold = _gold_reply(problem.answer)
         for reply in [gold, *wrong_replies]:
             try:
                 async with asyncio.timeout(PATIENCE_SECONDS):
-                    score = await score_reply(grader, reply, problem.answer, call)
+                    score = await score_reply(sent_once, reply, problem.answer, call)
             except (TimeoutError, GradingTimeout):
                 warning = "The grader %s did not answer in time on %s, so it is not checked."
                 log.warning(warning, name_of(grader), _describe(problem))
@@ -96,7 +98,7 @@ def _failed(error: GradingError, reply: str, problem: Problem) -> InputError:
     return InputError(
         f"The grader {error}. The reply was {reply!r:.80}, to {_describe(problem)}.",
         "Make grade(response, answer) return a number for any reply, "
-        "or None if it cannot be graded.",
+        'or None if it cannot be graded. Parts go in slicerl.Score(reward, {"name": number}).',
     )
 
 

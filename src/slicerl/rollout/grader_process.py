@@ -4,6 +4,7 @@ It answers each call twice: once the function is loaded, and once it has returne
 between the two counts against the time-out. It imports little, since it starts often.
 """
 
+import contextlib
 import inspect
 import os
 import pickle
@@ -13,6 +14,7 @@ import struct
 import sys
 import sysconfig
 import traceback
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import cloudpickle
@@ -49,6 +51,24 @@ def describe(error: BaseException) -> str:
     return f"{what} ({(users or places)[-1]})" if places else what
 
 
+@contextlib.contextmanager
+def ending_forks() -> Iterator[None]:
+    """Ends any copy of this process that a user's function forked, before it can answer too."""
+    pid = os.getpid()
+    status = 0
+    try:
+        yield
+    except SystemExit as error:
+        status = error.code if isinstance(error.code, int) else int(error.code is not None)
+        raise
+    except BaseException:
+        status = 1
+        raise
+    finally:
+        if os.getpid() != pid:
+            os._exit(status)
+
+
 def _die_with_parent(lifeline: int, channel: int) -> None:
     # Not a thread: a hung grader may hold the GIL, and its children must end even after it has.
     if os.fork() == 0:
@@ -69,15 +89,17 @@ def _finish(result: object) -> object:
 def _answer(request: bytes, channel: socket.socket) -> bytes:
     """The frame that ends the call."""
     try:
-        function, args = pickle.loads(request)
-        if hasattr(function, "load_before_call"):
-            function.load_before_call()
+        with ending_forks():
+            function, args = pickle.loads(request).open()
+            if hasattr(function, "load_before_call"):
+                function.load_before_call()
     except BaseException as error:
         return frame(Failure(f"could not be loaded in its process: {describe(error)}"))
     channel.sendall(frame(None))
 
     try:
-        result = _finish(function(*args))
+        with ending_forks():
+            result = _finish(function(*args))
     except BaseException as error:
         return frame(Failure(f"raised {describe(error)}"))
     try:
@@ -95,7 +117,15 @@ def _serve(channel: socket.socket) -> None:
 
 def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    channel, lifeline = map(int, sys.argv[1:])
-    os.set_inheritable(channel, False)
-    _die_with_parent(lifeline, channel)
-    _serve(socket.socket(fileno=channel))
+    descriptor, lifeline = map(int, sys.argv[1:])
+    os.set_inheritable(descriptor, False)
+    _die_with_parent(lifeline, descriptor)
+    channel = socket.socket(fileno=descriptor)
+    # A fork that held the channel open would hide this process's death until the time-out.
+    os.register_at_fork(after_in_child=lambda: _let_go(descriptor))
+    _serve(channel)
+
+
+def _let_go(descriptor: int) -> None:
+    with open(os.devnull, "rb") as nothing:
+        os.dup2(nothing.fileno(), descriptor, inheritable=False)

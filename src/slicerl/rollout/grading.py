@@ -8,14 +8,15 @@ import pickle
 import signal
 import socket
 import sys
-from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
 from slicerl.envs.graders.calls import GradingTimeout, is_async, name_of
 from slicerl.errors import GradingError
 from slicerl.rollout import grader_process
-from slicerl.rollout.grader_process import HEADER, Failure, describe, frame
+from slicerl.rollout.grader_process import HEADER, Failure, describe, ending_forks, frame
+from slicerl.rollout.shipping import Packer
 
 LOAD_SECONDS = 120.0
 """For a process to start and import what a grader needs."""
@@ -31,12 +32,14 @@ class _TimedOut(_Failed):
     pass
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class _Child:
     process: asyncio.subprocess.Process
     reader: asyncio.StreamReader
     writer: asyncio.StreamWriter
     lifeline: socket.socket
+    residents: set[int] = field(default_factory=set)
+    """The keys of the resident objects that it has been sent."""
 
 
 async def _start() -> _Child:
@@ -80,6 +83,15 @@ async def _receive(child: _Child, seconds: float, doing: str = "") -> object:
         return Failure(f"returned a value that cannot be unpickled: {describe(error)}")
 
 
+async def _call_here(function: Callable[..., object], args: tuple[object, ...]) -> object:
+    try:
+        with ending_forks():
+            result = function(*args)
+            return await result if inspect.isawaitable(result) else result
+    except (Exception, SystemExit) as error:
+        raise _Failed(f"raised {describe(error)}") from error
+
+
 class GradingPool:
     """Up to `processes` children, started as they are needed. Use it from one event loop.
 
@@ -93,6 +105,7 @@ class GradingPool:
         self._idle: list[_Child] = []
         self._children: set[_Child] = set()
         self._exits: set[asyncio.Task[int]] = set()
+        self._packer = Packer()
         self._closed = False
 
     async def run(self, function: Callable[..., Any], *args: Any) -> Any:
@@ -117,33 +130,31 @@ class GradingPool:
         await asyncio.gather(*self._exits)
 
     async def _run_here(self, function: Callable[..., object], args: tuple[object, ...]) -> object:
+        # A task of its own, so that a grader which cancels itself, or ignores being cancelled,
+        # can neither end its episode nor hold it up.
+        call = asyncio.create_task(_call_here(function, args))
         try:
-            result = function(*args)
-        except (Exception, SystemExit) as error:
-            raise _Failed(f"raised {describe(error)}") from error
-        return await self._await(result) if inspect.isawaitable(result) else result
-
-    async def _await(self, result: Awaitable[object]) -> object:
-        limit = asyncio.timeout(self.timeout)
-        try:
-            async with limit:
-                return await result
-        except (Exception, SystemExit) as error:
-            if limit.expired():
-                raise _TimedOut(f"timed out after {self.timeout:g} s") from error
-            raise _Failed(f"raised {describe(error)}") from error
+            await asyncio.wait([call], timeout=self.timeout)
+            if not call.done():
+                raise _TimedOut(f"timed out after {self.timeout:g} s")
+        finally:
+            call.cancel()
+        if call.cancelled():
+            raise _Failed("raised CancelledError")
+        return call.result()
 
     async def _run_in_child(
         self, function: Callable[..., object], args: tuple[object, ...]
     ) -> object:
         try:
-            request = frame((function, args))
+            parcel = self._packer.pack(function, args)
         except Exception as error:
             raise _Failed(f"or its arguments cannot be pickled: {error}") from error
         async with self._places:
             child = await self._take()
             try:
-                child.writer.write(request)
+                child.writer.write(frame(parcel.without(child.residents)))
+                child.residents.update(parcel.residents)
                 outcome = await _receive(child, LOAD_SECONDS, " while loading")
                 if not isinstance(outcome, Failure):
                     outcome = await _receive(child, self.timeout)

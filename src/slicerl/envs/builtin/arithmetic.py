@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from slicerl.envs.data.prompts import conversation
 from slicerl.envs.graders.numbers import find_numbers
 from slicerl.envs.protocol import Policy
+from slicerl.envs.thinking import after_thinking
 from slicerl.types import Problem, Score, Split
 
 _TERMS = range(1, 21)
@@ -36,7 +37,7 @@ class Arithmetic:
 
     async def play(self, problem: Problem, policy: Policy) -> Score:
         reply = await policy.reply(problem.messages)
-        numbers = find_numbers(reply)
+        numbers = find_numbers(after_thinking(reply))
         right = bool(numbers) and numbers[-1].value == problem.answer
         solved = right and not policy.truncated
         return Score(0.5 * right + 0.5 * solved, {"solved": float(solved)})

@@ -6,6 +6,7 @@ from typing import ClassVar
 from slicerl.envs.data.prompts import conversation
 from slicerl.envs.graders.numbers import Number, find_numbers
 from slicerl.envs.protocol import Policy
+from slicerl.envs.thinking import after_thinking
 from slicerl.types import Problem, Score, Split
 
 _CHOICES = 5
@@ -35,7 +36,7 @@ class Guessing:
         messages = list(problem.messages)
         for turn in range(1, self.max_turns + 1):
             reply = await policy.reply(messages)
-            numbers = find_numbers(reply)
+            numbers = find_numbers(after_thinking(reply))
             if numbers and numbers[-1].value == problem.answer:
                 return Score(1.0, {"turns": turn})
             messages.append({"role": "assistant", "content": reply})

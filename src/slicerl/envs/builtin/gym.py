@@ -6,6 +6,7 @@ from typing import Any
 
 from slicerl.envs.data.prompts import conversation
 from slicerl.envs.protocol import Policy
+from slicerl.envs.thinking import after_thinking
 from slicerl.errors import InputError
 from slicerl.types import Problem, Split
 
@@ -45,7 +46,7 @@ class ReasoningGym:
 
     async def play(self, problem: Problem, policy: Policy) -> float:
         reply = await policy.reply(problem.messages)
-        return await policy.run(self._score, reply, problem.answer)
+        return await policy.run(self._score, after_thinking(reply), problem.answer)
 
     def _score(self, reply: str, entry: dict[str, object]) -> float:
         tagged = _gym().utils.extract_answer(reply)

@@ -1,5 +1,6 @@
 """The built-in graders. Each is `grade(response, answer)`, or makes such a function."""
 
+import copy
 import math
 import re
 import unicodedata
@@ -15,6 +16,7 @@ from slicerl.envs.graders.final_answer import (
     unmarked_answer,
 )
 from slicerl.envs.graders.numbers import as_text, same_number
+from slicerl.envs.resident import Resident
 from slicerl.errors import InputError
 from slicerl.types import Score
 
@@ -120,7 +122,9 @@ class WeightedSum:
         return [grader for _, grader in self.parts.values()]
 
     def __call__(self, response: str, answer: object) -> Score:
-        scores = [as_score(grader(response, answer), grader) for grader in self.graders]
+        scores = []
+        for grader in self.graders:
+            scores.append(as_score(grader(response, copy.deepcopy(answer)), grader))
         return self.total(scores)
 
     def total(self, scores: list[Score]) -> Score:
@@ -157,4 +161,13 @@ async def score_reply(grader: Grader, response: str, answer: object, call: Call)
     if isinstance(grader, WeightedSum):
         scores = [await score_reply(part, response, answer, call) for part in grader.graders]
         return grader.total(scores)
-    return as_score(await call(grader, response, answer), grader)
+    # A grader that runs in this process could change the answer for the group's other replies.
+    return as_score(await call(grader, response, copy.deepcopy(answer)), grader)
+
+
+def resident(grader: Grader) -> Grader:
+    """The same grader, with each part marked to stay in the processes that run it."""
+    if not isinstance(grader, WeightedSum):
+        return Resident(grader)
+    parts = {name: (weight, resident(part)) for name, (weight, part) in grader.parts.items()}
+    return WeightedSum(parts)

@@ -1,8 +1,10 @@
 """What a grader is, and what it may return."""
 
+import contextlib
+import functools
 import inspect
 import math
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
 from slicerl.errors import GradingError
@@ -20,6 +22,8 @@ class GradingTimeout(GradingError):
 
 
 def is_async(function: Callable[..., object]) -> bool:
+    if isinstance(function, functools.partial):
+        return is_async(function.func)
     call_method = type(function).__call__
     return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(call_method)
 
@@ -29,19 +33,32 @@ def name_of(function: Callable[..., object]) -> str:
     return getattr(function, "__name__", type(function).__name__)
 
 
-def as_score(result: Any, grader: Grader) -> Score:
-    """Checks what `grader` returned. NaN and infinity mean "could not be graded", as None does."""
+def as_score(result: Any, source: Callable[..., object]) -> Score:
+    """Checks what a grader or `play` returned, and gives it in plain floats.
+
+    NaN and infinity mean what None does: no grade, or for a part, no value in this episode.
+    """
     score = result if isinstance(result, Score) else Score(result)
-    reward = math.nan if score.reward is None else _number(score.reward, grader)
-    metrics = {name: _number(value, grader) for name, value in score.metrics.items()}
-    return Score(reward if math.isfinite(reward) else None, metrics)
+    returned = f"{name_of(source)} returned"
+    reward = _finite(score.reward, returned)
+    if not isinstance(score.metrics, Mapping):
+        raise GradingError(
+            f"{returned} a Score whose parts are {score.metrics!r:.80}, not a dict of numbers"
+        )
+    parts = {}
+    for name, value in score.metrics.items():
+        number = _finite(value, f"{returned} a Score whose part {name!r} is")
+        if number is not None:
+            parts[str(name)] = number
+    return Score(reward, parts)
 
 
-def _number(value: object, grader: Grader) -> float:
-    try:
-        # float() alone would also take the text "1".
-        if hasattr(value, "__float__") and not isinstance(value, str):
-            return float(value)
-    except (TypeError, ValueError, OverflowError):
-        pass
-    raise GradingError(f"{name_of(grader)} returned {value!r:.80}, which is not a number")
+def _finite(value: object, what: str) -> float | None:
+    if value is None:
+        return None
+    # float() alone would also take the text "1".
+    if hasattr(value, "__float__") and not isinstance(value, str):
+        with contextlib.suppress(TypeError, ValueError, OverflowError):
+            number = float(value)
+            return number if math.isfinite(number) else None
+    raise GradingError(f"{what} {value!r:.80}, which is not a number")

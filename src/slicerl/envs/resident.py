@@ -1,0 +1,11 @@
+"""Marks a grader that stays in its processes. Each of them imports this, so it imports little."""
+
+import functools
+
+
+class Resident(functools.partial[object]):
+    """A function that is sent to each grader process once, and keeps its state there."""
+
+    def load_before_call(self) -> None:
+        if hasattr(self.func, "load_before_call"):
+            self.func.load_before_call()
