@@ -1,6 +1,6 @@
-"""Checks `math_answer` on GSM8K: a solution must score 1 for its own answer, and 0 for another.
+"""Scores `math_answer` beside math-verify, on GSM8K and on the hard cases of the tests.
 
-Usage: python benchmarks/grader_accuracy.py train.jsonl test.jsonl
+Usage: python -m benchmarks.grader_accuracy train.jsonl test.jsonl
 """
 
 import argparse
@@ -8,18 +8,26 @@ import json
 import sys
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+
+import math_verify
 
 from slicerl.envs.dataset import Dataset
 from slicerl.envs.graders import math_answer
+from slicerl.envs.graders.final_answer import final_answer, marked_answer
+from slicerl.envs.graders.numbers import as_text
+from slicerl.envs.thinking import after_thinking
+from tests.envs.math_cases import RIGHT, WRONG
+
+type Grader = Callable[[str, object], float | None]
 
 
 @dataclass(frozen=True)
 class Case:
     kind: str
     reply: str
-    gold: str | int
+    gold: object
     reward: int
 
 
@@ -40,22 +48,54 @@ def gsm8k_cases(solutions: list[str]) -> Iterator[Case]:
         yield Case("other_solution", solution, other, 0)
 
 
+def hard_cases() -> Iterator[Case]:
+    yield from (Case("hard_right", reply, gold, 1) for reply, gold in RIGHT)
+    yield from (Case("hard_wrong", reply, gold, 0) for reply, gold in WRONG)
+
+
+def math_verify_alone(reply: str, gold: object) -> float:
+    text = as_text(gold)
+    is_solution = "####" in text or r"\boxed" in text
+    expected = math_verify.parse(text if is_solution else rf"\boxed{{{text}}}")
+    return float(math_verify.verify(expected, math_verify.parse(reply)))
+
+
+def our_search_then_math_verify(reply: str, gold: object) -> float:
+    """Shows what our units, numbers and tolerance add to our search for the answer."""
+    expected = marked_answer(as_text(gold)) or as_text(gold)
+    parsed = math_verify.parse(rf"\boxed{{{expected}}}")
+    numeric = bool(parsed) and getattr(parsed[0], "is_Number", False)
+    given = final_answer(after_thinking(reply), numeric)
+    return math_verify_alone(rf"\boxed{{{given}}}", expected) if given else 0.0
+
+
+def report(grader: Grader, cases: list[Case]) -> bool:
+    """Prints how many of each kind it gets right, and returns whether that is all."""
+    totals = Counter(case.kind for case in cases)
+    right: Counter[str] = Counter()
+    start = time.process_time()
+    for case in cases:
+        right[case.kind] += grader(case.reply, case.gold) == case.reward
+    microseconds = round((time.process_time() - start) / len(cases) * 1e6)
+    scores = {kind: f"{right[kind]}/{totals[kind]}" for kind in totals}
+    print(json.dumps({"grader": grader.__name__, **scores, "microseconds": microseconds}))
+    return right == totals
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("files", nargs="+", help="GSM8K files")
+    parser.add_argument("--every", type=int, default=20, help="math-verify gets every Nth")
+    args = parser.parse_args()
     solutions = []
-    for file in parser.parse_args().files:
+    for file in args.files:
         solutions += [problem.answer for problem in Dataset(train=file).problems("train")]
-    cases = list(gsm8k_cases(solutions))
 
-    right: Counter[str] = Counter()
-    start = time.perf_counter()
-    for case in cases:
-        right[case.kind] += math_answer(case.reply, case.gold) == case.reward
-    microseconds = round((time.perf_counter() - start) / len(cases) * 1e6)
-    result = {"solutions": len(solutions), "right": right, "microseconds_per_reply": microseconds}
-    print(json.dumps(result))
-    return 0 if right.total() == len(cases) else 1
+    is_perfect = report(math_answer, [*gsm8k_cases(solutions), *hard_cases()])
+    cases = [*gsm8k_cases(solutions[:: args.every]), *hard_cases()]
+    report(our_search_then_math_verify, cases)
+    report(math_verify_alone, cases)
+    return 0 if is_perfect else 1
 
 
 if __name__ == "__main__":

@@ -6,87 +6,7 @@ import pytest
 from slicerl.envs.graders import exact_match, math_answer, regex, weighted_sum
 from slicerl.errors import InputError
 from slicerl.types import Score
-
-RIGHT = [
-    ("$1,000.", 1000),
-    ("5.00", 5),
-    ("1/2", 0.5),
-    ("It is 1000", "1,000"),
-    ("So she has 72 clips.", "48 + 24 = <<48+24=72>>72\n#### 72"),
-    ("#### 72\n\nQuestion: what is 3 + 4?", 72),
-    ("#### 72 clips", 72.0),
-    ("#### Step 1: add\n3 + 4 = 7", 7),
-    ("#### 1. Add them\n3 + 4 = 7", 7),
-    ("#### Answer\n7", 7),
-    (r"\boxed{18} dollars for 2 days", "18"),
-    (r"First \boxed{3}. No, I miscounted: \boxed{4}", 4),
-    (r"\boxed{\$1{,}000}", 1000),
-    (r"\boxed{10,\!000}", 10000),
-    (r"\boxed{12 \text{ cm}^2}", 12),
-    (r"\boxed{90^\circ}", 90),
-    (r"\boxed{x = 5}", 5),
-    (r"Put it in \boxed{}: 5", 5),
-    ("The area is 12 cm^2.", 12),
-    ("The loss is -$3", -3),
-    ("It is \u22123", -3),
-    ("Pages 3-4", 4),
-    ("**42**", "42"),
-    ("7", "007"),
-    ("In 2020, 5 people came", 5),
-    ("He pays $5 for one and $10 for two", 10),
-    ("So $3 + 4 = 7$.", 7),
-    ("50%", 0.5),
-    ("50%", 50),
-    ("1.5 million", 1500000),
-    ("2 1/2", 2.5),
-    ("0.333333", "1/3"),
-    ("0.0000001", 1e-7),
-    (r"It is $-\dfrac{3}{4}$", -0.75),
-    ("<think>#### 3</think>4", 4),
-    (r"\boxed{2^{10}}", 1024),
-    (r"\boxed{\sqrt{8}}", r"2\sqrt{2}"),
-    ("The answer is sqrt(8).", r"$2\sqrt{2}$"),
-    (r"We get $(x+1)^2$.", "x^2 + 2x + 1"),
-    (r"\boxed{\frac{\pi}{2}}", r"Halve it, to get $\boxed{\pi/2}$."),
-    (r"\boxed{2} and \boxed{1}", "1, 2"),
-    (r"\boxed{\left( 1, 2 \right]}", "(1,2]"),
-    (r"\boxed{Evelyn}", r"\text{Evelyn}"),
-]
-WRONG = [
-    ("-3", 3),
-    ("3", -3),
-    ("1,000", 0),
-    ("1,000", 1),
-    ("", 0),
-    ("", "x"),
-    ("No idea.", 0),
-    ("172", 72),
-    ("72.5", 72),
-    ("1/2", 2),
-    ("1/0", 0),
-    ("0.33", "1/3"),
-    ("0.0000001", 0),
-    ("0.5%", "50%"),
-    ("1000001", 1000000),
-    (" ".join(map(str, range(73))), 72),
-    (", ".join(map(str, range(100))), 72),
-    ("1\n2\n3", 3),
-    ("It is 4 or 5.", 5),
-    ("4, 5", 5),
-    ("#### 4 or 5", 5),
-    ("#### 4 or 5", 4),
-    ("#### 4\n#### 5", 5),
-    (r"\boxed{4} or \boxed{5}", 5),
-    (r"\boxed{4, 5}", 5),
-    (r"\boxed{3} after 4 tries", 4),
-    (r"It is $2\sqrt{3}$", 3),
-    (r"It is 2\sqrt{3}", 3),
-    (r"\boxed{2\pi}", 2),
-    (r"\boxed{2x}", 2),
-    ("2^3", 3),
-    (r"\boxed{(2, 1)}", "(1, 2)"),
-    (r"\boxed{x + 2}", "x + 1"),
-]
+from tests.envs.math_cases import RIGHT, WRONG
 
 
 @pytest.mark.parametrize(("reply", "gold"), RIGHT)
@@ -127,6 +47,11 @@ def test_formulas_are_compared_off_the_main_thread():
             "1 " * 20_000,
             "$a" * 20_000,
             " " * 20_000,
+            "<answer>" * 3_000,
+            r"\boxed{" * 3_000,
+            "answer: " * 3_000,
+            "5" + r"\text{m}" * 60,
+            "5" + " cats" * 95,
         ),
     ],
     ids=lambda answer: answer[:20],
@@ -199,3 +124,9 @@ def test_a_weighted_sum_reports_its_parts_and_fails_with_any():
     assert grade("3", "Paris") == Score(None, {"boxed": 0})
     with pytest.raises(InputError, match="part right"):
         weighted_sum(right=math_answer)
+
+
+def test_unfinished_thinking_is_no_answer():
+    for grade in (math_answer, exact_match, regex(r"(\d+)")):
+        assert grade("<think>7", 7) == 0
+        assert grade("<think>6</think>7", 7) == 1

@@ -1,4 +1,4 @@
-"""The built-in graders. Each is `grade(response, answer)`, or makes such a function."""
+"""Graders of text, and sums of graders. Each is `grade(response, answer)`, or makes one."""
 
 import copy
 import math
@@ -8,62 +8,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from slicerl.envs.graders.calls import Call, Grader, as_score
-from slicerl.envs.graders.final_answer import (
-    bare,
-    has_words,
-    marked_answer,
-    plain_number,
-    unmarked_answer,
-)
-from slicerl.envs.graders.numbers import as_text, same_number
+from slicerl.envs.graders.numbers import as_text
 from slicerl.envs.resident import Resident
+from slicerl.envs.thinking import after_thinking, is_still_thinking
 from slicerl.errors import InputError
 from slicerl.types import Score
-
-
-def math_answer(response: str, answer: object) -> float | None:
-    r"""1 if the reply's final answer equals `answer`, else 0. None if `answer` is not maths.
-
-    The final answer is what the last \boxed{} or #### holds, or else the last number. `answer` may
-    be a worked solution that marks its answer in the same ways.
-    """
-    gold = _gold(answer)
-    if gold is None:
-        return None
-    number = plain_number(gold)
-    given = _final_answer(_after_thinking(response), numeric=number is not None)
-    if given is None:
-        return 0.0
-    if bare(given) == bare(gold):
-        return 1.0
-    if number is not None and (given_number := plain_number(given)):
-        return float(same_number(given_number, number))
-    if has_words(given):
-        return float("\\text" in gold and bare(given).lower() == bare(gold))
-    # SymPy takes a second to import, and numbers do not need it.
-    from slicerl.envs.graders.formulas import same_formula
-
-    same = same_formula(given, gold)
-    return None if same is None else float(same)
-
-
-def _final_answer(reply: str, numeric: bool) -> str | None:
-    given = marked_answer(reply) or unmarked_answer(reply, numeric)
-    if given is not None and numeric and has_words(given) and not plain_number(given):
-        return unmarked_answer(given, numeric=True)
-    return given
-
-
-def _gold(answer: object) -> str | None:
-    if isinstance(answer, list | tuple) and len(answer) == 1:
-        answer = answer[0]
-    if answer is None or isinstance(answer, bool | Mapping | list | tuple):
-        return None
-    text = as_text(answer).strip()
-    gold = marked_answer(text) or text
-    if plain_number(gold) or not has_words(gold):
-        return gold if re.search(r"\w", gold) else None
-    return unmarked_answer(gold, numeric=True)
 
 
 def exact_match(response: str, answer: object) -> float | None:
@@ -75,11 +24,7 @@ def exact_match(response: str, answer: object) -> float | None:
     if not answers or any(entry is None or isinstance(entry, Mapping) for entry in answers):
         return None
     accepted = [_tidy(as_text(entry)) for entry in answers]
-    return float(_tidy(_after_thinking(response)) in accepted)
-
-
-def _after_thinking(response: str) -> str:
-    return response.rpartition("</think>")[2]
+    return float(_tidy(after_thinking(response)) in accepted)
 
 
 def _tidy(text: str) -> str:
@@ -94,6 +39,8 @@ class Regex:
     def __call__(self, response: str, answer: object) -> float | None:
         if not self.pattern.groups:
             return float(self.pattern.search(response) is not None)
+        if is_still_thinking(response):
+            return 0.0
         matches = list(self.pattern.finditer(response))
         return exact_match(matches[-1][1] or "", answer) if matches else 0.0
 

@@ -1,53 +1,127 @@
-"""Finds the one answer that a reply, or a worked solution, commits to."""
+"""Finds the one answer that a reply, or a worked solution, commits to.
+
+math-verify's own search pays for an answer that was withdrawn or is one of several candidates.
+"""
 
 import re
 from dataclasses import dataclass
 
+from slicerl.envs.graders.notation import has_words, is_attached_unit
 from slicerl.envs.graders.numbers import Number, find_numbers, same_number
 
 _BOX = re.compile(r"\\(?:boxed|fbox)\s*(?:\{|(?<=\s)([^\s${]+))")
 _BRACE = re.compile(r"\\.|[{}]")
 _HASHES = re.compile(r"(?<!#)####(?!#)\s*(\S[^\n]*?)(?=####|\n|$)")
+_TAG = re.compile(r"<answer>((?:(?!</?answer>).)*+)(?:</answer>)?", re.DOTALL)
+_AMOUNT = re.compile(r"[-$]*\d[\d,]*(?:\.\d+)?(?![\d.,])")
+_RETRACTION = re.compile(
+    r"\D{0,40}?\b(?:that|this|it)(?:['\u2019]s| is| was) (?:wrong|incorrect|not (?:right|correct))",
+    re.IGNORECASE,
+)
 _MATH_SPAN = re.compile(
     r"\$\$([^$]+)\$\$|\$(?!\s)([^$\n]+)(?<!\s)\$(?!\d)"
     r"|\\\((.{1,300}?)\\\)|\\\[((?s:.){1,300}?)\\\]"
 )
-_LEAD_IN = re.compile(r".*\banswer(?: is:?|:)", re.IGNORECASE)
-_WORD = re.compile(r"(?<![\\a-zA-Z])(?!sin|cos|tan|log|exp|sqrt)[a-zA-Z]{3,}")
+_LEAD_IN = re.compile(
+    r"\b(?:answers?|option|choice)(?: is\b| are\b|\**:):?(?:\*\*(?=\s))?\s*+", re.IGNORECASE
+)
 _GLUE = r"[\s,;$*?.()]|\\[()\[\]]|\\q?quad|\\text\{|\}|\b(?:and|or|maybe|perhaps|possibly)\b"
 _BETWEEN_CANDIDATES = re.compile(rf"(?:{_GLUE})*", re.IGNORECASE)
-_OR = re.compile(r"\b(?:or|maybe|perhaps|possibly)\b", re.IGNORECASE)
-_TEXT = re.compile(r"\\(?:text|textbf|textrm|mathrm|mathbf|mbox)\s*\{([^{}]*)\}")
-_NAMED = re.compile(r"\\(?:begin|end|operatorname)\{\w+\}")
-_AMOUNT = re.compile(r"[-$]*\d[\d,]*(?:\.\d+)?(?![\d.,])")
-_DECORATION = re.compile(r"\^\{?\\circ\}?|\\[!,; $()\[\]]|[$*`°~]")
-_LABEL = re.compile(r"\s*(?:[a-zA-Z]\s*=|(?:[a-zA-Z]{2,}:?\s+)*)\s*")
-_UNIT = re.compile(
-    r"[\s.!]*|\s*(?!pi\b)(?:[a-zA-Z]{2,}|\s[mgslL]\b)(?:[a-zA-Z\s./'-]|\^\{?[23]\}?)*"
+_JOINING_WORD = re.compile(r"\b(?:and|or|maybe|perhaps|possibly)\b", re.IGNORECASE)
+_DENIED_BEFORE = re.compile(
+    r"(?:(?:\bnot|n't|\bnever)(?: be| equal(?: to)?)?|\b(?:less|greater) than|\bnegative"
+    r"|[≠≤≥±]|!=|\s[<>]=?)[\s*$]*$",
+    re.IGNORECASE,
 )
-_PART_OF_A_FORMULA = re.compile(r"(?:\\sqrt\s*\{?|sqrt\(|√|\^[{(]?|\d\*\*)$")
+_FORMULA_BEFORE = re.compile(r"(?:\\sqrt\s*\{?|sqrt\(|√|\^[{(]?-?|\d\*\*|\\pm\s*)$")
+_FORMULA_AFTER = re.compile(r"\\pi|π|\^(?!\{?\\circ)| or (?:more|less|fewer)\b| is (?:not|wrong)\b")
+_LETTERS = re.compile(r"[a-zA-Z]+")
 
 
 @dataclass(frozen=True)
 class _Mark:
-    """A box or a #### line: its place in the text, and what it holds."""
+    """A box, a tag, a #### line or a formula: its place in the text, and what it holds."""
 
     start: int
     end: int
     answer: str
 
 
-def marked_answer(text: str) -> str | None:
-    r"""What the last \boxed{} or #### holds.
+def final_answer(reply: str, numeric: bool) -> str | None:
+    """The marked answer. With none, the last number if `numeric`, or else the last formula."""
+    marks = _marks(reply)
+    if marks:
+        last = marks[-1]
+        retraction = _RETRACTION.match(reply, last.end)
+        if last.answer and not retraction:
+            return _last_run(reply, marks)
+        # An empty or unclosed box withdraws all before it, as "no, that is wrong" does.
+        reply = reply[retraction.end() if retraction else last.end :]
+    return last_number(reply) if numeric else _last_formula(reply)
 
-    Several in a row come back as a list, which equals no single answer.
-    """
-    marks = sorted(_boxes(text) + _hashes(text), key=lambda mark: (mark.end, mark.start))
-    if not marks:
+
+def marked_answer(text: str) -> str | None:
+    r"""What the last \boxed{}, <answer> or #### holds."""
+    marks = [mark for mark in _marks(text) if mark.answer]
+    return _last_run(text, marks) if marks else None
+
+
+def last_number(text: str) -> str | None:
+    """None if that number is denied, one of several, or only a part of a formula."""
+    numbers = find_numbers(text)
+    if not numbers or _lists_candidates(text, numbers):
         return None
-    run = [marks.pop()]
-    while marks and _side_by_side(text, marks[-1].end, run[-1].start):
-        run.append(marks.pop())
+    last = numbers[-1]
+    for span in _math_spans(text)[-1:]:
+        if span.start <= last.start < span.end and not has_words(span.answer):
+            is_denied = _ends_with(_DENIED_BEFORE, text, span.start)
+            return None if is_denied else re.split(r"(?<![<>!])=|\\approx", span.answer)[-1]
+    if _ends_with(_DENIED_BEFORE, text, last.start) or _is_in_formula(text, last):
+        return None
+    return text[last.start : last.end]
+
+
+def _is_in_formula(text: str, number: Number) -> bool:
+    letters = _LETTERS.match(text, number.end)
+    # In prose, "5m" and "20g" are far more often quantities than products.
+    if letters and letters[0] not in list("mgshlL") and not is_attached_unit(letters[0]):
+        return True
+    follows = _FORMULA_AFTER.match(text, number.end)
+    return bool(follows) or _ends_with(_FORMULA_BEFORE, text, number.start)
+
+
+def _ends_with(pattern: re.Pattern[str], text: str, end: int) -> bool:
+    return bool(pattern.search(text, max(end - 20, 0), end))
+
+
+def _last_formula(text: str) -> str | None:
+    """What follows "the answer is", unless a later line has a formula."""
+    lead_ins = list(_LEAD_IN.finditer(text))
+    if lead_ins:
+        stated, _, later = text[lead_ins[-1].end() :].partition("\n")
+        if stated and not _math_spans(later):
+            return _first_statement(stated)
+    if spans := _math_spans(text):
+        return _last_run(text, spans)
+    return text.strip().rpartition("\n")[2] or None
+
+
+def _first_statement(line: str) -> str:
+    """`line` up to the end of its sentence, or to the reason that it gives."""
+    statement = re.split(r"(?<!\d)\. |\. (?=[A-Z])|,? (?:because|since|which|where)\b", line)[0]
+    spans = _math_spans(statement)
+    if spans and not statement.lstrip("*").startswith("("):
+        return _last_run(statement, spans)
+    return statement
+
+
+def _last_run(text: str, marks: list[_Mark]) -> str:
+    """The last mark's answer. Several in a row are a list, which equals no single answer."""
+    run = marks[-1:]
+    for mark in reversed(marks[:-1]):
+        if not mark.answer or not _side_by_side(text, mark.end, run[-1].start):
+            break
+        run.append(mark)
     return ", ".join(dict.fromkeys(mark.answer for mark in reversed(run)))
 
 
@@ -55,78 +129,26 @@ def _side_by_side(text: str, end: int, next_start: int) -> bool:
     return end <= next_start and bool(_BETWEEN_CANDIDATES.fullmatch(text, end, next_start))
 
 
-def unmarked_answer(text: str, numeric: bool) -> str | None:
-    """The last number if a number is asked for, else the last formula."""
-    return _last_number(text) if numeric else _last_formula(text)
-
-
-def _last_formula(text: str) -> str | None:
-    if span := _last_math_span(text):
-        return _inside(span)
-    last_line = text.strip().rpartition("\n")[2][-1000:]
-    return _LEAD_IN.sub("", last_line).strip().removesuffix(".") or None
-
-
-def _last_number(text: str) -> str | None:
-    numbers = find_numbers(text)
-    if not numbers or _lists_candidates(text, numbers):
-        return None
-    last = numbers[-1]
-    span = _last_math_span(text)
-    if span and span.start() <= last.start < span.end() and not has_words(_inside(span)):
-        return _inside(span).rpartition("=")[2]
-    after_operator = _PART_OF_A_FORMULA.search(text, max(last.start - 10, 0), last.start)
-    if after_operator or text.startswith(("\\pi", "π"), last.end):
-        return None
-    return text[last.start : last.end]
-
-
-def _last_math_span(text: str) -> re.Match[str] | None:
-    spans = list(_MATH_SPAN.finditer(text))
-    return spans[-1] if spans else None
-
-
-def _inside(span: re.Match[str]) -> str:
-    return span[span.lastindex or 0]
-
-
-def plain_number(answer: str) -> Number | None:
-    """The number that `answer` is, apart from a currency, a unit or "x =".
-
-    None for a formula or a list.
-    """
-    text = _TEXT.sub(r" \1", answer).replace("\\,", "")
-    numbers = find_numbers(text)
-    if len(numbers) != 1:
-        return None
-    (number,) = numbers
-    before = _DECORATION.sub("", text[: number.start])
-    after = _DECORATION.sub("", text[number.end :]).rstrip(" €£")
-    return number if _LABEL.fullmatch(before) and _UNIT.fullmatch(after) else None
-
-
-def has_words(text: str) -> bool:
-    r"""Whether `text` is prose. Words inside \text{} or \begin{} belong to a formula."""
-    outside = _NAMED.sub("", _TEXT.sub("", text))
-    return bool(_WORD.search(outside))
-
-
-def bare(answer: str) -> str:
-    """`answer` without the spaces and mark-up that do not change it."""
-    unwrapped = _TEXT.sub(lambda match: match[1].lower(), answer)
-    return re.sub(r"\s+|\$|\\left|\\right", "", unwrapped).removesuffix(".")
+def _marks(text: str) -> list[_Mark]:
+    marks = _boxes(text) + _hashes(text) + _tags(text)
+    return sorted(marks, key=lambda mark: (mark.end, mark.start))
 
 
 def _boxes(text: str) -> list[_Mark]:
     closing = _closing_braces(text)
     boxes = []
+    unclosed = []
     for box in _BOX.finditer(text):
         if box[1]:
             boxes.append(_Mark(box.start(), box.end(), box[1].removesuffix(".")))
         elif box.end() in closing:
             end = closing[box.end()]
-            if content := text[box.end() : end].strip():
-                boxes.append(_Mark(box.start(), end + 1, content))
+            boxes.append(_Mark(box.start(), end + 1, text[box.end() : end].strip()))
+        else:
+            unclosed.append(box.start())
+    if unclosed and all(box.start < unclosed[-1] for box in boxes):
+        line_end = text.find("\n", unclosed[-1])
+        boxes.append(_Mark(unclosed[-1], len(text) if line_end < 0 else line_end, ""))
     return boxes
 
 
@@ -147,11 +169,26 @@ def _hashes(text: str) -> list[_Mark]:
     marks = []
     end = len(text.rstrip())
     for match in _HASHES.finditer(text):
-        content = match[1].strip()
+        content = match[1].partition("</answer>")[0].strip()
         is_heading = match.end() < end and has_words(content) and not _AMOUNT.match(content)
         if not is_heading and not _BOX.search(content):
             marks.append(_Mark(match.start(), match.end(), content))
     return marks
+
+
+def _tags(text: str) -> list[_Mark]:
+    """A tag around a box or a #### line leaves the answer to that."""
+    marks = []
+    for tag in _TAG.finditer(text):
+        content = tag[1].strip()
+        if tag[0].endswith("</answer>") and not _BOX.search(content) and "####" not in content:
+            marks.append(_Mark(tag.start(), tag.end(), content))
+    return marks
+
+
+def _math_spans(text: str) -> list[_Mark]:
+    spans = _MATH_SPAN.finditer(text)
+    return [_Mark(span.start(), span.end(), span[span.lastindex or 0]) for span in spans]
 
 
 def _lists_candidates(text: str, numbers: list[Number]) -> bool:
@@ -168,7 +205,7 @@ def _lists_candidates(text: str, numbers: list[Number]) -> bool:
 
     previous, last = run[-2:]
     between = text[previous.end : last.start]
-    if _OR.search(between) and not same_number(previous, last):
+    if _JOINING_WORD.search(between) and not same_number(previous, last):
         return True
-    ends_a_list = between.strip() in (",", ";") and not has_words(text[last.end :])
+    ends_a_list = between.strip(" $") in (",", ";") and not has_words(text[last.end :])
     return ends_a_list and previous.value != last.value

@@ -1,17 +1,26 @@
 """Compares two LaTeX formulas with math-verify, by the one route in it that runs no text as code.
 
 Its plain-expression extractor hands the reply to SymPy's `parse_expr`, which is `eval`. Its LaTeX
-extractor builds the expression from a grammar instead, so only that one is used.
+parser builds the expression from a grammar instead. That is called directly, since the extractor
+would make `R` and `r` one variable.
 """
 
+import logging
 import re
 import threading
+from fractions import Fraction
 
 import math_verify
 import sympy
+from latex2sympy2_extended import NormalizationConfig, latex2sympy
+from latex2sympy2_extended.latex2sympy2 import ConversionConfig
 from math_verify.errors import TimeoutException
+from math_verify.grader import should_treat_as_complex
+from math_verify.utils import timeout
 
-MAX_CHARACTERS = 500
+from slicerl.envs.graders.notation import MAX_CHARACTERS
+from slicerl.envs.graders.numbers import is_close
+
 SECONDS = 5
 _LARGEST_ARGUMENT = 10_000
 _LARGEST_DEGREE = 100
@@ -23,44 +32,95 @@ _EAGER = re.compile(
 )
 _LARGE = re.compile(r"\^\W*\w+\W*\^|\^\W*\d{3}|\d{5}|!")
 _HUGE_LITERAL = re.compile(r"\d[eE][-+]?\d{4}")
+_NORMALIZATION = NormalizationConfig(units=False, malformed_operators=True, nits=True)
+_CONVERSION = ConversionConfig(lowercase_symbols=False)
+_SYMBOLS = str.maketrans(
+    {"π": r"\pi ", "∞": r"\infty ", "±": r"\pm ", "\u00d7": r"\times ", "\u2212": "-"}
+)
 
 type _Formula = sympy.Basic | sympy.MatrixBase
 
 
+# It warns that its time-out is off. Ours covers parsing and comparing together.
+logging.getLogger("math_verify.grader").setLevel(logging.ERROR)
+
+
 def same_formula(given: str, gold: str) -> bool | None:
     """None if it cannot be decided in time."""
-    # math-verify's time-out is a signal, which only the main thread can have.
+    # The time-out is a signal, which only the main thread can have.
     seconds = SECONDS if threading.current_thread() is threading.main_thread() else None
     try:
-        expected = _parse(gold, seconds)
-        found = _parse(given, seconds)
-        if expected is None or found is None:
-            return False
-        if _too_large(expected) or _too_large(found):
-            return bool(expected == found)
-        return math_verify.verify(expected, found, timeout_seconds=seconds, raise_on_error=True)
+        return timeout(seconds)(_compare)(given, gold)
     except TimeoutException:
         return None
     except Exception:  # SymPy raises all kinds of errors on nonsense, which is a wrong answer.
         return False
 
 
-def _parse(text: str, seconds: int | None) -> _Formula | None:
+def _compare(given: str, gold: str) -> bool:
+    is_real = not should_treat_as_complex(f"{given} {gold}")
+    expected = _parse(gold, is_real)
+    found = _parse(given, is_real)
+    if expected is None or found is None:
+        return False
+    if _too_large(expected) or _too_large(found):
+        return bool(expected == found)
+
+    # math-verify rounds to six decimals, so it takes any two tiny numbers for equal.
+    expected_values = sorted(_values(expected))
+    found_values = sorted(_values(found))
+    if expected_values and len(expected_values) == len(found_values):
+        if not all(map(is_close, found_values, expected_values)):
+            return False
+        if _are_decimals(expected, found):
+            return True
+    return math_verify.verify(expected, found, timeout_seconds=None, raise_on_error=True)
+
+
+def _are_decimals(*formulas: _Formula) -> bool:
+    """Whether all are real numbers, and one may have been rounded."""
+    for formula in formulas:
+        if not (isinstance(formula, sympy.Expr) and formula.is_number and formula.is_real):
+            return False
+    return any(formula.has(sympy.Float) for formula in formulas)
+
+
+def _values(formula: _Formula) -> list[Fraction]:
+    """The real numbers that a formula lists or assigns, or else the coefficient of its one term."""
+    if isinstance(formula, sympy.Eq):
+        return _values(formula.rhs) if formula.lhs.is_Symbol else []
+    if isinstance(formula, sympy.Interval):
+        return _values(formula.start) + _values(formula.end)
+    if isinstance(formula, sympy.MatrixBase | sympy.Tuple | sympy.FiniteSet):
+        values = []
+        for entry in formula:
+            values += _values(entry)
+        return values
+    if not isinstance(formula, sympy.Expr) or formula.has(sympy.UnevaluatedExpr):  # A percentage.
+        return []
+    as_written = {number: sympy.Rational(str(number)) for number in formula.atoms(sympy.Float)}
+    value = formula.xreplace(as_written).doit().evalf(30)
+    if value.is_Mul and all(factor.is_Atom for factor in value.args):
+        value = value.as_coeff_Mul()[0]
+    # A zero that SymPy cannot prove comes out as a tiny number with no significant digit.
+    is_known = value.is_Number and value.is_finite and value.is_comparable
+    return [Fraction(str(value))] if is_known else []
+
+
+def _parse(text: str, is_real: bool) -> _Formula | None:
     if len(text) > MAX_CHARACTERS or _HUGE_LITERAL.search(text):
+        return None
+    if re.fullmatch(r"[\d.]+(?: [\d.]+)+", text):  # The parser would add up "3 4".
         return None
     if _EAGER.search(text) and _LARGE.search(text):
         return None
-    latex = re.sub(r"(?<!\\)\$", "", text).replace("**", "^").replace("π", r"\pi ")
+    latex = text.replace("**", "^").translate(_SYMBOLS)
     latex = re.sub(r"(?:(?<!\\)sqrt|√)(?:\(([^()]*)\)|(\d+))", r"\\sqrt{\1\2}", latex)
-    found = math_verify.parse(
-        f"\\boxed{{{latex}}}",
-        [math_verify.LatexExtractionConfig(boxed_match_priority=0)],
-        fallback_mode="no_fallback",
-        extraction_mode="first_match",
-        parsing_timeout=seconds,
-        raise_on_error=True,
+    latex = re.sub(r"(?<![\\a-zA-Z])(pi|sin|cos|tan|log|ln)(?![a-zA-Z])", r"\\\1", latex)
+    latex = re.sub(r"(\.\d+)e([-+]?\d+)", r"\1\\times10^{\2}", latex)
+    return latex2sympy(
+        latex, is_real=is_real, normalization_config=_NORMALIZATION, conversion_config=_CONVERSION
     )
-    return found[0] if found else None
 
 
 def _too_large(expression: _Formula) -> bool:

@@ -1,13 +1,14 @@
 """Finds numbers as people write them, and compares them exactly. No expression is evaluated."""
 
 import math
+import operator
 import re
 from dataclasses import dataclass
 from decimal import Decimal
 from fractions import Fraction
 from functools import cached_property
 
-_SCALES = {
+SCALES = {
     "%": Fraction(1, 100),
     r"\%": Fraction(1, 100),
     "percent": Fraction(1, 100),
@@ -18,6 +19,7 @@ _SCALES = {
 }
 _THOUSANDS = r"(?:,\\!|\{,\}|\\,|[,\u00a0\u2009\u202f])"
 _DECIMAL = rf"(?:(?:[1-9]\d{{0,2}}(?:{_THOUSANDS}\d{{3}})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)"
+_TIMES_TEN_TO = r"[ ]?(?:\\times|\\cdot|[x*\u00d7\u00b7])[ ]?10(?:\^|\*\*)(?P<bracket>[({])?"
 _NUMBER = re.compile(
     rf"""
     (?P<minus>(?<![\w)\]}}%-])[-\u2212\u2013])?    # After a term it is a subtraction or a range.
@@ -28,13 +30,17 @@ _NUMBER = re.compile(
             (?:\{{(?P<bottom>{_DECIMAL})\}}|(?P<short_bottom>\d))
       | (?P<mixed>\d{{1,9}})[ ](?P<mixed_top>\d{{1,2}})/(?P<mixed_bottom>\d{{1,3}})(?![\d/])
       | (?P<plain>{_DECIMAL})
-            (?:e(?P<exponent>[-+]?\d{{1,3}})(?!\d)|[ ]?/[ ]?(?P<divisor>{_DECIMAL}))?
+            (?:
+                (?:e|{_TIMES_TEN_TO})(?P<exponent>[-+\u2212]?\d{{1,3}})(?!\d)(?(bracket)[)}}])
+              | [ ]?/[ ]?(?P<divisor>{_DECIMAL})
+            )?
     )
     (?:[ ]?(?P<scale>\\?%|(?:percent|thousand|million|billion|trillion)\b))?
     """,
     re.VERBOSE | re.IGNORECASE,
 )
 _UNIT_POWER = re.compile(r"(?:\b(?:[ck]?m|mm|ft|in|yd|units?)|[a-z]\})\^\{?$")
+_SUPERSCRIPTS = str.maketrans("⁻⁰¹²³⁴⁵⁶⁷⁸⁹", "-0123456789")
 
 
 @dataclass(frozen=True)
@@ -53,8 +59,12 @@ class Number:
         return _value(self.match)
 
     @property
+    def may_be_rounded(self) -> bool:
+        return "." in self.match[0]
+
+    @property
     def scale(self) -> Fraction:
-        return _SCALES.get((self.match["scale"] or "").lower(), Fraction(1))
+        return SCALES.get((self.match["scale"] or "").lower(), Fraction(1))
 
 
 def find_numbers(text: str) -> list[Number]:
@@ -65,19 +75,36 @@ def find_numbers(text: str) -> list[Number]:
     return numbers
 
 
+def as_number(text: str) -> Number | None:
+    """None unless all of `text` is one number."""
+    match = _NUMBER.fullmatch(text)
+    return Number(match, 0, len(text)) if match else None
+
+
+def with_carets(text: str) -> str:
+    """`x²` as `x^{2}`."""
+    return re.sub(
+        "⁻?[⁰¹²³⁴⁵⁶⁷⁸⁹]+", lambda power: f"^{{{power[0].translate(_SUPERSCRIPTS)}}}", text
+    )
+
+
 def same_number(a: Number, b: Number) -> bool:
     """A question may ask "what percentage" or "how many million", so "50%" is both 50 and 0.5."""
     if a.value is None or b.value is None:
         return False
+    equal = is_close if a.may_be_rounded or b.may_be_rounded else operator.eq
     one_is_plain = 1 in (a.scale, b.scale)
-    if one_is_plain and _close(a.value, b.value):
+    if one_is_plain and equal(a.value, b.value):
         return True
-    return _close(a.value * a.scale, b.value * b.scale)
+    return equal(a.value * a.scale, b.value * b.scale)
 
 
-def _close(a: Fraction, b: Fraction) -> bool:
-    """Six decimals are enough for a third. Small and large numbers get no more slack than that."""
-    return abs(a - b) <= min(Fraction(1, 2 * 10**6), abs(b) / 10**5)
+def is_close(a: Fraction, b: Fraction) -> bool:
+    """Six decimals are enough for a third. A small number needs five significant digits."""
+    tolerance = min(Fraction(1, 2 * 10**6), abs(b) / 10**5)
+    if a.denominator != 1 or b.denominator != 1:
+        tolerance = max(tolerance, abs(b) / 10**15)  # All that a float holds.
+    return abs(a - b) <= tolerance
 
 
 def _value(match: re.Match[str]) -> Fraction | None:
@@ -88,7 +115,7 @@ def _value(match: re.Match[str]) -> Fraction | None:
     try:
         top = part("top", "short_top", "mixed_top", "plain", default=0)
         bottom = part("bottom", "short_bottom", "mixed_bottom", "divisor", default=1)
-        power = Fraction(10) ** int(match["exponent"] or 0)
+        power = Fraction(10) ** int((match["exponent"] or "0").replace("\u2212", "-"))
         value = part("whole", "mixed", default=0) + top / bottom * power
     except (ZeroDivisionError, ValueError):  # Python refuses to read more than 4,300 digits.
         return None
