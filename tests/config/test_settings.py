@@ -1,21 +1,41 @@
+import dataclasses
+import json
+import pickle
 import subprocess
 import sys
+import time
 
 import pytest
 
 import slicerl
+from slicerl.cli import commands
 from slicerl.config import settings
 from slicerl.driver import experiment
 from tests import runs
 
 
 def load(path, *flags):
-    return settings.build(experiment.load(path and str(path), flags).values)
+    """The config that `slicerl train [PATH] FLAGS` would run."""
+    words = [str(path), *flags] if path else list(flags)
+    given = commands.train.make_context("train", words).params["flags"]
+    return settings.build(given.experiment().values)
 
 
 @pytest.mark.parametrize(
     "text",
-    ["End with #### 5", "Format: a number", "007", "true", "[a", "- x", "--terse", "", " a\n"],
+    [
+        "End with #### 5",
+        "Format: a number",
+        "007",
+        "true",
+        "[a",
+        "- x",
+        "--terse",
+        "--json",
+        "-h",
+        "",
+        " a\n",
+    ],
 )
 def test_text_flags_are_taken_verbatim(text):
     assert load(None, "--env.system_prompt", text).env.system_prompt == text
@@ -47,6 +67,49 @@ def test_yaml_as_windows_saves_it(tmp_path, encoding):
     )
 
 
+@pytest.mark.parametrize(
+    ("words", "named"),
+    [
+        (["--model.name", "--steps", "3"], "--model.name has no value"),
+        (["--lr", "1", "--steps", "0", "--quiet"], "3 problems"),
+        (["--max_lag=1"], "Did you mean replay.max_lag"),
+        (["a.yaml", "--env.system_prompt", "Be", "brief"], "'brief' is not a flag"),
+    ],
+)
+def test_bad_flags(words, named):
+    with pytest.raises(slicerl.InputError, match=named):
+        load(None, *words)
+
+
+def test_main_takes_flags_and_explains_them(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["mine.py", "--help"])
+    slicerl.main(slicerl.Config())
+    assert "--sampling.group_size" in capsys.readouterr().out
+    monkeypatch.setattr(sys, "argv", ["mine.py", "other.py"])
+    with pytest.raises(SystemExit, match="2"):
+        slicerl.main(slicerl.Config())
+    assert "'other.py' is not a flag" in capsys.readouterr().err
+
+
+def test_what_was_written_is_known_even_where_it_is_the_default(tmp_path):
+    (tmp_path / "a.yaml").write_text("env: {type: math, eval: null}")
+    (tmp_path / "a.py").write_text(
+        "from slicerl import *\nconfig = Config(env=EnvConfig(type='math', eval=None))"
+    )
+    expected = {"type": "math", "eval": None, "answer_field": "answer"}
+    for name in ("a.yaml", "a.py"):
+        env = load(tmp_path / name, "--env.answer_field", "answer").env
+        assert settings.written(env) == expected
+    assert settings.written(pickle.loads(pickle.dumps(env))) == expected
+    assert settings.written(dataclasses.replace(env, task="t")) == expected | {"task": "t"}
+    assert settings.written(slicerl.EnvConfig(**dataclasses.asdict(env))) == {"type": "math"}
+
+
+def test_a_built_in_tasks_recipe_yields_to_a_config_in_python():
+    config = slicerl.Config(env=slicerl.EnvConfig(type="arithmetic"))
+    assert settings.build(experiment.Experiment.of(config, None).values) == config
+
+
 def test_every_fault_is_reported_at_once():
     wrong = {
         "steps": "2.5",
@@ -74,6 +137,8 @@ def test_every_fault_is_reported_at_once():
         ("a.yaml", "steps: 1\nsteps: 2\n", "line 2 is not valid YAML: steps is given twice"),
         ("a.yaml", "env:\n  system_prompt: Format: a number\n", "line 2"),
         ("a.yaml", "env:\n  system_prompt: End with #### 5\n", "line 2"),
+        ("a.yaml", "env:\n\ttype: math\n", r"line 2 .* The line is '\\ttype: math'"),
+        ("a.yaml", "steps:\xa05\nseed: 1\n", "plain spaces"),
         ("a.yaml", "- steps\n", "does not hold settings"),
         ("a.py", "steps = 3\n", "defines no `config`"),
         ("a.py", "import slicerl\nconfig = slicerl.Config(step=3)\n", "line 2 raised TypeError"),
@@ -91,7 +156,7 @@ def test_a_script_that_calls_main_with_no_guard_is_only_loaded(tmp_path):
     (tmp_path / "a.py").write_text(
         "import slicerl\nslicerl.main(slicerl.Config(steps=7), slicerl.Dataset())\n"
     )
-    loaded = experiment.load(str(tmp_path / "a.py"), ["--seed", "3"])
+    loaded = experiment.load(str(tmp_path / "a.py"), {"seed": "3"})
     assert (settings.build(loaded.values), loaded.env) == (
         slicerl.Config(steps=7, seed=3),
         slicerl.Dataset(),
@@ -102,19 +167,20 @@ def test_the_built_in_task_alone_is_the_shipped_experiment():
     assert load(None, "--env.type", "arithmetic") == load(runs.ROOT / "experiments/arithmetic.py")
 
 
-@pytest.mark.parametrize(
-    "words", [["--help"], ["train", "--help"], ["metrics", "."], ["rollouts", "."]]
-)
-def test_light_commands_import_neither_jax_nor_ray(words):
-    result = subprocess.run(
-        [sys.executable, "-X", "importtime", "-m", "slicerl", *words],
-        capture_output=True,
-        text=True,
-    )
-    imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
-    assert "slicerl.cli" in imported
-    assert not imported & {"jax", "ray", "transformers", "levanter"}
-    assert result.returncode == (0 if "--help" in words else 2)
+def test_light_commands_import_neither_jax_nor_ray():
+    code = """
+import sys
+from slicerl import cli
+run = sys.argv[1]
+for words in (["--help"], ["train", "--help"], ["metrics", run], ["rollouts", run]):
+    try:
+        cli.run(words)
+    except SystemExit as ending:
+        assert ending.code == 0
+assert not {"jax", "ray", "transformers", "levanter"} & set(sys.modules)
+"""
+    run_dir = runs.ROOT / "tests/stored/format-1/run"
+    subprocess.run([sys.executable, "-c", code, run_dir], check=True, stdout=subprocess.DEVNULL)
 
 
 @pytest.mark.parametrize(
@@ -135,3 +201,74 @@ def test_a_list_of_texts_as_a_flag(flag, texts):
 def test_a_bad_list_of_texts(flag):
     with pytest.raises(slicerl.InputError, match=r"sampling\.stop"):
         load(None, "--sampling.stop", flag)
+
+
+@pytest.mark.parametrize(
+    ("text", "value"),
+    [
+        ("010", 10),
+        ("-09", -9),
+        ("1_000", 1000),
+        ("0x1f", 31),
+        ("1e-5", 1e-5),
+        ("1.5E3", 1500.0),
+        ("1:30", "1:30"),
+        ("2024-13-01", "2024-13-01"),
+        ("=", "="),
+        ("no", False),
+        ("'no'", "no"),
+        ("~", None),
+        (json.dumps("😀"), "😀"),
+    ],
+)
+def test_yaml_means_what_it_seems_to(tmp_path, text, value):
+    (tmp_path / "a.yaml").write_text(f"env:\n  task_args:\n    on: {text}\n")
+    for config in (load(tmp_path / "a.yaml"), load(None, "--env.task_args", f"on: {text}")):
+        assert repr(config.env.task_args) == repr({"on": value})
+
+
+def test_text_in_yaml_is_verbatim_and_a_number_is_decimal(tmp_path):
+    (tmp_path / "a.yaml").write_text(
+        "seed: 010\nrun_dir: 2024-01-01\nmodel: {revision: 0123e45}\nprofile_steps: [010]\n"
+        "env: {<<: {answer_field: no}, prompt_field: 1.10}\nsampling: {stop: [007], ignore_eos: on}"
+    )
+    config = load(tmp_path / "a.yaml")
+    assert (config.seed, config.profile_steps, config.sampling.ignore_eos) == (10, [10], True)
+    assert (config.run_dir, config.model.revision) == ("2024-01-01", "0123e45")
+    assert (config.env.answer_field, config.env.prompt_field) == ("no", "1.10")
+    assert config.sampling.stop == ["007"]
+
+
+def chain_of(link, length):
+    links = [f"a{n}: &a{n} {link.replace('*', f'*a{n - 1}')}" for n in range(1, length)]
+    return "{" + ", ".join(["a0: &a0 {x: 1}", *links]) + "}"
+
+
+BEYOND_LIMITS = {
+    "lists": ("[" * 2000 + "]" * 2000, "100 levels"),
+    "mappings": ("{a: " * 2000 + "}" * 2000, "100 levels"),
+    "itself": ("&a {b: *a}", "100 levels"),
+    "deep aliases": (chain_of("{<<: *}", 2000), "100 levels"),
+    "many aliases": (chain_of("[*, *, *, *]", 40), "1 MiB"),
+    "many merges": (chain_of("{<<: [*, *, *, *]}", 40), "1 MiB"),
+    "long": ("[" + "1, " * 2**20 + "]", "1 MiB"),
+}
+
+
+@pytest.mark.parametrize(("text", "limit"), BEYOND_LIMITS.values(), ids=BEYOND_LIMITS)
+def test_yaml_beyond_a_limit_is_refused_quickly(tmp_path, text, limit):
+    (tmp_path / "a.yaml").write_text(f"env:\n  task_args: {text}")
+    for words in ([tmp_path / "a.yaml"], [None, "--env.task_args", text]):
+        began = time.process_time()
+        with pytest.raises(slicerl.InputError, match=f"limit of {limit}"):
+            load(*words)
+        assert time.process_time() - began < 5
+
+
+@pytest.mark.parametrize(
+    "text", ["1:30", "!!int x", "!!bool x", pytest.param("9" * 5000, id="long"), "{[a]: 1}"]
+)
+def test_a_value_that_is_no_number_is_refused(tmp_path, text):
+    (tmp_path / "a.yaml").write_text(f"steps: {text}")
+    with pytest.raises(slicerl.InputError):
+        load(tmp_path / "a.yaml")
