@@ -7,6 +7,7 @@ import sys
 from dataclasses import dataclass
 
 import cloudpickle
+import numpy as np
 import pytest
 
 from slicerl.config import EnvConfig
@@ -72,7 +73,7 @@ def test_arithmetic_holds_out_both_orders_of_twenty_sums():
 def test_arithmetic_rewards():
     assert play(Arithmetic(), "1 + 1 = 2.") == Score(1, {"solved": 1})
     assert play(Arithmetic(), "1 + 1 = 2. So", truncated=True) == Score(0.5, {"solved": 0})
-    for wrong in ("2 is 1 + 1", "-2", "2.5", ""):
+    for wrong in ("<think>2", "2 is 1 + 1", "-2", "2.5", ""):
         assert play(Arithmetic(), wrong).reward == 0
 
 
@@ -101,6 +102,7 @@ def test_ids_follow_content_and_tell_copies_apart():
         [USER],
         json.dumps([USER]),
         repr([USER]),
+        np.array([USER]),
         [{"from": "human", "value": "Hi"}],
         [{"role": "User", "content": [{"type": "text", "text": "Hi"}]}],
     ],
@@ -110,6 +112,40 @@ def test_forms_of_a_prompt(prompt):
         "train"
     )
     assert problem.messages == [{"role": "system", "content": "Add."}, USER]
+
+
+def messages_of(prompt):
+    return Dataset(train=[{"question": prompt, "answer": 1}]).problems("train")[0].messages
+
+
+@pytest.mark.parametrize("write", [str, repr])
+def test_messages_as_numpy_prints_them(write):
+    question = """Is it {1} {2}, or "array(3, dtype=object)"? I can't tell."""
+    parts = np.array([{"type": "text", "text": "Add."}])
+    saved = np.array([{"role": "system", "content": parts}, {"role": "user", "content": question}])
+    assert [message["content"] for message in messages_of(write(saved))] == ["Add.", question]
+
+
+def test_a_question_about_a_list_stays_text():
+    for question in (f"{[USER]} Who speaks here?", '[{"value": 3}]'):
+        assert messages_of(question) == [{"role": "user", "content": question}]
+
+
+def test_a_row_may_start_the_reply():
+    messages = [USER, {"role": "assistant", "content": "The answer is"}]
+    assert messages_of(messages) == messages
+
+
+def test_what_the_user_wrote_wins_over_a_preset():
+    env = make_env(EnvConfig(type="math", answer_field="answer", eval=None))
+    assert (env.answer_field, env.eval) == ("answer", None)
+    assert env.train.startswith("hub:")
+    assert make_env(EnvConfig(type="math")).answer_field == "solution"
+    assert make_env(EnvConfig(type="math", prompt_template=None)).prompt_template is None
+    env = make_env(EnvConfig(type="math", prompt_field="question"))
+    assert env.prompt_template.startswith("{question} Think")
+    assert make_env(EnvConfig(type="reasoning_gym", system_prompt=None)).system_prompt is None
+    assert make_env(EnvConfig(type="arithmetic", train=None, episode_timeout=5)) == Arithmetic()
 
 
 def test_a_template_keeps_latex_braces():
@@ -125,7 +161,11 @@ def test_a_template_keeps_latex_braces():
 @pytest.mark.parametrize(
     ("prompt", "settings", "message"),
     [
-        ([USER, {"role": "assistant", "content": "3"}], {}, "ends with an assistant message"),
+        ([USER], {"prompt_template": "Solve: {question}"}, "Set env.prompt_field to question"),
+        (repr([USER]), {"prompt_template": "{question}"}, "Set env.prompt_field to question"),
+        (repr([USER])[:-4], {}, "looks like a list of messages"),
+        (f"[{USER} ... {USER}]", {}, "looks like a list of messages"),
+        ([{"role": "user", "content": [{"type": "image"}]}], {}, "not a message"),
         (["Hi"], {}, "not a message"),
         ([{"role": "system", "content": "a"}, USER], {"system_prompt": "b"}, "gives another"),
         ("Hi", {"prompt_template": "{{question}}"}, "names no field"),
@@ -265,6 +305,13 @@ def test_the_check_only_warns_of_a_slow_grader(caplog):
 
     assert check(slow, timeout=0.01) == []
     assert "did not answer in time" in caplog.text
+
+
+def test_the_check_warns_of_a_pattern_that_thinking_would_never_match(caplog):
+    assert check("regex:(?s)<think>.*</think>") == []
+    assert not caplog.text
+    assert check("regex:<think>.*</think>") == []
+    assert "Start it with (?s)" in caplog.text
 
 
 def test_nothing_heavy_is_imported():

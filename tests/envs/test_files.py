@@ -1,5 +1,6 @@
 import gzip
 import json
+import re
 
 import fsspec
 import pyarrow as pa
@@ -133,8 +134,73 @@ def test_missing_files_and_folders(tmp_path, monkeypatch):
 def test_size_limits(tmp_path, monkeypatch):
     monkeypatch.setattr(decoding, "MAX_FILE_BYTES", 1000)
     monkeypatch.setattr(problems, "MAX_ROW_CHARACTERS", 100)
-    (tmp_path / "big.jsonl.gz").write_bytes(gzip.compress(JSONL.encode() * 100))
-    with pytest.raises(InputError, match="holds more than the limit"):
-        load(tmp_path / "big.jsonl.gz")
+    big = gzip.compress(JSONL.encode() * 100)
+    for members in (big, big + gzip.compress(b"\n")):
+        (tmp_path / "big.jsonl.gz").write_bytes(members)
+        with pytest.raises(InputError, match="holds more than the limit"):
+            load(tmp_path / "big.jsonl.gz")
     with pytest.raises(InputError, match=r"train\[0\]: the row is longer than the limit"):
         load([{"question": "a" * 100, "answer": 1}])
+
+
+def write_parquet(path, rows):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    pq.write_table(pa.Table.from_pylist(rows), path)
+
+
+def test_a_folder_is_read_in_order_of_name(tmp_path):
+    write_parquet(tmp_path / "part-1.parquet", ROWS[1:])
+    write_parquet(tmp_path / "day=1/part-0.parquet", ROWS[:1])
+    for other in ("_SUCCESS", "README.md", ".part-1.parquet.crc", "_temporary/a.parquet"):
+        (tmp_path / other).parent.mkdir(exist_ok=True)
+        (tmp_path / other).write_text("no rows")
+    assert load(tmp_path) == load(f"{tmp_path}/") == load(ROWS)
+
+
+def test_a_folder_of_several_splits_is_refused(tmp_path):
+    write_parquet(tmp_path / "train-0.parquet", ROWS[:1])
+    write_parquet(tmp_path / "test-0.parquet", ROWS[1:])
+    with pytest.raises(InputError, match=r"(?s)several splits \(test, train\).*train\*\.parquet"):
+        load(tmp_path)
+
+
+GOOD_LINE = '{"question": "a", "answer": 1}\n'
+THREE_BAD = {
+    "rows.jsonl": f'{GOOD_LINE}{{"question": "b",\n{GOOD_LINE}oops\n{{"question": "c"}}\n',
+    "rows.csv": "question;answer\nb;1;2\na;1\nc;0,5\nd\na;1\n",
+}
+
+
+@pytest.mark.parametrize("name", THREE_BAD)
+def test_bad_rows_are_named_at_once_or_dropped(tmp_path, name, caplog):
+    (tmp_path / name).write_text(THREE_BAD[name])
+    named = r"(?s)3 of 5 train rows.*line 2\b.*line 4\b.*line 5\b"
+    with pytest.raises(InputError, match=named + r".*set env\.bad_rows to drop"):
+        load(tmp_path / name)
+    kept = load(tmp_path / name, bad_rows="drop")
+    assert [problem.messages[0]["content"] for problem in kept] == ["a", "a"]
+    assert re.search(named, caplog.text)
+
+
+def test_many_bad_rows_make_a_message_of_bounded_length(tmp_path):
+    (tmp_path / "rows.jsonl").write_text((GOOD_LINE + "oops\n") * 1500)
+    with pytest.raises(InputError, match=r"(?s)line 2000\.\s+And 500 more") as error:
+        load(tmp_path / "rows.jsonl")
+    assert len(str(error.value)) < 20_000
+
+
+def test_dropping_does_not_hide_a_wrong_setting_or_a_broken_file(tmp_path):
+    with pytest.raises(InputError, match="None of the 2 train rows"):
+        load(ROWS, answer_field="gold", bad_rows="drop")
+    (tmp_path / "cut.json").write_text(f"[\n{GOOD_LINE},\n{GOOD_LINE}")
+    with pytest.raises(InputError, match="invalid JSON"):
+        load(tmp_path / "cut.json", bad_rows="drop")
+
+
+@pytest.mark.parametrize("levels", [200, 1200, 200_000])
+@pytest.mark.parametrize("field", ["question", "answer", "unused"])
+def test_deep_nesting_is_refused_by_its_limit(tmp_path, field, levels):
+    row = json.dumps({"question": "a", "answer": 1, field: "DEEP"})
+    (tmp_path / "deep.jsonl").write_text(row.replace('"DEEP"', "[" * levels + "]" * levels))
+    with pytest.raises(InputError, match=r"line 1: .* the limit of 200 levels"):
+        load(tmp_path / "deep.jsonl")

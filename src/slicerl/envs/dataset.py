@@ -1,11 +1,13 @@
 """The common task: rows of prompts and answers, and a function that grades one reply."""
 
+import logging
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from slicerl.envs.data.fields import Row, plain_name
+from slicerl.envs.data.bad_rows import BadRows
+from slicerl.envs.data.fields import Row, Wanted, plain_name
 from slicerl.envs.data.files import read_rows
 from slicerl.envs.data.problems import Recipe, make_problems
 from slicerl.envs.data.prompts import Template, parse_template
@@ -20,6 +22,8 @@ from slicerl.types import Problem, Score, Split
 _TURNS_WITH_TOOLS = 4
 
 type Source = str | os.PathLike[str] | Sequence[Mapping[str, object]]
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,6 +43,11 @@ class Dataset:
     grader: str | Grader = "math_answer"
     tools: Sequence[Tool] = ()
     """Functions that the model may call. The grader gets its first reply that calls none."""
+    bad_rows: str = "refuse"
+
+    def __post_init__(self) -> None:
+        if self.bad_rows not in ("refuse", "drop"):
+            raise InputError(f"bad_rows is {self.bad_rows!r:.60}.", "Use refuse or drop.")
 
     @property
     def max_turns(self) -> int:
@@ -68,17 +77,16 @@ class Dataset:
         if source is None:
             return []
         recipe = self._recipe()
-        if isinstance(source, str | os.PathLike):
-            rows = read_rows(os.fspath(source), split, recipe.wanted)
-            problems = make_problems(rows, recipe)
-            if not problems:
-                cause = f"env.{split}: {source} is empty: it has no rows."
-                raise InputError(cause, "Name a file that has some.")
-            return problems
-        if iter(source) is source:
-            raise InputError(f"The {split} rows can be read only once.", "Give them as a list.")
-        rows = (Row(f"{split}[{index}]", row) for index, row in enumerate(source))
-        return make_problems(rows, recipe)
+        bad = BadRows()
+        problems = make_problems(_rows(source, split, recipe.wanted), recipe, bad)
+        if bad.count and (self.bad_rows == "refuse" or not problems):
+            raise bad.refusal(split, good=len(problems))
+        if bad.count:
+            log.warning("%s", bad.notice(split, good=len(problems)))
+        if not problems and isinstance(source, str | os.PathLike):
+            cause = f"env.{split}: {source} is empty: it has no rows."
+            raise InputError(cause, "Name a file that has some.")
+        return problems
 
     async def play(self, problem: Problem, policy: Policy) -> Score:
         if not self.tools:
@@ -112,3 +120,11 @@ class Dataset:
                 f"Write {{{{{answer}}}}} for literal braces. "
                 "If it is meant, set env.answer_field to null.",
             )
+
+
+def _rows(source: Source, split: Split, wanted: Wanted) -> Iterable[Row]:
+    if isinstance(source, str | os.PathLike):
+        return read_rows(os.fspath(source), split, wanted)
+    if iter(source) is source:
+        raise InputError(f"The {split} rows can be read only once.", "Give them as a list.")
+    return (Row(f"{split}[{index}]", row) for index, row in enumerate(source))

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field, fields
 
-from slicerl.config import EnvConfig
+from slicerl.config import EnvConfig, settings
 from slicerl.envs.builtin.arithmetic import Arithmetic
 from slicerl.envs.builtin.calculator import Calculator
 from slicerl.envs.builtin.guessing import Guessing
@@ -42,7 +42,14 @@ _TYPES = {
     "calculator": _Task(Calculator),
     "reasoning_gym": _Task(ReasoningGym),
 }
-_FOR_EVERY_TYPE = ("type", "grader_timeout", "grader_processes")
+_FOR_EVERY_TYPE = (
+    "type",
+    "grader_timeout",
+    "grader_processes",
+    "bad_rows",
+    "limit_reward",
+    "episode_timeout",
+)
 
 
 def make_env(config: EnvConfig) -> Environment:
@@ -51,20 +58,20 @@ def make_env(config: EnvConfig) -> Environment:
         cause = f"env.type {config.type!r} is not a task."
         raise InputError(cause, f"Use one of {', '.join(_TYPES)}.")
     task = _TYPES[config.type]
-    given = _changed_settings(config)
+    written = settings.written(config)
     accepted = {argument.name for argument in fields(task.kind)}
-    raise_all(_unused(name, config.type) for name in given if name not in accepted)
-    return task.kind(**task.preset | given)
+    unused = [name for name in written if name not in accepted and _asks_for_effect(config, name)]
+    raise_all(_unused(name, config.type) for name in unused)
+
+    arguments = dict(task.preset)
+    if "prompt_template" in task.preset and "prompt_field" in written:
+        arguments["prompt_template"] = f"{{{config.prompt_field}}}{_REASON}"
+    arguments |= {name: written[name] for name in written if name in accepted}
+    return task.kind(**arguments)
 
 
-def _changed_settings(config: EnvConfig) -> dict[str, object]:
-    defaults = EnvConfig()
-    changed = {}
-    for setting in fields(config):
-        value = getattr(config, setting.name)
-        if setting.name not in _FOR_EVERY_TYPE and value != getattr(defaults, setting.name):
-            changed[setting.name] = value
-    return changed
+def _asks_for_effect(config: EnvConfig, name: str) -> bool:
+    return name not in _FOR_EVERY_TYPE and getattr(config, name) != getattr(EnvConfig(), name)
 
 
 def _unused(setting: str, env_type: str) -> InputError:

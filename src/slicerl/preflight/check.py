@@ -19,7 +19,7 @@ from slicerl.errors import InputError, raise_all
 from slicerl.preflight import combinations
 from slicerl.preflight.cluster import check_cluster
 from slicerl.preflight.grader import check_grader
-from slicerl.preflight.problems import check_overlap, read_problems, within_limit
+from slicerl.preflight.problems import check_overlap, join_text_parts, read_problems, within_limit
 from slicerl.preflight.template import check_template
 from slicerl.rollout.grading import GradingPool
 from slicerl.rundir.identity import check_resume, identity
@@ -106,7 +106,9 @@ def _check_task(
     found.env = env = make_env(config.env) if own is None else own
     for split in splits:
         with found.collecting():
-            found.problems[split] = read_problems(env, split, config, is_needed=split == splits[0])
+            found.problems[split] = read_problems(
+                env, split, config, found.warnings, is_needed=split == splits[0]
+            )
     found.errors += check_overlap(found.problems)
 
     async def try_grader() -> list[InputError]:
@@ -138,6 +140,8 @@ def _check_model(found: Findings, config: Config) -> None:
 
 
 def _check_prompts(found: Findings, config: Config, chat: Chat) -> None:
+    for split, problems in found.problems.items():
+        found.problems[split] = join_text_parts(problems, chat)
     conversations = [problem.messages for problem in chain(*found.problems.values())]
     errors, warnings = check_template(chat, conversations)
     found.errors += errors

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import random
+import re
 import time
 from collections.abc import Sequence
 
@@ -37,6 +38,8 @@ async def check_grader(
         parts = _parts(env.grade)
     except InputError as error:
         return error.parts()
+    for part in parts:
+        _warn_of_one_line_thinking(part)
     sample = list(problems[:1])
     sample += random.Random(0).sample(problems, min(len(problems), BUILT_IN_PROBLEMS - 1))
     trials = [_try(part, sample, call, alone=len(parts) == 1) for part in parts]
@@ -51,6 +54,17 @@ def _parts(grader: Grader) -> list[Grader]:
     for part in grader.graders:
         parts += _parts(part)
     return parts
+
+
+def _warn_of_one_line_thinking(grader: Grader) -> None:
+    if not isinstance(grader, Regex) or grader.pattern.flags & re.DOTALL:
+        return
+    if re.search(r"<think>\(?\.[*+]", grader.pattern.pattern):
+        log.warning(
+            "The pattern %s matches only thinking with no line break in it. "
+            "Start it with (?s) to let . match those too.",
+            grader.pattern.pattern,
+        )
 
 
 async def _try(grader: Grader, sample: list[Problem], call: Call, alone: bool) -> InputError | None:

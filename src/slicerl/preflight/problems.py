@@ -1,14 +1,20 @@
 """Checks on an environment's problems."""
 
+import contextlib
 import json
+import logging
+import re
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import batched
 
 from slicerl.chat import Chat
 from slicerl.chat.template import Tools
 from slicerl.config import Config, SamplingConfig
+from slicerl.envs.data.prompts import with_parts_joined
 from slicerl.envs.dataset import Dataset
+from slicerl.envs.mixture import Mixture
 from slicerl.envs.protocol import Environment
 from slicerl.errors import InputError
 from slicerl.types import Problem, Split
@@ -17,8 +23,9 @@ _TOKENS_A_TOKENIZER_MAY_ADD = 8
 
 
 def read_problems(
-    env: Environment, split: Split, config: Config, *, is_needed: bool
+    env: Environment, split: Split, config: Config, warnings: list[str], *, is_needed: bool
 ) -> Sequence[Problem]:
+    """Any notice of dropped rows is added to `warnings`."""
     if split == "eval" and config.eval.problems == 0:
         if is_needed:
             raise InputError(
@@ -26,7 +33,10 @@ def read_problems(
                 "Raise it, or set it to null.",
             )
         return []
-    problems = list(env.problems(split))
+    if config.env.bad_rows == "drop":
+        env = _dropping_bad_rows(env)
+    with _collecting(warnings):
+        problems = list(env.problems(split))
     if not all(isinstance(problem, Problem) for problem in problems):
         raise InputError(
             f"problems({split!r}) gave something other than problems.",
@@ -40,6 +50,32 @@ def read_problems(
         )
     _check_unique_ids(problems, split)
     return problems[: config.eval.problems] if split == "eval" else problems
+
+
+def _dropping_bad_rows(env: Environment) -> Environment:
+    """The setting also holds for the datasets that a script makes."""
+    if isinstance(env, Dataset):
+        return replace(env, bad_rows="drop")
+    if not isinstance(env, Mixture):
+        return env
+    lessons = {}
+    for name, lesson in env.lessons.items():
+        lessons[name] = replace(lesson, env=_dropping_bad_rows(lesson.env))
+    return replace(env, lessons=lessons)
+
+
+@contextlib.contextmanager
+def _collecting(warnings: list[str]) -> Iterator[None]:
+    def divert(record: logging.LogRecord) -> bool:
+        warnings.append(record.getMessage())
+        return False
+
+    log = logging.getLogger(Dataset.__module__)
+    log.addFilter(divert)
+    try:
+        yield
+    finally:
+        log.removeFilter(divert)
 
 
 def _check_unique_ids(problems: Sequence[Problem], split: Split) -> None:
@@ -77,6 +113,34 @@ def _leaked(train: Sequence[Problem], held_out: Sequence[Problem]) -> list[Probl
 
 def _prompt_key(problem: Problem) -> str:
     return json.dumps(problem.messages, default=str)
+
+
+def join_text_parts(problems: Sequence[Problem], chat: Chat) -> Sequence[Problem]:
+    """Joins each message that was a list of text parts as the chat template would."""
+    separator = _part_separator(chat)
+    joined = []
+    for problem in problems:
+        messages = with_parts_joined(problem.messages, separator)
+        is_same = messages is problem.messages
+        joined.append(problem if is_same else replace(problem, messages=messages))
+    return joined
+
+
+def _part_separator(chat: Chat) -> str:
+    """What the template writes between two parts. A line break if it takes only text."""
+    from transformers.utils.chat_template_utils import render_jinja_template
+
+    parts = [{"type": "text", "text": "FIRST"}, {"type": "text", "text": "SECOND"}]
+    try:
+        (text,), _ = render_jinja_template(
+            [[{"role": "user", "content": parts}]],
+            chat_template=chat.template.text,
+            **chat.tokenizer.special_tokens_map,
+        )
+    except Exception:  # A template is a program, and can fail in any way.
+        return "\n"
+    between = re.search(r"FIRST([^{}]*)SECOND", text)  # With braces, it printed the list.
+    return between[1] if between else "\n"
 
 
 def within_limit(

@@ -5,6 +5,7 @@ import json
 from collections.abc import Iterable
 
 from slicerl import storage
+from slicerl.envs.data.prompts import with_parts_joined
 from slicerl.errors import InputError
 from slicerl.rundir import checkpoints
 from slicerl.rundir.history import History, incarnations
@@ -26,7 +27,8 @@ _CHANGES = {
 def identity(job: Job, problems: Iterable[Problem]) -> Record:
     data = hashlib.sha256()
     for problem in problems:
-        content = [problem.messages, problem.answer, problem.lesson]
+        # Stored runs hold the hash of text parts with nothing between them.
+        content = [with_parts_joined(problem.messages, ""), problem.answer, problem.lesson]
         data.update(json.dumps(content, default=_stable).encode())
     return {
         "model": job.source.fingerprint,

@@ -47,15 +47,15 @@ def csv_rows(text: str, name: str, wanted: Wanted) -> Iterator[Row]:
         if not any(cells) or cells[:width] == columns:  # Joined files repeat their header.
             continue
         where = f"{name}, line {line}"
+        fields = dict(itertools.zip_longest(columns, cells[:width], fillvalue=""))
+        fields.pop("", None)  # A column with no name.
+        fault = None
         if any(cells[width:]):
             cause = f"{where} has {len(cells)} cells, but the header has {width}."
-            raise InputError(cause, _QUOTING)
-        fields = dict(itertools.zip_longest(columns, cells, fillvalue=""))
-        fields.pop("", None)  # A column with no name.
-        if header.delimiter == ";":
-            for key in answers:
-                _check_no_decimal_comma(fields[key], where)
-        yield Row(where, fields)
+            fault = InputError(cause, _QUOTING)
+        elif header.delimiter == ";" and answers:
+            fault = _decimal_comma([fields[key] for key in answers], where)
+        yield Row(where, fault or fields)
 
 
 def _find_header(text: str, name: str, wanted: Wanted) -> _Header:
@@ -122,9 +122,10 @@ def _check_no_repeats(columns: list[str], settings: dict[str, str], where: str) 
             raise InputError(f"{where}: two columns are called {key!r}.", "Rename one.")
 
 
-def _check_no_decimal_comma(answer: str, where: str) -> None:
-    if _DECIMAL_COMMA.fullmatch(answer):
-        raise InputError(
+def _decimal_comma(answers: list[str], where: str) -> InputError | None:
+    for answer in filter(_DECIMAL_COMMA.fullmatch, answers):
+        return InputError(
             f"{where}: the answer {answer!r} could be a decimal number or a list.",
             "Write decimals with a point, and lists with a space after each comma.",
         )
+    return None

@@ -11,7 +11,9 @@ from slicerl.errors import InputError
 
 MAX_FILE_BYTES = 2 * 2**30
 MAX_ROW_CHARACTERS = 16 * 2**20
+MAX_ROW_LEVELS = 200
 
+_BEST_GZIP_RATIO = 1032
 _OTHER_FORMATS = {
     b"PK\x03\x04": "a zip archive or an Excel workbook",
     b"\xd0\xcf\x11\xe0": "an Excel workbook",
@@ -39,20 +41,37 @@ def check_file_size(size: int, name: str) -> None:
         )
 
 
+def too_deep(where: str) -> InputError:
+    return InputError(
+        f"{where}: lists and objects are nested deeper than the limit of {MAX_ROW_LEVELS} levels.",
+        "Flatten the value, or store it as text.",
+    )
+
+
 def unpack(data: bytes, name: str) -> bytes:
     """Undoes gzip, whatever the file is called, and names the formats that are not read."""
     if data.startswith(b"\x1f\x8b"):
         try:
-            data = gzip.GzipFile(fileobj=io.BytesIO(data)).read(MAX_FILE_BYTES + 1)
+            _check_unpacked_size(data, name)
+            data = gzip.decompress(data)
         except (OSError, EOFError, zlib.error) as error:
             cause = f"{name} is a damaged gzip file: {error}"
             raise InputError(cause, "Copy or compress it again.") from error
-        check_file_size(len(data), name)
     for magic, what in _OTHER_FORMATS.items():
         if data.startswith(magic):
             remedy = "Use JSON Lines, JSON, CSV, TSV or Parquet, plain or gzipped."
             raise InputError(f"{name} is {what}.", remedy)
     return data
+
+
+def _check_unpacked_size(data: bytes, name: str) -> None:
+    """Keeps nothing, so that a file past the limit costs no memory."""
+    stated = int.from_bytes(data[-4:], "little")  # Of the last member, and modulo 4 GiB.
+    if MAX_FILE_BYTES < stated <= _BEST_GZIP_RATIO * len(data):
+        check_file_size(stated, f"{name} is cut short, or")
+    file = gzip.GzipFile(fileobj=io.BytesIO(data))
+    while file.read1(2**20):
+        check_file_size(file.tell(), name)
 
 
 def decode(data: bytes, name: str) -> str:

@@ -19,7 +19,10 @@ type Wanted = Mapping[str, str]
 
 @dataclass(slots=True)
 class Row:
-    """`where` reads as "train.csv, line 3". `value` is an object of fields if the file is sound."""
+    """`where` reads as "train.csv, line 3".
+
+    `value` should be an object of fields. It is an InputError if the row could not be read.
+    """
 
     where: str
     value: object

@@ -2,6 +2,7 @@
 
 import glob
 import itertools
+import logging
 import os
 import re
 from collections.abc import Iterator
@@ -10,8 +11,9 @@ from slicerl import storage
 from slicerl.envs.data.csv_rows import csv_rows
 from slicerl.envs.data.decoding import check_file_size, decode, unpack
 from slicerl.envs.data.fields import ANSWER_FIELD, Row, Wanted, plain_name, wanted_columns
+from slicerl.envs.data.hub_layout import data_files, splits_by_name
 from slicerl.envs.data.json_rows import json_rows
-from slicerl.errors import InputError
+from slicerl.errors import InputError, without_secrets
 from slicerl.types import Split
 
 _BARE_HUB_NAME = re.compile(r"(?P<owner>\w[\w.-]*)/(?P<name>\w[\w.-]*)(:[^/]*)?")
@@ -19,16 +21,18 @@ _FILE_ENDING = re.compile(r"\.[a-z]{2,7}$", re.IGNORECASE)
 _STARTS_AS_JSON = re.compile(r'[\[\s]*\{\s*"')
 _CHECK_ACCESS = "Check the path and your access."
 
+log = logging.getLogger(__name__)
+
 
 def read_rows(source: str, split: Split, wanted: Wanted) -> Iterator[Row]:
-    """`source` is a file, a pattern of files, or a Hub dataset."""
+    """`source` is a file, a folder, a pattern of files, or a Hub dataset."""
     if source.startswith("hub:") or _is_bare_hub_name(source):
         # Slow to import, and workers never need it.
         from slicerl.envs.data.hub import download_split
 
         files = download_split(source, split)
     else:
-        files = {url: url for url in _expand(source, split)}
+        files = {without_secrets(url): url for url in _expand(source, split)}
     for name, url in files.items():
         yield from _rows(_read(url, name), name, wanted)
 
@@ -47,12 +51,11 @@ def _expand(source: str, split: Split) -> list[str]:
         if storage.exists(source):
             if source.startswith("http") or not fs.isdir(path):
                 return [source]
-            pattern = f"{source.rstrip('/')}/*.jsonl"
-            raise InputError(
-                f"env.{split}: {source} is a folder.",
-                f"Name a file in it, or several with a pattern such as {pattern}.",
-            )
-        found = sorted(fs.glob(path)) if glob.has_magic(path) else []
+            folder = path.rstrip("/") + "/"
+            names = sorted(file.removeprefix(folder) for file in fs.find(path))
+            found = [folder + name for name in _one_table(names, source, split)]
+        else:
+            found = sorted(fs.glob(path)) if glob.has_magic(path) else []
     except InputError:
         raise
     except Exception as error:  # Each file system has exceptions of its own.
@@ -68,6 +71,36 @@ def _expand(source: str, split: Split) -> list[str]:
     return found if local else [fs.unstrip_protocol(entry) for entry in found]
 
 
+def _one_table(names: list[str], folder: str, split: Split) -> list[str]:
+    """Of the files in a folder, those that hold its rows."""
+    # Spark and others start the names of their own files with _.
+    names = [name for name in data_files(names) if "/_" not in f"/{name}"]
+    parquet = [name for name in names if _ending(name) == "parquet"]
+    if parquet and (others := sorted(set(names) - set(parquet))):
+        log.warning("Only the Parquet files of %s are read, and not %s.", folder, others[0])
+    names = parquet or names
+
+    endings = sorted(set(map(_ending, names)))
+    splits = splits_by_name(names)
+    if not names:
+        fault = "with no JSON, CSV, TSV or Parquet file"
+    elif len(endings) > 1:
+        fault = f"with files of several kinds ({', '.join(endings)})"
+    elif len(splits) > 1:
+        fault = f"with files of several splits ({', '.join(splits)})"
+    else:
+        return names
+    pattern = f"{folder.rstrip('/')}/train*.{endings[0] if endings else 'parquet'}"
+    raise InputError(
+        f"env.{split}: {folder} is a folder {fault}.",
+        f"Name a file in it, or several with a pattern such as {pattern}.",
+    )
+
+
+def _ending(name: str) -> str:
+    return name.lower().removesuffix(".gz").rpartition(".")[2]
+
+
 def _read(url: str, name: str) -> bytes:
     fs, path = storage.locate(url)
     try:
@@ -78,7 +111,7 @@ def _read(url: str, name: str) -> bytes:
 
 
 def _rows(data: bytes, name: str, wanted: Wanted) -> Iterator[Row]:
-    ending = name.lower().removesuffix(".gz").rpartition(".")[2]
+    ending = _ending(name)
     if data.startswith(b"PAR1") or ending == "parquet":
         return _parquet_rows(data, name, wanted)
     text = decode(data, name)

@@ -63,7 +63,7 @@ class Layout:
 
 def read_layout(repo: str, card: dict[str, Any], files: list[str]) -> Layout:
     """Follows the card's `configs`, or else the files' names."""
-    data = [file for file in files if _DATA_FILE.search(file) and not _NOT_DATA.search(file)]
+    data = data_files(files)
     entries = card.get("configs") or [{}]
     configs = {str(entry.get("config_name", "default")): _splits(entry, data) for entry in entries}
     marked = [str(entry["config_name"]) for entry in entries if entry.get("default")]
@@ -71,11 +71,15 @@ def read_layout(repo: str, card: dict[str, Any], files: list[str]) -> Layout:
     return Layout(repo, configs, default=next(iter(marked + implied), None))
 
 
+def data_files(files: list[str]) -> list[str]:
+    return [file for file in files if _DATA_FILE.search(file) and not _NOT_DATA.search(file)]
+
+
 def _splits(config: dict[str, Any], files: list[str]) -> _Splits:
     folder = config.get("data_dir", "").strip("/")
     listed = config.get("data_files")
     if listed is None:
-        return _splits_by_name(_matching(files, folder, "**"))
+        return splits_by_name(_matching(files, folder, "**"))
     if isinstance(listed, dict):
         patterns = listed
     elif isinstance(listed[0], dict):
@@ -93,7 +97,7 @@ def _matching(files: list[str], folder: str, patterns: str | list[str]) -> list[
     return sorted(found)
 
 
-def _splits_by_name(files: list[str]) -> _Splits:
+def splits_by_name(files: list[str]) -> _Splits:
     splits: _Splits = {}
     for file in files:
         if words := _SPLIT_IN_NAME.findall(file.lower()):

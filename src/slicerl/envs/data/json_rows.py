@@ -1,14 +1,18 @@
 """Rows from JSON Lines, and from JSON in the shapes that people and pandas write."""
 
+import itertools
 import json
 import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from slicerl.envs.data.decoding import too_deep
 from slicerl.envs.data.fields import Row, Wanted, plain_name, wanted_columns
 from slicerl.errors import InputError
 
 _VALUE = re.compile(r"[^\s\ufeff]")  # Files joined with `cat` have byte-order marks in the middle.
+_LINE = re.compile(r".+")
+_LINES_TO_TELL_BY = 50
 
 
 def json_rows(text: str, name: str, wanted: Wanted) -> Iterator[Row]:
@@ -24,7 +28,14 @@ def json_rows(text: str, name: str, wanted: Wanted) -> Iterator[Row]:
         try:
             value, end = decoder.raw_decode(text, start)
         except (ValueError, RecursionError) as error:
-            raise _invalid(error, name, line) from error
+            if not _is_json_lines(text):
+                raise _invalid(error, name, line) from error
+            # A syntax error costs as much as the text before it, so go on a line at a time.
+            line_start = text.rfind("\n", 0, start) + 1
+            rest = " " * (start - line_start) + text[start:]
+            for number, one_line in enumerate(rest.split("\n"), line):
+                yield from _rows_of_line(decoder, one_line, name, number)
+            return
 
         is_whole_file = is_first and not _VALUE.search(text, end)
         table = _table(value, name, wanted) if is_whole_file else None
@@ -33,6 +44,27 @@ def json_rows(text: str, name: str, wanted: Wanted) -> Iterator[Row]:
         else:
             for number, row in enumerate(table, 1):
                 yield Row(f"{name}, row {number}", row)
+
+
+def _is_json_lines(text: str) -> bool:
+    """Only there does a syntax error spoil one row and no other."""
+    lines = [line[0].strip() for line in itertools.islice(_LINE.finditer(text), _LINES_TO_TELL_BY)]
+    whole = [line for line in lines if line.startswith("{") and line.endswith("}")]
+    is_list = lines[0].endswith("[") or any(line.endswith("},") for line in lines[:2])
+    return not is_list and 4 * len(whole) >= len(lines)
+
+
+def _rows_of_line(decoder: json.JSONDecoder, text: str, name: str, line: int) -> list[Row]:
+    where = f"{name}, line {line}"
+    rows = []
+    end = 0
+    while found := _VALUE.search(text, end):
+        try:
+            value, end = decoder.raw_decode(text, found.start())
+        except (ValueError, RecursionError) as error:
+            return [Row(where, _invalid(error, name, line, lines_above=line - 1))]
+        rows.append(Row(where, value))
+    return rows
 
 
 def _without_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:
@@ -44,13 +76,16 @@ def _without_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:
     return fields
 
 
-def _invalid(error: Exception, name: str, line: int) -> InputError:
+def _invalid(error: Exception, name: str, line: int, lines_above: int = 0) -> InputError:
     in_value = f", in the value that starts on line {line}"
+    if isinstance(error, RecursionError):
+        return too_deep(name + in_value)
     if not isinstance(error, json.JSONDecodeError):
         return InputError(f"{name}{in_value}: {error}.", "Correct it.")
-    where = f"{name}, line {error.lineno}, column {error.colno}"
+    error_line = lines_above + error.lineno
+    where = f"{name}, line {error_line}, column {error.colno}"
     return InputError(
-        f"{where}: invalid JSON{'' if error.lineno == line else in_value}: {error.msg}.",
+        f"{where}: invalid JSON{'' if error_line == line else in_value}: {error.msg}.",
         "Correct it. The file must hold one object on each line, or one list of objects.",
     )
 

@@ -4,9 +4,11 @@ import hashlib
 import json
 import math
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 
-from slicerl.envs.data.decoding import MAX_ROW_CHARACTERS
+from slicerl.envs.data.bad_rows import BadRows
+from slicerl.envs.data.decoding import MAX_ROW_CHARACTERS, MAX_ROW_LEVELS, too_deep
 from slicerl.envs.data.fields import (
     ANSWER_FIELD,
     PROMPT_FIELD,
@@ -18,12 +20,19 @@ from slicerl.envs.data.fields import (
     missing_field,
     plain_name,
 )
-from slicerl.envs.data.prompts import Template, conversation, to_messages
+from slicerl.envs.data.prompts import (
+    Template,
+    conversation,
+    holds_messages,
+    to_messages,
+    with_parts_joined,
+)
 from slicerl.envs.graders.numbers import as_text
 from slicerl.errors import InputError
 from slicerl.types import Message, Problem
 
 _encode = json.JSONEncoder(sort_keys=True, default=str, ensure_ascii=False).encode
+_CONTAINERS = (dict, list, tuple)
 
 
 @dataclass(frozen=True)
@@ -44,11 +53,18 @@ class Recipe:
             fields[self.answer_field] = ANSWER_FIELD
         return fields
 
+    @cached_property
+    def system(self) -> list[Message]:
+        return [{"role": "system", "content": self.system_prompt}] if self.system_prompt else []
+
     def messages(self, fields: Mapping[str, object], where: str) -> list[Message]:
         """The row's own messages, without the system prompt."""
         if isinstance(self.prompt, Template):
             return conversation(_filled(self.prompt, fields, where))
-        messages = to_messages(_needed(fields, where, self.prompt, "prompt"), where)
+        prompt = _needed(fields, where, self.prompt, "prompt")
+        messages = to_messages(prompt, where)
+        if messages[0]["content"] is not prompt:  # They may have been saved as text.
+            _check_depth(messages, where)
         if self.system_prompt and messages[0]["role"] == "system":
             cause = f"{where} has a system message, and env.system_prompt gives another."
             raise InputError(cause, "Remove one of them.")
@@ -60,27 +76,55 @@ class Recipe:
         return _needed(fields, where, self.answer_field, "answer")
 
 
-def make_problems(rows: Iterable[Row], recipe: Recipe) -> list[Problem]:
+def make_problems(rows: Iterable[Row], recipe: Recipe, bad: BadRows) -> list[Problem]:
+    """A row that cannot be used is added to `bad`."""
     problems = []
     copies: dict[str, int] = {}
-    system = [{"role": "system", "content": recipe.system_prompt}] if recipe.system_prompt else []
     for row in rows:
-        fields = row.value
-        if not isinstance(fields, Mapping):
-            raise InputError(
-                f"{row.where}: the row is {fields!r:.60}, not an object.",
-                'Give rows such as {"question": "...", "answer": "..."}.',
-            )
-        if all(map(_is_blank, fields.values())):
+        try:
+            problem = _problem(row, recipe)
+        except InputError as error:
+            bad.add(row.where, error)
             continue
-        messages = recipe.messages(fields, row.where)
-        answer = recipe.answer(fields, row.where)
-        digest = _digest(messages, answer, row.where)
-        copy = copies.get(digest, 0) + 1
-        copies[digest] = copy
-        problem_id = digest if copy == 1 else f"{digest}-{copy}"
-        problems.append(Problem(problem_id, system + messages, answer))
+        if problem is None:
+            continue
+        copy = copies.get(problem.id, 0) + 1
+        copies[problem.id] = copy
+        problems.append(problem if copy == 1 else replace(problem, id=f"{problem.id}-{copy}"))
     return problems
+
+
+def _problem(row: Row, recipe: Recipe) -> Problem | None:
+    """None for a blank row."""
+    fields = row.value
+    if isinstance(fields, InputError):
+        raise fields
+    _check_depth(fields, row.where)
+    if not isinstance(fields, Mapping):
+        raise InputError(
+            f"{row.where}: the row is {fields!r:.60}, not an object.",
+            'Give rows such as {"question": "...", "answer": "..."}.',
+        )
+    if all(map(_is_blank, fields.values())):
+        return None
+    messages = recipe.messages(fields, row.where)
+    answer = recipe.answer(fields, row.where)
+    return Problem(_digest(messages, answer, row.where), recipe.system + messages, answer)
+
+
+def _check_depth(value: object, where: str) -> None:
+    """A level at a time, without recursion. A container that is met twice counts once."""
+    level = {id(value): value} if isinstance(value, _CONTAINERS) else {}
+    for _ in range(MAX_ROW_LEVELS):
+        below = {}
+        for container in level.values():
+            for item in container.values() if isinstance(container, dict) else container:
+                if isinstance(item, _CONTAINERS):
+                    below[id(item)] = item
+        if not below:
+            return
+        level = below
+    raise too_deep(where)
 
 
 def _filled(template: Template, fields: Mapping[str, object], where: str) -> str:
@@ -88,6 +132,13 @@ def _filled(template: Template, fields: Mapping[str, object], where: str) -> str
     if all(map(_is_blank, values)):
         cause = f"{where}: every field of {PROMPT_TEMPLATE} is empty."
         raise InputError(cause, "Fill them in, or remove the row.")
+    for name, value in zip(template.fields, values, strict=True):
+        if holds_messages(value):
+            raise InputError(
+                f"{where}: the field {name!r} holds chat messages, "
+                f"which {PROMPT_TEMPLATE} would show the model as Python prints them.",
+                f"Set {PROMPT_FIELD} to {name}, and {PROMPT_TEMPLATE} to null.",
+            )
     texts = ["" if _is_blank(value) else as_text(value) for value in values]
     return template.fill(texts)
 
@@ -117,7 +168,8 @@ def _digest(messages: list[Message], answer: object, where: str) -> str:
     if isinstance(answer, Fields):
         filled = [key for key in answer if not _is_blank(answer[key])]
         answer = {plain_name(key): _stable(answer[key]) for key in filled}
-    text = _encode([messages, _stable(answer)])
+    # An id does not depend on the chat template, which decides how parts are joined.
+    text = _encode([with_parts_joined(messages, ""), _stable(answer)])
     if len(text) > MAX_ROW_CHARACTERS:
         raise InputError(
             f"{where}: the row is longer than the limit of {MAX_ROW_CHARACTERS:,} characters.",

@@ -4,14 +4,21 @@ import ast
 import contextlib
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+
+import numpy as np
 
 from slicerl.errors import InputError
 from slicerl.types import Message
 
 _TOKEN = re.compile(r"\{\{|\{(?P<field>[^\W\d][\w .-]*)\}|[{}]|[^{}]+")
-_SAVED_MESSAGES = re.compile(r"""\[\s*\{\s*["'](role|content|from|value)["']""")
+_STARTS_AS_LIST = re.compile(r"""\s*(?:array\()?\[\s*\{\s*["']""")
+_KEY = re.compile(r"""["'](role|content|from|value)["']\s*:""")
+_NUMPY_SYNTAX = re.compile(
+    r"""(?P<text>"(?:[^"\\]|\\.)*+"?|'(?:[^'\\]|\\.)*+'?)"""
+    r"|(?P<gap>(?<=\})\s+(?=\{))|\barray(?=\()|,\s*dtype=object"
+)
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
 _FORM = 'Give text, or a list such as [{"role": "user", "content": "..."}].'
 
@@ -26,6 +33,30 @@ class Template:
     def fill(self, values: list[str]) -> str:
         pairs = zip(self.texts, [*values, ""], strict=True)
         return "".join(text + value for text, value in pairs)
+
+
+class JoinedParts(str):
+    """A message's list of text parts, as one text. Chat templates differ in how they join them."""
+
+    parts: tuple[str, ...]
+
+    @classmethod
+    def of(cls, parts: Sequence[str], separator: str = "\n") -> "JoinedParts":
+        joined = cls(separator.join(parts))
+        joined.parts = tuple(parts)
+        return joined
+
+
+def with_parts_joined(messages: list[Message], separator: str) -> list[Message]:
+    """The same list if no message has parts."""
+    if not any(isinstance(message.get("content"), JoinedParts) for message in messages):
+        return messages
+    joined = []
+    for message in messages:
+        if isinstance(content := message.get("content"), JoinedParts):
+            message = {**message, "content": JoinedParts.of(content.parts, separator)}
+        joined.append(message)
+    return joined
 
 
 def parse_template(template: str) -> Template:
@@ -65,34 +96,55 @@ def conversation(question: str, system_prompt: str | None = None) -> list[Messag
 
 
 def to_messages(prompt: object, where: str) -> list[Message]:
-    if isinstance(prompt, str) and _SAVED_MESSAGES.match(prompt):
-        prompt = _saved_list(prompt)
+    if isinstance(prompt, str) and holds_messages(prompt):
+        prompt = _saved_list(prompt, where)
     if isinstance(prompt, str | int | float):
         return conversation(str(prompt))
+    prompt = _listed(prompt)
     if not isinstance(prompt, list | tuple) or not prompt:
         raise InputError(f"{where}: the prompt is {prompt!r:.80}.", _FORM)
-    messages = [_message(entry, where) for entry in prompt]
-    if messages[-1]["role"] == "assistant":
+    return [_message(entry, where) for entry in prompt]
+
+
+def holds_messages(value: object) -> bool:
+    """Whether a field is a message, a list of them, or such a list saved as text."""
+    if isinstance(value, str):
+        if not _STARTS_AS_LIST.match(value):
+            return False
+        # Text that goes on after the list is a question about it.
+        if "}]" in value and not value.rstrip().endswith(("]", "object)")):
+            return False
+        keys = set(_KEY.findall(value))
+    else:
+        value = _listed(value)
+        first = value[0] if isinstance(value, list | tuple) and value else value
+        keys = set(first) if isinstance(first, Mapping) else set()
+    return keys >= {"role", "content"} or keys >= {"from", "value"}
+
+
+def _listed(value: object) -> object:
+    """pandas gives a list as an array."""
+    return value.tolist() if isinstance(value, np.ndarray) else value
+
+
+def _saved_list(text: str, where: str) -> object:
+    """A CSV cell holds messages as JSON, or as Python or NumPy prints them."""
+    with contextlib.suppress(ValueError, RecursionError):
+        return json.loads(text)
+    literal = _NUMPY_SYNTAX.sub(lambda part: "," if part["gap"] else part["text"] or "", text)
+    try:
+        return ast.literal_eval(literal.strip())
+    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
         raise InputError(
-            f"{where}: the prompt ends with an assistant message, "
-            "which is what the model should write.",
-            "Remove that message, or move it to the answer field.",
-        )
-    return messages
-
-
-def _saved_list(text: str) -> object:
-    """A CSV cell holds messages as JSON, or as pandas prints them. Anything else stays text."""
-    for parse in (json.loads, ast.literal_eval):
-        with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError):
-            return parse(text)
-    return text
+            f"{where}: the prompt looks like a list of messages, but is none: {text!r:.80}.",
+            "Save the messages as JSON, or the whole file as JSON Lines or Parquet.",
+        ) from None
 
 
 def _message(entry: object, where: str) -> Message:
     message = _with_role_and_content(entry) if isinstance(entry, Mapping) else {}
     role = message.get("role")
-    content = _joined(message.get("content"))
+    content = _joined(_listed(message.get("content")))
     if not isinstance(role, str) or not isinstance(content, str):
         cause = f"{where}: {entry!r:.80} is not a message with a role and text as its content."
         raise InputError(cause, _FORM)
@@ -114,6 +166,9 @@ def _joined(content: object) -> object:
     """A list of parts that are all text, as one text."""
     if not isinstance(content, list):
         return content
-    if all(isinstance(part, Mapping) and part.get("text") for part in content):
-        return "".join(str(part["text"]) for part in content)
-    return content
+    texts = []
+    for part in content:
+        if not isinstance(part, Mapping) or not isinstance(part.get("text"), str):
+            return content
+        texts.append(part["text"])
+    return JoinedParts.of(texts) if len(texts) > 1 else "".join(texts)
