@@ -19,6 +19,8 @@ from dataclasses import dataclass
 
 import cloudpickle
 
+from slicerl.monitor.output import forgiving_output
+
 HEADER = struct.Struct("!Q")
 _NOT_THE_USERS = (
     *(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib")),
@@ -123,7 +125,8 @@ def main() -> None:
     channel = socket.socket(fileno=descriptor)
     # A fork that held the channel open would hide this process's death until the time-out.
     os.register_at_fork(after_in_child=lambda: _let_go(descriptor))
-    _serve(channel)
+    with forgiving_output():
+        _serve(channel)
 
 
 def _let_go(descriptor: int) -> None:
