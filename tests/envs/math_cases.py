@@ -20,6 +20,8 @@ RIGHT = [
     (r"\boxed{x = 5}", 5),
     (r"Put it in \boxed{}: 5", 5),
     ("The area is 12 cm^2.", 12),
+    ("It holds 980cm³", 980),
+    ("She is over by 40mg.", 40),
     ("The loss is -$3", -3),
     ("It is \u22123", -3),
     ("Pages 3-4", 4),

@@ -19,6 +19,12 @@ def test_wrong_answers(reply, gold):
     assert math_answer(reply, gold) == 0
 
 
+def test_a_gold_answer_is_accepted_as_it_is_written():
+    """`check` refuses a dataset otherwise."""
+    golds = [gold for _, gold in RIGHT + WRONG if isinstance(gold, str)] + ["1 000", "- 5", "+5"]
+    assert [gold for gold in golds if math_answer(gold, gold) != 1] == []
+
+
 @pytest.mark.parametrize("gold", ["Paris", "", None, float("nan"), {"answer": 3}, [1, 2]])
 def test_a_gold_answer_that_is_not_maths_cannot_be_graded(gold):
     assert math_answer("3", gold) is None

@@ -6,7 +6,7 @@ math-verify's own search pays for an answer that was withdrawn or is one of seve
 import re
 from dataclasses import dataclass
 
-from slicerl.envs.graders.notation import has_words, is_attached_unit
+from slicerl.envs.graders.notation import has_words, is_attached_unit, read_answer
 from slicerl.envs.graders.numbers import Number, find_numbers, same_number
 
 _BOX = re.compile(r"\\(?:boxed|fbox)\s*(?:\{|(?<=\s)([^\s${]+))")
@@ -35,6 +35,7 @@ _DENIED_BEFORE = re.compile(
 )
 _FORMULA_BEFORE = re.compile(r"(?:\\sqrt\s*\{?|sqrt\(|√|\^[{(]?-?|\d\*\*|\\pm\s*)$")
 _FORMULA_AFTER = re.compile(r"\\pi|π|\^(?!\{?\\circ)| or (?:more|less|fewer)\b| is (?:not|wrong)\b")
+_PROSE_UNIT = re.compile(r"[mgshlLAVW]|m[gsL]|[kKMGT][bB]")
 _LETTERS = re.compile(r"[a-zA-Z]+")
 
 
@@ -57,7 +58,10 @@ def final_answer(reply: str, numeric: bool) -> str | None:
             return _last_run(reply, marks)
         # An empty or unclosed box withdraws all before it, as "no, that is wrong" does.
         reply = reply[retraction.end() if retraction else last.end :]
-    return last_number(reply) if numeric else _last_formula(reply)
+    if not numeric:
+        return _last_formula(reply)
+    is_only_a_number = read_answer(reply).number is not None
+    return reply if is_only_a_number else last_number(reply)
 
 
 def marked_answer(text: str) -> str | None:
@@ -84,7 +88,7 @@ def last_number(text: str) -> str | None:
 def _is_in_formula(text: str, number: Number) -> bool:
     letters = _LETTERS.match(text, number.end)
     # In prose, "5m" and "20g" are far more often quantities than products.
-    if letters and letters[0] not in list("mgshlL") and not is_attached_unit(letters[0]):
+    if letters and not _PROSE_UNIT.fullmatch(letters[0]) and not is_attached_unit(letters[0]):
         return True
     follows = _FORMULA_AFTER.match(text, number.end)
     return bool(follows) or _ends_with(_FORMULA_BEFORE, text, number.start)

@@ -17,7 +17,7 @@ SCALES = {
     "billion": Fraction(10**9),
     "trillion": Fraction(10**12),
 }
-_THOUSANDS = r"(?:,\\!|\{,\}|\\,|[,\u00a0\u2009\u202f])"
+_THOUSANDS = r"(?:,\\![ ]?|\{,\}|\\,|[,\u00a0\u2009\u202f])"
 _DECIMAL = rf"(?:(?:[1-9]\d{{0,2}}(?:{_THOUSANDS}\d{{3}})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)"
 _TIMES_TEN_TO = r"[ ]?(?:\\times|\\cdot|[x*\u00d7\u00b7])[ ]?10(?:\^|\*\*)(?P<bracket>[({])?"
 _NUMBER = re.compile(
@@ -39,7 +39,7 @@ _NUMBER = re.compile(
     """,
     re.VERBOSE | re.IGNORECASE,
 )
-_UNIT_POWER = re.compile(r"(?:\b(?:[ck]?m|mm|ft|in|yd|units?)|[a-z]\})\^\{?$")
+_UNIT_POWER = re.compile(r"(?:(?<![a-zA-Z])(?:[ck]?m|mm|ft|in|yd|units?)|[a-z]\})\^\{?$")
 _SUPERSCRIPTS = str.maketrans("⁻⁰¹²³⁴⁵⁶⁷⁸⁹", "-0123456789")
 
 
