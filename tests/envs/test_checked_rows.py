@@ -70,3 +70,10 @@ def test_text_parts_are_joined_as_the_template_would(given, tmp_path, content, p
     (stored,) = slicerl.Dataset(train=[GOOD | {"question": "ab"}]).problems("train")
     assert found.problems["train"][0].id == stored.id
     assert identity(found.job, found.problems["train"]) == identity(found.job, [stored])
+
+
+def test_a_rows_last_assistant_message_is_left_open(given):
+    messages = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "it is"}]
+    found = check(given, slicerl.Dataset(train=[GOOD | {"question": messages}]))
+    assert found.errors == []
+    assert found.first_prompt_tokens[-6:] == [tiny.ASSISTANT, *tiny.ids("it is")]
