@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import random
+import re
 import time
 from collections.abc import Sequence
 
@@ -11,6 +12,7 @@ from slicerl.envs.graders import Regex, WeightedSum, exact_match, math_answer, s
 from slicerl.envs.graders.calls import Call, Grader, GradingTimeout, name_of
 from slicerl.envs.graders.numbers import as_text
 from slicerl.envs.protocol import Environment
+from slicerl.envs.resident import Resident
 from slicerl.errors import GradingError, InputError
 from slicerl.types import Problem
 
@@ -36,6 +38,8 @@ async def check_grader(
         parts = _parts(env.grade)
     except InputError as error:
         return error.parts()
+    for part in parts:
+        _warn_of_one_line_thinking(part)
     sample = list(problems[:1])
     sample += random.Random(0).sample(problems, min(len(problems), BUILT_IN_PROBLEMS - 1))
     trials = [_try(part, sample, call, alone=len(parts) == 1) for part in parts]
@@ -52,19 +56,31 @@ def _parts(grader: Grader) -> list[Grader]:
     return parts
 
 
+def _warn_of_one_line_thinking(grader: Grader) -> None:
+    if not isinstance(grader, Regex) or grader.pattern.flags & re.DOTALL:
+        return
+    if re.search(r"<think>\(?\.[*+]", grader.pattern.pattern):
+        log.warning(
+            "The pattern %s matches only thinking with no line break in it. "
+            "Start it with (?s) to let . match those too.",
+            grader.pattern.pattern,
+        )
+
+
 async def _try(grader: Grader, sample: list[Problem], call: Call, alone: bool) -> InputError | None:
     compares = grader in (math_answer, exact_match)
     # As one part of a sum, a pattern may well reward an empty reply, say for being short.
     must_fail_empty = compares or (isinstance(grader, Regex) and alone)
     problems = sample if compares else sample[:OWN_PROBLEMS]
     wrong_replies = [""] if compares else ["", "I do not know."]
+    sent_once = Resident(grader)
     deadline = None
     for problem in problems:
         gold = _gold_reply(problem.answer)
         for reply in [gold, *wrong_replies]:
             try:
                 async with asyncio.timeout(PATIENCE_SECONDS):
-                    score = await score_reply(grader, reply, problem.answer, call)
+                    score = await score_reply(sent_once, reply, problem.answer, call)
             except (TimeoutError, GradingTimeout):
                 warning = "The grader %s did not answer in time on %s, so it is not checked."
                 log.warning(warning, name_of(grader), _describe(problem))
@@ -96,7 +112,7 @@ def _failed(error: GradingError, reply: str, problem: Problem) -> InputError:
     return InputError(
         f"The grader {error}. The reply was {reply!r:.80}, to {_describe(problem)}.",
         "Make grade(response, answer) return a number for any reply, "
-        "or None if it cannot be graded.",
+        'or None if it cannot be graded. Parts go in slicerl.Score(reward, {"name": number}).',
     )
 
 
