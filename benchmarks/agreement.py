@@ -1,9 +1,10 @@
-"""Compares the greedy replies of `slicerl eval` with those of transformers. Run it with a Python that has torch.
+"""Compares the greedy replies of `slicerl eval` with transformers'. It needs a Python with torch.
 
     slicerl eval --model.name MODEL --eval.temperature 0 ... --json > scores.json
     python benchmarks/agreement.py MODEL scores.json MAX_NEW_TOKENS
 
-MODEL may be an export, also of a PEFT adapter. Its own template and stop ids are used, so they are checked too.
+MODEL may be an export, also of a PEFT adapter. Its own template and stop ids are used,
+so they are checked too.
 """
 
 import argparse

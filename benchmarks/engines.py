@@ -1,4 +1,4 @@
-"""Times a weight transfer through Ray's object store, and counts busy slots under long-tailed reply lengths."""
+"""Times a weight transfer through Ray, and counts busy slots under long-tailed reply lengths."""
 
 import argparse
 import json
@@ -13,7 +13,7 @@ from workloads import MODEL, Workload
 from slicerl.cluster.private import private_ray
 from slicerl.devices.backend import configure_jax, keep_freed_memory
 from slicerl.preflight.check import check
-from slicerl.sampler.requests import Command, Request
+from slicerl.sampler.requests import Command, Request, SamplingParams
 from slicerl.types import Manifest, Version
 
 WORKLOAD = Workload(prompts=20, samples=8, new_tokens=256, longest_prompt=256)
@@ -60,19 +60,15 @@ def main(gsm8k: Path) -> None:
     lengths = MEDIAN_LENGTH * np.random.RandomState(0).lognormal(
         0, LENGTH_SPREAD, WORKLOAD.prompts * WORKLOAD.samples
     )
-    requests = [
-        Request(
-            number,
-            tuple(prompt),
-            len(prompt) - 1,
-            min(int(length) + 1, WORKLOAD.new_tokens),
-            (0, number),
-            1.0,
+    requests = []
+    for number, length in enumerate(lengths):
+        prompt = tuple(prompts[number // WORKLOAD.samples])
+        most = min(int(length) + 1, WORKLOAD.new_tokens)
+        params = SamplingParams(max_new_tokens=most, seed=(0, number))
+        requests.append(
+            Request(episode=number, tokens=prompt, params=params, shared=len(prompt) - 1)
         )
-        for number, length in enumerate(lengths)
-        for prompt in [prompts[number // WORKLOAD.samples]]
-    ]
-    # Counted while requests outnumber slots, as they do all through a run that has lag to work with.
+    # Counted while requests outnumber slots, as they do all through a run that has lag.
     left, sampled, possible = len(requests), 0, 0
     command = Command(admit=tuple(requests))
     while left >= sampler.slots():

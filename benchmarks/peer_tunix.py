@@ -1,6 +1,7 @@
-"""Times Tunix's GRPO step on a workload. `speed.py` runs it with a Python that has google-tunix and JAX.
+"""Times Tunix's GRPO step on a workload. `speed.py` runs it with a Python that has Tunix.
 
-Tunix 0.1.8 rotates by a base of 1e6 whatever the config says. That changes SmolLM2's replies, but not their cost.
+Tunix 0.1.8 rotates by a base of 1e6 whatever the config says. That changes SmolLM2's replies,
+but not their cost.
 """
 
 import argparse

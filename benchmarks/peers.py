@@ -1,4 +1,4 @@
-"""Times TRL's GRPO step and transformers' `generate` on a workload. `speed.py` runs it with a Python that has torch."""
+"""Times TRL's GRPO step and transformers' `generate`. `speed.py` runs it, where torch is."""
 
 import argparse
 import json
@@ -80,7 +80,7 @@ def grpo(workload: Workload, conversations: list, repeats: int) -> dict[str, Any
 
 
 def _typical(marks: list[float]) -> float:
-    """The lower median, so that with two repeats a slow first one does not count against the peer."""
+    """The lower median, so that a slow first of two repeats does not count against the peer."""
     return statistics.median_low(later - earlier for earlier, later in pairwise(marks))
 
 

@@ -1,17 +1,19 @@
-"""Engines that only wait for a modelled time, for the real controllers and buffer actor to drive."""
+"""Engines that only wait for a modelled time, for the real controllers and buffer to drive."""
 
 import asyncio
 import dataclasses
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from slicerl.devices.hardware import Hardware, MeshShape
+from slicerl.learner.client import LearnerFacts, PassMetrics
 from slicerl.learner.sizes import LearnerSizes
 from slicerl.preflight.check import Findings, check
-from slicerl.sampler.requests import Command, Progress
+from slicerl.sampler.requests import Command, Progress, Request
 from slicerl.sampler.scheduler import Scheduler
 from slicerl.sampler.sizes import sampler_sizes
 from slicerl.types import Problem, Split, Version
@@ -20,7 +22,7 @@ from slicerl.worker.job import Job
 
 @dataclass(frozen=True)
 class Costs:
-    """In seconds. A decode step takes as long however many slots are live, since the weights set its pace."""
+    """In seconds. The weights set a decode step's pace, however many slots are live."""
 
     decode_step: float
     trained_token: float
@@ -51,8 +53,8 @@ def prepare(settings: dict[str, Any]) -> Findings:
 
 
 class _Gang:
-    async def call(self, method: str, *args: Any) -> list[Any]:
-        return [await getattr(self, method)(*args)]
+    async def call(self, method: Callable[..., object], *args: object) -> list[object]:
+        return [await getattr(self, method.__name__)(*args)]
 
     async def _nothing(self, *_: Any) -> tuple:
         return ()
@@ -75,46 +77,47 @@ class SimulatedSampler(_Gang):
         self._version = version
 
     async def run(self, command: Command) -> Progress:
-        began, costs = time.monotonic(), self._costs
+        began = time.monotonic()
         self._scheduler.cancel(command.cancel)
         for request in command.admit:
-            length = costs.median_length * np.random.default_rng(request.seed).lognormal(
-                0, costs.length_spread
-            )
-            self._scheduler.submit(
-                dataclasses.replace(
-                    request, max_new_tokens=min(int(length) + 1, request.max_new_tokens)
-                )
-            )
+            self._scheduler.submit(self._shortened(request))
         self._scheduler.schedule(self._version)
-        replies, counts = [], [0]
+        replies = []
+        counts = [0]
         for slot in list(self._scheduler.running.values()):
-            counts.append(
-                min(self._sizes.decode_steps, slot.request.max_new_tokens - len(slot.reply.tokens))
-            )
-            replies.append(
-                self._scheduler.record(slot, [100] * counts[-1], [-1.0] * counts[-1], self._version)
-            )
-        await asyncio.sleep(max(counts) * costs.decode_step - (time.monotonic() - began))
-        return Progress(
-            list(filter(None, replies)), sum(counts), max(counts) * self._sizes.slots, 0
-        )
+            count = min(self._sizes.decode_steps, slot.remaining)
+            counts.append(count)
+            if reply := self._scheduler.record(slot, [100] * count, [-1.0] * count, self._version):
+                replies.append(reply)
+        await asyncio.sleep(max(counts) * self._costs.decode_step - (time.monotonic() - began))
+        return Progress(replies, sum(counts), max(counts) * self._sizes.slots, 0)
+
+    def _shortened(self, request: Request) -> Request:
+        params = request.params
+        factor = np.random.default_rng(params.seed).lognormal(0, self._costs.length_spread)
+        length = min(int(self._costs.median_length * factor) + 1, params.max_new_tokens)
+        shortened = dataclasses.replace(params, max_new_tokens=length)
+        return dataclasses.replace(request, params=shortened)
 
 
 class SimulatedLearner(_Gang):
-    restore = snapshot = save = is_exact = _Gang._nothing
+    restore = snapshot = save = _Gang._nothing
 
     def __init__(self, costs: Costs) -> None:
         self._costs = costs
 
-    async def sizes(self) -> LearnerSizes:
-        return LearnerSizes(MeshShape(1, 1, 1), (8192,), 512)
+    async def facts(self) -> LearnerFacts:
+        return LearnerFacts(LearnerSizes(MeshShape(1, 1, 1), (8192,)), is_exact=False)
 
     async def upload(self) -> tuple:
         await asyncio.sleep(self._costs.transfer)
         return ()
 
-    async def train(self, batches: list, *_: Any) -> dict[str, Any]:
+    async def forward_backward(self, batches: list) -> PassMetrics:
         tokens = sum(int((batch.sequence > 0).sum()) for batch in batches)
         await asyncio.sleep(tokens * self._costs.trained_token)
-        return {"updated": True, "trained_tokens": tokens}
+        zeros = dict.fromkeys(["loss", "grad_norm", "clipped", "kl", "mismatch_kl"], 0.0)
+        return PassMetrics(trained_tokens=tokens, mismatch_by_lag={}, **zeros)
+
+    async def optim_step(self, _: float) -> bool:
+        return True

@@ -1,4 +1,4 @@
-"""Times whole synchronous steps of `slicerl train`, beside TRL, transformers and this machine's limits.
+"""Times whole synchronous steps of `slicerl train`, beside its peers and the machine's limits.
 
     uv run benchmarks/speed.py GSM8K_TRAIN_JSONL --peers PYTHON_WITH_TORCH_AND_TRL
 
@@ -63,7 +63,7 @@ def train(workload: Workload, gsm8k: Path, mode: str, steps: int) -> dict[str, f
     def typical(name: str) -> float:
         return statistics.median(row[name] for row in warm)
 
-    # A multiplication and an addition for each weight, once forwards and twice backwards. Attention is not counted.
+    # Two operations for each weight, once forwards and twice backwards. Attention is not counted.
     model = read_architecture(ModelConfig(name=MODEL))
     head = model.vocab_size * model.hidden
     trained = typical("trained_tokens")

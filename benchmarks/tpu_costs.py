@@ -1,9 +1,10 @@
-"""What the programs compiled for a TPU cost at Llama-3.1-8B's shapes, against the least possible. No TPU is used.
+"""What the programs cost on a TPU at Llama-3.1-8B's shapes, against the least possible.
 
     python benchmarks/tpu_costs.py [training] [decoding] [v5litepod] [v6e]
 
-The compiler counts a loop's body once and cannot see inside a kernel. So a layer's cost is multiplied by the layers,
-and the kernels' share is calculated. Nothing here is a measurement of speed.
+It needs libtpu, and no TPU. The compiler counts a loop's body once and cannot see inside a kernel.
+So a layer's cost is multiplied by the layers, and the kernels' share is calculated. Nothing here is
+a measurement of speed.
 """
 
 import dataclasses
@@ -16,10 +17,11 @@ import numpy as np
 
 from slicerl.config import settings
 from slicerl.devices.hardware import GIB, SliceType
+from slicerl.kernels.shapes import SHAPES
 from slicerl.learner.sizes import learner_sizes
 from slicerl.model.architecture import Architecture
 from slicerl.plan.bounds import SPLASH_PRODUCTS, attention_product, layer_weights
-from slicerl.plan.target import absent_devices, tpu_compiler
+from slicerl.plan.target import has_compiler, target_mesh, without_chips
 from slicerl.sampler.sizes import SamplerSizes, cache_bytes_per_token, sampler_sizes
 from slicerl.weights.source import ModelSource
 from slicerl.worker.job import Job
@@ -38,6 +40,7 @@ LLAMA = Architecture.from_config(
         "max_position_embeddings": 131072,
     }
 )
+LAYERS = len(LLAMA.layers)
 HEAD = LLAMA.vocab_size * LLAMA.hidden
 ARRAY = re.compile(r"([a-z]+)(\d*)\[([\d,]*)\](\{[^}]*\})?")
 INSTRUCTION = re.compile(r"\s+(?:ROOT )?(%\S+) = (.*?) ([a-z][\w-]*)\((.*?)\)(.*)")
@@ -52,30 +55,31 @@ def job_with(layers: int) -> Job:
         "group_size": 8,
     }
     config = settings.build({f"sampling.{name}": value for name, value in values.items()})
-    source = ModelSource("llama", None, {}, dataclasses.replace(LLAMA, layers=layers), "", ())
+    source = ModelSource(
+        "llama", None, {}, dataclasses.replace(LLAMA, layers=LLAMA.layers[:layers]), "", ()
+    )
     return Job(config, source, None, (0,), LLAMA.vocab_size, 1)
 
 
 def training(kind: SliceType) -> dict[str, str]:
     """One row, which holds one prompt and as many replies of full length as fit."""
-    from slicerl.devices.mesh import build_mesh
-    from slicerl.learner.splash import BLOCK, describe_mask
+    from slicerl.kernels.tpu.splash import BLOCK, describe_mask
     from slicerl.plan.programs import learner_workload
 
-    job = job_with(LLAMA.layers)
+    job = job_with(LAYERS)
     sizes = learner_sizes(job, kind.hardware())
-    workload = learner_workload(job, sizes, build_mesh(absent_devices(kind), sizes.mesh))
+    workload = learner_workload(job, sizes, target_mesh(kind, sizes.mesh))
     program: Any = workload.programs["accumulate"].lowered.compile()
     length = sizes.lengths[0]
-    slices = length // sizes.head_tokens
+    slices = length // SHAPES["tpu"].tokens_with_logits(length)
     one_slice = 4 * 2 * length * LLAMA.hidden * math.ceil(LLAMA.vocab_size / (slices * 128)) * 128
-    dense = LLAMA.layers * (program.cost_analysis()["flops"] - one_slice) + slices * one_slice
+    dense = LAYERS * (program.cost_analysis()["flops"] - one_slice) + slices * one_slice
 
     sampled = (length - PROMPT) // REPLY * REPLY
     until = np.arange(1, length + 1)
     until[:PROMPT] = PROMPT + sampled
     until[PROMPT : PROMPT + sampled] = PROMPT + (np.arange(sampled) // REPLY + 1) * REPLY
-    blocks = np.count_nonzero(describe_mask(until, BLOCK)[0].block_mask)
+    blocks = np.count_nonzero(describe_mask(until, BLOCK).by_query.block_mask)
     splash = SPLASH_PRODUCTS * attention_product(LLAMA) * blocks * BLOCK**2
     pairs = int((until - np.arange(length))[: PROMPT + sampled].sum())
     least = 6 * (
@@ -104,18 +108,17 @@ def training(kind: SliceType) -> dict[str, str]:
 
 def decoding(kind: SliceType) -> dict[str, str]:
     """One step on one chip, with every slot busy and its fill spread evenly from empty to full."""
-    from slicerl.devices.mesh import build_mesh
     from slicerl.plan.programs import sampler_workload
 
-    sizes = sampler_sizes(job_with(LLAMA.layers), kind.hardware())
-    mesh = build_mesh(absent_devices(kind), sizes.mesh)
+    sizes = sampler_sizes(job_with(LAYERS), kind.hardware())
+    mesh = target_mesh(kind, sizes.mesh)
     few = job_with(COMPILED_LAYERS)
     text = sampler_workload(few, sizes, mesh).programs["decode"].lowered.compile().as_text() or ""
     of_weights, of_the_rest, copies = step_traffic(text, sizes)
     readings = of_weights / (2 * (layer_weights(few.architecture) + HEAD) / sizes.mesh.model)
-    activations = of_the_rest * LLAMA.layers / COMPILED_LAYERS
+    activations = of_the_rest * LAYERS / COMPILED_LAYERS
 
-    per_token = cache_bytes_per_token(job_with(LLAMA.layers)) / sizes.mesh.model
+    per_token = cache_bytes_per_token(job_with(LAYERS), sizes) / sizes.mesh.model
     fill, prompts = np.linspace(1, REPLY, sizes.slots), sizes.slots // sizes.fanout * PROMPT
     live = per_token * (fill.sum() + prompts)
     # Whole blocks are read, and a tile of 16 tokens is read and written for each new one.
@@ -124,21 +127,23 @@ def decoding(kind: SliceType) -> dict[str, str]:
     )
     weights = 2 * (layer_weights(LLAMA) + HEAD) / sizes.mesh.model
     gathered = re.findall(r"= (.*?) all-gather(?:-start)?\(", text)
+    largest_gather = max((size for size, _ in arrays(" ".join(gathered))), default=0)
+    # Of so few layers, some weights stay in vector memory. The whole model's are all read.
+    moved = max(readings, 1) * weights + activations + kernels
     return {
         "chips to a layer, slots on each": f"{sizes.mesh.model}, {sizes.slots}",
         "bytes of weights moved, over their size (compiled)": f"{readings:.2f}",
         "GiB of activations (compiled)": f"{activations / GIB:.2f}",
         "GiB of cache (calculated)": f"{kernels / GIB:.2f}",
-        "GiB of weights and live cache (calculated)": f"{weights / GIB:.2f} + {live / GIB:.2f}",
-        # Of so few layers, some weights stay in vector memory. The whole model's are read at least once.
-        "ratio": f"{(max(readings, 1) * weights + activations + kernels) / (weights + live):.2f}",
+        "GiB of weights + live cache (calculated)": f"{weights / GIB:.2f} + {live / GIB:.2f}",
+        "ratio": f"{moved / (weights + live):.2f}",
         "uses of the cache outside the kernels": str(copies),
-        "KiB in the largest gather": f"{max((size for g in gathered for size, _ in arrays(g)), default=0) / 1024:.0f}",
+        "KiB in the largest gather": f"{largest_gather / 1024:.0f}",
     }
 
 
 def arrays(shape: str) -> list[tuple[int, bool]]:
-    """The bytes of each array in a shape, and whether it is in HBM. A layout names any other memory with S(n)."""
+    """The bytes of each array in a shape, and whether it is in HBM: S(n) names other memory."""
     return [
         (math.prod(int(n) for n in dims.split(",") if n) * int(bits or 8) // 8, "S(" not in layout)
         for _, bits, dims, layout in ARRAY.findall(shape)
@@ -146,9 +151,10 @@ def arrays(shape: str) -> list[tuple[int, bool]]:
 
 
 def step_traffic(text: str, sizes: SamplerSizes) -> tuple[int, int, int]:
-    """The HBM bytes of the decode loop's body, for weights and for activations, and how often XLA touches the cache.
+    """A decode step's HBM bytes for weights and for activations, and XLA's uses of the cache.
 
-    The compiler's own "bytes accessed" also counts traffic within vector memory, and all of a kernel's operands.
+    The compiler's own "bytes accessed" also counts traffic within vector memory, and all of a
+    kernel's operands.
     """
     body = next(part for part in text.split("\n}\n") if "tpu_custom_call" in part)
     found = {
@@ -158,7 +164,7 @@ def step_traffic(text: str, sizes: SamplerSizes) -> tuple[int, int, int]:
     }
     heads = LLAMA.kv_heads // sizes.mesh.model
     rows = (sizes.slots, sizes.slot_tokens), (sizes.prompts, sizes.prompt_tokens)
-    caches = {2 * count * heads * tokens * LLAMA.head_dim for count, tokens in rows}
+    caches = {2 * count * heads * tokens * sizes.head_size for count, tokens in rows}
 
     def operands(name: str) -> list[str]:
         return list(dict.fromkeys(re.findall(r"%[\w.-]+", found[name][2])))
@@ -176,9 +182,8 @@ def step_traffic(text: str, sizes: SamplerSizes) -> tuple[int, int, int]:
         if operation in MOVES_NOTHING or operation.endswith("-start") or "ConcatBitcast" in rest:
             continue
         touched = [(*array, is_weight(name)) for array in arrays(shape)]
-        if operation.endswith(
-            "-done"
-        ):  # It reads as much as it makes, from wherever its start found it.
+        if operation.endswith("-done"):
+            # It reads as much as it makes, from wherever its start found it.
             source = operands(operands(name)[0])[0]
             touched.append((touched[0][0], arrays(found[source][0])[0][1], is_weight(name)))
         elif "Embedding.embed/gather" in rest:
@@ -201,7 +206,9 @@ def main(words: list[str]) -> None:
         training,
         decoding,
     ]
-    with tpu_compiler():
+    if not has_compiler():
+        sys.exit("This needs libtpu, the TPU compiler. docs/planning.md says how to install it.")
+    with without_chips():
         for cost in costs:
             for generation in generations:
                 name = f"{generation}-{32 if cost is training else 8}"

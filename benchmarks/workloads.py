@@ -1,4 +1,4 @@
-"""What the speed benchmarks run: SmolLM2-135M in float32 on GSM8K questions, with replies of fixed length.
+"""What the speed benchmarks run: SmolLM2-135M in float32 on GSM8K, with replies of fixed length.
 
 The peers import this too, from an environment that has no slicerl.
 """

@@ -1,7 +1,7 @@
 # /// script
 # requires-python = ">=3.12"
 # ///
-"""Pins Levanter to a commit of your own, or returns to the release. README.md beside this file says more."""
+"""Pins Levanter to a commit of your own, or returns to the release. See README.md here."""
 
 import argparse
 import os
@@ -16,7 +16,10 @@ PYPROJECT = ROOT / "pyproject.toml"
 CLONE = ROOT / "submodules" / "levanter"
 LEVANTER = "marin-levanter"
 
-_BEGIN = "# Written by submodules/pin.py, and removed by its --release. It works only where the clone is.\n"
+_BEGIN = (
+    "# Written by submodules/pin.py, and removed by its --release. "
+    "It works only where the clone is.\n"
+)
 _END = "# End of the pin.\n"
 
 
@@ -62,7 +65,8 @@ def pin(source: str, ref: str) -> None:
     }
     # Haliax lives in the same repository, and must come from the same commit.
     sources = "".join(
-        f'[tool.uv.sources.{name}]\npath = "{folder.relative_to(ROOT).as_posix()}"\neditable = true\n'
+        f'[tool.uv.sources.{name}]\npath = "{folder.relative_to(ROOT).as_posix()}"\n'
+        "editable = true\n"
         for name, folder in folders.items()
         if name in needed
     )
@@ -80,7 +84,8 @@ def pin(source: str, ref: str) -> None:
             _git("checkout", "--detach", commit_before)
         raise
     print(
-        f"Levanter is now commit {_git('rev-parse', '--short', 'HEAD')} of {source}, in {folders[LEVANTER]}."
+        f"Levanter is now commit {_git('rev-parse', '--short', 'HEAD')} of {source}, "
+        f"in {folders[LEVANTER]}."
     )
 
 
@@ -110,7 +115,7 @@ def _without_pin() -> str:
 
 
 def _install() -> None:
-    """Any `uv run` brings the environment up to date, and leaves alone what else is installed in it."""
+    """Any `uv run` brings the environment up to date, and leaves what else is in it alone."""
     uv = os.environ.get("UV", "uv")
     fix = "Resolve what uv reports, then run this again."
     _run(uv, "--directory", str(ROOT), "run", "python", "-c", "", fix=fix)

@@ -1,3 +1,5 @@
+import functools
+import gc
 import os
 import tempfile
 
@@ -10,16 +12,33 @@ os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["JAX_NUM_CPU_DEVICES"] = "4"
 os.environ["TPU_SKIP_MDS_QUERY"] = "1"
 # Tiny models take far longer to compile than to run.
-os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
+# XLA's older emitters make their machine code in half the time.
+os.environ["XLA_FLAGS"] = (
+    "--xla_backend_optimization_level=0"
+    " --xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters"
+)
 os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.1"
 
 
 def pytest_configure(config):
-    # Tests and the processes they start share compiled programs, but nothing with an earlier run of the suite.
+    # Tests and their processes share compiled programs, but none with an earlier run of the suite.
     if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
         cache = tempfile.TemporaryDirectory(prefix="slicerl-tests-")
         config.add_cleanup(cache.cleanup)
         os.environ["JAX_COMPILATION_CACHE_DIR"] = cache.name
+
+
+@pytest.fixture(scope="session", autouse=True)
+def shared_programs():
+    """Engines with equal specs and kernels share their programs, which are then traced once."""
+    from slicerl.learner import engine as learner
+    from slicerl.sampler import engine as sampler
+
+    gc.freeze()  # Or each collection walks through all that JAX has imported.
+    with pytest.MonkeyPatch.context() as patch:
+        for engine in learner, sampler:
+            patch.setattr(engine, "Programs", functools.cache(engine.Programs))
+        yield
 
 
 @pytest.fixture(scope="session")

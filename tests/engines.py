@@ -1,21 +1,21 @@
-"""Real engines on tiny models, and an independent statement of what they should compute."""
+"""Real engines on tiny models, driven without a controller."""
 
-import functools
+import asyncio
 
-import haliax as hax
 import jax
 import numpy as np
-from levanter.layers.attention import AttentionMask
 
-from slicerl.algorithms.advantages import Example
+from slicerl.algorithms.datums import episode_datums
 from slicerl.config import settings
+from slicerl.devices.hardware import MeshShape
+from slicerl.devices.mesh import build_mesh
 from slicerl.driver.debug import LocalStore
+from slicerl.kernels.choice import SETS
+from slicerl.learner.client import LearnerClient
 from slicerl.learner.engine import LearnerEngine
-from slicerl.learner.packing import pack
-from slicerl.model.skeleton import Skeleton
 from slicerl.sampler.engine import SamplerEngine
-from slicerl.sampler.requests import Command, Request
-from slicerl.types import Episode, Manifest, Trace, Version
+from slicerl.sampler.requests import Command, Request, SamplingParams
+from slicerl.types import Episode, Trace, Version
 from slicerl.weights import pieces
 from slicerl.weights.source import resolve
 from slicerl.worker.job import Job
@@ -30,25 +30,56 @@ def make_job(model, values=None, turns=1):
     return Job(config, resolve(config.model), None, tiny.STOP_IDS, tiny.TOKENS, turns)
 
 
-def make_learner(job, devices=1):
-    learner = LearnerEngine(job, jax.devices()[:devices], STORE)
-    learner.restore(None)
-    return learner
+def make_kernels(name, data=1, model=1):
+    mesh = build_mesh(jax.devices()[: data * model], MeshShape(1, data, model))
+    return SETS[name](mesh, "cpu")
 
 
-def publish(learner, step=0):
-    learner.snapshot()
-    return Manifest(Version(1, step), tuple(learner.upload()))
+class InlineGang:
+    """Runs each call on the event loop's own thread."""
+
+    def __init__(self, engine):
+        self._engine = engine
+
+    async def call(self, method, *args):
+        return [getattr(self._engine, method.__name__)(*args)]
 
 
-def published_weights(learner):
-    return read_all(pieces.from_store(publish(learner).chunks, STORE))
+class Learner:
+    """A `LearnerClient` whose verbs block."""
+
+    def __init__(self, job, devices=1, checkpoint=None):
+        gang = InlineGang(LearnerEngine(job, jax.devices()[:devices], STORE))
+        self._client = asyncio.run(LearnerClient.start(gang, checkpoint))
+
+    def __getattr__(self, verb):
+        return lambda *args: asyncio.run(getattr(self._client, verb)(*args))
+
+    def run(self, function, *args):
+        return asyncio.run(function(self._client, *args))
+
+    def train(self, datums, rate):
+        metrics = self.forward_backward(datums)
+        assert self.optim_step(rate)
+        return metrics
+
+    def publish(self, step=0):
+        async def uploaded(client):
+            return await (await client.publish(Version(1, step)))
+
+        return self.run(uploaded)
+
+    def weights(self):
+        return read_all(pieces.from_store(self.publish().chunks, STORE))
+
+
+def file_weights(job):
+    return read_all(pieces.from_model_files(job.source.tensors()))
 
 
 def read_all(tensors):
-    return {
-        name: tensors.read(name, pieces.whole(shape)) for name, shape in tensors.shapes().items()
-    }
+    shapes = tensors.shapes()
+    return {name: tensors.read(name, pieces.whole(shape)) for name, shape in shapes.items()}
 
 
 def make_sampler(job, manifest, devices=1):
@@ -62,10 +93,13 @@ def load(sampler, manifest):
     sampler.swap(manifest.version)
 
 
-def request(episode, prompt, new=12, **options):
-    defaults = {"shared": len(prompt) - 1, "seed": (7, episode), "temperature": 1.0}
+def request(episode, prompt, new=12, *, shared=None, may_continue=False, **params):
     return Request(
-        episode=episode, tokens=tuple(prompt), max_new_tokens=new, **(defaults | options)
+        episode=episode,
+        tokens=tuple(prompt),
+        params=SamplingParams(max_new_tokens=new, **({"seed": (7, episode)} | params)),
+        shared=len(prompt) - 1 if shared is None else shared,
+        may_continue=may_continue,
     )
 
 
@@ -79,48 +113,14 @@ def generate(sampler, requests):
     return {reply.episode: reply for reply in replies}, dispatches
 
 
-def prompt(length, seed=0):
-    return np.random.RandomState(seed).randint(8, tiny.TOKENS, length).tolist()
-
-
 def episode(asked, sampled, logprobs, reward=0.0, finish="stop"):
     marks = np.arange(len(asked) + len(sampled)) >= len(asked)
     recorded = np.array([0.0] * len(asked) + list(logprobs), np.float32)
-    trace = Trace(
-        np.array([*asked, *sampled], np.int32), marks, recorded, np.zeros(len(marks), np.int32)
-    )
-    return Episode(0, (trace,), [], finish, reward)
+    tokens = np.array([*asked, *sampled], np.int32)
+    return Episode(0, (Trace(tokens, marks, recorded, np.zeros_like(tokens)),), [], finish, reward)
 
 
-def train(learner, groups: list[list[Example]], rate=None):
-    sizes = learner.sizes()
-    return learner.train(pack(groups, 0, sizes.mesh.rows, sizes.lengths), rate)
-
-
-@functools.cache
-def _levanter_forward(architecture):
-    skeleton = Skeleton(architecture, stacked=False)
-
-    def logits(weights, tokens):
-        model = skeleton.fill(
-            {name: weights[name].reshape(leaf.shape) for name, leaf in skeleton.leaves.items()}
-        )
-        return (
-            model(hax.named(tokens, "position"), AttentionMask.causal())
-            .rearrange(("position", "vocab"))
-            .array
-        )
-
-    return jax.jit(logits)
-
-
-def levanter_logits(job, weights, tokens):
-    """Levanter's own forward pass over one whole sequence: no cache, packing or chunks."""
-    padded = np.pad(np.array(tokens, np.int32), (0, 256 - len(tokens)))
-    return _levanter_forward(job.architecture)(weights, padded)[: len(tokens)]
-
-
-def expected_logprobs(job, weights, asked, sampled, temperature=1.0):
-    logits = np.asarray(levanter_logits(job, weights, [*asked, *sampled]), np.float64)
-    scaled = logits[len(asked) - 1 : -1, : tiny.TOKENS] / temperature
-    return scaled[np.arange(len(sampled)), sampled] - np.log(np.exp(scaled).sum(-1))
+def datum(asked, sampled, logprobs, advantage=1.0, weight=1.0, group=0):
+    played = episode(asked, sampled, logprobs)
+    (found,) = episode_datums(played, 0, group, advantage=advantage, weight=weight)
+    return found

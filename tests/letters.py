@@ -5,7 +5,7 @@ import time
 
 
 def share_of_a(response, answer):
-    """A task that a tiny model learns in a few steps. Special tokens, such as <|assistant|>, do not count."""
+    """A task that a tiny model learns in a few steps. Special tokens do not count."""
     return re.sub("<.*?>", "", response).count("a") / 8
 
 

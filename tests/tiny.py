@@ -1,4 +1,4 @@
-"""Tiny Hugging Face model folders with fixed weights. tests/model/reference holds transformers' logits for them."""
+"""Tiny Hugging Face model folders with fixed weights. tests/reference has torch's results."""
 
 import json
 import string
@@ -26,8 +26,10 @@ STOP_IDS = (EOS, END)
 
 TEMPLATE = (
     "{{ bos_token }}"
-    "{% if tools %}<|tool|>{{ tools | map(attribute='function.name') | join(',') }}{{ '<|end|>\\n' }}{% endif %}"
-    "{% for message in messages %}{{ '<|' + message.role + '|>' + message.content + '<|end|>\\n' }}{% endfor %}"
+    "{% if tools %}<|tool|>{{ tools | map(attribute='function.name') | join(',') }}"
+    "{{ '<|end|>\\n' }}{% endif %}"
+    "{% for message in messages %}"
+    "{{ '<|' + message.role + '|>' + message.content + '<|end|>\\n' }}{% endfor %}"
     "{% if add_generation_prompt %}<|assistant|>{% endif %}"
 )
 
@@ -102,18 +104,14 @@ def make_config(variant="llama", **overrides):
 
 
 def make_weights(config, seed=0):
-    """Float32 tensors for `config`. The shapes are spelt out here so that they are a check on the product's."""
+    """Float32 tensors for `config`. The shapes are spelt out, as a check on the product's."""
     random = np.random.RandomState(seed)
-    family, hidden, middle = (
-        config["model_type"],
-        config["hidden_size"],
-        config["intermediate_size"],
-    )
+    family = config["model_type"]
+    hidden = config["hidden_size"]
+    middle = config["intermediate_size"]
     head_dim = config.get("head_dim") or hidden // config["num_attention_heads"]
-    queries, keys = (
-        config["num_attention_heads"] * head_dim,
-        config["num_key_value_heads"] * head_dim,
-    )
+    queries = config["num_attention_heads"] * head_dim
+    keys = config["num_key_value_heads"] * head_dim
     weights = {}
 
     def linear(name, outputs, inputs, bias=False):
@@ -152,7 +150,7 @@ def make_weights(config, seed=0):
 def make_files(
     variant="llama", *, template=TEMPLATE, adds_bos=True, merges=(), special=(), **overrides
 ):
-    """Every file but the weights. `merges` (pairs such as ("a", "b")) and `special` add tokens after the usual ones."""
+    """Every file but the weights. `merges`, such as ("a", "b"), and `special` add tokens."""
     # Byte-level, because transformers reads every Qwen2 vocabulary as that.
     spelt = [character.replace(" ", "Ġ").replace("\n", "Ċ") for character in CHARACTERS]
     tokens = [*SPECIAL, *spelt, *("".join(pair) for pair in merges), *special]
@@ -185,7 +183,7 @@ def make_files(
 
 
 def make_model(folder, variant="llama", *, seed=0, dtype=np.float32, **overrides):
-    """Writes a whole model and returns its path. `overrides` are config.json's keys, or options of `make_files`."""
+    """Writes a model and returns its path. `overrides` are config.json's, or `make_files`'s."""
     folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
     files = make_files(variant, **overrides)

@@ -14,7 +14,7 @@ type Box = tuple[tuple[int, int], ...]
 
 
 class Version(NamedTuple):
-    """Names one set of weights. After a rollback, step 43 of the old and the new incarnation differ."""
+    """Names one set of weights. After a rollback, two incarnations' step 43 differ."""
 
     incarnation: int
     step: int
@@ -33,7 +33,7 @@ class Problem:
 
 @dataclass(frozen=True)
 class Score:
-    """A reward with named parts. Each part is averaged and logged. A reward of None means "could not be graded"."""
+    """A reward with named parts, each averaged and logged. None means "could not be graded"."""
 
     reward: float | None
     metrics: Mapping[str, float] = field(default_factory=dict)
@@ -55,7 +55,7 @@ class Ticket:
 
 @dataclass(frozen=True)
 class Trace:
-    """One token sequence as the model saw it. The arrays have equal length; unsampled positions hold zeros."""
+    """One sequence as the model saw it. The arrays have one length, and zeros where unsampled."""
 
     tokens: np.ndarray
     sampled: np.ndarray
@@ -65,7 +65,7 @@ class Trace:
 
 @dataclass(frozen=True)
 class Episode:
-    """One attempt at a problem. It has several traces only if the chat template rewrote an earlier turn."""
+    """One attempt at a problem. It has several traces only if the template rewrote a turn."""
 
     sample: int
     traces: tuple[Trace, ...]
@@ -94,8 +94,31 @@ class Group:
     """How long its worker had no ticket to work on since its last group."""
 
 
+@dataclass(frozen=True, kw_only=True)
+class Datum:
+    """One sequence to learn from. Each array has an entry for each token.
+
+    The loss is the sum, over the `trained` tokens, of each one's weight times its own loss.
+    """
+
+    tokens: np.ndarray
+    trained: np.ndarray
+    """At least one is true, and never the first."""
+    weights: np.ndarray
+    advantages: np.ndarray
+    sampler_logprobs: np.ndarray
+    lag: np.ndarray
+    group: int
+    """What the datums of one group begin with in common is computed once."""
+
+
+class Lora(NamedTuple):
+    rank: int
+    alpha: float
+
+
 class Piece(NamedTuple):
-    """A rectangular part of a tensor, under the name and in the shape that Hugging Face gives the tensor."""
+    """A rectangular part of a tensor, whose name and shape are those of Hugging Face."""
 
     name: str
     box: Box
@@ -103,7 +126,7 @@ class Piece(NamedTuple):
 
 @dataclass(frozen=True)
 class Chunk:
-    """A bounded batch of pieces. `handle` fetches their arrays, in order, from wherever they are kept."""
+    """A bounded batch of pieces. `handle` fetches their arrays, in order, from their store."""
 
     pieces: tuple[Piece, ...]
     handle: Any
@@ -111,7 +134,7 @@ class Chunk:
 
 @dataclass(frozen=True)
 class Manifest:
-    """Where to find every piece of one version of the weights. With no chunks, it is the model's own files."""
+    """Where every piece of one version is. With no chunks, it is the model's own files."""
 
     version: Version
     chunks: tuple[Chunk, ...]

@@ -5,8 +5,11 @@ import numpy as np
 import pytest
 
 from slicerl import InputError, LearnerConfig
-from slicerl.algorithms import advantages as algorithm
+from slicerl.algorithms.advantages import advantages
+from slicerl.algorithms.datums import rl_datums
+from slicerl.algorithms.learning_rate import learning_rate
 from slicerl.algorithms.losses import LossInputs, kl_estimate, policy_loss
+from slicerl.algorithms.presets import Algorithm
 from slicerl.learner.packing import pack
 from slicerl.monitor.metrics import evaluation_record, pass_at
 from slicerl.types import Group, Problem, Ticket
@@ -97,21 +100,20 @@ def ours(config, new):
         )
         for columns in zip(numbers, OLD, REWARDS, strict=True)
     ]
-    (batch,) = pack(
-        algorithm.with_gradient(algorithm.weigh(groups, config, LONGEST), config), 0, 1, [64]
-    )
+    (batch,) = pack(rl_datums(groups, 0, config, LONGEST), 1, [64]).microbatches
     row = jax.tree.map(lambda array: array[0], batch)
 
     def loss(new):
         tokens = LossInputs(
             new[row.target], row.sampler_logprobs, row.advantages, None, row.lag, row.sequence
         )
-        return (policy_loss(tokens, algorithm.Algorithm.of(config)) * row.weights).sum()
+        return (policy_loss(tokens, Algorithm.of(config)) * row.weights).sum()
 
     return jax.value_and_grad(loss)(new)
 
 
-# RLOO's paper is on-policy. GSPO's bounds are so narrow that both sides of them need a small shift to show.
+# RLOO's paper is on-policy.
+# GSPO's bounds are so narrow that both sides of them need a small shift to show.
 @pytest.mark.parametrize(
     ("objective", "shift"),
     [
@@ -148,7 +150,7 @@ def test_each_preset_is_its_papers_objective(objective, shift):
 def test_what_a_ratio_beyond_its_bounds_does(clip, wanted):
     def loss(logprobs):
         tokens = LossInputs(logprobs, np.zeros(3), np.ones(3), None, None, None)
-        return policy_loss(tokens, algorithm.Algorithm.of(LearnerConfig(clip=clip))).sum()
+        return policy_loss(tokens, Algorithm.of(LearnerConfig(clip=clip))).sum()
 
     np.testing.assert_allclose(jax.grad(loss)(np.log([0.5, 1.0, 2.0])), wanted, atol=1e-6)
 
@@ -162,21 +164,21 @@ def test_the_kl_estimate_averages_to_the_kl():
 
 def test_one_token_of_ten_is_a_tenth_in_one_microbatch_or_two():
     group = group_of([episode([0], [1], [0.0], 1.0), episode([0], [0] * 9, [0.0] * 9, 0.0)])
-    examples = algorithm.weigh([group], LearnerConfig(aggregation="token"), 9)
+    datums = rl_datums([group], 0, LearnerConfig(aggregation="token"), 9)
     for length, count in ((16, 1), (9, 2)):
-        batches = pack(examples, 0, 1, [length])
+        batches = pack(datums, 1, [length]).microbatches
         assert len(batches) == count
         assert sum((batch.weights * batch.target).sum() for batch in batches) == pytest.approx(0.1)
 
 
 def test_advantages_are_bounded_or_exactly_zero():
     config = LearnerConfig()
-    assert np.abs(algorithm.advantages([0.35] * 7 + [0.0], config)).max() == pytest.approx(
+    assert np.abs(advantages([0.35] * 7 + [0.0], config)).max() == pytest.approx(
         7 / 8**0.5, rel=1e-4
     )
     for rewards in ([0.35] * 8, [0.1] * 3, [1.0], [1, 1, None], [1, 1, np.nan], [None, None]):
-        assert algorithm.advantages(rewards, config).tolist() == [0.0] * len(rewards)
-    assert algorithm.advantages([1, None, 0], LearnerConfig(scaling="none")).tolist() == [
+        assert advantages(rewards, config).tolist() == [0.0] * len(rewards)
+    assert advantages([1, None, 0], LearnerConfig(scaling="none")).tolist() == [
         0.5,
         0,
         -0.5,
@@ -185,22 +187,24 @@ def test_advantages_are_bounded_or_exactly_zero():
 
 def test_a_flat_group_costs_nothing_unless_the_loss_has_another_term():
     groups = [group_of([episode([0], [1], [0.0], 1.0)] * 2)]
-    for config, kept in ((LearnerConfig(), 0), (LearnerConfig(kl_coef=0.1), 1)):
-        assert len(algorithm.with_gradient(algorithm.weigh(groups, config, 1), config)) == kept
+    for config, kept in ((LearnerConfig(), 0), (LearnerConfig(kl_coef=0.1), 2)):
+        assert len(rl_datums(groups, 0, config, 1)) == kept
 
 
 def test_own_advantages_see_only_graded_rewards_and_are_checked():
-    assert algorithm.advantages(
-        [3, None, 1], LearnerConfig(advantages=lambda r: r - r.min())
-    ).tolist() == [2, 0, 0]
+    assert advantages([3, None, 1], LearnerConfig(advantages=lambda r: r - r.min())).tolist() == [
+        2,
+        0,
+        0,
+    ]
     with pytest.raises(InputError, match="advantages returned"):
-        algorithm.advantages([1, 1], LearnerConfig(advantages=lambda r: r * np.nan))
+        advantages([1, 1], LearnerConfig(advantages=lambda r: r * np.nan))
 
 
 def test_the_learning_rate_warms_up_and_decays():
     def rates(decay):
         config = LearnerConfig(learning_rate=1.0, warmup_steps=2, decay=decay)
-        return [algorithm.learning_rate(config, step, 6) for step in range(6)]
+        return [learning_rate(config, step, 6) for step in range(6)]
 
     assert rates("none") == [0.5, 1, 1, 1, 1, 1]
     assert rates("linear") == [0.5, 1, 1, 0.75, 0.5, 0.25]

@@ -35,7 +35,7 @@ def zero(response, answer):
 
 
 def saying(folder, characters):
-    """A model that draws evenly from `characters`, whatever it is asked. `None` among them is the stop token."""
+    """A model that says any of `characters`, whatever it is asked. `None` is the stop token."""
     path = f"{tiny.make_model(folder)}/model.safetensors"
     weights = {
         name: np.ones_like(w) if "norm" in name else np.zeros_like(w)

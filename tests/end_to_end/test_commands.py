@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from slicerl.weights import pieces
-from tests import engines, runs, tiny
+from tests import engines, oracle, runs, tiny
 from tests.end_to_end.test_train import command
 
 STARTERS_OWN = ("run_dir", "env.")
@@ -33,9 +33,7 @@ def test_eval_repeats_a_runs_own_evaluation_and_its_greedy_replies_are_the_likel
         asked = chat.encode(example["messages"][:-1])
         said = []
         while len(said) < 8 and not set(said) & set(tiny.STOP_IDS):
-            tokens = asked + said
-            padded = tokens + [0] * (32 - len(tokens))  # One length, so one compilation.
-            logits = engines.levanter_logits(job, weights, padded)[len(tokens) - 1]
+            logits = oracle.logits(job, weights, asked + said)[-1]
             said.append(int(np.argmax(logits[: tiny.TOKENS])))
         assert example["messages"][-1]["content"] == chat.decode(said)
     assert "no eval problems" in command(capsys, "eval", *flags, "--env.eval", "null", status=2)

@@ -11,7 +11,7 @@ import slicerl
 from slicerl import cli
 from slicerl.rundir.history import History
 from slicerl.weights import pieces
-from tests import engines, runs, tiny
+from tests import engines, oracle, runs, tiny
 
 
 def command(capsys, *words, status=0):
@@ -47,7 +47,8 @@ def test_metrics_and_rollouts_tell_the_same_true_story(finished, capsys):
         json.loads(line)
         for line in command(capsys, "rollouts", finished["run_dir"], "--json").splitlines()
     ]
-    promised = "step reward loss grad_norm entropy mismatch_kl lag truncated step_seconds learner_wait_seconds"
+    promised = "step reward loss grad_norm entropy mismatch_kl lag truncated step_seconds"
+    promised += " learner_wait_seconds"
     assert all(isinstance(row[name], int | float) for row in rows for name in promised.split())
     assert [(row["step"], row.get("eval_version")) for row in rows] == [
         (0, 0),
@@ -74,7 +75,7 @@ def test_metrics_and_rollouts_tell_the_same_true_story(finished, capsys):
         assert (sequence["finish"] == "stop") == (said[-1] in tiny.STOP_IDS)
         assert all(0 <= sequence["step"] - version <= 2 for version in sequence["versions"][start:])
         if sequence["step"] == 0:
-            wanted = [0.0] * start + list(engines.expected_logprobs(job, weights, asked, said, 0.9))
+            wanted = [0.0] * start + list(oracle.logprobs(job, weights, asked, said, 0.9))
             np.testing.assert_allclose(sequence["logprobs"], wanted, atol=2e-5)
     assert len({tuple(s["tokens"]) for s in sequences if s["step"] == 0}) > 28
 
@@ -234,9 +235,7 @@ def test_lora_exports_merged_or_as_an_adapter_and_resumes(model, tmp_path, capsy
     weights = engines.read_all(pieces.from_model_files(merged.source.tensors()))
     for row in list(History.open(given["run_dir"]).rollouts(3))[:8]:
         start = row["sampled"].index(True)
-        wanted = engines.expected_logprobs(
-            merged, weights, row["tokens"][:start], row["tokens"][start:]
-        )
+        wanted = oracle.logprobs(merged, weights, row["tokens"][:start], row["tokens"][start:])
         np.testing.assert_allclose(row["logprobs"][start:], wanted, atol=1e-4)
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import pytest
 
 import slicerl
-from slicerl.rollout import controller
+from slicerl.sampler import client
 from slicerl.sampler.engine import SamplerEngine
 from tests import runs, tiny
 
@@ -109,7 +109,7 @@ def test_a_second_turn_that_was_not_declared_is_refused(model, tmp_path):
 def test_episodes_that_wait_hold_up_no_others_even_with_every_slot_taken(
     model, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(controller, "PATIENCE_SECONDS", 0.05)
+    monkeypatch.setattr(client, "PATIENCE_SECONDS", 0.05)
     arrived = []
 
     async def answer(self, problem):

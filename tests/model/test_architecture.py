@@ -1,13 +1,11 @@
-from pathlib import Path
-
 import numpy as np
 import pytest
 
 from slicerl.errors import InputError
 from slicerl.model.architecture import Architecture
-from tests import tiny
+from tests import reference, tiny
 
-REFERENCE = dict(np.load(Path(__file__).parent / "reference" / "logits.npz"))
+REFERENCE = reference.load("logits")
 
 
 def read(variant="llama", **overrides):
@@ -19,8 +17,10 @@ def test_shapes_and_rope_are_those_of_transformers(variant):
     architecture = read(variant)
     weights = tiny.make_weights(tiny.make_config(variant))
     assert architecture.tensor_shapes() == {name: value.shape for name, value in weights.items()}
-    rope = [*architecture.rope_frequencies, architecture.rope_scale]
-    np.testing.assert_allclose(rope, REFERENCE[f"{variant}/rope"], rtol=3e-7)
+    rope = architecture.layer.attention.rope
+    np.testing.assert_allclose(
+        [*rope.frequencies, rope.scale], REFERENCE[f"{variant}/rope"], rtol=3e-7
+    )
     assert len({architecture, read(variant)}) == 1
 
 
@@ -58,7 +58,9 @@ def test_parameter_count_of_llama_8b():
 
 
 def test_activations_take_levanters_names():
-    assert [read(hidden_act=name).activation for name in ("gelu", "gelu_pytorch_tanh")] == [
+    assert [
+        read(hidden_act=name).layer.mlp.activation for name in ("gelu", "gelu_pytorch_tanh")
+    ] == [
         "gelu",
         "gelu_new",
     ]
@@ -84,6 +86,8 @@ def test_activations_take_levanters_names():
         ({"final_logit_softcapping": 30.0}, "final_logit_softcapping"),
         ({"is_causal": False}, "is_causal"),
         ({"num_key_value_heads": 3}, "num_key_value_heads"),
+        ({"layer_types": ["full_attention"]}, "an entry for each of the 2 layers"),
+        ({"num_hidden_layers": 10**9}, "at most 10,000"),
         ({"hidden_size": "32"}, "hidden_size"),
         ({"tie_word_embeddings": "false"}, "tie_word_embeddings"),
     ],

@@ -9,13 +9,13 @@ import pytest
 import slicerl
 from slicerl.devices.hardware import MeshShape
 from slicerl.devices.mesh import build_mesh
-from slicerl.learner.attention import packed_attention
-from slicerl.model import cpu_dots, forward, head
+from slicerl.model import forward
 from slicerl.model.skeleton import Skeleton
 from slicerl.weights import pieces, shards
-from tests import engines, tiny
+from tests import engines, oracle, reference, tiny
+from tests.engines import file_weights
 
-REFERENCE = np.load(Path(__file__).parent / "reference" / "logits.npz")
+REFERENCE = reference.load("logits")
 
 
 def load(job, shape, *, stacked=True, fsdp=True):
@@ -29,35 +29,29 @@ def load(job, shape, *, stacked=True, fsdp=True):
     )
 
 
-def file_weights(job):
-    return engines.read_all(pieces.from_model_files(job.source.tensors()))
-
-
 @pytest.mark.parametrize("variant", tiny.VARIANTS)
 def test_logits_match_transformers(variant, tmp_path):
     job = engines.make_job(tiny.make_model(tmp_path, variant))
-    mesh, skeleton, weights = load(job, (1, 1, 1))
-    tokens, positions = REFERENCE["tokens"][None], REFERENCE["positions"]
+    _, skeleton, weights = load(job, (1, 1, 1))
+    kernels = engines.make_kernels("xla")
+    tokens = REFERENCE["tokens"][None]
+    length = tokens.shape[1]
 
     @jax.jit
     def logits(weights):
-        model, length = skeleton.fill(weights), tokens.shape[1]
-        attend = packed_attention(jax.numpy.full(tokens.shape, length), length)
-        hidden = forward.scanned(
-            model, tokens, np.arange(length)[None], attend, mesh, cpu_dots.for_training, None
-        )
-        return head.logits(hidden[0], model.get_lm_head().array, 1.0, tiny.VOCAB_SIZE)
+        model = skeleton.fill(weights)
+        attend = kernels.packed_attention(np.full(tokens.shape, length), length)
+        hidden = forward.scanned(model, tokens, np.arange(length)[None], attend, kernels)
+        return hidden[0, REFERENCE["positions"]] @ model.head_weight.T
 
-    np.testing.assert_allclose(logits(weights)[positions], REFERENCE[variant], atol=1e-4, rtol=0)
+    np.testing.assert_allclose(logits(weights), REFERENCE[variant], atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("variant", ["biased", "yarn_options", "qwen3"])
-def test_levanters_own_forward_pass_matches_transformers(variant, tmp_path):
+@pytest.mark.parametrize("variant", tiny.VARIANTS)
+def test_the_oracle_matches_transformers(variant, tmp_path):
     job = engines.make_job(tiny.make_model(tmp_path, variant))
-    logits = engines.levanter_logits(job, file_weights(job), REFERENCE["tokens"])
-    np.testing.assert_allclose(
-        logits[REFERENCE["positions"]], REFERENCE[variant], atol=1e-4, rtol=0
-    )
+    logits = oracle.logits(job, file_weights(job), REFERENCE["tokens"])[REFERENCE["positions"]]
+    np.testing.assert_allclose(logits, REFERENCE[variant], atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("active", [None, (1, 2, 2), (1, 2, 1)])

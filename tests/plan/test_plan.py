@@ -12,17 +12,18 @@ import pytest
 from slicerl.devices.hardware import CHIPS, GIB, SliceType
 from slicerl.driver.experiment import load
 from slicerl.errors import InputError
-from slicerl.learner.sizes import learner_memory, learner_sizes
+from slicerl.learner.sizes import learner_memory
 from slicerl.plan.planner import job_from_config_json, plan
-from slicerl.plan.target import absent_devices, tpu_compiler
+from slicerl.plan.target import absent_devices, without_chips
 from slicerl.plan.text import as_text
-from slicerl.sampler.sizes import sampler_memory, sampler_sizes
+from slicerl.sampler.sizes import sampler_memory
 from tests import tiny
 
 needs_libtpu = pytest.mark.skipif(
     importlib.util.find_spec("libtpu") is None, reason="libtpu is not installed"
 )
 EXPERIMENTS = Path(__file__).parents[2] / "experiments"
+COMPILER = json.loads((Path(__file__).parent / "compiled.json").read_text())
 SPLASH = ["splash_mha_dkv_no_residuals", "splash_mha_dq_no_residuals", "splash_mha_fwd_residuals"]
 FOR_CACHE = ["cache_append", "live_cache_attention"]
 
@@ -97,6 +98,7 @@ def test_a_small_model_compiles_for_v5e_with_the_kernels_and_moves_no_cache_or_w
     }
 
     found = json.loads(json.dumps(planned.as_json()))
+    assert found["compiled"]
     assert found["learner"]["kernels"] == SPLASH
     assert found["rollout"]["kernels"] == FOR_CACHE
     for worker in found["learner"], found["rollout"]:
@@ -139,7 +141,6 @@ def test_odd_heads_lora_and_later_turns_compile_for_v6e(experiment, compiled):
     assert ["tpu_custom_call" in text for text in compiled] == [True, False, True, True, True]
 
 
-@needs_libtpu
 def test_a_model_that_is_too_large_gets_remedies_that_fit_and_no_compilation(experiment, compiled):
     planned = plan(experiment(LLAMA_8B, "v5litepod-4", "v5litepod-1", {"learner.kl_coef": 0.1}))
     assert not compiled and not planned.learner.fits and not planned.rollout.fits
@@ -151,9 +152,9 @@ def test_a_model_that_is_too_large_gets_remedies_that_fit_and_no_compilation(exp
         "published snapshot": 2,
         "KL reference": 2,
     }
-    assert planned.learner.gib_parts == pytest.approx(
-        {name: size * gib / 4 for name, size in resident.items()}, abs=0.01
-    )
+    for name, size in resident.items():
+        assert planned.learner.gib_parts[name] == pytest.approx(size * gib / 4, abs=0.01)
+    assert planned.learner.gib_parts.keys() - {"working memory"} == resident.keys()
     assert planned.rollout.gib_parts["staged weights"] == pytest.approx(2 * gib, abs=0.01)
     assert planned.learner.would_fit == [
         "LoRA: --learner.lora_rank 16",
@@ -181,7 +182,7 @@ def test_the_compiler_running_out_of_memory_is_a_plan_that_does_not_fit(experime
 @needs_libtpu
 @pytest.mark.parametrize("name", ["v4-16", "v5litepod-8", "v5p-128", "v6e-32", "v7x-8"])
 def test_each_generation_has_the_devices_and_memory_that_the_compiler_knows(name):
-    with tpu_compiler():
+    with without_chips():
         import jax
 
         from slicerl.devices.mesh import describe
@@ -212,8 +213,8 @@ def test_llama_8b_leaves_room_on_v5e_by_default_whatever_the_batch(experiment, p
     learner, rollout = (
         SliceType.parse(name).hardware() for name in ("v5litepod-32", "v5litepod-8")
     )
-    assert learner_memory(job, learner_sizes(job, learner)) < 0.85 * learner.memory
-    assert sampler_memory(job, sampler_sizes(job, rollout)) < 0.85 * rollout.memory
+    assert learner_memory(job, learner) < 0.85 * learner.memory
+    assert sampler_memory(job, rollout) < 0.85 * rollout.memory
 
 
 @pytest.mark.parametrize(
@@ -231,13 +232,45 @@ def test_wrong_input_is_refused(experiment, learner, values, message):
         plan(experiment(LLAMA_8B, learner, values=values))
 
 
-def test_without_libtpu_it_says_how_to_install_it(experiment, monkeypatch):
+@pytest.fixture
+def without_libtpu(monkeypatch):
     monkeypatch.setitem(sys.modules, "libtpu", None)
-    with pytest.raises(InputError, match="uv sync --extra tpu"):
-        plan(experiment(LLAMA_8B, "v6e-8"))
 
 
-@needs_libtpu
+@pytest.mark.usefixtures("without_libtpu")
+@pytest.mark.parametrize("generation", ["v5litepod", "v6e"])
+def test_without_libtpu_llama_8b_is_lowered_with_its_kernels_and_estimated(
+    experiment, compiled, generation
+):
+    given = experiment(LLAMA_8B, f"{generation}-32", f"{generation}-8", COMPILER["settings"])
+    planned = plan(given)
+    planned.require_fit()
+    found = json.loads(json.dumps(planned.as_json()))
+    assert not compiled
+    assert [part["compiled"] for part in (found, found["learner"], found["rollout"])] == [False] * 3
+    assert found["learner"]["kernels"] == SPLASH
+    assert found["rollout"]["kernels"] == FOR_CACHE
+    assert "not compiled" in as_text(planned)
+
+    for name in "learner", "rollout":
+        worker = found[name]
+        stored = COMPILER[name][worker["slice"]]
+        assert stored["sizes"].items() <= (worker["sizes"] | worker["mesh"]).items()
+        if "gib_per_chip" in stored:
+            # An estimate may be cautious, but a run that it lets through must fit.
+            assert 1 <= worker["gib_per_chip"] / stored["gib_per_chip"] < 1.1
+            resident = {part: worker["gib_parts"][part] for part in stored["gib_resident"]}
+            assert resident == pytest.approx(stored["gib_resident"], abs=0.006)
+
+
+@pytest.mark.usefixtures("without_libtpu")
+def test_odd_heads_lora_and_later_turns_are_lowered_too(experiment):
+    values = {"learner.lora_rank": 4, "sampling.max_turns": 2, "sampling.slots": 3}
+    planned = plan(experiment(ODD_HEADS_OF_64, "v6e-1", "v6e-1", values))
+    assert planned.learner.fits and planned.learner.kernels == SPLASH
+    assert planned.rollout.fits and planned.rollout.kernels == FOR_CACHE
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "chip", [chip for chip in CHIPS if chip.cores_in_name == 2], ids=lambda chip: chip.generation
@@ -256,7 +289,6 @@ def test_the_other_generations_compile_with_a_learner_on_two_slices(experiment, 
     assert planned.rollout.fits and planned.rollout.kernels == FOR_CACHE
 
 
-@needs_libtpu
 @pytest.mark.slow
 def test_the_command_prints_json_alone_and_exits_with_2_if_it_does_not_fit(experiment):
     values = experiment(LLAMA_70B, "v5litepod-8", "v5litepod-8")
@@ -271,7 +303,6 @@ def test_the_command_prints_json_alone_and_exits_with_2_if_it_does_not_fit(exper
     ]
 
 
-@needs_libtpu
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("script", "model"), [("gsm8k_llama_8b.py", LLAMA_8B), ("gsm8k_qwen3.py", QWEN3_1_7B)]

@@ -2,78 +2,105 @@ import jax
 import numpy as np
 import pytest
 
-from slicerl.algorithms.advantages import Example
 from slicerl.sampler.requests import Command
-from tests import engines, tiny
-from tests.engines import generate, prompt, request
+from slicerl.types import Manifest, Version
+from tests import engines, oracle, tiny
+from tests.engines import generate, request
+from tests.reference.cases import prompt
 
 
 @pytest.fixture(scope="module")
 def world(model):
-    job = engines.make_job(model, {"sampling.slots": 8, "eval.top_k": 3}, turns=3)
-    learner = engines.make_learner(job)
-    manifest = engines.publish(learner)
-    return job, engines.published_weights(learner), manifest, engines.make_sampler(job, manifest)
+    job = engines.make_job(model, {"sampling.slots": 8}, turns=3)
+    learner = engines.Learner(job)
+    manifest = learner.publish()
+    return job, learner.weights(), manifest, engines.make_sampler(job, manifest)
 
 
 @pytest.fixture(scope="module")
-def endless(model, tmp_path_factory):
-    """A sampler that never stops early, and two versions of its weights."""
-    jobs = [
-        engines.make_job(name, {"sampling.slots": 4, "sampling.ignore_eos": True})
-        for name in (model, tiny.make_model(tmp_path_factory.mktemp("other"), seed=1))
-    ]
-    learners = [engines.make_learner(job) for job in jobs]
-    manifests = [engines.publish(learner, step) for step, learner in enumerate(learners)]
-    return (
-        jobs[0],
-        engines.published_weights(learners[1]),
-        manifests,
-        engines.make_sampler(jobs[0], manifests[0]),
-    )
+def two_versions(model, tmp_path_factory):
+    values = {"sampling.slots": 4, "sampling.ignore_eos": True}
+    other = tiny.make_model(tmp_path_factory.mktemp("other"), seed=1)
+    job = engines.make_job(model, values)
+    new = engines.Learner(engines.make_job(other, values))
+    return job, new.weights(), (engines.Learner(job).publish(0), new.publish(1))
+
+
+@pytest.fixture
+def endless(two_versions):
+    """A sampler that never stops early, with the older of two versions of its weights."""
+    job, _, (old, _) = two_versions
+    return *two_versions, engines.make_sampler(job, old)
 
 
 def assert_true_logprobs(job, weights, requests, replies):
     for asked in requests:
         reply = replies[asked.episode]
-        expected = engines.expected_logprobs(
-            job, weights, asked.tokens, reply.tokens, asked.temperature
-        )
+        temperature = asked.params.temperature
+        expected = oracle.logprobs(job, weights, asked.tokens, reply.tokens, temperature)
         np.testing.assert_allclose(reply.logprobs, expected, atol=2e-5)
 
 
 @pytest.mark.parametrize(
-    ("variant", "devices", "tensor"),
-    [("tied", 1, 1), ("qwen2", 2, 1), ("qwen3", 4, 2), ("mistral", 2, 2)],
+    ("variant", "kernels", "devices", "tensor"),
+    [
+        ("tied", "cpu", 1, 1),
+        ("qwen2", "cpu", 2, 1),
+        ("qwen3", "cpu", 4, 2),
+        ("mistral", "cpu", 2, 2),
+        ("biased", "xla", 2, 1),
+    ],
 )
 def test_decoding_matches_the_whole_forward_pass_and_the_learner(
-    variant, devices, tensor, tmp_path
+    variant, kernels, devices, tensor, tmp_path
 ):
-    values = {"sampling.temperature": 0.7, "sampling.tensor_parallel": tensor, "sampling.slots": 8}
-    values |= {"sampling.max_prompt_tokens": 160, "sampling.max_new_tokens": 80}
+    values = {
+        "model.kernels": kernels,
+        "sampling.temperature": 0.7,
+        "sampling.tensor_parallel": tensor,
+        "sampling.slots": 8,
+        "sampling.max_prompt_tokens": 160,
+        "sampling.max_new_tokens": 80,
+        "learner.microbatch_tokens": 256,
+    }
     job = engines.make_job(tiny.make_model(tmp_path, variant), values)
-    learner = engines.make_learner(job)
-    sampler = engines.make_sampler(job, engines.publish(learner), devices)
+    learner = engines.Learner(job)
+    sampler = engines.make_sampler(job, learner.publish(), devices)
     prompts = [prompt(length, length) for length in (1, 2, 49, 141)]
-    requests = [
-        request(4 * i + j, p, 80, temperature=0.7) for i, p in enumerate(prompts) for j in range(4)
-    ]
+    requests = [request(n, prompts[n // 4], 80, temperature=0.7) for n in range(16)]
     replies, _ = generate(sampler, requests)
 
-    sizes = sampler._sizes
-    assert max(map(len, prompts)) > sizes.prompt_block + 1, (
-        "no prompt reached the second block of the cache"
-    )
-    assert max(len(reply.tokens) for reply in replies.values()) > sizes.slot_block, "no reply did"
-    assert_true_logprobs(job, engines.published_weights(learner), requests, replies)
-    episodes = [
-        engines.episode(r.tokens, replies[r.episode].tokens, replies[r.episode].logprobs)
-        for r in requests
+    # Some prompt and some reply must reach the second block of the cache.
+    assert max(map(len, prompts)) > sampler._sizes.prompt_block + 1
+    assert max(len(reply.tokens) for reply in replies.values()) > sampler._sizes.slot_block
+    assert_true_logprobs(job, learner.weights(), requests, replies)
+    datums = [
+        engines.datum(prompts[n // 4], reply.tokens, reply.logprobs, group=n // 4)
+        for n, reply in replies.items()
     ]
-    figures = engines.train(
-        learner, [[Example(e, 1.0, 1.0) for e in episodes[i : i + 4]] for i in range(0, 16, 4)]
-    )
-    assert figures["mismatch_kl"] < 1e-9
+    for datum, logprobs in zip(datums, learner.forward(datums), strict=True):
+        np.testing.assert_allclose(logprobs, datum.sampler_logprobs, atol=2e-5)
+
+
+@pytest.mark.parametrize(("kernels", "devices"), [("tpu", 4), ("gpu", 2)])
+def test_an_accelerators_set_gives_true_logprobs_over_two_turns(kernels, devices, tmp_path):
+    values = {
+        "model.kernels": kernels,
+        "sampling.slots": 6,
+        "sampling.tensor_parallel": 2,
+        "sampling.max_prompt_tokens": 300,
+    }
+    job = engines.make_job(tiny.make_model(tmp_path, "qwen3"), values, turns=2)
+    sampler = engines.make_sampler(job, Manifest(Version(1, 0), chunks=()), devices)
+    # The longest prompt takes two chunks of prefill, and two blocks of the cache.
+    first = [request(n, prompt(1 + 135 * (n // 2), n // 2), may_continue=True) for n in range(5)]
+    said, _ = generate(sampler, first)
+    second = [
+        request(r.episode, [*r.tokens, *said[r.episode].tokens, *prompt(30)], shared=r.shared)
+        for r in first
+    ]
+    assert_true_logprobs(job, engines.file_weights(job), first, said)
+    assert_true_logprobs(job, engines.file_weights(job), second, generate(sampler, second)[0])
 
 
 def test_tokens_depend_on_neither_slot_nor_neighbours_nor_the_last_user(world):
@@ -95,7 +122,7 @@ def test_every_request_ends_once_with_a_reason_when_they_outnumber_the_slots(wor
         *body, last = replies[asked.episode].tokens
         assert not set(body) & set(tiny.STOP_IDS)
         assert replies[asked.episode].finish == ("stop" if last in tiny.STOP_IDS else "length")
-        assert last in tiny.STOP_IDS or len(body) + 1 == asked.max_new_tokens
+        assert last in tiny.STOP_IDS or len(body) + 1 == asked.params.max_new_tokens
     assert {reply.tokens[-1] for reply in replies.values()} >= set(tiny.STOP_IDS)
     assert max(token for reply in replies.values() for token in reply.tokens) < tiny.TOKENS
     assert_true_logprobs(job, weights, requests, replies)
@@ -108,8 +135,7 @@ def test_a_group_is_prefilled_once_and_many_steps_make_one_dispatch(endless):
 
 
 def test_a_swap_marks_each_token_and_shares_no_prompt_cache_across_versions(endless):
-    job, new_weights, (old, new), sampler = endless
-    engines.load(sampler, old)
+    job, new_weights, (_, new), sampler = endless
     asked = prompt(20, 9)
     unswapped = generate(sampler, [request(0, asked, 20)])[0][0]
     sampler.run(Command(admit=(request(0, asked, 20),)))
@@ -147,27 +173,29 @@ def test_a_later_turn_reuses_the_cache_even_if_its_end_was_rewritten(world):
     assert_true_logprobs(job, weights, [rewritten], replies)
 
 
-def test_greedy_and_top_k_apply_to_their_own_requests_only(world):
+def test_greedy_top_k_and_top_p_apply_to_their_own_requests_only(world):
     job, weights, _, sampler = world
+    assert (job.config.eval.top_k, job.config.eval.top_p) == (None, 1)
     asked = prompt(12, 3)
     requests = [
         request(0, asked, 20, temperature=0.0),
         request(1, asked, 20, top_k=3),
-        request(2, asked, 20),
+        request(2, asked, 20, top_p=0.3),
+        request(3, asked, 20),
     ]
     replies, _ = generate(sampler, requests)
 
-    def worst_rank(reply):
-        logits = np.asarray(engines.levanter_logits(job, weights, [*asked, *reply.tokens]))[
-            11:-1, : tiny.TOKENS
-        ]
-        return max(
-            (row > row[token]).sum() for row, token in zip(logits, reply.tokens, strict=True)
-        )
+    def likelier(reply):
+        """At worst, how many tokens were likelier than the sampled one, and by what mass."""
+        logits = oracle.logits(job, weights, [*asked, *reply.tokens])[11:-1, : tiny.TOKENS]
+        chances = np.exp(logits) / np.exp(logits).sum(-1, keepdims=True)
+        above = chances > chances[np.arange(len(chances)), reply.tokens][:, None]
+        return above.sum(-1).max(), (chances * above).sum(-1).max()
 
-    assert worst_rank(replies[0]) == 0
-    assert 0 < worst_rank(replies[1]) < 3
-    assert_true_logprobs(job, weights, requests[2:], replies)
+    assert likelier(replies[0]) == (0, 0)
+    assert 0 < likelier(replies[1])[0] < 3 < likelier(replies[3])[0]
+    assert 0 < likelier(replies[2])[1] < 0.3 < likelier(replies[3])[1]
+    assert_true_logprobs(job, weights, requests[3:], replies)
 
 
 def test_nothing_compiles_once_the_sampler_is_warm(world, caplog):

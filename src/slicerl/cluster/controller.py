@@ -1,4 +1,4 @@
-"""The process that runs a rollout worker and the user's environment, on the first host of its slice."""
+"""The process of a rollout worker and the user's environment, on the first host of its slice."""
 
 import os
 from collections.abc import Sequence
@@ -9,6 +9,7 @@ from slicerl.cluster.buffer import WorkerEnd
 from slicerl.cluster.calls import reporting
 from slicerl.cluster.gang import Member, RayGang
 from slicerl.cluster.watchdog import Watched
+from slicerl.sampler.client import SamplerHost
 from slicerl.worker.tasks import until_done
 
 
@@ -18,23 +19,21 @@ class Controller(Watched):
     ) -> None:
         self._name = name
         briefing.adopt(name)
-        os.environ["JAX_PLATFORMS"] = (
-            "cpu"  # An environment that uses JAX must not claim this host's chips.
-        )
-        self._job, self._env = unpack(job, name), unpack(env, name)
-        self._gang = RayGang(members, self._job.config.cluster)
+        # An environment that uses JAX must not claim this host's chips.
+        os.environ["JAX_PLATFORMS"] = "cpu"
+        self._job = unpack(job, name)
+        self._env = unpack(env, name)
+        self._gang: RayGang[SamplerHost] = RayGang(members, self._job.config.cluster)
         await self._gang.start("sampler", job, briefing)
 
     async def run(self, buffer: Any) -> None:
-        # Imported after the briefing, since the Hub's and the buckets' clients read their variables on import.
+        # After the briefing, since clients of the Hub and of buckets read variables on import.
         from slicerl.rollout.controller import RolloutWorker
 
         end: Any = WorkerEnd(buffer)
         with reporting(self._name):
-            await until_done(
-                RolloutWorker(self._name, self._job, self._env, self._gang, end).run(),
-                self._gang.failure(),
-            )
+            worker = RolloutWorker(self._name, self._job, self._env, self._gang, end)
+            await until_done(worker.run(), self._gang.failure())
 
     async def pulse(self) -> None:
         """Unlike `ping`, this needs the event loop that the environment runs on."""

@@ -1,22 +1,21 @@
-"""A gang of Ray actors, one for each host. The first failure of any host ends the whole gang."""
+"""A gang of Ray actors, one for each host. The first failure of any host ends it."""
 
 import asyncio
 import re
-from collections.abc import Awaitable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Concatenate
 
 import ray
 
 from slicerl.cluster.briefing import Briefing
 from slicerl.cluster.calls import outcome
-from slicerl.cluster.host import Role, Seat
+from slicerl.cluster.host import Call, Role, Seat
 from slicerl.cluster.watchdog import watch
 from slicerl.config import ClusterConfig
 from slicerl.errors import InputError, LostError, RunError, StaleWeightsError
+from slicerl.worker.gang import BULKY
 
-# The arguments of these are stored once for all hosts. Others are small, and quicker inside each call.
-_BULKY = ("train", "stage")
 _LEADER_SECONDS = 2.0
 # How XLA reports trouble between hosts or in a chip, as opposed to trouble in a program.
 _MACHINE_FAULT = re.compile(
@@ -31,11 +30,12 @@ class Member:
     seat: Seat
 
 
-class RayGang:
+class RayGang[Engine]:
     """Ray never restarts a host or retries a call, which keeps the hosts in step."""
 
     def __init__(self, members: Sequence[Member], cluster: ClusterConfig) -> None:
-        self._members, self._cluster = members, cluster
+        self._members = members
+        self._cluster = cluster
         self._failure: asyncio.Future[Exception] = asyncio.get_running_loop().create_future()
         self._under_way: dict[asyncio.Task[Any], str] = {}
         self._guards: list[asyncio.Task[None]] = []
@@ -47,21 +47,22 @@ class RayGang:
         self._guards.append(asyncio.create_task(self._end_on_error(watcher)))
 
     async def start(self, role: Role, parcel: bytes, briefing: Briefing) -> None:
-        members = self._members
-        leader, *_ = await self._all(
-            "start", [m.actor.brief.remote(m.who, briefing) for m in members]
-        )
-        await self._all(
-            "start",
-            [m.actor.start.remote(role, parcel, self._cluster, m.seat, leader) for m in members],
-        )
+        briefings = [member.actor.brief.remote(member.who, briefing) for member in self._members]
+        leader, *_ = await self._all("start", briefings)
+        starts = [
+            member.actor.start.remote(role, parcel, self._cluster, member.seat, leader)
+            for member in self._members
+        ]
+        await self._all("start", starts)
 
-    async def call(self, method: str, *args: Any) -> list[Any]:
+    async def call[**P, Result](
+        self, method: Callable[Concatenate[Engine, P], Result], *args: P.args, **kwargs: P.kwargs
+    ) -> list[Result]:
         self.check()
-        sent = ray.put(args) if method in _BULKY and len(self._members) > 1 else args
-        return await self._all(
-            method, [member.actor.call.remote(method, sent) for member in self._members]
-        )
+        call = Call(method.__name__, args, kwargs)
+        sent = ray.put(call) if method in BULKY and len(self._members) > 1 else call
+        calls = [member.actor.call.remote(sent) for member in self._members]
+        return await self._all(call.method, calls)
 
     def check(self) -> None:
         if self._failure.done():
@@ -86,7 +87,7 @@ class RayGang:
         task.add_done_callback(self._under_way.pop)
         results = await asyncio.shield(task)
         self.check()
-        # Raised only now that every host is done, so that no host is still staging when the next version comes.
+        # Raised only once every host is done, so none is still staging when the next version comes.
         for result in results:
             if isinstance(result, StaleWeightsError):
                 raise result
@@ -108,11 +109,8 @@ class RayGang:
                 for member, answer in zip(self._members, answers, strict=True)
                 if not answer.done()
             ]
-            self._fail(
-                LostError(
-                    f"{' and '.join(late)} hung for cluster.call_timeout_minutes ({minutes:g})"
-                )
-            )
+            cause = f"{' and '.join(late)} hung for cluster.call_timeout_minutes ({minutes:g})"
+            self._fail(LostError(cause))
         finally:
             for answer in answers:
                 answer.cancel()
@@ -126,13 +124,12 @@ class RayGang:
         except InputError as error:
             self._fail(error)
         except LostError as error:
-            # JAX aborts the other hosts when the first one dies, so that one is asked before another is blamed.
-            await asyncio.wait(
-                [asyncio.create_task(self._call_roll(self._members[0]))], timeout=_LEADER_SECONDS
-            )
+            # JAX aborts the others when the first host dies, so it is asked before one is blamed.
+            leader = asyncio.create_task(self._call_roll(self._members[0]))
+            await asyncio.wait([leader], timeout=_LEADER_SECONDS)
             self._fail(error)
         except RunError as error:
-            # When a host dies, the others fail in their collectives, and may be heard from first.
+            # When a host dies, the others fail in their collectives, and may be heard first.
             await asyncio.gather(*map(self._call_roll, self._members))
             fault = _MACHINE_FAULT.search(str(error))
             self._fail(LostError(f"{member.who} failed ({fault[0][:300]})") if fault else error)

@@ -1,6 +1,5 @@
-"""The process that owns one host's devices. JAX and this package's engines are imported only once it is briefed."""
+"""The process that owns one host's devices. It imports JAX only once it is briefed."""
 
-import importlib.util
 import os
 import socket
 from dataclasses import dataclass, field
@@ -16,7 +15,7 @@ from slicerl.cluster.briefing import Briefing, unpack
 from slicerl.cluster.calls import reporting
 from slicerl.cluster.watchdog import Watched
 from slicerl.config import ClusterConfig
-from slicerl.devices.backend import configure_jax, local_platform
+from slicerl.devices.backend import check_platform, configure_jax, local_platform, start_devices
 from slicerl.errors import InputError, LostError, StaleWeightsError
 
 type Role = Literal["learner", "sampler"]
@@ -36,8 +35,17 @@ class Seat:
     """On the driver's own host, what gives this process its share of the devices."""
 
 
+@dataclass(frozen=True)
+class Call:
+    """A call of an engine's method, on its way to the hosts."""
+
+    method: str
+    args: tuple[object, ...]
+    kwargs: dict[str, object]
+
+
 class ObjectStore:
-    """A chunk stays on the host that put it until another host fetches it, and dies with its owner."""
+    """A chunk stays on the host that put it until another fetches it, and dies with its owner."""
 
     def put(self, arrays: list[np.ndarray]) -> Any:
         return ray.put(arrays)
@@ -63,9 +71,8 @@ class Host(Watched):
     ) -> None:
         with reporting(self._who):
             devices = self._claim_devices(cluster, seat, leader)
-            job = unpack(
-                parcel, self._who
-            )  # Only now, since a JAX array in it would start a back end.
+            # Only now, since a JAX array in it would start a back end.
+            job = unpack(parcel, self._who)
             self._engine: object
             if role == "learner":
                 from slicerl.learner.engine import LearnerEngine
@@ -76,9 +83,9 @@ class Host(Watched):
 
                 self._engine = SamplerEngine(job, devices, ObjectStore())
 
-    def call(self, method: str, args: tuple[Any, ...]) -> Any:
+    def call(self, call: Call) -> object:
         with reporting(self._who):
-            return getattr(self._engine, method)(*args)
+            return getattr(self._engine, call.method)(*call.args, **call.kwargs)
 
     def _claim_devices(
         self, cluster: ClusterConfig, seat: Seat, leader: tuple[str, int]
@@ -89,35 +96,33 @@ class Host(Watched):
                 f"There is no TPU for {self._who}: it has no chips, or JAX_PLATFORMS hides them."
             )
             raise InputError(cause, "On pretend slices, set cluster.platform to cpu.")
-        if on_tpu and importlib.util.find_spec("libtpu") is None:
-            raise InputError(
-                f"libtpu is not installed for {self._who}.",
-                "Install slicerl[tpu] on every TPU host.",
-            )
+        check_platform(cluster.platform, self._who)
         os.environ.update(seat.variables)
         if on_tpu:
             if seat.slices > 1:
                 os.environ.update(
                     get_tpu_coordinator_env_vars(leader[0], seat.slices, seat.slice_number)
                 )
-            wait_for_tpu_vfio_ready()  # The kernel takes seconds to free the chips of a process that was killed.
+            # The kernel takes seconds to free the chips of a process that was killed.
+            wait_for_tpu_vfio_ready()
 
+        if seat.devices is None:
+            return start_devices(cluster.platform)
         jax = configure_jax(cluster.platform)
-        if seat.devices and not on_tpu:
+        if not on_tpu:
             jax.config.update("jax_num_cpu_devices", seat.devices)
         try:
             if seat.hosts > 1:
                 _join(jax, seat, "{}:{}".format(*leader), cluster.watchdog_seconds)
             return jax.devices()
         except RuntimeError as error:
-            if seat.devices is None:
-                raise
             raise LostError(f"{self._who} could not start its devices: {error}") from error
 
 
 def _join(jax: Any, seat: Seat, leader: str, watchdog_seconds: float) -> None:
     from jax._src import distributed, xla_bridge
-    from jax._src.lib import _jax
+    from jax.extend.backend import register_backend_factory
+    from jaxlib import _jax
 
     jax.config.update("jax_enable_preemption_service", False)  # It would swallow SIGTERM.
     jax.distributed.initialize(
@@ -130,10 +135,12 @@ def _join(jax: Any, seat: Seat, leader: str, watchdog_seconds: float) -> None:
         heartbeat_timeout_seconds=int(100 + 2 * watchdog_seconds),
     )
 
-    # Gloo would listen on whatever the host name resolves to. Ray's address is the one that peers are known to reach.
+    # Gloo would listen on whatever the host name resolves to, and peers are only known to reach
+    # Ray's address. JAX has no public way to name it.
     def cpu_client() -> Any:
-        client, address = distributed.global_state.client, ray.util.get_node_ip_address()
+        client = distributed.global_state.client
+        address = ray.util.get_node_ip_address()
         assert client is not None
         return xla_bridge.make_cpu_client(_jax.make_gloo_tcp_collectives(client, hostname=address))
 
-    xla_bridge.register_backend_factory("cpu", cpu_client, priority=0, fail_quietly=False)
+    register_backend_factory("cpu", cpu_client, priority=0, fail_quietly=False)

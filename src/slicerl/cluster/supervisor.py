@@ -23,6 +23,7 @@ from slicerl.cluster.watchdog import watch
 from slicerl.envs.protocol import Environment
 from slicerl.errors import LostError, RunError
 from slicerl.learner import evaluator
+from slicerl.learner.client import LearnerHost
 from slicerl.learner.controller import Learner, Training
 from slicerl.replay.service import BufferService
 from slicerl.rundir import checkpoints
@@ -78,7 +79,8 @@ class _Supervisor:
         while True:
             try:
                 async with self._placement.hosts(LEARNER, "the learner") as placed:
-                    with contextlib.closing(RayGang(placed.members, self._cluster)) as gang:
+                    gang = RayGang[LearnerHost](placed.members, self._cluster)
+                    with contextlib.closing(gang):
                         gang.guard(placed.watch())
                         self.buffer.check_learner = gang.check
                         await gang.start("learner", self._job, self._briefing)
@@ -90,7 +92,7 @@ class _Supervisor:
                 cause = await self._count_failure(LEARNER, error)
 
     async def _incarnation(
-        self, training: Training, gang: RayGang, cause: str | None
+        self, training: Training, gang: RayGang[LearnerHost], cause: str | None
     ) -> str | None:
         """Returns None when the run is done, or why it must roll back if the gang is still good."""
         try:

@@ -1,20 +1,22 @@
-"""Debug mode: the same controllers and engines in one process, each engine a gang of one. No Ray."""
+"""Debug mode: the same controllers and engines in one process, each a gang of one. No Ray."""
 
 import asyncio
 import contextlib
-from collections.abc import Coroutine, Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Concatenate
 
 import numpy as np
 
-from slicerl.devices.backend import configure_jax
+from slicerl.devices.backend import start_devices
 from slicerl.envs.protocol import Environment
 from slicerl.learner import evaluator
+from slicerl.learner.client import LearnerHost
 from slicerl.learner.controller import Learner, Training
 from slicerl.replay.service import BufferService
 from slicerl.rollout.controller import RolloutWorker
 from slicerl.rundir.records import Record
+from slicerl.sampler.client import SamplerHost
 from slicerl.types import Problem
 from slicerl.worker.job import Job
 from slicerl.worker.tasks import until_done
@@ -22,16 +24,18 @@ from slicerl.worker.tasks import until_done
 _ALIGNMENT = 64
 
 
-class LocalGang:
-    """Engines share one thread, since they share the devices. The event loop stays free for graders and Ctrl-C."""
+class LocalGang[Engine]:
+    """Engines share one thread, as they share the devices. The event loop stays free."""
 
-    def __init__(self, engine: object, thread: ThreadPoolExecutor) -> None:
-        self._engine, self._thread = engine, thread
+    def __init__(self, engine: Engine, thread: ThreadPoolExecutor) -> None:
+        self._engine = engine
+        self._thread = thread
 
-    async def call(self, method: str, *args: Any) -> list[Any]:
-        return [
-            await asyncio.wrap_future(self._thread.submit(getattr(self._engine, method), *args))
-        ]
+    async def call[**P, Result](
+        self, method: Callable[Concatenate[Engine, P], Result], *args: P.args, **kwargs: P.kwargs
+    ) -> list[Result]:
+        bound = getattr(self._engine, method.__name__)
+        return [await asyncio.wrap_future(self._thread.submit(bound, *args, **kwargs))]
 
 
 class LocalStore:
@@ -53,37 +57,40 @@ def _aligned_copy(array: np.ndarray) -> np.ndarray:
 
 async def run(training: Training, env: Environment) -> None:
     with _Process(training.job) as process:
-        learner = Learner(training, process.gang("learner"), process.buffer)
+        learner = Learner(training, process.learner(), process.buffer)
         await until_done(learner.run(), *process.rollout_workers(env))
 
 
 async def evaluate(job: Job, env: Environment, problems: Sequence[Problem]) -> Record:
     with _Process(job) as process:
-        return await until_done(
-            evaluator.evaluate(problems, process.buffer), *process.rollout_workers(env)
-        )
+        evaluation = evaluator.evaluate(problems, process.buffer)
+        return await until_done(evaluation, *process.rollout_workers(env))
 
 
 class _Process(contextlib.ExitStack):
-    """What the workers of this one process share."""
+    """What the workers of this one process share. Engines are imported once JAX has a platform."""
 
     def __init__(self, job: Job) -> None:
         super().__init__()
-        self._job, self._store, self.buffer = job, LocalStore(), BufferService(job.config)
-        self._devices = configure_jax(job.config.cluster.platform).devices()
+        self._job = job
+        self._store = LocalStore()
+        self._devices = start_devices(job.config.cluster.platform)
         self._thread = self.enter_context(ThreadPoolExecutor(1, "slicerl-engines"))
+        self.buffer = BufferService(job.config)
 
-    def gang(self, role: str) -> LocalGang:
-        # Imported only now that JAX has its platform.
+    def learner(self) -> LocalGang[LearnerHost]:
         from slicerl.learner.engine import LearnerEngine
+
+        return LocalGang(LearnerEngine(self._job, self._devices, self._store), self._thread)
+
+    def sampler(self) -> LocalGang[SamplerHost]:
         from slicerl.sampler.engine import SamplerEngine
 
-        kind = LearnerEngine if role == "learner" else SamplerEngine
-        return LocalGang(kind(self._job, self._devices, self._store), self._thread)
+        return LocalGang(SamplerEngine(self._job, self._devices, self._store), self._thread)
 
-    def rollout_workers(self, env: Environment) -> list[Coroutine[Any, Any, None]]:
-        names = [f"rollout-{number}" for number in range(self._job.config.cluster.rollout_workers)]
-        return [
-            RolloutWorker(name, self._job, env, self.gang("sampler"), self.buffer).run()
-            for name in names
-        ]
+    def rollout_workers(self, env: Environment) -> list[Coroutine[None, None, None]]:
+        workers = []
+        for number in range(self._job.config.cluster.rollout_workers):
+            worker = RolloutWorker(f"rollout-{number}", self._job, env, self.sampler(), self.buffer)
+            workers.append(worker.run())
+        return workers

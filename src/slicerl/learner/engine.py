@@ -1,18 +1,21 @@
-"""The learner on one host. Every host of a slice gets the same calls, and so runs the same programs."""
+"""The learner on one host. Every host of a slice gets the same calls, and so the same programs."""
 
 import math
-import threading
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import jax
 import numpy as np
 
-from slicerl.devices.mesh import build_mesh, by_rows, collect, describe, distribute, platform_of
+from slicerl.devices.mesh import build_mesh, by_rows, collect, describe, distribute
 from slicerl.errors import InputError
+from slicerl.kernels.choice import choose
+from slicerl.learner import optimizer
+from slicerl.learner.client import LearnerFacts, LearnerHost, PassMetrics
+from slicerl.learner.objective import Sums
 from slicerl.learner.packing import Microbatch
-from slicerl.learner.programs import Programs, Sums
-from slicerl.learner.sizes import LearnerSizes, learner_sizes
+from slicerl.learner.programs import Programs
+from slicerl.learner.sizes import learner_sizes
+from slicerl.learner.spec import LearnerSpec
 from slicerl.model.skeleton import Weights
 from slicerl.rundir.checkpoints import Checkpoint
 from slicerl.types import Chunk
@@ -21,136 +24,138 @@ from slicerl.worker.job import Job
 from slicerl.worker.profiling import Profiled
 
 
-class LearnerEngine(Profiled):
+class LearnerEngine(Profiled, LearnerHost):
     def __init__(
-        self, job: Job, devices: Sequence[Any], store: pieces.Store, slices: int = 1
+        self, job: Job, devices: Sequence[jax.Device], store: pieces.Store, slices: int = 1
     ) -> None:
-        self._job, self._store = job, store
-        self._sizes = learner_sizes(job, describe(devices, slices))
-        self._mesh = build_mesh(devices, self._sizes.mesh)
-        self._programs = Programs(job, self._sizes, self._mesh)
-        self._accumulate = self._programs.accumulator()
-        self._snapshot: Weights = {}
-        self._uploaded = threading.Event()
-        self._uploaded.set()
+        self._job = job
+        self._store = store
+        hardware = describe(devices, slices)
+        self._sizes = learner_sizes(job, hardware)
+        mesh = build_mesh(devices, self._sizes.mesh)
+        self._kernels = choose(job.config.model.kernels, mesh, hardware.platform)
+        self._programs = Programs(LearnerSpec.of(job), self._kernels)
+        self._drop_state()
 
-    def sizes(self) -> LearnerSizes:
-        return self._sizes
+    def _drop_state(self) -> None:
+        self._frozen: Weights = {}
+        self._trained: Weights = {}
+        self._moments: Weights = {}
+        self._gradient: Weights = {}
+        self._snapshot: Weights = {}
+        self._grad_norm: float | None = None
+        """None while no gradient has been added up."""
+
+    def facts(self) -> LearnerFacts:
+        return LearnerFacts(self._sizes, self._kernels.is_exact(self._programs.dtype))
 
     def restore(self, checkpoint: Checkpoint | None) -> None:
-        """Loads a checkpoint, or with None the model that the run starts from."""
+        # After a rollback on the same hosts, the chips have no room for two states.
+        self._drop_state()
         programs = self._programs
-        # After a rollback on the same hosts, the chips have no room for the old state beside the new.
-        for name in ("_frozen", "_trained", "_moments", "_gradient"):
-            vars(self).pop(name, None)
-        self._snapshot = {}
         self._frozen = self._from_model(programs.frozen)
         if checkpoint is None:
-            self._trained = (
-                programs.new_adapters() if self._job.lora else self._from_model(programs.trained)
-            )
+            self._trained = self._first_weights()
             self._moments = programs.new_moments(self._trained)
         else:
             saved = pieces.from_folder(checkpoint.folder, checkpoint.files)
-            wanted = {
-                name for key in programs.moments for name in programs.leaves[key].tensor_names
-            }
-            if wanted != {name for name in saved.shapes() if name.startswith("optimizer/")}:
-                raise InputError(
-                    f"The checkpoint {checkpoint.folder} holds the state of another optimiser.",
-                    "Set learner.optimizer back, or use a new run_dir.",
-                )
+            self._check_optimizer(saved, checkpoint)
             self._trained = shards.place(saved, programs.leaves, programs.trained)
             self._moments = shards.place(saved, programs.leaves, programs.moments)
-        self._gradient = programs.new_gradient()
+        self.zero_grad()
 
-    def is_exact(self) -> bool:
-        """Whether products are computed in full float32. Accelerators round their inputs whatever the type."""
-        return self._programs.dtype == np.float32 and platform_of(self._mesh) == "cpu"
+    def forward(self, microbatches: list[Microbatch[np.ndarray]]) -> list[np.ndarray]:
+        def logprobs(batch: Microbatch[jax.Array]) -> jax.Array:
+            return self._programs.logprobs(self._trained, self._frozen, batch)
 
-    def train(
-        self, batches: list[Microbatch], rate: float | None, mismatch_limit: float = math.inf
-    ) -> dict[str, Any]:
-        """Updates the weights, and returns figures. With no `rate`, or too much mismatch, it only measures."""
-        placed = distribute(batches, by_rows(self._mesh))
-        passes = [self._pass(placed, rate, mismatch_limit)]
-        while passes[-1][2] and len(passes) < self._job.config.learner.updates_per_step:
-            passes.append(self._pass(placed, rate, math.inf))
-        first, norm, _ = passes[0]
-        tokens = int(first.tokens.sum())
-        figures = {
-            "loss": float(first.loss),
-            "grad_norm": norm,
-            "updated": any(updated for _, _, updated in passes),
-            "trained_tokens": tokens,
-            "clipped": float(np.mean([sums.clipped for sums, _, _ in passes])) / tokens,
-            "mismatch_kl": float(first.mismatch.sum()) / tokens,
-            "mismatch_by_lag": {
-                str(lag): float(first.mismatch[lag] / n) for lag, n in enumerate(first.tokens) if n
-            },
-        }
-        return figures | (
-            {"kl": float(first.kl) / tokens} if self._job.config.learner.kl_coef else {}
+        return collect(self._for_each(logprobs, microbatches))
+
+    def forward_backward(self, microbatches: list[Microbatch[np.ndarray]]) -> PassMetrics:
+        def accumulate(batch: Microbatch[jax.Array]) -> Sums:
+            self._gradient, sums = self._programs.accumulate(
+                self._gradient, self._trained, self._frozen, batch
+            )
+            return sums
+
+        parts = collect(self._for_each(accumulate, microbatches))
+        self._grad_norm = float(collect(self._programs.norm(self._gradient)))
+        return _metrics(jax.tree.map(lambda *values: sum(values), *parts), self._grad_norm)
+
+    def optim_step(self, learning_rate: float) -> bool:
+        norm, self._grad_norm = self._grad_norm, None
+        if norm is None or not math.isfinite(norm):
+            self.zero_grad()
+            return False
+        limit = self._job.config.learner.max_grad_norm
+        clipping = np.float32(limit / norm if limit is not None and norm > limit else 1.0)
+        updated = self._programs.update(
+            self._trained, self._moments, self._gradient, clipping, np.float32(learning_rate)
         )
+        self._trained, self._moments, self._gradient = jax.block_until_ready(updated)
+        return True
+
+    def zero_grad(self) -> None:
+        self._gradient = {}  # Its memory is freed first.
+        self._gradient = self._programs.new_gradient()
+        self._grad_norm = None
 
     def snapshot(self) -> None:
-        """Sets the current weights aside for `upload`, in the cast that the forward pass uses."""
-        self._uploaded.clear()
-        self._snapshot = (
-            self._trained
-            if self._programs.dtype == np.float32
-            else self._programs.cast(self._trained)
-        )
+        needs_cast = self._programs.dtype != np.float32
+        self._snapshot = self._programs.cast(self._trained) if needs_cast else self._trained
 
     def upload(self) -> list[Chunk]:
-        """Puts this host's shards of the snapshot into the store. It may overlap with `train`."""
-        try:
-            return pieces.to_store(
-                shards.local_shards(self._snapshot, self._programs.leaves), self._store
-            )
-        finally:
-            self._snapshot = {}
-            self._uploaded.set()
+        snapshot, self._snapshot = self._snapshot, {}
+        return pieces.to_store(shards.local_shards(snapshot, self._programs.leaves), self._store)
 
     def save(self, folder: str) -> list[str]:
-        """Writes this host's shards, and returns the names of its files."""
         held = shards.local_shards(self._trained | self._moments, self._programs.leaves)
         return pieces.to_folder(held, folder, f"host-{jax.process_index():04d}")
 
-    def _from_model(self, targets: dict[str, jax.ShapeDtypeStruct]) -> Weights:
+    def _first_weights(self) -> Weights:
+        if self._job.lora:
+            return self._programs.new_adapters(jax.random.key(self._job.config.seed))
+        return self._from_model(self._programs.trained)
+
+    def _from_model(self, targets: shards.Abstract) -> Weights:
         if not targets:
             return {}
-        return shards.place(
-            pieces.from_model_files(self._job.source.tensors()), self._programs.leaves, targets
-        )
+        tensors = pieces.from_model_files(self._job.source.tensors())
+        return shards.place(tensors, self._programs.leaves, targets)
 
-    def _pass(
-        self, batches: list[Microbatch], rate: float | None, mismatch_limit: float
-    ) -> tuple[Sums, float, bool]:
-        programs = self._programs
-        parts = []
-        for batch in batches:
-            self._gradient, sums = self._accumulate(
-                self._trained, self._frozen, self._gradient, batch
+    def _check_optimizer(self, saved: pieces.Tensors, checkpoint: Checkpoint) -> None:
+        wanted: set[str] = set()
+        for name in self._programs.moments:
+            wanted.update(self._programs.leaves[name].tensor_names)
+        if wanted != {name for name in saved.shapes() if name.startswith(optimizer.PREFIX)}:
+            raise InputError(
+                f"The checkpoint {checkpoint.folder} holds the state of another optimiser.",
+                "Set learner.optimizer back, or use a new run_dir.",
             )
-            # On CPU a call takes its working memory as it is queued, so they are queued one at a time.
-            parts.append(jax.block_until_ready(sums) if platform_of(self._mesh) == "cpu" else sums)
-        total = jax.tree.map(lambda *values: sum(values), *collect(parts))
-        norm = float(collect(programs.norm(self._gradient)))
-        if (
-            rate is None
-            or not math.isfinite(norm)
-            or total.mismatch.sum() / total.tokens.sum() > mismatch_limit
-        ):
-            del self._gradient
-            self._gradient = programs.new_gradient()
-            return total, norm, False
 
-        limit = self._job.config.learner.max_grad_norm
-        clipping = limit / norm if limit is not None and norm > limit else 1.0
-        self._uploaded.wait()  # The update overwrites the arrays that an upload may still be reading.
-        updated = programs.update(
-            self._trained, self._moments, self._gradient, np.float32(clipping), np.float32(rate)
-        )
-        self._trained, self._moments, self._gradient = jax.block_until_ready(updated)
-        return total, norm, True
+    def _for_each[Result](
+        self,
+        run: Callable[[Microbatch[jax.Array]], Result],
+        microbatches: list[Microbatch[np.ndarray]],
+    ) -> list[Result]:
+        results = []
+        for batch in distribute(microbatches, by_rows(self._kernels.mesh)):
+            results.append(run(batch))
+            if not self._kernels.can_queue_calls:
+                jax.block_until_ready(results[-1])
+        return results
+
+
+def _metrics(sums: Sums, grad_norm: float) -> PassMetrics:
+    tokens = int(sums.tokens.sum())
+    by_lag = {}
+    for lag in np.flatnonzero(sums.tokens):
+        by_lag[str(lag)] = float(sums.mismatch[lag] / sums.tokens[lag])
+    return PassMetrics(
+        loss=float(sums.loss),
+        grad_norm=grad_norm,
+        trained_tokens=tokens,
+        clipped=float(sums.clipped) / tokens,
+        kl=float(sums.kl) / tokens,
+        mismatch_kl=float(sums.mismatch.sum()) / tokens,
+        mismatch_by_lag=by_lag,
+    )

@@ -1,4 +1,4 @@
-"""Takes the learner's place for `slicerl eval`: it deals one evaluation of the model as its own files have it."""
+"""Takes the learner's place for `slicerl eval`: it deals one evaluation of the model's files."""
 
 from collections.abc import Sequence
 

@@ -1,142 +1,197 @@
-"""Lays a step's episodes into rows of fixed length, with each group's prompt written once in front of its replies.
+"""Lays datums into rows of fixed length, with each group's prompt once in front of its replies.
 
-One number for each token gives the whole attention mask: token i sees token j if j <= i < visible_until[j].
-A prompt is visible to the end of its group, and a reply to its own end.
+One number for each token gives the whole attention mask: token i sees token j if
+j <= i < visible_until[j]. A prompt is visible to the end of its group, and a reply to its own end.
 """
 
+import bisect
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
-from slicerl.algorithms.advantages import Example
-from slicerl.types import Trace
+from slicerl.types import Datum
 
-# The cost of a row in tokens, beyond its length: a pass over the gradient, and attention's quadratic part.
+# A row's cost in tokens, beyond its length: a pass over the gradient, and attention's square.
 _ROW_OVERHEAD = 100
 _LENGTH_THAT_DOUBLES_COST = 4000
 
 
-class Microbatch(NamedTuple):
-    """Each array is [row, length]. The first three describe the inputs. The others list a row's sampled tokens."""
+class Microbatch[A](NamedTuple):
+    """Each array is [row, length]. Three describe the inputs, and the others the trained tokens."""
 
-    tokens: Any
-    positions: Any
-    visible_until: Any
-    source: Any
-    """The input whose output predicts this sampled token."""
-    target: Any
-    sequence: Any
-    """Numbers the traces of a row from 1. Padding is 0."""
-    lag: Any
-    sampler_logprobs: Any
-    advantages: Any
-    weights: Any
-
-    @staticmethod
-    def empty(rows: int, length: int) -> "Microbatch":
-        whole = [np.zeros((rows, length), np.int32) for _ in range(7)]
-        batch = Microbatch(*whole, *(np.zeros((rows, length), np.float32) for _ in range(3)))
-        batch.visible_until[:] = np.arange(1, length + 1)
-        return batch
+    tokens: A
+    positions: A
+    visible_until: A
+    source: A
+    """The input whose output predicts this trained token."""
+    target: A
+    sequence: A
+    """Numbers the datums of a row from 1. Padding is 0."""
+    lag: A
+    sampler_logprobs: A
+    advantages: A
+    weights: A
 
 
-class _Tree(NamedTuple):
-    """Traces that begin with the same `shared` tokens."""
+def empty_microbatch(rows: int, length: int) -> Microbatch[np.ndarray]:
+    def zeros(dtype: type) -> np.ndarray:
+        return np.zeros((rows, length), dtype)
+
+    return Microbatch(
+        tokens=zeros(np.int32),
+        positions=zeros(np.int32),
+        visible_until=np.tile(np.arange(1, length + 1, dtype=np.int32), (rows, 1)),
+        source=zeros(np.int32),
+        target=zeros(np.int32),
+        sequence=zeros(np.int32),
+        lag=zeros(np.int32),
+        sampler_logprobs=zeros(np.float32),
+        advantages=zeros(np.float32),
+        weights=zeros(np.float32),
+    )
+
+
+class Place(NamedTuple):
+    """Where a datum's trained tokens are listed."""
+
+    microbatch: int
+    row: int
+    span: slice
+
+
+@dataclass(frozen=True)
+class Packed:
+    microbatches: list[Microbatch[np.ndarray]]
+    places: list[Place]
+    """One for each datum, in their order."""
+
+
+@dataclass
+class _Tree:
+    """Datums, by their number, that begin with the same `shared` tokens."""
 
     shared: int
-    branches: list[tuple[Trace, Example]]
+    branches: dict[int, Datum] = field(default_factory=dict)
+    own_tokens: int = 0
 
     @property
     def size(self) -> int:
-        return self.shared + sum(len(trace.tokens) - 1 - self.shared for trace, _ in self.branches)
+        return self.shared + self.own_tokens
+
+    def branch_size(self, datum: Datum) -> int:
+        """A datum's last token is only a target."""
+        return len(datum.tokens) - 1 - self.shared
+
+    def add(self, number: int, datum: Datum) -> None:
+        self.branches[number] = datum
+        self.own_tokens += self.branch_size(datum)
 
 
-def pack(
-    groups: Sequence[Sequence[Example]], step: int, rows: int, lengths: Sequence[int]
-) -> list[Microbatch]:
+def pack(datums: Sequence[Datum], rows: int, lengths: Sequence[int]) -> Packed:
     """Microbatches of `rows` rows, of whichever of the `lengths` makes the least work."""
-    trees = [_tree(group) for group in groups]
-    longest = max(len(trace.tokens) - 1 for tree in trees for trace, _ in tree.branches)
+    trees = _trees(datums)
+    longest = max(len(datum.tokens) - 1 for datum in datums)
     layouts = {length: _fill_rows(trees, length) for length in lengths if length >= longest}
 
     def cost(length: int) -> float:
-        row = _ROW_OVERHEAD + length * (1 + length / _LENGTH_THAT_DOUBLES_COST)
-        return math.ceil(len(layouts[length]) / rows) * row
+        of_a_row = _ROW_OVERHEAD + length * (1 + length / _LENGTH_THAT_DOUBLES_COST)
+        return math.ceil(len(layouts[length]) / rows) * of_a_row
 
     length = min(layouts, key=cost)
-    batches = [Microbatch.empty(rows, length) for _ in range(0, len(layouts[length]), rows)]
-    for number, row in enumerate(layouts[length]):
-        _write(Microbatch(*(array[number % rows] for array in batches[number // rows])), row, step)
-    return batches
+    microbatches = [empty_microbatch(rows, length) for _ in layouts[length][::rows]]
+    places = {}
+    for index, in_row in enumerate(layouts[length]):
+        microbatch, row = divmod(index, rows)
+        writer = _RowWriter(Microbatch(*(array[row] for array in microbatches[microbatch])))
+        for number, span in writer.write(in_row):
+            places[number] = Place(microbatch, row, span)
+    return Packed(microbatches, [places[number] for number in range(len(datums))])
 
 
-def _tree(group: Sequence[Example]) -> _Tree:
-    branches = [
-        (trace, example)
-        for example in group
-        for trace in example.episode.traces
-        if trace.sampled.any()
-    ]
-    # The token before the first sampled one stays with its trace, since its output is that trace's own to use.
-    limit = min(int(trace.sampled.argmax()) for trace, _ in branches) - 1
-    openings = np.stack([trace.tokens[:limit] for trace, _ in branches])
+def _trees(datums: Sequence[Datum]) -> list[_Tree]:
+    groups: dict[int, dict[int, Datum]] = defaultdict(dict)
+    for number, datum in enumerate(datums):
+        groups[datum.group][number] = datum
+    return [_Tree(_shared_tokens(list(group.values())), group) for group in groups.values()]
+
+
+def _shared_tokens(group: list[Datum]) -> int:
+    # The token before the first trained one stays with its datum, whose own its output is.
+    limit = min(int(datum.trained.argmax()) for datum in group) - 1
+    openings = np.stack([datum.tokens[:limit] for datum in group])
     differs = (openings != openings[0]).any(0)
-    return _Tree(int(differs.argmax()) if differs.any() else limit, branches)
+    return int(differs.argmax()) if differs.any() else limit
 
 
 def _split(tree: _Tree, length: int) -> Iterator[_Tree]:
     """A group that is longer than a row repeats its prompt in each row that it takes."""
-    part = _Tree(tree.shared, [])
-    for branch in tree.branches:
-        if part.size + len(branch[0].tokens) - 1 - tree.shared > length:
+    part = _Tree(tree.shared)
+    for number, datum in tree.branches.items():
+        if part.size + part.branch_size(datum) > length:
             yield part
-            part = _Tree(tree.shared, [])
-        part.branches.append(branch)
+            part = _Tree(tree.shared)
+        part.add(number, datum)
     yield part
 
 
 def _fill_rows(trees: list[_Tree], length: int) -> list[list[_Tree]]:
-    """First fit, largest first."""
+    """The largest first, each into the fullest row that has room for it."""
+    parts: list[_Tree] = []
+    for tree in trees:
+        parts += _split(tree, length)
     rows: list[list[_Tree]] = []
-    room: list[int] = []
-    for part in sorted(
-        (part for tree in trees for part in _split(tree, length)), key=lambda part: -part.size
-    ):
-        size = part.size
-        row = next((row for row, left in enumerate(room) if left >= size), len(rows))
-        if row == len(rows):
+    by_room: list[tuple[int, int]] = []
+    for part in sorted(parts, key=lambda part: -part.size):
+        fullest = bisect.bisect_left(by_room, (part.size, 0))
+        if fullest < len(by_room):
+            room, row = by_room.pop(fullest)
+        else:
+            room, row = length, len(rows)
             rows.append([])
-            room.append(length)
         rows[row].append(part)
-        room[row] -= size
+        bisect.insort(by_room, (room - part.size, row))
     return rows
 
 
-def _write(row: Microbatch, trees: list[_Tree], step: int) -> None:
-    inputs = outputs = sequence = 0
+class _RowWriter:
+    def __init__(self, row: Microbatch[np.ndarray]) -> None:
+        self._row = row
+        self._inputs = 0
+        self._outputs = 0
+        self._sequences = 0
 
-    def write_inputs(trace: Trace, start: int, stop: int, visible_for: int) -> None:
-        nonlocal inputs
-        span = slice(inputs, inputs + stop - start)
-        row.tokens[span], row.positions[span] = trace.tokens[start:stop], np.arange(start, stop)
-        row.visible_until[span] = inputs + visible_for
-        inputs = span.stop
+    def write(self, trees: list[_Tree]) -> Iterator[tuple[int, slice]]:
+        """Gives each datum's number, and where its trained tokens are listed."""
+        for tree in trees:
+            first = next(iter(tree.branches.values()))
+            self._write_inputs(first, 0, tree.shared, visible_for=tree.size)
+            for number, datum in tree.branches.items():
+                yield number, self._write_outputs(datum, tree.shared)
+                size = tree.branch_size(datum)
+                self._write_inputs(datum, tree.shared, size, visible_for=size)
 
-    for tree in trees:
-        write_inputs(tree.branches[0][0], 0, tree.shared, tree.size)
-        for trace, example in tree.branches:
-            sampled = np.flatnonzero(trace.sampled)
-            span = slice(outputs, outputs + len(sampled))
-            outputs, sequence = span.stop, sequence + 1
-            row.source[span], row.target[span] = (
-                inputs + sampled - 1 - tree.shared,
-                trace.tokens[sampled],
-            )
-            row.sequence[span], row.lag[span] = sequence, step - trace.versions[sampled]
-            row.sampler_logprobs[span] = trace.logprobs[sampled]
-            row.advantages[span], row.weights[span] = example.advantage, example.weight
-            write_inputs(
-                trace, tree.shared, len(trace.tokens) - 1, len(trace.tokens) - 1 - tree.shared
-            )
+    def _write_inputs(self, datum: Datum, start: int, count: int, visible_for: int) -> None:
+        span = slice(self._inputs, self._inputs + count)
+        self._row.tokens[span] = datum.tokens[start : start + count]
+        self._row.positions[span] = np.arange(start, start + count)
+        self._row.visible_until[span] = self._inputs + visible_for
+        self._inputs = span.stop
+
+    def _write_outputs(self, datum: Datum, shared: int) -> slice:
+        trained = np.flatnonzero(datum.trained)
+        span = slice(self._outputs, self._outputs + len(trained))
+        self._outputs = span.stop
+        self._sequences += 1
+        row = self._row
+        row.source[span] = self._inputs + trained - 1 - shared
+        row.target[span] = datum.tokens[trained]
+        row.sequence[span] = self._sequences
+        row.lag[span] = datum.lag[trained]
+        row.sampler_logprobs[span] = datum.sampler_logprobs[trained]
+        row.advantages[span] = datum.advantages[trained]
+        row.weights[span] = datum.weights[trained]
+        return span

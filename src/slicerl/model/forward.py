@@ -1,126 +1,133 @@
-"""The one walk through the layers. Training, prefill and decoding differ only in the attention they pass in."""
+"""The one walk through the layers. Training, prefill and decoding differ in their attention."""
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import equinox as eqx
 import haliax as hax
 import jax
-from jax.sharding import Mesh
-from levanter.models.llama import LlamaDecoderLayer, LlamaLMHeadModel
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+from levanter.layers.attention import Attention
 
-from slicerl.devices.mesh import by_rows
-from slicerl.model.cpu_dots import Product, with_product
-from slicerl.model.in_place import fold_summing
-from slicerl.model.rotary import Turns, rotate
+from slicerl.devices.mesh import AnyMesh, by_rows
+from slicerl.kernels.interface import Attend, Dense, Kernels, Keys, Queries
+from slicerl.model.modules import Decoder, Layer
+from slicerl.model.rotary import CosSin, cos_sin_at
 
-type Attend = Callable[[jax.Array, jax.Array, jax.Array], jax.Array]
-"""Takes scaled queries [row, token, kv_head, group, size], and keys and values with no group axis."""
+type Hidden = Float[Array, "row token embed"]
+type Ids = Int[Array, "row token"]
 
 _TOKENS = ("batch", "position")
 
 
 def scanned(
-    model: LlamaLMHeadModel,
-    tokens: jax.Array,
-    positions: jax.Array,
+    model: Decoder,
+    tokens: Ids,
+    positions: Ids,
     attend: Attend,
-    mesh: Mesh,
-    product: Product | None,
-    keep: Any,
-    so_far: LlamaLMHeadModel | None = None,
-) -> jax.Array:
-    """The final hidden states of a model with stacked layers. `keep` is the policy for what is not recomputed.
+    kernels: Kernels,
+    gradient_sum: Decoder | None = None,
+) -> Hidden:
+    """The final hidden states of a model with stacked layers.
 
-    `so_far` is a gradient in the model's shape. The gradient of the stacked layers then comes out added to it.
+    With a `gradient_sum`, the gradient of the layers comes out added to it.
     """
-    stack = model.transformer.layers
+    cos_sin = _cos_sin(model, positions)
     # Looked up in float32, so that the many gradients of a frequent token are summed in float32.
-    table = model.embeddings.token_embeddings.weight
-    precise = eqx.tree_at(
-        lambda m: m.embeddings.token_embeddings.weight, model, table.astype("float32")
-    )
-    x, turns = _embed(precise, stack.stacked, tokens, positions)
+    table = model.embed_tokens.weight
+    precise = eqx.tree_at(lambda part: part.weight, model.embed_tokens, table.astype(jnp.float32))
+    x = precise.embed(hax.named(tokens, _TOKENS)).astype(table.dtype)
 
-    def step(layer: LlamaDecoderLayer, x: hax.NamedArray) -> hax.NamedArray:
-        return _layer(layer, x, turns, attend, mesh, product)
+    def step(layer: Layer, x: hax.NamedArray) -> hax.NamedArray:
+        return _apply(_with_dense(layer, kernels.training_dense), x, cos_sin, attend, kernels.mesh)
 
-    x = x.astype(table.dtype)
-    if so_far is None:
-        recomputed = eqx.filter_checkpoint(step, policy=keep, prevent_cse=False)
-        x = hax.fold(lambda x, layer: recomputed(layer, x), stack.Block)(x, stack.stacked)
-    else:
-        x = fold_summing(step, x, stack, so_far.transformer.layers, keep)
-    return model.transformer.norm(x).array
+    summed = None if gradient_sum is None else gradient_sum.layers
+    return model.norm(kernels.scan_layers(step, x, model.layers, summed)).array
 
 
 def unrolled[Cache](
-    model: LlamaLMHeadModel,
-    tokens: jax.Array,
-    positions: jax.Array,
-    attend: Callable[[Cache, jax.Array, jax.Array, jax.Array], tuple[jax.Array, Cache]],
-    mesh: Mesh,
-    product: Product | None,
+    model: Decoder,
+    tokens: Ids,
+    positions: Ids,
+    attend: Callable[[Cache, Queries, Keys, Keys], tuple[Queries, Cache]],
+    kernels: Kernels,
     caches: list[Cache],
-) -> tuple[jax.Array, list[Cache]]:
-    """The final hidden states of a model with separate layers, and each layer's cache as `attend` left it."""
-    layers = model.transformer.layers.blocks
-    x, turns = _embed(model, layers[0], tokens, positions)
+) -> tuple[Hidden, list[Cache]]:
+    """The final hidden states of a model with separate layers, and each layer's new cache."""
+    cos_sin = _cos_sin(model, positions)
+    x = model.embed_tokens.embed(hax.named(tokens, _TOKENS))
 
     # A jit, so that one layer is traced for all of them.
     @eqx.filter_jit
-    def step(
-        layer: LlamaDecoderLayer, x: hax.NamedArray, cache: Cache
-    ) -> tuple[hax.NamedArray, Cache]:
-        def attend_here(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
+    def step(layer: Layer, x: hax.NamedArray, cache: Cache) -> tuple[hax.NamedArray, Cache]:
+        def attend_here(q: Queries, k: Keys, v: Keys) -> Queries:
             nonlocal cache
             mixed, cache = attend(cache, q, k, v)
             return mixed
 
-        return _layer(layer, x, turns, attend_here, mesh, product), cache
+        layer = _with_dense(layer, kernels.decoding_dense)
+        x = _apply(layer, x, cos_sin, attend_here, kernels.mesh)
+        return x, cache
 
     updated = []
-    for layer, cache in zip(layers, caches, strict=True):
+    for layer, cache in zip(model.layers, caches, strict=True):
         x, cache = step(layer, x, cache)
         updated.append(cache)
-    return model.transformer.norm(x).array, updated
+    return model.norm(x).array, updated
 
 
-def _embed(
-    model: LlamaLMHeadModel, layer: LlamaDecoderLayer, tokens: jax.Array, positions: jax.Array
-) -> tuple[hax.NamedArray, Turns]:
-    turns = layer.self_attn.rot_embs.turns(hax.named(positions, _TOKENS))
-    return model.embeddings.embed(hax.named(tokens, _TOKENS)), turns
+def _cos_sin(model: Decoder, positions: Ids) -> CosSin:
+    return cos_sin_at(model.architecture.layer.attention.rope, hax.named(positions, _TOKENS))
 
 
-def _layer(
-    layer: LlamaDecoderLayer,
-    x: hax.NamedArray,
-    turns: Turns,
-    attend: Attend,
-    mesh: Mesh,
-    product: Product | None,
+def _apply(
+    layer: Layer, x: hax.NamedArray, cos_sin: CosSin, attend: Attend, mesh: AnyMesh
 ) -> hax.NamedArray:
-    layer = with_product(layer, product) if product else layer
-    attention = layer.self_attn
     x = _by_rows(x, mesh)
-    normed = layer.input_layernorm(x)
-    q, k, v = (
-        p(normed).rearrange((*_TOKENS, ...))
-        for p in (attention.q_proj, attention.k_proj, attention.v_proj)
-    )
+    x = _by_rows(x + _attention(layer.attention, layer.attention_norm(x), cos_sin, attend), mesh)
+    return _by_rows(x + layer.mlp(layer.mlp_norm(x)), mesh)
+
+
+def _attention(
+    attention: Attention, x: hax.NamedArray, cos_sin: CosSin, attend: Attend
+) -> hax.NamedArray:
+    q = _tokens_first(attention.q_proj(x))
+    k = _tokens_first(attention.k_proj(x))
+    v = _tokens_first(attention.v_proj(x))
     if attention.q_norm is not None:
-        q, k = attention.q_norm(q), attention.k_norm(k)
-    scale = 1 / math.sqrt(q.axis_size("head_size"))
-    q, k = rotate(q, (turns[0] * scale, turns[1] * scale)), rotate(k, turns)
+        q = attention.q_norm(q)
+        k = attention.k_norm(k)
+    q = cos_sin.scaled(1 / math.sqrt(q.axis_size("head_size"))).rotate(q)
+    k = cos_sin.rotate(k)
     mixed = hax.named(attend(q.array, k.array, v.array).astype(x.dtype), q.axes)
-    x = _by_rows(
-        x + attention.o_proj(mixed.flatten_axes(("kv_head", "q_heads_per_group"), "heads")), mesh
-    )
-    return _by_rows(x + layer.mlp(layer.post_attention_layernorm(x)), mesh)
+    return attention.o_proj(mixed.flatten_axes(("kv_head", "q_heads_per_group"), "heads"))
 
 
-def _by_rows(x: hax.NamedArray, mesh: Mesh) -> hax.NamedArray:
-    x = x.rearrange((*_TOKENS, ...))
+def _tokens_first(x: hax.NamedArray) -> hax.NamedArray:
+    return x.rearrange((*_TOKENS, ...))
+
+
+def _by_rows(x: hax.NamedArray, mesh: AnyMesh) -> hax.NamedArray:
+    x = _tokens_first(x)
     return hax.named(jax.lax.with_sharding_constraint(x.array, by_rows(mesh)), x.axes)
+
+
+class _Through(eqx.Module):
+    """A linear layer whose product is a kernel's."""
+
+    linear: hax.nn.Linear
+    dense: Dense = eqx.field(static=True)
+
+    def __call__(self, x: hax.NamedArray) -> hax.NamedArray:
+        return self.dense(self.linear, x)
+
+
+def _with_dense(layer: Layer, dense: Dense) -> Layer:
+    def is_linear(node: object) -> bool:
+        return isinstance(node, hax.nn.Linear)
+
+    def routed(node: object) -> object:
+        return _Through(node, dense) if is_linear(node) else node
+
+    return jax.tree.map(routed, layer, is_leaf=is_linear)

@@ -1,26 +1,25 @@
-"""From hidden states to the policy's distribution. Sampler and learner share it, so their log-probs agree."""
+"""From the head's products to the policy's logits. Sampler and learner share it, so they agree."""
 
-import jax
+from dataclasses import dataclass
+
 import jax.numpy as jnp
+from jaxtyping import Array, Float32, Int
 
-from slicerl.model.cpu_dots import Product, plain
-
-# Finite, so that 0 * log 0 is 0 in the entropy and in its gradient.
-EXCLUDED = -1e30
+from slicerl.kernels.softmax import EXCLUDED
 
 
-def logits(
-    hidden: jax.Array,
-    head: jax.Array,
-    temperature: jax.Array | float,
-    real_tokens: int,
-    product: Product = plain,
-) -> jax.Array:
-    """Float32 logits at a temperature. Rows of `head` from `real_tokens` on are padding, and have no probability."""
-    scores = (
-        product(hidden.reshape(-1, hidden.shape[-1]), head).reshape(*hidden.shape[:-1], -1)
-        / temperature
-    )
-    if real_tokens >= len(head):
-        return scores
-    return jnp.where(jnp.arange(len(head)) < real_tokens, scores, EXCLUDED)
+@dataclass(frozen=True)
+class PolicyLogits:
+    """A `ToLogits`. Ids from `real_tokens` on are the model's padding, and have no probability."""
+
+    temperature: float | Float32[Array, "slot 1"]
+    real_tokens: int
+    vocab_size: int
+
+    def __call__(
+        self, products: Float32[Array, "... id"], ids: Int[Array, " id"]
+    ) -> Float32[Array, "... id"]:
+        logits = products / self.temperature
+        if self.real_tokens >= self.vocab_size:
+            return logits
+        return jnp.where(ids < self.real_tokens, logits, EXCLUDED)

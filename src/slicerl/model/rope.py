@@ -2,12 +2,13 @@
 
 import json
 import math
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from slicerl.errors import InputError, raise_all
+from slicerl.model.fields import ConfigJson
 
 _ORIGINAL = "original_max_position_embeddings"
 _REQUIRED = {
@@ -25,7 +26,6 @@ _POSITIVE = (
     _ORIGINAL,
 )
 _ZERO_MEANS_UNSET = ("mscale", "mscale_all_dim", "beta_fast", "beta_slow")
-# `finetuned` is a note left by the first YaRN checkpoints. It matters only to dynamic YaRN.
 _KNOWN = {
     *_POSITIVE,
     *_ZERO_MEANS_UNSET,
@@ -33,111 +33,117 @@ _KNOWN = {
     "rope_type",
     "truncate",
     "partial_rotary_factor",
-    "finetuned",
+    "finetuned",  # A note left by the first YaRN checkpoints. It matters only to dynamic YaRN.
 }
 
 
 @dataclass(frozen=True)
 class Rope:
-    frequencies: tuple[float, ...]
+    frequencies: tuple[float, ...] = field(repr=False)
     scale: float
+    """Multiplies the cosines and sines."""
     context: int
 
 
-def rope_settings(config: dict[str, Any]) -> dict[str, Any]:
-    """The rope fields of `config` in one mapping, wherever it spells them. Refuses those that are not honoured."""
+def rope_settings(config: ConfigJson) -> ConfigJson:
+    """The rope's fields in one mapping, wherever `config` has them. Refuses any not honoured."""
     key = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
     given = config.get(key) or {}
     if not isinstance(given, dict):
-        raise InputError(
-            f"config.json has {key} = {json.dumps(given)}, which is not a mapping.", "Correct it."
-        )
+        cause = f"config.json has {key} = {json.dumps(given)}, which is not a mapping."
+        raise InputError(cause, "Correct it.")
+    settings: ConfigJson = {"rope_theta": 10_000.0, "rope_type": given.get("type") or "default"}
     outer = {name: config.get(name) for name in ("rope_theta", "partial_rotary_factor")}
-    settings: dict[str, Any] = {"rope_theta": 10_000.0, "rope_type": given.get("type") or "default"}
-    for layer in (outer, given, {_ORIGINAL: config.get(_ORIGINAL)}):
-        settings |= {name: value for name, value in layer.items() if value is not None}
+    for source in (outer, given, {_ORIGINAL: config.get(_ORIGINAL)}):
+        settings |= {name: value for name, value in source.items() if value is not None}
     settings["truncate"] = given.get("truncate", True)
-
-    kind, errors = settings["rope_type"], []
-    if not isinstance(kind, str) or kind not in _REQUIRED:
-        cause = (
-            f"config.json has the rope type {json.dumps(kind)} in {key}, which is not supported."
-        )
-        errors.append(
-            InputError(cause, f"Use a model whose rope type is one of {', '.join(_REQUIRED)}.")
-        )
-    else:
-        needed = ("factor",) if kind == "yarn" and "factor" not in given else _REQUIRED[kind]
-        for name in needed:
-            if name not in settings:
-                errors.append(
-                    InputError(f"config.json has {kind} rope with no {key}.{name}.", "Add it.")
-                )
-        for name in sorted(settings.keys() - _KNOWN):
-            errors.append(
-                InputError(
-                    f"config.json has {key}.{name}, which is not supported.", "Use another model."
-                )
-            )
-    for partial in (outer["partial_rotary_factor"], given.get("partial_rotary_factor")):
-        if partial not in (None, 1):
-            cause = f"config.json has partial_rotary_factor = {partial}, which is not supported."
-            errors.append(InputError(cause, "Use a model that rotates the whole of each head."))
-            break
-    for name in (*_POSITIVE, *_ZERO_MEANS_UNSET):
-        value = settings.get(name, 1)
-        if (
-            type(value) not in (int, float)
-            or not 0 <= value < math.inf
-            or (value == 0 and name in _POSITIVE)
-        ):
-            cause = f"config.json has {name} = {json.dumps(value)} for its rope."
-            errors.append(InputError(cause, "Make it a positive number."))
-    raise_all(errors)
+    raise_all([*_bad_names(settings, given, key), *_partial(outer, given), *_bad_numbers(settings)])
     return settings
 
 
-def compute_rope(settings: dict[str, Any], head_dim: int, positions: int) -> Rope:
-    """`positions` is max_position_embeddings. The arithmetic is float32, as it was when the model was trained."""
+def _bad_names(settings: ConfigJson, given: ConfigJson, key: str) -> Iterator[InputError]:
+    kind = settings["rope_type"]
+    if not isinstance(kind, str) or kind not in _REQUIRED:
+        yield InputError(
+            f"config.json has the rope type {json.dumps(kind)} in {key}, which is not supported.",
+            f"Use a model whose rope type is one of {', '.join(_REQUIRED)}.",
+        )
+        return
+    # YaRN's factor may be null, but not missing.
+    needed = ("factor",) if kind == "yarn" and "factor" not in given else _REQUIRED[kind]
+    for name in needed:
+        if name not in settings:
+            yield InputError(f"config.json has {kind} rope with no {key}.{name}.", "Add it.")
+    for name in sorted(settings.keys() - _KNOWN):
+        cause = f"config.json has {key}.{name}, which is not supported."
+        yield InputError(cause, "Use another model.")
+
+
+def _partial(*sources: ConfigJson) -> Iterator[InputError]:
+    for source in sources:
+        if (share := source.get("partial_rotary_factor")) not in (None, 1):
+            cause = f"config.json has partial_rotary_factor = {share}, which is not supported."
+            yield InputError(cause, "Use a model that rotates the whole of each head.")
+            return
+
+
+def _bad_numbers(settings: ConfigJson) -> Iterator[InputError]:
+    for name in (*_POSITIVE, *_ZERO_MEANS_UNSET):
+        value = settings.get(name, 1)
+        is_number = type(value) in (int, float) and 0 <= value < math.inf
+        if not is_number or (value == 0 and name in _POSITIVE):
+            cause = f"config.json has {name} = {json.dumps(value)} for its rope."
+            yield InputError(cause, "Make it a positive number.")
+
+
+def compute_rope(settings: ConfigJson, head_dim: int, max_positions: int) -> Rope:
+    """The arithmetic is float32, as it was when the model was trained."""
     exponents = np.arange(0, head_dim, 2, dtype=np.float32) / head_dim
     plain = 1 / (settings["rope_theta"] ** exponents.astype(np.float64)).astype(np.float32)
-    original = settings.get(_ORIGINAL, positions)
-    factor = settings.get("factor", positions / original)
-    scale, context = 1.0, positions
+    original = settings.get(_ORIGINAL, max_positions)
+    factor = settings.get("factor", max_positions / original)
+    scale = 1.0
+    context = max_positions
     match settings["rope_type"]:
         case "linear":
             stretched = np.ones_like(plain)
         case "llama3":
-            low, high = settings["low_freq_factor"], settings["high_freq_factor"]
-            turns = original / (2 * math.pi / plain)
-            stretched = 1 - np.clip((turns - low) / max(high - low, 1e-9), 0, 1)
+            stretched = _llama3_ramp(settings, plain, original)
         case "yarn":
             stretched = _yarn_ramp(settings, head_dim, original)
-            scale, context = _yarn_scale(settings, factor), max(positions, int(original * factor))
+            scale = _yarn_scale(settings, factor)
+            context = max(max_positions, int(original * factor))
         case _:
             stretched = np.zeros_like(plain)
     frequencies = plain / factor * stretched + plain * (1 - stretched)
     return Rope(tuple(frequencies.tolist()), scale, context)
 
 
-def _yarn_ramp(settings: dict[str, Any], head_dim: int, original: int) -> np.ndarray:
-    """How much of the stretch each frequency takes: none for the fast ones, all for the slow ones."""
+def _llama3_ramp(settings: ConfigJson, frequencies: np.ndarray, original: int) -> np.ndarray:
+    """How much of the stretch each frequency takes: none if it is fast, and all if it is slow."""
+    low = settings["low_freq_factor"]
+    span = max(settings["high_freq_factor"] - low, 1e-9)
+    rotations = original / (2 * math.pi / frequencies)
+    return 1 - np.clip((rotations - low) / span, 0, 1)
 
-    def index_of(turns: float) -> float:
-        return (
-            head_dim
-            * math.log(original / (turns * 2 * math.pi))
-            / (2 * math.log(settings["rope_theta"]))
-        )
 
-    low, high = index_of(settings.get("beta_fast") or 32), index_of(settings.get("beta_slow") or 1)
+def _yarn_ramp(settings: ConfigJson, head_dim: int, original: int) -> np.ndarray:
+    """The same, with a ramp that is linear in the frequency's index."""
+
+    def index_of(rotations: float) -> float:
+        wavelength = original / (rotations * 2 * math.pi)
+        return head_dim * math.log(wavelength) / (2 * math.log(settings["rope_theta"]))
+
+    low = index_of(settings.get("beta_fast") or 32)
+    high = index_of(settings.get("beta_slow") or 1)
     if settings["truncate"]:
         low, high = math.floor(low), math.ceil(high)
-    low, high = max(low, 0), min(high, head_dim - 1)
+    low = max(low, 0)
+    high = min(high, head_dim - 1)
     return np.clip((np.arange(head_dim // 2, dtype=np.float32) - low) / (high - low or 0.001), 0, 1)
 
 
-def _yarn_scale(settings: dict[str, Any], factor: float) -> float:
+def _yarn_scale(settings: ConfigJson, factor: float) -> float:
     def magnitude(weight: float) -> float:
         return 0.1 * weight * math.log(max(factor, 1)) + 1
 

@@ -1,56 +1,32 @@
-"""A Levanter model with no weights in it, and the names under which its weights travel.
+"""A model with no weights in it, and the names under which its weights travel.
 
-Weights are kept as a flat dict, which shards, saves and trains simply. `Skeleton.fill` makes the model of them.
+Weights are kept as a flat dict, which shards, saves and trains simply. `Skeleton.fill` makes the
+model of them.
 """
 
 import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import equinox as eqx
 import haliax as hax
 import jax
-from levanter.layers.attention import AttentionConfig
-from levanter.layers.normalization import RmsNormConfig
-from levanter.models.llama import LlamaConfig, LlamaLMHeadModel
-from levanter.utils.activation import ActivationFunctionEnum
+from jax.tree_util import KeyPath
+from jaxtyping import PRNGKeyArray
 
 from slicerl.model.architecture import Architecture
-from slicerl.model.rotary import TableRopeConfig
+from slicerl.model.modules import Decoder
+from slicerl.types import Box, Lora
 
 type Weights = dict[str, jax.Array]
 
-_RENAMED = {
-    "transformer": "model",
-    "embeddings": "model",
-    "token_embeddings": "embed_tokens",
-    "stacked": "*",
-}
-_WRAPPERS = ("blocks", "wrapped", "lora")
+_LORA_WRAPPERS = ("wrapped", "lora")
 _FOLDED_AXES = ("q_heads_per_group", "head_size")
 
 
 @dataclass(frozen=True)
-class _DecoderConfig(LlamaConfig):
-    """The families differ only in biases and norms. Levanter's one flag for all biases is here the MLP's alone."""
-
-    qkv_bias: bool = False
-    output_bias: bool = False
-
-    @property
-    def norm_config(self) -> RmsNormConfig:
-        return RmsNormConfig(use_weight=True, use_bias=False, eps=self.layer_norm_epsilon)
-
-    def attention_config(self) -> AttentionConfig:
-        return dataclasses.replace(
-            super().attention_config(), use_bias=self.qkv_bias, use_output_bias=self.output_bias
-        )
-
-
-@dataclass(frozen=True)
 class Leaf:
-    """One array of a model. With a "layer" axis, it stacks the tensors whose number replaces `*` in its name."""
+    """One array of a model. With a "layer" axis it stacks tensors, numbered at its name's `*`."""
 
     name: str
     axes: tuple[tuple[str, int], ...]
@@ -65,98 +41,78 @@ class Leaf:
 
     @property
     def tensor_names(self) -> list[str]:
-        return (
-            [self.name.replace("*", str(layer)) for layer in range(self.shape[0])]
-            if self.stacked
-            else [self.name]
-        )
+        if not self.stacked:
+            return [self.name]
+        return [self.name.replace("*", str(layer)) for layer in range(self.shape[0])]
 
     @property
     def is_adapter(self) -> bool:
         return ".lora_" in self.name
 
-    def tensor_box(self, index: tuple[slice, ...]) -> tuple[tuple[int, int], ...]:
-        """The part of each tensor that a shard holds. Hugging Face folds the axes of the heads into one."""
+    def tensor_box(self, index: tuple[slice, ...]) -> Box:
+        """The part of each tensor that a shard holds. Hugging Face folds the axes of the heads."""
         box: list[tuple[int, int]] = []
-        for (name, size), part in list(zip(self.axes, index, strict=True))[self.stacked :]:
+        for (name, size), part in zip(self.axes, index, strict=True):
+            if name == "layer":
+                continue
             if box and name in _FOLDED_AXES:
-                box[-1] = (box[-1][0] * size, box[-1][1] * size)
+                start, stop = box.pop()
+                box.append((start * size, stop * size))
             else:
                 box.append(part.indices(size)[:2])
         return tuple(box)
 
 
 class Skeleton:
-    """`stacked` layers suit a scan, which compiles fast. Separate ones suit decoding, where a scan copies each out."""
+    """`stacked` layers suit a scan, which compiles fast. Decoding needs separate ones, since a scan
+    copies each layer out of the stack."""
 
     def __init__(
-        self, architecture: Architecture, *, stacked: bool, lora: tuple[int, float] | None = None
+        self, architecture: Architecture, *, stacked: bool, lora: Lora | None = None
     ) -> None:
-        self.architecture = architecture
-        config = _DecoderConfig(
-            max_seq_len=architecture.context,
-            hidden_dim=architecture.hidden,
-            intermediate_dim=architecture.intermediate,
-            num_layers=architecture.layers,
-            num_heads=architecture.heads,
-            num_kv_heads=architecture.kv_heads,
-            head_dim=architecture.head_dim,
-            activation_function=ActivationFunctionEnum(architecture.activation),
-            layer_norm_epsilon=architecture.norm_eps,
-            tie_word_embeddings=architecture.tied,
-            use_qk_norm=architecture.qk_norm,
-            use_bias=architecture.mlp_bias,
-            qkv_bias=architecture.qkv_bias,
-            output_bias=architecture.output_bias,
-            rope=TableRopeConfig(
-                frequencies=architecture.rope_frequencies, scale=architecture.rope_scale
-            ),
-            scan_layers=stacked,
-        )
-        self._config = config
+        self._architecture = architecture
+        self._stacked = stacked
         self._lora = lora
+        self._renamed = {"stacked": "*", **dataclasses.asdict(architecture.layer.names)}
         template = eqx.filter_eval_shape(lambda: self._random_model(jax.random.key(0)))
         paths, self._structure = jax.tree.flatten_with_path(template, is_leaf=hax.is_named_array)
-        self.leaves = {
-            _name(path): Leaf(_name(path), tuple((axis.name, axis.size) for axis in array.axes))
-            for path, array in paths
-            if hax.is_named_array(array)
-        }
-        self._contents = [self.leaves.get(_name(path), value) for path, value in paths]
+        self.leaves: dict[str, Leaf] = {}
+        self._contents: list[object] = []
+        for path, value in paths:
+            if hax.is_named_array(value):
+                value = Leaf(self._name(path), tuple((a.name, a.size) for a in value.axes))
+                self.leaves[value.name] = value
+            self._contents.append(value)
 
-    def fill(self, weights: Mapping[str, jax.Array]) -> LlamaLMHeadModel:
-        def filled(leaf: Any) -> Any:
-            return (
-                hax.named(weights[leaf.name], [name for name, _ in leaf.axes])
-                if isinstance(leaf, Leaf)
-                else leaf
-            )
+    def fill(self, weights: Mapping[str, jax.Array]) -> Decoder:
+        def filled(content: object) -> object:
+            if not isinstance(content, Leaf):
+                return content
+            return hax.named(weights[content.name], [name for name, _ in content.axes])
 
         return jax.tree.unflatten(self._structure, map(filled, self._contents))
 
-    def new_adapters(self, key: jax.Array) -> Weights:
-        """Adapters that change nothing yet. Under a jit, the rest of the random model is never made."""
-        paths = jax.tree.leaves_with_path(self._random_model(key), is_leaf=hax.is_named_array)
-        return {
-            _name(path): a.array
-            for path, a in paths
-            if hax.is_named_array(a) and self.leaves[_name(path)].is_adapter
-        }
+    def new_adapters(self, key: PRNGKeyArray) -> Weights:
+        """Adapters that change nothing yet. Under a jit, the rest of the model is never made."""
+        values = jax.tree.leaves(self._random_model(key), is_leaf=hax.is_named_array)
+        adapters = {}
+        for content, value in zip(self._contents, values, strict=True):
+            if isinstance(content, Leaf) and content.is_adapter:
+                adapters[content.name] = value.array
+        return adapters
 
-    def _random_model(self, key: jax.Array) -> LlamaLMHeadModel:
-        model = LlamaLMHeadModel.init(
-            hax.Axis("vocab", self.architecture.vocab_size), self._config, key=key
-        )
+    def _random_model(self, key: PRNGKeyArray) -> Decoder:
+        model = Decoder.init(self._architecture, key, stacked=self._stacked)
         if self._lora is None:
             return model
-        from levanter.adaptor.lora import LoraConfig, loraize  # It takes a second to import.
+        from levanter.adaptor.lora import LoraConfig, loraize  # It takes seconds to import.
 
-        rank, alpha = self._lora
-        return loraize(
-            model, LoraConfig(r=rank, alpha=alpha, a_init_mode="random", zero_init_b=True), key
+        config = LoraConfig(
+            r=self._lora.rank, alpha=self._lora.alpha, a_init_mode="random", zero_init_b=True
         )
+        return loraize(model, config, key)
 
-
-def _name(path: tuple[Any, ...]) -> str:
-    parts = jax.tree_util.keystr(path, simple=True, separator=".").split(".")
-    return ".".join(_RENAMED.get(part, part) for part in parts if part not in _WRAPPERS)
+    def _name(self, path: KeyPath) -> str:
+        parts = jax.tree_util.keystr(path, simple=True, separator=".").split(".")
+        kept = [self._renamed.get(part, part) for part in parts if part not in _LORA_WRAPPERS]
+        return ".".join(kept if kept[0] == "lm_head" else ["model", *kept])

@@ -1,22 +1,27 @@
-"""Finds out whether a run fits its TPU slices, by compiling its programs for them on a host that has no TPU."""
+"""Finds out whether a run fits its TPU slices, on a host that has no TPU.
 
-import dataclasses
+The real programs are lowered for each slice. With libtpu they are compiled too, which gives their
+memory. Without it, memory is estimated.
+"""
+
+import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from slicerl.config import settings
 from slicerl.devices.hardware import GIB, MeshShape, SliceType
 from slicerl.envs.protocol import Environment
 from slicerl.envs.registry import make_env
 from slicerl.errors import InputError, raise_all
-from slicerl.learner.sizes import learner_sizes
+from slicerl.learner.sizes import learner_memory, learner_sizes
 from slicerl.plan.bounds import learner_bound, sampler_bound
 from slicerl.plan.remedies import learner_remedies, sampler_remedies
-from slicerl.plan.target import absent_devices, tpu_compiler
+from slicerl.plan.result import Basis, Plan, WorkerPlan
+from slicerl.plan.target import has_compiler, target_mesh, without_chips
 from slicerl.preflight import combinations
-from slicerl.sampler.sizes import sampler_sizes
+from slicerl.sampler.sizes import sampler_memory, sampler_sizes
 from slicerl.weights.source import ModelSource, read_architecture
 from slicerl.worker.job import Job
 
@@ -27,54 +32,15 @@ type Announce = Callable[[str], None]
 
 
 @dataclass(frozen=True, kw_only=True)
-class WorkerPlan:
-    """The learner, or one rollout worker."""
-
-    slice: str
-    fits: bool
-    gib_per_chip: float
-    gib_available: float
-    gib_parts: dict[str, float]
-    compiled: bool
-    """False if the resident arrays alone are too large. `gib_per_chip` then counts only those."""
-    mesh: dict[str, int]
+class _Worker:
+    kind: SliceType
+    workload: "Workload"
+    estimated_bytes: float
+    mesh: MeshShape
     sizes: dict[str, int]
-    kernels: list[str]
-    tokens_per_second_bound: int
-    would_fit: list[str]
-
-
-@dataclass(frozen=True)
-class Plan:
-    """A worker whose slice is not named has no plan."""
-
-    job: Job
-    learner: WorkerPlan | None
-    rollout: WorkerPlan | None
-
-    @property
-    def balanced_rollout_workers(self) -> int | None:
-        """How many would keep up with the learner, if both ran at their bounds."""
-        if not (self.learner and self.rollout and self.learner.fits and self.rollout.fits):
-            return None
-        return math.ceil(
-            self.learner.tokens_per_second_bound / self.rollout.tokens_per_second_bound
-        )
-
-    def as_json(self) -> dict[str, Any]:
-        workers = {"learner": self.learner, "rollout": self.rollout}
-        plain = {
-            name: dataclasses.asdict(worker) if worker else None for name, worker in workers.items()
-        }
-        return {**plain, "balanced_rollout_workers": self.balanced_rollout_workers}
-
-    def require_fit(self) -> None:
-        workers = {"The learner": self.learner, "A rollout worker": self.rollout}
-        raise_all(
-            _too_large(name, worker)
-            for name, worker in workers.items()
-            if worker and not worker.fits
-        )
+    bound: float
+    remedies: Callable[[float], list[str]]
+    """Takes the share of a device's memory that the worker needs."""
 
 
 def plan(
@@ -86,122 +52,103 @@ def plan(
     if cluster.learner_slice is None and cluster.rollout_slice is None:
         raise InputError(
             "There is nothing to plan, because no TPU slice is named.",
-            "Add, for example, --cluster.learner_slice v5litepod-32 --cluster.rollout_slice v5litepod-8.",
+            "Add, for example, "
+            "--cluster.learner_slice v5litepod-32 --cluster.rollout_slice v5litepod-8.",
         )
-    names = cluster.learner_slice, cluster.rollout_slice
-    learner, rollout = (SliceType.existing(name) if name else None for name in names)
-    with tpu_compiler():
+    learner = SliceType.existing(cluster.learner_slice) if cluster.learner_slice else None
+    rollout = SliceType.existing(cluster.rollout_slice) if cluster.rollout_slice else None
+    with without_chips():
         return Plan(
             job,
-            _plan_learner(job, learner, announce) if learner else None,
-            _plan_rollout(job, rollout, announce) if rollout else None,
+            _measure(_learner(job, learner), announce) if learner else None,
+            _measure(_rollout(job, rollout), announce) if rollout else None,
         )
 
 
 def job_from_config_json(given: settings.Flat, env: Environment | None = None) -> Job:
-    """A job with the shapes of the real one. What only the tokenizer knows changes no shape, and is made up."""
+    """A job with the real one's shapes. What only the tokenizer knows is made up."""
     config = settings.build(given)
     architecture = read_architecture(config.model)
     if env is None and config.env.type != "dataset":
         env = make_env(config.env)
-    turns = config.sampling.max_turns or getattr(env, "max_turns", 1)
-    source = ModelSource(config.model.name, None, {}, architecture, fingerprint="", weights=())
     job = Job(
         config,
-        source,
+        ModelSource(config.model.name, None, {}, architecture, fingerprint="", weights=()),
         template=None,
         stop_ids=(0,),
         real_tokens=architecture.vocab_size,
-        max_turns=turns,
+        max_turns=config.sampling.max_turns or getattr(env, "max_turns", 1),
     )
     raise_all([*combinations.check_settings(config), *combinations.check_job(job)])
     return job
 
 
-def _plan_learner(job: Job, kind: SliceType, announce: Announce) -> WorkerPlan:
-    from slicerl.devices.mesh import build_mesh, describe
+def _learner(job: Job, kind: SliceType) -> _Worker:
     from slicerl.plan.programs import learner_workload
 
-    slices = job.config.cluster.learner_slices
-    devices = absent_devices(kind, slices)
-    sizes = learner_sizes(job, describe(devices, slices))
-    return _measure(
-        learner_workload(job, sizes, build_mesh(devices, sizes.mesh)),
-        kind,
-        sizes.mesh,
-        {"microbatch_rows": sizes.mesh.rows, "microbatch_tokens": max(sizes.lengths)},
-        learner_bound(job, kind),
-        lambda share: learner_remedies(job, sizes, kind, share),
-        announce,
+    hardware = kind.hardware(job.config.cluster.learner_slices)
+    sizes = learner_sizes(job, hardware)
+    return _Worker(
+        kind=kind,
+        workload=learner_workload(job, sizes, target_mesh(kind, sizes.mesh, hardware.slices)),
+        estimated_bytes=learner_memory(job, hardware),
+        mesh=sizes.mesh,
+        sizes={"microbatch_rows": sizes.mesh.rows, "microbatch_tokens": max(sizes.lengths)},
+        bound=learner_bound(job, kind),
+        remedies=functools.partial(learner_remedies, job, sizes, kind),
     )
 
 
-def _plan_rollout(job: Job, kind: SliceType, announce: Announce) -> WorkerPlan:
-    from slicerl.devices.mesh import build_mesh, describe
+def _rollout(job: Job, kind: SliceType) -> _Worker:
     from slicerl.plan.programs import sampler_workload
 
-    devices = absent_devices(kind)
-    sizes = sampler_sizes(job, describe(devices))
-    shapes = {
-        "slots": sizes.banks * sizes.slots,
-        "slot_tokens": sizes.slot_tokens,
-        "prompts": sizes.banks * sizes.prompts,
-        "prompt_tokens": sizes.prompt_tokens,
-    }
-    return _measure(
-        sampler_workload(job, sizes, build_mesh(devices, sizes.mesh)),
-        kind,
-        sizes.mesh,
-        shapes,
-        sampler_bound(job, sizes, kind),
-        lambda share: sampler_remedies(job, sizes, kind, share),
-        announce,
+    sizes = sampler_sizes(job, kind.hardware())
+    return _Worker(
+        kind=kind,
+        workload=sampler_workload(job, sizes, target_mesh(kind, sizes.mesh)),
+        estimated_bytes=sampler_memory(job, kind.hardware()),
+        mesh=sizes.mesh,
+        sizes={
+            "slots": sizes.dp_ranks * sizes.slots,
+            "slot_tokens": sizes.slot_tokens,
+            "prompts": sizes.dp_ranks * sizes.prompts,
+            "prompt_tokens": sizes.prompt_tokens,
+        },
+        bound=sampler_bound(job, sizes, kind),
+        remedies=functools.partial(sampler_remedies, job, sizes, kind),
     )
 
 
-def _measure(
-    workload: "Workload",
-    kind: SliceType,
-    mesh: MeshShape,
-    sizes: dict[str, int],
-    bound: float,
-    remedies: Callable[[float], list[str]],
-    announce: Announce,
-) -> WorkerPlan:
-    def gib(device_bytes: int) -> float:
-        return round(device_bytes * kind.chip.devices / GIB, 3)
+def _measure(worker: _Worker, announce: Announce) -> WorkerPlan:
+    chip = worker.kind.chip
 
-    parts = {name: size for name, size in workload.resident.items() if size}
-    if compiled := sum(parts.values()) <= kind.chip.memory:
-        announce(f"Compiling for {kind.name}: {', '.join(workload.programs)}")
-        parts["working memory"] = workload.working_bytes()
+    def gib(device_bytes: int) -> float:
+        return round(device_bytes * chip.devices / GIB, 3)
+
+    basis, working = _working_memory(worker, announce)
+    parts = {**worker.workload.resident, "working memory": working}
     needed = sum(parts.values())
-    fits = needed <= kind.chip.memory
+    fits = needed <= chip.memory
     return WorkerPlan(
-        slice=kind.name,
+        slice=worker.kind.name,
         fits=fits,
         gib_per_chip=gib(needed),
-        gib_available=gib(kind.chip.memory),
-        gib_parts={name: gib(size) for name, size in parts.items()},
-        compiled=compiled,
-        mesh=mesh._asdict(),
-        sizes=sizes,
-        kernels=workload.kernels(),
-        tokens_per_second_bound=math.ceil(bound),
-        would_fit=[] if fits else remedies(needed / kind.chip.memory),
+        gib_available=gib(chip.memory),
+        gib_parts={name: gib(size) for name, size in parts.items() if size},
+        basis=basis,
+        mesh=worker.mesh._asdict(),
+        sizes=worker.sizes,
+        kernels=worker.workload.kernels(),
+        tokens_per_second_bound=math.ceil(worker.bound),
+        would_fit=[] if fits else worker.remedies(needed / chip.memory),
     )
 
 
-def _too_large(name: str, worker: WorkerPlan) -> InputError:
-    needs = f"{'' if worker.compiled else 'more than '}{worker.gib_per_chip:.2f} GiB"
-    cause = f"{name} does not fit {worker.slice}: it needs {needs} on each chip, and has {worker.gib_available:.2f}."
-    if not worker.would_fit:
-        return InputError(
-            cause, "No one change is enough. Combine LoRA, shorter sequences and a larger slice."
-        )
-    return InputError(
-        cause,
-        "\n    ".join(
-            ["By estimate, any one of these fits. Plan again with it.", *worker.would_fit]
-        ),
-    )
+def _working_memory(worker: _Worker, announce: Announce) -> tuple[Basis, int]:
+    resident = sum(worker.workload.resident.values())
+    if not has_compiler():
+        return "estimate", max(0, int(worker.estimated_bytes) - resident)
+    if resident > worker.kind.chip.memory:
+        return "resident arrays", 0
+    announce(f"Compiling for {worker.kind.name}: {', '.join(worker.workload.programs)}")
+    return "compiler", worker.workload.working_bytes()

@@ -1,17 +1,21 @@
-"""A TPU slice to compile for. libtpu describes its devices from a name, and needs none of them."""
+"""A TPU slice to lower and compile for, from its name alone."""
 
 import contextlib
 import importlib.util
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from slicerl.devices.backend import configure_jax, environment
-from slicerl.devices.hardware import SliceType
-from slicerl.errors import InputError
+from slicerl.devices.hardware import MeshShape, SliceType
+
+if TYPE_CHECKING:
+    import jax
+
+    from slicerl.devices.mesh import AnyMesh
 
 
 class Generation(NamedTuple):
-    """`flops` and `bandwidth` are Google's peak figures for one chip, in bfloat16 FLOP/s and bytes/s."""
+    """`flops` and `bandwidth` are Google's peaks for one chip, in bfloat16 FLOP/s and bytes/s."""
 
     topology_name: str
     flops: float
@@ -27,7 +31,8 @@ GENERATIONS = {
     "v7x": Generation("tpu7x", 2307e12, 7380e9),
 }
 
-# Without these, libtpu asks a cloud metadata address what it runs on, and takes a lock that a live run may hold.
+# Without these, libtpu asks a cloud metadata address what it runs on, and takes a lock that a live
+# run may hold.
 _OFFLINE = {
     "TPU_SKIP_MDS_QUERY": "1",
     "TPU_ACCELERATOR_TYPE": "v5litepod-4",
@@ -37,21 +42,23 @@ _OFFLINE = {
 }
 
 
-@contextlib.contextmanager
-def tpu_compiler() -> Iterator[None]:
-    """Enter it before JAX is imported."""
-    if importlib.util.find_spec("libtpu") is None:
-        raise InputError(
-            "`slicerl plan` needs the TPU compiler, libtpu, which is not installed.",
-            "In the checkout, run `uv sync --extra tpu` or `pip install '.[tpu]'`. It needs Linux on x86-64.",
-        )
-    with environment(_OFFLINE), _no_compile_cache(configure_jax("cpu")):
-        yield
+def has_compiler() -> bool:
+    return importlib.util.find_spec("libtpu") is not None
 
 
 @contextlib.contextmanager
-def _no_compile_cache(jax: Any) -> Iterator[None]:
+def without_chips() -> Iterator[None]:
+    """Lets JAX lower and compile for a TPU, and touch none. Enter it before JAX is imported."""
+    with environment(_OFFLINE):
+        configure_jax("cpu")
+        with _no_compile_cache():
+            yield
+
+
+@contextlib.contextmanager
+def _no_compile_cache() -> Iterator[None]:
     """JAX would store these programs, and then warn that it cannot load them with no TPU."""
+    import jax
     from jax.experimental.compilation_cache.compilation_cache import reset_cache
 
     def switch(enabled: bool) -> None:
@@ -66,8 +73,21 @@ def _no_compile_cache(jax: Any) -> Iterator[None]:
         switch(before)
 
 
-def absent_devices(kind: SliceType, slices: int = 1) -> list[Any]:
-    """Devices that can be compiled for, and cannot run anything."""
+def target_mesh(kind: SliceType, shape: MeshShape, slices: int = 1) -> "AnyMesh":
+    """Without libtpu it is abstract, which is enough to lower a program but not to compile it."""
+    from jax.sharding import AbstractDevice, AbstractMesh, AxisType
+
+    from slicerl.devices.mesh import AXES, build_mesh
+
+    if has_compiler():
+        return build_mesh(absent_devices(kind, slices), shape)
+    cores = 2 if GENERATIONS[kind.chip.generation].chip_config == "megacore" else 1
+    device = AbstractDevice(kind.chip.kinds[0], cores, "tpu")
+    return AbstractMesh(tuple(shape), AXES, (AxisType.Auto,) * len(AXES), abstract_device=device)
+
+
+def absent_devices(kind: SliceType, slices: int = 1) -> list["jax.Device"]:
+    """Devices that libtpu can compile for, and that cannot run anything."""
     from jax.experimental.topologies import get_topology_desc
 
     known = GENERATIONS[kind.chip.generation]

@@ -1,39 +1,50 @@
 """A plan, for people to read."""
 
-from slicerl.plan.planner import Plan, WorkerPlan
+from slicerl.devices.backend import LIBTPU
+from slicerl.plan.result import Plan, WorkerPlan
+
+_ESTIMATED = (
+    "Memory is an estimate: the programs were lowered, but not compiled (compiled: false).",
+    f"To have it from the TPU compiler, run `uv pip install {LIBTPU}` and plan again.",
+)
+_BOUNDED = (
+    "Speeds are upper bounds, from the chips' peak rates for prompts and replies of full length.",
+    "They are not measurements, and a real run is slower.",
+)
 
 
 def as_text(plan: Plan) -> str:
-    job, learner, rollout = plan.job, plan.learner, plan.rollout
+    job = plan.job
     billions = job.architecture.parameters / 1e9
-    lines = [
-        f"{job.source.name}: {billions:.3g} billion parameters, sequences of up to {job.episode_tokens:,} tokens"
-    ]
-    if learner:
-        microbatch = "{microbatch_rows:,} x {microbatch_tokens:,} tokens".format(**learner.sizes)
-        slices = job.config.cluster.learner_slices
-        lines += _worker(
-            "Learner" + (f" ({slices} slices)" if slices > 1 else ""),
-            learner,
-            {"microbatch": microbatch},
-        )
-    else:
-        lines += ["", "Learner: not planned, since cluster.learner_slice is null"]
-    if rollout:
-        slots = "{slots:,} of {slot_tokens:,} tokens, which share {prompts:,} prompts of {prompt_tokens:,}"
-        lines += _worker("Each rollout worker", rollout, {"slots": slots.format(**rollout.sizes)})
-    else:
-        lines += ["", "Rollout workers: not planned, since cluster.rollout_slice is null"]
-    lines += [
-        "",
-        "Speeds are upper bounds, calculated from the chips' peak rates for prompts and replies of full length.",
-        "They are not measurements, and a real run is slower.",
-    ]
-    return "\n".join(lines + _balance(plan))
+    heading = (
+        f"{job.source.name}: {billions:.3g} billion parameters, "
+        f"sequences of up to {job.episode_tokens:,} tokens"
+    )
+    lines = [heading, "", *_learner(plan), "", *_rollout(plan), ""]
+    if any(worker.basis == "estimate" for worker in plan.workers):
+        lines += _ESTIMATED
+    return "\n".join([*lines, *_BOUNDED, *_balance(plan)])
+
+
+def _learner(plan: Plan) -> list[str]:
+    if plan.learner is None:
+        return ["Learner: not planned, since cluster.learner_slice is null"]
+    slices = plan.job.config.cluster.learner_slices
+    title = f"Learner ({slices} slices)" if slices > 1 else "Learner"
+    microbatch = "{microbatch_rows:,} x {microbatch_tokens:,} tokens".format(**plan.learner.sizes)
+    return _worker(title, plan.learner, {"microbatch": microbatch})
+
+
+def _rollout(plan: Plan) -> list[str]:
+    if plan.rollout is None:
+        return ["Rollout workers: not planned, since cluster.rollout_slice is null"]
+    slots = "{slots:,} of {slot_tokens:,} tokens, "
+    slots += "which share {prompts:,} prompts of {prompt_tokens:,}"
+    sizes = {"slots": slots.format(**plan.rollout.sizes)}
+    return _worker("Each rollout worker", plan.rollout, sizes)
 
 
 def _worker(title: str, worker: WorkerPlan, sizes: dict[str, str]) -> list[str]:
-    needs = f"{'' if worker.compiled else 'more than '}{worker.gib_per_chip:.2f}"
     facts = {
         "mesh": " x ".join(f"{axis} {size}" for axis, size in worker.mesh.items()),
         **sizes,
@@ -41,28 +52,28 @@ def _worker(title: str, worker: WorkerPlan, sizes: dict[str, str]) -> list[str]:
         "upper bound": f"{worker.tokens_per_second_bound:,} sampled tokens/s",
     }
     return [
-        "",
         f"{title} on {worker.slice}: {'fits' if worker.fits else 'DOES NOT FIT'}",
-        f"  {'memory per chip':<22}{needs} of {worker.gib_available:.2f} GiB",
+        f"  {'memory per chip':<22}{worker.needs} of {worker.gib_available:.2f} GiB",
         *(f"    {name:<20}{gib:.2f}" for name, gib in worker.gib_parts.items()),
         *(f"  {name:<22}{fact}" for name, fact in facts.items()),
     ]
 
 
 def _balance(plan: Plan) -> list[str]:
-    workers, config = plan.balanced_rollout_workers, plan.job.config
+    workers = plan.balanced_rollout_workers
     if workers is None or plan.rollout is None:
         return []
+    config = plan.job.config
     lines = [
-        f"At the bounds, the balanced cluster.rollout_workers is {workers}. It is {config.cluster.rollout_workers}."
+        f"At the bounds, the balanced cluster.rollout_workers is {workers}. "
+        f"It is {config.cluster.rollout_workers}."
     ]
     slots = workers * plan.rollout.sizes["slots"]
-    in_flight = (
-        (config.replay.max_lag + 1) * config.sampling.prompts_per_step * config.sampling.group_size
-    )
+    in_a_step = config.sampling.prompts_per_step * config.sampling.group_size
+    in_flight = (config.replay.max_lag + 1) * in_a_step
     if in_flight < slots:
         lines.append(
-            f"So many have {slots:,} slots, but only {in_flight:,} sequences can be under way at once. "
-            "To fill them, raise sampling.prompts_per_step or replay.max_lag."
+            f"So many have {slots:,} slots, but only {in_flight:,} sequences can be under way at "
+            "once. To fill them, raise sampling.prompts_per_step or replay.max_lag."
         )
     return lines

@@ -14,39 +14,38 @@ class _Kept:
     group: Group
     uses: int = 0
 
+    @property
+    def step(self) -> int:
+        return self.group.ticket.step
+
 
 class ReusePool:
     """It is not saved, so it starts empty after a restart."""
 
     def __init__(self, config: Config) -> None:
-        self._replay, self._learner = config.replay, config.learner
+        self._config = config
         self._kept: list[_Kept] = []
 
     def refill(self, step: int, groups: Sequence[Group]) -> tuple[list[Group], Record]:
         """The groups to train on, and a record of which were replaced by which."""
-        age, times = self._replay.reuse_age, self._replay.reuse_times
-        if not age:
+        if not self._config.replay.reuse_age:
             return list(groups), {}
-        self._kept = [
-            kept
-            for kept in self._kept
-            if step - kept.group.ticket.step <= age and kept.uses < times
-        ]
+        self._kept = [kept for kept in self._kept if self._is_usable(kept, step)]
         # The least used first, and of those the newest. None comes twice in a step.
-        offers = iter(sorted(self._kept, key=lambda kept: (kept.uses, -kept.group.ticket.step)))
-        chosen, reused = [], []
+        offers = iter(sorted(self._kept, key=lambda kept: (kept.uses, -kept.step)))
+        chosen = list(groups)
+        reused = []
         for index, group in enumerate(groups):
-            if advantages([episode.reward for episode in group.episodes], self._learner).any():
+            rewards = [episode.reward for episode in group.episodes]
+            if advantages(rewards, self._config.learner).any():
                 self._kept.append(_Kept(group))
             elif offer := next(offers, None):
                 offer.uses += 1
-                group = offer.group
-                reused.append(
-                    {
-                        "index": index,
-                        "from_step": group.ticket.step,
-                        "from_index": group.ticket.index,
-                    }
-                )
-            chosen.append(group)
+                chosen[index] = offer.group
+                source = {"from_step": offer.step, "from_index": offer.group.ticket.index}
+                reused.append({"index": index, **source})
         return chosen, {"replayed": len(reused) / len(groups), "reused": reused}
+
+    def _is_usable(self, kept: _Kept, step: int) -> bool:
+        replay = self._config.replay
+        return step - kept.step <= replay.reuse_age and kept.uses < replay.reuse_times

@@ -1,8 +1,9 @@
-"""Plays one episode: the environment sees text, and the exact ids that the model saw and sampled are recorded."""
+"""Plays one episode. The environment sees text, and the ids that the model saw are recorded."""
 
 import math
 import numbers
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -11,149 +12,140 @@ from slicerl.chat import Chat
 from slicerl.envs.protocol import Environment
 from slicerl.errors import GradingError, InputError, LimitError
 from slicerl.rollout.grading import GradingPool
-from slicerl.sampler.requests import Reply, Request
-from slicerl.types import Episode, Finish, Message, Score, Ticket, Trace
+from slicerl.rollout.traces import Turn, traces
+from slicerl.sampler.client import SamplerClient
+from slicerl.sampler.requests import SamplingParams
+from slicerl.types import Episode, Finish, Message, Score, Ticket
 from slicerl.worker.job import Job
+
+type Tools = Sequence[dict[str, Any]] | None
+
+
+@dataclass(frozen=True)
+class Attempt:
+    ticket: Ticket
+    sample: int
+    episode: int
+    """What the sampler knows it by."""
 
 
 class RecordingPolicy:
-    """The `Policy` of one episode. `number` names the episode to the sampler."""
+    """The `Policy` of one episode."""
 
     def __init__(
-        self,
-        job: Job,
-        chat: Chat,
-        graders: GradingPool,
-        generate: Callable[[Request], Awaitable[Reply]],
-        ticket: Ticket,
-        sample: int,
-        number: int,
+        self, job: Job, chat: Chat, graders: GradingPool, sampler: SamplerClient, attempt: Attempt
     ) -> None:
-        self._job, self._chat, self._graders, self._generate = job, chat, graders, generate
-        self._ticket, self._sample, self._number = ticket, sample, number
-        self._turns: list[tuple[Request, Reply]] = []
+        self._job = job
+        self._chat = chat
+        self._graders = graders
+        self._sampler = sampler
+        self._attempt = attempt
+        self._turns: list[Turn] = []
         self._asked: list[Message] = []
-        self._transcript: list[Message] = list(ticket.problem.messages)
+        self._transcript: list[Message] = list(attempt.ticket.problem.messages)
         self._finish: Finish = "stop"
         self._replying = False
 
     @property
     def truncated(self) -> bool:
-        return bool(self._turns) and self._turns[-1][1].finish == "length"
+        return bool(self._turns) and self._turns[-1].reply.finish == "length"
 
     async def run(self, function: Callable[..., Any], *args: Any) -> Any:
         return await self._graders.run(function, *args)
 
-    async def reply(
-        self, messages: Sequence[Message], tools: Sequence[dict[str, Any]] | None = None
-    ) -> str:
-        if self._replying:
-            raise InputError(
-                "An episode asked for two replies at once.",
-                "Await each policy.reply before the next.",
-            )
+    async def reply(self, messages: Sequence[Message], tools: Tools = None) -> str:
+        self._check_turn()
         asked = [dict(message) for message in messages]
-        request = self._request(asked, tools)
+        prompt = self._prompt(asked, tools)
+        params = self._params(len(prompt))
+        first_prompt = self._turns[0].prompt if self._turns else prompt
         self._replying = True
-        reply = await self._generate(request)
-        self._replying = False
-        text = self._chat.decode(reply.tokens)
-        self._turns.append((request, reply))
-        self._asked, self._transcript = asked, [*asked, {"role": "assistant", "content": text}]
-        cut_early = (
-            reply.finish == "length"
-            and request.max_new_tokens < self._job.config.sampling.max_new_tokens
+        reply = await self._sampler.generate(
+            prompt,
+            params,
+            episode=self._attempt.episode,
+            shared=len(first_prompt) - 1,
+            may_continue=len(self._turns) + 1 < self._job.max_turns,
         )
-        self._finish = "token_limit" if cut_early else reply.finish
+        self._replying = False
+
+        text = self._chat.decode(reply.tokens)
+        self._turns.append(Turn(prompt, reply))
+        self._asked = asked
+        self._transcript = [*asked, {"role": "assistant", "content": text}]
+        lacked_room = params.max_new_tokens < self._job.config.sampling.max_new_tokens
+        self._finish = "token_limit" if reply.finish == "length" and lacked_room else reply.finish
         return text
 
     async def play(self, env: Environment) -> Episode:
         try:
-            score, error = _checked(await env.play(self._ticket.problem, self))
+            score, error = _checked(await env.play(self._attempt.ticket.problem, self))
         except LimitError:
             score, error = Score(0.0), None
         except GradingError as failure:
             score, error = Score(None), str(failure)
         return Episode(
-            self._sample,
-            self._traces(),
-            self._transcript,
-            self._finish,
-            score.reward,
-            score.metrics,
-            error,
+            sample=self._attempt.sample,
+            traces=traces(self._turns),
+            messages=self._transcript,
+            finish=self._finish,
+            reward=score.reward,
+            metrics=score.metrics,
+            error=error,
         )
 
-    def _request(self, messages: list[Message], tools: Sequence[dict[str, Any]] | None) -> Request:
-        job, sampling, turn = self._job, self._job.config.sampling, len(self._turns)
-        if turn == job.max_turns:
-            if turn == 1 and sampling.max_turns is None:
-                raise InputError(
-                    "The environment asked for a second reply, but room is kept for only one.",
-                    "Give the environment an attribute max_turns, or set sampling.max_turns.",
-                )
-            self._finish = "turn_limit"
-            raise LimitError(f"The episode has used its {turn} turns.")
-
-        if turn == 0:
-            tokens = self._chat.encode(messages, tools)
-            shared = len(tokens) - 1
-            if len(tokens) > sampling.max_prompt_tokens:
-                raise InputError(
-                    f"The prompt that the environment made for {self._ticket.problem.id} has {len(tokens)} tokens.",
-                    f"Raise sampling.max_prompt_tokens from {sampling.max_prompt_tokens}.",
-                )
-        else:
-            last, reply = self._turns[-1]
-            tokens = self._chat.extend(
-                list(last.tokens), self._asked, reply.tokens, messages, tools
+    def _check_turn(self) -> None:
+        if self._replying:
+            cause = "An episode asked for two replies at once."
+            raise InputError(cause, "Await each policy.reply before the next.")
+        turns = len(self._turns)
+        if turns < self._job.max_turns:
+            return
+        if turns == 1 and self._job.config.sampling.max_turns is None:
+            raise InputError(
+                "The environment asked for a second reply, but room is kept for only one.",
+                "Give the environment an attribute max_turns, or set sampling.max_turns.",
             )
-            shared = last.shared
-        room = min(sampling.max_new_tokens, job.episode_tokens - len(tokens))
+        self._finish = "turn_limit"
+        raise LimitError(f"The episode has used its {turns} turns.")
+
+    def _prompt(self, messages: list[Message], tools: Tools) -> list[int]:
+        if self._turns:
+            last = self._turns[-1]
+            return self._chat.extend(last.prompt, self._asked, last.reply.tokens, messages, tools)
+        prompt = self._chat.encode(messages, tools)
+        if len(prompt) > (most := self._job.config.sampling.max_prompt_tokens):
+            problem = self._attempt.ticket.problem.id
+            raise InputError(
+                f"The prompt that the environment made for {problem} has {len(prompt)} tokens.",
+                f"Raise sampling.max_prompt_tokens from {most}.",
+            )
+        return prompt
+
+    def _params(self, prompt_tokens: int) -> SamplingParams:
+        config = self._job.config
+        room = min(config.sampling.max_new_tokens, self._job.episode_tokens - prompt_tokens)
         if room < 1:
             self._finish = "token_limit"
-            raise LimitError(f"The episode has used its {job.episode_tokens} tokens.")
-
-        # No worker, slot or time goes into the seed, so the same ticket draws the same numbers wherever it runs.
-        ticket, evaluation = self._ticket, job.config.eval
-        is_eval = ticket.split == "eval"
-        temperature = evaluation.temperature if is_eval else None
-        entropy = [job.config.seed, int(is_eval), ticket.step, ticket.index, self._sample, turn]
-        high, low = np.random.SeedSequence(entropy).generate_state(2).tolist()
-        return Request(
-            episode=self._number,
-            tokens=tuple(tokens),
-            shared=shared,
+            raise LimitError(f"The episode has used its {self._job.episode_tokens} tokens.")
+        temperature = config.sampling.temperature
+        if self._attempt.ticket.split == "train":
+            return SamplingParams(max_new_tokens=room, seed=self._seed(), temperature=temperature)
+        return SamplingParams(
             max_new_tokens=room,
-            seed=(high, low),
-            temperature=sampling.temperature if temperature is None else temperature,
-            top_p=evaluation.top_p if is_eval else 1.0,
-            top_k=evaluation.top_k if is_eval else None,
-            may_continue=turn + 1 < job.max_turns,
+            seed=self._seed(),
+            temperature=temperature if config.eval.temperature is None else config.eval.temperature,
+            top_p=config.eval.top_p,
+            top_k=config.eval.top_k,
         )
 
-    def _traces(self) -> tuple[Trace, ...]:
-        """Turns share a trace for as long as each one's prompt continues the ids before it."""
-        traces: list[Trace] = []
-        for request, reply in self._turns:
-            tokens = np.array([*request.tokens, *reply.tokens], np.int32)
-            marks = (
-                np.zeros(len(tokens), bool),
-                np.zeros(len(tokens), np.float32),
-                np.zeros(len(tokens), np.int32),
-            )
-            if traces and request.tokens[: len(traces[-1].tokens)] == tuple(
-                traces[-1].tokens.tolist()
-            ):
-                earlier = traces.pop()
-                for mark, values in zip(
-                    marks, (earlier.sampled, earlier.logprobs, earlier.versions), strict=True
-                ):
-                    mark[: len(values)] = values
-            for mark, new in zip(marks, (True, reply.logprobs, reply.versions), strict=True):
-                mark[len(request.tokens) :] = new
-            traces.append(Trace(tokens, *marks))
-        return tuple(traces)
+    def _seed(self) -> tuple[int, int]:
+        """No worker, slot or time goes in, so a ticket samples alike wherever it runs."""
+        ticket = self._attempt.ticket
+        of_ticket = [self._job.config.seed, int(ticket.split == "eval"), ticket.step, ticket.index]
+        entropy = [*of_ticket, self._attempt.sample, len(self._turns)]
+        high, low = np.random.SeedSequence(entropy).generate_state(2).tolist()
+        return high, low
 
 
 def _checked(result: object) -> tuple[Score, str | None]:
@@ -162,10 +154,8 @@ def _checked(result: object) -> tuple[Score, str | None]:
     metrics = {name: float(value) for name, value in score.metrics.items() if value is not None}
     reward = score.reward
     if reward is not None and not isinstance(reward, numbers.Real | np.bool_):
-        raise InputError(
-            f"The reward of an episode is {reward!r}.",
-            "Return a number, or None if there is no grade.",
-        )
+        cause = f"The reward of an episode is {reward!r}."
+        raise InputError(cause, "Return a number, or None if there is no grade.")
     if reward is None or not math.isfinite(reward):
         return Score(None, metrics), f"The grader returned {reward}."
     return Score(float(reward), metrics), None

@@ -1,286 +1,182 @@
-"""The sampler's compiled programs. Each has one shape, so nothing compiles twice and rounding never varies."""
+"""The sampler's compiled programs. Each has one shape: none compiles twice, or rounds two ways."""
 
-import functools
-import math
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jax.sharding import Mesh, NamedSharding
-from jax.sharding import PartitionSpec as P
+from jax.sharding import NamedSharding
+from jaxtyping import Array, Float32, Int
 
-from slicerl.devices.mesh import MODEL, ROWS, by_rows, compute_dtype, everywhere, platform_of
-from slicerl.model import cpu_dots, forward, head
+from slicerl.devices.mesh import by_rows, everywhere
+from slicerl.kernels.interface import Kernels
+from slicerl.kernels.kv_cache import KVCache
+from slicerl.model import forward
+from slicerl.model.architecture import Architecture
+from slicerl.model.head import PolicyLogits
+from slicerl.model.modules import Decoder
 from slicerl.model.skeleton import Skeleton, Weights
-from slicerl.sampler.attention import AttendCached, Partial, Rows, attend_masked, attend_tiles
-from slicerl.sampler.kernel import append, attend_live
-from slicerl.sampler.sample import draw, keep_likeliest
-from slicerl.sampler.sizes import SamplerSizes, tpu_head_size
+from slicerl.sampler.attention import CACHE_LAYOUT, CacheAttention, LayerCache
+from slicerl.sampler.inputs import DecodeState, PrefillBatch
+from slicerl.sampler.sample import Sampled, keep_likeliest, sample
+from slicerl.sampler.sizes import SamplerSizes
+from slicerl.types import Lora
 from slicerl.weights import shards
 from slicerl.worker.job import Job
 
-_CACHE = P(ROWS, MODEL)
-_HEADS = P(ROWS, None, MODEL)
+NO_TOKEN = -1
 
 
-class Cache(NamedTuple):
-    """One layer's."""
+@dataclass(frozen=True, kw_only=True)
+class SamplerSpec:
+    """All of a job that the programs depend on. Equal specs give the same programs."""
 
-    prompts: Rows
-    slots: Rows
-
-
-class Slots(NamedTuple):
-    """Decoding's input, each [bank, slot]. A slot with nothing `remaining` is idle."""
-
-    token: Any
-    remaining: Any
-    cached: Any
-    prompt_row: Any
-    prompt_length: Any
-    seat: Any
-    seed: Any
-    temperature: Any
-    top_p: Any
-    top_k: Any
+    architecture: Architecture
+    lora: Lora | None
+    dtype: str
+    real_tokens: int
+    stop_ids: tuple[int, ...]
+    sizes: SamplerSizes
 
     @staticmethod
-    def idle(sizes: SamplerSizes) -> "Slots":
-        shape = (sizes.banks, sizes.slots)
-        whole = [np.zeros(shape, np.int32) for _ in range(6)]
-        ones = [np.ones(shape, np.float32) for _ in range(2)]
-        return Slots._make(
-            [*whole, np.zeros((*shape, 2), np.uint32), *ones, np.zeros(shape, np.int32)]
+    def of(job: Job, sizes: SamplerSizes) -> "SamplerSpec":
+        return SamplerSpec(
+            architecture=job.architecture,
+            lora=job.lora,
+            dtype=job.config.model.dtype,
+            real_tokens=job.real_tokens,
+            stop_ids=() if job.config.sampling.ignore_eos else job.stop_ids,
+            sizes=sizes,
         )
 
 
-class Stretch(NamedTuple):
-    """Prefill's input: for each bank, the next `count` tokens of one sequence, and what is cached before them."""
+class Decoded(NamedTuple):
+    steps: Int[Array, ""]
+    tokens: Int[Array, "step dp_rank slot"]
+    """NO_TOKEN where a slot was idle."""
+    logprobs: Float32[Array, "step dp_rank slot"]
 
-    tokens: Any
-    count: Any
-    prompt_row: Any
-    prompt_length: Any
-    slot: Any
-    cached: Any
 
-    @staticmethod
-    def idle(sizes: SamplerSizes) -> "Stretch":
-        tokens = np.zeros((sizes.banks, sizes.prefill_tokens), np.int32)
-        return Stretch(tokens, *(np.zeros(sizes.banks, np.int32) for _ in range(5)))
+class _Loop(NamedTuple):
+    caches: list[LayerCache]
+    state: DecodeState[Array]
+    decoded: Decoded
 
 
 class Programs:
-    def __init__(self, job: Job, sizes: SamplerSizes, mesh: Mesh) -> None:
-        self._job, self._sizes, self._mesh = job, sizes, mesh
-        self._product = cpu_dots.for_few_tokens if platform_of(mesh) == "cpu" else None
-        self._on_tpu = platform_of(mesh) == "tpu"
-        self._head_size = (
-            tpu_head_size(job.architecture.head_dim) if self._on_tpu else job.architecture.head_dim
-        )
-        self.dtype = compute_dtype(job.config.model.dtype, mesh)
-        self.skeleton = Skeleton(job.architecture, stacked=False, lora=job.lora)
-        self.weights = shards.abstract(self.skeleton.leaves.values(), mesh, self.dtype, fsdp=False)
-        self.stop_ids = () if job.config.sampling.ignore_eos else job.stop_ids
+    def __init__(self, spec: SamplerSpec, kernels: Kernels) -> None:
+        self._spec = spec
+        self._kernels = kernels
+        self._attention = CacheAttention(spec.sizes, kernels)
+        self._dtype = kernels.compute_dtype(spec.dtype)
+        self._skeleton = Skeleton(spec.architecture, stacked=False, lora=spec.lora)
+        self.leaves = self._skeleton.leaves
 
-        cache = NamedSharding(mesh, _CACHE)
-        self.new_caches = jax.jit(self._new_caches, out_shardings=cache)
+        # With LoRA only the adapters are published. The base comes from the model's own files.
+        self.base: shards.Abstract = {}
+        self.published: shards.Abstract = {}
+        for leaf in self.leaves.values():
+            part = self.base if spec.lora and not leaf.is_adapter else self.published
+            part.update(shards.abstract([leaf], kernels.mesh, self._dtype, fsdp=False))
+
+        self.cache_sharding = NamedSharding(kernels.mesh, CACHE_LAYOUT)
+        self.new_caches = jax.jit(self._new_caches, out_shardings=self.cache_sharding)
         self.prefill = jax.jit(
-            self._prefill, static_argnames="into_slot", donate_argnums=1, out_shardings=cache
+            self._prefill,
+            static_argnames="into_slot",
+            donate_argnums=1,
+            out_shardings=self.cache_sharding,
         )
         self.decode = jax.jit(
-            self._decode, donate_argnums=1, out_shardings=(cache, everywhere(mesh))
+            self._decode,
+            donate_argnums=1,
+            out_shardings=(self.cache_sharding, everywhere(kernels.mesh)),
         )
 
-    def _new_caches(self) -> list[Cache]:
-        model, sizes = self._job.architecture, self._sizes
+    def _new_caches(self) -> list[LayerCache]:
+        sizes = self._spec.sizes
 
-        def rows(count: int, length: int) -> Rows:
-            shape = (sizes.banks * count, model.kv_heads, length, self._head_size)
-            return Rows(jnp.zeros(shape, self.dtype), jnp.zeros(shape, self.dtype))
+        def empty(rows: int, heads: int, length: int) -> KVCache:
+            shape = (sizes.dp_ranks * rows, heads, length, sizes.head_size)
+            return KVCache(jnp.zeros(shape, self._dtype), jnp.zeros(shape, self._dtype))
 
         return [
-            Cache(rows(sizes.prompts, sizes.prompt_tokens), rows(sizes.slots, sizes.slot_tokens))
-            for _ in range(model.layers)
+            LayerCache(
+                prompts=empty(sizes.prompts, layer.attention.kv_heads, sizes.prompt_tokens),
+                slots=empty(sizes.slots, layer.attention.kv_heads, sizes.slot_tokens),
+            )
+            for layer in self._spec.architecture.layers
         ]
 
     def _prefill(
-        self, weights: Weights, caches: list[Cache], stretch: Stretch, into_slot: bool
-    ) -> list[Cache]:
-        positions = (stretch.prompt_length + stretch.cached)[:, None] + jnp.arange(
-            self._sizes.prefill_tokens
-        )
-        attend = self._on_each_chip(functools.partial(self._attend_stretch, into_slot), stretch)
-        return forward.unrolled(
-            self.skeleton.fill(weights),
-            stretch.tokens,
-            positions,
-            attend,
-            self._mesh,
-            self._product,
-            caches,
-        )[1]
+        self,
+        weights: Weights,
+        caches: list[LayerCache],
+        batch: PrefillBatch[Array],
+        into_slot: bool,
+    ) -> list[LayerCache]:
+        model = self._skeleton.fill(weights)
+        start = batch.prompt_length + batch.cached
+        positions = start[:, None] + jnp.arange(self._spec.sizes.prefill_tokens)
+        attend = self._attention.prefilling(batch, into_slot)
+        _, caches = forward.unrolled(model, batch.tokens, positions, attend, self._kernels, caches)
+        return caches
 
     def _decode(
-        self, weights: Weights, caches: list[Cache], slots: Slots
-    ) -> tuple[list[Cache], Any]:
-        """Decodes until every slot is done or the steps are used up. An idle slot's token is -1."""
-        model = self.skeleton.fill(weights)
+        self, weights: Weights, caches: list[LayerCache], state: DecodeState[Array]
+    ) -> tuple[list[LayerCache], Decoded]:
+        """Decodes until every slot is done or the steps are used up."""
+        model = self._skeleton.fill(weights)
+        most_steps = self._spec.sizes.decode_steps
 
-        def unfinished(state: tuple) -> jax.Array:
-            step, _, slots, _, _ = state
-            return (step < self._sizes.decode_steps) & (slots.remaining > 0).any()
+        def unfinished(loop: _Loop) -> Array:
+            return (loop.decoded.steps < most_steps) & (loop.state.remaining > 0).any()
 
-        def advance(state: tuple) -> tuple:
-            step, caches, slots, tokens, logprobs = state
-            positions = jax.lax.with_sharding_constraint(
-                slots.prompt_length + slots.cached, by_rows(self._mesh)
-            )
-            attend = self._on_each_chip(self._attend_slots, slots)
-            hidden, caches = forward.unrolled(
-                model, slots.token, positions, attend, self._mesh, self._product, caches
-            )
-            token, logprob = self._sample(hidden, model.get_lm_head().array, slots, positions)
-            live = slots.remaining > 0
-            stopped = jnp.isin(token, jnp.array(self.stop_ids, jnp.int32))
-            remaining = jnp.where(live & ~stopped, slots.remaining - 1, 0)
-            slots = slots._replace(token=token, remaining=remaining, cached=slots.cached + live)
-            tokens, logprobs = (
-                tokens.at[step].set(jnp.where(live, token, -1)),
-                logprobs.at[step].set(logprob),
-            )
-            return step + 1, caches, slots, tokens, logprobs
+        shape = (most_steps, *state.token.shape)
+        nothing = Decoded(jnp.int32(0), jnp.full(shape, NO_TOKEN, jnp.int32), jnp.zeros(shape))
+        loop = jax.lax.while_loop(
+            unfinished, lambda loop: self._advance(model, loop), _Loop(caches, state, nothing)
+        )
+        return loop.caches, loop.decoded
 
-        shape = (self._sizes.decode_steps, *slots.token.shape)
-        start = (0, caches, slots, jnp.full(shape, -1, jnp.int32), jnp.zeros(shape, jnp.float32))
-        steps, caches, _, tokens, logprobs = jax.lax.while_loop(unfinished, advance, start)
-        return caches, (steps, tokens, logprobs)
+    def _advance(self, model: Decoder, loop: _Loop) -> _Loop:
+        caches, state, decoded = loop
+        positions = self._by_rank(state.prompt_length + state.cached)
+        attend = self._attention.decoding(state)
+        hidden, caches = forward.unrolled(
+            model, state.token, positions, attend, self._kernels, caches
+        )
+        sampled = self._sample(hidden, model.head_weight, state, positions)
+
+        live = state.remaining > 0
+        stopped = jnp.isin(sampled.tokens, jnp.array(self._spec.stop_ids, jnp.int32))
+        state = state._replace(
+            token=sampled.tokens,
+            remaining=jnp.where(live & ~stopped, state.remaining - 1, 0),
+            cached=state.cached + live,
+        )
+        decoded = Decoded(
+            steps=decoded.steps + 1,
+            tokens=decoded.tokens.at[decoded.steps].set(jnp.where(live, sampled.tokens, NO_TOKEN)),
+            logprobs=decoded.logprobs.at[decoded.steps].set(sampled.logprobs),
+        )
+        return _Loop(caches, state, decoded)
 
     def _sample(
-        self, hidden: jax.Array, weight: jax.Array, slots: Slots, positions: jax.Array
-    ) -> list[jax.Array]:
-        hidden, flat, positions = jax.tree.map(
-            lambda a: a.reshape(-1, *a.shape[2:]), (hidden, slots, positions)
-        )
-        greedy = flat.temperature == 0
-        temperature = jnp.where(greedy, 1, flat.temperature)[:, None]
-        logits = head.logits(
-            hidden, weight, temperature, self._job.real_tokens, self._product or cpu_dots.plain
-        )
-        if self._on_tpu:
-            # Each chip computes its part of the vocabulary, and then trades it for all the logits of some slots.
-            for spec in P(ROWS, MODEL), P((*ROWS, MODEL)):
-                logits = jax.lax.with_sharding_constraint(logits, NamedSharding(self._mesh, spec))
-        evaluation = self._job.config.eval
-        if evaluation.top_k is not None or evaluation.top_p < 1:
-            limited = ((flat.top_k > 0) | (flat.top_p < 1)) & (flat.remaining > 0)
-            top_k = jnp.where(flat.top_k > 0, flat.top_k, len(weight))
-            logits = jax.lax.cond(
-                limited.any(), lambda: keep_likeliest(logits, top_k, flat.top_p), lambda: logits
-            )
-        drawn = draw(logits, flat.seed, positions, greedy)
-        return [
-            jax.lax.with_sharding_constraint(a.reshape(slots.token.shape), by_rows(self._mesh))
-            for a in drawn
-        ]
+        self, hidden: Array, head_weight: Array, state: DecodeState[Array], positions: Array
+    ) -> Sampled:
+        def flat(array: Array) -> Array:
+            return array.reshape(-1, *array.shape[2:])
 
-    def _on_each_chip(
-        self, attend: Callable[..., tuple[jax.Array, Cache]], inputs: Slots | Stretch
-    ) -> Any:
-        """Each chip attends over its own bank and heads, so indices are local and no cache ever moves."""
-
-        size = self._job.architecture.head_dim
-
-        def widened(array: jax.Array) -> jax.Array:
-            return jnp.pad(array, [(0, 0)] * (array.ndim - 1) + [(0, self._head_size - size)])
-
-        def local(cache: Cache, *banked: Any) -> tuple[jax.Array, Cache]:
-            q, k, v, inputs = jax.tree.map(lambda array: array[0], banked)
-            mixed, cache = attend(cache, widened(q), widened(k), widened(v), inputs)
-            return mixed[None, ..., :size], cache
-
-        specs = (_CACHE, _HEADS, _HEADS, _HEADS, P(ROWS))
-        mapped = jax.shard_map(
-            local, mesh=self._mesh, in_specs=specs, out_specs=(_HEADS, _CACHE), check_vma=False
-        )
-        return lambda cache, q, k, v: mapped(cache, q, k, v, inputs)
-
-    def _attend_cached(self, tile_rows: int, block: int) -> AttendCached:
-        if self._on_tpu:
-            return functools.partial(attend_live, block=block)
-        return functools.partial(attend_tiles, tile_rows=tile_rows, block=block)
-
-    def _attend_slots(
-        self, cache: Cache, q: jax.Array, k: jax.Array, v: jax.Array, slots: Slots
-    ) -> tuple[jax.Array, Cache]:
-        sizes = self._sizes
-        count, heads, group, size = q.shape
+        slots: DecodeState[Array] = jax.tree.map(flat, state)
+        greedy = slots.temperature == 0
+        temperature = jnp.where(greedy, 1, slots.temperature)[:, None]
+        to_logits = PolicyLogits(temperature, self._spec.real_tokens, len(head_weight))
+        logits = self._kernels.decoding_logits(flat(hidden), head_weight, to_logits)
         live = slots.remaining > 0
-        if self._on_tpu:
-            own = append(cache.slots, slots.cached, live, k, v)
-        else:
-            own = cache.slots.write(jnp.arange(count), slots.cached, live, k, v)
-        from_own = self._attend_cached(count, sizes.slot_block)(
-            q, own, jnp.where(live, slots.cached + 1, 0)
-        )
+        logits = keep_likeliest(logits, live * slots.top_k, jnp.where(live, slots.top_p, 1))
+        sampled = sample(logits, slots.seed, flat(positions), greedy)
+        return jax.tree.map(lambda array: self._by_rank(array.reshape(positions.shape)), sampled)
 
-        # The queries of a group sit side by side, so that its prompt is read once for all of them.
-        row = jnp.where(live, slots.prompt_row, sizes.prompts)
-        sitter = (
-            jnp.zeros((sizes.prompts, sizes.fanout), jnp.int32)
-            .at[row, slots.seat]
-            .set(jnp.arange(count), mode="drop")
-        )
-        lengths = jnp.zeros(sizes.prompts, jnp.int32).at[row].set(slots.prompt_length, mode="drop")
-        seated = q[sitter].swapaxes(1, 2).reshape(sizes.prompts, heads, -1, size)
-        tile_rows = math.gcd(
-            sizes.prompts, math.ceil(count / sizes.fanout), 4
-        )  # No more than full groups fill.
-        shared = self._attend_cached(tile_rows, sizes.prompt_block)(seated, cache.prompts, lengths)
-        from_prompt = Partial(
-            *(
-                a.reshape(sizes.prompts, heads, sizes.fanout, group, -1)[
-                    slots.prompt_row, :, slots.seat
-                ]
-                for a in shared
-            )
-        )
-        return from_own.merge(from_prompt).result(), cache._replace(slots=own)
-
-    def _attend_stretch(
-        self,
-        into_slot: bool,
-        cache: Cache,
-        q: jax.Array,
-        k: jax.Array,
-        v: jax.Array,
-        stretch: Stretch,
-    ) -> tuple[jax.Array, Cache]:
-        count, heads, group, size = q.shape
-        index = jnp.arange(count)
-        live = index < stretch.count
-        if into_slot:
-            cache = cache._replace(
-                slots=cache.slots.write(stretch.slot[None], stretch.cached + index, live, k, v)
-            )
-        else:
-            written = cache.prompts.write(
-                stretch.prompt_row[None], stretch.prompt_length + index, live, k, v
-            )
-            cache = cache._replace(prompts=written)
-
-        queries = q.swapaxes(0, 1).reshape(1, heads, count * group, size)
-        causal = jnp.repeat(index, group)[:, None] >= index
-        mixed = attend_masked(queries, Rows(k.swapaxes(0, 1)[None], v.swapaxes(0, 1)[None]), causal)
-        attend = self._attend_cached(1, self._sizes.prompt_block)
-        mixed = mixed.merge(
-            attend(queries, cache.prompts.row(stretch.prompt_row), stretch.prompt_length[None])
-        )
-        if into_slot:
-            attend = self._attend_cached(1, self._sizes.slot_block)
-            mixed = mixed.merge(
-                attend(queries, cache.slots.row(stretch.slot), stretch.cached[None])
-            )
-        return mixed.result().reshape(heads, count, group, size).swapaxes(0, 1), cache
+    def _by_rank(self, array: Array) -> Array:
+        return jax.lax.with_sharding_constraint(array, by_rows(self._kernels.mesh))

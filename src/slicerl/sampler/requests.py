@@ -4,20 +4,25 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 
-@dataclass(frozen=True)
-class Request:
-    """One reply to sample. An episode has one request at a time, so `episode` also names the request."""
-
-    episode: int
-    tokens: tuple[int, ...]
-    shared: int
-    """How many leading tokens the whole group has in common. Their cache is computed once."""
+@dataclass(frozen=True, kw_only=True)
+class SamplingParams:
     max_new_tokens: int
     seed: tuple[int, int]
-    temperature: float
+    temperature: float = 1.0
     """0 is greedy."""
     top_p: float = 1.0
     top_k: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    """One reply to sample. An episode has one request at a time, so `episode` names it."""
+
+    episode: int
+    tokens: tuple[int, ...]
+    params: SamplingParams
+    shared: int
+    """How many leading tokens the whole group has in common. Their cache is computed once."""
     may_continue: bool = False
     """Keep the cache afterwards, in case the episode has another turn."""
 

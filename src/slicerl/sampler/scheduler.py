@@ -1,7 +1,8 @@
-"""Decides which request runs in which slot, and which cache it can reuse. Plain Python, the same on every host.
+"""Decides which request runs in which slot, and which cache it reuses. The same on every host.
 
-A sequence's cache has two parts: a prompt row that its group shares, and its slot's own row for all that follows.
-The last token of a request is not prefilled. It is the first to be decoded, so prefill needs no logits.
+A sequence's cache has two parts: a prompt row that its group shares, and its slot's own row for
+all that follows. The last token of a request is not prefilled. It is the first to be decoded, so
+prefill needs no logits.
 """
 
 from collections import deque
@@ -16,7 +17,7 @@ from slicerl.types import Version
 
 @dataclass
 class PromptRow:
-    bank: int
+    dp_rank: int
     index: int
     tokens: tuple[int, ...] = ()
     version: Version | None = None
@@ -25,7 +26,6 @@ class PromptRow:
 
 @dataclass
 class Slot:
-    bank: int
     index: int
     request: Request
     reply: Reply
@@ -34,9 +34,17 @@ class Slot:
     """Its place among the slots that share `prompt`."""
 
     @property
+    def dp_rank(self) -> int:
+        return self.prompt.dp_rank
+
+    @property
     def cached(self) -> int:
         """How many tokens the slot's own row holds."""
         return len(self.request.tokens) + len(self.reply.tokens) - 1 - len(self.prompt.tokens)
+
+    @property
+    def remaining(self) -> int:
+        return self.request.params.max_new_tokens - len(self.reply.tokens)
 
     @property
     def next_input(self) -> int:
@@ -44,7 +52,7 @@ class Slot:
 
 
 class Prefill(NamedTuple):
-    """Tokens to compute into a prompt row, or if `slot` is given into that slot's row from `start` on."""
+    """Tokens to compute from `start` on: into a slot's own row, or with no slot into a prompt's."""
 
     prompt: PromptRow
     slot: int | None
@@ -57,22 +65,22 @@ class Scheduler:
         self._sizes = sizes
         self._stop_ids = set(stop_ids)
         self._waiting: deque[Request] = deque()
-        self._free = [set(range(sizes.slots)) for _ in range(sizes.banks)]
-        self._prompts = [
-            [PromptRow(bank, index) for index in range(sizes.prompts)]
-            for bank in range(sizes.banks)
-        ]
+        self._free: list[set[int]] = []
+        self._prompts: list[list[PromptRow]] = []
+        for dp_rank in range(sizes.dp_ranks):
+            self._free.append(set(range(sizes.slots)))
+            self._prompts.append([PromptRow(dp_rank, index) for index in range(sizes.prompts)])
         self._parked: dict[int, Slot] = {}
+        """Slots that keep their cache between two turns of an episode."""
         self.running: dict[int, Slot] = {}
 
     def submit(self, request: Request) -> None:
-        own = len(request.tokens) - len(self._prefix(request)) - 1 + request.max_new_tokens
-        if own > self._sizes.slot_tokens:
-            raise ValueError(
-                f"A request needs {own} tokens of cache, and a slot has {self._sizes.slot_tokens}."
-            )
+        prefix = self._prefix(request)
+        needed = len(request.tokens) - len(prefix) - 1 + request.params.max_new_tokens
+        if needed > (room := self._sizes.slot_tokens):
+            raise ValueError(f"A request needs {needed} tokens of cache, and a slot has {room}.")
         parked = self._parked.get(request.episode)
-        if parked and self._prefix(request) == parked.prompt.tokens:
+        if parked and prefix == parked.prompt.tokens:
             self._waiting.appendleft(request)  # It has a slot already, so nothing need hold it up.
             return
         if parked:
@@ -87,11 +95,16 @@ class Scheduler:
                 self._release(slot)
 
     def schedule(self, version: Version) -> list[Prefill]:
-        """Starts waiting requests in order while there is room, and returns what must be computed first."""
+        """Starts waiting requests in order while there is room. Returns what to compute first."""
         work: list[Prefill] = []
-        while self._waiting and (
-            self._resume(self._waiting[0], work) or self._start(self._waiting[0], version, work)
-        ):
+        while self._waiting:
+            request = self._waiting[0]
+            if request.episode in self._parked:
+                work.append(self._resume(request))
+            elif row := self._find_row(self._prefix(request), version):
+                work += self._start(request, row, version)
+            else:
+                break
             self._waiting.popleft()
         return [prefill for prefill in work if prefill.tokens]
 
@@ -105,7 +118,7 @@ class Scheduler:
         reply.versions += [version.step] * len(tokens)
         if reply.tokens[-1] in self._stop_ids:
             reply.finish = "stop"
-        elif len(reply.tokens) < slot.request.max_new_tokens:
+        elif slot.remaining > 0:
             return None
         del self.running[reply.episode]
         if slot.request.may_continue:
@@ -115,52 +128,53 @@ class Scheduler:
         return reply
 
     def _prefix(self, request: Request) -> tuple[int, ...]:
-        return request.tokens[
-            : min(request.shared, len(request.tokens) - 1, self._sizes.prompt_tokens)
-        ]
+        length = min(request.shared, len(request.tokens) - 1, self._sizes.prompt_tokens)
+        return request.tokens[:length]
 
-    def _resume(self, request: Request, work: list[Prefill]) -> bool:
-        slot = self._parked.pop(request.episode, None)
-        if slot is None:
-            return False
+    def _resume(self, request: Request) -> Prefill:
+        slot = self._parked.pop(request.episode)
         shared = len(slot.prompt.tokens)
         held = (*slot.request.tokens, *slot.reply.tokens)[shared:-1]
         wanted = request.tokens[shared:-1]
-        kept = next(
-            (i for i, (a, b) in enumerate(zip(held, wanted, strict=False)) if a != b),
-            min(len(held), len(wanted)),
-        )
-        work.append(Prefill(slot.prompt, slot.index, kept, wanted[kept:]))
-        slot.request, slot.reply = request, Reply(request.episode)
+        kept = _common_length(held, wanted)
+        slot.request = request
+        slot.reply = Reply(request.episode)
         self.running[request.episode] = slot
-        return True
+        return Prefill(slot.prompt, slot.index, kept, wanted[kept:])
 
-    def _start(self, request: Request, version: Version, work: list[Prefill]) -> bool:
+    def _find_row(self, prefix: tuple[int, ...], version: Version) -> PromptRow | None:
+        """One that holds the prefix, or else an unused one, on the rank with most free slots."""
+        rows = []
+        for dp_rank in sorted(range(len(self._free)), key=lambda rank: -len(self._free[rank])):
+            if self._free[dp_rank]:
+                rows += self._prompts[dp_rank]
+        for row in rows:
+            has_a_seat = len(row.seats) < self._sizes.fanout
+            if has_a_seat and row.version == version and row.tokens == prefix:
+                return row
+        return next((row for row in rows if not row.seats), None)
+
+    def _start(self, request: Request, row: PromptRow, version: Version) -> list[Prefill]:
         prefix = self._prefix(request)
-        roomiest_first = sorted(range(self._sizes.banks), key=lambda bank: -len(self._free[bank]))
-        rows = [row for bank in roomiest_first if self._free[bank] for row in self._prompts[bank]]
-        ready = (
-            r
-            for r in rows
-            if r.version == version and r.tokens == prefix and len(r.seats) < self._sizes.fanout
-        )
-        row = next(ready, None)
-        if row is None:
-            row = next((row for row in rows if not row.seats), None)
-            if row is None:
-                return False
-            row.tokens, row.version = prefix, version
+        work = []
+        if row.version != version or row.tokens != prefix:
+            row.tokens = prefix
+            row.version = version
             work.append(Prefill(row, None, 0, prefix))
-        index = min(self._free[row.bank])
+        index = min(self._free[row.dp_rank])
         seat = min(set(range(self._sizes.fanout)) - row.seats)
-        self._free[row.bank].remove(index)
+        self._free[row.dp_rank].remove(index)
         row.seats.add(seat)
-        self.running[request.episode] = Slot(
-            row.bank, index, request, Reply(request.episode), row, seat
-        )
-        work.append(Prefill(row, index, 0, request.tokens[len(prefix) : -1]))
-        return True
+        self.running[request.episode] = Slot(index, request, Reply(request.episode), row, seat)
+        return [*work, Prefill(row, index, 0, request.tokens[len(prefix) : -1])]
 
     def _release(self, slot: Slot) -> None:
-        self._free[slot.bank].add(slot.index)
+        self._free[slot.dp_rank].add(slot.index)
         slot.prompt.seats.remove(slot.seat)
+
+
+def _common_length(one: Sequence[int], other: Sequence[int]) -> int:
+    for index, (mine, theirs) in enumerate(zip(one, other, strict=False)):
+        if mine != theirs:
+            return index
+    return min(len(one), len(other))

@@ -1,21 +1,21 @@
-"""The sampler's mesh and shapes, chosen from the model and the hardware alone, so every host and `plan` agree."""
+"""The sampler's mesh and shapes, from the model and hardware alone, so hosts and `plan` agree."""
 
 import math
 from dataclasses import dataclass
 
 from slicerl.devices.hardware import Hardware, MeshShape
+from slicerl.kernels.shapes import Shapes
 from slicerl.worker.job import Job
 
 _USABLE_MEMORY = 0.85
-_CPU_SLOTS = 64
-_ACCELERATOR_SLOTS = 256
-# With long-tailed lengths a group outlives most of its replies, so more groups are live than slots / group size.
+# With long-tailed lengths a group outlives most of its replies, so more groups are live than fit
+# into the slots when they are whole.
 _LIVE_GROUPS_PER_FULL_ONE = 4
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class SamplerSizes:
-    """Slots and prompt rows are divided into banks, one for each data shard. The counts here are for one bank."""
+    """Each data-parallel rank has its own slots and prompt rows. The counts here are for one."""
 
     mesh: MeshShape
     slots: int
@@ -27,11 +27,13 @@ class SamplerSizes:
     prompt_block: int
     slot_block: int
     """Attention reads each part of the cache in runs of this many tokens."""
+    head_size: int
+    """In the cache, where it may be padded."""
     prefill_tokens: int
     decode_steps: int
 
     @property
-    def banks(self) -> int:
+    def dp_ranks(self) -> int:
         return self.mesh.rows
 
     @property
@@ -40,74 +42,63 @@ class SamplerSizes:
 
 
 def sampler_sizes(job: Job, hardware: Hardware) -> SamplerSizes:
-    sampling = job.config.sampling
     mesh = _mesh(job, hardware)
-    if sampling.slots:
-        return _with_slots(job, hardware, mesh, math.ceil(sampling.slots / mesh.rows))
-    # On CPU a wider batch is no faster. On an accelerator it is, and lag allows later steps to fill it.
-    steps_at_once = 1 if hardware.platform == "cpu" else job.config.replay.max_lag + 1
-    groups = math.ceil(
-        sampling.prompts_per_step * steps_at_once / (job.config.cluster.rollout_workers * mesh.rows)
-    )
-    slots = min(
-        groups * sampling.group_size,
-        _CPU_SLOTS if hardware.platform == "cpu" else _ACCELERATOR_SLOTS,
-    )
-    while hardware.memory is not None and slots > 1:
-        if (
-            sampler_memory(job, _with_slots(job, hardware, mesh, slots))
-            <= _USABLE_MEMORY * hardware.memory
-        ):
-            break
-        slots -= 8 if slots > 8 else 1
-    return _with_slots(job, hardware, mesh, slots)
+    shapes = job.kernel_shapes(hardware)
+    if asked := job.config.sampling.slots:
+        return _with_slots(job, shapes, mesh, math.ceil(asked / mesh.rows))
+    usable = _USABLE_MEMORY * (hardware.memory or math.inf)
+    sizes = _with_slots(job, shapes, mesh, _useful_slots(job, shapes, mesh))
+    while sizes.slots > 1 and _estimate(job, sizes) > usable:
+        sizes = _with_slots(job, shapes, mesh, sizes.slots - (8 if sizes.slots > 8 else 1))
+    return sizes
 
 
-def sampler_memory(job: Job, sizes: SamplerSizes) -> float:
-    """An estimate of the bytes on each accelerator. `plan` asks the compiler."""
+def sampler_memory(job: Job, hardware: Hardware) -> float:
+    """An estimate of the bytes on each accelerator."""
+    return _estimate(job, sampler_sizes(job, hardware))
+
+
+def cache_bytes_per_token(job: Job, sizes: SamplerSizes) -> int:
+    heads = sum(layer.attention.kv_heads for layer in job.architecture.layers)
+    return 2 * job.item_bytes * heads * sizes.head_size
+
+
+def _estimate(job: Job, sizes: SamplerSizes) -> float:
     model = job.architecture
-    # While a new version is staged, the chip holds two. XLA also lays the output projections out anew for its loop.
-    held = (
-        model.parameters * (1 if job.lora else 2)
-        + model.layers * model.heads * model.head_dim * model.hidden
-    )
-    cache = sizes.cached_tokens * cache_bytes_per_token(job)
-    return (
-        item_bytes(job) * held + cache
-    ) / sizes.mesh.model + 3 * 4 * sizes.slots * model.vocab_size
-
-
-def cache_bytes_per_token(job: Job) -> int:
-    model = job.architecture
-    return 2 * item_bytes(job) * model.layers * model.kv_heads * tpu_head_size(model.head_dim)
-
-
-def tpu_head_size(head_dim: int) -> int:
-    """A TPU pads the last axis to whole lanes. Done openly, it gives XLA no cause to transpose the cache."""
-    return _round_up(head_dim, 128)
+    # While a new version is staged, the chip holds two.
+    weights = model.parameters * (1 if job.lora else 2)
+    # XLA also lays the output projections out anew for its loop.
+    for layer in model.layers:
+        weights += layer.attention.heads * layer.attention.head_dim * model.hidden
+    cache = sizes.cached_tokens * cache_bytes_per_token(job, sizes)
+    logits = 3 * 4 * sizes.slots * model.vocab_size
+    return (job.item_bytes * weights + cache) / sizes.mesh.model + logits
 
 
 def _mesh(job: Job, hardware: Hardware) -> MeshShape:
-    model, asked = job.architecture, job.config.sampling.tensor_parallel
+    """Decoding is bound by reading weights, so they are spread until they take little of a chip."""
+    asked = job.config.sampling.tensor_parallel
     possible = job.tensor_parallel_sizes(hardware, asked, "sampling.tensor_parallel")
-    # Decoding is bound by reading weights, so they are spread until they are a small part of a chip's memory.
-    weight_bytes = item_bytes(job) * model.parameters
-    roomy = [
-        size
-        for size in possible
-        if hardware.memory is None or weight_bytes / size <= hardware.memory / 8
-    ]
-    size = min(roomy, default=max(possible))
+    weight_bytes = job.item_bytes * job.architecture.parameters
+    little = (hardware.memory or math.inf) / 8
+    size = min((size for size in possible if weight_bytes / size <= little), default=max(possible))
     return MeshShape(1, hardware.devices // size, size)
 
 
-def _with_slots(job: Job, hardware: Hardware, mesh: MeshShape, slots: int) -> SamplerSizes:
+def _useful_slots(job: Job, shapes: Shapes, mesh: MeshShape) -> int:
+    config = job.config
+    # Lag allows later steps to fill a wider batch.
+    steps_at_once = config.replay.max_lag + 1 if shapes.gains_from_width else 1
+    ranks = config.cluster.rollout_workers * mesh.rows
+    groups = math.ceil(config.sampling.prompts_per_step * steps_at_once / ranks)
+    return min(groups * config.sampling.group_size, shapes.most_slots)
+
+
+def _with_slots(job: Job, shapes: Shapes, mesh: MeshShape, slots: int) -> SamplerSizes:
     sampling = job.config.sampling
-    on_cpu = hardware.platform == "cpu"
     slot_tokens = sampling.max_new_tokens if job.max_turns == 1 else job.episode_tokens
-    # On CPU a block is copied out to be read, unless it is the whole row.
-    prompt_block = min(_round_up(sampling.max_prompt_tokens, 32), 128) if on_cpu else 256
-    slot_block = min(_round_up(slot_tokens, 16), 64) if on_cpu else 256
+    prompt_block = _block_for(sampling.max_prompt_tokens, shapes.prompt_blocks)
+    slot_block = _block_for(slot_tokens, shapes.slot_blocks)
     fanout = min(sampling.group_size, slots)
     return SamplerSizes(
         mesh=mesh,
@@ -118,13 +109,14 @@ def _with_slots(job: Job, hardware: Hardware, mesh: MeshShape, slots: int) -> Sa
         slot_tokens=_round_up(slot_tokens, slot_block),
         prompt_block=prompt_block,
         slot_block=slot_block,
-        prefill_tokens=48 if on_cpu else 256,
-        decode_steps=8 if on_cpu else 32,
+        head_size=_round_up(job.architecture.layer.attention.head_dim, shapes.head_size_unit),
+        prefill_tokens=shapes.prefill_tokens,
+        decode_steps=shapes.decode_steps,
     )
 
 
-def item_bytes(job: Job) -> int:
-    return 4 if job.config.model.dtype == "float32" else 2
+def _block_for(tokens: int, blocks: tuple[int, ...]) -> int:
+    return min((block for block in blocks if block >= tokens), default=max(blocks))
 
 
 def _round_up(value: int, unit: int) -> int:

@@ -1,35 +1,35 @@
-"""Between pieces on hosts and sharded arrays on a mesh. No jit runs here, so no active mesh can get in the way."""
+"""Between pieces on hosts and sharded arrays. No jit runs, so no active mesh gets in the way."""
 
+import threading
 from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, NamedSharding
+from jax.sharding import NamedSharding
 
-from slicerl.devices.mesh import weight_sharding
+from slicerl.devices.mesh import AnyMesh, weight_sharding
 from slicerl.model.skeleton import Leaf, Weights
-from slicerl.types import Piece
+from slicerl.types import Box, Piece
 from slicerl.weights.pieces import Shards, Tensors, extent, within
 
+type Abstract = dict[str, jax.ShapeDtypeStruct]
+"""The shape, type and placement of each leaf."""
+
 _READERS = 4
+# An upload and a save can list one array's shards at once, and JAX would then give too few.
+_LISTING = threading.Lock()
 
 
-def abstract(
-    leaves: Iterable[Leaf], mesh: Mesh, dtype: np.dtype, *, fsdp: bool
-) -> dict[str, jax.ShapeDtypeStruct]:
-    """The shape, type and placement of each leaf."""
-    return {
-        leaf.name: jax.ShapeDtypeStruct(
-            leaf.shape, dtype, sharding=weight_sharding(leaf.axes, mesh, fsdp=fsdp)
-        )
-        for leaf in leaves
-    }
+def abstract(leaves: Iterable[Leaf], mesh: AnyMesh, dtype: np.dtype, *, fsdp: bool) -> Abstract:
+    described = {}
+    for leaf in leaves:
+        sharding = weight_sharding(leaf.axes, mesh, fsdp=fsdp)
+        described[leaf.name] = jax.ShapeDtypeStruct(leaf.shape, dtype, sharding=sharding)
+    return described
 
 
-def place(
-    tensors: Tensors, leaves: Mapping[str, Leaf], targets: Mapping[str, jax.ShapeDtypeStruct]
-) -> Weights:
+def place(tensors: Tensors, leaves: Mapping[str, Leaf], targets: Abstract) -> Weights:
     """Builds each target from `tensors`. A host reads only what its own devices hold."""
     with ThreadPoolExecutor(_READERS) as pool:
         arrays = pool.map(lambda name: _place(tensors, leaves[name], targets[name]), targets)
@@ -38,34 +38,37 @@ def place(
 
 def _place(tensors: Tensors, leaf: Leaf, target: jax.ShapeDtypeStruct) -> jax.Array:
     sharding: NamedSharding = target.sharding
-    boxes = {
-        leaf.tensor_box(index or ())
-        for index in sharding.addressable_devices_indices_map(leaf.shape).values()
-    }
-    span = tuple(
-        (min(start for start, _ in side), max(stop for _, stop in side))
-        for side in zip(*boxes, strict=True)
-    )
-    parts: dict = {box: [] for box in boxes}
+    indices = sharding.addressable_devices_indices_map(leaf.shape).values()
+    layers: dict[Box, list[np.ndarray]] = {leaf.tensor_box(index or ()): [] for index in indices}
+    span = _covering(layers)
     for name in leaf.tensor_names:
         held = tensors.read(name, span)
-        for box in boxes:
-            parts[box].append(np.asarray(held[within(box, span)], target.dtype, order="C"))
+        for box, parts in layers.items():
+            parts.append(np.asarray(held[within(box, span)], target.dtype, order="C"))
 
     def shard(index: tuple[slice, ...] | None) -> np.ndarray:
-        layers = parts[leaf.tensor_box(index or ())]
-        return (np.stack(layers) if leaf.stacked else layers[0]).reshape(
-            sharding.shard_shape(leaf.shape)
-        )
+        parts = layers[leaf.tensor_box(index or ())]
+        whole = np.stack(parts) if leaf.stacked else parts[0]
+        return whole.reshape(sharding.shard_shape(leaf.shape))
 
     return jax.make_array_from_callback(leaf.shape, sharding, shard).block_until_ready()
+
+
+def _covering(boxes: Iterable[Box]) -> Box:
+    span = []
+    for sides in zip(*boxes, strict=True):
+        starts, stops = zip(*sides, strict=True)
+        span.append((min(starts), max(stops)))
+    return tuple(span)
 
 
 def local_shards(arrays: Mapping[str, jax.Array], leaves: Mapping[str, Leaf]) -> Shards:
     """This host's share. Over all hosts, every element appears exactly once."""
     for name, array in arrays.items():
         leaf = leaves[name]
-        for shard in array.addressable_shards:
+        with _LISTING:
+            held = list(array.addressable_shards)
+        for shard in held:
             if shard.replica_id == 0:
                 box = leaf.tensor_box(shard.index)
                 layers = np.asarray(shard.data).reshape(-1, *extent(box))

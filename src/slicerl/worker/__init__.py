@@ -1,1 +1,1 @@
-"""What the learner and the rollout workers have in common."""
+"""What the learner and the rollout workers have in common, which is why neither package has it."""

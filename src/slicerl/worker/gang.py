@@ -1,13 +1,27 @@
 """How a controller talks to the hosts of its slice."""
 
-from typing import Any, Protocol
+from collections.abc import Callable
+from typing import Concatenate, Protocol
+
+BULKY: set[Callable[..., object]] = set()
 
 
-class Gang(Protocol):
-    """One engine on each host. Only the controller looks at clocks and queues, so the hosts cannot disagree."""
+def bulky[Method: Callable[..., object]](method: Method) -> Method:
+    """Marks a call whose arguments are stored once for all hosts. Others travel in each call."""
+    BULKY.add(method)
+    return method
 
-    async def call(self, method: str, *args: Any) -> list[Any]:
-        """Calls a method of every engine, and returns each one's result. Raises LostError if any host is gone.
+
+class Gang[Engine](Protocol):
+    """One engine on each host. Only the controller looks at clocks and queues, so the hosts agree.
+
+    `Engine` is a protocol, because a controller must not import the engine itself, which loads JAX.
+    """
+
+    async def call[**P, Result](
+        self, method: Callable[Concatenate[Engine, P], Result], *args: P.args, **kwargs: P.kwargs
+    ) -> list[Result]:
+        """Calls a method of every engine. Raises LostError if any host is gone.
 
         Two calls may be under way at once, as long as only one of them runs a program on the mesh.
         """

@@ -1,4 +1,4 @@
-"""A run's settings together with what the driver found out about its model and task. Every worker gets one."""
+"""A run's settings, with what the driver found out about its model and task. Workers get one."""
 
 import math
 from dataclasses import dataclass
@@ -7,7 +7,9 @@ from slicerl.chat import Chat
 from slicerl.config import Config
 from slicerl.devices.hardware import Hardware
 from slicerl.errors import InputError
+from slicerl.kernels.shapes import SHAPES, Shapes, set_name
 from slicerl.model.architecture import Architecture
+from slicerl.types import Lora
 from slicerl.weights.source import ModelSource
 
 
@@ -34,18 +36,23 @@ class Job:
         return sampling.max_episode_tokens or longest
 
     @property
-    def lora(self) -> tuple[int, float] | None:
-        """The adapters' rank and alpha."""
-        rank, alpha = self.config.learner.lora_rank, self.config.learner.lora_alpha
-        return (rank, alpha or 2.0 * rank) if rank else None
+    def lora(self) -> Lora | None:
+        rank = self.config.learner.lora_rank
+        return Lora(rank, self.config.learner.lora_alpha or 2.0 * rank) if rank else None
+
+    @property
+    def item_bytes(self) -> int:
+        """The size of a number that an accelerator computes with."""
+        return 4 if self.config.model.dtype == "float32" else 2
+
+    def kernel_shapes(self, hardware: Hardware) -> Shapes:
+        return SHAPES[set_name(self.config.model.kernels, hardware.platform)]
 
     def profile_folder(self, step: int | None, who: str) -> str | None:
         """Where the profile of a step goes, if one is wanted."""
-        return (
-            f"{self.config.run_dir}/profiles/step-{step}/{who}"
-            if step in self.config.profile_steps
-            else None
-        )
+        if step not in self.config.profile_steps:
+            return None
+        return f"{self.config.run_dir}/profiles/step-{step}/{who}"
 
     def chat(self) -> Chat:
         return Chat(self.source.files, self.config.model, self.template)
@@ -54,15 +61,14 @@ class Job:
         self, hardware: Hardware, asked: int | None, setting: str
     ) -> list[int]:
         """The numbers of chips that can share a layer: all of them, or just the one asked for."""
-        model, devices = self.architecture, hardware.devices // hardware.slices
-        common = math.gcd(devices, model.kv_heads, model.intermediate)
-        possible = [size for size in range(1, common + 1) if common % size == 0]
-        sizes = {
-            "the model's key-value heads": model.kv_heads,
-            "its MLP width": model.intermediate,
-            "the devices": devices,
+        divided = {
+            "the model's key-value heads": self.architecture.kv_heads,
+            "its MLP width": self.architecture.layer.mlp.width,
+            "the devices": hardware.devices // hardware.slices,
         }
-        for what, size in sizes.items():
+        common = math.gcd(*divided.values())
+        possible = [size for size in range(1, common + 1) if common % size == 0]
+        for what, size in divided.items():
             if asked and size % asked:
                 cause = f"{setting} is {asked}, which does not divide {what} ({size})."
                 raise InputError(cause, f"Use one of {possible}, or null.")

@@ -1,6 +1,7 @@
 """JAX profiles of an engine's process, stored wherever the run directory is."""
 
 import tempfile
+from dataclasses import dataclass
 from pathlib import Path
 
 import jax
@@ -8,20 +9,27 @@ import jax
 from slicerl import storage
 
 
+@dataclass(frozen=True)
+class _Capture:
+    scratch: tempfile.TemporaryDirectory[str]
+    folder: str
+
+    def store(self) -> None:
+        with self.scratch as local:
+            jax.profiler.stop_trace()
+            for path in Path(local).rglob("*.*"):
+                target = f"{self.folder}/host-{jax.process_index()}/{path.relative_to(local)}"
+                storage.write(target, path.read_bytes())
+
+
 class Profiled:
-    _capture: tuple[tempfile.TemporaryDirectory[str], str] | None = None
+    _capture: _Capture | None = None
 
     def profile(self, folder: str | None) -> None:
-        """Ends and stores the profile under way, if there is one. With a `folder`, starts the next."""
-        if self._capture:
-            (scratch, target), self._capture = self._capture, None
-            with scratch as local:
-                jax.profiler.stop_trace()
-                for path in Path(local).rglob("*.*"):
-                    storage.write(
-                        f"{target}/host-{jax.process_index()}/{path.relative_to(local)}",
-                        path.read_bytes(),
-                    )
+        finished, self._capture = self._capture, None
+        if finished:
+            finished.store()
         if folder is not None:
-            self._capture = tempfile.TemporaryDirectory(prefix="slicerl-profile-"), folder
-            jax.profiler.start_trace(self._capture[0].name)
+            scratch = tempfile.TemporaryDirectory(prefix="slicerl-profile-")
+            self._capture = _Capture(scratch, folder)
+            jax.profiler.start_trace(scratch.name)

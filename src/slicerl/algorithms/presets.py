@@ -1,0 +1,37 @@
+"""Algorithms as presets over independent choices."""
+
+import dataclasses
+from dataclasses import dataclass
+
+from slicerl.config import LearnerConfig
+
+
+@dataclass(frozen=True)
+class Algorithm:
+    baseline: str = "mean"
+    scaling: str = "std"
+    ratio: str = "token"
+    clip: str = "ppo"
+    clip_low: float = 0.2
+    clip_high: float = 0.2
+    aggregation: str = "sequence"
+    mask_truncated: bool = False
+    mask_flat: bool = False
+
+    @staticmethod
+    def of(config: LearnerConfig) -> "Algorithm":
+        overrides = {}
+        for field in dataclasses.fields(Algorithm):
+            if (value := getattr(config, field.name)) is not None:
+                overrides[field.name] = value
+        return dataclasses.replace(PRESETS[config.algorithm], **overrides)
+
+
+PRESETS = {
+    "grpo": Algorithm(),
+    "rloo": Algorithm(baseline="leave_one_out", scaling="none", aggregation="sum"),
+    "dr_grpo": Algorithm(scaling="none", aggregation="constant"),
+    "dapo": Algorithm(clip_high=0.28, aggregation="token", mask_truncated=True, mask_flat=True),
+    "gspo": Algorithm(ratio="sequence", clip_low=3e-4, clip_high=4e-4),
+    "cispo": Algorithm(clip="truncate", clip_low=1.0, clip_high=4.0, aggregation="token"),
+}

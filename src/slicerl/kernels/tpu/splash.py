@@ -1,0 +1,119 @@
+"""Packed attention on a TPU: JAX's splash kernel, which skips the empty blocks of the mask.
+
+JAX would describe a mask that is known only at run time by all its blocks, 4 GiB for a row of
+32,768 tokens. A packed row has few distinct ones, so they are listed here instead.
+"""
+
+import functools
+import math
+from typing import NamedTuple, cast
+
+import jax
+import jax.numpy as jnp
+from jax.experimental.pallas.ops.tpu.splash_attention import splash_attention_kernel as splash
+from jax.experimental.pallas.ops.tpu.splash_attention.splash_attention_mask_info import MaskInfo
+from jax.sharding import PartitionSpec as P
+from jaxtyping import Array, Int
+
+from slicerl.devices.mesh import MODEL, ROWS, AnyMesh
+from slicerl.kernels.interface import Attend, Keys, Queries
+
+BLOCK = 512
+# Of a block of keys, only one prompt and one reply are visible beyond it. So later queries meet it
+# on the diagonal, with both visible, where the reply ends, with the prompt alone visible, and
+# where the group ends.
+_MASKS_PER_KEY_BLOCK = 5
+_EMPTY, _PARTIAL, _FULL = range(3)
+_HEADS = P(ROWS, None, MODEL)
+
+
+class RowMask(NamedTuple):
+    by_query: MaskInfo
+    """For the kernels that go through the keys of a query."""
+    by_key: MaskInfo
+    """For the one that does the reverse."""
+
+
+def splash_attention(
+    visible_until: Int[Array, "row token"], mesh: AnyMesh, *, interpret: bool, block: int = BLOCK
+) -> Attend:
+    """Takes one row for each data shard. The masks are made here, once for all layers."""
+    block = math.gcd(visible_until.shape[1], block)
+    masks = jax.vmap(lambda row: describe_mask(row, block))(visible_until)
+
+    def heads_first(array: Array) -> Array:
+        _, length, *_, size = array.shape
+        return array.reshape(length, -1, size).swapaxes(0, 1)
+
+    def on_one_chip(masks: RowMask, q: Queries, k: Keys, v: Keys) -> Queries:
+        kernel = _kernel(jax.tree.map(lambda array: array.squeeze(0), masks), block, interpret)
+        mixed = cast(Array, kernel(heads_first(q), heads_first(k), heads_first(v)))
+        return mixed.swapaxes(0, 1).reshape(q.shape)
+
+    on_each_chip = jax.shard_map(
+        on_one_chip,
+        mesh=mesh,
+        in_specs=(P(ROWS), _HEADS, _HEADS, _HEADS),
+        out_specs=_HEADS,
+        check_vma=False,
+    )
+    return functools.partial(on_each_chip, masks)
+
+
+def _kernel(mask: RowMask, block: int, interpret: bool) -> splash.SplashAttentionKernel:
+    return splash.SplashAttentionKernel(
+        fwd_mask_info=mask.by_query,
+        dq_mask_info=mask.by_query,
+        dkv_mask_info=mask.by_key,
+        block_sizes=splash.BlockSizes(
+            block_q=block,
+            block_kv=block,
+            block_q_dkv=block,
+            block_kv_dkv=block,
+            block_q_dq=block,
+            block_kv_dq=block,
+        ),
+        is_mqa=False,
+        save_residuals=False,
+        mask_value=splash.DEFAULT_MASK_VALUE,
+        attn_logits_soft_cap=None,
+        residual_checkpoint_name=None,
+        mask_function=None,
+        interpret=interpret,
+    )
+
+
+def describe_mask(visible_until: Int[Array, " token"], block: int) -> RowMask:
+    until = visible_until.reshape(-1, block)
+    blocks = len(until)
+    query, key = jnp.indices((blocks, blocks))
+    start = query * block
+    seen = (key <= query) & (until.max(1) > start)
+    full = (key < query) & (until.min(1) >= start + block)
+    kind = jnp.where(full, _FULL, jnp.where(seen, _PARTIAL, _EMPTY))
+
+    # A block equals the one above it, unless it is on or next to the diagonal, or some key's view
+    # ends in either.
+    view_ends_near = (abs(until - start[..., None]) < block).any(-1)
+    is_new = seen & ((query <= key + 1) | view_ends_near)
+    number = is_new.cumsum(0) - 1
+    kept = min(blocks, _MASKS_PER_KEY_BLOCK)
+    first_query = (number[..., None] == jnp.arange(kept)).argmax(0)
+    asking = (first_query[..., None] * block + jnp.arange(block))[..., None]
+    asked = jnp.arange(blocks * block).reshape(blocks, 1, 1, block)
+    distinct = ((asked <= asking) & (asking < until[:, None, None])).reshape(-1, block, block)
+
+    def table(values: Array) -> Array:
+        return values[None].astype(jnp.int16)
+
+    def info(data: Array, masks: Array) -> MaskInfo:
+        # A block that needs no data or no mask names the first, so a run of them fetches nothing.
+        return MaskInfo(
+            data_next=table(jnp.where(seen, data, 0)),
+            mask_next=table(jnp.where(kind == _PARTIAL, key * kept + number, 0)),
+            block_mask=table(kind),
+            partial_mask_blocks=masks,
+            q_sequence=None,
+        )
+
+    return RowMask(by_query=info(key, distinct), by_key=info(query, distinct.swapaxes(1, 2)))

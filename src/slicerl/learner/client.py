@@ -1,0 +1,131 @@
+"""The learner as its controller sees it: a few verbs on datums. It knows nothing of rewards."""
+
+import asyncio
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+
+from slicerl.learner.packing import Microbatch, Packed, pack
+from slicerl.learner.sizes import LearnerSizes
+from slicerl.rundir.checkpoints import Checkpoint
+from slicerl.types import Chunk, Datum, Manifest, Version
+from slicerl.worker.gang import Gang, bulky
+
+
+@dataclass(frozen=True)
+class LearnerFacts:
+    sizes: LearnerSizes
+    is_exact: bool
+    """Whether products are computed in full float32."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class PassMetrics:
+    """What a `forward_backward` found. `clipped` and the divergences are means over the tokens."""
+
+    loss: float
+    grad_norm: float
+    """Of all the gradient since the last update."""
+    trained_tokens: int
+    clipped: float
+    kl: float
+    mismatch_kl: float
+    mismatch_by_lag: dict[str, float]
+
+
+class LearnerHost(Protocol):
+    """One host's part of each verb."""
+
+    def facts(self) -> LearnerFacts: ...
+
+    def restore(self, checkpoint: Checkpoint | None) -> None: ...
+
+    @bulky
+    def forward(self, microbatches: list[Microbatch[np.ndarray]]) -> list[np.ndarray]: ...
+
+    @bulky
+    def forward_backward(self, microbatches: list[Microbatch[np.ndarray]]) -> PassMetrics: ...
+
+    def optim_step(self, learning_rate: float) -> bool: ...
+
+    def zero_grad(self) -> None: ...
+
+    def snapshot(self) -> None:
+        """Sets the current weights aside, in the cast that the forward pass uses."""
+
+    def upload(self) -> list[Chunk]:
+        """Puts this host's shards of the snapshot into the store. No update may overlap it."""
+
+    def save(self, folder: str) -> list[str]: ...
+
+    def profile(self, folder: str | None) -> None: ...
+
+
+class LearnerClient:
+    def __init__(self, gang: Gang[LearnerHost], facts: LearnerFacts) -> None:
+        self._gang = gang
+        self.facts = facts
+        self._upload: asyncio.Task[Manifest] | None = None
+
+    @staticmethod
+    async def start(gang: Gang[LearnerHost], checkpoint: Checkpoint | None) -> "LearnerClient":
+        """Loads a checkpoint, or with None the model that the run starts from."""
+        await gang.call(LearnerHost.restore, checkpoint)
+        facts, *_ = await gang.call(LearnerHost.facts)
+        return LearnerClient(gang, facts)
+
+    async def forward(self, datums: Sequence[Datum]) -> list[np.ndarray]:
+        """The log-prob of each datum's tokens, and 0 for those that are not trained."""
+        packed = await self._pack(datums)
+        found, *_ = await self._gang.call(LearnerHost.forward, packed.microbatches)
+        results = []
+        for datum, place in zip(datums, packed.places, strict=True):
+            logprobs = np.zeros(len(datum.tokens), np.float32)
+            logprobs[datum.trained] = found[place.microbatch][place.row, place.span]
+            results.append(logprobs)
+        return results
+
+    async def forward_backward(self, datums: Sequence[Datum]) -> PassMetrics:
+        """Adds the gradient of the datums' loss to that which the next update will use."""
+        packed = await self._pack(datums)
+        metrics, *_ = await self._gang.call(LearnerHost.forward_backward, packed.microbatches)
+        return metrics
+
+    async def optim_step(self, learning_rate: float) -> bool:
+        """Uses up the gradient. If it is not finite, this changes nothing else and is false."""
+        if self._upload:
+            # The update overwrites the arrays that an upload may still be reading.
+            await asyncio.shield(self._upload)
+            self._upload = None
+        updated, *_ = await self._gang.call(LearnerHost.optim_step, learning_rate)
+        return updated
+
+    async def zero_grad(self) -> None:
+        await self._gang.call(LearnerHost.zero_grad)
+
+    async def publish(self, version: Version) -> asyncio.Task[Manifest]:
+        """Starts to hand out the current weights. The next gradient can be computed meanwhile."""
+        await self._gang.call(LearnerHost.snapshot)
+        self._upload = asyncio.create_task(self._uploaded(version))
+        return self._upload
+
+    async def save(self, folder: str) -> tuple[str, ...]:
+        """Writes the weights and the optimiser's state, and returns the names of the files."""
+        return _joined(await self._gang.call(LearnerHost.save, folder))
+
+    async def profile(self, folder: str | None) -> None:
+        """Ends and stores the profile under way, if any. With a `folder`, starts the next."""
+        await self._gang.call(LearnerHost.profile, folder)
+
+    async def _pack(self, datums: Sequence[Datum]) -> Packed:
+        sizes = self.facts.sizes
+        return await asyncio.to_thread(pack, datums, sizes.mesh.rows, sizes.lengths)
+
+    async def _uploaded(self, version: Version) -> Manifest:
+        return Manifest(version, _joined(await self._gang.call(LearnerHost.upload)))
+
+
+def _joined[T](of_each_host: list[list[T]]) -> tuple[T, ...]:
+    return tuple(item for items in of_each_host for item in items)

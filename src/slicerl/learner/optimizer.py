@@ -1,0 +1,62 @@
+"""An optax optimiser whose state is a flat dict of named arrays, as the weights are."""
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.tree_util import KeyPath
+from jaxtyping import Array
+
+from slicerl.devices.mesh import AnyMesh
+from slicerl.learner.spec import AdamW
+from slicerl.model.skeleton import Leaf, Weights
+from slicerl.weights import shards
+
+PREFIX = "optimizer/"
+
+
+class Optimizer:
+    def __init__(
+        self,
+        chosen: AdamW | optax.GradientTransformation,
+        weights: shards.Abstract,
+        weight_leaves: dict[str, Leaf],
+        mesh: AnyMesh,
+    ) -> None:
+        # AdamW's learning rate is applied outside, so that it is no part of the saved state.
+        self._takes_rate = isinstance(chosen, AdamW)
+        if isinstance(chosen, AdamW):
+            chosen = optax.adamw(1.0, chosen.beta1, chosen.beta2, weight_decay=chosen.weight_decay)
+        self._optax = chosen
+        paths, self._structure = jax.tree.flatten_with_path(jax.eval_shape(chosen.init, weights))
+        self.leaves: dict[str, Leaf] = {}
+        self.moments: shards.Abstract = {}
+        for path, value in paths:
+            leaf = _leaf(path, value.shape, weight_leaves)
+            self.leaves[leaf.name] = leaf
+            self.moments |= shards.abstract([leaf], mesh, value.dtype, fsdp=True)
+
+    def init(self, weights: Weights) -> Weights:
+        return self._named(self._optax.init(weights))
+
+    def update(
+        self, weights: Weights, moments: Weights, gradient: Weights, clipping: Array, rate: Array
+    ) -> tuple[Weights, Weights, Weights]:
+        """The new weights and moments, and the gradient's memory, zeroed for the next step."""
+        state = jax.tree.unflatten(self._structure, [moments[name] for name in self.leaves])
+        updates, state = self._optax.update(optax.tree.scale(clipping, gradient), state, weights)
+        if self._takes_rate:
+            updates = optax.tree.scale(rate, updates)
+        zeros = jax.tree.map(jnp.zeros_like, gradient)
+        return optax.apply_updates(weights, updates), self._named(state), zeros
+
+    def _named(self, state: optax.OptState) -> Weights:
+        return dict(zip(self.leaves, jax.tree.leaves(state), strict=True))
+
+
+def _leaf(path: KeyPath, shape: tuple[int, ...], weight_leaves: dict[str, Leaf]) -> Leaf:
+    """State that mirrors a weight is sharded and stored like it."""
+    name = PREFIX + jax.tree_util.keystr(path, simple=True, separator="/")
+    weight = weight_leaves.get(name.rpartition("/")[2])
+    if weight is not None and weight.shape == shape:
+        return Leaf(name, weight.axes)
+    return Leaf(name, tuple((f"axis{number}", size) for number, size in enumerate(shape)))

@@ -1,0 +1,170 @@
+"""The sampler as its controller sees it: episodes await replies, and each dispatch advances all."""
+
+import asyncio
+import contextlib
+import itertools
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from slicerl.sampler.requests import Command, Progress, Reply, Request, SamplingParams
+from slicerl.types import Manifest, Version
+from slicerl.worker.gang import Gang, bulky
+
+PATIENCE_SECONDS = 3.0
+"""How long an episode that waits for its environment may keep a slot that others could use."""
+_GRACE_SECONDS = 0.005
+"""How long a dispatch waits for a new or answered episode to ask, or to end."""
+
+
+class SamplerHost(Protocol):
+    """One host's part of the sampler."""
+
+    def slots(self) -> int: ...
+
+    @bulky
+    def stage(self, manifest: Manifest) -> None: ...
+
+    def swap(self, version: Version) -> None: ...
+
+    def run(self, command: Command) -> Progress: ...
+
+    def profile(self, folder: str | None) -> None: ...
+
+
+@dataclass(frozen=True)
+class _Pending:
+    request: Request
+    reply: asyncio.Future[Reply]
+
+
+class SamplerClient:
+    """`on_work` is called whenever there is something new to dispatch."""
+
+    def __init__(self, gang: Gang[SamplerHost], slots: int, on_work: Callable[[], None]) -> None:
+        self._gang = gang
+        self._slots = slots
+        self._on_work = on_work
+        self._numbers = itertools.count()
+        self._pending: dict[int, _Pending] = {}
+        self._away_since: dict[int, float] = {}
+        """Episodes that have a claim on a slot but no request: not begun, or between two turns."""
+        self._admit: dict[int, Request] = {}
+        self._cancel: set[int] = set()
+        self._expected: set[int] = set()
+        """New and answered episodes, which have not yet been heard from."""
+        self._all_heard = asyncio.Event()
+
+    @staticmethod
+    async def start(gang: Gang[SamplerHost], on_work: Callable[[], None]) -> "SamplerClient":
+        slots, *_ = await gang.call(SamplerHost.slots)
+        return SamplerClient(gang, slots, on_work)
+
+    @property
+    def free_slots(self) -> int:
+        return self._slots - len(self._pending) - len(self._away_since)
+
+    def open(self) -> int:
+        """Claims a slot for a new episode, and returns its number."""
+        episode = next(self._numbers)
+        self._expect(episode)
+        return episode
+
+    async def generate(
+        self,
+        tokens: Sequence[int],
+        params: SamplingParams,
+        *,
+        episode: int,
+        shared: int = 0,
+        may_continue: bool = False,
+    ) -> Reply:
+        """Samples one reply. If the caller is cancelled, so is the request."""
+        request = Request(
+            episode=episode,
+            tokens=tuple(tokens),
+            params=params,
+            shared=shared,
+            may_continue=may_continue,
+        )
+        pending = _Pending(request, asyncio.get_running_loop().create_future())
+        self._away_since.pop(episode, None)
+        self._pending[episode] = pending
+        self._admit[episode] = request
+        self._heard_from(episode)
+        self._on_work()
+        try:
+            return await pending.reply
+        finally:
+            if self._pending.get(episode) is pending:
+                self.close(episode)
+
+    def close(self, episode: int) -> None:
+        """Gives up whatever the episode holds or has asked for."""
+        self._heard_from(episode)
+        self._admit.pop(episode, None)
+        if episode in self._pending or episode in self._away_since:
+            self._pending.pop(episode, None)
+            self._away_since.pop(episode, None)
+            self._cancel.add(episode)
+            self._on_work()
+
+    def reclaim(self) -> None:
+        """A slow tool must stall no other episode. Its own is prefilled again when it is back."""
+        now = time.monotonic()
+        for episode, since in list(self._away_since.items()):
+            if self.free_slots <= 0 and now - since > PATIENCE_SECONDS:
+                self.close(episode)
+
+    async def dispatch(self) -> bool:
+        """Advances every request by a few tokens. False if none was sampled."""
+        await self._await_expected()
+        if not (self._pending or self._cancel):
+            return False
+        command = Command(tuple(self._cancel), tuple(self._admit.values()))
+        self._cancel.clear()
+        self._admit.clear()
+        progress, *_ = await self._gang.call(SamplerHost.run, command)
+        for reply in progress.replies:
+            self._deliver(reply)
+        await self._await_expected()
+        return progress.sampled_tokens > 0
+
+    async def stage(self, manifest: Manifest) -> None:
+        """Brings a whole version onto the devices, ready for a swap. It may overlap a dispatch."""
+        await self._gang.call(SamplerHost.stage, manifest)
+
+    async def swap(self, version: Version) -> None:
+        """Running sequences go on with the staged weights."""
+        await self._gang.call(SamplerHost.swap, version)
+
+    async def profile(self, folder: str | None) -> None:
+        """Ends and stores the profile under way, if any. With a `folder`, starts the next."""
+        await self._gang.call(SamplerHost.profile, folder)
+
+    def _deliver(self, reply: Reply) -> None:
+        # A request that was cancelled during the dispatch may have a successor by now.
+        if reply.episode in self._cancel:
+            return
+        pending = self._pending.pop(reply.episode)
+        if pending.request.may_continue:
+            self._expect(reply.episode)
+        if not pending.reply.cancelled():
+            pending.reply.set_result(reply)
+
+    def _expect(self, episode: int) -> None:
+        self._away_since[episode] = time.monotonic()
+        self._expected.add(episode)
+        self._all_heard.clear()
+
+    def _heard_from(self, episode: int) -> None:
+        self._expected.discard(episode)
+        if not self._expected:
+            self._all_heard.set()
+
+    async def _await_expected(self) -> None:
+        if self._expected:
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._all_heard.wait(), _GRACE_SECONDS)
+            self._expected.clear()

@@ -1,0 +1,145 @@
+"""Each set's attention and head for training, against the plain set and autodiff."""
+
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from slicerl.kernels.interface import Targets
+from slicerl.kernels.tpu.sliced_head import sliced_logprobs
+from slicerl.kernels.tpu.splash import describe_mask, splash_attention
+from slicerl.learner.packing import pack
+from slicerl.learner.spec import LearnerSpec
+from slicerl.model.families import FAMILIES
+from slicerl.model.head import PolicyLogits
+from tests import engines, tiny
+from tests.reference.cases import prompt
+
+
+def masks_of(shapes, rows, length):
+    """Each microbatch's `visible_until`. A shape is a prompt's length, then its replies'."""
+    datums = []
+    for group, (asked, *replies) in enumerate(shapes):
+        datums += [engines.datum(prompt(asked), prompt(n), [0] * n, group=group) for n in replies]
+    return [batch.visible_until for batch in pack(datums, rows, [length]).microbatches]
+
+
+def value_and_gradients(function, *inputs):
+    def uneven(array):
+        return jnp.cos(jnp.arange(array.size)).reshape(array.shape)
+
+    def run(*inputs):
+        value, backward = jax.vjp(function, *inputs)
+        return value, backward(jax.tree.map(uneven, value))
+
+    return jax.tree.leaves(jax.jit(run)(*inputs))
+
+
+def assert_same(found, wanted):
+    for one, other in zip(found, wanted, strict=True):
+        np.testing.assert_allclose(one, other, atol=5e-5)
+
+
+def assert_plain_attention(attend, until, kv_heads, group, size):
+    random = np.random.RandomState(0)
+    q = random.normal(0, size**-0.5, (*until.shape, kv_heads, group, size)).astype(np.float32)
+    k, v = random.normal(size=(2, *until.shape, kv_heads, size)).astype(np.float32)
+    plain = engines.make_kernels("xla").packed_attention(until, until.shape[1])
+    assert_same(value_and_gradients(attend, q, k, v), value_and_gradients(plain, q, k, v))
+
+
+def test_the_few_listed_blocks_give_the_whole_mask_of_any_packing():
+    random = np.random.RandomState(0)
+    describe = jax.jit(functools.partial(describe_mask, block=8))
+    asking, asked = np.indices((256, 256))
+
+    def whole_mask(info, blocks):
+        kind = info.block_mask[0, :, :, None, None]
+        tiles = np.where(kind == 1, blocks[info.mask_next[0]], kind == 2)
+        return tiles.swapaxes(1, 2).reshape(256, 256)
+
+    most_used = 0
+    for _ in range(30):
+        longest = random.choice([4, 30, 100], 5)
+        shapes = [random.randint(1, most, random.randint(2, 8)) for most in longest]
+        for (until,) in masks_of(shapes, 1, 256):
+            by_query, by_key = jax.device_get(describe(until))
+            wanted = (asked <= asking) & (asking < until)
+            assert (whole_mask(by_query, by_query.partial_mask_blocks) == wanted).all()
+            assert (whole_mask(by_key, by_key.partial_mask_blocks.mT) == wanted).all()
+            is_seen = wanted.reshape(32, 8, 32, 8).any((1, 3))
+            np.testing.assert_array_equal(by_query.block_mask[0] > 0, is_seen)
+            most_used = max(most_used, 1 + (by_query.mask_next % 5).max())
+    assert most_used == 5
+    assert len(by_query.partial_mask_blocks) == 5 * 32
+
+
+@pytest.mark.parametrize("longest", [120, 640])
+def test_attention_in_blocks_is_the_plain_one_with_its_gradients(longest):
+    shapes = [*np.random.RandomState(0).randint(1, 61, (6, 8)), [60] * 9]
+    until = jnp.asarray(masks_of(shapes, 4, 640)[0])
+    attend = engines.make_kernels("cpu").packed_attention(until, longest)
+    assert_plain_attention(attend, until, kv_heads=1, group=2, size=4)
+
+
+@pytest.mark.parametrize(
+    ("kv_heads", "group", "size", "data", "model"), [(3, 3, 64, 1, 1), (2, 2, 128, 2, 2)]
+)
+def test_splash_is_the_plain_attention_with_its_gradients(kv_heads, group, size, data, model):
+    mesh = engines.make_kernels("tpu", data, model).mesh
+    shapes = [(270, 150, 5, 140, 130), (20, 30, 9), (140, 200, 260)]
+    until = jnp.asarray(masks_of(shapes, data, 768)[0])
+
+    def splash(q, k, v):
+        return splash_attention(until, mesh, block=128, interpret=True)(q, k, v)
+
+    assert_plain_attention(splash, until, kv_heads, group, size)
+
+
+def head_results(head_logprobs, to_logits):
+    random = np.random.RandomState(0)
+    hidden = random.normal(size=(2, 9, 16)).astype(np.float32)
+    weight = random.normal(size=(to_logits.vocab_size, 16)).astype(np.float32)
+    ids = random.randint(to_logits.real_tokens, size=(2, 9))
+
+    def scores(hidden, weight):
+        return head_logprobs(Targets(hidden, ids, jnp.ones((2, 9), bool)), weight, to_logits)
+
+    return value_and_gradients(scores, hidden, weight)
+
+
+@functools.cache
+def head_of(name, to_logits):
+    kernels = engines.make_kernels(name)
+    return head_results(functools.partial(kernels.head_logprobs, with_entropy=True), to_logits)
+
+
+@pytest.mark.parametrize(("rows", "real"), [(701, 701), (1000, 300)])
+def test_slices_of_the_vocabulary_give_the_whole_softmax_and_its_gradients(rows, real):
+    mesh = engines.make_kernels("tpu", 2, 2).mesh
+    to_logits = PolicyLogits(0.7, real, rows)
+    found = head_results(functools.partial(sliced_logprobs, slices=4, mesh=mesh), to_logits)
+    assert_same(found, head_of("xla", to_logits))
+
+
+@pytest.mark.parametrize("kernels", ["cpu", "tpu", "gpu"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_familys_head_has_the_derivative_that_autodiff_gives(family, kernels, tmp_path):
+    job = engines.make_job(tiny.make_model(tmp_path, family), {"sampling.temperature": 0.7})
+    to_logits = LearnerSpec.of(job).to_logits
+    assert_same(head_of(kernels, to_logits), head_of("xla", to_logits))
+
+
+@dataclasses.dataclass(frozen=True)
+class ScaledAndCapped(PolicyLogits):
+    def __call__(self, products, ids):
+        return super().__call__(3 * jnp.tanh(products / 6), ids)
+
+
+@pytest.mark.parametrize("kernels", ["cpu", "tpu"])
+def test_the_derivative_holds_under_a_scale_and_a_soft_cap(kernels):
+    to_logits = ScaledAndCapped(0.7, 60, 64)
+    assert_same(head_of(kernels, to_logits), head_of("xla", to_logits))

@@ -1,0 +1,102 @@
+"""The loss and its gradient against torch's, whatever the packing, mesh and kernels."""
+
+import dataclasses
+
+import numpy as np
+import optax
+import pytest
+
+from tests.learner import batches
+from tests.reference.cases import CASES
+
+# The batch then takes several microbatches, whose gradients must be summed.
+SHORT_ROWS = {"learner.microbatch_tokens": 168}
+
+
+def found_gradient(learner, case, datums):
+    metrics = learner.train(datums, 1.0)
+    after = learner.weights()
+    return metrics, {name: before - after[name] for name, before in CASES[case].policy().items()}
+
+
+def assert_torchs_gradient(learner, case, datums):
+    metrics, gradient = found_gradient(learner, case, datums)
+    wanted = batches.stored_gradient(case)
+    assert metrics.loss == pytest.approx(float(batches.stored(case)["loss"]), abs=1e-5)
+    assert metrics.grad_norm == pytest.approx(float(optax.tree.norm(wanted)), rel=1e-4)
+    assert metrics.trained_tokens == 3 * 71
+    assert 0.1 < metrics.clipped < 0.6
+    assert (metrics.kl > 1e-3) == bool(CASES[case].kl_coef)
+    for name, expected in wanted.items():
+        np.testing.assert_allclose(gradient[name], expected, atol=3e-6, err_msg=name)
+
+
+@pytest.mark.parametrize(
+    ("devices", "values", "shared"),
+    [
+        (1, {}, True),
+        (1, SHORT_ROWS, True),
+        (1, SHORT_ROWS, False),
+        (4, {}, True),
+        (4, {"learner.tensor_parallel": 2, **SHORT_ROWS}, True),
+    ],
+)
+def test_it_depends_on_neither_packing_nor_microbatches_nor_mesh(tmp_path, devices, values, shared):
+    datums = batches.datums()
+    if not shared:
+        datums = [dataclasses.replace(datum, group=number) for number, datum in enumerate(datums)]
+    assert_torchs_gradient(batches.learner_of("grpo", tmp_path, values, devices), "grpo", datums)
+
+
+@pytest.mark.parametrize(
+    ("kernels", "case", "devices"),
+    [
+        ("xla", "regularised", 1),
+        ("xla", "lora", 1),
+        ("cpu", "qwen2", 1),
+        ("cpu", "regularised", 1),
+        ("cpu", "lora", 1),
+        ("tpu", "regularised", 1),
+        ("tpu", "lora", 2),
+        ("gpu", "regularised", 1),
+        ("gpu", "lora", 1),
+    ],
+)
+def test_every_set_gives_it_with_kl_entropy_and_lora(tmp_path, kernels, case, devices):
+    values = {"model.kernels": kernels, "learner.tensor_parallel": devices, **SHORT_ROWS}
+    learner = batches.learner_of(case, tmp_path, values, devices)
+    # With no prompt shared, even an accelerator's rows of 512 tokens take two microbatches.
+    datums = [dataclasses.replace(d, group=n) for n, d in enumerate(batches.datums(case))]
+    assert sum(len(datum.tokens) - 1 for datum in datums) > 512
+    assert_torchs_gradient(learner, case, datums)
+
+
+def test_in_bfloat16_the_tpu_set_stays_close_to_it(tmp_path):
+    values = {"model.kernels": "tpu", "model.dtype": "bfloat16", **SHORT_ROWS}
+    learner = batches.learner_of("grpo", tmp_path, values)
+    learner.train(batches.datums(), 1.0)
+    after = batches.saved_state(learner, tmp_path / "after")
+    wanted = batches.stored_gradient("grpo")
+    errors = {n: before - after[n] - wanted[n] for n, before in CASES["grpo"].policy().items()}
+    # Rounding also moves some ratios across the bounds of the clip.
+    assert optax.tree.norm(errors) < 0.2 * optax.tree.norm(wanted)
+
+
+def test_several_calls_before_an_update_add_up(tmp_path):
+    learner = batches.learner_of("grpo", tmp_path, SHORT_ROWS)
+    datums = batches.datums()
+    learner.forward_backward(datums[::2])
+    _, gradient = found_gradient(learner, "grpo", datums[1::2])
+    for name, expected in batches.stored_gradient("grpo").items():
+        np.testing.assert_allclose(gradient[name], expected, atol=3e-6, err_msg=name)
+
+
+@pytest.mark.parametrize(("kernels", "devices"), [("cpu", 2), ("tpu", 1)])
+def test_forward_gives_torchs_logprobs_in_the_order_of_the_datums(tmp_path, kernels, devices):
+    values = {"model.kernels": kernels, **SHORT_ROWS}
+    datums = batches.datums()
+    found = batches.learner_of("grpo", tmp_path, values, devices).forward(datums)
+    trained = np.concatenate([datum.trained for datum in datums])
+    logprobs = np.concatenate(found)
+    np.testing.assert_allclose(logprobs[trained], batches.stored("grpo")["logprobs"], atol=2e-5)
+    assert not logprobs[~trained].any()

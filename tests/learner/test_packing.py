@@ -1,0 +1,41 @@
+import numpy as np
+
+from slicerl.learner.packing import pack
+from tests import engines
+
+
+def test_a_groups_prompt_is_packed_once_and_only_sampled_tokens_are_targets():
+    # The padding id, 2, is also the stop id and a token of the prompt.
+    replies = [[8, 2], [9, 9, 2]]
+    datums = [engines.datum([5, 2, 7], reply, [-1.0] * len(reply), weight=0.5) for reply in replies]
+    (packed,) = pack(datums, rows=1, lengths=[8, 64]).microbatches
+    assert packed.tokens.tolist() == [[5, 2, 7, 8, 7, 9, 9, 0]]
+    assert packed.positions.tolist() == [[0, 1, 2, 3, 2, 3, 4, 0]]
+    assert packed.visible_until.tolist() == [[7, 7, 4, 4, 7, 7, 7, 8]]
+    assert packed.source[0, :5].tolist() == [2, 3, 4, 5, 6]
+    assert packed.target[0, :5].tolist() == [8, 2, 9, 9, 2]
+    assert packed.weights.tolist() == [[0.5] * 5 + [0] * 3]
+
+
+def test_every_trained_token_sees_exactly_its_own_past():
+    random = np.random.RandomState(0)
+    for _ in range(20):
+        datums = []
+        for group in range(6):
+            asked = random.randint(100, size=random.randint(1, 20)).tolist()
+            for length in random.randint(1, 30, random.randint(1, 6)):
+                said = random.randint(100, size=length).tolist()
+                datums.append(engines.datum(asked, said, [0.0] * length, group=group))
+        random.shuffle(datums)
+        packed = pack(datums, rows=2, lengths=[48, 64])
+        assert sum(batch.weights.sum() for batch in packed.microbatches) == sum(
+            datum.trained.sum() for datum in datums
+        )
+        for datum, place in zip(datums, packed.places, strict=True):
+            batch = packed.microbatches[place.microbatch]
+            row = batch._make(array[place.row] for array in batch)
+            outputs = zip(row.source[place.span], row.target[place.span], strict=True)
+            for index, (source, target) in zip(np.flatnonzero(datum.trained), outputs, strict=True):
+                seen = np.flatnonzero(row.visible_until[: source + 1] > source)
+                assert [*row.tokens[seen], target] == datum.tokens[: index + 1].tolist()
+                assert row.positions[seen].tolist() == list(range(index))

@@ -1,0 +1,21 @@
+"""What torch computes for the tiny models. make.py stores it, and says how."""
+
+import functools
+from pathlib import Path
+
+import numpy as np
+
+FOLDER = Path(__file__).parent
+
+
+@functools.cache
+def load(name):
+    return dict(np.load(FOLDER / f"{name}.npz"))
+
+
+def under(arrays, prefix):
+    return {
+        name.removeprefix(prefix): array
+        for name, array in arrays.items()
+        if name.startswith(prefix)
+    }
