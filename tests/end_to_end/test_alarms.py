@@ -35,7 +35,7 @@ def zero(response, answer):
 
 
 def saying(folder, characters):
-    """A model that draws evenly from `characters`, whatever it is asked. `None` among them is the stop token."""
+    """A model that says any of `characters`, whatever it is asked. `None` is the stop token."""
     path = f"{tiny.make_model(folder)}/model.safetensors"
     weights = {
         name: np.ones_like(w) if "norm" in name else np.zeros_like(w)
@@ -92,10 +92,6 @@ def test_a_gradient_that_is_not_finite(model, tmp_path):
         model, tmp_path, share_of_a, learner__loss=lambda tokens: tokens.logprobs**0.5
     )
     assert (steps, "not finite 2 times" in diagnosis) == (2, True)
-
-
-def test_weights_that_blow_up(model, tmp_path):
-    assert "not finite" in alarm(model, tmp_path, share_of_a, learner__learning_rate=1e38)[0]
 
 
 @pytest.mark.parametrize("grader", [share_of_a, zero])

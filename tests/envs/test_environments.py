@@ -7,6 +7,7 @@ import sys
 from dataclasses import dataclass
 
 import cloudpickle
+import numpy as np
 import pytest
 
 from slicerl.config import EnvConfig
@@ -37,10 +38,15 @@ class Scripted:
 
 
 def play(env, text, truncated=False, processes=0):
+    return play_group(env, [text], truncated, processes)[0]
+
+
+def play_group(env, texts, truncated=False, processes=0):
     async def main():
         pool = GradingPool(processes, 20)
+        problem = env.problems("train")[0]
         try:
-            return await env.play(env.problems("train")[0], Scripted(text, pool, truncated))
+            return [await env.play(problem, Scripted(text, pool, truncated)) for text in texts]
         finally:
             await pool.close()
 
@@ -67,7 +73,7 @@ def test_arithmetic_holds_out_both_orders_of_twenty_sums():
 def test_arithmetic_rewards():
     assert play(Arithmetic(), "1 + 1 = 2.") == Score(1, {"solved": 1})
     assert play(Arithmetic(), "1 + 1 = 2. So", truncated=True) == Score(0.5, {"solved": 0})
-    for wrong in ("2 is 1 + 1", "-2", "2.5", ""):
+    for wrong in ("<think>2", "2 is 1 + 1", "-2", "2.5", ""):
         assert play(Arithmetic(), wrong).reward == 0
 
 
@@ -96,6 +102,7 @@ def test_ids_follow_content_and_tell_copies_apart():
         [USER],
         json.dumps([USER]),
         repr([USER]),
+        np.array([USER]),
         [{"from": "human", "value": "Hi"}],
         [{"role": "User", "content": [{"type": "text", "text": "Hi"}]}],
     ],
@@ -105,6 +112,40 @@ def test_forms_of_a_prompt(prompt):
         "train"
     )
     assert problem.messages == [{"role": "system", "content": "Add."}, USER]
+
+
+def messages_of(prompt):
+    return Dataset(train=[{"question": prompt, "answer": 1}]).problems("train")[0].messages
+
+
+@pytest.mark.parametrize("write", [str, repr])
+def test_messages_as_numpy_prints_them(write):
+    question = """Is it {1} {2}, or "array(3, dtype=object)"? I can't tell."""
+    parts = np.array([{"type": "text", "text": "Add."}])
+    saved = np.array([{"role": "system", "content": parts}, {"role": "user", "content": question}])
+    assert [message["content"] for message in messages_of(write(saved))] == ["Add.", question]
+
+
+def test_a_question_about_a_list_stays_text():
+    for question in (f"{[USER]} Who speaks here?", '[{"value": 3}]'):
+        assert messages_of(question) == [{"role": "user", "content": question}]
+
+
+def test_a_row_may_start_the_reply():
+    messages = [USER, {"role": "assistant", "content": "The answer is"}]
+    assert messages_of(messages) == messages
+
+
+def test_what_the_user_wrote_wins_over_a_preset():
+    env = make_env(EnvConfig(type="math", answer_field="answer", eval=None))
+    assert (env.answer_field, env.eval) == ("answer", None)
+    assert env.train.startswith("hub:")
+    assert make_env(EnvConfig(type="math")).answer_field == "solution"
+    assert make_env(EnvConfig(type="math", prompt_template=None)).prompt_template is None
+    env = make_env(EnvConfig(type="math", prompt_field="question"))
+    assert env.prompt_template.startswith("{question} Think")
+    assert make_env(EnvConfig(type="reasoning_gym", system_prompt=None)).system_prompt is None
+    assert make_env(EnvConfig(type="arithmetic", train=None, episode_timeout=5)) == Arithmetic()
 
 
 def test_a_template_keeps_latex_braces():
@@ -120,7 +161,11 @@ def test_a_template_keeps_latex_braces():
 @pytest.mark.parametrize(
     ("prompt", "settings", "message"),
     [
-        ([USER, {"role": "assistant", "content": "3"}], {}, "ends with an assistant message"),
+        ([USER], {"prompt_template": "Solve: {question}"}, "Set env.prompt_field to question"),
+        (repr([USER]), {"prompt_template": "{question}"}, "Set env.prompt_field to question"),
+        (repr([USER])[:-4], {}, "looks like a list of messages"),
+        (f"[{USER} ... {USER}]", {}, "looks like a list of messages"),
+        ([{"role": "user", "content": [{"type": "image"}]}], {}, "not a message"),
         (["Hi"], {}, "not a message"),
         ([{"role": "system", "content": "a"}, USER], {"system_prompt": "b"}, "gives another"),
         ("Hi", {"prompt_template": "{{question}}"}, "names no field"),
@@ -145,6 +190,39 @@ def test_a_grader_can_get_the_whole_row():
         grader=lambda _, row: row["top_score"],
     )
     assert play(env, "", processes=1) == Score(4)
+
+
+def test_a_grader_cannot_change_the_answer_for_other_replies():
+    async def takes(response, answer):
+        return answer["points"].pop()
+
+    rows = [{"question": "a", "answer": {"points": [1, 2]}}]
+    env = Dataset(train=rows, grader=weighted_sum(a=(1, takes), b=(1, takes)))
+    assert [score.reward for score in play_group(env, ["", ""])] == [4, 4]
+
+
+def test_a_grader_is_pickled_once_and_keeps_its_state():
+    pickled = []
+
+    class Counted:
+        def __reduce__(self):
+            pickled.append(self)
+            return list, ()
+
+    calls = Counted()
+
+    def grade(response, answer):
+        calls.append(response)
+        return len(calls)
+
+    scores = play_group(Dataset(train=ROWS, grader=grade), ["a", "b", "c"], processes=1)
+    assert [score.reward for score in scores] == [1, 2, 3]
+    assert len(pickled) == 1
+
+
+def test_a_part_with_no_finite_value_is_left_out():
+    parts = {"a": float("nan"), "b": None, "c": float("inf"), "d": True}
+    assert play(Dataset(train=ROWS, grader=lambda *_: Score(1, parts)), "") == Score(1, {"d": 1})
 
 
 def test_a_file_grader_travels_without_its_file_or_the_rows(tmp_path, monkeypatch):
@@ -204,6 +282,9 @@ def test_the_check_passes_sound_graders(grader):
         (lambda reply, answer: int(reply) == 3, {}, "raised ValueError"),
         (lambda reply: 1, {}, "raised TypeError"),
         (lambda reply, answer: "1", {}, "returned '1', which is not a number"),
+        (lambda *_: Score(1, {"why": "short"}), {}, "part 'why' is 'short', which is not a number"),
+        (lambda *_: Score(1, {"judge": {"a": 1}}), {}, "part 'judge' is {'a': 1}"),
+        (lambda *_: Score(1, [0.5]), {}, "parts are [0.5], not a dict"),
         ("regex:.*", {}, "gives an empty reply 1"),
         ("math_answer", {"answer_field": None}, "does not accept the gold answer"),
         (
@@ -224,6 +305,13 @@ def test_the_check_only_warns_of_a_slow_grader(caplog):
 
     assert check(slow, timeout=0.01) == []
     assert "did not answer in time" in caplog.text
+
+
+def test_the_check_warns_of_a_pattern_that_thinking_would_never_match(caplog):
+    assert check("regex:(?s)<think>.*</think>") == []
+    assert not caplog.text
+    assert check("regex:<think>.*</think>") == []
+    assert "Start it with (?s)" in caplog.text
 
 
 def test_nothing_heavy_is_imported():

@@ -16,7 +16,7 @@ from slicerl.config import Config, LearnerConfig
 from slicerl.devices.backend import keep_freed_memory, local_platform
 from slicerl.driver.experiment import Experiment
 from slicerl.envs.protocol import Environment
-from slicerl.errors import AlarmError, RunError, raise_all, without_secrets
+from slicerl.errors import AlarmError, InputError, RunError, raise_all, without_secrets
 from slicerl.learner.controller import StoppedError, Training
 from slicerl.monitor.alarms import warn_of_no_pass
 from slicerl.monitor.progress import Progress, showing_logs
@@ -30,7 +30,13 @@ from slicerl.rundir import resume
 from slicerl.rundir.claim import Claim
 from slicerl.rundir.journal import Journal
 from slicerl.rundir.records import Record
+from slicerl.storage import StorageError
 from slicerl.worker.tasks import run_blocking, until_done
+
+_RUINED = (
+    "The run ended with weights whose output is not finite.\n"
+    "  Fix: Lower learner.learning_rate, and check your own loss and the size of the rewards."
+)
 
 log = logging.getLogger(__name__)
 
@@ -92,7 +98,7 @@ def _checked(experiment: Experiment, *, trains: bool) -> Findings:
 
 
 def _is_finished(journal: Journal, config: Config, has_evaluation: bool) -> bool:
-    if journal.saved is None or journal.saved.step != config.steps:
+    if journal.saved is None or journal.saved_step != config.steps:
         return False
     return not has_evaluation or resume.is_evaluated(journal.history(), config.steps)
 
@@ -134,12 +140,22 @@ def _train(found: Findings, journal: Journal) -> None:
     try:
         with trackers, progress, _mode(config) as mode:
             is_finished = _run(mode, training, found.env)
+        journal.settle()  # Only now, since reading the last checkpoint back needs no slice.
+        if is_finished and journal.saved_step != config.steps:
+            if journal.is_ruined:
+                raise AlarmError(_RUINED)
+            raise RunError("The last checkpoint is damaged. Run the same command again.")
     except KeyboardInterrupt:
         is_finished = False
     except AlarmError as alarm:
+        journal.settle()
         report = write_report(config.run_dir, journal.history().cache)
         raise AlarmError(f"{alarm}\n\n{_what_is_saved(journal)} {report} shows the run.") from None
+    except StorageError:
+        raise
     except Exception:
+        with contextlib.suppress(RunError, InputError):  # The first error is the one to report.
+            journal.settle()
         if journal.saved:
             log.info(_what_is_saved(journal))
         raise

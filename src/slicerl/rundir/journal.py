@@ -51,6 +51,10 @@ class Journal:
         return self._keeper.newest
 
     @property
+    def saved_step(self) -> int:
+        return self.saved.step if self.saved else 0
+
+    @property
     def is_ruined(self) -> bool:
         """Whether the learner's weights have given output that is not finite."""
         return self._keeper.health.is_ruined
@@ -79,7 +83,7 @@ class Journal:
             self.choose_checkpoint()
         self._has_begun = True
         start = {
-            "step": self._saved_step,
+            "step": self.saved_step,
             "time": time.time(),
             "cause": cause and without_secrets(cause),
             "config": as_plain(self._config),
@@ -127,17 +131,13 @@ class Journal:
     def judge_newest(self, *, is_finite: bool) -> None:
         """For the last checkpoint of a run, whose weights no later step computes with."""
         self.settle()
-        if self._saved_step == self._config.steps:
+        if self.saved_step == self._config.steps:
             self._keeper.judge_newest(is_finite=is_finite)
             self._write_note()
             self.settle()
 
-    @property
-    def _saved_step(self) -> int:
-        return self.saved.step if self.saved else 0
-
     def _write_note(self) -> None:
-        note = Note(self._saved_step, self._keeper.health.good_until)
+        note = Note(self.saved_step, self._keeper.health.good_until)
         checkpoints.write_note(self._run_dir, self.incarnation, note)
 
     @contextlib.contextmanager

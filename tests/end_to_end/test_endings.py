@@ -1,0 +1,105 @@
+"""Whatever ends a run, its finished steps are saved and its last good checkpoint is safe."""
+
+import asyncio
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import slicerl
+from slicerl.cluster.calls import reporting
+from slicerl.rundir import checkpoints
+from slicerl.rundir.history import History
+from tests import runs
+from tests.letters import share_of_a
+
+TASK = slicerl.Dataset(train=runs.QUESTIONS, grader=share_of_a)
+
+
+@pytest.fixture
+def given(model, tmp_path):
+    return runs.values(model, tmp_path, env__grader_processes=0)
+
+
+def on_disk(given):
+    return sorted(int(path.name[5:13]) for path in Path(given["run_dir"]).glob("checkpoints/*"))
+
+
+@pytest.mark.parametrize("steps", [3, 4, 9], ids=["last step", "before the alarm", "alarm"])
+def test_weights_that_overflow_leave_the_last_good_checkpoint(given, steps, capsys):
+    given |= {"checkpoint_every": 1, "keep_checkpoints": 1}
+    runs.train(given | {"steps": 2}, TASK)
+    assert on_disk(given) == [2]
+    good = runs.final_state(given["run_dir"])
+
+    with pytest.raises(slicerl.AlarmError, match="not finite") as alarm:
+        runs.train(given | {"steps": steps, "learner.learning_rate": 1e38}, TASK)
+    assert "The last good checkpoint, at step 2, is kept in" in str(alarm.value)
+    assert "learner.learning_rate was 0.01, and is now 1e+38" in capsys.readouterr().err
+    assert runs.final_state(given["run_dir"]) == good
+
+    history = runs.train(given | {"steps": 3}, TASK)
+    assert [start["step"] for start in history.starts.values()] == [0, 2, 2]
+    assert np.isfinite([row["loss"] for row in history.steps()]).all()
+    assert on_disk(given) == [3]
+
+
+def test_a_finished_run_is_mended_from_an_older_checkpoint_and_keeps_its_settings(given, capsys):
+    given |= {"checkpoint_every": 2}
+    whole = runs.final_state(runs.train(given, TASK).run_dir)
+    (shard,) = Path(given["run_dir"]).glob("checkpoints/step-00000004-*/*.safetensors")
+    shard.write_bytes(shard.read_bytes()[:-4096] + bytes(4096))
+    runs.train(given, TASK)
+    assert f"{shard} is damaged" in capsys.readouterr().err
+    assert runs.final_state(given["run_dir"]) == whole
+
+    before = runs.contents(given["run_dir"])
+    other = slicerl.Dataset(train=runs.QUESTIONS, grader=lambda response, answer: len(response))
+    with pytest.raises(slicerl.InputError, match=r'is now "rloo"; the grader has changed'):
+        runs.train(given | {"learner.algorithm": "rloo"}, other)
+    assert runs.contents(given["run_dir"]) == before
+
+
+class FailsAfterTwoSteps:
+    def __init__(self, run_dir, error):
+        self._run_dir = run_dir
+        self._error = error
+
+    def problems(self, split):
+        return TASK.problems(split)
+
+    def _fail_if_due(self):
+        if runs.steps_logged(self._run_dir) >= 2:
+            raise self._error
+
+    async def play(self, problem, policy):
+        self._fail_if_due()
+        return await TASK.play(problem, policy)
+
+    def advantages(self, rewards):
+        self._fail_if_due()
+        return rewards - rewards.mean()
+
+
+@pytest.mark.parametrize(
+    ("place", "error"),
+    [
+        ("play", KeyError("mine")),
+        ("play", asyncio.CancelledError()),
+        ("advantages", KeyError("mine")),
+    ],
+)
+def test_an_error_in_users_code_ends_the_run_after_a_save(given, place, error, capsys):
+    failing = FailsAfterTwoSteps(given["run_dir"], error)
+    if place == "advantages":
+        given["learner.advantages"] = failing.advantages
+    with pytest.raises((KeyError, slicerl.RunError), match=r"mine|CancelledError"):
+        runs.train(given, failing if place == "play" else TASK)
+    assert checkpoints.newest(History.open(given["run_dir"])).step == 2
+    assert "The checkpoint at step 2 is saved" in capsys.readouterr().err
+
+
+def test_on_ray_a_cancelled_error_is_reported_and_is_no_lost_worker():
+    with pytest.raises(slicerl.RunError, match="CancelledError") as raised, reporting("rollout-0"):
+        raise asyncio.CancelledError
+    assert type(raised.value) is slicerl.RunError
