@@ -101,7 +101,7 @@ class SimulatedSampler(_Gang):
 
 
 class SimulatedLearner(_Gang):
-    restore = snapshot = save = _Gang._nothing
+    restore = snapshot = save = zero_grad = _Gang._nothing
 
     def __init__(self, costs: Costs) -> None:
         self._costs = costs

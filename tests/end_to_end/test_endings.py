@@ -25,23 +25,41 @@ def on_disk(given):
     return sorted(int(path.name[5:13]) for path in Path(given["run_dir"]).glob("checkpoints/*"))
 
 
-@pytest.mark.parametrize("steps", [3, 4, 9], ids=["last step", "before the alarm", "alarm"])
-def test_weights_that_overflow_leave_the_last_good_checkpoint(given, steps, capsys):
+@pytest.mark.parametrize(
+    ("rate", "steps"),
+    [
+        (1e38, 3),  # No step follows the update.
+        (1e38, 4),  # The loss stays finite, and the run ends before the alarm.
+        (1e38, 9),
+        (1e10, 9),  # The sampler's log-probs are NaN.
+    ],
+)
+def test_weights_that_overflow_leave_the_last_good_checkpoint(given, rate, steps, capsys):
     given |= {"checkpoint_every": 1, "keep_checkpoints": 1}
     runs.train(given | {"steps": 2}, TASK)
     assert on_disk(given) == [2]
     good = runs.final_state(given["run_dir"])
 
     with pytest.raises(slicerl.AlarmError, match="not finite") as alarm:
-        runs.train(given | {"steps": steps, "learner.learning_rate": 1e38}, TASK)
+        runs.train(given | {"steps": steps, "learner.learning_rate": rate}, TASK)
     assert "The last good checkpoint, at step 2, is kept in" in str(alarm.value)
-    assert "learner.learning_rate was 0.01, and is now 1e+38" in capsys.readouterr().err
+    assert f"learner.learning_rate was 0.01, and is now {rate}" in capsys.readouterr().err
     assert runs.final_state(given["run_dir"]) == good
 
     history = runs.train(given | {"steps": 3}, TASK)
     assert [start["step"] for start in history.starts.values()] == [0, 2, 2]
     assert np.isfinite([row["loss"] for row in history.steps()]).all()
     assert on_disk(given) == [3]
+
+
+def test_a_last_batch_whose_gradient_is_not_finite_costs_no_step(given):
+    def advantages(rewards):
+        scale = 1e30 if runs.steps_logged(given["run_dir"]) == 3 else 1  # Its norm overflows.
+        return scale * (rewards - rewards.mean())
+
+    history = runs.train(given | {"learner.advantages": advantages}, TASK)
+    assert [row["grad_norm"] is None for row in history.steps()] == [False, False, False, True]
+    assert checkpoints.newest(history).step == 4
 
 
 def test_a_finished_run_is_mended_from_an_older_checkpoint_and_keeps_its_settings(given, capsys):

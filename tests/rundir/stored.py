@@ -16,9 +16,11 @@ from slicerl.weights import pieces
 from tests import engines
 
 BASIS = {"problems": "p", "grader": "g"}
-GOOD = {"loss": 0.1, "mismatch_kl": 0.0, "entropy": 1.0, "trained_tokens": 8, "sampled_tokens": 8}
+GOOD = {"loss": 0.1, "grad_norm": 1.0, "mismatch_kl": 0.0, "entropy": 1.0}
+GOOD |= {"trained_tokens": 8, "sampled_tokens": 8}
 FLAT = {"loss": 0.0, "trained_tokens": 0}
 NAN_IN_SAMPLER = FLAT | {"entropy": math.nan}
+NAN_GRADIENT = {"grad_norm": math.nan}
 NAN_IN_LEARNER = {"loss": math.nan, "mismatch_kl": math.nan}
 
 

@@ -10,7 +10,15 @@ import pytest
 from slicerl import InputError
 from slicerl.rundir import checkpoints
 from tests import runs
-from tests.rundir.stored import FLAT, NAN_IN_LEARNER, NAN_IN_SAMPLER, advance, commit, write
+from tests.rundir.stored import (
+    FLAT,
+    NAN_GRADIENT,
+    NAN_IN_LEARNER,
+    NAN_IN_SAMPLER,
+    advance,
+    commit,
+    write,
+)
 
 SHARD = "host-0000.safetensors"
 MARKER = "checkpoint.json"
@@ -123,15 +131,25 @@ def test_with_one_kept_the_older_goes_only_after_a_finite_loss_on_the_newer(run)
         assert run.on_disk() == [3]
 
 
-@pytest.mark.parametrize(("is_finite", "left"), [(True, [2]), (False, [1])])
-def test_the_last_checkpoint_of_a_run_is_judged_apart(run, is_finite, left):
-    with run.opened({"keep_checkpoints": 1, "steps": 2}) as journal:
+@pytest.mark.parametrize(("is_good", "resumed"), [(True, 3), (False, 1)])
+def test_a_trial_of_the_weights_settles_what_the_steps_leave_open(run, is_good, resumed):
+    with run.opened({"keep_checkpoints": 1}) as journal:
         journal.begin()
         advance(journal, range(2), saves=[1, 2])
-        assert journal.holds_spare
-        journal.judge_newest(is_finite=is_finite)
-        assert journal.is_ruined != is_finite
-    assert run.on_disk() == left
+        advance(journal, [2], saves=[3], **NAN_GRADIENT)
+        assert (journal.saved.step, run.on_disk()) == (3, [1, 3])
+        journal.judge(3, is_good=is_good)
+        advance(journal, [3], **NAN_GRADIENT)
+        assert journal.saved.step == resumed
+    assert run.resumes_from() == resumed
+
+
+def test_one_gradient_that_is_not_finite_ruins_nothing(run):
+    with run.opened() as journal:
+        journal.begin()
+        advance(journal, range(2), saves=[1])
+        advance(journal, [2], saves=[3], **NAN_GRADIENT)
+    assert run.resumes_from() == 3
 
 
 @pytest.mark.parametrize("fault", ["damaged", "not finite"])
@@ -150,7 +168,7 @@ def test_a_new_checkpoint_that_does_not_read_back_replaces_none(run, caplog, fau
     assert run.on_disk() == [1]
 
 
-@pytest.mark.parametrize("ruin", [NAN_IN_LEARNER, NAN_IN_SAMPLER])
+@pytest.mark.parametrize("ruin", [NAN_IN_LEARNER, NAN_IN_SAMPLER, NAN_GRADIENT])
 @pytest.mark.parametrize("keep", [1, 2])
 def test_ruined_weights_are_neither_exported_nor_resumed(run, ruin, keep):
     with run.opened({"keep_checkpoints": keep}) as journal:
@@ -174,7 +192,7 @@ def test_a_checkpoint_stays_good_when_the_step_that_showed_it_is_rolled_back(run
 def test_a_loss_that_alone_is_not_finite_ruins_nothing(run):
     with run.opened() as journal:
         journal.begin()
-        advance(journal, range(3), saves=[3], loss=math.nan)
+        advance(journal, range(3), saves=[3], loss=math.nan, grad_norm=math.nan)
     assert run.resumes_from() == 3
 
 

@@ -34,7 +34,7 @@ from slicerl.storage import StorageError
 from slicerl.worker.tasks import run_blocking, until_done
 
 _RUINED = (
-    "The run ended with weights whose output is not finite.\n"
+    "The run ended with weights whose output or gradient is not finite.\n"
     "  Fix: Lower learner.learning_rate, and check your own loss and the size of the rewards."
 )
 

@@ -1,6 +1,7 @@
 """The learner as its controller sees it: a few verbs on datums. It knows nothing of rewards."""
 
 import asyncio
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
@@ -33,6 +34,10 @@ class PassMetrics:
     kl: float
     mismatch_kl: float
     mismatch_by_lag: dict[str, float]
+
+    @property
+    def is_finite(self) -> bool:
+        return math.isfinite(self.loss) and math.isfinite(self.grad_norm)
 
 
 class LearnerHost(Protocol):
@@ -70,6 +75,7 @@ class LearnerClient:
         self.updates = 0
         """How many were begun. While it stays the same, so do the weights."""
         self._upload: asyncio.Task[Manifest] | None = None
+        self._good_batch: list[Microbatch[np.ndarray]] = []
 
     @staticmethod
     async def start(gang: Gang[LearnerHost], checkpoint: Checkpoint | None) -> "LearnerClient":
@@ -93,6 +99,16 @@ class LearnerClient:
         """Adds the gradient of the datums' loss to that which the next update will use."""
         packed = await self._pack(datums)
         metrics, *_ = await self._gang.call(LearnerHost.forward_backward, packed.microbatches)
+        if metrics.is_finite:
+            self._good_batch = packed.microbatches
+        return metrics
+
+    async def repeat_good_batch(self) -> PassMetrics | None:
+        """Tries the weights on the last batch that had a finite gradient, and keeps no gradient."""
+        if not self._good_batch:
+            return None
+        metrics, *_ = await self._gang.call(LearnerHost.forward_backward, self._good_batch)
+        await self.zero_grad()
         return metrics
 
     async def optim_step(self, learning_rate: float) -> bool:

@@ -95,7 +95,6 @@ class Learner:
                     self._training.unsaved.clear()
             await self._finish_evaluation()
             await self._published()
-            await self._saver.judge_last()
         except Exception as error:
             # After a loss the run rolls back, unless it is ending anyway.
             if self._training.stop.is_set() or not isinstance(error, LostError):
@@ -155,7 +154,7 @@ class Learner:
         await asyncio.to_thread(self._journal.write_step, metrics, batch.groups)
         for lesson in self._schedule.observe(step, batch.groups):
             log.info("Step %d opened the lesson %s.", step, lesson)
-        self._saver.finish_step(self._version, batch.groups)
+        await self._saver.finish_step(metrics, batch.groups)
         _warn_of_failures(metrics, batch.groups)
         self._training.on_step(metrics)
         self._alarms.watch(metrics, batch.groups, mismatch_limit)

@@ -6,13 +6,14 @@ import math
 import time
 from collections.abc import Sequence
 
+from slicerl.algorithms.datums import episode_datums
 from slicerl.config import Config
 from slicerl.errors import RunError
-from slicerl.learner.client import LearnerClient
-from slicerl.learner.update import measure_mismatch
+from slicerl.learner.client import LearnerClient, PassMetrics
 from slicerl.replay.schedule import Schedule
 from slicerl.rundir.checkpoints import Checkpoint
 from slicerl.rundir.journal import Journal
+from slicerl.rundir.records import Record
 from slicerl.types import Group
 
 log = logging.getLogger(__name__)
@@ -34,14 +35,35 @@ class Saver:
         self._client = client
         self._schedule = schedule
         self._saved_at = time.monotonic()
-        self._has_failed = False
-        self.finish_step(version, ())
-
-    def finish_step(self, version: int, groups: Sequence[Group]) -> None:
-        """The step that made `version` from `groups` is logged, and the schedule has seen it."""
+        self._is_saving = False
         self._version = version
-        self._groups = groups
+        self._updates = client.updates
+
+    async def finish_step(self, metrics: Record, groups: Sequence[Group]) -> None:
+        """Call it once the step is logged and the schedule has seen it."""
+        self._version = metrics["step"] + 1
         self._updates = self._client.updates
+        # A gradient may fail for its batch or for the weights, and no step follows the last.
+        has_failed = not math.isfinite(metrics["grad_norm"])
+        is_last = self._version == self._config.steps
+        if self._journal.is_ruined or not (has_failed or is_last):
+            return
+        trial = await self._client.repeat_good_batch()
+        if trial is None and not has_failed and self._journal.saved:
+            trial = await self._try_on(groups)
+        if trial is not None:
+            await asyncio.to_thread(self._journal.judge, self._version, is_good=trial.is_finite)
+
+    async def _try_on(self, groups: Sequence[Group]) -> PassMetrics | None:
+        """For an incarnation that had nothing to learn from, so that an older checkpoint may go."""
+        datums = []
+        for episode in groups[0].episodes:
+            datums += episode_datums(episode, self._version - 1, 0, advantage=1.0, weight=1.0)
+        if not datums:
+            return None
+        trial = await self._client.forward_backward(datums)
+        await self._client.zero_grad()
+        return trial
 
     @property
     def is_due(self) -> bool:
@@ -55,17 +77,17 @@ class Saver:
         journal = self._journal
         if journal.saved_step == self._version or journal.is_ruined:
             return
-        self._has_failed = True
+        self._is_saving = True
         folder = await asyncio.to_thread(journal.prepare_save, self._version)
         files = await self._client.save(folder)
         checkpoint = Checkpoint(folder, self._version, files, {"schedule": self._schedule.state()})
         await asyncio.to_thread(journal.commit, checkpoint)
-        self._has_failed = False
+        self._is_saving = False
         self._saved_at = time.monotonic()
 
     async def save_before(self, error: Exception) -> None:
         """Saves the finished steps, unless `error` has cut into a save or an update."""
-        if self._has_failed or self._client.updates != self._updates:
+        if self._is_saving or self._client.updates != self._updates:
             return
         try:
             await self.save()
@@ -73,14 +95,3 @@ class Saver:
             if failure is not error:  # A gang that has ended raises the same error again.
                 cause = failure if isinstance(failure, RunError) else repr(failure)
                 log.warning("The last steps could not be saved: %s", cause)
-
-    async def judge_last(self) -> None:
-        """No step computes with a run's last weights, so one more pass shows if they are good.
-
-        It is made only where that lets an older checkpoint go.
-        """
-        if not self._journal.holds_spare or self._journal.is_ruined:
-            return
-        if measured := await measure_mismatch(self._client, self._version - 1, self._groups):
-            is_finite = math.isfinite(measured["mismatch_kl"])
-            await asyncio.to_thread(self._journal.judge_newest, is_finite=is_finite)

@@ -35,8 +35,8 @@ class Note:
 
     step: int
     """Of the newest. By this, a lost marker differs from a save that was cut off."""
-    good_until: int
-    """As in `Health`. The step that showed it may have been rolled back since."""
+    health: Health
+    """The steps cannot always tell it: the one that showed it may have been rolled back."""
 
 
 @dataclass(frozen=True)
@@ -83,9 +83,8 @@ def kept(history: History) -> list[Checkpoint]:
 
 
 def survey(history: History) -> Survey:
-    health = Health.of(history.steps_backwards())
-    if note := _read_note(history, max(history.starts, default=0)):
-        health = Health(max(health.good_until, note.good_until), health.is_ruined)
+    note = _read_note(history, max(history.starts, default=0))
+    health = (note.health if note else Health()).with_steps(history.steps_backwards())
     found = Survey(health, usable=[], ruined=[], lost={})
     for version in versions(history.run_dir):
         if version.step > history.last_version(version.incarnation):
@@ -116,8 +115,8 @@ def last_saved(history: History) -> int:
 
 def _read_note(history: History, incarnation: int) -> Note | None:
     url = _note_url(history.run_dir, incarnation)
-    record = read_record_if_sound(url, needs=("step", "good_until"))
-    return Note(record["step"], record["good_until"]) if record else None
+    record = read_record_if_sound(url, needs=("step", "health"))
+    return Note(record["step"], Health(**record["health"])) if record else None
 
 
 def _note_url(run_dir: str, incarnation: int) -> str:

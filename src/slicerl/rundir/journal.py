@@ -56,12 +56,8 @@ class Journal:
 
     @property
     def is_ruined(self) -> bool:
-        """Whether the learner's weights have given output that is not finite."""
+        """Whether the learner's weights are known to be of no use."""
         return self._keeper.health.is_ruined
-
-    @property
-    def holds_spare(self) -> bool:
-        return self._keeper.holds_spare
 
     def history(self) -> History:
         return History.open(self._run_dir, self._cache)
@@ -128,16 +124,13 @@ class Journal:
         with self._noting_discards():
             self._keeper.settle()
 
-    def judge_newest(self, *, is_finite: bool) -> None:
-        """For the last checkpoint of a run, whose weights no later step computes with."""
-        self.settle()
-        if self.saved_step == self._config.steps:
-            self._keeper.judge_newest(is_finite=is_finite)
-            self._write_note()
-            self.settle()
+    def judge(self, version: int, *, is_good: bool) -> None:
+        """Takes the result of a trial of the learner's weights, which was not a step."""
+        self._keeper.judge(version, is_good=is_good)
+        self._write_note()
 
     def _write_note(self) -> None:
-        note = Note(self.saved_step, self._keeper.health.good_until)
+        note = Note(self.saved_step, self._keeper.health)
         checkpoints.write_note(self._run_dir, self.incarnation, note)
 
     @contextlib.contextmanager

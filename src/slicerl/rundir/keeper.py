@@ -1,7 +1,7 @@
 """Which checkpoint a run goes on from, and when an older one may go.
 
 The last good checkpoint is never removed before a newer one is known to be good. For that the
-newer one must have been read back, and a later loss on its weights must have been finite.
+newer one must have been read back, and a later loss and gradient on it must be finite.
 """
 
 import logging
@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from slicerl.errors import DamageError
 from slicerl.rundir import checkpoints
 from slicerl.rundir.checkpoints import Checkpoint, Survey
-from slicerl.rundir.health import Health
+from slicerl.rundir.health import RUIN, Health
 from slicerl.rundir.history import History
 from slicerl.rundir.records import Record
 
@@ -66,11 +66,6 @@ class Keeper:
         usable = (one for one in self._kept if not self.health.has_ruined(one.step))
         return next(usable, None)
 
-    @property
-    def holds_spare(self) -> bool:
-        """Whether one is kept only because no loss has been computed on a newer one."""
-        return len(self._wanted()) > self._keep
-
     def choose(self, history: History) -> Checkpoint | None:
         """Finds the newest sound checkpoint, and names each that it passes over. It only reads."""
         survey = checkpoints.survey(history)
@@ -120,30 +115,23 @@ class Keeper:
         if self._reading_back is not None:
             fault = self._reading_back.result()
             self._reading_back = None
-            if fault and fault.is_in_weights:
-                self._discard_ruined(fault.cause)
-            elif fault:
-                self._discard_newest(fault.cause)
+            if fault:
+                self._discard_newest(fault)
             else:
                 self._sound.add(self._kept[0].folder)
                 self._spared.clear()
         if was_reading or self._wanted() != self._kept:
             self.prune()
 
-    def judge_newest(self, *, is_finite: bool) -> None:
-        """Takes word of the newest checkpoint's output, where no step follows it."""
-        if is_finite:
-            self.health = Health(good_until=self._kept[0].step)
-        else:
-            self._discard_ruined("The model's output is not finite.")
+    def judge(self, version: int, *, is_good: bool) -> None:
+        """Takes the result of a trial of the learner's weights, which was not a step."""
+        self.health = Health(version) if is_good else Health(self.health.good_until, RUIN)
 
-    def _discard_ruined(self, cause: str) -> None:
-        self.health = Health(self.health.good_until, is_ruined=True)
-        self._discard_newest(cause)
-
-    def _discard_newest(self, cause: str) -> None:
+    def _discard_newest(self, fault: _Fault) -> None:
         checkpoint = self._kept.pop(0)
-        log.warning("%s The checkpoint at step %d is discarded.", cause, checkpoint.step)
+        if fault.is_in_weights:
+            self.judge(checkpoint.step, is_good=False)
+        log.warning("%s The checkpoint at step %d is discarded.", fault.cause, checkpoint.step)
         checkpoints.remove(checkpoint.folder)
 
     def _wanted(self) -> list[Checkpoint]:
