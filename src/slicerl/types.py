@@ -13,6 +13,11 @@ type Box = tuple[tuple[int, int], ...]
 """A start and a stop for each dimension of a tensor."""
 
 
+def well_formed(text: str) -> str:
+    """With U+FFFD for each lone surrogate, which JSON allows and no tokenizer takes."""
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
 class Version(NamedTuple):
     """Names one set of weights. After a rollback, two incarnations' step 43 differ."""
 
@@ -83,6 +88,10 @@ class Episode:
     def truncated(self) -> bool:
         return self.finish in ("length", "token_limit")
 
+    @property
+    def hit_a_limit(self) -> bool:
+        return self.finish in ("turn_limit", "token_limit")
+
 
 @dataclass(frozen=True)
 class Group:
@@ -108,6 +117,8 @@ class Datum:
     advantages: np.ndarray
     sampler_logprobs: np.ndarray
     lag: np.ndarray
+    old_logprobs: np.ndarray | None = None
+    """The learner's own before this step, if it has made an update since."""
     group: int
     """What the datums of one group begin with in common is computed once."""
 

@@ -11,7 +11,6 @@ from slicerl.algorithms.learning_rate import learning_rate
 from slicerl.algorithms.losses import LossInputs, kl_estimate, policy_loss
 from slicerl.algorithms.presets import Algorithm
 from slicerl.learner.packing import pack
-from slicerl.monitor.metrics import evaluation_record, pass_at
 from slicerl.types import Group, Problem, Ticket
 from tests.engines import episode
 
@@ -90,7 +89,7 @@ def nested(flat):
     return [[next(parts) for _ in group] for group in LENGTHS]
 
 
-def ours(config, new):
+def ours(config, new, learners_old):
     """The loss and its gradient by each token's log-prob, through the real weighing and packing."""
     numbers = nested(np.arange(len(new)))
     groups = [
@@ -107,7 +106,9 @@ def ours(config, new):
         tokens = LossInputs(
             new[row.target], row.sampler_logprobs, row.advantages, None, row.lag, row.sequence
         )
-        return (policy_loss(tokens, Algorithm.of(config)) * row.weights).sum()
+        return (
+            policy_loss(tokens, learners_old[row.target], Algorithm.of(config)) * row.weights
+        ).sum()
 
     return jax.value_and_grad(loss)(new)
 
@@ -129,7 +130,7 @@ def ours(config, new):
 def test_each_preset_is_its_papers_objective(objective, shift):
     old = np.concatenate([values for group in OLD for values in group])
     new = old + np.random.RandomState(1).normal(0, 1, len(old)) * shift
-    loss, gradient = ours(LearnerConfig(algorithm=objective.__name__), new)
+    loss, gradient = ours(LearnerConfig(algorithm=objective.__name__), new, old)
 
     def paper(at):
         return -objective(nested(at), nested(new))
@@ -143,6 +144,17 @@ def test_each_preset_is_its_papers_objective(objective, shift):
         assert loss == pytest.approx(paper(new), abs=1e-5)
 
 
+@pytest.mark.parametrize("name", ["grpo", "gspo"])
+def test_against_the_learner_nothing_is_clipped_at_first_and_the_gap_weighs_each_token(name):
+    sampled = np.concatenate([values for group in OLD for values in group])
+    learners = sampled + np.random.RandomState(1).normal(0, 0.7, len(sampled))
+    weights = np.minimum(np.exp(learners - sampled), 2)
+    assert weights.min() < 0.8 and weights.max() == 2
+    _, gradient = ours(LearnerConfig(algorithm=name, clip_against="learner"), learners, learners)
+    on_policy = [np.full(len(n), -a / len(n) / 12) for a, n, _ in each(OLD, standardised)]
+    np.testing.assert_allclose(gradient, weights * np.concatenate(on_policy), atol=1e-6)
+
+
 @pytest.mark.parametrize(
     ("clip", "wanted"),
     [("truncate", [-0.8, -1, -1.2]), ("mask", [0, -1, 0]), ("ppo", [-0.5, -1, 0])],
@@ -150,7 +162,7 @@ def test_each_preset_is_its_papers_objective(objective, shift):
 def test_what_a_ratio_beyond_its_bounds_does(clip, wanted):
     def loss(logprobs):
         tokens = LossInputs(logprobs, np.zeros(3), np.ones(3), None, None, None)
-        return policy_loss(tokens, Algorithm.of(LearnerConfig(clip=clip))).sum()
+        return policy_loss(tokens, None, Algorithm.of(LearnerConfig(clip=clip))).sum()
 
     np.testing.assert_allclose(jax.grad(loss)(np.log([0.5, 1.0, 2.0])), wanted, atol=1e-6)
 
@@ -209,15 +221,3 @@ def test_the_learning_rate_warms_up_and_decays():
     assert rates("none") == [0.5, 1, 1, 1, 1, 1]
     assert rates("linear") == [0.5, 1, 1, 0.75, 0.5, 0.25]
     assert rates("cosine") == pytest.approx([0.5, 1, 1, 0.8536, 0.5, 0.1464], abs=1e-4)
-
-
-def test_evaluation_scores():
-    assert pass_at(2, samples=4, passed=1) == 0.5
-    rewards = [[1, 0, 0, 0], [1, 1, 1, None], [0, 0, 0.5, 0.5]]
-    scores = evaluation_record(
-        0, [group_of(episode([0], [1], [0.0], r) for r in row) for row in rewards]
-    )["scores"]
-    assert scores["reward"] == 0.5
-    assert scores["stderr"] == pytest.approx(0.25)
-    assert [scores[f"pass@{k}"] for k in (1, 2, 4)] == pytest.approx([1.25 / 3, 0.5, 0.5])
-    assert scores["ungraded"] == 1

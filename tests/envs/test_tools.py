@@ -75,10 +75,10 @@ STRICT_TEMPLATE = """
 {%- endfor %}"""
 
 
-def test_a_broken_call_is_not_graded_but_reported_and_counted():
+def test_a_broken_call_is_not_graded_but_reported():
     policy = Scripted('{"name": "echo", "arguments": {"text": 4,}}', "5")
     score = policy.play(ECHO, ECHO.problems("train")[0])
-    assert score == slicerl.Score(0, {"broken_calls": 1})
+    assert score == slicerl.Score(0)
     assert "JSON is not valid" in policy.messages[-1]["content"]
 
 

@@ -143,3 +143,23 @@ def test_several_updates_on_a_batch_are_that_many_steps_and_a_loss_of_ones_own_i
     assert twice.run(learn, job, 0, graded_groups(), math.inf)["loss"] == first["loss"]
     assert first["loss"] != second["loss"]
     np.testing.assert_equal(twice.weights(), once.weights())
+
+
+def test_gspo_in_bfloat16_clips_nothing_until_the_weights_have_moved(model):
+    values = {"model.dtype": "bfloat16", "learner.algorithm": "gspo"}
+    job = engines.make_job(model, values)
+    learner = engines.Learner(job)
+    episodes = [
+        engines.episode(prompt(35), d.tokens[d.trained], d.sampler_logprobs[d.trained], reward)
+        for reward, d in enumerate(sampled_datums(job, learner))
+    ]
+    groups = [Group(Ticket("train", 0, 0, Problem("p", [])), tuple(episodes))]
+    once = learner.run(learn, job, 0, groups, math.inf)
+    assert once["mismatch_kl"] > 0 == once["clipped"]
+    assert once["grad_norm"] > 0.1
+
+    # The second update is held against the weights from before the first.
+    job = engines.make_job(
+        model, values | {"learner.updates_per_step": 2, "learner.learning_rate": 0.01}
+    )
+    assert engines.Learner(job).run(learn, job, 0, groups, math.inf)["clipped"] == 0.5

@@ -1,3 +1,6 @@
+import cProfile
+import pstats
+
 import numpy as np
 
 from slicerl.learner.packing import pack
@@ -39,3 +42,14 @@ def test_every_trained_token_sees_exactly_its_own_past():
                 seen = np.flatnonzero(row.visible_until[: source + 1] > source)
                 assert [*row.tokens[seen], target] == datum.tokens[: index + 1].tolist()
                 assert row.positions[seen].tolist() == list(range(index))
+
+
+def test_ten_times_the_sequences_take_at_most_twelve_times_the_work():
+    def calls_to_pack(count):
+        lengths = np.random.RandomState(0).randint(1, 100, count)
+        datums = [engines.datum([1], [2] * n, [0] * n, group=i // 4) for i, n in enumerate(lengths)]
+        profile = cProfile.Profile()
+        profile.runcall(pack, datums, rows=1, lengths=[128, 256])
+        return pstats.Stats(profile).total_calls
+
+    assert calls_to_pack(4000) <= 12 * calls_to_pack(400)

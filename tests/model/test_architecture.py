@@ -3,7 +3,8 @@ import pytest
 
 from slicerl.errors import InputError
 from slicerl.model.architecture import Architecture
-from tests import reference, tiny
+from slicerl.preflight.check import check
+from tests import reference, runs, tiny
 
 REFERENCE = reference.load("logits")
 
@@ -29,6 +30,15 @@ def test_shapes_and_rope_are_those_of_transformers(variant):
 )
 def test_the_stored_logits_would_show_an_ignored_rope(variant):
     assert np.abs(REFERENCE[variant][-1] - REFERENCE["llama"][-1]).max() > 0.05
+
+
+def test_a_field_that_transformers_ignores_is_ignored_with_one_warning(tmp_path):
+    rope = tiny.VARIANTS["yarn"]["rope_scaling"] | {"attn_factor": 0.87}
+    assert read(rope_scaling=rope) == read("yarn")
+    given = runs.values(tiny.make_model(tmp_path / "model", rope_scaling=rope), tmp_path)
+    found = check(given | {"env.grader_processes": 0})
+    assert not found.errors
+    assert sum("attn_factor" in warning for warning in found.warnings) == 1
 
 
 def test_both_spellings_of_a_rope_are_equal():

@@ -1,43 +1,25 @@
 """The recording policy, with the real chat template and a scripted sampler."""
 
 import asyncio
+import contextlib
+import copy
+import os
+import sys
 
 import numpy as np
 import pytest
 
-from slicerl import GradingError, InputError, Score
-from slicerl.rollout.episode import Attempt, RecordingPolicy
-from slicerl.rollout.grading import GradingPool
-from slicerl.sampler.client import SamplerClient
-from slicerl.types import Problem, Ticket, Version
-from slicerl.worker.tasks import until_done
-from tests import engines, tiny
-from tests.rollout.scripted import Playing, ScriptedSampler
+from slicerl import Dataset, GradingError, InputError, Score
+from tests import tiny
+from tests.rollout.scripted import OK, PROBLEM, played_together
 
-PROBLEM = Problem("p", [{"role": "user", "content": "hi"}])
 PROMPT = [tiny.BOS, tiny.USER, *tiny.ids("hi"), tiny.END, *tiny.ids("\n"), tiny.ASSISTANT]
-OK = [*tiny.ids("ok"), tiny.END]
 
 
-def played(model, play, values=None, *, turns=1, says=OK, split="train", step=3, sample=0):
+def played(model, play, values=None, **options):
     """The episode, and the requests that it made."""
-    job = engines.make_job(model, values, turns)
-    gang = ScriptedSampler(job, lambda request: says)
-    gang.version = Version(1, 2)
-
-    async def main():
-        sampler = await SamplerClient.start(gang, lambda: None)
-
-        async def dispatch():
-            while True:
-                await sampler.dispatch()
-                await asyncio.sleep(0.001)
-
-        attempt = Attempt(Ticket(split, step, 0, PROBLEM), sample, sampler.open())
-        policy = RecordingPolicy(job, job.chat(), GradingPool(0, 10), sampler, attempt)
-        return await until_done(policy.play(Playing(play)), dispatch())
-
-    return asyncio.run(main()), gang.requests
+    (episode,), requests = played_together(model, [play], values, **options)
+    return episode, requests
 
 
 def talking(replies, result=1.0, edit=lambda said: said):
@@ -130,10 +112,138 @@ async def two_at_once(problem, policy):
     [
         (talking(2), {}, "room is kept for only one"),
         (talking(1), {"sampling.max_prompt_tokens": 6}, "has 7 tokens"),
-        (talking(1, "good"), {}, "The reward of an episode is 'good'"),
+        (talking(1, "good"), {}, "returned 'good', which is not a number"),
+        (talking(1, Score(1, {"verdict": "good"})), {}, "part 'verdict' is 'good'"),
+        (talking(1, Score(1, {"tests": {"a": 1}})), {}, "part 'tests' is {'a': 1}"),
         (two_at_once, {}, "two replies at once"),
     ],
 )
 def test_misuse_is_refused(model, play, values, message):
     with pytest.raises(InputError, match=message):
         played(model, play, values)
+
+
+@pytest.mark.parametrize("reward", [-1.0, None])
+def test_a_limit_gives_the_reward_that_is_set_for_it(model, reward):
+    episode, _ = played(model, talking(3), {"env.limit_reward": reward}, turns=2)
+    assert (episode.finish, episode.reward, episode.error) == ("turn_limit", reward, None)
+
+
+def test_a_part_that_is_not_finite_is_left_out(model):
+    episode, _ = played(model, talking(1, Score(1, {"a": float("nan"), "b": True})))
+    assert (episode.reward, episode.metrics) == (1, {"b": 1})
+
+
+def test_a_play_that_asks_for_no_reply_has_no_grade_and_says_why(model):
+    episode, _ = played(model, talking(0))
+    assert episode.reward is None
+    assert "without a reply" in episode.error
+
+
+def test_a_request_that_timed_out_is_never_trained_and_costs_no_turn(model):
+    async def play(problem, policy):
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(policy.reply([{"role": "user", "content": "slow"}]), 0.02)
+        return len(await policy.reply(problem.messages))
+
+    def says(request):
+        return OK if list(request.tokens) == PROMPT else tiny.ids("z") * 400
+
+    episode, requests = played(model, play, {"sampling.max_new_tokens": 400}, says=says)
+    assert len(requests) == 2
+    assert [trace.tokens.tolist() for trace in episode.traces] == [PROMPT + OK]
+
+
+def test_what_an_episode_does_to_its_problem_or_messages_reaches_nothing_else(model):
+    before = copy.deepcopy(PROBLEM)
+
+    async def play(problem, policy):
+        problem.messages.append({"role": "user", "content": [{"type": "text", "text": "more"}]})
+        problem.answer.append(1)
+        await policy.reply(problem.messages)
+        problem.messages[-1]["content"][0]["text"] = "changed"
+        return len(problem.messages) + len(problem.answer)
+
+    episodes, _ = played_together(model, [play] * 3)
+    assert [episode.reward for episode in episodes] == [3] * 3
+    assert episodes[0].messages[1]["content"][0]["text"] == "more"
+    assert before == PROBLEM
+
+
+async def cancelling(problem, policy):
+    asyncio.current_task().cancel()
+    await policy.reply(problem.messages)
+
+
+async def exiting(problem, policy):
+    sys.exit(0)
+
+
+@pytest.mark.parametrize(("play", "named"), [(cancelling, "CancelledError"), (exiting, "sys.exit")])
+def test_a_play_that_cancels_or_exits_is_an_ordinary_error(model, play, named):
+    with pytest.raises(RuntimeError, match=named):
+        played(model, play)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_copy_that_play_forks_ends_there_and_reaches_no_grader(model):
+    def forking(number):
+        async def play(problem, policy):
+            await policy.reply(problem.messages)
+            await policy.run(abs, 0)
+            if child := os.fork():
+                os.waitpid(child, 0)
+            return await policy.run(abs, number if child else 99)
+
+        return play
+
+    episodes, _ = played_together(model, map(forking, range(4)), {"env.grader_processes": 1})
+    assert [episode.reward for episode in episodes] == [0, 1, 2, 3]
+
+
+def test_a_stop_string_ends_the_reply_as_finished_and_the_next_turn_extends_its_ids(model):
+    says = tiny.ids("ab##cd")
+    episode, _ = played(model, talking(2), {"sampling.stop": ["##"]}, turns=2, says=says)
+    (trace,) = episode.traces
+    assert trace.tokens[trace.sampled].tolist() == says[:4] * 2
+    assert trace.tokens[len(PROMPT) + 4] == tiny.END
+    assert (episode.finish, episode.messages[-1]["content"]) == ("stop", "ab##")
+
+
+def test_a_last_assistant_message_is_continued_and_graded_whole(model):
+    async def play(problem, policy):
+        begun = [*problem.messages, {"role": "assistant", "content": "it is "}]
+        env = Dataset(grader=lambda response, answer: response == "it is ok")
+        return await env.play(type(problem)("p", begun), policy)
+
+    episode, _ = played(model, play)
+    (trace,) = episode.traces
+    assert trace.tokens.tolist() == PROMPT + tiny.ids("it is ") + OK
+    assert trace.tokens[trace.sampled].tolist() == OK
+    assert (episode.reward, episode.messages[-1]["content"]) == (1, "it is ok")
+
+
+@pytest.mark.parametrize(("closed", "reward"), [(False, 0), (True, 1)])
+def test_thinking_that_the_template_opened_must_be_closed_to_be_paid(tmp_path, closed, reward):
+    template = tiny.TEMPLATE.replace("<|assistant|>{% endif", "<|assistant|><think>{% endif")
+    model = tiny.make_model(tmp_path, template=template, special=["<think>", "</think>"])
+
+    async def play(problem, policy):
+        return await Dataset().play(type(problem)("p", problem.messages, "7"), policy)
+
+    says = [tiny.TOKENS + 1] * closed + [*tiny.ids("#### 7"), tiny.END]
+    episode, _ = played(model, play, says=says)
+    assert episode.reward == reward
+    assert episode.messages[-1]["content"].startswith("<think>")
+
+
+def test_broken_tool_calls_are_counted_even_if_the_turns_run_out(tmp_path):
+    model = tiny.make_model(tmp_path, special=['<tool_call>{"name": "f", "arguments": {,}}'])
+    tools = [{"type": "function", "function": {"name": "f", "parameters": {}}}]
+
+    async def play(problem, policy):
+        while True:
+            await policy.reply(problem.messages, tools)
+
+    episode, _ = played(model, play, turns=2, says=[tiny.TOKENS, tiny.END])
+    assert (episode.finish, episode.metrics) == ("turn_limit", {"broken_calls": 2})

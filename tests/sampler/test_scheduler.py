@@ -12,6 +12,11 @@ from tests.engines import request
 
 STOP = 0
 OLD, NEW = Version(1, 0), Version(1, 1)
+PIECES = [b"", b"a", b"</ans", b"wer>", b"wer> and", b"<", b"\xe2\x82", b"\xac"]
+
+
+def spell(tokens):
+    return b"".join(PIECES[token] for token in tokens).decode(errors="replace")
 
 
 def scheduler_with(slots=4, prompts=2, fanout=2, dp_ranks=1):
@@ -28,7 +33,7 @@ def scheduler_with(slots=4, prompts=2, fanout=2, dp_ranks=1):
         prefill_tokens=8,
         decode_steps=4,
     )
-    return Scheduler(sizes, [STOP])
+    return Scheduler(sizes, [STOP], spell)
 
 
 def admit(scheduler, *requests, version=OLD):
@@ -87,6 +92,25 @@ def test_a_later_turn_keeps_its_slot_goes_first_and_prefills_only_what_is_new():
     assert (admit(scheduler), scheduler.running) == ([], {})
     assert admit(scheduler, request(0, [1, 2, 4, STOP, 5, 6], shared=1)) == [(0, 2, (STOP, 5))]
     assert list(scheduler.running) == [0]
+
+
+@pytest.mark.parametrize(
+    ("stop", "dispatches", "length"),
+    [
+        ("</answer>", [[1, 2, 3, 1]], 3),
+        ("</answer>", [[1] * 30 + [2], [4, 1, STOP]], 32),
+        ("€", [[1, 6], [7, 6, 7]], 3),
+        ("aaa", [[1], [1], [5, 1, 1], [1, 1]], 6),
+        ("</answer>", [[2, 1, 3], [5, STOP]], 5),
+    ],
+)
+def test_a_stop_string_ends_a_reply_at_the_token_that_completes_it(stop, dispatches, length):
+    scheduler = scheduler_with()
+    admit(scheduler, request(0, [1], new=40, stop=("never", stop)))
+    *unfinished, reply = (say(scheduler, 0, *tokens) for tokens in dispatches)
+    assert not any(unfinished)
+    assert reply.tokens == [token for tokens in dispatches for token in tokens][:length]
+    assert (reply.finish, len(reply.logprobs), len(reply.versions)) == ("stop", length, length)
 
 
 def test_a_request_that_no_slot_can_hold_is_refused():

@@ -1,5 +1,6 @@
 """The loss of each sampled token, as a pure function."""
 
+import math
 from typing import NamedTuple
 
 import jax
@@ -12,6 +13,8 @@ type PerToken = Float32[Array, " token"]
 
 # Keeps exp() finite, so that one wild token cannot turn a whole gradient into NaN.
 _LARGEST_LOG_RATIO = 20.0
+# Of the importance weight that covers the gap between the sampler and the learner.
+_LARGEST_WEIGHT = 2.0
 
 
 class LossInputs(NamedTuple):
@@ -35,8 +38,23 @@ class LossInputs(NamedTuple):
         return sums[self.sequence, 0] / sums[self.sequence, 1]
 
 
-def policy_loss(tokens: LossInputs, algorithm: Algorithm) -> PerToken:
-    ratio = _importance_ratio(tokens, algorithm)
+def policy_loss(tokens: LossInputs, old_logprobs: PerToken, algorithm: Algorithm) -> PerToken:
+    """`old_logprobs` are the learner's own before the step."""
+    losses = _clipped_loss(tokens, _ratio(tokens, old_logprobs, algorithm), algorithm)
+    if algorithm.clip_against == "sampler":
+        return losses
+    gap = jnp.minimum(old_logprobs - tokens.sampler_logprobs, math.log(_LARGEST_WEIGHT))
+    return jnp.exp(gap) * losses
+
+
+def is_clipped(
+    tokens: LossInputs, old_logprobs: PerToken, algorithm: Algorithm
+) -> Bool[Array, " token"]:
+    ratio = _ratio(tokens, old_logprobs, algorithm)
+    return (ratio < 1 - algorithm.clip_low) | (ratio > 1 + algorithm.clip_high)
+
+
+def _clipped_loss(tokens: LossInputs, ratio: PerToken, algorithm: Algorithm) -> PerToken:
     bounded = jnp.clip(ratio, 1 - algorithm.clip_low, 1 + algorithm.clip_high)
     if algorithm.clip == "truncate":
         return -jax.lax.stop_gradient(bounded) * tokens.advantages * tokens.logprobs
@@ -48,16 +66,15 @@ def policy_loss(tokens: LossInputs, algorithm: Algorithm) -> PerToken:
     return -jnp.where(held, jax.lax.stop_gradient(bounded), ratio) * tokens.advantages
 
 
-def is_clipped(tokens: LossInputs, algorithm: Algorithm) -> Bool[Array, " token"]:
-    ratio = _importance_ratio(tokens, algorithm)
-    return (ratio < 1 - algorithm.clip_low) | (ratio > 1 + algorithm.clip_high)
-
-
-def _importance_ratio(tokens: LossInputs, algorithm: Algorithm) -> PerToken:
-    """Against the sampler's own log-probs, which covers staleness and numerics at once."""
-    log_ratio = tokens.logprobs - tokens.sampler_logprobs
-    if algorithm.ratio == "sequence":
+def _ratio(tokens: LossInputs, old_logprobs: PerToken, algorithm: Algorithm) -> PerToken:
+    against_sampler = algorithm.clip_against == "sampler"
+    log_ratio = tokens.logprobs - (tokens.sampler_logprobs if against_sampler else old_logprobs)
+    if algorithm.ratio == "sequence" and against_sampler:
         log_ratio = tokens.sequence_mean(log_ratio)
+    elif algorithm.ratio == "sequence":
+        # The sequence's value with the token's gradient, so that each weight scales its own token.
+        held = jax.lax.stop_gradient(log_ratio)
+        log_ratio = tokens.sequence_mean(held) + (log_ratio - held)
     return jnp.exp(jnp.minimum(log_ratio, _LARGEST_LOG_RATIO))
 
 

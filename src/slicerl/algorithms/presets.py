@@ -12,6 +12,7 @@ class Algorithm:
     scaling: str = "std"
     ratio: str = "token"
     clip: str = "ppo"
+    clip_against: str = "sampler"
     clip_low: float = 0.2
     clip_high: float = 0.2
     aggregation: str = "sequence"
@@ -32,6 +33,6 @@ PRESETS = {
     "rloo": Algorithm(baseline="leave_one_out", scaling="none", aggregation="sum"),
     "dr_grpo": Algorithm(scaling="none", aggregation="constant"),
     "dapo": Algorithm(clip_high=0.28, aggregation="token", mask_truncated=True, mask_flat=True),
-    "gspo": Algorithm(ratio="sequence", clip_low=3e-4, clip_high=4e-4),
+    "gspo": Algorithm(ratio="sequence", clip_against="learner", clip_low=3e-4, clip_high=4e-4),
     "cispo": Algorithm(clip="truncate", clip_low=1.0, clip_high=4.0, aggregation="token"),
 }

@@ -5,12 +5,12 @@ from contextlib import suppress
 from itertools import batched, chain
 
 from slicerl import storage
-from slicerl.chat.messages import is_continued, prefill, text_of, well_formed, with_reply
+from slicerl.chat.messages import is_continued, prefill, text_of, with_reply
 from slicerl.chat.template import Template, Tools
 from slicerl.chat.tokenizer import load_tokenizer, parse, read_stop_ids
 from slicerl.config import ModelConfig
 from slicerl.errors import InputError
-from slicerl.types import Message
+from slicerl.types import Message, well_formed
 
 _RAW = "none"
 _BATCH = 1024

@@ -51,8 +51,3 @@ def with_reply(messages: Sequence[Message], text: str) -> list[Message]:
     if is_continued(messages):
         return [*messages[:-1], {**messages[-1], "content": prefill(messages) + text}]
     return [*messages, {"role": "assistant", "content": text}]
-
-
-def well_formed(text: str) -> str:
-    """With U+FFFD for each lone surrogate, which JSON allows and no tokenizer takes."""
-    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")

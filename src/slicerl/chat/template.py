@@ -6,10 +6,10 @@ from contextlib import suppress
 from datetime import datetime
 from typing import Any
 
-from slicerl.chat.messages import as_text, is_continued, well_formed
+from slicerl.chat.messages import as_text, is_continued
 from slicerl.config import ModelConfig
 from slicerl.errors import InputError
-from slicerl.types import Message
+from slicerl.types import Message, well_formed
 
 type Tools = Sequence[dict[str, Any]] | None
 

@@ -13,6 +13,11 @@ from slicerl.sampler.client import SamplerHost
 from slicerl.worker.tasks import until_done
 
 
+def _give_up() -> None:
+    """The supervisor then replaces this worker, and its tickets are dealt again."""
+    os._exit(1)
+
+
 class Controller(Watched):
     async def start(
         self, name: str, briefing: Briefing, job: bytes, env: bytes, members: Sequence[Member]
@@ -32,7 +37,7 @@ class Controller(Watched):
 
         end: Any = WorkerEnd(buffer)
         with reporting(self._name):
-            worker = RolloutWorker(self._name, self._job, self._env, self._gang, end)
+            worker = RolloutWorker(self._name, self._job, self._env, self._gang, end, _give_up)
             await until_done(worker.run(), self._gang.failure())
 
     async def pulse(self) -> None:

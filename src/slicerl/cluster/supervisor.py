@@ -48,7 +48,7 @@ async def evaluate(job: Job, env: Environment, problems: Sequence[Problem]) -> R
     """Only the rollout workers are placed."""
     supervisor = _Supervisor(job, env, None)
     return await supervisor.lead(
-        evaluator.evaluate(problems, cast(BufferService, supervisor.buffer))
+        evaluator.evaluate(problems, job.config, cast(BufferService, supervisor.buffer))
     )
 
 

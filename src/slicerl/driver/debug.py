@@ -63,7 +63,7 @@ async def run(training: Training, env: Environment) -> None:
 
 async def evaluate(job: Job, env: Environment, problems: Sequence[Problem]) -> Record:
     with _Process(job) as process:
-        evaluation = evaluator.evaluate(problems, process.buffer)
+        evaluation = evaluator.evaluate(problems, job.config, process.buffer)
         return await until_done(evaluation, *process.rollout_workers(env))
 
 

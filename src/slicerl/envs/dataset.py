@@ -14,8 +14,8 @@ from slicerl.envs.data.prompts import Template, parse_template
 from slicerl.envs.graders.builtin import resident, score_reply
 from slicerl.envs.graders.calls import Grader
 from slicerl.envs.graders.spec import load_grader
-from slicerl.envs.protocol import Policy
-from slicerl.envs.tools import Tool, ToolUse
+from slicerl.envs.protocol import Policy, whole_reply
+from slicerl.envs.tools import Tool, reply_with_tools
 from slicerl.errors import InputError
 from slicerl.types import Problem, Score, Split
 
@@ -89,14 +89,12 @@ class Dataset:
         return problems
 
     async def play(self, problem: Problem, policy: Policy) -> Score:
-        if not self.tools:
-            return await self._score(await policy.reply(problem.messages), problem, policy)
-        use = ToolUse(policy, problem.messages, self.tools)
-        score = await self._score(await use.final_reply(), problem, policy)
-        return Score(score.reward, {**score.metrics, "broken_calls": use.broken_calls})
-
-    async def _score(self, reply: str, problem: Problem, policy: Policy) -> Score:
-        return await score_reply(self._resident_grader, reply, problem.answer, policy.run)
+        if self.tools:
+            reply = await reply_with_tools(policy, problem.messages, self.tools)
+        else:
+            reply = await policy.reply(problem.messages)
+        whole = whole_reply(policy, reply)
+        return await score_reply(self._resident_grader, whole, problem.answer, policy.run)
 
     def _recipe(self) -> Recipe:
         if self.prompt_template is None:

@@ -19,7 +19,8 @@ class Policy(Protocol):
         """The model's next message in this conversation.
 
         `tools` are JSON schemas for the chat template. Raises LimitError if the episode has no
-        turn or token left.
+        turn or token left. A last message of the assistant is continued, and only the new text is
+        returned. Otherwise, if the template opened a <think> block, the reply starts with that tag.
         """
 
     async def run(self, function: Callable[..., Any], *args: Any) -> Any:
@@ -28,6 +29,11 @@ class Policy(Protocol):
         If it raises or runs out of time, this raises GradingError. Left uncaught, that marks the
         episode as not graded, which is different from a reward of 0.
         """
+
+
+def whole_reply(policy: Policy, reply: str) -> str:
+    """The last reply, after the start of its message if that was part of the prompt."""
+    return getattr(policy, "lead_in", "") + reply
 
 
 class Environment(Protocol):

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from slicerl.envs.thinking import after_thinking
+from slicerl.types import well_formed
 
 type Schema = dict[str, Any]
 
@@ -62,11 +63,6 @@ class BrokenCall:
 def find_calls(reply: str, schemas: Sequence[Schema] = ()) -> list[ToolCall | BrokenCall]:
     """The calls after any thinking, in order. `schemas` describe the tools on offer."""
     return list(_Reader(after_thinking(reply), schemas).calls())
-
-
-def well_formed(text: str) -> str:
-    """`text` with U+FFFD for each lone surrogate, which no tokenizer can read."""
-    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
 class _Reader:

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from slicerl.envs.graders.calls import GradingTimeout, is_async
-from slicerl.envs.protocol import Policy
-from slicerl.envs.tool_calls import BrokenCall, Schema, ToolCall, find_calls, well_formed
+from slicerl.envs.protocol import Policy, whole_reply
+from slicerl.envs.tool_calls import BrokenCall, Schema, ToolCall, find_calls
 from slicerl.errors import GradingError, InputError
-from slicerl.types import Message
+from slicerl.types import Message, well_formed
 
 type Tool = Callable[..., Any]
 
@@ -36,7 +36,7 @@ async def reply_with_tools(
     A tool runs as a grader does. If it fails or hangs, or a call is broken, the model is told so
     and plays on.
     """
-    return await ToolUse(policy, messages, tools).final_reply()
+    return await _ToolUse(policy, messages, tools).final_reply()
 
 
 @dataclass(frozen=True)
@@ -81,11 +81,10 @@ class _Turn:
         return [{"role": "assistant", "content": "", "tool_calls": calls}, *results]
 
 
-class ToolUse:
+class _ToolUse:
     """One conversation with tools."""
 
     def __init__(self, policy: Policy, messages: Sequence[Message], tools: Sequence[Tool]) -> None:
-        self.broken_calls = 0
         self._policy = policy
         self._prompt = list(messages)
         self._tools = {tool.__name__: tool for tool in tools}
@@ -96,7 +95,7 @@ class ToolUse:
     async def final_reply(self) -> str:
         while True:
             reply = await self._next_reply()
-            calls = find_calls(reply, self._schemas)
+            calls = find_calls(whole_reply(self._policy, reply), self._schemas)
             if not calls:
                 return reply
             self._turns.append(_Turn(reply, [await self._run(call) for call in calls]))
@@ -118,7 +117,6 @@ class ToolUse:
 
     async def _run(self, call: ToolCall | BrokenCall) -> _Result:
         if isinstance(call, BrokenCall):
-            self.broken_calls += 1
             text = f"Error: the tool call was not run, because {call.fault}."
         elif call.name in self._tools:
             text = await _call(self._policy, self._tools[call.name], call.arguments)

@@ -200,7 +200,7 @@ class Learner:
             return
         began = time.monotonic()
         batch = await self._take("eval")
-        record = evaluation_record(self._version, batch.groups)
+        record = evaluation_record(self._version, batch.groups, self._config)
         record |= {"seconds": time.monotonic() - began, "time": time.time()}
         self._clock += record["seconds"]
         await asyncio.to_thread(self._journal.write_evaluation, record)

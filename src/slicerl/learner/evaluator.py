@@ -2,16 +2,17 @@
 
 from collections.abc import Sequence
 
+from slicerl.config import Config
 from slicerl.monitor.metrics import evaluation_record
 from slicerl.replay.service import BufferService
 from slicerl.rundir.records import Record
 from slicerl.types import Manifest, Problem, Ticket, Version
 
 
-async def evaluate(problems: Sequence[Problem], buffer: BufferService) -> Record:
+async def evaluate(problems: Sequence[Problem], config: Config, buffer: BufferService) -> Record:
     await buffer.reset(1)
     tickets = [Ticket("eval", 0, index, problem) for index, problem in enumerate(problems)]
     await buffer.publish(Manifest(Version(1, 0), chunks=()), tickets)
     while (batch := await buffer.take(1, "eval", 0)) is None:
         pass
-    return evaluation_record(0, batch.groups, examples=len(problems))
+    return evaluation_record(0, batch.groups, config, examples=len(problems))

@@ -1,6 +1,5 @@
 """The loss of one microbatch, and the sums that are logged beside it."""
 
-import functools
 from typing import NamedTuple
 
 import jax
@@ -60,8 +59,12 @@ def microbatch_loss(
         lag=batch.lag,
         sequence=batch.sequence,
     )
-    row_loss = spec.own_loss or functools.partial(policy_loss, algorithm=spec.algorithm)
-    losses = jax.vmap(row_loss)(tokens)
+    current = jax.lax.stop_gradient(scores.logprobs)
+    old = jnp.where(jnp.isnan(batch.old_logprobs), current, batch.old_logprobs)
+    if spec.own_loss is None:
+        losses = jax.vmap(policy_loss, (0, 0, None))(tokens, old, spec.algorithm)
+    else:
+        losses = jax.vmap(spec.own_loss)(tokens)
     if jnp.shape(losses) != real.shape:
         cause = "learner.loss did not return one value for each token."
         raise InputError(cause, "Do not sum or average them.")
@@ -74,7 +77,7 @@ def microbatch_loss(
         losses -= spec.entropy_coef * scores.entropy
     loss = jnp.where(real, losses * batch.weights, 0).sum()
 
-    clipped = real & jax.vmap(functools.partial(is_clipped, algorithm=spec.algorithm))(tokens)
+    clipped = real & jax.vmap(is_clipped, (0, 0, None))(tokens, old, spec.algorithm)
     of_lag = real[..., None] & (batch.lag[..., None] == jnp.arange(spec.greatest_lag + 1))
     mismatch = kl_estimate(batch.sampler_logprobs, scores.logprobs)
     return loss, Sums(

@@ -33,6 +33,8 @@ class Microbatch[A](NamedTuple):
     """Numbers the datums of a row from 1. Padding is 0."""
     lag: A
     sampler_logprobs: A
+    old_logprobs: A
+    """NaN where the learner has made no update in this step."""
     advantages: A
     weights: A
 
@@ -50,6 +52,7 @@ def empty_microbatch(rows: int, length: int) -> Microbatch[np.ndarray]:
         sequence=zeros(np.int32),
         lag=zeros(np.int32),
         sampler_logprobs=zeros(np.float32),
+        old_logprobs=np.full((rows, length), np.nan, np.float32),
         advantages=zeros(np.float32),
         weights=zeros(np.float32),
     )
@@ -192,6 +195,8 @@ class _RowWriter:
         row.sequence[span] = self._sequences
         row.lag[span] = datum.lag[trained]
         row.sampler_logprobs[span] = datum.sampler_logprobs[trained]
+        if datum.old_logprobs is not None:
+            row.old_logprobs[span] = datum.old_logprobs[trained]
         row.advantages[span] = datum.advantages[trained]
         row.weights[span] = datum.weights[trained]
         return span

@@ -8,6 +8,7 @@ import numpy as np
 
 from slicerl.algorithms.datums import episode_datums, rl_datums
 from slicerl.algorithms.learning_rate import learning_rate
+from slicerl.algorithms.presets import Algorithm
 from slicerl.learner.client import LearnerClient
 from slicerl.rundir.records import Record
 from slicerl.types import Datum, Group
@@ -45,6 +46,11 @@ async def learn(
         await learner.zero_grad()
         return metrics | {"updated": False}
 
+    if config.updates_per_step > 1 and Algorithm.of(config).clip_against == "learner":
+        datums = [
+            dataclasses.replace(datum, old_logprobs=logprobs)
+            for datum, logprobs in zip(datums, await learner.forward(datums), strict=True)
+        ]
     clipped = [first.clipped]
     metrics["updated"] = can_go_on = await learner.optim_step(rate)
     while can_go_on and len(clipped) < config.updates_per_step:

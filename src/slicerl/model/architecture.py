@@ -3,12 +3,12 @@
 import functools
 import json
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from slicerl.errors import InputError, raise_all
 from slicerl.model import fields
 from slicerl.model.families import FAMILIES
-from slicerl.model.rope import compute_rope, rope_settings
+from slicerl.model.rope import IGNORED, compute_rope, rope_settings
 from slicerl.model.spec import LayerSpec, Shapes, under
 
 EMBEDDING = "model.embed_tokens.weight"
@@ -25,6 +25,8 @@ class Architecture:
     layers: tuple[LayerSpec, ...]
     tied: bool
     context: int
+    ignored: tuple[str, ...] = field(default=(), compare=False)
+    """The fields of config.json that look as if they changed the maths, and do not."""
 
     @classmethod
     def from_config(cls, config_json: fields.ConfigJson) -> "Architecture":
@@ -53,6 +55,7 @@ class Architecture:
             layers=tuple(family.layer(config, rope, index) for index in indices),
             tied=bool(config["tie_word_embeddings"]),
             context=rope.context,
+            ignored=tuple(name for name in IGNORED if name in settings),
         )
 
     @property

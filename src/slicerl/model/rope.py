@@ -26,7 +26,10 @@ _POSITIVE = (
     _ORIGINAL,
 )
 _ZERO_MEANS_UNSET = ("mscale", "mscale_all_dim", "beta_fast", "beta_slow")
+# Other programs read these. The model's reference is transformers, which does not.
+IGNORED = ("attn_factor", "extrapolation_factor")
 _KNOWN = {
+    *IGNORED,
     *_POSITIVE,
     *_ZERO_MEANS_UNSET,
     "type",

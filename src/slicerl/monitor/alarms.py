@@ -33,6 +33,8 @@ class Alarms:
     def __init__(self, config: Config, is_exact: bool, earlier: Sequence[Record]) -> None:
         self._sampling = config.sampling
         self._limits = config.alarms
+        self._limit_reward = config.env.limit_reward
+        self._said_that_limits_pay = False
         if self._limits.mismatch_kl is None:
             self.mismatch_limit = 1e-4 if is_exact else 0.02
         else:
@@ -48,6 +50,7 @@ class Alarms:
         """Raises AlarmError. `mismatch_limit` is infinite for a step whose tokens may lag."""
         if metrics["reward"] is not None and len(self._early_rewards) < _EARLY_STEPS:
             self._early_rewards.append(metrics["reward"])
+        self._warn_if_limits_pay(metrics["step"], groups)
         diagnosis = (
             self._numbers(metrics)
             or self._mismatch(metrics, mismatch_limit)
@@ -61,6 +64,23 @@ class Alarms:
             )
             firsts = [group.episodes[0] for group in groups if group.episodes]
             raise AlarmError("\n\n".join([head, *map(_shown, firsts[:_SHOWN])]))
+
+    def _warn_if_limits_pay(self, step: int, groups: Sequence[Group]) -> None:
+        reward = self._limit_reward
+        if reward is None or self._said_that_limits_pay:
+            return
+        for group in groups:
+            is_paid = any(e.hit_a_limit and e.reward == reward for e in group.episodes)
+            graded = [episode.reward for episode in group.episodes if episode.reward is not None]
+            if is_paid and min(graded) < reward:
+                self._said_that_limits_pay = True
+                log.warning(
+                    "Step %d: an episode that ran into a limit of turns or tokens got %s, and so "
+                    "beat one that was graded %s. That teaches the model never to finish. Set "
+                    "env.limit_reward to your lowest reward, or to null for no grade.",
+                    *(step, number(reward), number(min(graded))),
+                )
+                return
 
     def _numbers(self, metrics: Record) -> str | None:
         # Weights that have blown up give flat groups and so no gradient, but their log-probs tell.
@@ -147,6 +167,14 @@ class Alarms:
 def warn_of_no_pass(config: Config, evaluation: Record) -> None:
     """A shaped reward may never reach its top, however often the answer is right."""
     parts = evaluation["top_parts"]
+    named = config.eval.pass_metric
+    if named and f"env/{named.removeprefix('env/')}" not in evaluation["scores"]:
+        known = [name[4:] for name in evaluation["scores"] if name.startswith("env/")]
+        log.warning(
+            "pass@k is 0, since no reward has the part %r that eval.pass_metric names. Parts: %s.",
+            named,
+            ", ".join(known) or "none",
+        )
     if config.eval.pass_metric is None and evaluation["scores"].get("pass@1") == 0 and parts:
         log.warning(
             "pass@k is 0, since no reply had the top reward, but some had 1 for %s. If such a part "

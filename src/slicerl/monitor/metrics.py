@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
+from slicerl.config import Config
 from slicerl.rundir.records import Record
 from slicerl.types import Episode, Group
 
@@ -31,28 +32,47 @@ def step_metrics(step: int, groups: Sequence[Group]) -> Record:
     }
 
 
-def evaluation_record(version: int, groups: Sequence[Group], examples: int = 8) -> Record:
+def evaluation_record(
+    version: int, groups: Sequence[Group], config: Config, examples: int = 8
+) -> Record:
     """The standard error is over problems, since the samples of one agree."""
-    graded = [rewards for group in groups if (rewards := _rewards(group.episodes))]
-    means = [statistics.fmean(rewards) for rewards in graded]
+    problems = _by_problem(groups)
+    means = [statistics.fmean(rewards) for rewards in map(_rewards, problems) if rewards]
     scores = {
         **_outcomes(_episodes(groups)),
         **_by_lesson(groups),
         "reward": _mean(means),
         "stderr": statistics.stdev(means) / math.sqrt(len(means)) if len(means) > 1 else None,
-        **_pass_rates(graded),
-        "problems": len(groups),
+        **_pass_rates(problems, config),
+        "problems": len(problems),
     }
     shown = [_example(group) for group in groups[:examples] if group.episodes]
     top_parts = _top_parts(_episodes(groups))
     return {"version": version, "scores": scores, "examples": shown, "top_parts": top_parts}
 
 
+def _by_problem(groups: Sequence[Group]) -> list[list[Episode]]:
+    """Copies are one problem. Where there is no answer, only the id tells problems apart."""
+    episodes: dict[str, list[Episode]] = defaultdict(list)
+    for group in groups:
+        problem = group.ticket.problem
+        if problem.answer is None:
+            episodes[problem.id] += group.episodes
+        else:
+            episodes[repr((problem.lesson, problem.messages, problem.answer))] += group.episodes
+    return list(episodes.values())
+
+
+def _reaches(value: float, top: float) -> bool:
+    """Up to rounding, float32's too: weights of 0.7, 0.2 and 0.1 do not add up to 1."""
+    return value >= top or math.isclose(value, top, rel_tol=1e-6, abs_tol=1e-9)
+
+
 def _top_parts(episodes: Iterable[Episode]) -> list[str]:
     """The parts of the reward that reached 1 in some episode."""
     names = set()
     for episode in episodes:
-        names |= {name for name, value in episode.metrics.items() if value >= 1}
+        names |= {name for name, value in episode.metrics.items() if _reaches(value, 1)}
     return sorted(names)
 
 
@@ -61,19 +81,24 @@ def pass_at(k: int, samples: int, passed: int) -> float:
     return 1 - math.comb(samples - passed, k) / math.comb(samples, k)
 
 
-def _pass_rates(graded: list[list[float]]) -> Record:
-    """A reply passes if its reward is at least 1."""
-    most = max(map(len, graded), default=0)
+def _pass_rates(problems: list[list[Episode]], config: Config) -> Record:
+    verdicts = []
+    for episodes in problems:
+        graded = [episode for episode in episodes if episode.reward is not None]
+        verdicts.append([_passes(episode, config) for episode in graded])
+    most = max(map(len, verdicts), default=0)
     rates = {}
     for k in range(1, most + 1):
         if k.bit_count() == 1 or k == most:
-            chances = []
-            for rewards in graded:
-                if len(rewards) >= k:
-                    passed = sum(reward >= 1 for reward in rewards)
-                    chances.append(pass_at(k, len(rewards), passed))
-            rates[f"pass@{k}"] = _mean(chances)
+            enough = [passes for passes in verdicts if len(passes) >= k]
+            rates[f"pass@{k}"] = _mean(pass_at(k, len(passes), sum(passes)) for passes in enough)
     return rates
+
+
+def _passes(episode: Episode, config: Config) -> bool:
+    if part := config.eval.pass_metric:
+        return _reaches(episode.metrics.get(part.removeprefix("env/"), 0), 1)
+    return episode.reward is not None and _reaches(episode.reward, config.alarms.top_reward)
 
 
 def _example(group: Group) -> Record:
@@ -102,10 +127,12 @@ def _outcomes(episodes: Sequence[Episode]) -> Record:
     parts = defaultdict(list)
     for episode in episodes:
         for name, value in episode.metrics.items():
-            parts[f"env/{name}"].append(value)
+            parts[name].append(value)
     return {
         "reward": _mean(_rewards(episodes)),
-        **{name: _mean(values) for name, values in sorted(parts.items())},
+        **{f"env/{name}": _mean(values) for name, values in sorted(parts.items())},
+        **{f"env_episodes/{name}": len(values) for name, values in sorted(parts.items())},
+        "turn_limit": _mean(episode.finish == "turn_limit" for episode in episodes),
         "truncated": _mean(episode.truncated for episode in episodes),
         "reply_tokens": _mean(episode.sampled_tokens for episode in episodes),
         "episodes": len(episodes),

@@ -134,6 +134,10 @@ def _check_model(found: Findings, config: Config) -> None:
     with found.collecting():
         template = read_template(config.model)
     source = resolve(config.model)
+    if ignored := " and ".join(source.architecture.ignored):
+        found.warnings.append(
+            f"config.json has {ignored} in its rope. As in transformers, it is ignored."
+        )
     found.chat = chat = Chat(source.files, config.model, template)
     turns = config.sampling.max_turns or getattr(found.env, "max_turns", 1)
     found.job = Job(config, source, template, chat.stop_ids, chat.vocab_size, turns)

@@ -18,7 +18,7 @@ from slicerl.worker.job import Job
 
 _OF_ADAMW = ("learning_rate", "warmup_steps", "decay", "beta1", "beta2", "weight_decay")
 _OF_ADVANTAGES = ("baseline", "scaling")
-_OF_THE_LOSS = ("ratio", "clip", "clip_low", "clip_high")
+_OF_THE_LOSS = ("ratio", "clip", "clip_against", "clip_low", "clip_high")
 _OF_ANY_ENV = ("grader_", "bad_rows", "limit_reward", "episode_timeout")
 
 

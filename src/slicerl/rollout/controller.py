@@ -3,12 +3,14 @@
 import asyncio
 import logging
 import time
+from collections.abc import Callable
 
 from slicerl.envs.protocol import Environment
 from slicerl.errors import StaleWeightsError
 from slicerl.replay.service import BufferService, Lease
 from slicerl.rollout.episode import Attempt, RecordingPolicy
 from slicerl.rollout.grading import GradingPool
+from slicerl.rollout.timekeeper import Timekeeper
 from slicerl.sampler.client import SamplerClient, SamplerHost
 from slicerl.types import Episode, Group, Manifest, Ticket, Version
 from slicerl.worker.gang import Gang
@@ -20,10 +22,19 @@ log = logging.getLogger(__name__)
 
 
 class RolloutWorker:
-    """`name` must differ from that of every worker before it, since leases are held by name."""
+    """`name` must differ from that of every worker before it, since leases are held by name.
+
+    `on_stuck` is called, from another thread, if the environment blocks the event loop for good.
+    """
 
     def __init__(
-        self, name: str, job: Job, env: Environment, gang: Gang[SamplerHost], buffer: BufferService
+        self,
+        name: str,
+        job: Job,
+        env: Environment,
+        gang: Gang[SamplerHost],
+        buffer: BufferService,
+        on_stuck: Callable[[], None] = lambda: None,
     ) -> None:
         self._name = name
         self._job = job
@@ -32,6 +43,7 @@ class RolloutWorker:
         self._buffer = buffer
         self._chat = job.chat()
         self._graders = GradingPool(job.config.env.grader_processes, job.config.env.grader_timeout)
+        self._timekeeper = Timekeeper(job.config.env.episode_timeout, on_stuck)
         self._wake = asyncio.Event()
         self._incarnation: int | None = None
         self._loaded: Version | None = None
@@ -44,8 +56,9 @@ class RolloutWorker:
         """Works until it is cancelled, or raises the first error of its gang or environment."""
         try:
             self._sampler = await SamplerClient.start(self._gang, on_work=self._wake.set)
-            while True:
-                await self._turn()
+            with self._timekeeper.watching():
+                while True:
+                    await self._turn()
         finally:
             if self._staging:
                 self._staging.cancel()
@@ -148,7 +161,7 @@ class RolloutWorker:
     async def _play_episode(self, attempt: Attempt) -> Episode:
         policy = RecordingPolicy(self._job, self._chat, self._graders, self._sampler, attempt)
         try:
-            return await policy.play(self._env)
+            return await policy.play(self._env, self._timekeeper)
         finally:
             self._sampler.close(attempt.episode)
 

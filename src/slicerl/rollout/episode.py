@@ -1,20 +1,25 @@
 """Plays one episode. The environment sees text, and the ids that the model saw are recorded."""
 
-import math
-import numbers
+import asyncio
+import copy
+import dataclasses
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from slicerl.chat import Chat
+from slicerl.chat import Chat, prefill, with_reply
+from slicerl.envs.graders.calls import as_score
 from slicerl.envs.protocol import Environment
+from slicerl.envs.tool_calls import BrokenCall, find_calls
 from slicerl.errors import GradingError, InputError, LimitError
+from slicerl.rollout.grader_process import ending_forks
 from slicerl.rollout.grading import GradingPool
+from slicerl.rollout.timekeeper import Timekeeper, off_the_clock
 from slicerl.rollout.traces import Turn, traces
 from slicerl.sampler.client import SamplerClient
-from slicerl.sampler.requests import SamplingParams
+from slicerl.sampler.requests import Reply, SamplingParams
 from slicerl.types import Episode, Finish, Message, Score, Ticket
 from slicerl.worker.job import Job
 
@@ -45,56 +50,114 @@ class RecordingPolicy:
         self._transcript: list[Message] = list(attempt.ticket.problem.messages)
         self._finish: Finish = "stop"
         self._replying = False
+        self._is_over = False
+        self._counts: dict[str, float] = {}
+        self.lead_in = ""
+        """What the prompt had of the last reply's message, and `reply` did not return."""
 
     @property
     def truncated(self) -> bool:
         return bool(self._turns) and self._turns[-1].reply.finish == "length"
 
     async def run(self, function: Callable[..., Any], *args: Any) -> Any:
+        # This raises in a process that `play` forked, which shares our channels to the graders.
+        asyncio.get_running_loop()
         return await self._graders.run(function, *args)
 
     async def reply(self, messages: Sequence[Message], tools: Tools = None) -> str:
         self._check_turn()
-        asked = [dict(message) for message in messages]
+        asked = copy.deepcopy([dict(message) for message in messages])
         prompt = self._prompt(asked, tools)
         params = self._params(len(prompt))
-        first_prompt = self._turns[0].prompt if self._turns else prompt
-        self._replying = True
-        reply = await self._sampler.generate(
-            prompt,
-            params,
-            episode=self._attempt.episode,
-            shared=len(first_prompt) - 1,
-            may_continue=len(self._turns) + 1 < self._job.max_turns,
-        )
-        self._replying = False
-
-        text = self._chat.decode(reply.tokens)
+        reply = await self._generate(prompt, params)
         self._turns.append(Turn(prompt, reply))
         self._asked = asked
-        self._transcript = [*asked, {"role": "assistant", "content": text}]
         lacked_room = params.max_new_tokens < self._job.config.sampling.max_new_tokens
         self._finish = "token_limit" if reply.finish == "length" and lacked_room else reply.finish
+
+        begun = prefill(asked)
+        opening = self._chat.opened_thinking(asked, tools)
+        text = self._chat.decode(reply.tokens, continues=bool(begun))
+        if begun:
+            self.lead_in = opening + begun
+        else:
+            self.lead_in = ""
+            text = opening + text
+        self._transcript = with_reply(asked, text)
+        if tools:
+            calls = find_calls(self.lead_in + text, tools)
+            broken = sum(isinstance(call, BrokenCall) for call in calls)
+            self._counts["broken_calls"] = self._counts.get("broken_calls", 0) + broken
         return text
 
-    async def play(self, env: Environment) -> Episode:
+    async def play(self, env: Environment, timekeeper: Timekeeper) -> Episode:
         try:
-            score, error = _checked(await env.play(self._attempt.ticket.problem, self))
+            score, error = self._graded(await timekeeper.run(self._call(env)), env)
         except LimitError:
-            score, error = Score(0.0), None
+            score, error = Score(self._job.config.env.limit_reward), None
         except GradingError as failure:
             score, error = Score(None), str(failure)
+        except asyncio.CancelledError as cancelled:
+            if (task := asyncio.current_task()) and task.cancelling():
+                raise
+            raise RuntimeError("The environment's play raised CancelledError.") from cancelled
+        finally:
+            self._is_over = True
         return Episode(
             sample=self._attempt.sample,
             traces=traces(self._turns),
             messages=self._transcript,
             finish=self._finish,
             reward=score.reward,
-            metrics=score.metrics,
+            metrics={**self._counts, **score.metrics},
             error=error,
         )
 
+    async def _call(self, env: Environment) -> object:
+        # What one episode does to its problem must not reach the others of its group.
+        problem = copy.deepcopy(self._attempt.ticket.problem)
+        try:
+            with ending_forks():
+                return await env.play(problem, self)
+        except SystemExit as error:
+            # It would end the event loop at once, before anything is saved.
+            raise RuntimeError("The environment's play called sys.exit.") from error
+
+    def _graded(self, result: object, env: Environment) -> tuple[Score, str | None]:
+        """The score in plain floats, and why it has no reward if it has none."""
+        try:
+            score = as_score(result, env.play)
+        except GradingError as error:
+            raise InputError(
+                f"The environment's {error}.",
+                "Return a number, None for no grade, or a slicerl.Score whose parts are numbers.",
+            ) from None
+        if not self._turns:
+            cause = "play returned without a reply from `await policy.reply(...)`"
+            return dataclasses.replace(score, reward=None), cause
+        if score.reward is None:
+            given = result.reward if isinstance(result, Score) else result
+            return score, f"The grader returned {given}."
+        return score, None
+
+    async def _generate(self, prompt: list[int], params: SamplingParams) -> Reply:
+        first_prompt = self._turns[0].prompt if self._turns else prompt
+        self._replying = True
+        try:
+            with off_the_clock():
+                return await self._sampler.generate(
+                    prompt,
+                    params,
+                    episode=self._attempt.episode,
+                    shared=len(first_prompt) - 1,
+                    may_continue=len(self._turns) + 1 < self._job.max_turns,
+                )
+        finally:
+            self._replying = False
+
     def _check_turn(self) -> None:
+        if self._is_over:
+            raise LimitError("The episode is over.")
         if self._replying:
             cause = "An episode asked for two replies at once."
             raise InputError(cause, "Await each policy.reply before the next.")
@@ -128,16 +191,17 @@ class RecordingPolicy:
         if room < 1:
             self._finish = "token_limit"
             raise LimitError(f"The episode has used its {self._job.episode_tokens} tokens.")
-        temperature = config.sampling.temperature
-        if self._attempt.ticket.split == "train":
-            return SamplingParams(max_new_tokens=room, seed=self._seed(), temperature=temperature)
-        return SamplingParams(
+        params = SamplingParams(
             max_new_tokens=room,
             seed=self._seed(),
-            temperature=temperature if config.eval.temperature is None else config.eval.temperature,
-            top_p=config.eval.top_p,
-            top_k=config.eval.top_k,
+            temperature=config.sampling.temperature,
+            stop=tuple(config.sampling.stop),
         )
+        if self._attempt.ticket.split == "train":
+            return params
+        if config.eval.temperature is not None:
+            params = dataclasses.replace(params, temperature=config.eval.temperature)
+        return dataclasses.replace(params, top_p=config.eval.top_p, top_k=config.eval.top_k)
 
     def _seed(self) -> tuple[int, int]:
         """No worker, slot or time goes in, so a ticket samples alike wherever it runs."""
@@ -146,16 +210,3 @@ class RecordingPolicy:
         entropy = [*of_ticket, self._attempt.sample, len(self._turns)]
         high, low = np.random.SeedSequence(entropy).generate_state(2).tolist()
         return high, low
-
-
-def _checked(result: object) -> tuple[Score, str | None]:
-    """The score in plain floats, and why it has no reward if it has none."""
-    score = result if isinstance(result, Score) else Score(result)  # type: ignore[arg-type]
-    metrics = {name: float(value) for name, value in score.metrics.items() if value is not None}
-    reward = score.reward
-    if reward is not None and not isinstance(reward, numbers.Real | np.bool_):
-        cause = f"The reward of an episode is {reward!r}."
-        raise InputError(cause, "Return a number, or None if there is no grade.")
-    if reward is None or not math.isfinite(reward):
-        return Score(None, metrics), f"The grader returned {reward}."
-    return Score(float(reward), metrics), None

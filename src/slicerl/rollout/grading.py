@@ -8,7 +8,7 @@ import pickle
 import signal
 import socket
 import sys
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,6 +17,7 @@ from slicerl.errors import GradingError
 from slicerl.rollout import grader_process
 from slicerl.rollout.grader_process import HEADER, Failure, describe, ending_forks, frame
 from slicerl.rollout.shipping import Packer
+from slicerl.rollout.timekeeper import off_the_clock
 
 LOAD_SECONDS = 120.0
 """For a process to start and import what a grader needs."""
@@ -150,12 +151,14 @@ class GradingPool:
             parcel = self._packer.pack(function, args)
         except Exception as error:
             raise _Failed(f"or its arguments cannot be pickled: {error}") from error
-        async with self._places:
-            child = await self._take()
+        async with self._place():
+            with off_the_clock():
+                child = await self._take()
             try:
                 child.writer.write(frame(parcel.without(child.residents)))
                 child.residents.update(parcel.residents)
-                outcome = await _receive(child, LOAD_SECONDS, " while loading")
+                with off_the_clock():
+                    outcome = await _receive(child, LOAD_SECONDS, " while loading")
                 if not isinstance(outcome, Failure):
                     outcome = await _receive(child, self.timeout)
             except BaseException:
@@ -165,6 +168,15 @@ class GradingPool:
         if isinstance(outcome, Failure):
             raise _Failed(outcome.text)
         return outcome
+
+    @contextlib.asynccontextmanager
+    async def _place(self) -> AsyncIterator[None]:
+        with off_the_clock():
+            await self._places.acquire()
+        try:
+            yield
+        finally:
+            self._places.release()
 
     async def _take(self) -> _Child:
         while not self._closed:

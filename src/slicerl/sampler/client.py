@@ -104,9 +104,10 @@ class SamplerClient:
         """Gives up whatever the episode holds or has asked for."""
         self._heard_from(episode)
         self._admit.pop(episode, None)
-        if episode in self._pending or episode in self._away_since:
-            self._pending.pop(episode, None)
-            self._away_since.pop(episode, None)
+        pending = self._pending.pop(episode, None)
+        if pending:
+            pending.reply.cancel()
+        if self._away_since.pop(episode, None) is not None or pending:
             self._cancel.add(episode)
             self._on_work()
 

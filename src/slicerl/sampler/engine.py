@@ -1,5 +1,6 @@
 """The sampler on one host. Every host of a slice gets the same commands and runs them alike."""
 
+import functools
 from collections.abc import Sequence
 
 import jax
@@ -29,7 +30,10 @@ class SamplerEngine(Profiled, SamplerHost):
         self._by_rank = by_rows(mesh)
         spec = SamplerSpec.of(job, self._sizes)
         self._programs = Programs(spec, choose(job.config.model.kernels, mesh, hardware.platform))
-        self._scheduler = Scheduler(self._sizes, spec.stop_ids)
+        chat = functools.cache(job.chat)  # Only stop strings need the tokenizer.
+        self._scheduler = Scheduler(
+            self._sizes, spec.stop_ids, lambda ids: chat().decode(ids, continues=True)
+        )
         self._caches = self._programs.new_caches()
         self._staged: dict[Version, Weights] = {}
         self._version = Version(-1, -1)

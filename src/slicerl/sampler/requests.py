@@ -12,6 +12,8 @@ class SamplingParams:
     """0 is greedy."""
     top_p: float = 1.0
     top_k: int | None = None
+    stop: tuple[str, ...] = ()
+    """The reply ends with the token that completes one of these."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from slicerl.sampler.requests import Reply, Request
 from slicerl.sampler.sizes import SamplerSizes
+from slicerl.sampler.stops import Spell, stop_length
 from slicerl.types import Version
 
 
@@ -61,8 +62,9 @@ class Prefill(NamedTuple):
 
 
 class Scheduler:
-    def __init__(self, sizes: SamplerSizes, stop_ids: Sequence[int]) -> None:
+    def __init__(self, sizes: SamplerSizes, stop_ids: Sequence[int], spell: Spell) -> None:
         self._sizes = sizes
+        self._spell = spell
         self._stop_ids = set(stop_ids)
         self._waiting: deque[Request] = deque()
         self._free: list[set[int]] = []
@@ -113,10 +115,15 @@ class Scheduler:
     ) -> Reply | None:
         """Adds decoded tokens to a running slot, and returns its reply if they end it."""
         reply = slot.reply
+        known = len(reply.tokens)
         reply.tokens += tokens
         reply.logprobs += logprobs
         reply.versions += [version.step] * len(tokens)
-        if reply.tokens[-1] in self._stop_ids:
+        stops = slot.request.params.stop
+        if stops and (length := stop_length(reply.tokens, known, stops, self._spell)):
+            del reply.tokens[length:], reply.logprobs[length:], reply.versions[length:]
+            reply.finish = "stop"
+        elif reply.tokens[-1] in self._stop_ids:
             reply.finish = "stop"
         elif slot.remaining > 0:
             return None
