@@ -30,7 +30,7 @@ async def waiting(problem, policy):
 async def deaf(problem, policy):
     await policy.reply(problem.messages)
     while True:
-        with contextlib.suppress(BaseException):
+        with contextlib.suppress(asyncio.CancelledError):
             await asyncio.sleep(1000)
 
 
