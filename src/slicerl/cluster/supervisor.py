@@ -47,8 +47,9 @@ async def run(training: Training, env: Environment) -> None:
 async def evaluate(job: Job, env: Environment, problems: Sequence[Problem]) -> Record:
     """Only the rollout workers are placed."""
     supervisor = _Supervisor(job, env, None)
+    buffer = cast(BufferService, supervisor.buffer)
     with contextlib.closing(supervisor):
-        evaluation = evaluator.evaluate(problems, cast(BufferService, supervisor.buffer))
+        evaluation = evaluator.evaluate(problems, job.config, buffer)
         return await until_done(evaluation, *supervisor.parts())
 
 
