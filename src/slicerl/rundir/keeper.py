@@ -80,8 +80,8 @@ class Keeper:
                 survey.lost[survey.usable.pop(0).folder] = fault.cause
         check_something_is_left(history, survey)
 
-        for fault in survey.lost.values():
-            log.warning("%s That checkpoint is not used.", fault)
+        for cause in survey.lost.values():
+            log.warning("%s That checkpoint is not used.", cause)
         for ruined in survey.ruined:
             log.warning("%s is not used: its weights or its output are not finite.", ruined.folder)
         self._kept = survey.usable
@@ -93,7 +93,8 @@ class Keeper:
     def add(self, checkpoint: Checkpoint) -> None:
         """Takes a checkpoint that was just committed, and reads it back while training goes on."""
         self._kept.insert(0, checkpoint)
-        self._reading_back = result = Future()
+        result: Future[_Fault | None] = Future()
+        self._reading_back = result
 
         def read_back() -> None:
             try:
