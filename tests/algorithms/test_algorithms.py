@@ -107,7 +107,8 @@ def ours(config, new, learners_old):
             new[row.target], row.sampler_logprobs, row.advantages, None, row.lag, row.sequence
         )
         return (
-            policy_loss(tokens, learners_old[row.target], Algorithm.of(config)) * row.weights
+            policy_loss(tokens, learners_old[row.target], Algorithm.of(config).clipping)
+            * row.weights
         ).sum()
 
     return jax.value_and_grad(loss)(new)
@@ -162,7 +163,7 @@ def test_against_the_learner_nothing_is_clipped_at_first_and_the_gap_weighs_each
 def test_what_a_ratio_beyond_its_bounds_does(clip, wanted):
     def loss(logprobs):
         tokens = LossInputs(logprobs, np.zeros(3), np.ones(3), None, None, None)
-        return policy_loss(tokens, None, Algorithm.of(LearnerConfig(clip=clip))).sum()
+        return policy_loss(tokens, None, Algorithm.of(LearnerConfig(clip=clip)).clipping).sum()
 
     np.testing.assert_allclose(jax.grad(loss)(np.log([0.5, 1.0, 2.0])), wanted, atol=1e-6)
 

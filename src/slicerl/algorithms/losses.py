@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float32, Int
 
-from slicerl.algorithms.presets import Algorithm
+from slicerl.algorithms.presets import Clipping
 
 type PerToken = Float32[Array, " token"]
 
@@ -38,40 +38,40 @@ class LossInputs(NamedTuple):
         return sums[self.sequence, 0] / sums[self.sequence, 1]
 
 
-def policy_loss(tokens: LossInputs, old_logprobs: PerToken, algorithm: Algorithm) -> PerToken:
+def policy_loss(tokens: LossInputs, old_logprobs: PerToken, clipping: Clipping) -> PerToken:
     """`old_logprobs` are the learner's own before the step."""
-    losses = _clipped_loss(tokens, _ratio(tokens, old_logprobs, algorithm), algorithm)
-    if algorithm.clip_against == "sampler":
+    losses = _clipped_loss(tokens, _ratio(tokens, old_logprobs, clipping), clipping)
+    if clipping.against == "sampler":
         return losses
     gap = jnp.minimum(old_logprobs - tokens.sampler_logprobs, math.log(_LARGEST_WEIGHT))
     return jnp.exp(gap) * losses
 
 
 def is_clipped(
-    tokens: LossInputs, old_logprobs: PerToken, algorithm: Algorithm
+    tokens: LossInputs, old_logprobs: PerToken, clipping: Clipping
 ) -> Bool[Array, " token"]:
-    ratio = _ratio(tokens, old_logprobs, algorithm)
-    return (ratio < 1 - algorithm.clip_low) | (ratio > 1 + algorithm.clip_high)
+    ratio = _ratio(tokens, old_logprobs, clipping)
+    return (ratio < 1 - clipping.low) | (ratio > 1 + clipping.high)
 
 
-def _clipped_loss(tokens: LossInputs, ratio: PerToken, algorithm: Algorithm) -> PerToken:
-    bounded = jnp.clip(ratio, 1 - algorithm.clip_low, 1 + algorithm.clip_high)
-    if algorithm.clip == "truncate":
+def _clipped_loss(tokens: LossInputs, ratio: PerToken, clipping: Clipping) -> PerToken:
+    bounded = jnp.clip(ratio, 1 - clipping.low, 1 + clipping.high)
+    if clipping.kind == "truncate":
         return -jax.lax.stop_gradient(bounded) * tokens.advantages * tokens.logprobs
     outside = ratio != bounded
-    if algorithm.clip == "mask":
+    if clipping.kind == "mask":
         return -jnp.where(outside, 0, ratio) * tokens.advantages
     # The lesser objective, chosen outright: jnp.minimum would split the gradient at a tie.
     held = outside & (bounded * tokens.advantages < ratio * tokens.advantages)
     return -jnp.where(held, jax.lax.stop_gradient(bounded), ratio) * tokens.advantages
 
 
-def _ratio(tokens: LossInputs, old_logprobs: PerToken, algorithm: Algorithm) -> PerToken:
-    against_sampler = algorithm.clip_against == "sampler"
+def _ratio(tokens: LossInputs, old_logprobs: PerToken, clipping: Clipping) -> PerToken:
+    against_sampler = clipping.against == "sampler"
     log_ratio = tokens.logprobs - (tokens.sampler_logprobs if against_sampler else old_logprobs)
-    if algorithm.ratio == "sequence" and against_sampler:
+    if clipping.ratio == "sequence" and against_sampler:
         log_ratio = tokens.sequence_mean(log_ratio)
-    elif algorithm.ratio == "sequence":
+    elif clipping.ratio == "sequence":
         # The sequence's value with the token's gradient, so that each weight scales its own token.
         held = jax.lax.stop_gradient(log_ratio)
         log_ratio = tokens.sequence_mean(held) + (log_ratio - held)

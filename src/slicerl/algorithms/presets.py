@@ -7,6 +7,17 @@ from slicerl.config import LearnerConfig
 
 
 @dataclass(frozen=True)
+class Clipping:
+    """The choices that shape a token's loss. The others only give its advantage and weight."""
+
+    ratio: str
+    kind: str
+    against: str
+    low: float
+    high: float
+
+
+@dataclass(frozen=True)
 class Algorithm:
     baseline: str = "mean"
     scaling: str = "std"
@@ -18,6 +29,10 @@ class Algorithm:
     aggregation: str = "sequence"
     mask_truncated: bool = False
     mask_flat: bool = False
+
+    @property
+    def clipping(self) -> Clipping:
+        return Clipping(self.ratio, self.clip, self.clip_against, self.clip_low, self.clip_high)
 
     @staticmethod
     def of(config: LearnerConfig) -> "Algorithm":

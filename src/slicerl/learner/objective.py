@@ -62,7 +62,7 @@ def microbatch_loss(
     current = jax.lax.stop_gradient(scores.logprobs)
     old = jnp.where(jnp.isnan(batch.old_logprobs), current, batch.old_logprobs)
     if spec.own_loss is None:
-        losses = jax.vmap(policy_loss, (0, 0, None))(tokens, old, spec.algorithm)
+        losses = jax.vmap(policy_loss, (0, 0, None))(tokens, old, spec.clipping)
     else:
         losses = jax.vmap(spec.own_loss)(tokens)
     if jnp.shape(losses) != real.shape:
@@ -77,8 +77,8 @@ def microbatch_loss(
         losses -= spec.entropy_coef * scores.entropy
     loss = jnp.where(real, losses * batch.weights, 0).sum()
 
-    clipped = real & jax.vmap(is_clipped, (0, 0, None))(tokens, old, spec.algorithm)
-    of_lag = real[..., None] & (batch.lag[..., None] == jnp.arange(spec.greatest_lag + 1))
+    clipped = real & jax.vmap(is_clipped, (0, 0, None))(tokens, old, spec.clipping)
+    of_lag = real[..., None] & (batch.lag[..., None] == jnp.arange(spec.lags))
     mismatch = kl_estimate(batch.sampler_logprobs, scores.logprobs)
     return loss, Sums(
         loss=loss,

@@ -6,11 +6,14 @@ from dataclasses import dataclass
 import optax
 
 from slicerl.algorithms.losses import LossInputs, PerToken
-from slicerl.algorithms.presets import Algorithm
+from slicerl.algorithms.presets import Algorithm, Clipping
 from slicerl.model.architecture import Architecture
 from slicerl.model.head import PolicyLogits
 from slicerl.types import Lora
 from slicerl.worker.job import Job
+
+# So that runs which differ only in their lag share a compiled program.
+_LEAST_LAGS = 8
 
 
 @dataclass(frozen=True)
@@ -27,8 +30,9 @@ class LearnerSpec:
     dtype: str
     to_logits: PolicyLogits
     longest_sequence: int
-    greatest_lag: int
-    algorithm: Algorithm
+    lags: int
+    """How many lags the metrics have room for."""
+    clipping: Clipping
     own_loss: Callable[[LossInputs], PerToken] | None
     kl_coef: float
     entropy_coef: float
@@ -46,8 +50,8 @@ class LearnerSpec:
             dtype=config.model.dtype,
             to_logits=PolicyLogits(config.sampling.temperature, job.real_tokens, vocab_size),
             longest_sequence=job.episode_tokens,
-            greatest_lag=config.replay.max_lag + config.replay.reuse_age,
-            algorithm=Algorithm.of(learner),
+            lags=max(_LEAST_LAGS, config.replay.max_lag + config.replay.reuse_age + 1),
+            clipping=Algorithm.of(learner).clipping,
             own_loss=learner.loss,
             kl_coef=learner.kl_coef,
             entropy_coef=learner.entropy_coef,
