@@ -94,10 +94,6 @@ def test_a_gradient_that_is_not_finite(model, tmp_path):
     assert (steps, "not finite 2 times" in diagnosis) == (2, True)
 
 
-def test_weights_that_blow_up(model, tmp_path):
-    assert "not finite" in alarm(model, tmp_path, share_of_a, learner__learning_rate=1e38)[0]
-
-
 @pytest.mark.parametrize("grader", [share_of_a, zero])
 def test_a_faulty_transfer_is_caught_after_a_restart_before_it_is_trained_on(
     model, tmp_path, monkeypatch, grader

@@ -58,7 +58,8 @@ def _aligned_copy(array: np.ndarray) -> np.ndarray:
 async def run(training: Training, env: Environment) -> None:
     with _Process(training.job) as process:
         learner = Learner(training, process.learner(), process.buffer)
-        await until_done(learner.run(), *process.rollout_workers(env))
+        workers = map(training.beside, process.rollout_workers(env))
+        await until_done(learner.run(), *workers)
 
 
 async def evaluate(job: Job, env: Environment, problems: Sequence[Problem]) -> Record:

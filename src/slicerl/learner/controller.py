@@ -5,11 +5,13 @@ import logging
 import math
 import threading
 import time
+import traceback
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 
-from slicerl.errors import AlarmError, RunError
+from slicerl.errors import LostError, RunError
 from slicerl.learner.client import LearnerClient, LearnerHost
+from slicerl.learner.saving import Saver
 from slicerl.learner.update import learn, measure_mismatch
 from slicerl.monitor.alarms import Alarms
 from slicerl.monitor.metrics import evaluation_record, step_metrics
@@ -17,7 +19,6 @@ from slicerl.replay.buffer import Batch
 from slicerl.replay.reuse import ReusePool
 from slicerl.replay.schedule import Schedule
 from slicerl.replay.service import BufferService
-from slicerl.rundir.checkpoints import Checkpoint
 from slicerl.rundir.journal import Journal
 from slicerl.rundir.records import Record
 from slicerl.types import Group, Manifest, Problem, Split, Ticket, Version
@@ -45,6 +46,23 @@ class Training:
     stop: threading.Event = field(default_factory=threading.Event)
     unsaved: threading.Event = field(default_factory=threading.Event)
     """Set while the learner holds steps that no checkpoint has."""
+    failures: list[Exception] = field(default_factory=list)
+    """Of the parts beside the learner. The first ends the run, once the learner has saved."""
+
+    async def beside(self, part: Awaitable[object]) -> None:
+        """Runs another part of the run. If it fails, the learner is asked to save and stop."""
+        try:
+            await part
+            return
+        except Exception as error:
+            self.failures.append(error)
+        except asyncio.CancelledError as error:
+            task = asyncio.current_task()
+            if task and task.cancelling():
+                raise
+            where = "".join(traceback.format_exception(error)).rstrip()
+            self.failures.append(RunError(f"A CancelledError ended a rollout worker.\n{where}"))
+        self.stop.set()
 
 
 class Learner:
@@ -72,12 +90,15 @@ class Learner:
                 await self._step()
                 await self._profile(None)
                 await self._publish()
-                if self._is_save_due():
-                    await self._save()
+                if self._saver.is_due:
+                    await self._saver.save()
+                    self._training.unsaved.clear()
             await self._finish_evaluation()
             await self._published()
-        except (StoppedError, AlarmError):
-            await self._save()
+        except Exception as error:
+            # After a loss the run rolls back, unless it is ending anyway.
+            if self._training.stop.is_set() or not isinstance(error, LostError):
+                await self._saver.save_before(error)
             raise
         finally:
             self._training.unsaved.clear()
@@ -87,7 +108,7 @@ class Learner:
     async def _begin(self, cause: str | None) -> None:
         checkpoint = await asyncio.to_thread(self._journal.begin, cause)
         self._first = checkpoint.step if checkpoint else 0
-        self._version = self._saved = self._opened = self._first
+        self._version = self._opened = self._first
         stored_schedule = checkpoint.state["schedule"] if checkpoint else None
         self._schedule = self._training.schedule(stored_schedule)
         history = await asyncio.to_thread(self._journal.history)
@@ -99,7 +120,8 @@ class Learner:
         self._client = await LearnerClient.start(self._gang, checkpoint)
         steps = await asyncio.to_thread(history.steps)
         self._alarms = Alarms(self._config, self._client.facts.is_exact, steps)
-        self._saved_at = self._clock = time.monotonic()
+        self._saver = Saver(self._config, self._journal, self._client, self._schedule, self._first)
+        self._clock = time.monotonic()
 
     async def _profile(self, step: int | None) -> None:
         if self._config.profile_steps:
@@ -132,6 +154,7 @@ class Learner:
         await asyncio.to_thread(self._journal.write_step, metrics, batch.groups)
         for lesson in self._schedule.observe(step, batch.groups):
             log.info("Step %d opened the lesson %s.", step, lesson)
+        await self._saver.finish_step(metrics, batch.groups)
         _warn_of_failures(metrics, batch.groups)
         self._training.on_step(metrics)
         self._alarms.watch(metrics, batch.groups, mismatch_limit)
@@ -205,24 +228,6 @@ class Learner:
         self._clock += record["seconds"]
         await asyncio.to_thread(self._journal.write_evaluation, record)
         self._training.on_evaluation(record)
-
-    def _is_save_due(self) -> bool:
-        config = self._config
-        if self._version % config.checkpoint_every == 0 or self._version == config.steps:
-            return True
-        minutes = (time.monotonic() - self._saved_at) / 60
-        return minutes >= (config.checkpoint_minutes or math.inf)
-
-    async def _save(self) -> None:
-        if self._saved == self._version:
-            return
-        folder = self._journal.checkpoint_folder(self._version)
-        files = await self._client.save(folder)
-        checkpoint = Checkpoint(folder, self._version, files, {"schedule": self._schedule.state()})
-        await asyncio.to_thread(self._journal.commit, checkpoint)
-        self._saved = self._version
-        self._saved_at = time.monotonic()
-        self._training.unsaved.clear()
 
 
 def _warn_of_failures(metrics: Record, groups: list[Group]) -> None:
