@@ -220,6 +220,7 @@ def mend_pair(pod):
     mend()
 
 
+@pytest.mark.filterwarnings("ignore:os.fork")  # Ray forks to start a node, and JAX may be loaded.
 def test_only_whole_slices_are_reserved_and_a_missing_one_is_asked_for(
     pod, attached, mend_pair, caplog
 ):
