@@ -1,11 +1,16 @@
 """Tells a reply's thinking from what it says."""
 
+import re
+
+OPENING = re.compile(r"<think(?:ing)?>|\[THINK\]")
+CLOSING = re.compile(r"</think(?:ing)?>|\[/THINK\]")
+
 
 def is_still_thinking(reply: str) -> bool:
-    """Whether the reply ends inside a <think> block."""
-    return reply.rfind("<think>") > reply.rfind("</think>")
+    """Whether the reply ends inside a block of thinking."""
+    return bool(OPENING.search(CLOSING.split(reply)[-1]))
 
 
 def after_thinking(reply: str) -> str:
-    """What follows the last </think>. A reply that is still thinking has said nothing."""
-    return "" if is_still_thinking(reply) else reply.rpartition("</think>")[2]
+    """What follows the last block of thinking. A reply that is still thinking has said nothing."""
+    return "" if is_still_thinking(reply) else CLOSING.split(reply)[-1]

@@ -47,10 +47,17 @@ def as_score(result: Any, source: Callable[..., object]) -> Score:
         )
     parts = {}
     for name, value in score.metrics.items():
-        number = _finite(value, f"{returned} a Score whose part {name!r} is")
+        number = _finite(_from_text(value), f"{returned} a Score whose part {name!r} is")
         if number is not None:
             parts[str(name)] = number
     return Score(reward, parts)
+
+
+def _from_text(part: object) -> object:
+    """A part is only logged, so it may be a number in text, as a judge's reply holds one."""
+    with contextlib.suppress(ValueError):
+        return float(part) if isinstance(part, str) else part
+    return part
 
 
 def _finite(value: object, what: str) -> float | None:

@@ -6,16 +6,24 @@ math-verify's own search pays for an answer that was withdrawn or is one of seve
 import re
 from dataclasses import dataclass
 
+from slicerl.envs.graders.choices import picked_letter
 from slicerl.envs.graders.notation import has_words, is_attached_unit, read_answer
 from slicerl.envs.graders.numbers import Number, find_numbers, same_number
 
 _BOX = re.compile(r"\\(?:boxed|fbox)\s*(?:\{|(?<=\s)([^\s${]+))")
 _BRACE = re.compile(r"\\.|[{}]")
 _HASHES = re.compile(r"(?<!#)####(?!#)\s*(\S[^\n]*?)(?=####|\n|$)")
-_TAG = re.compile(r"<answer>((?:(?!</?answer>).)*+)(?:</answer>)?", re.DOTALL)
+_TAG = re.compile(r"<answer>((?:(?!</?answer>).)*+)(</answer>)?", re.DOTALL | re.IGNORECASE)
+_MENTION_BEFORE = re.compile(r"\b(?:in|into|within|inside|us(?:e|ing))(?: an?| the)? [$`\\(]*$")
 _AMOUNT = re.compile(r"[-$]*\d[\d,]*(?:\.\d+)?(?![\d.,])")
 _RETRACTION = re.compile(
-    r"\D{0,40}?\b(?:that|this|it)(?:['\u2019]s| is| was) (?:wrong|incorrect|not (?:right|correct))",
+    r"(?:[$\\)]*|(?:(?!\b(?:if|whether)\b)\D){0,40}?\b(?:that|this|it|which))"
+    r"(?:['\u2019]s| is| was) (?:wrong|incorrect|not (?:right|correct))",
+    re.IGNORECASE,
+)
+_CORRECTION = re.compile(
+    r"\b(?:actually|wait|no|correction|sorry|oops|mistake)\b.{0,80}?"
+    r"\banswer (?:is|should be):? *+(.+)",
     re.IGNORECASE,
 )
 _MATH_SPAN = re.compile(
@@ -33,6 +41,7 @@ _DENIED_BEFORE = re.compile(
     r"|[≠≤≥±]|!=|\s[<>]=?)[\s*$]*$",
     re.IGNORECASE,
 )
+_DENIED_MARK = re.compile(r"(?:\bis not|\bisn't|not be) [*$\\(]*$")
 _FORMULA_BEFORE = re.compile(r"(?:\\sqrt\s*\{?|sqrt\(|√|\^[{(]?-?|\d\*\*|\\pm\s*)$")
 _FORMULA_AFTER = re.compile(r"\\pi|π|\^(?!\{?\\circ)| or (?:more|less|fewer)\b| is (?:not|wrong)\b")
 _PROSE_UNIT = re.compile(r"[mgshlLAVW]|m[gsL]|[kKMGT][bB]")
@@ -48,20 +57,38 @@ class _Mark:
     answer: str
 
 
-def final_answer(reply: str, numeric: bool) -> str | None:
-    """The marked answer. With none, the last number if `numeric`, or else the last formula."""
+def final_answer(reply: str, numeric: bool, choice: bool = False) -> str | None:
+    """The marked answer. With none, the last number if `numeric`, or else the last formula.
+
+    With `choice`, a letter that the reply picks goes before a formula.
+    """
     marks = _marks(reply)
     if marks:
         last = marks[-1]
         retraction = _RETRACTION.match(reply, last.end)
-        if last.answer and not retraction:
-            return _last_run(reply, marks)
+        is_denied = _ends_with(_DENIED_MARK, reply, last.start)
+        if last.answer and not retraction and not is_denied:
+            marked = _correction(reply, last) or _last_run(reply, marks)
+            is_sentence = not numeric and _LEAD_IN.search(marked)
+            return _stated(marked, choice) if is_sentence else marked
         # An empty or unclosed box withdraws all before it, as "no, that is wrong" does.
         reply = reply[retraction.end() if retraction else last.end :]
     if not numeric:
-        return _last_formula(reply)
+        return _stated(reply, choice)
     is_only_a_number = read_answer(reply).number is not None
     return reply if is_only_a_number else last_number(reply)
+
+
+def _stated(text: str, choice: bool) -> str | None:
+    letter = picked_letter(text) if choice else None
+    return letter or _last_formula(text)
+
+
+def _correction(reply: str, mark: _Mark) -> str | None:
+    """The 13 of "Wait, the answer is 13", after a mark."""
+    corrections = _CORRECTION.findall(reply, mark.end)
+    stated = _first_statement(corrections[-1]) if corrections else ""
+    return stated if re.search(r"\d", stated) and not has_words(stated) else None
 
 
 def marked_answer(text: str) -> str | None:
@@ -88,8 +115,8 @@ def last_number(text: str) -> str | None:
 def _is_in_formula(text: str, number: Number) -> bool:
     letters = _LETTERS.match(text, number.end)
     # In prose, "5m" and "20g" are far more often quantities than products.
-    if letters and not _PROSE_UNIT.fullmatch(letters[0]) and not is_attached_unit(letters[0]):
-        return True
+    if letters and not _PROSE_UNIT.fullmatch(letters[0]):
+        return not is_attached_unit(number.match[0], letters[0])
     follows = _FORMULA_AFTER.match(text, number.end)
     return bool(follows) or _ends_with(_FORMULA_BEFORE, text, number.start)
 
@@ -134,7 +161,10 @@ def _side_by_side(text: str, end: int, next_start: int) -> bool:
 
 
 def _marks(text: str) -> list[_Mark]:
-    marks = _boxes(text) + _hashes(text) + _tags(text)
+    marks = []
+    for mark in _boxes(text) + _hashes(text) + _tags(text):
+        if mark.answer or not _ends_with(_MENTION_BEFORE, text, mark.start):
+            marks.append(mark)
     return sorted(marks, key=lambda mark: (mark.end, mark.start))
 
 
@@ -181,12 +211,19 @@ def _hashes(text: str) -> list[_Mark]:
 
 
 def _tags(text: str) -> list[_Mark]:
-    """A tag around a box or a #### line leaves the answer to that."""
+    """A tag around a box or a #### line leaves the answer to that.
+
+    An unclosed tag holds nothing, so what follows it is read as a reply with no mark is.
+    """
     marks = []
     for tag in _TAG.finditer(text):
         content = tag[1].strip()
-        if tag[0].endswith("</answer>") and not _BOX.search(content) and "####" not in content:
+        if _BOX.search(content) or "####" in content:
+            continue
+        if tag[2]:
             marks.append(_Mark(tag.start(), tag.end(), content))
+        elif content and not has_words(content):
+            marks.append(_Mark(tag.start(), tag.start(1), ""))
     return marks
 
 

@@ -32,6 +32,7 @@ _EAGER = re.compile(
 )
 _LARGE = re.compile(r"\^\W*\w+\W*\^|\^\W*\d{3}|\d{5}|!")
 _HUGE_LITERAL = re.compile(r"\d[eE][-+]?\d{4}")
+_NUMERAL_IN_A_BASE = re.compile(r"(\d+)_\{?(\d+)\}?")
 _NORMALIZATION = NormalizationConfig(units=False, malformed_operators=True, nits=True)
 _CONVERSION = ConversionConfig(lowercase_symbols=False)
 _SYMBOLS = str.maketrans(
@@ -59,6 +60,9 @@ def same_formula(given: str, gold: str) -> bool | None:
 
 def _compare(given: str, gold: str) -> bool:
     is_real = not should_treat_as_complex(f"{given} {gold}")
+    bases = [_NUMERAL_IN_A_BASE.fullmatch(text) for text in (given, gold)]
+    if bases[0] and bases[1]:  # The parser drops the base.
+        return bases[0].groups() == bases[1].groups()
     expected = _parse(gold, is_real)
     found = _parse(given, is_real)
     if expected is None or found is None:
@@ -74,7 +78,9 @@ def _compare(given: str, gold: str) -> bool:
             return False
         if _are_decimals(expected, found):
             return True
-    return math_verify.verify(expected, found, timeout_seconds=None, raise_on_error=True)
+    return math_verify.verify(
+        expected, found, allow_set_relation_comp=True, timeout_seconds=None, raise_on_error=True
+    )
 
 
 def _are_decimals(*formulas: _Formula) -> bool:
@@ -117,7 +123,7 @@ def _parse(text: str, is_real: bool) -> _Formula | None:
     latex = text.replace("**", "^").translate(_SYMBOLS)
     latex = re.sub(r"(?:(?<!\\)sqrt|√)(?:\(([^()]*)\)|(\d+))", r"\\sqrt{\1\2}", latex)
     latex = re.sub(r"(?<![\\a-zA-Z])(pi|sin|cos|tan|log|ln)(?![a-zA-Z])", r"\\\1", latex)
-    latex = re.sub(r"(\.\d+)e([-+]?\d+)", r"\1\\times10^{\2}", latex)
+    latex = re.sub(r"(\.\d+|^-?\d+(?=e[-+]?\d+$))e([-+]?\d+)", r"\1\\times10^{\2}", latex)
     return latex2sympy(
         latex, is_real=is_real, normalization_config=_NORMALIZATION, conversion_config=_CONVERSION
     )

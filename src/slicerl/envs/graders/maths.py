@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from slicerl.envs.graders.final_answer import final_answer, last_number, marked_answer
 from slicerl.envs.graders.notation import (
@@ -13,7 +13,7 @@ from slicerl.envs.graders.notation import (
     is_qualified,
     read_answer,
 )
-from slicerl.envs.graders.numbers import as_text, find_numbers, same_number, with_carets
+from slicerl.envs.graders.numbers import as_text, find_numbers, in_plain_latex, same_number
 from slicerl.envs.thinking import after_thinking
 
 
@@ -33,8 +33,9 @@ def math_answer(response: str, answer: object) -> float | None:
     gold = _read_gold(answer)
     if gold is None:
         return None
-    numeric = gold.answer.number is not None and not gold.answer.choice
-    written = final_answer(with_carets(after_thinking(response)), numeric)
+    choice = bool(gold.answer.choice)
+    numeric = gold.answer.number is not None and not choice
+    written = final_answer(in_plain_latex(after_thinking(response)), numeric, choice)
     if written is None:
         return 0.0
     given = read_answer(written)
@@ -44,12 +45,17 @@ def math_answer(response: str, answer: object) -> float | None:
     return None if same is None else float(same)
 
 
+def is_maths(answer: object) -> bool:
+    """Whether `math_answer` can grade replies against this gold answer."""
+    return _read_gold(answer) is not None
+
+
 def _read_gold(answer: object) -> _Gold | None:
     if isinstance(answer, list | tuple) and len(answer) == 1:
         answer = answer[0]
     if answer is None or isinstance(answer, bool | Mapping | list | tuple):
         return None
-    text = with_carets(as_text(answer).strip())
+    text = in_plain_latex(as_text(answer).strip())
     marked = marked_answer(text)
     written = marked or text
     gold = read_answer(written)
@@ -81,9 +87,15 @@ def _same(given: Answer, gold: _Gold) -> bool | None:
         letter = given.choice or given.value.strip("()").upper()
         if len(letter) == 1 and letter.isalpha():
             return letter == expected.choice
+    if given.choice and expected.value.strip("()") == given.choice.lower():
+        return True
+    if given.number and ", " in expected.value:  # Then 60,120 is two values.
+        given = replace(given, value=given.value.replace(",", ", "))
     if not given.value or not expected.value or are_different_units(given.unit, expected.unit):
         return False
     if _squeezed(given.value) == _squeezed(expected.value):
+        return True
+    if _squeezed(_with_unit(given).value) == _squeezed(_with_unit(expected).value):
         return True
     if gold.is_text:
         return _squeezed(given.value).casefold() == _squeezed(expected.value).casefold()
@@ -91,7 +103,16 @@ def _same(given: Answer, gold: _Gold) -> bool | None:
         return given.number is None and _same_formula(given, expected)
     if given.number and expected.number:
         return same_number(given.number, expected.number)
-    return not has_words(given.value) and _same_formula(given, expected)
+    if has_words(given.value):
+        return False
+    same = _same_formula(given, expected)
+    if same is False and bool(given.unit) != bool(expected.unit):  # The km of 2km may be k times m.
+        return _same_formula(_with_unit(given), _with_unit(expected))
+    return same
+
+
+def _with_unit(answer: Answer) -> Answer:
+    return Answer(answer.value + answer.unit)
 
 
 def _squeezed(value: str) -> str:

@@ -15,13 +15,16 @@ MAX_CHARACTERS = 500
 _MARK_UP = [
     (re.compile(pattern), replacement)
     for pattern, replacement in [
-        (r"\\(?:text(?:bf|rm|it|normal)?|math(?:rm|bf|it)|mbox|underline)\s*\{", r"\\text{"),
+        (r"\\(?:text(?:bf|rm|it|normal)?|math(?:rm|bf|it|sf)|mbox|underline)\s*\{", r"\\text{"),
+        (r"\\(?:text)?color\{\w+\}\{|\{\\(?:bf|rm|it)\b", r"\\text{"),
+        (r"\\varnothing|∅", r"\\emptyset"),
         (r"\$,\s*\$", ", "),
         (r"(?<=\d)(?:\\,|\{,\}|,\\!\s*)(?=\d{3})", ","),
         (r"\\?\$|(?<!\\)\\[()\[\]!]|\\(?:left|right|displaystyle)\b|[€£¥₹`]", ""),
         (r"\^\s*\{?\\circ\}?|°", "°"),
         (r"(?<!\\)\\[,;: ]|\\q?quad|~", " "),
         (r"\s+", " "),
+        (r"(?<=\d) ?(?:\\Omega|Ω)$", r"\\text{Ω}"),
         (r"\*\*(.+?)\*\*(?![\w(])|^ ?\*(.+)\*\.? ?$", r"\1\2"),
         (r"^ ?(?:\*\*|\\approx|≈)|\*\*\.? ?$", ""),
         (r"(?<=\d) (?=\d{3}(?: \d{3})*$)", ","),
@@ -33,15 +36,18 @@ _LAST_LETTERS = re.compile(
     rf"(?:{_TEXT.pattern}|(?<![\\a-zA-Z])([a-zA-Z][a-zA-Z./']*))(?:\^\{{?-?[123]\}}?)?$"
 )
 _UNIT_TEXT = re.compile(r"(?:[a-zA-Zµμ°Ω ./'-]|\^\{?-?\d\}?|\\cdot)*")
-_UNITS_ATTACHED = re.compile(r"[ckm]m|kg|ml|ft|oz|lbs?|hrs?|min|[km]ph|[ap]m|st|nd|rd|th")
+_UNITS_ATTACHED = re.compile(r"[ckm]m|kg|ml|ft|oz|lbs?|hrs?|min|[km]ph|[ap]m")
+_ORDINAL = re.compile(r"(?:1st|2nd|3rd|(?:[04-9]|1\d)th)$")
 _UNITS_APART = re.compile(r"m[gsiL]|in|yds?|sq|cu|yrs?|k?Hz|k[JWN]|[ap]\.m")
 _UNIT_LETTERS = "mgslLh"
+_PHYSICAL_UNIT_LETTERS = "ACJKNVW"
+_VARIABLES = re.compile(r"ab[a-z]|[a-z]{0,2}(?:xy|yz)[a-z]?")
 _FUNCTIONS = re.compile(r"(?:arc)?(?:sin|cos|tan|cot|csc)h?|log|exp|sqrt|inf|infinity")
 _RUN_OF_LETTERS = re.compile(r"(?<![^\s(\"*-])[a-zA-Z]{3,}(?![^\s.,:;!?)'\"*-])")
 _QUALIFIER = re.compile(
     r"n't\b|\bthan\s*-?\d|\b(?:not|no|never|cannot|neither|or|except|wrong|incorrect|negative"
-    r"|but|minus|root|factorial|hundred|at least|at most"
-    r"|(?:over|under|above|below|between|twice)(?= -?\d))\b"
+    r"|but|plus|minus|root|factorial|hundred|at least|at most"
+    r"|(?:over|under|above|below|between|twice|double|triple|half of)(?= -?\d))\b"
     r"|\d (?:squared|cubed)\s*$",
     re.IGNORECASE,
 )
@@ -104,8 +110,10 @@ def is_qualified(text: str) -> bool:
     return bool(_QUALIFIER.search(text))
 
 
-def is_attached_unit(letters: str) -> bool:
+def is_attached_unit(number: str, letters: str) -> bool:
     """Whether letters that touch a number, as in 5cm, are a unit. Most could be variables."""
+    if _ORDINAL.search(number[-2:] + letters):
+        return True
     return bool(_UNITS_ATTACHED.fullmatch(letters)) or (len(letters) > 3 and _is_word(letters))
 
 
@@ -113,6 +121,8 @@ def are_different_units(first: str, second: str) -> bool:
     """Only abbreviations are told apart, since "metres" may stand for "m"."""
     if first.removesuffix("s") == second.removesuffix("s"):
         return False
+    if len(first) == len(second) == 1:
+        return first.lower() != second.lower()
     return all(_is_abbreviation(unit) or unit in list("mgs") for unit in (first, second))
 
 
@@ -123,7 +133,9 @@ def _is_abbreviation(letters: str) -> bool:
 def _is_word(letters: str) -> bool:
     """`abc` and `mgh` are products of variables."""
     lower = letters.lower()
-    if len(lower) < 3 or lower in string.ascii_lowercase or _FUNCTIONS.fullmatch(lower):
+    if len(lower) < 3 or "".join(sorted(lower)) in string.ascii_lowercase:
+        return False
+    if _FUNCTIONS.fullmatch(lower) or _VARIABLES.fullmatch(lower):
         return False
     return any(vowel in lower for vowel in "aeiouy")
 
@@ -177,7 +189,11 @@ def _is_unit(last: re.Match[str], before: str) -> bool:
     if before.endswith("°"):
         return True
     if not before.endswith(" "):
-        return before[-1:].isdigit() and is_attached_unit(letters)
+        return before[-1:].isdigit() and is_attached_unit(before, letters)
     if len(letters) == 1:
-        return letters in _UNIT_LETTERS and Answer(before.strip()).number is not None
+        number = Answer(before.strip()).number
+        if number is None:
+            return False
+        is_measured = number.may_be_rounded or bool(number.match["exponent"])
+        return letters in _UNIT_LETTERS or (is_measured and letters in _PHYSICAL_UNIT_LETTERS)
     return _is_abbreviation(letters) or _is_word(letters)

@@ -3,6 +3,7 @@
 import math
 import operator
 import re
+import unicodedata
 from dataclasses import dataclass
 from decimal import Decimal
 from fractions import Fraction
@@ -40,6 +41,10 @@ _NUMBER = re.compile(
     re.VERBOSE | re.IGNORECASE,
 )
 _UNIT_POWER = re.compile(r"(?:(?<![a-zA-Z])(?:[ck]?m|mm|ft|in|yd|units?)|[a-z]\})\^\{?$")
+_REPEATING = re.compile(
+    r"(?<![\d.])(?P<whole>\d{0,20})\.(?P<fixed>\d{0,20})"
+    r"\\(?:overline|bar|dot) ?(?:\{(?P<cycle>\d{1,50})\}|(?P<digit>\d))(?!\d|\\dot)"
+)
 _SUPERSCRIPTS = str.maketrans("⁻⁰¹²³⁴⁵⁶⁷⁸⁹", "-0123456789")
 
 
@@ -81,11 +86,30 @@ def as_number(text: str) -> Number | None:
     return Number(match, 0, len(text)) if match else None
 
 
-def with_carets(text: str) -> str:
-    """`x²` as `x^{2}`."""
-    return re.sub(
-        "⁻?[⁰¹²³⁴⁵⁶⁷⁸⁹]+", lambda power: f"^{{{power[0].translate(_SUPERSCRIPTS)}}}", text
-    )
+def in_plain_latex(text: str) -> str:
+    r"""`x²` as `x^{2}`, and `½` and `0.\overline{3}` as fractions."""
+    text = re.sub("⁻?[⁰¹²³⁴⁵⁶⁷⁸⁹]+", _power, text)
+    text = re.sub("[¼-¾⅐-⅞]", _vulgar_fraction, text)
+    return _REPEATING.sub(_repeating_decimal, text)
+
+
+def _power(match: re.Match[str]) -> str:
+    return f"^{{{match[0].translate(_SUPERSCRIPTS)}}}"
+
+
+def _vulgar_fraction(match: re.Match[str]) -> str:
+    return _as_latex(Fraction(unicodedata.numeric(match[0])).limit_denominator(10))
+
+
+def _repeating_decimal(match: re.Match[str]) -> str:
+    cycle = match["cycle"] or match["digit"]
+    start = Fraction(f"0{match['whole']}.{match['fixed']}0")
+    rest = Fraction(int(cycle), (10 ** len(cycle) - 1) * 10 ** len(match["fixed"]))
+    return _as_latex(start + rest)
+
+
+def _as_latex(value: Fraction) -> str:
+    return rf"\frac{{{value.numerator}}}{{{value.denominator}}}"
 
 
 def same_number(a: Number, b: Number) -> bool:
