@@ -183,6 +183,16 @@ assert not {"jax", "ray", "transformers", "levanter"} & set(sys.modules)
     subprocess.run([sys.executable, "-c", code, run_dir], check=True, stdout=subprocess.DEVNULL)
 
 
+def test_the_start_of_an_option_stands_for_it(capsys):
+    run_dir = str(runs.ROOT / "tests/stored/format-1/run")
+    printed = []
+    for options in (["--step", "0", "--json"], ["--st=0", "--j"]):
+        with pytest.raises(SystemExit, match=r"^0$"):
+            commands.run(["rollouts", run_dir, *options])
+        printed.append(capsys.readouterr().out)
+    assert printed[0] == printed[1] != ""
+
+
 @pytest.mark.parametrize(
     ("flag", "texts"),
     [
@@ -191,13 +201,17 @@ assert not {"jax", "ray", "transformers", "levanter"} & set(sys.modules)
         (r'["[END]", "\n\n"]', ["[END]", "\n\n"]),
         ("[<|im_end|>, 007, no]", ["<|im_end|>", "007", "no"]),
         ("[]", []),
+        ("[END]", ["[END]"]),
+        ("[/INST]", ["[/INST]"]),
+        ("[[a]]", ["[[a]]"]),
+        ("[</answer>]", ["</answer>"]),
     ],
 )
 def test_a_list_of_texts_as_a_flag(flag, texts):
     assert load(None, "--sampling.stop", flag).sampling.stop == texts
 
 
-@pytest.mark.parametrize("flag", ["", '[""]', "[[a]]", "[a", "null"])
+@pytest.mark.parametrize("flag", ["", '[""]', "[[a], b]", '["a', "null"])
 def test_a_bad_list_of_texts(flag):
     with pytest.raises(slicerl.InputError, match=r"sampling\.stop"):
         load(None, "--sampling.stop", flag)

@@ -50,7 +50,25 @@ def _invoke(command: click.Command, name: str, words: Sequence[str]) -> None:
         raise InputError(error.format_message(), f"See `{path} --help`.") from None
 
 
-class _InOrder(click.Group):
+class _Abbreviable(click.Command):
+    """Takes the start of an option for the option, as --adapt for --adapter."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        options = [name for param in self.get_params(ctx) for name in param.opts]
+        words = list(args)
+        for index, word in enumerate(args):
+            if word == "--" or word in getattr(self, "commands", ()):
+                break
+            start, equals, value = word.partition("=")
+            matches = [name for name in options if name.startswith(start)]
+            if start.startswith("--") and len(matches) == 1:
+                words[index] = matches[0] + equals + value
+        return super().parse_args(ctx, words)
+
+
+class _InOrder(_Abbreviable, click.Group):
+    command_class = _Abbreviable
+
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(self.commands)
 

@@ -3,6 +3,7 @@
 import math
 import operator
 import os
+import re
 import reprlib
 from dataclasses import dataclass
 
@@ -18,6 +19,8 @@ _KINDS: dict[object, str] = {
     list[int]: "a list of step numbers",
     list[str]: 'a list of texts that are not empty, such as ["a", "b"]',
 }
+# Not [END] or [/INST], which are texts. A shell leaves [</answer>] of an unquoted ["</answer>"].
+_LIST_OF_TEXTS = re.compile(r"""\[\s*(?:["'].*|\]|<.*>\s*\]|[^,]*,.*\])\s*""", re.DOTALL)
 _BRIEFLY = reprlib.Repr(maxlevel=2, maxstring=4096, maxother=200)
 
 
@@ -43,7 +46,7 @@ class Setting:
         """The word null clears a setting. Texts come alone, or as a list in brackets."""
         if text == "null":
             return None
-        if self.kind != list[str] or not text.startswith("["):
+        if self.kind != list[str] or not _LIST_OF_TEXTS.fullmatch(text):
             return text
         return yaml_text.parse(self.name, text, as_text=True)
 
