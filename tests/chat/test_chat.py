@@ -48,10 +48,8 @@ def test_a_prompt_is_the_templates_text(chat):
     assert chat.render(HI) == "<|bos|><|user|>hi<|end|>\n<|assistant|>"
     assert chat.encode([say("system", "s"), *HI]) == [BOS, *turn(SYSTEM, "s"), *HI_IDS[1:]]
     assert chat.encode(HI, TOOLS) == [BOS, *turn(TOOL, "add"), *HI_IDS[1:]]
-    assert (
-        chat.encode([say("user", [{"type": "text", "text": "h"}, {"type": "text", "text": "i"}])])
-        == HI_IDS
-    )
+    parts = [{"type": "text", "text": "h"}, {"type": "text", "text": "i"}]
+    assert chat.encode([say("user", parts)]) == chat.encode([say("user", "h\ni")])
     many = chat.encode_many([[say("user", str(number))] for number in range(1100)])
     assert many == [[BOS, *turn(USER, str(number)), ASSISTANT] for number in range(1100)]
 

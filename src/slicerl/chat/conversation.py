@@ -5,7 +5,7 @@ from contextlib import suppress
 from itertools import batched, chain
 
 from slicerl import storage
-from slicerl.chat.messages import is_continued, prefill, text_of, with_reply
+from slicerl.chat.messages import as_text, is_continued, prefill, text_of, with_reply
 from slicerl.chat.template import Template, Tools
 from slicerl.chat.tokenizer import load_tokenizer, parse, read_stop_ids
 from slicerl.config import ModelConfig
@@ -134,7 +134,8 @@ class Chat:
         `encode(after)`. Where `after` asks for more of that same reply, its stop token is left out.
         """
         body, stop = self._split_stop(reply_ids)
-        after = _joined(before, after)
+        before = as_text(before, self.template.part_separator)
+        after = _joined(before, as_text(after, self.template.part_separator))
         answered = with_reply(before, self.decode(reply_ids, continues=bool(prefill(before))))
         added = self._added_to_reply(before, answered, after, tools)
         if added is not None:
@@ -166,7 +167,7 @@ class Chat:
         tools: Tools,
     ) -> str | None:
         """What `after` adds to the last reply, if it asks for that very reply to be continued."""
-        if not after or list(after[:-1]) != answered[:-1] or not is_continued(after):
+        if list(after[:-1]) != answered[:-1] or not is_continued(after):
             return None
         reply = answered[-1]["content"]
         for start in (self.opened_thinking(before, tools) + reply, reply):

@@ -5,8 +5,11 @@ from collections.abc import Mapping, Sequence
 from slicerl.errors import InputError
 from slicerl.types import Message
 
+PART_SEPARATOR = "\n"
+"""What stands between two parts of a message, unless the template says otherwise."""
 
-def text_of(message: Message) -> str:
+
+def text_of(message: Message, separator: str = PART_SEPARATOR) -> str:
     """A message's text. Most templates would print a list of parts as Python prints a list."""
     content = message.get("content")
     if isinstance(content, str):
@@ -14,21 +17,21 @@ def text_of(message: Message) -> str:
     if content is None and message.get("tool_calls"):
         return ""
     if isinstance(content, list) and all(_has_text(part, "text") for part in content):
-        return "".join(part["text"] for part in content)
+        return separator.join(part["text"] for part in content)
     raise InputError(
         f"A message's content is not text: {message!r:.200}",
         'Give each message a "content" of text.',
     )
 
 
-def as_text(messages: Sequence[Message]) -> list[Message]:
+def as_text(messages: Sequence[Message], separator: str) -> list[Message]:
     """Copies of the messages, each with a string for its content."""
     if not messages or not all(_has_text(message, "role") for message in messages):
         raise InputError(
             f"This is not a conversation: {messages!r:.200}",
             'Give a list such as [{"role": "user", "content": "Hi"}].',
         )
-    return [{**message, "content": text_of(message)} for message in messages]
+    return [{**message, "content": text_of(message, separator)} for message in messages]
 
 
 def _has_text(value: object, key: str) -> bool:

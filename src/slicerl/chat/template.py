@@ -1,12 +1,13 @@
 """Turns messages into text with a Jinja chat template, and lets no message vanish on the way."""
 
 import functools
+import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from datetime import datetime
 from typing import Any
 
-from slicerl.chat.messages import as_text, is_continued
+from slicerl.chat.messages import PART_SEPARATOR, as_text, is_continued
 from slicerl.config import ModelConfig
 from slicerl.errors import InputError
 from slicerl.types import Message, well_formed
@@ -65,7 +66,7 @@ class Template:
 
         That is in a new turn, or in the last message if it is the assistant's.
         """
-        plain = as_text(messages)
+        plain = as_text(messages, self.part_separator)
         if tools and not self.supports_tools:
             raise InputError(
                 "The task offers tools, but the chat template does not show them.",
@@ -80,7 +81,7 @@ class Template:
 
         The text of a continued message is not part of it.
         """
-        plain = as_text(messages)
+        plain = as_text(messages, self.part_separator)
         continues = is_continued(plain)
         # Only what follows the question counts, since a question may well mention the tag.
         asked = len(plain) - 1 - continues
@@ -95,7 +96,7 @@ class Template:
 
     def folds(self, messages: Sequence[Message]) -> bool:
         """Whether a system message of this conversation is moved into a user turn."""
-        plain = as_text(messages)
+        plain = as_text(messages, self.part_separator)
         return any(message["role"] == "system" for message in plain[self._kept(plain, None) :])
 
     @functools.cached_property
@@ -106,6 +107,19 @@ class Template:
             function = {"name": name, "description": "A probe.", "parameters": parameters}
             texts.add(self._run(_PROBE, [{"type": "function", "function": function}], True))
         return len(texts) == 2
+
+    @functools.cached_property
+    def part_separator(self) -> str:
+        """What the template writes between two text parts of a message, if it takes parts."""
+        if self.text is None:
+            return PART_SEPARATOR
+        parts = [{"type": "text", "text": _MARK}] * 2
+        with suppress(InputError):
+            text = self._run([{"role": "user", "content": parts}], None, False)
+            # With braces between them, it printed the list.
+            if between := re.search(rf"{_MARK}([^{{}}]*?){_MARK}", text):
+                return between[1]
+        return PART_SEPARATOR
 
     def writes_bos(self) -> bool:
         """Whether the text starts with the variable `bos_token`, and not with an equal marker."""

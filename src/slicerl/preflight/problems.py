@@ -3,7 +3,6 @@
 import contextlib
 import json
 import logging
-import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -117,30 +116,13 @@ def _prompt_key(problem: Problem) -> str:
 
 def join_text_parts(problems: Sequence[Problem], chat: Chat) -> Sequence[Problem]:
     """Joins each message that was a list of text parts as the chat template would."""
-    separator = _part_separator(chat)
+    separator = chat.template.part_separator
     joined = []
     for problem in problems:
         messages = with_parts_joined(problem.messages, separator)
         is_same = messages is problem.messages
         joined.append(problem if is_same else replace(problem, messages=messages))
     return joined
-
-
-def _part_separator(chat: Chat) -> str:
-    """What the template writes between two parts. A line break if it takes only text."""
-    from transformers.utils.chat_template_utils import render_jinja_template
-
-    parts = [{"type": "text", "text": "FIRST"}, {"type": "text", "text": "SECOND"}]
-    try:
-        (text,), _ = render_jinja_template(
-            [[{"role": "user", "content": parts}]],
-            chat_template=chat.template.text,
-            **chat.tokenizer.special_tokens_map,
-        )
-    except Exception:  # A template is a program, and can fail in any way.
-        return "\n"
-    between = re.search(r"FIRST([^{}]*)SECOND", text)  # With braces, it printed the list.
-    return between[1] if between else "\n"
 
 
 def within_limit(
