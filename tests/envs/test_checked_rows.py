@@ -5,6 +5,8 @@ import json
 import pytest
 
 import slicerl
+from slicerl.chat import Chat
+from slicerl.config import ModelConfig
 from slicerl.preflight.check import check
 from slicerl.rundir.identity import identity
 from tests import runs, tiny
@@ -65,6 +67,8 @@ def test_text_parts_are_joined_as_the_template_would(given, tmp_path, content, p
     env = slicerl.Dataset(train=[GOOD | {"question": [{"role": "user", "content": parts}]}])
     found = check(given, env)
     assert found.first_prompt_tokens[-len(prompt) - 2 :] == tiny.ids(f":{prompt}:")
+    chat = Chat(tiny.make_files(), ModelConfig(chat_template=given["model.chat_template"]))
+    assert chat.render([{"role": "user", "content": parts}]).endswith(f":{prompt}:")
 
     # A stored run knows the row as the parts with nothing between them.
     (stored,) = slicerl.Dataset(train=[GOOD | {"question": "ab"}]).problems("train")
@@ -77,3 +81,12 @@ def test_a_rows_last_assistant_message_is_left_open(given):
     found = check(given, slicerl.Dataset(train=[GOOD | {"question": messages}]))
     assert found.errors == []
     assert found.first_prompt_tokens[-6:] == [tiny.ASSISTANT, *tiny.ids("it is")]
+
+
+def test_gold_answers_that_are_not_maths_are_named_at_once_or_dropped(given):
+    given["env.grader_processes"] = 0
+    env = slicerl.Dataset(train=[GOOD, GOOD | {"answer": "No solution"}, GOOD | {"answer": "Yes"}])
+    (error,) = check(given, env).errors
+    assert all(text in str(error) for text in ("2 of 3", "'No solution'", "'Yes'", "env.bad_rows"))
+    found = check(given | {"env.bad_rows": "drop"}, env)
+    assert (found.errors, len(found.problems["train"])) == ([], 1)

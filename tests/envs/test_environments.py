@@ -126,6 +126,12 @@ def test_messages_as_numpy_prints_them(write):
     assert [message["content"] for message in messages_of(write(saved))] == ["Add.", question]
 
 
+def test_messages_saved_in_another_shape_are_not_taken_for_text():
+    assert messages_of(str((USER, USER))) == [USER, USER]
+    with pytest.raises(InputError, match="Give text, or a list"):
+        messages_of(str(USER))
+
+
 def test_a_question_about_a_list_stays_text():
     for question in (f"{[USER]} Who speaks here?", '[{"value": 3}]'):
         assert messages_of(question) == [{"role": "user", "content": question}]
@@ -221,8 +227,9 @@ def test_a_grader_is_pickled_once_and_keeps_its_state():
 
 
 def test_a_part_with_no_finite_value_is_left_out():
-    parts = {"a": float("nan"), "b": None, "c": float("inf"), "d": True}
-    assert play(Dataset(train=ROWS, grader=lambda *_: Score(1, parts)), "") == Score(1, {"d": 1})
+    parts = {"a": float("nan"), "b": None, "c": float("inf"), "d": True, "e": "0.5"}
+    dataset = Dataset(train=ROWS, grader=lambda *_: Score(1, parts))
+    assert play(dataset, "") == Score(1, {"d": 1, "e": 0.5})
 
 
 def test_a_file_grader_travels_without_its_file_or_the_rows(tmp_path, monkeypatch):

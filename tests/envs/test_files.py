@@ -143,6 +143,15 @@ def test_size_limits(tmp_path, monkeypatch):
         load([{"question": "a" * 100, "answer": 1}])
 
 
+def test_a_gzip_of_many_members_is_refused_by_the_sizes_that_they_state(tmp_path, monkeypatch):
+    (tmp_path / "a.jsonl.gz").write_bytes(gzip.compress(JSONL.encode()) * 3)
+    assert len(load(tmp_path / "a.jsonl.gz")) == 3 * len(ROWS)
+    (tmp_path / "a.jsonl.gz").write_bytes(gzip.compress(b"a" * 2**20) * 2049)
+    monkeypatch.delattr(gzip, "GzipFile")
+    with pytest.raises(InputError, match="holds more than the limit of 2 GiB"):
+        load(tmp_path / "a.jsonl.gz")
+
+
 def write_parquet(path, rows):
     path.parent.mkdir(parents=True, exist_ok=True)
     pq.write_table(pa.Table.from_pylist(rows), path)

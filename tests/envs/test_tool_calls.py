@@ -10,6 +10,7 @@ TYPES = {
     "ratio": {"type": "number"},
     "flag": {"type": "boolean"},
     "items": {"type": "array"},
+    "counts": {"type": "array", "items": {"type": "integer"}},
     "maybe": {"type": "integer", "nullable": True},
     "either": {"anyOf": [{"type": "array"}, {"type": "string"}]},
     "anything": {},
@@ -29,6 +30,7 @@ def xml(key, text):
         '{"name": "f", "parameters": {"x": "}"}}',
         '{"arguments": {"x": "}"}, "name": "f"}',
         f"[CALLS] [{CALL}]",
+        f"<think>a</think>{CALL}<think>b</think>",
         f"[TOOL_CALLS] [{CALL}]",
         f"<tool_call>\n{CALL}\n</tool_call>",
         f'<think>{{"name": "g", "arguments": {{}}}}</think>{CALL} {{"name": "g", "argu',
@@ -48,6 +50,8 @@ def test_calls_are_found_in_any_wrapping(reply):
     "reply",
     [
         f"<think>{CALL}",
+        f"[THINK]{CALL}[/THINK]4",
+        f"<tool_call>{CALL}</tool_call></think>4",
         f"<think>{CALL}</think>4",
         f"<think>a</think><think>{xml('x', 1)}",
         r"So \frac{1}{2}, or {'a': 1}.",
@@ -146,3 +150,18 @@ def test_reading_takes_linear_time(piece):
 
     # Quadratic work would take 100 times as long. The slack is for a busy machine.
     assert min(seconds(50_000), seconds(50_000)) < 25 * seconds(5_000) + 0.005
+
+
+@pytest.mark.parametrize(
+    ("key", "text", "value"),
+    [
+        ("count", "007", 7),
+        ("ratio", ".5", 0.5),
+        ("flag", "FALSE", False),
+        ("counts", '["1", 2]', [1, 2]),
+        ("x", "<think>", "<think>"),
+        ("x", "a</think>b", "a</think>b"),
+    ],
+)
+def test_an_argument_need_not_be_spelt_as_json(key, text, value):
+    assert find_calls(xml(key, text), TOOLS) == [ToolCall("f", {key: value})]

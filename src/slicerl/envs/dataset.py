@@ -13,6 +13,7 @@ from slicerl.envs.data.problems import Recipe, make_problems
 from slicerl.envs.data.prompts import Template, parse_template
 from slicerl.envs.graders.builtin import resident, score_reply
 from slicerl.envs.graders.calls import Grader
+from slicerl.envs.graders.maths import math_answer
 from slicerl.envs.graders.spec import load_grader
 from slicerl.envs.protocol import Policy, whole_reply
 from slicerl.envs.tools import Tool, reply_with_tools
@@ -97,11 +98,13 @@ class Dataset:
         return await score_reply(self._resident_grader, whole, problem.answer, policy.run)
 
     def _recipe(self) -> Recipe:
+        # Unless they are dropped, such rows stay, and their replies get no grade.
+        needs_maths = self.bad_rows == "drop" and self.grader in ("math_answer", math_answer)
         if self.prompt_template is None:
-            return Recipe(self.prompt_field, self.answer_field, self.system_prompt)
+            return Recipe(self.prompt_field, self.answer_field, self.system_prompt, needs_maths)
         template = parse_template(self.prompt_template)
         self._check_template(template)
-        return Recipe(template, self.answer_field, self.system_prompt)
+        return Recipe(template, self.answer_field, self.system_prompt, needs_maths)
 
     def _check_template(self, template: Template) -> None:
         used = set(map(plain_name, template.fields))

@@ -3,20 +3,22 @@
 transformers' response parser needs a schema that few tokenizers ship, and reports no broken call.
 """
 
+import contextlib
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from slicerl.envs.thinking import after_thinking
+from slicerl.envs.thinking import CLOSING, OPENING
 from slicerl.types import well_formed
 
 type Schema = dict[str, Any]
 
 _START = re.compile(
+    rf"(?P<thinking>{OPENING.pattern}) | (?P<thought>{CLOSING.pattern})"
     r"""
-      <function=(?P<xml>[^<>\n]{1,200})>
+    | <function=(?P<xml>[^<>\n]{1,200})>
     | \[TOOL_CALLS\]\s*+(?P<named>[\w.-]++)\s*+(?:\[CALL_ID\]\w++)?\[ARGS\]\s*+
     | (?P<marker><tool_call>|\[TOOL_CALLS\]|<function=)
     | (?=\{\s*+(?:["']|name\b))
@@ -34,7 +36,7 @@ _PARAMETER = re.compile(r"\s*+<parameter=([^<>\n]{1,200})>")
 _PARAMETER_TAG = re.compile(r"</parameter>|<parameter=|</function>")
 _FUNCTION_END = re.compile(r"\s*+</function>")
 _OBJECT_START = re.compile(r"\s*+(?=\{)")
-_PYTHON_CONSTANTS = {"True": "true", "False": "false", "None": "null"}
+_CONSTANTS = {"true": True, "false": False, "none": None, "null": None}
 _JSON_TYPES: dict[str, tuple[type, ...]] = {
     "string": (str,),
     "integer": (int,),
@@ -61,8 +63,8 @@ class BrokenCall:
 
 
 def find_calls(reply: str, schemas: Sequence[Schema] = ()) -> list[ToolCall | BrokenCall]:
-    """The calls after any thinking, in order. `schemas` describe the tools on offer."""
-    return list(_Reader(after_thinking(reply), schemas).calls())
+    """The calls outside any thinking, in order. `schemas` describe the tools on offer."""
+    return _Reader(reply, schemas).calls()
 
 
 class _Reader:
@@ -77,20 +79,26 @@ class _Reader:
             declared = function.get("parameters", {}).get("properties", {})
             self._parameters[function["name"]] = declared
 
-    def calls(self) -> Iterator[ToolCall | BrokenCall]:
+    def calls(self) -> list[ToolCall | BrokenCall]:
+        calls: list[ToolCall | BrokenCall] = []
         no_call = BrokenCall("", "no complete call follows its opening tag")
         announced = False
         while start := _START.search(self._text, self._position):
             self._position = start.end()
-            if start["marker"]:
+            if start["thinking"]:
+                closing = CLOSING.search(self._text, self._position)
+                self._position = closing.end() if closing else len(self._text)
+            elif start["thought"]:  # The prompt opened this block, so all before was thinking.
+                calls.clear()
+                announced = False
+            elif start["marker"]:
                 if announced:
-                    yield no_call
+                    calls.append(no_call)
                 announced = True
             elif call := self._call(start, announced):
-                yield call
+                calls.append(call)
                 announced = False
-        if announced:
-            yield no_call
+        return [*calls, no_call] if announced else calls
 
     def _call(self, start: re.Match[str], announced: bool) -> ToolCall | BrokenCall | None:
         name = (start["xml"] or start["named"] or "").strip("\"' ")
@@ -121,7 +129,7 @@ class _Reader:
         arguments = value.get("arguments", value.get("parameters"))
         if not isinstance(name, str):
             return None
-        if announced and value.keys() == {"name"}:
+        if announced and arguments is None and value.keys() <= {"name", "arguments", "parameters"}:
             return ToolCall(name, {})
         try:
             return self._typed_call(name, arguments)
@@ -142,7 +150,7 @@ class _Reader:
             text = self._text[parameter.end() : tag.start()]
             text = well_formed(text.removeprefix("\n").removesuffix("\n"))
             try:
-                arguments[key] = _from_text(text, self._types(name, key))
+                arguments[key] = _from_text(text, self._schema(name, key))
             except ValueError as error:
                 raise ValueError(f"the parameter {key} {error}") from None
         if not self._take(_FUNCTION_END):
@@ -154,11 +162,11 @@ class _Reader:
             arguments = _parse(arguments)
         if not isinstance(arguments, dict):
             raise ValueError('its "arguments" are not an object')
-        typed = {key: _converted(arguments[key], self._types(name, key)) for key in arguments}
+        typed = {key: _converted(arguments[key], self._schema(name, key)) for key in arguments}
         return ToolCall(name, typed)
 
-    def _types(self, name: str, key: str) -> list[str]:
-        return _declared_types(self._parameters.get(name, {}).get(key, {}))
+    def _schema(self, name: str, key: str) -> Schema:
+        return self._parameters.get(name, {}).get(key, {})
 
     def _take(self, pattern: re.Pattern[str]) -> re.Match[str] | None:
         match = pattern.match(self._text, self._position)
@@ -198,24 +206,25 @@ def _declared_types(schema: Schema) -> list[str]:
     return [name for name in types if name in _JSON_TYPES]
 
 
-def _converted(value: object, types: list[str]) -> object:
+def _converted(value: object, schema: Schema) -> object:
     """A JSON value in a declared type if it can be read as one, as "1" can for an integer."""
+    if isinstance(value, list) and isinstance(schema.get("items"), dict):
+        return [_converted(item, schema["items"]) for item in value]
+    types = _declared_types(schema)
     if not types or any(type(value) in _JSON_TYPES[name] for name in types):
         return value
     if not isinstance(value, str | int | float):
         return value
     try:
-        return _from_text(str(value), types)
+        return _from_text(str(value), schema)
     except ValueError:
         return value
 
 
-def _from_text(text: str, types: list[str]) -> object:
+def _from_text(text: str, schema: Schema) -> object:
     """With no declared type, the text is JSON if it can be."""
-    try:
-        value = _parse(_PYTHON_CONSTANTS.get(text.strip(), text))
-    except ValueError:
-        value = text
+    types = _declared_types(schema)
+    value = _literal(text, is_number=bool({"integer", "number"} & set(types)))
     if not types:
         return value
     if isinstance(value, float) and value.is_integer() and "integer" in types:
@@ -223,7 +232,17 @@ def _from_text(text: str, types: list[str]) -> object:
     if type(value) is int and "number" in types and "integer" not in types:
         return float(text)
     if not isinstance(value, str) and any(type(value) in _JSON_TYPES[name] for name in types):
-        return value
+        return _converted(value, schema)
     if "string" in types:
         return text
     raise ValueError(f"is not of the type {' or '.join(types)}")
+
+
+def _literal(text: str, is_number: bool) -> object:
+    """The value that `text` spells, or else `text`. JSON has no `True`, `007` or `.5`."""
+    if (word := text.strip().lower()) in _CONSTANTS:
+        return _CONSTANTS[word]
+    for read in (_parse, int, float) if is_number else (_parse,):
+        with contextlib.suppress(ValueError):
+            return read(text)
+    return text

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from slicerl.envs.dataset import Dataset
 from slicerl.envs.graders import Regex, WeightedSum, exact_match, math_answer, score_reply
 from slicerl.envs.graders.calls import Call, Grader, GradingTimeout, name_of
+from slicerl.envs.graders.maths import is_maths
 from slicerl.envs.graders.numbers import as_text
 from slicerl.envs.protocol import Environment
 from slicerl.envs.resident import Resident
@@ -21,6 +22,7 @@ PATIENCE_SECONDS = 8.0
 BUILT_IN_PROBLEMS = 256
 OWN_PROBLEMS = 4
 """Few, since a user's grader may be slow or cost money."""
+_NAMED_ANSWERS = 20
 
 log = logging.getLogger(__name__)
 
@@ -44,6 +46,8 @@ async def check_grader(
     sample += random.Random(0).sample(problems, min(len(problems), BUILT_IN_PROBLEMS - 1))
     trials = [_try(part, sample, call, alone=len(parts) == 1) for part in parts]
     errors = await asyncio.gather(*trials)
+    if parts == [math_answer] and errors[0]:
+        errors[0] = _not_maths(problems) or errors[0]
     return [error for error in errors if error]
 
 
@@ -121,6 +125,22 @@ def _rejects_gold(grader: Grader, problem: Problem) -> InputError:
         f"The grader {name_of(grader)} does not accept the gold answer of {_describe(problem)}.",
         "Check env.answer_field. math_answer needs a number or a formula, exact_match needs text, "
         "and anything else needs a grader of your own.",
+    )
+
+
+def _not_maths(problems: Sequence[Problem]) -> InputError | None:
+    """Names at once the rows that math_answer cannot grade, unless that is all of them."""
+    if not any(is_maths(problem.answer) for problem in problems[:BUILT_IN_PROBLEMS]):
+        return None
+    others = [problem for problem in problems if not is_maths(problem.answer)]
+    if not others:
+        return None
+    named = ", ".join(map(_describe, others[:_NAMED_ANSWERS]))
+    return InputError(
+        f"The grader math_answer does not accept the gold answer of {len(others):,} of "
+        f"{len(problems):,} problems: {named}.",
+        "It needs a number, a formula, or words in \\text{}. "
+        "To go on without such rows, set env.bad_rows to drop.",
     )
 
 

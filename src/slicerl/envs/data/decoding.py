@@ -1,6 +1,7 @@
 """From the bytes of a data file to its text, within the size limits."""
 
 import codecs
+import contextlib
 import gzip
 import io
 import logging
@@ -14,6 +15,7 @@ MAX_ROW_CHARACTERS = 16 * 2**20
 MAX_ROW_LEVELS = 200
 
 _BEST_GZIP_RATIO = 1032
+_GZIP_HEADER = re.compile(rb"\x1f\x8b\x08[\x00-\x1f].{4}[\x00\x02\x04]", re.DOTALL)
 _OTHER_FORMATS = {
     b"PK\x03\x04": "a zip archive or an Excel workbook",
     b"\xd0\xcf\x11\xe0": "an Excel workbook",
@@ -66,12 +68,25 @@ def unpack(data: bytes, name: str) -> bytes:
 
 def _check_unpacked_size(data: bytes, name: str) -> None:
     """Keeps nothing, so that a file past the limit costs no memory."""
-    stated = int.from_bytes(data[-4:], "little")  # Of the last member, and modulo 4 GiB.
+    stated = _stated_size(data)
     if MAX_FILE_BYTES < stated <= _BEST_GZIP_RATIO * len(data):
         check_file_size(stated, f"{name} is cut short, or")
     file = gzip.GzipFile(fileobj=io.BytesIO(data))
-    while file.read1(2**20):
+    while file.read1(2**16):
         check_file_size(file.tell(), name)
+
+
+def _stated_size(data: bytes) -> int:
+    """Each member of a gzip file ends with its size modulo 4 GiB. Unpacking 2 GiB takes seconds."""
+    ends = [len(data)]
+    for header in _GZIP_HEADER.finditer(data, 1):
+        start = data[header.start() : header.start() + 4096]
+        member = zlib.decompressobj(wbits=31)
+        # Compressed bytes can look like a header, but then what follows does not unpack.
+        with contextlib.suppress(zlib.error):
+            if member.decompress(start, max_length=2**14) or member.eof:
+                ends.append(header.start())
+    return sum(int.from_bytes(data[end - 4 : end], "little") for end in ends)
 
 
 def decode(data: bytes, name: str) -> str:

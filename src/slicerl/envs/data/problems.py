@@ -27,6 +27,7 @@ from slicerl.envs.data.prompts import (
     to_messages,
     with_parts_joined,
 )
+from slicerl.envs.graders.maths import is_maths
 from slicerl.envs.graders.numbers import as_text
 from slicerl.errors import InputError
 from slicerl.types import Message, Problem
@@ -42,6 +43,7 @@ class Recipe:
     prompt: str | Template
     answer_field: str | None
     system_prompt: str | None
+    needs_maths: bool = False
 
     @property
     def wanted(self) -> Wanted:
@@ -73,7 +75,11 @@ class Recipe:
     def answer(self, fields: Mapping[str, object], where: str) -> object:
         if self.answer_field is None:
             return Fields(fields)
-        return _needed(fields, where, self.answer_field, "answer")
+        answer = _needed(fields, where, self.answer_field, "answer")
+        if self.needs_maths and not is_maths(answer):
+            cause = f"{where}: math_answer cannot grade the answer {answer!r:.80}."
+            raise InputError(cause, "Check env.answer_field, or choose another env.grader.")
+        return answer
 
 
 def make_problems(rows: Iterable[Row], recipe: Recipe, bad: BadRows) -> list[Problem]:

@@ -13,7 +13,9 @@ from slicerl.errors import InputError
 from slicerl.types import Message
 
 _TOKEN = re.compile(r"\{\{|\{(?P<field>[^\W\d][\w .-]*)\}|[{}]|[^{}]+")
-_STARTS_AS_LIST = re.compile(r"""\s*(?:array\()?\[\s*\{\s*["']""")
+_STARTS_AS_LIST = re.compile(r"""\s*(?:(?:array\()?\[|\()\s*\{\s*["']""")
+_ONE_MESSAGE = re.compile(r"""\s*\{\s*["'](?:role|content)["']\s*:.*\}\s*""", re.DOTALL)
+_END_OF_LIST = re.compile(r"\}[\])]")
 _KEY = re.compile(r"""["'](role|content|from|value)["']\s*:""")
 _NUMPY_SYNTAX = re.compile(
     r"""(?P<text>"(?:[^"\\]|\\.)*+"?|'(?:[^'\\]|\\.)*+'?)"""
@@ -109,10 +111,10 @@ def to_messages(prompt: object, where: str) -> list[Message]:
 def holds_messages(value: object) -> bool:
     """Whether a field is a message, a list of them, or such a list saved as text."""
     if isinstance(value, str):
-        if not _STARTS_AS_LIST.match(value):
+        if not (_STARTS_AS_LIST.match(value) or _ONE_MESSAGE.fullmatch(value)):
             return False
         # Text that goes on after the list is a question about it.
-        if "}]" in value and not value.rstrip().endswith(("]", "object)")):
+        if _END_OF_LIST.search(value) and not value.rstrip().endswith(("]", "})", "object)")):
             return False
         keys = set(_KEY.findall(value))
     else:
