@@ -1,18 +1,20 @@
+import compileall
 import functools
 import gc
 import os
 import tempfile
+from pathlib import Path
 
 import pytest
 
+import slicerl
 from tests import tiny
 
 # Before JAX is imported: four virtual devices for the mesh tests, and no look-up of a TPU.
 os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["JAX_NUM_CPU_DEVICES"] = "4"
 os.environ["TPU_SKIP_MDS_QUERY"] = "1"
-# Tiny models take far longer to compile than to run.
-# XLA's older emitters make their machine code in half the time.
+# Tiny models take far longer to compile than to run. XLA's older emitters halve that time again.
 os.environ["XLA_FLAGS"] = (
     "--xla_backend_optimization_level=0"
     " --xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters"
@@ -21,6 +23,13 @@ os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.1"
 
 
 def pytest_configure(config):
+    gc.set_threshold(100_000, 50, 100)
+    if hasattr(config, "workerinput"):
+        return
+    startup = str(Path(__file__).with_name("startup"))
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.getenv("PYTHONPATH"), startup]))
+    # Where Python is told to write no bytecode, each process would compile the source again.
+    compileall.compile_dir(Path(slicerl.__file__).parent, quiet=1)
     # Tests and their processes share compiled programs, but none with an earlier run of the suite.
     if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
         cache = tempfile.TemporaryDirectory(prefix="slicerl-tests-")
@@ -39,6 +48,16 @@ def shared_programs():
         for engine in learner, sampler:
             patch.setattr(engine, "Programs", functools.cache(engine.Programs))
         yield
+
+
+@pytest.fixture(autouse=True)
+def devices_of_a_run(request, monkeypatch):
+    """A run in this process takes one device, unless the test is marked `mesh`."""
+    from slicerl.driver import debug
+
+    if not request.node.get_closest_marker("mesh"):
+        start_devices = debug.start_devices
+        monkeypatch.setattr(debug, "start_devices", lambda platform: start_devices(platform)[:1])
 
 
 @pytest.fixture(scope="session")

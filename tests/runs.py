@@ -29,6 +29,7 @@ def values(model, folder, **changes):
         "env.train": str(folder / "train.jsonl"),
         "env.eval": str(folder / "eval.jsonl"),
         "env.grader": GRADER,
+        "env.grader_processes": 0,
         "sampling.max_prompt_tokens": 32,
         "sampling.max_new_tokens": 8,
         "learner.learning_rate": 0.01,

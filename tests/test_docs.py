@@ -70,6 +70,7 @@ def briefly(tmp_path_factory):
     sizes = {"prompts_per_step": 2, "group_size": 2, "max_prompt_tokens": 128, "max_new_tokens": 8}
     sizes |= {"max_episode_tokens": None}
     values = {"model.name": model, "steps": 1, "cluster.mode": "debug", "eval.problems": 2}
+    values |= {"env.grader_processes": 0}
     return runs.flags(values | {f"sampling.{name}": size for name, size in sizes.items()})
 
 

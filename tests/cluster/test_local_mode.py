@@ -54,10 +54,9 @@ def ended(model, tmp_path_factory):
     given |= {"cluster.mode": "local", "cluster.rollout_workers": 2, "alarms.no_signal_steps": 0}
     flags = runs.flags({name: given[name] for name in given if not name.startswith("env.")})
     flags += ["--env.grader_processes", "1"]
-    devices = os.environ["JAX_NUM_CPU_DEVICES"]
     flags += ["--checkpoint_every", "10000"]
     with environment({"RAY_TMPDIR": str(folder)}):
-        process = runs.start("train", "script.py", *flags, devices=devices, cwd=folder)
+        process = runs.start("train", "script.py", *flags, cwd=folder)
     try:
         runs.wait_for(lambda: runs.steps_logged(given["run_dir"]) >= 6, process)
         with pytest.raises(InputError) as refused:

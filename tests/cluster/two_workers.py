@@ -1,5 +1,6 @@
-"""The experiment of test_pod.py. It goes on only while two rollout workers take part."""
+"""The experiment of test_pod.py. It goes on only while there are two rollout workers."""
 
+import asyncio
 import os
 import time
 from pathlib import Path
@@ -11,10 +12,17 @@ from benchmarks.faults_experiment import Letters, make_config
 
 
 class TwoWorkers(Letters):
+    def __setstate__(self, state):
+        vars(self).update(state)
+        if "TPU_NAME" in os.environ:
+            (self.signals / f"worker-{os.getpid()}").touch()
+
     async def play(self, problem, policy):
-        (self.signals / f"worker-{os.getpid()}").touch()
+        (self.signals / f"player-{os.getpid()}").touch()
+        while len(list(self.signals.glob("player-*"))) < 2:
+            time.sleep(0.2)  # It blocks the event loop, so the first leaves tickets to the second.
         while self._live_workers() < 2:
-            time.sleep(0.2)  # It blocks the event loop, so this worker leases nothing more.
+            await asyncio.sleep(0.2)
         reward = await super().play(problem, policy)
         secrets = os.environ.get("HF_TOKEN", "") + os.environ.get("WANDB_API_KEY", "")
         return slicerl.Score(reward, {f"on {os.environ['TPU_NAME']}": 1, "secrets": len(secrets)})

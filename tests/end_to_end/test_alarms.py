@@ -8,6 +8,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import slicerl
+from slicerl import cli
 from slicerl.rundir import checkpoints
 from slicerl.rundir.history import History
 from slicerl.sampler.engine import SamplerEngine
@@ -144,8 +145,10 @@ def test_alarms_can_be_turned_off(model, tmp_path):
     assert len(history.steps()) == 12
 
 
-def test_the_exit_status_is_3(model, tmp_path):
+def test_the_exit_status_is_3(model, tmp_path, capsys):
     given = runs.values(model, tmp_path, steps=20, env__grader="regex:never said", env__eval=None)
-    _, err = runs.finish(runs.start("train", *runs.flags(given)), 3)
+    with pytest.raises(SystemExit, match="3"):
+        cli.run(["train", *runs.flags(given)])
+    err = capsys.readouterr().err
     assert "5 steps in a row had no signal" in err
     assert "Traceback" not in err

@@ -44,7 +44,7 @@ def test_eval_repeats_a_runs_own_evaluation_and_its_greedy_replies_are_the_likel
 
 def test_eval_on_ray_gives_debug_modes_scores(model, tmp_path, capsys):
     flags = runs.flags(runs.values(model, tmp_path, eval__samples=4))
-    on_ray = runs.start("eval", *flags, "--cluster.mode", "local", "--json", devices=4)
+    on_ray = runs.start("eval", *flags, "--cluster.mode", "local", "--json")
     out, _ = runs.finish(on_ray)
     assert json.loads(out) == json.loads(command(capsys, "eval", *flags, "--json"))
 

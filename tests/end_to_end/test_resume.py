@@ -23,8 +23,7 @@ def settings(model, folder):
 
 
 def start(given):
-    """With as many devices as this process has, so that both compute the same bits."""
-    return runs.start("train", *runs.flags(given), devices=os.environ["JAX_NUM_CPU_DEVICES"])
+    return runs.start("train", *runs.flags(given))
 
 
 @dataclass

@@ -34,6 +34,7 @@ def finished(tmp_path_factory):
         replay__max_lag=2,
         cluster__rollout_workers=2,
         sampling__temperature=0.9,
+        env__grader_processes=2,
     )
     runs.train(given)
     return given
@@ -170,7 +171,6 @@ def test_each_algorithm_learns(model, tmp_path, algorithm, lag):
         "learner.algorithm": algorithm,
         "replay.max_lag": lag,
         "env.eval": None,
-        "env.grader_processes": 0,
     }
     # Nearly every reply of this task is cut off, so DAPO would be left with nothing.
     rows = runs.train(
@@ -181,6 +181,7 @@ def test_each_algorithm_learns(model, tmp_path, algorithm, lag):
 
 def test_a_hanging_grader_is_killed_and_counted_and_never_scored(model, tmp_path):
     changes = {"env.grader": "tests.letters:hanging", "env.grader_timeout": 0.5, "env.eval": None}
+    changes["env.grader_processes"] = 4
     history = runs.train(
         runs.values(model, tmp_path, steps=1, sampling__prompts_per_step=10) | changes
     )

@@ -43,6 +43,7 @@ def settings(model, folder, **changes):
     )
 
 
+@pytest.mark.mesh
 def test_turns_share_one_sequence_and_one_cache_and_only_sampled_tokens_are_trained(
     model, tmp_path, monkeypatch
 ):
