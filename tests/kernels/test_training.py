@@ -27,7 +27,7 @@ def masks_of(shapes, rows, length):
     return [batch.visible_until for batch in pack(datums, rows, [length]).microbatches]
 
 
-def value_and_gradients(function, *inputs):
+def value_and_gradients(function, *inputs, options=None):
     def uneven(array):
         return jnp.cos(jnp.arange(array.size)).reshape(array.shape)
 
@@ -35,7 +35,7 @@ def value_and_gradients(function, *inputs):
         value, backward = jax.vjp(function, *inputs)
         return value, backward(jax.tree.map(uneven, value))
 
-    return jax.tree.leaves(jax.jit(run)(*inputs))
+    return jax.tree.leaves(jax.jit(run, compiler_options=options)(*inputs))
 
 
 def assert_same(found, wanted):
@@ -48,7 +48,10 @@ def assert_plain_attention(attend, until, kv_heads, group, size):
     q = random.normal(0, size**-0.5, (*until.shape, kv_heads, group, size)).astype(np.float32)
     k, v = random.normal(size=(2, *until.shape, kv_heads, size)).astype(np.float32)
     plain = engines.make_kernels("xla").packed_attention(until, until.shape[1])
-    assert_same(value_and_gradients(attend, q, k, v), value_and_gradients(plain, q, k, v))
+    # These arrays are large enough for optimised code to pay.
+    options = {"xla_backend_optimization_level": 2}
+    found = value_and_gradients(attend, q, k, v, options=options)
+    assert_same(found, value_and_gradients(plain, q, k, v, options=options))
 
 
 def test_the_few_listed_blocks_give_the_whole_mask_of_any_packing():

@@ -27,6 +27,7 @@ from slicerl.storage import faults
 RETRY_SECONDS = 60.0
 _DRAFT = ".slicerl-draft-"
 _THREADS = 16
+CLIENTS: dict[tuple[int, type, str], fsspec.AbstractFileSystem] = {}
 _GCS_REQUEST_SECONDS = 300  # By default gcsfs waits for ever.
 
 log = logging.getLogger(__name__)
@@ -85,11 +86,15 @@ def locate(url: str) -> tuple[fsspec.AbstractFileSystem, str]:
     if url.startswith(("gs://", "gcs://")):
         options["requests_timeout"] = _GCS_REQUEST_SECONDS
     try:
-        return fsspec.url_to_fs(url, **options)
+        fs, path = fsspec.url_to_fs(url, **options)
     except (ValueError, ImportError) as error:
         raise InputError(
             f"Cannot open {url}: {error}", "Use a local path, or a gs:// or s3:// URL."
         ) from error
+    if fs.async_impl:
+        # fsspec makes one for each thread, and a new client takes half a second to start.
+        fs = CLIENTS.setdefault((os.getpid(), type(fs), repr(fs.storage_options)), fs)
+    return fs, path
 
 
 def is_local(url: str) -> bool:
