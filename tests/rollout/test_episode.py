@@ -9,7 +9,7 @@ import sys
 import numpy as np
 import pytest
 
-from slicerl import Dataset, GradingError, InputError, Score
+from slicerl import Dataset, GradingError, InputError, RunError, Score
 from tests import tiny
 from tests.rollout.scripted import OK, PROBLEM, played_together
 
@@ -179,9 +179,11 @@ async def exiting(problem, policy):
     sys.exit(0)
 
 
-@pytest.mark.parametrize(("play", "named"), [(cancelling, "CancelledError"), (exiting, "sys.exit")])
+@pytest.mark.parametrize(
+    ("play", "named"), [(cancelling, "CancelledError"), (exiting, "SystemExit")]
+)
 def test_a_play_that_cancels_or_exits_is_an_ordinary_error(model, play, named):
-    with pytest.raises(RuntimeError, match=named):
+    with pytest.raises(RunError, match=named):
         played(model, play)
 
 

@@ -3,6 +3,7 @@
 import asyncio
 import copy
 import dataclasses
+import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,7 +14,7 @@ from slicerl.chat import Chat, prefill, with_reply
 from slicerl.envs.graders.calls import as_score
 from slicerl.envs.protocol import Environment
 from slicerl.envs.tool_calls import BrokenCall, find_calls
-from slicerl.errors import GradingError, InputError, LimitError
+from slicerl.errors import GradingError, InputError, LimitError, RunError
 from slicerl.rollout.grader_process import ending_forks
 from slicerl.rollout.grading import GradingPool
 from slicerl.rollout.timekeeper import Timekeeper, off_the_clock
@@ -100,7 +101,7 @@ class RecordingPolicy:
         except asyncio.CancelledError as cancelled:
             if (task := asyncio.current_task()) and task.cancelling():
                 raise
-            raise RuntimeError("The environment's play raised CancelledError.") from cancelled
+            raise _ended_by(cancelled) from cancelled
         finally:
             self._is_over = True
         return Episode(
@@ -121,7 +122,7 @@ class RecordingPolicy:
                 return await env.play(problem, self)
         except SystemExit as error:
             # It would end the event loop at once, before anything is saved.
-            raise RuntimeError("The environment's play called sys.exit.") from error
+            raise _ended_by(error) from error
 
     def _graded(self, result: object, env: Environment) -> tuple[Score, str | None]:
         """The score in plain floats, and why it has no reward if it has none."""
@@ -210,3 +211,8 @@ class RecordingPolicy:
         entropy = [*of_ticket, self._attempt.sample, len(self._turns)]
         high, low = np.random.SeedSequence(entropy).generate_state(2).tolist()
         return high, low
+
+
+def _ended_by(error: BaseException) -> RunError:
+    where = "".join(traceback.format_exception(error)).rstrip()
+    return RunError(f"The environment's play raised {type(error).__name__}.\n{where}")
