@@ -6,7 +6,7 @@ import itertools
 import logging
 from collections import Counter
 from collections.abc import Coroutine, Sequence
-from typing import Any, NoReturn, cast
+from typing import NoReturn, cast
 
 import cloudpickle
 import ray
@@ -26,7 +26,6 @@ from slicerl.learner import evaluator
 from slicerl.learner.client import LearnerHost
 from slicerl.learner.controller import Learner, Training
 from slicerl.replay.service import BufferService
-from slicerl.rundir import checkpoints
 from slicerl.rundir.journal import Journal
 from slicerl.rundir.records import Record
 from slicerl.types import Problem
@@ -41,15 +40,17 @@ log = logging.getLogger(__name__)
 async def run(training: Training, env: Environment) -> None:
     """The learner's controller runs here, in the driver, which owns the run directory."""
     supervisor = _Supervisor(training.job, env, training.journal)
-    await supervisor.lead(supervisor.learn(training))
+    with contextlib.closing(supervisor):
+        await until_done(supervisor.learn(training), *map(training.beside, supervisor.parts()))
 
 
 async def evaluate(job: Job, env: Environment, problems: Sequence[Problem]) -> Record:
     """Only the rollout workers are placed."""
     supervisor = _Supervisor(job, env, None)
-    return await supervisor.lead(
-        evaluator.evaluate(problems, job.config, cast(BufferService, supervisor.buffer))
-    )
+    buffer = cast(BufferService, supervisor.buffer)
+    with contextlib.closing(supervisor):
+        evaluation = evaluator.evaluate(problems, job.config, buffer)
+        return await until_done(evaluation, *supervisor.parts())
 
 
 class _Supervisor:
@@ -66,13 +67,13 @@ class _Supervisor:
         """By worker and newest checkpoint, so that many slices may be preempted at once."""
         self._announce = log.info if self._cluster.learner_slice else log.debug
 
-    async def lead[T](self, main: Coroutine[Any, Any, T]) -> T:
-        """Keeps the rollout workers and the buffer going for as long as `main` runs."""
+    def parts(self) -> list[Coroutine[None, None, None]]:
+        """What keeps the rollout workers and the buffer going."""
         workers = [self._roll_out(worker) for worker in range(1, self._cluster.rollout_workers + 1)]
-        try:
-            return await until_done(main, *workers, self.buffer.guard(), self._placement.run())
-        finally:
-            ray.kill(self.buffer.actor)
+        return [*workers, self.buffer.guard(), self._placement.run()]
+
+    def close(self) -> None:
+        ray.kill(self.buffer.actor)
 
     async def learn(self, training: Training) -> None:
         cause = None
@@ -157,7 +158,7 @@ class _Supervisor:
         """Records it and returns its cause, or ends the run if failures allow no progress."""
         journal = self._journal
         cause = f"{str(error)[0].upper()}{str(error)[1:]}."
-        step = await asyncio.to_thread(self._saved_step)
+        step = journal.saved_step if journal else 0
         self._failures[worker, step] += 1
         count = self._failures[worker, step]
         if count > self._cluster.max_restarts:
@@ -173,7 +174,3 @@ class _Supervisor:
             if journal:
                 await asyncio.to_thread(journal.write_failure, cause)
         return cause
-
-    def _saved_step(self) -> int:
-        checkpoint = checkpoints.newest(self._journal.history()) if self._journal else None
-        return checkpoint.step if checkpoint else 0
