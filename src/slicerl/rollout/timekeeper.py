@@ -132,7 +132,7 @@ class Timekeeper:
 
     def _running_clock(self) -> _Clock | None:
         task = asyncio.current_task(self._loop)
-        return task and task.get_context().get(_CLOCK)
+        return task.get_context().get(_CLOCK) if task else None
 
     def _deal_with(self, blocker: _Clock, blocked_for: float) -> None:
         is_late = blocker.seconds > self._limit
