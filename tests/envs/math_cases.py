@@ -1,6 +1,7 @@
 """Replies and gold answers for `math_answer`. benchmarks/grader_accuracy.py scores them too."""
 
 RIGHT = [
+    (r"\boxed{5,3,5}", "3, 5, 5"),
     ("$1,000.", 1000),
     ("5.00", 5),
     ("1/2", 0.5),
@@ -162,6 +163,7 @@ RIGHT = [
     (r"\boxed{1\; 000}", 1000),
 ]
 WRONG = [
+    (r"\boxed{3,3,5}", "3, 5, 5"),
     ("It is 2π.", 2),
     ("It takes 5 or more.", 5),
     ("I would not pick C.", "C"),

@@ -63,6 +63,8 @@ def _compare(given: str, gold: str) -> bool:
     bases = [_NUMERAL_IN_A_BASE.fullmatch(text) for text in (given, gold)]
     if bases[0] and bases[1]:  # The parser drops the base.
         return bases[0].groups() == bases[1].groups()
+    if _repeat_different_values(given, gold):
+        return False
     expected = _parse(gold, is_real)
     found = _parse(given, is_real)
     if expected is None or found is None:
@@ -81,6 +83,12 @@ def _compare(given: str, gold: str) -> bool:
     return math_verify.verify(
         expected, found, allow_set_relation_comp=True, timeout_seconds=None, raise_on_error=True
     )
+
+
+def _repeat_different_values(given: str, gold: str) -> bool:
+    """As the roots 3, 3, 5 and 3, 5, 5 do. The parser would make one set of both."""
+    one, other = (sorted(map(str.strip, text.split(","))) for text in (given, gold))
+    return len(one) == len(other) and set(one) == set(other) and one != other
 
 
 def _are_decimals(*formulas: _Formula) -> bool:
