@@ -34,6 +34,8 @@ class _Interrupted(BaseException):
 
 @dataclass(eq=False)
 class _Clock:
+    keeper: "Timekeeper | None" = None
+    """In debug mode, the keepers of several workers watch one loop."""
     seconds: float = 0.0
     waits: int = 0
     expired: asyncio.Event = field(default_factory=asyncio.Event)
@@ -84,7 +86,7 @@ class Timekeeper:
 
     async def run[Result](self, play: Coroutine[object, object, Result]) -> Result:
         """Raises GradingError if `play` runs out of time."""
-        clock = _Clock()
+        clock = _Clock(self)
         context = contextvars.copy_context()
         context.run(_CLOCK.set, clock)
         task = asyncio.create_task(play, context=context)
@@ -132,7 +134,8 @@ class Timekeeper:
 
     def _running_clock(self) -> _Clock | None:
         task = asyncio.current_task(self._loop)
-        return task.get_context().get(_CLOCK) if task else None
+        clock = task.get_context().get(_CLOCK) if task else None
+        return clock if clock and clock.keeper is self else None
 
     def _deal_with(self, blocker: _Clock, blocked_for: float) -> None:
         is_late = blocker.seconds > self._limit
