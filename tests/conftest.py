@@ -48,6 +48,7 @@ def shared_programs():
         for engine in learner, sampler:
             patch.setattr(engine, "Programs", functools.cache(engine.Programs))
         yield
+    gc.freeze()  # pytest collects several times at its end.
 
 
 @pytest.fixture(autouse=True)

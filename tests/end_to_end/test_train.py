@@ -179,6 +179,14 @@ def test_each_algorithm_learns(model, tmp_path, algorithm, lag):
     assert rows[0]["reward"] < 0.1 < 0.6 < rows[-1]["reward"]
 
 
+@pytest.mark.slow
+def test_gspo_learns_in_bfloat16(model, tmp_path):
+    changes = {"learner.algorithm": "gspo", "model.dtype": "bfloat16", "env.eval": None}
+    rows = runs.train(runs.values(model, tmp_path, steps=30) | changes).steps()
+    assert rows[0]["reward"] < 0.1 < 0.6 < rows[-1]["reward"]
+    assert not any(row["clipped"] for row in rows)
+
+
 def test_a_hanging_grader_is_killed_and_counted_and_never_scored(model, tmp_path):
     changes = {"env.grader": "tests.letters:hanging", "env.grader_timeout": 0.5, "env.eval": None}
     changes["env.grader_processes"] = 4
