@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import importlib
 import os
 import time
 from dataclasses import dataclass
@@ -13,8 +14,12 @@ import slicerl
 
 HOLD_SECONDS = 1.5
 PROBLEMS = 50
-TRAPS = {"save": "to_folder", "upload": "to_store", "fetch": "from_store"}
-"""For each moment, the function of `slicerl.weights.pieces` after which a host is held."""
+TRAPS = {
+    "save": "folders.to_folder",
+    "upload": "published.to_store",
+    "fetch": "published.from_store",
+}
+"""For each moment, the function of `slicerl.weights` after which a host is held."""
 
 
 @dataclass
@@ -48,10 +53,10 @@ class Centred:
         for moment, function in TRAPS.items():
             self._trap(moment, function)
 
-    def _trap(self, moment: str, function: str) -> None:
-        from slicerl.weights import pieces
-
-        real = getattr(pieces, function)
+    def _trap(self, moment: str, dotted: str) -> None:
+        module_name, function = dotted.split(".")
+        module = importlib.import_module(f"slicerl.weights.{module_name}")
+        real = getattr(module, function)
 
         def held(*args: object, **options: object) -> object:
             result = real(*args, **options)
@@ -61,7 +66,7 @@ class Centred:
                 time.sleep(HOLD_SECONDS)
             return result
 
-        setattr(pieces, function, held)
+        setattr(module, function, held)
 
 
 def make_config(signals: Path) -> slicerl.Config:

@@ -16,7 +16,7 @@ from slicerl.learner.engine import LearnerEngine
 from slicerl.sampler.engine import SamplerEngine
 from slicerl.sampler.requests import Command, Request, SamplingParams
 from slicerl.types import Episode, Trace, Version
-from slicerl.weights import pieces
+from slicerl.weights import pieces, published
 from slicerl.weights.source import resolve
 from slicerl.worker.job import Job
 from tests import tiny
@@ -70,7 +70,7 @@ class Learner:
         return self.run(uploaded)
 
     def weights(self):
-        return read_all(pieces.from_store(self.publish().chunks, STORE))
+        return read_all(published.from_store(self.publish().chunks, STORE))
 
 
 def file_weights(job):

@@ -10,7 +10,7 @@ from pathlib import Path
 import slicerl
 from slicerl.rundir import checkpoints
 from slicerl.rundir.history import History
-from slicerl.weights import pieces
+from slicerl.weights import folders, pieces
 
 ROOT = Path(__file__).parents[1]
 QUESTIONS = [{"question": f"say a {number} times", "answer": number} for number in range(14)]
@@ -94,7 +94,7 @@ def steps_logged(run_dir):
 def final_state(run_dir):
     """Every tensor of the newest checkpoint, as bytes."""
     checkpoint = checkpoints.newest(History.open(run_dir))
-    saved = pieces.from_folder(checkpoint.folder, checkpoint.files)
+    saved = folders.from_folder(checkpoint.folder, checkpoint.files)
     return {
         name: saved.read(name, pieces.whole(shape)).tobytes()
         for name, shape in saved.shapes().items()

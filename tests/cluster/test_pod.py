@@ -28,7 +28,7 @@ from slicerl.driver.experiment import Experiment
 from slicerl.errors import InputError, LostError, RunError
 from slicerl.rundir.history import History
 from slicerl.rundir.records import read_record
-from slicerl.weights import pieces
+from slicerl.weights import folders, pieces
 from slicerl.worker.tasks import until_done
 from tests import runs, tiny
 from tests.cluster.pretend import pretend_cluster, wait_for
@@ -122,7 +122,7 @@ def first_moments(history, hosts):
     (folder,) = Path(history.run_dir).glob("checkpoints/step-00000001-*")
     files = read_record(f"{folder}/checkpoint.json")["files"]
     assert len(files) == hosts
-    saved = pieces.from_folder(str(folder), files)
+    saved = folders.from_folder(str(folder), files)
     shapes = {name: shape for name, shape in saved.shapes().items() if "/mu/" in name}
     return {name: saved.read(name, pieces.whole(shape)) for name, shape in shapes.items()}
 

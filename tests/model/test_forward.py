@@ -11,7 +11,7 @@ from slicerl.devices.hardware import MeshShape
 from slicerl.devices.mesh import build_mesh
 from slicerl.model import forward
 from slicerl.model.skeleton import Skeleton
-from slicerl.weights import pieces, shards
+from slicerl.weights import pieces, published, shards
 from tests import engines, oracle, reference, tiny
 from tests.engines import file_weights
 
@@ -80,16 +80,22 @@ def test_weights_move_exactly_between_meshes_in_small_chunks(model, dtype):
     job = engines.make_job(model)
     _, stacked, weights = load(job, (1, 4, 1))
     weights = {name: array.astype(dtype) for name, array in weights.items()}
-    chunks = pieces.to_store(shards.local_shards(weights, stacked.leaves), engines.STORE, limit=600)
+    chunks = published.to_store(
+        shards.local_shards(weights, stacked.leaves), engines.STORE, limit=600
+    )
     assert max(sum(array.nbytes for array in chunk.handle) for chunk in chunks) <= 600
 
     mesh, separate, wanted = load(job, (1, 2, 2), stacked=False, fsdp=False)
     targets = shards.abstract(separate.leaves.values(), mesh, jax.numpy.dtype(dtype), fsdp=False)
-    moved = shards.place(pieces.from_store(tuple(chunks), engines.STORE), separate.leaves, targets)
+    moved = shards.place(
+        published.from_store(tuple(chunks), engines.STORE), separate.leaves, targets
+    )
     assert all(np.array_equal(moved[name], wanted[name].astype(dtype)) for name in wanted)
 
     with pytest.raises(slicerl.RunError, match="do not cover"):
-        shards.place(pieces.from_store(tuple(chunks[1:]), engines.STORE), separate.leaves, targets)
+        shards.place(
+            published.from_store(tuple(chunks[1:]), engines.STORE), separate.leaves, targets
+        )
 
 
 def test_no_call_in_the_source_names_a_device_or_back_end():

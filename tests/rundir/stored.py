@@ -12,7 +12,7 @@ from slicerl.rundir.identity import identity
 from slicerl.rundir.journal import Journal
 from slicerl.rundir.resume import check_resume
 from slicerl.types import Piece, Problem
-from slicerl.weights import pieces
+from slicerl.weights import folders, pieces
 from tests import engines
 
 BASIS = {"problems": "p", "grader": "g"}
@@ -80,7 +80,7 @@ def advance(journal, steps, saves=(), **metrics):
 def write(journal, step, value=1.0):
     folder = journal.prepare_save(step)
     weights = np.full(8192, value, np.float32)
-    files = pieces.to_folder([(Piece("w", pieces.whole(weights.shape)), weights)], folder, "host")
+    files = folders.to_folder([(Piece("w", pieces.whole(weights.shape)), weights)], folder, "host")
     return Checkpoint(folder, step, tuple(files), {})
 
 

@@ -15,7 +15,7 @@ from slicerl.rundir.claim import Claim
 from slicerl.rundir.history import History
 from slicerl.rundir.journal import Journal
 from slicerl.types import Piece, Version
-from slicerl.weights import pieces
+from slicerl.weights import folders, pieces
 from tests import runs, tiny
 from tests.end_to_end.test_train import command
 
@@ -43,7 +43,7 @@ def run(tmp_path):
 def test_any_kept_checkpoint_is_exported_unless_it_is_damaged(run, tmp_path, capsys):
     weight = np.ones((64, 64), np.float32)
     folder = checkpoints.checkpoint_folder(str(run), Version(incarnation=1, step=2))
-    files = pieces.to_folder([(Piece("w", pieces.whole(weight.shape)), weight)], folder, "host")
+    files = folders.to_folder([(Piece("w", pieces.whole(weight.shape)), weight)], folder, "host")
     (newest,) = checkpoints.kept(History.open(str(run)))
     marker = json.loads(Path(newest.folder, "checkpoint.json").read_text())
     Path(folder, "checkpoint.json").write_text(json.dumps(marker | {"step": 2, "files": files}))

@@ -8,7 +8,7 @@ from safetensors.numpy import load_file, save_file
 from slicerl import storage
 from slicerl.errors import InputError, RunError
 from slicerl.types import Piece
-from slicerl.weights import pieces, tensor_file
+from slicerl.weights import folders, pieces, tensor_file
 from slicerl.weights.tensor_file import read_header, write_tensors
 from tests import runs
 
@@ -28,8 +28,8 @@ def test_files_agree_with_the_safetensors_package(tmp_path):
 
 def test_a_box_is_put_together_from_its_own_rows_alone(tmp_path, monkeypatch):
     monkeypatch.setattr(tensor_file, "_BLOCK_BYTES", 16)
-    files = pieces.to_folder([LEFT, RIGHT], str(tmp_path), "host")
-    saved = pieces.from_folder(str(tmp_path), files)
+    files = folders.to_folder([LEFT, RIGHT], str(tmp_path), "host")
+    saved = folders.from_folder(str(tmp_path), files)
     sizes = []
     read = storage.read
 
@@ -44,23 +44,23 @@ def test_a_box_is_put_together_from_its_own_rows_alone(tmp_path, monkeypatch):
 
 
 def test_a_gap_between_pieces_is_an_error(tmp_path):
-    files = pieces.to_folder([RIGHT], str(tmp_path), "host")
-    assert "do not add up to w" in pieces.find_damage(str(tmp_path), files)
-    saved = pieces.from_folder(str(tmp_path), files)
+    files = folders.to_folder([RIGHT], str(tmp_path), "host")
+    assert "do not add up to w" in folders.find_damage(str(tmp_path), files)
+    saved = folders.from_folder(str(tmp_path), files)
     with pytest.raises(RunError, match="do not cover w"):
         saved.read("w", pieces.whole((8, 6)))
 
 
 @pytest.mark.parametrize("blocked", [0, 2])
 def test_a_save_fails_whichever_of_its_files_cannot_be_written(tmp_path, monkeypatch, blocked):
-    monkeypatch.setattr(pieces, "_FILE_BYTES", 3 * 6 * 4)
+    monkeypatch.setattr(folders, "_FILE_BYTES", 3 * 6 * 4)
     shards = [(Piece("w", pieces.whole(MATRIX.shape)), MATRIX)]
-    files = pieces.to_folder(shards, f"{tmp_path}/good", "host")
-    saved = pieces.from_folder(f"{tmp_path}/good", files)
+    files = folders.to_folder(shards, f"{tmp_path}/good", "host")
+    saved = folders.from_folder(f"{tmp_path}/good", files)
     np.testing.assert_array_equal(saved.read("w", pieces.whole(MATRIX.shape)), MATRIX)
     (tmp_path / "bad" / files[blocked]).mkdir(parents=True)
     with pytest.raises(IsADirectoryError):
-        pieces.to_folder(shards, f"{tmp_path}/bad", "host")
+        folders.to_folder(shards, f"{tmp_path}/bad", "host")
 
 
 def test_a_large_shard_is_cut_by_rows():
@@ -93,22 +93,22 @@ def test_damage_is_named_and_never_loaded(tmp_path, harm, named):
     folder = str(tmp_path)
     weight = np.arange(1, 900_001, dtype=np.float32).reshape(900, 1000)
     shards = [(Piece("w", pieces.whole(weight.shape)), weight), (Piece("n", ()), np.int32(3))]
-    files = pieces.to_folder(shards[::-1], folder, "host")
-    assert pieces.find_damage(folder, files) is None
-    rows = pieces.from_folder(folder, files).read("w", ((250, 600), (0, 1000)))
+    files = folders.to_folder(shards[::-1], folder, "host")
+    assert folders.find_damage(folder, files) is None
+    rows = folders.from_folder(folder, files).read("w", ((250, 600), (0, 1000)))
     np.testing.assert_array_equal(rows, weight[250:600])
 
     harm(tmp_path / files[0])
-    damage = pieces.find_damage(folder, files)
+    damage = folders.find_damage(folder, files)
     assert named in damage and files[0] in damage
     with pytest.raises(InputError, match=named):
-        pieces.from_folder(folder, files).read("w", pieces.whole(weight.shape))
+        folders.from_folder(folder, files).read("w", pieces.whole(weight.shape))
 
 
 def test_a_checkpoint_with_no_checksums_is_sound_until_it_is_cut_short(tmp_path):
     (stored,) = (runs.ROOT / "tests/stored/format-1/run/checkpoints").iterdir()
     folder = shutil.copytree(stored, tmp_path / "checkpoint")
     (file,) = folder.glob("*.safetensors")
-    assert pieces.find_damage(str(folder), [file.name]) is None
+    assert folders.find_damage(str(folder), [file.name]) is None
     file.write_bytes(file.read_bytes()[:-4096])
-    assert "cut short" in pieces.find_damage(str(folder), [file.name])
+    assert "cut short" in folders.find_damage(str(folder), [file.name])

@@ -5,18 +5,17 @@ import socket
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-import numpy as np
 import ray
 from ray._private.accelerators.tpu import wait_for_tpu_vfio_ready
-from ray.exceptions import ObjectLostError
 from ray.util.tpu import get_tpu_coordinator_env_vars
 
 from slicerl.cluster.briefing import Briefing, unpack
 from slicerl.cluster.calls import reporting
+from slicerl.cluster.object_store import ObjectStore
 from slicerl.cluster.watchdog import Watched
 from slicerl.config import ClusterConfig
 from slicerl.devices.backend import check_platform, configure_jax, local_platform, start_devices
-from slicerl.errors import InputError, LostError, StaleWeightsError
+from slicerl.errors import InputError, LostError
 
 type Role = Literal["learner", "sampler"]
 
@@ -42,19 +41,6 @@ class Call:
     method: str
     args: tuple[object, ...]
     kwargs: dict[str, object]
-
-
-class ObjectStore:
-    """A chunk stays on the host that put it until another fetches it, and dies with its owner."""
-
-    def put(self, arrays: list[np.ndarray]) -> Any:
-        return ray.put(arrays)
-
-    def get(self, handle: Any) -> list[np.ndarray]:
-        try:
-            return ray.get(handle)
-        except ObjectLostError as error:
-            raise StaleWeightsError(type(error).__name__) from error
 
 
 class Host(Watched):

@@ -16,7 +16,7 @@ from slicerl.rundir import checkpoints
 from slicerl.rundir.checkpoints import Checkpoint
 from slicerl.rundir.history import History
 from slicerl.rundir.records import Record
-from slicerl.weights import pieces
+from slicerl.weights import folders, pieces
 from slicerl.weights.source import resolve
 from slicerl.weights.tensor_file import write_tensors
 
@@ -98,7 +98,7 @@ def _choose(run_dir: str, kept: Sequence[Checkpoint], step: int | None) -> Check
 
 
 def _check_sound(checkpoint: Checkpoint, kept: Sequence[Checkpoint]) -> None:
-    damage = pieces.find_damage(checkpoint.folder, checkpoint.files)
+    damage = folders.find_damage(checkpoint.folder, checkpoint.files)
     if damage is not None:
         others = [other for other in kept if other.step != checkpoint.step]
         or_another = f", or export another checkpoint: {_options(others)}" if others else ""
@@ -110,7 +110,7 @@ def _options(kept: Sequence[Checkpoint]) -> str:
 
 
 def _trained(checkpoint: Checkpoint) -> _Weights:
-    saved = pieces.from_folder(checkpoint.folder, checkpoint.files)
+    saved = folders.from_folder(checkpoint.folder, checkpoint.files)
     shapes = {
         name: shape for name, shape in saved.shapes().items() if not name.startswith("optimizer/")
     }

@@ -19,14 +19,14 @@ from slicerl.learner.spec import LearnerSpec
 from slicerl.model.skeleton import Weights
 from slicerl.rundir.checkpoints import Checkpoint
 from slicerl.types import Chunk
-from slicerl.weights import pieces, shards
+from slicerl.weights import folders, pieces, published, shards
 from slicerl.worker.job import Job
 from slicerl.worker.profiling import Profiled
 
 
 class LearnerEngine(Profiled, LearnerHost):
     def __init__(
-        self, job: Job, devices: Sequence[jax.Device], store: pieces.Store, slices: int = 1
+        self, job: Job, devices: Sequence[jax.Device], store: published.Store, slices: int = 1
     ) -> None:
         self._job = job
         self._store = store
@@ -58,7 +58,7 @@ class LearnerEngine(Profiled, LearnerHost):
             self._trained = self._first_weights()
             self._moments = programs.new_moments(self._trained)
         else:
-            saved = pieces.from_folder(checkpoint.folder, checkpoint.files)
+            saved = folders.from_folder(checkpoint.folder, checkpoint.files)
             self._check_optimizer(saved, checkpoint)
             self._trained = shards.place(saved, programs.leaves, programs.trained)
             self._moments = shards.place(saved, programs.leaves, programs.moments)
@@ -105,11 +105,11 @@ class LearnerEngine(Profiled, LearnerHost):
 
     def upload(self) -> list[Chunk]:
         snapshot, self._snapshot = self._snapshot, {}
-        return pieces.to_store(shards.local_shards(snapshot, self._programs.leaves), self._store)
+        return published.to_store(shards.local_shards(snapshot, self._programs.leaves), self._store)
 
     def save(self, folder: str) -> list[str]:
         held = shards.local_shards(self._trained | self._moments, self._programs.leaves)
-        return pieces.to_folder(held, folder, f"host-{jax.process_index():04d}")
+        return folders.to_folder(held, folder, f"host-{jax.process_index():04d}")
 
     def _first_weights(self) -> Weights:
         if self._job.lora:

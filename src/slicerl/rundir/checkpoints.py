@@ -14,7 +14,7 @@ from slicerl.rundir.health import Health
 from slicerl.rundir.history import History, entry_name, incarnation_folder
 from slicerl.rundir.records import Record, read_record_if_any, read_record_if_sound, write_record
 from slicerl.types import Version
-from slicerl.weights import pieces
+from slicerl.weights import folders, pieces
 
 _MARKER = "checkpoint.json"
 _READERS = 4
@@ -136,11 +136,11 @@ def _was_committed(history: History, version: Version) -> bool:
 
 def find_damage(checkpoint: Checkpoint) -> str | None:
     """Reads all of it, and says in a sentence what is not as it was written."""
-    return pieces.find_damage(checkpoint.folder, checkpoint.files)
+    return folders.find_damage(checkpoint.folder, checkpoint.files)
 
 
 def has_finite_weights(checkpoint: Checkpoint) -> bool:
-    saved = pieces.from_folder(checkpoint.folder, checkpoint.files)
+    saved = folders.from_folder(checkpoint.folder, checkpoint.files)
     shapes = saved.shapes()
 
     def is_finite(name: str) -> bool:
@@ -156,9 +156,9 @@ def remove(folder: str) -> None:
     storage.remove(folder)
 
 
-def remove_others(run_dir: str, folders: Collection[str]) -> None:
+def remove_others(run_dir: str, wanted: Collection[str]) -> None:
     """Removes every checkpoint but these, also what is half written. Not during a save."""
     for version in versions(run_dir):
         folder = checkpoint_folder(run_dir, version)
-        if folder not in folders:
+        if folder not in wanted:
             remove(folder)

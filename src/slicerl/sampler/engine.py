@@ -15,13 +15,13 @@ from slicerl.sampler.requests import Command, Progress, Reply
 from slicerl.sampler.scheduler import Prefill, Scheduler
 from slicerl.sampler.sizes import sampler_sizes
 from slicerl.types import Manifest, Version
-from slicerl.weights import pieces, shards
+from slicerl.weights import pieces, published, shards
 from slicerl.worker.job import Job
 from slicerl.worker.profiling import Profiled
 
 
 class SamplerEngine(Profiled, SamplerHost):
-    def __init__(self, job: Job, devices: Sequence[jax.Device], store: pieces.Store) -> None:
+    def __init__(self, job: Job, devices: Sequence[jax.Device], store: published.Store) -> None:
         self._source = job.source
         self._store = store
         hardware = describe(devices)
@@ -47,7 +47,7 @@ class SamplerEngine(Profiled, SamplerHost):
     def stage(self, manifest: Manifest) -> None:
         self._staged = {}  # What another host failed to stage must not take room.
         if manifest.chunks:
-            tensors = pieces.from_store(manifest.chunks, self._store)
+            tensors = published.from_store(manifest.chunks, self._store)
         else:
             tensors = self._model_files()
         weights = shards.place(tensors, self._programs.leaves, self._programs.published)
