@@ -339,6 +339,9 @@ class ClusterConfig(Section):
     learner_slices: int = _setting(
         1, "Slices that the learner spans, data-parallel between them.", least=1
     )
+    check_fit: bool = _setting(
+        True, "Refuse a run that clearly cannot fit its slices, before any is reserved."
+    )
     slice_timeout_minutes: float = _setting(
         60.0, "How long to wait for a slice before giving up.", above=0
     )
