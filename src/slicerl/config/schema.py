@@ -154,6 +154,9 @@ class SamplingConfig(Section):
     slots: int | None = _setting(
         None, "Sequences that a worker decodes at once. null: chosen to fit.", least=1
     )
+    cache_tokens: int | None = _setting(
+        None, "Tokens in a worker's pool of cache pages. null: what fits.", least=1
+    )
     tensor_parallel: int | None = _setting(
         None, "Chips that share a worker's layer. null: chosen to fit.", least=1
     )
@@ -235,6 +238,12 @@ class LearnerConfig(Section):
     )
     tensor_parallel: int | None = _setting(
         None, "Chips that share a layer; the rest use FSDP. null: 1.", least=1
+    )
+    sequence_parallel: int | None = _setting(
+        None, "Chips that share one row. null: as few as let the run fit.", least=1
+    )
+    offload_activations: bool | None = _setting(
+        None, "Keep each layer's input in host memory. null: only if that decides the fit."
     )
     loss: Callable[..., Any] | None = _setting(None, "Your own loss for each token.", code=True)
     advantages: Callable[..., Any] | None = _setting(
