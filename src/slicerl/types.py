@@ -135,10 +135,18 @@ class Piece(NamedTuple):
     box: Box
 
 
+class Lane(NamedTuple):
+    """The same one of so many equal parts of many tensors. A sampler's chip needs all or none."""
+
+    part: int
+    parts: int
+
+
 @dataclass(frozen=True)
 class Chunk:
     """A bounded batch of pieces. `handle` fetches their arrays, in order, from their store."""
 
+    lane: Lane
     pieces: tuple[Piece, ...]
     handle: Any
 

@@ -2,6 +2,7 @@ import asyncio
 
 from slicerl.cluster.buffer import Buffer, LeaseRequest
 from slicerl.config import Config
+from slicerl.replay.buffer import Standing
 from slicerl.types import Manifest, Problem, Ticket, Version
 
 VERSION = Version(1, 0)
@@ -14,7 +15,9 @@ async def opened():
     await buffer.publish(Manifest(VERSION, ()), TICKETS)
 
     async def lease(number, worker):
-        return (await buffer.lease_once(LeaseRequest(number, worker, VERSION, VERSION, 1))).tickets
+        return (
+            await buffer.lease_once(LeaseRequest(number, worker, Standing(VERSION, VERSION, 1)))
+        ).tickets
 
     return buffer, lease
 

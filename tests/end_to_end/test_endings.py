@@ -52,12 +52,32 @@ def test_weights_that_overflow_leave_the_last_good_checkpoint(given, rate, steps
     assert on_disk(given) == [3]
 
 
+class Counting:
+    """Knows which step is being played. The log of steps may trail it."""
+
+    def __init__(self):
+        self.episodes = 0
+
+    @property
+    def step(self):
+        return (self.episodes - 1) // 32
+
+    def problems(self, split):
+        return TASK.problems(split)
+
+    async def play(self, problem, policy):
+        self.episodes += 1
+        return await TASK.play(problem, policy)
+
+
 def test_a_last_batch_whose_gradient_is_not_finite_costs_no_step(given):
+    env = Counting()
+
     def advantages(rewards):
-        scale = 1e30 if runs.steps_logged(given["run_dir"]) == 3 else 1  # Its norm overflows.
+        scale = 1e30 if env.step == 3 else 1  # Its norm overflows.
         return scale * (rewards - rewards.mean())
 
-    history = runs.train(given | {"learner.advantages": advantages}, TASK)
+    history = runs.train(given | {"learner.advantages": advantages}, env)
     assert [row["grad_norm"] is None for row in history.steps()] == [False, False, False, True]
     assert checkpoints.newest(history).step == 4
 
@@ -78,24 +98,23 @@ def test_a_finished_run_is_mended_from_an_older_checkpoint_and_keeps_its_setting
     assert runs.contents(given["run_dir"]) == before
 
 
-class FailsAfterTwoSteps:
-    def __init__(self, run_dir, error):
-        self._run_dir = run_dir
+class FailsAfterTwoSteps(Counting):
+    def __init__(self, place, error):
+        super().__init__()
+        self._place = place
         self._error = error
 
-    def problems(self, split):
-        return TASK.problems(split)
-
-    def _fail_if_due(self):
-        if runs.steps_logged(self._run_dir) >= 2:
+    def _fail_if_due(self, place):
+        if place == self._place and self.step == 2:
             raise self._error
 
     async def play(self, problem, policy):
-        self._fail_if_due()
-        return await TASK.play(problem, policy)
+        reward = await super().play(problem, policy)
+        self._fail_if_due("play")
+        return reward
 
     def advantages(self, rewards):
-        self._fail_if_due()
+        self._fail_if_due("advantages")
         return rewards - rewards.mean()
 
 
@@ -108,11 +127,11 @@ class FailsAfterTwoSteps:
     ],
 )
 def test_an_error_in_users_code_ends_the_run_after_a_save(given, place, error, capsys):
-    failing = FailsAfterTwoSteps(given["run_dir"], error)
+    failing = FailsAfterTwoSteps(place, error)
     if place == "advantages":
         given["learner.advantages"] = failing.advantages
     with pytest.raises((KeyError, slicerl.RunError), match=r"mine|CancelledError"):
-        runs.train(given, failing if place == "play" else TASK)
+        runs.train(given, failing)
     assert checkpoints.newest(History.open(given["run_dir"])).step == 2
     assert "The checkpoint at step 2 is saved" in capsys.readouterr().err
 

@@ -48,4 +48,5 @@ def learner_of(name, folder, values, devices=1):
 
 
 def saved_state(learner, folder):
+    learner.set_aside()
     return engines.read_all(folders.from_folder(str(folder), learner.save(str(folder))))

@@ -71,6 +71,7 @@ def test_a_checkpoint_restores_exactly_on_another_mesh_and_refuses_another_optim
     learner = engines.Learner(engines.make_job(model, VALUES))
     learner.train(batches.datums(), 1e-3)
     folder = str(tmp_path / "one")
+    learner.set_aside()
     checkpoint = Checkpoint(folder, 1, learner.save(folder), {})
     wide = engines.Learner(engines.make_job(model, {"learner.tensor_parallel": 2}), 4, checkpoint)
     state = saved_state(wide, tmp_path / "four")

@@ -12,7 +12,7 @@ from slicerl import cli
 from slicerl.monitor.report.page import write_report
 from slicerl.monitor.summary import print_summary
 from slicerl.rundir.history import History, entry_name
-from slicerl.rundir.records import read_record, write_record
+from slicerl.rundir.records import read_record, write_listing, write_record
 from tests import runs
 from tests.end_to_end.test_train import command
 
@@ -35,7 +35,7 @@ def hostile(tmp_path):
                 "error": ATTACK,
                 "messages": [{"role": ATTACK, "content": ATTACK}] * 2,
             }
-        write_record(str(path), record)
+        write_listing(str(path), "sequences", record["sequences"])
     for path in run.glob("incarnations/*/steps/*"):
         write_record(str(path), read_record(str(path)) | {f"env/{ATTACK}": 1.0})
     return run
@@ -84,7 +84,7 @@ def test_a_run_of_ten_thousand_steps_makes_a_small_page_quickly(tmp_path):
     record, row = read_record(str(rollouts)), json.loads(row.read_text())
     for sequence in record["sequences"]:
         sequence["messages"][-1]["content"] = "<long> " * 2000
-    write_record(str(rollouts), record)
+    write_listing(str(rollouts), "sequences", record["sequences"])
     for step in range(row["step"] + 1, 10_000):
         (folder / "steps" / entry_name("steps", step)).write_text(
             json.dumps(row | {"step": step, "time": row["time"] + step})

@@ -71,7 +71,9 @@ def _identity(job, data):
 
 def advance(journal, steps, saves=(), **metrics):
     for step in steps:
-        journal.write_step({"step": step, "incarnation": journal.incarnation} | GOOD | metrics, [])
+        record = {"step": step, "incarnation": journal.incarnation} | GOOD | metrics
+        journal.observe(record)
+        journal.write_step(record, [])
         if step + 1 in saves:
             commit(journal, write(journal, step + 1))
         journal.write_evaluation({"version": step + 1, "scores": {"reward": journal.incarnation}})

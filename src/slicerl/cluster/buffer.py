@@ -12,12 +12,13 @@ from ray.actor import ActorHandle, ActorMethod
 
 from slicerl.cluster import sealing
 from slicerl.cluster.calls import on_node, outcome
+from slicerl.cluster.object_store import BUFFER_NAME, Relays
 from slicerl.cluster.watchdog import START_SECONDS, FrozenError, Watched, watch
 from slicerl.config import Config
 from slicerl.errors import LostError, RunError
-from slicerl.replay.buffer import Batch
+from slicerl.replay.buffer import Batch, Standing
 from slicerl.replay.service import BufferService, Lease
-from slicerl.types import Group, Manifest, Split, Ticket, Version
+from slicerl.types import Group, Manifest, Split, Ticket
 
 _WHO = "the replay buffer"
 _RETRY_SECONDS = 0.5
@@ -28,9 +29,7 @@ class LeaseRequest(NamedTuple):
 
     number: int
     worker: str
-    loaded: Version | None
-    known: Version | None
-    free_slots: int
+    standing: Standing
 
 
 class Label(NamedTuple):
@@ -49,6 +48,14 @@ class Buffer(BufferService, Watched):
         self._last_number: dict[str, int] = {}
         self._last_lease: dict[str, Lease] = {}
         self._retired: set[str] = set()
+        self._relays = Relays()
+
+    async def publish(self, manifest: Manifest, tickets: Sequence[Ticket]) -> None:
+        await super().publish(manifest, tickets)
+        self._relays = Relays()  # Which frees the copies of the last version.
+
+    async def sources(self, node: str, originals: list[ray.ObjectRef]) -> list[ray.ObjectRef]:
+        return self._relays.sources(node, originals)
 
     async def lease_once(self, request: LeaseRequest) -> Lease:
         """The same number gets the same tickets, so a lost answer strands none."""
@@ -56,7 +63,7 @@ class Buffer(BufferService, Watched):
         if worker in self._retired:
             return Lease([], None, None, self._revision)
         if request.number > self._last_number.get(worker, -1):
-            lease = await self.lease(worker, request.loaded, request.known, request.free_slots)
+            lease = await self.lease(worker, request.standing)
             self._last_number[worker] = request.number
             self._last_lease[worker] = lease
         return self._last_lease[worker]
@@ -91,10 +98,8 @@ class WorkerEnd:
         self._actor = actor
         self._numbers = itertools.count()
 
-    async def lease(
-        self, worker: str, loaded: Version | None, known: Version | None, free_slots: int
-    ) -> Lease:
-        request = LeaseRequest(next(self._numbers), worker, loaded, known, free_slots)
+    async def lease(self, worker: str, standing: Standing) -> Lease:
+        request = LeaseRequest(next(self._numbers), worker, standing)
         return await _insist(self._actor.lease_once, request)
 
     async def wait_for_news(self, revision: int) -> None:
@@ -111,10 +116,12 @@ class DriverEnd:
     def __init__(self, config: Config) -> None:
         self._cluster = config.cluster
         # Without the user's functions, which the buffer would have to import.
-        needed = Config(sampling=config.sampling, eval=config.eval, replay=config.replay)
+        needed = Config(
+            sampling=config.sampling, eval=config.eval, replay=config.replay, cluster=config.cluster
+        )
         self.actor = Buffer.spawn(
             needed,
-            name="slicerl/buffer",
+            name=BUFFER_NAME,
             max_restarts=-1,
             enable_task_events=False,  # Each of its many tiny calls would go to the dashboard.
             **on_node(),  # The driver's node is not preempted.

@@ -18,6 +18,7 @@ from slicerl.rollout.controller import RolloutWorker
 from slicerl.rundir.records import Record
 from slicerl.sampler.client import SamplerHost
 from slicerl.types import Problem
+from slicerl.worker.gang import LENGTHY
 from slicerl.worker.job import Job
 from slicerl.worker.tasks import until_done
 
@@ -35,6 +36,8 @@ class LocalGang[Engine]:
         self, method: Callable[Concatenate[Engine, P], Result], *args: P.args, **kwargs: P.kwargs
     ) -> list[Result]:
         bound = getattr(self._engine, method.__name__)
+        if method in LENGTHY:
+            return [await asyncio.to_thread(bound, *args, **kwargs)]
         return [await asyncio.wrap_future(self._thread.submit(bound, *args, **kwargs))]
 
 
@@ -42,8 +45,8 @@ class LocalStore:
     def put(self, arrays: list[np.ndarray]) -> list[np.ndarray]:
         return [_aligned_copy(array) for array in arrays]
 
-    def get(self, handle: list[np.ndarray]) -> list[np.ndarray]:
-        return handle
+    def get(self, handles: Sequence[list[np.ndarray]]) -> list[list[np.ndarray]]:
+        return list(handles)
 
 
 def _aligned_copy(array: np.ndarray) -> np.ndarray:

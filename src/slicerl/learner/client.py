@@ -12,7 +12,7 @@ from slicerl.learner.packing import Microbatch, Packed, pack
 from slicerl.learner.sizes import LearnerSizes
 from slicerl.rundir.checkpoints import Checkpoint
 from slicerl.types import Chunk, Datum, Manifest, Version
-from slicerl.worker.gang import Gang, bulky
+from slicerl.worker.gang import Gang, bulky, lengthy
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,12 @@ class LearnerHost(Protocol):
     def upload(self) -> list[Chunk]:
         """Puts this host's shards of the snapshot into the store. No update may overlap it."""
 
-    def save(self, folder: str) -> list[str]: ...
+    def set_aside(self) -> None:
+        """Copies this host's shards of the weights and the optimiser's state to its memory."""
+
+    @lengthy
+    def save(self, folder: str) -> list[str]:
+        """Writes what was set aside."""
 
     def profile(self, folder: str | None) -> None: ...
 
@@ -130,8 +135,12 @@ class LearnerClient:
         self._upload = asyncio.create_task(self._uploaded(version))
         return self._upload
 
+    async def set_aside(self) -> None:
+        """Keeps the weights and the optimiser's state as they are now, for the next `save`."""
+        await self._gang.call(LearnerHost.set_aside)
+
     async def save(self, folder: str) -> tuple[str, ...]:
-        """Writes the weights and the optimiser's state, and returns the names of the files."""
+        """Writes what was set aside and returns the files' names. Training can go on meanwhile."""
         return _joined(await self._gang.call(LearnerHost.save, folder))
 
     async def profile(self, folder: str | None) -> None:

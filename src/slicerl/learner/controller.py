@@ -3,66 +3,25 @@
 import asyncio
 import logging
 import math
-import threading
 import time
-import traceback
-from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Awaitable
 
-from slicerl.errors import LostError, RunError
+from slicerl.errors import LostError
 from slicerl.learner.client import LearnerClient, LearnerHost
 from slicerl.learner.saving import Saver
+from slicerl.learner.scribe import Scribe
+from slicerl.learner.training import StoppedError, Training
 from slicerl.learner.update import learn, measure_mismatch
 from slicerl.monitor.alarms import Alarms
 from slicerl.monitor.metrics import evaluation_record, step_metrics
 from slicerl.replay.buffer import Batch
 from slicerl.replay.reuse import ReusePool
-from slicerl.replay.schedule import Schedule
 from slicerl.replay.service import BufferService
-from slicerl.rundir.journal import Journal
 from slicerl.rundir.records import Record
-from slicerl.types import Group, Manifest, Problem, Split, Ticket, Version
+from slicerl.types import Group, Manifest, Split, Ticket, Version
 from slicerl.worker.gang import Gang
-from slicerl.worker.job import Job
 
 log = logging.getLogger(__name__)
-
-
-class StoppedError(RunError):
-    """The run was asked to stop, and has saved what it had."""
-
-
-@dataclass(frozen=True)
-class Training:
-    """What the driver keeps for the whole run, through every incarnation of the learner."""
-
-    job: Job
-    schedule: Callable[[Record | None], Schedule]
-    """Makes the schedule, from a checkpoint's record of it if there is one."""
-    held_out: Sequence[Problem]
-    journal: Journal
-    on_step: Callable[[Record], None]
-    on_evaluation: Callable[[Record], None]
-    stop: threading.Event = field(default_factory=threading.Event)
-    unsaved: threading.Event = field(default_factory=threading.Event)
-    """Set while the learner holds steps that no checkpoint has."""
-    failures: list[Exception] = field(default_factory=list)
-    """Of the parts beside the learner. The first ends the run, once the learner has saved."""
-
-    async def beside(self, part: Awaitable[object]) -> None:
-        """Runs another part of the run. If it fails, the learner is asked to save and stop."""
-        try:
-            await part
-            return
-        except Exception as error:
-            self.failures.append(error)
-        except asyncio.CancelledError as error:
-            task = asyncio.current_task()
-            if task and task.cancelling():
-                raise
-            where = "".join(traceback.format_exception(error)).rstrip()
-            self.failures.append(RunError(f"A CancelledError ended a rollout worker.\n{where}"))
-        self.stop.set()
 
 
 class Learner:
@@ -77,33 +36,49 @@ class Learner:
         self._journal = training.journal
         self._pool = ReusePool(self._config)
         self._publishing: asyncio.Task[None] | None = None
-        self._evaluating = False
+        self._evaluation: asyncio.Task[None] | None = None
+        self._being_evaluated: set[int] = set()
+        self._scribe = Scribe()
 
     async def run(self, cause: str | None = None) -> None:
         """Trains from the newest checkpoint to the end. `cause` ended the incarnation before."""
         await self._begin(cause)
         try:
-            await self._publish()
-            while self._version < self._config.steps:
-                await self._finish_evaluation()
-                await self._profile(self._version)
-                await self._step()
-                await self._profile(None)
-                await self._publish()
-                if self._saver.is_due:
-                    await self._saver.save()
-                    self._training.unsaved.clear()
-            await self._finish_evaluation()
-            await self._published()
+            await self._train()
         except Exception as error:
-            # After a loss the run rolls back, unless it is ending anyway.
-            if self._training.stop.is_set() or not isinstance(error, LostError):
-                await self._saver.save_before(error)
+            await self._wind_up(error)
             raise
         finally:
             self._training.unsaved.clear()
-            if self._publishing:
-                self._publishing.cancel()
+            self._saver.cancel()
+            self._scribe.cancel()
+            for task in self._publishing, self._evaluation:
+                if task:
+                    task.cancel()
+
+    async def _train(self) -> None:
+        await self._publish()
+        while self._version < self._config.steps:
+            if self._config.replay.max_lag == 0:  # Then a stop cannot cut an evaluation off.
+                await self._finish_evaluation()
+            await self._step()
+        await self._finish_evaluation()
+        await self._published()
+        await self._saver.finish()
+        await self._scribe.finish()
+
+    async def _wind_up(self, error: Exception) -> None:
+        """Saves what can be saved, and leaves no write under way."""
+        if self._evaluation:
+            self._evaluation.cancel()
+        # After a loss the run rolls back, unless it is ending anyway.
+        if self._training.stop.is_set() or not isinstance(error, LostError):
+            await self._saver.save_before(error)
+        await asyncio.gather(self._saver.finish(), return_exceptions=True)
+        await asyncio.gather(self._scribe.finish(), return_exceptions=True)
+        for version in self._being_evaluated:
+            if version < self._journal.saved_step:
+                log.warning("The evaluation after %d steps is cut off, and not repeated.", version)
 
     async def _begin(self, cause: str | None) -> None:
         checkpoint = await asyncio.to_thread(self._journal.begin, cause)
@@ -120,7 +95,15 @@ class Learner:
         self._client = await LearnerClient.start(self._gang, checkpoint)
         steps = await asyncio.to_thread(history.steps)
         self._alarms = Alarms(self._config, self._client.facts.is_exact, steps)
-        self._saver = Saver(self._config, self._journal, self._client, self._schedule, self._first)
+        self._saver = Saver(
+            self._config,
+            self._journal,
+            self._scribe,
+            self._client,
+            self._schedule,
+            self._training.unsaved,
+            self._first,
+        )
         self._clock = time.monotonic()
 
     async def _profile(self, step: int | None) -> None:
@@ -128,12 +111,33 @@ class Learner:
             await self._client.profile(self._job.profile_folder(step, "learner"))
 
     async def _step(self) -> None:
+        await self._profile(self._version)
+        mismatch_limit = self._mismatch_limit()
+        metrics, groups = await self._take_and_learn(mismatch_limit)
+        try:
+            for lesson in self._schedule.observe(metrics["step"], groups):
+                log.info("Step %d opened the lesson %s.", metrics["step"], lesson)
+            await self._saver.finish_step(metrics, groups)
+            _warn_of_failures(metrics, groups)
+            self._alarms.watch(metrics, groups, mismatch_limit)
+            await self._profile(None)
+            earlier_evaluation = self._evaluation
+            await self._publish()
+            if self._saver.is_due:
+                began = time.monotonic()
+                await self._saver.begin_save(earlier_evaluation)
+                metrics["checkpoint_wait_seconds"] = time.monotonic() - began
+        finally:
+            self._scribe.add(self._journal.write_step, metrics, groups)
+            self._training.on_step(metrics)
+        await self._scribe.keep_up()
+
+    async def _take_and_learn(self, mismatch_limit: float) -> tuple[Record, list[Group]]:
         step = self._version
         asked = time.monotonic()
-        batch = await self._take("train")
+        batch = await self._take("train", step)
         arrived = time.monotonic()
-        self._training.unsaved.set()
-        mismatch_limit = self._mismatch_limit()
+        self._saver.begin_step()
         learned = await self._learn(batch.groups, mismatch_limit)
         now = time.monotonic()
 
@@ -145,19 +149,14 @@ class Learner:
             "learner_wait_seconds": arrived - asked,
             "rollout_wait_seconds": idle_seconds / self._config.cluster.rollout_workers,
             "train_seconds": now - arrived,
+            "checkpoint_wait_seconds": 0.0,
             "tokens_per_second": metrics["sampled_tokens"] / (now - self._clock),
             "time": time.time(),
             "incarnation": self._journal.incarnation,
         }
         self._clock = now
         self._version = step + 1
-        await asyncio.to_thread(self._journal.write_step, metrics, batch.groups)
-        for lesson in self._schedule.observe(step, batch.groups):
-            log.info("Step %d opened the lesson %s.", step, lesson)
-        await self._saver.finish_step(metrics, batch.groups)
-        _warn_of_failures(metrics, batch.groups)
-        self._training.on_step(metrics)
-        self._alarms.watch(metrics, batch.groups, mismatch_limit)
+        return metrics, batch.groups
 
     def _mismatch_limit(self) -> float:
         """There is one only if every token comes from these very weights, with no older cache."""
@@ -174,23 +173,32 @@ class Learner:
             metrics |= await measure_mismatch(self._client, step, groups)
         return metrics | reuse
 
-    async def _take(self, split: Split) -> Batch:
+    async def _take(self, split: Split, step: int) -> Batch:
         # A batch that is ready is trained on while the last version is still on its way out.
         while not self._training.stop.is_set():
-            if self._publishing and self._publishing.done():
-                await self._published()
-            if batch := await self._buffer.take(self._journal.incarnation, split, self._version):
+            self._check_background()
+            if batch := await self._buffer.take(self._journal.incarnation, split, step):
                 return batch
         raise StoppedError
+
+    def _check_background(self) -> None:
+        for task in self._publishing, self._evaluation:
+            if task and task.done():
+                task.result()
+        self._saver.check()
+        self._scribe.check()
 
     async def _publish(self) -> None:
         """Hands out the current weights, with the tickets that they make playable."""
         await self._published()
-        evaluation = self._evaluation_tickets()
-        self._evaluating = bool(evaluation)
+        if evaluation := self._evaluation_tickets():
+            await self._finish_evaluation()
         tickets = self._open_steps() + evaluation
         upload = await self._client.publish(Version(self._journal.incarnation, self._version))
         self._publishing = asyncio.create_task(self._announce(upload, tickets))
+        if evaluation:
+            self._being_evaluated.add(self._version)
+            self._evaluation = asyncio.create_task(self._evaluate(self._version))
 
     def _open_steps(self) -> list[Ticket]:
         end = min(self._version + self._config.replay.max_lag + 1, self._config.steps)
@@ -217,17 +225,20 @@ class Learner:
             await self._publishing
             self._publishing = None
 
-    async def _finish_evaluation(self) -> None:
-        """No newer version exists until this returns, so every token comes from the one."""
-        if not self._evaluating:
-            return
+    async def _evaluate(self, version: int) -> None:
         began = time.monotonic()
-        batch = await self._take("eval")
-        record = evaluation_record(self._version, batch.groups, self._config)
+        batch = await self._take("eval", version)
+        record = evaluation_record(version, batch.groups, self._config)
         record |= {"seconds": time.monotonic() - began, "time": time.time()}
-        self._clock += record["seconds"]
-        await asyncio.to_thread(self._journal.write_evaluation, record)
-        self._training.on_evaluation(record)
+        self._scribe.add(self._journal.write_evaluation, record)
+        self._being_evaluated.remove(version)
+        self._training.on_evaluation(record | {"incarnation": self._journal.incarnation})
+
+    async def _finish_evaluation(self) -> None:
+        if self._evaluation:
+            began = time.monotonic()
+            await self._evaluation
+            self._clock += time.monotonic() - began
 
 
 def _warn_of_failures(metrics: Record, groups: list[Group]) -> None:

@@ -9,7 +9,7 @@ import numpy as np
 from slicerl.devices.mesh import build_mesh, by_rows, collect, describe, distribute
 from slicerl.errors import InputError
 from slicerl.kernels.choice import choose
-from slicerl.learner import optimizer
+from slicerl.learner import lanes, optimizer
 from slicerl.learner.client import LearnerFacts, LearnerHost, PassMetrics
 from slicerl.learner.objective import Sums
 from slicerl.learner.packing import Microbatch
@@ -18,7 +18,7 @@ from slicerl.learner.sizes import learner_sizes
 from slicerl.learner.spec import LearnerSpec
 from slicerl.model.skeleton import Weights
 from slicerl.rundir.checkpoints import Checkpoint
-from slicerl.types import Chunk
+from slicerl.types import Chunk, Piece
 from slicerl.weights import folders, pieces, published, shards
 from slicerl.worker.job import Job
 from slicerl.worker.profiling import Profiled
@@ -35,6 +35,9 @@ class LearnerEngine(Profiled, LearnerHost):
         mesh = build_mesh(devices, self._sizes.mesh)
         self._kernels = choose(job.config.model.kernels, mesh, hardware.platform)
         self._programs = Programs(LearnerSpec.of(job), self._kernels)
+        published_leaves = [self._programs.leaves[name] for name in self._programs.trained]
+        self._cuts = lanes.cuts_of(published_leaves, lanes.chips_per_layer(job))
+        self._set_aside: list[tuple[Piece, np.ndarray]] = []
         self._drop_state()
 
     def _drop_state(self) -> None:
@@ -105,10 +108,18 @@ class LearnerEngine(Profiled, LearnerHost):
 
     def upload(self) -> list[Chunk]:
         snapshot, self._snapshot = self._snapshot, {}
-        return published.to_store(shards.local_shards(snapshot, self._programs.leaves), self._store)
+        held = shards.local_shards(snapshot, self._programs.leaves)
+        return published.to_store(held, self._store, self._cuts)
+
+    def set_aside(self) -> None:
+        state = self._trained | self._moments
+        for array in state.values():
+            array.copy_to_host_async()
+        # On CPU these are views. JAX then leaves that memory alone, and updates a copy.
+        self._set_aside = list(shards.local_shards(state, self._programs.leaves))
 
     def save(self, folder: str) -> list[str]:
-        held = shards.local_shards(self._trained | self._moments, self._programs.leaves)
+        held, self._set_aside = self._set_aside, []
         return folders.to_folder(held, folder, f"host-{jax.process_index():04d}")
 
     def _first_weights(self) -> Weights:

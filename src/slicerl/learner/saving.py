@@ -1,8 +1,10 @@
 """When the learner saves: on schedule, and before anything ends the run. Never ruined weights."""
 
 import asyncio
+import functools
 import logging
 import math
+import threading
 import time
 from collections.abc import Sequence
 
@@ -10,6 +12,7 @@ from slicerl.algorithms.datums import episode_datums
 from slicerl.config import Config
 from slicerl.errors import RunError
 from slicerl.learner.client import LearnerClient, PassMetrics
+from slicerl.learner.scribe import Scribe
 from slicerl.replay.schedule import Schedule
 from slicerl.rundir.checkpoints import Checkpoint
 from slicerl.rundir.journal import Journal
@@ -20,39 +23,56 @@ log = logging.getLogger(__name__)
 
 
 class Saver:
-    """For one incarnation, which begins with the weights of `version`."""
+    """For one incarnation, which begins with the weights of `version`.
+
+    The learner stands still only while its state is copied to host memory. One save is under way
+    at a time. `unsaved` is set while there are steps that no checkpoint has.
+    """
 
     def __init__(
         self,
         config: Config,
         journal: Journal,
+        scribe: Scribe,
         client: LearnerClient,
         schedule: Schedule,
+        unsaved: threading.Event,
         version: int,
     ) -> None:
         self._config = config
         self._journal = journal
+        self._scribe = scribe
         self._client = client
         self._schedule = schedule
+        self._unsaved = unsaved
         self._saved_at = time.monotonic()
-        self._is_saving = False
+        self._saving: asyncio.Task[None] | None = None
         self._version = version
+        self._begun_version = version
+        """The one that the step under way makes."""
+        self._set_aside = version
         self._updates = client.updates
 
+    def begin_step(self) -> None:
+        self._begun_version = self._version + 1
+        self._unsaved.set()
+
     async def finish_step(self, metrics: Record, groups: Sequence[Group]) -> None:
-        """Call it once the step is logged and the schedule has seen it."""
+        """Call it once the schedule has seen the step."""
         self._version = metrics["step"] + 1
         self._updates = self._client.updates
+        self._journal.observe(metrics)
         # A gradient may fail for its batch or for the weights, and no step follows the last.
         has_failed = not math.isfinite(metrics["grad_norm"])
         is_last = self._version == self._config.steps
         if self._journal.is_ruined or not (has_failed or is_last):
             return
         trial = await self._client.repeat_good_batch()
-        if trial is None and not has_failed and self._journal.saved:
+        if trial is None and not has_failed and self._set_aside:
             trial = await self._try_on(groups)
         if trial is not None:
-            await asyncio.to_thread(self._journal.judge, self._version, is_good=trial.is_finite)
+            judge = functools.partial(self._journal.judge, self._version, is_good=trial.is_finite)
+            await self._scribe.add(judge)
 
     async def _try_on(self, groups: Sequence[Group]) -> PassMetrics | None:
         """For an incarnation that had nothing to learn from, so that an older checkpoint may go."""
@@ -73,25 +93,51 @@ class Saver:
         minutes = (time.monotonic() - self._saved_at) / 60
         return minutes >= (config.checkpoint_minutes or math.inf)
 
-    async def save(self) -> None:
-        journal = self._journal
-        if journal.saved_step == self._version or journal.is_ruined:
+    async def begin_save(self, evaluation: asyncio.Task[None] | None) -> None:
+        """Returns once training may go on. Add the last step to the scribe before awaiting more.
+
+        The save counts only once `evaluation` has ended, since a resume could not repeat it.
+        """
+        await self.finish()
+        if self._set_aside == self._version or self._journal.is_ruined:
             return
-        self._is_saving = True
-        folder = await asyncio.to_thread(journal.prepare_save, self._version)
-        files = await self._client.save(folder)
-        checkpoint = Checkpoint(folder, self._version, files, {"schedule": self._schedule.state()})
-        await asyncio.to_thread(journal.commit, checkpoint)
-        self._is_saving = False
+        await self._client.set_aside()
+        self._set_aside = self._version
         self._saved_at = time.monotonic()
+        state = {"schedule": self._schedule.state()}
+        self._saving = asyncio.create_task(self._write(self._version, state, evaluation))
+
+    async def _write(self, step: int, state: Record, evaluation: asyncio.Task[None] | None) -> None:
+        folder = await self._scribe.add(self._journal.prepare_save, step)
+        files = await self._client.save(folder)
+        if evaluation:
+            await asyncio.wait([evaluation])
+        await self._scribe.add(self._journal.commit, Checkpoint(folder, step, files, state))
+        if self._begun_version == step:
+            self._unsaved.clear()
+
+    def check(self) -> None:
+        """Raises the error of a save that has failed."""
+        if self._saving and self._saving.done():
+            self._saving.result()
+
+    async def finish(self) -> None:
+        """Waits for the save that is under way."""
+        if self._saving:
+            await asyncio.shield(self._saving)
 
     async def save_before(self, error: Exception) -> None:
         """Saves the finished steps, unless `error` has cut into a save or an update."""
-        if self._is_saving or self._client.updates != self._updates:
-            return
         try:
-            await self.save()
+            if self._client.updates == self._updates:
+                self._scribe.check()
+                await self.begin_save(None)
+            await self.finish()
         except Exception as failure:
             if failure is not error:  # A gang that has ended raises the same error again.
                 cause = failure if isinstance(failure, RunError) else repr(failure)
                 log.warning("The last steps could not be saved: %s", cause)
+
+    def cancel(self) -> None:
+        if self._saving:
+            self._saving.cancel()

@@ -24,17 +24,18 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class _Entry:
+    incarnation: int
     step: int
     numbers: dict[str, float]
     time: float
 
     @staticmethod
-    def of(step: int, prefix: str, record: Record) -> "_Entry":
+    def of(incarnation: int, step: int, prefix: str, record: Record) -> "_Entry":
         numbers = {}
         for name, value in record.items():
             if name not in ("step", "time") and isinstance(value, int | float):
                 numbers[f"{prefix}/{name}"] = float(value)
-        return _Entry(step, numbers, time.time())
+        return _Entry(incarnation, step, numbers, time.time())
 
 
 type _Tracker = Callable[[Config, Iterator[_Entry]], None]
@@ -66,10 +67,10 @@ class Trackers:
             thread.join(_CLOSING_SECONDS)
 
     def step(self, metrics: Record) -> None:
-        self._send(_Entry.of(metrics["step"], "train", metrics))
+        self._send(_Entry.of(metrics["incarnation"], metrics["step"], "train", metrics))
 
     def evaluation(self, record: Record) -> None:
-        self._send(_Entry.of(record["version"], "eval", record["scores"]))
+        self._send(_Entry.of(record["incarnation"], record["version"], "eval", record["scores"]))
 
     def _send(self, entry: _Entry | None) -> None:
         for waiting in list(self._queues.values()):
@@ -112,14 +113,14 @@ def _tensorboard(config: Config, entries: Iterator[_Entry]) -> None:
     from tensorboardX.proto.summary_pb2 import Summary
 
     events = []
-    last_step = None
+    incarnation = None
     uploaded_at = time.monotonic()
     for entry in entries:
-        if last_step is None or entry.step < last_step:
+        if entry.incarnation != incarnation:
             # Tells TensorBoard to drop what was rolled back.
             start = SessionLog(status=SessionLog.START)
             events.append(Event(step=entry.step, wall_time=entry.time, session_log=start))
-        last_step = entry.step
+        incarnation = entry.incarnation
         summary = Summary()
         for name, value in entry.numbers.items():
             summary.value.add(tag=name, simple_value=value)

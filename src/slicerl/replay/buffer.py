@@ -1,14 +1,17 @@
 """The one rule that deals the work. No clock, thread or Ray is in here.
 
 A worker may lease a ticket of step s once the version that it has loaded is at least s - max_lag.
-The lowest step is dealt first, and every ticket ends as exactly one group. An evaluation of
-version v needs exactly v, and goes first.
+The lowest step is dealt first, and every ticket ends as exactly one group.
+
+An evaluation of version v needs exactly v. Some workers stay at v until it is sampled, and fill the
+slots that training leaves free. The others, and the learner, go on.
 """
 
 import heapq
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from slicerl.types import Group, Manifest, Split, Ticket, Version
 
@@ -25,44 +28,74 @@ class Batch:
     redone: int
 
 
+class Standing(NamedTuple):
+    """What a worker says of itself when it asks for work."""
+
+    loaded: Version | None
+    known: Version | None
+    """The version that it is fetching, or else has loaded."""
+    free_slots: int
+    is_evaluating: bool = False
+    """Whether an episode of an evaluation may still ask it for a reply."""
+
+
+class Deal(NamedTuple):
+    tickets: list[Ticket]
+    manifest: Manifest | None
+    """A version that the worker should load."""
+
+
 class ReplayBuffer:
     """Serves one incarnation. `samples` is the number of episodes in a ticket of each split."""
 
-    def __init__(self, incarnation: int, max_lag: int, samples: Mapping[Split, int]) -> None:
+    def __init__(
+        self, incarnation: int, max_lag: int, samples: Mapping[Split, int], workers: int = 1
+    ) -> None:
         self.incarnation = incarnation
-        self.manifest: Manifest | None = None
+        self._workers = workers
+        self._newest: Manifest | None = None
+        self._evaluated: Manifest | None = None
+        self._evaluators: set[str] = set()
         self._max_lag = max_lag
         self._samples = samples
         self._open: dict[_Key, Ticket] = {}
-        self._queues: dict[Split, list[_Key]] = {"eval": [], "train": []}
+        self._queues: dict[Split, list[_Key]] = {"train": [], "eval": []}
         self._holders: dict[_Key, str] = {}
         self._failures: Counter[_Key] = Counter()
         self._sizes: Counter[tuple[Split, int]] = Counter()
         self._finished: dict[tuple[Split, int], list[Group]] = {}
 
     def publish(self, manifest: Manifest, tickets: Sequence[Ticket]) -> None:
-        """Announces a version, and opens the steps and evaluations that it makes playable."""
-        self.manifest = manifest
+        """Announces a version, and opens the steps and evaluations that it makes playable.
+
+        Only one evaluation may be open at a time.
+        """
+        self._newest = manifest
         for ticket in tickets:
+            if ticket.split == "eval":
+                self._evaluated = manifest
             self._open[ticket.key] = ticket
             self._sizes[ticket.split, ticket.step] += 1
             heapq.heappush(self._queues[ticket.split], ticket.key)
 
-    def lease(self, worker: str, loaded: Version | None, free_slots: int) -> list[Ticket]:
+    def lease(self, worker: str, standing: Standing) -> Deal:
         """Tickets until the free slots are covered. The last one's episodes may have to wait."""
-        if loaded is None or loaded.incarnation != self.incarnation:
-            return []
+        wanted = self._manifest_for(worker, standing)
+        if wanted is None:
+            return Deal([], None)
         tickets = []
+        free_slots = standing.free_slots
         for split, queue in self._queues.items():
             while queue and free_slots > 0:
                 ticket = self._open[queue[0]]
-                if not self._may_play(ticket, loaded):
+                if not self._may_play(ticket, worker, standing, wanted.version):
                     break
                 heapq.heappop(queue)
                 self._holders[ticket.key] = worker
                 tickets.append(ticket)
                 free_slots -= self._samples[split]
-        return tickets
+        is_news = wanted.version != standing.known and self._may_load(worker, wanted.version)
+        return Deal(tickets, wanted if is_news else None)
 
     def submit(self, worker: str, incarnation: int, group: Group) -> bool:
         """Takes a group from the worker that holds its ticket. Anything else changes nothing."""
@@ -74,8 +107,8 @@ class ReplayBuffer:
 
     def release(self, worker: str) -> None:
         """Deals a dead worker's tickets again. One that keeps failing may be why, so it ends."""
-        held = [key for key, holder in self._holders.items() if holder == worker]
-        for key in held:
+        self._evaluators.discard(worker)
+        for key in self._held_by(worker):
             ticket = self._open[key]
             del self._holders[key]
             self._failures[key] += 1
@@ -90,15 +123,44 @@ class ReplayBuffer:
     def take(self, split: Split, step: int) -> Batch:
         """Hands over a complete step, and forgets it."""
         del self._sizes[split, step]
+        if split == "eval":
+            self._evaluated = None
+            self._evaluators.clear()
         groups = sorted(self._finished.pop((split, step)), key=lambda group: group.ticket.index)
         failures = sum(self._failures.pop(group.ticket.key, 0) for group in groups)
         given_up = sum(not group.episodes for group in groups)
         return Batch(groups, redone=failures - given_up)
 
-    def _may_play(self, ticket: Ticket, loaded: Version) -> bool:
+    def _manifest_for(self, worker: str, standing: Standing) -> Manifest | None:
+        if not self._queues["eval"]:
+            if not standing.is_evaluating:
+                self._evaluators.discard(worker)
+        elif len(self._evaluators) < self._most_evaluators():
+            self._evaluators.add(worker)
+        return self._evaluated if worker in self._evaluators else self._newest
+
+    def _most_evaluators(self) -> int:
+        """Half of the workers, unless the learner has nothing to do meanwhile."""
+        is_training = self._max_lag > 0 and any(split == "train" for split, _ in self._sizes)
+        return max(1, self._workers // 2) if is_training else self._workers
+
+    def _may_play(self, ticket: Ticket, worker: str, standing: Standing, wanted: Version) -> bool:
+        if standing.loaded is None or standing.loaded.incarnation != self.incarnation:
+            return False
         if ticket.split == "eval":
-            return loaded.step == ticket.step
-        return loaded.step >= ticket.step - self._max_lag
+            return worker in self._evaluators and standing.loaded == standing.known == wanted
+        # A worker that takes over an evaluation goes back to an older version.
+        oldest = min(standing.loaded, standing.known or wanted, wanted)
+        return oldest.step >= ticket.step - self._max_lag
+
+    def _may_load(self, worker: str, version: Version) -> bool:
+        if self._newest and version == self._newest.version:
+            return True
+        steps = [step for _, step, _ in self._held_by(worker)]
+        return all(version.step >= step - self._max_lag for step in steps)
+
+    def _held_by(self, worker: str) -> list[_Key]:
+        return [key for key, holder in self._holders.items() if holder == worker]
 
     def _finish(self, group: Group) -> None:
         ticket = self._open.pop(group.ticket.key)

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 from slicerl.config import Config
 from slicerl.errors import LostError
-from slicerl.replay.buffer import Batch, ReplayBuffer
-from slicerl.types import Group, Manifest, Split, Ticket, Version
+from slicerl.replay.buffer import Batch, ReplayBuffer, Standing
+from slicerl.types import Group, Manifest, Split, Ticket
 
 # Every call returns within this time, so a call that does not means that the buffer is frozen.
 LONGEST_WAIT = 1.0
@@ -18,7 +18,7 @@ LONGEST_WAIT = 1.0
 class Lease:
     tickets: list[Ticket]
     manifest: Manifest | None
-    """The newest version, if the worker does not know it yet."""
+    """A version that the worker should load."""
     incarnation: int | None
     revision: int
     """Pass it to `wait_for_news`."""
@@ -39,7 +39,8 @@ class BufferService:
             "train": config.sampling.group_size,
             "eval": config.eval.samples,
         }
-        self._buffer = ReplayBuffer(incarnation, config.replay.max_lag, samples)
+        workers = config.cluster.rollout_workers
+        self._buffer = ReplayBuffer(incarnation, config.replay.max_lag, samples, workers)
         self._announce()
 
     async def publish(self, manifest: Manifest, tickets: Sequence[Ticket]) -> None:
@@ -53,15 +54,11 @@ class BufferService:
         )
         return self._of(incarnation).take(split, step) if complete else None
 
-    async def lease(
-        self, worker: str, loaded: Version | None, known: Version | None, free_slots: int
-    ) -> Lease:
-        buffer = self._buffer
-        if buffer is None:
+    async def lease(self, worker: str, standing: Standing) -> Lease:
+        if self._buffer is None:
             return Lease([], None, None, self._revision)
-        news = buffer.manifest if buffer.manifest and buffer.manifest.version != known else None
-        tickets = buffer.lease(worker, loaded, free_slots)
-        return Lease(tickets, news, buffer.incarnation, self._revision)
+        deal = self._buffer.lease(worker, standing)
+        return Lease(deal.tickets, deal.manifest, self._buffer.incarnation, self._revision)
 
     async def wait_for_news(self, revision: int) -> None:
         """Returns when a lease could give more than the one at `revision`, or after a while."""

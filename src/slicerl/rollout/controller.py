@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 from slicerl.envs.protocol import Environment
 from slicerl.errors import StaleWeightsError
+from slicerl.replay.buffer import Standing
 from slicerl.replay.service import BufferService, Lease
 from slicerl.rollout.episode import Attempt, RecordingPolicy
 from slicerl.rollout.grading import GradingPool
@@ -50,6 +51,8 @@ class RolloutWorker:
         self._known: Version | None = None
         self._staging: asyncio.Task[Version | None] | None = None
         self._tickets: set[asyncio.Task[None]] = set()
+        self._evaluating: set[int] = set()
+        """Episodes of an evaluation that may still ask for a reply."""
         self._idle_seconds = 0.0
 
     async def run(self) -> None:
@@ -71,7 +74,8 @@ class RolloutWorker:
         await self._swap_if_staged()
         self._sampler.reclaim()
         free_slots = self._sampler.free_slots
-        lease = await self._buffer.lease(self._name, self._loaded, self._known, free_slots)
+        standing = Standing(self._loaded, self._known, free_slots, bool(self._evaluating))
+        lease = await self._buffer.lease(self._name, standing)
         await self._accept(lease)
         if not await self._sampler.dispatch():
             await self._wait_for_work(lease.revision)
@@ -138,10 +142,12 @@ class RolloutWorker:
         config = self._job.config
         samples = config.sampling.group_size if ticket.split == "train" else config.eval.samples
         attempts = [Attempt(ticket, sample, self._sampler.open()) for sample in range(samples)]
+        if ticket.split == "eval":
+            self._evaluating.update(attempt.episode for attempt in attempts)
 
         def ended(_: object) -> None:
             for attempt in attempts:  # Those that were cancelled before they began.
-                self._sampler.close(attempt.episode)
+                self._close(attempt)
             self._wake.set()
 
         task = asyncio.create_task(self._play_ticket(ticket, attempts, incarnation))
@@ -163,7 +169,11 @@ class RolloutWorker:
         try:
             return await policy.play(self._env, self._timekeeper)
         finally:
-            self._sampler.close(attempt.episode)
+            self._close(attempt)
+
+    def _close(self, attempt: Attempt) -> None:
+        self._sampler.close(attempt.episode)
+        self._evaluating.discard(attempt.episode)
 
     async def _drop_tickets(self) -> None:
         for task in self._tickets:

@@ -1,7 +1,5 @@
 """The owner's side of a run directory: everything that a live run writes goes through here."""
 
-import contextlib
-import dataclasses
 import time
 from collections.abc import Iterator, Sequence
 
@@ -13,12 +11,14 @@ from slicerl.rundir.checkpoints import Checkpoint, Note
 from slicerl.rundir.claim import Claim
 from slicerl.rundir.history import Cache, History, entry_name, incarnation_folder
 from slicerl.rundir.keeper import Keeper
-from slicerl.rundir.records import Record, write_record
-from slicerl.types import Group, Trace, Version
+from slicerl.rundir.records import Record, write_listing, write_record
+from slicerl.types import Group, Version
 from slicerl.worker.job import Job
 
 
 class Journal:
+    """Only one thread at a time may call what writes."""
+
     def __init__(
         self, job: Job, claim: Claim, identity: Record, basis: Record | None = None
     ) -> None:
@@ -29,6 +29,7 @@ class Journal:
         self._run_dir = job.config.run_dir
         self._has_begun = False
         self._is_chosen = False
+        self._noted: Checkpoint | None = None
         self._cache: Cache = {}
         self._keeper = Keeper(self._run_dir, job.config.keep_checkpoints)
         # A copy of the model's small files, so that an export needs nothing but the run directory.
@@ -78,6 +79,7 @@ class Journal:
         if self._has_begun or not self._is_chosen:
             self.choose_checkpoint()
         self._has_begun = True
+        self._keeper.being_written = None
         start = {
             "step": self.saved_step,
             "time": time.time(),
@@ -90,13 +92,17 @@ class Journal:
         self._keeper.prune()
         return self.saved
 
+    def observe(self, metrics: Record) -> None:
+        """Takes what a step says of the weights. It touches no file, so any thread may call it."""
+        self._keeper.observe(metrics)
+
     def write_step(self, metrics: Record, groups: Sequence[Group]) -> None:
         step = metrics["step"]
-        sequences = list(_sequences(step, groups))
-        self._write(f"rollouts/{entry_name('rollouts', step)}", {"sequences": sequences})
+        url = self._url(f"rollouts/{entry_name('rollouts', step)}")
+        write_listing(url, "sequences", _sequences(step, groups))
         self._write(f"steps/{entry_name('steps', step)}", metrics)
-        with self._noting_discards():
-            self._keeper.observe(metrics)
+        self._keeper.tidy()
+        self._note_discards()
 
     def write_evaluation(self, evaluation: Record) -> None:
         name = entry_name("evals", evaluation["version"])
@@ -110,7 +116,9 @@ class Journal:
     def prepare_save(self, step: int) -> str:
         """Makes room for the checkpoint of a step, and returns its folder."""
         self.settle()
-        return checkpoints.checkpoint_folder(self._run_dir, Version(self.incarnation, step))
+        folder = checkpoints.checkpoint_folder(self._run_dir, Version(self.incarnation, step))
+        self._keeper.being_written = folder
+        return folder
 
     def commit(self, checkpoint: Checkpoint) -> None:
         self._claim.check()
@@ -121,8 +129,8 @@ class Journal:
     def settle(self) -> None:
         """Waits until the newest checkpoint is read back, and removes those that may go."""
         self._claim.check()
-        with self._noting_discards():
-            self._keeper.settle()
+        self._keeper.settle()
+        self._note_discards()
 
     def judge(self, version: int, *, is_good: bool) -> None:
         """Takes the result of a trial of the learner's weights, which was not a step."""
@@ -130,19 +138,21 @@ class Journal:
         self._write_note()
 
     def _write_note(self) -> None:
+        self._noted = self.saved
         note = Note(self.saved_step, self._keeper.health)
         checkpoints.write_note(self._run_dir, self.incarnation, note)
 
-    @contextlib.contextmanager
-    def _noting_discards(self) -> Iterator[None]:
-        before = self.saved
-        yield
-        if self.saved != before:
+    def _note_discards(self) -> None:
+        if self._has_begun and self.saved != self._noted:
             self._write_note()
 
     def _write(self, name: str, record: Record) -> None:
+        write_record(self._url(name), record)
+
+    def _url(self, name: str) -> str:
+        """For a file of this incarnation, once it is certain that the run is still ours."""
         self._claim.check()
-        write_record(f"{incarnation_folder(self._run_dir, self.incarnation)}/{name}", record)
+        return f"{incarnation_folder(self._run_dir, self.incarnation)}/{name}"
 
 
 def _sequences(step: int, groups: Sequence[Group]) -> Iterator[Record]:
@@ -160,9 +170,5 @@ def _sequences(step: int, groups: Sequence[Group]) -> Iterator[Record]:
                     "metrics": dict(episode.metrics),
                     "error": episode.error,
                     "messages": episode.messages,
-                    **_as_lists(trace),
+                    **vars(trace),
                 }
-
-
-def _as_lists(trace: Trace) -> Record:
-    return {field.name: getattr(trace, field.name).tolist() for field in dataclasses.fields(trace)}

@@ -47,12 +47,14 @@ def check_something_is_left(history: History, survey: Survey) -> None:
 
 
 class Keeper:
-    """The checkpoints of a live run. Nothing here may be called while a save is under way."""
+    """The checkpoints of a live run."""
 
     def __init__(self, run_dir: str, keep: int) -> None:
         self._run_dir = run_dir
         self._keep = keep
         self.health = Health()
+        self.being_written: str | None = None
+        """The folder of a save that is under way."""
         self._kept: list[Checkpoint] = []
         """The newest comes first."""
         self._spared: set[str] = set()
@@ -92,7 +94,8 @@ class Keeper:
 
     def add(self, checkpoint: Checkpoint) -> None:
         """Takes a checkpoint that was just committed, and reads it back while training goes on."""
-        self._kept.insert(0, checkpoint)
+        self._kept = [checkpoint, *self._kept]
+        self.being_written = None
         result: Future[_Fault | None] = Future()
         self._reading_back = result
 
@@ -107,6 +110,9 @@ class Keeper:
 
     def observe(self, metrics: Record) -> None:
         self.health = self.health.after(metrics)
+
+    def tidy(self) -> None:
+        """Like `settle`, but it never waits."""
         if self._reading_back is None or self._reading_back.done():
             self.settle()
 
@@ -144,7 +150,10 @@ class Keeper:
 
     def prune(self) -> None:
         self._kept = self._wanted()
-        checkpoints.remove_others(self._run_dir, {one.folder for one in self._kept} | self._spared)
+        folders = {one.folder for one in self._kept} | self._spared
+        if self.being_written:
+            folders.add(self.being_written)
+        checkpoints.remove_others(self._run_dir, folders)
 
 
 def _find_fault(checkpoint: Checkpoint) -> _Fault | None:

@@ -1,17 +1,21 @@
 """The JSON files of a run directory. Each carries the format version that wrote it."""
 
 import gzip
+import io
 import json
 import logging
 import math
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
+
+import numpy as np
 
 from slicerl import storage
 from slicerl.errors import DamageError, InputError
 
 FORMAT = 1
+_NUMBERS_AT_A_TIME = 2048
 
 type Record = dict[str, Any]
 
@@ -19,10 +23,36 @@ log = logging.getLogger(__name__)
 
 
 def write_record(url: str, record: Record, *, exclusive: bool = False) -> None:
-    data = _json({"format": FORMAT, **record}).encode()
-    if url.endswith(".gz"):
-        data = gzip.compress(data, compresslevel=3, mtime=0)
-    storage.write(url, data, exclusive=exclusive)
+    storage.write(url, _json({"format": FORMAT, **record}).encode(), exclusive=exclusive)
+
+
+def write_listing(url: str, name: str, items: Iterable[Record]) -> None:
+    """Writes a gzipped record with one long list, whose items may hold NumPy arrays.
+
+    The text is made a little at a time, so it takes no memory and never holds Python's lock long.
+    """
+    packed = io.BytesIO()
+    with gzip.GzipFile(fileobj=packed, mode="wb", compresslevel=3, mtime=0) as file:
+        file.write(f'{{"format": {FORMAT}, "{name}": ['.encode())
+        for number, item in enumerate(items):
+            file.write(b", " if number else b"")
+            file.writelines(text.encode() for text in _in_parts(item))
+        file.write(b"]}")
+    storage.write(url, packed.getbuffer())
+
+
+def _in_parts(item: Record) -> Iterator[str]:
+    arrays = {key: value for key, value in item.items() if isinstance(value, np.ndarray)}
+    others = {key: value for key, value in item.items() if key not in arrays}
+    yield _json(others).removesuffix("}")
+    for key, array in arrays.items():
+        yield f', "{key}": ['
+        for start in range(0, len(array), _NUMBERS_AT_A_TIME):
+            part = array[start : start + _NUMBERS_AT_A_TIME]
+            text = json.dumps(part.tolist()) if np.isfinite(part).all() else _json(part.tolist())
+            yield (", " if start else "") + text[1:-1]
+        yield "]"
+    yield "}"
 
 
 def as_stored(record: Record) -> Record:
@@ -67,7 +97,7 @@ def _warn_of_damage(url: str) -> None:
     log.warning("%s is damaged, and is left out.", url)
 
 
-def _json(record: Record) -> str:
+def _json(record: object) -> str:
     return json.dumps(_finite(record), default=repr)
 
 

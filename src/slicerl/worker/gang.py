@@ -4,11 +4,18 @@ from collections.abc import Callable
 from typing import Concatenate, Protocol
 
 BULKY: set[Callable[..., object]] = set()
+LENGTHY: set[Callable[..., object]] = set()
 
 
 def bulky[Method: Callable[..., object]](method: Method) -> Method:
     """Marks a call whose arguments are stored once for all hosts. Others travel in each call."""
     BULKY.add(method)
+    return method
+
+
+def lengthy[Method: Callable[..., object]](method: Method) -> Method:
+    """Marks a call that runs no program and may take minutes. No other call waits for it."""
+    LENGTHY.add(method)
     return method
 
 
@@ -23,5 +30,5 @@ class Gang[Engine](Protocol):
     ) -> list[Result]:
         """Calls a method of every engine. Raises LostError if any host is gone.
 
-        Two calls may be under way at once, as long as only one of them runs a program on the mesh.
+        Calls may overlap, as long as only one of them runs a program on the mesh.
         """

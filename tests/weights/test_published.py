@@ -1,0 +1,69 @@
+import jax
+import numpy as np
+import pytest
+
+from slicerl.devices.hardware import MeshShape
+from slicerl.devices.mesh import build_mesh
+from slicerl.driver.debug import LocalStore
+from slicerl.learner.lanes import cuts_of
+from slicerl.model.skeleton import Skeleton
+from slicerl.types import Lane
+from slicerl.weights import pieces, published, shards
+from tests import engines
+
+
+class Counting(LocalStore):
+    def __init__(self):
+        self.fetched = 0
+
+    def get(self, handles):
+        self.fetched += sum(array.nbytes for arrays in handles for array in arrays)
+        return super().get(handles)
+
+
+@pytest.fixture(scope="module")
+def job(model):
+    return engines.make_job(model)
+
+
+def targets_on(skeleton, shape, fsdp):
+    mesh = build_mesh(jax.devices()[: np.prod(shape)], MeshShape(*shape))
+    return shards.abstract(skeleton.leaves.values(), mesh, np.dtype("float32"), fsdp=fsdp)
+
+
+@pytest.mark.parametrize("learner_mesh", [(1, 1, 1), (1, 4, 1), (1, 2, 2)])
+def test_a_host_fetches_exactly_the_bytes_that_its_chip_holds(job, learner_mesh):
+    files = pieces.from_model_files(job.source.tensors())
+    learner = Skeleton(job.architecture, stacked=True)
+    weights = shards.place(files, learner.leaves, targets_on(learner, learner_mesh, fsdp=True))
+    cuts = cuts_of(learner.leaves.values(), chips=2)
+    held = shards.local_shards(weights, learner.leaves)
+    chunks = published.to_store(held, LocalStore(), cuts, limit=2000)
+
+    sampler = Skeleton(job.architecture, stacked=False)
+    targets = targets_on(sampler, (1, 1, 2), fsdp=False)
+    for device in jax.devices()[:2]:
+        store = Counting()
+        tensors = published.from_store(chunks, store)
+        needed = 0
+        for name, target in targets.items():
+            index = target.sharding.devices_indices_map(target.shape)[device]
+            box = sampler.leaves[name].tensor_box(index)
+            part = tensors.read(name, box)
+            np.testing.assert_array_equal(part, files.read(name, box))
+            needed += part.nbytes
+        assert store.fetched == needed < 0.6 * 4 * job.architecture.parameters
+
+
+def test_a_key_value_head_is_never_split_between_lanes(job):
+    leaves = Skeleton(job.architecture, stacked=True).leaves.values()
+    attention = job.architecture.layer.attention
+    assert attention.heads > attention.kv_heads
+    cuts = cuts_of(leaves, chips=attention.heads)
+    assert cuts["model.layers.0.self_attn.q_proj.weight"].parts == attention.heads
+    assert cuts["model.layers.0.self_attn.k_proj.weight"].parts == attention.kv_heads
+    assert cuts["model.layers.0.self_attn.o_proj.weight"].dimension == 1
+
+
+def test_a_worker_with_no_slice_gets_one_lane(job):
+    assert {chunk.lane for chunk in engines.Learner(job).publish().chunks} == {Lane(0, 1)}
