@@ -20,19 +20,17 @@ TASK = slicerl.Dataset(train=runs.QUESTIONS[:10], eval=runs.QUESTIONS[10:], grad
 
 
 @pytest.fixture
-def updated(monkeypatch):
-    """`updated[n]` is set once the learner has made n updates."""
-    events = [threading.Event() for _ in range(20)]
-    later = iter(events[1:])
+def updates(monkeypatch):
+    """Grows by one with each update."""
+    made = []
     optim_step = LearnerEngine.optim_step
 
     def counted(self, rate):
-        result = optim_step(self, rate)
-        next(later).set()
-        return result
+        made.append(optim_step(self, rate))
+        return made[-1]
 
     monkeypatch.setattr(LearnerEngine, "optim_step", counted)
-    return events
+    return made
 
 
 def before_each_write(monkeypatch, listener):
@@ -47,17 +45,16 @@ def before_each_write(monkeypatch, listener):
 
 @pytest.mark.parametrize("slow", ["checkpoints/step-00000002", "rollouts/00000001"])
 def test_training_goes_on_during_a_write_and_a_checkpoint_holds_its_own_step(
-    model, tmp_path, monkeypatch, updated, slow
+    model, tmp_path, monkeypatch, updates, slow
 ):
     def hold(path):
-        assert slow not in path or updated[4].wait(60)
+        runs.wait_for(lambda: slow not in path or len(updates) >= 4, seconds=60)
 
     before_each_write(monkeypatch, hold)
     history = runs.train(runs.values(model, tmp_path / "long", checkpoint_every=2), TASK)
     waits = [row["checkpoint_wait_seconds"] for row in history.steps()]
     assert [wait > 0 for wait in waits] == [False, True, False, True]
 
-    monkeypatch.undo()
     shutil.rmtree(checkpoints.newest(history).folder)
     short = runs.train(runs.values(model, tmp_path / "short", steps=2), TASK)
     assert runs.final_state(history.run_dir) == runs.final_state(short.run_dir)
@@ -100,28 +97,30 @@ def test_a_kill_at_any_write_loses_only_the_save_under_way(model, tmp_path, monk
 
 
 class SlowToEvaluate:
-    """Its first evaluation asks for no reply until the learner has made `updates`."""
+    """An evaluation asks for no reply until `is_time()`."""
 
-    def __init__(self, updates):
-        self._updates = updates
+    def __init__(self, is_time):
+        self._is_time = is_time
         self._held_out = {problem.id for problem in TASK.problems("eval")}
 
     def problems(self, split):
         return TASK.problems(split)
 
     async def play(self, problem, policy):
-        if problem.id in self._held_out:
-            assert await asyncio.to_thread(self._updates.wait, 60)
+        async with asyncio.timeout(60):
+            while problem.id in self._held_out and not self._is_time():
+                await asyncio.sleep(0.01)
         return await TASK.play(problem, policy)
 
 
-@pytest.mark.parametrize(("workers", "updates"), [(1, 3), (2, 6)])
+@pytest.mark.parametrize(("workers", "ahead"), [(1, 3), (2, 6)])
 def test_steps_go_on_during_an_evaluation_that_still_sees_its_own_version(
-    model, tmp_path, updated, workers, updates
+    model, tmp_path, updates, workers, ahead
 ):
     """A lone worker must keep the evaluated version, which lasts for `max_lag` + 1 steps."""
     changes = {"steps": 6, "replay__max_lag": 2, "cluster__rollout_workers": workers}
-    history = runs.train(runs.values(model, tmp_path, **changes), SlowToEvaluate(updated[updates]))
+    env = SlowToEvaluate(lambda: len(updates) >= ahead)
+    history = runs.train(runs.values(model, tmp_path, **changes), env)
     plain = runs.train(runs.values(model, tmp_path / "plain", steps=1), TASK)
     assert history.evaluations()[0]["examples"] == plain.evaluations()[0]["examples"]
     assert max(row["max_lag"] for row in history.steps()) <= 2

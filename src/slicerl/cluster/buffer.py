@@ -54,8 +54,10 @@ class Buffer(BufferService, Watched):
         await super().publish(manifest, tickets)
         self._relays = Relays()  # Which frees the copies of the last version.
 
-    async def sources(self, node: str, originals: list[ray.ObjectRef]) -> list[ray.ObjectRef]:
-        return self._relays.sources(node, originals)
+    async def sources(
+        self, host: ActorHandle, originals: list[ray.ObjectRef]
+    ) -> list[ray.ObjectRef]:
+        return self._relays.sources(host, originals)
 
     async def lease_once(self, request: LeaseRequest) -> Lease:
         """The same number gets the same tickets, so a lost answer strands none."""

@@ -12,9 +12,9 @@ from typing import NamedTuple
 
 import numpy as np
 import ray
+from ray.actor import ActorHandle
 from ray.exceptions import ObjectLostError, RayError
 
-from slicerl.cluster.calls import on_node
 from slicerl.errors import StaleWeightsError
 
 BUFFER_NAME = "slicerl/buffer"
@@ -48,17 +48,17 @@ class ObjectStore:
 
 
 def _sources(originals: list[ray.ObjectRef]) -> list[ray.ObjectRef]:
-    node = ray.get_runtime_context().get_node_id()
-    asking = ray.get_actor(BUFFER_NAME).sources.remote(node, originals)
+    host = ray.get_runtime_context().current_actor
+    asking = ray.get_actor(BUFFER_NAME).sources.remote(host, originals)
     return ray.get(asking, timeout=_ASKING_SECONDS)
 
 
 @dataclass
 class _Receiver:
-    node: str
+    host: ActorHandle
     sources: list[ray.ObjectRef]
     copies: list[ray.ObjectRef] | None = None
-    """Stored on `node` under ids of their own, so that Ray cannot take them from the learner."""
+    """Stored by `host` under ids of their own, so that Ray cannot take them from the learner."""
 
 
 class Relays:
@@ -67,26 +67,22 @@ class Relays:
     def __init__(self) -> None:
         self._receivers: dict[ray.ObjectRef, list[_Receiver]] = defaultdict(list)
 
-    def sources(self, node: str, originals: list[ray.ObjectRef]) -> list[ray.ObjectRef]:
+    def sources(self, host: ActorHandle, originals: list[ray.ObjectRef]) -> list[ray.ObjectRef]:
         receivers = self._receivers[originals[0]]
-        for receiver in receivers:
-            if receiver.node == node:
-                return receiver.sources
         if len(receivers) < _FAN_OUT:
             sources = originals
         else:
             sources = _copies(receivers[len(receivers) // _FAN_OUT - 1])
-        receivers.append(_Receiver(node, sources))
+        receivers.append(_Receiver(host, sources))
         return sources
 
 
 def _copies(relay: _Receiver) -> list[ray.ObjectRef]:
+    # In the host's own process, since Ray would start a new one for each task that waits.
     if relay.copies is None:
-        copy = _copy.options(**on_node(relay.node))
-        relay.copies = [copy.remote(source) for source in relay.sources]
+        relay.copies = [relay.host.__ray_call__.remote(_same, ref) for ref in relay.sources]
     return relay.copies
 
 
-@ray.remote(num_cpus=0, max_retries=0, enable_task_events=False)
-def _copy(arrays: list[np.ndarray]) -> list[np.ndarray]:
+def _same(_host: object, arrays: list[np.ndarray]) -> list[np.ndarray]:
     return arrays
