@@ -61,7 +61,9 @@ KINDS = (
     *(Fault("freeze", target) for target in (*ACTORS, "driver")),
     Fault("remove", "learner host"),
     Fault("remove", "rollout host"),
-    Fault("kill", "learner host", "save"),
+    *(Fault("kill", target, "save") for target in ("learner host", "buffer", "driver")),
+    Fault("freeze", "learner host", "save"),
+    Fault("remove", "learner host", "save"),
     Fault("kill", "learner host", "fetch"),
     Fault("kill", "rollout host", "fetch"),
     Fault("kill", "buffer", "upload"),
@@ -268,7 +270,8 @@ def _run_on_new_cluster(first: int, faults: Sequence[Fault], arguments: argparse
             ("rollout", "v6e", arguments.rollout_hosts),
         ):
             kind = settings[f"cluster.{role}_slice"] = f"{generation}-{hosts**2}"
-            for number in range(1 + faults.count(Fault("remove", f"{role} host"))):
+            removals = sum(fault[:2] == ("remove", f"{role} host") for fault in faults)
+            for number in range(1 + removals):
                 pod.add_slice(f"{role}-{number}", kind, hosts)
         trial = Trial(pod, Path(folder), settings, f"{arguments.seed}/{first}", arguments.overlap)
         history = trial.run(faults, report, arguments.run_seconds)
@@ -290,7 +293,7 @@ def main() -> None:
     add(
         "--rounds",
         type=int,
-        default=2,
+        default=5,
         help=f"how often each of the {len(KINDS)} kinds of fault is injected",
     )
     kinds = {str(kind): kind for kind in KINDS}
