@@ -9,7 +9,7 @@ from slicerl import storage
 from slicerl.errors import InputError, RunError
 from slicerl.types import Piece
 from slicerl.weights import folders, pieces, tensor_file
-from slicerl.weights.tensor_file import read_header, write_tensors
+from slicerl.weights.tensor_file import StorageFile, read_header, write_tensors
 from tests import runs
 
 MATRIX = np.arange(48, dtype=np.float32).reshape(8, 6)
@@ -22,7 +22,7 @@ def test_files_agree_with_the_safetensors_package(tmp_path):
     write_tensors(f"{tmp_path}/ours", tensors)
     np.testing.assert_equal(load_file(tmp_path / "ours"), tensors)
     save_file(tensors, tmp_path / "theirs")
-    for name, stored in read_header(f"{tmp_path}/theirs").items():
+    for name, stored in read_header(StorageFile(f"{tmp_path}/theirs")).items():
         np.testing.assert_array_equal(stored[(slice(None),)], tensors[name], strict=True)
 
 

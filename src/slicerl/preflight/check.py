@@ -19,6 +19,7 @@ from slicerl.errors import InputError, raise_all
 from slicerl.monitor.comparison import basis
 from slicerl.preflight import combinations
 from slicerl.preflight.cluster import check_cluster
+from slicerl.preflight.fit import check_fit
 from slicerl.preflight.grader import check_grader
 from slicerl.preflight.problems import check_overlap, join_text_parts, read_problems, within_limit
 from slicerl.preflight.template import check_template
@@ -76,6 +77,9 @@ def check(given: settings.Flat, env: Environment | None = None, *, trains: bool 
     with found.collecting():
         errors = list(check_cluster(config))
         raise_all(error for error in errors if trains or not error.cause.startswith("run_dir"))
+    if trains and found.job:
+        with found.collecting():
+            raise_all(check_fit(found.job))
     if trains and found.job and found.env is not None and not found.errors:
         found.identity = identity(found.job, found.problems["train"])
         found.basis = basis(found.job, found.env, found.problems["eval"])
@@ -137,7 +141,8 @@ def _check_model(found: Findings, config: Config) -> None:
     template = None
     with found.collecting():
         template = read_template(config.model)
-    source = resolve(config.model)
+    cluster = config.cluster
+    source = resolve(config.model, streams=bool(cluster.learner_slice or cluster.rollout_slice))
     if ignored := " and ".join(source.architecture.ignored):
         found.warnings.append(
             f"config.json has {ignored} in its rope. As in transformers, it is ignored."

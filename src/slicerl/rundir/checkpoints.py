@@ -1,12 +1,10 @@
 """Finds, commits and removes checkpoints. One counts once its marker follows every host's files."""
 
 import dataclasses
+import hashlib
 import re
 from collections.abc import Collection
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-
-import numpy as np
 
 from slicerl import storage
 from slicerl.errors import DamageError
@@ -14,10 +12,10 @@ from slicerl.rundir.health import Health
 from slicerl.rundir.history import History, entry_name, incarnation_folder
 from slicerl.rundir.records import Record, read_record_if_any, read_record_if_sound, write_record
 from slicerl.types import Version
-from slicerl.weights import folders, pieces
+from slicerl.weights import folders
 
 _MARKER = "checkpoint.json"
-_READERS = 4
+_RECEIPT = "read-back.json"
 
 
 @dataclass(frozen=True)
@@ -135,20 +133,43 @@ def _was_committed(history: History, version: Version) -> bool:
 
 
 def find_damage(checkpoint: Checkpoint) -> str | None:
-    """Reads all of it, and says in a sentence what is not as it was written."""
-    return folders.find_damage(checkpoint.folder, checkpoint.files)
+    """Says in a sentence what is not as it was written.
+
+    It reads all of it, unless its bucket vouches that no file has changed since that was done.
+    """
+    stamp = _stamp(checkpoint)
+    if _receipt(checkpoint, stamp):
+        return None
+    try:
+        is_finite = folders.read_back(checkpoint.folder, checkpoint.files)
+    except DamageError as damage:
+        return damage.cause
+    if stamp:
+        write_record(f"{checkpoint.folder}/{_RECEIPT}", {"stamp": stamp, "is_finite": is_finite})
+    return None
 
 
 def has_finite_weights(checkpoint: Checkpoint) -> bool:
-    saved = folders.from_folder(checkpoint.folder, checkpoint.files)
-    shapes = saved.shapes()
+    """In a bucket, `find_damage` has left the answer."""
+    if receipt := _receipt(checkpoint, _stamp(checkpoint)):
+        return receipt["is_finite"]
+    return folders.read_back(checkpoint.folder, checkpoint.files, weights_only=True)
 
-    def is_finite(name: str) -> bool:
-        return bool(np.isfinite(saved.read(name, pieces.whole(shapes[name]))).all())
 
-    weights = [name for name in shapes if not name.startswith("optimizer/")]
-    with ThreadPoolExecutor(_READERS) as pool:
-        return all(pool.map(is_finite, weights))
+def _stamp(checkpoint: Checkpoint) -> str | None:
+    """Changes with any byte of the files. None on a disk, which cannot tell."""
+    stamps = storage.stamps(checkpoint.folder)
+    if not stamps.keys() >= set(checkpoint.files):
+        return None
+    listed = " ".join(stamps[file] for file in checkpoint.files)
+    return hashlib.sha256(listed.encode()).hexdigest()
+
+
+def _receipt(checkpoint: Checkpoint, stamp: str | None) -> Record | None:
+    if stamp is None:
+        return None
+    receipt = read_record_if_sound(f"{checkpoint.folder}/{_RECEIPT}", needs=("stamp", "is_finite"))
+    return receipt if receipt and receipt["stamp"] == stamp else None
 
 
 def remove(folder: str) -> None:

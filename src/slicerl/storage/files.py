@@ -21,14 +21,12 @@ import fsspec
 import tenacity
 from fsspec.implementations.local import LocalFileSystem
 
-from slicerl.errors import InputError, RunError
+from slicerl.errors import RunError
 from slicerl.storage import faults
+from slicerl.storage.clients import CONNECTIONS, is_local, locate
 
 RETRY_SECONDS = 60.0
 _DRAFT = ".slicerl-draft-"
-_THREADS = 16
-CLIENTS: dict[tuple[int, type, str], fsspec.AbstractFileSystem] = {}
-_GCS_REQUEST_SECONDS = 300  # By default gcsfs waits for ever.
 
 log = logging.getLogger(__name__)
 # gcsfs logs a traceback with each error that it also raises.
@@ -78,29 +76,6 @@ def _persist[T](verb: str, url: str, attempt: Callable[[], T], seconds: float) -
         raise
 
 
-def locate(url: str) -> tuple[fsspec.AbstractFileSystem, str]:
-    """The file system of `url`, and the path within it."""
-    options: dict[str, object] = {}
-    if not is_local(url):
-        options["use_listings_cache"] = False  # Other hosts write too.
-    if url.startswith(("gs://", "gcs://")):
-        options["requests_timeout"] = _GCS_REQUEST_SECONDS
-    try:
-        fs, path = fsspec.url_to_fs(url, **options)
-    except (ValueError, ImportError) as error:
-        raise InputError(
-            f"Cannot open {url}: {error}", "Use a local path, or a gs:// or s3:// URL."
-        ) from error
-    if fs.async_impl:
-        # fsspec makes one for each thread, and a new client takes half a second to start.
-        fs = CLIENTS.setdefault((os.getpid(), type(fs), repr(fs.storage_options)), fs)
-    return fs, path
-
-
-def is_local(url: str) -> bool:
-    return fsspec.utils.get_protocol(url) in ("file", "local")
-
-
 def absolute(url: str) -> str:
     """`url` in a form that means the same in every process and working directory."""
     return str(Path(locate(url)[1]).resolve()) if is_local(url) else url.rstrip("/")
@@ -145,6 +120,21 @@ def names(url: str) -> list[str]:
     return sorted(name for name in found if not name.startswith(_DRAFT))
 
 
+@_retried("list")
+def stamps(folder: str) -> dict[str, str]:
+    """For each file in a bucket's folder, a tag that changes with its bytes. A disk has none."""
+    fs, path = locate(folder)
+    try:
+        entries = fs.ls(path, detail=True)
+    except FileNotFoundError:
+        return {}
+    found = {}
+    for entry in entries:
+        if tag := entry.get("ETag") or entry.get("generation"):
+            found[entry["name"].rpartition("/")[2]] = f"{tag} {entry['size']}"
+    return found
+
+
 @_retried("read")
 def read(url: str, start: int | None = None, stop: int | None = None) -> bytes:
     """Like a slice of the file's bytes, also where the range is empty or beyond the end."""
@@ -169,9 +159,14 @@ def read_many(folder: str, files: list[str]) -> list[bytes]:
 
 
 @_retried("write")
-def write(url: str, *parts: bytes | memoryview, exclusive: bool = False) -> None:
-    """Writes `parts` as one file. With `exclusive`, an existing one raises FileExistsError."""
-    _put(*locate(url), parts, exclusive)
+def write(
+    url: str, *parts: bytes | memoryview, exclusive: bool = False, has_checksums: bool = False
+) -> None:
+    """Writes `parts` as one file. With `exclusive`, an existing one raises FileExistsError.
+
+    A file that `has_checksums` of its own, and will be read back, travels without the client's.
+    """
+    _put(*locate(url, has_checksums=has_checksums), parts, exclusive)
 
 
 @_retried("remove")
@@ -195,7 +190,7 @@ def sweep(folder: str) -> None:
 
 
 def _each[T](operation: Callable[[str], T], paths: Iterable[str]) -> list[T]:
-    with ThreadPoolExecutor(_THREADS) as pool:
+    with ThreadPoolExecutor(CONNECTIONS) as pool:
         return list(pool.map(operation, paths))
 
 

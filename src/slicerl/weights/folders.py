@@ -1,92 +1,204 @@
-"""A checkpoint's tensors, as files of pieces in a folder."""
+"""A checkpoint's tensors, as files of pieces in a folder.
 
+Each host writes many small files at once, and an index of the pieces in them. A reader opens
+the indexes, and of the files only those that it needs.
+
+Orbax, and the TensorStore on which both it and Levanter's checkpoints rest, are not used. They
+reach buckets with clients of their own, so fsspec's settings, the retries and the explained errors
+of `storage` would not apply. Their hosts meet in barriers during a save, where here a host that dies
+costs the others nothing. And the driver, which reads each checkpoint back and exports it, has no JAX.
+"""
+
+import dataclasses
+import functools
+import gzip
 import json
+import logging
 import math
-from collections import Counter
+import threading
+import zlib
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+
+import numpy as np
 
 from slicerl import storage
 from slicerl.errors import DamageError, without_secrets
 from slicerl.types import Piece
-from slicerl.weights.pieces import Shards, Tensors, batched
-from slicerl.weights.tensor_file import StoredTensor, encode, read_header
+from slicerl.weights.pieces import Loader, Shards, Tensors, batched
+from slicerl.weights.tensor_file import StorageFile, StoredTensor, encode, read_header
 
-_FILE_BYTES = 512 * 2**20
-_CHECKED_BYTES = 16 * 2**20
-_CHECKING_THREADS = 16
+# Small enough that both s3fs and gcsfs send a file in one request.
+_FILE_BYTES = 32 * 2**20
+_REMEDY = "Restore it from a copy."
+
+log = logging.getLogger(__name__)
 
 
 def to_folder(shards: Shards, folder: str, prefix: str) -> list[str]:
     """Writes safetensors files whose keys are `NAME@BOX`, and returns the files' names.
 
-    Each is gathered and hashed while the one before it is written.
+    Shards are taken only as fast as files are written, so that memory stays bounded.
     """
-    files = []
-    with ThreadPoolExecutor(1) as writer:
-        writing = None
+    index: dict[str, list[Piece]] = {}
+    with ThreadPoolExecutor(storage.CONNECTIONS) as pool:
+        writing: set[Future[None]] = set()
         for number, batch in enumerate(batched(shards, _FILE_BYTES)):
-            parts = encode({_key(piece): array for piece, array in batch.items()}, checksums=True)
-            if writing is not None:
-                writing.result()
-            files.append(f"{prefix}-{number:04d}.safetensors")
-            writing = writer.submit(storage.write, f"{folder}/{files[-1]}", *parts)
-        if writing is not None:
-            writing.result()
-    return files
+            if len(writing) == storage.CONNECTIONS:
+                written, writing = wait(writing, return_when=FIRST_COMPLETED)
+                for write in written:
+                    write.result()
+            file = f"{prefix}-{number:04d}.safetensors"
+            index[file] = list(batch)
+            writing.add(pool.submit(_write_file, f"{folder}/{file}", batch))
+        if len(index) > 1:  # One file's header is its own index.
+            writing.add(pool.submit(_write_index, _index_url(folder, prefix), index))
+        for write in writing:
+            write.result()
+    return list(index)
+
+
+def _write_file(url: str, batch: Mapping[Piece, np.ndarray]) -> None:
+    parts = encode({_key(piece): array for piece, array in batch.items()}, checksums=True)
+    storage.write(url, *parts, has_checksums=True)
+
+
+def _write_index(url: str, index: Mapping[str, list[Piece]]) -> None:
+    keys = {file: list(map(_key, pieces)) for file, pieces in index.items()}
+    storage.write(url, gzip.compress(json.dumps(keys).encode(), mtime=0))
+
+
+def _index_url(folder: str, prefix: str) -> str:
+    return f"{folder}/{prefix}.index.json.gz"
 
 
 def from_folder(folder: str, files: Iterable[str]) -> Tensors:
-    """Opening, or a later read of bytes that do not match their checksums, raises DamageError."""
-    return _joined(_stored_pieces(folder, files))
+    """Opening, or a later read of a file that is not as it was written, raises DamageError."""
+    by_host = defaultdict(list)
+    for file in files:
+        by_host[file.rpartition("-")[0]].append(file)
+    listed: dict[str, list[Piece]] = {}
+    opened = {name: _PieceFile(f"{folder}/{name}") for host in by_host.values() for name in host}
+    with ThreadPoolExecutor(storage.CONNECTIONS) as pool:
+        indexes = [_index_url(folder, host) for host, names in by_host.items() if len(names) > 1]
+        for index in pool.map(_read_index, indexes):
+            listed |= index
+        unlisted = [name for name in opened if name not in listed]
+        headers = pool.map(lambda name: list(opened[name].pieces()), unlisted)
+        listed.update(zip(unlisted, headers, strict=True))
+    pieces: list[tuple[Piece, Loader]] = []
+    for name, file in opened.items():
+        for piece in listed[name]:
+            pieces.append((piece, functools.partial(file.load, piece)))
+    return Tensors(pieces, in_files=True)
+
+
+def _read_index(url: str) -> dict[str, list[Piece]]:
+    """It only saves requests. Release 0.1.0 wrote none."""
+    try:
+        keys = json.loads(gzip.decompress(storage.read(url)))
+    except FileNotFoundError:
+        return {}
+    except (gzip.BadGzipFile, zlib.error, EOFError, ValueError):
+        log.warning("%s is damaged, so each of its files is opened.", without_secrets(url))
+        return {}
+    return {file: list(map(_piece, of_file)) for file, of_file in keys.items()}
+
+
+class _PieceFile:
+    """Its header is read when it is first needed, and only once."""
+
+    def __init__(self, url: str) -> None:
+        self._url = url
+        self._opening = threading.Lock()
+        self._pieces: dict[Piece, StoredTensor] | None = None
+
+    def pieces(self) -> dict[Piece, StoredTensor]:
+        with self._opening:
+            if self._pieces is None:
+                self._pieces = _pieces_in(self._url)
+            return self._pieces
+
+    def load(self, piece: Piece, index: tuple[slice, ...]) -> np.ndarray:
+        if piece not in self.pieces():
+            raise DamageError(f"{self._url} is damaged: it lacks {piece.name}.", _REMEDY)
+        return self.pieces()[piece][index]
 
 
 def find_damage(folder: str, files: Iterable[str]) -> str | None:
-    """Reads a whole checkpoint, and returns a sentence that names what is wrong with it, if any.
-
-    In files with no checksums, it finds only what is missing or cut short.
-    """
+    """Reads a whole checkpoint, and returns a sentence that names what is wrong with it, if any."""
     try:
-        stored = _stored_pieces(folder, files)
-        with ThreadPoolExecutor(_CHECKING_THREADS) as pool:
-            list(pool.map(_read_through, stored.values()))
+        read_back(folder, files)
     except DamageError as damage:
         return damage.cause
-    held: Counter[str] = Counter()
-    for piece, tensor in stored.items():
-        held[piece.name] += math.prod(tensor.shape)
-    for name, shape in _joined(stored).shapes().items():
-        if held[name] != math.prod(shape):
-            return without_secrets(f"{folder} is damaged: its pieces do not add up to {name}.")
     return None
 
 
-def _read_through(tensor: StoredTensor) -> None:
-    if tensor.checksums is not None:
-        for start in range(0, tensor.nbytes, _CHECKED_BYTES):
-            tensor.read(start, min(start + _CHECKED_BYTES, tensor.nbytes))
+def read_back(folder: str, files: Iterable[str], *, weights_only: bool = False) -> bool:
+    """Reads each byte once, and returns whether the weights are finite. Raises DamageError.
+
+    In files with no checksums, the only damage that it finds is what is missing or cut short.
+    """
+    held: Counter[str] = Counter()
+    pieces: list[tuple[Piece, Loader]] = []
+    is_finite = True
+    check = functools.partial(_check_file, weights_only=weights_only)
+    with ThreadPoolExecutor(storage.CONNECTIONS) as pool:
+        for stored, is_file_finite in pool.map(check, [f"{folder}/{file}" for file in files]):
+            is_finite &= is_file_finite
+            for piece, tensor in stored.items():
+                held[piece.name] += math.prod(tensor.shape)
+                pieces.append((piece, tensor.__getitem__))
+    for name, shape in Tensors(pieces).shapes().items():
+        if held[name] != math.prod(shape):
+            cause = f"{folder} is damaged: its pieces do not add up to {name}."
+            raise DamageError(cause, _REMEDY)
+    return is_finite
 
 
-def _stored_pieces(folder: str, files: Iterable[str]) -> dict[Piece, StoredTensor]:
-    stored = {}
-    with ThreadPoolExecutor(_CHECKING_THREADS) as pool:
-        for pieces in pool.map(_pieces_in, [f"{folder}/{file}" for file in files]):
-            stored.update(pieces)
-    return stored
+def _check_file(url: str, weights_only: bool) -> tuple[dict[Piece, StoredTensor], bool]:
+    stored = _pieces_in(url)
+    ahead = _ReadingAhead(url)
+    is_finite = True
+    for piece, tensor in stored.items():
+        is_weight = not piece.name.startswith("optimizer/")
+        if is_weight or (tensor.checksums and not weights_only):
+            buffered = dataclasses.replace(tensor, file=ahead)
+            step = _FILE_BYTES // tensor.dtype.itemsize
+            for start in range(0, math.prod(tensor.shape), step):
+                values = buffered.values(start, start + step)
+                is_finite &= not is_weight or bool(np.isfinite(values).all())
+    # The digests of a large checkpoint would fill the driver's memory.
+    bare = {piece: dataclasses.replace(tensor, checksums=None) for piece, tensor in stored.items()}
+    return bare, is_finite
+
+
+class _ReadingAhead:
+    """For one thread that reads a file from front to back, in few requests."""
+
+    def __init__(self, url: str) -> None:
+        self.url = url
+        self._start = 0
+        self._held = memoryview(b"")
+
+    def size(self) -> int:
+        return storage.size(self.url)
+
+    def read(self, start: int, stop: int) -> memoryview:
+        if start < self._start or stop > self._start + len(self._held):
+            self._start = start
+            self._held = memoryview(storage.read(self.url, start, max(stop, start + _FILE_BYTES)))
+        return self._held[start - self._start : stop - self._start]
 
 
 def _pieces_in(url: str) -> dict[Piece, StoredTensor]:
-    remedy = "Restore it from a copy."
     try:
-        return {_piece(key): tensor for key, tensor in read_header(url).items()}
+        return {_piece(key): tensor for key, tensor in read_header(StorageFile(url)).items()}
     except FileNotFoundError:
-        raise DamageError(f"The checkpoint is damaged: {url} is missing.", remedy) from None
+        raise DamageError(f"The checkpoint is damaged: {url} is missing.", _REMEDY) from None
     except (ValueError, TypeError):
-        raise DamageError(f"{url} is damaged, or not a checkpoint's file.", remedy) from None
-
-
-def _joined(stored: Mapping[Piece, StoredTensor]) -> Tensors:
-    return Tensors((piece, tensor.__getitem__) for piece, tensor in stored.items())
+        raise DamageError(f"{url} is damaged, or not a checkpoint's file.", _REMEDY) from None
 
 
 def _key(piece: Piece) -> str:

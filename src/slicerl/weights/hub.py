@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
@@ -32,6 +32,19 @@ class Snapshot:
     commit: str
     names: tuple[str, ...]
     online: bool
+
+
+@dataclass(frozen=True)
+class Address:
+    """Where a file's bytes are served. The URL may be signed, and then expires."""
+
+    url: str = field(repr=False)
+    size: int | None
+    headers: dict[str, str] = field(repr=False)
+
+
+class OutageError(InputError):
+    """The Hub is down or out of reach, which may pass."""
 
 
 def pin(repo: str, revision: str | None) -> Snapshot:
@@ -64,15 +77,24 @@ def download(repo: str, commit: str, names: Sequence[str]) -> list[str]:
         return list(pool.map(lambda name: hf.hf_hub_download(repo, name, revision=commit), names))
 
 
-def is_cached(snapshot: Snapshot, name: str) -> bool:
-    return isinstance(hf.try_to_load_from_cache(snapshot.repo, name, revision=snapshot.commit), str)
+def cached(repo: str, commit: str, name: str) -> str | None:
+    """The path of a file, if the cache has it."""
+    path = hf.try_to_load_from_cache(repo, name, revision=commit)
+    return path if isinstance(path, str) else None
+
+
+def find(repo: str, commit: str, name: str) -> Address:
+    with _explained(repo, commit):
+        url = hf.hf_hub_url(repo, name, revision=commit)
+        found = hf.get_hf_file_metadata(url, timeout=_TIMEOUT)
+        # The token is for the Hub alone, and not for the network that delivers its large files.
+        is_on_hub = httpx.URL(found.location).netloc == httpx.URL(url).netloc
+        return Address(found.location, found.size, utils.build_hf_headers() if is_on_hub else {})
 
 
 def check_access(snapshot: Snapshot, name: str) -> None:
     """Asks even about a cached file, since the hosts of a slice start with empty caches."""
-    with _explained(snapshot.repo, snapshot.commit):
-        url = hf.hf_hub_url(snapshot.repo, name, revision=snapshot.commit)
-        hf.get_hf_file_metadata(url, timeout=_TIMEOUT)
+    find(snapshot.repo, snapshot.commit, name)
 
 
 def remote_shapes(snapshot: Snapshot, names: Sequence[str]) -> dict[str, tuple[int, ...]] | None:
@@ -159,11 +181,12 @@ def _explain(error: BaseException, repo: str, revision: str | None) -> InputErro
             if hf.is_offline_mode()
             else f"the Hub cannot be reached ({reason})"
         )
-        return InputError(
-            f"{repo} is not a folder and is not in the Hugging Face cache, and {state}.",
+        cause = f"{repo} is not a folder and is not in the Hugging Face cache, and {state}."
+        remedy = (
             "Go online once to download it, "
-            "or set model.name to a folder or bucket that holds the model.",
+            "or set model.name to a folder or bucket that holds the model."
         )
+        return (InputError if hf.is_offline_mode() else OutageError)(cause, remedy)
     if isinstance(error, errors.RepositoryNotFoundError) or _status(error) == 404:
         return InputError(
             f"{repo} is not a folder, and was not found on the Hub: "

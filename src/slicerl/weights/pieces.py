@@ -34,16 +34,20 @@ def within(inner: Box, outer: Box) -> tuple[slice, ...]:
     )
 
 
-def _overlap(first: Box, second: Box) -> Box | None:
+def overlap(first: Box, second: Box) -> Box | None:
     sides = zip(first, second, strict=True)
     common = tuple((max(a, c), min(b, d)) for (a, b), (c, d) in sides)
     return common if all(start < stop for start, stop in common) else None
 
 
 class Tensors:
-    """Reads any box of any tensor, and touches only the pieces that overlap it."""
+    """Reads any box of any tensor, and touches only the pieces that overlap it.
 
-    def __init__(self, pieces: Iterable[tuple[Piece, Loader]]) -> None:
+    A piece that lies `in_files` is slow to reach, and can be read only in whole rows.
+    """
+
+    def __init__(self, pieces: Iterable[tuple[Piece, Loader]], *, in_files: bool = False) -> None:
+        self.in_files = in_files
         self._pieces: dict[str, list[tuple[Box, Loader]]] = defaultdict(list)
         for piece, load in pieces:
             self._pieces[piece.name].append((piece.box, load))
@@ -55,11 +59,15 @@ class Tensors:
             shapes[name] = tuple(map(max, zip(*far_corners, strict=True)))
         return shapes
 
+    def boxes(self, name: str) -> list[Box]:
+        """Of the pieces of one tensor."""
+        return [box for box, _ in self._pieces.get(name, ())]
+
     def read(self, name: str, box: Box) -> np.ndarray:
         boxes = []
         parts = []
         for held, load in self._pieces.get(name, ()):
-            common = _overlap(box, held)
+            common = overlap(box, held)
             if common is not None:
                 boxes.append(common)
                 parts.append(np.asarray(load(within(common, held))))
@@ -106,6 +114,7 @@ def _cut(shards: Shards, limit: int) -> Shards:
 
 
 def from_model_files(tensors: Mapping[str, StoredTensor]) -> Tensors:
-    return Tensors(
-        (Piece(name, whole(tensor.shape)), tensor.__getitem__) for name, tensor in tensors.items()
-    )
+    pieces = []
+    for name, tensor in tensors.items():
+        pieces.append((Piece(name, whole(tensor.shape)), tensor.__getitem__))
+    return Tensors(pieces, in_files=True)

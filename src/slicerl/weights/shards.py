@@ -1,4 +1,4 @@
-"""Between pieces on hosts and sharded arrays. No jit runs, so no active mesh gets in the way."""
+"""Between pieces on hosts and sharded arrays, whatever mesh is active."""
 
 import threading
 from collections.abc import Iterable, Mapping
@@ -11,6 +11,7 @@ from jax.sharding import NamedSharding
 from slicerl.devices.mesh import AnyMesh, weight_sharding
 from slicerl.model.skeleton import Leaf, Weights
 from slicerl.types import Box, Piece
+from slicerl.weights import loading
 from slicerl.weights.pieces import Shards, Tensors, extent, within
 
 type Abstract = dict[str, jax.ShapeDtypeStruct]
@@ -30,7 +31,13 @@ def abstract(leaves: Iterable[Leaf], mesh: AnyMesh, dtype: np.dtype, *, fsdp: bo
 
 
 def place(tensors: Tensors, leaves: Mapping[str, Leaf], targets: Abstract) -> Weights:
-    """Builds each target from `tensors`. A host reads only what its own devices hold."""
+    """Builds each target from `tensors`. A host reads no more than its own devices hold.
+
+    From files, programs may run on the mesh, so all hosts must make the same call and run nothing
+    else meanwhile. From memory, none does.
+    """
+    if tensors.in_files:
+        return loading.load(tensors, leaves, targets)
     with ThreadPoolExecutor(_READERS) as pool:
         arrays = pool.map(lambda name: _place(tensors, leaves[name], targets[name]), targets)
         return dict(zip(targets, arrays, strict=True))

@@ -13,8 +13,8 @@ from slicerl import storage
 from slicerl.config import ModelConfig, nesting
 from slicerl.errors import InputError, raise_all
 from slicerl.model.architecture import Architecture
-from slicerl.weights import hub, stored
-from slicerl.weights.tensor_file import StoredTensor
+from slicerl.weights import hub, stored, streaming
+from slicerl.weights.tensor_file import File, StorageFile, StoredTensor
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
 _WEIGHTS = "model.safetensors"
@@ -46,7 +46,8 @@ class ModelSource:
 
     `name` is a Hub id if there is a `commit`, and otherwise an absolute path or URL. `files` holds
     all that an export needs besides weights; a key may name a subfolder. `weights` names the
-    safetensors files.
+    safetensors files. A host of a slice `streams` them: it reads only parts, keeps nothing on its
+    disk, and waits out an outage.
     """
 
     name: str
@@ -55,6 +56,7 @@ class ModelSource:
     architecture: Architecture
     fingerprint: str
     weights: tuple[str, ...]
+    streams: bool = False
 
     def weight_files(self) -> list[str]:
         """The safetensors files' paths or URLs. Those of a Hub id are downloaded if need be."""
@@ -63,9 +65,13 @@ class ModelSource:
     def tensors(self) -> dict[str, StoredTensor]:
         """Where each tensor of `architecture.tensor_shapes()` is stored."""
         with _readable(self.name):
-            return stored.read_tensors(
-                self.name, self.architecture, self.weight_files(), thorough=True
-            )
+            files: Sequence[File]
+            if self.streams:
+                files = streaming.open_files(self.name, self.commit, self.weights)
+            else:
+                files = list(map(StorageFile, self.weight_files()))
+            thorough = not self.streams
+            return stored.read_tensors(self.name, self.architecture, files, thorough=thorough)
 
 
 @dataclass(frozen=True)
@@ -114,7 +120,7 @@ def read_architecture(config: ModelConfig) -> Architecture:
         return Architecture.from_config(_find(config).parse("config.json"))
 
 
-def resolve(config: ModelConfig) -> ModelSource:
+def resolve(config: ModelConfig, *, streams: bool = False) -> ModelSource:
     """Reads the small files, and checks that the weights are in reach and fit the config."""
     with _readable(config.name):
         place = _find(config)
@@ -136,7 +142,7 @@ def resolve(config: ModelConfig) -> ModelSource:
         if config.trust_remote_code:
             files |= place.read(list(filter(_is_code, place.names)))
         return ModelSource(
-            place.name, place.commit, files, architecture, identity.hexdigest(), weights
+            place.name, place.commit, files, architecture, identity.hexdigest(), weights, streams
         )
 
 
@@ -241,10 +247,10 @@ def _weight_names(place: _Place) -> tuple[str, ...]:
 def _check_weights(place: _Place, architecture: Architecture, weights: Sequence[str]) -> str:
     """Checks the headers if they are in reach, and returns what identifies the weights' values."""
     snapshot = place.snapshot
-    if snapshot and not all(hub.is_cached(snapshot, name) for name in weights):
+    if snapshot and not all(hub.cached(place.name, snapshot.commit, name) for name in weights):
         if (shapes := hub.remote_shapes(snapshot, weights)) is not None:
             stored.check_shapes(place.name, architecture, shapes)
         return snapshot.commit
-    paths = _paths(place.name, place.commit, weights)
-    tensors = stored.read_tensors(place.name, architecture, paths, thorough=False)
+    files = list(map(StorageFile, _paths(place.name, place.commit, weights)))
+    tensors = stored.read_tensors(place.name, architecture, files, thorough=False)
     return place.commit or stored.digest(tensors)

@@ -9,7 +9,7 @@ import numpy as np
 
 from slicerl.errors import InputError, raise_all
 from slicerl.model.architecture import EMBEDDING, HEAD, Architecture
-from slicerl.weights.tensor_file import StoredTensor, read_header
+from slicerl.weights.tensor_file import File, StoredTensor, read_header
 
 _SAMPLE = 1 << 14
 _BLOCK = 1 << 24
@@ -61,7 +61,7 @@ def _misfits(
 
 
 def read_tensors(
-    model: str, architecture: Architecture, files: Sequence[str], *, thorough: bool
+    model: str, architecture: Architecture, files: Sequence[File], *, thorough: bool
 ) -> dict[str, StoredTensor]:
     """Exactly the tensors of `tensor_shapes()`.
 

@@ -10,8 +10,8 @@ the XXH3-64 of each such block of a tensor. A reader checks the blocks that it t
 import json
 import math
 from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from typing import Protocol
 
 import ml_dtypes
 import numpy as np
@@ -33,8 +33,31 @@ _DTYPES: dict[str, np.dtype] = {
 }
 _CODES = {dtype: code for code, dtype in _DTYPES.items()}
 _LONGEST_HEADER = 100_000_000
-_BLOCK_BYTES = 2**20
-_HASHING_THREADS = 8
+_OPENING_BYTES = 2**14  # Most headers end within it, and then take one request.
+# A reader fetches whole blocks, and on a large slice a piece has only some hundred KiB.
+_BLOCK_BYTES = 2**16
+
+
+class File(Protocol):
+    """Bytes that can be read by range, from any thread."""
+
+    @property
+    def url(self) -> str: ...
+
+    def size(self) -> int: ...
+
+    def read(self, start: int, stop: int) -> bytes | memoryview: ...
+
+
+@dataclass(frozen=True)
+class StorageFile:
+    url: str
+
+    def size(self) -> int:
+        return storage.size(self.url)
+
+    def read(self, start: int, stop: int) -> bytes:
+        return storage.read(self.url, start, stop)
 
 
 @dataclass(frozen=True)
@@ -53,7 +76,7 @@ def _digests(data: bytes | memoryview, block_bytes: int) -> tuple[str, ...]:
 class StoredTensor:
     """Where a tensor lies. `offset` counts from the start of the file."""
 
-    url: str
+    file: File
     dtype: np.dtype
     shape: tuple[int, ...]
     offset: int
@@ -81,30 +104,32 @@ class StoredTensor:
     def read(self, start: int, stop: int) -> bytes | memoryview:
         """A range of the tensor's bytes. Raises DamageError if a checksum does not match."""
         if self.checksums is None:
-            return storage.read(self.url, self.offset + start, self.offset + stop)
+            return self.file.read(self.offset + start, self.offset + stop)
         block = self.checksums.block_bytes
         first = start // block
         last = math.ceil(stop / block)
         begin = first * block
         end = min(last * block, self.nbytes)
-        data = storage.read(self.url, self.offset + begin, self.offset + end)
+        data = self.file.read(self.offset + begin, self.offset + end)
         if _digests(data, block) != self.checksums.digests[first:last]:
             raise DamageError(
-                f"{self.url} is damaged: bytes {self.offset + begin:,} to {self.offset + end:,} "
-                "do not match their checksum.",
+                f"{self.file.url} is damaged: bytes {self.offset + begin:,} to "
+                f"{self.offset + end:,} do not match their checksum.",
                 "Restore it from a copy.",
             )
         return memoryview(data)[start - begin : stop - begin]
 
 
-def read_header(url: str) -> dict[str, StoredTensor]:
+def read_header(file: File) -> dict[str, StoredTensor]:
     """The tensors of a file. None is read, but the file is known to be long enough for them."""
+    url = file.url
     remedy = "Copy or download it again."
     unreadable = DamageError(f"{url} is damaged, cut short or not a safetensors file.", remedy)
-    length = int.from_bytes(storage.read(url, 0, 8), "little")
+    opening = file.read(0, _OPENING_BYTES)
+    length = int.from_bytes(opening[:8], "little")
     if not 0 < length <= _LONGEST_HEADER:
         raise unreadable
-    header = storage.read(url, 8, 8 + length)
+    header = b"".join([opening[8 : 8 + length], file.read(len(opening), 8 + length)])
     nesting.check_json(f"The header of {url}", header)
     try:
         entries = json.loads(header)
@@ -117,7 +142,7 @@ def read_header(url: str) -> dict[str, StoredTensor]:
                     "Use weights that are not quantised.",
                 )
             tensors[name] = StoredTensor(
-                url,
+                file,
                 _DTYPES[entry["dtype"]],
                 tuple(entry["shape"]),
                 offset=8 + length + entry["data_offsets"][0],
@@ -126,7 +151,7 @@ def read_header(url: str) -> dict[str, StoredTensor]:
         end = max((tensor.offset + tensor.nbytes for tensor in tensors.values()), default=0)
     except (ValueError, LookupError, TypeError, AttributeError) as error:
         raise unreadable from error
-    size = storage.size(url)
+    size = file.size()
     if size < end:
         raise DamageError(
             f"{url} is damaged: it is cut short, at {size:,} of {end:,} bytes.", remedy
@@ -157,10 +182,8 @@ def encode(tensors: Mapping[str, np.ndarray], *, checksums: bool) -> list[bytes 
         offset += array.nbytes
     if checksums:
         metadata["xxh3_block"] = str(_BLOCK_BYTES)
-        with ThreadPoolExecutor(_HASHING_THREADS) as pool:
-            hashed = pool.map(lambda body: _digests(body, _BLOCK_BYTES), bodies)
-            for name, digests in zip(tensors, hashed, strict=True):
-                metadata[f"xxh3:{name}"] = " ".join(digests)
+        for name, body in zip(tensors, bodies, strict=True):
+            metadata[f"xxh3:{name}"] = " ".join(_digests(body, _BLOCK_BYTES))
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
     return [len(text).to_bytes(8, "little"), text, *bodies]

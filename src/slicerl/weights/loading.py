@@ -1,0 +1,105 @@
+"""Brings tensors from files onto a mesh: many requests at once, and one array after another."""
+
+import math
+from collections import deque
+from collections.abc import Iterator, Mapping
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
+
+import jax
+import numpy as np
+
+from slicerl import storage
+from slicerl.model.skeleton import Leaf, Weights
+from slicerl.types import Box
+from slicerl.weights import layout
+from slicerl.weights.pieces import Tensors, extent, overlap, whole, within
+
+_REQUEST_BYTES = 16 * 2**20
+_AHEAD_BYTES = 2**30
+_ALIGNMENT = 64
+
+
+def load(
+    tensors: Tensors, leaves: Mapping[str, Leaf], targets: Mapping[str, jax.ShapeDtypeStruct]
+) -> Weights:
+    """A host holds its share of one array, and at most `_AHEAD_BYTES` of others."""
+    loaded: Weights = {}
+    under_way: deque[_Reading] = deque()
+
+    def finish_oldest() -> None:
+        reading = under_way.popleft()
+        loaded[reading.name] = reading.finish()
+
+    pool = ThreadPoolExecutor(storage.CONNECTIONS)
+    try:
+        for name, target in targets.items():
+            under_way.append(_Reading(name, tensors, leaves[name], target, pool))
+            while sum(reading.nbytes for reading in under_way) > _AHEAD_BYTES:
+                finish_oldest()
+        while under_way:
+            finish_oldest()
+    finally:
+        # After an error, other readers may still be waiting out an outage.
+        pool.shutdown(wait=False, cancel_futures=True)
+    return loaded
+
+
+class _Reading:
+    """This host's share of one array. The pool fills it."""
+
+    def __init__(
+        self, name: str, tensors: Tensors, leaf: Leaf, target: jax.ShapeDtypeStruct, pool: Executor
+    ) -> None:
+        self.name = name
+        self._tensors = tensors
+        self._mesh = target.sharding.mesh
+        self._names = leaf.tensor_names
+        self._layout = layout.choose(leaf, target.sharding, tensors.boxes(self._names[0]))
+        self._devices = list(self._layout.sharding.addressable_devices)
+        self._shards: dict[Box, np.ndarray] = {}
+        for box in {self._layout.boxes[device] for device in self._devices}:
+            self._shards[box] = _aligned((len(self._names), *extent(box)), target.dtype)
+        self.nbytes = sum(shard.nbytes for shard in self._shards.values())
+
+        self._requests: list[Future[None]] = []
+        runs = list(self._runs(whole(layout.tensor_shape(leaf)), target.dtype.itemsize))
+        for layer in range(len(self._names)):
+            self._requests += [pool.submit(self._read, layer, run) for run in runs]
+
+    def _runs(self, tensor: Box, item_bytes: int) -> Iterator[Box]:
+        if not tensor:
+            yield ()
+            return
+        without_padding = filter(None, (overlap(box, tensor) for box in self._shards))
+        for (first, last), *others in layout.merged(without_padding):
+            rows = max(1, _REQUEST_BYTES // (math.prod(extent(tuple(others))) * item_bytes))
+            for start in range(first, last, rows):
+                yield ((start, min(start + rows, last)), *others)
+
+    def _read(self, layer: int, run: Box) -> None:
+        values = self._tensors.read(self._names[layer], run)
+        for box, shard in self._shards.items():
+            common = overlap(run, box)
+            if common is not None:
+                shard[layer, *within(common, box)] = values[within(common, run)]
+
+    def finish(self) -> jax.Array:
+        for request in self._requests:
+            request.result()
+        read = self._layout
+        shape = read.sharding.shard_shape(read.shape)
+        shards = [self._shards[read.boxes[device]].reshape(shape) for device in self._devices]
+        placed = jax.device_put(shards, self._devices)
+        array = jax.make_array_from_single_device_arrays(read.shape, read.sharding, placed)
+        if read.exchange is not None:
+            with jax.set_mesh(self._mesh):  # In place of whichever mesh is active.
+                array = read.exchange(array)
+        return array.block_until_ready()
+
+
+def _aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """An empty array that a CPU device can take over without a copy."""
+    size = math.prod(shape) * dtype.itemsize
+    memory = np.empty(size + _ALIGNMENT, np.uint8)
+    start = -memory.ctypes.data % _ALIGNMENT
+    return memory[start : start + size].view(dtype).reshape(shape)
