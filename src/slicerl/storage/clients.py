@@ -1,6 +1,8 @@
 """The client of each file system. Threads share it, and it has connections enough for them."""
 
+import contextlib
 import os
+import threading
 from typing import Any
 
 import fsspec
@@ -11,6 +13,7 @@ CONNECTIONS = 32
 """How many requests are worth making at once. One connection to a bucket gives about 100 MB/s."""
 
 CLIENTS: dict[tuple[int, type, str], fsspec.AbstractFileSystem] = {}
+_STARTING = threading.Lock()
 _GCS_REQUEST_SECONDS = 300  # By default gcsfs waits for ever.
 
 
@@ -29,10 +32,20 @@ def locate(url: str, *, has_checksums: bool = False) -> tuple[fsspec.AbstractFil
         raise InputError(
             f"Cannot open {url}: {error}", "Use a local path, or a gs:// or s3:// URL."
         ) from error
-    if fs.async_impl:
-        # fsspec makes one for each thread, and a new client takes half a second to start.
-        fs = CLIENTS.setdefault((os.getpid(), type(fs), repr(fs.storage_options)), fs)
-    return fs, path
+    return (_shared(fs, path) if fs.async_impl else fs), path
+
+
+def _shared(fs: fsspec.AbstractFileSystem, path: str) -> fsspec.AbstractFileSystem:
+    """fsspec makes one for each thread, and a new client takes half a second to start."""
+    key = os.getpid(), type(fs), repr(fs.storage_options)
+    if key not in CLIENTS:
+        with _STARTING:
+            if key not in CLIENTS and "s3" in fs.protocol:
+                # Until one request has gone out, s3fs starts a client for each. Any answer will do.
+                with contextlib.suppress(Exception):
+                    fs.call_s3("head_bucket", Bucket=path.partition("/")[0])
+            CLIENTS.setdefault(key, fs)
+    return CLIENTS[key]
 
 
 def is_local(url: str) -> bool:

@@ -211,7 +211,9 @@ def _put(
         _put_locally(Path(path), parts, exclusive)
         return
     try:
-        fs.pipe_file(path, b"".join(parts), mode="create" if exclusive else "overwrite")
+        # botocore wraps bytes in a stream, which costs a round trip and a copy of every chunk.
+        body = (bytearray() if "s3" in fs.protocol else b"").join(parts)
+        fs.pipe_file(path, body, mode="create" if exclusive else "overwrite")
     except OSError as error:
         if faults.status(error) == 412:  # s3fs knows this answer only in Amazon's own words.
             raise FileExistsError(path) from error

@@ -26,7 +26,8 @@ import numpy as np
 from slicerl import storage
 from slicerl.errors import DamageError, without_secrets
 from slicerl.types import Piece
-from slicerl.weights.pieces import Loader, Shards, Tensors, batched
+from slicerl.weights.pieces import FileTensors, Loader, Shards, Tensors, batched
+from slicerl.weights.ranges import ReadingAhead
 from slicerl.weights.tensor_file import StorageFile, StoredTensor, encode, read_header
 
 # Small enough that both s3fs and gcsfs send a file in one request.
@@ -73,7 +74,7 @@ def _index_url(folder: str, prefix: str) -> str:
     return f"{folder}/{prefix}.index.json.gz"
 
 
-def from_folder(folder: str, files: Iterable[str]) -> Tensors:
+def from_folder(folder: str, files: Iterable[str]) -> FileTensors:
     """Opening, or a later read of a file that is not as it was written, raises DamageError."""
     by_host = defaultdict(list)
     for file in files:
@@ -87,11 +88,11 @@ def from_folder(folder: str, files: Iterable[str]) -> Tensors:
         unlisted = [name for name in opened if name not in listed]
         headers = pool.map(lambda name: list(opened[name].pieces()), unlisted)
         listed.update(zip(unlisted, headers, strict=True))
-    pieces: list[tuple[Piece, Loader]] = []
+    pieces = []
     for name, file in opened.items():
         for piece in listed[name]:
-            pieces.append((piece, functools.partial(file.load, piece)))
-    return Tensors(pieces, in_files=True)
+            pieces.append((piece, functools.partial(file.find, piece)))
+    return FileTensors(pieces)
 
 
 def _read_index(url: str) -> dict[str, list[Piece]]:
@@ -120,10 +121,10 @@ class _PieceFile:
                 self._pieces = _pieces_in(self._url)
             return self._pieces
 
-    def load(self, piece: Piece, index: tuple[slice, ...]) -> np.ndarray:
+    def find(self, piece: Piece) -> StoredTensor:
         if piece not in self.pieces():
             raise DamageError(f"{self._url} is damaged: it lacks {piece.name}.", _REMEDY)
-        return self.pieces()[piece][index]
+        return self.pieces()[piece]
 
 
 def find_damage(folder: str, files: Iterable[str]) -> str | None:
@@ -159,7 +160,7 @@ def read_back(folder: str, files: Iterable[str], *, weights_only: bool = False) 
 
 def _check_file(url: str, weights_only: bool) -> tuple[dict[Piece, StoredTensor], bool]:
     stored = _pieces_in(url)
-    ahead = _ReadingAhead(url)
+    ahead = ReadingAhead(StorageFile(url), _FILE_BYTES)
     is_finite = True
     for piece, tensor in stored.items():
         is_weight = not piece.name.startswith("optimizer/")
@@ -172,24 +173,6 @@ def _check_file(url: str, weights_only: bool) -> tuple[dict[Piece, StoredTensor]
     # The digests of a large checkpoint would fill the driver's memory.
     bare = {piece: dataclasses.replace(tensor, checksums=None) for piece, tensor in stored.items()}
     return bare, is_finite
-
-
-class _ReadingAhead:
-    """For one thread that reads a file from front to back, in few requests."""
-
-    def __init__(self, url: str) -> None:
-        self.url = url
-        self._start = 0
-        self._held = memoryview(b"")
-
-    def size(self) -> int:
-        return storage.size(self.url)
-
-    def read(self, start: int, stop: int) -> memoryview:
-        if start < self._start or stop > self._start + len(self._held):
-            self._start = start
-            self._held = memoryview(storage.read(self.url, start, max(stop, start + _FILE_BYTES)))
-        return self._held[start - self._start : stop - self._start]
 
 
 def _pieces_in(url: str) -> dict[Piece, StoredTensor]:

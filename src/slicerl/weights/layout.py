@@ -42,12 +42,16 @@ def choose(leaf: Leaf, target: NamedSharding, stored: Collection[Box]) -> Layout
     by_host = defaultdict(set)
     for device, index in target.devices_indices_map(leaf.shape).items():
         boxes[device] = leaf.tensor_box(index)
-        by_host[device.process_index].add(boxes[device])
+        by_host[_host(device)].add(boxes[device])
     shape = tensor_shape(leaf)
     cuts = _cuts([whole(shape), *stored])
     if all(_has_whole_rows(span, cuts) for held in by_host.values() for span in merged(held)):
         return Layout(leaf.shape, target, boxes)
     return _in_runs_of_rows(leaf, target, stored_columns=len(cuts[1]) - 1)
+
+
+def _host(device: jax.Device) -> int:
+    return device.process_index
 
 
 def merged(boxes: Iterable[Box]) -> list[Box]:

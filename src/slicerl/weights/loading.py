@@ -1,5 +1,6 @@
 """Brings tensors from files onto a mesh: many requests at once, and one array after another."""
 
+import itertools
 import math
 from collections import deque
 from collections.abc import Iterator, Mapping
@@ -12,15 +13,18 @@ from slicerl import storage
 from slicerl.model.skeleton import Leaf, Weights
 from slicerl.types import Box
 from slicerl.weights import layout
-from slicerl.weights.pieces import Tensors, extent, overlap, whole, within
+from slicerl.weights.pieces import FileTensors, extent, overlap, whole, within
+from slicerl.weights.ranges import read_parts
 
 _REQUEST_BYTES = 16 * 2**20
+# A checkpoint has an array's layers side by side. In a model's files each takes a request.
+_LAYERS = 10
 _AHEAD_BYTES = 2**30
 _ALIGNMENT = 64
 
 
 def load(
-    tensors: Tensors, leaves: Mapping[str, Leaf], targets: Mapping[str, jax.ShapeDtypeStruct]
+    tensors: FileTensors, leaves: Mapping[str, Leaf], targets: Mapping[str, jax.ShapeDtypeStruct]
 ) -> Weights:
     """A host holds its share of one array, and at most `_AHEAD_BYTES` of others."""
     loaded: Weights = {}
@@ -48,7 +52,7 @@ class _Reading:
     """This host's share of one array. The pool fills it."""
 
     def __init__(
-        self, name: str, tensors: Tensors, leaf: Leaf, target: jax.ShapeDtypeStruct, pool: Executor
+        self, name: str, tensors: FileTensors, leaf: Leaf, target: jax.ShapeDtypeStruct, pool: Executor
     ) -> None:
         self.name = name
         self._tensors = tensors
@@ -62,9 +66,10 @@ class _Reading:
         self.nbytes = sum(shard.nbytes for shard in self._shards.values())
 
         self._requests: list[Future[None]] = []
-        runs = list(self._runs(whole(layout.tensor_shape(leaf)), target.dtype.itemsize))
-        for layer in range(len(self._names)):
-            self._requests += [pool.submit(self._read, layer, run) for run in runs]
+        for run in self._runs(whole(layout.tensor_shape(leaf)), target.dtype.itemsize):
+            at_once = _REQUEST_BYTES // (math.prod(extent(run)) * target.dtype.itemsize)
+            for layers in itertools.batched(range(len(self._names)), max(1, min(at_once, _LAYERS))):
+                self._requests.append(pool.submit(self._read, layers, run))
 
     def _runs(self, tensor: Box, item_bytes: int) -> Iterator[Box]:
         if not tensor:
@@ -76,12 +81,15 @@ class _Reading:
             for start in range(first, last, rows):
                 yield ((start, min(start + rows, last)), *others)
 
-    def _read(self, layer: int, run: Box) -> None:
-        values = self._tensors.read(self._names[layer], run)
-        for box, shard in self._shards.items():
-            common = overlap(run, box)
-            if common is not None:
-                shard[layer, *within(common, box)] = values[within(common, run)]
+    def _read(self, layers: tuple[int, ...], run: Box) -> None:
+        layer_of = {self._names[layer]: layer for layer in layers}
+        parts = [part for name in layer_of for part in self._tensors.parts(name, run)]
+        for part, values in read_parts(parts):
+            for box, shard in self._shards.items():
+                common = overlap(part.box, box)
+                if common is not None:
+                    place = layer_of[part.name], *within(common, box)
+                    shard[place] = values[within(common, part.box)]
 
     def finish(self) -> jax.Array:
         for request in self._requests:

@@ -4,9 +4,11 @@ A piece is a box of a tensor under its Hugging Face name, so whoever reads it ne
 that wrote it.
 """
 
+import functools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -41,13 +43,9 @@ def overlap(first: Box, second: Box) -> Box | None:
 
 
 class Tensors:
-    """Reads any box of any tensor, and touches only the pieces that overlap it.
+    """Reads any box of any tensor, and touches only the pieces that overlap it."""
 
-    A piece that lies `in_files` is slow to reach, and can be read only in whole rows.
-    """
-
-    def __init__(self, pieces: Iterable[tuple[Piece, Loader]], *, in_files: bool = False) -> None:
-        self.in_files = in_files
+    def __init__(self, pieces: Iterable[tuple[Piece, Loader]]) -> None:
         self._pieces: dict[str, list[tuple[Box, Loader]]] = defaultdict(list)
         for piece, load in pieces:
             self._pieces[piece.name].append((piece.box, load))
@@ -59,26 +57,63 @@ class Tensors:
             shapes[name] = tuple(map(max, zip(*far_corners, strict=True)))
         return shapes
 
+    def read(self, name: str, box: Box) -> np.ndarray:
+        parts = {}
+        for held, load in self._pieces.get(name, ()):
+            common = overlap(box, held)
+            if common is not None:
+                parts[common] = np.asarray(load(within(common, held)))
+        check_covered(name, box, parts)
+        first = next(iter(parts.values()))
+        if len(parts) == 1:
+            return first
+        result = np.empty(extent(box), first.dtype)
+        for common, part in parts.items():
+            result[within(common, box)] = part
+        return result
+
+
+def check_covered(name: str, box: Box, parts: Iterable[Box]) -> None:
+    if sum(math.prod(extent(part)) for part in parts) != math.prod(extent(box)):
+        raise RunError(f"The stored weights do not cover {name} {list(box)}.")
+
+
+@dataclass(frozen=True)
+class Part:
+    """A box of a tensor, and where it is stored."""
+
+    name: str
+    box: Box
+    stored: StoredTensor
+    index: tuple[slice, ...]
+
+
+class FileTensors(Tensors):
+    """Pieces in files, which are slow to reach and give only whole rows.
+
+    Each comes with a function that finds it, so that a file is opened only if it is needed.
+    """
+
+    def __init__(self, pieces: Iterable[tuple[Piece, Callable[[], StoredTensor]]]) -> None:
+        self._finders = dict(pieces)
+        super().__init__((piece, functools.partial(self._load, piece)) for piece in self._finders)
+
+    def _load(self, piece: Piece, index: tuple[slice, ...]) -> np.ndarray:
+        return self._finders[piece]()[index]
+
     def boxes(self, name: str) -> list[Box]:
         """Of the pieces of one tensor."""
         return [box for box, _ in self._pieces.get(name, ())]
 
-    def read(self, name: str, box: Box) -> np.ndarray:
-        boxes = []
+    def parts(self, name: str, box: Box) -> list[Part]:
         parts = []
-        for held, load in self._pieces.get(name, ()):
+        for held in self.boxes(name):
             common = overlap(box, held)
             if common is not None:
-                boxes.append(common)
-                parts.append(np.asarray(load(within(common, held))))
-        if sum(part.size for part in parts) != math.prod(extent(box)):
-            raise RunError(f"The stored weights do not cover {name} {list(box)}.")
-        if len(parts) == 1:
-            return parts[0]
-        result = np.empty(extent(box), parts[0].dtype)
-        for common, part in zip(boxes, parts, strict=True):
-            result[within(common, box)] = part
-        return result
+                stored = self._finders[Piece(name, held)]()
+                parts.append(Part(name, common, stored, within(common, held)))
+        check_covered(name, box, [part.box for part in parts])
+        return parts
 
 
 def _far_corner(box: Box) -> tuple[int, ...]:
@@ -113,8 +148,8 @@ def _cut(shards: Shards, limit: int) -> Shards:
             yield Piece(piece.name, (side, *other_sides)), part
 
 
-def from_model_files(tensors: Mapping[str, StoredTensor]) -> Tensors:
-    pieces = []
-    for name, tensor in tensors.items():
-        pieces.append((Piece(name, whole(tensor.shape)), tensor.__getitem__))
-    return Tensors(pieces, in_files=True)
+def from_model_files(tensors: Mapping[str, StoredTensor]) -> FileTensors:
+    return FileTensors(
+        (Piece(name, whole(tensor.shape)), functools.partial(tensors.__getitem__, name))
+        for name, tensor in tensors.items()
+    )

@@ -12,7 +12,7 @@ from slicerl.devices.mesh import AnyMesh, weight_sharding
 from slicerl.model.skeleton import Leaf, Weights
 from slicerl.types import Box, Piece
 from slicerl.weights import loading
-from slicerl.weights.pieces import Shards, Tensors, extent, within
+from slicerl.weights.pieces import FileTensors, Shards, Tensors, extent, within
 
 type Abstract = dict[str, jax.ShapeDtypeStruct]
 """The shape, type and placement of each leaf."""
@@ -36,7 +36,7 @@ def place(tensors: Tensors, leaves: Mapping[str, Leaf], targets: Abstract) -> We
     From files, programs may run on the mesh, so all hosts must make the same call and run nothing
     else meanwhile. From memory, none does.
     """
-    if tensors.in_files:
+    if isinstance(tensors, FileTensors):
         return loading.load(tensors, leaves, targets)
     with ThreadPoolExecutor(_READERS) as pool:
         arrays = pool.map(lambda name: _place(tensors, leaves[name], targets[name]), targets)

@@ -87,13 +87,15 @@ class StoredTensor:
         return math.prod(self.shape) * self.dtype.itemsize
 
     def __getitem__(self, index: tuple[slice, ...]) -> np.ndarray:
+        values = np.frombuffer(self.read(*self._rows(index)), self.dtype)
         if not self.shape:
-            return self.values(0, 1).reshape(())
-        first, last, _ = index[0].indices(self.shape[0])
-        row_shape = self.shape[1:]
-        row_size = math.prod(row_shape)
-        rows = self.values(first * row_size, last * row_size).reshape(-1, *row_shape)
-        return rows[:, *index[1:]]
+            return values.reshape(())
+        return values.reshape(-1, *self.shape[1:])[:, *index[1:]]
+
+    def span(self, index: tuple[slice, ...]) -> tuple[int, int]:
+        """The bytes of the file that `self[index]` reads."""
+        begin, end = self._in_blocks(*self._rows(index))
+        return self.offset + begin, self.offset + end
 
     def values(self, start: int, stop: int) -> np.ndarray:
         """A slice of the flattened tensor."""
@@ -103,21 +105,29 @@ class StoredTensor:
 
     def read(self, start: int, stop: int) -> bytes | memoryview:
         """A range of the tensor's bytes. Raises DamageError if a checksum does not match."""
-        if self.checksums is None:
-            return self.file.read(self.offset + start, self.offset + stop)
-        block = self.checksums.block_bytes
-        first = start // block
-        last = math.ceil(stop / block)
-        begin = first * block
-        end = min(last * block, self.nbytes)
+        begin, end = self._in_blocks(start, stop)
         data = self.file.read(self.offset + begin, self.offset + end)
-        if _digests(data, block) != self.checksums.digests[first:last]:
+        if self.checksums is None:
+            return data
+        block = self.checksums.block_bytes
+        if _digests(data, block) != self.checksums.digests[begin // block : math.ceil(end / block)]:
             raise DamageError(
                 f"{self.file.url} is damaged: bytes {self.offset + begin:,} to "
                 f"{self.offset + end:,} do not match their checksum.",
                 "Restore it from a copy.",
             )
         return memoryview(data)[start - begin : stop - begin]
+
+    def _rows(self, index: tuple[slice, ...]) -> tuple[int, int]:
+        if not self.shape:
+            return 0, self.nbytes
+        first, last, _ = index[0].indices(self.shape[0])
+        row_bytes = math.prod(self.shape[1:]) * self.dtype.itemsize
+        return first * row_bytes, last * row_bytes
+
+    def _in_blocks(self, start: int, stop: int) -> tuple[int, int]:
+        block = self.checksums.block_bytes if self.checksums else 1
+        return start // block * block, min(math.ceil(stop / block) * block, self.nbytes)
 
 
 def read_header(file: File) -> dict[str, StoredTensor]:
