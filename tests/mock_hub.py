@@ -4,6 +4,8 @@ import hashlib
 import json
 import re
 import threading
+from collections import Counter
+from collections.abc import Callable
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
@@ -25,7 +27,10 @@ class Repo:
 
     Files that match `gated`, and all of a `private` one, need TOKEN. `sent` counts the bytes sent
     of each file. `status` makes every request fail with that code. `listed_commit` is a commit for
-    the listing to name that is not the files' own, as a mirror's may.
+    the listing to name that is not the files' own, as a mirror's may. With a `signature`,
+    weights are redirected to a delivery network, at an address that holds only until it changes.
+    `fault` is asked before each of that network's answers, and gives None, a status, or "cut" to
+    hang up halfway. `seen` counts look-ups of weights, and the tokens that reached the network.
     """
 
     folder: str | Path
@@ -35,6 +40,9 @@ class Repo:
     status: int | None = None
     listed_commit: str | None = None
     sent: dict[str, int] = field(default_factory=dict)
+    signature: str | None = None
+    fault: Callable[[], int | str | None] = lambda: None
+    seen: Counter = field(default_factory=Counter)
 
     def files(self):
         paths = sorted(path for path in Path(self.folder).rglob("*") if path.is_file())
@@ -46,9 +54,16 @@ class Repo:
         return hashlib.sha1(contents).hexdigest()
 
 
+class _Server(ThreadingHTTPServer):
+    request_queue_size = 64
+    is_network = False
+
+
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         path = urlsplit(self.path).path
+        if self.server.is_network:
+            return self._deliver(*path[1:].split("/", 1))
         match = _INFO.fullmatch(path) or _FILE.fullmatch(path)
         if not match:
             return self._send(404)
@@ -72,9 +87,32 @@ class _Handler(BaseHTTPRequestHandler):
             return self._send(403 if token else 401, {"X-Error-Code": "GatedRepo"})
         if name not in files:
             return self._send(404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
+        if repo.signature and name.endswith(".safetensors"):
+            repo.seen["look-ups"] += 1
+            headers = {
+                "Location": f"{self.server.network}/{repo.signature}/{match['repo']}/{name}",
+                "X-Repo-Commit": commit,
+                "X-Linked-Etag": f'"{hashlib.sha256(files[name]).hexdigest()}"',
+                "X-Linked-Size": str(len(files[name])),
+            }
+            return self._send(302, headers)
         return self._send_file(repo, name, files[name], commit)
 
     do_HEAD = do_GET
+
+    def _deliver(self, signature, path):
+        repo_id, _, name = path.rpartition("/")
+        repo = self.server.repos[repo_id]
+        repo.seen["tokens"] += "Authorization" in self.headers
+        fault = 403 if signature != repo.signature else repo.fault()
+        if fault == "cut":
+            self.send_response(206)
+            self.send_header("Content-Length", "100")
+            self.send_header("Content-Range", self.headers["Range"].replace("=", " "))
+            return self.end_headers()
+        if fault:
+            return self._send(fault)
+        return self._send_file(repo, name, Path(repo.folder, name).read_bytes(), "")
 
     def _send_file(self, repo, name, body, commit):
         status = 200
@@ -111,12 +149,15 @@ def serve(repos, home, *, drop_connections=False):
     until a test sets HF_TOKEN. With `drop_connections` the server hangs up on everyone, as a broken
     network does.
     """
-    server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
-    server.repos = repos
-    server.verify_request = lambda *_: not drop_connections
-    thread = threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True)
-    thread.start()
-    endpoint = f"http://127.0.0.1:{server.server_port}"
+    hub, network = servers = [_Server(("127.0.0.1", 0), _Handler) for _ in range(2)]
+    network.is_network = True
+    # Under another name, or the client takes it for the Hub.
+    hub.network = f"http://localhost:{network.server_port}"
+    for server in servers:
+        server.repos = repos
+        server.verify_request = lambda *_: not drop_connections
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    endpoint = f"http://127.0.0.1:{hub.server_port}"
     paths = {"HF_HOME": str(home), "HF_HUB_CACHE": f"{home}/hub", "HF_TOKEN_PATH": f"{home}/token"}
     try:
         with pytest.MonkeyPatch.context() as patch:
@@ -141,6 +182,6 @@ def serve(repos, home, *, drop_connections=False):
             patch.setattr(constants, "HF_HUB_OFFLINE", False)
             yield endpoint
     finally:
-        server.shutdown()
-        server.server_close()
-        thread.join()
+        for server in servers:
+            server.shutdown()
+            server.server_close()

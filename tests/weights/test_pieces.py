@@ -1,4 +1,5 @@
 import shutil
+import threading
 
 import ml_dtypes
 import numpy as np
@@ -7,10 +8,11 @@ from safetensors.numpy import load_file, save_file
 
 from slicerl import storage
 from slicerl.errors import InputError, RunError
+from slicerl.rundir import checkpoints
 from slicerl.types import Piece
-from slicerl.weights import folders, pieces, tensor_file
+from slicerl.weights import folders, pieces, ranges, tensor_file
 from slicerl.weights.tensor_file import StorageFile, read_header, write_tensors
-from tests import runs
+from tests import runs, s3
 
 MATRIX = np.arange(48, dtype=np.float32).reshape(8, 6)
 LEFT = (Piece("w", ((0, 8), (0, 2))), MATRIX[:, :2])
@@ -112,3 +114,93 @@ def test_a_checkpoint_with_no_checksums_is_sound_until_it_is_cut_short(tmp_path)
     assert folders.find_damage(str(folder), [file.name]) is None
     file.write_bytes(file.read_bytes()[:-4096])
     assert "cut short" in folders.find_damage(str(folder), [file.name])
+
+
+def layers(count, value=1.0):
+    matrix = np.full((64, 256), value, np.float32)
+    return [(Piece(f"w{number}", pieces.whole(matrix.shape)), matrix) for number in range(count)]
+
+
+@pytest.fixture
+def reads(monkeypatch):
+    """Each read of a checkpoint's tensors, as its file and size. A file holds two `layers`."""
+    monkeypatch.setattr(folders, "_FILE_BYTES", 2**17)
+    monkeypatch.setattr(tensor_file, "_OPENING_BYTES", 2**10)
+    made = []
+    read = storage.read
+
+    def counting(url, *span):
+        data = read(url, *span)
+        if url.endswith(".safetensors") and data:
+            made.append((url.rpartition("/")[2], len(data)))
+        return data
+
+    monkeypatch.setattr(storage, "read", counting)
+    return made
+
+
+def test_files_are_written_at_once_and_shards_taken_no_faster(tmp_path, monkeypatch):
+    monkeypatch.setattr(folders, "_FILE_BYTES", 2**16)
+    monkeypatch.setattr(storage, "CONNECTIONS", 4)
+    together = threading.Barrier(4, timeout=30)
+    written = []
+    write = storage.write
+
+    def writing(url, *parts, **options):
+        if url.endswith(".safetensors"):
+            together.wait()
+        write(url, *parts, **options)
+        written.append(url)
+
+    def shards():
+        for taken, shard in enumerate(layers(16)):
+            assert taken - len(written) <= 4 + 1
+            yield shard
+
+    monkeypatch.setattr(storage, "write", writing)
+    files = folders.to_folder(shards(), str(tmp_path), "host")
+    assert len(files) == 16 and folders.find_damage(str(tmp_path), files) is None
+
+
+@pytest.mark.parametrize("index", ["sound", "missing", "damaged"])
+def test_only_the_files_that_are_needed_are_opened(tmp_path, reads, caplog, index):
+    files = folders.to_folder(layers(8), str(tmp_path), "host")
+    if index == "missing":
+        (tmp_path / "host.index.json.gz").unlink()
+    if index == "damaged":
+        overwrite(tmp_path / "host.index.json.gz", 30, b"??")
+    saved = folders.from_folder(str(tmp_path), files)
+    assert len(saved.shapes()) == 8 and saved.read("w5", ((0, 64), (0, 256))).all()
+    assert {file for file, _ in reads} == ({files[2]} if index == "sound" else set(files))
+    assert ("is damaged" in caplog.text) == (index == "damaged")
+
+
+def test_neighbouring_pieces_take_one_request(tmp_path, reads):
+    saved = folders.from_folder(str(tmp_path), folders.to_folder(layers(4), str(tmp_path), "host"))
+    parts = [saved.parts(name, ((0, 64), (0, 256)))[0] for name in ("w1", "w3", "w0")]
+    reads.clear()
+    assert len(list(ranges.read_parts(parts))) == 3
+    assert sorted(size for _, size in reads) == [2**16, 2**17]
+
+
+def test_in_a_bucket_the_driver_reads_a_checkpoint_once_unless_it_changes(reads):
+    def saved(name, shards):
+        folder = f"{bucket.url}/{name}"
+        files = folders.to_folder(shards, folder, "host")
+        return checkpoints.Checkpoint(folder, 1, tuple(files), {})
+
+    with s3.serving() as bucket:
+        good = saved("good", layers(4))
+        for _ in range(2):
+            assert checkpoints.find_damage(good) is None and checkpoints.has_finite_weights(good)
+        assert 4 * 2**16 <= sum(size for _, size in reads) <= 1.01 * 4 * 2**16
+
+        url = f"{good.folder}/{good.files[1]}"
+        storage.write(url, storage.read(url)[:-1] + b"x")
+        assert "do not match their checksum" in checkpoints.find_damage(good)
+        storage.remove(url)
+        assert "is missing" in checkpoints.find_damage(good)
+
+        ruined = saved("ruined", layers(1, np.nan))
+        assert checkpoints.find_damage(ruined) is None
+        assert not checkpoints.has_finite_weights(ruined)

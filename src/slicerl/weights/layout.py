@@ -15,7 +15,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Shaped
 
-from slicerl.devices.mesh import REPLICA
+from slicerl.devices.mesh import DATA, MODEL, REPLICA
 from slicerl.model.skeleton import Leaf
 from slicerl.types import Box
 from slicerl.weights.pieces import extent, whole
@@ -105,11 +105,16 @@ def _exchange(axes: tuple[tuple[str, int], ...], target: NamedSharding) -> Calla
     """A layer at a time, so that at worst one tensor is ever whole on a device."""
     leaf = Leaf("", axes)
     first = 1 if leaf.stacked else 0
-    of_layer = NamedSharding(target.mesh, P(*target.spec[first:]))
+    rows, *others = target.spec[first:]
+    # XLA would gather a whole tensor to divide it anew and copy it in one step.
+    copying = [axis for axis in (DATA, MODEL) if axis not in target.spec]
+    divided = P(tuple(filter(None, [rows, *copying])), *others)
 
     def exchange_layer(read: Shaped[Array, "padded_row ..."]) -> Array:
         layer = read[: tensor_shape(leaf)[0]].reshape(leaf.shape[first:])
-        return jax.lax.with_sharding_constraint(layer, of_layer)
+        for spec in divided, P(rows, *others):
+            layer = jax.lax.with_sharding_constraint(layer, NamedSharding(target.mesh, spec))
+        return layer
 
     def exchange(read: Shaped[Array, "layer padded_row ..."]) -> Array:
         return jax.lax.map(exchange_layer, read).reshape(leaf.shape)
