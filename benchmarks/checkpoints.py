@@ -2,10 +2,11 @@
 
     python benchmarks/checkpoints.py --release ../slicerl-0.1.0
 
-Each tree's own LearnerEngine runs in a process of its own, and each phase is a median of rounds.
+Each tree's own LearnerEngine runs in a process of its own, and the two take turns.
 """
 
 import argparse
+import contextlib
 import importlib.util
 import json
 import os
@@ -14,14 +15,20 @@ import subprocess
 import sys
 import time
 from collections import defaultdict
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import xxhash
 from workloads import MODEL
 
+from slicerl import storage
+from slicerl.rundir import checkpoints
+
+if TYPE_CHECKING:
+    from slow_bucket import SlowBucket
+
+PHASES = ("save", "read_back", "choose", "restore")
 THIS_TREE = Path(__file__).resolve().parents[1]
 type Figures = dict[str, dict[str, float]]
 
@@ -34,10 +41,11 @@ def start_engine(model: str) -> Any:
         from slicerl.weights.source import resolve
         from slicerl.worker.job import Job
     else:
-        from slicerl import settings
         from slicerl.backend import configure_jax, keep_freed_memory
         from slicerl.job import Job
         from slicerl.model.source import resolve
+
+        from slicerl import settings
     keep_freed_memory()
     devices = configure_jax("cpu").devices()
     from slicerl.learner.engine import LearnerEngine
@@ -57,81 +65,87 @@ def state_digest(engine: Any) -> str:
     return digest.hexdigest()
 
 
-class Phases:
-    """Times each phase, and asks the parent what it cost the bucket."""
+class Learner:
+    """In the tree's own process. It runs the phase that each line of its input names."""
 
-    def run[T](self, name: str, phase: Callable[..., T], *args: object) -> T:
-        self._tell(None)
-        began = time.perf_counter()
-        began_cpu = time.process_time()
-        result = phase(*args)
-        seconds = time.perf_counter() - began
-        self._tell({"phase": name, "seconds": seconds, "cpu": time.process_time() - began_cpu})
-        return result
+    def __init__(self, model: str, folder: str) -> None:
+        self._engine = start_engine(model)
+        self._digest = state_digest(self._engine)
+        self._folder = folder
 
-    def _tell(self, message: object) -> None:
-        print(json.dumps(message), flush=True)
-        input()
+    def serve(self) -> None:
+        for line in sys.stdin:
+            began = time.perf_counter()
+            began_cpu = time.process_time()
+            getattr(self, line.strip())()
+            seconds = time.perf_counter() - began
+            cpu_seconds = time.process_time() - began_cpu
+            print(json.dumps({"seconds": seconds, "cpu_seconds": cpu_seconds}), flush=True)
 
+    def save(self) -> None:
+        files = self._engine.save(self._folder)
+        self._checkpoint = checkpoints.Checkpoint(self._folder, 1, tuple(files), {})
 
-def run_rounds(model: str, bucket_url: str, rounds: int) -> None:
-    engine = start_engine(model)
-    from slicerl import storage
-    from slicerl.rundir import checkpoints
-
-    def inspect(checkpoint: Any) -> None:
-        assert checkpoints.find_damage(checkpoint) is None
-        assert checkpoints.has_finite_weights(checkpoint)
-
-    phases = Phases()
-    before = state_digest(engine)
-    storage.write(f"{bucket_url}/run.json", b"{}")  # As in a run, the client has started.
-    for step in range(rounds):
-        folder = f"{bucket_url}/step-{step}"
-        files = phases.run("save", engine.save, folder)
-        checkpoint = checkpoints.Checkpoint(folder, step, tuple(files), {})
+    def read_back(self) -> None:
+        """The driver's work while training goes on. Release 0.1.0 had none."""
         if hasattr(checkpoints, "find_damage"):
-            phases.run("read_back", inspect, checkpoint)  # The driver, while training goes on.
-            phases.run("choose", inspect, checkpoint)  # The driver, before a restore.
-        phases.run("restore", engine.restore, checkpoint)
-        assert state_digest(engine) == before
-        storage.remove(folder)
+            assert checkpoints.find_damage(self._checkpoint) is None
+            assert checkpoints.has_finite_weights(self._checkpoint)
+
+    def choose(self) -> None:
+        """The driver makes the same checks at a start, before the hosts restore."""
+        self.read_back()
+
+    def restore(self) -> None:
+        self._engine.restore(self._checkpoint)
+
+    def finish(self) -> None:
+        assert state_digest(self._engine) == self._digest
+        storage.remove(self._folder)
 
 
-def measure(tree: Path, model: str, rounds: int) -> Figures:
-    import slow_bucket
+class Tree:
+    """Drives the `Learner` of one source tree."""
 
-    samples: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
-    with slow_bucket.serving() as bucket:
-        words = [sys.executable, __file__, f"--model={model}", f"--rounds={rounds}"]
+    def __init__(self, root: Path, model: str, bucket: "SlowBucket") -> None:
+        self._bucket = bucket
+        self.samples: dict[str, list[dict[str, float]]] = defaultdict(list)
         variables = {name: value for name, value in os.environ.items() if "AWS_" not in name}
-        variables |= bucket.environment | {"PYTHONPATH": str(tree / "src")}
-        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-        with subprocess.Popen([*words, f"--in-bucket={bucket.url}"], env=variables, **pipes) as run:
-            before = bucket.counts()
-            for line in run.stdout:
-                now = bucket.counts()
-                if message := json.loads(line):
-                    phase = message.pop("phase")
-                    for name, value in (message | (now - before)).items():
-                        samples[phase][name].append(value)
-                before = now
-                print(file=run.stdin, flush=True)
-    if run.returncode:
-        sys.exit(f"The run of {tree} failed.")
-    figures = {}
-    for phase, by_name in samples.items():
-        figures[phase] = {name: round(statistics.median(by_name[name]), 2) for name in by_name}
-        figures[phase]["slowest"] = round(max(by_name["seconds"]), 2)
-    return figures
+        self.process = subprocess.Popen(
+            [sys.executable, __file__, f"--model={model}", f"--serve={bucket.url}/checkpoint"],
+            env=variables | bucket.environment | {"PYTHONPATH": str(root / "src")},
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+        )
+
+    def run_round(self) -> None:
+        for phase in PHASES:
+            before = self._bucket.counts()
+            cost = self._run(phase)
+            self.samples[phase].append(cost | (self._bucket.counts() - before))
+        self._run("finish")
+
+    def _run(self, phase: str) -> dict[str, float]:
+        print(phase, file=self.process.stdin, flush=True)
+        return json.loads(self.process.stdout.readline() or sys.exit(f"{phase} failed."))
+
+    def figures(self) -> Figures:
+        """Medians, without the first round, in which the process takes its memory."""
+        figures = {}
+        for phase, (first, *later) in self.samples.items():
+            figures[phase] = {"first_seconds": round(first["seconds"], 2)}
+            for name in later[0]:
+                figures[phase][name] = round(statistics.median(one[name] for one in later), 2)
+        return figures
 
 
 def times_as_fast(ours: Figures, theirs: Figures) -> dict[str, float]:
-    """What the driver reads counts too. The release's read nothing."""
+    """What the driver reads counts too."""
 
     def ratio(*phases: str) -> float:
         def total(figures: Figures) -> float:
-            return sum(figures[phase]["seconds"] for phase in phases if phase in figures)
+            return sum(figures[phase]["seconds"] for phase in phases)
 
         return round(total(theirs) / total(ours), 2)
 
@@ -143,21 +157,35 @@ def times_as_fast(ours: Figures, theirs: Figures) -> dict[str, float]:
     }
 
 
+def report(trees: dict[str, Tree]) -> None:
+    figures = {name: tree.figures() for name, tree in trees.items()}
+    for name, of_tree in figures.items():
+        print(json.dumps({name: of_tree}))
+    if "release" in figures:
+        print(json.dumps({"times_as_fast": times_as_fast(figures["this"], figures["release"])}))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--release", type=Path, help="a checkout to compare with")
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--in-bucket", help=argparse.SUPPRESS)
+    parser.add_argument("--serve", help=argparse.SUPPRESS)
     given = parser.parse_args()
-    if given.in_bucket:
-        return run_rounds(given.model, given.in_bucket, given.rounds)
-    ours = measure(THIS_TREE, given.model, given.rounds)
-    print(json.dumps({"this_tree": ours}), flush=True)
-    if given.release:
-        theirs = measure(given.release, given.model, given.rounds)
-        print(json.dumps({"release": theirs}))
-        print(json.dumps({"times_as_fast": times_as_fast(ours, theirs)}))
+    if given.serve:
+        return Learner(given.model, given.serve).serve()
+    import slow_bucket  # It needs this tree.
+
+    with slow_bucket.serving() as bucket, contextlib.ExitStack() as running:
+        trees = {}
+        for name, root in {"this": THIS_TREE, "release": given.release}.items():
+            if root:
+                trees[name] = Tree(root, given.model, bucket)
+                running.enter_context(trees[name].process)
+        for _ in range(1 + given.rounds):
+            for tree in trees.values():
+                tree.run_round()
+    report(trees)
 
 
 if __name__ == "__main__":

@@ -5,8 +5,8 @@ the indexes, and of the files only those that it needs.
 
 Orbax, and the TensorStore on which both it and Levanter's checkpoints rest, are not used. They
 reach buckets with clients of their own, so fsspec's settings, the retries and the explained errors
-of `storage` would not apply. Their hosts meet in barriers during a save, where here a host that dies
-costs the others nothing. And the driver, which reads each checkpoint back and exports it, has no JAX.
+of `storage` would not apply. They import JAX, which the driver, where each checkpoint is read back
+and exported, must not. And stored runs would need a second reader.
 """
 
 import dataclasses

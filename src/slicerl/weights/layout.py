@@ -23,7 +23,7 @@ from slicerl.weights.pieces import extent, whole
 
 @dataclass(frozen=True)
 class Layout:
-    """An array as it is read. Its boxes are those of one tensor, and may reach past the last row."""
+    """An array as it is read. Its boxes are of one tensor, and may reach past the last row."""
 
     shape: tuple[int, ...]
     sharding: NamedSharding

@@ -52,7 +52,12 @@ class _Reading:
     """This host's share of one array. The pool fills it."""
 
     def __init__(
-        self, name: str, tensors: FileTensors, leaf: Leaf, target: jax.ShapeDtypeStruct, pool: Executor
+        self,
+        name: str,
+        tensors: FileTensors,
+        leaf: Leaf,
+        target: jax.ShapeDtypeStruct,
+        pool: Executor,
     ) -> None:
         self.name = name
         self._tensors = tensors
