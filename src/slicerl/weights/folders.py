@@ -17,7 +17,7 @@ import logging
 import math
 import threading
 import zlib
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 
@@ -76,13 +76,11 @@ def _index_url(folder: str, prefix: str) -> str:
 
 def from_folder(folder: str, files: Iterable[str]) -> FileTensors:
     """Opening, or a later read of a file that is not as it was written, raises DamageError."""
-    by_host = defaultdict(list)
-    for file in files:
-        by_host[file.rpartition("-")[0]].append(file)
+    opened = {name: _PieceFile(f"{folder}/{name}") for name in files}
+    files_of_host = Counter(name.rpartition("-")[0] for name in opened)
+    indexes = [_index_url(folder, host) for host, count in files_of_host.items() if count > 1]
     listed: dict[str, list[Piece]] = {}
-    opened = {name: _PieceFile(f"{folder}/{name}") for host in by_host.values() for name in host}
     with ThreadPoolExecutor(storage.CONNECTIONS) as pool:
-        indexes = [_index_url(folder, host) for host, names in by_host.items() if len(names) > 1]
         for index in pool.map(_read_index, indexes):
             listed |= index
         unlisted = [name for name in opened if name not in listed]

@@ -93,8 +93,8 @@ class _Reading:
             for box, shard in self._shards.items():
                 common = overlap(part.box, box)
                 if common is not None:
-                    place = layer_of[part.name], *within(common, box)
-                    shard[place] = values[within(common, part.box)]
+                    layer = shard[layer_of[part.name], ...]
+                    layer[within(common, box)] = values[within(common, part.box)]
 
     def finish(self) -> jax.Array:
         for request in self._requests:
@@ -104,10 +104,10 @@ class _Reading:
         shards = [self._shards[read.boxes[device]].reshape(shape) for device in self._devices]
         placed = jax.device_put(shards, self._devices)
         array = jax.make_array_from_single_device_arrays(read.shape, read.sharding, placed)
-        if read.exchange is not None:
-            with jax.set_mesh(self._mesh):  # In place of whichever mesh is active.
-                array = read.exchange(array)
-        return array.block_until_ready()
+        if read.exchange is None:
+            return array.block_until_ready()
+        with jax.set_mesh(self._mesh):  # In place of whichever mesh is active.
+            return read.exchange(array).block_until_ready()
 
 
 def _aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
