@@ -28,7 +28,7 @@ from slicerl.rundir import checkpoints
 if TYPE_CHECKING:
     from slow_bucket import SlowBucket
 
-PHASES = ("save", "read_back", "choose", "restore")
+PHASES = ("copy", "save", "read_back", "choose", "restore")
 THIS_TREE = Path(__file__).resolve().parents[1]
 type Figures = dict[str, dict[str, float]]
 
@@ -82,7 +82,14 @@ class Learner:
             cpu_seconds = time.process_time() - began_cpu
             print(json.dumps({"seconds": seconds, "cpu_seconds": cpu_seconds}), flush=True)
 
+    def copy(self) -> None:
+        """What one copy of the state to host memory costs. On CPU the engine makes none."""
+        state = self._engine._trained | self._engine._moments
+        assert [np.array(array) for array in state.values()]
+
     def save(self) -> None:
+        if hasattr(self._engine, "set_aside"):
+            self._engine.set_aside()
         files = self._engine.save(self._folder)
         self._checkpoint = checkpoints.Checkpoint(self._folder, 1, tuple(files), {})
 
@@ -104,16 +111,20 @@ class Learner:
         storage.remove(self._folder)
 
 
+def environment_for(root: Path, bucket: "SlowBucket") -> dict[str, str]:
+    variables = {name: value for name, value in os.environ.items() if "AWS_" not in name}
+    return variables | bucket.environment | {"PYTHONPATH": str(root / "src")}
+
+
 class Tree:
     """Drives the `Learner` of one source tree."""
 
     def __init__(self, root: Path, model: str, bucket: "SlowBucket") -> None:
         self._bucket = bucket
         self.samples: dict[str, list[dict[str, float]]] = defaultdict(list)
-        variables = {name: value for name, value in os.environ.items() if "AWS_" not in name}
         self.process = subprocess.Popen(
             [sys.executable, __file__, f"--model={model}", f"--serve={bucket.url}/checkpoint"],
-            env=variables | bucket.environment | {"PYTHONPATH": str(root / "src")},
+            env=environment_for(root, bucket),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
@@ -165,6 +176,22 @@ def report(trees: dict[str, Tree]) -> None:
         print(json.dumps({"times_as_fast": times_as_fast(figures["this"], figures["release"])}))
 
 
+def waits_of_a_run(model: str, bucket: "SlowBucket") -> list[dict[str, float]]:
+    """Four steps of the first example, with a checkpoint after every second."""
+    run_dir = f"{bucket.url}/run"
+    settings = [f"--run_dir={run_dir}", f"--model.name={model}", "--cluster.mode=debug"]
+    settings += ["--steps=4", "--checkpoint_every=2", "--eval.problems=0"]
+
+    def slicerl(*words: str) -> str:
+        command = [sys.executable, "-m", "slicerl", *words]
+        return subprocess.check_output(command, env=environment_for(THIS_TREE, bucket), text=True)
+
+    slicerl("train", str(THIS_TREE / "experiments/arithmetic.py"), *settings)
+    steps = map(json.loads, slicerl("metrics", run_dir).splitlines())
+    shown = ("checkpoint_wait_seconds", "train_seconds", "step_seconds")
+    return [{name: round(step[name], 3) for name in shown} for step in steps]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--release", type=Path, help="a checkout to compare with")
@@ -186,6 +213,8 @@ def main() -> None:
             for tree in trees.values():
                 tree.run_round()
     report(trees)
+    with slow_bucket.serving() as bucket:
+        print(json.dumps({"whole_run": waits_of_a_run(given.model, bucket)}))
 
 
 if __name__ == "__main__":
