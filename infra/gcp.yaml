@@ -82,9 +82,11 @@ head_start_ray_commands:
     RAY_enable_autoscaler_v2=0 ray start --head --port=6379 --dashboard-host=127.0.0.1 --disable-usage-stats
     --autoscaling-config=~/ray_bootstrap_config.yaml
   - >-
-    setsid --fork flock --nonblock ~/delete_preempted.lock
-    python ~/slicerl/infra/delete_preempted.py ~/ray_bootstrap_config.yaml >> ~/delete_preempted.log 2>&1 < /dev/null;
+    setsid --fork flock --nonblock ~/clean_up.lock
+    python ~/slicerl/infra/clean_up.py ~/ray_bootstrap_config.yaml >> ~/clean_up.log 2>&1 < /dev/null;
     sleep 1
 worker_start_ray_commands:
   - ray stop
+  # The TPU runtime of v5e and newer then starts and stops faster. JAX warns if this has failed.
+  - echo always | sudo tee /sys/kernel/mm/transparent_hugepage/enabled || true
   - . ~/slicerl/infra/environment.sh; ray start --address=$RAY_HEAD_IP:6379

@@ -17,6 +17,9 @@ spec:
   autoscalerOptions:
     version: v2
     idleTimeoutSeconds: 600
+    env:
+      # Ray launches 10 hosts at a time, and KubeRay drops those that do not make a whole slice.
+      - {name: AUTOSCALER_MAX_CONCURRENT_LAUNCHES, value: "4096"}
 
   headGroupSpec:
     serviceType: ClusterIP # The dashboard is reached with `kubectl port-forward`.
@@ -30,6 +33,9 @@ spec:
         containers:
           - name: ray-head
             image: IMAGE
+            env:
+              # `ray job stop` waits this long for a run to save. Ray's own 3 s are too few.
+              - {name: RAY_JOB_STOP_WAIT_TIME_S, value: "600"}
             envFrom: &secrets
               - secretRef: {name: slicerl-secrets, optional: true}
             resources:
@@ -42,6 +48,8 @@ spec:
       minReplicas: 0
       maxReplicas: 2
       numOfHosts: 8
+      # The chips of one host. A run asks for all of a slice's, so that every host is launched.
+      resources: {TPU-v5litepod-32-chips: "4"}
       rayStartParams: {}
       template:
         spec:
@@ -62,6 +70,7 @@ spec:
       minReplicas: 0
       maxReplicas: 5
       numOfHosts: 1
+      resources: {TPU-v5litepod-8-chips: "8"}
       rayStartParams: {}
       template:
         spec:

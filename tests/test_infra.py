@@ -12,6 +12,7 @@ from unittest import mock
 
 import pytest
 import yaml
+from google.api_core.exceptions import FailedPrecondition
 from google.cloud import tpu_v2, tpu_v2alpha1
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
@@ -99,6 +100,8 @@ def test_kuberay_offers_the_same_slices_to_the_autoscaler(gcp, kuberay):
         assert resources[f"TPU-{name}-head"] == 1
         assert resources["TPU"] == slices(gcp)[name]["resources"]["TPU"]
         assert resources["TPU"] * group["numOfHosts"] == SliceType.parse(name).chips
+        if SliceType.parse(name).chips > 4:
+            assert resources[f"TPU-{name}-chips"] == resources["TPU"]
         assert group["maxReplicas"] == slices(gcp)[name]["max_workers"]
     assert kuberay["spec"]["authOptions"] == {"mode": "token"}
     assert kuberay["spec"]["headGroupSpec"]["serviceType"] == "ClusterIP"
@@ -157,16 +160,72 @@ def test_secrets_reach_a_nodes_processes_and_stay_out_of_a_jobs_upload(tmp_path)
     assert zipfile.ZipFile(tmp_path / "upload.zip").namelist() == [".gitignore"]
 
 
-def test_only_this_clusters_preempted_slices_are_deleted(gcp):
-    client = mock.create_autospec(tpu_v2.TpuClient, instance=True)
-    client.list_nodes.return_value = [
-        tpu_v2.Node(name="lost", state="PREEMPTED", labels={"ray-cluster-name": "slicerl"}),
-        tpu_v2.Node(name="working", state="READY", labels={"ray-cluster-name": "slicerl"}),
-        tpu_v2.Node(name="theirs", state="PREEMPTED", labels={"ray-cluster-name": "other"}),
-        tpu_v2.Node(name="unlabelled", state="PREEMPTED"),
-    ]
-    runpy.run_path(str(INFRA / "delete_preempted.py"))["delete_preempted"](client, gcp)
-    assert client.delete_node.mock_calls == [mock.call(name="lost")]
+def test_ray_job_stop_waits_for_a_save_on_both_heads(gcp, kuberay, tmp_path):
+    assert (
+        "environment.sh; RAY_enable_autoscaler_v2=0 ray start" in gcp["head_start_ray_commands"][1]
+    )
+    command = ["bash", "-c", f". {INFRA}/environment.sh; printenv RAY_JOB_STOP_WAIT_TIME_S"]
+    variables = {"HOME": str(tmp_path), "PATH": "/usr/bin:/bin"}
+    assert subprocess.run(command, env=variables, capture_output=True).stdout == b"600\n"
+    (head,) = kuberay["spec"]["headGroupSpec"]["template"]["spec"]["containers"]
+    assert {"name": "RAY_JOB_STOP_WAIT_TIME_S", "value": "600"} in head["env"]
+
+
+class Zone:
+    """The TPU API's list of slices, and what the clean-up deletes from it."""
+
+    def __init__(self, gcp):
+        self.script = runpy.run_path(str(INFRA / "clean_up.py"))
+        self.hosts = self.script["Hosts"](set(), set())
+        self.now = 0
+        self.client = mock.create_autospec(tpu_v2.TpuClient, instance=True)
+        self.client.list_nodes.return_value = []
+        self.ask_ray = mock.Mock(return_value=self.hosts)
+        self._clean_up = self.script["CleanUp"](gcp, self.ask_ray)
+
+    def add(self, name, state="READY", alive=(0, 1), cluster="slicerl", status="up-to-date"):
+        self.hosts.alive.update(f"{name}/{host}" for host in alive)
+        node = tpu_v2.Node(
+            name=name,
+            state=state,
+            labels={"ray-cluster-name": cluster, "ray-node-status": status},
+            network_endpoints=[{"ip_address": f"{name}/{host}"} for host in range(2)],
+        )
+        self.client.list_nodes.return_value.append(node)
+
+    def deleted_after(self, seconds):
+        self.now += seconds
+        self.client.delete_node.reset_mock()
+        with mock.patch("time.monotonic", return_value=self.now):
+            self._clean_up.run_once(self.client)
+        return [call.kwargs["name"] for call in self.client.delete_node.mock_calls]
+
+
+def test_this_clusters_ended_and_sick_slices_are_deleted(gcp):
+    zone = Zone(gcp)
+    zone.add("preempted", "PREEMPTED", alive=())
+    zone.add("terminated", "TERMINATED", alive=())
+    zone.add("theirs", "PREEMPTED", alive=(), cluster="other")
+    zone.add("working")
+    zone.add("sick")
+    zone.hosts.sick.add("sick/0")
+    zone.client.delete_node.side_effect = FailedPrecondition("Another operation is under way.")
+    assert zone.deleted_after(0) == ["preempted", "terminated", "sick"]
+    zone.ask_ray.side_effect = ConnectionError
+    assert zone.deleted_after(0) == zone.deleted_after(1000) == ["preempted", "terminated"]
+
+
+def test_a_slice_is_deleted_once_it_has_lacked_a_host_for_two_minutes(gcp):
+    zone = Zone(gcp)
+    zone.add("broken", alive=[0])
+    zone.add("starting", alive=[0], status="setting-up")
+    zone.add("unknown to Ray", alive=())
+    zone.add("mended", alive=[0])
+    assert zone.deleted_after(0) == []
+    zone.hosts.alive.add("mended/1")
+    assert zone.deleted_after(100) == []
+    zone.hosts.alive.remove("mended/1")
+    assert zone.deleted_after(20) == ["broken"]
 
 
 @pytest.mark.parametrize("path", EXPERIMENTS, ids=lambda path: path.stem)

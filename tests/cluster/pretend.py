@@ -15,7 +15,7 @@ from slicerl.cluster.private import TOKEN
 from slicerl.devices.backend import environment
 from slicerl.devices.hardware import SliceType
 
-_TOPOLOGIES = {1: "1x1", 4: "2x2", 8: "2x4", 16: "4x4"}
+_TOPOLOGIES = {1: "1x1", 4: "2x2", 8: "2x4", 16: "4x4", 32: "4x8"}
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,10 @@ class PretendCluster:
         """By the slice's name and the host's worker id."""
 
     @property
+    def address(self):
+        return self._cluster.address
+
+    @property
     def dashboard(self):
         return f"http://{self._cluster.webui_url}"
 
@@ -43,7 +47,7 @@ class PretendCluster:
         for host in range(hosts):
             self.add_host(name, kind, host, hosts)
 
-    def add_host(self, name, kind, host, hosts):
+    def add_host(self, name, kind, host, hosts, resources=None, variables=None):
         chips = SliceType.parse(kind).chips
         identity = {
             "TPU_NAME": name,
@@ -51,8 +55,9 @@ class PretendCluster:
             "TPU_ACCELERATOR_TYPE": kind,
             "TPU_TOPOLOGY": _TOPOLOGIES[chips],
         }
-        with environment(identity):
-            node = self._cluster.add_node(resources={"TPU": chips // hosts}, num_cpus=0)
+        resources = {"TPU": chips // hosts} | (resources or {})
+        with environment(identity | (variables or {})):
+            node = self._cluster.add_node(resources=resources, num_cpus=0)
         self.nodes[name, host] = node
 
     def remove_host(self, name, host):
@@ -75,7 +80,7 @@ class PretendCluster:
 
 
 @contextlib.contextmanager
-def pretend_cluster(*, dashboard=False, head_variables=None):
+def pretend_cluster(*, dashboard=False, head_variables=None, **head_options):
     """`ray job submit` needs the dashboard. Only the head and its jobs see `head_variables`."""
     # Not under pytest's folder, whose path is too long for Ray's sockets.
     with tempfile.TemporaryDirectory(prefix="pod-", ignore_cleanup_errors=True) as home:
@@ -118,7 +123,7 @@ def pretend_cluster(*, dashboard=False, head_variables=None):
                         "dashboard_port": 0,
                         "dashboard_agent_listen_port": 0,
                     }
-                    cluster.add_node(num_cpus=1, resources={"TPU": 0}, **head)
+                    cluster.add_node(num_cpus=1, resources={"TPU": 0}, **head, **head_options)
                 os.environ["RAY_ADDRESS"] = cluster.address
                 yield PretendCluster(cluster, Path(home))
             finally:

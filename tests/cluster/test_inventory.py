@@ -66,6 +66,15 @@ def test_a_slice_that_was_replaced_under_its_name_is_whole_again():
     assert (found.state, [node.id for node in found.hosts]) == ("free", ["a/0", "a/1"])
 
 
+def test_a_slice_that_is_arriving_under_an_old_name_is_not_broken():
+    dead = [host("a", "v4-16", worker, alive=False, id=f"old/{worker}") for worker in range(2)]
+    arriving = [*dead, host("a", "v4-16", 0)]
+    assert describe(slices_in(arriving, {})) == "1 v4-16 incomplete"
+    assert describe(slices_in([*arriving, host("a", "v4-16", 1, alive=False)], {})) == (
+        "1 v4-16 broken"
+    )
+
+
 def test_a_host_that_joined_twice_does_not_stand_in_for_a_missing_one():
     assert chosen([host("a", "v4-16"), host("a", "v4-16", id="again")], "v4-16") is None
 

@@ -36,6 +36,7 @@ _SHARED = (
     "STORAGE_EMULATOR_HOST",
     "GOOGLE_CLOUD_PROJECT",
 )
+_COMPILE_CACHE = "JAX_COMPILATION_CACHE_DIR"
 _OF_THIS_HOST = (
     "_HOME",
     "_CACHE",
@@ -84,11 +85,14 @@ class Briefing:
 
 
 def shared_variables(environment: Mapping[str, str]) -> dict[str, str]:
-    return {
+    shared = {
         key: value
         for key, value in environment.items()
         if key.startswith(_SHARED) and not key.endswith(_OF_THIS_HOST)
     }
+    if "://" in environment.get(_COMPILE_CACHE, ""):
+        shared[_COMPILE_CACHE] = environment[_COMPILE_CACHE]
+    return shared
 
 
 def _versions(with_source: bool) -> dict[str, str]:

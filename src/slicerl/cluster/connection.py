@@ -11,14 +11,33 @@ from slicerl.config import Config
 from slicerl.errors import InputError
 
 _SUBMIT = "Submit the experiment with `ray job submit --working-dir . -- python EXPERIMENT.py`"
+_STOP_WAIT = "RAY_JOB_STOP_WAIT_TIME_S"
+_SECONDS_TO_SAVE = 60
+
+log = logging.getLogger(__name__)
+
+
+def warn_if_a_stop_cannot_save() -> None:
+    """A job's driver has the variables of the Ray process that would stop it."""
+    seconds = os.environ.get(_STOP_WAIT, "3")
+    if _is_in_job() and not (seconds.isdecimal() and int(seconds) >= _SECONDS_TO_SAVE):
+        log.warning(
+            "`ray job stop` would kill this run after %s s, before it has saved. Set %s=600 on "
+            "the head node, or in the job's --runtime-env-json.",
+            seconds,
+            _STOP_WAIT,
+        )
+
+
+def _is_in_job() -> bool:
+    return "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ
 
 
 @contextlib.contextmanager
 def connect(config: Config) -> Iterator[None]:
     """Starts a private Ray or attaches to a cluster. Import `supervisor` inside this block."""
     cluster = config.cluster
-    in_job = "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ
-    attaches = cluster.mode == "attach" or (cluster.mode == "auto" and in_job)
+    attaches = cluster.mode == "attach" or (cluster.mode == "auto" and _is_in_job())
     if cluster.learner_slice and not attaches:
         raise InputError(
             "The experiment names TPU slices, but this is not a Ray job.",

@@ -1,7 +1,8 @@
 """A gang of Ray actors, one for each host. The first failure of any host ends it."""
 
 import asyncio
-import re
+import math
+import time
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Concatenate
@@ -10,17 +11,19 @@ import ray
 
 from slicerl.cluster.briefing import Briefing
 from slicerl.cluster.calls import outcome
+from slicerl.cluster.faults import HungError, diagnose
 from slicerl.cluster.host import Call, Role, Seat
+from slicerl.cluster.pace import PACED, Pace, size_of
 from slicerl.cluster.watchdog import watch
 from slicerl.config import ClusterConfig
 from slicerl.errors import InputError, LostError, RunError, StaleWeightsError
 from slicerl.worker.gang import BULKY
 
 _LEADER_SECONDS = 2.0
-# How XLA reports trouble between hosts or in a chip, as opposed to trouble in a program.
-_MACHINE_FAULT = re.compile(
-    r"^\S*Error: (?:.*Gloo|(?:UNAVAILABLE|DEADLINE_EXCEEDED|ABORTED|DATA_LOSS): ).*", re.MULTILINE
-)
+_LOOKS_BEFORE_A_HANG = 10
+"""A late call is looked at every `watchdog_seconds`, and at least this often."""
+_EFFORT_OF_A_BUSY_HOST = 0.1
+"""As a part of the time between two looks."""
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,8 @@ class Member:
     who: str
     actor: Any
     seat: Seat
+    patience: int = 1
+    """Multiplies the time that its calls may take before they count as hung."""
 
 
 class RayGang[Engine]:
@@ -38,6 +43,7 @@ class RayGang[Engine]:
         self._cluster = cluster
         self._failure: asyncio.Future[Exception] = asyncio.get_running_loop().create_future()
         self._under_way: dict[asyncio.Task[Any], str] = {}
+        self._pace = Pace()
         self._guards: list[asyncio.Task[None]] = []
         for member in members:
             self.guard(watch(member.actor, member.who, cluster))
@@ -62,7 +68,8 @@ class RayGang[Engine]:
         call = Call(method.__name__, args, kwargs)
         sent = ray.put(call) if method in BULKY and len(self._members) > 1 else call
         calls = [member.actor.call.remote(sent) for member in self._members]
-        return await self._all(call.method, calls)
+        size = size_of(call) if call.method in PACED else None
+        return await self._all(call.method, calls, size)
 
     def check(self) -> None:
         if self._failure.done():
@@ -81,8 +88,10 @@ class RayGang[Engine]:
         for task in (*self._guards, *self._under_way):
             task.cancel()
 
-    async def _all(self, method: str, calls: list[Any]) -> list[Any]:
-        task = asyncio.create_task(self._collect(calls))
+    async def _all(self, method: str, calls: list[Any], size: int | None = None) -> list[Any]:
+        """A call with a `size` must keep the pace of the earlier ones."""
+        collecting = self._collect(calls) if size is None else self._paced(method, calls, size)
+        task = asyncio.create_task(collecting)
         self._under_way[task] = method
         task.add_done_callback(self._under_way.pop)
         results = await asyncio.shield(task)
@@ -92,6 +101,44 @@ class RayGang[Engine]:
             if isinstance(result, StaleWeightsError):
                 raise result
         return results
+
+    async def _paced(self, method: str, calls: list[Any], size: int) -> list[Any]:
+        began = time.monotonic()
+        watcher = asyncio.create_task(self._end_on_error(self._notice_hang(method, size)))
+        try:
+            results = await self._collect(calls)
+        finally:
+            watcher.cancel()
+        self._pace.record(method, size, time.monotonic() - began)
+        return results
+
+    async def _notice_hang(self, method: str, size: int) -> None:
+        """Counts looks and reads no clock, so a controller that was held up blames nobody."""
+        between = self._cluster.watchdog_seconds
+        await asyncio.sleep(between)
+        allowance = self._pace.allowance(method, size)
+        if allowance is None:
+            return
+        looks = max(_LOOKS_BEFORE_A_HANG, math.ceil(allowance / between))
+        looks *= self._members[0].patience
+        before = await self._efforts()
+        idle_looks = 0
+        while idle_looks < looks:
+            await asyncio.sleep(between)
+            after = await self._efforts()
+            # While one host compiles, the others wait for it in their collectives.
+            most = max(now - then for now, then in zip(after, before, strict=True))
+            idle_looks = 0 if most > _EFFORT_OF_A_BUSY_HOST * between else idle_looks + 1
+            before = after
+        raise HungError(
+            f"{self._members[0].who}{' and its peers' * (len(self._members) > 1)} hung: "
+            f"{looks * between:.0f} s went by with nothing to compile, far more than such a "
+            "call has taken in this run"
+        )
+
+    async def _efforts(self) -> list[float]:
+        asked = [outcome(member.actor.effort.remote(), member.who) for member in self._members]
+        return await asyncio.gather(*asked)
 
     async def _collect(self, calls: list[Any]) -> list[Any]:
         answers = [
@@ -131,8 +178,7 @@ class RayGang[Engine]:
         except RunError as error:
             # When a host dies, the others fail in their collectives, and may be heard first.
             await asyncio.gather(*map(self._call_roll, self._members))
-            fault = _MACHINE_FAULT.search(str(error))
-            self._fail(LostError(f"{member.who} failed ({fault[0][:300]})") if fault else error)
+            self._fail(diagnose(error, member.who, member.seat.slice_number))
 
     async def _call_roll(self, member: Member) -> None:
         await self._end_on_error(outcome(member.actor.ping.remote(), member.who))
@@ -148,5 +194,5 @@ class RayGang[Engine]:
             return
         if isinstance(error, LostError) and self._under_way:
             calls = " and ".join(f"`{method}`" for method in self._under_way.values())
-            error = LostError(f"{error}, while its controller waited for {calls}")
+            error.args = (f"{error}, while its controller waited for {calls}",)
         self._failure.set_result(error)

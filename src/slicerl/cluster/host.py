@@ -9,12 +9,20 @@ import ray
 from ray._private.accelerators.tpu import wait_for_tpu_vfio_ready
 from ray.util.tpu import get_tpu_coordinator_env_vars
 
+from slicerl import storage
 from slicerl.cluster.briefing import Briefing, unpack
 from slicerl.cluster.calls import reporting
 from slicerl.cluster.object_store import ObjectStore
 from slicerl.cluster.watchdog import Watched
 from slicerl.config import ClusterConfig
-from slicerl.devices.backend import check_platform, configure_jax, local_platform, start_devices
+from slicerl.devices.backend import (
+    check_platform,
+    configure_jax,
+    local_platform,
+    start_devices,
+)
+from slicerl.devices.compile_cache import share_compile_cache
+from slicerl.devices.effort import Effort
 from slicerl.errors import InputError, LostError
 
 type Role = Literal["learner", "sampler"]
@@ -32,6 +40,8 @@ class Seat:
     """How many devices a host of a slice has. None on the driver's own host."""
     variables: dict[str, str] = field(default_factory=dict)
     """On the driver's own host, what gives this process its share of the devices."""
+    compile_cache: str | None = None
+    """The folder in which the run's slices share compiled programs."""
 
 
 @dataclass(frozen=True)
@@ -57,6 +67,11 @@ class Host(Watched):
     ) -> None:
         with reporting(self._who):
             devices = self._claim_devices(cluster, seat, leader)
+            import jax
+
+            self._effort = Effort(jax)
+            if seat.compile_cache:
+                share_compile_cache(seat.compile_cache, storage)
             # Only now, since a JAX array in it would start a back end.
             job = unpack(parcel, self._who)
             self._engine: object
@@ -72,6 +87,10 @@ class Host(Watched):
     def call(self, call: Call) -> object:
         with reporting(self._who):
             return getattr(self._engine, call.method)(*call.args, **call.kwargs)
+
+    @ray.method(concurrency_group="watch")
+    def effort(self) -> float:
+        return self._effort.seconds()
 
     def _claim_devices(
         self, cluster: ClusterConfig, seat: Seat, leader: tuple[str, int]

@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 from slicerl.devices.hardware import SliceType
 from slicerl.errors import InputError
 
-type State = Literal["free", "in use", "incomplete", "broken"]
+type State = Literal["free", "in use", "incomplete", "broken", "sick"]
 type Resources = Mapping[str, float]
 
 
@@ -68,7 +68,7 @@ def slices_in(
         if _is_whole(alive, key.type):
             state = "free" if all(_is_unclaimed(node, available) for node in alive) else "in use"
         else:
-            state = "broken" if len(alive) < len(members[key]) else "incomplete"
+            state = "broken" if _has_lost_a_host(members[key]) else "incomplete"
         slices.append(Slice(key.name, key.type, tuple(alive), state))
     return slices
 
@@ -85,6 +85,14 @@ def _node(record: Mapping[str, Any], kind: SliceType) -> Node:
 def _is_whole(hosts: Sequence[Node], kind: SliceType) -> bool:
     are_distinct = len({host.worker_id for host in hosts}) == len(hosts)
     return are_distinct and sum(host.chips for host in hosts) == kind.chips
+
+
+def _has_lost_a_host(members: Sequence[Node]) -> bool:
+    """The dead hosts of an earlier slice of the same name do not count."""
+    joined = Counter(node.worker_id for node in members)
+    present = {node.worker_id for node in members if node.is_alive}
+    generation = min(joined[worker_id] for worker_id in present)
+    return any(joined[worker_id] >= generation for worker_id in joined.keys() - present)
 
 
 def _is_unclaimed(host: Node, available: Mapping[str, Resources]) -> bool:

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+from collections import Counter
 from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +11,7 @@ import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from slicerl.cluster.calls import Options, on_node
+from slicerl.cluster.faults import HungError
 from slicerl.cluster.gang import Member
 from slicerl.cluster.host import Host, Seat
 from slicerl.cluster.slices import Reservation, Slices
@@ -32,8 +34,10 @@ class Placed:
 
 
 class Placement:
-    def __init__(self, cluster: ClusterConfig) -> None:
+    def __init__(self, cluster: ClusterConfig, compile_cache: str | None) -> None:
         self._cluster = cluster
+        self._compile_cache = compile_cache
+        self._hangs: Counter[int] = Counter()
         self._slices = Slices(cluster.slice_timeout_minutes)
         self._attempts = itertools.count()
 
@@ -44,6 +48,15 @@ class Placement:
     @contextlib.asynccontextmanager
     async def hosts(self, worker: int, name: str) -> AsyncIterator[Placed]:
         """New host processes. They are killed, and their slices released, on every way out."""
+        try:
+            async with self._place(worker, name) as placed:
+                yield placed
+        except HungError:
+            self._hangs[worker] += 1
+            raise
+
+    @contextlib.asynccontextmanager
+    async def _place(self, worker: int, name: str) -> AsyncIterator[Placed]:
         cluster = self._cluster
         is_learner = worker == LEARNER
         kind = cluster.learner_slice if is_learner else cluster.rollout_slice
@@ -52,10 +65,11 @@ class Placement:
         async with contextlib.AsyncExitStack() as stack:
 
             def spawn(who: str, seat: Seat, options: Options) -> Member:
-                # Two threads, so that weights can move while a program runs.
-                actor = Host.spawn(name=f"{prefix}/host-{seat.rank}", max_concurrency=2, **options)
+                # Weights move and a checkpoint is written while a program runs.
+                actor = Host.spawn(name=f"{prefix}/host-{seat.rank}", max_concurrency=4, **options)
                 stack.callback(ray.kill, actor)
-                return Member(who, actor, seat)
+                # In case the call was only slow, and comes again after the rollback.
+                return Member(who, actor, seat, patience=2 ** self._hangs[worker])
 
             if kind is None:
                 share = local_shares(cluster.platform, cluster.rollout_workers)[worker]
@@ -73,7 +87,9 @@ class Placement:
                     rank = len(members)
                     who = f"host {host_number} of {name} (slice {one.name})"
                     devices = host.chips * one.type.chip.devices
-                    seat = Seat(rank, hosts, slice_number, count, devices)
+                    seat = Seat(
+                        rank, hosts, slice_number, count, devices, compile_cache=self._compile_cache
+                    )
                     chips = {"resources": {"TPU": host.resources["TPU"]}}
                     members.append(spawn(who, seat, _in_bundle(held, rank) | chips))
             names = " and ".join(one.name for one in held.slices)

@@ -11,12 +11,14 @@ import time
 from collections import Counter
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple, NoReturn
+from typing import NoReturn
 
 import ray
 from ray._private.state import available_resources_per_node
 from ray.util.placement_group import PlacementGroup
 
+from slicerl.cluster import demand
+from slicerl.cluster.health import Health
 from slicerl.cluster.inventory import Node, Slice, choose, describe, slices_in
 from slicerl.devices.hardware import SliceType
 from slicerl.errors import LostError, RunError
@@ -25,9 +27,8 @@ from slicerl.monitor.text import counted
 _SURVEY_SECONDS = 1.0
 _REMIND_SECONDS = 60.0
 _PLACING_SECONDS = 10.0
-# How long the hosts of a new slice may take to follow its first.
-_ARRIVAL_SECONDS = 180.0
-_NODE_ID = "ray.io/node-id"
+# Ray shows a slice as in use for a moment after its release. That must not launch another.
+_SETTLING_SECONDS = 3.0
 
 log = logging.getLogger(__name__)
 
@@ -50,7 +51,7 @@ class _Request:
     kind: SliceType
     count: int
     is_urgent: bool
-    deadline: float
+    asked_at: float = field(default_factory=time.monotonic)
     granted: asyncio.Future[Reservation] = field(default_factory=asyncio.Future)
     told_at: float = 0.0
     told: str = ""
@@ -60,40 +61,30 @@ class _Request:
         return f"{counted(self.count, f'{self.kind.name} slice')} for {self.who}"
 
 
-class _Demand(NamedTuple):
-    """One slice that the autoscaler is asked for."""
-
-    kind: SliceType
-    number: int
-    shunned: str
-    """The ids of the first hosts that must not satisfy it, with commas between them."""
-
-
 class Slices:
     """One for each run. `run` must be under way while anything is reserved."""
 
     def __init__(self, timeout_minutes: float) -> None:
         self._timeout_minutes = timeout_minutes
         self._known: list[Slice] = []
-        self._first_seen: dict[str, float] = {}
         self._waiting: list[_Request] = []
         self._taken: set[str] = set()
-        self._failures: Counter[str] = Counter()
-        self._demand: dict[_Demand, PlacementGroup] = {}
+        self._health = Health()
+        self._demand = demand.Demand()
 
     @contextlib.asynccontextmanager
     async def reserve(
         self, who: str, kind: SliceType, count: int = 1, *, urgent: bool = False
     ) -> AsyncIterator[Reservation]:
         """While an urgent request waits, no other gets a slice of its type."""
-        request = _Request(who, kind, count, urgent, time.monotonic() + 60 * self._timeout_minutes)
+        request = _Request(who, kind, count, urgent)
         self._waiting.append(request)
         try:
             reservation = await request.granted
             try:
                 yield reservation
-            except LostError:
-                self._failures.update(one.id for one in reservation.slices)
+            except LostError as error:
+                self._health.blame(reservation.slices, error)
                 raise
         finally:
             self._waiting.remove(request)
@@ -117,12 +108,11 @@ class Slices:
                 self._known = await asyncio.to_thread(
                     lambda: slices_in(ray.nodes(), available_resources_per_node())
                 )
-                for one in self._known:
-                    self._first_seen.setdefault(one.id, time.monotonic())
+                self._health.review(self._known)
                 await self._serve()
                 await asyncio.sleep(_SURVEY_SECONDS)
         finally:
-            self._ask_autoscaler([])
+            self._demand.withdraw()
 
     async def _serve(self) -> None:
         unserved: list[_Request] = []
@@ -130,7 +120,9 @@ class Slices:
             if request.granted.done():
                 continue
             is_behind = any(other.is_urgent and other.kind == request.kind for other in unserved)
-            chosen = choose(self._known, request.kind, request.count, self._taken, self._failures)
+            chosen = choose(
+                self._slices(), request.kind, request.count, self._taken, self._health.failures
+            )
             if chosen and not is_behind:
                 await self._place(request, chosen)
             if not request.granted.done():
@@ -140,13 +132,13 @@ class Slices:
         self._ask_autoscaler([request for request in unserved if not request.granted.done()])
 
     async def _place(self, request: _Request, chosen: Sequence[Slice]) -> None:
-        self._ask_autoscaler([])  # Its groups may sit on the very slices that are wanted.
+        self._demand.withdraw()  # Its groups may sit on the very slices that are wanted.
         bundles = []
         selectors = []
         for one in chosen:
             for host in one.hosts:
                 bundles.append(_bundle(one, host))
-                selectors.append({_NODE_ID: host.id})
+                selectors.append({demand.NODE_ID: host.id})
         group = ray.util.placement_group(bundles, bundle_label_selector=selectors)
         reservation = Reservation(chosen, group)
         self._taken.update(one.id for one in chosen)
@@ -154,7 +146,7 @@ class Slices:
         try:
             if not await asyncio.to_thread(group.wait, _PLACING_SECONDS):
                 # Another job was quicker, or a host has just died.
-                self._failures.update(one.id for one in chosen)
+                self._health.failures.update(one.id for one in chosen)
             elif not request.granted.done():
                 request.granted.set_result(reservation)
                 is_granted = True
@@ -166,58 +158,61 @@ class Slices:
         ray.util.remove_placement_group(reservation.group)
         self._taken.difference_update(one.id for one in reservation.slices)
 
+    def _slices(self) -> list[Slice]:
+        """The last survey, with what this run has done and learnt since."""
+        slices = []
+        for one in self._known:
+            if self._health.is_sick(one):
+                one = replace(one, state="sick")
+            elif one.id in self._taken:
+                one = replace(one, state="in use")
+            slices.append(one)
+        return slices
+
     def _report(self, request: _Request) -> None:
         if request.granted.done():
             return
-        known = [
-            replace(one, state="in use") if one.id in self._taken else one for one in self._known
-        ]
-        present = describe(known)
+        present = describe(self._slices())
+        requirement = demand.requirement(request.kind)
         now = time.monotonic()
-        if now > request.deadline:
+        if now - request.asked_at > 60 * self._timeout_minutes:
             error = NoSliceError(
                 f"Gave up waiting for {request} after {self._timeout_minutes:g} minutes. "
                 f"The cluster has {present}.\n  Fix: Check the node types and quota "
-                "(`ray status`), or raise cluster.slice_timeout_minutes."
+                f"(`ray status`), or raise cluster.slice_timeout_minutes.{requirement}"
             )
             request.granted.set_exception(error)
         elif present != request.told or now - request.told_at > _REMIND_SECONDS:
             request.told = present
             request.told_at = now
-            log.info("Waiting for %s. The cluster has %s.", request, present)
+            log.info("Waiting for %s. The cluster has %s.%s", request, present, requirement)
 
-    def _ask_autoscaler(self, requests: Sequence[_Request]) -> None:
-        """Keeps a group for each missing slice, which asks for a usable slice's first host."""
+    def _ask_autoscaler(self, unserved: Sequence[_Request]) -> None:
         missing: Counter[SliceType] = Counter()
-        for request in requests:
-            missing[request.kind] += request.count
-        wanted: set[_Demand] = set()
-        for kind, count in missing.items():
-            wanted.update(_Demand(kind, number, self._shunned(kind)) for number in range(count))
+        for request in self._holding_up_training(unserved) or unserved:
+            if time.monotonic() - request.asked_at > _SETTLING_SECONDS:
+                missing[request.kind] += request.count
+        slices = self._slices()
+        busy = [one for one in slices if one.state == "in use"]
+        useless = [one for one in slices if self._health.is_useless(one)]
+        self._demand.ask(missing, busy, useless)
 
-        for demand in self._demand.keys() - wanted:
-            ray.util.remove_placement_group(self._demand.pop(demand))
-        for demand in wanted - self._demand.keys():
-            selector = [{_NODE_ID: f"!in({demand.shunned})"}] if demand.shunned else None
-            self._demand[demand] = ray.util.placement_group(
-                [{_head(demand.kind): 1}], bundle_label_selector=selector
-            )
+    def _holding_up_training(self, unserved: Sequence[_Request]) -> list[_Request]:
+        """The learner's request and one rollout worker's, where others would delay them.
 
-    def _shunned(self, kind: SliceType) -> str:
-        def is_hopeless(one: Slice) -> bool:
-            if one.state == "incomplete":
-                return time.monotonic() - self._first_seen[one.id] > _ARRIVAL_SECONDS
-            return one.state != "free"
-
-        return ",".join(one.id for one in self._known if one.type == kind and is_hopeless(one))
+        GCP's provider sets up no slice until it has created all that were asked for, one batch
+        after another.
+        """
+        if demand.on_kuberay() or not any(request.is_urgent for request in self._waiting):
+            return []
+        first = [request for request in unserved if request.is_urgent]
+        others = [request for request in self._waiting if not request.is_urgent]
+        if all(request in unserved for request in others):
+            first += others[:1]
+        return first
 
 
 def _bundle(one: Slice, host: Node) -> dict[str, float]:
     """With the slice's own name in it no new node could hold it, so none is launched for it."""
-    names = ("TPU", one.name, _head(one.type))
+    names = ("TPU", one.name, demand.head_resource(one.type), demand.chips_resource(one.type))
     return {name: host.resources[name] for name in names if name in host.resources}
-
-
-def _head(kind: SliceType) -> str:
-    """The resource that only the first host of a slice has."""
-    return f"TPU-{kind.name}-head"

@@ -60,7 +60,9 @@ class _Supervisor:
         self._briefing = Briefing.of_driver(compare_source=self._cluster.learner_slice is not None)
         self._job = cloudpickle.dumps(job)
         self._env = cloudpickle.dumps(env)
-        self._placement = Placement(self._cluster)
+        # An evaluation writes nothing.
+        compile_cache = f"{job.config.run_dir}/compiled" if journal else None
+        self._placement = Placement(self._cluster, compile_cache)
         self.buffer = DriverEnd(job.config)
         self._placed: set[int] = set()
         self._failures: Counter[tuple[int, int]] = Counter()

@@ -48,7 +48,13 @@ def local_tpu_chips() -> int:
     vendors = [Path(file).read_text().strip() for file in _files("sys/bus/pci/devices/*/vendor")]
     if _GOOGLE_PCI_VENDOR not in vendors:
         return 0
-    return len(_files("dev/accel[0-9]*") or _files("dev/vfio/[0-9]*"))
+    return len(_files("dev/accel[0-9]*") or set(map(_chip_of, _files("dev/vfio/[0-9]*"))))
+
+
+def _chip_of(vfio_group: str) -> str:
+    """A v7x chip has two groups, whose PCI addresses differ only after the dot."""
+    devices = _files(f"sys/kernel/iommu_groups/{Path(vfio_group).name}/devices/*")
+    return Path(devices[0]).stem if devices else vfio_group
 
 
 def local_gpus() -> int:
@@ -143,7 +149,7 @@ def keep_freed_memory() -> None:
 
 
 def configure_jax(setting: str) -> ModuleType:
-    """Imports and returns JAX, set to one platform.
+    """Imports and returns JAX, set to compute on one platform.
 
     Left to itself, JAX falls back to the CPU, and libtpu asks a cloud metadata address.
     """
@@ -153,7 +159,9 @@ def configure_jax(setting: str) -> ModuleType:
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
     import jax
 
-    jax.config.update("jax_platforms", local_platform(setting))
+    # JAX computes on the first, and fails if it cannot start. `jax.debug.print` needs the CPU too.
+    platforms = dict.fromkeys([*local_platform(setting).split(","), "cpu"])
+    jax.config.update("jax_platforms", ",".join(platforms))
     if jax.config.jax_compilation_cache_dir is None:
         caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
         jax.config.update("jax_compilation_cache_dir", str(caches / "slicerl" / "jax"))
@@ -164,7 +172,11 @@ def start_devices(setting: str) -> list[Any]:
     """The JAX devices of a process that works alone on this host."""
     jax = configure_jax(setting)
     try:
-        return jax.devices()
+        devices = jax.devices()
+        # The one platform that JAX skips in silence is CUDA, where it sees no GPU.
+        if devices[0].platform == "cpu" and "cpu" not in local_platform(setting).split(","):
+            raise RuntimeError("it finds none, and would use the CPU")
+        return devices
     except RuntimeError as error:
         raise InputError(
             f"JAX cannot start the {local_platform(setting)} devices of this host: {error}",

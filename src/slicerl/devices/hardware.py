@@ -119,6 +119,10 @@ class SliceType:
         """As Ray spells it in labels and resources."""
         return f"{self.chip.generation}-{self.chips * self.chip.cores_in_name}"
 
+    @property
+    def may_be_one_host(self) -> bool:
+        return self.chips <= (8 if self.chip.cores_in_name == 1 else 4)
+
     def larger(self) -> list["SliceType"]:
         return [
             SliceType(self.chip, chips) for chips in self.chip.topologies() if chips > self.chips

@@ -12,6 +12,7 @@ import time
 from collections.abc import Callable, Iterator
 from types import ModuleType
 
+from slicerl.cluster.connection import connect, warn_if_a_stop_cannot_save
 from slicerl.config import Config, LearnerConfig
 from slicerl.devices.backend import keep_freed_memory, local_platform
 from slicerl.driver.experiment import Experiment
@@ -56,6 +57,7 @@ def train(experiment: Experiment) -> None:
                 )
             else:
                 log.info(describe(found))
+                warn_if_a_stop_cannot_save()
                 history = journal.history()
                 for change in resume.changes(history, config, found.basis):
                     log.info("Since the last start: %s.", change)
@@ -111,8 +113,6 @@ def _mode(config: Config) -> Iterator[ModuleType]:
 
         yield debug
         return
-    from slicerl.cluster.connection import connect
-
     with connect(config):
         from slicerl.cluster import supervisor
 

@@ -1,0 +1,129 @@
+"""Keeps compiled programs in the run's storage too, so that a new slice need not compile them.
+
+JAX can be pointed at a bucket, but would then wait out an outage, and leave half files on a disk.
+"""
+
+import logging
+import os
+import threading
+import time
+import zlib
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any, Protocol
+
+from slicerl.errors import without_secrets
+
+_READ_SECONDS = 30.0
+_REST_SECONDS = 300.0
+"""How long the storage is not read after a fault, since each program would wait for it."""
+_CHECKSUM_BYTES = 4
+
+log = logging.getLogger(__name__)
+
+
+class Files(Protocol):
+    """The package `slicerl.storage`, which this one may not import."""
+
+    def read(self, url: str, /) -> bytes: ...
+
+    def write(self, url: str, /, *parts: bytes) -> None: ...
+
+
+def share_compile_cache(folder: str, files: Files) -> None:
+    """Call it after `configure_jax`, and before anything is compiled."""
+    if os.environ.get("JAX_COMPILATION_CACHE_DIR"):
+        return
+    # JAX has no public way to give it a cache.
+    from jax._src import compilation_cache
+
+    own_cache = compilation_cache.get_file_cache
+
+    def with_the_runs(path: str) -> tuple[Any, str] | None:
+        found = own_cache(path)
+        return found and (SharedCache(folder, files, found[0]), path)
+
+    compilation_cache.get_file_cache = with_the_runs
+    compilation_cache.reset_cache()
+
+
+class SharedCache:
+    """Stands in front of the host's own cache. A fault of the storage costs only a compile.
+
+    Every host of a gang reads, and JAX lets only the first write.
+    """
+
+    def __init__(self, folder: str, files: Files, own: Any) -> None:
+        self._folder = folder
+        self._files = files
+        self._own = own
+        self._path = own._path  # JAX logs it.
+        self._rests_until = 0.0
+
+    def get(self, key: str) -> bytes | None:
+        if program := self._fetch(key):
+            return program
+        program = self._own.get(key)
+        if program and _is_first_host():
+            # An earlier run compiled it here, and the next slice will not have it.
+            _in_background(self._store, key, program)
+        return program
+
+    def put(self, key: str, program: bytes) -> None:
+        _in_background(self._store, key, program)
+        self._own.put(key, program)
+
+    def _fetch(self, key: str) -> bytes | None:
+        if time.monotonic() < self._rests_until:
+            return None
+        try:
+            stored = _in_background(self._files.read, self._url(key)).result(_READ_SECONDS)
+        except FileNotFoundError:
+            return None
+        except Exception as error:
+            self._rests_until = time.monotonic() + _REST_SECONDS
+            self._warn("read", error)
+            return None
+        program = stored[_CHECKSUM_BYTES:]
+        if stored[:_CHECKSUM_BYTES] != _checksum(program):
+            log.warning("%s is damaged, and is compiled again.", without_secrets(self._url(key)))
+            return None
+        return program
+
+    def _store(self, key: str, program: bytes) -> None:
+        try:
+            self._files.write(self._url(key), _checksum(program), program)
+        except Exception as error:
+            self._warn("write", error)
+
+    def _url(self, key: str) -> str:
+        return f"{self._folder}/{key}"
+
+    def _warn(self, verb: str, error: Exception) -> None:
+        reason = str(error) or "no answer"
+        message = f"Cannot {verb} compiled programs in {self._folder} ({reason}). The run goes on."
+        log.warning("%s", without_secrets(message))
+
+
+def _is_first_host() -> bool:
+    import jax
+
+    return jax.process_index() == 0
+
+
+def _checksum(program: bytes) -> bytes:
+    return zlib.crc32(program).to_bytes(_CHECKSUM_BYTES)
+
+
+def _in_background[T](work: Callable[..., T], *args: object) -> Future[T]:
+    """Not an executor, whose threads would keep the process from ending during an outage."""
+    future: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(work(*args))
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, name="compile-cache", daemon=True).start()
+    return future
