@@ -8,6 +8,7 @@ import itertools
 import queue
 import runpy
 import subprocess
+import sys
 import threading
 import types
 from pathlib import Path
@@ -18,7 +19,6 @@ from google.cloud import tpu_v2
 from ray._raylet import GcsClient
 from ray.autoscaler._private import monitor, providers
 from ray.autoscaler._private.autoscaler import StandardAutoscaler
-from ray.autoscaler._private.gcp import node_provider as gcp_provider
 from ray.autoscaler._private.kuberay import node_provider as kuberay_provider
 from ray.autoscaler._private.kuberay.autoscaling_config import AutoscalingConfigProducer
 from ray.autoscaler._private.load_metrics import LoadMetrics
@@ -133,6 +133,16 @@ class Gcp:
         """Of every node that ever joined, by its id."""
         self.slices = {}
         self.created = []
+
+        # Google's client is part of what is faked, so it need not be installed.
+        client = mock.MagicMock()
+        client.errors.HttpError = type("HttpError", (Exception,), {})
+        patch.setitem(sys.modules, "googleapiclient", client)
+        for module in "discovery", "errors", "http":
+            patch.setitem(sys.modules, f"googleapiclient.{module}", getattr(client, module))
+        for module in "google_auth_httplib2", "httplib2":
+            patch.setitem(sys.modules, module, mock.MagicMock())
+        from ray.autoscaler._private.gcp import node_provider as gcp_provider
 
         patch.chdir(ROOT)
         config = prepare_config(yaml.safe_load((ROOT / "infra/gcp.yaml").read_text()))

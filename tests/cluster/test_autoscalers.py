@@ -79,7 +79,8 @@ class TestWhatIsLaunched:
     """No host ever starts, so the head is the only process."""
 
     @pytest.fixture(scope="class")
-    def pod(self):
+    @classmethod
+    def pod(cls):
         with head_alone() as pod:
             yield pod
 
