@@ -71,7 +71,7 @@ class Run:
 
     async def ticks(self, count):
         for _ in range(count):
-            await asyncio.to_thread(self._cloud.tick)
+            self._cloud.tick()  # Ray starts nodes only from the main thread.
             await asyncio.sleep(0.3)
 
 
@@ -152,7 +152,7 @@ def test_slices_come_from_nothing_and_broken_and_sick_ones_are_replaced(name, mo
             assert sorted(cloud.created) == [LEARNER, *[ROLLOUT] * 3]
             assert len(learner.held[0].hosts) == 8
 
-            await asyncio.to_thread(cloud.lose_host, learner.held[0].name, 3)
+            cloud.lose_host(learner.held[0].name, 3)
             await run.until(lambda: len(learner.held) == 2)
             broken, whole = ({host.id for host in one.hosts} for one in learner.held)
             assert len(whole) == 8

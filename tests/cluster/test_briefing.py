@@ -28,6 +28,12 @@ def test_settings_travel_and_paths_of_this_host_do_not():
     assert list(shared_variables(dict.fromkeys(travel + stay, "x"))) == travel
 
 
+def test_the_users_compile_cache_travels_only_if_it_is_a_bucket():
+    in_bucket = {"JAX_COMPILATION_CACHE_DIR": "gs://bucket/compiled"}
+    assert shared_variables(in_bucket) == in_bucket
+    assert shared_variables({"JAX_COMPILATION_CACHE_DIR": "/home/me/compiled"}) == {}
+
+
 def test_every_version_that_differs_is_named_and_no_secret(monkeypatch):
     monkeypatch.setenv("HF_TOKEN", "hf_madeup")
     ours = Briefing.of_driver(compare_source=True)

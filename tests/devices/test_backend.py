@@ -25,10 +25,12 @@ class Host:
         for name in ("JAX_PLATFORMS", "CUDA_VISIBLE_DEVICES", "TPU_LIBRARY_PATH"):
             monkeypatch.delenv(name, raising=False)
 
-    def add_tpu(self):
+    def add_tpu(self, functions=1):
         self._write("sys/bus/pci/devices/0000:00:04.0/vendor", "0x1ae0\n")
-        for chip in range(4):
-            self._write(f"dev/vfio/{chip}")
+        for group in range(4 * functions):
+            chip, function = divmod(group, functions)
+            self._write(f"dev/vfio/{group}")
+            self._write(f"sys/kernel/iommu_groups/{group}/devices/0000:00:0{chip}.{function}")
 
     def add_gpu(self):
         self._write("dev/nvidia0")
@@ -128,3 +130,40 @@ def test_devices_that_do_not_start_are_an_input_error(monkeypatch):
     monkeypatch.setattr("jax.devices", refuse)
     with pytest.raises(InputError, match=r"JAX cannot start.*the driver is too old"):
         backend.start_devices("auto")
+
+
+@pytest.fixture
+def platforms(monkeypatch):
+    """What JAX is told to start, which this process must not really be."""
+    import jax
+
+    jax.devices()
+    told = {}
+    monkeypatch.setattr("jax.config.update", told.__setitem__)
+    return lambda setting: backend.configure_jax(setting) and told["jax_platforms"]
+
+
+def test_an_accelerator_comes_first_and_the_cpu_stays(host, platforms, monkeypatch):
+    assert platforms("auto") == "cpu"
+    host.add_gpu()
+    host.install_plugin("jax-cuda13-plugin", JAXLIB)
+    assert platforms("auto") == "cuda,cpu"
+    host.add_tpu()
+    host.install_libtpu()
+    assert platforms("auto") == "tpu,cpu"
+    assert platforms("cpu") == "cpu"
+    for chosen in "tpu", "tpu,cpu":
+        monkeypatch.setenv("JAX_PLATFORMS", chosen)
+        assert platforms("auto") == "tpu,cpu"
+
+
+def test_the_cpu_never_stands_in_for_a_gpu_that_jax_skipped(host, platforms):
+    host.add_gpu()
+    host.install_plugin("jax-cuda13-plugin", JAXLIB)
+    with pytest.raises(InputError, match=r"cannot start the cuda devices.*would use the CPU"):
+        backend.start_devices("auto")
+
+
+def test_the_two_devices_of_a_v7x_chip_are_one_chip(host):
+    host.add_tpu(functions=2)
+    assert backend.local_tpu_chips() == 4
