@@ -3,6 +3,7 @@
 They read the demand from a real Ray. The hosts that they launch become pretend nodes of it.
 """
 
+import contextlib
 import copy
 import itertools
 import queue
@@ -176,16 +177,20 @@ class Gcp:
         self._pod.remove_host(name, host)
 
     def tick(self):
-        while self._boots and not self._starts.empty():
-            name, host, started = self._starts.get()
-            node = self.slices[name]
-            self._pod.add_host(name, node["acceleratorType"], host, len(node["networkEndpoints"]))
-            self._addresses[self._pod.nodes[name, host].node_id] = f"{name}.{host}.invalid"
-            started.set()
+        while self._boots and any(up.is_alive() for up in self._autoscaler.updaters.values()):
+            with contextlib.suppress(queue.Empty):
+                self._boot(*self._starts.get(timeout=0.05))
         monitor.Monitor.update_load_metrics(self._monitor)
         self._autoscaler.update()
         if self._cleans_up:
             self._clean_up.run_once(self)
+
+    def _boot(self, name, host, started):
+        assert (name, host) not in self._pod.nodes
+        node = self.slices[name]
+        self._pod.add_host(name, node["acceleratorType"], host, len(node["networkEndpoints"]))
+        self._addresses[self._pod.nodes[name, host].node_id] = f"{name}.{host}.invalid"
+        started.set()
 
     def _ssh(self, command, **_):
         if "ray start" not in command[-1] or not self._boots:
@@ -194,8 +199,9 @@ class Gcp:
         name, host, _ = target.removeprefix("ubuntu@").split(".")
         started = threading.Event()
         self._starts.put((name, int(host), started))
-        if not started.wait(300):
-            raise subprocess.CalledProcessError(255, command)
+        while not started.wait(1):
+            if not self._pod.home.exists():  # The test is over.
+                raise subprocess.CalledProcessError(255, command)
         return b""
 
     def _state_with_addresses(self, gcs):

@@ -3,12 +3,13 @@
 import threading
 import time
 import types
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax._src import compilation_cache
+from jax._src import compilation_cache, compiler, distributed
 
 from slicerl import storage
 from slicerl.devices import compile_cache
@@ -123,6 +124,22 @@ def test_a_silent_storage_is_waited_for_once_and_briefly(new_host, folder, monke
     finally:
         back.set()
     assert len(reads) == 1 and time.monotonic() - began < 30
+
+
+def test_a_later_host_of_a_gang_writes_only_what_is_missing(new_host, folder, monkeypatch):
+    monkeypatch.setattr(compile_cache, "_HEAD_START_SECONDS", 0)
+    monkeypatch.setattr(compiler, "_cache_write", compiler._cache_write)
+    monkeypatch.setattr(distributed.global_state, "process_id", 1)
+    monkeypatch.setattr(jax, "process_index", lambda: 1)
+    files = mock.Mock(wraps=storage)
+    new_host("first", folder, files)
+    assert compiles() and files.write.call_count == 1
+    new_host("second", folder, files)
+    assert not compiles()
+    # As when the first host has stored it in the meantime.
+    files.read.side_effect = FileNotFoundError
+    new_host("third", folder, files)
+    assert compiles() and files.write.call_count == 1
 
 
 def test_the_users_own_cache_wins(new_host, folder, tmp_path, monkeypatch):
