@@ -15,6 +15,7 @@ import types
 from pathlib import Path
 from unittest import mock
 
+import tenacity
 import yaml
 from google.cloud import tpu_v2
 from ray._raylet import GcsClient
@@ -109,8 +110,18 @@ class KubeRay:
                 if self._boots and (name, host) not in self._pod.nodes:
                     own = {key: int(n) for key, n in groups[kind].get("resources", {}).items()}
                     variables = {"RAY_CLOUD_INSTANCE_ID": pod, "RAY_NODE_TYPE_NAME": kind}
-                    self._pod.add_host(name, kind, host, len(pods), own, variables)
+                    _add_host(self._pod, name, kind, host, len(pods), own, variables)
                     return
+
+
+@tenacity.retry(
+    retry=tenacity.retry_if_exception_message(match="The current node timed out"),
+    stop=tenacity.stop_after_attempt(3),
+    reraise=True,
+)
+def _add_host(pod, *host):
+    """Of so many nodes on one busy machine, one now and then fails to start."""
+    pod.add_host(*host)
 
 
 def _pod(name, role, group):
@@ -188,7 +199,7 @@ class Gcp:
     def _boot(self, name, host, started):
         assert (name, host) not in self._pod.nodes
         node = self.slices[name]
-        self._pod.add_host(name, node["acceleratorType"], host, len(node["networkEndpoints"]))
+        _add_host(self._pod, name, node["acceleratorType"], host, len(node["networkEndpoints"]))
         self._addresses[self._pod.nodes[name, host].node_id] = f"{name}.{host}.invalid"
         started.set()
 
