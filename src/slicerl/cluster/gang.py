@@ -21,7 +21,7 @@ from slicerl.worker.gang import BULKY
 
 _LEADER_SECONDS = 2.0
 _LOOKS_BEFORE_A_HANG = 10
-"""A late call is looked at every `watchdog_seconds`, and at least this often."""
+"""The fewest. A late call is looked at every `watchdog_seconds`."""
 _EFFORT_OF_A_BUSY_HOST = 0.1
 """As a part of the time between two looks."""
 
