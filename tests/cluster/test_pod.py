@@ -208,6 +208,37 @@ def test_the_watchdog_tells_a_busy_process_from_a_frozen_one(attached):
     asyncio.run(play())
 
 
+def test_later_hosts_get_weights_from_earlier_ones_and_from_the_learner_if_those_are_lost(attached):
+    import ray
+
+    from slicerl.cluster.buffer import DriverEnd
+    from slicerl.cluster.object_store import ObjectStore
+
+    @ray.remote(num_cpus=0, max_concurrency=2)
+    class Host:
+        def fetch(self, handles):
+            return [int(arrays[0].sum()) for arrays in ObjectStore().get(handles)]
+
+    async def play():
+        buffer = DriverEnd(Config())
+        await buffer.reset(1)
+        handles = [ObjectStore().put([np.full(2**18, value, np.int32)]) for value in (1, 2)]
+        originals = [handle.ref for handle in handles]
+        first, second = Host.remote(), Host.remote()
+        sources = [await buffer.actor.sources.remote(host, originals) for host in (first, second)]
+        assert sources == [originals, originals]
+        copies = await buffer.actor.sources.remote(first, originals)
+        assert not set(copies) & set(originals)
+        assert [arrays[0][0] for arrays in await asyncio.gather(*copies)] == [1, 2]
+        assert await buffer.actor.sources.remote(first, originals) == copies
+        ray.kill(second)  # It would serve the next two.
+        assert await first.fetch.remote(handles) == [2**18, 2**19]
+        ray.kill(buffer.actor)
+        assert await first.fetch.remote(handles) == [2**18, 2**19]
+
+    asyncio.run(play())
+
+
 @pytest.fixture
 def mend_pair(pod):
     """Brings back the second host of the slice `pair`. It is also called after the test."""

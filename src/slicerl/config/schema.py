@@ -346,11 +346,14 @@ class ClusterConfig(Section):
         60.0, "How long to wait for a slice before giving up.", above=0
     )
     watchdog_seconds: float = _setting(
-        30.0, "A process that is silent for this long counts as frozen.", above=0
+        30.0,
+        "A process that is silent for this long counts as frozen. "
+        "A call gets at least ten times this before it counts as hung.",
+        above=0,
     )
     call_timeout_minutes: float = _setting(
         60.0,
-        "A host that answers but does not finish one call in this time counts as hung.",
+        "The longest that any call may take. A hung step is noticed sooner, from the run's own pace.",
         above=0,
     )
     max_restarts: int = _setting(
