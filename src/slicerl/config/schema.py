@@ -353,7 +353,7 @@ class ClusterConfig(Section):
     )
     call_timeout_minutes: float = _setting(
         60.0,
-        "The longest that any call may take. A hung step is noticed sooner, from the run's own pace.",
+        "The longest that any call may take. A hung step is noticed sooner, by its own pace.",
         above=0,
     )
     max_restarts: int = _setting(
