@@ -4,9 +4,11 @@ A piece is a box of a tensor under its Hugging Face name, so whoever reads it ne
 that wrote it.
 """
 
+import functools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -34,7 +36,7 @@ def within(inner: Box, outer: Box) -> tuple[slice, ...]:
     )
 
 
-def _overlap(first: Box, second: Box) -> Box | None:
+def overlap(first: Box, second: Box) -> Box | None:
     sides = zip(first, second, strict=True)
     common = tuple((max(a, c), min(b, d)) for (a, b), (c, d) in sides)
     return common if all(start < stop for start, stop in common) else None
@@ -56,21 +58,62 @@ class Tensors:
         return shapes
 
     def read(self, name: str, box: Box) -> np.ndarray:
-        boxes = []
-        parts = []
+        parts = {}
         for held, load in self._pieces.get(name, ()):
-            common = _overlap(box, held)
+            common = overlap(box, held)
             if common is not None:
-                boxes.append(common)
-                parts.append(np.asarray(load(within(common, held))))
-        if sum(part.size for part in parts) != math.prod(extent(box)):
-            raise RunError(f"The stored weights do not cover {name} {list(box)}.")
+                parts[common] = np.asarray(load(within(common, held)))
+        check_covered(name, box, parts)
+        first = next(iter(parts.values()))
         if len(parts) == 1:
-            return parts[0]
-        result = np.empty(extent(box), parts[0].dtype)
-        for common, part in zip(boxes, parts, strict=True):
+            return first
+        result = np.empty(extent(box), first.dtype)
+        for common, part in parts.items():
             result[within(common, box)] = part
         return result
+
+
+def check_covered(name: str, box: Box, parts: Iterable[Box]) -> None:
+    if sum(math.prod(extent(part)) for part in parts) != math.prod(extent(box)):
+        raise RunError(f"The stored weights do not cover {name} {list(box)}.")
+
+
+@dataclass(frozen=True)
+class Part:
+    """A box of a tensor, and where it is stored."""
+
+    name: str
+    box: Box
+    stored: StoredTensor
+    index: tuple[slice, ...]
+
+
+class FileTensors(Tensors):
+    """Pieces in files, which are slow to reach and give only whole rows.
+
+    Each comes with a function that finds it, so that a file is opened only if it is needed.
+    """
+
+    def __init__(self, pieces: Iterable[tuple[Piece, Callable[[], StoredTensor]]]) -> None:
+        self._finders = dict(pieces)
+        super().__init__((piece, functools.partial(self._load, piece)) for piece in self._finders)
+
+    def _load(self, piece: Piece, index: tuple[slice, ...]) -> np.ndarray:
+        return self._finders[piece]()[index]
+
+    def boxes(self, name: str) -> list[Box]:
+        """Of the pieces of one tensor."""
+        return [box for box, _ in self._pieces.get(name, ())]
+
+    def parts(self, name: str, box: Box) -> list[Part]:
+        parts = []
+        for held in self.boxes(name):
+            common = overlap(box, held)
+            if common is not None:
+                stored = self._finders[Piece(name, held)]()
+                parts.append(Part(name, common, stored, within(common, held)))
+        check_covered(name, box, [part.box for part in parts])
+        return parts
 
 
 def _far_corner(box: Box) -> tuple[int, ...]:
@@ -105,7 +148,8 @@ def _cut(shards: Shards, limit: int) -> Shards:
             yield Piece(piece.name, (side, *other_sides)), part
 
 
-def from_model_files(tensors: Mapping[str, StoredTensor]) -> Tensors:
-    return Tensors(
-        (Piece(name, whole(tensor.shape)), tensor.__getitem__) for name, tensor in tensors.items()
+def from_model_files(tensors: Mapping[str, StoredTensor]) -> FileTensors:
+    return FileTensors(
+        (Piece(name, whole(tensor.shape)), functools.partial(tensors.__getitem__, name))
+        for name, tensor in tensors.items()
     )
