@@ -10,7 +10,7 @@ from slicerl.kernels.shapes import set_name
 from slicerl.kernels.tpu import TpuKernels
 from slicerl.kernels.xla import XlaKernels
 
-SETS: dict[str, type[XlaKernels]] = {
+SETS: dict[str, type[Kernels]] = {
     "xla": XlaKernels,
     "cpu": CpuKernels,
     "tpu": TpuKernels,

@@ -4,43 +4,24 @@ The real programs are lowered for each slice. With libtpu they are compiled too,
 memory. Without it, memory is estimated.
 """
 
-import functools
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from slicerl.config import settings
-from slicerl.devices.hardware import GIB, MeshShape, SliceType
+from slicerl.devices.hardware import GIB, SliceType
 from slicerl.envs.protocol import Environment
 from slicerl.envs.registry import make_env
 from slicerl.errors import InputError, raise_all
-from slicerl.learner.sizes import learner_memory, learner_sizes
-from slicerl.plan.bounds import learner_bound, sampler_bound
-from slicerl.plan.remedies import learner_remedies, sampler_remedies
+from slicerl.plan.learner import learner_worker
 from slicerl.plan.result import Basis, Plan, WorkerPlan
-from slicerl.plan.target import has_compiler, target_mesh, without_chips
+from slicerl.plan.rollout import rollout_worker
+from slicerl.plan.target import has_compiler, without_chips
+from slicerl.plan.worker import Worker
 from slicerl.preflight import combinations
-from slicerl.sampler.sizes import sampler_memory, sampler_sizes
 from slicerl.weights.source import ModelSource, read_architecture
 from slicerl.worker.job import Job
 
-if TYPE_CHECKING:
-    from slicerl.plan.programs import Workload
-
 type Announce = Callable[[str], None]
-
-
-@dataclass(frozen=True, kw_only=True)
-class _Worker:
-    kind: SliceType
-    workload: "Workload"
-    estimated_bytes: float
-    mesh: MeshShape
-    sizes: dict[str, int]
-    bound: float
-    remedies: Callable[[float], list[str]]
-    """Takes the share of a device's memory that the worker needs."""
 
 
 def plan(
@@ -60,8 +41,8 @@ def plan(
     with without_chips():
         return Plan(
             job,
-            _measure(_learner(job, learner), announce) if learner else None,
-            _measure(_rollout(job, rollout), announce) if rollout else None,
+            _measure(learner_worker(job, learner), announce) if learner else None,
+            _measure(rollout_worker(job, rollout), announce) if rollout else None,
         )
 
 
@@ -83,43 +64,7 @@ def job_from_config_json(given: settings.Flat, env: Environment | None = None) -
     return job
 
 
-def _learner(job: Job, kind: SliceType) -> _Worker:
-    from slicerl.plan.programs import learner_workload
-
-    hardware = kind.hardware(job.config.cluster.learner_slices)
-    sizes = learner_sizes(job, hardware)
-    return _Worker(
-        kind=kind,
-        workload=learner_workload(job, sizes, target_mesh(kind, sizes.mesh, hardware.slices)),
-        estimated_bytes=learner_memory(job, hardware),
-        mesh=sizes.mesh,
-        sizes={"microbatch_rows": sizes.mesh.rows, "microbatch_tokens": max(sizes.lengths)},
-        bound=learner_bound(job, kind),
-        remedies=functools.partial(learner_remedies, job, sizes, kind),
-    )
-
-
-def _rollout(job: Job, kind: SliceType) -> _Worker:
-    from slicerl.plan.programs import sampler_workload
-
-    sizes = sampler_sizes(job, kind.hardware())
-    return _Worker(
-        kind=kind,
-        workload=sampler_workload(job, sizes, target_mesh(kind, sizes.mesh)),
-        estimated_bytes=sampler_memory(job, kind.hardware()),
-        mesh=sizes.mesh,
-        sizes={
-            "slots": sizes.dp_ranks * sizes.slots,
-            "slot_tokens": sizes.slot_tokens,
-            "prompts": sizes.dp_ranks * sizes.prompts,
-            "prompt_tokens": sizes.prompt_tokens,
-        },
-        bound=sampler_bound(job, sizes, kind),
-        remedies=functools.partial(sampler_remedies, job, sizes, kind),
-    )
-
-
-def _measure(worker: _Worker, announce: Announce) -> WorkerPlan:
+def _measure(worker: Worker, announce: Announce) -> WorkerPlan:
     chip = worker.kind.chip
 
     def gib(device_bytes: int) -> float:
@@ -144,7 +89,7 @@ def _measure(worker: _Worker, announce: Announce) -> WorkerPlan:
     )
 
 
-def _working_memory(worker: _Worker, announce: Announce) -> tuple[Basis, int]:
+def _working_memory(worker: Worker, announce: Announce) -> tuple[Basis, int]:
     resident = sum(worker.workload.resident.values())
     if not has_compiler():
         return "estimate", max(0, int(worker.estimated_bytes) - resident)

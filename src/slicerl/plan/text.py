@@ -1,7 +1,9 @@
 """A plan, for people to read."""
 
 from slicerl.devices.backend import LIBTPU
+from slicerl.plan.learner import learner_facts
 from slicerl.plan.result import Plan, WorkerPlan
+from slicerl.plan.rollout import rollout_facts
 
 _ESTIMATED = (
     "Memory is an estimate: the programs were lowered, but not compiled (compiled: false).",
@@ -31,17 +33,13 @@ def _learner(plan: Plan) -> list[str]:
         return ["Learner: not planned, since cluster.learner_slice is null"]
     slices = plan.job.config.cluster.learner_slices
     title = f"Learner ({slices} slices)" if slices > 1 else "Learner"
-    microbatch = "{microbatch_rows:,} x {microbatch_tokens:,} tokens".format(**plan.learner.sizes)
-    return _worker(title, plan.learner, {"microbatch": microbatch})
+    return _worker(title, plan.learner, learner_facts(plan.learner.sizes))
 
 
 def _rollout(plan: Plan) -> list[str]:
     if plan.rollout is None:
         return ["Rollout workers: not planned, since cluster.rollout_slice is null"]
-    slots = "{slots:,} of {slot_tokens:,} tokens, "
-    slots += "which share {prompts:,} prompts of {prompt_tokens:,}"
-    sizes = {"slots": slots.format(**plan.rollout.sizes)}
-    return _worker("Each rollout worker", plan.rollout, sizes)
+    return _worker("Each rollout worker", plan.rollout, rollout_facts(plan.rollout.sizes))
 
 
 def _worker(title: str, worker: WorkerPlan, sizes: dict[str, str]) -> list[str]:

@@ -1,86 +1,9 @@
 """The CPU's set. A CPU is short of arithmetic rather than of memory, and slow to transpose."""
 
-from collections.abc import Callable
-from typing import Any, ClassVar
-
-import haliax as hax
-import jax
-import jax.numpy as jnp
-from jaxtyping import Array, PyTree
-
-from slicerl.devices.mesh import everywhere
-from slicerl.kernels.cpu import products
-from slicerl.kernels.cpu.blocked_attention import WORTH_KEEPING, blocked_attention
-from slicerl.kernels.cpu.chunked_head import chunked_logprobs
-from slicerl.kernels.cpu.in_place import scan_summing
-from slicerl.kernels.cpu.recycling import Recycling
-from slicerl.kernels.cpu.tiles import attend_tiles
-from slicerl.kernels.interface import (
-    Attend,
-    CacheQueries,
-    LayerStep,
-    Targets,
-    TokenScores,
-    ToLogits,
-)
-from slicerl.kernels.kv_cache import KVCache
-from slicerl.kernels.shapes import SHAPES, Shapes
-from slicerl.kernels.softmax import Partial
-from slicerl.kernels.xla import XlaKernels
+from slicerl.kernels.cpu.sampling import CpuSampling
+from slicerl.kernels.cpu.training import CpuTraining
+from slicerl.kernels.interface import Kernels
 
 
-class CpuKernels(XlaKernels):
-    shapes: ClassVar[Shapes] = SHAPES["cpu"]
-
-    def packed_attention(self, visible_until: Array, longest: int) -> Attend:
-        return blocked_attention(visible_until, longest)
-
-    def training_dense(self, linear: hax.nn.Linear, x: hax.NamedArray) -> hax.NamedArray:
-        return products.training_dense(linear, x)
-
-    def head_logprobs(
-        self, targets: Targets, weight: Array, to_logits: ToLogits, *, with_entropy: bool
-    ) -> TokenScores:
-        chunk = self.shapes.tokens_with_logits(targets.ids.shape[1])
-        return chunked_logprobs(targets, weight, to_logits, with_entropy, chunk, self.mesh)
-
-    def scan_layers(
-        self,
-        step: LayerStep,
-        x: hax.NamedArray,
-        layers: hax.nn.Stacked,
-        gradient_sum: hax.nn.Stacked | None,
-    ) -> hax.NamedArray:
-        if gradient_sum is None:
-            return super().scan_layers(step, x, layers, None)
-        return scan_summing(step, x, layers, gradient_sum, self.worth_keeping())
-
-    def worth_keeping(self) -> Callable[..., bool]:
-        policies = jax.checkpoint_policies
-        return policies.save_from_both_policies(
-            policies.dots_with_no_batch_dims_saveable,
-            policies.save_only_these_names(WORTH_KEEPING),
-        )
-
-    @property
-    def sums_in_place(self) -> bool:
-        """It halves the temporary memory."""
-        return True
-
-    def jit_accumulate(
-        self, accumulate: Callable[..., tuple[PyTree, list[Array]]], out_shardings: PyTree
-    ) -> Any:
-        if self.platform == "cpu" and self.mesh.size == 1:
-            return Recycling(accumulate, everywhere(self.mesh), self.training_options)
-        return super().jit_accumulate(accumulate, out_shardings)
-
-    def decoding_dense(self, linear: hax.nn.Linear, x: hax.NamedArray) -> hax.NamedArray:
-        return products.decoding_dense(linear, x)
-
-    def decoding_logits(self, hidden: Array, weight: Array, to_logits: ToLogits) -> Array:
-        return to_logits(products.tokens_last(weight, hidden.T).T, jnp.arange(len(weight)))
-
-    def cached_attention(
-        self, q: CacheQueries, cache: KVCache, lengths: Array, *, block: int, tile_rows: int
-    ) -> Partial:
-        return attend_tiles(q, cache, lengths, block=block, tile_rows=tile_rows)
+class CpuKernels(CpuTraining, CpuSampling, Kernels):
+    name = "cpu"

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Int
 
-from slicerl.kernels.cpu.products import transposed_product
+from slicerl.kernels.cpu.training_products import transposed_product
 from slicerl.kernels.interface import Attend, Keys, Queries
 from slicerl.kernels.softmax import EXCLUDED
 

@@ -7,7 +7,7 @@ from jaxtyping import Array, Int
 from slicerl.kernels.interface import CacheQueries
 from slicerl.kernels.kv_cache import KVCache, live_tiles
 from slicerl.kernels.softmax import Partial
-from slicerl.kernels.xla.attention import attend_masked
+from slicerl.kernels.xla.cache import attend_masked
 
 
 def attend_tiles(

@@ -1,21 +1,11 @@
-"""Attention and the cache, as plain array operations."""
+"""The cache and attention to it, as plain array operations."""
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
-from slicerl.kernels.interface import CacheQueries, Keys, Queries
+from slicerl.kernels.interface import CacheQueries
 from slicerl.kernels.kv_cache import KVCache, NewTokens
 from slicerl.kernels.softmax import EXCLUDED, Partial
-
-
-def attend_packed(visible_until: Int[Array, "row token"], q: Queries, k: Keys, v: Keys) -> Queries:
-    key = jnp.arange(visible_until.shape[1])
-    query = key[:, None]
-    mask = (key <= query) & (query < visible_until[:, None, None, None])
-    scores = jnp.einsum("rqhgd,rthd->rhgqt", q, k, preferred_element_type=jnp.float32)
-    weights = jax.nn.softmax(jnp.where(mask, scores, EXCLUDED))
-    return jnp.einsum("rhgqt,rthd->rqhgd", weights.astype(v.dtype), v)
 
 
 def attend_masked(q: CacheQueries, cache: KVCache, mask: Bool[Array, "... token"]) -> Partial:

@@ -1,0 +1,28 @@
+"""The CPU's set: sampling."""
+
+import haliax as hax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from slicerl.kernels.cpu import decoding_products
+from slicerl.kernels.cpu.tiles import attend_tiles
+from slicerl.kernels.interface import (
+    CacheQueries,
+    ToLogits,
+)
+from slicerl.kernels.kv_cache import KVCache
+from slicerl.kernels.softmax import Partial
+from slicerl.kernels.xla.sampling import XlaSampling
+
+
+class CpuSampling(XlaSampling):
+    def decoding_dense(self, linear: hax.nn.Linear, x: hax.NamedArray) -> hax.NamedArray:
+        return decoding_products.decoding_dense(linear, x)
+
+    def decoding_logits(self, hidden: Array, weight: Array, to_logits: ToLogits) -> Array:
+        return to_logits(decoding_products.tokens_last(weight, hidden.T).T, jnp.arange(len(weight)))
+
+    def cached_attention(
+        self, q: CacheQueries, cache: KVCache, lengths: Array, *, block: int, tile_rows: int
+    ) -> Partial:
+        return attend_tiles(q, cache, lengths, block=block, tile_rows=tile_rows)

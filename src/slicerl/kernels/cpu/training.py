@@ -1,0 +1,67 @@
+"""The CPU's set: training."""
+
+from collections.abc import Callable
+from typing import Any
+
+import haliax as hax
+import jax
+from jaxtyping import Array, PyTree
+
+from slicerl.devices.mesh import everywhere
+from slicerl.kernels.cpu import training_products
+from slicerl.kernels.cpu.blocked_attention import WORTH_KEEPING, blocked_attention
+from slicerl.kernels.cpu.chunked_head import chunked_logprobs
+from slicerl.kernels.cpu.in_place import scan_summing
+from slicerl.kernels.cpu.recycling import Recycling
+from slicerl.kernels.interface import (
+    Attend,
+    LayerStep,
+    Targets,
+    TokenScores,
+    ToLogits,
+)
+from slicerl.kernels.xla.training import XlaTraining
+
+
+class CpuTraining(XlaTraining):
+    def packed_attention(self, visible_until: Array, longest: int) -> Attend:
+        return blocked_attention(visible_until, longest)
+
+    def training_dense(self, linear: hax.nn.Linear, x: hax.NamedArray) -> hax.NamedArray:
+        return training_products.training_dense(linear, x)
+
+    def head_logprobs(
+        self, targets: Targets, weight: Array, to_logits: ToLogits, *, with_entropy: bool
+    ) -> TokenScores:
+        chunk = self.shapes.tokens_with_logits(targets.ids.shape[1])
+        return chunked_logprobs(targets, weight, to_logits, with_entropy, chunk, self.mesh)
+
+    def scan_layers(
+        self,
+        step: LayerStep,
+        x: hax.NamedArray,
+        layers: hax.nn.Stacked,
+        gradient_sum: hax.nn.Stacked | None,
+    ) -> hax.NamedArray:
+        if gradient_sum is None:
+            return super().scan_layers(step, x, layers, None)
+        return scan_summing(step, x, layers, gradient_sum, self.worth_keeping())
+
+    def worth_keeping(self) -> Callable[..., bool]:
+        policies = jax.checkpoint_policies
+        return policies.save_from_both_policies(
+            policies.dots_with_no_batch_dims_saveable,
+            policies.save_only_these_names(WORTH_KEEPING),
+        )
+
+    @property
+    def sums_in_place(self) -> bool:
+        """It halves the temporary memory."""
+        return True
+
+    def jit_accumulate(
+        self, accumulate: Callable[..., tuple[PyTree, list[Array]]], out_shardings: PyTree
+    ) -> Any:
+        if self.platform == "cpu" and self.mesh.size == 1:
+            return Recycling(accumulate, everywhere(self.mesh), self.training_options)
+        return super().jit_accumulate(accumulate, out_shardings)

@@ -1,0 +1,42 @@
+"""Training's products, laid out for XLA's CPU back end. Barriers keep XLA from undoing that."""
+
+import haliax as hax
+import jax
+from jax.lax import optimization_barrier as barrier
+from jaxtyping import Array
+
+from slicerl.kernels.cpu.flat_linear import biased, flatten
+from slicerl.kernels.xla.product import product
+
+
+def training_dense(linear: hax.nn.Linear, x: hax.NamedArray) -> hax.NamedArray:
+    flat = flatten(linear, x)
+    inputs = x.array.reshape(-1, flat.weight.shape[1])
+    outputs = _training_product(inputs, flat.weight).astype(x.dtype)
+    return biased(linear, outputs, (*flat.tokens, *flat.outward))
+
+
+def transposed_product(a: Array, b: Array) -> Array:
+    """`a.mT @ b`. Transposing is slow here, so it is done to the narrower side."""
+    if a.shape[-1] > b.shape[-1]:
+        return barrier(barrier(b.mT) @ a).mT
+    return a.mT @ b
+
+
+@jax.custom_vjp
+def _training_product(x: Array, weight: Array) -> Array:
+    return product(x, weight)
+
+
+def _forward(x: Array, weight: Array) -> tuple[Array, tuple[Array, Array]]:
+    return product(x, weight), (x, weight)
+
+
+def _backward(inputs: tuple[Array, Array], of_output: Array) -> tuple[Array, Array]:
+    x, weight = inputs
+    of_x = of_output @ weight
+    of_weight = transposed_product(of_output, x)
+    return of_x.astype(x.dtype), of_weight.astype(weight.dtype)
+
+
+_training_product.defvjp(_forward, _backward)

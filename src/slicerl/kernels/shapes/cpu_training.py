@@ -1,0 +1,10 @@
+"""The learner's shapes on a CPU, where compiling is quick and padding slow."""
+
+from slicerl.kernels.shapes.training import TrainingShapes
+
+CPU = TrainingShapes(
+    row_unit=1,
+    longest_row=2048,
+    shorter_rows=(128, 256, 384, 512, 640, 768, 1024, 1280, 1536, 2048),
+    head_tokens=256,
+)

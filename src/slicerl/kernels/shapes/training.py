@@ -1,0 +1,40 @@
+"""The learner's shapes. The CPU's are in `cpu_training`."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainingShapes:
+    row_unit: int
+    """A packed row's length is a multiple of this."""
+    longest_row: int
+    """Unless one sequence is longer."""
+    shorter_rows: tuple[int, ...] = ()
+    """Lengths that are compiled beside the longest, where compiling is quick and padding slow."""
+    head_tokens: int | None
+    """The learner holds as many logits at a time as this many tokens have. None: a whole row's."""
+    holds_all_scores: bool = False
+    """Whether attention holds a score for every pair of a row's tokens."""
+
+    def tokens_with_logits(self, row_length: int) -> int:
+        return min(self.head_tokens or row_length, row_length)
+
+
+XLA = TrainingShapes(
+    row_unit=128,
+    longest_row=2048,
+    head_tokens=None,
+    holds_all_scores=True,
+)
+
+TPU = TrainingShapes(
+    row_unit=512,
+    longest_row=8192,
+    head_tokens=512,
+)
+
+GPU = TrainingShapes(
+    row_unit=512,
+    longest_row=8192,
+    head_tokens=512,
+)

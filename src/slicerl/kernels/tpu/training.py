@@ -1,0 +1,22 @@
+"""The TPU's set: training."""
+
+import math
+
+from jaxtyping import Array
+
+from slicerl.kernels.interface import Attend, Targets, TokenScores, ToLogits
+from slicerl.kernels.tpu.sliced_head import sliced_logprobs
+from slicerl.kernels.tpu.splash import splash_attention
+from slicerl.kernels.xla.training import XlaTraining
+
+
+class TpuTraining(XlaTraining):
+    def packed_attention(self, visible_until: Array, longest: int) -> Attend:
+        return splash_attention(visible_until, self.mesh, interpret=self.interpret)
+
+    def head_logprobs(
+        self, targets: Targets, weight: Array, to_logits: ToLogits, *, with_entropy: bool
+    ) -> TokenScores:
+        length = targets.ids.shape[1]
+        slices = math.ceil(length / self.shapes.tokens_with_logits(length))
+        return sliced_logprobs(targets, weight, to_logits, slices, self.mesh)

@@ -1,0 +1,78 @@
+"""The learner's part of a plan. JAX is imported only to lower its programs."""
+
+import functools
+
+from slicerl.devices.hardware import SliceType
+from slicerl.learner.sizes import LearnerSizes, learner_memory, learner_sizes
+from slicerl.plan.bounds import attention_product, full_lengths, layer_weights
+from slicerl.plan.remedies import (
+    LORA,
+    Option,
+    halves,
+    more_chips,
+    roomier,
+    shorter_replies,
+    that_fit,
+)
+from slicerl.plan.target import GENERATIONS, target_mesh
+from slicerl.plan.worker import Worker
+from slicerl.worker.job import Job
+
+SPLASH_PRODUCTS = 11
+"""Two forward, two recomputed, four for keys and values, and three for queries."""
+
+
+def learner_worker(job: Job, kind: SliceType) -> Worker:
+    from slicerl.plan.learner_programs import learner_workload
+
+    hardware = kind.hardware(job.config.cluster.learner_slices)
+    sizes = learner_sizes(job, hardware)
+    return Worker(
+        kind=kind,
+        workload=learner_workload(job, sizes, target_mesh(kind, sizes.mesh, hardware.slices)),
+        estimated_bytes=learner_memory(job, hardware),
+        mesh=sizes.mesh,
+        sizes={"microbatch_rows": sizes.mesh.rows, "microbatch_tokens": max(sizes.lengths)},
+        bound=learner_bound(job, kind),
+        remedies=functools.partial(learner_remedies, job, sizes, kind),
+    )
+
+
+def learner_facts(sizes: dict[str, int]) -> dict[str, str]:
+    """The worker's sizes, for people to read."""
+    return {"microbatch": "{microbatch_rows:,} x {microbatch_tokens:,} tokens".format(**sizes)}
+
+
+def learner_bound(job: Job, kind: SliceType) -> float:
+    model = job.architecture
+    config = job.config
+    prompt, reply = full_lengths(job)
+    reference = bool(config.learner.kl_coef)
+    # Forward, recomputed, and the gradients of inputs and of weights.
+    passes = (3 if job.lora else 4) + reference
+    not_recomputed = sum(model.hidden * layer.mlp.width for layer in model.layers)
+    layers = 2 * (passes * layer_weights(model) - not_recomputed)
+    head = 2 * passes * model.vocab_size * model.hidden
+    attention = (SPLASH_PRODUCTS + 2 * reference) * attention_product(model) * (prompt + reply / 2)
+    tokens_per_sampled_one = 1 + prompt / (config.sampling.group_size * reply)
+    flops = (layers + head) * tokens_per_sampled_one + attention
+    peak = kind.chips * config.cluster.learner_slices * GENERATIONS[kind.chip.generation].flops
+    return peak / (flops * config.learner.updates_per_step)
+
+
+def learner_remedies(job: Job, sizes: LearnerSizes, kind: SliceType, share: float) -> list[str]:
+    microbatches = halves(max(sizes.lengths), job.episode_tokens)
+    options = [
+        Option("a smaller microbatch", "learner.microbatch_tokens", microbatches),
+        LORA,
+        more_chips("learner.tensor_parallel", sizes.mesh.model),
+        Option("a larger slice", "cluster.learner_slice", roomier(kind)),
+        shorter_replies(job),
+    ]
+    return list(that_fit(job, options, _learner_share, share))
+
+
+def _learner_share(job: Job) -> float:
+    cluster = job.config.cluster
+    kind = SliceType.parse(str(cluster.learner_slice))
+    return learner_memory(job, kind.hardware(cluster.learner_slices)) / kind.chip.memory
