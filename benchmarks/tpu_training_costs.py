@@ -24,7 +24,7 @@ def training(kind: SliceType) -> dict[str, str]:
     workload = learner_workload(job, sizes, target_mesh(kind, sizes.mesh))
     program: Any = workload.programs["accumulate"].lowered.compile()
     length = sizes.lengths[0]
-    slices = length // SHAPES["tpu"].tokens_with_logits(length)
+    slices = SHAPES["tpu"].vocabulary_slices(length)
     one_slice = 4 * 2 * length * LLAMA.hidden * math.ceil(LLAMA.vocab_size / (slices * 128)) * 128
     dense = LAYERS * (program.cost_analysis()["flops"] - one_slice) + slices * one_slice
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 
+import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
@@ -71,9 +72,64 @@ def test_every_set_gives_it_with_kl_entropy_and_lora(tmp_path, kernels, case, de
     assert_torchs_gradient(learner, case, datums)
 
 
-def test_in_bfloat16_the_tpu_set_stays_close_to_it(tmp_path):
-    values = {"model.kernels": "tpu", "model.dtype": "bfloat16", **SHORT_ROWS}
-    learner = batches.learner_of("grpo", tmp_path, values)
+def laid_out(kernels, sharing, offload=False, model=1):
+    return {
+        "model.kernels": kernels,
+        "learner.sequence_parallel": sharing,
+        "learner.offload_activations": offload,
+        "learner.tensor_parallel": model,
+        **SHORT_ROWS,
+    }
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+@pytest.mark.parametrize(
+    ("case", "devices", "values"),
+    [
+        ("regularised", 4, laid_out("cpu", 2)),
+        ("lora", 4, laid_out("xla", 2, offload=True, model=2)),
+        ("grpo", 2, laid_out("tpu", 2, offload=True)),
+        slow("qwen2", 3, laid_out("cpu", 3)),
+        slow("lora", 4, laid_out("cpu", 4, offload=True)),
+        slow("grpo", 1, laid_out("cpu", 1, offload=True)),
+        slow("regularised", 4, laid_out("xla", 4)),
+        slow("regularised", 4, laid_out("tpu", 2, model=2)),
+        slow("lora", 4, laid_out("tpu", 2, offload=True)),
+        slow("regularised", 4, laid_out("gpu", 2, offload=True, model=2)),
+        slow("lora", 2, laid_out("gpu", 2)),
+    ],
+)
+def test_it_depends_on_neither_shared_rows_nor_offloading(tmp_path, case, devices, values):
+    datums = batches.datums(case)
+    if values["model.kernels"] in ("tpu", "gpu"):
+        # Their blocks are 512 tokens long, which the batch exceeds only with fewer prompts shared.
+        datums = [dataclasses.replace(d, group=n) if n > 3 else d for n, d in enumerate(datums)]
+    assert_torchs_gradient(batches.learner_of(case, tmp_path, values, devices), case, datums)
+
+
+@pytest.mark.slow
+def test_a_loss_of_ones_own_sees_a_shared_row_whole_and_in_order(tmp_path):
+    def loss(tokens):
+        return tokens.sequence_mean(tokens.entropy) * jnp.cumsum(tokens.logprobs) / 100
+
+    def gradient(sharing):
+        values = laid_out("cpu", sharing) | {"learner.loss": loss}
+        learner = batches.learner_of("grpo", tmp_path / str(sharing), values, sharing)
+        return found_gradient(learner, "grpo", batches.datums()[4:8])[1]
+
+    whole, shared = gradient(1), gradient(2)
+    assert optax.tree.norm(whole) > 0.1
+    for name, expected in whole.items():
+        np.testing.assert_allclose(shared[name], expected, atol=1e-5, err_msg=name)
+
+
+@pytest.mark.parametrize(("kernels", "sharing"), [("tpu", 1), slow("tpu", 2), slow("gpu", 2)])
+def test_in_bfloat16_an_accelerators_set_stays_close_to_it(tmp_path, kernels, sharing):
+    values = laid_out(kernels, sharing) | {"model.dtype": "bfloat16"}
+    learner = batches.learner_of("grpo", tmp_path, values, sharing)
     learner.train(batches.datums(), 1.0)
     after = batches.saved_state(learner, tmp_path / "after")
     wanted = batches.stored_gradient("grpo")
@@ -91,9 +147,13 @@ def test_several_calls_before_an_update_add_up(tmp_path):
         np.testing.assert_allclose(gradient[name], expected, atol=3e-6, err_msg=name)
 
 
-@pytest.mark.parametrize(("kernels", "devices"), [("cpu", 2), ("tpu", 1)])
-def test_forward_gives_torchs_logprobs_in_the_order_of_the_datums(tmp_path, kernels, devices):
-    values = {"model.kernels": kernels, **SHORT_ROWS}
+@pytest.mark.parametrize(
+    ("kernels", "devices", "sharing"), [("cpu", 2, 1), ("cpu", 4, 2), ("tpu", 1, 1)]
+)
+def test_forward_gives_torchs_logprobs_in_the_order_of_the_datums(
+    tmp_path, kernels, devices, sharing
+):
+    values = laid_out(kernels, sharing)
     datums = batches.datums()
     found = batches.learner_of("grpo", tmp_path, values, devices).forward(datums)
     trained = np.concatenate([datum.trained for datum in datums])

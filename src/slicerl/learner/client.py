@@ -140,7 +140,7 @@ class LearnerClient:
 
     async def _pack(self, datums: Sequence[Datum]) -> Packed:
         sizes = self.facts.sizes
-        return await asyncio.to_thread(pack, datums, sizes.mesh.rows, sizes.lengths)
+        return await asyncio.to_thread(pack, datums, sizes.rows, sizes.lengths)
 
     async def _uploaded(self, version: Version) -> Manifest:
         return Manifest(version, _joined(await self._gang.call(LearnerHost.upload)))

@@ -34,7 +34,7 @@ class LearnerEngine(Profiled, LearnerHost):
         self._sizes = learner_sizes(job, hardware)
         mesh = build_mesh(devices, self._sizes.mesh)
         self._kernels = choose(job.config.model.kernels, mesh, hardware.platform)
-        self._programs = Programs(LearnerSpec.of(job), self._kernels)
+        self._programs = Programs(LearnerSpec.of(job), self._kernels, self._sizes.layout)
         self._drop_state()
 
     def _drop_state(self) -> None:
@@ -138,7 +138,9 @@ class LearnerEngine(Profiled, LearnerHost):
         microbatches: list[Microbatch[np.ndarray]],
     ) -> list[Result]:
         results = []
-        for batch in distribute(microbatches, by_rows(self._kernels.mesh)):
+        for batch in distribute(
+            list(map(self._programs.cut, microbatches)), by_rows(self._kernels.mesh)
+        ):
             results.append(run(batch))
             if not self._kernels.can_queue_calls:
                 jax.block_until_ready(results[-1])

@@ -1,5 +1,6 @@
 """The loss of one microbatch, and the sums that are logged beside it."""
 
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import jax
@@ -8,8 +9,9 @@ from jaxtyping import Array, Float32, Int
 
 from slicerl.algorithms.losses import LossInputs, is_clipped, kl_estimate, policy_loss
 from slicerl.errors import InputError
-from slicerl.kernels.interface import Kernels, Targets, TokenScores
+from slicerl.kernels.interface import Kernels, Keys, Queries, Targets, TokenScores
 from slicerl.learner.packing import Microbatch
+from slicerl.learner.row_parts import RowParts
 from slicerl.learner.spec import LearnerSpec
 from slicerl.model import forward
 from slicerl.model.modules import Decoder
@@ -24,24 +26,81 @@ class Sums(NamedTuple):
     tokens: Int[Array, " lag"]
     mismatch: Float32[Array, " lag"]
 
+    def of_one_copy(self, copies: int) -> "Sums":
+        """Where each row was counted by all the chips that share it."""
+        return Sums(
+            loss=self.loss / copies,
+            clipped=self.clipped // copies,
+            kl=self.kl / copies,
+            tokens=self.tokens // copies,
+            mismatch=self.mismatch / copies,
+        )
 
-def score(
-    model: Decoder,
-    batch: Microbatch[Array],
-    spec: LearnerSpec,
-    kernels: Kernels,
-    gradient_sum: Decoder | None = None,
-) -> TokenScores:
-    """Each trained token's log-prob, and its distribution's entropy if the loss can use that."""
-    attend = kernels.packed_attention(batch.visible_until, spec.longest_sequence)
-    hidden = forward.scanned(model, batch.tokens, batch.positions, attend, kernels, gradient_sum)
-    real = batch.sequence > 0
-    targets = Targets(jnp.take_along_axis(hidden, batch.source[..., None], 1), batch.target, real)
-    with_entropy = bool(spec.entropy_coef) or spec.own_loss is not None
-    scores = kernels.head_logprobs(
-        targets, model.head_weight, spec.to_logits, with_entropy=with_entropy
-    )
-    return scores._replace(logprobs=jnp.where(real, scores.logprobs, 0))
+
+@dataclass(frozen=True)
+class Scorer:
+    """Finds each trained token's log-prob, and the entropy there if the loss can use that."""
+
+    spec: LearnerSpec
+    kernels: Kernels
+    parts: RowParts
+    offload: bool
+
+    def __call__(
+        self, model: Decoder, batch: Microbatch[Array], gradient_sum: Decoder | None = None
+    ) -> TokenScores:
+        """The chips that share a row each have a copy of it, and each get all its scores."""
+        of_rows = self._of_whole_rows if self.parts.count == 1 else self._of_shared_rows
+        scores = of_rows(model, batch, gradient_sum)
+        return scores._replace(logprobs=jnp.where(batch.sequence > 0, scores.logprobs, 0))
+
+    def _of_whole_rows(
+        self, model: Decoder, batch: Microbatch[Array], gradient_sum: Decoder | None
+    ) -> TokenScores:
+        kernels = self.kernels
+        attend = kernels.packed_attention(batch.visible_until, self.spec.longest_sequence)
+        hidden = forward.scanned(
+            model,
+            batch.tokens,
+            batch.positions,
+            attend,
+            kernels,
+            gradient_sum,
+            offload=self.offload,
+        )
+        return self._head(model, hidden, batch.source, batch.target, batch.sequence > 0)
+
+    def _of_shared_rows(
+        self, model: Decoder, batch: Microbatch[Array], gradient_sum: Decoder | None
+    ) -> TokenScores:
+        parts = self.parts
+        places = parts.places(*batch.tokens.shape)
+        attend_part = self.kernels.part_attention(batch.visible_until, places)
+
+        def attend(q: Queries, k: Keys, v: Keys) -> Queries:
+            return attend_part(q, parts.in_order(k), parts.in_order(v))
+
+        tokens = jnp.take_along_axis(batch.tokens, places, 1)
+        positions = jnp.take_along_axis(batch.positions, places, 1)
+        hidden = forward.scanned(
+            model, tokens, positions, attend, self.kernels, gradient_sum, offload=self.offload
+        )
+        listed = parts.listed(batch.source, batch.sequence > 0)
+        ids = jnp.take_along_axis(batch.target, listed.token, 1)
+        scores = self._head(model, hidden, listed.source, ids, listed.real)
+        return jax.tree.map(
+            lambda part: jnp.take_along_axis(parts.joined(part), listed.found_at, 1), scores
+        )
+
+    def _head(
+        self, model: Decoder, hidden: Array, source: Array, ids: Array, real: Array
+    ) -> TokenScores:
+        spec = self.spec
+        targets = Targets(jnp.take_along_axis(hidden, source[..., None], 1), ids, real)
+        with_entropy = bool(spec.entropy_coef) or spec.own_loss is not None
+        return self.kernels.head_logprobs(
+            targets, model.head_weight, spec.to_logits, with_entropy=with_entropy
+        )
 
 
 def microbatch_loss(
@@ -49,7 +108,7 @@ def microbatch_loss(
     reference_logprobs: Float32[Array, "row token"] | None,
     batch: Microbatch[Array],
     spec: LearnerSpec,
-) -> tuple[Float32[Array, ""], Sums]:
+) -> Sums:
     real = batch.sequence > 0
     tokens = LossInputs(
         logprobs=scores.logprobs,
@@ -80,7 +139,7 @@ def microbatch_loss(
     clipped = real & jax.vmap(is_clipped, (0, 0, None))(tokens, old, spec.clipping)
     of_lag = real[..., None] & (batch.lag[..., None] == jnp.arange(spec.lags))
     mismatch = kl_estimate(batch.sampler_logprobs, scores.logprobs)
-    return loss, Sums(
+    return Sums(
         loss=loss,
         clipped=clipped.sum(),
         kl=kl.sum(),

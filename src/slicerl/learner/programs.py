@@ -2,14 +2,17 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jaxtyping import Array, Float32
 
 from slicerl.devices.mesh import everywhere
 from slicerl.kernels.interface import Kernels
-from slicerl.learner.objective import Sums, microbatch_loss, score
+from slicerl.learner.memory import PLAIN, RowLayout
+from slicerl.learner.objective import Scorer, Sums, microbatch_loss
 from slicerl.learner.optimizer import Optimizer
 from slicerl.learner.packing import Microbatch
+from slicerl.learner.row_parts import RowParts
 from slicerl.learner.spec import LearnerSpec
 from slicerl.model.modules import Decoder
 from slicerl.model.skeleton import Skeleton, Weights
@@ -17,9 +20,14 @@ from slicerl.weights import shards
 
 
 class Programs:
-    def __init__(self, spec: LearnerSpec, kernels: Kernels) -> None:
+    """They take a microbatch that was `cut` into one stretch of a row for each data shard."""
+
+    def __init__(self, spec: LearnerSpec, kernels: Kernels, layout: RowLayout = PLAIN) -> None:
         self._spec = spec
         self._kernels = kernels
+        self._parts = RowParts(layout.sequence_parallel, kernels.shapes.row_unit, kernels.mesh)
+        self._offloads = layout.offload_activations
+        self._score = Scorer(spec, kernels, self._parts, self._offloads)
         self.dtype = kernels.compute_dtype(spec.dtype)
         self._policy = Skeleton(spec.architecture, stacked=True, lora=spec.lora)
         self._base = Skeleton(spec.architecture, stacked=True) if spec.lora else self._policy
@@ -54,6 +62,12 @@ class Programs:
             out_shardings=(like_trained, like_moments, like_trained),
         )
 
+    def cut(self, batch: Microbatch[np.ndarray]) -> Microbatch[np.ndarray]:
+        return jax.tree.map(lambda rows: rows.reshape(len(rows) * self._parts.count, -1), batch)
+
+    def _whole_rows(self, batch: Microbatch[Array]) -> Microbatch[Array]:
+        return batch if self._parts.count == 1 else jax.tree.map(self._parts.joined, batch)
+
     def _zeros(self) -> Weights:
         return jax.tree.map(jnp.zeros_like, self.trained)
 
@@ -64,7 +78,7 @@ class Programs:
         self, trained: Weights, frozen: Weights, batch: Microbatch[Array]
     ) -> Float32[Array, "row token"]:
         policy = self._policy.fill(frozen | self._cast(trained))
-        return score(policy, batch, self._spec, self._kernels).logprobs
+        return self._score(policy, self._whole_rows(batch)).logprobs[:: self._parts.count]
 
     def _accumulate(
         self, gradient: Weights, trained: Weights, frozen: Weights, batch: Microbatch[Array]
@@ -72,6 +86,8 @@ class Programs:
         """Also returns the activations that the backward pass was left."""
         # Through a cast, a sum in place would lose its precision.
         in_place = self._kernels.sums_in_place and self.dtype == jnp.float32 and not self._spec.lora
+        in_place = in_place and not self._offloads
+        batch = self._whole_rows(batch)
         gradient_sum = self._policy.fill(gradient) if in_place else None
         loss, backward, sums = jax.vjp(
             lambda weights: self._loss(weights, frozen, batch, gradient_sum), trained, has_aux=True
@@ -80,7 +96,8 @@ class Programs:
         for name in total:
             if not (in_place and self.leaves[name].stacked):
                 total[name] = gradient[name] + total[name]
-        return (total, sums), list(filter(self._is_activation, jax.tree.leaves(backward)))
+        kept = [] if self._offloads else jax.tree.leaves(backward)
+        return (total, sums), list(filter(self._is_activation, kept))
 
     def _is_activation(self, kept: Array) -> bool:
         return kept.ndim > 2 and all(kept.shape != leaf.shape for leaf in self.leaves.values())
@@ -93,8 +110,11 @@ class Programs:
         gradient_sum: Decoder | None,
     ) -> tuple[Array, Sums]:
         policy = self._policy.fill(frozen | self._cast(trained))
-        scores = score(policy, batch, self._spec, self._kernels, gradient_sum)
+        scores = self._score(policy, batch, gradient_sum)
         reference = None
         if self._spec.kl_coef:
-            reference = score(self._base.fill(frozen), batch, self._spec, self._kernels).logprobs
-        return microbatch_loss(scores, reference, batch, self._spec)
+            reference = self._score(self._base.fill(frozen), batch).logprobs
+        sums = microbatch_loss(scores, reference, batch, self._spec)
+        if self._parts.count > 1:
+            sums = sums.of_one_copy(self._parts.count)
+        return sums.loss, sums

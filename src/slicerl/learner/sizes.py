@@ -3,20 +3,25 @@
 import math
 from dataclasses import dataclass
 
-from slicerl.devices.hardware import Hardware, MeshShape
+from slicerl.devices.hardware import GIB, Hardware, MeshShape
 from slicerl.errors import InputError
-from slicerl.kernels.shapes import Shapes
+from slicerl.learner.memory import PLAIN, Estimate, RowLayout, room_on_host
 from slicerl.worker.job import Job
 
 _USABLE_MEMORY = 0.8
-_MASK_BYTES_PER_TOKEN = 25_000
 
 
 @dataclass(frozen=True)
 class LearnerSizes:
     mesh: MeshShape
     lengths: tuple[int, ...]
-    """The row lengths that may be compiled. A microbatch is one row for each data shard."""
+    """The row lengths that may be compiled."""
+    layout: RowLayout = PLAIN
+
+    @property
+    def rows(self) -> int:
+        """Of a microbatch. Each data shard has one row, or one part of a row."""
+        return self.mesh.rows // self.layout.sequence_parallel
 
 
 def learner_sizes(job: Job, hardware: Hardware) -> LearnerSizes:
@@ -27,18 +32,27 @@ def learner_sizes(job: Job, hardware: Hardware) -> LearnerSizes:
             f"but one sequence can be {job.episode_tokens} tokens long.",
             "Raise it, or lower sampling.max_prompt_tokens or sampling.max_new_tokens.",
         )
-    mesh = _mesh(job, hardware)
-    shapes = job.kernel_shapes(hardware)
-    longest = asked or max(job.episode_tokens, _best_length(job, hardware, mesh))
-    longest = math.ceil(longest / shapes.row_unit) * shapes.row_unit
-    shorter = [length for length in shapes.shorter_rows if length < longest]
-    return LearnerSizes(mesh, (*shorter, longest))
+    estimate = _chosen_layout(job, hardware, _mesh(job, hardware))
+    longest = _rounded(estimate, asked or max(job.episode_tokens, _best_length(estimate, hardware)))
+    shorter = {_rounded(estimate, length) for length in estimate.shapes.shorter_rows}
+    lengths = (*sorted(length for length in shorter if length < longest), longest)
+    return LearnerSizes(estimate.mesh, lengths, estimate.layout)
 
 
 def learner_memory(job: Job, hardware: Hardware) -> float:
     """An estimate of the bytes on each accelerator."""
     sizes = learner_sizes(job, hardware)
-    return _estimate(job, job.kernel_shapes(hardware), sizes.mesh, max(sizes.lengths))
+    return estimate_of(job, hardware, sizes).on_device(max(sizes.lengths))
+
+
+def estimate_of(job: Job, hardware: Hardware, sizes: LearnerSizes) -> Estimate:
+    return Estimate(job, job.kernel_shapes(hardware), sizes.mesh, sizes.layout)
+
+
+def sequence_parallel_sizes(hardware: Hardware, mesh: MeshShape) -> list[int]:
+    """The numbers of chips that can share a row. They are in one slice."""
+    shards = mesh.rows // hardware.slices
+    return [size for size in range(1, shards + 1) if shards % size == 0]
 
 
 def _mesh(job: Job, hardware: Hardware) -> MeshShape:
@@ -48,46 +62,91 @@ def _mesh(job: Job, hardware: Hardware) -> MeshShape:
     return MeshShape(hardware.devices // (data * model), data, model)
 
 
-def _best_length(job: Job, hardware: Hardware, mesh: MeshShape) -> int:
+def _chosen_layout(job: Job, hardware: Hardware, mesh: MeshShape) -> Estimate:
+    """The plainest if that fits. Then the fewest chips to a row, and offloading last."""
+
+    def needs(estimate: Estimate) -> float:
+        return estimate.on_device(_least_length(estimate))
+
     shapes = job.kernel_shapes(hardware)
-    length = shapes.longest_row
-    if hardware.memory is not None:
-        usable = _USABLE_MEMORY * hardware.memory
-        while length > 0 and _estimate(job, shapes, mesh, length) > usable:
-            length -= shapes.row_unit
-    if shapes.shorter_rows:
+    allowed = [Estimate(job, shapes, mesh, layout) for layout in _layouts(job, hardware, mesh)]
+    estimates = _within_host(allowed, hardware)
+    plainest = estimates[0]
+    memory = hardware.memory
+    if memory is None or needs(plainest) <= memory or plainest.state > memory:
+        return plainest
+    for offloads in False, True:
+        for limit in _USABLE_MEMORY * memory, memory:
+            for estimate in estimates:
+                if estimate.layout.offload_activations == offloads and needs(estimate) <= limit:
+                    return estimate
+    return min(estimates, key=needs)
+
+
+def _layouts(job: Job, hardware: Hardware, mesh: MeshShape) -> list[RowLayout]:
+    """Those that the settings allow, from the plainest."""
+    learner = job.config.learner
+    asked = learner.sequence_parallel
+    sizes = sequence_parallel_sizes(hardware, mesh)
+    if asked and asked not in sizes:
+        shared = f" over learner.tensor_parallel ({mesh.model})" if mesh.model > 1 else ""
+        raise InputError(
+            f"learner.sequence_parallel is {asked}, which does not divide "
+            f"the devices ({hardware.devices // hardware.slices}){shared}.",
+            f"Use one of {sizes}, or null.",
+        )
+    # With more chips than a row has units, some would hold only padding.
+    length = learner.microbatch_tokens or job.episode_tokens
+    units = math.ceil(length / job.kernel_shapes(hardware).row_unit)
+    sizes = [asked] if asked else [size for size in sizes if size <= units]
+    offloading = (
+        [False, True] if learner.offload_activations is None else [learner.offload_activations]
+    )
+    return [RowLayout(size, offloads) for offloads in offloading for size in sizes]
+
+
+def _within_host(estimates: list[Estimate], hardware: Hardware) -> list[Estimate]:
+    def needs(estimate: Estimate) -> float:
+        return estimate.on_host(_least_length(estimate))
+
+    room = room_on_host(hardware)
+    least = min(map(needs, estimates))
+    if least > room:
+        raise InputError(
+            f"learner.offload_activations needs {least / GIB:.1f} GiB of host memory for each "
+            f"device, and a host can spare {room / GIB:.1f}.",
+            "Raise learner.sequence_parallel or leave it null, or use shorter rows.",
+        )
+    return [estimate for estimate in estimates if needs(estimate) <= room]
+
+
+def _best_length(estimate: Estimate, hardware: Hardware) -> int:
+    def fits(length: int) -> bool:
+        return hardware.memory is None or (
+            estimate.on_device(length) <= _USABLE_MEMORY * hardware.memory
+            and estimate.on_host(length) <= room_on_host(hardware)
+        )
+
+    length = _rounded(estimate, estimate.shapes.longest_row)
+    while length > 0 and not fits(length):
+        length -= _unit(estimate)
+    if estimate.shapes.shorter_rows:
         return length
     # Longer rows would leave data shards empty, if episodes are half as long as they may be.
+    job = estimate.job
     sampling = job.config.sampling
     tokens = sampling.prompts_per_step * sampling.group_size * job.episode_tokens // 2
-    return min(length, tokens // mesh.rows)
+    return min(length, tokens * estimate.layout.sequence_parallel // estimate.mesh.rows)
 
 
-def _estimate(job: Job, shapes: Shapes, mesh: MeshShape, length: int) -> float:
-    model = job.architecture
-    item = job.item_bytes
-    embedding = model.vocab_size * model.hidden
-    one_layer = (model.parameters - embedding * (1 if model.tied else 2)) / len(model.layers)
-    gathered = 2 * item * one_layer
-    logits = 2 * 4 * shapes.tokens_with_logits(length) * model.vocab_size
-    scores = 3 * 4 * model.layer.attention.heads * length**2 if shapes.holds_all_scores else 0
-    layer_inputs = len(model.layers) * model.hidden
-    within_a_layer = 8 * model.layer.mlp.width / mesh.model + 16 * model.hidden
-    per_token = item * (layer_inputs + within_a_layer) + _MASK_BYTES_PER_TOKEN
-    return (
-        _state_bytes(job) / (mesh.data * mesh.model)
-        + (gathered + logits + scores) / mesh.model
-        + length * per_token
-    )
+def _least_length(estimate: Estimate) -> int:
+    job = estimate.job
+    return _rounded(estimate, job.config.learner.microbatch_tokens or job.episode_tokens)
 
 
-def _state_bytes(job: Job) -> int:
-    model = job.architecture
-    trained = model.parameters
-    if job.lora:
-        trained = job.lora.rank * sum(map(sum, model.layer_matrices()))
-    frozen = model.parameters if job.lora or job.config.learner.kl_coef else 0
-    # In float32 the weights, two moments and the gradient sum. Then the cast, its gradient and the
-    # snapshot. The embedding is looked up in float32.
-    per_trained = 16 + 3 * job.item_bytes
-    return per_trained * trained + job.item_bytes * frozen + 4 * model.vocab_size * model.hidden
+def _rounded(estimate: Estimate, length: int) -> int:
+    return math.ceil(length / _unit(estimate)) * _unit(estimate)
+
+
+def _unit(estimate: Estimate) -> int:
+    return estimate.shapes.row_unit * estimate.layout.sequence_parallel

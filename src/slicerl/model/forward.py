@@ -28,10 +28,13 @@ def scanned(
     attend: Attend,
     kernels: Kernels,
     gradient_sum: Decoder | None = None,
+    *,
+    offload: bool = False,
 ) -> Hidden:
     """The final hidden states of a model with stacked layers.
 
-    With a `gradient_sum`, the gradient of the layers comes out added to it.
+    With a `gradient_sum`, the gradient of the layers comes out added to it. To `offload`
+    is to keep the layers' inputs in host memory, and rules out a `gradient_sum`.
     """
     cos_sin = _cos_sin(model, positions)
     # Looked up in float32, so that the many gradients of a frequent token are summed in float32.
@@ -42,6 +45,8 @@ def scanned(
     def step(layer: Layer, x: hax.NamedArray) -> hax.NamedArray:
         return _apply(_with_dense(layer, kernels.training_dense), x, cos_sin, attend, kernels.mesh)
 
+    if offload:
+        return model.norm(kernels.scan_offloading(step, x, model.layers)).array
     summed = None if gradient_sum is None else gradient_sum.layers
     return model.norm(kernels.scan_layers(step, x, model.layers, summed)).array
 

@@ -1,9 +1,17 @@
 """The learner's part of a plan. JAX is imported only to lower its programs."""
 
+import dataclasses
 import functools
+import math
 
-from slicerl.devices.hardware import SliceType
-from slicerl.learner.sizes import LearnerSizes, learner_memory, learner_sizes
+from slicerl.devices.hardware import GIB, SliceType
+from slicerl.learner.sizes import (
+    LearnerSizes,
+    estimate_of,
+    learner_memory,
+    learner_sizes,
+    sequence_parallel_sizes,
+)
 from slicerl.plan.bounds import attention_product, full_lengths, layer_weights
 from slicerl.plan.remedies import (
     LORA,
@@ -27,12 +35,19 @@ def learner_worker(job: Job, kind: SliceType) -> Worker:
 
     hardware = kind.hardware(job.config.cluster.learner_slices)
     sizes = learner_sizes(job, hardware)
+    length = max(sizes.lengths)
+    offloaded = estimate_of(job, hardware, sizes).on_host(length) * kind.chip.devices
     return Worker(
         kind=kind,
         workload=learner_workload(job, sizes, target_mesh(kind, sizes.mesh, hardware.slices)),
         estimated_bytes=learner_memory(job, hardware),
         mesh=sizes.mesh,
-        sizes={"microbatch_rows": sizes.mesh.rows, "microbatch_tokens": max(sizes.lengths)},
+        sizes={
+            "microbatch_rows": sizes.rows,
+            "microbatch_tokens": length,
+            **dataclasses.asdict(sizes.layout),
+            "offloaded_bytes_per_chip": math.ceil(offloaded),
+        },
         bound=learner_bound(job, kind),
         remedies=functools.partial(learner_remedies, job, sizes, kind),
     )
@@ -40,7 +55,13 @@ def learner_worker(job: Job, kind: SliceType) -> Worker:
 
 def learner_facts(sizes: dict[str, int]) -> dict[str, str]:
     """The worker's sizes, for people to read."""
-    return {"microbatch": "{microbatch_rows:,} x {microbatch_tokens:,} tokens".format(**sizes)}
+    sharing = sizes["sequence_parallel"]
+    offloaded = f"true: {sizes['offloaded_bytes_per_chip'] / GIB:.2f} GiB of host memory per chip"
+    return {
+        "microbatch": "{microbatch_rows:,} x {microbatch_tokens:,} tokens".format(**sizes),
+        "sequence_parallel": f"{sharing}: {sizes['microbatch_tokens'] // sharing:,} tokens to a chip",
+        "offload_activations": offloaded if sizes["offload_activations"] else "false",
+    }
 
 
 def learner_bound(job: Job, kind: SliceType) -> float:
@@ -62,8 +83,12 @@ def learner_bound(job: Job, kind: SliceType) -> float:
 
 def learner_remedies(job: Job, sizes: LearnerSizes, kind: SliceType, share: float) -> list[str]:
     microbatches = halves(max(sizes.lengths), job.episode_tokens)
+    sharing = sequence_parallel_sizes(kind.hardware(job.config.cluster.learner_slices), sizes.mesh)
+    more_sharing = [chips for chips in sharing if chips > sizes.layout.sequence_parallel]
     options = [
         Option("a smaller microbatch", "learner.microbatch_tokens", microbatches),
+        Option("more chips to a row", "learner.sequence_parallel", more_sharing),
+        Option("activations in host memory", "learner.offload_activations", [True]),
         LORA,
         more_chips("learner.tensor_parallel", sizes.mesh.model),
         Option("a larger slice", "cluster.learner_slice", roomier(kind)),

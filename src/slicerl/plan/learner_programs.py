@@ -14,9 +14,10 @@ from slicerl.worker.job import Job
 
 
 def learner_workload(job: Job, sizes: LearnerSizes, mesh: AnyMesh) -> Workload:
-    programs = learner.Programs(LearnerSpec.of(job), choose(job.config.model.kernels, mesh, "tpu"))
+    kernels = choose(job.config.model.kernels, mesh, "tpu")
+    programs = learner.Programs(LearnerSpec.of(job), kernels, sizes.layout)
     weights = gradient = programs.trained
-    batch = placed(empty_microbatch(sizes.mesh.rows, max(sizes.lengths)), by_rows(mesh))
+    batch = placed(programs.cut(empty_microbatch(sizes.rows, max(sizes.lengths))), by_rows(mesh))
     number = jax.ShapeDtypeStruct((), jnp.float32, sharding=everywhere(mesh))
     lowered = {
         "accumulate": lower(programs.accumulate, gradient, weights, programs.frozen, batch),

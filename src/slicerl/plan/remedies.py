@@ -42,7 +42,7 @@ def that_fit(
             except InputError:  # The model's shapes do not allow this value.
                 continue
             if fits:
-                yield f"{option.words}: --{option.setting} {value}"
+                yield f"{option.words}: --{option.setting} {str(value).lower()}"
                 break
 
 

@@ -1,4 +1,4 @@
-"""The GPU's set: attention and the head in blocks, as on a CPU, with XLA's own products."""
+"""The GPU's set. On any other platform its Pallas kernels run in the interpreter."""
 
 from slicerl.kernels.gpu.sampling import GpuSampling
 from slicerl.kernels.gpu.training import GpuTraining

@@ -1,16 +1,20 @@
 """The GPU's set: training."""
 
+import jax.numpy as jnp
 from jaxtyping import Array
 
-from slicerl.kernels.cpu.blocked_attention import blocked_attention
 from slicerl.kernels.cpu.chunked_head import chunked_logprobs
+from slicerl.kernels.gpu.flash import flash_attention
 from slicerl.kernels.interface import Attend, Targets, TokenScores, ToLogits
 from slicerl.kernels.xla.training import XlaTraining
 
 
 class GpuTraining(XlaTraining):
     def packed_attention(self, visible_until: Array, longest: int) -> Attend:
-        return blocked_attention(visible_until, longest)
+        return self.part_attention(visible_until, jnp.indices(visible_until.shape)[1])
+
+    def part_attention(self, visible_until: Array, places: Array) -> Attend:
+        return flash_attention(visible_until, places, self.mesh, interpret=self.interpret)
 
     def head_logprobs(
         self, targets: Targets, weight: Array, to_logits: ToLogits, *, with_entropy: bool

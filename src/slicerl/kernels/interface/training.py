@@ -49,6 +49,15 @@ class TrainingKernels(KernelSet, abc.ABC):
         """Token i sees token j if j <= i < visible_until[j], and so at most `longest` tokens."""
 
     @abc.abstractmethod
+    def part_attention(
+        self, visible_until: Int[Array, "row token"], places: Int[Array, "row query"]
+    ) -> Attend:
+        """The same, for the queries at some `places` of each row, and all of its keys.
+
+        The places ascend, and come in whole blocks of `shapes.row_unit`.
+        """
+
+    @abc.abstractmethod
     def training_dense(self, linear: hax.nn.Linear, x: hax.NamedArray) -> hax.NamedArray: ...
 
     @abc.abstractmethod
@@ -75,6 +84,12 @@ class TrainingKernels(KernelSet, abc.ABC):
         Only a set that `sums_in_place` is given a `gradient_sum`. The gradient of `layers` then
         comes out with that added to it.
         """
+
+    @abc.abstractmethod
+    def scan_offloading(
+        self, step: LayerStep, x: hax.NamedArray, layers: hax.nn.Stacked
+    ) -> hax.NamedArray:
+        """Like `scan_layers`. The backward pass is left only each layer's input, on the host."""
 
     @property
     @abc.abstractmethod

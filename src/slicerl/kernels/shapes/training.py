@@ -1,5 +1,6 @@
 """The learner's shapes. The CPU's are in `cpu_training`."""
 
+import math
 from dataclasses import dataclass
 
 
@@ -13,11 +14,18 @@ class TrainingShapes:
     """Lengths that are compiled beside the longest, where compiling is quick and padding slow."""
     head_tokens: int | None
     """The learner holds as many logits at a time as this many tokens have. None: a whole row's."""
+    slices_vocabulary: bool = False
+    """Whether those are all tokens' for a slice of the vocabulary. If not, the head is whole."""
     holds_all_scores: bool = False
     """Whether attention holds a score for every pair of a row's tokens."""
 
     def tokens_with_logits(self, row_length: int) -> int:
         return min(self.head_tokens or row_length, row_length)
+
+    def vocabulary_slices(self, row_length: int) -> int:
+        if not self.slices_vocabulary:
+            return 1
+        return math.ceil(row_length / self.tokens_with_logits(row_length))
 
 
 XLA = TrainingShapes(
@@ -31,6 +39,7 @@ TPU = TrainingShapes(
     row_unit=512,
     longest_row=8192,
     head_tokens=512,
+    slices_vocabulary=True,
 )
 
 GPU = TrainingShapes(

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax.experimental.pallas.ops.tpu.splash_attention import splash_attention_kernel as splash
 from jax.experimental.pallas.ops.tpu.splash_attention.splash_attention_mask_info import MaskInfo
 from jax.sharding import PartitionSpec as P
-from jaxtyping import Array, Int
+from jaxtyping import Array, Bool, Int
 
 from slicerl.devices.mesh import MODEL, ROWS, AnyMesh
 from slicerl.kernels.interface import Attend, Keys, Queries
@@ -23,6 +23,9 @@ BLOCK = 512
 # on the diagonal, with both visible, where the reply ends, with the prompt alone visible, and
 # where the group ends.
 _MASKS_PER_KEY_BLOCK = 5
+# A block of queries sees one prompt and one reply before it. It meets the prompt's first block,
+# its middle and its last, the reply's first block and its middle, and the diagonal.
+_MASKS_PER_QUERY_BLOCK = 6
 _EMPTY, _PARTIAL, _FULL = range(3)
 _HEADS = P(ROWS, None, MODEL)
 
@@ -35,11 +38,22 @@ class RowMask(NamedTuple):
 
 
 def splash_attention(
-    visible_until: Int[Array, "row token"], mesh: AnyMesh, *, interpret: bool, block: int = BLOCK
+    visible_until: Int[Array, "row token"],
+    mesh: AnyMesh,
+    *,
+    places: Int[Array, "row query"] | None = None,
+    interpret: bool,
+    block: int = BLOCK,
 ) -> Attend:
-    """Takes one row for each data shard. The masks are made here, once for all layers."""
+    """Takes one row for each data shard. The masks are made here, once for all layers.
+
+    With `places`, the queries are only those blocks of each row.
+    """
     block = math.gcd(visible_until.shape[1], block)
-    masks = jax.vmap(lambda row: describe_mask(row, block))(visible_until)
+    if places is None:
+        masks = jax.vmap(lambda row: describe_mask(row, block))(visible_until)
+    else:
+        masks = jax.vmap(describe_part_mask, (0, 0, None))(visible_until, places, block)
 
     def heads_first(array: Array) -> Array:
         _, length, *_, size = array.shape
@@ -103,14 +117,51 @@ def describe_mask(visible_until: Int[Array, " token"], block: int) -> RowMask:
     asked = jnp.arange(blocks * block).reshape(blocks, 1, 1, block)
     distinct = ((asked <= asking) & (asking < until[:, None, None])).reshape(-1, block, block)
 
+    return _row_mask(kind, key * kept + number, distinct)
+
+
+def describe_part_mask(
+    visible_until: Int[Array, " token"], places: Int[Array, " query"], block: int
+) -> RowMask:
+    """Lists the distinct blocks by query, so that their memory goes with the part's length."""
+    until = visible_until.reshape(-1, block)
+    asking = places.reshape(-1, block)
+    query, key = jnp.indices((len(asking), len(until)))
+    start = asking[:, :1]
+    is_diagonal = key * block == start
+    seen = (key * block <= start) & (until.max(1) > start)
+    full = (key * block < start) & (until.min(1) >= start + block)
+    kind = jnp.where(full, _FULL, jnp.where(seen, _PARTIAL, _EMPTY))
+
+    # Off the diagonal, a block is given by how many of these queries see each key.
+    seen_by = jnp.clip(until - start[..., None], 0, block)
+    differs = (seen_by != jnp.roll(seen_by, 1, axis=1)).any(-1)
+    is_new = (kind == _PARTIAL) & (is_diagonal | differs | (key == 0))
+    number = is_new.cumsum(1) - 1
+    kept = min(len(until), _MASKS_PER_QUERY_BLOCK)
+    first_key = (number[..., None] == jnp.arange(kept)).argmax(1)
+    asked = (first_key[..., None] * block + jnp.arange(block))[:, :, None]
+    asking = asking[:, None, :, None]
+    distinct = (asked <= asking) & (asking < until[first_key][:, :, None])
+    return _row_mask(kind, query * kept + number, distinct.reshape(-1, block, block))
+
+
+def _row_mask(
+    kind: Int[Array, "query key"],
+    which: Int[Array, "query key"],
+    distinct: Bool[Array, "mask block block"],
+) -> RowMask:
+    """`which` of the `distinct` masks each partial block has."""
+    query, key = jnp.indices(kind.shape)
+
     def table(values: Array) -> Array:
         return values[None].astype(jnp.int16)
 
     def info(data: Array, masks: Array) -> MaskInfo:
         # A block that needs no data or no mask names the first, so a run of them fetches nothing.
         return MaskInfo(
-            data_next=table(jnp.where(seen, data, 0)),
-            mask_next=table(jnp.where(kind == _PARTIAL, key * kept + number, 0)),
+            data_next=table(jnp.where(kind != _EMPTY, data, 0)),
+            mask_next=table(jnp.where(kind == _PARTIAL, which, 0)),
             block_mask=table(kind),
             partial_mask_blocks=masks,
             q_sequence=None,

@@ -1,7 +1,5 @@
 """The TPU's set: training."""
 
-import math
-
 from jaxtyping import Array
 
 from slicerl.kernels.interface import Attend, Targets, TokenScores, ToLogits
@@ -14,9 +12,11 @@ class TpuTraining(XlaTraining):
     def packed_attention(self, visible_until: Array, longest: int) -> Attend:
         return splash_attention(visible_until, self.mesh, interpret=self.interpret)
 
+    def part_attention(self, visible_until: Array, places: Array) -> Attend:
+        return splash_attention(visible_until, self.mesh, places=places, interpret=self.interpret)
+
     def head_logprobs(
         self, targets: Targets, weight: Array, to_logits: ToLogits, *, with_entropy: bool
     ) -> TokenScores:
-        length = targets.ids.shape[1]
-        slices = math.ceil(length / self.shapes.tokens_with_logits(length))
+        slices = self.shapes.vocabulary_slices(targets.ids.shape[1])
         return sliced_logprobs(targets, weight, to_logits, slices, self.mesh)
