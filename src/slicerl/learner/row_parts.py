@@ -8,12 +8,12 @@ keys than an early one, and this gives every chip as much to do.
 """
 
 import functools
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Bool, Int, Shaped
 
@@ -22,7 +22,7 @@ from slicerl.devices.mesh import MODEL, ROWS, AnyMesh, by_rows
 type Part = Shaped[Array, "chip part_token ..."]
 type Whole = Shaped[Array, "chip token ..."]
 """The chips that share a row each have a copy."""
-type _Groups = tuple[tuple[int, ...], ...]
+
 
 
 class Listed(NamedTuple):
@@ -45,18 +45,16 @@ class RowParts:
 
     def joined(self, parts: Part) -> Whole:
         """The parts one after another."""
-        return self._on_each_chip(lambda part: _gathered(self._groups, part), P(ROWS))(parts)
+        return _joined(self.count, by_rows(self.mesh), parts)
 
     def in_order(self, keys: Part) -> Whole:
         """Keys or values of all parts, as the row has them."""
-
-        def on_one_chip(part: Array) -> Array:
-            gathered = _gathered(self._groups, part)
-            by_round = gathered.reshape(self.count, -1, self.block, *part.shape[2:]).swapaxes(0, 1)
-            goes_back = jnp.arange(len(by_round)).reshape(-1, 1, 1, 1, 1) % 2 == 1
-            return jnp.where(goes_back, by_round[:, ::-1], by_round).reshape(gathered.shape)
-
-        return self._on_each_chip(on_one_chip, P(ROWS, None, MODEL))(keys)
+        by_heads = NamedSharding(self.mesh, P(ROWS, None, MODEL))
+        joined = _joined(self.count, by_heads, keys)
+        by_round = joined.reshape(len(keys), self.count, -1, self.block, *keys.shape[2:])
+        by_round = by_round.swapaxes(1, 2)
+        goes_back = jnp.arange(by_round.shape[1]).reshape(-1, 1, 1, 1, 1) % 2 == 1
+        return jnp.where(goes_back, by_round[:, :, ::-1], by_round).reshape(joined.shape)
 
     def places(self, chips: int, length: int) -> Int[Array, "chip part_token"]:
         """Where in its row each token of a part is. They ascend."""
@@ -88,32 +86,28 @@ class RowParts:
         """When in a round a part is dealt its block. It is its own inverse."""
         return jnp.where(round_ % 2 == 1, self.count - 1 - part, part)
 
-    @property
-    def _groups(self) -> _Groups:
-        chips = self.mesh.size // self.mesh.shape[MODEL]
-        firsts = range(0, chips, self.count)
-        return tuple(tuple(range(first, first + self.count)) for first in firsts)
 
-    def _on_each_chip(
-        self, function: Callable[[Array], Array], layout: P
-    ) -> Callable[[Array], Array]:
-        return jax.shard_map(
-            function, mesh=self.mesh, in_specs=layout, out_specs=layout, check_vma=False
-        )
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _joined(count: int, sharding: NamedSharding, parts: Part) -> Whole:
+    """XLA makes an all-gather of this.
 
-
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _gathered(groups: _Groups, part: Array) -> Array:
-    """An all-gather whose gradients are summed in float32."""
-    return jax.lax.all_gather(part, ROWS, axis_index_groups=groups, axis=1, tiled=True)
+    Those of `shard_map` all get one channel, and on a CPU's virtual devices two can then deadlock.
+    """
+    chips, length, *rest = parts.shape
+    parts = jax.lax.with_sharding_constraint(parts, sharding)
+    rows = parts.reshape(chips // count, 1, count, length, *rest)
+    copies = jnp.broadcast_to(rows, (chips // count, count, count, length, *rest))
+    return jax.lax.with_sharding_constraint(copies.reshape(chips, count * length, *rest), sharding)
 
 
-def _scattered(groups: _Groups, _: None, of_whole: Array) -> tuple[Array]:
-    precise = of_whole.astype(jnp.float32)
-    of_part = jax.lax.psum_scatter(
-        precise, ROWS, axis_index_groups=groups, scatter_dimension=1, tiled=True
-    )
-    return (of_part.astype(of_whole.dtype),)
+def _summed(count: int, sharding: NamedSharding, _: None, of_whole: Whole) -> tuple[Part]:
+    """Each chip is sent all the gradients of its part, and sums them in float32."""
+    chips, _length, *rest = of_whole.shape
+    of_whole = jax.lax.with_sharding_constraint(of_whole, sharding)
+    by_part = of_whole.reshape(chips // count, count, count, -1, *rest).swapaxes(1, 2)
+    received = jax.lax.with_sharding_constraint(by_part.reshape(of_whole.shape), sharding)
+    total = received.reshape(chips, count, -1, *rest).sum(1, dtype=jnp.float32)
+    return (total.astype(of_whole.dtype),)
 
 
-_gathered.defvjp(lambda groups, part: (_gathered(groups, part), None), _scattered)
+_joined.defvjp(lambda count, sharding, parts: (_joined(count, sharding, parts), None), _summed)

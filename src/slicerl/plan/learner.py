@@ -56,10 +56,11 @@ def learner_worker(job: Job, kind: SliceType) -> Worker:
 def learner_facts(sizes: dict[str, int]) -> dict[str, str]:
     """The worker's sizes, for people to read."""
     sharing = sizes["sequence_parallel"]
+    on_a_chip = sizes["microbatch_tokens"] // sharing
     offloaded = f"true: {sizes['offloaded_bytes_per_chip'] / GIB:.2f} GiB of host memory per chip"
     return {
         "microbatch": "{microbatch_rows:,} x {microbatch_tokens:,} tokens".format(**sizes),
-        "sequence_parallel": f"{sharing}: {sizes['microbatch_tokens'] // sharing:,} tokens to a chip",
+        "sequence_parallel": f"{sharing}: {on_a_chip:,} tokens to a chip",
         "offload_activations": offloaded if sizes["offload_activations"] else "false",
     }
 
