@@ -2,15 +2,21 @@
 
 import dataclasses
 import functools
+import math
+import re
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.sharding import AbstractDevice, AbstractMesh, AxisType
 
+from slicerl.devices.mesh import AXES, by_rows
+from slicerl.kernels.gpu import GpuKernels
+from slicerl.kernels.gpu.flash import key_blocks, query_blocks
 from slicerl.kernels.interface import Targets
 from slicerl.kernels.tpu.sliced_head import sliced_logprobs
-from slicerl.kernels.tpu.splash import describe_mask, splash_attention
+from slicerl.kernels.tpu.splash import describe_mask, describe_part_mask, splash_attention
 from slicerl.learner.packing import pack
 from slicerl.learner.spec import LearnerSpec
 from slicerl.model.families import FAMILIES
@@ -54,30 +60,65 @@ def assert_plain_attention(attend, until, kv_heads, group, size):
     assert_same(found, value_and_gradients(plain, q, k, v, options=options))
 
 
-def test_the_few_listed_blocks_give_the_whole_mask_of_any_packing():
+@functools.cache
+def random_rows():
+    """The `visible_until` of rows of 256 tokens, each with its whole mask."""
     random = np.random.RandomState(0)
-    describe = jax.jit(functools.partial(describe_mask, block=8))
     asking, asked = np.indices((256, 256))
+    rows = []
+    for _ in range(30):
+        longest = random.choice([4, 30, 100], 5)
+        shapes = [random.randint(1, most, random.randint(2, 8)) for most in longest]
+        rows += [until for (until,) in masks_of(shapes, 1, 256)]
+    return [(until, (asked <= asking) & (asking < until)) for until in rows]
+
+
+def in_blocks_of_8(mask):
+    return mask.reshape(-1, 8, 32, 8).any((1, 3))
+
+
+WHOLE_ROW = np.arange(256)
+ODD_BLOCKS = WHOLE_ROW.reshape(32, 8)[1::2].ravel()
+
+
+@pytest.mark.parametrize(
+    ("describe", "places", "kept"),
+    [
+        (lambda until: describe_mask(until, 8), WHOLE_ROW, 5),
+        (lambda until: describe_part_mask(until, ODD_BLOCKS, 8), ODD_BLOCKS, 6),
+    ],
+)
+def test_the_few_listed_blocks_give_the_whole_mask_of_any_packing(describe, places, kept):
+    describe = jax.jit(describe)
 
     def whole_mask(info, blocks):
         kind = info.block_mask[0, :, :, None, None]
         tiles = np.where(kind == 1, blocks[info.mask_next[0]], kind == 2)
-        return tiles.swapaxes(1, 2).reshape(256, 256)
+        return tiles.swapaxes(1, 2).reshape(-1, 256)
 
     most_used = 0
-    for _ in range(30):
-        longest = random.choice([4, 30, 100], 5)
-        shapes = [random.randint(1, most, random.randint(2, 8)) for most in longest]
-        for (until,) in masks_of(shapes, 1, 256):
-            by_query, by_key = jax.device_get(describe(until))
-            wanted = (asked <= asking) & (asking < until)
-            assert (whole_mask(by_query, by_query.partial_mask_blocks) == wanted).all()
-            assert (whole_mask(by_key, by_key.partial_mask_blocks.mT) == wanted).all()
-            is_seen = wanted.reshape(32, 8, 32, 8).any((1, 3))
-            np.testing.assert_array_equal(by_query.block_mask[0] > 0, is_seen)
-            most_used = max(most_used, 1 + (by_query.mask_next % 5).max())
-    assert most_used == 5
-    assert len(by_query.partial_mask_blocks) == 5 * 32
+    for until, mask in random_rows():
+        by_query, by_key = jax.device_get(describe(until))
+        wanted = mask[places]
+        assert (whole_mask(by_query, by_query.partial_mask_blocks) == wanted).all()
+        assert (whole_mask(by_key, by_key.partial_mask_blocks.mT) == wanted).all()
+        np.testing.assert_array_equal(by_query.block_mask[0] > 0, in_blocks_of_8(wanted))
+        most_used = max(most_used, 1 + (by_query.mask_next % kept).max())
+    assert most_used == kept
+    assert len(by_query.partial_mask_blocks) == kept * len(places) // 8
+
+
+@pytest.mark.parametrize("places", [WHOLE_ROW, ODD_BLOCKS])
+def test_flash_visits_the_blocks_that_the_mask_leaves_and_no_others(places):
+    describe = jax.jit(lambda until: (key_blocks(until, places, 8), query_blocks(until, places, 8)))
+    query, key = np.indices((len(places) // 8, 32))
+    for until, mask in random_rows():
+        of_keys, of_queries = jax.device_get(describe(until))
+        first, count, gap_start, gap_size = (column[:, None] for column in of_keys)
+        in_gap = (gap_start <= key) & (key < gap_start + gap_size)
+        wanted = in_blocks_of_8(mask[places])
+        assert (wanted == (first <= key) & (key < first + count + gap_size) & ~in_gap).all()
+        assert (wanted == (of_queries.first <= query) & (query < of_queries.stop)).all()
 
 
 @pytest.mark.parametrize("longest", [120, 640])
@@ -100,6 +141,48 @@ def test_splash_is_the_plain_attention_with_its_gradients(kv_heads, group, size,
         return splash_attention(until, mesh, block=128, interpret=True)(q, k, v)
 
     assert_plain_attention(splash, until, kv_heads, group, size)
+
+
+def test_flash_is_the_plain_attention_with_its_gradients():
+    shapes = [(150, 140, 5, 70, 10), (20, 30, 9), (70, 100, 130)]
+    until = jnp.asarray(masks_of(shapes, 2, 384)[0])
+    attend = engines.make_kernels("gpu", 2, 2).packed_attention(until, 384)
+    assert_plain_attention(attend, until, kv_heads=2, group=3, size=24)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["xla", "tpu", "gpu"])
+def test_a_parts_attention_is_its_share_of_the_whole_rows(name):
+    until = jnp.asarray(masks_of([(600, 700, 30, 500), (90, 100)], 1, 2048)[0])
+    places = np.r_[512:1024, 1536:2048]
+    random = np.random.RandomState(0)
+    q = random.normal(0, 0.25, (1, 2048, 1, 2, 16)).astype(np.float32)
+    k, v = random.normal(size=(2, 1, 2048, 1, 16)).astype(np.float32)
+    part = engines.make_kernels(name).part_attention(until, jnp.asarray(places[None]))
+    whole = engines.make_kernels("xla").packed_attention(until, 2048)
+    found = value_and_gradients(lambda q, k, v: part(q[:, places], k, v), q, k, v)
+    assert_same(found, value_and_gradients(lambda q, k, v: whole(q, k, v)[:, places], q, k, v))
+
+
+@pytest.mark.parametrize(
+    ("group", "size", "dtype"), [(4, 128, "bfloat16"), (3, 80, "float32"), (1, 256, "float32")]
+)
+def test_flash_is_lowered_for_cuda_with_no_scores_in_memory(group, size, dtype):
+    h100 = AbstractDevice("NVIDIA H100 80GB HBM3", None, "cuda")
+    mesh = AbstractMesh((1, 2, 2), AXES, (AxisType.Auto,) * 3, abstract_device=h100)
+    until = jax.ShapeDtypeStruct((2, 32768), "int32", sharding=by_rows(mesh))
+    q = jax.ShapeDtypeStruct((2, 32768, 8, group, size), dtype, sharding=by_rows(mesh))
+    k = jax.ShapeDtypeStruct((2, 32768, 8, size), dtype, sharding=by_rows(mesh))
+
+    def gradients(until, q, k, v):
+        attend = GpuKernels(mesh, "gpu").packed_attention(until, 32768)
+        return jax.vjp(attend, q, k, v)[1](q)
+
+    text = jax.jit(gradients).trace(until, q, k, k).lower(lowering_platforms=("cuda",)).as_text()
+    kernels = re.findall(r'xla.gpu.triton.*name = "(\w+)"', text)
+    assert kernels == ["flash_forward", "flash_query_gradient", "flash_key_gradient"]
+    arrays = [map(int, dims.split("x")) for dims in re.findall(r"<([\dx]+)x\w+>", text)]
+    assert max(map(math.prod, arrays)) < 2 * math.prod(q.shape), "the padded queries"
 
 
 def head_results(head_logprobs, to_logits):

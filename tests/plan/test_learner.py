@@ -38,7 +38,11 @@ def test_a_model_that_is_too_large_gets_remedies_that_fit_and_no_compilation(exp
 def test_the_compiler_running_out_of_memory_is_a_plan_that_does_not_fit(experiment):
     deep = shapes(1536, 2048, 256, 200, 1, 1, head_dim=128)
     learner = plan(
-        experiment(deep, "v5litepod-1", values={"learner.microbatch_tokens": 16384})
+        experiment(
+            deep,
+            "v5litepod-1",
+            values={"learner.microbatch_tokens": 16384, "learner.offload_activations": False},
+        )
     ).learner
     assert learner.compiled and not learner.fits and learner.gib_per_chip > learner.gib_available
     assert learner.would_fit[0].startswith("a smaller microbatch: --learner.microbatch_tokens")

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from slicerl.devices.hardware import CHIPS, Hardware, MeshShape
-from slicerl.kernels.shapes import Shapes
+from slicerl.kernels.shapes import LANES, Shapes
 from slicerl.worker.job import Job
 
 # Splash's blocks of the mask: five for each key of a row, or six for each query of a part.
@@ -48,8 +48,8 @@ class Estimate:
             + layer_inputs
             + logits / self.mesh.model
             + self._attention(length)
-            # The head is done with before the first layer is recomputed.
-            + max(self._one_layer(tokens), self._head(tokens))
+            # These never run at the same time.
+            + max(self._lookup(tokens), self._one_layer(tokens), self._head(tokens))
         )
 
     def on_host(self, length: int) -> float:
@@ -77,6 +77,11 @@ class Estimate:
     @property
     def _embedding(self) -> int:
         return self.job.architecture.vocab_size * self.job.architecture.hidden
+
+    def _lookup(self, tokens: float) -> float:
+        """A chip looks up its few columns of the embedding for all rows, and trades them."""
+        columns = math.ceil(self.job.architecture.hidden / self.mesh.data / LANES) * LANES
+        return 2 * 4 * self.mesh.data * tokens * columns
 
     def _one_layer(self, tokens: float) -> float:
         """Its gathered weights, their gradient, and its activations with theirs."""

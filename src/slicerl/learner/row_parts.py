@@ -24,7 +24,6 @@ type Whole = Shaped[Array, "chip token ..."]
 """The chips that share a row each have a copy."""
 
 
-
 class Listed(NamedTuple):
     """A row's trained tokens, each on the chip that has the input which predicts it."""
 
