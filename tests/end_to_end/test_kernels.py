@@ -60,6 +60,18 @@ def test_the_tpu_set_samples_and_learns_what_the_plain_set_and_torch_do(model, t
         np.testing.assert_allclose(found["tpu"][name], plain, atol=1e-5, err_msg=name)
 
 
+@pytest.mark.slow
+@pytest.mark.mesh
+def test_a_run_with_shared_rows_and_offloading_takes_the_same_step(model, tmp_path):
+    layout = {"learner.sequence_parallel": 2, "learner.offload_activations": True}
+    _, plain_rows, plain = one_step(model, tmp_path / "plain", {})
+    metrics, rows, gradient = one_step(model, tmp_path / "shared", layout)
+    assert [row["tokens"] for row in rows] == [row["tokens"] for row in plain_rows]
+    assert metrics["mismatch_kl"] < 1e-9 < 0.1 < metrics["grad_norm"]
+    for name, wanted in plain.items():
+        np.testing.assert_allclose(gradient[name], wanted, atol=3e-6, err_msg=name)
+
+
 def test_the_tpu_set_runs_in_bfloat16(model, tmp_path):
     values = {"model.kernels": "tpu", "model.dtype": "bfloat16"}
     metrics, rows, gradient = one_step(model, tmp_path, values)

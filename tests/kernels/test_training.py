@@ -143,10 +143,11 @@ def test_splash_is_the_plain_attention_with_its_gradients(kv_heads, group, size,
     assert_plain_attention(splash, until, kv_heads, group, size)
 
 
-def test_flash_is_the_plain_attention_with_its_gradients():
+@pytest.mark.parametrize("chips", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_flash_is_the_plain_attention_with_its_gradients(chips):
     shapes = [(150, 140, 5, 70, 10), (20, 30, 9), (70, 100, 130)]
-    until = jnp.asarray(masks_of(shapes, 2, 384)[0])
-    attend = engines.make_kernels("gpu", 2, 2).packed_attention(until, 384)
+    until = jnp.asarray(masks_of(shapes, chips, 384)[0])
+    attend = engines.make_kernels("gpu", chips, chips).packed_attention(until, 384)
     assert_plain_attention(attend, until, kv_heads=2, group=3, size=24)
 
 

@@ -82,6 +82,13 @@ def laid_out(kernels, sharing, offload=False, model=1):
     }
 
 
+def longer_than_a_block(case):
+    """With the longest prompt not shared, the batch reaches an accelerator's second chip."""
+    datums = batches.datums(case)
+    apart = [dataclasses.replace(d, group=n) for n, d in enumerate(datums[8:], 8)]
+    return datums[:8] + apart
+
+
 def slow(*values):
     return pytest.param(*values, marks=pytest.mark.slow)
 
@@ -90,7 +97,7 @@ def slow(*values):
     ("case", "devices", "values"),
     [
         ("regularised", 4, laid_out("cpu", 2)),
-        ("lora", 4, laid_out("xla", 2, offload=True, model=2)),
+        slow("lora", 4, laid_out("xla", 2, offload=True, model=2)),
         ("grpo", 2, laid_out("tpu", 2, offload=True)),
         slow("qwen2", 3, laid_out("cpu", 3)),
         slow("lora", 4, laid_out("cpu", 4, offload=True)),
@@ -103,10 +110,7 @@ def slow(*values):
     ],
 )
 def test_it_depends_on_neither_shared_rows_nor_offloading(tmp_path, case, devices, values):
-    datums = batches.datums(case)
-    if values["model.kernels"] in ("tpu", "gpu"):
-        # Their blocks are 512 tokens long, which the batch exceeds only with fewer prompts shared.
-        datums = [dataclasses.replace(d, group=n) if n > 3 else d for n, d in enumerate(datums)]
+    datums = batches.datums(case) if values["model.kernels"] == "cpu" else longer_than_a_block(case)
     assert_torchs_gradient(batches.learner_of(case, tmp_path, values, devices), case, datums)
 
 
@@ -130,7 +134,7 @@ def test_a_loss_of_ones_own_sees_a_shared_row_whole_and_in_order(tmp_path):
 def test_in_bfloat16_an_accelerators_set_stays_close_to_it(tmp_path, kernels, sharing):
     values = laid_out(kernels, sharing) | {"model.dtype": "bfloat16"}
     learner = batches.learner_of("grpo", tmp_path, values, sharing)
-    learner.train(batches.datums(), 1.0)
+    learner.train(longer_than_a_block("grpo"), 1.0)
     after = batches.saved_state(learner, tmp_path / "after")
     wanted = batches.stored_gradient("grpo")
     errors = {n: before - after[n] - wanted[n] for n, before in CASES["grpo"].policy().items()}
