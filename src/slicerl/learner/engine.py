@@ -34,7 +34,7 @@ class LearnerEngine(Profiled, LearnerHost):
         self._sizes = learner_sizes(job, hardware)
         mesh = build_mesh(devices, self._sizes.mesh)
         self._kernels = choose(job.config.model.kernels, mesh, hardware.platform)
-        self._programs = Programs(LearnerSpec.of(job), self._kernels)
+        self._programs = Programs(LearnerSpec.of(job), self._kernels, self._sizes.layout)
         published_leaves = [self._programs.leaves[name] for name in self._programs.trained]
         self._cuts = lanes.cuts_of(published_leaves, lanes.chips_per_layer(job))
         self._set_aside: list[tuple[Piece, np.ndarray]] = []
@@ -149,7 +149,8 @@ class LearnerEngine(Profiled, LearnerHost):
         microbatches: list[Microbatch[np.ndarray]],
     ) -> list[Result]:
         results = []
-        for batch in distribute(microbatches, by_rows(self._kernels.mesh)):
+        cut = [self._programs.cut(batch) for batch in microbatches]
+        for batch in distribute(cut, by_rows(self._kernels.mesh)):
             results.append(run(batch))
             if not self._kernels.can_queue_calls:
                 jax.block_until_ready(results[-1])
