@@ -232,7 +232,7 @@ class LearnerConfig(Section):
     )
     microbatch_tokens: int | None = _setting(
         None,
-        "Tokens in one pass on each data shard. It changes memory, not the result. "
+        "Tokens in one row of a microbatch. It changes memory, not the result. "
         "null: chosen to fit.",
         least=2,
     )
@@ -240,7 +240,9 @@ class LearnerConfig(Section):
         None, "Chips that share a layer; the rest use FSDP. null: 1.", least=1
     )
     sequence_parallel: int | None = _setting(
-        None, "Chips that share one row. null: as few as let the run fit.", least=1
+        None,
+        "Chips that share one row. null: 1 if that fits, or else as few as leave room.",
+        least=1,
     )
     offload_activations: bool | None = _setting(
         None, "Keep each layer's input in host memory. null: only if that decides the fit."

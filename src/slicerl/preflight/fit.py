@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from slicerl.devices.hardware import GIB, SliceType
 from slicerl.errors import InputError
 from slicerl.learner.sizes import learner_memory, learner_sizes
-from slicerl.plan.remedies import learner_remedies, sampler_remedies
+from slicerl.plan.learner import learner_remedies
+from slicerl.plan.rollout import sampler_remedies
 from slicerl.sampler.sizes import sampler_memory, sampler_sizes
 from slicerl.worker.job import Job
 

@@ -18,6 +18,7 @@ _OF_NO_CONSEQUENCE = re.compile(
     r"steps|checkpoint_\w+|keep_checkpoints|profile_steps|(cluster|trackers)\.\w+"
     r"|alarms\.(?!top_reward)\w+|model\.(name|revision|trust_remote_code|kernels)"
     r"|env\.(train|grader_processes)|\w+\.(slots|tensor_parallel|microbatch_tokens)"
+    r"|sampling\.cache_tokens|learner\.(sequence_parallel|offload_activations)"
 )
 _OF_EVALUATION = re.compile(r"eval\.\w+|env\.eval|alarms\.top_reward|the evaluation set")
 # For each hash of `monitor.comparison.basis`, what it stands for and the setting that says more.
