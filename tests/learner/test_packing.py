@@ -44,6 +44,15 @@ def test_every_trained_token_sees_exactly_its_own_past():
                 assert row.positions[seen].tolist() == list(range(index))
 
 
+def test_a_length_between_the_round_ones_is_compiled_only_to_save_much_padding():
+    def length_for(groups):
+        datums = [engines.datum([1], [2] * 600, [0] * 600, group=n) for n in range(groups)]
+        return pack(datums, rows=1, lengths=[608, 640]).microbatches[0].tokens.shape[1]
+
+    assert length_for(1) == 640
+    assert length_for(8) == 608
+
+
 def test_ten_times_the_sequences_take_at_most_twelve_times_the_work():
     def calls_to_pack(count):
         lengths = np.random.RandomState(0).randint(1, 100, count)

@@ -18,6 +18,9 @@ from slicerl.types import Datum
 # A row's cost in tokens, beyond its length: a pass over the gradient, and attention's square.
 _ROW_OVERHEAD = 100
 _LENGTH_THAT_DOUBLES_COST = 4000
+# Each length is compiled when first used, so one between the round ones must save this many tokens.
+_ROUND_LENGTH = 128
+_ODD_LENGTH_OVERHEAD = 150
 
 
 class Microbatch[A](NamedTuple):
@@ -102,7 +105,8 @@ def pack(datums: Sequence[Datum], rows: int, lengths: Sequence[int]) -> Packed:
 
     def cost(length: int) -> float:
         of_a_row = _ROW_OVERHEAD + length * (1 + length / _LENGTH_THAT_DOUBLES_COST)
-        return math.ceil(len(layouts[length]) / rows) * of_a_row
+        compiling = _ODD_LENGTH_OVERHEAD if length % _ROUND_LENGTH else 0
+        return math.ceil(len(layouts[length]) / rows) * of_a_row + compiling
 
     length = min(layouts, key=cost)
     microbatches = [empty_microbatch(rows, length) for _ in layouts[length][::rows]]

@@ -10,9 +10,9 @@ from jaxtyping import Array, PyTree
 from slicerl.devices.mesh import everywhere
 from slicerl.kernels.cpu import training_products
 from slicerl.kernels.cpu.blocked_attention import WORTH_KEEPING, blocked_attention
-from slicerl.kernels.cpu.chunked_head import chunked_logprobs
 from slicerl.kernels.cpu.in_place import scan_summing
 from slicerl.kernels.cpu.recycling import Recycling
+from slicerl.kernels.cpu.tiled_head import Tiling, tiled_logprobs
 from slicerl.kernels.interface import (
     Attend,
     LayerStep,
@@ -33,8 +33,7 @@ class CpuTraining(XlaTraining):
     def head_logprobs(
         self, targets: Targets, weight: Array, to_logits: ToLogits, *, with_entropy: bool
     ) -> TokenScores:
-        chunk = self.shapes.tokens_with_logits(targets.ids.shape[1])
-        return chunked_logprobs(targets, weight, to_logits, with_entropy, chunk, self.mesh)
+        return tiled_logprobs(targets, weight, to_logits, with_entropy, Tiling())
 
     def scan_layers(
         self,

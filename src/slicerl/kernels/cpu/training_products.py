@@ -3,7 +3,7 @@
 import haliax as hax
 import jax
 from jax.lax import optimization_barrier as barrier
-from jaxtyping import Array
+from jaxtyping import Array, Float
 
 from slicerl.kernels.cpu.flat_linear import biased, flatten
 from slicerl.kernels.xla.product import product
@@ -16,11 +16,10 @@ def training_dense(linear: hax.nn.Linear, x: hax.NamedArray) -> hax.NamedArray:
     return biased(linear, outputs, (*flat.tokens, *flat.outward))
 
 
-def transposed_product(a: Array, b: Array) -> Array:
-    """`a.mT @ b`. Transposing is slow here, so it is done to the narrower side."""
-    if a.shape[-1] > b.shape[-1]:
-        return barrier(barrier(b.mT) @ a).mT
-    return a.mT @ b
+def transposed(array: Float[Array, "*batch a b"]) -> Float[Array, "*batch b a"]:
+    """A copy. XLA would fold a plain transpose into the next product, which then runs slower."""
+    # Without the extra axis, XLA copies it twice.
+    return barrier(barrier(array)[None].mT[0])
 
 
 @jax.custom_vjp
@@ -35,7 +34,7 @@ def _forward(x: Array, weight: Array) -> tuple[Array, tuple[Array, Array]]:
 def _backward(inputs: tuple[Array, Array], of_output: Array) -> tuple[Array, Array]:
     x, weight = inputs
     of_x = of_output @ weight
-    of_weight = transposed_product(of_output, x)
+    of_weight = transposed(of_output) @ x
     return of_x.astype(x.dtype), of_weight.astype(weight.dtype)
 
 

@@ -5,6 +5,7 @@ from slicerl.kernels.shapes.training import TrainingShapes
 CPU = TrainingShapes(
     row_unit=1,
     longest_row=2048,
-    shorter_rows=(128, 256, 384, 512, 640, 768, 1024, 1280, 1536, 2048),
-    head_tokens=256,
+    # Finest around the length at which a token costs least.
+    shorter_rows=(128, 256, *range(384, 768, 32), 768, 1024, 1280, 1536, 2048),
+    head_tokens=None,
 )
