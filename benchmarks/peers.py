@@ -91,6 +91,11 @@ if __name__ == "__main__":
     parser.add_argument("gsm8k", type=Path)
     parser.add_argument("repeats", type=int)
     given = parser.parse_args()
+    if torch.version.cuda:
+        parser.error(
+            "This torch is a CUDA build. Install the CPU build, whose products are faster."
+        )
     chosen = WORKLOADS[given.workload]
     peer = generate if given.peer == "generate" else grpo
-    print("\n" + json.dumps(peer(chosen, chosen.conversations(given.gsm8k), given.repeats)))
+    figures = peer(chosen, chosen.conversations(given.gsm8k), given.repeats)
+    print("\n" + json.dumps(figures | {"torch": torch.__version__}))
