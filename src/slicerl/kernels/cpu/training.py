@@ -24,6 +24,11 @@ from slicerl.kernels.xla.training import XlaTraining
 
 
 class CpuTraining(XlaTraining):
+    @property
+    def training_options(self) -> dict[str, str | int]:
+        # Without this analysis, XLA copies arrays that it could overwrite, such as the gradient.
+        return super().training_options | {"xla_cpu_copy_insertion_use_region_analysis": True}
+
     def packed_attention(self, visible_until: Array, longest: int) -> Attend:
         return blocked_attention(visible_until, longest)
 
