@@ -52,6 +52,7 @@ class Programs:
             optimizer.update,
             donate_argnums=(0, 1, 2),
             out_shardings=(like_trained, like_moments, like_trained),
+            compiler_options=kernels.training_options,
         )
 
     def _zeros(self) -> Weights:
