@@ -60,6 +60,7 @@ class Programs:
             optimizer.update,
             donate_argnums=(0, 1, 2),
             out_shardings=(like_trained, like_moments, like_trained),
+            compiler_options=kernels.training_options,
         )
 
     def cut(self, batch: Microbatch[np.ndarray]) -> Microbatch[np.ndarray]:

@@ -10,9 +10,9 @@ from jaxtyping import Array, PyTree
 from slicerl.devices.mesh import everywhere
 from slicerl.kernels.cpu import training_products
 from slicerl.kernels.cpu.blocked_attention import WORTH_KEEPING, blocked_attention
-from slicerl.kernels.cpu.chunked_head import chunked_logprobs
 from slicerl.kernels.cpu.in_place import scan_summing
 from slicerl.kernels.cpu.recycling import Recycling
+from slicerl.kernels.cpu.tiled_head import Tiling, tiled_logprobs
 from slicerl.kernels.interface import (
     Attend,
     LayerStep,
@@ -24,6 +24,11 @@ from slicerl.kernels.xla.training import XlaTraining
 
 
 class CpuTraining(XlaTraining):
+    @property
+    def training_options(self) -> dict[str, str | int]:
+        # Without this analysis, XLA copies arrays that it could overwrite, such as the gradient.
+        return super().training_options | {"xla_cpu_copy_insertion_use_region_analysis": True}
+
     def packed_attention(self, visible_until: Array, longest: int) -> Attend:
         return blocked_attention(visible_until, longest)
 
@@ -33,8 +38,7 @@ class CpuTraining(XlaTraining):
     def head_logprobs(
         self, targets: Targets, weight: Array, to_logits: ToLogits, *, with_entropy: bool
     ) -> TokenScores:
-        chunk = self.shapes.tokens_with_logits(targets.ids.shape[1])
-        return chunked_logprobs(targets, weight, to_logits, with_entropy, chunk, self.mesh)
+        return tiled_logprobs(targets, weight, to_logits, with_entropy, Tiling())
 
     def scan_layers(
         self,
