@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from slicerl.kernels.cpu.chunked_head import chunked_logprobs
+from slicerl.kernels.gpu.chunked_head import chunked_logprobs
 from slicerl.kernels.gpu.flash import flash_attention
 from slicerl.kernels.interface import Attend, Targets, TokenScores, ToLogits
 from slicerl.kernels.xla.training import XlaTraining
