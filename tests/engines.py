@@ -93,20 +93,19 @@ def load(sampler, manifest):
     sampler.swap(manifest.version)
 
 
-def request(episode, prompt, new=12, *, shared=None, may_continue=False, **params):
+def request(episode, prompt, new=12, *, shared=None, **params):
     return Request(
         episode=episode,
         tokens=tuple(prompt),
         params=SamplingParams(max_new_tokens=new, **({"seed": (7, episode)} | params)),
         shared=len(prompt) - 1 if shared is None else shared,
-        may_continue=may_continue,
     )
 
 
 def generate(sampler, requests):
     """Every reply by episode, and each dispatch's progress."""
     dispatches = [sampler.run(Command(admit=tuple(requests)))]
-    while dispatches[-1].sampled_tokens:
+    while dispatches[-1].has_worked:
         dispatches.append(sampler.run(Command()))
     replies = [reply for progress in dispatches for reply in progress.replies]
     assert len({reply.episode for reply in replies}) == len(replies)

@@ -1,4 +1,4 @@
-"""The TPU's kernels for the cache, interpreted and compared with the plain ones."""
+"""Each set's attention to the paged cache, against NumPy's. Pallas kernels are interpreted."""
 
 import functools
 
@@ -7,51 +7,102 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.experimental.pallas import tpu as pltpu
+from jax.sharding import AbstractDevice, AbstractMesh
 
-from slicerl.kernels.kv_cache import KVCache, NewTokens
-from slicerl.kernels.tpu.cache import append_tokens, attend_live
+from slicerl.kernels.choice import SETS
+from slicerl.kernels.kv_cache import Contexts, NewTokens
+from slicerl.kernels.tpu import TpuKernels
+from slicerl.kernels.tpu.cache import append_tokens
 from tests import engines
 
-BLOCK = 128
 # Simulates the TPU's memories and the copies between them, and fills what is not written with NaN.
 LIKE_A_TPU = pltpu.InterpretParams(uninitialized_memory="nan")
+HEADS, GROUP, PAGES, SHARED = 2, 3, 11, 9
+
+
+class Case:
+    """Sequences 0 to 2 share a prompt, of which 3 has the first page. Unused pages hold NaN."""
+
+    def __init__(self, name, dtype="float32"):
+        self.kernels = engines.make_kernels(name)
+        self.page = self.kernels.shapes.least_page_tokens
+        self.size = self.kernels.shapes.head_size(8)
+        self.dtype = dtype
+        self.random = np.random.RandomState(0)
+        self.pages = 1 + self.random.permutation(5 * PAGES).reshape(5, PAGES).astype(np.int32)
+        self.pages[1:3, :SHARED] = self.pages[0, :SHARED]
+        self.pages[3, 0] = self.pages[0, 0]
+        cache = self.random.normal(size=(1 + 5 * PAGES, HEADS, 2, self.page, self.size))
+        cache[np.setdiff1d(np.arange(1, len(cache)), self.pages)] = np.nan
+        self.cache = jnp.asarray(cache, dtype)
+
+    def queries(self, count):
+        shape = (count, HEADS, GROUP, self.size)
+        return jnp.asarray(self.random.normal(0, 2 / self.size**0.5, shape), self.dtype)
+
+    def decoding(self):
+        lengths = np.int32([SHARED * self.page + 1, 0, PAGES * self.page, self.page + 7, 0])
+        lengths[4] = PAGES * self.page - 3
+        contexts = Contexts(self.pages, np.arange(5, dtype=np.int32), lengths)
+        attend = functools.partial(self.kernels.decode_attention, most_shared=SHARED)
+        return attend, self.queries(5), contexts, np.int32([SHARED, SHARED, SHARED, 1, 0])
+
+    def prefilling(self):
+        """One chunk crosses from a block into the next, and each from a tile into the next."""
+        chunks = {4: range(8 * self.page - 30, 8 * self.page + 40), 2: range(1), 3: range(5, 70)}
+        sequence = [number for number, positions in chunks.items() for _ in positions]
+        lengths = [position + 1 for positions in chunks.values() for position in positions]
+        contexts = Contexts(self.pages, np.int32([*sequence, 0, 0]), np.int32([*lengths, 0, 0]))
+        return self.kernels.prefill_attention, self.queries(len(lengths) + 2), contexts
+
+    def check(self, attend, q, contexts, *more):
+        found = np.asarray(jax.jit(attend)(q, self.cache, contexts, *more))
+        assert np.isfinite(found).all()
+        cache = np.asarray(self.cache, np.float32)
+        whole = [np.concatenate(cache[pages], 2) for pages in contexts.pages]
+        for token in np.flatnonzero(contexts.lengths):
+            seen = whole[contexts.sequence[token]][:, :, : contexts.lengths[token]]
+            weights = np.exp(np.asarray(q, np.float32)[token] @ seen[:, 0].mT)
+            expected = weights / weights.sum(-1, keepdims=True) @ seen[:, 1]
+            tolerance = 1e-5 if self.dtype == "float32" else 2e-2
+            np.testing.assert_allclose(found[token], expected, atol=tolerance)
+
+
+@pytest.mark.parametrize("phase", [Case.decoding, Case.prefilling])
+@pytest.mark.parametrize("name", SETS)
+def test_attention_matches_numpys_and_reads_no_other_page(name, phase):
+    case = Case(name)
+    case.check(*phase(case))
 
 
 @pytest.mark.parametrize(
-    ("heads", "queries", "lengths", "dtype", "tolerance"),
-    [
-        (3, 3, [0, 1, 128, 0, 129, 384, 300, 0], "float32", 1e-5),
-        (1, 4, [200, 0, 17], "bfloat16", 2e-2),
-        (2, 600, [130], "float32", 1e-5),
-        (1, 1, [0, 0], "float32", 0),
-    ],
+    "phase", [Case.decoding, pytest.param(Case.prefilling, marks=pytest.mark.slow)]
 )
-def test_the_kernel_matches_plain_attention_and_reads_no_dead_block(
-    heads, queries, lengths, dtype, tolerance
-):
+def test_the_tpus_kernel_uses_no_memory_that_it_has_not_written(phase, monkeypatch):
+    monkeypatch.setattr(TpuKernels, "interpret", LIKE_A_TPU)
+    case = Case("tpu", "bfloat16")
+    case.check(*phase(case))
+
+
+@pytest.mark.parametrize("phase", [Case.decoding, Case.prefilling])
+def test_the_gpus_kernel_lowers_for_cuda(phase):
+    case = Case("gpu", "bfloat16")
+    mesh = AbstractMesh((1,), ("x",), abstract_device=AbstractDevice("NVIDIA H100", None, "gpu"))
+    case.kernels = SETS["gpu"](mesh, "gpu")
+    attend, q, *rest = phase(case)
+    arguments = jax.eval_shape(lambda: (q, case.cache, *rest))
+    with jax.sharding.use_abstract_mesh(mesh):
+        lowered = jax.jit(attend).trace(*arguments).lower(lowering_platforms=("cuda",))
+    assert "triton" in lowered.as_text()
+
+
+def test_appending_changes_one_token_of_each_page_that_is_named():
     random = np.random.RandomState(0)
-    lengths = np.array(lengths, np.int32)
-    q = jnp.asarray(random.normal(0, 0.1, (len(lengths), heads, queries, 128)), dtype)
-    cache = random.normal(size=(2, len(lengths), heads, 3 * BLOCK, 128))
-    plain = functools.partial(engines.make_kernels("xla").cached_attention, block=1, tile_rows=1)
-    expected = jax.jit(plain)(q, KVCache(*jnp.asarray(cache, dtype)), lengths)
-
-    dead = (np.arange(3 * BLOCK) // BLOCK * BLOCK >= lengths[:, None])[:, None, :, None]
-    poisoned = KVCache(*jnp.asarray(np.where(dead, np.nan, cache), dtype))
-    kernel = functools.partial(attend_live, block=BLOCK, interpret=LIKE_A_TPU)
-    for part, wanted in zip(jax.jit(kernel)(q, poisoned, lengths), expected, strict=True):
-        np.testing.assert_allclose(
-            part, wanted, atol=5 * tolerance, rtol=tolerance, equal_nan=False
-        )
-
-
-def test_appending_changes_one_token_of_each_live_row():
-    random = np.random.RandomState(0)
-    cache = KVCache(*jnp.asarray(random.normal(size=(2, 5, 3, 48, 128)), "bfloat16"))
-    new = NewTokens(
-        *jnp.asarray(random.normal(size=(2, 5, 3, 128)), "bfloat16"),
-        offsets=np.array([0, 15, 16, 47, 48], np.int32),
-        live=np.array([True, True, True, True, False]),
-    )
-    found = jax.jit(functools.partial(append_tokens, interpret=LIKE_A_TPU))(cache, new)
-    np.testing.assert_array_equal(found, jax.jit(engines.make_kernels("xla").append)(cache, new))
+    cache = jnp.asarray(random.normal(size=(6, 3, 2, 48, 128)), "bfloat16")
+    entries = jnp.asarray(random.normal(size=(6, 3, 2, 128)), "bfloat16")
+    new = NewTokens(entries, np.int32([4, 0, 1, 5, 2, 0]), np.int32([0, 0, 15, 16, 47, 0]))
+    expected = np.array(cache)
+    expected[new.pages, :, :, new.offsets] = entries
+    on_a_tpu = functools.partial(append_tokens, interpret=LIKE_A_TPU)
+    for append in on_a_tpu, engines.make_kernels("xla").append:
+        np.testing.assert_array_equal(jax.jit(append)(cache, new)[1:], expected[1:])

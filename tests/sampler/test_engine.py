@@ -2,6 +2,7 @@ import jax
 import numpy as np
 import pytest
 
+from slicerl.kernels.shapes import SHAPES
 from slicerl.sampler.requests import Command
 from slicerl.types import Manifest, Version
 from tests import engines, oracle, tiny
@@ -48,6 +49,7 @@ def assert_true_logprobs(job, weights, requests, replies):
         ("qwen2", "cpu", 2, 1),
         ("qwen3", "cpu", 4, 2),
         ("mistral", "cpu", 2, 2),
+        ("biased", "cpu", 4, 4),
         ("biased", "xla", 2, 1),
     ],
 )
@@ -66,13 +68,14 @@ def test_decoding_matches_the_whole_forward_pass_and_the_learner(
     job = engines.make_job(tiny.make_model(tmp_path, variant), values)
     learner = engines.Learner(job)
     sampler = engines.make_sampler(job, learner.publish(), devices)
-    prompts = [prompt(length, length) for length in (1, 2, 49, 141)]
+    prompts = [prompt(length, length) for length in (1, 2, 49, 151)]
     requests = [request(n, prompts[n // 4], 80, temperature=0.7) for n in range(16)]
     replies, _ = generate(sampler, requests)
 
-    # Some prompt and some reply must reach the second block of the cache.
-    assert max(map(len, prompts)) > sampler._sizes.prompt_block + 1
-    assert max(len(reply.tokens) for reply in replies.values()) > sampler._sizes.slot_block
+    # Some prompt and some reply must reach a second block of pages.
+    page = sampler._sizes.page_tokens
+    assert max(map(len, prompts)) > page * (SHAPES["cpu"].block_pages + 1)
+    assert max(len(reply.tokens) for reply in replies.values()) > page * SHAPES["cpu"].own_block_pages
     assert_true_logprobs(job, learner.weights(), requests, replies)
     datums = [
         engines.datum(prompts[n // 4], reply.tokens, reply.logprobs, group=n // 4)
@@ -92,8 +95,8 @@ def test_an_accelerators_set_gives_true_logprobs_over_two_turns(kernels, devices
     }
     job = engines.make_job(tiny.make_model(tmp_path, "qwen3"), values, turns=2)
     sampler = engines.make_sampler(job, Manifest(Version(1, 0), chunks=()), devices)
-    # The longest prompt takes two chunks of prefill, and two blocks of the cache.
-    first = [request(n, prompt(1 + 135 * (n // 2), n // 2), may_continue=True) for n in range(5)]
+    # Prompts of no whole page, and of several. The second of each pair copies a page.
+    first = [request(n, prompt(1 + 135 * (n // 2), n // 2)) for n in range(5)]
     said, _ = generate(sampler, first)
     second = [
         request(r.episode, [*r.tokens, *said[r.episode].tokens, *prompt(30)], shared=r.shared)
@@ -160,16 +163,16 @@ def test_a_cancelled_request_frees_its_slot_and_never_replies(endless):
 
 def test_a_later_turn_reuses_the_cache_even_if_its_end_was_rewritten(world):
     job, weights, _, sampler = world
-    first = request(0, prompt(30, 77), 10, may_continue=True)
+    first = request(0, prompt(30, 77), 10)
     said = generate(sampler, [first])[0][0].tokens
-    second = request(0, [*first.tokens, *said, *prompt(60, 1)], 10, shared=29, may_continue=True)
+    second = request(0, [*first.tokens, *said, *prompt(60, 1)], 10, shared=29)
     replies, dispatches = generate(sampler, [second])
     assert dispatches[0].prefilled_tokens == 60
     assert_true_logprobs(job, weights, [second], replies)
 
     rewritten = request(0, [*second.tokens[:-20], 3, *prompt(6, 2)], 10, shared=29)
     replies, dispatches = generate(sampler, [rewritten])
-    assert dispatches[0].prefilled_tokens == 6
+    assert 6 <= dispatches[0].prefilled_tokens < 6 + sampler._sizes.page_tokens
     assert_true_logprobs(job, weights, [rewritten], replies)
 
 

@@ -38,7 +38,8 @@ class WorkerPlan:
         return f"{hedge[self.basis]}{self.gib_per_chip:.2f}"
 
     def as_json(self) -> dict[str, object]:
-        return {**dataclasses.asdict(self), "compiled": self.compiled}
+        pool = {name: size for name, size in self.sizes.items() if name == "cache_tokens"}
+        return {**dataclasses.asdict(self), **pool, "compiled": self.compiled}
 
 
 @dataclass(frozen=True)

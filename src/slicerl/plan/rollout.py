@@ -5,7 +5,6 @@ import functools
 from slicerl.devices.hardware import SliceType
 from slicerl.plan.bounds import attention_product, full_lengths, layer_weights
 from slicerl.plan.remedies import (
-    LORA,
     Option,
     halves,
     more_chips,
@@ -30,8 +29,10 @@ def rollout_worker(job: Job, kind: SliceType) -> Worker:
         mesh=sizes.mesh,
         sizes={
             "slots": sizes.dp_ranks * sizes.slots,
-            "slot_tokens": sizes.slot_tokens,
-            "prompts": sizes.dp_ranks * sizes.prompts,
+            "cache_tokens": sizes.dp_ranks * sizes.pool_tokens,
+            "page_tokens": sizes.page_tokens,
+            "slot_tokens": sizes.sequence_tokens,
+            "prompts": sizes.dp_ranks * sizes.slots,
             "prompt_tokens": sizes.prompt_tokens,
         },
         bound=sampler_bound(job, sizes, kind),
@@ -41,30 +42,34 @@ def rollout_worker(job: Job, kind: SliceType) -> Worker:
 
 def rollout_facts(sizes: dict[str, int]) -> dict[str, str]:
     """The worker's sizes, for people to read."""
-    slots = "{slots:,} of {slot_tokens:,} tokens, "
-    slots += "which share {prompts:,} prompts of {prompt_tokens:,}"
-    return {"slots": slots.format(**sizes)}
+    return {
+        "slots": "{slots:,}, for sequences of up to {slot_tokens:,} tokens".format(**sizes),
+        "cache": "{cache_tokens:,} tokens, in pages of {page_tokens:,}".format(**sizes),
+    }
 
 
 def sampler_bound(job: Job, sizes: SamplerSizes, kind: SliceType) -> float:
-    """For a worker with every slot busy. A step waits for weights and cache, or for arithmetic."""
+    """For a full pool or full slots. A step waits for weights and cache, or for arithmetic."""
     model = job.architecture
     chip = GENERATIONS[kind.chip.generation]
     prompt, reply = full_lengths(job)
     weights = layer_weights(model) + model.vocab_size * model.hidden
-    live = sizes.slots * (prompt / sizes.fanout + reply / 2)
-    read = job.item_bytes * weights + live * cache_bytes_per_token(job, sizes)
-    decode = sizes.slots * 2 * (weights + attention_product(model) * (prompt + reply / 2))
-    prefill = sizes.slots * 2 * layer_weights(model) * prompt / (sizes.fanout * reply)
+    group = min(job.config.sampling.group_size, sizes.slots)
+    held = prompt / group + reply / 2
+    running = min(sizes.slots, sizes.pool_tokens / held)
+    read = job.item_bytes * weights + running * held * cache_bytes_per_token(job, sizes)
+    decode = running * 2 * (weights + attention_product(model) * (prompt + reply / 2))
+    prefill = running * 2 * layer_weights(model) * prompt / (group * reply)
     chip_seconds = max(read / chip.bandwidth, decode / chip.flops) + prefill / chip.flops
-    return kind.chips * sizes.slots / chip_seconds
+    return kind.chips * running / chip_seconds
 
 
 def sampler_remedies(job: Job, sizes: SamplerSizes, kind: SliceType, share: float) -> list[str]:
     slots = halves(sizes.slots * sizes.dp_ranks, sizes.dp_ranks)
+    pools = halves(sizes.pool_tokens * sizes.dp_ranks, sizes.sequence_tokens * sizes.dp_ranks)
     options = [
+        Option("a smaller cache", "sampling.cache_tokens", pools),
         Option("fewer slots", "sampling.slots", slots),
-        LORA,
         more_chips("sampling.tensor_parallel", sizes.mesh.model),
         Option("a larger slice", "cluster.rollout_slice", roomier(kind)),
         shorter_replies(job),

@@ -4,7 +4,7 @@ from slicerl.devices.mesh import AnyMesh, by_rows
 from slicerl.kernels.choice import choose
 from slicerl.plan.programs import Workload, device_bytes, lower, placed
 from slicerl.sampler import programs as sampler
-from slicerl.sampler.inputs import decode_state, prefill_batch
+from slicerl.sampler.inputs import decode_state, page_copies, prefill_batch
 from slicerl.sampler.sizes import SamplerSizes
 from slicerl.worker.job import Job
 
@@ -15,17 +15,12 @@ def sampler_workload(job: Job, sizes: SamplerSizes, mesh: AnyMesh) -> Workload:
     weights = programs.base | programs.published
     caches = placed(programs.new_caches.eval_shape(), programs.cache_sharding)
     batch = placed(prefill_batch([], sizes), by_rows(mesh))
-    state = placed(decode_state([], sizes), by_rows(mesh))
+    state = placed(decode_state([], sizes.slots, sizes), by_rows(mesh))
+    copies = placed(page_copies([], sizes), by_rows(mesh))
     lowered = {
         "decode": lower(programs.decode, weights, caches, state),
-        "prefill": lower(programs.prefill, weights, caches, batch, into_slot=False),
+        "prefill": lower(programs.prefill, weights, caches, batch),
+        "copy": lower(programs.copy_pages, caches, copies),
     }
-    if job.max_turns > 1:
-        later = lower(programs.prefill, weights, caches, batch, into_slot=True)
-        lowered["prefill of later turns"] = later
-    resident = {
-        "weights": device_bytes(weights),
-        "staged weights": device_bytes(programs.published),
-        "cache": device_bytes(caches),
-    }
+    resident = {"weights": device_bytes(weights), "cache": device_bytes(caches)}
     return Workload(lowered, resident)

@@ -143,6 +143,8 @@ class RecordingPolicy:
 
     async def _generate(self, prompt: list[int], params: SamplingParams) -> Reply:
         first_prompt = self._turns[0].prompt if self._turns else prompt
+        # A resumed run may have evaluated already, and its step must prefill no more for that.
+        scope = self._attempt.ticket.split if self._job.is_repeatable else ""
         self._replying = True
         try:
             with off_the_clock():
@@ -151,6 +153,7 @@ class RecordingPolicy:
                     params,
                     episode=self._attempt.episode,
                     shared=len(first_prompt) - 1,
+                    scope=scope,
                     may_continue=len(self._turns) + 1 < self._job.max_turns,
                 )
         finally:

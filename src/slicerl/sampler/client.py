@@ -35,8 +35,8 @@ class SamplerHost(Protocol):
 
 @dataclass(frozen=True)
 class _Pending:
-    request: Request
     reply: asyncio.Future[Reply]
+    may_continue: bool
 
 
 class SamplerClient:
@@ -78,17 +78,21 @@ class SamplerClient:
         *,
         episode: int,
         shared: int = 0,
+        scope: str = "",
         may_continue: bool = False,
     ) -> Reply:
-        """Samples one reply. If the caller is cancelled, so is the request."""
+        """Samples one reply. If the caller is cancelled, so is the request.
+
+        An episode that `may_continue` keeps its claim on a slot afterwards.
+        """
         request = Request(
             episode=episode,
             tokens=tuple(tokens),
             params=params,
             shared=shared,
-            may_continue=may_continue,
+            scope=scope,
         )
-        pending = _Pending(request, asyncio.get_running_loop().create_future())
+        pending = _Pending(asyncio.get_running_loop().create_future(), may_continue)
         self._away_since.pop(episode, None)
         self._pending[episode] = pending
         self._admit[episode] = request
@@ -107,19 +111,19 @@ class SamplerClient:
         pending = self._pending.pop(episode, None)
         if pending:
             pending.reply.cancel()
-        if self._away_since.pop(episode, None) is not None or pending:
             self._cancel.add(episode)
+        if self._away_since.pop(episode, None) is not None or pending:
             self._on_work()
 
     def reclaim(self) -> None:
-        """A slow tool must stall no other episode. Its own is prefilled again when it is back."""
+        """A slow tool must stall no other episode, so its own loses its claim on a slot."""
         now = time.monotonic()
         for episode, since in list(self._away_since.items()):
             if self.free_slots <= 0 and now - since > PATIENCE_SECONDS:
                 self.close(episode)
 
     async def dispatch(self) -> bool:
-        """Advances every request by a few tokens. False if none was sampled."""
+        """Advances every request by a few tokens. False if there was nothing to do."""
         await self._await_expected()
         if not (self._pending or self._cancel):
             return False
@@ -130,10 +134,10 @@ class SamplerClient:
         for reply in progress.replies:
             self._deliver(reply)
         await self._await_expected()
-        return progress.sampled_tokens > 0
+        return progress.has_worked
 
     async def stage(self, manifest: Manifest) -> None:
-        """Brings a whole version onto the devices, ready for a swap. It may overlap a dispatch."""
+        """Brings a whole version into the hosts' memory, ready for a swap. It may overlap a dispatch."""
         await self._gang.call(SamplerHost.stage, manifest)
 
     async def swap(self, version: Version) -> None:
@@ -149,7 +153,7 @@ class SamplerClient:
         if reply.episode in self._cancel:
             return
         pending = self._pending.pop(reply.episode)
-        if pending.request.may_continue:
+        if pending.may_continue:
             self._expect(reply.episode)
         if not pending.reply.cancelled():
             pending.reply.set_result(reply)

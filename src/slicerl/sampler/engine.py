@@ -4,15 +4,16 @@ import functools
 from collections.abc import Sequence
 
 import jax
+import numpy as np
 
 from slicerl.devices.mesh import build_mesh, by_rows, collect, describe, distribute
 from slicerl.kernels.choice import choose
 from slicerl.model.skeleton import Weights
+from slicerl.sampler import inputs, staging
 from slicerl.sampler.client import SamplerHost
-from slicerl.sampler.inputs import decode_state, prefill_batches
-from slicerl.sampler.programs import NO_TOKEN, Decoded, Programs, SamplerSpec
-from slicerl.sampler.requests import Command, Progress, Reply
-from slicerl.sampler.scheduler import Prefill, Scheduler
+from slicerl.sampler.programs import Decoded, Programs, SamplerSpec
+from slicerl.sampler.requests import Command, Progress
+from slicerl.sampler.scheduler import Copy, Scheduler, Work
 from slicerl.sampler.sizes import sampler_sizes
 from slicerl.types import Manifest, Version
 from slicerl.weights import pieces, published, shards
@@ -35,11 +36,13 @@ class SamplerEngine(Profiled, SamplerHost):
             self._sizes, spec.stop_ids, lambda ids: chat().decode(ids, continues=True)
         )
         self._caches = self._programs.new_caches()
-        self._staged: dict[Version, Weights] = {}
+        self._staged: dict[Version, dict[str, staging.HostShards]] = {}
         self._version = Version(-1, -1)
+        self._is_warm = False
         self._weights: Weights = {}
         if base := self._programs.base:
-            self._weights = shards.place(self._model_files(), self._programs.leaves, base)
+            files = self._for_the_mesh(self._model_files())
+            self._weights = shards.place(files, self._programs.leaves, base)
 
     def slots(self) -> int:
         return self._sizes.dp_ranks * self._sizes.slots
@@ -50,56 +53,69 @@ class SamplerEngine(Profiled, SamplerHost):
             tensors = published.from_store(manifest.chunks, self._store)
         else:
             tensors = self._model_files()
-        weights = shards.place(tensors, self._programs.leaves, self._programs.published)
-        self._staged = {manifest.version: weights}
+        programs = self._programs
+        fetched = staging.fetch(self._for_the_mesh(tensors), programs.leaves, programs.published)
+        self._staged = {manifest.version: fetched}
 
     def swap(self, version: Version) -> None:
-        self._weights |= self._staged.pop(version)
+        staging.swap_in(self._weights, self._staged.pop(version), self._programs.published)
         self._version = version
 
     def run(self, command: Command) -> Progress:
+        if command.admit and not self._is_warm:
+            self._warm_up()
         self._scheduler.cancel(command.cancel)
         for request in command.admit:
             self._scheduler.submit(request)
-        work = self._scheduler.schedule(self._version)
-        prefilled = sum(len(prefill.tokens) for prefill in work)
+        works = self._scheduler.schedule(self._version)
+        self._copy([work.early_copies for work in works])
+        for batch in inputs.prefill_batches([work.prefills for work in works], self._sizes):
+            self._prefill(batch)
+        self._copy([work.late_copies for work in works])
 
-        # Prompt rows first: a slot's own tokens attend to them.
-        self._prefill([prefill for prefill in work if prefill.slot is None], into_slot=False)
-        self._prefill([prefill for prefill in work if prefill.slot is not None], into_slot=True)
-        if not self._scheduler.running:
-            return Progress([], 0, 0, prefilled)
-        decoded = self._decode()
-        return Progress(
-            replies=self._record(decoded),
-            sampled_tokens=int((decoded.tokens != NO_TOKEN).sum()),
-            slot_steps=int(decoded.steps) * self.slots(),
-            prefilled_tokens=prefilled,
-        )
+        progress = self._scheduler.progress()
+        if busiest := max(len(work.decodes) for work in works):
+            width = min(width for width in self._sizes.widths if width >= busiest)
+            state = inputs.decode_state([work.decodes for work in works], width, self._sizes)
+            self._record(works, self._decode(state), progress)
+        return progress
 
     def _model_files(self) -> pieces.Tensors:
         return pieces.from_model_files(self._source.tensors())
 
-    def _prefill(self, work: list[Prefill], *, into_slot: bool) -> None:
-        for batch in prefill_batches(work, self._sizes):
-            self._caches = self._programs.prefill(
-                self._weights, self._caches, distribute(batch, self._by_rank), into_slot=into_slot
-            )
+    def _for_the_mesh(self, tensors: pieces.Tensors) -> pieces.Tensors:
+        copies = self._sizes.kv_heads // self._source.architecture.kv_heads
+        return staging.with_copied_heads(tensors, self._programs.leaves, copies)
 
-    def _decode(self) -> Decoded:
-        state = decode_state(self._scheduler.running.values(), self._sizes)
-        self._caches, decoded = self._programs.decode(
-            self._weights, self._caches, distribute(state, self._by_rank)
-        )
+    def _warm_up(self) -> None:
+        """Compiles the programs that may not be needed until much later, by giving them no work."""
+        nothing = distribute(inputs.page_copies([], self._sizes), self._by_rank)
+        self._caches = self._programs.copy_pages(self._caches, nothing)
+        for width in self._sizes.widths:
+            self._decode(inputs.decode_state([], width, self._sizes))
+        self._is_warm = True
+
+    def _copy(self, by_rank: list[list[Copy]]) -> None:
+        if any(by_rank):
+            copies = distribute(inputs.page_copies(by_rank, self._sizes), self._by_rank)
+            self._caches = self._programs.copy_pages(self._caches, copies)
+
+    def _prefill(self, batch: inputs.PrefillBatch[np.ndarray]) -> None:
+        placed = distribute(batch, self._by_rank)
+        self._caches = self._programs.prefill(self._weights, self._caches, placed)
+
+    def _decode(self, state: inputs.DecodeState[np.ndarray]) -> Decoded:
+        placed = distribute(state, self._by_rank)
+        self._caches, decoded = self._programs.decode(self._weights, self._caches, placed)
         return collect(decoded)
 
-    def _record(self, decoded: Decoded) -> list[Reply]:
-        replies = []
-        for slot in list(self._scheduler.running.values()):
-            made = decoded.tokens[:, slot.dp_rank, slot.index] != NO_TOKEN
-            at = made, slot.dp_rank, slot.index
-            tokens = decoded.tokens[at].tolist()
-            logprobs = decoded.logprobs[at].tolist()
-            if reply := self._scheduler.record(slot, tokens, logprobs, self._version):
-                replies.append(reply)
-        return replies
+    def _record(self, works: list[Work], decoded: Decoded, progress: Progress) -> None:
+        progress.slot_steps = int(decoded.steps) * self.slots()
+        for dp_rank, work in enumerate(works):
+            for slot, generation in enumerate(work.decodes):
+                at = decoded.tokens[:, dp_rank, slot] != inputs.NO_TOKEN, dp_rank, slot
+                tokens = decoded.tokens[at].tolist()
+                logprobs = decoded.logprobs[at].tolist()
+                progress.sampled_tokens += len(tokens)
+                if reply := self._scheduler.record(generation, tokens, logprobs, self._version):
+                    progress.replies.append(reply)

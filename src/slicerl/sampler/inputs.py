@@ -1,28 +1,32 @@
 """The scheduler's decisions as arrays of fixed shape, for the sampler's programs."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from slicerl.sampler.scheduler import Prefill, Slot
+from slicerl.sampler.generation import Generation
+from slicerl.sampler.scheduler import Copy, Prefill
 from slicerl.sampler.sizes import SamplerSizes
+
+NO_TOKEN = -1
 
 _MOST_TOP_K = np.iinfo(np.int32).max
 
 
 class DecodeState[A](NamedTuple):
-    """Each array is [dp_rank, slot]. A slot with nothing `remaining` is idle."""
+    """Each array begins with [dp_rank, slot]. A slot with nothing `remaining` is idle."""
 
     token: A
+    position: A
     remaining: A
-    cached: A
-    prompt_row: A
-    prompt_length: A
-    seat: A
+    pages: A
+    shared_pages: A
+    """How many of them hold nothing but its group's prompt."""
+    known: A
+    """For each step, the token that it sampled there before a preemption, or NO_TOKEN."""
     seed: A
-    """With a last axis of two."""
     temperature: A
     top_p: A
     top_k: A
@@ -30,78 +34,112 @@ class DecodeState[A](NamedTuple):
 
 
 class PrefillBatch[A](NamedTuple):
-    """For each dp_rank, the next `length` tokens of one sequence, and what is cached so far."""
+    """Chunks of several sequences, end to end. Each array is [dp_rank, token], but for `pages`."""
 
     tokens: A
-    length: A
-    prompt_row: A
-    prompt_length: A
-    slot: A
-    cached: A
+    lengths: A
+    """Of each token's sequence, up to and with it. 0 for padding."""
+    sequence: A
+    pages: A
+    """[dp_rank, sequence, page]."""
 
 
-def decode_state(running: Iterable[Slot], sizes: SamplerSizes) -> DecodeState[np.ndarray]:
-    shape = (sizes.dp_ranks, sizes.slots)
+class Copies[A](NamedTuple):
+    """For each dp_rank, the first `count` pairs of a source and a target page."""
+
+    pairs: A
+    count: A
+
+
+def decode_state(
+    by_rank: Sequence[Sequence[Generation]], width: int, sizes: SamplerSizes
+) -> DecodeState[np.ndarray]:
+    shape = (sizes.dp_ranks, width)
     state = DecodeState(
         token=np.zeros(shape, np.int32),
+        position=np.zeros(shape, np.int32),
         remaining=np.zeros(shape, np.int32),
-        cached=np.zeros(shape, np.int32),
-        prompt_row=np.zeros(shape, np.int32),
-        prompt_length=np.zeros(shape, np.int32),
-        seat=np.zeros(shape, np.int32),
+        pages=np.zeros((*shape, sizes.sequence_pages), np.int32),
+        shared_pages=np.zeros(shape, np.int32),
+        known=np.full((*shape, sizes.decode_steps), NO_TOKEN, np.int32),
         seed=np.zeros((*shape, 2), np.uint32),
         temperature=np.ones(shape, np.float32),
         top_p=np.ones(shape, np.float32),
         top_k=np.zeros(shape, np.int32),
     )
-    for slot in running:
-        at = slot.dp_rank, slot.index
-        params = slot.request.params
-        state.token[at] = slot.next_input
-        state.remaining[at] = slot.remaining
-        state.cached[at] = slot.cached
-        state.prompt_row[at] = slot.prompt.index
-        state.prompt_length[at] = len(slot.prompt.tokens)
-        state.seat[at] = slot.seat
-        state.seed[at] = params.seed
-        state.temperature[at] = params.temperature
-        state.top_p[at] = params.top_p
-        state.top_k[at] = min(params.top_k or 0, _MOST_TOP_K)
+    for dp_rank, generations in enumerate(by_rank):
+        for slot, generation in enumerate(generations):
+            at = dp_rank, slot
+            params = generation.request.params
+            position = generation.cached
+            token, *known = generation.tokens(position, position + 1 + sizes.decode_steps)
+            state.token[at] = token
+            state.position[at] = position
+            state.remaining[at] = generation.remaining
+            state.pages[at][: len(generation.pages)] = [page.index for page in generation.pages]
+            state.shared_pages[at] = generation.shared // sizes.page_tokens
+            state.known[at][: len(known)] = known
+            state.seed[at] = params.seed
+            state.temperature[at] = params.temperature
+            state.top_p[at] = params.top_p
+            state.top_k[at] = min(params.top_k or 0, _MOST_TOP_K)
     return state
 
 
 def prefill_batches(
-    work: Sequence[Prefill], sizes: SamplerSizes
+    by_rank: Sequence[Sequence[Prefill]], sizes: SamplerSizes
 ) -> Iterator[PrefillBatch[np.ndarray]]:
-    """Each rank goes through its own work in order, a chunk in each batch."""
-    queues: list[list[Prefill]] = [[] for _ in range(sizes.dp_ranks)]
-    for prefill in work:
-        for done in range(0, len(prefill.tokens), sizes.prefill_tokens):
-            tokens = prefill.tokens[done : done + sizes.prefill_tokens]
-            chunk = prefill._replace(start=prefill.start + done, tokens=tokens)
-            queues[prefill.prompt.dp_rank].append(chunk)
-    for chunks in itertools.zip_longest(*queues):
-        yield prefill_batch(filter(None, chunks), sizes)
+    chunked = [_chunked(prefills, sizes) for prefills in by_rank]
+    for chunks in itertools.zip_longest(*chunked, fillvalue=[]):
+        yield prefill_batch(chunks, sizes)
 
 
-def prefill_batch(chunks: Iterable[Prefill], sizes: SamplerSizes) -> PrefillBatch[np.ndarray]:
+def _chunked(prefills: Sequence[Prefill], sizes: SamplerSizes) -> Iterator[list[Prefill]]:
+    """Cuts one rank's work into batches, and keeps its order."""
+    chunks: list[Prefill] = []
+    room = sizes.prefill_tokens
+    for prefill in prefills:
+        done = 0
+        while tokens := prefill.tokens[done : done + room]:
+            chunks.append(Prefill(prefill.pages, prefill.start + done, tokens))
+            done += len(tokens)
+            room -= len(tokens)
+            if not room or len(chunks) == sizes.prefill_sequences:
+                yield chunks
+                chunks = []
+                room = sizes.prefill_tokens
+    if chunks:
+        yield chunks
+
+
+def prefill_batch(
+    by_rank: Sequence[Sequence[Prefill]], sizes: SamplerSizes
+) -> PrefillBatch[np.ndarray]:
+    shape = (sizes.dp_ranks, sizes.prefill_tokens)
     batch = PrefillBatch(
-        tokens=np.zeros((sizes.dp_ranks, sizes.prefill_tokens), np.int32),
-        length=np.zeros(sizes.dp_ranks, np.int32),
-        prompt_row=np.zeros(sizes.dp_ranks, np.int32),
-        prompt_length=np.zeros(sizes.dp_ranks, np.int32),
-        slot=np.zeros(sizes.dp_ranks, np.int32),
-        cached=np.zeros(sizes.dp_ranks, np.int32),
+        tokens=np.zeros(shape, np.int32),
+        lengths=np.zeros(shape, np.int32),
+        sequence=np.zeros(shape, np.int32),
+        pages=np.zeros((sizes.dp_ranks, sizes.prefill_sequences, sizes.sequence_pages), np.int32),
     )
-    for chunk in chunks:
-        dp_rank = chunk.prompt.dp_rank
-        batch.tokens[dp_rank, : len(chunk.tokens)] = chunk.tokens
-        batch.length[dp_rank] = len(chunk.tokens)
-        batch.prompt_row[dp_rank] = chunk.prompt.index
-        if chunk.slot is None:
-            batch.prompt_length[dp_rank] = chunk.start
-        else:
-            batch.prompt_length[dp_rank] = len(chunk.prompt.tokens)
-            batch.slot[dp_rank] = chunk.slot
-            batch.cached[dp_rank] = chunk.start
+    for dp_rank, chunks in enumerate(by_rank):
+        filled = 0
+        for sequence, chunk in enumerate(chunks):
+            at = dp_rank, slice(filled, filled + len(chunk.tokens))
+            batch.tokens[at] = chunk.tokens
+            batch.lengths[at] = chunk.start + 1 + np.arange(len(chunk.tokens))
+            batch.sequence[at] = sequence
+            batch.pages[dp_rank, sequence, : len(chunk.pages)] = chunk.pages
+            filled += len(chunk.tokens)
     return batch
+
+
+def page_copies(by_rank: Sequence[Sequence[Copy]], sizes: SamplerSizes) -> Copies[np.ndarray]:
+    copies = Copies(
+        pairs=np.zeros((sizes.dp_ranks, sizes.slots, 2), np.int32),
+        count=np.zeros(sizes.dp_ranks, np.int32),
+    )
+    for dp_rank, pairs in enumerate(by_rank):
+        copies.pairs[dp_rank, : len(pairs)] = np.reshape(pairs, (-1, 2))
+        copies.count[dp_rank] = len(pairs)
+    return copies

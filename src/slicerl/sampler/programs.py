@@ -1,5 +1,6 @@
-"""The sampler's compiled programs. Each has one shape: none compiles twice, or rounds two ways."""
+"""The sampler's compiled programs. Their shapes are fixed, so none compiles once warm."""
 
+import functools
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -16,15 +17,15 @@ from slicerl.model.architecture import Architecture
 from slicerl.model.head import PolicyLogits
 from slicerl.model.modules import Decoder
 from slicerl.model.skeleton import Skeleton, Weights
-from slicerl.sampler.attention import CACHE_LAYOUT, CacheAttention, LayerCache
-from slicerl.sampler.inputs import DecodeState, PrefillBatch
+from slicerl.sampler.attention import CACHE_LAYOUT, CacheAttention
+from slicerl.sampler.inputs import NO_TOKEN, DecodeState, PrefillBatch
 from slicerl.sampler.sample import Sampled, keep_likeliest, sample
 from slicerl.sampler.sizes import SamplerSizes
+from slicerl.sampler.staging import with_kv_heads
 from slicerl.types import Lora
 from slicerl.weights import shards
 from slicerl.worker.job import Job
 
-NO_TOKEN = -1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,7 +42,7 @@ class SamplerSpec:
     @staticmethod
     def of(job: Job, sizes: SamplerSizes) -> "SamplerSpec":
         return SamplerSpec(
-            architecture=job.architecture,
+            architecture=with_kv_heads(job.architecture, sizes.kv_heads),
             lora=job.lora,
             dtype=job.config.model.dtype,
             real_tokens=job.real_tokens,
@@ -58,7 +59,7 @@ class Decoded(NamedTuple):
 
 
 class _Loop(NamedTuple):
-    caches: list[LayerCache]
+    caches: list[KVCache]
     state: DecodeState[Array]
     decoded: Decoded
 
@@ -81,50 +82,33 @@ class Programs:
 
         self.cache_sharding = NamedSharding(kernels.mesh, CACHE_LAYOUT)
         self.new_caches = jax.jit(self._new_caches, out_shardings=self.cache_sharding)
-        self.prefill = jax.jit(
-            self._prefill,
-            static_argnames="into_slot",
-            donate_argnums=1,
-            out_shardings=self.cache_sharding,
-        )
+        in_place = functools.partial(jax.jit, out_shardings=self.cache_sharding)
+        self.copy_pages = in_place(self._attention.copy_pages, donate_argnums=0)
+        self.prefill = in_place(self._prefill, donate_argnums=1)
         self.decode = jax.jit(
             self._decode,
             donate_argnums=1,
             out_shardings=(self.cache_sharding, everywhere(kernels.mesh)),
         )
 
-    def _new_caches(self) -> list[LayerCache]:
+    def _new_caches(self) -> list[KVCache]:
         sizes = self._spec.sizes
-
-        def empty(rows: int, heads: int, length: int) -> KVCache:
-            shape = (sizes.dp_ranks * rows, heads, length, sizes.head_size)
-            return KVCache(jnp.zeros(shape, self._dtype), jnp.zeros(shape, self._dtype))
-
-        return [
-            LayerCache(
-                prompts=empty(sizes.prompts, layer.attention.kv_heads, sizes.prompt_tokens),
-                slots=empty(sizes.slots, layer.attention.kv_heads, sizes.slot_tokens),
-            )
-            for layer in self._spec.architecture.layers
-        ]
+        pages = sizes.dp_ranks * (1 + sizes.pages)
+        shape = (pages, sizes.kv_heads, 2, sizes.page_tokens, sizes.head_size)
+        return [jnp.zeros(shape, self._dtype) for _ in self._spec.architecture.layers]
 
     def _prefill(
-        self,
-        weights: Weights,
-        caches: list[LayerCache],
-        batch: PrefillBatch[Array],
-        into_slot: bool,
-    ) -> list[LayerCache]:
+        self, weights: Weights, caches: list[KVCache], batch: PrefillBatch[Array]
+    ) -> list[KVCache]:
         model = self._skeleton.fill(weights)
-        start = batch.prompt_length + batch.cached
-        positions = start[:, None] + jnp.arange(self._spec.sizes.prefill_tokens)
-        attend = self._attention.prefilling(batch, into_slot)
+        positions = batch.lengths - 1
+        attend = self._attention.prefilling(batch)
         _, caches = forward.unrolled(model, batch.tokens, positions, attend, self._kernels, caches)
         return caches
 
     def _decode(
-        self, weights: Weights, caches: list[LayerCache], state: DecodeState[Array]
-    ) -> tuple[list[LayerCache], Decoded]:
+        self, weights: Weights, caches: list[KVCache], state: DecodeState[Array]
+    ) -> tuple[list[KVCache], Decoded]:
         """Decodes until every slot is done or the steps are used up."""
         model = self._skeleton.fill(weights)
         most_steps = self._spec.sizes.decode_steps
@@ -141,7 +125,7 @@ class Programs:
 
     def _advance(self, model: Decoder, loop: _Loop) -> _Loop:
         caches, state, decoded = loop
-        positions = self._by_rank(state.prompt_length + state.cached)
+        positions = self._by_rank(state.position)
         attend = self._attention.decoding(state)
         hidden, caches = forward.unrolled(
             model, state.token, positions, attend, self._kernels, caches
@@ -149,15 +133,17 @@ class Programs:
         sampled = self._sample(hidden, model.head_weight, state, positions)
 
         live = state.remaining > 0
-        stopped = jnp.isin(sampled.tokens, jnp.array(self._spec.stop_ids, jnp.int32))
+        known = state.known[..., decoded.steps]
+        tokens = jnp.where(known == NO_TOKEN, sampled.tokens, known)
+        stopped = jnp.isin(tokens, jnp.array(self._spec.stop_ids, jnp.int32))
         state = state._replace(
-            token=sampled.tokens,
+            token=tokens,
             remaining=jnp.where(live & ~stopped, state.remaining - 1, 0),
-            cached=state.cached + live,
+            position=state.position + live,
         )
         decoded = Decoded(
             steps=decoded.steps + 1,
-            tokens=decoded.tokens.at[decoded.steps].set(jnp.where(live, sampled.tokens, NO_TOKEN)),
+            tokens=decoded.tokens.at[decoded.steps].set(jnp.where(live, tokens, NO_TOKEN)),
             logprobs=decoded.logprobs.at[decoded.steps].set(sampled.logprobs),
         )
         return _Loop(caches, state, decoded)

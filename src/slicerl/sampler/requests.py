@@ -24,9 +24,9 @@ class Request:
     tokens: tuple[int, ...]
     params: SamplingParams
     shared: int
-    """How many leading tokens the whole group has in common. Their cache is computed once."""
-    may_continue: bool = False
-    """Keep the cache afterwards, in case the episode has another turn."""
+    """How many leading tokens the whole group has in common. Decoding reads them once for all."""
+    scope: str = ""
+    """Only requests of one scope share pages."""
 
 
 @dataclass
@@ -36,6 +36,9 @@ class Reply:
     logprobs: list[float] = field(default_factory=list)
     versions: list[int] = field(default_factory=list)
     finish: Literal["stop", "length"] = "length"
+    prefilled_tokens: int = 0
+    """Given or sampled before, and computed for this request since the cache did not have them."""
+    preempted: int = 0
 
 
 @dataclass(frozen=True)
@@ -46,10 +49,20 @@ class Command:
     admit: tuple[Request, ...] = ()
 
 
-@dataclass(frozen=True)
+@dataclass(kw_only=True)
 class Progress:
-    replies: list[Reply]
-    sampled_tokens: int
-    slot_steps: int
+    """What one dispatch did."""
+
+    replies: list[Reply] = field(default_factory=list)
+    sampled_tokens: int = 0
+    slot_steps: int = 0
     """Decode steps times slots: the most that `sampled_tokens` could have been."""
     prefilled_tokens: int
+    waiting: int
+    """How many requests found no room."""
+    live_tokens: int
+    """In the pages of running requests, as decoding began. A shared page counts once."""
+
+    @property
+    def has_worked(self) -> bool:
+        return bool(self.sampled_tokens or self.prefilled_tokens)

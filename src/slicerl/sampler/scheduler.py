@@ -1,64 +1,61 @@
-"""Decides which request runs in which slot, and which cache it reuses. The same on every host.
+"""Decides which requests run, and on which pages. It is the same on every host, and has no clock.
 
-A sequence's cache has two parts: a prompt row that its group shares, and its slot's own row for
-all that follows. The last token of a request is not prefilled. It is the first to be decoded, so
-prefill needs no logits.
+Episodes are numbered as they begin. The oldest starts first, and the youngest is preempted first:
+it gives back its pages, keeps its reply, and waits again. So the oldest always gets to its end.
 """
 
-from collections import deque
+import dataclasses
+import heapq
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from slicerl.sampler.requests import Reply, Request
+from slicerl.sampler.generation import Generation
+from slicerl.sampler.pages import PagePool, Prefix
+from slicerl.sampler.requests import Progress, Reply, Request
 from slicerl.sampler.sizes import SamplerSizes
 from slicerl.sampler.stops import Spell, stop_length
 from slicerl.types import Version
 
-
-@dataclass
-class PromptRow:
-    dp_rank: int
-    index: int
-    tokens: tuple[int, ...] = ()
-    version: Version | None = None
-    seats: set[int] = field(default_factory=set)
-
-
-@dataclass
-class Slot:
-    index: int
-    request: Request
-    reply: Reply
-    prompt: PromptRow
-    seat: int
-    """Its place among the slots that share `prompt`."""
-
-    @property
-    def dp_rank(self) -> int:
-        return self.prompt.dp_rank
-
-    @property
-    def cached(self) -> int:
-        """How many tokens the slot's own row holds."""
-        return len(self.request.tokens) + len(self.reply.tokens) - 1 - len(self.prompt.tokens)
-
-    @property
-    def remaining(self) -> int:
-        return self.request.params.max_new_tokens - len(self.reply.tokens)
-
-    @property
-    def next_input(self) -> int:
-        return (self.reply.tokens or self.request.tokens)[-1]
+_HEADROOM = 0.25
+"""A request starts only if all that run could then grow by this part of a slot's share of pages."""
 
 
 class Prefill(NamedTuple):
-    """Tokens to compute from `start` on: into a slot's own row, or with no slot into a prompt's."""
+    """Tokens to compute, at the positions from `start` on."""
 
-    prompt: PromptRow
-    slot: int | None
+    pages: list[int]
     start: int
-    tokens: tuple[int, ...]
+    tokens: list[int]
+
+
+class Copy(NamedTuple):
+    source: int
+    target: int
+
+
+@dataclass
+class Work:
+    """What one rank does in a dispatch, in this order."""
+
+    early_copies: list[Copy] = field(default_factory=list)
+    prefills: list[Prefill] = field(default_factory=list)
+    """One may attend to pages that an earlier one fills."""
+    late_copies: list[Copy] = field(default_factory=list)
+    decodes: list[Generation] = field(default_factory=list)
+    """By age, so a group is side by side."""
+
+
+@dataclass
+class _Rank:
+    number: int
+    pool: PagePool
+    running: dict[int, Generation] = field(default_factory=dict)
+    work: Work = field(default_factory=Work)
+    prefill_budget: int = 0
+
+    def by_age(self) -> list[Generation]:
+        return [self.running[episode] for episode in sorted(self.running)]
 
 
 class Scheduler:
@@ -66,122 +63,154 @@ class Scheduler:
         self._sizes = sizes
         self._spell = spell
         self._stop_ids = set(stop_ids)
-        self._waiting: deque[Request] = deque()
-        self._free: list[set[int]] = []
-        self._prompts: list[list[PromptRow]] = []
-        for dp_rank in range(sizes.dp_ranks):
-            self._free.append(set(range(sizes.slots)))
-            self._prompts.append([PromptRow(dp_rank, index) for index in range(sizes.prompts)])
-        self._parked: dict[int, Slot] = {}
-        """Slots that keep their cache between two turns of an episode."""
-        self.running: dict[int, Slot] = {}
+        self._version: Version | None = None
+        self._waiting: list[tuple[int, Generation]] = []
+        self._ranks = [
+            _Rank(number, PagePool(sizes.pages, sizes.page_tokens))
+            for number in range(sizes.dp_ranks)
+        ]
 
     def submit(self, request: Request) -> None:
-        prefix = self._prefix(request)
-        needed = len(request.tokens) - len(prefix) - 1 + request.params.max_new_tokens
-        if needed > (room := self._sizes.slot_tokens):
-            raise ValueError(f"A request needs {needed} tokens of cache, and a slot has {room}.")
-        parked = self._parked.get(request.episode)
-        if parked and prefix == parked.prompt.tokens:
-            self._waiting.appendleft(request)  # It has a slot already, so nothing need hold it up.
-            return
-        if parked:
-            self._release(self._parked.pop(request.episode))
-        self._waiting.append(request)
+        needed = len(request.tokens) + request.params.max_new_tokens
+        if needed > (room := self._sizes.sequence_tokens):
+            raise ValueError(f"A request can reach {needed} tokens, and a sequence has {room}.")
+        generation = Generation(request, Reply(request.episode), self._sizes)
+        heapq.heappush(self._waiting, (request.episode, generation))
 
     def cancel(self, episodes: Sequence[int]) -> None:
         gone = set(episodes)
-        self._waiting = deque(request for request in self._waiting if request.episode not in gone)
-        for episode in episodes:
-            if slot := self.running.pop(episode, None) or self._parked.pop(episode, None):
-                self._release(slot)
+        self._waiting = sorted(entry for entry in self._waiting if entry[0] not in gone)
+        for rank in self._ranks:
+            for episode in sorted(gone & rank.running.keys()):
+                self._release(rank.running[episode])
 
-    def schedule(self, version: Version) -> list[Prefill]:
-        """Starts waiting requests in order while there is room. Returns what to compute first."""
-        work: list[Prefill] = []
-        while self._waiting:
-            request = self._waiting[0]
-            if request.episode in self._parked:
-                work.append(self._resume(request))
-            elif row := self._find_row(self._prefix(request), version):
-                work += self._start(request, row, version)
-            else:
-                break
-            self._waiting.popleft()
-        return [prefill for prefill in work if prefill.tokens]
+    def schedule(self, version: Version) -> list[Work]:
+        """Each rank's next work. Call `record` for all that it decodes before scheduling again."""
+        is_decoding = any(rank.running for rank in self._ranks)
+        for rank in self._ranks:
+            if version != self._version:
+                rank.pool.forget()
+            rank.pool.unwritten.clear()
+            rank.work = Work()
+            # If nothing runs, a long prefill holds nothing up.
+            rank.prefill_budget = self._sizes.prefill_budget if is_decoding else 2**62
+            self._grow(rank)
+            for generation in rank.by_age():
+                self._prefill(generation, rank)
+        self._version = version
+        while self._waiting and self._try_to_start(self._waiting[0][1]):
+            heapq.heappop(self._waiting)
+        for rank in self._ranks:
+            rank.work.decodes = [ready for ready in rank.by_age() if not ready.to_prefill]
+        return [rank.work for rank in self._ranks]
+
+    def progress(self) -> Progress:
+        """Of the work that was just scheduled, with nothing decoded yet."""
+        prefills = [prefill for rank in self._ranks for prefill in rank.work.prefills]
+        return Progress(
+            prefilled_tokens=sum(len(prefill.tokens) for prefill in prefills),
+            waiting=len(self._waiting),
+            live_tokens=sum(rank.pool.live_tokens for rank in self._ranks),
+        )
 
     def record(
-        self, slot: Slot, tokens: list[int], logprobs: list[float], version: Version
+        self, generation: Generation, tokens: list[int], logprobs: list[float], version: Version
     ) -> Reply | None:
-        """Adds decoded tokens to a running slot, and returns its reply if they end it."""
-        reply = slot.reply
+        """Takes the token of each step that was decoded, and returns the reply if they end it."""
+        reply = generation.reply
         known = len(reply.tokens)
-        reply.tokens += tokens
-        reply.logprobs += logprobs
-        reply.versions += [version.step] * len(tokens)
-        stops = slot.request.params.stop
+        repeated = min(len(tokens), generation.length - 1 - generation.cached)
+        reply.prefilled_tokens += repeated
+        reply.tokens += tokens[repeated:]
+        reply.logprobs += logprobs[repeated:]
+        reply.versions += [version.step] * (len(tokens) - repeated)
+        stops = generation.request.params.stop
         if stops and (length := stop_length(reply.tokens, known, stops, self._spell)):
             del reply.tokens[length:], reply.logprobs[length:], reply.versions[length:]
             reply.finish = "stop"
         elif reply.tokens[-1] in self._stop_ids:
             reply.finish = "stop"
-        elif slot.remaining > 0:
+        generation.advance(min(generation.cached + len(tokens), generation.length - 1))
+        if reply.finish == "length" and generation.remaining:
             return None
-        del self.running[reply.episode]
-        if slot.request.may_continue:
-            self._parked[reply.episode] = slot
-        else:
-            self._release(slot)
+        self._release(generation)
         return reply
 
-    def _prefix(self, request: Request) -> tuple[int, ...]:
-        length = min(request.shared, len(request.tokens) - 1, self._sizes.prompt_tokens)
-        return request.tokens[:length]
+    def _grow(self, rank: _Rank) -> None:
+        """Gives each running request its pages for this dispatch, the oldest first."""
+        unserved = rank.by_age()[::-1]
+        while unserved:
+            generation = unserved[-1]
+            wanted = generation.pages_after(self._sizes.decode_steps)
+            if wanted - len(generation.pages) <= rank.pool.available:
+                rank.pool.extend(unserved.pop().pages, wanted, generation.request.scope)
+            else:
+                self._preempt(unserved.pop(0))
 
-    def _resume(self, request: Request) -> Prefill:
-        slot = self._parked.pop(request.episode)
-        shared = len(slot.prompt.tokens)
-        held = (*slot.request.tokens, *slot.reply.tokens)[shared:-1]
-        wanted = request.tokens[shared:-1]
-        kept = _common_length(held, wanted)
-        slot.request = request
-        slot.reply = Reply(request.episode)
-        self.running[request.episode] = slot
-        return Prefill(slot.prompt, slot.index, kept, wanted[kept:])
+    def _preempt(self, generation: Generation) -> None:
+        self._release(generation)
+        generation.reply.preempted += 1
+        heapq.heappush(self._waiting, (generation.request.episode, generation))
 
-    def _find_row(self, prefix: tuple[int, ...], version: Version) -> PromptRow | None:
-        """One that holds the prefix, or else an unused one, on the rank with most free slots."""
-        rows = []
-        for dp_rank in sorted(range(len(self._free)), key=lambda rank: -len(self._free[rank])):
-            if self._free[dp_rank]:
-                rows += self._prompts[dp_rank]
-        for row in rows:
-            has_a_seat = len(row.seats) < self._sizes.fanout
-            if has_a_seat and row.version == version and row.tokens == prefix:
-                return row
-        return next((row for row in rows if not row.seats), None)
+    def _release(self, generation: Generation) -> None:
+        rank = self._ranks[generation.dp_rank]
+        del rank.running[generation.request.episode]
+        rank.pool.release(generation.pages)
+        generation.pages = []
+        generation.cached = 0
 
-    def _start(self, request: Request, row: PromptRow, version: Version) -> list[Prefill]:
-        prefix = self._prefix(request)
-        work = []
-        if row.version != version or row.tokens != prefix:
-            row.tokens = prefix
-            row.version = version
-            work.append(Prefill(row, None, 0, prefix))
-        index = min(self._free[row.dp_rank])
-        seat = min(set(range(self._sizes.fanout)) - row.seats)
-        self._free[row.dp_rank].remove(index)
-        row.seats.add(seat)
-        self.running[request.episode] = Slot(index, request, Reply(request.episode), row, seat)
-        return [*work, Prefill(row, index, 0, request.tokens[len(prefix) : -1])]
+    def _try_to_start(self, generation: Generation) -> bool:
+        """On the rank that has its group's prompt, or else on the emptiest, if there is room."""
+        ranks = [rank for rank in self._ranks if len(rank.running) < self._sizes.slots]
+        labels = generation.labels(0, generation.length - 1) if ranks else []
+        found = {rank.number: rank.pool.find(labels, generation.request.scope) for rank in ranks}
 
-    def _release(self, slot: Slot) -> None:
-        self._free[slot.dp_rank].add(slot.index)
-        slot.prompt.seats.remove(slot.seat)
+        def appeal(rank: _Rank) -> tuple[int, int]:
+            cached = found[rank.number].length
+            return cached if cached >= generation.shared else 0, rank.pool.available
 
+        for rank in sorted(ranks, key=appeal, reverse=True):
+            if self._has_room(generation, rank, found[rank.number]):
+                # Started behind an unfinished prefill, it would compute their common prefix again.
+                if rank.prefill_budget:
+                    self._start(generation, rank, found[rank.number])
+                return bool(generation.pages)
+        return False
 
-def _common_length(one: Sequence[int], other: Sequence[int]) -> int:
-    for index, (mine, theirs) in enumerate(zip(one, other, strict=False)):
-        if mine != theirs:
-            return index
-    return min(len(one), len(other))
+    def _has_room(self, generation: Generation, rank: _Rank, prefix: Prefix) -> bool:
+        share = self._sizes.pool_tokens / self._sizes.slots
+        steps = self._sizes.decode_steps + int(_HEADROOM * share)
+        started = dataclasses.replace(generation, cached=prefix.length)
+        needed = started.pages_after(steps) - sum(page.users > 0 for page in prefix.pages)
+        for other in rank.running.values():
+            needed += other.pages_after(steps) - len(other.pages)
+        return needed <= rank.pool.available
+
+    def _start(self, generation: Generation, rank: _Rank, prefix: Prefix) -> None:
+        rank.running[generation.request.episode] = generation
+        rank.pool.share(prefix.pages)
+        generation.dp_rank = rank.number
+        generation.pages = list(prefix.pages)
+        generation.cached = prefix.length
+        wanted = generation.pages_after(self._sizes.decode_steps)
+        rank.pool.extend(generation.pages, wanted, generation.request.scope)
+        if prefix.source:
+            (target,) = generation.advance(prefix.length)
+            copy = Copy(prefix.source.index, target.index)
+            if prefix.source in rank.pool.unwritten:
+                rank.pool.unwritten.add(target)
+                rank.work.late_copies.append(copy)
+            else:
+                rank.work.early_copies.append(copy)
+        self._prefill(generation, rank)
+
+    def _prefill(self, generation: Generation, rank: _Rank) -> None:
+        count = min(generation.to_prefill, rank.prefill_budget)
+        if not count:
+            return
+        start = generation.cached
+        pages = [page.index for page in generation.pages]
+        rank.work.prefills.append(Prefill(pages, start, generation.tokens(start, start + count)))
+        rank.pool.unwritten.update(generation.advance(start + count))
+        rank.prefill_budget -= count
+        generation.reply.prefilled_tokens += count

@@ -1,88 +1,158 @@
 """The sampler's mesh and shapes, from the model and hardware alone, so hosts and `plan` agree."""
 
+import dataclasses
 import math
 from dataclasses import dataclass
 
-from slicerl.devices.hardware import Hardware, MeshShape
+from slicerl.devices.hardware import GIB, Hardware, MeshShape
+from slicerl.errors import InputError
 from slicerl.kernels.shapes import Shapes
 from slicerl.worker.job import Job
 
 _USABLE_MEMORY = 0.85
-# With long-tailed lengths a group outlives most of its replies, so more groups are live than fit
-# into the slots when they are whole.
-_LIVE_GROUPS_PER_FULL_ONE = 4
+_POOL_IN_HOST_MEMORY = 4 * GIB
+_MOST_SLOTS_PER_FULL_SEQUENCE = 16
+"""More would only hold tickets that another worker could play."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class SamplerSizes:
-    """Each data-parallel rank has its own slots and prompt rows. The counts here are for one."""
+    """Each data-parallel rank has its own slots and pages. The counts here are for one."""
 
     mesh: MeshShape
-    slots: int
-    prompts: int
-    fanout: int
-    """How many slots can share one prompt row."""
+    widths: tuple[int, ...]
+    """The numbers of slots that decoding is compiled for, from the least."""
+    pages: int
+    page_tokens: int
+    sequence_tokens: int
     prompt_tokens: int
-    slot_tokens: int
-    prompt_block: int
-    slot_block: int
-    """Attention reads each part of the cache in runs of this many tokens."""
+    """The longest sequence, and the longest prompt that a group shares."""
+    kv_heads: int
     head_size: int
-    """In the cache, where it may be padded."""
+    """In the cache, where heads may be copied and padded."""
     prefill_tokens: int
+    prefill_sequences: int
+    """The most of either in one batch."""
+    prefill_budget: int
     decode_steps: int
+    repeatable: bool
 
     @property
     def dp_ranks(self) -> int:
         return self.mesh.rows
 
     @property
-    def cached_tokens(self) -> int:
-        return self.prompts * self.prompt_tokens + self.slots * self.slot_tokens
+    def slots(self) -> int:
+        return self.widths[-1]
+
+    @property
+    def pool_tokens(self) -> int:
+        return self.pages * self.page_tokens
+
+    @property
+    def sequence_pages(self) -> int:
+        return self.pages_for(self.sequence_tokens)
+
+    def pages_for(self, tokens: int) -> int:
+        return -(-tokens // self.page_tokens)
 
 
 def sampler_sizes(job: Job, hardware: Hardware) -> SamplerSizes:
-    mesh = _mesh(job, hardware)
-    shapes = job.kernel_shapes(hardware)
-    if asked := job.config.sampling.slots:
-        return _with_slots(job, shapes, mesh, math.ceil(asked / mesh.rows))
-    usable = _USABLE_MEMORY * (hardware.memory or math.inf)
-    sizes = _with_slots(job, shapes, mesh, _useful_slots(job, shapes, mesh))
-    while sizes.slots > 1 and _estimate(job, sizes) > usable:
-        sizes = _with_slots(job, shapes, mesh, sizes.slots - (8 if sizes.slots > 8 else 1))
-    return sizes
+    """Decoding is bound by reading weights, so they are spread until they take little of a chip."""
+    options = [_on_mesh(job, hardware, chips) for chips in _chips_to_a_layer(job, hardware)]
+    roomy = [sizes for sizes in options if _holds_a_sequence(job, sizes)]
+    if not roomy:
+        raise _pool_too_small(job, options[-1].dp_ranks)
+    weight_bytes = job.item_bytes * job.architecture.parameters
+    uncopied = [sizes for sizes in roomy if sizes.kv_heads == job.architecture.kv_heads]
+    for sizes in uncopied:
+        if weight_bytes / sizes.mesh.model <= (hardware.memory or math.inf) / 8:
+            return sizes
+    # Copied heads take room too, so they pay only where the weights leave little else.
+    return max(uncopied[-1:] + roomy[len(uncopied) :], key=lambda it: _room(job, it, hardware))
 
 
 def sampler_memory(job: Job, hardware: Hardware) -> float:
     """An estimate of the bytes on each accelerator."""
-    return _estimate(job, sampler_sizes(job, hardware))
+    sizes = sampler_sizes(job, hardware)
+    return _beside_the_pool(job, sizes) + sizes.pool_tokens * _chip_bytes_per_token(job, sizes)
 
 
 def cache_bytes_per_token(job: Job, sizes: SamplerSizes) -> int:
-    heads = sum(layer.attention.kv_heads for layer in job.architecture.layers)
+    heads = len(job.architecture.layers) * sizes.kv_heads
     return 2 * job.item_bytes * heads * sizes.head_size
 
 
-def _estimate(job: Job, sizes: SamplerSizes) -> float:
+def _chip_bytes_per_token(job: Job, sizes: SamplerSizes) -> float:
+    return cache_bytes_per_token(job, sizes) / sizes.mesh.model
+
+
+def _beside_the_pool(job: Job, sizes: SamplerSizes) -> float:
     model = job.architecture
-    # While a new version is staged, the chip holds two.
-    weights = model.parameters * (1 if job.lora else 2)
-    # XLA also lays the output projections out anew for its loop.
+    weights = model.parameters
     for layer in model.layers:
-        weights += layer.attention.heads * layer.attention.head_dim * model.hidden
-    cache = sizes.cached_tokens * cache_bytes_per_token(job, sizes)
+        copied_heads = 2 * (sizes.kv_heads - layer.attention.kv_heads)
+        # XLA also lays the output projections out anew for its loop.
+        weights += (copied_heads + layer.attention.heads) * layer.attention.head_dim * model.hidden
     logits = 3 * 4 * sizes.slots * model.vocab_size
-    return (job.item_bytes * weights + cache) / sizes.mesh.model + logits
+    idle_page = sizes.page_tokens * _chip_bytes_per_token(job, sizes)
+    return job.item_bytes * weights / sizes.mesh.model + logits + idle_page
 
 
-def _mesh(job: Job, hardware: Hardware) -> MeshShape:
-    """Decoding is bound by reading weights, so they are spread until they take little of a chip."""
+def _room(job: Job, sizes: SamplerSizes, hardware: Hardware) -> float:
+    """How many tokens the memory of all ranks has room for."""
+    free: float = _POOL_IN_HOST_MEMORY / sizes.mesh.model
+    if hardware.memory:
+        free = _USABLE_MEMORY * hardware.memory - _beside_the_pool(job, sizes)
+    return sizes.dp_ranks * free / _chip_bytes_per_token(job, sizes)
+
+
+def _chips_to_a_layer(job: Job, hardware: Hardware) -> list[int]:
+    """Each chip has whole key-value heads, or a copy of one and a part of its queries."""
+    layer = job.architecture.layer
+    kv_heads = layer.attention.kv_heads
+    common = math.gcd(layer.attention.heads, layer.mlp.width, hardware.devices)
+    divisors = [chips for chips in range(1, common + 1) if common % chips == 0]
+    possible = [chips for chips in divisors if kv_heads % chips == 0 or chips % kv_heads == 0]
     asked = job.config.sampling.tensor_parallel
-    possible = job.tensor_parallel_sizes(hardware, asked, "sampling.tensor_parallel")
-    weight_bytes = job.item_bytes * job.architecture.parameters
-    little = (hardware.memory or math.inf) / 8
-    size = min((size for size in possible if weight_bytes / size <= little), default=max(possible))
-    return MeshShape(1, hardware.devices // size, size)
+    if asked and asked not in possible:
+        raise InputError(
+            f"sampling.tensor_parallel is {asked}. It must divide the devices "
+            f"({hardware.devices}), the model's heads ({layer.attention.heads}) and its MLP width "
+            f"({layer.mlp.width}), and divide its key-value heads ({kv_heads}) or be a multiple.",
+            f"Use one of {possible}, or null.",
+        )
+    return [asked] if asked else possible
+
+
+def _on_mesh(job: Job, hardware: Hardware, chips: int) -> SamplerSizes:
+    sampling = job.config.sampling
+    shapes = job.kernel_shapes(hardware)
+    mesh = MeshShape(1, hardware.devices // chips, chips)
+    slots = math.ceil((sampling.slots or 0) / mesh.rows) or _useful_slots(job, shapes, mesh)
+    sizes = SamplerSizes(
+        mesh=mesh,
+        widths=(slots,),
+        pages=0,
+        page_tokens=shapes.page_tokens(job.episode_tokens),
+        sequence_tokens=job.episode_tokens,
+        prompt_tokens=sampling.max_prompt_tokens,
+        kv_heads=max(job.architecture.kv_heads, chips),
+        head_size=shapes.head_size(job.architecture.layer.attention.head_dim),
+        prefill_tokens=shapes.prefill_tokens,
+        prefill_sequences=shapes.prefill_sequences,
+        prefill_budget=shapes.prefill_budget,
+        decode_steps=shapes.decode_steps,
+        repeatable=job.is_repeatable,
+    )
+    if sampling.cache_tokens:
+        pages = sizes.pages_for(math.ceil(sampling.cache_tokens / mesh.rows))
+    else:
+        fitting = int(_room(job, sizes, hardware)) // (mesh.rows * sizes.page_tokens)
+        pages = max(sizes.sequence_pages, min(fitting, slots * sizes.sequence_pages))
+    if not sampling.slots:
+        slots = min(slots, _MOST_SLOTS_PER_FULL_SEQUENCE * max(1, pages // sizes.sequence_pages))
+    return dataclasses.replace(sizes, pages=pages, widths=_widths(job, shapes, slots))
 
 
 def _useful_slots(job: Job, shapes: Shapes, mesh: MeshShape) -> int:
@@ -94,30 +164,26 @@ def _useful_slots(job: Job, shapes: Shapes, mesh: MeshShape) -> int:
     return min(groups * config.sampling.group_size, shapes.most_slots)
 
 
-def _with_slots(job: Job, shapes: Shapes, mesh: MeshShape, slots: int) -> SamplerSizes:
-    sampling = job.config.sampling
-    slot_tokens = sampling.max_new_tokens if job.max_turns == 1 else job.episode_tokens
-    prompt_block = _block_for(sampling.max_prompt_tokens, shapes.prompt_blocks)
-    slot_block = _block_for(slot_tokens, shapes.slot_blocks)
-    fanout = min(sampling.group_size, slots)
-    return SamplerSizes(
-        mesh=mesh,
-        slots=slots,
-        prompts=min(slots, _LIVE_GROUPS_PER_FULL_ONE * math.ceil(slots / fanout)),
-        fanout=fanout,
-        prompt_tokens=_round_up(sampling.max_prompt_tokens, prompt_block),
-        slot_tokens=_round_up(slot_tokens, slot_block),
-        prompt_block=prompt_block,
-        slot_block=slot_block,
-        head_size=_round_up(job.architecture.layer.attention.head_dim, shapes.head_size_unit),
-        prefill_tokens=shapes.prefill_tokens,
-        decode_steps=shapes.decode_steps,
+def _widths(job: Job, shapes: Shapes, slots: int) -> tuple[int, ...]:
+    """Two widths may round in two ways, and short replies do not repay the compiling."""
+    if job.is_repeatable or job.config.sampling.max_new_tokens < shapes.long_reply:
+        return (slots,)
+    return (*(width for width in shapes.narrower_widths if width < slots), slots)
+
+
+def _holds_a_sequence(job: Job, sizes: SamplerSizes) -> bool:
+    asked = job.config.sampling.cache_tokens
+    return asked is None or asked >= sizes.dp_ranks * job.episode_tokens
+
+
+def _pool_too_small(job: Job, dp_ranks: int) -> InputError:
+    cause = (
+        f"sampling.cache_tokens is {job.config.sampling.cache_tokens:,}, "
+        f"but one sequence can reach {job.episode_tokens:,} tokens"
     )
-
-
-def _block_for(tokens: int, blocks: tuple[int, ...]) -> int:
-    return min((block for block in blocks if block >= tokens), default=max(blocks))
-
-
-def _round_up(value: int, unit: int) -> int:
-    return math.ceil(value / unit) * unit
+    if dp_ranks > 1:
+        cause += f", and the pool is divided among {dp_ranks} copies of the model"
+    least = dp_ranks * job.episode_tokens
+    return InputError(
+        f"{cause}.", f"Make it at least {least} or null, or lower sampling.max_new_tokens."
+    )

@@ -36,6 +36,12 @@ class Job:
         return sampling.max_episode_tokens or longest
 
     @property
+    def is_repeatable(self) -> bool:
+        """Whether the run ends with the same bits, whatever happens when."""
+        config = self.config
+        return config.replay.max_lag == 0 and config.cluster.rollout_workers == self.max_turns == 1
+
+    @property
     def lora(self) -> Lora | None:
         rank = self.config.learner.lora_rank
         return Lora(rank, self.config.learner.lora_alpha or 2.0 * rank) if rank else None

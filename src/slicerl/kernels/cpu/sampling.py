@@ -6,23 +6,18 @@ from jaxtyping import Array
 
 from slicerl.kernels.cpu import decoding_products
 from slicerl.kernels.cpu.tiles import attend_tiles
-from slicerl.kernels.interface import (
-    CacheQueries,
-    ToLogits,
-)
+from slicerl.kernels.interface import ToLogits
 from slicerl.kernels.kv_cache import KVCache
 from slicerl.kernels.softmax import Partial
-from slicerl.kernels.xla.sampling import XlaSampling
+from slicerl.kernels.visits import TileQueries, Tiling, VisitingSampling, Visits
 
 
-class CpuSampling(XlaSampling):
+class CpuSampling(VisitingSampling):
     def decoding_dense(self, linear: hax.nn.Linear, x: hax.NamedArray) -> hax.NamedArray:
         return decoding_products.decoding_dense(linear, x)
 
     def decoding_logits(self, hidden: Array, weight: Array, to_logits: ToLogits) -> Array:
         return to_logits(decoding_products.tokens_last(weight, hidden.T).T, jnp.arange(len(weight)))
 
-    def cached_attention(
-        self, q: CacheQueries, cache: KVCache, lengths: Array, *, block: int, tile_rows: int
-    ) -> Partial:
-        return attend_tiles(q, cache, lengths, block=block, tile_rows=tile_rows)
+    def visit(self, q: TileQueries, cache: KVCache, visits: Visits, tiling: Tiling) -> Partial:
+        return attend_tiles(q, cache, visits, tiling)

@@ -1,39 +1,48 @@
-"""Attention to a cache that visits only the tiles which hold live tokens."""
+"""Attention to the cache as a loop over visits."""
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Int
+from jaxtyping import Array
 
-from slicerl.kernels.interface import CacheQueries
-from slicerl.kernels.kv_cache import KVCache, live_tiles
-from slicerl.kernels.softmax import Partial
-from slicerl.kernels.xla.cache import attend_masked
+from slicerl.kernels.kv_cache import KVCache
+from slicerl.kernels.softmax import EXCLUDED, Partial
+from slicerl.kernels.visits import TileQueries, Tiling, Visits
 
 
-def attend_tiles(
-    q: CacheQueries, cache: KVCache, lengths: Int[Array, " row"], *, block: int, tile_rows: int
-) -> Partial:
-    """A dead block adds exactly nothing, so a row's result does not depend on the others."""
-    _, heads, _, size = cache.keys.shape
-    tiles = live_tiles(cache, lengths, tile_rows, block)
+def attend_tiles(q: TileQueries, cache: KVCache, visits: Visits, tiling: Tiling) -> Partial:
+    _, heads, queries, size = q.shape
+    token = jnp.arange(queries)[:, None] // (queries // tiling.tokens)
+    key = jnp.arange(tiling.pages * cache.shape[3])
+    matrices = cache.reshape(-1, *cache.shape[3:])
 
-    def visit(tile: Array, sums: Partial) -> Partial:
-        first_row = tiles.row[tile] * tile_rows
-        start = tiles.block[tile] * block
+    def block(pages: Array, part: int) -> Array:
+        index = (pages * heads + jnp.arange(heads)[:, None]) * 2 + part
+        return matrices.at[index].get(mode="promise_in_bounds").reshape(heads, -1, size)
 
-        def take_rows(array: Array) -> Array:
-            return jax.lax.dynamic_slice_in_dim(array, first_row, tile_rows)
+    def visit(number: Array, sums: Partial) -> Partial:
+        tile = visits.tile[number]
+        pages = visits.pages[number]
+        mask = tiling.sees(
+            token, key, visits.first[number], visits.stop[number], visits.seen[number]
+        )
+        scores = jnp.einsum(
+            "hqd,htd->hqt", q[tile], block(pages, 0), preferred_element_type=jnp.float32
+        )
+        scores = jnp.where(mask, scores, EXCLUDED)
+        peak = scores.max(-1, keepdims=True)
+        weights = jnp.where(mask, jnp.exp(scores - peak), 0)
+        weighted = jnp.einsum(
+            "hqt,htd->hqd",
+            weights.astype(q.dtype),
+            block(pages, 1),
+            preferred_element_type=jnp.float32,
+        )
+        more = Partial(weighted, peak, weights.sum(-1, keepdims=True))
+        merged = jax.tree.map(lambda array: array[tile], sums).merge(more)
+        return jax.tree.map(
+            lambda array, part: jax.lax.dynamic_update_index_in_dim(array, part, tile, 0),
+            sums,
+            merged,
+        )
 
-        def put_rows(array: Array, rows: Array) -> Array:
-            return jax.lax.dynamic_update_slice_in_dim(array, rows, first_row, 0)
-
-        def take_tile(array: Array) -> Array:
-            corner = (first_row, 0, start, 0)
-            return jax.lax.dynamic_slice(array, corner, (tile_rows, heads, block, size))
-
-        mask = start + jnp.arange(block) < take_rows(lengths)[:, None, None, None]
-        more = attend_masked(take_rows(q), jax.tree.map(take_tile, cache), mask)
-        merged = jax.tree.map(take_rows, sums).merge(more)
-        return jax.tree.map(put_rows, sums, merged)
-
-    return jax.lax.fori_loop(0, tiles.live, visit, Partial.empty(q.shape))
+    return jax.lax.fori_loop(0, visits.live, visit, Partial.empty(q.shape))

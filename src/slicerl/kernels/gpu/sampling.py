@@ -1,16 +1,11 @@
 """The GPU's set: sampling."""
 
-from jaxtyping import Array
-
-from slicerl.kernels.cpu.tiles import attend_tiles
-from slicerl.kernels.interface import CacheQueries
+from slicerl.kernels.gpu.paged_attention import attend_pages
 from slicerl.kernels.kv_cache import KVCache
 from slicerl.kernels.softmax import Partial
-from slicerl.kernels.xla.sampling import XlaSampling
+from slicerl.kernels.visits import TileQueries, Tiling, VisitingSampling, Visits
 
 
-class GpuSampling(XlaSampling):
-    def cached_attention(
-        self, q: CacheQueries, cache: KVCache, lengths: Array, *, block: int, tile_rows: int
-    ) -> Partial:
-        return attend_tiles(q, cache, lengths, block=block, tile_rows=tile_rows)
+class GpuSampling(VisitingSampling):
+    def visit(self, q: TileQueries, cache: KVCache, visits: Visits, tiling: Tiling) -> Partial:
+        return attend_pages(q, cache, visits, tiling, interpret=self.interpret)

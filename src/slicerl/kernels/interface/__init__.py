@@ -1,7 +1,7 @@
 """What a set of kernels provides. Nothing outside this package asks what it runs on."""
 
 from slicerl.kernels.interface.common import Dense, Keys, Queries, ToLogits
-from slicerl.kernels.interface.sampling import CacheQueries, SamplingKernels
+from slicerl.kernels.interface.sampling import SamplingKernels
 from slicerl.kernels.interface.training import (
     Attend,
     LayerStep,
@@ -12,7 +12,6 @@ from slicerl.kernels.interface.training import (
 
 __all__ = [
     "Attend",
-    "CacheQueries",
     "Dense",
     "Kernels",
     "Keys",

@@ -3,13 +3,13 @@
 import abc
 
 import haliax as hax
-from jaxtyping import Array, Bool, Float, Float32, Int
+from jaxtyping import Array, Float, Float32, Int
 
 from slicerl.kernels.interface.common import KernelSet, ToLogits
-from slicerl.kernels.kv_cache import KVCache, NewTokens
-from slicerl.kernels.softmax import Partial
+from slicerl.kernels.kv_cache import Contexts, KVCache, NewTokens
 
-type CacheQueries = Float[Array, "row kv_head query size"]
+type ChipQueries = Float[Array, "token kv_head group size"]
+type Mixed = Float32[Array, "token kv_head group size"]
 
 
 class SamplingKernels(KernelSet, abc.ABC):
@@ -27,30 +27,24 @@ class SamplingKernels(KernelSet, abc.ABC):
     ) -> Float32[Array, "slot vocab"]: ...
 
     @abc.abstractmethod
-    def prefill_attention(
-        self, q: CacheQueries, own: KVCache, mask: Bool[Array, "query token"]
-    ) -> Partial:
-        """Attention of a chunk of tokens to one another."""
+    def prefill_attention(self, q: ChipQueries, cache: KVCache, contexts: Contexts) -> Mixed:
+        """The tokens of each sequence are consecutive, in order, and in the cache already."""
 
     @abc.abstractmethod
-    def cached_attention(
+    def decode_attention(
         self,
-        q: CacheQueries,
+        q: ChipQueries,
         cache: KVCache,
-        lengths: Int[Array, " row"],
-        *,
-        block: int,
-        tile_rows: int,
-    ) -> Partial:
-        """Attention to the first `lengths[row]` tokens of each row.
-
-        `block` divides the rows' length. `tile_rows` neighbouring rows tend to be live together.
-        """
+        contexts: Contexts,
+        shared_pages: Int[Array, " token"],
+        most_shared: int,
+    ) -> Mixed:
+        """Each sequence has one token. Neighbours tend to have their `shared_pages` in common."""
 
     @abc.abstractmethod
-    def write(self, cache: KVCache, row: Int[Array, ""], new: NewTokens) -> KVCache:
-        """Stores many tokens in one row."""
+    def write(self, cache: KVCache, new: NewTokens) -> KVCache:
+        """Stores any tokens."""
 
     @abc.abstractmethod
     def append(self, cache: KVCache, new: NewTokens) -> KVCache:
-        """Stores one token in each row."""
+        """Stores tokens of which no two are in one page, but for page 0."""

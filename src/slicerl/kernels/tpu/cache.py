@@ -1,7 +1,8 @@
-"""Pallas kernels for the cache. Attention's grid is the list of live blocks, so it reads no others.
+"""Pallas kernels for the paged cache. Attention's grid is the list of visits.
 
-JAX's paged kernels return a finished softmax, which cannot be merged with that over the cache's
-other part.
+JAX's ragged paged attention runs in neither of Pallas's interpreters, so it could not be tested
+without a TPU, and it reads a shared prompt once for each sequence. The blocks here are of the sizes
+that it is tuned to.
 """
 
 import functools
@@ -13,82 +14,87 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Array, Int
 
-from slicerl.kernels.interface import CacheQueries
-from slicerl.kernels.kv_cache import KVCache, NewTokens, live_tiles
+from slicerl.kernels.kv_cache import KVCache, NewTokens
 from slicerl.kernels.shapes import LANES
 from slicerl.kernels.softmax import EXCLUDED, Partial
+from slicerl.kernels.visits import TileQueries, Tiling, Visits
 
 type Interpret = bool | pltpu.InterpretParams
 
 _SUBLANES = 8
 _TOKENS_IN_A_TILE = 16
 # What one step of the grid holds, to fit the 16 MiB of vector memory that a kernel may always have.
-_MOST_HEADS = 8
+_MOST_BLOCK_BYTES = 2 * 2**20
 _MOST_QUERIES = 512
+_MOST_SCORES = 2**17
+_MOST_KEYS_AT_ONCE = 1024
 
 
-def attend_live(
-    q: CacheQueries,
-    cache: KVCache,
-    lengths: Int[Array, " row"],
-    *,
-    block: int,
-    interpret: Interpret,
+def attend_pages(
+    q: TileQueries, cache: KVCache, visits: Visits, tiling: Tiling, *, interpret: Interpret
 ) -> Partial:
-    """`block` and the head size are multiples of LANES."""
-    rows, heads, queries, size = q.shape
-    query_blocks = pl.cdiv(queries, _MOST_QUERIES)
-    step_queries = pl.cdiv(queries, query_blocks * _SUBLANES) * _SUBLANES
-    most_heads = min(_MOST_HEADS, _MOST_QUERIES // step_queries)
+    """A page's length and the head size are multiples of LANES."""
+    tiles, heads, queries, size = q.shape
+    page_tokens = cache.shape[3]
+    padded = jnp.pad(q, ((0, 0), (0, 0), (0, -queries % _SUBLANES), (0, 0)))
+    rows = padded.shape[2]
+    head_bytes = tiling.pages * 2 * page_tokens * size * cache.dtype.itemsize
+    most_heads = max(1, min(_MOST_BLOCK_BYTES // head_bytes, _MOST_QUERIES // rows))
     step_heads = max(count for count in range(1, most_heads + 1) if heads % count == 0)
-    padded = jnp.pad(q, ((0, 0), (0, 0), (0, query_blocks * step_queries - queries), (0, 0)))
-    tiles = live_tiles(cache, lengths, 1, block)
 
     def of_queries(width: int) -> pl.BlockSpec:
         return pl.BlockSpec(
-            (None, step_heads, step_queries, width),
-            lambda head, query, tile, row, *_: (row[tile], head, query, 0),
+            (None, step_heads, rows, width), lambda head, visit, tile, *_: (tile[visit], head, 0, 0)
+        )
+
+    def of_page(number: int) -> pl.BlockSpec:
+        return pl.BlockSpec(
+            (None, step_heads, 2, page_tokens, size),
+            lambda head, visit, *lists: (lists[-1][visit * tiling.pages + number], head, 0, 0, 0),
         )
 
     def sums(width: int) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct((*padded.shape[:3], width), jnp.float32)
+        return jax.ShapeDtypeStruct((tiles, heads, rows, width), jnp.float32)
 
-    of_cache = pl.BlockSpec(
-        (None, step_heads, block, size),
-        lambda head, query, tile, row, block, _: (row[tile], head, block[tile], 0),
-    )
+    lists = (visits.tile, visits.first, visits.stop, visits.seen, _kept(visits.pages).reshape(-1))
     kernel = pl.pallas_call(
-        functools.partial(_add_block, block=block),
+        functools.partial(_visit, tiling=tiling, group=queries // tiling.tokens),
         grid_spec=pltpu.PrefetchScalarGridSpec(
-            num_scalar_prefetch=3,
-            grid=(heads // step_heads, query_blocks, jnp.maximum(tiles.live, 1)),
-            in_specs=[of_queries(size), of_cache, of_cache],
+            num_scalar_prefetch=len(lists),
+            grid=(heads // step_heads, jnp.maximum(visits.live, 1)),
+            in_specs=[of_queries(size), *map(of_page, range(tiling.pages))],
             out_specs=[of_queries(size), of_queries(LANES), of_queries(LANES)],
         ),
         out_shape=[sums(size), sums(LANES), sums(LANES)],
-        compiler_params=pltpu.CompilerParams(
-            dimension_semantics=("parallel", "parallel", "arbitrary")
-        ),
-        name="live_cache_attention",
+        compiler_params=pltpu.CompilerParams(dimension_semantics=("parallel", "arbitrary")),
+        name="paged_attention",
         interpret=interpret,
     )
     held = _left_in_place(cache, interpret)
-    weighted, peak, total = kernel(tiles.row, tiles.block, lengths, padded, *held)
+    weighted, peak, total = kernel(*lists, padded, *[held] * tiling.pages)
     found = Partial(weighted[:, :, :queries], peak[:, :, :queries, :1], total[:, :, :queries, :1])
 
-    # A row with no live block is never visited, so its output is whatever the memory held.
-    visited = lengths.reshape(rows, 1, 1, 1) > 0
-    return jax.tree.map(functools.partial(jnp.where, visited), found, Partial.empty(q.shape))
+    # The output of a tile that makes no visit is whatever the memory held.
+    is_visiting = ((visits.tile == jnp.arange(tiles)[:, None]) & (visits.stop > 0)).any(1)
+    keep = functools.partial(jnp.where, is_visiting[:, None, None, None])
+    return jax.tree.map(keep, found, Partial.empty(q.shape))
 
 
-def _add_block(tile_row: Ref, tile_block: Ref, lengths: Ref, *blocks: Ref, block: int) -> None:
-    """Adds a block to its row's sums, which stay in vector memory while that row's blocks pass."""
-    q, keys, values, weighted, peak, total = blocks
-    tile = pl.program_id(2)
-    start = tile_block[tile] * block
-    length = lengths[tile_row[tile]]
+def _kept(pages: Int[Array, "visit page"]) -> Int[Array, "visit page"]:
+    """In place of a page that nobody sees, the one from the visit before, which is not read again."""
+    visit = jnp.arange(len(pages))[:, None]
+    return jnp.take_along_axis(pages, jax.lax.cummax(jnp.where(pages > 0, visit, 0)), 0)
 
-    @pl.when(start == 0)
+
+def _visit(*refs: Ref, tiling: Tiling, group: int) -> None:
+    """Adds a block to its tile's sums, which stay in vector memory while that tile's visits pass."""
+    tiles, firsts, stops, seens, _, q, *pages, weighted, peak, total = refs
+    heads, rows, size = q.shape
+    page_tokens = pages[0].shape[2]
+    visit = pl.program_id(1)
+    first, stop, seen = firsts[visit], stops[visit], seens[visit]
+
+    @pl.when((visit == 0) | (tiles[visit] != tiles[jnp.maximum(visit - 1, 0)]))
     def _() -> None:
         weighted[...] = jnp.zeros(weighted.shape, jnp.float32)
         peak[...] = jnp.full(peak.shape, EXCLUDED, jnp.float32)
@@ -98,63 +104,66 @@ def _add_block(tile_row: Ref, tile_block: Ref, lengths: Ref, *blocks: Ref, block
         """`peak` and `total` hold a query's number in every lane."""
         return jnp.tile(column, (1, width // LANES))
 
-    for head in range(q.shape[0]):
-        scores = jax.lax.dot_general(
-            q[head], keys[head], (((1,), (1,)), ((), ())), preferred_element_type=jnp.float32
-        )
-        token = start + jax.lax.broadcasted_iota(jnp.int32, scores.shape, 1)
-        scores = jnp.where(token < length, scores, EXCLUDED)
-        higher = jnp.maximum(peak[head], scores.max(-1)[:, None])
-        weights = jnp.exp(scores - across(higher, block))
-        kept = jnp.exp(peak[head] - higher)
-        added = jnp.dot(
-            weights.astype(values.dtype), values[head], preferred_element_type=jnp.float32
-        )
-        weighted[head] = weighted[head] * across(kept, added.shape[1]) + added
-        total[head] = total[head] * kept + weights.sum(-1)[:, None]
-        peak[head] = higher
+    def add(some: list[Ref], start: int) -> None:
+        shape = (rows, len(some) * page_tokens)
+        token = jax.lax.div(jax.lax.broadcasted_iota(jnp.int32, shape, 0), group)
+        key = start + jax.lax.broadcasted_iota(jnp.int32, shape, 1)
+        mask = tiling.sees(token, key, first, stop, seen)
+        for head in range(heads):
+            keys = jnp.concatenate([page[head, 0] for page in some])
+            values = jnp.concatenate([page[head, 1] for page in some])
+            scores = jax.lax.dot_general(
+                q[head], keys, (((1,), (1,)), ((), ())), preferred_element_type=jnp.float32
+            )
+            scores = jnp.where(mask, scores, EXCLUDED)
+            higher = jnp.maximum(peak[head], scores.max(-1)[:, None])
+            weights = jnp.where(mask, jnp.exp(scores - across(higher, shape[1])), 0)
+            kept = jnp.exp(peak[head] - higher)
+            added = jnp.dot(weights.astype(q.dtype), values, preferred_element_type=jnp.float32)
+            weighted[head] = weighted[head] * across(kept, size) + added
+            total[head] = total[head] * kept + weights.sum(-1)[:, None]
+            peak[head] = higher
+
+    reach = seen + stop - 1 - first if tiling.is_causal else seen
+    at_once = max(1, min(_MOST_SCORES // rows, _MOST_KEYS_AT_ONCE) // page_tokens)
+    for number in range(0, len(pages), at_once):
+        start = number * page_tokens
+        pl.when(start < reach)(functools.partial(add, pages[number : number + at_once], start))
 
 
 def append_tokens(cache: KVCache, new: NewTokens, *, interpret: Interpret) -> KVCache:
-    """Rewrites the tile that holds each row's token, and touches no other."""
-    rows, heads, _, size = cache.keys.shape
-    tile = jnp.where(new.live, new.offsets // _TOKENS_IN_A_TILE, 0)
-    place = jnp.where(new.live, new.offsets % _TOKENS_IN_A_TILE, -1)
-
-    of_token = pl.BlockSpec((None, heads, 1, size), lambda row, *_: (row, 0, 0, 0))
+    """Rewrites the tile that holds each token, and touches no other."""
+    _, heads, _, _, size = cache.shape
+    tile, place = jnp.divmod(new.offsets, _TOKENS_IN_A_TILE)
+    of_token = pl.BlockSpec((None, heads, 2, 1, size), lambda token, *_: (token, 0, 0, 0, 0))
     of_cache = pl.BlockSpec(
-        (None, heads, _TOKENS_IN_A_TILE, size), lambda row, tile, _: (row, 0, tile[row], 0)
+        (None, heads, 2, _TOKENS_IN_A_TILE, size),
+        lambda token, page, tile, _: (page[token], 0, 0, tile[token], 0),
     )
     placed = jax.ShapeDtypeStruct if interpret else pltpu.HBM
-    like_cache = placed(cache.keys.shape, cache.keys.dtype)
     kernel = pl.pallas_call(
         _store_token,
         grid_spec=pltpu.PrefetchScalarGridSpec(
-            num_scalar_prefetch=2,
-            grid=(rows,),
-            in_specs=[of_token, of_token, of_cache, of_cache],
-            out_specs=[of_cache, of_cache],
+            num_scalar_prefetch=3,
+            grid=(len(new.pages),),
+            in_specs=[of_token, of_cache],
+            out_specs=of_cache,
         ),
-        out_shape=[like_cache, like_cache],
-        input_output_aliases={4: 0, 5: 1},
-        compiler_params=pltpu.CompilerParams(dimension_semantics=("parallel",)),
+        out_shape=placed(cache.shape, cache.dtype),
+        input_output_aliases={4: 0},
+        compiler_params=pltpu.CompilerParams(dimension_semantics=("arbitrary",)),
         name="cache_append",
         interpret=interpret,
     )
-    key = new.keys[:, :, None].astype(jnp.float32)
-    value = new.values[:, :, None].astype(jnp.float32)
-    return KVCache(*kernel(tile, place, key, value, *_left_in_place(cache, interpret)))
+    entries = new.entries[:, :, :, None].astype(jnp.float32)
+    return kernel(new.pages, tile, place, entries, _left_in_place(cache, interpret))
 
 
-def _store_token(_tile: Ref, place: Ref, *blocks: Ref) -> None:
-    key, value, keys, values, new_keys, new_values = blocks
-    here = jax.lax.broadcasted_iota(jnp.int32, keys.shape, 1) == place[pl.program_id(0)]
-    for token, old, new in (key, keys, new_keys), (value, values, new_values):
-        new[...] = jnp.where(here, token[...], old[...].astype(jnp.float32)).astype(new.dtype)
+def _store_token(_page: Ref, _tile: Ref, place: Ref, token: Ref, old: Ref, new: Ref) -> None:
+    here = jax.lax.broadcasted_iota(jnp.int32, old.shape, 2) == place[pl.program_id(0)]
+    new[...] = jnp.where(here, token[...], old[...].astype(jnp.float32)).astype(new.dtype)
 
 
 def _left_in_place(cache: KVCache, interpret: Interpret) -> KVCache:
-    """Left to itself, XLA copies all of a cache that fits into vector memory, dead blocks too."""
-    if interpret:
-        return cache
-    return jax.tree.map(lambda array: pltpu.with_memory_space_constraint(array, pltpu.HBM), cache)
+    """Left to itself, XLA copies all of a cache that fits into vector memory, dead pages too."""
+    return cache if interpret else pltpu.with_memory_space_constraint(cache, pltpu.HBM)

@@ -6,14 +6,14 @@ from jax.sharding import PartitionSpec as P
 from jaxtyping import Array
 
 from slicerl.devices.mesh import MODEL, ROWS
-from slicerl.kernels.interface import CacheQueries, ToLogits
+from slicerl.kernels.interface import ToLogits
 from slicerl.kernels.kv_cache import KVCache, NewTokens
 from slicerl.kernels.softmax import Partial
-from slicerl.kernels.tpu.cache import append_tokens, attend_live
-from slicerl.kernels.xla.sampling import XlaSampling
+from slicerl.kernels.tpu.cache import append_tokens, attend_pages
+from slicerl.kernels.visits import TileQueries, Tiling, VisitingSampling, Visits
 
 
-class TpuSampling(XlaSampling):
+class TpuSampling(VisitingSampling):
     def decoding_logits(self, hidden: Array, weight: Array, to_logits: ToLogits) -> Array:
         """Each chip computes a part of the vocabulary, and trades it for all of some slots'."""
         logits = super().decoding_logits(hidden, weight, to_logits)
@@ -21,10 +21,8 @@ class TpuSampling(XlaSampling):
             logits = jax.lax.with_sharding_constraint(logits, NamedSharding(self.mesh, layout))
         return logits
 
-    def cached_attention(
-        self, q: CacheQueries, cache: KVCache, lengths: Array, *, block: int, tile_rows: int
-    ) -> Partial:
-        return attend_live(q, cache, lengths, block=block, interpret=self.interpret)
+    def visit(self, q: TileQueries, cache: KVCache, visits: Visits, tiling: Tiling) -> Partial:
+        return attend_pages(q, cache, visits, tiling, interpret=self.interpret)
 
     def append(self, cache: KVCache, new: NewTokens) -> KVCache:
         return append_tokens(cache, new, interpret=self.interpret)

@@ -1,31 +1,29 @@
-"""The cache and attention to it, as plain array operations."""
+"""The paged cache, as plain array operations."""
 
+import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Int
+from jaxtyping import Array
 
-from slicerl.kernels.interface import CacheQueries
-from slicerl.kernels.kv_cache import KVCache, NewTokens
-from slicerl.kernels.softmax import EXCLUDED, Partial
-
-
-def attend_masked(q: CacheQueries, cache: KVCache, mask: Bool[Array, "... token"]) -> Partial:
-    scores = jnp.einsum("rhqd,rhtd->rhqt", q, cache.keys, preferred_element_type=jnp.float32)
-    scores = jnp.where(mask, scores, EXCLUDED)
-    peak = scores.max(-1, keepdims=True)
-    weights = jnp.where(mask, jnp.exp(scores - peak), 0)
-    weighted = jnp.einsum(
-        "rhqt,rhtd->rhqd", weights.astype(q.dtype), cache.values, preferred_element_type=jnp.float32
-    )
-    return Partial(weighted, peak, weights.sum(-1, keepdims=True))
+from slicerl.kernels.interface.sampling import ChipQueries
+from slicerl.kernels.kv_cache import Contexts, KVCache, NewTokens
+from slicerl.kernels.softmax import EXCLUDED
 
 
-def scatter(cache: KVCache, rows: Int[Array, " #token"], new: NewTokens) -> KVCache:
-    count, heads, length, size = cache.keys.shape
-    index = (rows[:, None] * heads + jnp.arange(heads)) * length + new.offsets[:, None]
-    past_the_end = count * heads * length
-    index = jnp.where(new.live[:, None], index, past_the_end)
+def attend_gathered(q: ChipQueries, cache: KVCache, contexts: Contexts) -> Array:
+    """Each token gets its own copy of all its sequence's pages."""
+    pages = cache[contexts.pages[contexts.sequence]]
+    tokens, _, heads, _, _, size = pages.shape
+    keys, values = pages.transpose(3, 0, 2, 1, 4, 5).reshape(2, tokens, heads, -1, size)
+    scores = jnp.einsum("qhgd,qhtd->qhgt", q, keys, preferred_element_type=jnp.float32)
+    mask = jnp.arange(keys.shape[2]) < contexts.lengths[:, None, None, None]
+    weights = jax.nn.softmax(jnp.where(mask, scores, EXCLUDED)).astype(values.dtype)
+    return jnp.einsum("qhgt,qhtd->qhgd", weights, values, preferred_element_type=jnp.float32)
 
-    def store(held: Array, fresh: Array) -> Array:
-        return held.reshape(-1, size).at[index].set(fresh, mode="drop").reshape(held.shape)
 
-    return KVCache(store(cache.keys, new.keys), store(cache.values, new.values))
+def scatter(cache: KVCache, new: NewTokens) -> KVCache:
+    """By rows of a flat cache, which gives XLA no cause to transpose it."""
+    _, heads, _, page_tokens, size = cache.shape
+    matrices = new.pages[:, None] * 2 * heads + jnp.arange(2 * heads)
+    rows = matrices * page_tokens + new.offsets[:, None]
+    flat = cache.reshape(-1, size).at[rows].set(new.entries.reshape(*rows.shape, size))
+    return flat.reshape(cache.shape)

@@ -1,0 +1,153 @@
+"""Paged attention as a list of visits, each of one tile of tokens to one block of pages.
+
+Only live blocks are listed, and neighbours that attend to the same block visit it together. Where
+a token's blocks begin depends on its own request alone, and a visit adds exactly nothing to those
+who take no part in it. So a token's result does not depend on its neighbours, to the last bit.
+"""
+
+import abc
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from slicerl.kernels.interface.sampling import ChipQueries
+from slicerl.kernels.kv_cache import Contexts, KVCache
+from slicerl.kernels.softmax import Partial
+from slicerl.kernels.xla.sampling import XlaSampling
+
+type TileQueries = Float[Array, "tile kv_head query size"]
+"""The queries of a tile's first token, then those of its second, and so on."""
+
+
+class Visits(NamedTuple):
+    """By tile, and then by position. The first `live` are real, and nobody takes part in others."""
+
+    tile: Int[Array, " visit"]
+    first: Int[Array, " visit"]
+    stop: Int[Array, " visit"]
+    """Which of the tile's tokens take part."""
+    seen: Int[Array, " visit"]
+    """How much of the block the first of them sees. It may be more than all."""
+    pages: Int[Array, "visit page"]
+    """0 where none of them sees anything."""
+    live: Int[Array, ""]
+
+
+class Tiling(NamedTuple):
+    tokens: int
+    """In a tile."""
+    pages: int
+    """In a block."""
+    is_causal: bool = False
+    """Whether each token of a visit sees one more than the token before it."""
+
+    def sees(self, token: Array, key: Array, first: Array, stop: Array, seen: Array) -> Array:
+        """Whether a token of a tile sees a key of a block, in a visit."""
+        limit = seen + token - first if self.is_causal else seen
+        return (first <= token) & (token < stop) & (key < limit)
+
+
+class VisitingSampling(XlaSampling):
+    """A set whose attention to the cache is one kernel, `visit`."""
+
+    @abc.abstractmethod
+    def visit(self, q: TileQueries, cache: KVCache, visits: Visits, tiling: Tiling) -> Partial: ...
+
+    def prefill_attention(self, q: ChipQueries, cache: KVCache, contexts: Contexts) -> Array:
+        sequences, pages = contexts.pages.shape
+        tiling = Tiling(self.shapes.prefill_tile, self._pages_in_a_block(cache, pages), True)
+        runs = -(-len(q) // tiling.tokens) + sequences
+        visits = _list_visits(contexts, 0, pages, runs, tiling, cache.shape[3])
+        return self._attend(q, cache, visits, tiling).result()
+
+    def decode_attention(
+        self,
+        q: ChipQueries,
+        cache: KVCache,
+        contexts: Contexts,
+        shared_pages: Array,
+        most_shared: int,
+    ) -> Array:
+        slots, pages = contexts.pages.shape
+        page_tokens = cache.shape[3]
+        alone = Tiling(1, self._pages_in_a_block(cache, min(pages, self.shapes.own_block_pages)))
+        visits = _list_visits(contexts, shared_pages, pages, slots, alone, page_tokens)
+        mixed = self._attend(q, cache, visits, alone)
+        if most_shared:
+            together = Tiling(self.shapes.shared_tile, self._pages_in_a_block(cache, most_shared))
+            prompts = contexts._replace(lengths=shared_pages * page_tokens)
+            visits = _list_visits(prompts, 0, most_shared, slots, together, page_tokens)
+            mixed = mixed.merge(self._attend(q, cache, visits, together))
+        return mixed.result()
+
+    def _pages_in_a_block(self, cache: KVCache, most: int) -> int:
+        fitting = max(1, self.shapes.most_block_tokens // cache.shape[3])
+        return min(most, self.shapes.block_pages, fitting)
+
+    def _attend(self, q: ChipQueries, cache: KVCache, visits: Visits, tiling: Tiling) -> Partial:
+        """The result has the axes of `q`."""
+        tokens, heads, group, size = q.shape
+        tiles = _in_tiles(q, tiling).swapaxes(1, 2).reshape(-1, heads, tiling.tokens * group, size)
+
+        def by_token(array: Array) -> Array:
+            split = array.reshape(len(tiles), heads, tiling.tokens, group, -1).swapaxes(1, 2)
+            return split.reshape(-1, *split.shape[2:])[:tokens]
+
+        return jax.tree.map(by_token, self.visit(tiles, cache, visits, tiling))
+
+
+def _in_tiles(array: Array, tiling: Tiling) -> Array:
+    padding = [(0, -len(array) % tiling.tokens)] + [(0, 0)] * (array.ndim - 1)
+    return jnp.pad(array, padding).reshape(-1, tiling.tokens, *array.shape[1:])
+
+
+def _list_visits(
+    contexts: Contexts,
+    first_page: Int[Array, " token"] | int,
+    most_pages: int,
+    most_runs: int,
+    tiling: Tiling,
+    page_tokens: int,
+) -> Visits:
+    """From `first_page` on. At no block do the tokens fall into more than `most_runs` visits."""
+    blocks = -(-most_pages // tiling.pages)
+    starts = jnp.broadcast_to(first_page, contexts.lengths.shape)[:, None]
+    starts = starts + tiling.pages * jnp.arange(blocks)
+    seen = contexts.lengths[:, None] - starts * page_tokens
+    sequence = jnp.broadcast_to(contexts.sequence[:, None], starts.shape)
+
+    def page_at(sequence: Array, number: Array) -> Array:
+        return contexts.pages.at[sequence, number].get(mode="clip")
+
+    # A page stands for all that comes before it.
+    last_page = jnp.minimum(starts + tiling.pages, contexts.lengths[:, None] // page_tokens) - 1
+    label = sequence if tiling.is_causal else page_at(sequence, last_page)
+    label = jnp.where(seen > 0, label + 1, 0)
+    label, seen, sequence, starts = (
+        _in_tiles(array, tiling).mT for array in (label, seen, sequence, starts)
+    )
+    begins, ends = _runs(label)
+
+    live = begins.sum()
+    is_live = jnp.arange(most_runs * blocks) < live
+    at = tile, _, first = jnp.nonzero(begins, size=len(is_live))
+    *_, last = jnp.nonzero(ends, size=len(is_live))
+    reach = jnp.where(is_live, seen[at] + tiling.is_causal * (last - first), 0)
+    within = jnp.arange(tiling.pages)
+    pages = page_at(sequence[at][:, None], starts[at][:, None] + within)
+    return Visits(
+        tile=tile,
+        first=first,
+        stop=jnp.where(is_live, last + 1, 0),
+        seen=seen[at],
+        pages=jnp.where(within * page_tokens < reach[:, None], pages, 0),
+        live=live,
+    )
+
+
+def _runs(label: Int[Array, "tile block token"]) -> tuple[Bool[Array, "..."], Bool[Array, "..."]]:
+    """Where each run of equal labels begins, and where it ends. 0 is in no run."""
+    padded = jnp.pad(label, ((0, 0), (0, 0), (1, 1)))
+    return (label > 0) & (label != padded[..., :-2]), (label > 0) & (label != padded[..., 2:])

@@ -1,0 +1,69 @@
+"""A request from its arrival to its end: what it has sampled, and what of that is in the cache."""
+
+from dataclasses import dataclass, field
+
+from slicerl.sampler.pages import Page
+from slicerl.sampler.requests import Reply, Request
+from slicerl.sampler.sizes import SamplerSizes
+
+
+@dataclass(eq=False)
+class Generation:
+    """Its last token is never prefilled. It is the next to be decoded, so prefill needs no logits.
+
+    In the repeatable mode, what was decoded before a preemption is decoded again, since prefill
+    would round it another way.
+    """
+
+    request: Request
+    reply: Reply
+    sizes: SamplerSizes
+    dp_rank: int = 0
+    pages: list[Page] = field(default_factory=list)
+    cached: int = 0
+    """How many of its tokens the pages hold."""
+
+    @property
+    def length(self) -> int:
+        return len(self.request.tokens) + len(self.reply.tokens)
+
+    @property
+    def to_prefill(self) -> int:
+        stop = len(self.request.tokens) if self.sizes.repeatable else self.length
+        return max(0, stop - 1 - self.cached)
+
+    @property
+    def remaining(self) -> int:
+        """How many more tokens can enter the cache."""
+        return len(self.request.tokens) + self.request.params.max_new_tokens - 1 - self.cached
+
+    @property
+    def shared(self) -> int:
+        """How many leading tokens its group has in common."""
+        return min(self.request.shared, len(self.request.tokens) - 1, self.sizes.prompt_tokens)
+
+    def tokens(self, start: int, stop: int) -> list[int]:
+        asked = len(self.request.tokens)
+        sampled = self.reply.tokens[max(0, start - asked) : max(0, stop - asked)]
+        return [*self.request.tokens[start:stop], *sampled]
+
+    def labels(self, start: int, stop: int) -> list[int]:
+        """Its tokens as pages are labelled. The repeatable mode tells decoded from prefilled."""
+        tokens = self.tokens(start, stop)
+        if not self.sizes.repeatable:
+            return tokens
+        prefilled = max(0, len(self.request.tokens) - 1 - start)
+        return tokens[:prefilled] + [~token for token in tokens[prefilled:]]
+
+    def pages_after(self, steps: int) -> int:
+        """How many pages it needs to be prefilled, and then decoded for so many steps."""
+        return self.sizes.pages_for(self.cached + min(self.to_prefill + steps, self.remaining))
+
+    def advance(self, cached: int) -> list[Page]:
+        """Notes that the cache holds its tokens up to there. Returns the pages that they are in."""
+        size = self.sizes.page_tokens
+        numbers = range(self.cached // size, self.sizes.pages_for(cached))
+        for number in numbers:
+            self.pages[number].tokens = self.labels(number * size, min((number + 1) * size, cached))
+        self.cached = cached
+        return [self.pages[number] for number in numbers]

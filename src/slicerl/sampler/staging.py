@@ -1,0 +1,83 @@
+"""A version's weights on their way onto the sampler's chips, which never hold two versions."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+
+import jax
+import numpy as np
+
+from slicerl.model.architecture import Architecture
+from slicerl.model.skeleton import Leaf, Weights
+from slicerl.types import Box, Piece
+from slicerl.weights.pieces import Loader, Tensors, whole
+from slicerl.weights.shards import Abstract
+
+type HostShards = dict[jax.Device, np.ndarray]
+"""What each of this host's devices is to hold of one leaf."""
+
+_READERS = 4
+
+
+def with_kv_heads(architecture: Architecture, kv_heads: int) -> Architecture:
+    """The same function, if each new head is a copy of the old one that its queries had."""
+    layers = []
+    for layer in architecture.layers:
+        attention = dataclasses.replace(layer.attention, kv_heads=kv_heads)
+        layers.append(dataclasses.replace(layer, attention=attention))
+    return dataclasses.replace(architecture, layers=tuple(layers))
+
+
+def with_copied_heads(tensors: Tensors, leaves: Mapping[str, Leaf], copies: int) -> Tensors:
+    """The model's tensors, as the `leaves` of a model with so many copies of each head."""
+    if copies == 1:
+        return tensors
+
+    def load(name: str, box: Box, index: tuple[slice, ...]) -> np.ndarray:
+        sides = zip(box, index, strict=True)
+        wanted = tuple((start + part.start, start + part.stop) for (start, _), part in sides)
+        return tensors.read(name, wanted)
+
+    pieces: list[tuple[Piece, Loader]] = []
+    for name, shape in tensors.shapes().items():
+        axes = dict(leaves[name].axes) if name in leaves else {}
+        box = whole(shape)
+        if "kv_head" not in axes or "q_heads_per_group" in axes:
+            pieces.append((Piece(name, box), functools.partial(load, name, box)))
+            continue
+        size = axes["head_size"]
+        for head in range(axes["kv_head"]):
+            here, there = (((n * size, (n + 1) * size), *box[1:]) for n in (head, head // copies))
+            pieces.append((Piece(name, here), functools.partial(load, name, there)))
+    return Tensors(pieces)
+
+
+def fetch(tensors: Tensors, leaves: Mapping[str, Leaf], targets: Abstract) -> dict[str, HostShards]:
+    """Reads this host's shards into its memory, ready to be put on the chips. It touches none."""
+
+    def of_leaf(name: str) -> HostShards:
+        target = targets[name]
+        shape = target.sharding.shard_shape(target.shape)
+
+        @functools.cache
+        def read(box: Box) -> np.ndarray:
+            return np.asarray(tensors.read(name, box), target.dtype, order="C").reshape(shape)
+
+        indices = target.sharding.addressable_devices_indices_map(target.shape)
+        return {device: read(leaves[name].tensor_box(index)) for device, index in indices.items()}
+
+    with ThreadPoolExecutor(_READERS) as pool:
+        return dict(zip(targets, pool.map(of_leaf, targets), strict=True))
+
+
+def swap_in(weights: Weights, fetched: dict[str, HostShards], targets: Abstract) -> None:
+    """Replaces one tensor after another, and frees each before its successor takes any room."""
+    for name, target in targets.items():
+        if name in weights:
+            weights.pop(name).delete()
+        shards = [jax.device_put(shard, device) for device, shard in fetched.pop(name).items()]
+        weights[name] = jax.make_array_from_single_device_arrays(
+            target.shape, target.sharding, shards
+        )
+    jax.block_until_ready(weights)
