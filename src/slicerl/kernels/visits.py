@@ -22,7 +22,7 @@ type TileQueries = Float[Array, "tile kv_head query size"]
 
 
 class Visits(NamedTuple):
-    """By tile, and then by position. The first `live` are real, and nobody takes part in others."""
+    """By tile, and then by position. Nobody takes part in those after the `live`, at least one."""
 
     tile: Int[Array, " visit"]
     first: Int[Array, " visit"]
@@ -33,6 +33,10 @@ class Visits(NamedTuple):
     pages: Int[Array, "visit page"]
     """0 where none of them sees anything."""
     live: Int[Array, ""]
+
+    def before(self, tiles: int) -> Int[Array, " tile+1"]:
+        """Where each tile's visits begin in the list, and where the last one's end."""
+        return ((self.tile < jnp.arange(tiles + 1)[:, None]) & (self.stop > 0)).sum(1)
 
 
 class Tiling(NamedTuple):
@@ -131,7 +135,7 @@ def _list_visits(
     begins, ends = _runs(label)
 
     live = begins.sum()
-    is_live = jnp.arange(most_runs * blocks) < live
+    is_live = jnp.arange(most_runs * blocks + 1) < live
     at = tile, _, first = jnp.nonzero(begins, size=len(is_live))
     *_, last = jnp.nonzero(ends, size=len(is_live))
     reach = jnp.where(is_live, seen[at] + tiling.is_causal * (last - first), 0)

@@ -15,7 +15,7 @@ def sampler_workload(job: Job, sizes: SamplerSizes, mesh: AnyMesh) -> Workload:
     weights = programs.base | programs.published
     caches = placed(programs.new_caches.eval_shape(), programs.cache_sharding)
     batch = placed(prefill_batch([], sizes), by_rows(mesh))
-    state = placed(decode_state([], sizes.slots, sizes), by_rows(mesh))
+    state = placed(decode_state([], sizes.widths[-1], sizes), by_rows(mesh))
     copies = placed(page_copies([], sizes), by_rows(mesh))
     lowered = {
         "decode": lower(programs.decode, weights, caches, state),

@@ -11,9 +11,10 @@ from slicerl.kernels.choice import choose
 from slicerl.model.skeleton import Weights
 from slicerl.sampler import inputs, staging
 from slicerl.sampler.client import SamplerHost
+from slicerl.sampler.generation import Generation
 from slicerl.sampler.programs import Decoded, Programs, SamplerSpec
 from slicerl.sampler.requests import Command, Progress
-from slicerl.sampler.scheduler import Copy, Scheduler, Work
+from slicerl.sampler.scheduler import Copy, Scheduler
 from slicerl.sampler.sizes import sampler_sizes
 from slicerl.types import Manifest, Version
 from slicerl.weights import pieces, published, shards
@@ -74,10 +75,12 @@ class SamplerEngine(Profiled, SamplerHost):
         self._copy([work.late_copies for work in works])
 
         progress = self._scheduler.progress()
-        if busiest := max(len(work.decodes) for work in works):
-            width = min(width for width in self._sizes.widths if width >= busiest)
-            state = inputs.decode_state([work.decodes for work in works], width, self._sizes)
-            self._record(works, self._decode(state), progress)
+        widths = self._sizes.widths
+        for start in range(0, max(len(work.decodes) for work in works), widths[-1]):
+            by_rank = [work.decodes[start : start + widths[-1]] for work in works]
+            width = min(width for width in widths if width >= max(map(len, by_rank)))
+            decoded = self._decode(inputs.decode_state(by_rank, width, self._sizes))
+            self._record(by_rank, decoded, progress)
         return progress
 
     def _model_files(self) -> pieces.Tensors:
@@ -109,10 +112,10 @@ class SamplerEngine(Profiled, SamplerHost):
         self._caches, decoded = self._programs.decode(self._weights, self._caches, placed)
         return collect(decoded)
 
-    def _record(self, works: list[Work], decoded: Decoded, progress: Progress) -> None:
-        progress.slot_steps = int(decoded.steps) * self.slots()
-        for dp_rank, work in enumerate(works):
-            for slot, generation in enumerate(work.decodes):
+    def _record(self, by_rank: list[list[Generation]], decoded: Decoded, progress: Progress) -> None:
+        progress.slot_steps = int(decoded.steps) * decoded.tokens[0].size
+        for dp_rank, generations in enumerate(by_rank):
+            for slot, generation in enumerate(generations):
                 at = decoded.tokens[:, dp_rank, slot] != inputs.NO_TOKEN, dp_rank, slot
                 tokens = decoded.tokens[at].tolist()
                 logprobs = decoded.logprobs[at].tolist()

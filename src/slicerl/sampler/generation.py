@@ -38,6 +38,11 @@ class Generation:
         return len(self.request.tokens) + self.request.params.max_new_tokens - 1 - self.cached
 
     @property
+    def can_decode(self) -> bool:
+        has_room = len(self.pages) >= self.pages_after(self.sizes.decode_steps)
+        return has_room and not self.to_prefill
+
+    @property
     def shared(self) -> int:
         """How many leading tokens its group has in common."""
         return min(self.request.shared, len(self.request.tokens) - 1, self.sizes.prompt_tokens)

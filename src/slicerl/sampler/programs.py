@@ -82,10 +82,10 @@ class Programs:
 
         self.cache_sharding = NamedSharding(kernels.mesh, CACHE_LAYOUT)
         self.new_caches = jax.jit(self._new_caches, out_shardings=self.cache_sharding)
-        in_place = functools.partial(jax.jit, out_shardings=self.cache_sharding)
+        in_place = functools.partial(jax.jit, out_shardings=self.cache_sharding, compiler_options=kernels.sampling_options)
         self.copy_pages = in_place(self._attention.copy_pages, donate_argnums=0)
         self.prefill = in_place(self._prefill, donate_argnums=1)
-        self.decode = jax.jit(
+        self.decode = in_place(
             self._decode,
             donate_argnums=1,
             out_shardings=(self.cache_sharding, everywhere(kernels.mesh)),

@@ -56,7 +56,7 @@ class Progress:
     replies: list[Reply] = field(default_factory=list)
     sampled_tokens: int = 0
     slot_steps: int = 0
-    """Decode steps times slots: the most that `sampled_tokens` could have been."""
+    """Decode steps times the batch's width: the most that `sampled_tokens` could have been."""
     prefilled_tokens: int
     waiting: int
     """How many requests found no room."""

@@ -17,8 +17,9 @@ from slicerl.sampler.sizes import SamplerSizes
 from slicerl.sampler.stops import Spell, stop_length
 from slicerl.types import Version
 
-_HEADROOM = 0.25
+_HEADROOM = 0.3
 """A request starts only if all that run could then grow by this part of a slot's share of pages."""
+_MOST_PAUSED = 0.5
 
 
 class Prefill(NamedTuple):
@@ -101,7 +102,7 @@ class Scheduler:
         while self._waiting and self._try_to_start(self._waiting[0][1]):
             heapq.heappop(self._waiting)
         for rank in self._ranks:
-            rank.work.decodes = [ready for ready in rank.by_age() if not ready.to_prefill]
+            rank.work.decodes = [running for running in rank.by_age() if running.can_decode]
         return [rank.work for rank in self._ranks]
 
     def progress(self) -> Progress:
@@ -137,15 +138,24 @@ class Scheduler:
         return reply
 
     def _grow(self, rank: _Rank) -> None:
-        """Gives each running request its pages for this dispatch, the oldest first."""
-        unserved = rank.by_age()[::-1]
-        while unserved:
-            generation = unserved[-1]
-            wanted = generation.pages_after(self._sizes.decode_steps)
-            if wanted - len(generation.pages) <= rank.pool.available:
-                rank.pool.extend(unserved.pop().pages, wanted, generation.request.scope)
-            else:
-                self._preempt(unserved.pop(0))
+        """Gives each running request its pages for this dispatch, the oldest first.
+
+        A few can sit it out, since others will soon end and free theirs. That costs no prefill.
+        """
+        paused = rank.by_age()
+        while paused := [other for other in paused if not self._try_to_extend(other, rank)]:
+            if len(paused) <= _MOST_PAUSED * len(rank.running):
+                return
+            youngest = rank.running[max(rank.running)]
+            self._preempt(youngest)
+            paused = [other for other in paused if other is not youngest]
+
+    def _try_to_extend(self, generation: Generation, rank: _Rank) -> bool:
+        wanted = generation.pages_after(self._sizes.decode_steps)
+        if wanted - len(generation.pages) > rank.pool.available:
+            return False
+        rank.pool.extend(generation.pages, wanted, generation.request.scope)
+        return True
 
     def _preempt(self, generation: Generation) -> None:
         self._release(generation)
@@ -192,8 +202,7 @@ class Scheduler:
         generation.dp_rank = rank.number
         generation.pages = list(prefix.pages)
         generation.cached = prefix.length
-        wanted = generation.pages_after(self._sizes.decode_steps)
-        rank.pool.extend(generation.pages, wanted, generation.request.scope)
+        self._try_to_extend(generation, rank)
         if prefix.source:
             (target,) = generation.advance(prefix.length)
             copy = Copy(prefix.source.index, target.index)

@@ -11,7 +11,7 @@ from slicerl.worker.job import Job
 
 _USABLE_MEMORY = 0.85
 _POOL_IN_HOST_MEMORY = 4 * GIB
-_MOST_SLOTS_PER_FULL_SEQUENCE = 16
+_MOST_SLOTS_PER_FULL_SEQUENCE = 32
 """More would only hold tickets that another worker could play."""
 
 
@@ -20,8 +20,9 @@ class SamplerSizes:
     """Each data-parallel rank has its own slots and pages. The counts here are for one."""
 
     mesh: MeshShape
+    slots: int
     widths: tuple[int, ...]
-    """The numbers of slots that decoding is compiled for, from the least."""
+    """The batch sizes that decoding is compiled for, from the least. More slots take turns."""
     pages: int
     page_tokens: int
     sequence_tokens: int
@@ -40,10 +41,6 @@ class SamplerSizes:
     @property
     def dp_ranks(self) -> int:
         return self.mesh.rows
-
-    @property
-    def slots(self) -> int:
-        return self.widths[-1]
 
     @property
     def pool_tokens(self) -> int:
@@ -94,7 +91,7 @@ def _beside_the_pool(job: Job, sizes: SamplerSizes) -> float:
         copied_heads = 2 * (sizes.kv_heads - layer.attention.kv_heads)
         # XLA also lays the output projections out anew for its loop.
         weights += (copied_heads + layer.attention.heads) * layer.attention.head_dim * model.hidden
-    logits = 3 * 4 * sizes.slots * model.vocab_size
+    logits = 3 * 4 * sizes.widths[-1] * model.vocab_size
     idle_page = sizes.page_tokens * _chip_bytes_per_token(job, sizes)
     return job.item_bytes * weights / sizes.mesh.model + logits + idle_page
 
@@ -132,7 +129,8 @@ def _on_mesh(job: Job, hardware: Hardware, chips: int) -> SamplerSizes:
     slots = math.ceil((sampling.slots or 0) / mesh.rows) or _useful_slots(job, shapes, mesh)
     sizes = SamplerSizes(
         mesh=mesh,
-        widths=(slots,),
+        slots=slots,
+        widths=_widths(job, shapes, slots),
         pages=0,
         page_tokens=shapes.page_tokens(job.episode_tokens),
         sequence_tokens=job.episode_tokens,
@@ -152,7 +150,7 @@ def _on_mesh(job: Job, hardware: Hardware, chips: int) -> SamplerSizes:
         pages = max(sizes.sequence_pages, min(fitting, slots * sizes.sequence_pages))
     if not sampling.slots:
         slots = min(slots, _MOST_SLOTS_PER_FULL_SEQUENCE * max(1, pages // sizes.sequence_pages))
-    return dataclasses.replace(sizes, pages=pages, widths=_widths(job, shapes, slots))
+    return dataclasses.replace(sizes, pages=pages, slots=slots, widths=_widths(job, shapes, slots))
 
 
 def _useful_slots(job: Job, shapes: Shapes, mesh: MeshShape) -> int:
@@ -166,9 +164,10 @@ def _useful_slots(job: Job, shapes: Shapes, mesh: MeshShape) -> int:
 
 def _widths(job: Job, shapes: Shapes, slots: int) -> tuple[int, ...]:
     """Two widths may round in two ways, and short replies do not repay the compiling."""
+    widest = min(slots, shapes.widest_batch or slots)
     if job.is_repeatable or job.config.sampling.max_new_tokens < shapes.long_reply:
-        return (slots,)
-    return (*(width for width in shapes.narrower_widths if width < slots), slots)
+        return (widest,)
+    return (*(width for width in shapes.narrower_widths if width < widest), widest)
 
 
 def _holds_a_sequence(job: Job, sizes: SamplerSizes) -> bool:

@@ -29,8 +29,7 @@ def attend_pages(
     padded = jnp.pad(q, ((0, 0), (0, 0), (0, rows - queries), (0, 0)))
     # Decoding has too few tiles to fill a GPU, so a block's pages go to a program each.
     splits = 1 if tiling.is_causal else tiling.pages
-    earlier = (visits.tile < jnp.arange(tiles + 1)[:, None]) & (visits.stop > 0)
-    lists = (earlier.sum(1), visits.first, visits.stop, visits.seen, visits.pages)
+    lists = (visits.before(tiles), visits.first, visits.stop, visits.seen, visits.pages)
 
     def of_sums(*shape: int) -> pl.BlockSpec:
         zeros = (0,) * len(shape)

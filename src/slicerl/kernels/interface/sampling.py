@@ -15,6 +15,11 @@ type Mixed = Float32[Array, "token kv_head group size"]
 class SamplingKernels(KernelSet, abc.ABC):
     """Attention and the cache are as one chip sees them."""
 
+    @property
+    def sampling_options(self) -> dict[str, str | int]:
+        """For the compiler. By default it leaves a CPU's wide vectors unused."""
+        return {"xla_cpu_prefer_vector_width": 512} if self.platform == "cpu" else {}
+
     @abc.abstractmethod
     def decoding_dense(self, linear: hax.nn.Linear, x: hax.NamedArray) -> hax.NamedArray: ...
 

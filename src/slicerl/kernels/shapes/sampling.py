@@ -11,6 +11,7 @@ class SamplingShapes:
     most_slots: int
     gains_from_width: bool
     """Whether a wider batch decodes more tokens a second."""
+    widest_batch: int | None = None
     narrower_widths: tuple[int, ...] = ()
     long_reply: int = 256
     """Where idle slots cost time and replies can be this long, these widths are compiled too."""
@@ -60,9 +61,10 @@ XLA = SamplingShapes(
 )
 
 CPU = SamplingShapes(
-    most_slots=128,
+    most_slots=256,
     gains_from_width=False,
-    narrower_widths=(8, 16, 32, 64),
+    widest_batch=64,
+    narrower_widths=(8, 16, 32),
     decode_steps=8,
     prefill_tokens=64,
     prefill_sequences=8,

@@ -75,7 +75,7 @@ def attend_pages(
     found = Partial(weighted[:, :, :queries], peak[:, :, :queries, :1], total[:, :, :queries, :1])
 
     # The output of a tile that makes no visit is whatever the memory held.
-    is_visiting = ((visits.tile == jnp.arange(tiles)[:, None]) & (visits.stop > 0)).any(1)
+    is_visiting = jnp.diff(visits.before(tiles)) > 0
     keep = functools.partial(jnp.where, is_visiting[:, None, None, None])
     return jax.tree.map(keep, found, Partial.empty(q.shape))
 
