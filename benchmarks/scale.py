@@ -18,7 +18,8 @@ from simulated import Costs, SimulatedLearner, SimulatedSampler, prepare
 
 from slicerl.cluster.private import private_ray
 from slicerl.devices.backend import keep_freed_memory
-from slicerl.learner.controller import Learner, Training
+from slicerl.learner.controller import Learner
+from slicerl.learner.training import Training
 from slicerl.replay.schedule import Schedule
 from slicerl.rollout.controller import RolloutWorker
 from slicerl.rundir.claim import Claim

@@ -81,16 +81,18 @@ class SimulatedSampler(_Gang):
         self._scheduler.cancel(command.cancel)
         for request in command.admit:
             self._scheduler.submit(self._shortened(request))
-        self._scheduler.schedule(self._version)
-        replies = []
-        counts = [0]
-        for slot in list(self._scheduler.running.values()):
-            count = min(self._sizes.decode_steps, slot.remaining)
-            counts.append(count)
-            if reply := self._scheduler.record(slot, [100] * count, [-1.0] * count, self._version):
-                replies.append(reply)
-        await asyncio.sleep(max(counts) * self._costs.decode_step - (time.monotonic() - began))
-        return Progress(replies, sum(counts), max(counts) * self._sizes.slots, 0)
+        (work,) = self._scheduler.schedule(self._version)
+        progress = self._scheduler.progress()
+        steps = 0
+        for running in work.decodes:
+            count = min(self._sizes.decode_steps, running.remaining)
+            steps = max(steps, count)
+            progress.sampled_tokens += count
+            tokens = [100] * count
+            if reply := self._scheduler.record(running, tokens, [-1.0] * count, self._version):
+                progress.replies.append(reply)
+        await asyncio.sleep(steps * self._costs.decode_step - (time.monotonic() - began))
+        return progress
 
     def _shortened(self, request: Request) -> Request:
         params = request.params
@@ -101,7 +103,7 @@ class SimulatedSampler(_Gang):
 
 
 class SimulatedLearner(_Gang):
-    restore = snapshot = save = zero_grad = _Gang._nothing
+    restore = snapshot = save = set_aside = zero_grad = _Gang._nothing
 
     def __init__(self, costs: Costs) -> None:
         self._costs = costs

@@ -29,12 +29,12 @@ def decoding(kind: SliceType) -> dict[str, str]:
     activations = of_the_rest * LAYERS / COMPILED_LAYERS
 
     per_token = cache_bytes_per_token(job_with(LAYERS), sizes) / sizes.mesh.model
-    fill, prompts = np.linspace(1, REPLY, sizes.slots), sizes.slots // sizes.fanout * PROMPT
+    fill = np.linspace(1, REPLY, sizes.slots)
+    prompts = sizes.slots // few.config.sampling.group_size * PROMPT
     live = per_token * (fill.sum() + prompts)
-    # Whole blocks are read, and a tile of 16 tokens is read and written for each new one.
-    kernels = per_token * (
-        (np.ceil(fill / sizes.slot_block) * sizes.slot_block).sum() + prompts + 2 * 16 * sizes.slots
-    )
+    # Whole pages are read, and a tile of 16 tokens is read and written for each new one.
+    in_pages = np.ceil(fill / sizes.page_tokens) * sizes.page_tokens
+    kernels = per_token * (in_pages.sum() + prompts + 2 * 16 * sizes.slots)
     weights = 2 * (layer_weights(LLAMA) + HEAD) / sizes.mesh.model
     gathered = re.findall(r"= (.*?) all-gather(?:-start)?\(", text)
     largest_gather = max((size for size, _ in arrays(" ".join(gathered))), default=0)
@@ -73,8 +73,7 @@ def step_traffic(text: str, sizes: SamplerSizes) -> tuple[int, int, int]:
         if (match := INSTRUCTION.match(line))
     }
     heads = LLAMA.kv_heads // sizes.mesh.model
-    rows = (sizes.slots, sizes.slot_tokens), (sizes.prompts, sizes.prompt_tokens)
-    caches = {2 * count * heads * tokens * sizes.head_size for count, tokens in rows}
+    caches = {4 * (1 + sizes.pages) * heads * sizes.page_tokens * sizes.head_size}
 
     def operands(name: str) -> list[str]:
         return list(dict.fromkeys(re.findall(r"%[\w.-]+", found[name][2])))

@@ -79,6 +79,9 @@ class Episode:
     reward: float | None
     metrics: Mapping[str, float] = field(default_factory=dict)
     error: str | None = None
+    prefilled_tokens: int = 0
+    """What the sampler computed for it without sampling, since the cache did not have it."""
+    preempted: int = 0
 
     @property
     def sampled_tokens(self) -> int:

@@ -68,7 +68,10 @@ def test_turns_share_one_sequence_and_one_cache_and_only_sampled_tokens_are_trai
         assert unsampled.count(tiny.USER) == unsampled.count(tiny.ASSISTANT) == 3
         assert [message["role"] for message in row["messages"]] == ["user", "assistant"] * 3
         given += len(unsampled) - row["sampled"].index(True)
-    assert sum(prefilled) == given + 2 * 4 * (rows[0]["sampled"].index(True) - 1)
+    # Less where two episodes of a group have said the same so far.
+    at_most = given + 2 * 4 * (rows[0]["sampled"].index(True) - 1)
+    assert 0.9 * at_most < sum(prefilled) <= at_most
+    assert sum(step["prefilled_tokens"] for step in history.steps()) == sum(prefilled)
     for step in history.steps():
         assert step["mismatch_kl"] < 1e-9
         assert 0 < step["trained_tokens"] <= step["sampled_tokens"]

@@ -13,7 +13,7 @@ needs_libtpu = pytest.mark.skipif(
 EXPERIMENTS = Path(__file__).parents[2] / "experiments"
 COMPILER = json.loads((Path(__file__).parent / "compiled.json").read_text())
 SPLASH = ["splash_mha_dkv_no_residuals", "splash_mha_dq_no_residuals", "splash_mha_fwd_residuals"]
-FOR_CACHE = ["cache_append", "live_cache_attention"]
+FOR_CACHE = ["cache_append", "paged_attention"]
 
 
 def shapes(vocab, hidden, mlp, layers, heads, kv_heads, **more):

@@ -56,15 +56,15 @@ def test_a_small_model_compiles_for_v5e_with_the_kernels_and_moves_no_cache_or_w
     assert "Learner on v5litepod-4: fits" in text and "not measurements" in text
     assert f"balanced cluster.rollout_workers is {found['balanced_rollout_workers']}" in text
 
-    accumulate, _, decode, prefill = compiled
+    accumulate, _, decode, prefill, copy = compiled
     assert (1, 1024, 768) in results(accumulate, r"[\w-]+"), "the logits of a slice"
     assert not [shape for shape in results(accumulate, r"[\w-]+") if {1024, 1536} <= set(shape)]
     sizes = planned.rollout.sizes
-    caches = {
-        sizes[rows] // 2 * sizes[f"{rows[:-1]}_tokens"] * 128 for rows in ("slots", "prompts")
-    }
+    caches = {(sizes["cache_tokens"] // 2 + sizes["page_tokens"]) * 2 * 128}
     assert caches <= {math.prod(shape) for shape in results(decode, "parameter")}
-    assert not caches & {math.prod(shape) for shape in results(decode + prefill, "copy|transpose")}
+    assert not caches & {
+        math.prod(shape) for shape in results(decode + prefill + copy, "copy|transpose")
+    }
     assert not caches & {math.prod(shape) for shape in results(decode, "copy-start|copy-done")}
     assert max(map(math.prod, results(decode, "all-gather")), default=0) < 128 * 256, (
         "the smallest matrix"
@@ -84,7 +84,7 @@ def test_odd_heads_lora_and_later_turns_compile_for_v6e(experiment, compiled):
     )
     assert planned.learner.fits and planned.learner.kernels == SPLASH
     assert planned.rollout.fits and planned.rollout.kernels == FOR_CACHE
-    assert ["tpu_custom_call" in text for text in compiled] == [True, False, True, True, True]
+    assert ["tpu_custom_call" in text for text in compiled] == [True, False, True, True, False]
 
 
 @needs_libtpu

@@ -8,7 +8,6 @@ from slicerl.rollout.episode import Attempt, RecordingPolicy
 from slicerl.rollout.grading import GradingPool
 from slicerl.rollout.timekeeper import Timekeeper
 from slicerl.sampler.client import SamplerClient
-from slicerl.sampler.requests import Progress
 from slicerl.sampler.scheduler import Scheduler
 from slicerl.sampler.sizes import sampler_sizes
 from slicerl.types import Problem, Ticket, Version
@@ -61,13 +60,14 @@ class ScriptedSampler:
         self.scheduler.cancel(command.cancel)
         for request in command.admit:
             self.scheduler.submit(request)
-        self.scheduler.schedule(self.version)
-        running = list(self.scheduler.running.values())
-        replies = []
-        for slot in running:
-            token = self._script(slot.request)[len(slot.reply.tokens)]
-            replies.append(self.scheduler.record(slot, [token], [-token / 100], self.version))
-        return Progress(list(filter(None, replies)), len(running), self.slots(), 0)
+        (work,) = self.scheduler.schedule(self.version)
+        progress = self.scheduler.progress()
+        for running in work.decodes:
+            token = self._script(running.request)[running.cached + 1 - len(running.request.tokens)]
+            progress.sampled_tokens += 1
+            if reply := self.scheduler.record(running, [token], [-token / 100], self.version):
+                progress.replies.append(reply)
+        return progress
 
 
 def played_together(

@@ -165,3 +165,32 @@ def test_a_reply_to_a_cancelled_request_never_reaches_its_successor(model):
     reply, free_slots = asyncio.run(main())
     assert reply.tokens == tiny.ids("b")
     assert free_slots == gang.slots()
+
+
+def test_an_evaluation_holds_its_version_until_its_last_reply_and_not_while_it_is_graded(model):
+    graded = asyncio.Event()
+
+    async def play(problem, policy):
+        await policy.reply(problem.messages)
+        if problem.id == "held out":
+            await graded.wait()
+        return 1
+
+    rig = Rig(model, play)
+
+    async def learner():
+        ticket = Ticket("eval", 0, 0, Problem("held out", [{"role": "user", "content": "?"}]))
+        await rig.buffer.publish(Manifest(Version(1, 0), ()), [ticket])
+        while not rig.sampler.requests:
+            await asyncio.sleep(0.001)
+        await rig.publish(1, count=0)
+        await rig.publish(2)
+        trained = await rig.take(2)
+        graded.set()
+        while (batch := await rig.buffer.take(1, "eval", 0)) is None:
+            pass
+        return trained, batch.groups[0].episodes
+
+    trained, (evaluated,) = rig.run(learner)
+    assert len(trained) == 8
+    assert set(evaluated.traces[0].versions) == {0}

@@ -49,7 +49,8 @@ def test_turns_share_a_trace_until_the_history_is_rewritten(model):
     episode, requests = played(model, talking(3), turns=3)
     (trace,) = episode.traces
     assert trace.tokens[trace.sampled].tolist() == OK * 3
-    assert [(r.shared, r.may_continue) for r in requests] == [(6, True), (6, True), (6, False)]
+    assert [request.shared for request in requests] == [6, 6, 6]
+    assert episode.prefilled_tokens == (~trace.sampled).sum() - 1
 
     episode, _ = played(model, talking(2, edit=lambda said: "no"), turns=2)
     assert [trace.tokens[trace.sampled].tolist() for trace in episode.traces] == [OK, OK]

@@ -1,7 +1,10 @@
+import dataclasses
+
 import jax
 import numpy as np
 import pytest
 
+from slicerl.errors import StaleWeightsError
 from slicerl.kernels.shapes import SHAPES
 from slicerl.sampler.requests import Command
 from slicerl.types import Manifest, Version
@@ -34,6 +37,10 @@ def endless(two_versions):
     return *two_versions, engines.make_sampler(job, old)
 
 
+def said(reply):
+    return reply.tokens, reply.logprobs
+
+
 def assert_true_logprobs(job, weights, requests, replies):
     for asked in requests:
         reply = replies[asked.episode]
@@ -49,7 +56,6 @@ def assert_true_logprobs(job, weights, requests, replies):
         ("qwen2", "cpu", 2, 1),
         ("qwen3", "cpu", 4, 2),
         ("mistral", "cpu", 2, 2),
-        ("biased", "cpu", 4, 4),
         ("biased", "xla", 2, 1),
     ],
 )
@@ -75,7 +81,9 @@ def test_decoding_matches_the_whole_forward_pass_and_the_learner(
     # Some prompt and some reply must reach a second block of pages.
     page = sampler._sizes.page_tokens
     assert max(map(len, prompts)) > page * (SHAPES["cpu"].block_pages + 1)
-    assert max(len(reply.tokens) for reply in replies.values()) > page * SHAPES["cpu"].own_block_pages
+    assert (
+        max(len(reply.tokens) for reply in replies.values()) > page * SHAPES["cpu"].own_block_pages
+    )
     assert_true_logprobs(job, learner.weights(), requests, replies)
     datums = [
         engines.datum(prompts[n // 4], reply.tokens, reply.logprobs, group=n // 4)
@@ -97,23 +105,27 @@ def test_an_accelerators_set_gives_true_logprobs_over_two_turns(kernels, devices
     sampler = engines.make_sampler(job, Manifest(Version(1, 0), chunks=()), devices)
     # Prompts of no whole page, and of several. The second of each pair copies a page.
     first = [request(n, prompt(1 + 135 * (n // 2), n // 2)) for n in range(5)]
-    said, _ = generate(sampler, first)
+    answers, _ = generate(sampler, first)
     second = [
-        request(r.episode, [*r.tokens, *said[r.episode].tokens, *prompt(30)], shared=r.shared)
+        request(r.episode, [*r.tokens, *answers[r.episode].tokens, *prompt(30)], shared=r.shared)
         for r in first
     ]
-    assert_true_logprobs(job, engines.file_weights(job), first, said)
+    assert_true_logprobs(job, engines.file_weights(job), first, answers)
     assert_true_logprobs(job, engines.file_weights(job), second, generate(sampler, second)[0])
 
 
-def test_tokens_depend_on_neither_slot_nor_neighbours_nor_the_last_user(world):
+def test_tokens_depend_on_neither_slot_nor_neighbours_nor_who_computed_the_prefix(world):
     sampler = world[-1]
-    mine = request(0, prompt(30), 40)
-    alone = generate(sampler, [mine])[0][0]
+    mine = request(99, prompt(50), 40)
+    alone = generate(sampler, [mine])[0][99]
     for count in (3, 7, 13):
+        engines.load(sampler, dataclasses.replace(world[2], version=Version(1, count)))
         others = [request(n, prompt(5 + 9 * n, n), 40) for n in range(1, count + 1)]
-        assert generate(sampler, [*others, mine])[0][0] == alone
-    assert generate(sampler, [request(0, prompt(30), 40, seed=(8, 0))])[0][0].tokens != alone.tokens
+        others.append(request(98, [*mine.tokens[: 4 * count], 9, 9], 40))
+        assert said(generate(sampler, [*others, mine])[0][99]) == said(alone)
+    assert (
+        generate(sampler, [request(0, mine.tokens, 40, seed=(8, 0))])[0][0].tokens != alone.tokens
+    )
 
 
 def test_every_request_ends_once_with_a_reason_when_they_outnumber_the_slots(world):
@@ -154,6 +166,100 @@ def test_a_swap_marks_each_token_and_shares_no_prompt_cache_across_versions(endl
     assert_true_logprobs(job, new_weights, [late], replies)
 
 
+def test_new_weights_reach_the_chips_only_in_the_swap_and_a_failed_fetch_changes_nothing(
+    endless, monkeypatch
+):
+    _, _, (_, new), sampler = endless
+    asked = [request(0, prompt(20, 9))]
+    before = said(generate(sampler, asked)[0][0])
+
+    def on_chips():
+        return sum(array.nbytes for array in jax.live_arrays())
+
+    def lost(handles):
+        raise StaleWeightsError("OwnerDiedError")
+
+    with monkeypatch.context() as patch, pytest.raises(StaleWeightsError):
+        patch.setattr(engines.STORE, "get", lost)
+        sampler.stage(new)
+    assert said(generate(sampler, asked)[0][0]) == before
+
+    at_rest = on_chips()
+    held = []
+    put = jax.device_put
+    monkeypatch.setattr(jax, "device_put", lambda *to: (held.append(on_chips()), put(*to))[1])
+    sampler.stage(new)
+    assert on_chips() <= at_rest
+    sampler.swap(new.version)
+    largest = max(weight.nbytes for weight in sampler._weights.values())
+    assert held and max(held) <= at_rest + largest
+    assert said(generate(sampler, asked)[0][0]) != before
+
+
+@pytest.mark.parametrize("lag", [0, 1])
+def test_a_small_pool_preempts_and_changes_no_reply(model, lag):
+    """With no lag the run is repeatable, and not even a bit may change."""
+    values = {
+        "replay.max_lag": lag,
+        "sampling.slots": 4,
+        "sampling.ignore_eos": True,
+        "sampling.cache_tokens": 168,
+    }
+    job = engines.make_job(model, values)
+    sampler = engines.make_sampler(job, Manifest(Version(1, 0), chunks=()))
+    requests = [request(n, prompt(5 + 11 * (n // 2), n // 2), 40) for n in range(8)]
+    alone = {asked.episode: generate(sampler, [asked])[0][asked.episode] for asked in requests}
+    assert not any(reply.preempted for reply in alone.values())
+
+    for step, early in enumerate([requests, requests[5:]], 1):
+        engines.load(sampler, Manifest(Version(1, step), chunks=()))
+        sampler.run(Command(admit=tuple(early)))
+        replies, _ = generate(sampler, [asked for asked in requests if asked not in early])
+        assert any(reply.preempted for reply in replies.values())
+        for episode, expected in alone.items():
+            assert replies[episode].tokens == expected.tokens
+            np.testing.assert_allclose(
+                replies[episode].logprobs, expected.logprobs, rtol=0, atol=lag * 2e-5
+            )
+
+
+def test_requests_with_a_prompt_each_fill_all_slots(world):
+    sampler = world[-1]
+    requests = [request(n, prompt(128, 200 + n), 1) for n in range(sampler.slots())]
+    assert len(sampler.run(Command(admit=tuple(requests))).replies) == sampler.slots()
+
+
+def test_more_chips_than_heads_copy_them_in_weights_biases_and_adapters(tmp_path):
+    values = {"sampling.tensor_parallel": 4, "sampling.slots": 2, "learner.lora_rank": 2}
+    job = engines.make_job(tiny.make_model(tmp_path, "qwen2"), values)
+    assert job.architecture.kv_heads == 2
+    learner = engines.Learner(job)
+    asked = prompt(20)
+    learner.train([engines.datum(asked, prompt(9, 1), [-4.0] * 9)], 0.05)
+    sampler = engines.make_sampler(job, learner.publish(), devices=4)
+    reply = generate(sampler, [request(0, asked)])[0][0]
+    datum = engines.datum(asked, reply.tokens, reply.logprobs)
+    np.testing.assert_allclose(learner.forward([datum])[0], datum.sampler_logprobs, atol=2e-5)
+    base = oracle.logprobs(job, engines.file_weights(job), asked, reply.tokens, 1)
+    assert np.abs(base - reply.logprobs).max() > 0.01
+
+
+def test_more_slots_than_the_widest_batch_take_turns_and_the_rest_go_in_a_narrow_one(
+    model, monkeypatch
+):
+    monkeypatch.setitem(
+        SHAPES,
+        "cpu",
+        dataclasses.replace(SHAPES["cpu"], widest_batch=4, narrower_widths=(2,), long_reply=1),
+    )
+    job = engines.make_job(model, {"sampling.slots": 6, "sampling.ignore_eos": True})
+    sampler = engines.make_sampler(job, Manifest(Version(1, 0), chunks=()))
+    requests = [request(n, prompt(40, n // 3), 8) for n in range(6)]
+    replies, (first, _) = generate(sampler, requests)
+    assert first.sampled_tokens == first.slot_steps == 6 * 8
+    assert_true_logprobs(job, engines.file_weights(job), requests, replies)
+
+
 def test_a_cancelled_request_frees_its_slot_and_never_replies(endless):
     sampler = endless[-1]
     sampler.run(Command(admit=tuple(request(n, prompt(9), 30) for n in range(6))))
@@ -164,8 +270,8 @@ def test_a_cancelled_request_frees_its_slot_and_never_replies(endless):
 def test_a_later_turn_reuses_the_cache_even_if_its_end_was_rewritten(world):
     job, weights, _, sampler = world
     first = request(0, prompt(30, 77), 10)
-    said = generate(sampler, [first])[0][0].tokens
-    second = request(0, [*first.tokens, *said, *prompt(60, 1)], 10, shared=29)
+    answer = generate(sampler, [first])[0][0].tokens
+    second = request(0, [*first.tokens, *answer, *prompt(60, 1)], 10, shared=29)
     replies, dispatches = generate(sampler, [second])
     assert dispatches[0].prefilled_tokens == 60
     assert_true_logprobs(job, weights, [second], replies)

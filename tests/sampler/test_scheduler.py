@@ -1,6 +1,9 @@
 """The scheduler alone. A dict stands for the cache, to show what each slot would attend to."""
 
+import dataclasses
+import itertools
 import random
+from collections import defaultdict
 
 import pytest
 
@@ -13,85 +16,168 @@ from tests.engines import request
 STOP = 0
 OLD, NEW = Version(1, 0), Version(1, 1)
 PIECES = [b"", b"a", b"</ans", b"wer>", b"wer> and", b"<", b"\xe2\x82", b"\xac"]
+PAGE = 4
 
 
 def spell(tokens):
     return b"".join(PIECES[token] for token in tokens).decode(errors="replace")
 
 
-def scheduler_with(slots=4, prompts=2, fanout=2, dp_ranks=1):
+def sizes_with(**changes):
     sizes = SamplerSizes(
-        mesh=MeshShape(1, dp_ranks, 1),
-        slots=slots,
-        prompts=prompts,
-        fanout=fanout,
-        prompt_tokens=8,
-        slot_tokens=64,
-        prompt_block=8,
-        slot_block=8,
+        mesh=MeshShape(1, changes.pop("dp_ranks", 1), 1),
+        slots=4,
+        widths=(4,),
+        pages=64,
+        page_tokens=PAGE,
+        sequence_tokens=48,
+        prompt_tokens=16,
+        kv_heads=1,
         head_size=8,
         prefill_tokens=8,
-        decode_steps=4,
+        prefill_sequences=2,
+        prefill_budget=100,
+        decode_steps=3,
+        repeatable=False,
     )
-    return Scheduler(sizes, [STOP], spell)
+    return dataclasses.replace(sizes, **changes)
 
 
-def admit(scheduler, *requests, version=OLD):
-    for asked in requests:
-        scheduler.submit(asked)
-    return [(work.slot, work.start, work.tokens) for work in scheduler.schedule(version)]
+class World:
+    """Does the scheduler's work on a cache whose entries name all that they were computed from."""
+
+    def __init__(self, **changes):
+        self.sizes = sizes_with(**changes)
+        self.scheduler = Scheduler(self.sizes, [STOP], spell)
+        self.caches = [defaultdict(lambda: [None] * PAGE) for _ in range(self.sizes.dp_ranks)]
+        self.version = OLD
+        self.decoding = {}
+        self.replies = {}
+
+    def schedule(self, *requests):
+        """Returns the start and the tokens of each prefill."""
+        for asked in requests:
+            self.scheduler.submit(asked)
+        works = self.scheduler.schedule(self.version)
+        for cache, work in zip(self.caches, works, strict=True):
+            self.copy(cache, work.early_copies)
+            for prefill in work.prefills:
+                self.compute(cache, prefill.pages, prefill.start, prefill.tokens, "prefill")
+            self.copy(cache, work.late_copies)
+            assert len(work.decodes) <= self.sizes.slots
+        self.decoding = {it.request.episode: it for work in works for it in work.decodes}
+        return [(prefill.start, prefill.tokens) for work in works for prefill in work.prefills]
+
+    def copy(self, cache, copies):
+        for source, target in copies:
+            cache[target] = list(cache[source])
+
+    def compute(self, cache, pages, start, tokens, how):
+        """An entry is its token, how and by which weights it was made, and the entry before it."""
+        for position, token in enumerate(tokens, start):
+            before = cache[pages[(position - 1) // PAGE]][(position - 1) % PAGE]
+            entry = token, how, self.version, before if position else None
+            cache[pages[position // PAGE]][position % PAGE] = entry
+
+    def seen(self, generation):
+        """The entries in its pages, each of which must have been made from those before it."""
+        cache = self.caches[generation.dp_rank]
+        entries = [entry for page in generation.pages for entry in cache[page.index]]
+        entries = entries[: generation.cached]
+        for before, entry in itertools.pairwise([None, *entries]):
+            assert entry[3] == before
+        assert [entry[0] for entry in entries] == generation.tokens(0, generation.cached)
+        return entries
+
+    def say(self, episode, *tokens):
+        generation = self.decoding[episode]
+        self.seen(generation)
+        inputs = [*generation.tokens(generation.cached, generation.cached + 1), *tokens[:-1]]
+        pages = [page.index for page in generation.pages]
+        self.compute(self.caches[generation.dp_rank], pages, generation.cached, inputs, "decode")
+        reply = self.scheduler.record(generation, list(tokens), [-1.0] * len(tokens), self.version)
+        if reply:
+            assert self.replies.setdefault(episode, reply) is reply
+        return reply
+
+    def decode(self, choose=lambda episode, index: 1):
+        """One dispatch, in which `choose` gives each token of each reply."""
+        for episode, generation in self.decoding.items():
+            first = generation.cached + 1 - len(generation.request.tokens)
+            steps = min(self.sizes.decode_steps, generation.remaining)
+            tokens = [choose(episode, first + step) for step in range(steps)]
+            self.say(episode, *(tokens[: tokens.index(STOP) + 1] if STOP in tokens else tokens))
+
+    def finish(self):
+        while self.schedule() or self.decoding:
+            self.decode()
 
 
-def say(scheduler, episode, *tokens, version=OLD):
-    slot = scheduler.running[episode]
-    return scheduler.record(slot, list(tokens), [-1.0] * len(tokens), version)
+def test_a_group_is_prefilled_once_whenever_it_arrives_but_not_across_versions():
+    world = World()
+    prompt = [1, 2, 3, 4, 5, 6, 7]
+    assert world.schedule(request(0, prompt), request(1, prompt)) == [(0, prompt[:-1])]
+    world.decode()
+    assert world.schedule(request(2, prompt)) == []
+    world.decode()
+    world.version = NEW
+    assert world.schedule(request(3, prompt)) == [(0, prompt[:-1])]
+    world.decode()
 
 
-def test_a_group_shares_one_prefill_but_not_across_versions_or_beyond_its_seats():
-    scheduler = scheduler_with(slots=8, prompts=4)
-    prompt = [5, 6, 7]
-    assert admit(scheduler, request(0, prompt), request(1, prompt)) == [(None, 0, (5, 6))]
-    assert admit(scheduler, request(2, prompt)) == [(None, 0, (5, 6))]
-    assert admit(scheduler, request(3, prompt), version=NEW) == [(None, 0, (5, 6))]
-    rows = [scheduler.running[episode].prompt.index for episode in range(4)]
-    assert rows == [0, 0, 1, 2]
+def test_requests_that_arrive_together_share_the_whole_pages_of_a_system_prompt():
+    system = [7] * 9
+    prefills = World().schedule(*(request(n, [*system, n, n, 9]) for n in (1, 2)))
+    assert prefills == [(0, [*system, 1, 1]), (8, [7, 2, 2])]
 
 
-def test_what_is_not_shared_or_exceeds_a_prompt_row_goes_into_the_slot():
-    scheduler = scheduler_with()
-    assert admit(scheduler, request(0, range(1, 6), shared=2)) == [
-        (None, 0, (1, 2)),
-        (0, 0, (3, 4)),
-    ]
-    assert admit(scheduler, request(1, range(11, 23)))[1] == (1, 0, (19, 20, 21))
-
-
-def test_requests_wait_in_order_and_go_to_the_emptiest_rank():
-    scheduler = scheduler_with(slots=1, dp_ranks=2)
-    admit(scheduler, *(request(n, [n + 1, 9]) for n in range(4)))
-    assert {n: slot.dp_rank for n, slot in scheduler.running.items()} == {0: 0, 1: 1}
-    say(scheduler, 1, STOP)
-    admit(scheduler)
-    assert {n: slot.dp_rank for n, slot in scheduler.running.items()} == {0: 0, 2: 1}
+def test_a_group_stays_on_one_rank_and_another_goes_to_the_emptiest():
+    world = World(slots=3, dp_ranks=2)
+    world.schedule(*(request(n, [7] * 8 + [1 + n // 2, 9]) for n in range(7)))
+    ranks = [generation.dp_rank for _, generation in sorted(world.decoding.items())]
+    assert ranks[:4] == [0, 0, 1, 1] and sorted(ranks[4:]) == [0, 1]
 
 
 def test_a_reply_ends_at_a_stop_token_or_its_length_and_marks_each_version():
-    scheduler = scheduler_with()
-    admit(scheduler, request(0, [1], new=3), request(1, [1], new=3))
-    assert say(scheduler, 0, 4, 4) is None
-    cut = say(scheduler, 0, 4, version=NEW)
+    world = World()
+    world.schedule(request(0, [1], new=3), request(1, [1], new=3))
+    assert world.say(0, 4, 4) is None
+    assert world.say(1, 4, 4, STOP).finish == "stop"
+    world.version = NEW
+    world.schedule()
+    cut = world.say(0, 4)
     assert (cut.tokens, cut.versions, cut.finish) == ([4, 4, 4], [0, 0, 1], "length")
-    assert say(scheduler, 1, 4, 4, STOP).finish == "stop"
-    assert not scheduler.running
 
 
-def test_a_later_turn_keeps_its_slot_goes_first_and_prefills_only_what_is_new():
-    scheduler = scheduler_with(slots=1)
-    admit(scheduler, request(0, [1, 2], may_continue=True), request(1, [3]))
-    say(scheduler, 0, 4, STOP)
-    assert (admit(scheduler), scheduler.running) == ([], {})
-    assert admit(scheduler, request(0, [1, 2, 4, STOP, 5, 6], shared=1)) == [(0, 2, (STOP, 5))]
-    assert list(scheduler.running) == [0]
+def test_a_later_turn_goes_first_and_prefills_only_what_is_new():
+    world = World(slots=1)
+    world.schedule(request(0, [1, 2, 3, 4, 5]), request(1, [3]))
+    world.say(0, 4, STOP)
+    assert world.schedule(request(0, [1, 2, 3, 4, 5, 4, STOP, 5, 6], shared=4)) == [(6, [STOP, 5])]
+    assert list(world.decoding) == [0]
+
+
+def test_a_long_prompt_is_prefilled_over_several_dispatches_while_others_decode():
+    world = World(prefill_budget=8)
+    assert len(world.schedule(request(0, [1] * 20))[0][1]) == 19, "nothing is held up yet"
+    world.decode()
+    world.scheduler.submit(request(1, [2] * 20))
+    world.scheduler.submit(request(2, [2] * 20))
+    for start, count, decoding in (0, 8, [0]), (8, 8, [0]), (16, 3, [0, 1, 2]):
+        assert world.schedule() == [(start, [2] * count)]
+        assert list(world.decoding) == decoding
+        world.decode()
+
+
+def test_the_youngest_is_preempted_keeps_its_reply_and_has_it_prefilled_again():
+    world = World(pages=12)
+    world.schedule(*(request(n, [1 + n] * 3, new=45) for n in range(2)))
+    world.decode()
+    world.finish()
+    old, young = world.replies[0], world.replies[1]
+    assert len(old.tokens) == len(young.tokens) == 45
+    assert (old.preempted, old.prefilled_tokens) == (0, 2)
+    assert young.preempted == 1 and young.prefilled_tokens > 20
 
 
 @pytest.mark.parametrize(
@@ -105,78 +191,73 @@ def test_a_later_turn_keeps_its_slot_goes_first_and_prefills_only_what_is_new():
     ],
 )
 def test_a_stop_string_ends_a_reply_at_the_token_that_completes_it(stop, dispatches, length):
-    scheduler = scheduler_with()
-    admit(scheduler, request(0, [1], new=40, stop=("never", stop)))
-    *unfinished, reply = (say(scheduler, 0, *tokens) for tokens in dispatches)
+    world = World(decode_steps=40)
+    world.schedule(request(0, [1], new=40, stop=("never", stop)))
+    *unfinished, reply = (world.say(0, *tokens) for tokens in dispatches)
     assert not any(unfinished)
     assert reply.tokens == [token for tokens in dispatches for token in tokens][:length]
     assert (reply.finish, len(reply.logprobs), len(reply.versions)) == ("stop", length, length)
 
 
-def test_a_request_that_no_slot_can_hold_is_refused():
-    with pytest.raises(ValueError, match="needs 65 tokens"):
-        scheduler_with().submit(request(0, [1], new=65))
+def test_a_request_that_is_longer_than_any_sequence_is_refused():
+    with pytest.raises(ValueError, match="can reach 49 tokens"):
+        World().schedule(request(0, [1], new=48))
 
 
-class World:
-    """Plays random episodes, and keeps the cache that the scheduler's decisions would fill."""
+@pytest.mark.parametrize("repeatable", [False, True])
+@pytest.mark.parametrize("seed", range(12))
+def test_each_request_sees_its_own_tokens_ends_once_and_every_page_comes_back(seed, repeatable):
+    chance = random.Random(seed)
+    pages = chance.choice([12, 14, 16])
+    world = World(
+        slots=6, pages=pages, dp_ranks=1 + seed % 2, prefill_budget=9, repeatable=repeatable
+    )
+    asked = {}
+    arrivals = {}
+    continued = set()
+    preempted = 0
 
-    def __init__(self, seed):
-        self.chance = random.Random(seed)
-        self.scheduler = scheduler_with(slots=3, prompts=2, dp_ranks=2)
-        self.cache = {}
-        self.open = {}
-        self.version = OLD
+    def choose(episode, index):
+        """With so few kinds of token, sequences often begin alike."""
+        number = random.Random(f"{seed} {episode} {index}").random()
+        return STOP if number < 0.03 else 1 + (number < 0.2)
 
-    def ask(self, episode, tokens, shared):
-        may_continue = len(tokens) < 30 and self.chance.random() < 0.6
-        new = self.chance.randint(1, 9)
-        self.open[episode] = request(episode, tokens, new, shared=shared, may_continue=may_continue)
-        self.scheduler.submit(self.open[episode])
+    def ask(episode, tokens):
+        asked[episode] = request(episode, tokens, chance.randint(1, 48 - len(tokens)))
+        world.scheduler.submit(asked[episode])
 
-    def write(self, row, start, tokens):
-        assert len(self.cache.get(row, ())) >= start
-        self.cache[row] = (*self.cache.get(row, ())[:start], *tokens)
-
-    def step(self):
-        for work in self.scheduler.schedule(self.version):
-            part = ("prompt", work.prompt.index) if work.slot is None else ("slot", work.slot)
-            self.write((work.prompt.dp_rank, *part), work.start, work.tokens)
-        running = list(self.scheduler.running.values())
-        assert len({(slot.dp_rank, slot.index) for slot in running}) == len(running)
-        assert len({(id(slot.prompt), slot.seat) for slot in running}) == len(running)
-        for slot in running:
-            self.decode(slot)
-
-    def decode(self, slot):
-        own = (slot.dp_rank, "slot", slot.index)
-        self.write(own, slot.cached, [slot.next_input])
-        prompt = self.cache.get((slot.dp_rank, "prompt", slot.prompt.index), ())
-        seen = (*prompt[: len(slot.prompt.tokens)], *self.cache[own])
-        assert seen == (*slot.request.tokens, *slot.reply.tokens)
-        if reply := self.scheduler.record(slot, [self.chance.randrange(6)], [-1.0], self.version):
-            asked = self.open.pop(reply.episode)
-            if asked.may_continue:
-                history = [*asked.tokens, *reply.tokens]
-                kept = self.chance.choice([len(history), self.chance.randint(0, len(history))])
-                self.ask(reply.episode, [*history[:kept], 7, 8], asked.shared)
-
-
-@pytest.mark.parametrize("seed", range(20))
-def test_each_slot_sees_its_own_tokens_every_request_ends_and_every_slot_comes_back(seed):
-    world = World(seed)
-    for episode in range(60):
-        group = episode // 3
-        world.ask(episode, [1 + group % 4] * (1 + group % 11), shared=group % 11)
-        if world.chance.random() < 0.1:
-            cancelled = world.chance.choice(list(world.open))
-            world.scheduler.cancel([cancelled])
-            del world.open[cancelled]
-        if world.chance.random() < 0.1:
-            world.version = Version(1, world.version.step + 1)
-        world.step()
-    for _ in range(2000):
-        world.step()
-    assert not world.open
-    admit(world.scheduler, *(request(n, [1, 2]) for n in range(6)))
-    assert len(world.scheduler.running) == 6
+    for dispatch in range(2000):
+        if dispatch < 60:
+            group = dispatch // 3
+            ask(dispatch, [1] * (group % 9) + [1 + group % 2] * (1 + group % 5))
+            if chance.random() < 0.1:
+                world.scheduler.cancel([asked.pop(chance.choice(list(asked))).episode])
+            if chance.random() < 0.1:
+                world.version = Version(1, world.version.step + 1)
+        elif not asked:
+            break
+        for episode, asking in asked.items():
+            arrivals.setdefault((episode, asking.tokens), world.version)
+        world.schedule()
+        for episode, generation in world.decoding.items():
+            entries = world.seen(generation)
+            arrival = arrivals[episode, generation.request.tokens]
+            assert all(version >= arrival for _, _, version, _ in entries)
+            if repeatable:
+                prefilled = len(generation.request.tokens) - 1
+                ways = ["prefill"] * prefilled + ["decode"] * (len(entries) - prefilled)
+                assert [how for _, how, _, _ in entries] == ways
+        world.decode(choose)
+        while world.replies:
+            episode, reply = world.replies.popitem()
+            ended = asked.pop(episode)
+            assert reply.tokens == [choose(episode, index) for index in range(len(reply.tokens))]
+            assert reply.tokens[-1] == STOP or len(reply.tokens) == ended.params.max_new_tokens
+            preempted += reply.preempted
+            history = [*ended.tokens, *reply.tokens]
+            if len(history) < 30 and episode not in continued:
+                continued.add(episode)
+                ask(episode, [*history[: chance.choice([99, chance.randint(0, 30)])], 7, 8])
+    assert not asked and preempted
+    assert world.schedule() == [] and not world.decoding
+    assert [rank.pool.available for rank in world.scheduler._ranks] == [pages] * len(world.caches)

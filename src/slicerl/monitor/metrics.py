@@ -26,6 +26,8 @@ def step_metrics(step: int, groups: Sequence[Group]) -> Record:
         "lag": float(lags.mean()) if len(lags) else None,
         "max_lag": int(lags.max(initial=0)),
         "sampled_tokens": len(logprobs),
+        "prefilled_tokens": sum(episode.prefilled_tokens for episode in episodes),
+        "preempted": sum(episode.preempted for episode in episodes),
         "groups": len(groups),
         "flat_groups": sum(len(set(_rewards(group.episodes))) < 2 for group in played),
         "failed_groups": len(groups) - len(played),

@@ -74,6 +74,7 @@ class RolloutWorker:
         await self._swap_if_staged()
         self._sampler.reclaim()
         free_slots = self._sampler.free_slots
+        self._evaluating = set(filter(self._sampler.may_ask, self._evaluating))
         standing = Standing(self._loaded, self._known, free_slots, bool(self._evaluating))
         lease = await self._buffer.lease(self._name, standing)
         await self._accept(lease)
@@ -147,7 +148,7 @@ class RolloutWorker:
 
         def ended(_: object) -> None:
             for attempt in attempts:  # Those that were cancelled before they began.
-                self._close(attempt)
+                self._sampler.close(attempt.episode)
             self._wake.set()
 
         task = asyncio.create_task(self._play_ticket(ticket, attempts, incarnation))
@@ -169,11 +170,7 @@ class RolloutWorker:
         try:
             return await policy.play(self._env, self._timekeeper)
         finally:
-            self._close(attempt)
-
-    def _close(self, attempt: Attempt) -> None:
-        self._sampler.close(attempt.episode)
-        self._evaluating.discard(attempt.episode)
+            self._sampler.close(attempt.episode)
 
     async def _drop_tickets(self) -> None:
         for task in self._tickets:

@@ -112,6 +112,8 @@ class RecordingPolicy:
             reward=score.reward,
             metrics={**self._counts, **score.metrics},
             error=error,
+            prefilled_tokens=sum(turn.reply.prefilled_tokens for turn in self._turns),
+            preempted=sum(turn.reply.preempted for turn in self._turns),
         )
 
     async def _call(self, env: Environment) -> object:

@@ -50,6 +50,8 @@ class SamplerClient:
         self._pending: dict[int, _Pending] = {}
         self._away_since: dict[int, float] = {}
         """Episodes that have a claim on a slot but no request: not begun, or between two turns."""
+        self._unfinished: set[int] = set()
+        """Episodes that are open, and have not had their last reply."""
         self._admit: dict[int, Request] = {}
         self._cancel: set[int] = set()
         self._expected: set[int] = set()
@@ -68,8 +70,13 @@ class SamplerClient:
     def open(self) -> int:
         """Claims a slot for a new episode, and returns its number."""
         episode = next(self._numbers)
+        self._unfinished.add(episode)
         self._expect(episode)
         return episode
+
+    def may_ask(self, episode: int) -> bool:
+        """Whether the episode awaits a reply, or can still ask for one."""
+        return episode in self._unfinished
 
     async def generate(
         self,
@@ -102,25 +109,20 @@ class SamplerClient:
             return await pending.reply
         finally:
             if self._pending.get(episode) is pending:
-                self.close(episode)
+                self._withdraw(episode)
 
     def close(self, episode: int) -> None:
-        """Gives up whatever the episode holds or has asked for."""
-        self._heard_from(episode)
-        self._admit.pop(episode, None)
-        pending = self._pending.pop(episode, None)
-        if pending:
-            pending.reply.cancel()
-            self._cancel.add(episode)
-        if self._away_since.pop(episode, None) is not None or pending:
+        if episode in self._unfinished:
+            self._unfinished.remove(episode)
             self._on_work()
+        self._withdraw(episode)
 
     def reclaim(self) -> None:
         """A slow tool must stall no other episode, so its own loses its claim on a slot."""
         now = time.monotonic()
         for episode, since in list(self._away_since.items()):
             if self.free_slots <= 0 and now - since > PATIENCE_SECONDS:
-                self.close(episode)
+                self._withdraw(episode)
 
     async def dispatch(self) -> bool:
         """Advances every request by a few tokens. False if there was nothing to do."""
@@ -137,7 +139,7 @@ class SamplerClient:
         return progress.has_worked
 
     async def stage(self, manifest: Manifest) -> None:
-        """Brings a whole version into the hosts' memory, ready for a swap. It may overlap a dispatch."""
+        """Fetches a version into the hosts' memory, for a swap. It may overlap a dispatch."""
         await self._gang.call(SamplerHost.stage, manifest)
 
     async def swap(self, version: Version) -> None:
@@ -148,6 +150,17 @@ class SamplerClient:
         """Ends and stores the profile under way, if any. With a `folder`, starts the next."""
         await self._gang.call(SamplerHost.profile, folder)
 
+    def _withdraw(self, episode: int) -> None:
+        """Gives up whatever the episode holds or has asked for."""
+        self._heard_from(episode)
+        self._admit.pop(episode, None)
+        pending = self._pending.pop(episode, None)
+        if pending:
+            pending.reply.cancel()
+            self._cancel.add(episode)
+        if self._away_since.pop(episode, None) is not None or pending:
+            self._on_work()
+
     def _deliver(self, reply: Reply) -> None:
         # A request that was cancelled during the dispatch may have a successor by now.
         if reply.episode in self._cancel:
@@ -155,6 +168,8 @@ class SamplerClient:
         pending = self._pending.pop(reply.episode)
         if pending.may_continue:
             self._expect(reply.episode)
+        else:
+            self._unfinished.discard(reply.episode)
         if not pending.reply.cancelled():
             pending.reply.set_result(reply)
 

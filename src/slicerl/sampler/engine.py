@@ -112,7 +112,9 @@ class SamplerEngine(Profiled, SamplerHost):
         self._caches, decoded = self._programs.decode(self._weights, self._caches, placed)
         return collect(decoded)
 
-    def _record(self, by_rank: list[list[Generation]], decoded: Decoded, progress: Progress) -> None:
+    def _record(
+        self, by_rank: list[list[Generation]], decoded: Decoded, progress: Progress
+    ) -> None:
         progress.slot_steps = int(decoded.steps) * decoded.tokens[0].size
         for dp_rank, generations in enumerate(by_rank):
             for slot, generation in enumerate(generations):

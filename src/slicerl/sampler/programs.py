@@ -27,7 +27,6 @@ from slicerl.weights import shards
 from slicerl.worker.job import Job
 
 
-
 @dataclass(frozen=True, kw_only=True)
 class SamplerSpec:
     """All of a job that the programs depend on. Equal specs give the same programs."""
@@ -82,7 +81,9 @@ class Programs:
 
         self.cache_sharding = NamedSharding(kernels.mesh, CACHE_LAYOUT)
         self.new_caches = jax.jit(self._new_caches, out_shardings=self.cache_sharding)
-        in_place = functools.partial(jax.jit, out_shardings=self.cache_sharding, compiler_options=kernels.sampling_options)
+        in_place = functools.partial(
+            jax.jit, out_shardings=self.cache_sharding, compiler_options=kernels.sampling_options
+        )
         self.copy_pages = in_place(self._attention.copy_pages, donate_argnums=0)
         self.prefill = in_place(self._prefill, donate_argnums=1)
         self.decode = in_place(

@@ -10,8 +10,7 @@ from slicerl.kernels.kv_cache import KVCache
 from slicerl.kernels.softmax import EXCLUDED, Partial
 from slicerl.kernels.visits import TileQueries, Tiling, Visits
 
-import os
-_MOST_IN_STEP = int(os.environ.get("T", 8))
+_MOST_IN_STEP = 8
 
 
 def attend_tiles(q: TileQueries, cache: KVCache, visits: Visits, tiling: Tiling) -> Partial:

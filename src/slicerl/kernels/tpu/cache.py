@@ -81,13 +81,13 @@ def attend_pages(
 
 
 def _kept(pages: Int[Array, "visit page"]) -> Int[Array, "visit page"]:
-    """In place of a page that nobody sees, the one from the visit before, which is not read again."""
+    """In place of a page that nobody sees, that of the visit before: it is not read again."""
     visit = jnp.arange(len(pages))[:, None]
     return jnp.take_along_axis(pages, jax.lax.cummax(jnp.where(pages > 0, visit, 0)), 0)
 
 
 def _visit(*refs: Ref, tiling: Tiling, group: int) -> None:
-    """Adds a block to its tile's sums, which stay in vector memory while that tile's visits pass."""
+    """Adds a block to its tile's sums, which stay in vector memory while its visits pass."""
     tiles, firsts, stops, seens, _, q, *pages, weighted, peak, total = refs
     heads, rows, size = q.shape
     page_tokens = pages[0].shape[2]
