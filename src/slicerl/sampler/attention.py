@@ -54,7 +54,7 @@ class CacheAttention:
                     for cache in caches
                 ]
 
-            return jax.lax.fori_loop(0, copies.count[0], copy, caches)
+            return jax.lax.fori_loop(0, copies.live[0], copy, caches)
 
         mapped = jax.shard_map(
             local,

@@ -115,7 +115,7 @@ class SamplerEngine(Profiled, SamplerHost):
     def _record(
         self, by_rank: list[list[Generation]], decoded: Decoded, progress: Progress
     ) -> None:
-        progress.slot_steps = int(decoded.steps) * decoded.tokens[0].size
+        progress.slot_steps += int(decoded.steps) * decoded.tokens[0].size
         for dp_rank, generations in enumerate(by_rank):
             for slot, generation in enumerate(generations):
                 at = decoded.tokens[:, dp_rank, slot] != inputs.NO_TOKEN, dp_rank, slot

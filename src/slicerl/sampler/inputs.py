@@ -45,10 +45,10 @@ class PrefillBatch[A](NamedTuple):
 
 
 class Copies[A](NamedTuple):
-    """For each dp_rank, the first `count` pairs of a source and a target page."""
+    """For each dp_rank, the first `live` pairs of a source and a target page."""
 
     pairs: A
-    count: A
+    live: A
 
 
 def decode_state(
@@ -137,9 +137,9 @@ def prefill_batch(
 def page_copies(by_rank: Sequence[Sequence[Copy]], sizes: SamplerSizes) -> Copies[np.ndarray]:
     copies = Copies(
         pairs=np.zeros((sizes.dp_ranks, sizes.slots, 2), np.int32),
-        count=np.zeros(sizes.dp_ranks, np.int32),
+        live=np.zeros(sizes.dp_ranks, np.int32),
     )
     for dp_rank, pairs in enumerate(by_rank):
         copies.pairs[dp_rank, : len(pairs)] = np.reshape(pairs, (-1, 2))
-        copies.count[dp_rank] = len(pairs)
+        copies.live[dp_rank] = len(pairs)
     return copies

@@ -88,7 +88,7 @@ def _kept(pages: Int[Array, "visit page"]) -> Int[Array, "visit page"]:
 
 def _visit(*refs: Ref, tiling: Tiling, group: int) -> None:
     """Adds a block to its tile's sums, which stay in vector memory while its visits pass."""
-    tiles, firsts, stops, seens, _, q, *pages, weighted, peak, total = refs
+    tiles, firsts, stops, seens, _pages, q, *pages, weighted, peak, total = refs
     heads, rows, size = q.shape
     page_tokens = pages[0].shape[2]
     visit = pl.program_id(1)
