@@ -40,12 +40,18 @@ class Case:
         shape = (count, HEADS, GROUP, self.size)
         return jnp.asarray(self.random.normal(0, 2 / self.size**0.5, shape), self.dtype)
 
+    def attending(self, list_reads, *more):
+        def attend(q, cache, contexts):
+            return self.kernels.cached_attention(q, cache, list_reads(contexts, self.page, *more))
+
+        return attend
+
     def decoding(self):
         lengths = np.int32([SHARED * self.page + 1, 0, PAGES * self.page, self.page + 7, 0])
         lengths[4] = PAGES * self.page - 3
         contexts = Contexts(self.pages, np.arange(5, dtype=np.int32), lengths)
-        attend = functools.partial(self.kernels.decode_attention, most_shared=SHARED)
-        return attend, self.queries(5), contexts, np.int32([SHARED, SHARED, SHARED, 1, 0])
+        shared = np.int32([SHARED, SHARED, SHARED, 1, 0])
+        return self.attending(self.kernels.decode_reads, shared, SHARED), self.queries(5), contexts
 
     def prefilling(self):
         """One chunk crosses from a block into the next, and each from a tile into the next."""
@@ -53,10 +59,10 @@ class Case:
         sequence = [number for number, positions in chunks.items() for _ in positions]
         lengths = [position + 1 for positions in chunks.values() for position in positions]
         contexts = Contexts(self.pages, np.int32([*sequence, 0, 0]), np.int32([*lengths, 0, 0]))
-        return self.kernels.prefill_attention, self.queries(len(lengths) + 2), contexts
+        return self.attending(self.kernels.prefill_reads), self.queries(len(lengths) + 2), contexts
 
-    def check(self, attend, q, contexts, *more):
-        found = np.asarray(jax.jit(attend)(q, self.cache, contexts, *more))
+    def check(self, attend, q, contexts):
+        found = np.asarray(jax.jit(attend)(q, self.cache, contexts))
         assert np.isfinite(found).all()
         cache = np.asarray(self.cache, np.float32)
         whole = [np.concatenate(cache[pages], 2) for pages in contexts.pages]
@@ -94,6 +100,15 @@ def test_the_gpus_kernel_lowers_for_cuda(phase):
     with jax.sharding.use_abstract_mesh(mesh):
         lowered = jax.jit(attend).trace(*arguments).lower(lowering_platforms=("cuda",))
     assert "triton" in lowered.as_text()
+
+
+def test_sequences_of_any_lengths_can_team_up_on_a_cpu():
+    case = Case("cpu")
+    rows = case.random.randint(0, 5, 16)
+    lengths = case.random.randint(0, PAGES * case.page, 16).astype(np.int32)
+    contexts = Contexts(case.pages[rows], np.arange(16, dtype=np.int32), lengths)
+    attend = case.attending(case.kernels.decode_reads, np.zeros(16, np.int32), 0)
+    case.check(attend, case.queries(16), contexts)
 
 
 def test_appending_changes_one_token_of_each_page_that_is_named():

@@ -6,11 +6,13 @@ who take no part in it. So a token's result does not depend on its neighbours, t
 """
 
 import abc
+import functools
 from typing import NamedTuple
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from slicerl.kernels.interface.sampling import ChipQueries
 from slicerl.kernels.kv_cache import Contexts, KVCache
@@ -22,7 +24,7 @@ type TileQueries = Float[Array, "tile kv_head query size"]
 
 
 class Visits(NamedTuple):
-    """By tile, and then by position. Nobody takes part in those after the `live`, at least one."""
+    """By tile, and then by position. The list ends with at least one in which nobody takes part."""
 
     tile: Int[Array, " visit"]
     first: Int[Array, " visit"]
@@ -32,11 +34,8 @@ class Visits(NamedTuple):
     """How much of the block the first of them sees. It may be more than all."""
     pages: Int[Array, "visit page"]
     """0 where none of them sees anything."""
-    live: Int[Array, ""]
-
-    def before(self, tiles: int) -> Int[Array, " tile+1"]:
-        """Where each tile's visits begin in the list, and where the last one's end."""
-        return ((self.tile < jnp.arange(tiles + 1)[:, None]) & (self.stop > 0)).sum(1)
+    bounds: Int[Array, " tile+1"]
+    """Where each tile's visits begin in the list, and where the last one's end."""
 
 
 class Tiling(NamedTuple):
@@ -47,59 +46,72 @@ class Tiling(NamedTuple):
     is_causal: bool = False
     """Whether each token of a visit sees one more than the token before it."""
 
-    def sees(self, token: Array, key: Array, first: Array, stop: Array, seen: Array) -> Array:
-        """Whether a token of a tile sees a key of a block, in a visit."""
-        limit = seen + token - first if self.is_causal else seen
-        return (first <= token) & (token < stop) & (key < limit)
+    def seen_by(self, token: Array, first: Array, stop: Array, seen: Array) -> Array:
+        """How much of its block a token of the tile sees in a visit."""
+        own = seen + token - first if self.is_causal else seen
+        return jnp.where((first <= token) & (token < stop), own, 0)
+
+
+class Tour(eqx.Module):
+    """The visits to one part of the tokens' contexts, as a set has arranged them."""
+
+    visits: PyTree
+    tiling: Tiling = eqx.field(static=True)
 
 
 class VisitingSampling(XlaSampling):
     """A set whose attention to the cache is one kernel, `visit`."""
 
     @abc.abstractmethod
-    def visit(self, q: TileQueries, cache: KVCache, visits: Visits, tiling: Tiling) -> Partial: ...
+    def visit(self, q: TileQueries, cache: KVCache, tour: Tour) -> Partial: ...
 
-    def prefill_attention(self, q: ChipQueries, cache: KVCache, contexts: Contexts) -> Array:
+    def arrange(self, visits: Visits, tiling: Tiling) -> PyTree:
+        """Puts the list in the form that `visit` wants, once for all layers."""
+        return visits
+
+    def prefill_reads(self, contexts: Contexts, page_tokens: int) -> list[Tour]:
         sequences, pages = contexts.pages.shape
-        tiling = Tiling(self.shapes.prefill_tile, self._pages_in_a_block(cache, pages), True)
-        runs = -(-len(q) // tiling.tokens) + sequences
-        visits = _list_visits(contexts, 0, pages, runs, tiling, cache.shape[3])
-        return self._attend(q, cache, visits, tiling).result()
+        block = self._pages_in_a_block(pages, page_tokens)
+        tiling = Tiling(self.shapes.prefill_tile, block, is_causal=True)
+        runs = -(-len(contexts.lengths) // tiling.tokens) + sequences
+        return [self._tour(_list_visits(contexts, 0, pages, runs, tiling, page_tokens), tiling)]
 
-    def decode_attention(
-        self,
-        q: ChipQueries,
-        cache: KVCache,
-        contexts: Contexts,
-        shared_pages: Array,
-        most_shared: int,
-    ) -> Array:
+    def decode_reads(
+        self, contexts: Contexts, page_tokens: int, shared_pages: Array, most_shared: int
+    ) -> list[Tour]:
         slots, pages = contexts.pages.shape
-        page_tokens = cache.shape[3]
-        alone = Tiling(1, self._pages_in_a_block(cache, min(pages, self.shapes.own_block_pages)))
-        visits = _list_visits(contexts, shared_pages, pages, slots, alone, page_tokens)
-        mixed = self._attend(q, cache, visits, alone)
-        if most_shared:
-            together = Tiling(self.shapes.shared_tile, self._pages_in_a_block(cache, most_shared))
-            prompts = contexts._replace(lengths=shared_pages * page_tokens)
-            visits = _list_visits(prompts, 0, most_shared, slots, together, page_tokens)
-            mixed = mixed.merge(self._attend(q, cache, visits, together))
-        return mixed.result()
+        block = self._pages_in_a_block(min(pages, self.shapes.own_block_pages), page_tokens)
+        alone = Tiling(1, block)
+        own = _list_visits(contexts, shared_pages, pages, slots, alone, page_tokens)
+        if not most_shared:
+            return [self._tour(own, alone)]
+        together = Tiling(self.shapes.shared_tile, self._pages_in_a_block(most_shared, page_tokens))
+        prompts = contexts._replace(lengths=shared_pages * page_tokens)
+        shared = _list_visits(prompts, 0, most_shared, slots, together, page_tokens)
+        return [self._tour(own, alone), self._tour(shared, together)]
 
-    def _pages_in_a_block(self, cache: KVCache, most: int) -> int:
-        fitting = max(1, self.shapes.most_block_tokens // cache.shape[3])
+    def cached_attention(self, q: ChipQueries, cache: KVCache, reads: list[Tour]) -> Array:
+        parts = [self._attend(q, cache, tour) for tour in reads]
+        return functools.reduce(Partial.merge, parts).result()
+
+    def _pages_in_a_block(self, most: int, page_tokens: int) -> int:
+        fitting = max(1, self.shapes.most_block_tokens // page_tokens)
         return min(most, self.shapes.block_pages, fitting)
 
-    def _attend(self, q: ChipQueries, cache: KVCache, visits: Visits, tiling: Tiling) -> Partial:
+    def _tour(self, visits: Visits, tiling: Tiling) -> Tour:
+        return Tour(self.arrange(visits, tiling), tiling)
+
+    def _attend(self, q: ChipQueries, cache: KVCache, tour: Tour) -> Partial:
         """The result has the axes of `q`."""
         tokens, heads, group, size = q.shape
-        tiles = _in_tiles(q, tiling).swapaxes(1, 2).reshape(-1, heads, tiling.tokens * group, size)
+        tiles = _in_tiles(q, tour.tiling).swapaxes(1, 2)
 
         def by_token(array: Array) -> Array:
-            split = array.reshape(len(tiles), heads, tiling.tokens, group, -1).swapaxes(1, 2)
-            return split.reshape(-1, *split.shape[2:])[:tokens]
+            split = array.reshape(*tiles.shape[:-1], -1).swapaxes(1, 2)
+            return split.reshape(-1, heads, group, split.shape[-1])[:tokens]
 
-        return jax.tree.map(by_token, self.visit(tiles, cache, visits, tiling))
+        found = self.visit(tiles.reshape(len(tiles), heads, -1, size), cache, tour)
+        return jax.tree.map(by_token, found)
 
 
 def _in_tiles(array: Array, tiling: Tiling) -> Array:
@@ -134,8 +146,7 @@ def _list_visits(
     )
     begins, ends = _runs(label)
 
-    live = begins.sum()
-    is_live = jnp.arange(most_runs * blocks + 1) < live
+    is_live = jnp.arange(most_runs * blocks + 1) < begins.sum()
     at = tile, _, first = jnp.nonzero(begins, size=len(is_live))
     *_, last = jnp.nonzero(ends, size=len(is_live))
     reach = jnp.where(is_live, seen[at] + tiling.is_causal * (last - first), 0)
@@ -147,7 +158,7 @@ def _list_visits(
         stop=jnp.where(is_live, last + 1, 0),
         seen=seen[at],
         pages=jnp.where(within * page_tokens < reach[:, None], pages, 0),
-        live=live,
+        bounds=jnp.pad(jnp.cumsum(begins.sum((1, 2))), (1, 0)),
     )
 
 

@@ -5,11 +5,11 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from slicerl.kernels.cpu import decoding_products
-from slicerl.kernels.cpu.tiles import attend_tiles
+from slicerl.kernels.cpu.tiles import Turns, attend_tiles, take_turns
 from slicerl.kernels.interface import ToLogits
 from slicerl.kernels.kv_cache import KVCache
 from slicerl.kernels.softmax import Partial
-from slicerl.kernels.visits import TileQueries, Tiling, VisitingSampling, Visits
+from slicerl.kernels.visits import TileQueries, Tiling, Tour, VisitingSampling, Visits
 
 
 class CpuSampling(VisitingSampling):
@@ -19,5 +19,8 @@ class CpuSampling(VisitingSampling):
     def decoding_logits(self, hidden: Array, weight: Array, to_logits: ToLogits) -> Array:
         return to_logits(decoding_products.tokens_last(weight, hidden.T).T, jnp.arange(len(weight)))
 
-    def visit(self, q: TileQueries, cache: KVCache, visits: Visits, tiling: Tiling) -> Partial:
-        return attend_tiles(q, cache, visits, tiling)
+    def arrange(self, visits: Visits, tiling: Tiling) -> Turns:
+        return take_turns(visits, tiling)
+
+    def visit(self, q: TileQueries, cache: KVCache, tour: Tour) -> Partial:
+        return attend_tiles(q, cache, tour.visits)

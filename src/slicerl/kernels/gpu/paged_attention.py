@@ -29,7 +29,7 @@ def attend_pages(
     padded = jnp.pad(q, ((0, 0), (0, 0), (0, rows - queries), (0, 0)))
     # Decoding has too few tiles to fill a GPU, so a block's pages go to a program each.
     splits = 1 if tiling.is_causal else tiling.pages
-    lists = (visits.before(tiles), visits.first, visits.stop, visits.seen, visits.pages)
+    lists = (visits.bounds, visits.first, visits.stop, visits.seen, visits.pages)
 
     def of_sums(*shape: int) -> pl.BlockSpec:
         zeros = (0,) * len(shape)
@@ -59,7 +59,7 @@ def attend_pages(
 
 def _visit_all(*refs: Ref, tiling: Tiling, group: int, splits: int) -> None:
     """All the visits of one tile and head, a page at a time."""
-    q_ref, cache, visits_before, firsts, stops, seens, pages, *outputs = refs
+    q_ref, cache, bounds, firsts, stops, seens, pages, *outputs = refs
     tile, head, split = map(pl.program_id, range(3))
     q = q_ref[...]
     page_tokens = cache.shape[3]
@@ -72,7 +72,7 @@ def _visit_all(*refs: Ref, tiling: Tiling, group: int, splits: int) -> None:
         number = jax.lax.rem(turn, turns) * splits + split
         page = pages[visit, number]
         key = number * page_tokens + jnp.arange(page_tokens)[None]
-        mask = tiling.sees(token, key, firsts[visit], stops[visit], seens[visit])
+        mask = key < tiling.seen_by(token, firsts[visit], stops[visit], seens[visit])
         scores = jnp.where(mask, plgpu.dot(q, cache[page, head, 0], trans_b=True), EXCLUDED)
         higher = jnp.maximum(peak, scores.max(-1))
         weights = jnp.where(mask, jnp.exp(scores - higher[:, None]), 0)
@@ -81,6 +81,6 @@ def _visit_all(*refs: Ref, tiling: Tiling, group: int, splits: int) -> None:
         return weighted * kept[:, None] + added, higher, total * kept + weights.sum(-1)
 
     nothing = jnp.zeros(q.shape), jnp.full(len(q), EXCLUDED, jnp.float32), jnp.zeros(len(q))
-    span = visits_before[tile] * turns, visits_before[tile + 1] * turns
+    span = bounds[tile] * turns, bounds[tile + 1] * turns
     for output, result in zip(outputs, jax.lax.fori_loop(*span, add, nothing), strict=True):
         output[...] = result

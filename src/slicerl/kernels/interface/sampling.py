@@ -3,13 +3,14 @@
 import abc
 
 import haliax as hax
-from jaxtyping import Array, Float, Float32, Int
+from jaxtyping import Array, Float, Float32, Int, PyTree
 
 from slicerl.kernels.interface.common import KernelSet, ToLogits
 from slicerl.kernels.kv_cache import Contexts, KVCache, NewTokens
 
 type ChipQueries = Float[Array, "token kv_head group size"]
-type Mixed = Float32[Array, "token kv_head group size"]
+type Reads = PyTree
+"""What attention will read, in a form of the set's own. It is worked out once for all layers."""
 
 
 class SamplingKernels(KernelSet, abc.ABC):
@@ -32,19 +33,24 @@ class SamplingKernels(KernelSet, abc.ABC):
     ) -> Float32[Array, "slot vocab"]: ...
 
     @abc.abstractmethod
-    def prefill_attention(self, q: ChipQueries, cache: KVCache, contexts: Contexts) -> Mixed:
-        """The tokens of each sequence are consecutive, in order, and in the cache already."""
+    def prefill_reads(self, contexts: Contexts, page_tokens: int) -> Reads:
+        """The tokens of each sequence are side by side, and in order."""
 
     @abc.abstractmethod
-    def decode_attention(
+    def decode_reads(
         self,
-        q: ChipQueries,
-        cache: KVCache,
         contexts: Contexts,
+        page_tokens: int,
         shared_pages: Int[Array, " token"],
         most_shared: int,
-    ) -> Mixed:
+    ) -> Reads:
         """Each sequence has one token. Neighbours tend to have their `shared_pages` in common."""
+
+    @abc.abstractmethod
+    def cached_attention(
+        self, q: ChipQueries, cache: KVCache, reads: Reads
+    ) -> Float32[Array, "token kv_head group size"]:
+        """The tokens themselves are in the cache already."""
 
     @abc.abstractmethod
     def write(self, cache: KVCache, new: NewTokens) -> KVCache:

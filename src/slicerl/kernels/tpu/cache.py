@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Ref
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
-from jaxtyping import Array, Int
+from jaxtyping import Array
 
 from slicerl.kernels.kv_cache import KVCache, NewTokens
 from slicerl.kernels.shapes import LANES
@@ -33,7 +33,7 @@ _MOST_KEYS_AT_ONCE = 1024
 def attend_pages(
     q: TileQueries, cache: KVCache, visits: Visits, tiling: Tiling, *, interpret: Interpret
 ) -> Partial:
-    """A page's length and the head size are multiples of LANES."""
+    """A page's length and the head size are multiples of LANES. See `without_dead_pages`."""
     tiles, heads, queries, size = q.shape
     page_tokens = cache.shape[3]
     padded = jnp.pad(q, ((0, 0), (0, 0), (0, -queries % _SUBLANES), (0, 0)))
@@ -56,12 +56,12 @@ def attend_pages(
     def sums(width: int) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct((tiles, heads, rows, width), jnp.float32)
 
-    lists = (visits.tile, visits.first, visits.stop, visits.seen, _kept(visits.pages).reshape(-1))
+    lists = (visits.tile, visits.first, visits.stop, visits.seen, visits.pages)
     kernel = pl.pallas_call(
         functools.partial(_visit, tiling=tiling, group=queries // tiling.tokens),
         grid_spec=pltpu.PrefetchScalarGridSpec(
             num_scalar_prefetch=len(lists),
-            grid=(heads // step_heads, jnp.maximum(visits.live, 1)),
+            grid=(heads // step_heads, jnp.maximum(visits.bounds[-1], 1)),
             in_specs=[of_queries(size), *map(of_page, range(tiling.pages))],
             out_specs=[of_queries(size), of_queries(LANES), of_queries(LANES)],
         ),
@@ -75,15 +75,17 @@ def attend_pages(
     found = Partial(weighted[:, :, :queries], peak[:, :, :queries, :1], total[:, :, :queries, :1])
 
     # The output of a tile that makes no visit is whatever the memory held.
-    is_visiting = jnp.diff(visits.before(tiles)) > 0
+    is_visiting = jnp.diff(visits.bounds) > 0
     keep = functools.partial(jnp.where, is_visiting[:, None, None, None])
     return jax.tree.map(keep, found, Partial.empty(q.shape))
 
 
-def _kept(pages: Int[Array, "visit page"]) -> Int[Array, "visit page"]:
+def without_dead_pages(visits: Visits) -> Visits:
     """In place of a page that nobody sees, that of the visit before: it is not read again."""
-    visit = jnp.arange(len(pages))[:, None]
-    return jnp.take_along_axis(pages, jax.lax.cummax(jnp.where(pages > 0, visit, 0)), 0)
+    visit = jnp.arange(len(visits.pages))[:, None]
+    latest = jax.lax.cummax(jnp.where(visits.pages > 0, visit, 0))
+    # Scalar memory would pad each row of a table.
+    return visits._replace(pages=jnp.take_along_axis(visits.pages, latest, 0).reshape(-1))
 
 
 def _visit(*refs: Ref, tiling: Tiling, group: int) -> None:
@@ -108,7 +110,7 @@ def _visit(*refs: Ref, tiling: Tiling, group: int) -> None:
         shape = (rows, len(some) * page_tokens)
         token = jax.lax.div(jax.lax.broadcasted_iota(jnp.int32, shape, 0), group)
         key = start + jax.lax.broadcasted_iota(jnp.int32, shape, 1)
-        mask = tiling.sees(token, key, first, stop, seen)
+        mask = key < tiling.seen_by(token, first, stop, seen)
         for head in range(heads):
             keys = jnp.concatenate([page[head, 0] for page in some])
             values = jnp.concatenate([page[head, 1] for page in some])

@@ -9,8 +9,8 @@ from slicerl.devices.mesh import MODEL, ROWS
 from slicerl.kernels.interface import ToLogits
 from slicerl.kernels.kv_cache import KVCache, NewTokens
 from slicerl.kernels.softmax import Partial
-from slicerl.kernels.tpu.cache import append_tokens, attend_pages
-from slicerl.kernels.visits import TileQueries, Tiling, VisitingSampling, Visits
+from slicerl.kernels.tpu.cache import append_tokens, attend_pages, without_dead_pages
+from slicerl.kernels.visits import TileQueries, Tiling, Tour, VisitingSampling, Visits
 
 
 class TpuSampling(VisitingSampling):
@@ -21,8 +21,11 @@ class TpuSampling(VisitingSampling):
             logits = jax.lax.with_sharding_constraint(logits, NamedSharding(self.mesh, layout))
         return logits
 
-    def visit(self, q: TileQueries, cache: KVCache, visits: Visits, tiling: Tiling) -> Partial:
-        return attend_pages(q, cache, visits, tiling, interpret=self.interpret)
+    def arrange(self, visits: Visits, tiling: Tiling) -> Visits:
+        return without_dead_pages(visits)
+
+    def visit(self, q: TileQueries, cache: KVCache, tour: Tour) -> Partial:
+        return attend_pages(q, cache, tour.visits, tour.tiling, interpret=self.interpret)
 
     def append(self, cache: KVCache, new: NewTokens) -> KVCache:
         return append_tokens(cache, new, interpret=self.interpret)

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from slicerl.kernels.interface import SamplingKernels, ToLogits
-from slicerl.kernels.interface.sampling import ChipQueries
+from slicerl.kernels.interface.sampling import ChipQueries, Reads
 from slicerl.kernels.kv_cache import Contexts, KVCache, NewTokens
 from slicerl.kernels.xla.cache import attend_gathered, scatter
 from slicerl.kernels.xla.product import product
@@ -18,18 +18,16 @@ class XlaSampling(SamplingKernels):
     def decoding_logits(self, hidden: Array, weight: Array, to_logits: ToLogits) -> Array:
         return to_logits(product(hidden, weight), jnp.arange(len(weight)))
 
-    def prefill_attention(self, q: ChipQueries, cache: KVCache, contexts: Contexts) -> Array:
-        return attend_gathered(q, cache, contexts)
+    def prefill_reads(self, contexts: Contexts, page_tokens: int) -> Reads:
+        return contexts
 
-    def decode_attention(
-        self,
-        q: ChipQueries,
-        cache: KVCache,
-        contexts: Contexts,
-        shared_pages: Array,
-        most_shared: int,
-    ) -> Array:
-        return attend_gathered(q, cache, contexts)
+    def decode_reads(
+        self, contexts: Contexts, page_tokens: int, shared_pages: Array, most_shared: int
+    ) -> Reads:
+        return contexts
+
+    def cached_attention(self, q: ChipQueries, cache: KVCache, reads: Reads) -> Array:
+        return attend_gathered(q, cache, reads)
 
     def write(self, cache: KVCache, new: NewTokens) -> KVCache:
         return scatter(cache, new)
