@@ -35,8 +35,8 @@ class Case:
 CASES = {
     "reference": Case(WORKLOADS["reference"]),
     "long_prompts": Case(WORKLOADS["long_prompts"]),
-    "long_tail": Case(Workload(32, 8, new_tokens=2048, longest_prompt=192), median_reply=128),
-    "system_prompt": Case(Workload(32, 2, 32, longest_prompt=1200), has_system_prompt=True),
+    "long_tail": Case(Workload(28, 8, new_tokens=2048, longest_prompt=192), median_reply=128),
+    "system_prompt": Case(Workload(32, 2, 64, longest_prompt=1200), has_system_prompt=True),
 }
 
 

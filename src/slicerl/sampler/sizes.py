@@ -165,9 +165,13 @@ def _useful_slots(job: Job, shapes: Shapes, mesh: MeshShape) -> int:
 def _widths(job: Job, shapes: Shapes, slots: int) -> tuple[int, ...]:
     """Two widths may round in two ways, and short replies do not repay the compiling."""
     widest = min(slots, shapes.widest_batch or slots)
-    if job.is_repeatable or job.config.sampling.max_new_tokens < shapes.long_reply:
+    narrower = tuple(width for width in shapes.narrower_widths if width < widest)
+    if job.config.sampling.max_new_tokens < shapes.long_reply or not narrower:
         return (widest,)
-    return (*(width for width in shapes.narrower_widths if width < widest), widest)
+    if job.is_repeatable:
+        # The last long replies of a step would leave most of the widest batch idle.
+        return (min(widest, max(shapes.narrower_widths)),)
+    return (*narrower, widest)
 
 
 def _holds_a_sequence(job: Job, sizes: SamplerSizes) -> bool:
