@@ -128,7 +128,7 @@ if __name__ == "__main__":
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--medians", type=int, nargs="+", default=[2000, 4000, 8000])
-    parser.add_argument("--steps", type=int, default=3, help="of 64 groups of 16, all at once")
+    parser.add_argument("--steps", type=int, default=1, help="of 64 groups of 16, all at once")
     given = parser.parse_args()
     for median in given.medians:
         print(json.dumps({"median": median, **simulate(median, given.steps)}), flush=True)
