@@ -35,8 +35,8 @@ class SamplerHost(Protocol):
 
 @dataclass(frozen=True)
 class _Pending:
-    request: Request
     reply: asyncio.Future[Reply]
+    may_continue: bool
 
 
 class SamplerClient:
@@ -50,6 +50,8 @@ class SamplerClient:
         self._pending: dict[int, _Pending] = {}
         self._away_since: dict[int, float] = {}
         """Episodes that have a claim on a slot but no request: not begun, or between two turns."""
+        self._unfinished: set[int] = set()
+        """Episodes that are open, and have not had their last reply."""
         self._admit: dict[int, Request] = {}
         self._cancel: set[int] = set()
         self._expected: set[int] = set()
@@ -68,8 +70,13 @@ class SamplerClient:
     def open(self) -> int:
         """Claims a slot for a new episode, and returns its number."""
         episode = next(self._numbers)
+        self._unfinished.add(episode)
         self._expect(episode)
         return episode
+
+    def may_ask(self, episode: int) -> bool:
+        """Whether the episode awaits a reply, or can still ask for one."""
+        return episode in self._unfinished
 
     async def generate(
         self,
@@ -78,17 +85,21 @@ class SamplerClient:
         *,
         episode: int,
         shared: int = 0,
+        scope: str = "",
         may_continue: bool = False,
     ) -> Reply:
-        """Samples one reply. If the caller is cancelled, so is the request."""
+        """Samples one reply. If the caller is cancelled, so is the request.
+
+        An episode that `may_continue` keeps its claim on a slot afterwards.
+        """
         request = Request(
             episode=episode,
             tokens=tuple(tokens),
             params=params,
             shared=shared,
-            may_continue=may_continue,
+            scope=scope,
         )
-        pending = _Pending(request, asyncio.get_running_loop().create_future())
+        pending = _Pending(asyncio.get_running_loop().create_future(), may_continue)
         self._away_since.pop(episode, None)
         self._pending[episode] = pending
         self._admit[episode] = request
@@ -98,28 +109,23 @@ class SamplerClient:
             return await pending.reply
         finally:
             if self._pending.get(episode) is pending:
-                self.close(episode)
+                self._withdraw(episode)
 
     def close(self, episode: int) -> None:
-        """Gives up whatever the episode holds or has asked for."""
-        self._heard_from(episode)
-        self._admit.pop(episode, None)
-        pending = self._pending.pop(episode, None)
-        if pending:
-            pending.reply.cancel()
-        if self._away_since.pop(episode, None) is not None or pending:
-            self._cancel.add(episode)
+        if episode in self._unfinished:
+            self._unfinished.remove(episode)
             self._on_work()
+        self._withdraw(episode)
 
     def reclaim(self) -> None:
-        """A slow tool must stall no other episode. Its own is prefilled again when it is back."""
+        """A slow tool must stall no other episode, so its own loses its claim on a slot."""
         now = time.monotonic()
         for episode, since in list(self._away_since.items()):
             if self.free_slots <= 0 and now - since > PATIENCE_SECONDS:
-                self.close(episode)
+                self._withdraw(episode)
 
     async def dispatch(self) -> bool:
-        """Advances every request by a few tokens. False if none was sampled."""
+        """Advances every request by a few tokens. False if there was nothing to do."""
         await self._await_expected()
         if not (self._pending or self._cancel):
             return False
@@ -130,10 +136,10 @@ class SamplerClient:
         for reply in progress.replies:
             self._deliver(reply)
         await self._await_expected()
-        return progress.sampled_tokens > 0
+        return progress.has_worked
 
     async def stage(self, manifest: Manifest) -> None:
-        """Brings a whole version onto the devices, ready for a swap. It may overlap a dispatch."""
+        """Fetches a version into the hosts' memory, for a swap. It may overlap a dispatch."""
         await self._gang.call(SamplerHost.stage, manifest)
 
     async def swap(self, version: Version) -> None:
@@ -144,13 +150,26 @@ class SamplerClient:
         """Ends and stores the profile under way, if any. With a `folder`, starts the next."""
         await self._gang.call(SamplerHost.profile, folder)
 
+    def _withdraw(self, episode: int) -> None:
+        """Gives up whatever the episode holds or has asked for."""
+        self._heard_from(episode)
+        self._admit.pop(episode, None)
+        pending = self._pending.pop(episode, None)
+        if pending:
+            pending.reply.cancel()
+            self._cancel.add(episode)
+        if self._away_since.pop(episode, None) is not None or pending:
+            self._on_work()
+
     def _deliver(self, reply: Reply) -> None:
         # A request that was cancelled during the dispatch may have a successor by now.
         if reply.episode in self._cancel:
             return
         pending = self._pending.pop(reply.episode)
-        if pending.request.may_continue:
+        if pending.may_continue:
             self._expect(reply.episode)
+        else:
+            self._unfinished.discard(reply.episode)
         if not pending.reply.cancelled():
             pending.reply.set_result(reply)
 

@@ -3,17 +3,23 @@
 import abc
 
 import haliax as hax
-from jaxtyping import Array, Bool, Float, Float32, Int
+from jaxtyping import Array, Float, Float32, Int, PyTree
 
 from slicerl.kernels.interface.common import KernelSet, ToLogits
-from slicerl.kernels.kv_cache import KVCache, NewTokens
-from slicerl.kernels.softmax import Partial
+from slicerl.kernels.kv_cache import Contexts, KVCache, NewTokens
 
-type CacheQueries = Float[Array, "row kv_head query size"]
+type ChipQueries = Float[Array, "token kv_head group size"]
+type Reads = PyTree
+"""What attention will read, in a form of the set's own. It is worked out once for all layers."""
 
 
 class SamplingKernels(KernelSet, abc.ABC):
     """Attention and the cache are as one chip sees them."""
+
+    @property
+    def sampling_options(self) -> dict[str, str | int]:
+        """For the compiler. By default it leaves a CPU's wide vectors unused."""
+        return {"xla_cpu_prefer_vector_width": 512} if self.platform == "cpu" else {}
 
     @abc.abstractmethod
     def decoding_dense(self, linear: hax.nn.Linear, x: hax.NamedArray) -> hax.NamedArray: ...
@@ -27,30 +33,29 @@ class SamplingKernels(KernelSet, abc.ABC):
     ) -> Float32[Array, "slot vocab"]: ...
 
     @abc.abstractmethod
-    def prefill_attention(
-        self, q: CacheQueries, own: KVCache, mask: Bool[Array, "query token"]
-    ) -> Partial:
-        """Attention of a chunk of tokens to one another."""
+    def prefill_reads(self, contexts: Contexts, page_tokens: int) -> Reads:
+        """The tokens of each sequence are side by side, and in order."""
+
+    @abc.abstractmethod
+    def decode_reads(
+        self,
+        contexts: Contexts,
+        page_tokens: int,
+        shared_pages: Int[Array, " token"],
+        most_shared: int,
+    ) -> Reads:
+        """Each sequence has one token. Neighbours tend to have their `shared_pages` in common."""
 
     @abc.abstractmethod
     def cached_attention(
-        self,
-        q: CacheQueries,
-        cache: KVCache,
-        lengths: Int[Array, " row"],
-        *,
-        block: int,
-        tile_rows: int,
-    ) -> Partial:
-        """Attention to the first `lengths[row]` tokens of each row.
-
-        `block` divides the rows' length. `tile_rows` neighbouring rows tend to be live together.
-        """
+        self, q: ChipQueries, cache: KVCache, reads: Reads
+    ) -> Float32[Array, "token kv_head group size"]:
+        """The tokens themselves are in the cache already."""
 
     @abc.abstractmethod
-    def write(self, cache: KVCache, row: Int[Array, ""], new: NewTokens) -> KVCache:
-        """Stores many tokens in one row."""
+    def write(self, cache: KVCache, new: NewTokens) -> KVCache:
+        """Stores any tokens."""
 
     @abc.abstractmethod
     def append(self, cache: KVCache, new: NewTokens) -> KVCache:
-        """Stores one token in each row."""
+        """Stores tokens of which no two are in one page, but for page 0."""
