@@ -65,8 +65,8 @@ def check_job(job: Job) -> Iterator[InputError]:
     cluster = job.config.cluster
     # A worker's share of this host's accelerators is settled later, so only the model limits them.
     has_accelerators = local_platform(cluster.platform) != "cpu"
-    heads = job.architecture.layer.attention.heads
-    this_host = Hardware("cpu", heads if has_accelerators else cpu_devices())
+    any_share = job.architecture.layer.attention.heads * (job.config.learner.sequence_parallel or 1)
+    this_host = Hardware("cpu", any_share if has_accelerators else cpu_devices())
     workers = (learner_sizes, cluster.learner_slice), (sampler_sizes, cluster.rollout_slice)
     for sizes, name in workers:
         try:
