@@ -60,6 +60,9 @@ def test_without_libtpu_llama_8b_is_lowered_with_its_kernels_and_estimated(
     # Keys and values of 32 layers, with 8 heads of 128 in bfloat16, over 8 chips.
     cache_gib = worker["cache_tokens"] * 2 * 32 * 8 * 128 * 2 / 8 / GIB
     assert worker["gib_parts"]["cache"] == pytest.approx(cache_gib, abs=0.01)
+    if stored := COMPILER["rollout"].get(worker["slice"]):
+        assert stored["sizes"].items() <= (worker["mesh"] | worker["sizes"]).items()
+        assert 0 <= worker["gib_parts"]["working memory"] - stored["gib_working"] < 0.5
 
 
 @pytest.mark.usefixtures("without_libtpu")
