@@ -1,3 +1,5 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import jax
 import numpy as np
 import pytest
@@ -5,6 +7,7 @@ import pytest
 from slicerl.devices.hardware import MeshShape
 from slicerl.devices.mesh import build_mesh
 from slicerl.driver.debug import LocalStore
+from slicerl.learner.engine import LearnerEngine
 from slicerl.learner.lanes import cuts_of
 from slicerl.model.skeleton import Skeleton
 from slicerl.types import Lane
@@ -67,3 +70,19 @@ def test_a_key_value_head_is_never_split_between_lanes(job):
 
 def test_a_worker_with_no_slice_gets_one_lane(job):
     assert {chunk.lane for chunk in engines.Learner(job).publish().chunks} == {Lane(0, 1)}
+
+
+def test_an_upload_and_a_save_at_once_each_get_every_shard(job):
+    engine = LearnerEngine(job, jax.devices(), LocalStore())
+    engine.restore(None)
+    renew = jax.jit(lambda weights: jax.tree.map(jax.numpy.negative, weights))
+    with ThreadPoolExecutor(1) as thread:
+        for _ in range(100):
+            engine._trained = renew(engine._trained)  # JAX lists an array's shards only once.
+            engine.snapshot()
+            uploading = thread.submit(engine.upload)
+            engine.set_aside()
+            sent = [array for chunk in uploading.result() for array in chunk.handle]
+            kept = [array for piece, array in engine._set_aside if "/" not in piece.name]
+            for arrays in sent, kept:
+                assert sum(array.size for array in arrays) == job.architecture.parameters

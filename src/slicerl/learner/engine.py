@@ -113,8 +113,6 @@ class LearnerEngine(Profiled, LearnerHost):
 
     def set_aside(self) -> None:
         state = self._trained | self._moments
-        for array in state.values():
-            array.copy_to_host_async()
         # On CPU these are views. JAX then leaves that memory alone, and updates a copy.
         self._set_aside = list(shards.local_shards(state, self._programs.leaves))
 

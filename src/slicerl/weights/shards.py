@@ -71,13 +71,15 @@ def _covering(boxes: Iterable[Box]) -> Box:
 
 def local_shards(arrays: Mapping[str, jax.Array], leaves: Mapping[str, Leaf]) -> Shards:
     """This host's share. Over all hosts, every element appears exactly once."""
-    for name, array in arrays.items():
-        leaf = leaves[name]
-        with _LISTING:
-            held = list(array.addressable_shards)
-        for shard in held:
-            if shard.replica_id == 0:
-                box = leaf.tensor_box(shard.index)
-                layers = np.asarray(shard.data).reshape(-1, *extent(box))
-                for tensor_name, layer in zip(leaf.tensor_names, layers, strict=True):
-                    yield Piece(tensor_name, box), np.asarray(layer)
+    own = []
+    with _LISTING:
+        for name, array in arrays.items():
+            shards = array.addressable_shards
+            own += [(leaves[name], shard) for shard in shards if shard.replica_id == 0]
+    for _, shard in own:
+        shard.data.copy_to_host_async()
+    for leaf, shard in own:
+        box = leaf.tensor_box(shard.index)
+        layers = np.asarray(shard.data).reshape(-1, *extent(box))
+        for tensor_name, layer in zip(leaf.tensor_names, layers, strict=True):
+            yield Piece(tensor_name, box), np.asarray(layer)
