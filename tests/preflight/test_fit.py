@@ -67,6 +67,7 @@ def test_check_refuses_it_and_only_slices_stream_the_model(model, tmp_path):
     given = runs.values(model, tmp_path)
     assert not check(given).job.source.streams
     on_slices = {"cluster.mode": "auto", "cluster.platform": "auto", **POD}
-    found = check(given | on_slices | {"learner.microbatch_tokens": 2**21})
+    whole_rows = {"learner.microbatch_tokens": 2**21, "learner.sequence_parallel": 1}
+    found = check(given | on_slices | whole_rows)
     assert found.job.source.streams
     assert any("The learner cannot fit" in str(error) for error in found.errors)

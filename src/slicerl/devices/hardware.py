@@ -69,7 +69,16 @@ CHIPS = (
     Chip("v6e", ("TPU v6 lite", "TPU v6e"), int(31.25 * GIB), 1, 1, 256),
     Chip("v7x", ("TPU7x",), int(94.75 * GIB), 2, 2, 9216),
 )
+_HOST_BYTES_PER_CHIP = {"v4": 100e9, "v5litepod": 48e9, "v5p": 112e9, "v6e": 176e9, "v7x": 240e9}
 _OTHER_NAMES = {"v5e": "v5litepod", "tpu7x": "v7x"}
+
+
+def host_memory(hardware: Hardware) -> float | None:
+    """The host's bytes for each device. Only a TPU's host is known."""
+    for chip in CHIPS:
+        if hardware.platform == "tpu" and hardware.memory == chip.memory:
+            return _HOST_BYTES_PER_CHIP[chip.generation] / chip.devices
+    return None
 
 
 def chip_of_kind(device_kind: str) -> Chip:

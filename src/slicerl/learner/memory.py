@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from slicerl.devices.hardware import CHIPS, Hardware, MeshShape
+from slicerl.devices.hardware import Hardware, MeshShape, host_memory
 from slicerl.kernels.shapes import LANES, Shapes
 from slicerl.worker.job import Job
 
@@ -12,7 +12,6 @@ _MASK_BYTES_PER_TOKEN = 25_000
 _MASK_BYTES_PER_PART_TOKEN = 31_000
 _INPUTS_IN_TRANSIT = 3
 """How many layers' inputs are on a chip while they are offloaded."""
-_HOST_BYTES_PER_CHIP = {"v4": 100e9, "v5litepod": 48e9, "v5p": 112e9, "v6e": 176e9, "v7x": 240e9}
 # The rest is for Ray's object store, the step's microbatches and checkpoints on their way out.
 _OFFLOADING_SHARE = 0.4
 
@@ -110,8 +109,5 @@ class Estimate:
 
 
 def room_on_host(hardware: Hardware) -> float:
-    """The bytes that each device may offload. Only a TPU's host is known."""
-    for chip in CHIPS:
-        if hardware.platform == "tpu" and hardware.memory == chip.memory:
-            return _OFFLOADING_SHARE * _HOST_BYTES_PER_CHIP[chip.generation] / chip.devices
-    return math.inf
+    """The bytes that each device may offload."""
+    return _OFFLOADING_SHARE * (host_memory(hardware) or math.inf)

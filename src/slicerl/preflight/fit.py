@@ -37,8 +37,10 @@ def _check_learner(job: Job, kind: SliceType) -> Iterator[InputError]:
 
 def _check_rollout(job: Job, kind: SliceType) -> Iterator[InputError]:
     share = sampler_memory(job, kind.hardware()) / kind.chip.memory
-    if share > _MARGIN:
-        remedies = sampler_remedies(job, sampler_sizes(job, kind.hardware()), kind, share)
+    sizes = sampler_sizes(job, kind.hardware())
+    weights = job.item_bytes * job.architecture.parameters / sizes.mesh.model
+    if share > _MARGIN or weights > kind.chip.memory:
+        remedies = sampler_remedies(job, sizes, kind, share)
         yield _refusal("A rollout worker", kind, share, remedies)
 
 
