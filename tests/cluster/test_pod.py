@@ -225,9 +225,8 @@ def test_later_hosts_get_weights_from_earlier_ones_and_from_the_learner_if_those
         handles = [ObjectStore().put([np.full(2**18, value, np.int32)]) for value in (1, 2)]
         originals = [handle.ref for handle in handles]
         first, second = Host.remote(), Host.remote()
-        sources = [await buffer.actor.sources.remote(host, originals) for host in (first, second)]
-        assert sources == [originals, originals]
-        copies = await buffer.actor.sources.remote(first, originals)
+        assert await buffer.actor.sources.remote(first, originals) == originals
+        copies = await buffer.actor.sources.remote(second, originals)
         assert not set(copies) & set(originals)
         assert [arrays[0][0] for arrays in await asyncio.gather(*copies)] == [1, 2]
         assert await buffer.actor.sources.remote(first, originals) == copies

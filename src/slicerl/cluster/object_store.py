@@ -1,7 +1,7 @@
 """Published weights in Ray's object store.
 
 Hosts that all ask at once would each be served by the learner, whose network then decides how fast
-a version spreads. So the first two to ask for a lane get it from the learner, and each host passes
+a version spreads. So only the first to ask for a lane gets it from the learner, and each host passes
 it on to two more. A chunk moves on as soon as it has arrived.
 """
 
@@ -69,10 +69,7 @@ class Relays:
 
     def sources(self, host: ActorHandle, originals: list[ray.ObjectRef]) -> list[ray.ObjectRef]:
         receivers = self._receivers[originals[0]]
-        if len(receivers) < _FAN_OUT:
-            sources = originals
-        else:
-            sources = _copies(receivers[len(receivers) // _FAN_OUT - 1])
+        sources = _copies(receivers[(len(receivers) - 1) // _FAN_OUT]) if receivers else originals
         receivers.append(_Receiver(host, sources))
         return sources
 
