@@ -1,8 +1,8 @@
 """Published weights in Ray's object store.
 
 Hosts that all ask at once would each be served by the learner, whose network then decides how fast
-a version spreads. So only the first to ask for a lane gets it from the learner, and each host passes
-it on to two more. A chunk moves on as soon as it has arrived.
+a version spreads. So only the first to ask for a lane gets it from the learner, and each host
+passes it on to two more. A chunk moves on as soon as it has arrived.
 """
 
 from collections import defaultdict

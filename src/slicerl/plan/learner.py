@@ -1,18 +1,13 @@
-"""The learner's part of a plan. JAX is imported only to lower its programs."""
-
-import dataclasses
-import functools
-import math
+"""The learner's bound and remedies."""
 
 from slicerl.devices.hardware import GIB, SliceType
 from slicerl.learner.sizes import (
     LearnerSizes,
-    estimate_of,
     learner_memory,
-    learner_sizes,
     sequence_parallel_sizes,
 )
 from slicerl.plan.bounds import attention_product, full_lengths, layer_weights
+from slicerl.plan.generations import GENERATIONS
 from slicerl.plan.remedies import (
     LORA,
     Option,
@@ -22,35 +17,10 @@ from slicerl.plan.remedies import (
     shorter_replies,
     that_fit,
 )
-from slicerl.plan.target import GENERATIONS, target_mesh
-from slicerl.plan.worker import Worker
 from slicerl.worker.job import Job
 
 SPLASH_PRODUCTS = 11
 """Two forward, two recomputed, four for keys and values, and three for queries."""
-
-
-def learner_worker(job: Job, kind: SliceType) -> Worker:
-    from slicerl.plan.learner_programs import learner_workload
-
-    hardware = kind.hardware(job.config.cluster.learner_slices)
-    sizes = learner_sizes(job, hardware)
-    length = max(sizes.lengths)
-    offloaded = estimate_of(job, hardware, sizes).on_host(length) * kind.chip.devices
-    return Worker(
-        kind=kind,
-        workload=learner_workload(job, sizes, target_mesh(kind, sizes.mesh, hardware.slices)),
-        estimated_bytes=learner_memory(job, hardware),
-        mesh=sizes.mesh,
-        sizes={
-            "microbatch_rows": sizes.rows,
-            "microbatch_tokens": length,
-            **dataclasses.asdict(sizes.layout),
-            "offloaded_bytes_per_chip": math.ceil(offloaded),
-        },
-        bound=learner_bound(job, kind),
-        remedies=functools.partial(learner_remedies, job, sizes, kind),
-    )
 
 
 def learner_facts(sizes: dict[str, int]) -> dict[str, str]:

@@ -12,11 +12,9 @@ from slicerl.devices.hardware import GIB, SliceType
 from slicerl.envs.protocol import Environment
 from slicerl.envs.registry import make_env
 from slicerl.errors import InputError, raise_all
-from slicerl.plan.learner import learner_worker
 from slicerl.plan.result import Basis, Plan, WorkerPlan
-from slicerl.plan.rollout import rollout_worker
 from slicerl.plan.target import has_compiler, without_chips
-from slicerl.plan.worker import Worker
+from slicerl.plan.worker import Worker, learner_worker, rollout_worker
 from slicerl.preflight import combinations
 from slicerl.weights.source import ModelSource, read_architecture
 from slicerl.worker.job import Job

@@ -1,9 +1,8 @@
-"""A rollout worker's part of a plan. JAX is imported only to lower its programs."""
-
-import functools
+"""A rollout worker's bound and remedies."""
 
 from slicerl.devices.hardware import SliceType
 from slicerl.plan.bounds import attention_product, full_lengths, layer_weights
+from slicerl.plan.generations import GENERATIONS
 from slicerl.plan.remedies import (
     Option,
     halves,
@@ -12,32 +11,8 @@ from slicerl.plan.remedies import (
     shorter_replies,
     that_fit,
 )
-from slicerl.plan.target import GENERATIONS, target_mesh
-from slicerl.plan.worker import Worker
-from slicerl.sampler.sizes import SamplerSizes, cache_bytes_per_token, sampler_memory, sampler_sizes
+from slicerl.sampler.sizes import SamplerSizes, cache_bytes_per_token, sampler_memory
 from slicerl.worker.job import Job
-
-
-def rollout_worker(job: Job, kind: SliceType) -> Worker:
-    from slicerl.plan.rollout_programs import sampler_workload
-
-    sizes = sampler_sizes(job, kind.hardware())
-    return Worker(
-        kind=kind,
-        workload=sampler_workload(job, sizes, target_mesh(kind, sizes.mesh)),
-        estimated_bytes=sampler_memory(job, kind.hardware()),
-        mesh=sizes.mesh,
-        sizes={
-            "slots": sizes.dp_ranks * sizes.slots,
-            "cache_tokens": sizes.dp_ranks * sizes.pool_tokens,
-            "page_tokens": sizes.page_tokens,
-            "slot_tokens": sizes.sequence_tokens,
-            "prompts": sizes.dp_ranks * sizes.slots,
-            "prompt_tokens": sizes.prompt_tokens,
-        },
-        bound=sampler_bound(job, sizes, kind),
-        remedies=functools.partial(sampler_remedies, job, sizes, kind),
-    )
 
 
 def rollout_facts(sizes: dict[str, int]) -> dict[str, str]:
