@@ -58,17 +58,18 @@ class Tensors:
         return shapes
 
     def read(self, name: str, box: Box) -> np.ndarray:
-        parts = {}
+        boxes = []
+        parts = []
         for held, load in self._pieces.get(name, ()):
             common = overlap(box, held)
             if common is not None:
-                parts[common] = np.asarray(load(within(common, held)))
-        check_covered(name, box, parts)
-        first = next(iter(parts.values()))
+                boxes.append(common)
+                parts.append(np.asarray(load(within(common, held))))
+        check_covered(name, box, boxes)
         if len(parts) == 1:
-            return first
-        result = np.empty(extent(box), first.dtype)
-        for common, part in parts.items():
+            return parts[0]
+        result = np.empty(extent(box), parts[0].dtype)
+        for common, part in zip(boxes, parts, strict=True):
             result[within(common, box)] = part
         return result
 
