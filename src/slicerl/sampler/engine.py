@@ -40,22 +40,24 @@ class SamplerEngine(Profiled, SamplerHost):
         self._staged: dict[Version, dict[str, staging.HostShards]] = {}
         self._version = Version(-1, -1)
         self._is_warm = False
+        self._head_copies = self._sizes.kv_heads // job.architecture.kv_heads
         self._weights: Weights = {}
         if base := self._programs.base:
-            files = self._for_the_mesh(self._model_files())
-            self._weights = shards.place(files, self._programs.leaves, base)
+            self._weights = self._from_model(base)
 
     def slots(self) -> int:
         return self._sizes.dp_ranks * self._sizes.slots
 
     def stage(self, manifest: Manifest) -> None:
         self._staged = {}  # What another host failed to stage must not take room.
+        programs = self._programs
         if manifest.chunks:
             tensors = published.from_store(manifest.chunks, self._store)
+            tensors = staging.with_copied_heads(tensors, programs.leaves, self._head_copies)
+            fetched = staging.fetch(tensors, programs.leaves, programs.published)
         else:
-            tensors = self._model_files()
-        programs = self._programs
-        fetched = staging.fetch(self._for_the_mesh(tensors), programs.leaves, programs.published)
+            # Only `slicerl eval` loads the files, once and before it decodes, so programs may run.
+            fetched = staging.by_device(self._from_model(programs.published))
         self._staged = {manifest.version: fetched}
 
     def swap(self, version: Version) -> None:
@@ -83,12 +85,11 @@ class SamplerEngine(Profiled, SamplerHost):
             self._record(by_rank, decoded, progress)
         return progress
 
-    def _model_files(self) -> pieces.Tensors:
-        return pieces.from_model_files(self._source.tensors())
-
-    def _for_the_mesh(self, tensors: pieces.Tensors) -> pieces.Tensors:
-        copies = self._sizes.kv_heads // self._source.architecture.kv_heads
-        return staging.with_copied_heads(tensors, self._programs.leaves, copies)
+    def _from_model(self, targets: shards.Abstract) -> Weights:
+        leaves = self._programs.leaves
+        files = pieces.from_model_files(self._source.tensors())
+        files = staging.files_with_copied_heads(files, leaves, self._head_copies)
+        return shards.place(files, leaves, targets)
 
     def _warm_up(self) -> None:
         """Compiles the programs that may not be needed until much later, by giving them no work."""

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
@@ -11,10 +11,11 @@ import numpy as np
 from slicerl.model.architecture import Architecture
 from slicerl.model.skeleton import Leaf, Weights
 from slicerl.types import Box, Piece
-from slicerl.weights.pieces import Loader, Tensors, whole
+from slicerl.weights.pieces import FileTensors, Tensors, whole
 from slicerl.weights.shards import Abstract
+from slicerl.weights.tensor_file import StoredTensor
 
-type HostShards = dict[jax.Device, np.ndarray]
+type HostShards = Mapping[jax.Device, np.ndarray | jax.Array]
 """What each of this host's devices is to hold of one leaf."""
 
 _READERS = 4
@@ -39,18 +40,39 @@ def with_copied_heads(tensors: Tensors, leaves: Mapping[str, Leaf], copies: int)
         wanted = tuple((start + part.start, start + part.stop) for (start, _), part in sides)
         return tensors.read(name, wanted)
 
-    pieces: list[tuple[Piece, Loader]] = []
+    sources = _sources(tensors, leaves, copies)
+    return Tensors((piece, functools.partial(load, piece.name, box)) for piece, box in sources)
+
+
+def files_with_copied_heads(
+    files: FileTensors, leaves: Mapping[str, Leaf], copies: int
+) -> FileTensors:
+    """The same for a model's files, which stay files, so that each host reads only its share."""
+    if copies == 1:
+        return files
+
+    def find(name: str, box: Box) -> StoredTensor:
+        (part,) = files.parts(name, box)
+        return part.stored.whole_rows(part.index)
+
+    sources = _sources(files, leaves, copies)
+    return FileTensors((piece, functools.partial(find, piece.name, box)) for piece, box in sources)
+
+
+def _sources(
+    tensors: Tensors, leaves: Mapping[str, Leaf], copies: int
+) -> Iterator[tuple[Piece, Box]]:
+    """The pieces of the model with copied heads, each with the box of the original that it is."""
     for name, shape in tensors.shapes().items():
         axes = dict(leaves[name].axes) if name in leaves else {}
         box = whole(shape)
         if "kv_head" not in axes or "q_heads_per_group" in axes:
-            pieces.append((Piece(name, box), functools.partial(load, name, box)))
+            yield Piece(name, box), box
             continue
         size = axes["head_size"]
         for head in range(axes["kv_head"]):
             here, there = (((n * size, (n + 1) * size), *box[1:]) for n in (head, head // copies))
-            pieces.append((Piece(name, here), functools.partial(load, name, there)))
-    return Tensors(pieces)
+            yield Piece(name, here), there
 
 
 def fetch(tensors: Tensors, leaves: Mapping[str, Leaf], targets: Abstract) -> dict[str, HostShards]:
@@ -69,6 +91,14 @@ def fetch(tensors: Tensors, leaves: Mapping[str, Leaf], targets: Abstract) -> di
 
     with ThreadPoolExecutor(_READERS) as pool:
         return dict(zip(targets, pool.map(of_leaf, targets), strict=True))
+
+
+def by_device(weights: Weights) -> dict[str, HostShards]:
+    """For `swap_in`, weights that are on the chips already."""
+    return {
+        name: {shard.device: shard.data for shard in array.addressable_shards}
+        for name, array in weights.items()
+    }
 
 
 def swap_in(weights: Weights, fetched: dict[str, HostShards], targets: Abstract) -> None:

@@ -92,6 +92,12 @@ class StoredTensor:
             return values.reshape(())
         return values.reshape(-1, *self.shape[1:])[:, *index[1:]]
 
+    def whole_rows(self, index: tuple[slice, ...]) -> "StoredTensor":
+        """The rows that `index` picks, as a tensor of their own with no checksums."""
+        first, last, _ = index[0].indices(self.shape[0])
+        offset = self.offset + self._rows(index)[0]
+        return StoredTensor(self.file, self.dtype, (last - first, *self.shape[1:]), offset)
+
     def span(self, index: tuple[slice, ...]) -> tuple[int, int]:
         """The bytes of the file that `self[index]` reads."""
         begin, end = self._in_blocks(*self._rows(index))
