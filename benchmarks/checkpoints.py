@@ -95,9 +95,8 @@ class Learner:
 
     def read_back(self) -> None:
         """The driver's work while training goes on. Release 0.1.0 had none."""
-        if hasattr(checkpoints, "find_damage"):
-            assert checkpoints.find_damage(self._checkpoint) is None
-            assert checkpoints.has_finite_weights(self._checkpoint)
+        if hasattr(checkpoints, "read_back"):
+            assert checkpoints.read_back(self._checkpoint)
 
     def choose(self) -> None:
         """The driver makes the same checks at a start, before the hosts restore."""

@@ -7,7 +7,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from slicerl import storage
-from slicerl.errors import InputError, RunError
+from slicerl.errors import DamageError, InputError, RunError
 from slicerl.rundir import checkpoints
 from slicerl.types import Piece
 from slicerl.weights import folders, pieces, ranges, tensor_file
@@ -192,15 +192,16 @@ def test_in_a_bucket_the_driver_reads_a_checkpoint_once_unless_it_changes(reads)
     with s3.serving() as bucket:
         good = saved("good", layers(4))
         for _ in range(2):
-            assert checkpoints.find_damage(good) is None and checkpoints.has_finite_weights(good)
+            assert checkpoints.read_back(good)
         assert 4 * 2**16 <= sum(size for _, size in reads) <= 1.01 * 4 * 2**16
 
         url = f"{good.folder}/{good.files[1]}"
         storage.write(url, storage.read(url)[:-1] + b"x")
-        assert "do not match their checksum" in checkpoints.find_damage(good)
+        with pytest.raises(DamageError, match="do not match their checksum"):
+            checkpoints.read_back(good)
         storage.remove(url)
-        assert "is missing" in checkpoints.find_damage(good)
+        with pytest.raises(DamageError, match="is missing"):
+            checkpoints.read_back(good)
 
         ruined = saved("ruined", layers(1, np.nan))
-        assert checkpoints.find_damage(ruined) is None
-        assert not checkpoints.has_finite_weights(ruined)
+        assert not checkpoints.read_back(ruined)

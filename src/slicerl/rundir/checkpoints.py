@@ -132,28 +132,18 @@ def _was_committed(history: History, version: Version) -> bool:
     return any(map(storage.exists, [*later, f"{history.run_dir}/report.html"]))
 
 
-def find_damage(checkpoint: Checkpoint) -> str | None:
-    """Says in a sentence what is not as it was written.
+def read_back(checkpoint: Checkpoint) -> bool:
+    """Returns whether its weights are finite. Raises DamageError if it is not as it was written.
 
     It reads all of it, unless its bucket vouches that no file has changed since that was done.
     """
     stamp = _stamp(checkpoint)
-    if _receipt(checkpoint, stamp):
-        return None
-    try:
-        is_finite = folders.read_back(checkpoint.folder, checkpoint.files)
-    except DamageError as damage:
-        return damage.cause
+    if receipt := _receipt(checkpoint, stamp):
+        return receipt["is_finite"]
+    is_finite = folders.read_back(checkpoint.folder, checkpoint.files)
     if stamp:
         write_record(f"{checkpoint.folder}/{_RECEIPT}", {"stamp": stamp, "is_finite": is_finite})
-    return None
-
-
-def has_finite_weights(checkpoint: Checkpoint) -> bool:
-    """In a bucket, `find_damage` has left the answer."""
-    if receipt := _receipt(checkpoint, _stamp(checkpoint)):
-        return receipt["is_finite"]
-    return folders.read_back(checkpoint.folder, checkpoint.files, weights_only=True)
+    return is_finite
 
 
 def _stamp(checkpoint: Checkpoint) -> str | None:

@@ -157,8 +157,8 @@ class Keeper:
 
 
 def _find_fault(checkpoint: Checkpoint) -> _Fault | None:
-    if damage := checkpoints.find_damage(checkpoint):
-        return _Fault(damage, is_in_weights=False)
-    if not checkpoints.has_finite_weights(checkpoint):
-        return _Fault("The weights are not finite.", is_in_weights=True)
-    return None
+    try:
+        is_finite = checkpoints.read_back(checkpoint)
+    except DamageError as damage:
+        return _Fault(damage.cause, is_in_weights=False)
+    return None if is_finite else _Fault("The weights are not finite.", is_in_weights=True)

@@ -134,7 +134,7 @@ def find_damage(folder: str, files: Iterable[str]) -> str | None:
     return None
 
 
-def read_back(folder: str, files: Iterable[str], *, weights_only: bool = False) -> bool:
+def read_back(folder: str, files: Iterable[str]) -> bool:
     """Reads each byte once, and returns whether the weights are finite. Raises DamageError.
 
     In files with no checksums, the only damage that it finds is what is missing or cut short.
@@ -142,9 +142,9 @@ def read_back(folder: str, files: Iterable[str], *, weights_only: bool = False) 
     held: Counter[str] = Counter()
     pieces: list[tuple[Piece, Loader]] = []
     is_finite = True
-    check = functools.partial(_check_file, weights_only=weights_only)
+    urls = [f"{folder}/{file}" for file in files]
     with ThreadPoolExecutor(storage.CONNECTIONS) as pool:
-        for stored, is_file_finite in pool.map(check, [f"{folder}/{file}" for file in files]):
+        for stored, is_file_finite in pool.map(_check_file, urls):
             is_finite &= is_file_finite
             for piece, tensor in stored.items():
                 held[piece.name] += math.prod(tensor.shape)
@@ -156,13 +156,13 @@ def read_back(folder: str, files: Iterable[str], *, weights_only: bool = False) 
     return is_finite
 
 
-def _check_file(url: str, weights_only: bool) -> tuple[dict[Piece, StoredTensor], bool]:
+def _check_file(url: str) -> tuple[dict[Piece, StoredTensor], bool]:
     stored = _pieces_in(url)
     ahead = ReadingAhead(StorageFile(url), _FILE_BYTES)
     is_finite = True
     for piece, tensor in stored.items():
         is_weight = not piece.name.startswith("optimizer/")
-        if is_weight or (tensor.checksums and not weights_only):
+        if is_weight or tensor.checksums:
             buffered = dataclasses.replace(tensor, file=ahead)
             step = _FILE_BYTES // tensor.dtype.itemsize
             for start in range(0, math.prod(tensor.shape), step):
