@@ -5,20 +5,19 @@ JAX can be pointed at a bucket, but would then wait out an outage, and leave hal
 
 import logging
 import os
-import threading
 import time
 import zlib
-from collections.abc import Callable
-from concurrent.futures import Future
 from typing import Any, Protocol
 
 from slicerl.errors import without_secrets
+from slicerl.threads import in_background
 
 _READ_SECONDS = 30.0
 _REST_SECONDS = 300.0
 """How long the storage is not read after a fault, since each program would wait for it."""
 _HEAD_START_SECONDS = 5.0
 _CHECKSUM_BYTES = 4
+_THREAD = "compile-cache"
 
 log = logging.getLogger(__name__)
 
@@ -84,18 +83,18 @@ class SharedCache:
         program = self._own.get(key)
         if program:
             # An earlier run compiled it here, and the next slice will not have it.
-            _in_background(self._store, key, program)
+            in_background(_THREAD, self._store, key, program)
         return program
 
     def put(self, key: str, program: bytes) -> None:
-        _in_background(self._store, key, program)
+        in_background(_THREAD, self._store, key, program)
         self._own.put(key, program)
 
     def _fetch(self, key: str) -> bytes | None:
         if time.monotonic() < self._rests_until:
             return None
         try:
-            stored = _in_background(self._files.read, self._url(key)).result(_READ_SECONDS)
+            stored = in_background(_THREAD, self._files.read, self._url(key)).result(_READ_SECONDS)
         except FileNotFoundError:
             return None
         except Exception as error:
@@ -130,17 +129,3 @@ class SharedCache:
 
 def _checksum(program: bytes) -> bytes:
     return zlib.crc32(program).to_bytes(_CHECKSUM_BYTES)
-
-
-def _in_background[T](work: Callable[..., T], *args: object) -> Future[T]:
-    """Not an executor, whose threads would keep the process from ending during an outage."""
-    future: Future[T] = Future()
-
-    def run() -> None:
-        try:
-            future.set_result(work(*args))
-        except Exception as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, name="compile-cache", daemon=True).start()
-    return future

@@ -18,11 +18,10 @@ from slicerl.rollout.controller import RolloutWorker
 from slicerl.rundir.records import Record
 from slicerl.sampler.client import SamplerHost
 from slicerl.types import Problem
+from slicerl.weights.pieces import empty_aligned
 from slicerl.worker.gang import LENGTHY
 from slicerl.worker.job import Job
 from slicerl.worker.tasks import until_done
-
-_ALIGNMENT = 64
 
 
 class LocalGang[Engine]:
@@ -50,10 +49,7 @@ class LocalStore:
 
 
 def _aligned_copy(array: np.ndarray) -> np.ndarray:
-    """On CPU, JAX takes over aligned memory without copying it again."""
-    memory = np.empty(array.nbytes + _ALIGNMENT, np.uint8)
-    start = -memory.ctypes.data % _ALIGNMENT
-    copy = memory[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
+    copy = empty_aligned(array.shape, array.dtype)
     np.copyto(copy, array)
     return copy
 

@@ -9,6 +9,7 @@ from slicerl.devices.hardware import SliceType
 from slicerl.devices.mesh import AXES, MODEL, weight_sharding
 from slicerl.model.skeleton import Leaf
 from slicerl.sampler.sizes import sampler_sizes
+from slicerl.weights.layout import tensor_shape
 from slicerl.weights.pieces import extent
 from slicerl.weights.published import Cut
 from slicerl.worker.job import Job
@@ -38,7 +39,7 @@ def _cut(leaf: Leaf, chips: int) -> Cut | None:
     everything = [slice(None)] * len(leaf.axes)
     nothing = [*everything[:axis], slice(0), *everything[axis + 1 :]]
     dimension = extent(leaf.tensor_box(tuple(nothing))).index(0)
-    size = extent(leaf.tensor_box(tuple(everything)))[dimension]
+    size = tensor_shape(leaf)[dimension]
     # No head is split. With more chips than heads, several chips hold the same one.
     head_size = dict(leaf.axes).get("head_size", 1)
     parts = math.gcd(size // head_size, chips)

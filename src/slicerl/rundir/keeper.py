@@ -5,7 +5,6 @@ newer one must have been read back, and a later loss and gradient on it must be 
 """
 
 import logging
-import threading
 from concurrent.futures import Future
 from dataclasses import dataclass
 
@@ -15,6 +14,7 @@ from slicerl.rundir.checkpoints import Checkpoint, Survey
 from slicerl.rundir.health import RUIN, Health
 from slicerl.rundir.history import History
 from slicerl.rundir.records import Record
+from slicerl.threads import in_background
 
 log = logging.getLogger(__name__)
 
@@ -96,17 +96,7 @@ class Keeper:
         """Takes a checkpoint that was just committed, and reads it back while training goes on."""
         self._kept = [checkpoint, *self._kept]
         self.being_written = None
-        result: Future[_Fault | None] = Future()
-        self._reading_back = result
-
-        def read_back() -> None:
-            try:
-                result.set_result(_find_fault(checkpoint))
-            except Exception as error:
-                result.set_exception(error)
-
-        # Not an executor, whose thread a second Ctrl-C would have to wait for.
-        threading.Thread(target=read_back, name="slicerl-read-back", daemon=True).start()
+        self._reading_back = in_background("slicerl-read-back", _find_fault, checkpoint)
 
     def observe(self, metrics: Record) -> None:
         self.health = self.health.after(metrics)

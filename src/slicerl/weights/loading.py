@@ -13,14 +13,13 @@ from slicerl import storage
 from slicerl.model.skeleton import Leaf, Weights
 from slicerl.types import Box
 from slicerl.weights import layout
-from slicerl.weights.pieces import FileTensors, extent, overlap, whole, within
+from slicerl.weights.pieces import FileTensors, empty_aligned, extent, overlap, whole, within
 from slicerl.weights.ranges import read_parts
 
 _REQUEST_BYTES = 16 * 2**20
 # A checkpoint has an array's layers side by side. In a model's files each takes a request.
 _LAYERS = 10
 _AHEAD_BYTES = 2**30
-_ALIGNMENT = 64
 
 
 def load(
@@ -67,7 +66,7 @@ class _Reading:
         self._devices = list(self._layout.sharding.addressable_devices)
         self._shards: dict[Box, np.ndarray] = {}
         for box in {self._layout.boxes[device] for device in self._devices}:
-            self._shards[box] = _aligned((len(self._names), *extent(box)), target.dtype)
+            self._shards[box] = empty_aligned((len(self._names), *extent(box)), target.dtype)
         self.nbytes = sum(shard.nbytes for shard in self._shards.values())
 
         self._requests: list[Future[None]] = []
@@ -108,11 +107,3 @@ class _Reading:
             return array.block_until_ready()
         with jax.set_mesh(self._mesh):  # In place of whichever mesh is active.
             return read.exchange(array).block_until_ready()
-
-
-def _aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-    """An empty array that a CPU device can take over without a copy."""
-    size = math.prod(shape) * dtype.itemsize
-    memory = np.empty(size + _ALIGNMENT, np.uint8)
-    start = -memory.ctypes.data % _ALIGNMENT
-    return memory[start : start + size].view(dtype).reshape(shape)

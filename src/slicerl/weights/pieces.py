@@ -19,6 +19,8 @@ from slicerl.weights.tensor_file import StoredTensor
 type Loader = Callable[[tuple[slice, ...]], np.ndarray]
 type Shards = Iterable[tuple[Piece, np.ndarray]]
 
+_ALIGNMENT = 64
+
 
 def whole(shape: tuple[int, ...]) -> Box:
     return tuple((0, size) for size in shape)
@@ -154,3 +156,11 @@ def from_model_files(tensors: Mapping[str, StoredTensor]) -> FileTensors:
         (Piece(name, whole(tensor.shape)), functools.partial(tensors.__getitem__, name))
         for name, tensor in tensors.items()
     )
+
+
+def empty_aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """An empty array that a CPU device can take over without a copy."""
+    size = math.prod(shape) * dtype.itemsize
+    memory = np.empty(size + _ALIGNMENT, np.uint8)
+    start = -memory.ctypes.data % _ALIGNMENT
+    return memory[start : start + size].view(dtype).reshape(shape)
