@@ -13,6 +13,7 @@ from slicerl.driver.debug import LocalStore
 from slicerl.kernels.choice import SETS
 from slicerl.learner.client import LearnerClient
 from slicerl.learner.engine import LearnerEngine
+from slicerl.sampler import staging
 from slicerl.sampler.engine import SamplerEngine
 from slicerl.sampler.requests import Command, Request, SamplingParams
 from slicerl.types import Episode, Trace, Version
@@ -33,6 +34,14 @@ def make_job(model, values=None, turns=1):
 def make_kernels(name, data=1, model=1):
     mesh = build_mesh(jax.devices()[: data * model], MeshShape(1, data, model))
     return SETS[name](mesh, "cpu")
+
+
+def receive(chunks, leaves, targets):
+    """Published weights, by the steps that a sampler takes."""
+    weights = {}
+    fetched = staging.fetch(published.from_store(tuple(chunks), STORE), leaves, targets)
+    staging.swap_in(weights, fetched, targets)
+    return weights
 
 
 class InlineGang:

@@ -11,7 +11,7 @@ from slicerl.devices.hardware import MeshShape
 from slicerl.devices.mesh import build_mesh
 from slicerl.model import forward
 from slicerl.model.skeleton import Skeleton
-from slicerl.weights import pieces, published, shards
+from slicerl.weights import loading, pieces, published, shards
 from tests import engines, oracle, reference, tiny
 from tests.engines import file_weights
 
@@ -25,7 +25,7 @@ def load(job, shape, *, stacked=True, fsdp=True):
     return (
         mesh,
         skeleton,
-        shards.place(pieces.from_model_files(job.source.tensors()), skeleton.leaves, targets),
+        loading.load(pieces.from_model_files(job.source.tensors()), skeleton.leaves, targets),
     )
 
 
@@ -87,15 +87,11 @@ def test_weights_move_exactly_between_meshes_in_small_chunks(model, dtype):
 
     mesh, separate, wanted = load(job, (1, 2, 2), stacked=False, fsdp=False)
     targets = shards.abstract(separate.leaves.values(), mesh, jax.numpy.dtype(dtype), fsdp=False)
-    moved = shards.place(
-        published.from_store(tuple(chunks), engines.STORE), separate.leaves, targets
-    )
+    moved = engines.receive(chunks, separate.leaves, targets)
     assert all(np.array_equal(moved[name], wanted[name].astype(dtype)) for name in wanted)
 
     with pytest.raises(slicerl.RunError, match="do not cover"):
-        shards.place(
-            published.from_store(tuple(chunks[1:]), engines.STORE), separate.leaves, targets
-        )
+        engines.receive(chunks[1:], separate.leaves, targets)
 
 
 def test_no_call_in_the_source_names_a_device_or_back_end():

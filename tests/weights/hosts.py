@@ -13,7 +13,7 @@ from slicerl.config import ModelConfig
 from slicerl.devices.hardware import MeshShape
 from slicerl.devices.mesh import build_mesh
 from slicerl.model.skeleton import Skeleton
-from slicerl.weights import folders, pieces, shards, tensor_file
+from slicerl.weights import folders, loading, pieces, shards, tensor_file
 from slicerl.weights.source import resolve
 from tests import tiny
 
@@ -49,7 +49,7 @@ class Loads:
         targets = shards.abstract(leaves.values(), mesh, np.dtype("float32"), fsdp=is_learner)
         READ.clear()
         with jax.set_mesh(jax.sharding.Mesh(jax.local_devices()[:1], "other")):
-            weights = shards.place(open_tensors(), leaves, targets)
+            weights = loading.load(open_tensors(), leaves, targets)
         own = 0
         for name, array in weights.items():
             assert array.sharding == targets[name].sharding

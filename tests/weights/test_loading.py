@@ -75,7 +75,7 @@ def test_devices_read_whole_rows_and_exchange_them_exactly(job, shape, is_learne
     leaves, targets = targets_of(job, shape, is_learner=is_learner)
     tensors = pieces.from_model_files(job.source.tensors())
     with jax.set_mesh(build_mesh(jax.devices()[-2:], MeshShape(1, 2, 1))):
-        loaded = shards.place(tensors, leaves, targets)
+        loaded = loading.load(tensors, leaves, targets)
     expected = engines.file_weights(job)
     read = defaultdict(int)
     own = 0
@@ -98,7 +98,7 @@ def test_published_weights_arrive_with_no_program_on_the_mesh(job, monkeypatch):
     held = [(pieces.Piece(name, pieces.whole(a.shape)), a) for name, a in expected.items()]
     chunks = tuple(published.to_store(held, engines.STORE))
     monkeypatch.setattr(layout, "_exchange", None)
-    loaded = shards.place(published.from_store(chunks, engines.STORE), leaves, targets)
+    loaded = engines.receive(chunks, leaves, targets)
     np.testing.assert_array_equal(loaded[EMBEDDING], expected[EMBEDDING])
 
 
@@ -131,7 +131,7 @@ def test_requests_overlap_and_only_so_much_is_read_ahead(job, monkeypatch):
 
     monkeypatch.setattr(storage, "read", reading)
     monkeypatch.setattr(loading._Reading, "finish", finishing)
-    loaded = shards.place(tensors, leaves, targets)
+    loaded = loading.load(tensors, leaves, targets)
     largest = max(array.nbytes for array in loaded.values())
     assert seen.ahead == 0
     assert seen.most_ahead <= 30_000 + largest < sum(array.nbytes for array in loaded.values())

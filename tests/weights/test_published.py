@@ -11,7 +11,7 @@ from slicerl.learner.engine import LearnerEngine
 from slicerl.learner.lanes import cuts_of
 from slicerl.model.skeleton import Skeleton
 from slicerl.types import Lane
-from slicerl.weights import pieces, published, shards
+from slicerl.weights import loading, pieces, published, shards
 from tests import engines
 
 
@@ -38,7 +38,7 @@ def targets_on(skeleton, shape, fsdp):
 def test_a_host_fetches_exactly_the_bytes_that_its_chip_holds(job, learner_mesh):
     files = pieces.from_model_files(job.source.tensors())
     learner = Skeleton(job.architecture, stacked=True)
-    weights = shards.place(files, learner.leaves, targets_on(learner, learner_mesh, fsdp=True))
+    weights = loading.load(files, learner.leaves, targets_on(learner, learner_mesh, fsdp=True))
     cuts = cuts_of(learner.leaves.values(), chips=2)
     held = shards.local_shards(weights, learner.leaves)
     chunks = published.to_store(held, LocalStore(), cuts, limit=2000)

@@ -19,7 +19,7 @@ from slicerl.learner.spec import LearnerSpec
 from slicerl.model.skeleton import Weights
 from slicerl.rundir.checkpoints import Checkpoint
 from slicerl.types import Chunk, Piece
-from slicerl.weights import folders, pieces, published, shards
+from slicerl.weights import folders, loading, pieces, published, shards
 from slicerl.worker.job import Job
 from slicerl.worker.profiling import Profiled
 
@@ -63,8 +63,8 @@ class LearnerEngine(Profiled, LearnerHost):
         else:
             saved = folders.from_folder(checkpoint.folder, checkpoint.files)
             self._check_optimizer(saved, checkpoint)
-            self._trained = shards.place(saved, programs.leaves, programs.trained)
-            self._moments = shards.place(saved, programs.leaves, programs.moments)
+            self._trained = loading.load(saved, programs.leaves, programs.trained)
+            self._moments = loading.load(saved, programs.leaves, programs.moments)
         self.zero_grad()
 
     def forward(self, microbatches: list[Microbatch[np.ndarray]]) -> list[np.ndarray]:
@@ -129,7 +129,7 @@ class LearnerEngine(Profiled, LearnerHost):
         if not targets:
             return {}
         tensors = pieces.from_model_files(self._job.source.tensors())
-        return shards.place(tensors, self._programs.leaves, targets)
+        return loading.load(tensors, self._programs.leaves, targets)
 
     def _check_optimizer(self, saved: pieces.Tensors, checkpoint: Checkpoint) -> None:
         wanted: set[str] = set()

@@ -52,8 +52,8 @@ class Workload:
         return most + code
 
 
-def lower(function: Wrapped, *arguments: PyTree, **static: bool) -> Program:
-    traced = function.trace(*arguments, **static)
+def lower(function: Wrapped, *arguments: PyTree) -> Program:
+    traced = function.trace(*arguments)
     return Program(traced.lower(lowering_platforms=("tpu",)), device_bytes(arguments))
 
 

@@ -17,7 +17,7 @@ from slicerl.sampler.requests import Command, Progress
 from slicerl.sampler.scheduler import Copy, Scheduler
 from slicerl.sampler.sizes import sampler_sizes
 from slicerl.types import Manifest, Version
-from slicerl.weights import pieces, published, shards
+from slicerl.weights import loading, pieces, published, shards
 from slicerl.worker.job import Job
 from slicerl.worker.profiling import Profiled
 
@@ -89,7 +89,7 @@ class SamplerEngine(Profiled, SamplerHost):
         leaves = self._programs.leaves
         files = pieces.from_model_files(self._source.tensors())
         files = staging.files_with_copied_heads(files, leaves, self._head_copies)
-        return shards.place(files, leaves, targets)
+        return loading.load(files, leaves, targets)
 
     def _warm_up(self) -> None:
         """Compiles the programs that may not be needed until much later, by giving them no work."""

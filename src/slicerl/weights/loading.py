@@ -25,7 +25,10 @@ _AHEAD_BYTES = 2**30
 def load(
     tensors: FileTensors, leaves: Mapping[str, Leaf], targets: Mapping[str, jax.ShapeDtypeStruct]
 ) -> Weights:
-    """A host holds its share of one array, and at most `_AHEAD_BYTES` of others."""
+    """A host holds its share of one array, and at most `_AHEAD_BYTES` of others.
+
+    Programs may run on the mesh, so all hosts must make the same call and run nothing else.
+    """
     loaded: Weights = {}
     under_way: deque[_Reading] = deque()
 
