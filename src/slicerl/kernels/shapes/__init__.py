@@ -14,10 +14,10 @@ class Shapes(training.TrainingShapes, sampling.SamplingShapes):
 
 
 SHAPES = {
-    "xla": Shapes(**vars(training.XLA), **vars(sampling.XLA)),
-    "cpu": Shapes(**vars(cpu_training.CPU), **vars(sampling.CPU)),
-    "tpu": Shapes(**vars(training.TPU), **vars(sampling.TPU)),
-    "gpu": Shapes(**vars(training.GPU), **vars(sampling.GPU)),
+    "xla": Shapes(**vars(training.XLA_TRAINING), **vars(sampling.XLA_SAMPLING)),
+    "cpu": Shapes(**vars(cpu_training.CPU_TRAINING), **vars(sampling.CPU_SAMPLING)),
+    "tpu": Shapes(**vars(training.TPU_TRAINING), **vars(sampling.TPU_SAMPLING)),
+    "gpu": Shapes(**vars(training.GPU_TRAINING), **vars(sampling.GPU_SAMPLING)),
 }
 
 

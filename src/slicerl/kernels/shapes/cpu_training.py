@@ -2,7 +2,7 @@
 
 from slicerl.kernels.shapes.training import TrainingShapes
 
-CPU = TrainingShapes(
+CPU_TRAINING = TrainingShapes(
     row_unit=1,
     longest_row=2048,
     # Finest around the length at which a token costs least.

@@ -49,7 +49,7 @@ def _power_of_two(least: int) -> int:
     return 1 << max(0, least - 1).bit_length()
 
 
-XLA = SamplingShapes(
+XLA_SAMPLING = SamplingShapes(
     most_slots=64,
     gains_from_width=True,
     decode_steps=8,
@@ -59,7 +59,7 @@ XLA = SamplingShapes(
     least_page_tokens=16,
 )
 
-CPU = SamplingShapes(
+CPU_SAMPLING = SamplingShapes(
     most_slots=256,
     gains_from_width=False,
     widest_batch=64,
@@ -71,7 +71,7 @@ CPU = SamplingShapes(
     least_page_tokens=16,
 )
 
-TPU = SamplingShapes(
+TPU_SAMPLING = SamplingShapes(
     most_slots=256,
     gains_from_width=True,
     decode_steps=32,
@@ -87,7 +87,7 @@ TPU = SamplingShapes(
     shared_tile=16,
 )
 
-GPU = SamplingShapes(
+GPU_SAMPLING = SamplingShapes(
     most_slots=256,
     gains_from_width=True,
     decode_steps=32,

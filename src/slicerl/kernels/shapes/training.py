@@ -48,21 +48,21 @@ def masks_of_a_window(size: int, block: int) -> int:
     return min(2 * (math.ceil(size / block) + 1), 8 + 4)
 
 
-XLA = TrainingShapes(
+XLA_TRAINING = TrainingShapes(
     row_unit=128,
     longest_row=2048,
     head_tokens=None,
     holds_all_scores=True,
 )
 
-TPU = TrainingShapes(
+TPU_TRAINING = TrainingShapes(
     row_unit=512,
     longest_row=8192,
     head_tokens=512,
     slices_vocabulary=True,
 )
 
-GPU = TrainingShapes(
+GPU_TRAINING = TrainingShapes(
     row_unit=512,
     longest_row=8192,
     head_tokens=512,
