@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 import psutil
 
-from slicerl.cluster.private import private_ray
+from slicerl.cluster.local_ray import private_ray
 from slicerl.config import settings
 from slicerl.devices.backend import keep_freed_memory
-from slicerl.replay.buffer import Standing
+from slicerl.replay.buffer import WorkerStatus
 from slicerl.types import Episode, Group, Manifest, Problem, Ticket, Trace, Version
 
 WORKERS = 256
@@ -42,7 +42,7 @@ class Workers:
             end = WorkerEnd(buffer)
             loaded = None
             while True:
-                lease = await end.lease(name, Standing(loaded, loaded, GROUP_SIZE))
+                lease = await end.lease(name, WorkerStatus(loaded, loaded, GROUP_SIZE))
                 loaded = lease.manifest.version if lease.manifest else loaded
                 for ticket in lease.tickets:
                     await end.submit(name, 1, Group(ticket, episodes))

@@ -23,7 +23,7 @@ import xxhash
 from workloads import MODEL
 
 from slicerl import storage
-from slicerl.rundir import checkpoints
+from slicerl.checkpoints import store
 
 if TYPE_CHECKING:
     from slow_bucket import SlowBucket
@@ -91,12 +91,12 @@ class Learner:
         if hasattr(self._engine, "set_aside"):
             self._engine.set_aside()
         files = self._engine.save(self._folder)
-        self._checkpoint = checkpoints.Checkpoint(self._folder, 1, tuple(files), {})
+        self._checkpoint = store.Checkpoint(self._folder, 1, tuple(files), {})
 
     def read_back(self) -> None:
         """The driver's work while training goes on. Release 0.1.0 had none."""
-        if hasattr(checkpoints, "read_back"):
-            assert checkpoints.read_back(self._checkpoint)
+        if hasattr(store, "read_back"):
+            assert store.read_back(self._checkpoint)
 
     def choose(self) -> None:
         """The driver makes the same checks at a start, before the hosts restore."""

@@ -21,6 +21,7 @@ from workloads import MODEL, WORKLOADS
 
 from slicerl import Policy, Problem
 from slicerl.chat import Chat
+from slicerl.concurrency import until_done
 from slicerl.config import settings
 from slicerl.devices.backend import keep_freed_memory
 from slicerl.driver.debug import Process
@@ -30,7 +31,6 @@ from slicerl.sampler.client import SamplerClient
 from slicerl.types import Manifest, Ticket, Version
 from slicerl.weights.source import resolve
 from slicerl.worker.job import Job
-from slicerl.worker.tasks import until_done
 
 WORKLOAD = WORKLOADS["reference"]
 FRONTS = ("policy.reply", "shared client", "own client")

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 from workloads import MODEL, Workload
 
-from slicerl.cluster.private import private_ray
+from slicerl.cluster.local_ray import private_ray
 from slicerl.devices.backend import configure_jax, keep_freed_memory
 from slicerl.preflight.check import check
 from slicerl.sampler.requests import Command, Request, SamplingParams

@@ -73,7 +73,7 @@ def _pass_seconds(job: Job, model: Architecture, datums: list[Datum], passes: in
 
     from slicerl.devices.mesh import build_mesh, by_rows, describe, distribute
     from slicerl.kernels.choice import choose
-    from slicerl.learner.programs import Programs
+    from slicerl.learner.programs import LearnerPrograms
     from slicerl.learner.spec import LearnerSpec
     from slicerl.weights import loading, pieces
 
@@ -81,7 +81,7 @@ def _pass_seconds(job: Job, model: Architecture, datums: list[Datum], passes: in
     job = dataclasses.replace(job, source=dataclasses.replace(job.source, architecture=model))
     sizes = learner_sizes(job, describe(jax.devices()))
     mesh = build_mesh(jax.devices(), sizes.mesh)
-    programs = Programs(LearnerSpec.of(job), choose("auto", mesh, "cpu"))
+    programs = LearnerPrograms(LearnerSpec.of(job), choose("auto", mesh, "cpu"))
     mlp = f".{model.layers[0].names.mlp}."
     made_up = {} if model.experts else {n: a for n, a in programs.trained.items() if mlp in n}
     real = {name: array for name, array in programs.trained.items() if name not in made_up}

@@ -16,7 +16,8 @@ from typing import Any
 import psutil
 from simulated import Costs, SimulatedLearner, SimulatedSampler, prepare
 
-from slicerl.cluster.private import private_ray
+from slicerl.cluster.local_ray import private_ray
+from slicerl.concurrency import until_done
 from slicerl.devices.backend import keep_freed_memory
 from slicerl.learner.controller import Learner
 from slicerl.learner.training import Training
@@ -24,7 +25,6 @@ from slicerl.replay.schedule import Schedule
 from slicerl.rollout.controller import RolloutWorker
 from slicerl.rundir.claim import Claim
 from slicerl.rundir.journal import Journal
-from slicerl.worker.tasks import until_done
 
 FAST_FORWARD = 12
 

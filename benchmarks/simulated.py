@@ -13,7 +13,7 @@ from slicerl.devices.hardware import Hardware, MeshShape
 from slicerl.learner.client import LearnerFacts, PassMetrics
 from slicerl.learner.sizes import LearnerSizes
 from slicerl.preflight.check import Findings, check
-from slicerl.sampler.requests import Command, Progress, Request
+from slicerl.sampler.requests import Command, DispatchResult, Request
 from slicerl.sampler.scheduler import Scheduler
 from slicerl.sampler.sizes import sampler_sizes
 from slicerl.types import Problem, Split, Version
@@ -76,7 +76,7 @@ class SimulatedSampler(_Gang):
     async def swap(self, version: Version) -> None:
         self._version = version
 
-    async def run(self, command: Command) -> Progress:
+    async def run(self, command: Command) -> DispatchResult:
         began = time.monotonic()
         self._scheduler.cancel(command.cancel)
         for request in command.admit:

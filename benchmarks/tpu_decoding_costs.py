@@ -18,7 +18,7 @@ MOVES_NOTHING = ("parameter", "get-tuple-element", "tuple", "bitcast", "constant
 
 def decoding(kind: SliceType) -> dict[str, str]:
     """One step on one chip, with every slot busy and its fill spread evenly from empty to full."""
-    from slicerl.plan.rollout_programs import sampler_workload
+    from slicerl.plan.programs import sampler_workload
 
     sizes = sampler_sizes(job_with(LAYERS), kind.hardware())
     mesh = target_mesh(kind, sizes.mesh)

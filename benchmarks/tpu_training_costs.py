@@ -17,7 +17,7 @@ from slicerl.plan.target import target_mesh
 def training(kind: SliceType) -> dict[str, str]:
     """One row, which holds one prompt and as many replies of full length as fit."""
     from slicerl.kernels.tpu.splash import BLOCK, describe_mask
-    from slicerl.plan.learner_programs import learner_workload
+    from slicerl.plan.programs import learner_workload
 
     job = job_with(LAYERS)
     sizes = learner_sizes(job, kind.hardware())

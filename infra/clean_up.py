@@ -17,7 +17,7 @@ from google.cloud import tpu_v2
 from ray._private.services import canonicalize_bootstrap_address_or_die
 from ray._raylet import GcsClient
 
-from slicerl.cluster.health import SICK_KEY
+from slicerl.cluster.slices import SICK_KEY
 
 ROUND_SECONDS = 20
 GRACE_SECONDS = 120

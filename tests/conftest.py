@@ -45,8 +45,8 @@ def shared_programs():
 
     gc.freeze()  # Or each collection walks through all that JAX has imported.
     with pytest.MonkeyPatch.context() as patch:
-        for engine in learner, sampler:
-            patch.setattr(engine, "Programs", functools.cache(engine.Programs))
+        patch.setattr(learner, "LearnerPrograms", functools.cache(learner.LearnerPrograms))
+        patch.setattr(sampler, "ModelRunner", functools.cache(sampler.ModelRunner))
         yield
     gc.freeze()  # pytest collects several times at its end.
 

@@ -13,7 +13,7 @@ from slicerl.driver.debug import LocalStore
 from slicerl.kernels.choice import SETS
 from slicerl.learner.client import LearnerClient
 from slicerl.learner.engine import LearnerEngine
-from slicerl.sampler import staging
+from slicerl.sampler import weights as staging
 from slicerl.sampler.engine import SamplerEngine
 from slicerl.sampler.requests import Command, Request, SamplingParams
 from slicerl.types import Episode, Trace, Version

@@ -7,10 +7,13 @@ import sys
 import time
 from pathlib import Path
 
+import pytest
+
 import slicerl
-from slicerl.rundir import checkpoints
+from slicerl import cli
+from slicerl.checkpoints import store, tensors
 from slicerl.rundir.history import History
-from slicerl.weights import folders, pieces
+from slicerl.weights import pieces
 
 ROOT = Path(__file__).parents[1]
 QUESTIONS = [{"question": f"say a {number} times", "answer": number} for number in range(14)]
@@ -48,6 +51,16 @@ def train(given, env=None):
         }
     slicerl.train(given, env)
     return History.open(given["run_dir"])
+
+
+def command(capsys, *words, status=0):
+    """Runs the command line in this process, and returns its output or its error."""
+    capsys.readouterr()
+    with pytest.raises(SystemExit) as ended:
+        cli.run([str(word) for word in words])
+    out, err = capsys.readouterr()
+    assert ended.value.code == status, err
+    return out if status == 0 else err
 
 
 def flags(given):
@@ -93,8 +106,8 @@ def steps_logged(run_dir):
 
 def final_state(run_dir):
     """Every tensor of the newest checkpoint, as bytes."""
-    checkpoint = checkpoints.newest(History.open(run_dir))
-    saved = folders.from_folder(checkpoint.folder, checkpoint.files)
+    checkpoint = store.newest(History.open(run_dir))
+    saved = tensors.from_folder(checkpoint.folder, checkpoint.files)
     return {
         name: saved.read(name, pieces.whole(shape)).tobytes()
         for name, shape in saved.shapes().items()

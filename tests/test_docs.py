@@ -16,11 +16,10 @@ import slicerl
 from slicerl.algorithms.presets import Algorithm
 from slicerl.cli import commands
 from slicerl.config import settings
-from slicerl.config.counterparts import COUNTERPARTS
+from slicerl.config.suggestions import COUNTERPARTS
 from slicerl.rundir.history import History
 from tests import runs, tiny
-from tests.end_to_end.test_train import command
-from tests.runs import ROOT
+from tests.runs import ROOT, command
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 FROM_ELSEWHERE = ROOT / "docs/from-trl-or-verl.md"

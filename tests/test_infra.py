@@ -28,7 +28,7 @@ from slicerl.devices.backend import LIBTPU
 from slicerl.devices.hardware import SliceType
 from slicerl.driver import experiment
 from slicerl.envs.registry import make_env
-from slicerl.preflight.combinations import check_settings
+from slicerl.preflight.settings import check_settings
 
 ROOT = Path(__file__).parents[1]
 INFRA = ROOT / "infra"

@@ -19,7 +19,7 @@ from slicerl.envs import graders
 from slicerl.rundir.history import History
 from slicerl.rundir.records import FORMAT
 from tests import runs, tiny
-from tests.end_to_end.test_train import command
+from tests.runs import command
 
 STORED = Path(__file__).parent / "stored"
 SMALL = {

@@ -169,7 +169,7 @@ class Piece(NamedTuple):
     box: Box
 
 
-class Lane(NamedTuple):
+class TPShard(NamedTuple):
     """The same one of so many equal parts of many tensors. A sampler's chip needs all or none."""
 
     part: int
@@ -180,7 +180,7 @@ class Lane(NamedTuple):
 class Chunk:
     """A bounded batch of pieces. `handle` fetches their arrays, in order, from their store."""
 
-    lane: Lane
+    lane: TPShard
     pieces: tuple[Piece, ...]
     handle: Any
 

@@ -7,10 +7,10 @@ import pytest
 from slicerl import InputError, LearnerConfig
 from slicerl.algorithms.advantages import advantages, step_advantages
 from slicerl.algorithms.datums import rl_datums
-from slicerl.algorithms.learning_rate import learning_rate
 from slicerl.algorithms.losses import LossInputs, kl_estimate, policy_loss
 from slicerl.algorithms.presets import Algorithm
 from slicerl.learner.packing import pack
+from slicerl.learner.update import learning_rate
 from slicerl.types import Group, Problem, Ticket
 from tests.engines import episode
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import psutil
 
-from slicerl.cluster.private import TOKEN
+from slicerl.cluster.local_ray import TOKEN
 from slicerl.devices.backend import environment
 from slicerl.devices.hardware import SliceType
 

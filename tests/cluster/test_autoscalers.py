@@ -7,10 +7,10 @@ import functools
 import pytest
 
 from slicerl.cluster.connection import connect
+from slicerl.concurrency import until_done
 from slicerl.config import ClusterConfig, Config
 from slicerl.devices.hardware import SliceType
 from slicerl.errors import LostError
-from slicerl.worker.tasks import until_done
 from tests.cluster.pretend import pretend_cluster
 
 pytestmark = pytest.mark.filterwarnings("ignore:os.fork")
@@ -136,7 +136,7 @@ class TestWhatIsLaunched:
 @pytest.mark.parametrize("name", ["Gcp", "KubeRay"])
 def test_slices_come_from_nothing_and_broken_and_sick_ones_are_replaced(name, monkeypatch):
     with head_alone() as pod:
-        from slicerl.cluster.faults import SickError
+        from slicerl.cluster.calls import SickError
         from tests.cluster import clouds
 
         cloud = getattr(clouds, name)(pod, monkeypatch, boots=True)
@@ -172,7 +172,7 @@ def test_slices_come_from_nothing_and_broken_and_sick_ones_are_replaced(name, mo
 @pytest.mark.slow
 def test_gcp_launches_a_replacement_though_the_useless_slice_is_still_there(monkeypatch):
     with head_alone() as pod:
-        from slicerl.cluster.faults import SickError
+        from slicerl.cluster.calls import SickError
         from tests.cluster.clouds import Gcp
 
         cloud = Gcp(pod, monkeypatch, boots=True, cleans_up=False)

@@ -3,7 +3,7 @@ import importlib.metadata
 
 import pytest
 
-from slicerl.cluster.briefing import Briefing, shared_variables
+from slicerl.cluster.handshake import Briefing, shared_variables
 from slicerl.errors import InputError
 
 

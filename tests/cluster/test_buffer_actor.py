@@ -2,7 +2,7 @@ import asyncio
 
 from slicerl.cluster.buffer import Buffer, LeaseRequest
 from slicerl.config import Config
-from slicerl.replay.buffer import Standing
+from slicerl.replay.buffer import WorkerStatus
 from slicerl.types import Manifest, Problem, Ticket, Version
 
 VERSION = Version(1, 0)
@@ -16,7 +16,7 @@ async def opened():
 
     async def lease(number, worker):
         return (
-            await buffer.lease_once(LeaseRequest(number, worker, Standing(VERSION, VERSION, 1)))
+            await buffer.lease_once(LeaseRequest(number, worker, WorkerStatus(VERSION, VERSION, 1)))
         ).tickets
 
     return buffer, lease

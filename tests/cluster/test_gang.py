@@ -92,7 +92,7 @@ def play(hosts, monkeypatch):
 
 
 def test_a_hung_call_is_noticed_from_the_pace_of_the_earlier_ones(play):
-    from slicerl.cluster.faults import HungError
+    from slicerl.cluster.calls import HungError
 
     with pytest.raises(HungError, match=r"host 0 and its peers hung.*for `forward_backward`"):
         play(lambda gang: gang.call(Engine.forward_backward, waits=(0, 15)))
@@ -127,7 +127,7 @@ def test_the_call_timeout_bounds_every_call(play):
     "message", [HALTED, "FAILED_PRECONDITION: The program continuator has halted unexpectedly."]
 )
 def test_a_halted_chip_is_a_lost_slice_and_says_which(play, message):
-    from slicerl.cluster.faults import SickError
+    from slicerl.cluster.calls import SickError
 
     with pytest.raises(SickError, match="a chip of host 1 halted") as caught:
         play(lambda gang: gang.call(Engine.forward_backward, errors=(None, message)))
@@ -152,13 +152,13 @@ def test_an_error_of_the_program_ends_the_run(play, message):
 def test_a_sick_slice_is_left_alone_for_a_while_and_so_is_one_that_hung_twice(hosts, monkeypatch):
     from ray.experimental.internal_kv import _internal_kv_list
 
-    from slicerl.cluster import health
-    from slicerl.cluster.faults import HungError, SickError
+    from slicerl.cluster import slices as health
+    from slicerl.cluster.calls import HungError, SickError
     from slicerl.cluster.inventory import slices_in
     from tests.cluster.test_inventory import whole
 
     slices = slices_in([*whole("a", "v4-16", 2), *whole("b", "v4-16", 2)], {})
-    known = health.Health()
+    known = health.SliceHealth()
 
     def sick():
         known.review(slices)
@@ -181,7 +181,7 @@ def test_a_sick_slice_is_left_alone_for_a_while_and_so_is_one_that_hung_twice(ho
 
 
 def test_the_allowance_follows_the_usual_call_its_size_and_the_slowest(hosts):
-    from slicerl.cluster.pace import Pace
+    from slicerl.cluster.gang import Pace
 
     pace = Pace()
     for seconds in 500, 4:  # The first compiles.
@@ -196,6 +196,6 @@ def test_the_allowance_follows_the_usual_call_its_size_and_the_slowest(hosts):
 
 
 def test_every_paced_method_exists(hosts):
-    from slicerl.cluster.pace import PACED
+    from slicerl.cluster.gang import PACED
 
     assert all(hasattr(LearnerHost, name) or hasattr(SamplerHost, name) for name in PACED)

@@ -11,8 +11,8 @@ from pathlib import Path
 import pytest
 
 from slicerl import InputError
+from slicerl.checkpoints import store
 from slicerl.devices.backend import environment
-from slicerl.rundir import checkpoints
 from slicerl.rundir.history import History
 from tests import runs
 
@@ -90,7 +90,7 @@ def test_an_error_in_play_ends_the_run_with_its_line_and_is_not_tried_again(ende
 
 def test_the_finished_steps_are_saved_before_the_error_ends_the_run(ended):
     steps = len(ended.history.steps())
-    assert checkpoints.newest(ended.history).step == steps
+    assert store.newest(ended.history).step == steps
     assert f"The checkpoint at step {steps} is saved" in ended.err
 
 

@@ -19,8 +19,10 @@ import pytest
 
 from benchmarks import faults_experiment
 from benchmarks.faults import Fault, Trial
-from slicerl.cluster.briefing import Briefing
+from slicerl.checkpoints import tensors
 from slicerl.cluster.connection import connect
+from slicerl.cluster.handshake import Briefing
+from slicerl.concurrency import until_done
 from slicerl.config import ClusterConfig, Config
 from slicerl.devices.hardware import SliceType
 from slicerl.driver import launch
@@ -28,8 +30,7 @@ from slicerl.driver.experiment import Experiment
 from slicerl.errors import InputError, LostError, RunError
 from slicerl.rundir.history import History
 from slicerl.rundir.records import read_record
-from slicerl.weights import folders, pieces
-from slicerl.worker.tasks import until_done
+from slicerl.weights import pieces
 from tests import runs, tiny
 from tests.cluster.pretend import pretend_cluster, wait_for
 
@@ -122,7 +123,7 @@ def first_moments(history, hosts):
     (folder,) = Path(history.run_dir).glob("checkpoints/step-00000001-*")
     files = read_record(f"{folder}/checkpoint.json")["files"]
     assert len(files) == hosts
-    saved = folders.from_folder(str(folder), files)
+    saved = tensors.from_folder(str(folder), files)
     shapes = {name: shape for name, shape in saved.shapes().items() if "/mu/" in name}
     return {name: saved.read(name, pieces.whole(shape)) for name, shape in shapes.items()}
 
@@ -163,7 +164,7 @@ def attached(pod):
 
 def test_an_environment_that_a_worker_cannot_import_is_an_input_error(attached, monkeypatch):
     from slicerl.cluster.calls import outcome
-    from slicerl.cluster.controller import Controller
+    from slicerl.cluster.rollout_actor import Controller
 
     module = types.ModuleType("only_here")
     module.Task = type("Task", (), {"__module__": "only_here"})

@@ -2,7 +2,7 @@ import pytest
 
 import slicerl
 from slicerl.config import settings
-from slicerl.config.counterparts import COUNTERPARTS
+from slicerl.config.suggestions import COUNTERPARTS
 from tests.config.test_settings import load
 
 

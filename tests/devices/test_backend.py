@@ -8,7 +8,7 @@ import pytest
 from slicerl import InputError
 from slicerl.config import ClusterConfig, Config
 from slicerl.devices import backend
-from slicerl.preflight.cluster import check_cluster
+from slicerl.preflight.settings import check_cluster
 from tests import runs
 
 JAXLIB = importlib.metadata.version("jaxlib")

@@ -3,7 +3,7 @@ import time
 import jax
 import pytest
 
-from slicerl.devices.effort import Effort
+from slicerl.devices.activity import Effort
 
 
 @pytest.fixture

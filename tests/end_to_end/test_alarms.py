@@ -9,7 +9,7 @@ from safetensors.numpy import load_file, save_file
 
 import slicerl
 from slicerl import cli
-from slicerl.rundir import checkpoints
+from slicerl.checkpoints import store
 from slicerl.rundir.history import History
 from slicerl.sampler.engine import SamplerEngine
 from tests import runs, tiny
@@ -26,7 +26,7 @@ def alarm(model, folder, grader, **changes):
     with pytest.raises(slicerl.AlarmError) as raised:
         train(model, folder, grader, **changes)
     history = History.open(str(folder / "run"))
-    assert checkpoints.newest(history).step == len(history.steps())
+    assert store.newest(history).step == len(history.steps())
     assert "user: say a" in str(raised.value)
     return str(raised.value), len(history.steps())
 

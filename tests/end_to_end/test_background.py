@@ -9,10 +9,10 @@ import pytest
 
 import slicerl
 from slicerl import storage
+from slicerl.checkpoints import store
+from slicerl.checkpoints.manager import CheckpointManager
 from slicerl.learner.engine import LearnerEngine
-from slicerl.rundir import checkpoints
 from slicerl.rundir.history import History
-from slicerl.rundir.keeper import Keeper
 from tests import runs
 from tests.letters import share_of_a
 
@@ -55,7 +55,7 @@ def test_training_goes_on_during_a_write_and_a_checkpoint_holds_its_own_step(
     waits = [row["checkpoint_wait_seconds"] for row in history.steps()]
     assert [wait > 0 for wait in waits] == [False, True, False, True]
 
-    shutil.rmtree(checkpoints.newest(history).folder)
+    shutil.rmtree(store.newest(history).folder)
     short = runs.train(runs.values(model, tmp_path / "short", steps=2), TASK)
     assert runs.final_state(history.run_dir) == runs.final_state(short.run_dir)
 
@@ -90,7 +90,7 @@ def test_a_kill_at_any_write_loses_only_the_save_under_way(model, tmp_path, monk
     assert {step for _, step in copies} == {0, 1, 2, 3, 4}
     for copy, step in copies:
         history = History.open(str(copy))
-        checkpoint = Keeper(str(copy), keep=1).choose(history)
+        checkpoint = CheckpointManager(str(copy), keep=1).choose(history)
         assert (checkpoint.step if checkpoint else 0) == step
         assert [row["step"] for row in history.steps()][:step] == list(range(step))
         assert [record["version"] for record in history.evaluations()][:step] == list(range(step))

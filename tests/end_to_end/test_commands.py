@@ -12,7 +12,7 @@ from slicerl import cli
 from slicerl.rundir.history import History
 from slicerl.weights import pieces
 from tests import engines, oracle, runs, tiny
-from tests.end_to_end.test_train import command
+from tests.runs import command
 
 STARTERS_OWN = ("run_dir", "env.")
 

@@ -7,7 +7,7 @@ import pytest
 
 from slicerl.rundir.history import History
 from tests import engines, oracle, runs, tiny
-from tests.end_to_end.test_train import command
+from tests.runs import command
 
 
 @pytest.fixture(scope="module")

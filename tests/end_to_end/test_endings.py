@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import slicerl
+from slicerl.checkpoints import store
 from slicerl.cluster.calls import reporting
-from slicerl.rundir import checkpoints
 from slicerl.rundir.history import History
 from tests import runs
 from tests.letters import share_of_a
@@ -79,7 +79,7 @@ def test_a_last_batch_whose_gradient_is_not_finite_costs_no_step(given):
 
     history = runs.train(given | {"learner.advantages": advantages}, env)
     assert [row["grad_norm"] is None for row in history.steps()] == [False, False, False, True]
-    assert checkpoints.newest(history).step == 4
+    assert store.newest(history).step == 4
 
 
 def test_a_finished_run_is_mended_from_an_older_checkpoint_and_keeps_its_settings(given, capsys):
@@ -132,7 +132,7 @@ def test_an_error_in_users_code_ends_the_run_after_a_save(given, place, error, c
         given["learner.advantages"] = failing.advantages
     with pytest.raises((KeyError, slicerl.RunError), match=r"mine|CancelledError"):
         runs.train(given, failing)
-    assert checkpoints.newest(History.open(given["run_dir"])).step == 2
+    assert store.newest(History.open(given["run_dir"])).step == 2
     assert "The checkpoint at step 2 is saved" in capsys.readouterr().err
 
 

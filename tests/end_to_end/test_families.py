@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from slicerl.driver.export import export
+from slicerl.checkpoints.export import export
 from tests import engines, oracle, reference, runs, tiny, tiny_families
 
 

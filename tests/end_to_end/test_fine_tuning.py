@@ -7,8 +7,8 @@ import pytest
 from slicerl.driver import debug
 from slicerl.rundir.history import History
 from tests import reference, runs, tiny
-from tests.end_to_end.test_train import command
 from tests.reference import updates
+from tests.runs import command
 
 HELD_OUT = [{"role": "user", "content": "count!"}, {"role": "assistant", "content": "1, 2, 3"}]
 

@@ -8,19 +8,10 @@ import numpy as np
 import pytest
 
 import slicerl
-from slicerl import cli
 from slicerl.rundir.history import History
 from slicerl.weights import pieces
 from tests import engines, oracle, runs, tiny
-
-
-def command(capsys, *words, status=0):
-    capsys.readouterr()
-    with pytest.raises(SystemExit) as ended:
-        cli.run([str(word) for word in words])
-    out, err = capsys.readouterr()
-    assert ended.value.code == status, err
-    return out if status == 0 else err
+from tests.runs import command
 
 
 @pytest.fixture(scope="module")

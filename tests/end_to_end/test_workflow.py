@@ -15,11 +15,11 @@ from safetensors.numpy import load, load_file
 import slicerl
 from slicerl.config import settings
 from slicerl.driver import debug
-from slicerl.driver.stored_experiment import of_run
+from slicerl.driver.evaluation import of_run
 from slicerl.envs.registry import make_env
 from tests import letters, runs
-from tests.end_to_end.test_train import command
 from tests.rundir import stored
+from tests.runs import command
 
 
 def trained(run_dir):

@@ -6,9 +6,9 @@ import pytest
 
 import slicerl
 from slicerl.chat import Chat
+from slicerl.checkpoints.resume import identity
 from slicerl.config import ModelConfig
 from slicerl.preflight.check import check
-from slicerl.rundir.identity import identity
 from tests import runs, tiny
 
 GOOD = {"question": "a", "answer": "1"}

@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from slicerl.envs.data import decoding, problems
+from slicerl.envs.data import formats, problems
 from slicerl.envs.dataset import Dataset
 from slicerl.errors import InputError
 
@@ -132,7 +132,7 @@ def test_missing_files_and_folders(tmp_path, monkeypatch):
 
 
 def test_size_limits(tmp_path, monkeypatch):
-    monkeypatch.setattr(decoding, "MAX_FILE_BYTES", 1000)
+    monkeypatch.setattr(formats, "MAX_FILE_BYTES", 1000)
     monkeypatch.setattr(problems, "MAX_ROW_CHARACTERS", 100)
     big = gzip.compress(JSONL.encode() * 100)
     for members in (big, big + gzip.compress(b"\n")):

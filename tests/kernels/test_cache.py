@@ -10,11 +10,17 @@ from jax.experimental.pallas import tpu as pltpu
 from jax.sharding import AbstractDevice, AbstractMesh
 
 from slicerl.kernels.choice import SETS
-from slicerl.kernels.interface import DeltaFilters, DeltaInputs, DeltaState
-from slicerl.kernels.kv_cache import Contexts, NewTokens
-from slicerl.kernels.states import BLANK, Places
+from slicerl.kernels.interface import (
+    BLANK,
+    Contexts,
+    DeltaFilters,
+    DeltaInputs,
+    DeltaState,
+    NewTokens,
+    Places,
+)
 from slicerl.kernels.tpu import TpuKernels
-from slicerl.kernels.tpu.cache import append_tokens
+from slicerl.kernels.tpu.paged_attention import append_tokens
 from tests import engines
 
 # Simulates the TPU's memories and the copies between them, and fills what is not written with NaN.

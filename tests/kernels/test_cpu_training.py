@@ -7,10 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from slicerl.kernels.cpu import blocked_attention
-from slicerl.kernels.cpu.tiled_head import Tiling, tiled_logprobs
+from slicerl.kernels.cpu import attention
+from slicerl.kernels.cpu.head import Tiling, tiled_logprobs
 from slicerl.kernels.interface import Targets
-from slicerl.model.head import PolicyLogits
+from slicerl.model.forward import PolicyLogits
 from tests import engines
 from tests.kernels.test_training import (
     assert_plain_attention,
@@ -21,13 +21,13 @@ from tests.kernels.test_training import (
 
 
 def test_attention_in_several_bands_is_the_plain_one_with_its_gradients(monkeypatch):
-    monkeypatch.setattr(blocked_attention, "_LEAST_BLOCK", 8)
-    monkeypatch.setattr(blocked_attention, "_LEAST_CAUSAL_BAND", 16)
-    monkeypatch.setattr(blocked_attention, "_PAIRS_IN_A_BAND", 2000)
+    monkeypatch.setattr(attention, "_LEAST_BLOCK", 8)
+    monkeypatch.setattr(attention, "_LEAST_CAUSAL_BAND", 16)
+    monkeypatch.setattr(attention, "_PAIRS_IN_A_BAND", 2000)
     shapes = [*np.random.RandomState(0).randint(1, 17, (6, 5)), (30, 2, 2), (1, 31, 31)]
     until = jnp.asarray(masks_of(shapes, 3, 107)[0])
-    assert [band.blocks for band in blocked_attention._bands(until, 31)] == [1, 1, 4, 5]
-    attend = blocked_attention.blocked_attention(until, 31)
+    assert [band.blocks for band in attention._bands(until, 31)] == [1, 1, 4, 5]
+    attend = attention.blocked_attention(until, 31)
     assert_plain_attention(attend, until, kv_heads=2, group=3, size=4)
 
 

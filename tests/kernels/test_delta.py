@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from slicerl.kernels.delta import cached, packed
+from slicerl.kernels import delta_rule
 from slicerl.kernels.interface import DeltaFilters, DeltaInputs, DeltaState
 from tests import engines
 from tests.kernels.rows import pasts_of, random_rows
@@ -57,9 +57,9 @@ def each_by_itself(pasts, inputs, filters):
 
 
 def test_a_packed_row_gives_each_sequence_what_it_would_get_alone(monkeypatch):
-    monkeypatch.setattr(packed, "DELTA_STRETCH", 3)
+    monkeypatch.setattr(delta_rule, "DELTA_STRETCH", 3)
     inputs, filters = case(75)
-    in_chunks = functools.partial(packed.packed_row, chunk=8)
+    in_chunks = functools.partial(delta_rule.packed_row, chunk=8)
     found, wanted = jax.jit(in_chunks), jax.jit(each_by_itself)
     rows = random_rows(75, longest=(3, 9, 30))
     for row in rows:
@@ -76,13 +76,13 @@ def test_a_packed_row_gives_each_sequence_what_it_would_get_alone(monkeypatch):
 def test_a_long_run_of_one_token_stays_accurate():
     inputs, filters = case(1)
     inputs = jax.tree.map(lambda x: np.repeat(x, 128, 0), inputs._replace(beta=inputs.beta * 0 + 1))
-    found = jax.jit(packed.packed_row)(np.arange(128), inputs, filters)
+    found = jax.jit(delta_rule.packed_row)(np.arange(128), inputs, filters)
     assert_same([found], [jax.jit(defined)(inputs, filters)])
 
 
 def test_chunks_and_steps_go_on_from_each_others_states():
     kernels = engines.make_kernels("xla")
-    chunk, step = jax.jit(kernels.delta_chunk), jax.jit(cached.step)
+    chunk, step = jax.jit(kernels.delta_chunk), jax.jit(delta_rule.step)
     inputs, filters = case(48)
     recent = np.zeros((HEADS, TAPS - 1, 2 * KEY + GROUP * VALUE), np.float32)
     state = DeltaState(recent, np.zeros((HEADS, GROUP, KEY, VALUE), np.float32))

@@ -11,10 +11,10 @@ import pytest
 from jax.sharding import AbstractDevice, AbstractMesh, AxisType
 
 from slicerl.devices.mesh import AXES, by_rows, weight_sharding
-from slicerl.kernels.cpu import training_experts
+from slicerl.kernels import shapes as shapes
+from slicerl.kernels.cpu import experts as training_experts
 from slicerl.kernels.gpu import GpuKernels
 from slicerl.kernels.interface import ExpertLinear, ExpertWeights
-from slicerl.kernels.shapes import training as shapes
 from tests import engines
 from tests.kernels.test_training import assert_same, value_and_gradients
 

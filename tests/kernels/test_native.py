@@ -12,7 +12,7 @@ import pytest
 
 from slicerl.kernels.cpu import native
 from slicerl.kernels.cpu.native import library
-from slicerl.kernels.kv_cache import Contexts
+from slicerl.kernels.interface import Contexts
 from tests import engines, tiny
 from tests.sampler.test_engine import assert_true_logprobs, generate, prompt, request
 

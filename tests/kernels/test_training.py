@@ -15,12 +15,12 @@ from slicerl.devices.mesh import AXES, by_rows
 from slicerl.kernels.gpu import GpuKernels
 from slicerl.kernels.gpu.flash import key_blocks, query_blocks, seen_blocks
 from slicerl.kernels.interface import Targets
-from slicerl.kernels.tpu.sliced_head import sliced_logprobs
+from slicerl.kernels.tpu.head import sliced_logprobs
 from slicerl.kernels.tpu.splash import describe_mask, describe_part_mask, splash_attention
 from slicerl.learner.packing import pack
 from slicerl.learner.spec import LearnerSpec
 from slicerl.model.families import FAMILIES
-from slicerl.model.head import PolicyLogits
+from slicerl.model.forward import PolicyLogits
 from tests import engines, tiny
 from tests.reference.cases import prompt
 

@@ -3,9 +3,10 @@
 import numpy as np
 import optax
 
-from slicerl.rundir.checkpoints import Checkpoint
+from slicerl.checkpoints import tensors
+from slicerl.checkpoints.store import Checkpoint
 from slicerl.types import Piece
-from slicerl.weights import folders, pieces
+from slicerl.weights import pieces
 from tests import engines, reference, tiny
 from tests.reference import cases
 
@@ -43,10 +44,10 @@ def learner_of(name, folder, values, devices=1):
     }
     job = engines.make_job(model, SGD | AT_TEMPERATURE | loss | values)
     shards = [(Piece(name, pieces.whole(a.shape)), a) for name, a in case.policy().items()]
-    files = folders.to_folder(shards, str(folder / "policy"), "host-0000")
+    files = tensors.to_folder(shards, str(folder / "policy"), "host-0000")
     return engines.Learner(job, devices, Checkpoint(str(folder / "policy"), 0, tuple(files), {}))
 
 
 def saved_state(learner, folder):
     learner.set_aside()
-    return engines.read_all(folders.from_folder(str(folder), learner.save(str(folder))))
+    return engines.read_all(tensors.from_folder(str(folder), learner.save(str(folder))))

@@ -8,12 +8,12 @@ import pytest
 
 from slicerl.algorithms.advantages import step_advantages
 from slicerl.algorithms.datums import rl_datums
+from slicerl.checkpoints.store import Checkpoint
 from slicerl.errors import InputError
 from slicerl.learner.packing import empty_microbatch
-from slicerl.learner.programs import Programs
+from slicerl.learner.programs import LearnerPrograms
 from slicerl.learner.spec import LearnerSpec
 from slicerl.learner.update import learn
-from slicerl.rundir.checkpoints import Checkpoint
 from slicerl.types import Group, Problem, Ticket
 from tests import engines
 from tests.learner import batches
@@ -87,7 +87,7 @@ def test_a_checkpoint_restores_exactly_on_another_mesh_and_refuses_another_optim
 def test_no_tensor_holds_logits_for_all_tokens(model, kernels, held):
     spec = LearnerSpec.of(engines.make_job(model))
     architecture = dataclasses.replace(spec.architecture, vocab_size=5000)
-    programs = Programs(
+    programs = LearnerPrograms(
         dataclasses.replace(spec, architecture=architecture), engines.make_kernels(kernels)
     )
     weights = programs.trained

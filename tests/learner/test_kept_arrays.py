@@ -4,7 +4,7 @@ import jax
 import pytest
 
 from slicerl.learner.packing import empty_microbatch
-from slicerl.learner.programs import Programs
+from slicerl.learner.programs import LearnerPrograms
 from slicerl.learner.spec import LearnerSpec
 from tests import engines, tiny
 
@@ -20,7 +20,7 @@ from tests import engines, tiny
 )
 def test_no_second_copy_of_the_layers_weights_is_kept(tmp_path, kernels, values):
     job = engines.make_job(tiny.make_model(tmp_path, "qwen3_moe"), values)
-    programs = Programs(LearnerSpec.of(job), engines.make_kernels(kernels))
+    programs = LearnerPrograms(LearnerSpec.of(job), engines.make_kernels(kernels))
     weights = programs.trained, programs.trained, programs.frozen
     program = jax.make_jaxpr(programs._accumulate)(*weights, empty_microbatch(1, 512))
     matrices = {leaf.shape for leaf in programs.leaves.values() if leaf.stacked}

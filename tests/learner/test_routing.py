@@ -5,8 +5,8 @@ import dataclasses
 import numpy as np
 import pytest
 
+from slicerl.learner.objective import RoutingSums
 from slicerl.learner.packing import pack, require_routing
-from slicerl.learner.routing import RoutingSums
 from tests import engines, tiny
 from tests.learner import batches
 from tests.reference.cases import prompt

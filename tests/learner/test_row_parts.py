@@ -8,8 +8,8 @@ import pytest
 
 from slicerl.learner.memory import RowLayout
 from slicerl.learner.packing import empty_microbatch, pack
-from slicerl.learner.programs import Programs
-from slicerl.learner.row_parts import RowParts
+from slicerl.learner.programs import LearnerPrograms
+from slicerl.learner.sequence_parallel import RowParts
 from slicerl.learner.spec import LearnerSpec
 from tests import engines
 from tests.reference.cases import prompt
@@ -65,7 +65,7 @@ def test_four_chips_to_a_row_need_much_less_working_memory_each(model, name):
     spec = dataclasses.replace(spec, architecture=deep, longest_sequence=8192)
 
     def working_bytes(sharing):
-        programs = Programs(spec, engines.make_kernels(name, 4), RowLayout(sharing))
+        programs = LearnerPrograms(spec, engines.make_kernels(name, 4), RowLayout(sharing))
         batch = programs.cut(empty_microbatch(4 // sharing, 8192))
         lowered = programs.accumulate.lower(programs.trained, programs.trained, {}, batch)
         return lowered.compile().memory_analysis().temp_size_in_bytes

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from slicerl import InputError
-from slicerl.learner.recipes.rewards import FromRewards
+from slicerl.learner.recipes import FromRewards
 from slicerl.learner.update import learn
 from slicerl.replay.schedule import Schedule
 from slicerl.types import Group, Problem, Ticket

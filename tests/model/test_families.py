@@ -14,10 +14,10 @@ from slicerl.model import forward
 from slicerl.model.architecture import Architecture
 from slicerl.model.exported_config import exported_config
 from slicerl.model.families import FAMILIES
-from slicerl.model.periods import periodic_runs
 from slicerl.model.skeleton import Skeleton
+from slicerl.model.spec import periodic_runs
 from slicerl.types import Lora
-from slicerl.weights.layout import tensor_shape
+from slicerl.weights.loading import tensor_shape
 from tests import engines, tiny
 
 

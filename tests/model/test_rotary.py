@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from slicerl.model.architecture import Architecture
-from slicerl.model.rotary import cos_sin_at
+from slicerl.model.modules import cos_sin_at
 from tests import tiny
 
 

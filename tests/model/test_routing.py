@@ -7,8 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from slicerl.model import forward
-from slicerl.model.experts import Mixture, Routing
-from slicerl.model.parts import Table
+from slicerl.model.modules import MoE, Routing, Table
 from slicerl.model.spec import ExpertsSpec
 from tests import engines, oracle, reference, tiny
 from tests.model.test_forward import load
@@ -49,7 +48,7 @@ def chosen(router, x, dtype):
 
     @jax.jit
     def route(router, x):
-        mixture = Mixture.init(spec, embed, jax.random.key(0))
+        mixture = MoE.init(spec, embed, jax.random.key(0))
         cast = Table(hax.named(router.astype(dtype), ("route", "embed")), None)
         x = hax.named(x.astype(dtype)[None, None], ("batch", "position", "embed"))
         mixture = eqx.tree_at(lambda part: part.router, mixture, cast)

@@ -8,8 +8,7 @@ import numpy as np
 
 from slicerl.algorithms.advantages import advantages
 from slicerl.config import settings
-from slicerl.monitor.evaluation import evaluation
-from slicerl.monitor.metrics import step_metrics
+from slicerl.monitor.metrics import evaluation, step_metrics
 from slicerl.types import Episode, Group, Problem, Ticket, Trace
 from tests.rundir import stored
 

@@ -6,9 +6,9 @@ from scipy import stats
 
 import slicerl
 from slicerl.config import settings
-from slicerl.envs.eval_sets import first_of_each
-from slicerl.monitor import paired
-from slicerl.monitor.evaluation import evaluation, rewards_by_problem
+from slicerl.envs.dataset import first_of_each
+from slicerl.monitor import comparison
+from slicerl.monitor.metrics import evaluation, rewards_by_problem
 from slicerl.rundir.history import evaluation_metrics
 from slicerl.types import Group, Ticket
 from tests import engines
@@ -62,6 +62,6 @@ def test_the_error_of_a_difference_is_that_of_a_paired_t_test():
     after = before + chance.normal(0.02, 0.05, 50)
     one = {str(index): value for index, value in enumerate(before)} | {"ungraded": None, "own": 1}
     other = {str(index): after[index] for index in reversed(range(50))} | {"ungraded": 1}
-    found = paired.difference(one, other)
+    found = comparison.difference(one, other)
     assert math.isclose(found.mean / found.stderr, stats.ttest_rel(after, before).statistic)
     assert (found.problems, found.better) == (50, (after > before).sum())

@@ -8,9 +8,9 @@ import statistics
 import pytest
 
 from tests import runs
-from tests.end_to_end.test_train import command
 from tests.monitor import played
 from tests.monitor.played import group, held_out, problem
+from tests.runs import command
 
 STORED = runs.ROOT / "tests/stored/format-1/run"
 

@@ -12,15 +12,15 @@ from pathlib import Path
 import pytest
 
 from slicerl import cli
-from slicerl.monitor.report import lines
+from slicerl.monitor.report import charts as lines
 from slicerl.monitor.report.page import write_report
 from slicerl.monitor.summary import print_summary
 from slicerl.rundir.history import History, entry_name
 from slicerl.rundir.records import read_record, write_listing, write_record
 from tests import runs
-from tests.end_to_end.test_train import command
 from tests.monitor import played
 from tests.monitor.played import group, held_out, problem
+from tests.runs import command
 
 STORED = runs.ROOT / "tests/stored/format-1/run"
 ATTACK = (

@@ -6,7 +6,7 @@ from slicerl.devices.hardware import GIB, SliceType
 from slicerl.errors import InputError
 from slicerl.learner.sizes import learner_memory
 from slicerl.plan.planner import job_from_config_json, plan
-from slicerl.plan.text import as_text
+from slicerl.plan.result import as_text
 from tests.plan.cases import COMPILER, LLAMA_8B, ODD_HEADS_OF_64, SPLASH, needs_libtpu, shapes
 
 

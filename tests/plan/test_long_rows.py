@@ -11,7 +11,7 @@ from slicerl.learner.memory import PLAIN
 from slicerl.learner.sizes import learner_memory, learner_sizes
 from slicerl.plan import planner
 from slicerl.plan.planner import job_from_config_json, plan
-from slicerl.plan.text import as_text
+from slicerl.plan.result import as_text
 from tests.plan.cases import LLAMA_8B, LLAMA_70B, SPLASH, shapes
 
 QWEN3_8B = shapes(151936, 4096, 12288, 36, 32, 8, model_type="qwen3", head_dim=128)

@@ -11,8 +11,8 @@ from slicerl.devices.hardware import CHIPS, GIB, SliceType
 from slicerl.driver.experiment import load
 from slicerl.errors import InputError
 from slicerl.plan.planner import plan
+from slicerl.plan.result import as_text
 from slicerl.plan.target import absent_devices, without_chips
-from slicerl.plan.text import as_text
 from tests.plan.cases import (
     EXPERIMENTS,
     FOR_CACHE,

@@ -5,7 +5,7 @@ import pytest
 from slicerl.devices.hardware import GIB, SliceType
 from slicerl.errors import InputError
 from slicerl.plan.planner import job_from_config_json, plan
-from slicerl.plan.text import as_text
+from slicerl.plan.result import as_text
 from slicerl.sampler.sizes import sampler_memory, sampler_sizes
 from tests.plan.cases import (
     COMPILER,

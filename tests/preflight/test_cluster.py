@@ -3,7 +3,7 @@ import pytest
 from slicerl.cluster.connection import connect
 from slicerl.config import ClusterConfig, Config, ModelConfig
 from slicerl.errors import InputError
-from slicerl.preflight.cluster import check_cluster
+from slicerl.preflight.settings import check_cluster
 
 POD = {"learner_slice": "v5litepod-32", "rollout_slice": "v6e-8"}
 

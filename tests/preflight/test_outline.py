@@ -1,7 +1,7 @@
 import pytest
 
 from slicerl.preflight.check import check
-from slicerl.preflight.outline import describe
+from slicerl.preflight.summary import describe
 from tests import runs
 
 

@@ -3,7 +3,7 @@ from collections import Counter
 
 import pytest
 
-from slicerl.replay.buffer import ReplayBuffer, Standing
+from slicerl.replay.buffer import ReplayBuffer, WorkerStatus
 from slicerl.replay.schedule import Schedule
 from slicerl.types import Group, Manifest, Problem, Ticket, Version
 
@@ -62,8 +62,8 @@ class World:
     def lease(self, worker):
         loaded = self.loaded[worker]
         is_evaluating = any(ticket.split == "eval" for _, ticket, _ in self.held[worker])
-        standing = Standing(loaded, self.known[worker], self.random.randint(0, 5), is_evaluating)
-        deal = self.buffer.lease(worker, standing)
+        status = WorkerStatus(loaded, self.known[worker], self.random.randint(0, 5), is_evaluating)
+        deal = self.buffer.lease(worker, status)
         if deal.manifest and self.known[worker] == loaded:
             self.known[worker] = deal.manifest.version
         self.held[worker] += [(self.incarnation, ticket, [loaded]) for ticket in deal.tickets]
@@ -163,7 +163,7 @@ def opened(tickets, workers=1):
 
 def at(step, free_slots=99, incarnation=1, is_evaluating=False):
     version = Version(incarnation, step)
-    return Standing(version, version, free_slots, is_evaluating)
+    return WorkerStatus(version, version, free_slots, is_evaluating)
 
 
 def some(split, step, count):

@@ -4,6 +4,7 @@ import asyncio
 import dataclasses
 from dataclasses import dataclass
 
+from slicerl.concurrency import until_done
 from slicerl.devices.hardware import Hardware
 from slicerl.rollout.episode import Attempt
 from slicerl.rollout.player import Player
@@ -11,7 +12,6 @@ from slicerl.sampler.client import SamplerClient
 from slicerl.sampler.scheduler import Scheduler
 from slicerl.sampler.sizes import sampler_sizes
 from slicerl.types import Problem, Ticket, Version
-from slicerl.worker.tasks import until_done
 from tests import engines, tiny
 
 PROBLEM = Problem("p", [{"role": "user", "content": "hi"}], answer=[])

@@ -4,12 +4,12 @@ import asyncio
 
 import pytest
 
+from slicerl.concurrency import until_done
 from slicerl.errors import StaleWeightsError
 from slicerl.replay.service import BufferService
 from slicerl.rollout import controller
 from slicerl.sampler import client
 from slicerl.types import Manifest, Problem, Ticket, Version
-from slicerl.worker.tasks import until_done
 from tests import engines, tiny
 from tests.rollout.scripted import Playing, ScriptedSampler
 

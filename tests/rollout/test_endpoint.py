@@ -12,9 +12,9 @@ import openai
 import pytest
 
 from slicerl import InputError
+from slicerl.concurrency import in_background
 from slicerl.rollout.endpoint import episodes
 from slicerl.rollout.endpoint.app import MOST_BODY_BYTES
-from slicerl.threads import in_background
 from slicerl.types import Ticket
 from tests import tiny
 from tests.chat import families

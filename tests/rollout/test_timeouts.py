@@ -77,14 +77,14 @@ def test_a_busy_loop_is_interrupted_off_the_main_thread_too(model):
 def test_what_cannot_be_interrupted_is_given_up(monkeypatch, caplog):
     monkeypatch.setattr(timekeeper, "BLOCKED_SECONDS", 0.2)
     given_up = threading.Event()
-    keeper = timekeeper.Timekeeper(0.2, on_stuck=given_up.set)
+    manager = timekeeper.Timekeeper(0.2, on_stuck=given_up.set)
 
     async def play():
         given_up.wait(30)
 
     async def main():
-        with keeper.watching():
-            await keeper.run(play())
+        with manager.watching():
+            await manager.run(play())
 
     with ThreadPoolExecutor(1) as thread, pytest.raises(GradingError, match="blocked"):
         thread.submit(asyncio.run, main()).result()

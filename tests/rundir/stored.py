@@ -5,14 +5,14 @@ import math
 
 import numpy as np
 
-from slicerl.rundir.checkpoints import Checkpoint
+from slicerl.checkpoints import tensors
+from slicerl.checkpoints.resume import check_resume, identity
+from slicerl.checkpoints.store import Checkpoint
 from slicerl.rundir.claim import Claim
 from slicerl.rundir.history import History
-from slicerl.rundir.identity import identity
 from slicerl.rundir.journal import Journal
-from slicerl.rundir.resume import check_resume
 from slicerl.types import Piece, Problem
-from slicerl.weights import folders, pieces
+from slicerl.weights import pieces
 from tests import engines
 
 BASIS = {"problems": "p", "grader": "g"}
@@ -82,7 +82,7 @@ def advance(journal, steps, saves=(), **metrics):
 def write(journal, step, value=1.0):
     folder = journal.prepare_save(step)
     weights = np.full(8192, value, np.float32)
-    files = folders.to_folder([(Piece("w", pieces.whole(weights.shape)), weights)], folder, "host")
+    files = tensors.to_folder([(Piece("w", pieces.whole(weights.shape)), weights)], folder, "host")
     return Checkpoint(folder, step, tuple(files), {})
 
 

@@ -8,9 +8,9 @@ from collections import Counter
 import pytest
 
 from slicerl import storage
-from slicerl.rundir import resume
+from slicerl.checkpoints import resume
+from slicerl.checkpoints.resume import identity
 from slicerl.rundir.claim import Claim
-from slicerl.rundir.identity import identity
 from slicerl.rundir.journal import Journal
 from tests import runs
 from tests.rundir.stored import BASIS, advance

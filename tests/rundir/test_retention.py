@@ -6,12 +6,12 @@ import random
 import pytest
 
 from slicerl import InputError
+from slicerl.checkpoints import store
+from slicerl.checkpoints.manager import FOR_GOOD, TO_BE_SCORED
+from slicerl.checkpoints.ranking import check_keep_best
+from slicerl.checkpoints.store import Best, Checkpoint
 from slicerl.config import settings
-from slicerl.rundir import checkpoints
-from slicerl.rundir.checkpoints import Best, Checkpoint
 from slicerl.rundir.journal import Journal
-from slicerl.rundir.ranking import check_keep_best
-from slicerl.rundir.retention import FOR_GOOD, TO_BE_SCORED
 from slicerl.types import Problem
 from tests.rundir.stored import GOOD, NAN_IN_LEARNER, commit, write
 
@@ -47,8 +47,8 @@ def test_the_best_survives_however_late_its_score_comes_and_wherever_the_run_is_
                     score(journal, scored, scores[scored])
     finite = {version: value for version, value in scores.items() if value == value}
     top = max(finite, key=finite.get)
-    assert checkpoints.best(run.history()) == Best(top, "eval_reward", finite[top])
-    assert checkpoints.choose(run.history(), "best").step == top
+    assert store.best(run.history()) == Best(top, "eval_reward", finite[top])
+    assert store.choose(run.history(), "best").step == top
     good = max((version for version in finite if version < 8), key=finite.get)
     assert set(run.on_disk()) == {top, good, 7, 8}
 
@@ -59,10 +59,10 @@ def test_a_loss_is_best_where_it_is_lowest(run):
         for version, loss in enumerate([3.0, 1.0, 2.0, 2.5], 1):
             step(journal, version)
             score(journal, version, loss, "loss")
-    assert (checkpoints.best(run.history()).step, run.on_disk()) == (2, [2, 3, 4])
+    assert (store.best(run.history()).step, run.on_disk()) == (2, [2, 3, 4])
 
 
-def test_weights_that_prove_ruined_do_not_cost_the_best_before_them(run):
+def test_weights_that_prove_diverged_do_not_cost_the_best_before_them(run):
     with run.opened(BEST) as journal:
         journal.begin()
         for version, reward in enumerate([0.8, 0.1, 0.9], 1):
@@ -71,7 +71,7 @@ def test_weights_that_prove_ruined_do_not_cost_the_best_before_them(run):
         record = {"step": 3} | GOOD | NAN_IN_LEARNER
         journal.observe(record)
         journal.write_step(record, [])
-    assert checkpoints.best(run.history()) == Best(1, "eval_reward", 0.8)
+    assert store.best(run.history()) == Best(1, "eval_reward", 0.8)
 
 
 def test_a_resume_that_forgets_the_settings_removes_nothing_that_they_kept(run):
@@ -93,7 +93,7 @@ def test_scores_of_another_evaluation_set_are_ranked_apart(run, monkeypatch):
             for version, reward in enumerate(rewards, first):
                 step(journal, version)
                 score(journal, version, reward)
-    assert (checkpoints.best(run.history()).step, run.on_disk()) == (3, [1, 3, 4, 5])
+    assert (store.best(run.history()).step, run.on_disk()) == (3, [1, 3, 4, 5])
 
 
 def test_a_save_of_the_starting_weights_hides_no_loss_of_work_and_blocks_no_start(run):
@@ -113,11 +113,11 @@ def test_a_save_of_the_starting_weights_hides_no_loss_of_work_and_blocks_no_star
 def test_a_run_with_no_best_says_why(run, caplog):
     run.train(range(2), saves=[2])
     with pytest.raises(InputError, match=r"without keep_best\.\n.*--step 2"):
-        checkpoints.choose(run.history(), "best")
+        store.choose(run.history(), "best")
     run.train(range(2, 3), saves=[3], changes={"keep_best": "eval_env/rihgt"})
     assert "keep_best is eval_env/rihgt, but there is no such metric" in caplog.text
     with pytest.raises(InputError, match="none has a score of eval_env/rihgt"):
-        checkpoints.choose(run.history(), "best")
+        store.choose(run.history(), "best")
 
 
 @pytest.mark.parametrize(

@@ -5,8 +5,9 @@ import threading
 import pytest
 
 from slicerl import InputError, RunError
-from slicerl.rundir import checkpoints, claim
-from slicerl.rundir.checkpoints import Checkpoint
+from slicerl.checkpoints import store
+from slicerl.checkpoints.store import Checkpoint
+from slicerl.rundir import claim
 from slicerl.rundir.claim import Claim
 from slicerl.rundir.records import write_record
 from tests import runs
@@ -26,14 +27,14 @@ def test_readers_leave_out_what_was_rolled_back(journal):
     assert journal.begin("a host died").step == 5
     assert [row["step"] for row in journal.history().steps()] == [0, 1, 2, 3, 4]
 
-    checkpoints.commit(zombie)
+    store.commit(zombie)
     advance(journal, [5])
     history = journal.history()
     assert [(row["incarnation"], row["eval_reward"]) for row in history.metrics()] == [
         (1, 1)
     ] * 5 + [(2, 2)]
     assert list(history.rollout_files()) == list(range(6))
-    assert checkpoints.newest(history).step == 5
+    assert store.newest(history).step == 5
     assert history.steps()[0]["loss"] is None
 
 

@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from slicerl.sampler import programs
+from slicerl.sampler import model_runner
 from slicerl.sampler.requests import Command
 from slicerl.sampler.routing import joined
-from slicerl.sampler.sample import Sampled, sample
+from slicerl.sampler.sampling import Sampled, sample
 from slicerl.types import Manifest, Version
 from tests import engines, oracle, reference, tiny
 from tests.engines import generate, request
@@ -51,7 +51,7 @@ class Sampler:
         self.job = engines.make_job(tiny.make_model(folder, family, **overrides), values)
         self.weights = engines.file_weights(self.job)
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(programs, "sample", forcing)
+            patch.setattr(model_runner, "sample", forcing)
             self.engine = engines.make_sampler(self.job, Manifest(Version(1, 0), ()), devices)
             generate(self.engine, [request(0, [1], 1)])
 

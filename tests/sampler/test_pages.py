@@ -1,4 +1,4 @@
-from slicerl.sampler.pages import PagePool
+from slicerl.sampler.block_manager import PagePool
 
 
 def filled(pool, *contents, scope=""):

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from slicerl.kernels.softmax import EXCLUDED
-from slicerl.model.head import PolicyLogits
-from slicerl.sampler.sample import keep_likeliest, sample
+from slicerl.model.forward import PolicyLogits
+from slicerl.sampler.sampling import keep_likeliest, sample
 
 
 def samples(logits, count=1000):

@@ -7,8 +7,8 @@ from collections import defaultdict
 from slicerl.devices.hardware import MeshShape
 from slicerl.sampler import inputs
 from slicerl.sampler.scheduler import Scheduler
+from slicerl.sampler.sequence import Prefill
 from slicerl.sampler.sizes import SamplerSizes
-from slicerl.sampler.work import Prefill
 from slicerl.types import Version
 
 STOP = 0

@@ -8,12 +8,13 @@ import jax
 import numpy as np
 
 from slicerl import storage
+from slicerl.checkpoints import tensors
 from slicerl.cluster import host
 from slicerl.config import ModelConfig
 from slicerl.devices.hardware import MeshShape
 from slicerl.devices.mesh import build_mesh
 from slicerl.model.skeleton import Skeleton
-from slicerl.weights import folders, loading, pieces, shards, tensor_file
+from slicerl.weights import loading, pieces, shards, tensor_file
 from slicerl.weights.source import resolve
 from tests import tiny
 
@@ -69,7 +70,7 @@ def main(model, folder, leader, rank):
     from jax.experimental import multihost_utils
 
     # In proportion to this model, as the real sizes are to one of billions of weights.
-    folders._FILE_BYTES = 2**18
+    tensors._FILE_BYTES = 2**18
     tensor_file._BLOCK_BYTES = 2**12
     tensor_file._OPENING_BYTES = 2**11
     source = resolve(ModelConfig(name=model), streams=True)
@@ -80,10 +81,10 @@ def main(model, folder, leader, rank):
         return pieces.from_model_files(source.tensors())
 
     def saved(held, name):
-        folders.to_folder(held, f"{folder}/{name}", f"host-{rank}")
+        tensors.to_folder(held, f"{folder}/{name}", f"host-{rank}")
         multihost_utils.sync_global_devices(name)
         files = [file for file in storage.names(f"{folder}/{name}") if file.endswith("tensors")]
-        return lambda: folders.from_folder(f"{folder}/{name}", files)
+        return lambda: tensors.from_folder(f"{folder}/{name}", files)
 
     wide = saved(loads.load("model, learner", from_model, (1, 8, 1)), "wide")
     loads.load("model, sampler", from_model, (1, 1, 8), is_learner=False)

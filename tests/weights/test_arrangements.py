@@ -9,14 +9,15 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from slicerl.driver.export import export
+from slicerl.checkpoints import store
+from slicerl.checkpoints import tensors as folders
+from slicerl.checkpoints.export import export
+from slicerl.checkpoints.resume import identity
 from slicerl.errors import InputError
-from slicerl.rundir import checkpoints
 from slicerl.rundir.claim import Claim
-from slicerl.rundir.identity import identity
 from slicerl.rundir.journal import Journal
 from slicerl.types import Piece, Version
-from slicerl.weights import folders, pieces, shards
+from slicerl.weights import pieces, shards
 from slicerl.weights.tensor_file import StorageFile
 from tests import engines, runs, tiny
 from tests.model.test_forward import load
@@ -31,7 +32,7 @@ def run_with(model, trained, folder, **values):
     with Claim(run_dir) as claim:
         Journal(job, claim, identity(job, []))
     (marker,) = runs.ROOT.glob("tests/stored/format-1/run/checkpoints/*/checkpoint.json")
-    place = checkpoints.checkpoint_folder(run_dir, Version(incarnation=1, step=3))
+    place = store.checkpoint_folder(run_dir, Version(incarnation=1, step=3))
     whole = [(Piece(name, pieces.whole(array.shape)), array) for name, array in trained.items()]
     files = folders.to_folder(whole, place, "host")
     Path(place, marker.name).write_text(

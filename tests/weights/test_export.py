@@ -7,17 +7,16 @@ import pytest
 import transformers
 from safetensors.numpy import load_file
 
-from slicerl.driver import export
+from slicerl.checkpoints import export, store, tensors
 from slicerl.model.architecture import Architecture
 from slicerl.preflight.check import check
-from slicerl.rundir import checkpoints
 from slicerl.rundir.claim import Claim
 from slicerl.rundir.history import History
 from slicerl.rundir.journal import Journal
 from slicerl.types import Piece, Version
-from slicerl.weights import folders, pieces
+from slicerl.weights import pieces
 from tests import runs, tiny
-from tests.end_to_end.test_train import command
+from tests.runs import command
 
 STORED = runs.ROOT / "tests/stored/format-1"
 
@@ -42,11 +41,11 @@ def run(tmp_path):
 
 def test_any_kept_checkpoint_is_exported_unless_it_is_damaged(run, tmp_path, capsys):
     weights = tiny.make_weights(json.loads((run / "base/config.json").read_text()), seed=1)
-    folder = checkpoints.checkpoint_folder(str(run), Version(incarnation=1, step=2))
-    files = folders.to_folder(
+    folder = store.checkpoint_folder(str(run), Version(incarnation=1, step=2))
+    files = tensors.to_folder(
         [(Piece(n, pieces.whole(w.shape)), w) for n, w in weights.items()], folder, "host"
     )
-    (newest,) = checkpoints.kept(History.open(str(run)))
+    (newest,) = store.kept(History.open(str(run)))
     marker = json.loads(Path(newest.folder, "checkpoint.json").read_text())
     Path(folder, "checkpoint.json").write_text(json.dumps(marker | {"step": 2, "files": files}))
 

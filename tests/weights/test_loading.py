@@ -17,7 +17,7 @@ from slicerl.devices.hardware import MeshShape
 from slicerl.devices.mesh import build_mesh
 from slicerl.model.architecture import EMBEDDING, HEAD
 from slicerl.model.skeleton import Skeleton
-from slicerl.weights import layout, loading, pieces, published, shards
+from slicerl.weights import loading, pieces, published, shards
 from tests import engines, runs, tiny
 from tests.weights import hosts
 
@@ -64,7 +64,7 @@ def targets_of(job, shape, *, is_learner):
 @pytest.fixture
 def four_hosts(monkeypatch):
     """Layouts are chosen as if each device had a host of its own."""
-    monkeypatch.setattr(layout, "_host", lambda device: device.id)
+    monkeypatch.setattr(loading, "_host", lambda device: device.id)
 
 
 @pytest.mark.usefixtures("four_hosts")
@@ -86,7 +86,7 @@ def test_devices_read_whole_rows_and_exchange_them_exactly(job, shape, is_learne
         own += loaded[name].addressable_data(0).size
         stored = tensors.boxes(leaf.tensor_names[0])
         row = math.prod(expected[leaf.tensor_names[0]].shape[1:])
-        for device, box in layout.choose(leaf, targets[name].sharding, stored).boxes.items():
+        for device, box in loading.choose(leaf, targets[name].sharding, stored).boxes.items():
             read[device] += len(leaf.tensor_names) * pieces.extent(box)[0] * row
     assert max(read.values()) <= 1.02 * own
 
@@ -97,7 +97,7 @@ def test_published_weights_arrive_with_no_program_on_the_mesh(job, monkeypatch):
     expected = engines.file_weights(job)
     held = [(pieces.Piece(name, pieces.whole(a.shape)), a) for name, a in expected.items()]
     chunks = tuple(published.to_store(held, engines.STORE))
-    monkeypatch.setattr(layout, "_exchange", None)
+    monkeypatch.setattr(loading, "_exchange", None)
     loaded = engines.receive(chunks, leaves, targets)
     np.testing.assert_array_equal(loaded[EMBEDDING], expected[EMBEDDING])
 
@@ -140,4 +140,4 @@ def test_requests_overlap_and_only_so_much_is_read_ahead(job, monkeypatch):
 def test_only_boxes_that_touch_are_merged():
     square = [((row, row + 2), (column, column + 3)) for row in (0, 2) for column in (0, 3)]
     apart = ((0, 2), (9, 12))
-    assert sorted(layout.merged([*square, apart, apart])) == [apart, ((0, 4), (0, 6))]
+    assert sorted(loading.merged([*square, apart, apart])) == [apart, ((0, 4), (0, 6))]

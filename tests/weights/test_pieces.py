@@ -7,10 +7,11 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from slicerl import storage
+from slicerl.checkpoints import store
+from slicerl.checkpoints import tensors as folders
 from slicerl.errors import DamageError, InputError, RunError
-from slicerl.rundir import checkpoints
 from slicerl.types import Piece
-from slicerl.weights import folders, pieces, ranges, tensor_file
+from slicerl.weights import pieces, tensor_file
 from slicerl.weights.tensor_file import StorageFile, read_header, write_tensors
 from tests import runs, s3
 
@@ -179,7 +180,7 @@ def test_neighbouring_pieces_take_one_request(tmp_path, reads):
     saved = folders.from_folder(str(tmp_path), folders.to_folder(layers(4), str(tmp_path), "host"))
     parts = [saved.parts(name, ((0, 64), (0, 256)))[0] for name in ("w1", "w3", "w0")]
     reads.clear()
-    assert len(list(ranges.read_parts(parts))) == 3
+    assert len(list(pieces.read_parts(parts))) == 3
     assert sorted(size for _, size in reads) == [2**16, 2**17]
 
 
@@ -187,21 +188,21 @@ def test_in_a_bucket_the_driver_reads_a_checkpoint_once_unless_it_changes(reads)
     def saved(name, shards):
         folder = f"{bucket.url}/{name}"
         files = folders.to_folder(shards, folder, "host")
-        return checkpoints.Checkpoint(folder, 1, tuple(files), {})
+        return store.Checkpoint(folder, 1, tuple(files), {})
 
     with s3.serving() as bucket:
         good = saved("good", layers(4))
         for _ in range(2):
-            assert checkpoints.read_back(good)
+            assert store.read_back(good)
         assert 4 * 2**16 <= sum(size for _, size in reads) <= 1.01 * 4 * 2**16
 
         url = f"{good.folder}/{good.files[1]}"
         storage.write(url, storage.read(url)[:-1] + b"x")
         with pytest.raises(DamageError, match="do not match their checksum"):
-            checkpoints.read_back(good)
+            store.read_back(good)
         storage.remove(url)
         with pytest.raises(DamageError, match="is missing"):
-            checkpoints.read_back(good)
+            store.read_back(good)
 
-        ruined = saved("ruined", layers(1, np.nan))
-        assert not checkpoints.read_back(ruined)
+        diverged = saved("diverged", layers(1, np.nan))
+        assert not store.read_back(diverged)

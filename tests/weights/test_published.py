@@ -7,10 +7,9 @@ import pytest
 from slicerl.devices.hardware import MeshShape
 from slicerl.devices.mesh import build_mesh
 from slicerl.driver.debug import LocalStore
-from slicerl.learner.engine import LearnerEngine
-from slicerl.learner.lanes import cuts_of
+from slicerl.learner.engine import LearnerEngine, cuts_of
 from slicerl.model.skeleton import Skeleton
-from slicerl.types import Lane
+from slicerl.types import TPShard
 from slicerl.weights import loading, pieces, published, shards
 from tests import engines
 
@@ -69,7 +68,7 @@ def test_a_key_value_head_is_never_split_between_lanes(job):
 
 
 def test_a_worker_with_no_slice_gets_one_lane(job):
-    assert {chunk.lane for chunk in engines.Learner(job).publish().chunks} == {Lane(0, 1)}
+    assert {chunk.lane for chunk in engines.Learner(job).publish().chunks} == {TPShard(0, 1)}
 
 
 def test_an_upload_and_a_save_at_once_each_get_every_shard(job):

@@ -1,6 +1,7 @@
 """Conversations as token ids: the template, the stop ids, and turns joined as they were sampled."""
 
 import functools
+import re
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from itertools import batched, chain
@@ -8,8 +9,11 @@ from itertools import batched, chain
 from slicerl.chat import harmony
 from slicerl.chat.call_form import CallForm, call_form
 from slicerl.chat.messages import as_text, is_continued, prefill, text_of, with_reply
+from slicerl.chat.replies import Said
 from slicerl.chat.template import Template, Tools
+from slicerl.chat.thinking import CLOSING, OPENING
 from slicerl.chat.tokenizer import load_tokenizer, parse, read_stop_ids
+from slicerl.chat.tool_calls import Schema
 from slicerl.config import ModelConfig
 from slicerl.errors import InputError
 from slicerl.types import Message, well_formed
@@ -270,3 +274,45 @@ def _joined(before: Sequence[Message], after: Sequence[Message]) -> Sequence[Mes
         return after
     whole = {**reply, "content": prefill(before) + text_of(reply)}
     return [*before[:-1], whole, *after[count + 1 :]]
+
+
+# Part: Continues the sampled ids past a reply that called tools, however its calls are spelt now.
+
+_OF_NO_MEANING = re.compile(rf"\s+|{OPENING.pattern}|{CLOSING.pattern}")
+
+
+def ids_after_calls(
+    chat: Chat,
+    before: Sequence[Message],
+    after: Sequence[Message],
+    tools: Sequence[Schema] | None,
+    said: Said,
+    *,
+    has_stopped: bool,
+) -> list[int] | None:
+    """What follows the reply to `before` in the prompt for `after`, whose next message it is.
+
+    None if the template rewrites more than spaces, empty thinking and the spelling of the calls.
+    The reply's turn ends at a stop token, which is left out if the model sampled its own.
+    """
+    spelt = (chat.spell_within([stop]) for stop in chat.stop_ids)
+    stops = re.compile("|".join(re.escape(stop) for stop in spelt if stop))
+    prompt = chat.render(before, tools)
+    text = chat.render(after, tools)
+    ends = list(stops.finditer(text))[len(stops.findall(prompt)) :]
+    if not ends:
+        return None
+    end = ends[0]
+    known = _squeezed(prompt)
+    history = _squeezed(text[: end.start()])
+    kept = [said.thinking or "", *(call.name for call in said.calls)]
+    turn = history.removeprefix(known)
+    if not history.startswith(known) or not all(_squeezed(part) in turn for part in kept):
+        return None
+    (stop,) = chat.tokenize([end[0]])
+    rest = chat.tokenize_within(text[end.end() :], behind=stop[-1:])
+    return rest if has_stopped else [*stop, *rest]
+
+
+def _squeezed(text: str) -> str:
+    return _OF_NO_MEANING.sub("", text)

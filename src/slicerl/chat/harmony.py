@@ -6,8 +6,8 @@ Its replies are put into the tags that other families write, so graders and agen
 import json
 import re
 
-from slicerl.chat.arguments import Schema
 from slicerl.chat.thinking import split_thinking
+from slicerl.chat.tool_calls import Schema
 from slicerl.types import Message
 
 STOP_TOKENS = ("<|return|>", "<|call|>")

@@ -4,9 +4,8 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from slicerl.chat.arguments import Schema
 from slicerl.chat.thinking import split_thinking
-from slicerl.chat.tool_calls import Syntax, ToolCall, read_calls
+from slicerl.chat.tool_calls import Schema, Syntax, ToolCall, read_calls
 
 _TAG_START = re.compile(r"[<\[{]")
 _LONGEST_TAG = 32

@@ -1,6 +1,5 @@
 """The command line."""
 
-from slicerl.cli.commands import run, run_script
-from slicerl.cli.status import with_exit_status
+from slicerl.cli.commands import run, run_script, with_exit_status
 
 __all__ = ["run", "run_script", "with_exit_status"]

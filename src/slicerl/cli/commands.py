@@ -1,7 +1,9 @@
 """The commands. Each imports what it needs when it runs, so that --help is instant."""
 
 import contextlib
+import functools
 import json
+import select
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -9,14 +11,218 @@ from typing import NoReturn
 
 import click
 
-from slicerl.cli import reading
 from slicerl.cli.flags import Flags, SettingsCommand
-from slicerl.cli.parts import Abbreviable, experiment_command, plain_command, say
-from slicerl.cli.serve import serve
-from slicerl.cli.status import with_exit_status
 from slicerl.config.settings import Flat, public
-from slicerl.errors import InputError, raise_all
-from slicerl.monitor.output import forgiving_output
+from slicerl.errors import AlarmError, InputError, RunError, raise_all, without_secrets
+from slicerl.monitor.output import discard, forgiving_output
+
+# Part: What the commands are made of. `commands.py` lists them.
+
+
+class Abbreviable(click.Command):
+    """Takes the start of an option for the option, as --adapt for --adapter."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        options = [name for param in self.get_params(ctx) for name in param.opts]
+        words = list(args)
+        for index, word in enumerate(args):
+            if word == "--" or word in getattr(self, "commands", ()):
+                break
+            start, equals, value = word.partition("=")
+            matches = [name for name in options if name.startswith(start)]
+            if start.startswith("--") and len(matches) == 1:
+                words[index] = matches[0] + equals + value
+        return super().parse_args(ctx, words)
+
+
+def plain_command(function: Callable[..., None]) -> click.Command:
+    """A command that takes no settings, and shows the warnings that are logged."""
+
+    @functools.wraps(function)
+    def command(**arguments: object) -> None:
+        from slicerl.monitor.progress import showing_logs
+
+        with showing_logs():
+            function(**arguments)
+
+    return click.command(cls=Abbreviable)(command)
+
+
+def experiment_command(function: Callable[..., None]) -> click.Command:
+    """A command that takes an experiment and any setting, which its function gets as `flags`."""
+    return click.command(
+        cls=SettingsCommand,
+        options_metavar="[EXPERIMENT] [--dotted.name VALUE]...",
+        epilog="EXPERIMENT is a YAML file, or a Python script that defines `config`.",
+    )(function)
+
+
+def say(text: str) -> None:
+    from slicerl.monitor.text import harmless
+
+    print(harmless(without_secrets(text)), flush=True)
+
+
+# Part: Turns the failures that explain themselves into a message and an exit status.
+
+
+def with_exit_status(command: Callable[[], None]) -> None:
+    """Returns if the command succeeds."""
+    try:
+        command()
+        print(end="", flush=True)
+    except InputError as error:
+        _fail(error, 2)
+    except AlarmError as error:
+        _fail(error, 3)
+    except RunError as error:
+        _fail(error, 1)
+    except KeyboardInterrupt:
+        _fail("Stopped. Run the same command again to resume.", 1)
+    except BrokenPipeError:
+        if _has_reader():
+            raise
+        discard(sys.stdout)  # As under `| head`.
+
+
+def _has_reader() -> bool:
+    poll = select.poll()
+    poll.register(sys.stdout, select.POLLERR | select.POLLHUP)
+    return not poll.poll(0)
+
+
+def _fail(message: object, status: int) -> NoReturn:
+    from slicerl.monitor.text import harmless
+
+    with forgiving_output():
+        print(f"slicerl: {harmless(without_secrets(str(message)))}", file=sys.stderr)
+    sys.exit(status)
+
+
+# Part: The commands that show a run. Each imports what it needs when it runs.
+
+_COUNT = click.IntRange(min=1)
+
+
+@plain_command
+@click.argument("run_dir")
+@click.option(
+    "--keys",
+    "listed",
+    multiple=True,
+    metavar="KEY,...",
+    help="Only these, as in 'reward,env/*,eval_reward'.",
+)
+@click.option("--table", "as_table", is_flag=True, help="Print a table to read.")
+@click.option("--csv", "as_csv", is_flag=True, help="Print CSV.")
+def metrics(run_dir: str, listed: tuple[str, ...], as_table: bool, as_csv: bool) -> None:
+    """Print the steps that made the current weights. Each is one line of JSON."""
+    from slicerl.monitor import tables
+    from slicerl.rundir.history import History
+
+    _at_most_one(table=as_table, csv=as_csv)
+    rows = History.open(run_dir).metrics()
+    if patterns := [key.strip() for key in ",".join(listed).split(",") if key.strip()]:
+        keys = tables.chosen_keys(rows, patterns)
+        rows = [{key: row.get(key) for key in keys} for row in rows]
+    else:
+        keys = tables.usual_keys(rows) if as_table else tables.all_keys(rows)
+
+    if as_csv:
+        tables.write_csv(rows, keys, sys.stdout)
+    else:
+        for line in tables.table(rows, keys) if as_table else map(json.dumps, rows):
+            print(line)
+
+
+@plain_command
+@click.argument("run_dir")
+@click.option("--step", type=int, help="Only this step.")
+@click.option("--last", is_flag=True, help="Only the newest step.")
+@click.option("--problem", metavar="ID", help="Only the replies to this problem.")
+@click.option("--worst", type=_COUNT, metavar="N", help="Only the N with the lowest reward.")
+@click.option("--best", type=_COUNT, metavar="N", help="Only the N with the highest reward.")
+@click.option("--eval", "is_eval", is_flag=True, help="Evaluation's replies, not training's.")
+@click.option("--eval-set", metavar="NAME", help="The replies on this evaluation set.")
+@click.option(
+    "--regressed",
+    is_flag=True,
+    help="The held-out problems that got worse, up to --step or the newest evaluation.",
+)
+@click.option(
+    "--against", type=int, metavar="STEP", help="For --regressed: compare with this, not the first."
+)
+@click.option("--json", "as_json", is_flag=True, help="A line for each sequence, with its tokens.")
+def rollouts(
+    run_dir: str,
+    step: int | None,
+    last: bool,
+    problem: str | None,
+    worst: int | None,
+    best: int | None,
+    is_eval: bool,
+    eval_set: str | None,
+    regressed: bool,
+    against: int | None,
+    as_json: bool,
+) -> None:
+    """Show the transcripts of those steps, with why each got its reward."""
+    from slicerl.monitor import replies as listing
+    from slicerl.monitor.replies import Replies, Selection
+    from slicerl.rundir.history import History
+
+    _at_most_one(step=step is not None, last=last)
+    _at_most_one(worst=worst, best=best)
+    _at_most_one(regressed=regressed, best=best)
+    if against is not None and not regressed:
+        raise InputError("--against says what --regressed compares with.", "Add --regressed.")
+    is_held_out = is_eval or regressed or eval_set is not None
+    replies = Replies(History.open(run_dir), "eval" if is_held_out else "train")
+    selection = Selection(problem=problem, eval_set=eval_set, worst=worst, best=best)
+    if regressed:
+        listing.print_regressions(replies, selection, against, step, as_json=as_json)
+    else:
+        listing.print_replies(replies, selection, replies.wanted(step, last), as_json=as_json)
+
+
+@plain_command
+@click.argument("run_dir", nargs=-1, required=True)
+@click.option("--out", metavar="FILE", help="Where the page goes.")
+def report(run_dir: tuple[str, ...], out: str | None) -> None:
+    """Write one self-contained HTML page about a run, or one that compares several.
+
+    One run's goes into its directory, and a comparison into the current one.
+    """
+    from slicerl.monitor.report.page import report_on
+
+    say(report_on(run_dir, out))
+
+
+def _at_most_one(**flags: object) -> None:
+    given = [f"--{name}" for name, value in flags.items() if value]
+    if len(given) > 1:
+        raise InputError(f"{' and '.join(given)} do not go together.", "Give one of them.")
+
+
+# Part: The command that serves a model.
+
+
+@experiment_command
+@click.option("--port", type=click.IntRange(0, 65535), default=8000, show_default=True)
+@click.option(
+    "--host", default="127.0.0.1", show_default=True, help="Any but loopback needs an API key."
+)
+@click.option(
+    "--api-key", envvar="SLICERL_API_KEY", show_envvar=True, help="What clients must send."
+)
+def serve(flags: Flags, port: int, host: str, api_key: str | None) -> None:
+    """Serve model.name through OpenAI's API. Ctrl-C ends it."""
+    from slicerl.driver import serving
+    from slicerl.monitor.progress import showing_logs
+
+    with showing_logs():
+        values = flags.experiment().values
+        serving.serve(values, host, port, api_key, lambda url: say(f"Serving at {url}"))
 
 
 def run(words: Sequence[str] | None = None) -> NoReturn:
@@ -76,7 +282,7 @@ def train(flags: Flags) -> None:
 @click.option("--json", "as_json", is_flag=True, help="Print the findings as JSON.")
 def check(flags: Flags, as_json: bool) -> None:
     """Find in seconds what would fail the run. Starts no Ray and uses no accelerator."""
-    from slicerl.preflight import outline
+    from slicerl.preflight import summary
     from slicerl.preflight.check import Findings, check
 
     found = Findings()
@@ -84,10 +290,10 @@ def check(flags: Flags, as_json: bool) -> None:
         experiment = flags.experiment()
         found = check(experiment.values, experiment.env, folder=experiment.folder)
     if as_json:
-        findings = outline.as_json(found)
+        findings = summary.as_json(found)
         print(json.dumps(findings | {"warnings": public(findings["warnings"])}))
     else:
-        if description := outline.describe(found):
+        if description := summary.describe(found):
             say(description)
         for warning in found.warnings:
             say(f"Warning: {warning}")
@@ -108,8 +314,7 @@ def eval_command(flags: Flags, as_json: bool, against: str | None) -> None:
 
     In place of EXPERIMENT, RUN_DIR[@STEP] scores that checkpoint with the run's own settings.
     """
-    from slicerl.driver.evaluation import describe, evaluate
-    from slicerl.driver.stored_experiment import of_run
+    from slicerl.driver.evaluation import describe, evaluate, of_run
 
     with contextlib.redirect_stdout(sys.stderr):
         overrides = flags.overrides()
@@ -127,7 +332,7 @@ def eval_command(flags: Flags, as_json: bool, against: str | None) -> None:
 def plan(flags: Flags, as_json: bool) -> None:
     """Compile the programs for the named TPU slices. Needs no TPU, and says whether they fit."""
     from slicerl.plan.planner import plan
-    from slicerl.plan.text import as_text
+    from slicerl.plan.result import as_text
 
     experiment = flags.experiment()
     planned = plan(experiment.values, experiment.env, lambda news: print(news, file=sys.stderr))
@@ -152,8 +357,8 @@ def plan(flags: Flags, as_json: bool) -> None:
 )
 def export(run_dir: str, out_dir: str, dtype: str, adapter: bool, step: str | None) -> None:
     """Write a checkpoint as a Hugging Face model folder. OUT_DIR is new or empty."""
-    from slicerl.driver.export import export
-    from slicerl.rundir.checkpoints import parse_choice
+    from slicerl.checkpoints.export import export
+    from slicerl.checkpoints.store import parse_choice
 
     choice = None if step is None else parse_choice(step)
     steps = export(run_dir, out_dir, dtype, adapter, choice)
@@ -177,9 +382,9 @@ for _command in (
     eval_command,
     plan,
     export,
-    reading.metrics,
-    reading.rollouts,
-    reading.report,
+    metrics,
+    rollouts,
+    report,
     serve,
     init,
 ):

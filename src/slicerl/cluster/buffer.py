@@ -5,20 +5,63 @@ import itertools
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from types import SimpleNamespace
 from typing import Any, NamedTuple, NoReturn
 
+import cloudpickle
+import numpy as np
 import ray
 from ray.actor import ActorHandle, ActorMethod
 
-from slicerl.cluster import sealing
 from slicerl.cluster.calls import on_node, outcome
 from slicerl.cluster.object_store import BUFFER_NAME, Relays
 from slicerl.cluster.watchdog import START_SECONDS, FrozenError, Watched, watch
 from slicerl.config import Config
 from slicerl.errors import LostError, RunError
-from slicerl.replay.buffer import Batch, Standing
+from slicerl.replay.buffer import Batch, WorkerStatus
 from slicerl.replay.service import BufferService, Lease
-from slicerl.types import Group, Manifest, Split, Ticket
+from slicerl.types import Episode, Group, Manifest, Split, Ticket, Trace
+
+# Part: How episodes pass through the buffer: pickled by their worker, opened by the learner alone.
+
+
+def frames_of(episodes: Sequence[Episode]) -> list[bytes]:
+    """Their pickle, in its own frames of about 64 KiB.
+
+    Ray sends arguments of up to 100 KiB with the call. A larger one takes the slow way, through
+    the object store.
+    """
+    frames: list[bytes] = []
+    _Pickler(SimpleNamespace(write=frames.append)).dump(episodes)
+    return frames
+
+
+def enclosed(group: Group, frames: Sequence[bytes]) -> Group:
+    parcel: Any = np.frombuffer(b"".join(frames), np.uint8)  # Ray copies bytes, but maps an array.
+    return replace(group, episodes=(parcel,))
+
+
+def opened(group: Group) -> Group:
+    if not group.episodes:
+        return group
+    (parcel,) = group.episodes
+    return replace(group, episodes=cloudpickle.loads(parcel))
+
+
+class _Pickler(cloudpickle.Pickler):
+    def reducer_override(self, value: object) -> object:
+        """NumPy's own way to pickle a trace's arrays takes longer than copying them."""
+        if isinstance(value, Trace):
+            arrays = value.tokens, value.sampled, value.logprobs, value.versions
+            raw = [(array.tobytes(), array.dtype.char) for array in arrays]
+            return _trace, (value.routing, *raw)
+        return super().reducer_override(value)
+
+
+def _trace(routing: tuple[np.ndarray, ...] | None, *arrays: tuple[bytes, str]) -> Trace:
+    tokens, sampled, logprobs, versions = itertools.starmap(np.frombuffer, arrays)
+    return Trace(tokens, sampled, logprobs, versions, routing)
+
 
 _WHO = "the replay buffer"
 _RETRY_SECONDS = 0.5
@@ -29,7 +72,7 @@ class LeaseRequest(NamedTuple):
 
     number: int
     worker: str
-    standing: Standing
+    status: WorkerStatus
 
 
 class Label(NamedTuple):
@@ -65,13 +108,13 @@ class Buffer(BufferService, Watched):
         if worker in self._retired:
             return Lease([], None, None, self._revision)
         if request.number > self._last_number.get(worker, -1):
-            lease = await self.lease(worker, request.standing)
+            lease = await self.lease(worker, request.status)
             self._last_number[worker] = request.number
             self._last_lease[worker] = lease
         return self._last_lease[worker]
 
     async def submit_sealed(self, label: Label, *frames: bytes) -> None:
-        await self.submit(label.worker, label.incarnation, sealing.enclosed(label.group, frames))
+        await self.submit(label.worker, label.incarnation, enclosed(label.group, frames))
 
     async def retire(self, workers: Sequence[str]) -> None:
         for worker in workers:
@@ -100,8 +143,8 @@ class WorkerEnd:
         self._actor = actor
         self._numbers = itertools.count()
 
-    async def lease(self, worker: str, standing: Standing) -> Lease:
-        request = LeaseRequest(next(self._numbers), worker, standing)
+    async def lease(self, worker: str, status: WorkerStatus) -> Lease:
+        request = LeaseRequest(next(self._numbers), worker, status)
         return await _insist(self._actor.lease_once, request)
 
     async def wait_for_news(self, revision: int) -> None:
@@ -109,7 +152,7 @@ class WorkerEnd:
 
     async def submit(self, worker: str, incarnation: int, group: Group) -> None:
         label = Label(worker, incarnation, replace(group, episodes=()))
-        await _insist(self._actor.submit_sealed, label, *sealing.frames_of(group.episodes))
+        await _insist(self._actor.submit_sealed, label, *frames_of(group.episodes))
 
 
 class DriverEnd:
@@ -167,7 +210,7 @@ class DriverEnd:
         batch = await self._wait(call, f"for the {split} groups of step {step}")
         if batch is None:
             return None
-        return replace(batch, groups=[sealing.opened(group) for group in batch.groups])
+        return replace(batch, groups=[opened(group) for group in batch.groups])
 
     async def _wait(self, call: ray.ObjectRef, purpose: str) -> Any:
         try:

@@ -5,8 +5,8 @@ import logging
 import os
 from collections.abc import Iterator
 
-from slicerl.cluster.briefing import regain_working_directory
-from slicerl.cluster.private import private_ray
+from slicerl.cluster.handshake import regain_working_directory
+from slicerl.cluster.local_ray import private_ray
 from slicerl.config import Config
 from slicerl.errors import InputError
 

@@ -1,23 +1,70 @@
 """A gang of Ray actors, one for each host. The first failure of any host ends it."""
 
 import asyncio
+import contextlib
 import math
+import pickle
+import statistics
 import time
+from collections import defaultdict, deque
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Concatenate
 
+import cloudpickle
 import ray
 
-from slicerl.cluster.briefing import Briefing
-from slicerl.cluster.calls import outcome
-from slicerl.cluster.faults import HungError, diagnose
-from slicerl.cluster.host import Call, Role, Seat
-from slicerl.cluster.pace import PACED, Pace, size_of
+from slicerl.cluster.calls import HungError, diagnose, outcome
+from slicerl.cluster.handshake import Briefing
+from slicerl.cluster.host import EngineCall, Role, Seat
 from slicerl.cluster.watchdog import watch
 from slicerl.config import ClusterConfig
 from slicerl.errors import InputError, LostError, RunError, StaleWeightsError
 from slicerl.worker.gang import BULKY
+
+# Part: How long a call may take, judged by how long that method has taken on the same hosts.
+
+PACED = frozenset({"forward", "teacher_forward", "forward_backward", "optim_step", "run"})
+"""The methods that wait for programs and nothing else. Others may wait for storage or the Hub."""
+_TIMES_THE_USUAL = 10
+_TIMES_THE_SLOWEST = 2
+_FEWEST_CALLS = 2
+_RECENT_CALLS = 256
+
+
+@dataclass(frozen=True)
+class _Timing:
+    size: int
+    seconds: float
+
+
+class Pace:
+    def __init__(self) -> None:
+        self._seen: set[str] = set()
+        self._recent: dict[str, deque[_Timing]] = defaultdict(lambda: deque(maxlen=_RECENT_CALLS))
+
+    def record(self, method: str, size: int, seconds: float) -> None:
+        # A method's first call is mostly compiling.
+        if method in self._seen:
+            self._recent[method].append(_Timing(size, seconds))
+        self._seen.add(method)
+
+    def allowance(self, method: str, size: int) -> float | None:
+        """In seconds, or None while there is too little to go by. A larger call gets longer."""
+        recent = self._recent[method]
+        if len(recent) < _FEWEST_CALLS:
+            return None
+        usual = statistics.median(one.seconds * max(1, size / one.size) for one in recent)
+        slowest = max(one.seconds for one in recent)
+        return max(_TIMES_THE_USUAL * usual, _TIMES_THE_SLOWEST * slowest)
+
+
+def size_of(call: EngineCall) -> int:
+    """The bytes of its arguments, which grow with the work. No array is copied."""
+    arrays: list[pickle.PickleBuffer] = []
+    rest = cloudpickle.dumps(call, protocol=5, buffer_callback=arrays.append)
+    return len(rest) + sum(memoryview(array).nbytes for array in arrays)
+
 
 _LEADER_SECONDS = 2.0
 _LOOKS_BEFORE_A_HANG = 10
@@ -65,7 +112,7 @@ class RayGang[Engine]:
         self, method: Callable[Concatenate[Engine, P], Result], *args: P.args, **kwargs: P.kwargs
     ) -> list[Result]:
         self.check()
-        call = Call(method.__name__, args, kwargs)
+        call = EngineCall(method.__name__, args, kwargs)
         sent = ray.put(call) if method in BULKY and len(self._members) > 1 else call
         calls = [member.actor.call.remote(sent) for member in self._members]
         size = size_of(call) if call.method in PACED else None
@@ -196,3 +243,36 @@ class RayGang[Engine]:
             calls = " and ".join(f"`{method}`" for method in self._under_way.values())
             error.args = (f"{error}, while its controller waited for {calls}",)
         self._failure.set_result(error)
+
+
+# Part: A gang that outlives its hosts, for an engine that keeps no state.
+
+
+class Relieved[Engine]:
+    """A call waits until some gang serves, and is made again if that one is lost."""
+
+    def __init__(self) -> None:
+        self._gang: RayGang[Engine] | None = None
+        self._changed = asyncio.Event()
+        self._turn = asyncio.Lock()
+
+    async def serve(self, gang: RayGang[Engine]) -> None:
+        """Raises once the gang has ended, and its calls with it."""
+        self._gang = gang
+        self._changed.set()
+        with contextlib.suppress(LostError):
+            await gang.failure()
+        await gang.settle()
+
+    async def call[**P, Result](
+        self, method: Callable[Concatenate[Engine, P], Result], *args: P.args, **kwargs: P.kwargs
+    ) -> list[Result]:
+        async with self._turn:
+            while True:
+                self._changed.clear()
+                if gang := self._gang:
+                    with contextlib.suppress(LostError):
+                        # A caller that gave up may have left a program running.
+                        await gang.settle()
+                        return await gang.call(method, *args, **kwargs)
+                await self._changed.wait()

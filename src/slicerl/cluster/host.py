@@ -10,11 +10,12 @@ from ray._private.accelerators.tpu import wait_for_tpu_vfio_ready
 from ray.util.tpu import get_tpu_coordinator_env_vars
 
 from slicerl import storage
-from slicerl.cluster.briefing import Briefing, unpack
 from slicerl.cluster.calls import reporting
+from slicerl.cluster.handshake import Briefing, unpack
 from slicerl.cluster.object_store import ObjectStore
 from slicerl.cluster.watchdog import Watched
 from slicerl.config import ClusterConfig
+from slicerl.devices.activity import Effort
 from slicerl.devices.backend import (
     check_platform,
     configure_jax,
@@ -22,7 +23,6 @@ from slicerl.devices.backend import (
     start_devices,
 )
 from slicerl.devices.compile_cache import share_compile_cache
-from slicerl.devices.effort import Effort
 from slicerl.errors import InputError, LostError
 
 type Role = Literal["learner", "sampler"]
@@ -45,7 +45,7 @@ class Seat:
 
 
 @dataclass(frozen=True)
-class Call:
+class EngineCall:
     """A call of an engine's method, on its way to the hosts."""
 
     method: str
@@ -84,7 +84,7 @@ class Host(Watched):
 
                 self._engine = SamplerEngine(job, devices, ObjectStore())
 
-    def call(self, call: Call) -> object:
+    def call(self, call: EngineCall) -> object:
         with reporting(self._who):
             return getattr(self._engine, call.method)(*call.args, **call.kwargs)
 

@@ -10,8 +10,7 @@ from typing import Any
 import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from slicerl.cluster.calls import Options, on_node
-from slicerl.cluster.faults import HungError
+from slicerl.cluster.calls import HungError, Options, on_node
 from slicerl.cluster.gang import Member
 from slicerl.cluster.host import Host, Seat
 from slicerl.cluster.slices import Reservation, Slices

@@ -15,14 +15,70 @@ from typing import NoReturn
 
 import ray
 from ray._private.state import available_resources_per_node
+from ray.experimental import internal_kv
 from ray.util.placement_group import PlacementGroup
 
-from slicerl.cluster import demand
-from slicerl.cluster.health import Health
+from slicerl.cluster import autoscaler
+from slicerl.cluster.autoscaler import on_kuberay
+from slicerl.cluster.calls import HungError, SickError
 from slicerl.cluster.inventory import Node, Slice, choose, describe, slices_in
 from slicerl.devices.hardware import SliceType
 from slicerl.errors import LostError, RunError
 from slicerl.monitor.text import counted
+
+# Part: What a run has learnt about the slices that it has seen.
+
+SICK_KEY = "slicerl/sick/"
+"""Followed by a node's id. infra/clean_up.py deletes the slices that are marked so."""
+_ARRIVAL_SECONDS = 300.0
+"""How long the hosts of a new slice may take to follow its first."""
+_QUARANTINE_SECONDS = 900.0
+"""Longer than the autoscaler keeps an idle slice. One that is still there may be all there is."""
+_HANGS_OF_A_SICK_SLICE = 2
+
+
+class SliceHealth:
+    def __init__(self) -> None:
+        self.failures: Counter[str] = Counter()
+        self._hangs: Counter[str] = Counter()
+        self._first_seen: dict[str, float] = {}
+        self._sick_since: dict[str, float] = {}
+
+    def review(self, slices: Sequence[Slice]) -> None:
+        now = time.monotonic()
+        for one in slices:
+            self._first_seen.setdefault(one.id, now)
+        for slice_id, since in list(self._sick_since.items()):
+            if now - since > _QUARANTINE_SECONDS:
+                del self._sick_since[slice_id]
+                internal_kv._internal_kv_del(SICK_KEY + slice_id)
+
+    def blame(self, slices: Sequence[Slice], error: LostError) -> None:
+        """`slices` are those of the worker that `error` ended."""
+        self.failures.update(one.id for one in slices)
+        if isinstance(error, SickError):
+            self._condemn(slices[error.slice_number])
+        elif isinstance(error, HungError):
+            for one in slices:
+                self._hangs[one.id] += 1
+                if self._hangs[one.id] >= _HANGS_OF_A_SICK_SLICE:
+                    self._condemn(one)
+
+    def is_sick(self, one: Slice) -> bool:
+        return one.id in self._sick_since
+
+    def is_useless(self, one: Slice) -> bool:
+        """Whether waiting for it is in vain."""
+        if one.state == "incomplete":
+            # KubeRay gives up on late hosts by itself, and must be asked for whole slices only.
+            is_late = time.monotonic() - self._first_seen[one.id] > _ARRIVAL_SECONDS
+            return is_late and not on_kuberay()
+        return one.state in ("broken", "sick")
+
+    def _condemn(self, one: Slice) -> None:
+        self._sick_since[one.id] = time.monotonic()
+        internal_kv._internal_kv_put(SICK_KEY + one.id, one.name)
+
 
 _SURVEY_SECONDS = 1.0
 _REMIND_SECONDS = 60.0
@@ -69,8 +125,8 @@ class Slices:
         self._known: list[Slice] = []
         self._waiting: list[_Request] = []
         self._taken: set[str] = set()
-        self._health = Health()
-        self._demand = demand.Demand()
+        self._health = SliceHealth()
+        self._demand = autoscaler.Demand()
 
     @contextlib.asynccontextmanager
     async def reserve(
@@ -138,7 +194,7 @@ class Slices:
         for one in chosen:
             for host in one.hosts:
                 bundles.append(_bundle(one, host))
-                selectors.append({demand.NODE_ID: host.id})
+                selectors.append({autoscaler.NODE_ID: host.id})
         group = ray.util.placement_group(bundles, bundle_label_selector=selectors)
         reservation = Reservation(chosen, group)
         self._taken.update(one.id for one in chosen)
@@ -173,7 +229,7 @@ class Slices:
         if request.granted.done():
             return
         present = describe(self._slices())
-        requirement = demand.requirement(request.kind)
+        requirement = autoscaler.requirement(request.kind)
         now = time.monotonic()
         if now - request.asked_at > 60 * self._timeout_minutes:
             error = NoSliceError(
@@ -203,7 +259,7 @@ class Slices:
         GCP's provider sets up no slice until it has created all that were asked for, one batch
         after another.
         """
-        if demand.on_kuberay() or not any(request.is_urgent for request in self._waiting):
+        if autoscaler.on_kuberay() or not any(request.is_urgent for request in self._waiting):
             return []
         first = [request for request in unserved if request.is_urgent]
         others = [request for request in self._waiting if not request.is_urgent]
@@ -214,5 +270,10 @@ class Slices:
 
 def _bundle(one: Slice, host: Node) -> dict[str, float]:
     """With the slice's own name in it no new node could hold it, so none is launched for it."""
-    names = ("TPU", one.name, demand.head_resource(one.type), demand.chips_resource(one.type))
+    names = (
+        "TPU",
+        one.name,
+        autoscaler.head_resource(one.type),
+        autoscaler.chips_resource(one.type),
+    )
     return {name: host.resources[name] for name in names if name in host.resources}

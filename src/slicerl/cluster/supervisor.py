@@ -13,18 +13,18 @@ import cloudpickle
 import ray
 from ray.actor import ActorHandle
 
-from slicerl.cluster.briefing import Briefing
 from slicerl.cluster.buffer import DriverEnd
 from slicerl.cluster.calls import outcome
-from slicerl.cluster.controller import Controller
-from slicerl.cluster.gang import RayGang
+from slicerl.cluster.gang import RayGang, Relieved
+from slicerl.cluster.handshake import Briefing
 from slicerl.cluster.placement import LEARNER, TEACHER, Placed, Placement
-from slicerl.cluster.relief import Relieved
+from slicerl.cluster.rollout_actor import Controller
 from slicerl.cluster.slices import NoSliceError
 from slicerl.cluster.watchdog import watch
+from slicerl.concurrency import until_done
 from slicerl.envs.protocol import Environment
 from slicerl.errors import LostError, RunError
-from slicerl.learner import evaluator
+from slicerl.learner import evaluations
 from slicerl.learner.client import LearnerHost
 from slicerl.learner.controller import Learner, Training
 from slicerl.replay.service import BufferService
@@ -32,7 +32,6 @@ from slicerl.rundir.journal import Journal
 from slicerl.rundir.records import Record
 from slicerl.types import Problem
 from slicerl.worker.job import Job
-from slicerl.worker.tasks import until_done
 
 _PULSE_SECONDS = 5.0
 
@@ -51,7 +50,7 @@ async def evaluate(job: Job, env: Environment, problems: Sequence[Problem]) -> R
     supervisor = _Supervisor(job, env, None)
     buffer = cast(BufferService, supervisor.buffer)
     with contextlib.closing(supervisor):
-        evaluation = evaluator.evaluate(problems, job.config, buffer)
+        evaluation = evaluations.evaluate(problems, job.config, buffer)
         return await until_done(evaluation, *supervisor.parts())
 
 

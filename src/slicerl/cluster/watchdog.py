@@ -10,8 +10,8 @@ import ray
 from ray._private.state import actors
 from ray.actor import ActorHandle
 
-from slicerl.cluster.briefing import regain_working_directory
 from slicerl.cluster.calls import on_node, outcome
+from slicerl.cluster.handshake import regain_working_directory
 from slicerl.config import ClusterConfig
 from slicerl.errors import LostError
 

@@ -7,7 +7,7 @@ import re
 import reprlib
 from dataclasses import dataclass
 
-from slicerl.config import yaml_text
+from slicerl.config import parsing
 from slicerl.errors import InputError
 
 _KINDS: dict[object, str] = {
@@ -54,7 +54,7 @@ class Setting:
             return None
         is_list = (self.rows or self.kind == list[str]) and _LIST_OF_TEXTS.fullmatch(text)
         is_mapping = self.by_name and _MAPPING.fullmatch(text)
-        return yaml_text.parse(self.name, text, as_text=True) if is_list or is_mapping else text
+        return parsing.parse(self.name, text, as_text=True) if is_list or is_mapping else text
 
     def checked(self, value: object) -> object:
         """`value` in this setting's type. Text is parsed only for a setting that is not text."""
@@ -112,7 +112,7 @@ class Setting:
         if self.kind is int:
             return _whole_number(value)
         if isinstance(value, str):
-            value = yaml_text.parse(self.name, value)
+            value = parsing.parse(self.name, value)
         if self.kind == list[int]:
             items = value if isinstance(value, list | tuple | range) else [value]
             steps = [_whole_number(item) for item in items]

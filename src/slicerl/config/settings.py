@@ -8,9 +8,8 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from slicerl.config import yaml_text
-from slicerl.config.schema.run import Config
-from slicerl.config.schema.section import Section
+from slicerl.config import parsing
+from slicerl.config.schema import Config, Section
 from slicerl.config.setting import Setting
 from slicerl.config.suggestions import advice
 from slicerl.errors import InputError, raise_all, without_secrets
@@ -92,10 +91,10 @@ def flatten(
 
 def from_yaml(path: str, data: bytes) -> Flat:
     """A text setting keeps what was written, also where it looks like a number."""
-    typed = yaml_text.parse(path, data)
+    typed = parsing.parse(path, data)
     if typed is None:
         return {}
-    verbatim = yaml_text.parse(path, data, as_text=True)
+    verbatim = parsing.parse(path, data, as_text=True)
     if not (isinstance(typed, dict) and isinstance(verbatim, dict)):
         raise InputError(f"{path} does not hold settings.", "Write one `name: value` on each line.")
     flat = flatten(typed)

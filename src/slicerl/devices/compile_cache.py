@@ -9,8 +9,8 @@ import time
 import zlib
 from typing import Any, Protocol
 
+from slicerl.concurrency import in_background
 from slicerl.errors import without_secrets
-from slicerl.threads import in_background
 
 _READ_SECONDS = 30.0
 _REST_SECONDS = 300.0

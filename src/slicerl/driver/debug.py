@@ -8,9 +8,10 @@ from typing import Concatenate
 
 import numpy as np
 
+from slicerl.concurrency import until_done
 from slicerl.devices.backend import start_devices
 from slicerl.envs.protocol import Environment
-from slicerl.learner import evaluator
+from slicerl.learner import evaluations
 from slicerl.learner.client import LearnerHost
 from slicerl.learner.controller import Learner, Training
 from slicerl.replay.service import BufferService
@@ -21,7 +22,6 @@ from slicerl.types import Problem
 from slicerl.weights.pieces import empty_aligned
 from slicerl.worker.gang import LENGTHY
 from slicerl.worker.job import Job
-from slicerl.worker.tasks import until_done
 
 
 class LocalGang[Engine]:
@@ -63,7 +63,7 @@ async def run(training: Training, env: Environment) -> None:
 
 async def evaluate(job: Job, env: Environment, problems: Sequence[Problem]) -> Record:
     with Process(job) as process:
-        evaluation = evaluator.evaluate(problems, job.config, process.buffer)
+        evaluation = evaluations.evaluate(problems, job.config, process.buffer)
         return await until_done(evaluation, *process.rollout_workers(env))
 
 

@@ -4,25 +4,28 @@ import dataclasses
 import json
 import logging
 import math
+import re
+import shlex
 from collections.abc import Mapping
 
 from slicerl import storage
-from slicerl.config import LearnerConfig
-from slicerl.driver.copies import borrowed_weights
-from slicerl.driver.experiment import Experiment
+from slicerl.checkpoints.export import borrowed_weights
+from slicerl.checkpoints.origins import RunModel, reference
+from slicerl.concurrency import run_blocking
+from slicerl.config import LearnerConfig, settings
+from slicerl.driver.experiment import SUFFIXES, Experiment
 from slicerl.driver.modes import checked, running
 from slicerl.errors import InputError, without_secrets
-from slicerl.monitor import paired
+from slicerl.monitor import comparison
 from slicerl.monitor.alarms import warn_of_no_pass
 from slicerl.monitor.comparison import basis
-from slicerl.monitor.evaluation import mean_of_sets, set_name, stderr_of_sets
+from slicerl.monitor.metrics import mean_of_sets, set_name, stderr_of_sets
 from slicerl.monitor.progress import showing_logs
 from slicerl.monitor.summary import describe_evaluation
 from slicerl.monitor.text import number
 from slicerl.preflight.check import Findings
-from slicerl.rundir.origins import RunModel
+from slicerl.rundir.history import History
 from slicerl.rundir.records import Record
-from slicerl.worker.tasks import run_blocking
 
 type Rewards = Mapping[str, float | None]
 """Each problem's mean reward, by its id."""
@@ -113,15 +116,15 @@ def _is_result(result: object) -> bool:
 def _difference(other: Record, result: Record, found: Findings) -> Record:
     before: Rewards = other["by_problem"]
     after: Rewards = result["by_problem"]
-    whole = dataclasses.asdict(paired.difference(before, after))
-    whole["by_problem"] = paired.changes(before, after)
+    whole = dataclasses.asdict(comparison.difference(before, after))
+    whole["by_problem"] = comparison.changes(before, after)
     if "sets" not in result:
         return whole
     set_of = {problem.id: set_name(problem) for problem in found.problems["eval"]}
     sets = {}
     for name in result["sets"]:
         own = {problem: reward for problem, reward in after.items() if set_of[problem] == name}
-        sets[name] = dataclasses.asdict(paired.difference(before, own))
+        sets[name] = dataclasses.asdict(comparison.difference(before, own))
     return whole | {
         "mean": mean_of_sets([own["mean"] for own in sets.values()]),
         "stderr": stderr_of_sets([own["stderr"] for own in sets.values()]),
@@ -158,3 +161,45 @@ def _difference_line(difference: Record) -> str:
         f"difference {difference['mean']:+.3f}{error} on {difference['problems']} problems: "
         f"{difference['better']} better, {difference['worse']} worse"
     )
+
+
+# Part: The experiment that evaluates a run's checkpoint, from the settings that the run has stored.
+
+_OF_EVALUATING = re.compile(r"seed|(env|sampling|eval|alarms|cluster)\.\w+|model\.(?!revision)\w+")
+
+
+def of_run(name: str, overrides: settings.Flat) -> Experiment | None:
+    """`name` is as in model.name. None if it is no run's."""
+    named = None if name.lower().endswith(SUFFIXES) else reference(name)
+    if named is None:
+        return None
+    history = History.open(named.run_dir)
+    last = max(history.starts, default=0)
+    stored = history.settings_of_start(last)
+    is_of_script = stored.get("env.type", "dataset") == "dataset" and not stored.get("env.train")
+    if is_of_script and not overrides.keys() & {"env.grader", "env.type"}:
+        raise InputError(
+            f"The task of {named.run_dir} was defined by a script, and is not stored with it.",
+            f"Run `slicerl eval SCRIPT --model.name {shlex.quote(name)}`.",
+        )
+    start = history.starts.get(last, {})
+    if not start.get("is_graded", True) and "env.grader" not in overrides:
+        raise InputError(
+            f"{named.run_dir} was trained with no grader, so its replies have no score.",
+            "Name one with --env.grader. `slicerl metrics` has its eval_loss or eval_teacher_kl.",
+        )
+    # A built-in task has defaults of its own, which yield to whatever was written.
+    written = {f"env.{own}" for own in start.get("env_written", ())}
+    values = {}
+    for setting, value in stored.items():
+        known = settings.SETTINGS.get(setting)
+        is_set = known and (value != known.default or setting in written)
+        if is_set and _OF_EVALUATING.fullmatch(setting):
+            values[setting] = value
+    if stored.get("learner.algorithm") == "sft":  # Or a conversation would keep its last reply.
+        values["learner.algorithm"] = "sft"
+    template = values.get("model.chat_template", "none")
+    if template != "none" and not storage.exists(template):
+        del values["model.chat_template"]  # The checkpoint comes with its text.
+    values |= {"run_dir": named.run_dir, "model.name": name} | overrides
+    return Experiment(values)

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from slicerl import storage
-from slicerl.config import Config, settings, yaml_text
+from slicerl.config import Config, parsing, settings
 from slicerl.envs.protocol import Environment
 from slicerl.errors import InputError
 
@@ -86,7 +86,7 @@ def load(path: str | None, overrides: settings.Flat | None = None) -> Experiment
     if not path.lower().endswith(SUFFIXES):
         raise _no_experiment(path)
     try:
-        data = storage.read(path, 0, yaml_text.MOST_BYTES + 1)
+        data = storage.read(path, 0, parsing.MOST_BYTES + 1)
     except OSError as error:
         reason = error.strerror or "no such file"
         raise InputError(
@@ -101,7 +101,7 @@ def load(path: str | None, overrides: settings.Flat | None = None) -> Experiment
 
 
 def _no_experiment(path: str) -> InputError:
-    from slicerl.rundir.origins import is_run
+    from slicerl.checkpoints.origins import is_run
 
     remedy = "Give a Python script (.py) or a YAML file (.yaml)."
     if is_run(path):

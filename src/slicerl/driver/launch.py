@@ -10,9 +10,12 @@ import time
 from collections.abc import Callable, Iterator
 from types import ModuleType
 
+from slicerl.checkpoints import resume
+from slicerl.checkpoints.export import own_weights
+from slicerl.checkpoints.resume import model_identity
 from slicerl.cluster.connection import warn_if_a_stop_cannot_save
+from slicerl.concurrency import run_blocking, until_done
 from slicerl.config import Config
-from slicerl.driver.copies import own_weights
 from slicerl.driver.experiment import Experiment, OnStep
 from slicerl.driver.modes import checked, running
 from slicerl.driver.run import Run
@@ -26,16 +29,13 @@ from slicerl.monitor.samples import show_sample
 from slicerl.monitor.summary import print_summary
 from slicerl.monitor.trackers import Trackers
 from slicerl.preflight.check import Findings
-from slicerl.preflight.outline import describe
+from slicerl.preflight.summary import describe
 from slicerl.replay.schedule import Schedule
-from slicerl.rundir import resume
 from slicerl.rundir.claim import Claim
-from slicerl.rundir.identity import model_identity
 from slicerl.rundir.journal import Journal
 from slicerl.storage import StorageError
-from slicerl.worker.tasks import run_blocking, until_done
 
-_RUINED = (
+_DIVERGED = (
     "The run ended with weights whose output or gradient is not finite.\n"
     "  Fix: Lower learner.learning_rate, and check your own loss and the size of the rewards."
 )
@@ -102,8 +102,8 @@ def _train(found: Findings, journal: Journal, on_step: OnStep | None) -> None:
             is_finished = _run(mode, training, found.env)
         journal.settle()  # Only now, since reading the last checkpoint back needs no slice.
         if is_finished and journal.saved_step != training.steps:
-            if journal.is_ruined:
-                raise AlarmError(_RUINED)
+            if journal.is_diverged:
+                raise AlarmError(_DIVERGED)
             raise RunError("The last checkpoint is damaged. Run the same command again.")
     except KeyboardInterrupt:
         is_finished = False
@@ -136,17 +136,17 @@ def _run(mode: ModuleType, training: Training, env: Environment) -> bool:
 
 def _what_is_saved(journal: Journal) -> str:
     saved = journal.saved
-    if not journal.is_ruined:
+    if not journal.is_diverged:
         if saved is None:
             return "No step was saved."
         return f"The checkpoint at step {saved.step} is saved in {without_secrets(saved.folder)}."
     if saved is None:
         return (
-            "The weights were ruined before any good ones were saved, so a resume starts from "
+            "The weights were diverged before any good ones were saved, so a resume starts from "
             "the model again."
         )
     return (
-        f"The newest weights are ruined. The last good checkpoint, at step {saved.step}, is kept "
+        f"The newest weights are diverged. The last good checkpoint, at step {saved.step}, is kept "
         f"in {without_secrets(saved.folder)}, and a resume starts from it."
     )
 

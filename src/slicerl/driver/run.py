@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Literal
 
 from slicerl import storage
+from slicerl.checkpoints import store
+from slicerl.checkpoints.store import Best
 from slicerl.errors import InputError, without_secrets
-from slicerl.rundir import checkpoints
-from slicerl.rundir.checkpoints import Best
 from slicerl.rundir.history import History
 from slicerl.rundir.records import Record
 
@@ -34,11 +34,11 @@ class Run:
 
     def checkpoints(self) -> list[int]:
         """After how many steps each kept checkpoint was saved, in rising order."""
-        return sorted({kept.step for kept in checkpoints.kept(History.open(self.run_dir))})
+        return sorted({kept.step for kept in store.kept(History.open(self.run_dir))})
 
     def best(self) -> Best | None:
         """The `step`, `metric` and `score` of the checkpoint that `keep_best` keeps, if any."""
-        return checkpoints.best(History.open(self.run_dir))
+        return store.best(History.open(self.run_dir))
 
     def export(
         self,
@@ -49,12 +49,12 @@ class Run:
         adapter: bool = False,
     ) -> str:
         """Does what `slicerl export` does, and returns the folder."""
-        from slicerl.driver.export import DTYPES, export
+        from slicerl.checkpoints.export import DTYPES, export
 
         if dtype not in DTYPES:
             raise InputError(f"dtype is {dtype!r}.", f"Use one of {', '.join(DTYPES)}.")
         folder = storage.absolute(os.fspath(out_dir))
-        choice = None if step is None else checkpoints.parse_choice(str(step))
+        choice = None if step is None else store.parse_choice(str(step))
         export(self.run_dir, folder, dtype, adapter, choice)
         return folder
 

@@ -2,16 +2,16 @@
 
 from collections.abc import Sequence
 
+from slicerl.concurrency import run_blocking
 from slicerl.config import Config, settings
 from slicerl.driver.experiment import Experiment, Given
 from slicerl.envs.protocol import Environment
 from slicerl.errors import InputError, raise_all
-from slicerl.preflight import combinations
+from slicerl.preflight import settings as combinations
 from slicerl.preflight.check import Findings, check_model
 from slicerl.preflight.problems import join_text_parts, read_problems
 from slicerl.rollout.scripted import ScriptedSampler
 from slicerl.types import Episode, Problem, Ticket
-from slicerl.worker.tasks import run_blocking
 
 
 def play_scripted(

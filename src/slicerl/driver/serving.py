@@ -8,17 +8,17 @@ import socket
 from collections.abc import Callable
 
 from slicerl.chat import Chat, read_template
+from slicerl.checkpoints.export import borrowed_weights
+from slicerl.checkpoints.origins import find_model
+from slicerl.concurrency import until_done
 from slicerl.config import Config, settings
 from slicerl.devices.backend import keep_freed_memory, local_platform
-from slicerl.driver.copies import borrowed_weights
 from slicerl.driver.debug import Process
 from slicerl.errors import InputError, raise_all
 from slicerl.preflight.template import check_template
 from slicerl.rollout.endpoint.app import BACKLOG, start_serving
 from slicerl.rollout.endpoint.served import ServedModel, is_loopback
-from slicerl.rundir.origins import find_model
 from slicerl.worker.job import Job
-from slicerl.worker.tasks import until_done
 
 CONTEXT = 4096
 """Unless sampling.max_episode_tokens says otherwise, or the model's own is shorter."""

@@ -1,28 +1,79 @@
 """The common task: rows of prompts and answers, and a function that grades one reply."""
 
 import contextlib
+import dataclasses
 import logging
 import os
+import re
+from collections import Counter
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any, TypeGuard
 
-from slicerl.envs.data.bad_rows import BadRows
 from slicerl.envs.data.fields import plain_name
-from slicerl.envs.data.problems import Recipe, make_problems
-from slicerl.envs.data.prompts import Template, parse_template
+from slicerl.envs.data.problems import BadRows, RowFormat, make_problems
+from slicerl.envs.data.prompts import PromptTemplate, parse_template
 from slicerl.envs.data.sources import Source, for_other_hosts, rereadable, rows_of
-from slicerl.envs.eval_sets import is_named, named_problems
 from slicerl.envs.graders.builtin import resident, score_reply
-from slicerl.envs.graders.calls import Call, Grader
-from slicerl.envs.graders.context import Context, needs_rows
+from slicerl.envs.graders.calls import Context, Grader, GraderCall, needs_rows
 from slicerl.envs.graders.maths import math_answer
 from slicerl.envs.graders.spec import load_grader
 from slicerl.envs.protocol import Outcome, Policy, whole_reply
 from slicerl.envs.reward_funcs import RewardFunc, RewardFuncs, check_reward_funcs, columns_of
 from slicerl.envs.tools import Tool, reply_with_tools
-from slicerl.errors import InputError
+from slicerl.errors import InputError, raise_all
 from slicerl.types import Problem, Score, Split
+
+# Part: Several evaluation sets in one split. Each problem carries the name of its own.
+
+_NAME = re.compile(r"\w[\w.+-]*")
+
+
+def is_named(source: object) -> TypeGuard[Mapping[str, Any]]:
+    return isinstance(source, Mapping) and bool(source)
+
+
+def named_problems[Source](
+    sources: Mapping[str, Source], read: Callable[[Source], Sequence[Problem]]
+) -> list[Problem]:
+    """An id begins with its set's name, since two sets may hold the same row."""
+    problems = []
+    errors = []
+    for name, source in sources.items():
+        try:
+            _check_name(name)
+            own = read(source)
+        except InputError as error:
+            errors.append(error)
+            continue
+        if not own:
+            cause = f"The evaluation set {name} has no rows."
+            errors.append(InputError(cause, "Give it some, or remove it."))
+        for problem in own:
+            problems.append(dataclasses.replace(problem, id=f"{name}/{problem.id}", eval_set=name))
+    raise_all(errors)
+    return problems
+
+
+def _check_name(name: object) -> None:
+    if not isinstance(name, str) or not _NAME.fullmatch(name):
+        raise InputError(
+            f"An evaluation set is named {name!r:.60}.",
+            "Use letters, digits and _ . + -, since the name becomes part of a metric's.",
+        )
+
+
+def first_of_each(problems: Sequence[Problem], count: int | None) -> list[Problem]:
+    """The first `count` problems of each set. None: all."""
+    seen: Counter[str] = Counter()
+    chosen = []
+    for problem in problems:
+        seen[problem.eval_set] += 1
+        if count is None or seen[problem.eval_set] <= count:
+            chosen.append(problem)
+    return chosen
+
 
 _TURNS_WITH_TOOLS = 4
 
@@ -148,7 +199,7 @@ class Dataset:
         return self._score_group if self.reward_funcs else None
 
     async def _score_group(
-        self, problem: Problem, outcomes: list[Outcome], run: Call
+        self, problem: Problem, outcomes: list[Outcome], run: GraderCall
     ) -> list[Score]:
         prompt = self._recipe().prompt_of(problem)
         columns = columns_of(problem, prompt, self.prompt_field, outcomes)
@@ -160,18 +211,18 @@ class Dataset:
             return bool(self.reward_funcs) or needs_rows(self.grade)
         return False
 
-    def _recipe(self) -> Recipe:
+    def _recipe(self) -> RowFormat:
         # Unless they are dropped, such rows stay, and their replies get no grade.
         needs_maths = self.bad_rows == "drop" and self.grader in ("math_answer", math_answer)
-        prompt: str | Template = self.prompt_field
+        prompt: str | PromptTemplate = self.prompt_field
         if self.prompt_template is not None:
             prompt = parse_template(self.prompt_template)
             self._check_template(prompt)
-        return Recipe(
+        return RowFormat(
             prompt, self.answer_field, self.system_prompt, needs_maths, keeps_rows=self._needs_rows
         )
 
-    def _check_template(self, template: Template) -> None:
+    def _check_template(self, template: PromptTemplate) -> None:
         used = set(map(plain_name, template.fields))
         prompt = self.prompt_field
         is_chosen = prompt != Dataset.prompt_field and not isinstance(prompt, _Default)

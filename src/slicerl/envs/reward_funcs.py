@@ -10,7 +10,7 @@ from typing import Any
 
 from slicerl.chat import is_continued
 from slicerl.envs.data.fields import plain_name
-from slicerl.envs.graders.calls import Call, as_score, is_async, name_of
+from slicerl.envs.graders.calls import GraderCall, as_score, is_async, name_of
 from slicerl.envs.protocol import Outcome
 from slicerl.envs.resident import Resident
 from slicerl.errors import GradingError, InputError
@@ -57,13 +57,13 @@ class RewardFuncs:
             kind = _AsyncByKeyword if is_async(function) else _ByKeyword
             self._functions[name] = Resident(kind(function, name))
 
-    async def score(self, columns: Columns, run: Call) -> list[Score]:
+    async def score(self, columns: Columns, run: GraderCall) -> list[Score]:
         """If one function fails, no reply has a grade, since the others alone reward otherwise."""
         calls = [self._part(name, columns, run) for name in self._functions]
         parts = await asyncio.gather(*calls)
         return [self._total(of_reply) for of_reply in zip(*parts, strict=True)]
 
-    async def _part(self, name: str, columns: Columns, run: Call) -> list[float | None]:
+    async def _part(self, name: str, columns: Columns, run: GraderCall) -> list[float | None]:
         function = self._functions[name]
         # One that runs in this process could change the lists for the others.
         results = await run(function, copy.deepcopy(columns))

@@ -5,8 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from slicerl.chat.arguments import Schema
-from slicerl.chat.tool_calls import ANY_SYNTAX, BrokenCall, ToolCall, find_calls
+from slicerl.chat.tool_calls import ANY_SYNTAX, BrokenCall, Schema, ToolCall, find_calls
 from slicerl.envs.graders.calls import GradingTimeout, is_async
 from slicerl.envs.protocol import Policy, whole_reply
 from slicerl.errors import GradingError, InputError

@@ -8,9 +8,9 @@ from typing import Protocol
 
 import numpy as np
 
+from slicerl.checkpoints.store import Checkpoint
 from slicerl.learner.packing import Microbatch, Packed, pack
 from slicerl.learner.sizes import LearnerSizes
-from slicerl.rundir.checkpoints import Checkpoint
 from slicerl.types import Chunk, Datum, Manifest, Version
 from slicerl.worker.gang import Gang, bulky, lengthy
 

@@ -6,22 +6,19 @@ import math
 import time
 from collections.abc import Awaitable
 
+from slicerl.checkpoints.saver import Saver
 from slicerl.errors import LostError
 from slicerl.learner.client import LearnerClient, LearnerHost, TeacherClient
-from slicerl.learner.dealer import Dealer
+from slicerl.learner.dispatcher import Dispatcher
 from slicerl.learner.evaluations import Evaluations
-from slicerl.learner.recipes.demonstrations import FromDemonstrations
-from slicerl.learner.recipes.recipe import Prepared, Recipe
-from slicerl.learner.recipes.rewards import FromRewards
-from slicerl.learner.recipes.teacher import FromTeacher
-from slicerl.learner.saving import Saver
-from slicerl.learner.scribe import Scribe
+from slicerl.learner.recipes import FromDemonstrations, FromRewards, FromTeacher, Prepared, Recipe
 from slicerl.learner.training import StoppedError as StoppedError
 from slicerl.learner.training import Training
 from slicerl.learner.update import learn, measure_mismatch
 from slicerl.monitor.alarms import Alarms
 from slicerl.monitor.metrics import step_metrics
 from slicerl.replay.service import BufferService
+from slicerl.rundir.async_writer import AsyncWriter
 from slicerl.rundir.records import Record, as_stored
 from slicerl.types import Group
 from slicerl.worker.gang import Gang, InTurn
@@ -49,7 +46,7 @@ class Learner:
         self._job = training.job
         self._config = training.job.config
         self._journal = training.journal
-        self._scribe = Scribe()
+        self._writer = AsyncWriter()
 
     async def run(self, cause: str | None = None) -> None:
         """Trains from the newest checkpoint to the end. `cause` ended the incarnation before."""
@@ -61,7 +58,13 @@ class Learner:
             raise
         finally:
             self._training.unsaved.clear()
-            for part in self._saver, self._scribe, self._dealer, self._evaluations, self._recipe:
+            for part in (
+                self._saver,
+                self._writer,
+                self._dispatcher,
+                self._evaluations,
+                self._recipe,
+            ):
                 part.cancel()
 
     async def _train(self) -> None:
@@ -75,9 +78,9 @@ class Learner:
         if self._training.stopped_at:
             await self._end_early()
         await self._finish_evaluation()
-        await self._dealer.published()
+        await self._dispatcher.published()
         await self._saver.finish()
-        await self._scribe.finish()
+        await self._writer.finish()
 
     async def _wind_up(self, error: Exception) -> None:
         """Saves what can be saved, and leaves no write under way."""
@@ -87,7 +90,7 @@ class Learner:
         if self._training.stop.is_set() or not isinstance(error, LostError):
             await self._saver.save_before(error)
         await asyncio.gather(self._saver.finish(), return_exceptions=True)
-        await asyncio.gather(self._scribe.finish(), return_exceptions=True)
+        await asyncio.gather(self._writer.finish(), return_exceptions=True)
         version = self._evaluations.unfinished
         if version is not None and version < self._journal.saved_step:
             log.warning("The evaluation after %d steps is cut off, and not repeated.", version)
@@ -108,27 +111,27 @@ class Learner:
         self._saver = Saver(
             self._config,
             self._journal,
-            self._scribe,
+            self._writer,
             self._client,
             self._schedule,
             training.unsaved,
             self._first,
         )
-        self._dealer = Dealer(
+        self._dispatcher = Dispatcher(
             training, self._schedule, self._client, self._buffer, self._first, self._check
         )
         self._recipe = self._choose_recipe()
         self._evaluations = Evaluations(
-            training, self._dealer, self._recipe, self._scribe, evaluated
+            training, self._dispatcher, self._recipe, self._writer, evaluated
         )
         self._clock = time.monotonic()
 
     def _choose_recipe(self) -> Recipe:
         if self._job.is_supervised:
-            return FromDemonstrations(self._job, self._dealer, self._client)
+            return FromDemonstrations(self._job, self._dispatcher, self._client)
         if self._teacher:
-            return FromTeacher(self._job, self._dealer, TeacherClient(self._teacher))
-        return FromRewards(self._job, self._dealer)
+            return FromTeacher(self._job, self._dispatcher, TeacherClient(self._teacher))
+        return FromRewards(self._job, self._dispatcher)
 
     @property
     def _is_synchronous(self) -> bool:
@@ -157,10 +160,10 @@ class Learner:
                 await self._saver.begin_save(earlier_evaluation)
                 metrics["checkpoint_wait_seconds"] = time.monotonic() - began
         finally:
-            self._scribe.add(self._journal.write_step, metrics, groups)
+            self._writer.add(self._journal.write_step, metrics, groups)
             self._training.on_step(metrics)
             self._training.on_groups(metrics["step"], groups)
-        await self._scribe.keep_up()
+        await self._writer.keep_up()
         return metrics
 
     async def _take_and_learn(self, mismatch_limit: float) -> tuple[Record, list[Group]]:
@@ -209,13 +212,13 @@ class Learner:
     def _check(self) -> None:
         self._evaluations.check()
         self._saver.check()
-        self._scribe.check()
+        self._writer.check()
 
     async def _publish(self) -> None:
-        await self._dealer.published()
+        await self._dispatcher.published()
         if tickets := self._evaluations.tickets(self._version):
             await self._finish_evaluation()
-        await self._dealer.publish(self._version, tickets)
+        await self._dispatcher.publish(self._version, tickets)
         if tickets:
             await self._off_the_clock(self._evaluations.begin(tickets))
 

@@ -1,27 +1,76 @@
 """The learner on one host. Every host of a slice gets the same calls, and so the same programs."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import jax
 import numpy as np
+from jax.sharding import AbstractMesh
 
-from slicerl.devices.mesh import build_mesh, by_rows, collect, describe, distribute
+from slicerl.checkpoints import tensors as folders
+from slicerl.checkpoints.store import Checkpoint
+from slicerl.devices.hardware import SliceType
+from slicerl.devices.mesh import (
+    AXES,
+    MODEL,
+    build_mesh,
+    by_rows,
+    collect,
+    describe,
+    distribute,
+    weight_sharding,
+)
+from slicerl.devices.profiling import Profiled
 from slicerl.errors import InputError
 from slicerl.kernels.choice import choose
-from slicerl.learner import lanes, optimizer
+from slicerl.learner import optimizer
 from slicerl.learner.client import LearnerFacts, LearnerHost, PassMetrics
 from slicerl.learner.objective import Sums
 from slicerl.learner.packing import Microbatch
-from slicerl.learner.programs import Programs
+from slicerl.learner.programs import LearnerPrograms
 from slicerl.learner.sizes import learner_sizes
 from slicerl.learner.spec import LearnerSpec
-from slicerl.model.skeleton import Weights
-from slicerl.rundir.checkpoints import Checkpoint
+from slicerl.model.skeleton import Leaf, Weights
+from slicerl.sampler.sizes import sampler_sizes
 from slicerl.types import Chunk, Piece
-from slicerl.weights import folders, loading, pieces, published, shards
+from slicerl.weights import loading, pieces, published, shards
+from slicerl.weights.loading import tensor_shape
+from slicerl.weights.pieces import extent
+from slicerl.weights.published import Cut
 from slicerl.worker.job import Job
-from slicerl.worker.profiling import Profiled
+
+# Part: Where the samplers' chips divide each tensor, so that the learner can publish it in lanes.
+
+
+def chips_per_layer(job: Job) -> int:
+    """Of a rollout slice. A worker with no slice is one host, which needs every part."""
+    kind = job.config.cluster.rollout_slice
+    return sampler_sizes(job, SliceType.parse(kind).hardware()).mesh.model if kind else 1
+
+
+def cuts_of(leaves: Iterable[Leaf], chips: int) -> dict[str, Cut]:
+    """By tensor name, for those that `chips` which share a layer divide between them."""
+    cuts = {}
+    for leaf in leaves:
+        if cut := _cut(leaf, chips):
+            cuts.update(dict.fromkeys(leaf.tensor_names, cut))
+    return cuts
+
+
+def _cut(leaf: Leaf, chips: int) -> Cut | None:
+    one_chip = AbstractMesh((1,) * len(AXES), AXES)
+    spec = weight_sharding(leaf.axes, one_chip, fsdp=False).spec
+    if MODEL not in spec:
+        return None
+    axis = list(spec).index(MODEL)
+    everything = [slice(None)] * len(leaf.axes)
+    nothing = [*everything[:axis], slice(0), *everything[axis + 1 :]]
+    dimension = extent(leaf.tensor_box(tuple(nothing))).index(0)
+    size = tensor_shape(leaf)[dimension]
+    # No head is split. With more chips than heads, several chips hold the same one.
+    head_size = dict(leaf.axes).get("head_size", 1)
+    parts = math.gcd(size // head_size, chips)
+    return Cut(dimension, size, parts) if parts > 1 else None
 
 
 class LearnerEngine(Profiled, LearnerHost):
@@ -34,9 +83,9 @@ class LearnerEngine(Profiled, LearnerHost):
         self._sizes = learner_sizes(job, hardware)
         mesh = build_mesh(devices, self._sizes.mesh)
         self._kernels = choose(job.config.model.kernels, mesh, hardware.platform)
-        self._programs = Programs(LearnerSpec.of(job), self._kernels, self._sizes.layout)
+        self._programs = LearnerPrograms(LearnerSpec.of(job), self._kernels, self._sizes.layout)
         published_leaves = [self._programs.leaves[name] for name in self._programs.trained]
-        self._cuts = lanes.cuts_of(published_leaves, lanes.chips_per_layer(job))
+        self._cuts = cuts_of(published_leaves, chips_per_layer(job))
         self._set_aside: list[tuple[Piece, np.ndarray]] = []
         self._drop_state()
         self._teacher = self

@@ -5,26 +5,33 @@ import time
 from collections import defaultdict
 from collections.abc import Sequence
 
-from slicerl.learner.dealer import Dealer
-from slicerl.learner.recipes.recipe import Measure, Recipe
-from slicerl.learner.scribe import Scribe
+from slicerl.config import Config
+from slicerl.learner.dispatcher import Dispatcher
+from slicerl.learner.recipes import Measure, Recipe
 from slicerl.learner.training import Training
-from slicerl.monitor.evaluation import evaluation, mean_of_sets, set_name
+from slicerl.monitor.metrics import evaluation, mean_of_sets, rewards_by_problem, set_name
+from slicerl.replay.service import BufferService
+from slicerl.rundir.async_writer import AsyncWriter
 from slicerl.rundir.history import evaluation_metrics
 from slicerl.rundir.records import Record
-from slicerl.types import Group, Problem, Ticket
+from slicerl.types import Group, Manifest, Problem, Ticket, Version
 
 
 class Evaluations:
     """For one incarnation. `done` are the versions that earlier ones have evaluated."""
 
     def __init__(
-        self, training: Training, dealer: Dealer, recipe: Recipe, scribe: Scribe, done: set[int]
+        self,
+        training: Training,
+        dispatcher: Dispatcher,
+        recipe: Recipe,
+        writer: AsyncWriter,
+        done: set[int],
     ) -> None:
         self._training = training
-        self._dealer = dealer
+        self._dispatcher = dispatcher
         self._recipe = recipe
-        self._scribe = scribe
+        self._writer = writer
         self._begun = done
         self._news: Record = {}
         self.task: asyncio.Task[None] | None = None
@@ -72,14 +79,14 @@ class Evaluations:
         version = tickets[0].step
         played: list[Group] = []
         if training.job.has_sampler:
-            played = self._recipe.received((await self._dealer.take("eval", version)).groups)
+            played = self._recipe.received((await self._dispatcher.take("eval", version)).groups)
             measure = measure or await self._recipe.measure_replies(played)
         groups = played or [Group(ticket, ()) for ticket in tickets]
         record = evaluation(version, groups, training.job.config)
         if measure:
             _add(record, measure, training.held_out)
         record |= {"seconds": time.monotonic() - began, "time": time.time()}
-        self._scribe.add(training.journal.write_evaluation, record, played)
+        self._writer.add(training.journal.write_evaluation, record, played)
         self.unfinished = None
         self._news = evaluation_metrics(record) | {"eval_version": version}
         training.on_evaluation(record | {"incarnation": training.journal.incarnation})
@@ -94,3 +101,16 @@ def _add(record: Record, measure: Measure, problems: Sequence[Problem]) -> None:
     record["scores"][measure.name] = mean_of_sets(list(means.values()))
     for name, scores in record.get("sets", {}).items():
         scores[measure.name] = means[name]
+
+
+# Part: Takes the learner's place for `slicerl eval`: it deals one evaluation of the model's files.
+
+
+async def evaluate(problems: Sequence[Problem], config: Config, buffer: BufferService) -> Record:
+    await buffer.reset(1)
+    tickets = [Ticket("eval", 0, index, problem) for index, problem in enumerate(problems)]
+    await buffer.publish(Manifest(Version(1, 0), chunks=()), tickets)
+    while (batch := await buffer.take(1, "eval", 0)) is None:
+        pass
+    record = evaluation(0, batch.groups, config, examples=len(problems))
+    return record | {"by_problem": rewards_by_problem(batch.groups)}

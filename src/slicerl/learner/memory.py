@@ -4,11 +4,12 @@ import math
 from dataclasses import dataclass
 
 from slicerl.devices.hardware import Hardware, MeshShape, host_memory
-from slicerl.kernels.shapes import LANES, Shapes
-from slicerl.kernels.shapes.training import (
+from slicerl.kernels.shapes import (
     DELTA_CHUNK,
     DELTA_STRETCH,
+    LANES,
     TPU_TRAINING,
+    Shapes,
     masks_of_a_window,
     pairs_at_a_time,
 )

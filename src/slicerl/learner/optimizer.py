@@ -11,7 +11,7 @@ from slicerl.devices.mesh import AnyMesh
 from slicerl.learner.spec import AdamW
 from slicerl.model.skeleton import Leaf, Weights
 from slicerl.weights import shards
-from slicerl.worker.trainable import Trainable
+from slicerl.worker.job import Trainable
 
 PREFIX = "optimizer/"
 

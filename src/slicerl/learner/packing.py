@@ -69,7 +69,7 @@ def empty_microbatch(rows: int, length: int, choices: int = 0) -> Microbatch[np.
     )
 
 
-class Place(NamedTuple):
+class DatumLocation(NamedTuple):
     """Where a datum's trained tokens are listed."""
 
     microbatch: int
@@ -80,7 +80,7 @@ class Place(NamedTuple):
 @dataclass(frozen=True)
 class Packed:
     microbatches: list[Microbatch[np.ndarray]]
-    places: list[Place]
+    places: list[DatumLocation]
     """One for each datum, in their order."""
 
 
@@ -127,7 +127,7 @@ def pack(datums: Sequence[Datum], rows: int, lengths: Sequence[int], sparsity: f
         microbatch, row = divmod(index, rows)
         writer = _RowWriter(microbatches[microbatch], row)
         for number, span in writer.write(in_row):
-            places[number] = Place(microbatch, row, span)
+            places[number] = DatumLocation(microbatch, row, span)
     return Packed(microbatches, [places[number] for number in range(len(datums))])
 
 

@@ -13,8 +13,8 @@ from slicerl.learner.memory import PLAIN, RowLayout
 from slicerl.learner.objective import Sums, microbatch_loss
 from slicerl.learner.optimizer import Optimizer
 from slicerl.learner.packing import Microbatch
-from slicerl.learner.row_parts import RowParts
 from slicerl.learner.scorer import Scorer
+from slicerl.learner.sequence_parallel import RowParts
 from slicerl.learner.spec import LearnerSpec
 from slicerl.model.modules import Decoder
 from slicerl.model.skeleton import Skeleton, Weights
@@ -23,7 +23,7 @@ from slicerl.weights import shards
 _MASTER = jnp.dtype("float32")
 
 
-class Programs:
+class LearnerPrograms:
     """They take a microbatch that was `cut` into one stretch of a row for each data shard."""
 
     def __init__(self, spec: LearnerSpec, kernels: Kernels, layout: RowLayout = PLAIN) -> None:

@@ -8,10 +8,9 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from slicerl.kernels.interface import Kernels, Mixers, Targets, TokenScores
+from slicerl.learner.objective import Choices, RoutingSums
 from slicerl.learner.packing import Microbatch
-from slicerl.learner.part_mixers import part_mixers
-from slicerl.learner.routing import Choices, RoutingSums
-from slicerl.learner.row_parts import RowParts
+from slicerl.learner.sequence_parallel import RowParts, part_mixers
 from slicerl.learner.spec import LearnerSpec
 from slicerl.model import forward
 from slicerl.model.modules import Decoder

@@ -8,10 +8,9 @@ import optax
 from slicerl.algorithms.losses import LossInputs, PerToken
 from slicerl.algorithms.presets import Algorithm, Clipping
 from slicerl.model.architecture import Architecture
-from slicerl.model.head import PolicyLogits
+from slicerl.model.forward import PolicyLogits
 from slicerl.types import Lora
-from slicerl.worker.job import Job
-from slicerl.worker.trainable import Trainable
+from slicerl.worker.job import Job, Trainable
 
 type OwnLoss = Callable[[LossInputs], PerToken | tuple[PerToken, dict[str, PerToken]]]
 

@@ -2,13 +2,13 @@
 
 import dataclasses
 import itertools
+import math
 import statistics
 from collections.abc import Sequence
 
 import numpy as np
 
 from slicerl.algorithms.datums import episode_datums
-from slicerl.algorithms.learning_rate import learning_rate
 from slicerl.algorithms.presets import Algorithm
 from slicerl.config import LearnerConfig
 from slicerl.learner.client import LearnerClient, PassMetrics
@@ -16,6 +16,19 @@ from slicerl.learner.packing import require_routing
 from slicerl.rundir.records import Record
 from slicerl.types import Datum, Group
 from slicerl.worker.job import Job
+
+# Part: The learning rate's schedule.
+
+
+def learning_rate(config: LearnerConfig, step: int, steps: int) -> float:
+    """A function of the run's step, so that a skipped update or a resume does not shift it."""
+    if step < config.warmup_steps:
+        return config.learning_rate * (step + 1) / config.warmup_steps
+    done = (step - config.warmup_steps) / (steps - config.warmup_steps)
+    share = {"none": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}
+    floor = config.min_learning_rate
+    return floor + (config.learning_rate - floor) * share[config.decay]
+
 
 _NOTHING_TRAINED = {
     "loss": 0.0,

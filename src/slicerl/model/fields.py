@@ -57,7 +57,7 @@ _MUST_BE_OFF = (
 
 
 @dataclass(frozen=True, kw_only=True)
-class Fields:
+class ConfigFields:
     """What a family reads, beyond the fields that all of them do."""
 
     sizes: tuple[str, ...] = ("intermediate_size",)
@@ -81,7 +81,7 @@ def head_sizes(config: ConfigJson) -> tuple[int, int]:
     return kv_heads, config["head_dim"] or config["hidden_size"] // heads
 
 
-def malformed(config: ConfigJson, own: Fields) -> Iterator[InputError]:
+def malformed(config: ConfigJson, own: ConfigFields) -> Iterator[InputError]:
     yield from list(_bad_sizes(config, own.sizes)) or _bad_proportions(config, own)
     for name in own.numbers:
         if type(config[name]) not in (int, float) or not 0 < config[name] < math.inf:
@@ -98,7 +98,7 @@ def malformed(config: ConfigJson, own: Fields) -> Iterator[InputError]:
 
 
 def unsupported(
-    config: ConfigJson, own: Fields, causal_classes: Collection[str]
+    config: ConfigJson, own: ConfigFields, causal_classes: Collection[str]
 ) -> Iterator[InputError]:
     classes = config.get("architectures")
     if classes and not any(_lists(classes, wanted) for wanted in causal_classes):
@@ -135,7 +135,7 @@ def _bad_sizes(config: ConfigJson, own: tuple[str, ...]) -> Iterator[InputError]
             yield wrong(config, name, "a positive whole number")
 
 
-def _bad_proportions(config: ConfigJson, own: Fields) -> Iterator[InputError]:
+def _bad_proportions(config: ConfigJson, own: ConfigFields) -> Iterator[InputError]:
     heads = config["num_attention_heads"]
     kv_heads, head_dim = head_sizes(config)
     if heads % kv_heads:

@@ -2,18 +2,24 @@
 
 import functools
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple, Protocol, cast
 
 import equinox as eqx
 import haliax as hax
+import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Int
+from jaxtyping import Array, Bool, Float32, Int
 
+from slicerl.devices.mesh import AnyMesh, by_rows
 from slicerl.kernels.interface import (
+    Choices,
     DeltaFilters,
     DeltaInputs,
     DeltaOutputs,
+    Dense,
+    Hidden,
     Kernels,
     Keys,
     LayerStack,
@@ -21,15 +27,107 @@ from slicerl.kernels.interface import (
     Queries,
     Sinks,
 )
-from slicerl.kernels.interface.layers import Choices, Hidden
+from slicerl.kernels.softmax import EXCLUDED
 from slicerl.model.architecture import Architecture
-from slicerl.model.modules import Decoder, Layer
-from slicerl.model.parts import TOKENS, times
-from slicerl.model.periods import periodic_runs
+from slicerl.model.modules import (
+    TOKENS,
+    ApplyExperts,
+    Attention,
+    CosSin,
+    Decoder,
+    Layer,
+    MoE,
+    Routing,
+    cos_sin_at,
+    is_linear,
+    times,
+    tokens_first,
+)
 from slicerl.model.rope import Rope
-from slicerl.model.rotary import CosSin, cos_sin_at
-from slicerl.model.spec import AttentionSpec, DeltaSpec, ExpertsSpec
-from slicerl.model.walk import Walk
+from slicerl.model.spec import AttentionSpec, DeltaSpec, ExpertsSpec, periodic_runs
+
+# Part: One layer's maths. Training, prefill and decoding differ only in what they hand to it.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Walk:
+    """What is the same for every layer of one pass."""
+
+    mesh: AnyMesh
+    dense: Dense
+    experts: ApplyExperts
+    tables: dict[Rope, CosSin]
+    real: Bool[Array, "row token"] | None
+
+    def through(
+        self, layer: Layer, x: hax.NamedArray, forced: Choices | None, mixers: Mixers
+    ) -> tuple[hax.NamedArray, Choices | None]:
+        """The new hidden states, and the choices of the layer's router if it has one."""
+        layer = _with_dense(layer, self.dense)
+        x = self._by_rows(x)
+        mixed = self._mixed(layer, _normed(layer.before_mixer, x), mixers)
+        x = self._by_rows(x + times(_normed(layer.after_mixer, mixed), layer.residual_scale))
+
+        normed = _normed(layer.before_mlp, x)
+        if isinstance(layer.mlp, MoE):
+            added, own = layer.mlp(normed, Routing(forced, self.real), self.experts)
+        else:
+            added, own = layer.mlp(normed), None
+        return self._by_rows(x + times(_normed(layer.after_mlp, added), layer.residual_scale)), own
+
+    def _mixed(self, layer: Layer, x: hax.NamedArray, mixers: Mixers) -> hax.NamedArray:
+        if not isinstance(layer.mixer, Attention):
+            return layer.mixer(x, mixers.delta)
+        spec = layer.mixer.spec
+        cos_sin = None if spec.rope is None else self.tables[spec.rope]
+        return layer.mixer(x, cos_sin, mixers.attention[spec.window])
+
+    def _by_rows(self, x: hax.NamedArray) -> hax.NamedArray:
+        x = tokens_first(x)
+        return hax.named(jax.lax.with_sharding_constraint(x.array, by_rows(self.mesh)), x.axes)
+
+
+def _normed(norm: hax.nn.RmsNorm | None, x: hax.NamedArray) -> hax.NamedArray:
+    return x if norm is None else norm(x)
+
+
+class _Through(eqx.Module):
+    """A linear layer whose product is a kernel's."""
+
+    linear: hax.nn.Linear
+    dense: Dense = eqx.field(static=True)
+
+    def __call__(self, x: hax.NamedArray) -> hax.NamedArray:
+        return self.dense(self.linear, x)
+
+
+def _with_dense(layer: Layer, dense: Dense) -> Layer:
+    def routed(node: object) -> object:
+        return _Through(node, dense) if is_linear(node) else node
+
+    return jax.tree.map(routed, layer, is_leaf=is_linear)
+
+
+# Part: From the head's products to the policy's logits. Sampler and learner share it, so they
+# agree.
+
+
+@dataclass(frozen=True)
+class PolicyLogits:
+    """A `ToLogits`. Ids from `real_tokens` on are the model's padding, and have no probability."""
+
+    temperature: float | Float32[Array, "slot 1"]
+    real_tokens: int
+    vocab_size: int
+
+    def __call__(
+        self, products: Float32[Array, "... id"], ids: Int[Array, " id"]
+    ) -> Float32[Array, "... id"]:
+        logits = products / self.temperature
+        if self.real_tokens >= self.vocab_size:
+            return logits
+        return jnp.where(ids < self.real_tokens, logits, EXCLUDED)
+
 
 type Ids = Int[Array, "row token"]
 type AllChoices = Int[Array, "row token layer choice"]

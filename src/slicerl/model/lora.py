@@ -12,8 +12,7 @@ import haliax as hax
 import jax
 from jaxtyping import PRNGKeyArray
 
-from slicerl.model.modules import Decoder
-from slicerl.model.parts import is_linear
+from slicerl.model.modules import Decoder, is_linear
 from slicerl.types import Lora
 
 

@@ -17,7 +17,7 @@ from jaxtyping import PRNGKeyArray
 from slicerl.model.architecture import Architecture
 from slicerl.model.lora import with_adapters, without_empty_adapters
 from slicerl.model.modules import Decoder
-from slicerl.model.periods import periodic_runs
+from slicerl.model.spec import periodic_runs
 from slicerl.types import Box, Lora
 
 type Weights = dict[str, jax.Array]

@@ -13,8 +13,8 @@ from rich.progress import Progress as Bar
 from rich.text import Text
 
 from slicerl.errors import without_secrets
-from slicerl.monitor.pace import tokens_per_second
 from slicerl.monitor.text import harmless, main_score, number, scores_line
+from slicerl.monitor.throughput import tokens_per_second
 from slicerl.rundir.records import Record
 
 _DIVERGENCES = ("kl", "teacher_kl", "mismatch_kl")

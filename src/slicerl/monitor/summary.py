@@ -5,17 +5,17 @@ import shlex
 from collections.abc import Iterator, Sequence
 
 from slicerl import storage
+from slicerl.checkpoints import store
 from slicerl.errors import without_secrets
 from slicerl.monitor.comparison import incomparable
 from slicerl.monitor.text import counted, harmless, number, scores_line, transcript
-from slicerl.rundir import checkpoints
 from slicerl.rundir.history import History
 from slicerl.rundir.records import Record
 
 
 def print_summary(history: History, report: str) -> None:
     steps = history.steps()
-    best = checkpoints.best(history)
+    best = store.best(history)
     lines = [
         *map(without_secrets, _work(history, steps)),
         *_before_and_after(history),

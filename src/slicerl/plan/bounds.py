@@ -5,6 +5,7 @@ Every prompt and reply is taken to be as long as it may be, so a slot's cache is
 
 import math
 import statistics
+from typing import NamedTuple
 
 from slicerl.model.architecture import Architecture
 from slicerl.worker.job import Job
@@ -36,3 +37,24 @@ def full_lengths(job: Job) -> tuple[int, int]:
     sampling = job.config.sampling
     room = job.episode_tokens - sampling.max_prompt_tokens
     return sampling.max_prompt_tokens, min(room, job.max_turns * sampling.max_new_tokens)
+
+
+# Part: What is published of each TPU generation.
+
+
+class ChipSpec(NamedTuple):
+    """`flops` and `bandwidth` are Google's peaks for one chip, in bfloat16 FLOP/s and bytes/s."""
+
+    topology_name: str
+    flops: float
+    bandwidth: float
+    chip_config: str = "default"
+
+
+GENERATIONS = {
+    "v4": ChipSpec("v4", 275e12, 1200e9, "megacore"),
+    "v5litepod": ChipSpec("v5e", 197e12, 819e9),
+    "v5p": ChipSpec("v5p", 459e12, 2765e9, "megacore"),
+    "v6e": ChipSpec("v6e", 918e12, 1638e9),
+    "v7x": ChipSpec("tpu7x", 2307e12, 7380e9),
+}

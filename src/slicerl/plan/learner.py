@@ -9,13 +9,13 @@ from slicerl.learner.sizes import (
 )
 from slicerl.model.spec import MlpSpec
 from slicerl.plan.bounds import (
+    GENERATIONS,
     attention_product,
     delta_flops,
     full_lengths,
     layer_weights,
     tokens_seen,
 )
-from slicerl.plan.generations import GENERATIONS
 from slicerl.plan.remedies import (
     LORA,
     Option,

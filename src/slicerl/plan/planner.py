@@ -7,6 +7,7 @@ memory. Without it, memory is estimated.
 import math
 from collections.abc import Callable
 
+from slicerl.checkpoints.origins import config_holder
 from slicerl.config import settings
 from slicerl.devices.hardware import GIB, SliceType
 from slicerl.envs.protocol import Environment
@@ -15,8 +16,7 @@ from slicerl.errors import InputError, raise_all
 from slicerl.plan.result import Basis, Plan, WorkerPlan
 from slicerl.plan.target import has_compiler, without_chips
 from slicerl.plan.worker import Worker, learner_worker, rollout_worker
-from slicerl.preflight import combinations
-from slicerl.rundir.origins import config_holder
+from slicerl.preflight import settings as combinations
 from slicerl.weights.source import ModelSource, read_architecture
 from slicerl.worker.job import Job
 

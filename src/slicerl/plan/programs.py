@@ -7,9 +7,22 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax.sharding import NamedSharding
 from jax.stages import Lowered, Wrapped
 from jaxtyping import PyTree
+
+from slicerl.devices.mesh import AnyMesh, by_rows, everywhere
+from slicerl.kernels.choice import choose
+from slicerl.learner import programs as learner
+from slicerl.learner.memory import recorded_choices
+from slicerl.learner.packing import empty_microbatch
+from slicerl.learner.sizes import LearnerSizes
+from slicerl.learner.spec import LearnerSpec
+from slicerl.sampler import model_runner as sampler
+from slicerl.sampler.inputs import decode_state, page_copies, prefill_batch
+from slicerl.sampler.sizes import SamplerSizes
+from slicerl.worker.job import Job
 
 _KERNEL = re.compile(r'@tpu_custom_call.*?kernel_name = "(\w+)"')
 _FUNCTION = re.compile(r"func\.func \w+ @(\w+?)(?:_\d+)?\(")
@@ -75,3 +88,50 @@ def device_bytes(tree: PyTree) -> int:
     for array in jax.tree.leaves(tree):
         total += math.prod(array.sharding.shard_shape(array.shape)) * array.dtype.itemsize
     return total
+
+
+# Part: The learner's programs, lowered for a TPU, and the arrays that it keeps.
+
+
+def learner_workload(job: Job, sizes: LearnerSizes, mesh: AnyMesh) -> Workload:
+    kernels = choose(job.config.model.kernels, mesh, "tpu")
+    programs = learner.LearnerPrograms(LearnerSpec.of(job), kernels, sizes.layout)
+    weights = gradient = programs.trained
+    choices = 0 if job.is_supervised else recorded_choices(job.architecture)
+    empty = empty_microbatch(sizes.rows, max(sizes.lengths), choices)
+    batch = placed(programs.cut(empty), by_rows(mesh))
+    number = jax.ShapeDtypeStruct((), jnp.float32, sharding=everywhere(mesh))
+    lowered = {
+        "accumulate": lower(programs.accumulate, gradient, weights, programs.frozen, batch),
+        "update": lower(programs.update, weights, programs.moments, gradient, number, number),
+    }
+    # In float32 the weights themselves are published.
+    snapshot_share = 0 if programs.dtype == jnp.float32 else programs.dtype.itemsize / 4
+    resident = {
+        "weights": device_bytes(weights),
+        "optimizer state": device_bytes(programs.moments),
+        "gradient sum": device_bytes(gradient),
+        "published snapshot": int(snapshot_share * device_bytes(weights)),
+        "base model" if job.lora else "KL reference": device_bytes(programs.frozen),
+    }
+    return Workload(lowered, resident)
+
+
+# Part: The sampler's programs, lowered for a TPU, and the arrays that it keeps.
+
+
+def sampler_workload(job: Job, sizes: SamplerSizes, mesh: AnyMesh) -> Workload:
+    kernels = choose(job.config.model.kernels, mesh, "tpu")
+    programs = sampler.ModelRunner(sampler.SamplerSpec.of(job, sizes), kernels)
+    weights = programs.base | programs.published
+    caches = placed(programs.new_caches.eval_shape(), programs.cache_sharding)
+    batch = placed(prefill_batch([], sizes), by_rows(mesh))
+    state = placed(decode_state([], sizes.widths[-1], sizes), by_rows(mesh))
+    copies = placed(page_copies([], sizes), by_rows(mesh))
+    lowered = {
+        "decode": lower(programs.decode, weights, caches, state),
+        "prefill": lower(programs.prefill, weights, caches, batch),
+        "copy": lower(programs.copy_pages, caches, copies),
+    }
+    resident = {"weights": device_bytes(weights), "cache": device_bytes(caches)}
+    return Workload(lowered, resident)

@@ -4,8 +4,7 @@ import math
 
 from slicerl.devices.hardware import SliceType
 from slicerl.model.architecture import Architecture
-from slicerl.plan.bounds import full_lengths
-from slicerl.plan.generations import GENERATIONS
+from slicerl.plan.bounds import GENERATIONS, full_lengths
 from slicerl.plan.remedies import (
     Option,
     halves,
@@ -14,8 +13,7 @@ from slicerl.plan.remedies import (
     shorter_replies,
     that_fit,
 )
-from slicerl.sampler.pools import CacheBytes
-from slicerl.sampler.sizes import SamplerSizes, sampler_memory
+from slicerl.sampler.sizes import CacheBytes, SamplerSizes, sampler_memory
 from slicerl.worker.job import Job
 
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from slicerl.devices.backend import configure_jax, environment
 from slicerl.devices.hardware import MeshShape, SliceType
-from slicerl.plan.generations import GENERATIONS
+from slicerl.plan.bounds import GENERATIONS
 
 if TYPE_CHECKING:
     import jax

@@ -35,7 +35,7 @@ class Worker:
 
 
 def learner_worker(job: Job, kind: SliceType) -> Worker:
-    from slicerl.plan.learner_programs import learner_workload
+    from slicerl.plan.programs import learner_workload
 
     hardware = kind.hardware(job.config.cluster.learner_slices)
     sizes = learner_sizes(job, hardware)
@@ -58,7 +58,7 @@ def learner_worker(job: Job, kind: SliceType) -> Worker:
 
 
 def rollout_worker(job: Job, kind: SliceType) -> Worker:
-    from slicerl.plan.rollout_programs import sampler_workload
+    from slicerl.plan.programs import sampler_workload
 
     sizes = sampler_sizes(job, kind.hardware())
     return Worker(

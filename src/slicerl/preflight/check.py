@@ -2,6 +2,9 @@
 
 import contextlib
 import dataclasses
+import glob
+import os
+import re
 import uuid
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -10,33 +13,74 @@ from itertools import chain
 from slicerl import storage
 from slicerl.chat import Chat, read_template
 from slicerl.chat.template import Tools
+from slicerl.checkpoints.origins import find_model
+from slicerl.checkpoints.ranking import check_keep_best
+from slicerl.checkpoints.resume import check_resume, identity
+from slicerl.concurrency import run_blocking
 from slicerl.config import Config, settings
+from slicerl.config.settings import Flat
 from slicerl.envs.mixture import lessons_of
 from slicerl.envs.protocol import Environment
 from slicerl.envs.registry import make_env
 from slicerl.envs.tools import tool_schema
 from slicerl.errors import InputError, raise_all
 from slicerl.monitor.comparison import basis
-from slicerl.preflight import combinations, paths, recipes
-from slicerl.preflight.cluster import check_cluster
-from slicerl.preflight.demonstrations import demonstrations
+from slicerl.preflight import recipes
+from slicerl.preflight import settings as combinations
 from slicerl.preflight.episode import check_episodes
 from slicerl.preflight.fit import check_fit
 from slicerl.preflight.grader import check_grader
+from slicerl.preflight.pickling import check_travels
 from slicerl.preflight.problems import check_overlap, join_text_parts, read_problems, within_limit
-from slicerl.preflight.recipe_settings import check_recipe
-from slicerl.preflight.template import check_template
-from slicerl.preflight.template_args import unread_arguments
-from slicerl.preflight.travel import check_travels
+from slicerl.preflight.recipes import demonstrations
+from slicerl.preflight.settings import check_cluster, check_recipe
+from slicerl.preflight.template import check_template, unread_arguments
 from slicerl.rollout.grading import GradingPool
-from slicerl.rundir.identity import identity
-from slicerl.rundir.origins import find_model
-from slicerl.rundir.ranking import check_keep_best
 from slicerl.rundir.records import Record
-from slicerl.rundir.resume import check_resume
 from slicerl.types import Problem, Split
 from slicerl.worker.job import Job
-from slicerl.worker.tasks import run_blocking
+
+# Part: Explains a file that is missing because it lies beside the experiment, in another folder.
+
+_WITH_PATHS = ("env.train", "env.eval", "model.chat_template", "model.name", "teacher.name")
+_GRADER_FILE = re.compile(r"([^\s*]+\.py):")
+
+
+def explained(errors: list[InputError], values: Flat, folder: str | None) -> list[InputError]:
+    """The same errors, with the true remedy for each that is about such a file."""
+    errors = list(errors)
+    if not folder:
+        return errors
+    unexplained = dict(enumerate(errors))
+    for setting, path in _paths(values):
+        beside = os.path.normpath(os.path.join(folder, path))
+        if _exists(path) or not _exists(beside):
+            continue
+        whole_path = rf"(?<![\w.-]){re.escape(os.path.normpath(path))}(?![\w-])"
+        for index, error in unexplained.items():
+            if re.search(whole_path, error.cause):
+                del unexplained[index]
+                errors[index] = InputError(
+                    f"{setting}: there is no file {path} here. It is beside the experiment's "
+                    "file, but paths start from the folder where the command runs.",
+                    f"Write {beside} in its place, or run the command in {folder}.",
+                )
+                break
+    return errors
+
+
+def _paths(values: Flat) -> Iterator[tuple[str, str]]:
+    for setting in _WITH_PATHS:
+        value = values.get(setting) or []
+        several = value.values() if isinstance(value, dict) else value
+        for path in [value] if isinstance(value, str) else several:
+            yield setting, path
+    for path in _GRADER_FILE.findall(values.get("env.grader", "")):
+        yield "env.grader", path
+
+
+def _exists(path: str) -> bool:
+    return os.path.exists(path) or any(glob.iglob(path))
 
 
 @dataclass
@@ -88,7 +132,7 @@ def check(
             _check_task(found, config, env, ("train", "eval") if trains else ("eval",))
     with found.collecting():
         check_model(found, config, run_dir)
-    found.errors = paths.explained(found.errors, values, folder)
+    found.errors = explained(found.errors, values, folder)
     if trains and "eval" in found.problems:
         found.errors += check_keep_best(config, found.problems["eval"])
     if found.job and found.chat:

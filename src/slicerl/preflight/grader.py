@@ -9,8 +9,15 @@ from collections.abc import Sequence
 
 from slicerl.envs.dataset import Dataset
 from slicerl.envs.graders import Regex, WeightedSum, exact_match, math_answer, score_reply
-from slicerl.envs.graders.calls import Call, Grader, GradingTimeout, name_of
-from slicerl.envs.graders.context import NAMES, Context, unfilled
+from slicerl.envs.graders.calls import (
+    NAMES,
+    Context,
+    Grader,
+    GraderCall,
+    GradingTimeout,
+    name_of,
+    unfilled,
+)
 from slicerl.envs.graders.maths import is_maths
 from slicerl.envs.graders.numbers import as_text
 from slicerl.envs.protocol import Environment
@@ -29,7 +36,7 @@ log = logging.getLogger(__name__)
 
 
 async def check_grader(
-    env: Environment, problems: Sequence[Problem], call: Call
+    env: Environment, problems: Sequence[Problem], call: GraderCall
 ) -> list[InputError]:
     """At most one error for the grader, or for each part. With no problems, it is only loaded.
 
@@ -73,7 +80,7 @@ def _warn_of_one_line_thinking(grader: Grader) -> None:
 
 
 async def _try(
-    grader: Grader, env: Dataset, sample: list[Problem], call: Call, alone: bool
+    grader: Grader, env: Dataset, sample: list[Problem], call: GraderCall, alone: bool
 ) -> InputError | None:
     compares = grader in (math_answer, exact_match)
     # As one part of a sum, a pattern may well reward an empty reply, say for being short.

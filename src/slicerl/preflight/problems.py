@@ -11,11 +11,10 @@ from itertools import batched
 from slicerl.chat import Chat
 from slicerl.chat.template import Tools
 from slicerl.config import Config, SamplingConfig
-from slicerl.envs.data.problems import Recipe
+from slicerl.envs.data.problems import RowFormat
 from slicerl.envs.data.prompts import with_parts_joined
 from slicerl.envs.data.sources import check_not_splits
-from slicerl.envs.dataset import Dataset
-from slicerl.envs.eval_sets import first_of_each
+from slicerl.envs.dataset import Dataset, first_of_each
 from slicerl.envs.mixture import Mixture
 from slicerl.envs.protocol import Environment
 from slicerl.errors import InputError
@@ -76,7 +75,7 @@ def _collecting(warnings: list[str]) -> Iterator[None]:
         return False
 
     with contextlib.ExitStack() as undo:
-        for module in (Dataset.__module__, Recipe.__module__):
+        for module in (Dataset.__module__, RowFormat.__module__):
             log = logging.getLogger(module)
             log.addFilter(divert)
             undo.callback(log.removeFilter, divert)

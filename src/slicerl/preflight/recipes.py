@@ -1,19 +1,234 @@
 """What a recipe makes of an experiment: its defaults, its need of a grader, and its job."""
 
+import contextlib
 import dataclasses
+import json
 import math
 from collections.abc import Mapping, Sequence
 
 from slicerl.chat import Chat
-from slicerl.config import Config, settings
+from slicerl.chat.demonstration import Demonstrator, reply_positions
+from slicerl.chat.messages import is_continued, text_of, with_reply
+from slicerl.chat.template import Tools
+from slicerl.checkpoints.origins import find_model
+from slicerl.config import Config, LearnerConfig, ModelConfig, TeacherConfig, settings
+from slicerl.envs.data.fields import Fields
+from slicerl.envs.data.problems import BadRows
+from slicerl.envs.data.prompts import holds_messages, to_messages
 from slicerl.envs.dataset import Dataset
 from slicerl.envs.graders.maths import is_maths
+from slicerl.envs.graders.numbers import as_text
 from slicerl.envs.mixture import Mixture, lessons_of
 from slicerl.envs.protocol import Environment
-from slicerl.errors import InputError
-from slicerl.preflight.teacher import find_teacher
-from slicerl.types import Problem, Split
+from slicerl.errors import InputError, raise_all
+from slicerl.types import Demonstration, Message, Problem, Split
+from slicerl.weights.source import ModelSource
 from slicerl.worker.job import Job
+
+# Part: Finds a distillation's teacher, and checks that it can judge the student's tokens.
+
+_SAME_VOCABULARY = "Choose a teacher with the student's tokenizer: it is given the student's ids."
+
+
+def find_teacher(job: Job, student: Chat, warnings: list[str]) -> Job:
+    """The job of the teacher's engine: the student's sequences, on a model that is not trained."""
+    config = job.config
+    assert config.teacher.name
+    model = ModelConfig(
+        name=config.teacher.name,
+        revision=config.teacher.revision,
+        trust_remote_code=config.model.trust_remote_code,
+        dtype=config.model.dtype,
+        kernels=config.model.kernels,
+    )
+    try:
+        source = find_model(
+            model, run_dir=config.run_dir, role="teacher", streams=job.source.streams
+        )
+        chat = _chat(source, model)
+    except InputError as error:
+        raise_all(_of_teacher(part) for part in error.parts())
+        raise
+    _check_vocabulary(chat, student, model.name)
+    _check_end_of_turn(chat, student, warnings)
+    raise_all(map(_of_teacher, source.architecture.check_length(job.eval_tokens)))
+
+    # Its engine is a learner's, so its devices go by the learner's settings.
+    cluster = dataclasses.replace(config.cluster, rollout_slice=None)
+    if config.teacher.slice:
+        cluster = dataclasses.replace(cluster, learner_slice=config.teacher.slice, learner_slices=1)
+    of_teacher = dataclasses.replace(
+        config,
+        model=model,
+        sampling=dataclasses.replace(config.sampling, max_episode_tokens=job.eval_tokens),
+        learner=LearnerConfig(replay_routing=False),
+        teacher=TeacherConfig(),
+        cluster=cluster,
+    )
+    return dataclasses.replace(job, config=of_teacher, source=source, is_teacher=True)
+
+
+def _chat(source: ModelSource, model: ModelConfig) -> Chat:
+    try:
+        return Chat(source.files, model)
+    except InputError:  # A base model has no template. Any other fault comes up again.
+        return Chat(source.files, dataclasses.replace(model, chat_template="none"))
+
+
+def _of_teacher(error: InputError) -> InputError:
+    def renamed(text: str) -> str:
+        return text.replace("model.name", "teacher.name").replace("model.rev", "teacher.rev")
+
+    return InputError(f"The teacher: {renamed(error.cause)}", renamed(error.remedy))
+
+
+def _check_vocabulary(teacher: Chat, student: Chat, name: str) -> None:
+    """Rows of the embedding that are only padding may differ in number."""
+    theirs = _tokens(teacher)
+    ours = _tokens(student)
+    differing = [
+        token for token in theirs.keys() | ours.keys() if theirs.get(token) != ours.get(token)
+    ]
+    if not differing:
+        return
+    first = min(differing)
+    there, here = (repr(side[first]) if first in side else "no token" for side in (theirs, ours))
+    raise InputError(
+        f"The teacher {name} has another vocabulary than the student: {len(differing):,} ids "
+        f"differ. Id {first} is {there} to the teacher, and {here} to the student.",
+        _SAME_VOCABULARY,
+    )
+
+
+def _tokens(chat: Chat) -> dict[int, str]:
+    vocabulary = chat.tokenizer.get_vocab()
+    return {token: text for text, token in vocabulary.items() if token < chat.vocab_size}
+
+
+def _check_end_of_turn(teacher: Chat, student: Chat, warnings: list[str]) -> None:
+    """The student learns to end its turn as the teacher does, and must then stop."""
+    theirs = _stops(teacher)
+    ours = _stops(student)
+    unheard = [token for token in theirs if token not in ours]
+    if not unheard or not ours:
+        return
+    written = Demonstrator(teacher).written_end
+    remedy = f"Set model.stop_tokens to {json.dumps(unheard, ensure_ascii=False)}."
+    only = f"which does not stop the student: it stops on {' and '.join(ours)}"
+    if written in ours:
+        warnings.append(f"The teacher may end a turn on {' or '.join(unheard)}, {only}. {remedy}")
+        return
+    raise InputError(
+        f"The teacher ends its turn on {written or ' or '.join(unheard)}, {only}. "
+        "The student would learn never to finish.",
+        remedy,
+    )
+
+
+def _stops(chat: Chat) -> list[str]:
+    possible = [token for token in chat.stop_ids if 0 <= token < chat.vocab_size]
+    return [chat.tokenizer.decode([token]) for token in possible]
+
+
+# Part: Turns the problems of a fine-tuning run into demonstrations, and finds the rows that are
+# none.
+
+
+def demonstrations(
+    problems: Sequence[Problem],
+    split: Split,
+    job: Job,
+    chat: Chat,
+    tools: Mapping[str, Tools],
+    warnings: list[str],
+) -> list[Demonstration]:
+    """`tools` are by lesson. A row that is too long is refused or dropped, and never cut."""
+    demonstrator = Demonstrator(chat)
+    bad = BadRows()
+    found = []
+    for problem in problems:
+        where = problem.origin or f"Problem {problem.id}"
+        try:
+            found.append(_demonstration(problem, demonstrator, tools.get(problem.lesson)))
+        except InputError as error:
+            bad.add(where, InputError(f"{where}: {error.cause}", error.remedy))
+    if bad.count and (job.config.env.bad_rows == "refuse" or not found):
+        raise bad.refusal(split, good=len(found))
+    if bad.count:
+        warnings.append(bad.notice(split, good=len(found)))
+    return _within_limit(found, split, job, warnings)
+
+
+def _demonstration(problem: Problem, demonstrator: Demonstrator, tools: Tools) -> Demonstration:
+    prompt = problem.messages
+    if problem.answer is None or isinstance(problem.answer, Fields):
+        conversation = prompt
+        examples = demonstrator.of_conversation(conversation, _tools_of(problem.answer) or tools)
+        prompt = conversation[: reply_positions(conversation)[-1]]
+    else:
+        reply = _reply(problem.answer)
+        examples = (demonstrator.of_reply(prompt, reply, tools),)
+        is_new_turn = not is_continued(prompt)
+        conversation = [*prompt, reply] if is_new_turn else with_reply(prompt, text_of(reply))
+    if any(example.trained[0] for example in examples):
+        raise InputError("A reply has no prompt before it.", "Give it one.")
+    given = {field.name: getattr(problem, field.name) for field in dataclasses.fields(Problem)}
+    given["messages"] = prompt
+    return Demonstration(**given, conversation=conversation, examples=examples)
+
+
+def _reply(answer: object) -> Message:
+    if not holds_messages(answer):
+        if isinstance(answer, Mapping | list | tuple):
+            cause = f"The reply to learn is {answer!r:.60}."
+            raise InputError(cause, "Give it as text, or as one message of the assistant.")
+        return {"role": "assistant", "content": as_text(answer)}
+    messages = to_messages([answer] if isinstance(answer, Mapping) else answer, "the answer")
+    if [message["role"] for message in messages] != ["assistant"]:
+        raise InputError(
+            "The answer is not one message of the assistant.",
+            "Put the whole conversation in env.prompt_field, and set env.answer_field to null.",
+        )
+    return messages[0]
+
+
+def _tools_of(row: Fields | None) -> Tools:
+    """The schemas in a row's field `tools`, which may have been saved as JSON."""
+    tools = row.get("tools") if row else None
+    if not tools:
+        return None
+    if isinstance(tools, str):
+        with contextlib.suppress(ValueError, RecursionError):
+            tools = json.loads(tools)
+    if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
+        raise InputError(f"The field 'tools' is {tools!r:.60}.", "Give a list of JSON schemas.")
+    return tools
+
+
+def _within_limit(
+    found: list[Demonstration], split: Split, job: Job, warnings: list[str]
+) -> list[Demonstration]:
+    limit = job.episode_tokens
+    kept = [one for one in found if _length(one) <= limit]
+    too_long = len(found) - len(kept)
+    if not too_long:
+        return kept
+    share = f"{too_long:,} of {len(found):,} {split} rows"
+    if kept and "drop" in (job.config.sampling.long_prompts, job.config.env.bad_rows):
+        warnings.append(f"Dropped {share} that are longer than {limit:,} tokens.")
+        return kept
+    longest = max(found, key=_length)
+    drop = ", or set sampling.long_prompts to drop" if kept else ""
+    raise InputError(
+        f"{share} are longer than {limit:,} tokens, and none is cut. "
+        f"The longest, {longest.origin or f'problem {longest.id}'}, has {_length(longest):,}.",
+        f"Raise sampling.max_episode_tokens to {_length(longest)}{drop}.",
+    )
+
+
+def _length(demonstration: Demonstration) -> int:
+    return max(len(example.tokens) for example in demonstration.examples)
+
 
 # ScaleRL's paper lets a reply think for 12,288 of its 14,336 tokens.
 _SHARE_FOR_THINKING = 6 / 7

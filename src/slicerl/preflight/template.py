@@ -1,5 +1,6 @@
 """Finds the faults of a chat template, and of its prompts, that would cost reward in silence."""
 
+import difflib
 import json
 import re
 from collections import defaultdict
@@ -11,6 +12,7 @@ from itertools import chain, compress
 from slicerl.chat import Chat
 from slicerl.chat.messages import text_of
 from slicerl.chat.template import Template
+from slicerl.config import ModelConfig
 from slicerl.errors import InputError
 from slicerl.types import Message
 
@@ -246,3 +248,20 @@ def _check_contents(
 def _foreign(markers: Iterable[str]) -> str:
     some = ", ".join(list(markers)[:6])
     return f"another family's turn markers, which are not tokens of this model: {some}"
+
+
+# Part: Finds the entries of `model.template_args` that the chat template never reads.
+
+
+def unread_arguments(chat: Chat, config: ModelConfig) -> Iterator[str]:
+    """Warnings, since one set of arguments may serve several models."""
+    texts = [chat.template.text]
+    if chat.template is chat.own_template and isinstance(chat.tokenizer.chat_template, dict):
+        texts += chat.tokenizer.chat_template.values()
+    # A template is not parsed for this, since transformers gives Jinja tags of its own.
+    words = set(re.findall(r"\w+", " ".join(filter(None, texts))))
+    for name in map(str, config.template_args):
+        if name not in words:
+            close = difflib.get_close_matches(name, words, n=1, cutoff=0.8)
+            guess = f" Did you mean {close[0]}?" if close else ""
+            yield f"model.template_args has {name}, which the chat template never reads.{guess}"

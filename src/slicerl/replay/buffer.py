@@ -28,7 +28,7 @@ class Batch:
     redone: int
 
 
-class Standing(NamedTuple):
+class WorkerStatus(NamedTuple):
     """What a worker says of itself when it asks for work."""
 
     loaded: Version | None
@@ -82,23 +82,23 @@ class ReplayBuffer:
             self._sizes[ticket.split, ticket.step] += 1
             heapq.heappush(self._queues[ticket.split], ticket.key)
 
-    def lease(self, worker: str, standing: Standing) -> Deal:
+    def lease(self, worker: str, status: WorkerStatus) -> Deal:
         """Tickets until the free slots are covered. The last one's episodes may have to wait."""
-        wanted = self._manifest_for(worker, standing)
+        wanted = self._manifest_for(worker, status)
         if wanted is None:
             return Deal([], None)
         tickets = []
-        free_slots = standing.free_slots
+        free_slots = status.free_slots
         for split, queue in self._queues.items():
             while queue and free_slots > 0:
                 ticket = self._open[queue[0]]
-                if not self._may_play(ticket, worker, standing, wanted.version):
+                if not self._may_play(ticket, worker, status, wanted.version):
                     break
                 heapq.heappop(queue)
                 self._holders[ticket.key] = worker
                 tickets.append(ticket)
                 free_slots -= self._samples[split]
-        is_news = wanted.version != standing.known and self._may_load(worker, wanted.version)
+        is_news = wanted.version != status.known and self._may_load(worker, wanted.version)
         return Deal(tickets, wanted if is_news else None)
 
     def submit(self, worker: str, incarnation: int, group: Group) -> bool:
@@ -135,9 +135,9 @@ class ReplayBuffer:
         given_up = sum(not group.episodes for group in groups)
         return Batch(groups, redone=failures - given_up)
 
-    def _manifest_for(self, worker: str, standing: Standing) -> Manifest | None:
+    def _manifest_for(self, worker: str, status: WorkerStatus) -> Manifest | None:
         if not self._queues["eval"]:
-            if not standing.is_evaluating:
+            if not status.is_evaluating:
                 self._evaluators.discard(worker)
         elif len(self._evaluators) < self._most_evaluators():
             self._evaluators.add(worker)
@@ -148,13 +148,13 @@ class ReplayBuffer:
         is_training = self._max_lag > 0 and any(split == "train" for split, _ in self._sizes)
         return max(1, self._workers // 2) if is_training else self._workers
 
-    def _may_play(self, ticket: Ticket, worker: str, standing: Standing, wanted: Version) -> bool:
-        if standing.loaded is None or standing.loaded.incarnation != self.incarnation:
+    def _may_play(self, ticket: Ticket, worker: str, status: WorkerStatus, wanted: Version) -> bool:
+        if status.loaded is None or status.loaded.incarnation != self.incarnation:
             return False
         if ticket.split == "eval":
-            return worker in self._evaluators and standing.loaded == standing.known == wanted
+            return worker in self._evaluators and status.loaded == status.known == wanted
         # A worker that takes over an evaluation goes back to an older version.
-        oldest = min(standing.loaded, standing.known or wanted, wanted)
+        oldest = min(status.loaded, status.known or wanted, wanted)
         return oldest.step >= ticket.step - self._max_lag
 
     def _may_load(self, worker: str, version: Version) -> bool:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from slicerl.config import Config
 from slicerl.errors import LostError
-from slicerl.replay.buffer import Batch, ReplayBuffer, Standing
+from slicerl.replay.buffer import Batch, ReplayBuffer, WorkerStatus
 from slicerl.types import Group, Manifest, Split, Ticket
 
 # Every call returns within this time, so a call that does not means that the buffer is frozen.
@@ -58,10 +58,10 @@ class BufferService:
         )
         return self._of(incarnation).take(split, step) if complete else None
 
-    async def lease(self, worker: str, standing: Standing) -> Lease:
+    async def lease(self, worker: str, status: WorkerStatus) -> Lease:
         if self._buffer is None:
             return Lease([], None, None, self._revision)
-        deal = self._buffer.lease(worker, standing)
+        deal = self._buffer.lease(worker, status)
         return Lease(deal.tickets, deal.manifest, self._buffer.incarnation, self._revision)
 
     async def wait_for_news(self, revision: int) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from slicerl.envs.protocol import Environment
 from slicerl.errors import StaleWeightsError
-from slicerl.replay.buffer import Standing
+from slicerl.replay.buffer import WorkerStatus
 from slicerl.replay.service import BufferService, Lease
 from slicerl.rollout.episode import Attempt
 from slicerl.rollout.player import Player
@@ -73,8 +73,8 @@ class RolloutWorker:
         self._sampler.reclaim()
         free_slots = self._sampler.free_slots
         self._evaluating = set(filter(self._sampler.may_ask, self._evaluating))
-        standing = Standing(self._loaded, self._known, free_slots, bool(self._evaluating))
-        lease = await self._buffer.lease(self._name, standing)
+        status = WorkerStatus(self._loaded, self._known, free_slots, bool(self._evaluating))
+        lease = await self._buffer.lease(self._name, status)
         await self._accept(lease)
         if not await self._sampler.dispatch():
             await self._wait_for_work(lease.revision)

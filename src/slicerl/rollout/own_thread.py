@@ -11,7 +11,7 @@ import weakref
 from collections.abc import Coroutine
 from typing import Any
 
-from slicerl.threads import in_background
+from slicerl.concurrency import in_background
 
 _blocked_loops: weakref.WeakSet[asyncio.AbstractEventLoop] = weakref.WeakSet()
 

@@ -5,9 +5,9 @@ import dataclasses
 from collections.abc import Sequence
 
 from slicerl.chat import Chat, is_continued
+from slicerl.chat.conversation import ids_after_calls
 from slicerl.chat.messages import text_of
 from slicerl.chat.thinking import CLOSING
-from slicerl.chat.tool_rounds import ids_after_calls
 from slicerl.errors import InputError
 from slicerl.rollout.questions import Answer, Prompt, Question
 from slicerl.types import Message

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, field
 
-from slicerl.chat.arguments import Schema
 from slicerl.chat.replies import Said
+from slicerl.chat.tool_calls import Schema
 from slicerl.rollout.traces import Turn
 from slicerl.types import Message
 

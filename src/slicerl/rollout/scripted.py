@@ -5,16 +5,16 @@ import dataclasses
 from collections.abc import Iterable, Sequence
 
 from slicerl.chat import Chat
+from slicerl.concurrency import until_done
 from slicerl.envs.protocol import Environment
 from slicerl.errors import InputError
 from slicerl.rollout.episode import Attempt
 from slicerl.rollout.player import Player
 from slicerl.sampler.client import SamplerClient
 from slicerl.sampler.requests import Reply, SamplingParams
-from slicerl.sampler.stops import stop_length
+from slicerl.sampler.scheduler import stop_length
 from slicerl.types import Episode, Ticket
 from slicerl.worker.job import Job
-from slicerl.worker.tasks import until_done
 
 
 class ScriptedSampler(SamplerClient):

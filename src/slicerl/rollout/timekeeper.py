@@ -34,7 +34,7 @@ class _Interrupted(BaseException):
 
 @dataclass(eq=False)
 class _Clock:
-    keeper: "Timekeeper | None" = None
+    manager: "Timekeeper | None" = None
     """In debug mode, the keepers of several workers watch one loop."""
     seconds: float = 0.0
     waits: int = 0
@@ -143,7 +143,7 @@ class Timekeeper:
     def _running_clock(self) -> _Clock | None:
         task = asyncio.current_task(self._loop)
         clock = task.get_context().get(_CLOCK) if task else None
-        return clock if clock and clock.keeper is self else None
+        return clock if clock and clock.manager is self else None
 
     def _deal_with(self, blocker: _Clock, blocked_for: float) -> None:
         is_late = blocker.seconds > self._limit

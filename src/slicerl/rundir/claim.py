@@ -13,8 +13,8 @@ from typing import Self
 import psutil
 
 from slicerl import storage
+from slicerl.checkpoints import store
 from slicerl.errors import InputError, RunError
-from slicerl.rundir import checkpoints
 from slicerl.rundir.history import incarnation_folder, incarnations
 from slicerl.rundir.records import Record, read_record_if_sound, write_record
 
@@ -40,7 +40,7 @@ class Claim:
             # Its folder is there but not yet its claim, so it is still open to the quickest.
             self.incarnation -= 1
         # Checkpoints may have outlived their incarnations, whose numbers must not be used again.
-        for version in checkpoints.versions(self._run_dir):
+        for version in store.versions(self._run_dir):
             self.incarnation = max(self.incarnation, version.incarnation)
         self._outlast_owner()
         if not self._take_next():

@@ -4,15 +4,14 @@ import time
 from collections.abc import Sequence
 
 from slicerl import storage
+from slicerl.checkpoints import store
+from slicerl.checkpoints.manager import CheckpointManager
+from slicerl.checkpoints.store import Checkpoint, Note
 from slicerl.config.settings import as_plain, written
 from slicerl.errors import without_secrets
-from slicerl.rundir import checkpoints
-from slicerl.rundir.checkpoints import Checkpoint, Note
 from slicerl.rundir.claim import Claim
-from slicerl.rundir.history import Cache, History, entry_name, incarnation_folder
-from slicerl.rundir.keeper import Keeper
+from slicerl.rundir.history import Cache, History, entry_name, incarnation_folder, write_sequences
 from slicerl.rundir.records import Record, write_record
-from slicerl.rundir.transcripts import write_sequences
 from slicerl.types import Group, Version
 from slicerl.worker.job import Job
 
@@ -34,7 +33,7 @@ class Journal:
         self._noted: Checkpoint | None = None
         self._cache: Cache = {}
         config = job.config
-        self._keeper = Keeper(
+        self._manager = CheckpointManager(
             self._run_dir, config.keep_checkpoints, config.keep_best, config.keep_every
         )
         # A copy of the model's small files, so that an export needs nothing but the run directory.
@@ -54,7 +53,7 @@ class Journal:
     @property
     def saved(self) -> Checkpoint | None:
         """The checkpoint that the run would go on from."""
-        return self._keeper.newest
+        return self._manager.newest
 
     @property
     def saved_step(self) -> int:
@@ -62,12 +61,12 @@ class Journal:
 
     @property
     def best_score(self) -> float | None:
-        return self._keeper.best_score
+        return self._manager.best_score
 
     @property
-    def is_ruined(self) -> bool:
+    def is_diverged(self) -> bool:
         """Whether the learner's weights are known to be of no use."""
-        return self._keeper.health.is_ruined
+        return self._manager.health.is_diverged
 
     def history(self) -> History:
         return History.open(self._run_dir, self._cache)
@@ -75,7 +74,7 @@ class Journal:
     def choose_checkpoint(self) -> Checkpoint | None:
         """Finds the newest sound one. It reads all of it, so call it before slices are paid for."""
         self._is_chosen = True
-        return self._keeper.choose(self.history())
+        return self._manager.choose(self.history())
 
     def begin(self, cause: str | None = None) -> Checkpoint | None:
         """Starts an incarnation from the newest sound checkpoint, and returns that checkpoint.
@@ -88,7 +87,7 @@ class Journal:
         if self._has_begun or not self._is_chosen:
             self.choose_checkpoint()
         self._has_begun = True
-        self._keeper.being_written = None
+        self._manager.being_written = None
         start = {
             "step": self.saved_step,
             "time": time.time(),
@@ -100,20 +99,20 @@ class Journal:
         self._write("start.json", start | self._basis)
         self._write_note()
         # A save that filled the disk would otherwise keep the next one from fitting.
-        self._keeper.prune()
+        self._manager.prune()
         return self.saved
 
     def observe(self, metrics: Record) -> None:
         """Takes what a step says of the weights. It touches no file, so any thread may call it."""
-        self._keeper.observe(metrics)
+        self._manager.observe(metrics)
 
     def write_step(self, metrics: Record, groups: Sequence[Group]) -> None:
         step = metrics["step"]
         url = self._url(f"rollouts/{entry_name('rollouts', step)}")
         write_sequences(url, step, groups)
         self._write(f"steps/{entry_name('steps', step)}", metrics)
-        self._keeper.retention.add_step(metrics)
-        self._keeper.tidy()
+        self._manager.retention.add_step(metrics)
+        self._manager.tidy()
         self._note_discards()
 
     def write_evaluation(self, evaluation: Record, groups: Sequence[Group] = ()) -> None:
@@ -123,7 +122,7 @@ class Journal:
             url = self._url(f"eval_rollouts/{entry_name('eval_rollouts', version)}")
             write_sequences(url, version, groups)
         self._write(f"evals/{entry_name('evals', version)}", evaluation)
-        self._keeper.retention.add_evaluation(evaluation)
+        self._manager.retention.add_evaluation(evaluation)
 
     def write_failure(self, cause: str) -> None:
         """Notes a lost rollout worker, in no incarnation: one may be beginning at this moment."""
@@ -133,31 +132,31 @@ class Journal:
     def prepare_save(self, step: int) -> str:
         """Makes room for the checkpoint of a step, and returns its folder."""
         self.settle()
-        folder = checkpoints.checkpoint_folder(self._run_dir, Version(self.incarnation, step))
-        self._keeper.being_written = folder
+        folder = store.checkpoint_folder(self._run_dir, Version(self.incarnation, step))
+        self._manager.being_written = folder
         return folder
 
     def commit(self, checkpoint: Checkpoint) -> None:
         self._claim.check()
-        checkpoints.commit(checkpoint)
-        self._keeper.add(checkpoint)
+        store.commit(checkpoint)
+        self._manager.add(checkpoint)
         self._write_note()
 
     def settle(self) -> None:
         """Waits until the newest checkpoint is read back, and removes those that may go."""
         self._claim.check()
-        self._keeper.settle()
+        self._manager.settle()
         self._note_discards()
 
     def judge(self, version: int, *, is_good: bool) -> None:
         """Takes the result of a trial of the learner's weights, which was not a step."""
-        self._keeper.judge(version, is_good=is_good)
+        self._manager.judge(version, is_good=is_good)
         self._write_note()
 
     def _write_note(self) -> None:
         self._noted = self.saved
-        note = Note(self.saved_step, self._keeper.health)
-        checkpoints.write_note(self._run_dir, self.incarnation, note)
+        note = Note(self.saved_step, self._manager.health)
+        store.write_note(self._run_dir, self.incarnation, note)
 
     def _note_discards(self) -> None:
         if self._has_begun and self.saved != self._noted:

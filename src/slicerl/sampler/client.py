@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from slicerl.sampler.requests import Command, Progress, Reply, Request, SamplingParams
+from slicerl.sampler.requests import Command, DispatchResult, Reply, Request, SamplingParams
 from slicerl.sampler.routing import SharedPrompts
 from slicerl.types import Manifest, Version
 from slicerl.worker.gang import Gang, bulky
@@ -29,7 +29,7 @@ class SamplerHost(Protocol):
 
     def swap(self, version: Version) -> None: ...
 
-    def run(self, command: Command) -> Progress: ...
+    def run(self, command: Command) -> DispatchResult: ...
 
     def profile(self, folder: str | None) -> None: ...
 

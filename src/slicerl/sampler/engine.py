@@ -7,21 +7,20 @@ import jax
 import numpy as np
 
 from slicerl.devices.mesh import build_mesh, by_rows, collect, describe, distribute
+from slicerl.devices.profiling import Profiled
 from slicerl.kernels.choice import choose
 from slicerl.model.skeleton import Weights
-from slicerl.sampler import inputs, staging
+from slicerl.sampler import inputs, weights
 from slicerl.sampler.client import SamplerHost
-from slicerl.sampler.generation import Generation
-from slicerl.sampler.programs import Decoded, Programs, SamplerSpec
-from slicerl.sampler.requests import Command, Progress
+from slicerl.sampler.model_runner import Decoded, ModelRunner, SamplerSpec
+from slicerl.sampler.requests import Command, DispatchResult
 from slicerl.sampler.routing_log import RoutingLog
 from slicerl.sampler.scheduler import Scheduler
+from slicerl.sampler.sequence import Copy, Prefill, SequenceState
 from slicerl.sampler.sizes import sampler_sizes
-from slicerl.sampler.work import Copy, Prefill
 from slicerl.types import Manifest, Version
 from slicerl.weights import loading, pieces, published, shards
 from slicerl.worker.job import Job
-from slicerl.worker.profiling import Profiled
 
 
 class SamplerEngine(Profiled, SamplerHost):
@@ -33,7 +32,9 @@ class SamplerEngine(Profiled, SamplerHost):
         mesh = build_mesh(devices, self._sizes.mesh)
         self._by_rank = by_rows(mesh)
         spec = SamplerSpec.of(job, self._sizes)
-        self._programs = Programs(spec, choose(job.config.model.kernels, mesh, hardware.platform))
+        self._programs = ModelRunner(
+            spec, choose(job.config.model.kernels, mesh, hardware.platform)
+        )
         chat = functools.cache(job.chat)  # Only stop strings need the tokenizer.
         self._scheduler = Scheduler(
             self._sizes, spec.stop_ids, lambda ids: chat().decode(ids, continues=True)
@@ -42,7 +43,7 @@ class SamplerEngine(Profiled, SamplerHost):
         self._routing = None
         if job.architecture.experts:
             self._routing = RoutingLog(job.architecture, self._sizes)
-        self._staged: dict[Version, dict[str, staging.HostShards]] = {}
+        self._staged: dict[Version, dict[str, weights.HostShards]] = {}
         self._version = Version(-1, -1)
         self._is_warm = False
         self._head_copies = self._sizes.kv_heads // job.architecture.kv_heads
@@ -58,18 +59,18 @@ class SamplerEngine(Profiled, SamplerHost):
         programs = self._programs
         if manifest.chunks:
             tensors = published.from_store(manifest.chunks, self._store)
-            tensors = staging.with_copied_heads(tensors, programs.leaves, self._head_copies)
-            fetched = staging.fetch(tensors, programs.leaves, programs.published)
+            tensors = weights.with_copied_heads(tensors, programs.leaves, self._head_copies)
+            fetched = weights.fetch(tensors, programs.leaves, programs.published)
         else:
             # Only `slicerl eval` loads the files, once and before it decodes, so programs may run.
-            fetched = staging.by_device(self._from_model(programs.published))
+            fetched = weights.by_device(self._from_model(programs.published))
         self._staged = {manifest.version: fetched}
 
     def swap(self, version: Version) -> None:
-        staging.swap_in(self._weights, self._staged.pop(version), self._programs.published)
+        weights.swap_in(self._weights, self._staged.pop(version), self._programs.published)
         self._version = version
 
-    def run(self, command: Command) -> Progress:
+    def run(self, command: Command) -> DispatchResult:
         if command.admit and not self._is_warm:
             self._warm_up()
         self._scheduler.cancel(command.cancel)
@@ -92,7 +93,7 @@ class SamplerEngine(Profiled, SamplerHost):
     def _from_model(self, targets: shards.Abstract) -> Weights:
         leaves = self._programs.leaves
         files = pieces.from_model_files(self._source.tensors())
-        files = staging.files_with_copied_heads(files, leaves, self._head_copies)
+        files = weights.files_with_copied_heads(files, leaves, self._head_copies)
         return loading.load(files, leaves, targets)
 
     def _warm_up(self) -> None:
@@ -127,7 +128,7 @@ class SamplerEngine(Profiled, SamplerHost):
         return collect(decoded)
 
     def _record(
-        self, by_rank: list[list[Generation]], decoded: Decoded, progress: Progress
+        self, by_rank: list[list[SequenceState]], decoded: Decoded, progress: DispatchResult
     ) -> None:
         progress.slot_steps += int(decoded.steps) * decoded.tokens[0].size
         for dp_rank, generations in enumerate(by_rank):

@@ -7,9 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from slicerl.sampler.generation import Generation
+from slicerl.sampler.sequence import Copy, Prefill, SequenceState
 from slicerl.sampler.sizes import SamplerSizes
-from slicerl.sampler.work import Copy, Prefill
 
 NO_TOKEN = -1
 
@@ -60,7 +59,7 @@ class Copies[A](NamedTuple):
 
 
 def decode_state(
-    by_rank: Sequence[Sequence[Generation]], width: int, sizes: SamplerSizes
+    by_rank: Sequence[Sequence[SequenceState]], width: int, sizes: SamplerSizes
 ) -> DecodeState[np.ndarray]:
     shape = (sizes.dp_ranks, width)
     state = DecodeState(

@@ -60,7 +60,7 @@ class Command:
 
 
 @dataclass(kw_only=True)
-class Progress:
+class DispatchResult:
     """What one dispatch did."""
 
     replies: list[Reply] = field(default_factory=list)

@@ -8,11 +8,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from slicerl.model.architecture import Architecture
-from slicerl.sampler.generation import Generation
 from slicerl.sampler.inputs import PrefillBatch
 from slicerl.sampler.routing import SharedPrompts
+from slicerl.sampler.sequence import Copy, SequenceState
 from slicerl.sampler.sizes import SamplerSizes
-from slicerl.sampler.work import Copy
 
 
 def entry_type(architecture: Architecture) -> np.dtype:
@@ -42,7 +41,7 @@ class RoutingLog:
         pages = batch.pages[ranks, batch.sequence[live], numbers]
         self._pages[ranks, pages, offsets] = entries[live]
 
-    def decoded(self, generation: Generation, entries: np.ndarray) -> None:
+    def decoded(self, generation: SequenceState, entries: np.ndarray) -> None:
         """Call it before the scheduler hears of these steps.
 
         After a preemption, the request keeps the entries that its log-probs were made with.
@@ -52,7 +51,7 @@ class RoutingLog:
         recorded = generation.request.routed_before + sum(map(len, generation.routing))
         generation.routing.append(self._pages[self._places(generation, recorded, stop)])
 
-    def finish(self, generation: Generation) -> None:
+    def finish(self, generation: SequenceState) -> None:
         """Puts the record into the reply, with its group's prompt as a part by itself."""
         reply = generation.reply
         reply.routed_before = generation.request.routed_before
@@ -63,7 +62,7 @@ class RoutingLog:
         self._prompts.unite(reply)
 
     def _places(
-        self, generation: Generation, start: int, stop: int
+        self, generation: SequenceState, start: int, stop: int
     ) -> tuple[int, np.ndarray, np.ndarray]:
         numbers, offsets = np.divmod(np.arange(start, stop), self._page_tokens)
         return generation.dp_rank, np.array(generation.page_table)[numbers], offsets

@@ -1,11 +1,13 @@
 """Files on a disk or in a bucket."""
 
-from slicerl.storage.clients import CONNECTIONS, is_local, locate
 from slicerl.storage.files import (
+    CONNECTIONS,
     StorageError,
     absolute,
     exists,
     is_folder,
+    is_local,
+    locate,
     names,
     probe,
     read,

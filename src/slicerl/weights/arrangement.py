@@ -1,16 +1,176 @@
 """How one model's files name and arrange its tensors: from theirs to ours, and back."""
 
+import abc
 import functools
 import itertools
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 
+import ml_dtypes
 import numpy as np
 
 from slicerl.model.architecture import Architecture
-from slicerl.model.spec import ExpertsSpec, Shapes, Spelling
-from slicerl.weights.expert_formats import FORMATS, Format, Read
+from slicerl.model.spec import ExpertFormat, ExpertsSpec, Shapes, Spelling
 from slicerl.weights.tensor_file import GatheredTensor, ModelTensor, StoredTensor
+
+# Part: The ways in which files hold a layer's experts, and how each becomes ours and comes back.
+#
+# Ours is one tensor for each projection, with the experts on its first axis and then the outputs.
+# Names here are those below a layer's `experts`.
+
+type Find = Callable[[str], StoredTensor]
+type Read = Callable[[str], np.ndarray]
+"""Gives one of our tensors."""
+
+_BLOCK = 32
+_FP4 = np.arange(16, dtype=np.uint8).view(ml_dtypes.float4_e2m1fn).astype(np.float32)
+_FP4_PAIRS = np.stack([np.tile(_FP4, 16), np.repeat(_FP4, 16)], -1)
+"""By byte, its two numbers. The low half comes first."""
+_EXPONENT_BIAS = 127
+
+
+class Format(abc.ABC):
+    @abc.abstractmethod
+    def shapes(self, ours: Shapes) -> Shapes:
+        """Of the files' tensors."""
+
+    @abc.abstractmethod
+    def dtype(self, name: str, find: Find) -> np.dtype:
+        """Of what `read` gives."""
+
+    @abc.abstractmethod
+    def read(self, name: str, expert: int, find: Find) -> np.ndarray:
+        """One expert of one of our tensors. No other expert's bytes are fetched."""
+
+    @abc.abstractmethod
+    def written(self, stored_name: str, read: Read) -> np.ndarray:
+        """One of the files' tensors."""
+
+
+class Separate(Format):
+    """A tensor for each expert and projection."""
+
+    def shapes(self, ours: Shapes) -> Shapes:
+        shapes: Shapes = {}
+        for name, (count, *shape) in ours.items():
+            shapes |= {f"{expert}.{name}": tuple(shape) for expert in range(count)}
+        return shapes
+
+    def dtype(self, name: str, find: Find) -> np.dtype:
+        return find(f"0.{name}").dtype
+
+    def read(self, name: str, expert: int, find: Find) -> np.ndarray:
+        return find(f"{expert}.{name}")[(slice(None),)]
+
+    def written(self, stored_name: str, read: Read) -> np.ndarray:
+        expert, _, name = stored_name.partition(".")
+        return read(name)[int(expert)]
+
+
+class Fused(Format):
+    """All experts in one tensor, and in each the rows of the gate and then those of `up_proj`."""
+
+    def shapes(self, ours: Shapes) -> Shapes:
+        shapes = {}
+        for name, (count, outputs, *inputs) in ours.items():
+            halves = 1 if _half(name) is None else 2
+            shapes[_fused_name(name)] = (count, halves * outputs, *inputs)
+        return shapes
+
+    def dtype(self, name: str, find: Find) -> np.dtype:
+        return find(_fused_name(name)).dtype
+
+    def read(self, name: str, expert: int, find: Find) -> np.ndarray:
+        stored = find(_fused_name(name))
+        half = _half(name)
+        if half is None:
+            return _of_expert(stored, expert)
+        _, outputs, inputs = stored.shape
+        size = outputs // 2 * inputs
+        start = (2 * expert + half) * size
+        return stored.values(start, start + size).reshape(-1, inputs)
+
+    def written(self, stored_name: str, read: Read) -> np.ndarray:
+        return np.concatenate([read(name) for name in _parts(stored_name)], 1)
+
+
+class Interleaved(Fused):
+    """The same with the inputs first, and the outputs of the gate and of `up_proj` in turns."""
+
+    def shapes(self, ours: Shapes) -> Shapes:
+        fused = super().shapes(ours)
+        return {name: (count, *reversed(shape)) for name, (count, *shape) in fused.items()}
+
+    def read(self, name: str, expert: int, find: Find) -> np.ndarray:
+        both = self._outputs_first(_fused_name(name), expert, find)
+        return both if _half(name) is None else both[_half(name) :: 2]
+
+    def written(self, stored_name: str, read: Read) -> np.ndarray:
+        parts = [np.moveaxis(read(name), 1, -1) for name in _parts(stored_name)]
+        return np.stack(parts, -1).reshape(*parts[0].shape[:-1], -1)
+
+    def _outputs_first(self, stored_name: str, expert: int, find: Find) -> np.ndarray:
+        return _of_expert(find(stored_name), expert).T
+
+
+class Mxfp4(Interleaved):
+    """Weights of four bits, with a power of two for each 32 inputs. bfloat16 holds them exactly."""
+
+    def shapes(self, ours: Shapes) -> Shapes:
+        shapes = {}
+        for name, shape in super().shapes(ours).items():
+            if name.endswith("_bias"):
+                shapes[name] = shape
+                continue
+            count, inputs, outputs = shape
+            shapes[f"{name}_scales"] = (count, outputs, -(-inputs // _BLOCK))
+            shapes[f"{name}_blocks"] = (*shapes[f"{name}_scales"], _BLOCK // 2)
+        return shapes
+
+    def dtype(self, name: str, find: Find) -> np.dtype:
+        return super().dtype(name, find) if name.endswith(".bias") else np.dtype(ml_dtypes.bfloat16)
+
+    def _outputs_first(self, stored_name: str, expert: int, find: Find) -> np.ndarray:
+        if stored_name.endswith("_bias"):
+            return super()._outputs_first(stored_name, expert, find)
+        blocks = _of_expert(find(f"{stored_name}_blocks"), expert)
+        exponents = _of_expert(find(f"{stored_name}_scales"), expert).astype(np.int32)
+        values = _FP4_PAIRS.take(blocks, axis=0)
+        values *= np.ldexp(np.float32(1), exponents - _EXPONENT_BIAS)[..., None, None]
+        return values.reshape(len(blocks), -1).astype(ml_dtypes.bfloat16)
+
+
+FORMATS: dict[ExpertFormat, Format] = {
+    "separate": Separate(),
+    "fused": Fused(),
+    "interleaved": Interleaved(),
+    "mxfp4": Mxfp4(),
+}
+
+
+def is_packed(stored_name: str) -> bool:
+    """Whether a tensor that fits the architecture is one of MXFP4's, and so holds bytes."""
+    return stored_name.endswith(("_blocks", "_scales"))
+
+
+def _half(name: str) -> int | None:
+    return {"gate_proj": 0, "up_proj": 1}.get(name.partition(".")[0])
+
+
+def _fused_name(name: str) -> str:
+    stem = "down_proj" if _half(name) is None else "gate_up_proj"
+    return f"{stem}_bias" if name.endswith(".bias") else stem
+
+
+def _parts(stored_name: str) -> list[str]:
+    stems = ["down_proj"] if stored_name.startswith("down_proj") else ["gate_proj", "up_proj"]
+    kind = "bias" if stored_name.endswith("_bias") else "weight"
+    return [f"{stem}.{kind}" for stem in stems]
+
+
+def _of_expert(stored: StoredTensor, expert: int) -> np.ndarray:
+    return stored[(slice(expert, expert + 1),)][0]
+
 
 _EXPERTS = ".experts."
 

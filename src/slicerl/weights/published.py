@@ -15,11 +15,11 @@ from typing import Any, NamedTuple, Protocol
 import ml_dtypes
 import numpy as np
 
-from slicerl.types import Chunk, Lane, Piece
+from slicerl.types import Chunk, Piece, TPShard
 from slicerl.weights.pieces import Loader, Shards, Tensors, batched, within
 
 CHUNK_BYTES = 128 * 2**20
-_UNDIVIDED = Lane(0, 1)
+_UNDIVIDED = TPShard(0, 1)
 
 
 class Store(Protocol):
@@ -57,7 +57,7 @@ def to_store(
     return chunks
 
 
-def _parts(piece: Piece, cut: Cut | None) -> Iterator[tuple[Lane, Piece]]:
+def _parts(piece: Piece, cut: Cut | None) -> Iterator[tuple[TPShard, Piece]]:
     if cut is None:
         yield _UNDIVIDED, piece
         return
@@ -66,7 +66,7 @@ def _parts(piece: Piece, cut: Cut | None) -> Iterator[tuple[Lane, Piece]]:
     for part in range(start // width, math.ceil(stop / width)):
         box = list(piece.box)
         box[cut.dimension] = max(start, part * width), min(stop, (part + 1) * width)
-        yield Lane(part, cut.parts), Piece(piece.name, tuple(box))
+        yield TPShard(part, cut.parts), Piece(piece.name, tuple(box))
 
 
 def _shareable(array: np.ndarray) -> np.ndarray:

@@ -10,7 +10,7 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from slicerl import storage
-from slicerl.config import ModelConfig, nesting
+from slicerl.config import ModelConfig, parsing
 from slicerl.errors import InputError, raise_all
 from slicerl.model.architecture import Architecture
 from slicerl.weights import hub, stored, streaming
@@ -109,7 +109,7 @@ class _Place:
                 "Copy the model again.",
             )
         if name.endswith(".json"):
-            nesting.check_json(f"{name} of {self.name}", data)
+            parsing.check_json(f"{name} of {self.name}", data)
         return data
 
     def parse(self, name: str) -> dict[str, Any]:

@@ -11,8 +11,7 @@ import numpy as np
 from slicerl.errors import InputError, raise_all
 from slicerl.model.architecture import EMBEDDING, HEAD, Architecture
 from slicerl.model.spec import Shapes
-from slicerl.weights.arrangement import Arrangement
-from slicerl.weights.expert_formats import is_packed
+from slicerl.weights.arrangement import Arrangement, is_packed
 from slicerl.weights.tensor_file import File, StoredTensor, read_header
 
 _SAMPLE = 1 << 14

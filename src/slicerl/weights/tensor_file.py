@@ -18,7 +18,7 @@ import numpy as np
 import xxhash
 
 from slicerl import storage
-from slicerl.config import nesting
+from slicerl.config import parsing
 from slicerl.errors import DamageError, InputError
 
 _DTYPES: dict[str, np.dtype] = {
@@ -172,7 +172,7 @@ def read_header(file: File) -> dict[str, StoredTensor]:
     if not 0 < length <= _LONGEST_HEADER:
         raise unreadable
     header = b"".join([opening[8 : 8 + length], file.read(len(opening), 8 + length)])
-    nesting.check_json(f"The header of {url}", header)
+    parsing.check_json(f"The header of {url}", header)
     try:
         entries = json.loads(header)
         metadata = entries.pop("__metadata__", None) or {}

@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
+from slicerl.chat.thinking import after_thinking
 from slicerl.envs.data.prompts import conversation
 from slicerl.envs.graders.numbers import Number, find_numbers
 from slicerl.envs.protocol import Policy
-from slicerl.envs.thinking import after_thinking
 from slicerl.types import Problem, Score, Split
 
 _CHOICES = 5

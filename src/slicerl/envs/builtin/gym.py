@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
 
+from slicerl.chat.thinking import after_thinking
 from slicerl.envs.data.prompts import conversation
 from slicerl.envs.protocol import Policy
-from slicerl.envs.thinking import after_thinking
 from slicerl.errors import InputError
 from slicerl.types import Problem, Split
 

@@ -5,11 +5,9 @@ import json
 import logging
 import math
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from slicerl.envs.data.bad_rows import BadRows
-from slicerl.envs.data.decoding import MAX_ROW_CHARACTERS, MAX_ROW_LEVELS, too_deep
 from slicerl.envs.data.fields import (
     ANSWER_FIELD,
     PROMPT_FIELD,
@@ -21,8 +19,9 @@ from slicerl.envs.data.fields import (
     missing_field,
     plain_name,
 )
+from slicerl.envs.data.formats import MAX_ROW_CHARACTERS, MAX_ROW_LEVELS, too_deep
 from slicerl.envs.data.prompts import (
-    Template,
+    PromptTemplate,
     conversation,
     holds_messages,
     named_fields,
@@ -34,6 +33,59 @@ from slicerl.envs.graders.numbers import as_text
 from slicerl.errors import InputError
 from slicerl.types import Message, Problem
 
+# Part: Gathers the rows that cannot be used, so that one message names them all.
+
+_EXPLAINED = 20
+_NAMED = 1000
+_REMEDIES = 3
+
+
+@dataclass
+class BadRows:
+    """The first few are explained. Of the others, only the places are kept."""
+
+    count: int = 0
+    errors: list[InputError] = field(default_factory=list)
+    other_places: list[str] = field(default_factory=list)
+
+    def add(self, where: str, error: InputError) -> None:
+        self.count += 1
+        if self.count <= _EXPLAINED:
+            self.errors.append(error)
+        elif self.count <= _NAMED:
+            self.other_places.append(where)
+
+    def refusal(self, split: str, good: int) -> InputError:
+        remedies = list(dict.fromkeys(error.remedy for error in self.errors))[:_REMEDIES]
+        if good:
+            remedies.append("To go on without such rows, set env.bad_rows to drop.")
+        if self.count == 1:
+            cause = self.errors[0].cause
+        elif good:
+            cause = f"{self._share(split, good)} cannot be used:{self._listing()}"
+        else:  # The fault is most likely in a setting, and the same for all.
+            cause = f"None of the {self.count:,} {split} rows can be used. {self.errors[0].cause}"
+        return InputError(cause, " ".join(remedies))
+
+    def notice(self, split: str, good: int) -> str:
+        return f"Dropped {self._share(split, good)}, as env.bad_rows says:{self._listing()}"
+
+    def _share(self, split: str, good: int) -> str:
+        return f"{self.count:,} of {self.count + good:,} {split} rows"
+
+    def _listing(self) -> str:
+        lines = [error.cause for error in self.errors]
+        by_file: dict[str, list[str]] = {}
+        for where in self.other_places:
+            file, _, place = where.rpartition(", ")
+            by_file.setdefault(file, []).append(place)
+        for file, places in by_file.items():
+            lines.append(f"Also {file}: {', '.join(places)}." if file else f"{', '.join(places)}.")
+        if self.count > _NAMED:
+            lines.append(f"And {self.count - _NAMED:,} more.")
+        return "".join(f"\n    {line}" for line in lines)
+
+
 _encode = json.JSONEncoder(sort_keys=True, default=str, ensure_ascii=False).encode
 _CONTAINERS = (dict, list, tuple)
 
@@ -41,10 +93,10 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Recipe:
+class RowFormat:
     """How a row becomes a problem. `prompt` is a field's name or a template."""
 
-    prompt: str | Template
+    prompt: str | PromptTemplate
     answer_field: str | None
     system_prompt: str | None
     needs_maths: bool = False
@@ -52,7 +104,7 @@ class Recipe:
 
     @property
     def wanted(self) -> Wanted:
-        if isinstance(self.prompt, Template):
+        if isinstance(self.prompt, PromptTemplate):
             fields = dict.fromkeys(self.prompt.fields, PROMPT_TEMPLATE)
         else:
             fields = {self.prompt: PROMPT_FIELD}
@@ -70,7 +122,7 @@ class Recipe:
 
     def messages(self, fields: Mapping[str, object], where: str) -> list[Message]:
         """The row's own messages, without the system prompt."""
-        if isinstance(self.prompt, Template):
+        if isinstance(self.prompt, PromptTemplate):
             return conversation(_filled(self.prompt, fields, where))
         prompt = _needed(fields, where, self.prompt, "prompt")
         messages = to_messages(prompt, where)
@@ -98,7 +150,7 @@ class Recipe:
         return answer
 
 
-def make_problems(rows: Iterable[Row], recipe: Recipe, bad: BadRows) -> list[Problem]:
+def make_problems(rows: Iterable[Row], recipe: RowFormat, bad: BadRows) -> list[Problem]:
     """A row that cannot be used is added to `bad`."""
     problems: list[Problem] = []
     copies: dict[str, int] = {}
@@ -118,7 +170,7 @@ def make_problems(rows: Iterable[Row], recipe: Recipe, bad: BadRows) -> list[Pro
     return problems
 
 
-def _warn_of_fields_in_system(recipe: Recipe, row: Row) -> None:
+def _warn_of_fields_in_system(recipe: RowFormat, row: Row) -> None:
     assert isinstance(row.value, Mapping)
     for name in recipe.fields_in_system:
         if name in Fields(row.value):
@@ -130,7 +182,7 @@ def _warn_of_fields_in_system(recipe: Recipe, row: Row) -> None:
             )
 
 
-def _problem(row: Row, recipe: Recipe) -> Problem | None:
+def _problem(row: Row, recipe: RowFormat) -> Problem | None:
     """None for a blank row."""
     fields = row.value
     if isinstance(fields, InputError):
@@ -169,7 +221,7 @@ def _check_depth(value: object, where: str) -> None:
     raise too_deep(where)
 
 
-def _filled(template: Template, fields: Mapping[str, object], where: str) -> str:
+def _filled(template: PromptTemplate, fields: Mapping[str, object], where: str) -> str:
     values = [_field(fields, where, name, PROMPT_TEMPLATE) for name in template.fields]
     if all(map(_is_blank, values)):
         cause = f"{where}: every field of {PROMPT_TEMPLATE} is empty."

@@ -26,7 +26,7 @@ _FORM = 'Give text, or a list such as [{"role": "user", "content": "..."}].'
 
 
 @dataclass(frozen=True)
-class Template:
+class PromptTemplate:
     """`texts` are what stands before, between and after the fields."""
 
     texts: tuple[str, ...]
@@ -61,7 +61,7 @@ def with_parts_joined(messages: list[Message], separator: str) -> list[Message]:
     return joined
 
 
-def parse_template(template: str) -> Template:
+def parse_template(template: str) -> PromptTemplate:
     r"""Like str.format, but braces around anything but a name stay: `\boxed{}` needs no escape."""
     texts = [""]
     fields = []
@@ -87,7 +87,7 @@ def parse_template(template: str) -> Template:
             "env.prompt_template names no field, so every prompt would be the same.",
             'Put a field in single braces, as in "Solve: {question}".',
         )
-    return Template(tuple(texts), tuple(fields))
+    return PromptTemplate(tuple(texts), tuple(fields))
 
 
 def named_fields(text: str) -> list[str]:

@@ -7,11 +7,10 @@ import unicodedata
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from slicerl.envs.graders.calls import Call, Grader, WithKeywords, as_score
-from slicerl.envs.graders.context import Context, names_in
+from slicerl.chat.thinking import after_thinking, is_still_thinking
+from slicerl.envs.graders.calls import Context, Grader, GraderCall, WithKeywords, as_score, names_in
 from slicerl.envs.graders.numbers import as_text
 from slicerl.envs.resident import Resident
-from slicerl.envs.thinking import after_thinking, is_still_thinking
 from slicerl.errors import InputError
 from slicerl.types import Score
 
@@ -110,7 +109,7 @@ def weighted_sum(**parts: tuple[float, Grader]) -> WeightedSum:
 
 
 async def score_reply(
-    grader: Grader, response: str, answer: object, call: Call, context: Context | None = None
+    grader: Grader, response: str, answer: object, call: GraderCall, context: Context | None = None
 ) -> Score:
     """Grades through `call`. Each part of a sum is its own call, so plain and async parts mix."""
     if isinstance(grader, WeightedSum):

@@ -4,9 +4,10 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
+from slicerl.chat.thinking import after_thinking
 from slicerl.envs.graders.final_answer import final_answer, last_number, marked_answer
 from slicerl.envs.graders.notation import (
-    Answer,
+    FinalAnswer,
     are_different_units,
     as_prose,
     has_words,
@@ -14,12 +15,11 @@ from slicerl.envs.graders.notation import (
     read_answer,
 )
 from slicerl.envs.graders.numbers import as_text, find_numbers, in_plain_latex, same_number
-from slicerl.envs.thinking import after_thinking
 
 
 @dataclass(frozen=True)
 class _Gold:
-    answer: Answer
+    answer: FinalAnswer
     is_text: bool = False
     """Whether it is words, such as a name, which are compared as they are spelled."""
 
@@ -74,14 +74,14 @@ def _read_gold(answer: object) -> _Gold | None:
     return _Gold(stated) if stated else _Gold(gold, is_text=True)
 
 
-def _number_in_words(written: str) -> Answer | None:
+def _number_in_words(written: str) -> FinalAnswer | None:
     """The 5 of "She has 5 left", but not that of "not 5"."""
     prose = as_prose(written)
     number = None if is_qualified(prose) else last_number(prose)
     return read_answer(number) if number else None
 
 
-def _same(given: Answer, gold: _Gold) -> bool | None:
+def _same(given: FinalAnswer, gold: _Gold) -> bool | None:
     expected = gold.answer
     if expected.choice:
         letter = given.choice or given.value.strip("()").upper()
@@ -111,8 +111,8 @@ def _same(given: Answer, gold: _Gold) -> bool | None:
     return same
 
 
-def _with_unit(answer: Answer) -> Answer:
-    return Answer(answer.value + answer.unit)
+def _with_unit(answer: FinalAnswer) -> FinalAnswer:
+    return FinalAnswer(answer.value + answer.unit)
 
 
 def _squeezed(value: str) -> str:
@@ -120,7 +120,7 @@ def _squeezed(value: str) -> str:
     return re.sub(r"(?<![\d,]) | (?!\d)", "", value)
 
 
-def _same_formula(given: Answer, gold: Answer) -> bool | None:
+def _same_formula(given: FinalAnswer, gold: FinalAnswer) -> bool | None:
     # SymPy takes a second to import, and numbers do not need it.
     from slicerl.envs.graders.formulas import same_formula
 

@@ -60,7 +60,7 @@ _ASSIGNMENT = re.compile(r"(?:([a-zA-Z]) ?= ?)?")
 
 
 @dataclass(frozen=True)
-class Answer:
+class FinalAnswer:
     """`x = 5 cm` has the value `x = 5` and the unit `cm`. `(B) 5` has the choice `B`."""
 
     value: str
@@ -81,9 +81,9 @@ class Answer:
         return as_number(text)
 
 
-def read_answer(text: str) -> Answer:
+def read_answer(text: str) -> FinalAnswer:
     if len(text) > MAX_CHARACTERS:
-        return Answer(text)
+        return FinalAnswer(text)
     text = _without_mark_up(text)
     if choice := _read_choice(text):
         return choice
@@ -93,7 +93,7 @@ def read_answer(text: str) -> Answer:
         value, unit = _split_unit(part.strip())
         values.append(value)
     value = _unwrapped(", ".join(values)).replace("°", "").strip().removesuffix(".")
-    return Answer(value, unit)
+    return FinalAnswer(value, unit)
 
 
 def as_prose(text: str) -> str:
@@ -150,7 +150,7 @@ def _unwrapped(text: str) -> str:
     return " ".join(_TEXT.sub(r" \1 ", text).split())
 
 
-def _read_choice(text: str) -> Answer | None:
+def _read_choice(text: str) -> FinalAnswer | None:
     plain = _unwrapped(text)
     choice = _CHOICE.match(plain)
     if choice is None:
@@ -161,7 +161,7 @@ def _read_choice(text: str) -> Answer | None:
     if names_another or rest.startswith(("+", "=", "^", "/")):
         return None
     answer = read_answer(rest)
-    return Answer(answer.value, answer.unit, letter)
+    return FinalAnswer(answer.value, answer.unit, letter)
 
 
 def _split_unit(text: str) -> tuple[str, str]:
@@ -191,7 +191,7 @@ def _is_unit(last: re.Match[str], before: str) -> bool:
     if not before.endswith(" "):
         return before[-1:].isdigit() and is_attached_unit(before, letters)
     if len(letters) == 1:
-        number = Answer(before.strip()).number
+        number = FinalAnswer(before.strip()).number
         if number is None:
             return False
         is_measured = number.may_be_rounded or bool(number.match["exponent"])

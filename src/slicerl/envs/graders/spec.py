@@ -16,8 +16,7 @@ from dataclasses import dataclass
 
 from slicerl import storage
 from slicerl.envs import graders
-from slicerl.envs.graders.calls import Grader, is_async, name_of
-from slicerl.envs.graders.context import names_in
+from slicerl.envs.graders.calls import Grader, is_async, name_of, names_in
 from slicerl.errors import InputError
 
 BUILT_IN: dict[str, Grader] = {

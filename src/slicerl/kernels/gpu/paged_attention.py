@@ -12,9 +12,9 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as plgpu
 from jaxtyping import Array
 
-from slicerl.kernels.kv_cache import KVCache
+from slicerl.kernels.attention_metadata import TileQueries, Tiling, Visits
+from slicerl.kernels.interface import KVCache
 from slicerl.kernels.softmax import EXCLUDED, Partial
-from slicerl.kernels.visits import TileQueries, Tiling, Visits
 
 _FEWEST_ROWS = 16
 """Of a product in Triton."""

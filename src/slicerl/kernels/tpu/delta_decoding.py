@@ -10,10 +10,16 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Array, Float32
 
-from slicerl.kernels.delta.convolution import channels, convolved
-from slicerl.kernels.interface import DeltaFilters, DeltaInputs, DeltaOutputs, DeltaState
-from slicerl.kernels.states import BLANK, Places
-from slicerl.kernels.tpu.cache import Interpret, left_in_place
+from slicerl.kernels.delta_rule import channels, convolved
+from slicerl.kernels.interface import (
+    BLANK,
+    DeltaFilters,
+    DeltaInputs,
+    DeltaOutputs,
+    DeltaState,
+    Places,
+)
+from slicerl.kernels.tpu.paged_attention import Interpret, left_in_place
 
 type Memories = Float32[Array, "place key_head group key_size value_size"]
 

@@ -17,7 +17,7 @@ from jaxtyping import Array, Bool, Int
 from slicerl.devices.mesh import MODEL, ROWS, AnyMesh, for_each_row
 from slicerl.kernels.interface import Attend, Keys, Queries, Sinks, Window
 from slicerl.kernels.lineage import Lineage
-from slicerl.kernels.shapes.training import masks_of_a_window
+from slicerl.kernels.shapes import masks_of_a_window
 
 BLOCK = 512
 # Of a block of keys, only one prompt and one reply are visible beyond it. So later queries meet it

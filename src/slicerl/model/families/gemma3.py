@@ -3,16 +3,11 @@
 import math
 from dataclasses import replace
 
-from slicerl.model.families import usual
+from slicerl.model.families import family
 from slicerl.model.families.family import Family, LocalRope
-from slicerl.model.fields import ACTIVATIONS, FULL, SLIDING, ConfigJson, Fields
+from slicerl.model.fields import ACTIVATIONS, FULL, SLIDING, ConfigFields, ConfigJson
 from slicerl.model.rope import Rope
-from slicerl.model.spec import (
-    FileSpec,
-    LayerNames,
-    LayerSpec,
-    MlpSpec,
-)
+from slicerl.model.spec import FileSpec, LayerNames, LayerSpec, MlpSpec
 
 _NAMES = LayerNames(
     before_mlp="pre_feedforward_layernorm",
@@ -25,9 +20,9 @@ def _layer(config: ConfigJson, rope: Rope, index: int) -> LayerSpec:
     scale = 1 / math.sqrt(config["query_pre_attn_scalar"])
     activation = ACTIVATIONS[config["hidden_activation"]]
     return LayerSpec(
-        mixer=replace(usual.windowed(config, rope, index), qk_norm="head", scale=scale),
+        mixer=replace(family.windowed(config, rope, index), qk_norm="head", scale=scale),
         mlp=MlpSpec(width=config["intermediate_size"], activation=activation),
-        norm=usual.norm(config, plus_one=True),
+        norm=family.norm(config, plus_one=True),
         names=_NAMES,
     )
 
@@ -39,7 +34,7 @@ def _usual_type(config: ConfigJson, index: int) -> str:
 FAMILY = Family(
     causal_classes=("Gemma3ForCausalLM",),
     defaults={
-        **usual.DEFAULTS,
+        **family.DEFAULTS,
         "vocab_size": 262208,
         "hidden_size": 2304,
         "intermediate_size": 9216,
@@ -56,7 +51,7 @@ FAMILY = Family(
         "sliding_window_pattern": 6,
     },
     layer=_layer,
-    fields=Fields(
+    fields=ConfigFields(
         sizes=("intermediate_size", "sliding_window_pattern"),
         numbers=("query_pre_attn_scalar",),
         activation="hidden_activation",

@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
-from slicerl.model.families import usual
+from slicerl.model.families import family
 from slicerl.model.families.family import Family
-from slicerl.model.fields import FULL, SLIDING, ConfigJson, Fields
+from slicerl.model.fields import FULL, SLIDING, ConfigFields, ConfigJson
 from slicerl.model.rope import Rope
 from slicerl.model.spec import Clamp, ExpertsSpec, FileSpec, LayerNames, LayerSpec
 
@@ -18,16 +18,16 @@ _YARN = {
 
 def _layer(config: ConfigJson, rope: Rope, index: int) -> LayerSpec:
     return LayerSpec(
-        mixer=replace(usual.windowed(config, rope, index), sinks=True),
+        mixer=replace(family.windowed(config, rope, index), sinks=True),
         mlp=ExpertsSpec(
             count=config["num_local_experts"],
             chosen=config["num_experts_per_tok"],
             width=config["intermediate_size"],
-            activation=usual.activation(config),
+            activation=family.activation(config),
             bias=True,
             clamp=Clamp(slope=config["swiglu_alpha"], limit=config["swiglu_limit"]),
         ),
-        norm=usual.norm(config),
+        norm=family.norm(config),
         names=LayerNames(router="router"),
     )
 
@@ -35,13 +35,13 @@ def _layer(config: ConfigJson, rope: Rope, index: int) -> LayerSpec:
 def _respell(config: ConfigJson) -> ConfigJson:
     if config.get("rope_parameters") is None:
         config = config | {"rope_parameters": _YARN}
-    return usual.also_spelt(config, "num_local_experts", "num_experts")
+    return family.also_spelt(config, "num_local_experts", "num_experts")
 
 
 FAMILY = Family(
     causal_classes=("GptOssForCausalLM",),
     defaults={
-        **usual.DEFAULTS,
+        **family.DEFAULTS,
         "vocab_size": 201088,
         "hidden_size": 2880,
         "intermediate_size": 2880,
@@ -60,7 +60,7 @@ FAMILY = Family(
         "swiglu_limit": 7.0,
     },
     layer=_layer,
-    fields=Fields(
+    fields=ConfigFields(
         sizes=("intermediate_size", "num_local_experts", "num_experts_per_tok"),
         numbers=("swiglu_alpha", "swiglu_limit"),
         fixed={"hidden_act": ("silu", "swish")},

@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
-from slicerl.model.families import usual
+from slicerl.model.families import family
 from slicerl.model.families.family import Family
-from slicerl.model.fields import ConfigJson, Fields
+from slicerl.model.fields import ConfigFields, ConfigJson
 from slicerl.model.rope import Rope
 from slicerl.model.spec import ExpertsSpec, FileSpec, LayerNames, LayerSpec
 
@@ -23,14 +23,14 @@ _PUBLISHED = (
 
 def _layer(config: ConfigJson, rope: Rope, index: int) -> LayerSpec:
     return LayerSpec(
-        mixer=replace(usual.attention(config, rope), scale=config["attention_multiplier"]),
+        mixer=replace(family.attention(config, rope), scale=config["attention_multiplier"]),
         mlp=ExpertsSpec(
             count=config["num_local_experts"],
             chosen=config["num_experts_per_tok"],
             width=config["intermediate_size"],
-            activation=usual.activation(config),
+            activation=family.activation(config),
         ),
-        norm=usual.norm(config),
+        norm=family.norm(config),
         names=LayerNames(mlp="block_sparse_moe", router="router"),
         residual_scale=config["residual_multiplier"],
     )
@@ -39,7 +39,7 @@ def _layer(config: ConfigJson, rope: Rope, index: int) -> LayerSpec:
 FAMILY = Family(
     causal_classes=("GraniteMoeForCausalLM",),
     defaults={
-        **usual.DEFAULTS,
+        **family.DEFAULTS,
         **dict.fromkeys(_MULTIPLIERS, 1.0),
         "vocab_size": 32000,
         "intermediate_size": 11008,
@@ -48,7 +48,7 @@ FAMILY = Family(
         "num_experts_per_tok": 2,
     },
     layer=_layer,
-    fields=Fields(
+    fields=ConfigFields(
         sizes=("intermediate_size", "num_local_experts", "num_experts_per_tok"),
         numbers=_MULTIPLIERS,
         experts="num_local_experts",

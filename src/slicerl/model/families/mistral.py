@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from slicerl.model.families import usual
+from slicerl.model.families import family
 from slicerl.model.families.family import Family
 from slicerl.model.fields import SLIDING, ConfigJson
 from slicerl.model.rope import Rope
@@ -10,14 +10,14 @@ from slicerl.model.spec import LayerSpec
 
 
 def _layer(config: ConfigJson, rope: Rope, index: int) -> LayerSpec:
-    attention = replace(usual.windowed(config, rope, index), qkv_bias=False, output_bias=False)
-    return LayerSpec(mixer=attention, mlp=usual.mlp(config), norm=usual.norm(config))
+    attention = replace(family.windowed(config, rope, index), qkv_bias=False, output_bias=False)
+    return LayerSpec(mixer=attention, mlp=family.mlp(config), norm=family.norm(config))
 
 
 FAMILY = Family(
     causal_classes=("MistralForCausalLM",),
     defaults={
-        **usual.DEFAULTS,
+        **family.DEFAULTS,
         "vocab_size": 32000,
         "intermediate_size": 14336,
         "num_key_value_heads": 8,

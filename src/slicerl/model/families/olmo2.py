@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from slicerl.model.families import usual
+from slicerl.model.families import family
 from slicerl.model.families.family import Family
 from slicerl.model.fields import ConfigJson
 from slicerl.model.spec import AttentionSpec, LayerNames, LayerSpec
@@ -17,17 +17,17 @@ _NAMES = LayerNames(
 
 def layer(config: ConfigJson, attention: AttentionSpec) -> LayerSpec:
     mixer = replace(attention, qk_norm="whole")
-    return LayerSpec(mixer=mixer, mlp=usual.mlp(config), norm=usual.norm(config), names=_NAMES)
+    return LayerSpec(mixer=mixer, mlp=family.mlp(config), norm=family.norm(config), names=_NAMES)
 
 
 FAMILY = Family(
     causal_classes=("Olmo2ForCausalLM",),
     defaults={
-        **usual.DEFAULTS,
+        **family.DEFAULTS,
         "vocab_size": 50304,
         "intermediate_size": 11008,
         "max_position_embeddings": 2048,
         "rms_norm_eps": 1e-5,
     },
-    layer=lambda config, rope, index: layer(config, usual.attention(config, rope)),
+    layer=lambda config, rope, index: layer(config, family.attention(config, rope)),
 )

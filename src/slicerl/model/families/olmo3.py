@@ -1,6 +1,6 @@
 """OLMo 3: OLMo 2 with a window in three layers of four. Only the fourth's rope is scaled."""
 
-from slicerl.model.families import olmo2, usual
+from slicerl.model.families import family, olmo2
 from slicerl.model.families.family import Family, LocalRope
 from slicerl.model.fields import FULL, SLIDING, ConfigJson
 
@@ -17,7 +17,7 @@ def _respell(config: ConfigJson) -> ConfigJson:
 FAMILY = Family(
     causal_classes=("Olmo3ForCausalLM",),
     defaults={**olmo2.FAMILY.defaults, "sliding_window": 4096, "rope_theta": 500_000.0},
-    layer=lambda config, rope, index: olmo2.layer(config, usual.windowed(config, rope, index)),
+    layer=lambda config, rope, index: olmo2.layer(config, family.windowed(config, rope, index)),
     respell=_respell,
     usual_type=lambda config, index: SLIDING if (index + 1) % 4 else FULL,
     # transformers 5.27 does not let `rope_theta` reach the layers with a window.

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from slicerl.model.families import usual
+from slicerl.model.families import family
 from slicerl.model.families.family import Family
 from slicerl.model.fields import FULL, SLIDING, ConfigJson
 from slicerl.model.rope import Rope
@@ -11,8 +11,8 @@ from slicerl.model.spec import AttentionSpec, LayerSpec
 
 def attention(config: ConfigJson, rope: Rope, index: int) -> AttentionSpec:
     if config["use_sliding_window"]:
-        return usual.windowed(config, rope, index)
-    return usual.attention(config, rope)
+        return family.windowed(config, rope, index)
+    return family.attention(config, rope)
 
 
 def _usual_type(config: ConfigJson, index: int) -> str:
@@ -22,13 +22,13 @@ def _usual_type(config: ConfigJson, index: int) -> str:
 
 def _layer(config: ConfigJson, rope: Rope, index: int) -> LayerSpec:
     mixer = replace(attention(config, rope, index), qkv_bias=True, output_bias=False)
-    return LayerSpec(mixer=mixer, mlp=usual.mlp(config), norm=usual.norm(config))
+    return LayerSpec(mixer=mixer, mlp=family.mlp(config), norm=family.norm(config))
 
 
 FAMILY = Family(
     causal_classes=("Qwen2ForCausalLM",),
     defaults={
-        **usual.DEFAULTS,
+        **family.DEFAULTS,
         "vocab_size": 151936,
         "intermediate_size": 22016,
         "num_key_value_heads": 32,

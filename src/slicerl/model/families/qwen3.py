@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from slicerl.model.families import qwen2, usual
+from slicerl.model.families import family, qwen2
 from slicerl.model.fields import ConfigJson
 from slicerl.model.rope import Rope
 from slicerl.model.spec import LayerSpec
@@ -10,7 +10,7 @@ from slicerl.model.spec import LayerSpec
 
 def _layer(config: ConfigJson, rope: Rope, index: int) -> LayerSpec:
     attention = replace(qwen2.attention(config, rope, index), qk_norm="head")
-    return LayerSpec(mixer=attention, mlp=usual.mlp(config), norm=usual.norm(config))
+    return LayerSpec(mixer=attention, mlp=family.mlp(config), norm=family.norm(config))
 
 
 FAMILY = replace(

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from slicerl.errors import InputError
-from slicerl.model.families import usual
+from slicerl.model.families import family
 from slicerl.model.families.family import Family
-from slicerl.model.fields import FULL, LINEAR, ConfigJson, Fields, wrong
+from slicerl.model.fields import FULL, LINEAR, ConfigFields, ConfigJson, wrong
 from slicerl.model.rope import Rope
 from slicerl.model.spec import DeltaSpec, ExpertsSpec, FileSpec, LayerNames, LayerSpec, MlpSpec
 
@@ -24,9 +24,9 @@ _FOR_IMAGES = ("mrope_section", "mrope_interleaved")
 
 
 def layer(config: ConfigJson, rope: Rope, index: int, mlp: MlpSpec | ExpertsSpec) -> LayerSpec:
-    norm = usual.norm(config, plus_one=True)
+    norm = family.norm(config, plus_one=True)
     if config["layer_types"][index] == FULL:
-        attention = replace(usual.attention(config, rope), qk_norm="head", gated=True)
+        attention = replace(family.attention(config, rope), qk_norm="head", gated=True)
         return LayerSpec(mixer=attention, mlp=mlp, norm=norm)
     delta = DeltaSpec(
         key_heads=config["linear_num_key_heads"],
@@ -66,7 +66,7 @@ def wrapper(text: Family, causal_class: str) -> Family:
 FAMILY = Family(
     causal_classes=("Qwen3_5ForCausalLM",),
     defaults={
-        **usual.DEFAULTS,
+        **family.DEFAULTS,
         "vocab_size": 248320,
         "intermediate_size": 12288,
         "num_attention_heads": 16,
@@ -81,8 +81,8 @@ FAMILY = Family(
         "linear_value_head_dim": 128,
         "linear_conv_kernel_dim": 4,
     },
-    layer=lambda config, rope, index: layer(config, rope, index, usual.mlp(config)),
-    fields=Fields(
+    layer=lambda config, rope, index: layer(config, rope, index, family.mlp(config)),
+    fields=ConfigFields(
         sizes=("intermediate_size", *SIZES),
         fixed={
             "hidden_act": ("silu", "swish"),

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from slicerl.model.families import qwen3_5, usual
+from slicerl.model.families import family, qwen3_5
 from slicerl.model.fields import ConfigJson
 from slicerl.model.rope import Rope
 from slicerl.model.spec import ExpertsSpec, LayerSpec, MlpSpec
@@ -17,7 +17,7 @@ _FIXED = {"norm_topk_prob": (True,), "mlp_only_layers": ([],), "decoder_sparse_s
 
 
 def _layer(config: ConfigJson, rope: Rope, index: int) -> LayerSpec:
-    activation = usual.activation(config)
+    activation = family.activation(config)
     experts = ExpertsSpec(
         count=config["num_experts"],
         chosen=config["num_experts_per_tok"],

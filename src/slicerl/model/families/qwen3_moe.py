@@ -4,26 +4,26 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from slicerl.errors import InputError
-from slicerl.model.families import usual
+from slicerl.model.families import family
 from slicerl.model.families.family import Family
-from slicerl.model.fields import ConfigJson, Fields, wrong
+from slicerl.model.fields import ConfigFields, ConfigJson, wrong
 from slicerl.model.rope import Rope
 from slicerl.model.spec import ExpertsSpec, FileSpec, LayerSpec
 
 
 def _layer(config: ConfigJson, rope: Rope, index: int) -> LayerSpec:
     window = config["sliding_window"] if config["use_sliding_window"] else None
-    attention = replace(usual.attention(config, rope), qk_norm="head", window=window)
+    attention = replace(family.attention(config, rope), qk_norm="head", window=window)
     if index in (config["mlp_only_layers"] or ()) or (index + 1) % config["decoder_sparse_step"]:
-        return LayerSpec(mixer=attention, mlp=usual.mlp(config), norm=usual.norm(config))
+        return LayerSpec(mixer=attention, mlp=family.mlp(config), norm=family.norm(config))
     experts = ExpertsSpec(
         count=config["num_experts"],
         chosen=config["num_experts_per_tok"],
         width=config["moe_intermediate_size"],
-        activation=usual.activation(config),
+        activation=family.activation(config),
         normalised=bool(config["norm_topk_prob"]),
     )
-    return LayerSpec(mixer=attention, mlp=experts, norm=usual.norm(config))
+    return LayerSpec(mixer=attention, mlp=experts, norm=family.norm(config))
 
 
 def _refusals(config: ConfigJson) -> Iterator[InputError]:
@@ -35,7 +35,7 @@ def _refusals(config: ConfigJson) -> Iterator[InputError]:
 FAMILY = Family(
     causal_classes=("Qwen3MoeForCausalLM",),
     defaults={
-        **usual.DEFAULTS,
+        **family.DEFAULTS,
         "vocab_size": 151936,
         "hidden_size": 2048,
         "intermediate_size": 6144,
@@ -52,7 +52,7 @@ FAMILY = Family(
         "norm_topk_prob": False,
     },
     layer=_layer,
-    fields=Fields(
+    fields=ConfigFields(
         sizes=(
             "intermediate_size",
             "moe_intermediate_size",
@@ -63,6 +63,6 @@ FAMILY = Family(
         experts="num_experts",
     ),
     files=FileSpec(expert_formats=("separate", "fused")),
-    respell=lambda config: usual.also_spelt(config, "num_experts", "num_local_experts"),
+    respell=lambda config: family.also_spelt(config, "num_experts", "num_local_experts"),
     refusals=_refusals,
 )

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 
 from slicerl.errors import InputError
-from slicerl.model.families import usual
+from slicerl.model.families import family
 from slicerl.model.families.family import Family
-from slicerl.model.fields import FULL, SLIDING, ConfigJson, Fields, wrong
+from slicerl.model.fields import FULL, SLIDING, ConfigFields, ConfigJson, wrong
 from slicerl.model.rope import Rope
 from slicerl.model.spec import LayerSpec
 
@@ -21,9 +21,9 @@ def _usual_type(config: ConfigJson, index: int) -> str:
 
 
 def _layer(config: ConfigJson, rope: Rope, index: int) -> LayerSpec:
-    attention = usual.windowed(config, rope if _has_rope(config, index) else None, index)
-    mlp = usual.mlp(config, bias=bool(config.get("mlp_bias")))
-    return LayerSpec(mixer=attention, mlp=mlp, norm=usual.norm(config))
+    attention = family.windowed(config, rope if _has_rope(config, index) else None, index)
+    mlp = family.mlp(config, bias=bool(config.get("mlp_bias")))
+    return LayerSpec(mixer=attention, mlp=mlp, norm=family.norm(config))
 
 
 def _refusals(config: ConfigJson) -> Iterator[InputError]:
@@ -38,7 +38,7 @@ def _refusals(config: ConfigJson) -> Iterator[InputError]:
 FAMILY = Family(
     causal_classes=("SmolLM3ForCausalLM",),
     defaults={
-        **usual.DEFAULTS,
+        **family.DEFAULTS,
         "vocab_size": 128256,
         "hidden_size": 2048,
         "intermediate_size": 11008,
@@ -54,7 +54,7 @@ FAMILY = Family(
         "no_rope_layer_interval": 4,
     },
     layer=_layer,
-    fields=Fields(sizes=("intermediate_size", "no_rope_layer_interval")),
+    fields=ConfigFields(sizes=("intermediate_size", "no_rope_layer_interval")),
     refusals=_refusals,
     usual_type=_usual_type,
 )

@@ -1,8 +1,14 @@
 """A run as the report needs it, read once."""
 
+import base64
+import gzip
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+
+from jinja2.utils import htmlsafe_json_dumps
+from markupsafe import Markup
 
 from slicerl.config import settings
 from slicerl.errors import without_secrets
@@ -45,3 +51,16 @@ def named(histories: Sequence[History]) -> list[ShownRun]:
         if len(set(names)) == len(names):
             break
     return [ShownRun(name, history) for name, history in zip(names, histories, strict=True)]
+
+
+# Part: Data as it stands in the page. base.js reads it.
+
+_LONGEST_PLAIN = 20_000
+
+
+def packed(value: object) -> Markup:
+    """JSON that cannot end its script element. Long JSON is gzipped, and is then one string."""
+    text = json.dumps(value, separators=(",", ":"), allow_nan=False)
+    if len(text) > _LONGEST_PLAIN:
+        value = base64.b64encode(gzip.compress(text.encode(), compresslevel=5, mtime=0)).decode()
+    return htmlsafe_json_dumps(value, separators=(",", ":"))

@@ -1,22 +1,138 @@
 """Chooses a report's transcripts. However long the run, the page is small and quick to make."""
 
+import statistics
 import time
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import zip_longest
+from itertools import groupby, zip_longest
+from operator import itemgetter
 
 from markupsafe import Markup
 
 from slicerl.monitor.comparison import incomparable
-from slicerl.monitor.regressions import ProblemKey, by_problem
-from slicerl.monitor.replies import Replies, Reply
-from slicerl.monitor.report.packing import packed
-from slicerl.monitor.report.run import ShownRun
-from slicerl.monitor.report.sheets import sheet
+from slicerl.monitor.replies import ProblemKey, Replies, Reply, by_problem
+from slicerl.monitor.report.run import ShownRun, packed
+from slicerl.monitor.text import as_text, counted, harmless, said, shortened, speaker
 from slicerl.rundir.records import Record
-from slicerl.types import Split
+from slicerl.types import Message, Split
+
+# Part: Conversations, cut down to so many characters. Whatever is left out is marked and counted.
+
+_FEWEST_MESSAGES = 6
+_SHORTEST_TEXT = 100
+
+
+def shared_start(talks: Sequence[Sequence[Message]]) -> int:
+    """How many messages they all begin with. The last of each is its own, even if all are alike."""
+    shared = 0
+    while all(shared < len(talk) - 1 and talk[shared] == talks[0][shared] for talk in talks):
+        shared += 1
+    return shared
+
+
+def prompt_length(talks: Sequence[Sequence[Message]]) -> int:
+    """The shared start, up to the first turn in it that the model or a tool took."""
+    start = talks[0][: shared_start(talks)]
+    roles = [message.get("role") for message in start]
+    return roles.index("assistant") if "assistant" in roles else len(start)
+
+
+def fitted(messages: Sequence[Message], room: int) -> list[list[str]]:
+    """Who speaks and what is said, for each. Nobody speaks where messages are left out."""
+    each_end = max(_FEWEST_MESSAGES, room // _SHORTEST_TEXT) // 2
+    left_out = len(messages) - 2 * each_end
+    if left_out > 0:
+        messages = [*messages[:each_end], *messages[-each_end:]]
+    texts = [said(message) for message in messages]
+    longest = max(_SHORTEST_TEXT, _fair_share([len(text) for text in texts], room))
+    shown = []
+    for message, text in zip(messages, texts, strict=True):
+        shown.append([label(speaker(message)), harmless(shortened(text, longest))])
+    if left_out > 0:
+        shown.insert(each_end, ["", f"[... {counted(left_out, 'message')} left out ...]"])
+    return shown
+
+
+def label(text: object, limit: int = 200) -> str:
+    return harmless(shortened(text, limit))
+
+
+def _fair_share(lengths: Sequence[int], room: int) -> int:
+    """The longest that a text may be, if the short ones stay whole and all are to fit."""
+    for place, length in enumerate(sorted(lengths)):
+        share = room // (len(lengths) - place)
+        if length > share:
+            return share
+        room -= length
+    return max(lengths, default=0)
+
+
+# Part: One step's or evaluation's replies, as the page holds them.
+#
+# Every reply keeps its figures, so that means and orders cover all of them. Only text is cut.
+
+_LEAST_ROOM = 600
+_MOST_ROOM = 40_000
+_LONGEST_NOTE = 1000
+
+
+def sheet(
+    replies: Sequence[Reply], characters: int, before: Mapping[ProblemKey, float]
+) -> list[Record]:
+    """Its groups, in about so many `characters`. `before` has each problem's earlier mean."""
+    rows = [reply[0] | {"length": _length(reply)} for reply in replies]
+    groups = [list(own) for _, own in groupby(rows, itemgetter("index"))]
+    room = min(max(characters // (len(rows) + len(groups)), _LEAST_ROOM), _MOST_ROOM)
+    # Each reply that is told may bring a prompt of its own.
+    count = len(rows) if room > _LEAST_ROOM else characters // (2 * room)
+    for row in _extremes(rows, count):
+        row["is_told"] = True
+    return [_group(own, room, before.get(ProblemKey.of(own[0]))) for own in groups]
+
+
+def _length(reply: Reply) -> int | None:
+    return sum(sum(row["sampled"]) for row in reply) if "sampled" in reply[0] else None
+
+
+def _extremes(rows: Sequence[Record], count: int) -> Sequence[Record]:
+    """Those with no grade or the lowest, and those with the highest."""
+    if count >= len(rows):
+        return rows
+    ranked = sorted(rows, key=lambda row: (row["reward"] is not None, row["reward"] or 0))
+    return ranked[: count // 2] + ranked[len(rows) - count // 2 :]
+
+
+def _group(rows: Sequence[Record], room: int, before: float | None) -> Record:
+    """The messages that all episodes share are shown once, as the prompt."""
+    first = rows[0]
+    shared = prompt_length([row["messages"] for row in rows])
+    rewards = [row["reward"] for row in rows if row["reward"] is not None]
+    group = {
+        "index": first["index"],
+        "problem": label(first["problem"]),
+        "mean": statistics.fmean(rewards) if rewards else None,
+        "before": before,
+        "replies": [_reply(row, shared, room) for row in rows],
+    }
+    group |= {name: label(first[name]) for name in ("set", "lesson", "row") if first.get(name)}
+    if any(row.get("is_told") for row in rows):
+        group["prompt"] = fitted(first["messages"][:shared], room)
+        if first.get("answer") is not None:
+            group["answer"] = label(as_text(first["answer"]), min(room, _LONGEST_NOTE))
+    return group
+
+
+def _reply(row: Record, shared: int, room: int) -> Record:
+    reply = {name: row.get(name) for name in ("sample", "reward", "advantage", "finish", "length")}
+    if row.get("is_told"):
+        reply["parts"] = {label(name): value for name, value in row.get("metrics", {}).items()}
+        reply["messages"] = fitted(row["messages"][shared:], room)
+        if row.get("error"):
+            reply["error"] = label(row["error"], _LONGEST_NOTE)
+    return reply
+
 
 _MOST_SHEETS = 200
 _MOST_TOKENS = 16_000_000

@@ -9,7 +9,7 @@ from typing import Any
 
 import pydantic
 
-from slicerl.chat.arguments import parse_json
+from slicerl.chat.tool_calls import parse_json
 from slicerl.rollout.endpoint import bodies
 from slicerl.rollout.endpoint.refusals import Refusal
 from slicerl.rollout.questions import Question

@@ -9,9 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Float32, Int
 
 from slicerl.kernels.cpu.native.library import is_loaded
-from slicerl.kernels.interface import Sinks
-from slicerl.kernels.interface.sampling import ChipQueries
-from slicerl.kernels.kv_cache import Contexts, KVCache
+from slicerl.kernels.interface import ChipQueries, Contexts, KVCache, Sinks
 from slicerl.kernels.softmax import EXCLUDED
 
 __all__ = ["grouped_product", "is_loaded", "paged_attention", "product"]

@@ -1,0 +1,1 @@
+"""Saving, verifying, keeping, resuming and exporting checkpoints."""

@@ -1,0 +1,190 @@
+"""A checkpoint's tensors, as files of pieces in a folder.
+
+Each host writes many small files at once, and an index of the pieces in them. A reader opens
+the indexes, and of the files only those that it needs.
+
+Orbax, and the TensorStore on which both it and Levanter's checkpoints rest, are not used. They
+reach buckets with clients of their own, so fsspec's settings, the retries and the explained errors
+of `storage` would not apply. They import JAX, which the driver, where each checkpoint is read back
+and exported, must not. And stored runs would need a second reader.
+"""
+
+import dataclasses
+import functools
+import gzip
+import json
+import logging
+import math
+import threading
+import zlib
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+
+import numpy as np
+
+from slicerl import storage
+from slicerl.errors import DamageError, without_secrets
+from slicerl.types import Piece
+from slicerl.weights.pieces import FileTensors, Loader, ReadingAhead, Shards, Tensors, batched
+from slicerl.weights.tensor_file import StorageFile, StoredTensor, encode, read_header
+
+# Small enough that both s3fs and gcsfs send a file in one request.
+_FILE_BYTES = 32 * 2**20
+_REMEDY = "Restore it from a copy."
+
+log = logging.getLogger(__name__)
+
+
+def to_folder(shards: Shards, folder: str, prefix: str) -> list[str]:
+    """Writes safetensors files whose keys are `NAME@BOX`, and returns the files' names.
+
+    Shards are taken only as fast as files are written, so that memory stays bounded.
+    """
+    index: dict[str, list[Piece]] = {}
+    with ThreadPoolExecutor(storage.CONNECTIONS) as pool:
+        writing: set[Future[None]] = set()
+        for number, batch in enumerate(batched(shards, _FILE_BYTES)):
+            if len(writing) == storage.CONNECTIONS:
+                written, writing = wait(writing, return_when=FIRST_COMPLETED)
+                for write in written:
+                    write.result()
+            file = f"{prefix}-{number:04d}.safetensors"
+            index[file] = list(batch)
+            writing.add(pool.submit(_write_file, f"{folder}/{file}", batch))
+        if len(index) > 1:  # One file's header is its own index.
+            writing.add(pool.submit(_write_index, _index_url(folder, prefix), index))
+        for write in writing:
+            write.result()
+    return list(index)
+
+
+def _write_file(url: str, batch: Mapping[Piece, np.ndarray]) -> None:
+    parts = encode({_key(piece): array for piece, array in batch.items()}, checksums=True)
+    storage.write(url, *parts, has_checksums=True)
+
+
+def _write_index(url: str, index: Mapping[str, list[Piece]]) -> None:
+    keys = {file: list(map(_key, pieces)) for file, pieces in index.items()}
+    storage.write(url, gzip.compress(json.dumps(keys).encode(), mtime=0))
+
+
+def _index_url(folder: str, prefix: str) -> str:
+    return f"{folder}/{prefix}.index.json.gz"
+
+
+def from_folder(folder: str, files: Iterable[str]) -> FileTensors:
+    """Opening, or a later read of a file that is not as it was written, raises DamageError."""
+    opened = {name: _PieceFile(f"{folder}/{name}") for name in files}
+    files_of_host = Counter(name.rpartition("-")[0] for name in opened)
+    indexes = [_index_url(folder, host) for host, count in files_of_host.items() if count > 1]
+    listed: dict[str, list[Piece]] = {}
+    with ThreadPoolExecutor(storage.CONNECTIONS) as pool:
+        for index in pool.map(_read_index, indexes):
+            listed |= index
+        unlisted = [name for name in opened if name not in listed]
+        headers = pool.map(lambda name: list(opened[name].pieces()), unlisted)
+        listed.update(zip(unlisted, headers, strict=True))
+    pieces = []
+    for name, file in opened.items():
+        for piece in listed[name]:
+            pieces.append((piece, functools.partial(file.find, piece)))
+    return FileTensors(pieces)
+
+
+def _read_index(url: str) -> dict[str, list[Piece]]:
+    """It only saves requests. Release 0.1.0 wrote none."""
+    try:
+        keys = json.loads(gzip.decompress(storage.read(url)))
+    except FileNotFoundError:
+        return {}
+    except (gzip.BadGzipFile, zlib.error, EOFError, ValueError):
+        log.warning("%s is damaged, so each of its files is opened.", without_secrets(url))
+        return {}
+    return {file: list(map(_piece, of_file)) for file, of_file in keys.items()}
+
+
+class _PieceFile:
+    """Its header is read when it is first needed, and only once."""
+
+    def __init__(self, url: str) -> None:
+        self._url = url
+        self._opening = threading.Lock()
+        self._pieces: dict[Piece, StoredTensor] | None = None
+
+    def pieces(self) -> dict[Piece, StoredTensor]:
+        with self._opening:
+            if self._pieces is None:
+                self._pieces = _pieces_in(self._url)
+            return self._pieces
+
+    def find(self, piece: Piece) -> StoredTensor:
+        if piece not in self.pieces():
+            raise DamageError(f"{self._url} is damaged: it lacks {piece.name}.", _REMEDY)
+        return self.pieces()[piece]
+
+
+def find_damage(folder: str, files: Iterable[str]) -> str | None:
+    """Reads a whole checkpoint, and returns a sentence that names what is wrong with it, if any."""
+    try:
+        read_back(folder, files)
+    except DamageError as damage:
+        return damage.cause
+    return None
+
+
+def read_back(folder: str, files: Iterable[str]) -> bool:
+    """Reads each byte once, and returns whether the weights are finite. Raises DamageError.
+
+    In files with no checksums, the only damage that it finds is what is missing or cut short.
+    """
+    held: Counter[str] = Counter()
+    pieces: list[tuple[Piece, Loader]] = []
+    is_finite = True
+    urls = [f"{folder}/{file}" for file in files]
+    with ThreadPoolExecutor(storage.CONNECTIONS) as pool:
+        for stored, is_file_finite in pool.map(_check_file, urls):
+            is_finite &= is_file_finite
+            for piece, tensor in stored.items():
+                held[piece.name] += math.prod(tensor.shape)
+                pieces.append((piece, tensor.__getitem__))
+    for name, shape in Tensors(pieces).shapes().items():
+        if held[name] != math.prod(shape):
+            cause = f"{folder} is damaged: its pieces do not add up to {name}."
+            raise DamageError(cause, _REMEDY)
+    return is_finite
+
+
+def _check_file(url: str) -> tuple[dict[Piece, StoredTensor], bool]:
+    stored = _pieces_in(url)
+    ahead = ReadingAhead(StorageFile(url), _FILE_BYTES)
+    is_finite = True
+    for piece, tensor in stored.items():
+        is_weight = not piece.name.startswith("optimizer/")
+        if is_weight or tensor.checksums:
+            buffered = dataclasses.replace(tensor, file=ahead)
+            step = _FILE_BYTES // tensor.dtype.itemsize
+            for start in range(0, math.prod(tensor.shape), step):
+                values = buffered.values(start, start + step)
+                is_finite &= not is_weight or bool(np.isfinite(values).all())
+    # The digests of a large checkpoint would fill the driver's memory.
+    bare = {piece: dataclasses.replace(tensor, checksums=None) for piece, tensor in stored.items()}
+    return bare, is_finite
+
+
+def _pieces_in(url: str) -> dict[Piece, StoredTensor]:
+    try:
+        return {_piece(key): tensor for key, tensor in read_header(StorageFile(url)).items()}
+    except FileNotFoundError:
+        raise DamageError(f"The checkpoint is damaged: {url} is missing.", _REMEDY) from None
+    except (ValueError, TypeError):
+        raise DamageError(f"{url} is damaged, or not a checkpoint's file.", _REMEDY) from None
+
+
+def _key(piece: Piece) -> str:
+    return f"{piece.name}@{json.dumps(piece.box)}"
+
+
+def _piece(key: str) -> Piece:
+    name, _, box = key.rpartition("@")
+    return Piece(name, tuple(map(tuple, json.loads(box))))

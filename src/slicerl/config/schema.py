@@ -1,0 +1,563 @@
+"""Every setting, with its meaning and its range. `config/setting.py` checks values by them."""
+
+from collections.abc import Callable
+from dataclasses import InitVar, dataclass, field, fields
+from typing import Any, Self
+
+# Part: How a setting and a group of settings are declared.
+
+
+def setting[T](default: T, meaning: str, **limits: float | tuple[str, ...]) -> T:
+    """`limits` are `least`, `above`, `most`, `below` and `choices`.
+
+    A setting with `code=True` is a Python object, which only a script can give.
+    One with `rows=True` is a text or a list of texts, and with `by_name=True` also a mapping of
+    names to those.
+    """
+    metadata = {"help": meaning, **limits}
+    if isinstance(default, dict | list):
+        return field(default_factory=type(default), metadata=metadata)
+    return field(default=default, metadata=metadata)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Section:
+    """A group of settings that remembers which were named. `settings.written` tells."""
+
+    # An InitVar is no setting, and yet `dataclasses.replace` hands it on.
+    _named: InitVar[frozenset[str]] = frozenset()
+
+    def __new__(cls, *_: object, _named: frozenset[str] = frozenset(), **values: object) -> Self:
+        if unknown := sorted(values.keys() - {known.name for known in fields(cls)}):
+            from slicerl.config.settings import advice_for_argument  # It imports this file.
+
+            hint = advice_for_argument(cls, unknown[0])
+            raise TypeError(f"{cls.__name__} has no setting {unknown[0]}. {hint}")
+        section = super().__new__(cls)
+        # A copy names every field, whatever was written for its original.
+        is_copy = len(values) == len(fields(cls))
+        object.__setattr__(section, "_named", _named if is_copy else frozenset(values))
+        return section
+
+
+# Part: The settings that say which model plays which task, and how.
+
+# ruff: noqa: RUF009 (`setting` makes a field)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelConfig(Section):
+    """The model to train."""
+
+    name: str = setting(
+        "HuggingFaceTB/SmolLM2-135M-Instruct",
+        "Hub id, folder or bucket URL, of a Hugging Face model or a Levanter checkpoint. "
+        "A run directory stands for its newest checkpoint, "
+        "RUN_DIR@40 for the one after 40 steps, and RUN_DIR@best for the best.",
+    )
+    revision: str | None = setting(None, "Hub branch, tag or commit. null: main.")
+    base: str | None = setting(
+        None,
+        "For a Levanter checkpoint: the Hugging Face model that gives its config and tokenizer.",
+    )
+    chat_template: str | None = setting(
+        None, 'A file of Jinja, or "none" for raw text. null: the tokenizer\'s own.'
+    )
+    template_args: dict[str, Any] = setting(
+        {}, "Variables for the chat template, such as {enable_thinking: false}."
+    )
+    stop_tokens: list[str] = setting(
+        [], 'Tokens, by their text, that also end a reply, as in ["<|im_end|>"].'
+    )
+    trust_remote_code: bool = setting(False, "Run tokenizer code that comes with the model.")
+    dtype: str = setting(
+        "auto",
+        "Precision of compute. auto: bfloat16 on accelerators, float32 on CPU. "
+        "Master weights are always float32.",
+        choices=("auto", "float32", "bfloat16"),
+    )
+    kernels: str = setting(
+        "auto",
+        "Which implementations of attention, the head and matrix products run. auto: by the "
+        "devices. Off their hardware, tpu and gpu run in Pallas's interpreter, for tests.",
+        choices=("auto", "xla", "cpu", "tpu", "gpu"),
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class EnvConfig(Section):
+    """The task. With a script's own `env`, only the settings from `bad_rows` on apply."""
+
+    type: str = setting(
+        "dataset",
+        "dataset: rows and a grader. Else a built-in task.",
+        choices=(
+            "dataset",
+            "arithmetic",
+            "gsm8k",
+            "math",
+            "guessing",
+            "calculator",
+            "reasoning_gym",
+            "verifiers",
+        ),
+    )
+    task: str | None = setting(
+        None,
+        "For reasoning_gym: the task's name, such as chain_sum. "
+        "For verifiers: an installed environment.",
+    )
+    task_args: dict[str, Any] = setting(
+        {}, "For reasoning_gym and verifiers: the task's own options, such as {max_terms: 3}."
+    )
+    train: str | list[str] | None = setting(
+        None,
+        "Training rows: a file at any fsspec path, hub:OWNER/NAME[:CONFIG][:SPLIT], "
+        "or a list of those.",
+        rows=True,
+    )
+    eval: str | list[str] | dict[str, str | list[str]] | None = setting(
+        None,
+        "Evaluation rows, in the same forms, or several sets by name, as in "
+        "{easy: a.jsonl, hard: b.jsonl}. null: no evaluation.",
+        rows=True,
+        by_name=True,
+    )
+    prompt_field: str = setting(
+        "question", "The field that holds the prompt, as text or a list of chat messages."
+    )
+    prompt_template: str | None = setting(
+        None, 'Builds the prompt from fields instead, as in "Solve: {question}".'
+    )
+    answer_field: str | None = setting(
+        "answer", "The field that the grader gets. null: the whole row."
+    )
+    system_prompt: str | None = setting(None, "A system message to put before every prompt.")
+    grader: str = setting(
+        "math_answer", "A built-in grader, package.module:function or path/file.py:function."
+    )
+    bad_rows: str = setting(
+        "refuse",
+        "What to do with rows that cannot be used. drop: leave them out, and say which.",
+        choices=("refuse", "drop"),
+    )
+    limit_reward: float | None = setting(
+        0.0, "The reward of an episode that a limit of turns or tokens ends. null: no grade."
+    )
+    episode_timeout: float = setting(
+        1800.0,
+        "Seconds that your code may take in one episode, waits for the sampler aside. "
+        "After that the episode has no grade.",
+        above=0,
+    )
+    grader_timeout: float = setting(
+        30.0, "Seconds after which a grader or tool is killed.", above=0
+    )
+    max_open_episodes: int | None = setting(
+        None,
+        "The most episodes that one rollout worker plays at once. "
+        "null: enough to keep its sampler full.",
+        least=1,
+    )
+    grader_processes: int | None = setting(
+        None,
+        "Grader processes per rollout worker. 0: grade in the worker itself, where breakpoints "
+        "work and nothing can be killed. null: as many as are needed, up to the number of cores "
+        "and at least 4.",
+        least=0,
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplingConfig(Section):
+    """How rollouts are made."""
+
+    prompts_per_step: int = setting(4, "Problems in each step.", least=1)
+    group_size: int = setting(
+        8, "Replies to each problem. They are compared with each other.", least=2
+    )
+    max_prompt_tokens: int = setting(512, "Longest prompt, chat template included.", least=1)
+    long_prompts: str = setting(
+        "refuse", "What to do with a longer prompt. None is cut.", choices=("refuse", "drop")
+    )
+    max_new_tokens: int = setting(64, "Longest reply.", least=1)
+    thinking_tokens: int | None = setting(
+        None,
+        "A reply that is still thinking after this many tokens is told to stop and answer. "
+        "null: never.",
+        least=1,
+    )
+    max_turns: int | None = setting(
+        None,
+        "Most replies, or requests to the endpoint, in an episode. "
+        "null: the environment's own limit.",
+        least=1,
+    )
+    max_episode_tokens: int | None = setting(
+        None, "Longest conversation. null: max_prompt_tokens + max_turns * max_new_tokens.", least=2
+    )
+    temperature: float = setting(1.0, "Sampling temperature. The learner applies it too.", above=0)
+    stop: list[str] = setting(
+        [],
+        'Strings that end a reply, as in ["</answer>"]. '
+        "The reply includes them, and counts as finished.",
+    )
+    ignore_eos: bool = setting(False, "Always sample max_new_tokens. Only for benchmarks.")
+    slots: int | None = setting(
+        None, "Sequences that a worker decodes at once. null: chosen to fit.", least=1
+    )
+    cache_tokens: int | None = setting(
+        None, "Tokens in a worker's pool of cache pages. null: what fits.", least=1
+    )
+    tensor_parallel: int | None = setting(
+        None, "Chips that share a worker's layer. null: chosen to fit.", least=1
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvalConfig(Section):
+    """Evaluation on the `eval` split: before the first step, after the last, and in between."""
+
+    every: int | None = setting(
+        None, "Steps between evaluations. null: only first and last.", least=1
+    )
+    problems: int | None = setting(
+        None, "Evaluate on the first so many problems of each set. 0: never. null: all.", least=0
+    )
+    samples: int = setting(1, "Replies to each problem. pass@k is given up to this k.", least=1)
+    pass_metric: str | None = setting(
+        None, "The part of the reward that decides a pass, at 1. null: the top reward."
+    )
+    max_new_tokens: int | None = setting(None, "Longest reply. null: as in training.", least=1)
+    temperature: float | None = setting(None, "0: greedy. null: as in training.", least=0)
+    top_p: float = setting(
+        1.0, "Sample from the likeliest tokens that add up to this much.", above=0, most=1
+    )
+    top_k: int | None = setting(
+        None, "Sample from this many of the likeliest tokens. null: all.", least=1
+    )
+    by_sampling: bool | None = setting(
+        None,
+        "For sft: whether an evaluation also samples and grades, beside finding the loss. "
+        "null: if there is a grader and a sampler can be placed.",
+    )
+
+
+# Part: The settings that say how episodes become updates.
+
+# ruff: noqa: RUF009 (`setting` makes a field)
+
+
+@dataclass(frozen=True, kw_only=True)
+class LearnerConfig(Section):
+    """How the weights are updated. Where a choice is null, `algorithm` makes it."""
+
+    algorithm: str = setting(
+        "grpo",
+        "A preset for the choices below. sft learns given replies, and distill a teacher's.",
+        choices=("grpo", "rloo", "dr_grpo", "dapo", "gspo", "cispo", "scalerl", "sft", "distill"),
+    )
+    baseline: str | None = setting(
+        None, "What is taken off a reward.", choices=("mean", "leave_one_out")
+    )
+    scaling: str | None = setting(
+        None,
+        "What an advantage is divided by. std: the standard deviation of its group's rewards. "
+        "batch: that of the whole step's. batch_advantages: that of the step's advantages.",
+        choices=("std", "batch", "batch_advantages", "none"),
+    )
+    ratio: str | None = setting(
+        None, "What an importance ratio covers.", choices=("token", "sequence")
+    )
+    clip: str | None = setting(
+        None,
+        "What a ratio beyond its bounds does. ppo: no gradient where the update would push it "
+        "further out. truncate: its weight is held at the bound. mask: no gradient. "
+        "none: there is no ratio, and the loss is the advantage times the negative log-prob.",
+        choices=("ppo", "truncate", "mask", "none"),
+    )
+    clip_against: str | None = setting(
+        None,
+        "Whose log-probs the clipped ratio is taken against. learner: its own before the step, "
+        "and a truncated importance weight covers the gap to the sampler.",
+        choices=("sampler", "learner"),
+    )
+    clip_low: float | None = setting(
+        None, "The ratio's lower bound is 1 - clip_low.", least=0, most=1
+    )
+    clip_high: float | None = setting(None, "The ratio's upper bound is 1 + clip_high.", least=0)
+    aggregation: str | None = setting(
+        None,
+        "token: mean over the step's tokens. "
+        "sequence: mean over each episode, then over episodes. "
+        "prompt: mean over each group's tokens, then over groups. "
+        "sum: sum over each episode, then mean over episodes. "
+        "constant: that, divided by the longest possible episode.",
+        choices=("token", "sequence", "prompt", "sum", "constant"),
+    )
+    mask_truncated: bool | None = setting(None, "Leave cut-off replies out of the loss.")
+    mask_flat: bool | None = setting(
+        None, "Leave groups with no signal out of the loss and of its mean."
+    )
+    overlong_tokens: int = setting(
+        0,
+        "DAPO's soft length penalty begins this many tokens before sampling.max_new_tokens. "
+        "0: none.",
+        least=0,
+    )
+    overlong_penalty: float = setting(
+        1.0, "What that penalty takes off the reward of a reply of the full length.", above=0
+    )
+    kl_coef: float = setting(0.0, "Weight of the KL term against the base model.", least=0)
+    entropy_coef: float = setting(0.0, "Weight of the entropy bonus.", least=0)
+    learning_rate: float = setting(1e-6, "AdamW's peak learning rate.", least=0)
+    warmup_steps: int = setting(0, "Steps over which the learning rate rises to its peak.", least=0)
+    decay: str = setting(
+        "none", "How the rate falls after its peak.", choices=("none", "linear", "cosine")
+    )
+    min_learning_rate: float = setting(0.0, "The rate that the decay ends at.", least=0)
+    beta1: float = setting(0.9, "AdamW's decay of the mean gradient.", least=0, below=1)
+    beta2: float = setting(0.999, "AdamW's decay of the mean squared gradient.", least=0, below=1)
+    adam_epsilon: float = setting(1e-8, "What AdamW adds to the divisor of its update.", above=0)
+    weight_decay: float = setting(0.0, "AdamW's weight decay.", least=0)
+    max_grad_norm: float | None = setting(
+        1.0, "A longer gradient is scaled to this norm. null: never.", above=0
+    )
+    updates_per_step: int = setting(
+        1, "Passes over each step's batch, with one update for each minibatch.", least=1
+    )
+    minibatches: int = setting(1, "Split a step's groups into so many updates.", least=1)
+    freeze: list[str] = setting(
+        [],
+        "Tensors that do not train, as shell patterns of their Hugging Face names, "
+        'such as ["model.layers.[0-3].*"].',
+    )
+    lora_rank: int = setting(0, "Rank of the LoRA adapters. 0: train all weights.", least=0)
+    lora_alpha: float | None = setting(
+        None, "Adapters are scaled by alpha / rank. null: twice the rank.", above=0
+    )
+    lora_targets: list[str] | None = setting(
+        None,
+        'Matrices that get adapters, as patterns like those of freeze, such as ["*.q_proj.*"]. '
+        "null: those of attention and the MLP in every layer.",
+    )
+    replay_routing: bool = setting(
+        True, "In a mixture of experts, train each token on the experts that the sampler chose."
+    )
+    microbatch_tokens: int | None = setting(
+        None,
+        "Tokens in one row of a microbatch. It changes memory, not the result. "
+        "null: chosen to fit.",
+        least=2,
+    )
+    tensor_parallel: int | None = setting(
+        None, "Chips that share a layer; the rest use FSDP. null: 1.", least=1
+    )
+    sequence_parallel: int | None = setting(
+        None,
+        "Chips that share one row. null: 1 if that fits, or else as few as leave room.",
+        least=1,
+    )
+    expert_parallel: int | None = setting(
+        None, "Chips that share a layer's experts. null: chosen to fit.", least=1
+    )
+    offload_activations: bool | None = setting(
+        None, "Keep each layer's input in host memory. null: only if that decides the fit."
+    )
+    loss: Callable[..., Any] | None = setting(None, "Your own loss for each token.", code=True)
+    reference_logprobs: bool = setting(
+        False, "Give your own loss the base model's log-probs, also when kl_coef is 0."
+    )
+    advantages: Callable[..., Any] | None = setting(
+        None, "Your own map from rewards to advantages.", code=True
+    )
+    optimizer: Any = setting(
+        None, "Your own optax optimiser, in place of AdamW and its schedule.", code=True
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class TeacherConfig(Section):
+    """The model that `learner.algorithm: distill` learns from."""
+
+    name: str | None = setting(
+        None, "For distill: as model.name. It needs the vocabulary of the model that it teaches."
+    )
+    revision: str | None = setting(None, "Hub branch, tag or commit. null: main.")
+    slice: str | None = setting(
+        None, "A TPU type for the teacher alone. null: it shares the learner's devices."
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReplayConfig(Section):
+    """How rollouts reach the learner."""
+
+    max_lag: int = setting(
+        2, "Most versions by which a token may trail the learner. 0: synchronous.", least=0
+    )
+    reuse_age: int = setting(
+        0,
+        "Replace a flat group by one with signal from at most this many steps ago. 0: never.",
+        least=0,
+    )
+    reuse_times: int = setting(1, "How often one group can be reused.", least=1)
+    resample_flat: int = setting(
+        0,
+        "DAPO's dynamic sampling: play further problems in place of flat groups, up to this many "
+        "times prompts_per_step in a step. 0: never.",
+        least=0,
+    )
+    drop_solved: float | None = setting(
+        None,
+        "Deal a problem no more once this share of a group has passed it. null: never.",
+        above=0,
+        most=1,
+    )
+
+
+# Part: The settings that say where a run executes, and how it is watched.
+
+# ruff: noqa: RUF009 (`setting` makes a field)
+
+
+@dataclass(frozen=True, kw_only=True)
+class AlarmConfig(Section):
+    """What stops a run that is wasting its hours. 0 turns an alarm off."""
+
+    no_signal_steps: int = setting(
+        5,
+        "Steps in a row with no signal, or twice as many once there has been one. 0: off.",
+        least=0,
+    )
+    top_reward: float = setting(
+        1.0, "The grader's top score. Flat groups that have it are solved, and only warn."
+    )
+    ungraded_share: float = setting(
+        0.5, "Share of three steps' gradings that may fail. 0: off.", least=0, below=1
+    )
+    not_finite_steps: int = setting(
+        2, "Updates in a row whose gradient is not finite. 0: off.", least=0
+    )
+    mismatch_kl: float | None = setting(
+        None,
+        "Most that sampler and learner may differ at lag 0. "
+        "null: 1e-4 in float32 on CPU, else 0.02. 0: off.",
+        least=0,
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrackerConfig(Section):
+    """Where else metrics go. A tracker that fails is dropped with a warning."""
+
+    samples_every: int = setting(
+        10,
+        "Steps between the sample replies that the progress display and trackers show. 0: none.",
+        least=0,
+    )
+    wandb_project: str | None = setting(
+        None, "Log to this Weights & Biases project, as NAME or ENTITY/NAME."
+    )
+    wandb_name: str | None = setting(None, "The W&B run's name. null: that of the run directory.")
+    wandb_group: str | None = setting(None, "The W&B group that the run belongs to.")
+    wandb_tags: list[str] = setting([], 'The W&B run\'s tags, as in ["baseline", "lora"].')
+    tensorboard: bool = setting(False, "Write TensorBoard events to RUN_DIR/tensorboard.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ClusterConfig(Section):
+    """Where the run executes."""
+
+    mode: str = setting(
+        "auto",
+        "debug: one process, no Ray. local: a private Ray on this host. "
+        "attach: an existing cluster. auto: attach inside a Ray job, else local.",
+        choices=("auto", "debug", "local", "attach"),
+    )
+    learner_slice: str | None = setting(
+        None, "A TPU type such as v5litepod-32. null: this host's devices."
+    )
+    rollout_slice: str | None = setting(
+        None, "The TPU type of each rollout worker. null: this host's devices."
+    )
+    rollout_workers: int = setting(1, "Rollout workers, each with a slice of its own.", least=1)
+    learner_slices: int = setting(
+        1, "Slices that the learner spans, data-parallel between them.", least=1
+    )
+    check_fit: bool = setting(
+        True, "Refuse a run that clearly cannot fit its slices, before any is reserved."
+    )
+    slice_timeout_minutes: float = setting(
+        60.0, "How long to wait for a slice before giving up.", above=0
+    )
+    watchdog_seconds: float = setting(
+        30.0,
+        "A process that is silent for this long counts as frozen. "
+        "A call gets at least ten times this before it counts as hung.",
+        above=0,
+    )
+    call_timeout_minutes: float = setting(
+        60.0,
+        "The longest that any call may take. A hung step is noticed sooner, by its own pace.",
+        above=0,
+    )
+    max_restarts: int = setting(
+        10, "How often one worker may be lost with no step saved in between.", least=0
+    )
+    platform: str = setting(
+        "auto",
+        "cpu: hosts of a slice use virtual CPU devices, to rehearse a pod.",
+        choices=("auto", "cpu"),
+    )
+
+
+# Part: The settings of the run as a whole, and its groups of settings.
+
+# ruff: noqa: RUF009 (`setting` makes a field)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config(Section):
+    """One experiment."""
+
+    run_dir: str = setting(
+        "runs/default", "Where the run is kept: local, gs:// or s3://. The same one resumes."
+    )
+    steps: int = setting(
+        200, "Step s, counted from 0, turns weights version s into s + 1.", least=1
+    )
+    epochs: float | None = setting(
+        None,
+        "Passes over the training problems, in place of steps: as many steps as cover them.",
+        above=0,
+    )
+    seed: int = setting(0, "Decides the order of problems and every sample.", least=0, below=2**32)
+    checkpoint_every: int = setting(
+        20, "Steps between checkpoints. The last step is always saved.", least=1
+    )
+    checkpoint_minutes: float | None = setting(
+        None, "Also save when the last checkpoint is this old.", above=0
+    )
+    keep_checkpoints: int = setting(2, "How many of the newest checkpoints to keep.", least=1)
+    keep_best: str | None = setting(
+        None,
+        "A metric, such as eval_reward. The weights that score highest on it are saved and kept. "
+        "For a loss or a KL: lowest.",
+    )
+    keep_every: int | None = setting(
+        None, "Also keep, for good, the checkpoint of every so many steps.", least=1
+    )
+    profile_steps: list[int] = setting(
+        [], "Steps to capture a JAX profile of, as in [2, 3]. See RUN_DIR/profiles."
+    )
+    model: ModelConfig = field(default_factory=ModelConfig)
+    teacher: TeacherConfig = field(default_factory=TeacherConfig)
+    env: EnvConfig = field(default_factory=EnvConfig)
+    sampling: SamplingConfig = field(default_factory=SamplingConfig)
+    learner: LearnerConfig = field(default_factory=LearnerConfig)
+    replay: ReplayConfig = field(default_factory=ReplayConfig)
+    eval: EvalConfig = field(default_factory=EvalConfig)
+    alarms: AlarmConfig = field(default_factory=AlarmConfig)
+    trackers: TrackerConfig = field(default_factory=TrackerConfig)
+    cluster: ClusterConfig = field(default_factory=ClusterConfig)

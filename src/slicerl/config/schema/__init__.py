@@ -1,1 +1,0 @@
-"""Every setting, with its meaning and its range. `config/setting.py` checks values by them."""

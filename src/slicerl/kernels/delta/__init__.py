@@ -1,1 +1,0 @@
-"""The gated delta rule, as plain array operations that every set uses."""
