@@ -15,7 +15,7 @@ import time
 from pathlib import Path
 
 import numpy as np
-from either_tree import checked_job
+from harness import checked_job
 from workloads import WORKLOADS
 
 from slicerl.devices.backend import configure_jax, keep_freed_memory

@@ -1,11 +1,9 @@
 """Simulates Qwen3-8B on a v5litepod-8, with long-tailed replies of up to 32,000 tokens.
 
     uv run benchmarks/long_replies.py
-    PYTHONPATH=RELEASE/src uv run benchmarks/long_replies.py
 
-The scheduler and the sizes are real, and the second line takes the release's. Time is modelled, and
-alike for both: the chips run at their peak rates, attention reads only live tokens and a group's
-prompt once, and traffic between chips is free.
+The scheduler and the sizes are real. Time is modelled: the chips run at their peak rates, attention
+reads only live tokens and a group's prompt once, and traffic between chips is free.
 """
 
 import argparse
@@ -14,10 +12,11 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-import either_tree
-from pool_use import pool_use
+from harness import pool_use, request
 from workloads import long_tailed
 
+from slicerl.devices.hardware import SliceType
+from slicerl.plan.planner import job_from_config_json
 from slicerl.sampler.scheduler import Scheduler
 from slicerl.sampler.sizes import sampler_sizes
 from slicerl.types import Version
@@ -45,8 +44,8 @@ VERSION = Version(1, 0)
 
 
 def step_seconds(slots: int, cached_tokens: float) -> float:
-    products = max(2 * WEIGHTS / BANDWIDTH, slots * 2 * WEIGHTS / FLOPS)
-    return products + cached_tokens * CACHE_BYTES / BANDWIDTH
+    matmuls = max(2 * WEIGHTS / BANDWIDTH, slots * 2 * WEIGHTS / FLOPS)
+    return matmuls + cached_tokens * CACHE_BYTES / BANDWIDTH
 
 
 def prefill_seconds(start: int, count: int) -> float:
@@ -58,21 +57,17 @@ class Simulation:
         self._sizes = sizes
         self._lengths = lengths
         # A reply ends with token 0, so the scheduler does not know its length in advance.
-        self._scheduler = Scheduler(sizes, [0], *([] if either_tree.IS_RELEASE else [str]))
-        for request in requests:
-            self._scheduler.submit(request)
+        self._scheduler = Scheduler(sizes, [0], spell=str)
+        for waiting in requests:
+            self._scheduler.submit(waiting)
         self.dispatches: list[Any] = []
         self.seconds = 0.0
         self.sampled = 0
 
     def dispatch(self) -> bool:
-        prefills = self._scheduler.schedule(VERSION)
-        if either_tree.IS_RELEASE:
-            running = list(self._scheduler.running.values())
-        else:
-            (work,) = prefills
-            prefills, running = work.prefills, work.decodes
-            self.dispatches.append(self._scheduler.progress())
+        (scheduled,) = self._scheduler.schedule(VERSION)
+        prefills, running = scheduled.prefills, scheduled.decodes
+        self.dispatches.append(self._scheduler.progress())
         self.seconds += sum(prefill_seconds(it.start, len(it.tokens)) for it in prefills)
 
         own_tokens = 0.0
@@ -85,7 +80,7 @@ class Simulation:
             if known + count == self._lengths[episode]:
                 tokens[-1] = 0
             reply = self._scheduler.record(sequence, tokens, [0.0] * count, VERSION)
-            if reply and self.dispatches:
+            if reply:
                 self.dispatches[-1].replies.append(reply)
             own_tokens += count * (known + count / 2)
             steps = max(steps, count)
@@ -100,7 +95,7 @@ class Simulation:
 def simulate(median: int, steps: int) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as model:
         Path(model, "config.json").write_text(json.dumps(QWEN3_8B))
-        job = either_tree.planned_job(
+        job = job_from_config_json(
             {
                 "model.name": model,
                 "sampling.prompts_per_step": PROMPTS,
@@ -109,18 +104,19 @@ def simulate(median: int, steps: int) -> dict[str, float]:
                 "sampling.max_new_tokens": LONGEST,
             }
         )
-    sizes = sampler_sizes(job, either_tree.hardware.SliceType.parse("v5litepod-8").hardware())
+    sizes = sampler_sizes(job, SliceType.parse("v5litepod-8").hardware())
     count = steps * PROMPTS * GROUP
     prompts = [[1 + number // GROUP] * PROMPT for number in range(count)]
-    requests = [either_tree.request(n, prompt, LONGEST) for n, prompt in enumerate(prompts)]
+    requests = [request(n, prompt, LONGEST) for n, prompt in enumerate(prompts)]
     simulation = Simulation(sizes, requests, long_tailed(count, median, LONGEST))
     while simulation.dispatch():
         pass
-    figures = {"slots": sizes.slots, "tokens_per_second": simulation.sampled / simulation.seconds}
-    if simulation.dispatches:
-        figures |= {"cache_tokens": sizes.pool_tokens}
-        figures |= pool_use(simulation.dispatches, requests, sizes.pool_tokens)
-    return figures
+    return {
+        "slots": sizes.slots,
+        "tokens_per_second": simulation.sampled / simulation.seconds,
+        "cache_tokens": sizes.pool_tokens,
+        **pool_use(simulation.dispatches, requests, sizes.pool_tokens),
+    }
 
 
 if __name__ == "__main__":

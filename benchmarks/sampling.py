@@ -1,9 +1,8 @@
 """Times the sampler's engine alone, from the first request to the last reply, once it is compiled.
 
     uv run benchmarks/sampling.py GSM8K_TRAIN_JSONL long_tail
-    PYTHONPATH=RELEASE/src uv run benchmarks/sampling.py GSM8K_TRAIN_JSONL long_tail
 
-The second line times the release. Run nothing else meanwhile.
+Run nothing else meanwhile.
 """
 
 import argparse
@@ -13,10 +12,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import either_tree
-from pool_use import pool_use
+from harness import checked_job, pool_use, request
 from workloads import MODEL, WORKLOADS, Workload, long_tailed
 
+from slicerl.devices.backend import configure_jax, keep_freed_memory
 from slicerl.sampler.requests import Command
 from slicerl.types import Manifest, Version
 
@@ -52,8 +51,6 @@ def settings(case: Case) -> dict[str, Any]:
     }
     if case.median_reply is None:
         return given
-    if either_tree.IS_RELEASE:
-        return given | {"sampling.slots": FULL_SEQUENCES}
     longest = workload.longest_prompt + workload.new_tokens
     return given | {"sampling.cache_tokens": FULL_SEQUENCES * longest}
 
@@ -73,7 +70,7 @@ def make_requests(case: Case, job: Any, gsm8k: Path) -> list[Any]:
     if case.median_reply:
         lengths = long_tailed(count, case.median_reply, workload.new_tokens)
     return [
-        either_tree.request(number, prompts[number // workload.samples], length)
+        request(number, prompts[number // workload.samples], length)
         for number, length in enumerate(lengths)
     ]
 
@@ -99,15 +96,15 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=1)
     given = parser.parse_args()
 
-    either_tree.backend.keep_freed_memory()
-    devices = either_tree.backend.configure_jax("cpu").devices()
+    keep_freed_memory()
+    devices = configure_jax("cpu").devices()
     from slicerl.sampler.engine import SamplerEngine
 
     case = CASES[given.case]
-    job = either_tree.checked_job(settings(case) | given.settings)
+    job = checked_job(settings(case) | given.settings)
     requests = make_requests(case, job, given.gsm8k)
     engine = SamplerEngine(job, devices, None)
-    play(engine, [either_tree.request(0, requests[0].tokens[:20], 2)], step=0)
+    play(engine, [request(0, requests[0].tokens[:20], 2)], step=0)
     for step in range(1, given.repeats + 1):
         dispatches, seconds = play(engine, requests, step)
         sampled = sum(len(reply.tokens) for done in dispatches for reply in done.replies)
@@ -117,7 +114,7 @@ def main() -> None:
             "tokens_per_second": sampled / seconds,
             "prefilled_tokens": sum(progress.prefilled_tokens for progress in dispatches),
         }
-        if pool := getattr(job.config.sampling, "cache_tokens", None):
+        if pool := job.config.sampling.cache_tokens:
             figures |= pool_use(dispatches, requests, pool)
         print(json.dumps(figures), flush=True)
 
