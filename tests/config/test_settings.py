@@ -1,9 +1,11 @@
 import dataclasses
 import json
 import pickle
+import shlex
 import subprocess
 import sys
 import time
+import types
 
 import pytest
 
@@ -286,3 +288,62 @@ def test_a_value_that_is_no_number_is_refused(tmp_path, text):
     (tmp_path / "a.yaml").write_text(f"steps: {text}")
     with pytest.raises(slicerl.InputError):
         load(tmp_path / "a.yaml")
+
+
+MUON = "learner: {optimizer: {type: muon, learning_rate: 1e-4, lr_schedule: {type: power}}}"
+FROM_FILE = {"type": "muon", "learning_rate": 1e-4, "lr_schedule": {"type": "power"}}
+
+
+@pytest.mark.parametrize(
+    ("text", "flags", "expected"),
+    [
+        (MUON, "", FROM_FILE),
+        ("learner: {optimizer: muon}", "", {"type": "muon"}),
+        ("learner.optimizer.type: muon", "", {"type": "muon"}),
+        ("", "--learner.optimizer muon", {"type": "muon"}),
+        ("", "--learner.optimizer '{type: lion, beta1: 0.5}'", {"type": "lion", "beta1": 0.5}),
+        (
+            "",
+            "--learner.optimizer.nesterov no --learner.optimizer.type=muon --steps 3",
+            {"type": "muon", "nesterov": False},
+        ),
+        (MUON, "--learner.optimizer.momentum 0.9", FROM_FILE | {"momentum": 0.9}),
+        (MUON, "--learner.optimizer '{learning_rate: 2e-4}'", FROM_FILE | {"learning_rate": 2e-4}),
+        (MUON, "--learner.optimizer lion", FROM_FILE | {"type": "lion"}),
+        (
+            MUON,
+            "--learner.optimizer.lr_schedule.b -0.5",
+            FROM_FILE | {"lr_schedule": {"type": "power", "b": -0.5}},
+        ),
+        (MUON, "--learner.optimizer null", None),
+        (MUON, "--learner.optimizer null --learner.optimizer.type lion", {"type": "lion"}),
+    ],
+)
+def test_an_optimizer_is_a_mapping_that_flags_merge_over(tmp_path, text, flags, expected):
+    (tmp_path / "a.yaml").write_text(text)
+    config = load(tmp_path / "a.yaml", *shlex.split(flags))
+    assert config.learner.optimizer == expected
+    assert settings.flatten(settings.as_plain(config))["learner.optimizer"] == expected
+
+
+@pytest.mark.parametrize(
+    ("flags", "named"),
+    [
+        ("--learner.optimizer.momentum 0.9", "Name the optimiser's type"),
+        ("--learner.optimizer 3", "Name the optimiser's type"),
+        ("--learner.optimizer '[muon]'", "Name the optimiser's type"),
+        ("--learner.optimizer.type", "--learner.optimizer.type has no value"),
+    ],
+)
+def test_a_bad_optimizer_flag(flags, named):
+    with pytest.raises(slicerl.InputError, match=named):
+        load(None, *shlex.split(flags))
+
+
+def test_an_optimizer_object_is_kept_and_stored_by_name():
+    own = types.SimpleNamespace(init=None, update=None)
+    config = settings.build({"learner.optimizer": own})
+    assert config.learner.optimizer is own
+    assert settings.as_plain(config)["learner"]["optimizer"] == "SimpleNamespace"
+    with pytest.raises(slicerl.InputError, match="Keep to numbers"):
+        settings.build({"learner.optimizer": {"type": "muon", "lr_schedule": own}})

@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING
 
 import click
 
-from slicerl.config.setting import Setting
+from slicerl.config import parsing
+from slicerl.config.setting import OPTIMIZER, Setting, optimizer_fields
 from slicerl.config.settings import SETTINGS, Flat
 from slicerl.config.suggestions import advice
 from slicerl.errors import InputError
@@ -47,8 +48,15 @@ class Flags:
             if _flag_name(text) in SETTINGS:
                 raise InputError(f"--{name} has no value.", f"Write --{name} VALUE.")
             values[name] = SETTINGS[name].from_flag(text)
-        unknown = [name for name in map(_flag_name, self.rest) if name is not None]
-        return values | dict.fromkeys(unknown)
+        # Field by field, so that they go on top of the experiment's own mapping.
+        if fields := optimizer_fields(values.get(OPTIMIZER)):
+            del values[OPTIMIZER]
+            values |= {f"{OPTIMIZER}.{name}": value for name, value in fields.items()}
+        for word, after in pairwise([*self.rest, "--"]):
+            if (other := _flag_name(word)) is not None:
+                is_field = other.startswith(f"{OPTIMIZER}.")
+                values[other] = _field_value(other, word, after) if is_field else None
+        return values
 
     def paths(self, most: int) -> list[str]:
         """The words that are neither a flag nor its value."""
@@ -97,6 +105,13 @@ def _check_is_no_setting(word: str) -> None:
     else:
         return
     raise InputError(f"{word!r:.200} is not a flag.", remedy)
+
+
+def _field_value(name: str, word: str, after: str) -> object:
+    _, equals, text = word.partition("=")
+    if not equals and after.startswith("--"):
+        raise InputError(f"--{name} has no value.", f"Write --{name} VALUE.")
+    return parsing.parse(name, text if equals else after)
 
 
 def _flag_name(word: str) -> str | None:

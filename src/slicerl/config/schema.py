@@ -372,7 +372,10 @@ class LearnerConfig(Section):
         None, "Your own map from rewards to advantages.", code=True
     )
     optimizer: Any = setting(
-        None, "Your own optax optimiser, in place of AdamW and its schedule.", code=True
+        None,
+        "An optimiser in place of AdamW and its schedule: one of Levanter's optimiser configs, by "
+        "its own names and fields, as in {type: muon, learning_rate: 1e-4}. A flag such as "
+        "--learner.optimizer.momentum sets one field. A script can also give an optax optimiser.",
     )
 
 

@@ -1,14 +1,19 @@
 """One setting: its type and range, and how a value that a user gave is held to them."""
 
+import json
 import math
 import operator
 import os
 import re
 import reprlib
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from slicerl.config import parsing
 from slicerl.errors import InputError
+
+OPTIMIZER = "learner.optimizer"
 
 _KINDS: dict[object, str] = {
     int: "a whole number",
@@ -62,6 +67,8 @@ class Setting:
             if isinstance(value, str | int | float | list | dict):
                 raise self._refusal(value, "Give it as a Python object, in an experiment script.")
             return value
+        if self.name == OPTIMIZER:
+            return self._optimizer(value)
         if value is None and self.nullable:
             return None
         if self.by_name and isinstance(value, dict):
@@ -78,6 +85,19 @@ class Setting:
         if isinstance(typed, int | float):
             self._check_range(typed)
         return typed
+
+    def _optimizer(self, value: object) -> object:
+        if not isinstance(value, str | int | float | list | Mapping):
+            return value
+        fields = optimizer_fields(value)
+        if fields is None or not isinstance(fields.get("type"), str):
+            raise self._refusal(value, "Name the optimiser's type, as in {type: muon}.")
+        try:
+            return json.loads(json.dumps(fields))
+        except (TypeError, ValueError):
+            raise self._refusal(
+                value, "Keep to numbers, texts, lists and mappings, or give Levanter's own object."
+            ) from None
 
     def _named_sources(self, given: dict[object, object]) -> dict[object, object]:
         if not given or any(source is None for source in given.values()):
@@ -133,6 +153,15 @@ class Setting:
 
     def _refusal(self, value: object, remedy: str) -> InputError:
         return InputError(f"{self.name} is {_BRIEFLY.repr(value)[:_LONGEST_SHOWN]}.", remedy)
+
+
+def optimizer_fields(value: object) -> dict[str, Any] | None:
+    """Returns the fields of an optimiser given as a mapping or as text, or else None."""
+    if isinstance(value, str):
+        value = parsing.parse(OPTIMIZER, value)
+    if isinstance(value, str):
+        return {"type": value}
+    return dict(value) if isinstance(value, Mapping) else None
 
 
 def _whole_number(value: object) -> int | None:

@@ -10,7 +10,7 @@ from typing import Any
 
 from slicerl.config import parsing
 from slicerl.config.schema import Config, Section
-from slicerl.config.setting import Setting
+from slicerl.config.setting import OPTIMIZER, Setting, optimizer_fields
 from slicerl.config.suggestions import advice
 from slicerl.errors import InputError, raise_all, without_secrets
 
@@ -118,7 +118,7 @@ def sort_out(flat: Flat) -> tuple[Flat, list[InputError]]:
     """The values that are right, in their types, and an error for each of the others."""
     values: Flat = {}
     errors = []
-    for name, value in flat.items():
+    for name, value in _with_optimizer_merged(flat).items():
         if name not in SETTINGS:
             errors += _unknown(name, value)
             continue
@@ -132,11 +132,30 @@ def sort_out(flat: Flat) -> tuple[Flat, list[InputError]]:
     return values, errors
 
 
+def _with_optimizer_merged(flat: Flat) -> Flat:
+    """Lays names such as learner.optimizer.momentum over the mapping of learner.optimizer."""
+    names = [name for name in flat if name.startswith(f"{OPTIMIZER}.")]
+    if not names:
+        return flat
+    fields = optimizer_fields(flat.get(OPTIMIZER)) or {}
+    for name in names:
+        fields = _with_field(fields, name.split(".")[2:], flat[name])
+    return {name: flat[name] for name in flat if name not in names} | {OPTIMIZER: fields}
+
+
+def _with_field(fields: object, path: list[str], value: object) -> Any:
+    if not path:
+        return value
+    mapping = dict(fields) if isinstance(fields, Mapping) else {}
+    return mapping | {path[0]: _with_field(mapping.get(path[0]), path[1:], value)}
+
+
 def as_plain(config: Config) -> dict[str, Any]:
     """For the record. Code is given by its name, and a URL without its secrets."""
     flat = flatten(config)
     for name, value in flat.items():
-        if SETTINGS[name].code and value is not None:
+        is_code = SETTINGS[name].code or name == OPTIMIZER
+        if is_code and not isinstance(value, dict | None):
             flat[name] = getattr(value, "__qualname__", type(value).__name__)
     return _nested(public(flat))
 
