@@ -22,7 +22,7 @@ def test_auto_goes_by_the_platform_and_any_other_choice_that_is_slow_says_so(pla
 def test_no_program_asks_what_it_runs_on():
     source = Path(slicerl.__file__).parent
     asking = re.compile(r"""default_backend|platform\w*(\(.*\))? (==|!=|in) """)
-    assert asking.search((source / "kernels" / "interface" / "common.py").read_text())
+    assert asking.search((source / "kernels" / "interface.py").read_text())
     for package in "model", "learner", "sampler", "rollout", "algorithms", "weights":
         for path in (source / package).rglob("*.py"):
             assert not asking.search(path.read_text()), path

@@ -71,7 +71,7 @@ class VisitingSampling(XlaSampling):
     @abc.abstractmethod
     def visit(self, q: TileQueries, cache: KVCache, tour: Tour) -> Partial: ...
 
-    def arrange(self, visits: Visits) -> Visits:
+    def arrange(self, visits: Visits, tiling: Tiling) -> Visits:
         """Puts the list in the form that `visit` wants, once for all layers."""
         return visits
 
@@ -119,7 +119,7 @@ class VisitingSampling(XlaSampling):
         return min(most, self.shapes.block_pages, fitting)
 
     def _tour(self, visits: Visits, tiling: Tiling) -> Tour:
-        return Tour(self.arrange(visits), tiling)
+        return Tour(self.arrange(visits, tiling), tiling)
 
     def _attend(self, q: ChipQueries, cache: KVCache, tour: Tour) -> Partial:
         """The result has the axes of `q`."""

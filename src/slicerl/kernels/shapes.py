@@ -154,6 +154,8 @@ CPU_SAMPLING = SamplingShapes(
     prefill_sequences=8,
     prefill_budget=1024,
     least_page_tokens=16,
+    block_pages=4,
+    prefill_tile=32,
 )
 
 TPU_SAMPLING = SamplingShapes(

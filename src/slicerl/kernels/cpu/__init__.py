@@ -2,39 +2,38 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
-import equinox as eqx
 import haliax as hax
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
 from slicerl.devices.mesh import everywhere
-from slicerl.kernels.cpu import experts, matmul, native
+from slicerl.kernels import attention_metadata
+from slicerl.kernels.attention_metadata import TileQueries, Tour, VisitingSampling, Visits
+from slicerl.kernels.cpu import experts, matmul
 from slicerl.kernels.cpu.attention import WORTH_KEEPING, blocked_attention
+from slicerl.kernels.cpu.decoding_experts import decoding_experts
 from slicerl.kernels.cpu.head import Tiling, tiled_logprobs
-from slicerl.kernels.cpu.matmul import flat_dense
+from slicerl.kernels.cpu.paged_attention import Turns, attend_tiles, take_turns
 from slicerl.kernels.cpu.recycling import Recycling
 from slicerl.kernels.cpu.scan import scan_summing
 from slicerl.kernels.expert_parallel import Routed, over_chips
 from slicerl.kernels.interface import (
     Activate,
     Attend,
-    ChipQueries,
-    Contexts,
     ExpertWeights,
     Kernels,
     KVCache,
     LayerStack,
-    Reads,
-    Sinks,
     Targets,
     TokenScores,
     ToLogits,
     Window,
 )
-from slicerl.kernels.xla import XlaLayers, XlaSampling, XlaTraining, sorted_experts
+from slicerl.kernels.softmax import Partial
+from slicerl.kernels.xla import XlaTraining
 
 # Part: The CPU's set: training.
 
@@ -90,69 +89,26 @@ class CpuTraining(XlaTraining):
         return super().jit_accumulate(accumulate, out_shardings)
 
 
-# Part: The CPU's set: sampling. Where its C++ cannot run, it is the plain set's.
-
-
-class _InPlace(eqx.Module):
-    contexts: Contexts
-    window: int | None = eqx.field(static=True)
-
-
-class CpuSampling(XlaLayers, XlaSampling):
-    @property
-    def _is_native(self) -> bool:
-        return self.platform == "cpu" and native.is_loaded()
-
-    @property
-    def _has_native_products(self) -> bool:
-        """XLA cannot divide a foreign call among devices, and would give each all the weights."""
-        return self._is_native and self.mesh.size == 1
-
+class CpuSampling(VisitingSampling):
     def decoding_dense(self, linear: hax.nn.Linear, x: hax.NamedArray) -> hax.NamedArray:
-        if not self._has_native_products:
-            return super().decoding_dense(linear, x)
-        return flat_dense(native.product, linear, x)
+        return matmul.flat_dense(matmul.decoding_product, linear, x)
 
     def decoding_logits(self, hidden: Array, weight: Array, to_logits: ToLogits) -> Array:
-        if not self._has_native_products:
-            return super().decoding_logits(hidden, weight, to_logits)
-        return to_logits(native.product(hidden, weight), jnp.arange(len(weight)))
+        return to_logits(matmul.decoding_product(hidden, weight), jnp.arange(len(weight)))
 
-    def decoding_experts(
-        self, x: Array, choices: Array, shares: Array, weights: ExpertWeights, activate: Activate
-    ) -> Array:
-        def native_product(x: Array, weight: Array, sizes: Array) -> Array:
-            return native.grouped_product(x, weight, sizes).astype(x.dtype)
+    def arrange(self, visits: Visits, tiling: attention_metadata.Tiling) -> Any:
+        return take_turns(visits, tiling)
 
-        product = native_product if self._is_native else self.grouped_product
-        on_one_chip = functools.partial(sorted_experts, product, activate)
-        rows = Routed(x, choices, shares)
-        return over_chips(on_one_chip, rows, weights, self.mesh, self.expert_parallel)
-
-    def prefill_reads(
-        self, contexts: Contexts, page_tokens: int, window: int | None = None
-    ) -> Reads:
-        if not self._is_native:
-            return super().prefill_reads(contexts, page_tokens, window)
-        return _InPlace(contexts, window)
-
-    def decode_reads(
-        self,
-        contexts: Contexts,
-        page_tokens: int,
-        shared_pages: Array,
-        most_shared: int,
-        window: int | None = None,
-    ) -> Reads:
-        return self.prefill_reads(contexts, page_tokens, window)
-
-    def cached_attention(
-        self, q: ChipQueries, cache: KVCache, reads: Reads, sinks: Sinks | None = None
-    ) -> Array:
-        if not self._is_native:
-            return super().cached_attention(q, cache, reads, sinks)
-        return native.paged_attention(q, cache, reads.contexts, reads.window, sinks)
+    def visit(self, q: TileQueries, cache: KVCache, tour: Tour) -> Partial:
+        return attend_tiles(q, cache, cast(Turns, tour.visits), tour.tiling)
 
 
 class CpuKernels(CpuSampling, CpuTraining, Kernels):
     name = "cpu"
+
+    def decoding_experts(
+        self, x: Array, choices: Array, shares: Array, weights: ExpertWeights, activate: Activate
+    ) -> Array:
+        on_one_chip = functools.partial(decoding_experts, activate)
+        rows = Routed(x, choices, shares)
+        return over_chips(on_one_chip, rows, weights, self.mesh, self.expert_parallel)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import haliax as hax
 import jax
+import jax.numpy as jnp
 from jax.lax import optimization_barrier as barrier
 from jaxtyping import Array, Float
 
@@ -29,6 +30,11 @@ def flat_dense(product: Product, linear: hax.nn.Linear, x: hax.NamedArray) -> ha
 
 def training_dense(linear: hax.nn.Linear, x: hax.NamedArray) -> hax.NamedArray:
     return flat_dense(_training_product, linear, x)
+
+
+def decoding_product(x: Array, weight: Array) -> Array:
+    """With 32 tokens this runs at twice the rate of `x @ W.T`, which first repacks the weights."""
+    return barrier(jnp.dot(weight, barrier(x.T), preferred_element_type=jnp.float32)).T
 
 
 def transposed(array: Float[Array, "*batch a b"]) -> Float[Array, "*batch b a"]:

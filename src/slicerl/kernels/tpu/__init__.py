@@ -11,7 +11,7 @@ from jax.sharding import PartitionSpec as P
 from jaxtyping import Array
 
 from slicerl.devices.mesh import MODEL, ROWS
-from slicerl.kernels.attention_metadata import TileQueries, Tour, VisitingSampling, Visits
+from slicerl.kernels.attention_metadata import TileQueries, Tiling, Tour, VisitingSampling, Visits
 from slicerl.kernels.interface import (
     Attend,
     DeltaFilters,
@@ -45,7 +45,7 @@ class TpuSampling(VisitingSampling):
             logits = jax.lax.with_sharding_constraint(logits, NamedSharding(self.mesh, layout))
         return logits
 
-    def arrange(self, visits: Visits) -> Visits:
+    def arrange(self, visits: Visits, tiling: Tiling) -> Visits:
         return without_dead_pages(visits)
 
     def visit(self, q: TileQueries, cache: KVCache, tour: Tour) -> Partial:
