@@ -93,4 +93,4 @@ def serving():
 def forget_clients():
     """A client reads its environment variables only once."""
     s3fs.S3FileSystem.clear_instance_cache()
-    storage.clients.CLIENTS.clear()
+    storage.files.CLIENTS.clear()

@@ -43,7 +43,7 @@ def settings_page():
     lines = [
         "# Settings",
         "",
-        "Generated from `src/slicerl/config/schema/`. `slicerl train --help` prints the same.",
+        "Generated from `src/slicerl/config/schema.py`. `slicerl train --help` prints the same.",
     ]
     sections = itertools.groupby(
         settings.SETTINGS.values(), lambda setting: setting.name.rpartition(".")[0]

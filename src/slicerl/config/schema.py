@@ -55,7 +55,9 @@ class ModelConfig(Section):
         "A run directory stands for its newest checkpoint, "
         "RUN_DIR@40 for the one after 40 steps, and RUN_DIR@best for the best.",
     )
-    revision: str | None = setting(None, "Hub branch, tag or commit. null: main.")
+    revision: str | None = setting(
+        None, "Hub branch, tag or commit: of model.base, if that is set. null: main."
+    )
     base: str | None = setting(
         None,
         "For a Levanter checkpoint: the Hugging Face model that gives its config and tokenizer.",
@@ -386,7 +388,8 @@ class TeacherConfig(Section):
     name: str | None = setting(
         None, "For distill: as model.name. It needs the vocabulary of the model that it teaches."
     )
-    revision: str | None = setting(None, "Hub branch, tag or commit. null: main.")
+    revision: str | None = setting(None, "As model.revision, for the teacher.")
+    base: str | None = setting(None, "As model.base, for a teacher that is a Levanter checkpoint.")
     slice: str | None = setting(
         None, "A TPU type for the teacher alone. null: it shares the learner's devices."
     )
