@@ -1,10 +1,9 @@
 """Programs written against a release keep working, and so do its runs. See stored/README.md."""
 
-import contextlib
 import inspect
 import json
+import re
 import shutil
-import tempfile
 from pathlib import Path
 
 import click
@@ -17,34 +16,11 @@ from slicerl.cli import commands
 from slicerl.config import settings
 from slicerl.envs import graders
 from slicerl.rundir.history import History
-from slicerl.rundir.records import FORMAT
-from tests import runs, tiny
+from tests import runs
 from tests.runs import command
+from tests.stored.experiments import SAMPLING, STORED, SUPERVISED, train
 
-STORED = Path(__file__).parent / "stored"
-SMALL = {
-    "model.name": "model",
-    "sampling.max_prompt_tokens": 32,
-    "sampling.max_new_tokens": 8,
-    "learner.learning_rate": 0.01,
-    "learner.microbatch_tokens": 128,
-    "env.grader_processes": 0,
-    "keep_checkpoints": 1,
-    "cluster.mode": "debug",
-}
-DATA = {"env.train": "train.jsonl", "env.eval": "eval.jsonl", "env.grader": "regex:[a-e]$"}
-LESSONS = {
-    "end": slicerl.Dataset(train="train.jsonl", grader="regex:[a-e]$"),
-    "start": slicerl.Dataset(train="eval.jsonl", grader="regex:^[a-z]"),
-}
-
-
-def train(run_dir, changes):
-    if run_dir == "run":
-        return runs.train(SMALL | DATA | {"run_dir": run_dir} | changes)
-    lessons = {name: slicerl.Lesson(env) for name, env in LESSONS.items()}
-    given = SMALL | {"run_dir": run_dir, "learner.lora_rank": 2}
-    return runs.train(given | changes, slicerl.Mixture(lessons, adaptive=True))
+RELEASES = ["format-1", "release-0.1.0"]
 
 
 def python_surface():
@@ -103,12 +79,24 @@ def exported_weights(run_dir, state):
     return weights
 
 
-@pytest.mark.parametrize("format_version", range(1, FORMAT + 1))
-@pytest.mark.parametrize("run_dir", ["run", "lora-run"])
-def test_a_stored_run_reports_exports_and_resumes(
-    format_version, run_dir, tmp_path, monkeypatch, capsys
-):
-    monkeypatch.chdir(shutil.copytree(STORED / f"format-{format_version}", tmp_path / "stored"))
+def enter_copy(release, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(STORED / release, tmp_path / "stored"))
+
+
+def resume(run_dir, changes, capsys):
+    """Returns the run's history, and the names of all that the resume says has changed."""
+    capsys.readouterr()
+    train(run_dir, changes)
+    output = "".join(capsys.readouterr())
+    assert "grader changed" not in output
+    changed = re.findall(r"Since the last start: (.+?) (?:was|has)", output)
+    return History.open(run_dir), changed
+
+
+@pytest.mark.parametrize("release", RELEASES)
+@pytest.mark.parametrize("run_dir", SAMPLING)
+def test_a_stored_run_reports_exports_and_resumes(release, run_dir, tmp_path, monkeypatch, capsys):
+    enter_copy(release, tmp_path, monkeypatch)
     rows = map(json.loads, command(capsys, "metrics", run_dir).splitlines())
     assert [row["step"] for row in rows] == [0, 1, 2]
     assert len(command(capsys, "rollouts", run_dir, "--json").splitlines()) == 3 * 32
@@ -120,9 +108,15 @@ def test_a_stored_run_reports_exports_and_resumes(
     exported = load_file("exported/model.safetensors")
     np.testing.assert_equal(exported, exported_weights(run_dir, state))
 
-    # With a learning rate of 0, the weights that are saved next show which were loaded.
+    # A finished run refuses any setting or grader that differs from the stored one.
     before = History.open(run_dir).steps()
-    resumed = train(run_dir, {"steps": 5, "learner.learning_rate": 0})
+    assert resume(run_dir, {"steps": 3}, capsys)[0].steps() == before
+
+    # With a learning rate of 0, the weights that are saved next show which were loaded.
+    resumed, changed = resume(run_dir, {"steps": 5, "learner.learning_rate": 0}, capsys)
+    if (release, run_dir) == ("format-1", "run"):
+        changed.remove("env.grader_processes")  # This one run was stored with the default.
+    assert sorted(changed) == ["learner.learning_rate", "steps"]
     steps = resumed.steps()
     assert (steps[:3], len(steps)) == (before, 5)
     assert [start["step"] for start in resumed.starts.values()] == [0, 2, 3]
@@ -135,25 +129,18 @@ def test_a_stored_run_reports_exports_and_resumes(
     assert np.frombuffer(after[count], np.int32) == sum(step["updated"] for step in steps)
 
 
-def store_this_format():
-    with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
-        runs.values(tiny.make_model("model"), Path(scratch))
-        for run_dir in ("run", "lora-run"):
-            for steps in (2, 3):
-                train(run_dir, {"steps": steps})
-            Path(run_dir, "report.html").unlink()
-            for path in Path(run_dir).rglob("*.json"):
-                forget_the_machine(path)
-        shutil.copytree(scratch, STORED / f"format-{FORMAT}")
+@pytest.mark.parametrize("run_dir", SUPERVISED)
+def test_a_stored_run_takes_the_step_that_its_release_took(run_dir, tmp_path, monkeypatch, capsys):
+    """The step moves weights by about 0.01, and depends on all of the optimiser's state."""
+    enter_copy("release-0.1.0", tmp_path, monkeypatch)
+    shutil.rmtree("run")  # derived-run has a copy of the weights that it took from there.
+    assert "3 of 3" in Path(command(capsys, "report", run_dir).strip()).read_text()
 
-
-def forget_the_machine(path):
-    text = path.read_text().replace(f"{Path.cwd()}/", "")
-    record = json.loads(text)
-    if "pids" in record:
-        text = json.dumps(record | {"host": "host", "pids": "host"})
-    path.write_text(text)
-
-
-if __name__ == "__main__":
-    store_this_format()
+    _, changed = resume(run_dir, {"steps": 4}, capsys)
+    assert changed == ["steps"]
+    command(capsys, "export", run_dir, "exported")
+    exported = load_file("exported/model.safetensors")
+    expected = load_file(f"after-4-steps/{run_dir}.safetensors")
+    assert exported.keys() == expected.keys()
+    for name, weight in expected.items():
+        np.testing.assert_allclose(exported[name], weight, atol=2e-5, rtol=0, err_msg=name)
