@@ -6,7 +6,8 @@ from pathlib import Path
 import pytest
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
 
-from slicerl.chat import Chat, prefill, read_template, with_reply
+from slicerl.chat.conversation import Chat, read_template
+from slicerl.chat.messages import prefill, with_reply
 from slicerl.config import ModelConfig
 from slicerl.errors import InputError
 from slicerl.weights.source import resolve
@@ -384,7 +385,7 @@ def test_a_missing_or_damaged_tokenizer():
 def test_a_fresh_process_prints_nothing_and_imports_no_jax(tmp_path):
     script = f"""
 import sys
-from slicerl.chat import Chat
+from slicerl.chat.conversation import Chat
 from slicerl.config import ModelConfig
 from slicerl.weights.source import resolve
 from slicerl.preflight.template import check_template

@@ -3,7 +3,7 @@
 import pytest
 
 from slicerl import InputError, ModelConfig
-from slicerl.chat import Chat
+from slicerl.chat.conversation import Chat
 from slicerl.chat.demonstration import Demonstrator
 from tests import tiny
 

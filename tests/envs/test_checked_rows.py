@@ -5,7 +5,7 @@ import json
 import pytest
 
 import slicerl
-from slicerl.chat import Chat
+from slicerl.chat.conversation import Chat
 from slicerl.checkpoints.resume import identity
 from slicerl.config import ModelConfig
 from slicerl.preflight.check import check

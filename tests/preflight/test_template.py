@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from slicerl.chat import Chat
+from slicerl.chat.conversation import Chat
 from slicerl.config import ModelConfig
 from slicerl.preflight.template import check_template
 from slicerl.weights.source import resolve

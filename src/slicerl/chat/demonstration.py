@@ -1,7 +1,8 @@
-"""A conversation as the ids to learn from: each reply in the context that sampling would give it.
+"""Turns given conversations into sequences for supervised fine-tuning.
 
-Replies share a sequence for as long as the template keeps them as they were written. One that
-drops the thinking of earlier turns gives several.
+Each reply is trained in exactly the context that sampling would give it. Replies share one sequence
+for as long as the template keeps earlier ones as they were written. A template that drops the
+thinking of earlier turns therefore gives several sequences.
 """
 
 import re
@@ -11,21 +12,19 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from slicerl.chat.conversation import Chat
-from slicerl.chat.messages import is_continued, text_of
+from slicerl.chat.messages import END_THINK, THINK, THINKING_FIELDS, is_continued, text_of
 from slicerl.chat.template import Tools
 from slicerl.errors import InputError
 from slicerl.types import Example, Message
 
-_THINK = "<think>"
-_END_THINK = "</think>"
-_THINKING_FIELDS = ("reasoning_content", "reasoning", "thinking")
-
 
 @dataclass(frozen=True)
-class _Turn:
+class _RenderedTurn:
+    """The text of one reply, and of the prompt from which the model would sample it."""
+
     context: str
     reply: str
-    """With its end of turn."""
+    """The reply, including the stop token that ends its turn."""
     has_thinking: bool = False
 
     @property
@@ -33,69 +32,70 @@ class _Turn:
         return self.context + self.reply
 
 
-def reply_positions(messages: Sequence[Message]) -> list[int]:
-    """An assistant's greeting that opens a conversation answers nothing, and is only context."""
-    return [at for at, message in enumerate(messages) if at and message["role"] == "assistant"]
-
-
 class Demonstrator:
+    """Turns conversations into fine-tuning examples: token ids, and which of them to train on."""
+
     def __init__(self, chat: Chat) -> None:
         self._chat = chat
-        tokenizer = chat.tokenizer
-        stops = [token for token in chat.stop_ids if 0 <= token < chat.vocab_size]
-        self._stops = {tokenizer.decode([token]): token for token in stops}
-        longest_first = sorted(self._stops, key=len, reverse=True)
-        self._stop = re.compile("|".join(map(re.escape, longest_first)))
+        longest_first = sorted(chat.stop_tokens, key=len, reverse=True)
+        self._stop_pattern = re.compile("|".join(map(re.escape, longest_first)))
         probe = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "probe0reply"}]
         try:
             closing = chat.render(probe, open_reply=False).partition("probe0reply")[2]
         except InputError:  # A template may refuse a made-up conversation, and serve real ones.
             closing = ""
-        written = self._stop.search(closing)
+        written = self._stop_pattern.search(closing)
         self.written_end: str | None = written[0] if written else None
         """The stop token with which the template ends a reply, if it writes one."""
-        usual = tokenizer.eos_token if tokenizer.eos_token in self._stops else longest_first[0]
-        self._end = self.written_end or usual
+        eos = chat.tokenizer.eos_token
+        usual = eos if eos in chat.stop_tokens else longest_first[0]
+        self._end_of_turn = self.written_end or usual
 
     def of_conversation(self, messages: Sequence[Message], tools: Tools) -> tuple[Example, ...]:
-        """Every turn of the assistant is learned."""
+        """Returns the examples that train on every reply of the assistant."""
         turns = []
-        for at in reply_positions(messages):
-            if is_continued(messages[:at]):
+        for index in reply_positions(messages):
+            if is_continued(messages[:index]):
                 cause = "The assistant has two messages in a row, which no model would write."
                 raise InputError(cause, "Join them into one.")
-            turns.append(self._turn(messages[:at], messages[at], tools))
+            turns.append(self._render_turn(messages[:index], messages[index], tools))
         if not turns:
             raise InputError(
                 "There is no reply of the assistant to learn.",
                 "End the conversation with one, or name its field in env.answer_field.",
             )
-        return tuple(map(self._example, self._runs(turns)))
+        return tuple(map(self._tokenize, self._sequences(turns)))
 
     def of_reply(self, prompt: Sequence[Message], reply: Message, tools: Tools) -> Example:
-        """Only `reply` is learned. It goes on with the prompt's last message if that is open."""
-        if not is_continued(prompt):
-            return self._example([self._turn(prompt, reply, tools)])
-        written = self._checked(reply)
-        context = self._chat.render(prompt, tools)
-        return self._example([_Turn(context, written + self._end)])
+        """Returns the example that trains on `reply` alone.
 
-    def _turn(self, before: Sequence[Message], message: Message, tools: Tools) -> _Turn:
-        content = self._checked(message)
+        If the prompt ends with a message of the assistant, the reply continues that message.
+        """
+        if not is_continued(prompt):
+            return self._tokenize([self._render_turn(prompt, reply, tools)])
+        written = self._reply_text(reply)
+        context = self._chat.render(prompt, tools)
+        return self._tokenize([_RenderedTurn(context, written + self._end_of_turn)])
+
+    def _render_turn(
+        self, before: Sequence[Message], message: Message, tools: Tools
+    ) -> _RenderedTurn:
+        content = self._reply_text(message)
         context = self._chat.render(before, tools)
         closed = self._chat.render([*before, message], tools, open_reply=False)
-        thought, end, _ = content.partition(_END_THINK)
-        has_thinking = bool(end) or any(message.get(field) for field in _THINKING_FIELDS)
+        thinking, closing_tag, _ = content.partition(END_THINK)
+        has_thinking = bool(closing_tag) or any(message.get(field) for field in THINKING_FIELDS)
         reply = closed.removeprefix(context)
-        if closed.startswith(context) and end in reply:
-            return _Turn(context, self._through_end(reply), has_thinking)
+        if closed.startswith(context) and closing_tag in reply:
+            return _RenderedTurn(context, self._through_stop(reply), has_thinking)
 
-        # The template does not write a finished turn as the model would have had to.
+        # The template renders a finished turn differently from how the model would sample it
+        # after `context`, for example without its thinking. So the reply is reconstructed.
         opened = self._chat.opened_thinking(before, tools)
         stem = context.removesuffix(opened)
         if closed.startswith(stem):
             reply = closed.removeprefix(stem)
-            reply = reply if end in reply else thought + end + reply
+            reply = reply if closing_tag in reply else thinking + closing_tag + reply
         elif not message.get("tool_calls"):
             reply = content
         else:
@@ -103,55 +103,71 @@ class Demonstrator:
                 "The chat template writes a call of a tool where no reply could have begun.",
                 "Set model.chat_template to a file with another template.",
             )
-        if opened and _END_THINK in reply:
-            reply = reply.lstrip().removeprefix(_THINK).removeprefix(opened.removeprefix(_THINK))
+        if opened and END_THINK in reply:
+            reply = reply.lstrip().removeprefix(THINK).removeprefix(opened.removeprefix(THINK))
         elif opened:
-            reply = f"{_END_THINK}\n\n{reply}"
-        return _Turn(context, self._through_end(reply), has_thinking)
+            reply = f"{END_THINK}\n\n{reply}"
+        return _RenderedTurn(context, self._through_stop(reply), has_thinking)
 
-    def _checked(self, message: Message) -> str:
+    def _reply_text(self, message: Message) -> str:
+        """Returns a reply's content, and refuses one that holds a stop token."""
         content = text_of(message, self._chat.template.part_separator)
-        if stop := self._stop.search(content):
+        if stop := self._stop_pattern.search(content):
             cause = f"A reply holds {stop[0]}, at which sampling would stop."
             raise InputError(cause, "Remove it: the end of each turn is added.")
         return content
 
-    def _through_end(self, text: str) -> str:
-        stop = self._stop.search(text)
-        return text[: stop.end()] if stop else text + self._end
+    def _through_stop(self, text: str) -> str:
+        """Returns `text` up to and including its first stop token, which is added if missing."""
+        stop = self._stop_pattern.search(text)
+        return text[: stop.end()] if stop else text + self._end_of_turn
 
-    def _runs(self, turns: list[_Turn]) -> list[list[_Turn]]:
-        runs = [[turns[0]]]
+    def _sequences(self, turns: list[_RenderedTurn]) -> list[list[_RenderedTurn]]:
+        """Groups the turns, so that each group's last text holds all its turns unchanged."""
+        sequences = [[turns[0]]]
         for turn in turns[1:]:
-            run = runs[-1]
-            run[-1] = self._as_kept(run[-1], turn.context)
-            if turn.context.startswith(run[-1].text):
-                run.append(turn)
+            sequence = sequences[-1]
+            sequence[-1] = self._as_in_later_context(sequence[-1], turn.context)
+            if turn.context.startswith(sequence[-1].text):
+                sequence.append(turn)
             else:
-                runs.append([turn])
-        return runs
+                sequences.append([turn])
+        return sequences
 
-    def _as_kept(self, turn: _Turn, later: str) -> _Turn:
-        """Some templates give only the last turn an empty block of thinking. That is no loss."""
+    def _as_in_later_context(self, turn: _RenderedTurn, later: str) -> _RenderedTurn:
+        """Returns the turn as the `later` prompt shows it, if that loses no thinking.
+
+        Some templates give only the last turn an empty block of thinking. That difference alone
+        should not start a new sequence.
+        """
         if turn.has_thinking or not later.startswith(turn.context):
             return turn
-        kept = self._through_end(later.removeprefix(turn.context))
+        kept = self._through_stop(later.removeprefix(turn.context))
         return replace(turn, reply=kept) if turn.reply.endswith(kept) else turn
 
-    def _example(self, run: list[_Turn]) -> Example:
-        """A reply is tokenised apart from its context, which is all that a sampler is given."""
+    def _tokenize(self, sequence: list[_RenderedTurn]) -> Example:
+        """Tokenizes one sequence. As in sampling, no token spans a context and its reply."""
         tokens: list[int] = []
         trained: list[bool] = []
-        done = 0
-        for turn in run:
+        position = 0
+        for turn in sequence:
             if tokens:
-                given = self._chat.tokenize_within(turn.context[done:], behind=tokens[-1:])
+                context = self._chat.tokenize_within(turn.context[position:], after_ids=tokens[-1:])
             else:
-                given = self._chat.encode_raw(turn.context)
-            stop = self._stop.search(turn.reply)
+                context = self._chat.encode_raw(turn.context)
+            stop = self._stop_pattern.search(turn.reply)
             assert stop
-            reply = [*self._chat.tokenize_within(turn.reply[: stop.start()]), self._stops[stop[0]]]
-            tokens += given + reply
-            trained += [False] * len(given) + [True] * len(reply)
-            done = len(turn.text)
+            reply = self._chat.tokenize_within(turn.reply[: stop.start()])
+            reply.append(self._chat.stop_tokens[stop[0]])
+            tokens += context + reply
+            trained += [False] * len(context) + [True] * len(reply)
+            position = len(turn.text)
         return Example(np.array(tokens, np.int32), np.array(trained))
+
+
+def reply_positions(messages: Sequence[Message]) -> list[int]:
+    """Returns the indices of the messages to train on: those of the assistant.
+
+    A greeting that opens the conversation answers nothing, so it is only context.
+    """
+    return [index for index in range(1, len(messages)) if messages[index]["role"] == "assistant"]

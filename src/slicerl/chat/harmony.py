@@ -1,28 +1,30 @@
-"""Harmony, the format of gpt-oss, in which a reply is a run of messages on channels.
+"""Converts Harmony, the format of gpt-oss, in which a reply is several messages on channels.
 
-Its replies are put into the tags that other families write, so graders and agents meet one format.
+Replies are rewritten with the tags that other families use, so graders and agents see one format.
 """
 
 import json
 import re
 
-from slicerl.chat.thinking import split_thinking
+from slicerl.chat.messages import split_thinking
 from slicerl.chat.tool_calls import Schema
 from slicerl.types import Message
 
 STOP_TOKENS = ("<|return|>", "<|call|>")
 BODY = "<|message|>"
+"""The token between a message's header and its body."""
 FINAL_HEADER = "<|channel|>final" + BODY
 _END = re.compile(r"<\|(?:end|call|return)\|>")
 _RECIPIENT = re.compile(r"\bto=(?:functions\.)?([^\s<]+)")
 
 
 def is_harmony(template: str | None) -> bool:
+    """Returns whether this Jinja template writes the Harmony format."""
     return template is not None and "<|channel|>" in template and BODY in template
 
 
 def as_tagged(reply: str) -> str:
-    """With the analysis between <think> tags, and each call as JSON between <tool_call> tags."""
+    """Returns a reply with its analysis in <think> tags and its calls in <tool_call> tags."""
     if BODY not in reply:
         return reply
     pieces: list[str] = []
@@ -42,8 +44,12 @@ def as_tagged(reply: str) -> str:
     return "".join(pieces).replace("</think><think>", "\n")
 
 
-def with_thinking_apart(message: Message) -> Message:
-    """A message as the template wants it. Beside a call, that takes thinking or text, not both."""
+def with_thinking_field(message: Message) -> Message:
+    """Returns a message with its thinking moved from its content to the `thinking` field.
+
+    The template refuses a tool call that has both thinking and content, so there the content joins
+    the thinking.
+    """
     if message["role"] != "assistant" or not isinstance(message["content"], str):
         return message
     inline, content = split_thinking(message["content"])
@@ -55,8 +61,11 @@ def with_thinking_apart(message: Message) -> Message:
     return {**message, "thinking": thinking, "content": content}
 
 
-def described(tool: Schema) -> Schema:
-    """OpenAI's API lets a tool go without a description, and the template does not."""
+def with_description(tool: Schema) -> Schema:
+    """Returns a tool's schema with a description, which may be empty.
+
+    The template needs that field, while OpenAI's API makes it optional.
+    """
     function = tool.get("function")
     if not isinstance(function, dict):
         return tool

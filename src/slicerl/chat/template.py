@@ -1,23 +1,42 @@
-"""Turns messages into text with a Jinja chat template, and lets no message vanish on the way."""
+"""Renders messages with a Jinja chat template, and probes how that template behaves.
+
+Many templates drop messages in silence. Here a system message that would be dropped is folded into
+a user turn, and a dropped last message is an error.
+"""
 
 import functools
+import json
+import logging
+import os
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
 from slicerl.chat import harmony
-from slicerl.chat.messages import PART_SEPARATOR, as_text, is_continued
+from slicerl.chat.messages import (
+    CLOSING,
+    END_THINK,
+    PART_SEPARATOR,
+    THINK,
+    THINKING_FIELDS,
+    is_continued,
+    with_text_content,
+)
+from slicerl.chat.tool_calls import ANY_SYNTAX, SYNTAXES, Syntax, ToolCall, find_calls
 from slicerl.config import ModelConfig
 from slicerl.errors import InputError
 from slicerl.types import Message, well_formed
 
 type Tools = Sequence[dict[str, Any]] | None
+"""The JSON schemas of the tools on offer, or None."""
 
-# Templates that print today's date would give a resumed run other prompts.
-_DATE = "2025-01-01"
-_RESERVED = (
+# The date is fixed, since a template that prints today's would change a resumed run's prompts.
+_DEFAULT_DATE = "2025-01-01"
+_USE_ANOTHER_TEMPLATE = "set model.chat_template to a file with another template."
+_RESERVED_VARIABLES = (
     "messages",
     "conversations",
     "tools",
@@ -26,16 +45,39 @@ _RESERVED = (
     "continue_final_message",
     "return_assistant_tokens_mask",
 )
-_THINK = "<think>"
-_END_THINK = "</think>"
-# Written into a message, to find where the template puts it.
+
+# A probe is a made-up conversation that is rendered to learn what the template does.
+# These strings are put into it, and then searched for in the text.
 _MARK = "probe0mark"
-_PROBE: list[Message] = [{"role": "user", "content": "a"}]
-_OTHER_TEMPLATE = "set model.chat_template to a file with another template."
+_PROBE_NAME = "probe0name"
+_PROBE_KEY = "probe0key"
+_PROBE_THINKING = "probe0thought"
+_PROBE_PARAMETERS = {
+    "type": "object",
+    "properties": {_PROBE_KEY: {"type": "string", "description": "A key."}},
+}
+_PROBE_DESCRIPTION = "A probe."
+_PROBE_FUNCTION = {
+    "name": _PROBE_NAME,
+    "description": _PROBE_DESCRIPTION,
+    "parameters": _PROBE_PARAMETERS,
+}
+_PROBE_TOOLS = [{"type": "function", "function": _PROBE_FUNCTION}]
+_PROBE_QUESTION: Message = {"role": "user", "content": "a"}
+_PROBE_CALL = ToolCall(_PROBE_NAME, {_PROBE_KEY: "b"})
+
+# Granite's template renders no calls. It only tells the model to start a list of them with this.
+_GRANITE_MARKER = "<|tool_call|>"
+
+log = logging.getLogger(__name__)
 
 
 class Template:
-    """`text` is the Jinja, or None for raw text. With tools, `tool_text` takes its place."""
+    """A Jinja chat template, with the variables that it is rendered with.
+
+    `text` is the Jinja source, or None for raw text with no turn markers. `tool_text` replaces it
+    in a conversation with tools.
+    """
 
     def __init__(
         self,
@@ -44,136 +86,162 @@ class Template:
         special_tokens: Mapping[str, object],
         config: ModelConfig,
     ) -> None:
-        if reserved := [name for name in _RESERVED if name in config.template_args]:
+        if reserved := [name for name in _RESERVED_VARIABLES if name in config.template_args]:
             raise InputError(
                 f"model.template_args sets {reserved[0]}, which the run itself sets.", "Remove it."
             )
-        date = str(config.template_args.get("strftime_now", _DATE))
+        date = str(config.template_args.get("strftime_now", _DEFAULT_DATE))
         try:
             now = datetime.fromisoformat(date)
         except ValueError:
             raise InputError(
-                f"model.template_args has strftime_now = {date}.", f"Give a date, as {_DATE}."
+                f"model.template_args has strftime_now = {date}.",
+                f"Give a date, as {_DEFAULT_DATE}.",
             ) from None
         self.text = text
         self.is_harmony = harmony.is_harmony(text)
         self._tool_text = tool_text or text
         self._variables = {**special_tokens, **config.template_args, "strftime_now": now.strftime}
-        self._kept_systems: dict[tuple[bool, tuple[str, ...]], int] = {}
+        self._fold_starts: dict[tuple[bool, tuple[str, ...]], int] = {}
 
     def render(
         self, messages: Sequence[Message], tools: Tools = None, *, open_reply: bool = True
     ) -> str:
-        """With `open_reply`, the text ends where the model goes on.
+        """Returns the text of a conversation.
 
-        That is in a new turn, or in the last message if it is the assistant's.
+        With `open_reply`, the text ends where the model starts writing: in a new turn, or at the
+        end of the last message if that is the assistant's.
         """
-        plain = as_text(messages, self.part_separator)
+        plain = with_text_content(messages, self.part_separator)
         if tools and not self.supports_tools:
             raise InputError(
                 "The task offers tools, but the chat template does not show them.",
-                f"Drop the tools, or {_OTHER_TEMPLATE}",
+                f"Drop the tools, or {_USE_ANOTHER_TEMPLATE}",
             )
         if open_reply and is_continued(plain):
-            return well_formed(self._before_last(plain, tools) + plain[-1]["content"])
-        return well_formed(self._text(plain, tools, open_reply))
+            return well_formed(self._render_up_to_last(plain, tools) + plain[-1]["content"])
+        return well_formed(self._render_folded(plain, tools, open_reply))
 
     def opened_thinking(self, messages: Sequence[Message], tools: Tools = None) -> str:
-        """The prompt from a <think> on, if the template leaves that block open for the reply.
+        """Returns the prompt from its last <think> on if that block is still open, or else "".
 
-        The text of a continued message is not part of it.
+        The content of a continued message is not included.
         """
-        plain = as_text(messages, self.part_separator)
+        plain = with_text_content(messages, self.part_separator)
         continues = is_continued(plain)
         # Only what follows the question counts, since a question may well mention the tag.
-        asked = len(plain) - 1 - continues
-        if asked >= 0 and self.text is not None:
-            plain[asked]["content"] += _MARK
-        text = self._before_last(plain, tools) if continues else self._text(plain, tools, True)
+        question = len(plain) - (2 if continues else 1)
+        if question >= 0 and self.text is not None:
+            plain[question]["content"] += _MARK
+        if continues:
+            text = self._render_up_to_last(plain, tools)
+        else:
+            text = self._render_folded(plain, tools, open_reply=True)
         if self.text is None:
             # Raw text may have been through a template already.
-            return text[text.rindex(_THINK) :] if text.rstrip().endswith(_THINK) else ""
-        _, tag, rest = text.rpartition(_MARK)[2].rpartition(_THINK)
-        return tag + rest if tag and _END_THINK not in rest else ""
+            return text[text.rindex(THINK) :] if text.rstrip().endswith(THINK) else ""
+        _, tag, rest = text.rpartition(_MARK)[2].rpartition(THINK)
+        return tag + rest if tag and END_THINK not in rest else ""
 
-    def folds(self, messages: Sequence[Message]) -> bool:
-        """Whether a system message of this conversation is moved into a user turn."""
-        plain = as_text(messages, self.part_separator)
-        return any(message["role"] == "system" for message in plain[self._kept(plain, None) :])
+    def folds_system_message(self, messages: Sequence[Message]) -> bool:
+        """Returns whether rendering moves a system message into a user turn."""
+        plain = with_text_content(messages, self.part_separator)
+        foldable = plain[self._fold_start(plain, None) :]
+        return any(message["role"] == "system" for message in foldable)
 
     @functools.cached_property
     def supports_tools(self) -> bool:
+        """Whether the tools on offer affect the text."""
         texts = set()
         for name in ("a", "b"):
             parameters = {"type": "object", "properties": {}}
             function = {"name": name, "description": "A probe.", "parameters": parameters}
-            texts.add(self._run(_PROBE, [{"type": "function", "function": function}], True))
+            tools = [{"type": "function", "function": function}]
+            texts.add(self._run_jinja([_PROBE_QUESTION], tools, open_reply=True))
         return len(texts) == 2
 
     @functools.cached_property
     def part_separator(self) -> str:
-        """What the template writes between two text parts of a message, if it takes parts."""
+        """The text that the template writes between two parts of a message, if it takes parts."""
         if self.text is None:
             return PART_SEPARATOR
         parts = [{"type": "text", "text": _MARK}] * 2
         with suppress(InputError):
-            text = self._run([{"role": "user", "content": parts}], None, False)
-            # With braces between them, it printed the list.
+            text = self._run_jinja([{"role": "user", "content": parts}], None, open_reply=False)
+            # Braces between the parts mean that the template printed the Python list.
             if between := re.search(rf"{_MARK}([^{{}}]*?){_MARK}", text):
                 return between[1]
         return PART_SEPARATOR
 
     def writes_bos(self) -> bool:
-        """Whether the text starts with the variable `bos_token`, and not with an equal marker."""
-        text = self._run(_PROBE, None, True, bos_token="\0")
+        """Returns whether the text starts with the variable `bos_token`.
+
+        A marker that only has the same spelling does not count.
+        """
+        text = self._run_jinja([_PROBE_QUESTION], None, open_reply=True, bos_token="\0")
         return text.lstrip().startswith("\0")
 
-    def _text(self, messages: list[Message], tools: Tools, open_reply: bool) -> str:
-        return self._run(_fold(messages, self._kept(messages, tools)), tools, open_reply)
+    def _render_folded(self, messages: list[Message], tools: Tools, open_reply: bool) -> str:
+        folded = _fold_system_messages(messages, self._fold_start(messages, tools))
+        return self._run_jinja(folded, tools, open_reply)
 
-    def _before_last(self, messages: list[Message], tools: Tools) -> str:
-        """The text up to where the content of the last message, the assistant's, begins."""
+    def _render_up_to_last(self, messages: list[Message], tools: Tools) -> str:
+        """Returns the text up to the content of the last message, which is the assistant's."""
         *earlier, last = messages
-        opens_thinking = last["content"].lstrip().startswith(_THINK)
-        if earlier and (opens_thinking or _END_THINK in last["content"]):
+        opens_thinking = last["content"].lstrip().startswith(THINK)
+        if earlier and (opens_thinking or END_THINK in last["content"]):
             # Templates move or drop a message's thinking, so it is written as if just sampled.
-            text = self._text(earlier, tools, True)
-            if opens_thinking and text.rstrip().endswith(_THINK):
-                return text.rstrip().removesuffix(_THINK)
+            text = self._render_folded(earlier, tools, open_reply=True)
+            if opens_thinking and text.rstrip().endswith(THINK):
+                return text.rstrip().removesuffix(THINK)
             return text
-        marked = self._text([*earlier, {**last, "content": _MARK}], tools, False)
+        marked = self._render_folded(
+            [*earlier, {**last, "content": _MARK}], tools, open_reply=False
+        )
         if _MARK not in marked:
             raise InputError(
                 "The chat template changes the last assistant message, so it cannot be continued.",
-                f"End with a user's message, or {_OTHER_TEMPLATE}",
+                f"End with a user's message, or {_USE_ANOTHER_TEMPLATE}",
             )
         return marked.rpartition(_MARK)[0]
 
-    def _kept(self, messages: list[Message], tools: Tools) -> int:
-        """The position from which system messages are folded. Found once for an order of roles."""
+    def _fold_start(self, messages: list[Message], tools: Tools) -> int:
+        """Returns the index from which system messages must be folded into user turns.
+
+        The result is cached for each order of roles. Raises InputError if the template drops the
+        last message.
+        """
         roles = tuple(message["role"] for message in messages)
         key = bool(tools), roles
-        if key not in self._kept_systems:
-            kept = self._find_kept(messages, tools)
-            if not self._shows(messages, tools, kept, len(roles) - 1):
+        if key not in self._fold_starts:
+            fold_start = self._find_fold_start(messages, tools)
+            if not self._is_rendered(messages, tools, fold_start, len(roles) - 1):
                 raise InputError(
                     f"The chat template drops the last message, whose role is {roles[-1]!r}.",
-                    f"Use a role that the template knows, or {_OTHER_TEMPLATE}",
+                    f"Use a role that the template knows, or {_USE_ANOTHER_TEMPLATE}",
                 )
-            self._kept_systems[key] = kept
-        return self._kept_systems[key]
+            self._fold_starts[key] = fold_start
+        return self._fold_starts[key]
 
-    def _find_kept(self, messages: list[Message], tools: Tools) -> int:
-        """Many templates take a system message only at the start, and some take none."""
+    def _find_fold_start(self, messages: list[Message], tools: Tools) -> int:
+        """Returns the latest of three starts at which no system message is lost.
+
+        Some templates take a system message anywhere, many only as the first, and some never.
+        """
         systems = [index for index, message in enumerate(messages) if message["role"] == "system"]
-        for kept in (len(messages), 1):
+        for fold_start in (len(messages), 1):
             with suppress(InputError):
-                if all(self._shows(messages, tools, kept, index) for index in systems):
-                    return kept
+                if all(self._is_rendered(messages, tools, fold_start, index) for index in systems):
+                    return fold_start
         return 0
 
-    def _shows(self, messages: list[Message], tools: Tools, kept: int, index: int) -> bool:
-        """Whether a message affects the text. A search would be fooled by escapes or repeats."""
+    def _is_rendered(
+        self, messages: list[Message], tools: Tools, fold_start: int, index: int
+    ) -> bool:
+        """Returns whether the message at `index` affects the text.
+
+        It renders two different contents, since escapes or repeats would mislead a search.
+        """
         texts = set()
         for content in ("a", "b"):
             probe = list(messages)
@@ -181,10 +249,11 @@ class Template:
             if probe[index].get("tool_calls"):  # Many templates write these in place of the text.
                 call = {"id": "probe0000", "function": {"name": content, "arguments": {}}}
                 probe[index]["tool_calls"] = [call | {"type": "function"}]
-            texts.add(self._run(_fold(probe, kept), tools, True))
+            folded = _fold_system_messages(probe, fold_start)
+            texts.add(self._run_jinja(folded, tools, open_reply=True))
         return len(texts) == 2
 
-    def _run(
+    def _run_jinja(
         self, messages: list[Message], tools: Tools, open_reply: bool, **variables: object
     ) -> str:
         if self.text is None:
@@ -192,8 +261,8 @@ class Template:
         from transformers.utils.chat_template_utils import render_jinja_template
 
         if self.is_harmony:
-            messages = list(map(harmony.with_thinking_apart, messages))
-            tools = list(map(harmony.described, tools or ()))
+            messages = list(map(harmony.with_thinking_field, messages))
+            tools = list(map(harmony.with_description, tools or ()))
         try:
             texts, _ = render_jinja_template(
                 [messages],
@@ -207,12 +276,13 @@ class Template:
             roles = ", ".join(message["role"] for message in messages[:8])
             raise InputError(
                 f"The chat template fails{line} on a conversation with the roles {roles}: {error}",
-                f"Give it messages that it accepts, or {_OTHER_TEMPLATE}",
+                f"Give it messages that it accepts, or {_USE_ANOTHER_TEMPLATE}",
             ) from error
         return texts[0]
 
 
 def _raw_text(messages: list[Message]) -> str:
+    """Joins the messages without a template."""
     parts: list[str] = []
     for message in messages:
         # A reply continues its prompt directly, as it did when it was sampled.
@@ -222,11 +292,11 @@ def _raw_text(messages: list[Message]) -> str:
     return "".join(parts)
 
 
-def _fold(messages: list[Message], kept: int) -> list[Message]:
-    """Moves each system message from position `kept` on into a user turn, beside it or new."""
-    folded = messages[:kept]
+def _fold_system_messages(messages: list[Message], fold_start: int) -> list[Message]:
+    """Moves each system message from index `fold_start` on into an adjacent or new user turn."""
+    folded = messages[:fold_start]
     follows_system = False
-    for message in messages[kept:]:
+    for message in messages[fold_start:]:
         is_system = message["role"] == "system"
         joins = is_system or (follows_system and message["role"] == "user")
         if joins and folded and folded[-1]["role"] == "user":
@@ -238,3 +308,105 @@ def _fold(messages: list[Message], kept: int) -> list[Message]:
             folded.append(message)
         follows_system = is_system
     return folded
+
+
+@dataclass(frozen=True, kw_only=True)
+class CallFormat:
+    """How a chat template writes tool calls and thinking.
+
+    The defaults describe a template that writes no calls.
+    """
+
+    syntax: Syntax = ANY_SYNTAX
+    before_name: str = '<tool_call>\n{"name": "'
+    """The text of a calling reply before the tool's name."""
+    after_name: str = '", "arguments":'
+    """The text between the tool's name and its arguments."""
+    is_written: bool = False
+    """Whether the template writes a message's `tool_calls`."""
+    thinking_key: str | None = None
+    """The field of a message from which the template takes its thinking."""
+
+    def for_template(self, message: Message) -> Message:
+        """Adapts a message of OpenAI's shape to the template.
+
+        Calls and thinking that the template would ignore are written into the content.
+        """
+        shown = dict(message)
+        thinking = shown.pop("reasoning_content", None)
+        if shown.get("tool_calls") and not self.is_written:
+            shown["content"] += self._calls_as_text(shown.pop("tool_calls"))
+        if thinking and self.thinking_key:
+            shown[self.thinking_key] = thinking
+        elif thinking:
+            shown["content"] = f"<think>{thinking}</think>{shown['content']}"
+        return shown
+
+    def _calls_as_text(self, calls: list[Message]) -> str:
+        written = [json.dumps(call["function"], ensure_ascii=False) for call in calls]
+        if self.syntax.marker == _GRANITE_MARKER:
+            return f"{_GRANITE_MARKER}[{', '.join(written)}]"
+        return "\n".join(f"<tool_call>\n{call}\n</tool_call>" for call in written)
+
+
+def probe_call_format(template: Template) -> CallFormat:
+    """Finds a template's format for tool calls by rendering a made-up call."""
+    try:
+        prompt = template.render([_PROBE_QUESTION], _PROBE_TOOLS)
+    except InputError:
+        return CallFormat()
+    reply = _render_probe_call(template, prompt, {})
+    if _PROBE_NAME not in reply:
+        if _GRANITE_MARKER in prompt:
+            syntax = Syntax(ANY_SYNTAX.kinds, _GRANITE_MARKER)
+            return CallFormat(syntax=syntax, before_name=_GRANITE_MARKER + '[{"name": "')
+        return CallFormat()
+
+    before_name, _, rest = reply.partition(_PROBE_NAME)
+    between = rest.partition(_PROBE_KEY)[0] if _PROBE_KEY in rest else ""
+    return CallFormat(
+        syntax=_syntax_of(harmony.as_tagged(reply) if template.is_harmony else reply),
+        before_name=before_name,
+        after_name=between.partition("{")[0].partition("<parameter=")[0].rstrip(" "),
+        is_written=True,
+        thinking_key=_thinking_key(template, prompt),
+    )
+
+
+def _render_probe_call(template: Template, prompt: str, extra_fields: Message) -> str:
+    """Returns what the template writes after `prompt` for the made-up call, or ""."""
+    call = {"id": "probe0000", "type": "function", "function": vars(_PROBE_CALL)}
+    message = {"role": "assistant", "content": "", "tool_calls": [call], **extra_fields}
+    with suppress(InputError):
+        text = template.render([_PROBE_QUESTION, message], _PROBE_TOOLS, open_reply=False)
+        start = len(os.path.commonprefix([prompt, text]))  # noqa: RUF071 (these are not paths)
+        # Some templates show the tools only in a prompt, or move them.
+        return text[max(start, text.find(_PROBE_DESCRIPTION)) :]
+    return ""
+
+
+def _syntax_of(reply: str) -> Syntax:
+    """Returns the syntax that parses the made-up call out of `reply`."""
+    content = CLOSING.split(reply)[-1].strip()
+    for kind in SYNTAXES:
+        if kind == "json":
+            marker = content.partition("{")[0].strip().removesuffix("[").strip()
+        else:
+            marker = content.partition("<function=")[0].partition(_PROBE_NAME)[0].strip()
+        syntax = Syntax(frozenset({kind}), marker)
+        if find_calls(content, _PROBE_TOOLS, syntax) == [_PROBE_CALL]:
+            return syntax
+    log.warning(
+        "The chat template writes tool calls in a form that is not read, so they will count as "
+        "plain text: %r",
+        content[:200],
+    )
+    return ANY_SYNTAX
+
+
+def _thinking_key(template: Template, prompt: str) -> str | None:
+    """Returns the field of a message from which the template takes its thinking, if any."""
+    for key in THINKING_FIELDS:
+        if _PROBE_THINKING in _render_probe_call(template, prompt, {key: _PROBE_THINKING}):
+            return key
+    return None

@@ -1,4 +1,4 @@
-"""Opens a model's tokenizer from its files, and runs no code of theirs unless it is trusted."""
+"""Loads a model's tokenizer and stop tokens. Code among its files runs only if it is trusted."""
 
 import importlib.util
 import json
@@ -23,36 +23,23 @@ _CONFIG_KEYS = ("model_type", "model_name", "tokenizer_class", "transformers_ver
 
 
 def load_tokenizer(files: Mapping[str, bytes], config: ModelConfig) -> Tokenizer:
-    """The tokenizer of a folder with these files. Its ids are those that tokenizer.json gives."""
-    settings = parse(files, "tokenizer_config.json", config)
-    model = parse(files, "config.json", config)
-    with _quiet(), tempfile.TemporaryDirectory() as folder:
+    """Loads the tokenizer from a model's files, which are given by name and content."""
+    settings = read_json(files, "tokenizer_config.json", config)
+    model = read_json(files, "config.json", config)
+    with _without_warnings(), tempfile.TemporaryDirectory() as folder:
         import transformers
 
         is_known = hasattr(transformers, str(settings.get("tokenizer_class")))
         has_own_code = bool(settings.get("auto_map")) and not is_known
-        if has_own_code and not config.trust_remote_code:
-            raise InputError(
-                f"The tokenizer of {config.name} is Python code that comes with the model "
-                "(auto_map).",
-                "Read that code, and set model.trust_remote_code to true if you trust it.",
-            )
-        if not has_own_code and not any(name.endswith(_VOCABULARIES) for name in files):
-            raise InputError(
-                f"{config.name} has no tokenizer.json.",
-                "Copy the base model's tokenizer files to it. If it is a Hub model in the cache, "
-                "go online once.",
-            )
-        if not has_own_code and _lacks_sentencepiece(files):
-            raise InputError(
-                f"{config.name} has only a SentencePiece tokenizer.model, and the package that "
-                "reads it is not installed.",
-                "Run `uv pip install sentencepiece` or `pip install sentencepiece` on every node, "
-                "or add the model's tokenizer.json.",
-            )
+        if has_own_code:
+            _check_code_is_trusted(config)
+        else:
+            _check_vocabulary_files(files, config)
 
-        brief = json.dumps({key: model[key] for key in _CONFIG_KEYS if key in model}).encode()
-        for name, content in {**files, "config.json": brief}.items():
+        short_config = json.dumps(
+            {key: model[key] for key in _CONFIG_KEYS if key in model}
+        ).encode()
+        for name, content in {**files, "config.json": short_config}.items():
             Path(folder, name).parent.mkdir(exist_ok=True)
             Path(folder, name).write_bytes(content)
         try:
@@ -60,8 +47,8 @@ def load_tokenizer(files: Mapping[str, bytes], config: ModelConfig) -> Tokenizer
                 folder, trust_remote_code=config.trust_remote_code, local_files_only=True
             )
             if "tokenizer.json" in files:
-                tokenizer = _as_stored(tokenizer, folder)
-            tokenizer.clean_up_tokenization_spaces = False  # Text must be what the ids spell.
+                tokenizer = _as_in_tokenizer_json(tokenizer, folder)
+            tokenizer.clean_up_tokenization_spaces = False  # Decoding must be exact.
             return tokenizer
         except Exception as error:  # The tokenizers library raises plain Exception.
             raise InputError(
@@ -70,36 +57,16 @@ def load_tokenizer(files: Mapping[str, bytes], config: ModelConfig) -> Tokenizer
             ) from error
 
 
-def _lacks_sentencepiece(files: Mapping[str, bytes]) -> bool:
-    vocabularies = [name for name in files if name.endswith(_VOCABULARIES)]
-    return vocabularies == ["tokenizer.model"] and not importlib.util.find_spec("sentencepiece")
-
-
-def _as_stored(tokenizer: Tokenizer, folder: str) -> Tokenizer:
-    """transformers' classes for families take only the vocabulary from tokenizer.json.
-
-    They split text by their own rules, and so LlamaTokenizer drops a byte-level file's spaces.
-    """
-    from transformers import TokenizersBackend
-
-    if not type(tokenizer).__module__.startswith("transformers.models."):
-        return tokenizer
-    stored = TokenizersBackend.from_pretrained(folder, local_files_only=True)
-    vocabulary = stored.get_vocab()
-    # A config may leave the names of special tokens to the family's class.
-    for name, token in tokenizer.special_tokens_map.items():
-        if getattr(stored, name, None) is None and token in vocabulary:
-            setattr(stored, name, token)
-    return stored
-
-
 def read_stop_ids(
     tokenizer: Tokenizer, files: Mapping[str, bytes], config: ModelConfig
 ) -> tuple[int, ...]:
-    """Models often name their end-of-turn token in only one of three places, so each counts."""
+    """Returns the end-of-sequence ids of the tokenizer, config.json and generation_config.json.
+
+    Models often name their end-of-turn token in only one of the three.
+    """
     ids = {tokenizer.eos_token_id} - {None}
     for name in ("config.json", "generation_config.json"):
-        content = parse(files, name, config)
+        content = read_json(files, name, config)
         value = content.get("eos_token_id")
         if value is None and isinstance(content.get("text_config"), dict):
             value = content["text_config"].get("eos_token_id")
@@ -115,8 +82,8 @@ def read_stop_ids(
     return tuple(sorted(ids))
 
 
-def parse(files: Mapping[str, bytes], name: str, config: ModelConfig) -> dict[str, Any]:
-    """One of the model's JSON files. One that it does not have counts as empty."""
+def read_json(files: Mapping[str, bytes], name: str, config: ModelConfig) -> dict[str, Any]:
+    """Parses one of the model's JSON files. A missing file gives an empty dict."""
     remedy = "Correct the file, or copy the model again."
     try:
         content = json.loads(files.get(name, b"{}"))
@@ -127,8 +94,52 @@ def parse(files: Mapping[str, bytes], name: str, config: ModelConfig) -> dict[st
     return content
 
 
+def _check_code_is_trusted(config: ModelConfig) -> None:
+    if not config.trust_remote_code:
+        raise InputError(
+            f"The tokenizer of {config.name} is Python code that comes with the model (auto_map).",
+            "Read that code, and set model.trust_remote_code to true if you trust it.",
+        )
+
+
+def _check_vocabulary_files(files: Mapping[str, bytes], config: ModelConfig) -> None:
+    vocabularies = [name for name in files if name.endswith(_VOCABULARIES)]
+    if not vocabularies:
+        raise InputError(
+            f"{config.name} has no tokenizer.json.",
+            "Copy the base model's tokenizer files to it. If it is a Hub model in the cache, "
+            "go online once.",
+        )
+    if vocabularies == ["tokenizer.model"] and not importlib.util.find_spec("sentencepiece"):
+        raise InputError(
+            f"{config.name} has only a SentencePiece tokenizer.model, and the package that "
+            "reads it is not installed.",
+            "Run `uv pip install sentencepiece` or `pip install sentencepiece` on every node, "
+            "or add the model's tokenizer.json.",
+        )
+
+
+def _as_in_tokenizer_json(tokenizer: Tokenizer, folder: str) -> Tokenizer:
+    """Returns a tokenizer that follows all of tokenizer.json.
+
+    transformers' class for a family takes only the vocabulary from that file, and splits text by
+    its own rules. LlamaTokenizer, for example, then drops a byte-level vocabulary's spaces.
+    """
+    from transformers import TokenizersBackend
+
+    if not type(tokenizer).__module__.startswith("transformers.models."):
+        return tokenizer
+    stored = TokenizersBackend.from_pretrained(folder, local_files_only=True)
+    vocabulary = stored.get_vocab()
+    # A config may leave the names of special tokens to the family's class.
+    for name, token in tokenizer.special_tokens_map.items():
+        if getattr(stored, name, None) is None and token in vocabulary:
+            setattr(stored, name, token)
+    return stored
+
+
 @contextmanager
-def _quiet() -> Iterator[None]:
+def _without_warnings() -> Iterator[None]:
     # transformers resets its logger's level on import, so only the global switch covers that.
     before = logging.root.manager.disable
     logging.disable(max(before, logging.WARNING))

@@ -1,1 +1,1 @@
-"""Tasks: what one must offer, and the data, graders and games that come with slicerl."""
+"""Environments: their protocol, and the datasets, graders and tasks that come with slicerl."""

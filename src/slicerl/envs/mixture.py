@@ -1,4 +1,7 @@
-"""Several environments in one run. `replay/schedule.py` decides how much of each a step gets."""
+"""Mixtures and curricula: several environments in one run.
+
+The replay buffer's schedule decides how many of a step's problems come from each.
+"""
 
 import dataclasses
 import graphlib
@@ -14,7 +17,11 @@ from slicerl.types import Problem, Score, Split
 
 @dataclass(frozen=True)
 class Lesson:
-    """It opens once each lesson named in `after` has reached that recent mean reward."""
+    """One environment of a mixture, with its weight and the conditions under which it starts.
+
+    `after` maps the names of other lessons to rewards. This lesson opens once the recent mean
+    reward of each of them has reached its value.
+    """
 
     env: Environment
     weight: float = 1.0
@@ -23,7 +30,11 @@ class Lesson:
 
 @dataclass(frozen=True)
 class Mixture:
-    """With `adaptive`, a lesson counts for more the more of its recent groups had signal."""
+    """An environment that trains on several others, which are its named lessons.
+
+    With `adaptive`, a lesson's weight is scaled by the share of its recent groups whose rewards
+    varied.
+    """
 
     lessons: Mapping[str, Lesson]
     adaptive: bool = False
@@ -63,10 +74,10 @@ class Mixture:
         return max(getattr(lesson.env, "max_turns", 1) for lesson in self.lessons.values())
 
     def problems(self, split: Split) -> list[Problem]:
-        """The lessons take turns, so that the first few problems cover them all."""
+        """Returns all lessons' problems, interleaved so that the first few cover every lesson."""
         by_lesson = [self._problems_of(name, split) for name in self.lessons]
-        in_turns = itertools.chain.from_iterable(itertools.zip_longest(*by_lesson))
-        return [problem for problem in in_turns if problem is not None]
+        interleaved = itertools.chain.from_iterable(itertools.zip_longest(*by_lesson))
+        return [problem for problem in interleaved if problem is not None]
 
     def _problems_of(self, name: str, split: Split) -> list[Problem]:
         problems = self.lessons[name].env.problems(split)
@@ -78,7 +89,7 @@ class Mixture:
 
 
 def unmixed(env: Environment, problem: Problem) -> tuple[Environment, Problem]:
-    """The environment that a problem comes from, and the problem as that one gave it."""
+    """Returns the environment that a problem comes from, and the problem as it gave it."""
     if not isinstance(env, Mixture):
         return env, problem
     own_id = problem.id.removeprefix(f"{problem.lesson}/")
@@ -86,5 +97,5 @@ def unmixed(env: Environment, problem: Problem) -> tuple[Environment, Problem]:
 
 
 def lessons_of(env: Environment) -> Mapping[str, Lesson]:
-    """Any other environment is a mixture of one lesson with no name."""
+    """Returns a mixture's lessons. Any other environment counts as one lesson named ""."""
     return env.lessons if isinstance(env, Mixture) else {"": Lesson(env)}

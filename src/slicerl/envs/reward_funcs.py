@@ -1,4 +1,4 @@
-"""Reward functions as TRL writes them: each is called once for a group, with lists."""
+"""Runs reward functions that were written for TRL. Each is called once for a group, with lists."""
 
 import asyncio
 import copy
@@ -8,8 +8,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from slicerl.chat import is_continued
-from slicerl.envs.data.fields import plain_name
+from slicerl.chat.messages import is_continued
+from slicerl.envs.data.fields import normalize_name
 from slicerl.envs.graders.calls import GraderCall, as_score, is_async, name_of
 from slicerl.envs.protocol import Outcome
 from slicerl.envs.resident import Resident
@@ -18,54 +18,37 @@ from slicerl.types import Message, Problem, Score
 
 type RewardFunc = Callable[..., Any]
 type Columns = Mapping[str, list[Any]]
-"""The keyword arguments. Each has an entry for each reply."""
-
-
-@dataclass(frozen=True)
-class _ByKeyword:
-    """Calls a function with the columns that it takes."""
-
-    function: RewardFunc
-    name: str
-
-    @property
-    def __name__(self) -> str:
-        return self.name
-
-    def _taken(self, columns: Columns) -> Columns:
-        parameters = inspect.signature(self.function).parameters
-        if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
-            return columns
-        return {name: column for name, column in columns.items() if name in parameters}
-
-    def __call__(self, columns: Columns) -> Any:
-        return self.function(**self._taken(columns))
-
-
-class _AsyncByKeyword(_ByKeyword):
-    async def __call__(self, columns: Columns) -> Any:
-        return await self.function(**self._taken(columns))
+"""A reward function's keyword arguments. Each is a list with one entry for each reply."""
 
 
 class RewardFuncs:
+    """A weighted sum of reward functions, each of which is logged under its name."""
+
     def __init__(self, functions: Sequence[RewardFunc], weights: Sequence[float] | None) -> None:
         self._weights = [1.0] * len(functions) if weights is None else list(weights)
         self._functions: dict[str, Resident] = {}
         for number, function in enumerate(functions, 1):
             name = name_of(function)
-            name += f"_{number}" * (name in self._functions)
-            kind = _AsyncByKeyword if is_async(function) else _ByKeyword
+            if name in self._functions:
+                name = f"{name}_{number}"
+            kind = _AsyncColumnCaller if is_async(function) else _ColumnCaller
             self._functions[name] = Resident(kind(function, name))
 
     async def score(self, columns: Columns, run: GraderCall) -> list[Score]:
-        """If one function fails, no reply has a grade, since the others alone reward otherwise."""
-        calls = [self._part(name, columns, run) for name in self._functions]
-        parts = await asyncio.gather(*calls)
-        return [self._total(of_reply) for of_reply in zip(*parts, strict=True)]
+        """Returns a score for each reply. A function's None is left out of that reply's sum.
 
-    async def _part(self, name: str, columns: Columns, run: GraderCall) -> list[float | None]:
+        If one function fails, no reply gets a grade, since the others alone would reward something
+        else.
+        """
+        calls = [self._rewards_from(name, columns, run) for name in self._functions]
+        parts = await asyncio.gather(*calls)
+        return [self._total(rewards) for rewards in zip(*parts, strict=True)]
+
+    async def _rewards_from(
+        self, name: str, columns: Columns, run: GraderCall
+    ) -> list[float | None]:
         function = self._functions[name]
-        # One that runs in this process could change the lists for the others.
+        # A function that runs in this process could change the lists for the other functions.
         results = await run(function, copy.deepcopy(columns))
         results = one_for_each(results, len(columns["completions"]), f"The reward function {name}")
         try:
@@ -88,22 +71,28 @@ class RewardFuncs:
 def columns_of(
     problem: Problem, prompt: str | list[Message], prompt_field: str, outcomes: Sequence[Outcome]
 ) -> Columns:
-    """A completion is text if the prompt is, and otherwise the messages after the prompt."""
+    """Returns the keyword arguments that TRL would pass for this group.
+
+    A completion is text if the prompt is text. Otherwise it is the messages after the prompt.
+    """
     row = problem.row or {}
-    others = [name for name in row if plain_name(name) != plain_name(prompt_field)]
+    others = [name for name in row if normalize_name(name) != normalize_name(prompt_field)]
     shared = {str(name): row[name] for name in others} | {"prompts": prompt}
     columns = {name: [value] * len(outcomes) for name, value in shared.items()}
     columns["completion_ids"] = [outcome.tokens for outcome in outcomes]
     if isinstance(prompt, str):
         columns["completions"] = [outcome.reply for outcome in outcomes]
     else:
-        start = len(prompt) - is_continued(prompt)
+        start = len(prompt) - 1 if is_continued(prompt) else len(prompt)
         columns["completions"] = [outcome.messages[start:] for outcome in outcomes]
     return columns
 
 
 def one_for_each(results: Any, replies: int, who: str) -> list[Any]:
-    """`results` as a list. They may be an array."""
+    """Returns a list or an array as a list, and refuses any other length than `replies`.
+
+    `who` names the function that returned it, for the error.
+    """
     results = results.tolist() if hasattr(results, "tolist") else results
     remedy = "Return a list with one score for each reply, in their order."
     if not isinstance(results, list | tuple):
@@ -116,6 +105,7 @@ def one_for_each(results: Any, replies: int, who: str) -> list[Any]:
 
 
 def check_reward_funcs(functions: Sequence[RewardFunc], weights: Sequence[float] | None) -> None:
+    """Refuses anything but functions, with either no weights or one finite weight for each."""
     for function in functions:
         if not callable(function):
             raise InputError(
@@ -131,3 +121,31 @@ def check_reward_funcs(functions: Sequence[RewardFunc], weights: Sequence[float]
         )
     if not all(hasattr(weight, "__float__") and math.isfinite(weight) for weight in weights):
         raise InputError(f"reward_weights is {weights!r:.80}.", "Give finite numbers.")
+
+
+@dataclass(frozen=True)
+class _ColumnCaller:
+    """Calls a reward function with those columns that its signature accepts."""
+
+    function: RewardFunc
+    name: str
+
+    @property
+    def __name__(self) -> str:
+        return self.name
+
+    def _accepted(self, columns: Columns) -> Columns:
+        parameters = inspect.signature(self.function).parameters
+        if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+            return columns
+        return {name: column for name, column in columns.items() if name in parameters}
+
+    def __call__(self, columns: Columns) -> Any:
+        return self.function(**self._accepted(columns))
+
+
+class _AsyncColumnCaller(_ColumnCaller):
+    """The same, for an `async def` function."""
+
+    async def __call__(self, columns: Columns) -> Any:
+        return await self.function(**self._accepted(columns))

@@ -8,28 +8,29 @@ import time
 from collections.abc import Sequence
 
 from slicerl.envs.dataset import Dataset
-from slicerl.envs.graders import Regex, WeightedSum, exact_match, math_answer, score_reply
+from slicerl.envs.graders.builtin import Regex, WeightedSum, exact_match, score_reply
 from slicerl.envs.graders.calls import (
-    NAMES,
-    Context,
+    CONTEXT_NAMES,
     Grader,
     GraderCall,
     GradingTimeout,
+    missing_parameters,
     name_of,
-    unfilled,
 )
-from slicerl.envs.graders.maths import is_maths
-from slicerl.envs.graders.numbers import as_text
+from slicerl.envs.graders.maths import is_maths, math_answer
+from slicerl.envs.graders.notation import as_text
 from slicerl.envs.protocol import Environment
 from slicerl.envs.resident import Resident
 from slicerl.errors import GradingError, InputError
 from slicerl.types import Problem
 
-SECONDS = 1.0
+_BUDGET_SECONDS = 1.0
+"""The time after which no further problem is tried."""
 PATIENCE_SECONDS = 8.0
-BUILT_IN_PROBLEMS = 256
-OWN_PROBLEMS = 4
-"""Few, since a user's grader may be slow or cost money."""
+"""How long a check waits for one call of a user's code."""
+_BUILT_IN_PROBLEMS = 256
+_USER_PROBLEMS = 4
+"""A user's grader is tried on few problems, since it may be slow or cost money."""
 _NAMED_ANSWERS = 20
 
 log = logging.getLogger(__name__)
@@ -38,9 +39,10 @@ log = logging.getLogger(__name__)
 async def check_grader(
     env: Environment, problems: Sequence[Problem], call: GraderCall
 ) -> list[InputError]:
-    """At most one error for the grader, or for each part. With no problems, it is only loaded.
+    """Returns at most one error for a dataset's grader, or for each part of a sum.
 
-    A slow grader is not an error: a run kills and counts each hang.
+    With no problems, the grader is only loaded. A slow grader is not an error, since a run ends and
+    counts each call that hangs.
     """
     if not isinstance(env, Dataset) or env.reward_funcs:
         return []
@@ -51,8 +53,9 @@ async def check_grader(
     for part in parts:
         _warn_of_one_line_thinking(part)
     sample = list(problems[:1])
-    sample += random.Random(0).sample(problems, min(len(problems), BUILT_IN_PROBLEMS - 1))
-    trials = [_try(part, env, sample, call, alone=len(parts) == 1) for part in parts]
+    sample += random.Random(0).sample(problems, min(len(problems), _BUILT_IN_PROBLEMS - 1))
+    is_alone = len(parts) == 1
+    trials = [_try_grader(part, env, sample, call, is_alone) for part in parts]
     errors = await asyncio.gather(*trials)
     if parts == [math_answer] and errors[0]:
         errors[0] = _not_maths(problems) or errors[0]
@@ -60,6 +63,7 @@ async def check_grader(
 
 
 def _parts(grader: Grader) -> list[Grader]:
+    """Returns the graders in a weighted sum, at any depth, or else the grader itself."""
     if not isinstance(grader, WeightedSum):
         return [grader]
     parts = []
@@ -79,37 +83,36 @@ def _warn_of_one_line_thinking(grader: Grader) -> None:
         )
 
 
-async def _try(
-    grader: Grader, env: Dataset, sample: list[Problem], call: GraderCall, alone: bool
+async def _try_grader(
+    grader: Grader, env: Dataset, sample: list[Problem], call: GraderCall, is_alone: bool
 ) -> InputError | None:
-    compares = grader in (math_answer, exact_match)
+    """Grades gold answers and wrong replies, and returns the first fault that shows."""
+    compares_with_gold = grader in (math_answer, exact_match)
     # As one part of a sum, a pattern may well reward an empty reply, say for being short.
-    must_fail_empty = compares or (isinstance(grader, Regex) and alone)
-    problems = sample if compares else sample[:OWN_PROBLEMS]
-    wrong_replies = [""] if compares else ["", "I do not know."]
-    sent_once = Resident(grader)
+    must_fail_empty = compares_with_gold or (isinstance(grader, Regex) and is_alone)
+    problems = sample if compares_with_gold else sample[:_USER_PROBLEMS]
+    wrong_replies = [""] if compares_with_gold else ["", "I do not know."]
+    resident_grader = Resident(grader)
     deadline = None
     for problem in problems:
         gold = _gold_reply(problem.answer)
         for reply in [gold, *wrong_replies]:
-            context = Context(
-                env._recipe().prompt_of(problem), problem.row, len(reply.split()) + 1, False
-            )
+            context = env.grader_context(problem, tokens=len(reply.split()) + 1, truncated=False)
             try:
                 async with asyncio.timeout(PATIENCE_SECONDS):
-                    score = await score_reply(sent_once, reply, problem.answer, call, context)
+                    score = await score_reply(resident_grader, reply, problem.answer, call, context)
             except (TimeoutError, GradingTimeout):
                 warning = "The grader %s did not answer in time on %s, so it is not checked."
                 log.warning(warning, name_of(grader), _describe(problem))
                 return None
             except GradingError as error:
                 return _lacks_arguments(grader) or _failed(error, reply, problem)
-            if compares and reply and score.reward != 1:
+            if compares_with_gold and reply and score.reward != 1:
                 return _rejects_gold(grader, problem)
             if must_fail_empty and not reply and score.reward:
-                return _rewards_silence(grader, score.reward, problem)
+                return _rewards_empty_reply(grader, score.reward, problem)
             if deadline is None:  # The first call also starts a process, so it is not timed.
-                deadline = time.monotonic() + SECONDS
+                deadline = time.monotonic() + _BUDGET_SECONDS
             if reply != gold and time.monotonic() > deadline:
                 return None
     return None
@@ -126,11 +129,12 @@ def _describe(problem: Problem) -> str:
 
 
 def _lacks_arguments(grader: Grader) -> InputError | None:
-    if not (names := unfilled(grader)):
+    if not (names := missing_parameters(grader)):
         return None
     return InputError(
         f"The grader {name_of(grader)} needs {', '.join(names)}, which it would not be given.",
-        f"After the reply and the answer, it may name {', '.join(NAMES)}. Other fields are in row. "
+        f"After the reply and the answer, it may name {', '.join(CONTEXT_NAMES)}. "
+        "Other fields are in row. "
         "A reward function written for TRL goes in slicerl.Dataset(reward_funcs=[...]).",
     )
 
@@ -152,8 +156,11 @@ def _rejects_gold(grader: Grader, problem: Problem) -> InputError:
 
 
 def _not_maths(problems: Sequence[Problem]) -> InputError | None:
-    """Names at once the rows that math_answer cannot grade, unless that is all of them."""
-    if not any(is_maths(problem.answer) for problem in problems[:BUILT_IN_PROBLEMS]):
+    """Returns one error that names all the rows that math_answer cannot grade.
+
+    Returns None if it can grade none of the first rows, since the setting is then the likely fault.
+    """
+    if not any(is_maths(problem.answer) for problem in problems[:_BUILT_IN_PROBLEMS]):
         return None
     others = [problem for problem in problems if not is_maths(problem.answer)]
     if not others:
@@ -167,7 +174,7 @@ def _not_maths(problems: Sequence[Problem]) -> InputError | None:
     )
 
 
-def _rewards_silence(grader: Grader, reward: float, problem: Problem) -> InputError:
+def _rewards_empty_reply(grader: Grader, reward: float, problem: Problem) -> InputError:
     return InputError(
         f"The grader {name_of(grader)} gives an empty reply {reward:g} on {_describe(problem)}.",
         "Correct the answer or the pattern, or the model will learn to say nothing.",

@@ -1,1 +1,4 @@
-"""From files and Hub data sets to problems."""
+"""Reads a dataset's problems.
+
+`sources` finds the rows, `formats` parses a file's bytes, and `problems` validates each row.
+"""

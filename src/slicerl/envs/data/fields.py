@@ -1,4 +1,4 @@
-"""Finds a row's fields by name, whatever their letter case, spaces, hyphens and underscores."""
+"""Finds the fields of a row by name, ignoring case, spaces, hyphens and underscores."""
 
 import difflib
 import functools
@@ -13,29 +13,18 @@ PROMPT_FIELD = "env.prompt_field"
 PROMPT_TEMPLATE = "env.prompt_template"
 ANSWER_FIELD = "env.answer_field"
 
-type Wanted = Mapping[str, str]
-"""The fields that every row needs, each with the setting that asks for it."""
+type RequiredFields = Mapping[str, str]
+"""The fields that every row needs, each mapped to the setting that names it."""
 
 
 @dataclass(slots=True)
 class Row:
-    """`where` reads as "train.csv, line 3".
-
-    `value` should be an object of fields. It is an InputError if the row could not be read.
-    """
+    """One row as it was read, before it is validated."""
 
     where: str
+    """Its place, for messages, such as "train.csv, line 3"."""
     value: object
-
-
-@functools.lru_cache(maxsize=4096)
-def plain_name(name: object) -> str:
-    return re.sub(r"[\s_\-\ufeff\u200b]+", "", str(name)).casefold()
-
-
-def wanted_columns(wanted: Wanted) -> set[str]:
-    """The plain names of the columns that hold the wanted fields. That of `a.b` is `a`."""
-    return {plain_name(field.partition(".")[0]) for field in wanted}
+    """Its fields, if the row is well formed, or an InputError if it could not be parsed."""
 
 
 class Fields(dict[str, object]):
@@ -45,7 +34,7 @@ class Fields(dict[str, object]):
         return lookup(self, name, "The row")
 
     def __contains__(self, name: object) -> bool:
-        return any(plain_name(key) == plain_name(name) for key in self)
+        return any(normalize_name(key) == normalize_name(name) for key in self)
 
     def get(self, name: str, default: Any = None) -> Any:
         try:
@@ -55,10 +44,13 @@ class Fields(dict[str, object]):
 
 
 def lookup(row: Mapping[str, object], name: str, where: str) -> object:
-    """Raises KeyError if there is no such field. `a.b` reaches into a nested object."""
-    if name in row.keys():  # noqa: SIM118 (`in row` is loose for Fields)
+    """Returns a row's field, or raises KeyError. `a.b` reaches into a nested object.
+
+    An exact match wins. Otherwise only one field may match the normalized name.
+    """
+    if name in row.keys():  # noqa: SIM118 (`in` would match loosely for Fields)
         return row[name]
-    keys = [key for key in row if plain_name(key) == plain_name(name)]
+    keys = [key for key in row if normalize_name(key) == normalize_name(name)]
     if len(keys) > 1:
         cause = f"{where}: both {keys[0]!r} and {keys[1]!r} could be the field {name!r}."
         raise InputError(cause, "Rename one.")
@@ -70,7 +62,19 @@ def lookup(row: Mapping[str, object], name: str, where: str) -> object:
     raise KeyError(name)
 
 
+@functools.lru_cache(maxsize=4096)
+def normalize_name(name: object) -> str:
+    """Returns a field's name in lower case, without spaces, hyphens and underscores."""
+    return re.sub(r"[\s_\-\ufeff\u200b]+", "", str(name)).casefold()
+
+
+def required_columns(required: RequiredFields) -> set[str]:
+    """Returns the normalized names of the columns to read. The field `a.b` is in the column `a`."""
+    return {normalize_name(field.partition(".")[0]) for field in required}
+
+
 def missing_field(where: str, name: str, setting: str, present: Iterable[str]) -> InputError:
+    """Returns the error for a row that lacks the field `name`, which `setting` asks for."""
     names = [str(key) for key in present]
     shown = ", ".join(f"{key!r:.40}" for key in names[:20])
     cause = f"{where}: there is no field {name!r} ({setting}). The fields are {shown}."

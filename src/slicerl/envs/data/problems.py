@@ -1,4 +1,8 @@
-"""Turns rows into problems. An id depends on what a row says, not on how its file was saved."""
+"""Validates rows and turns them into problems.
+
+A problem's id is a hash of its prompt and answer, so it does not depend on how the file was saved.
+Stored runs hold these ids, so the hash must never change.
+"""
 
 import hashlib
 import json
@@ -13,11 +17,11 @@ from slicerl.envs.data.fields import (
     PROMPT_FIELD,
     PROMPT_TEMPLATE,
     Fields,
+    RequiredFields,
     Row,
-    Wanted,
     lookup,
     missing_field,
-    plain_name,
+    normalize_name,
 )
 from slicerl.envs.data.formats import MAX_ROW_CHARACTERS, MAX_ROW_LEVELS, too_deep
 from slicerl.envs.data.prompts import (
@@ -29,20 +33,91 @@ from slicerl.envs.data.prompts import (
     with_parts_joined,
 )
 from slicerl.envs.graders.maths import is_maths
-from slicerl.envs.graders.numbers import as_text
+from slicerl.envs.graders.notation import as_text
 from slicerl.errors import InputError
 from slicerl.types import Message, Problem
 
-# Part: Gathers the rows that cannot be used, so that one message names them all.
+_MAX_EXPLAINED = 20
+_MAX_NAMED = 1000
+_MAX_REMEDIES = 3
 
-_EXPLAINED = 20
-_NAMED = 1000
-_REMEDIES = 3
+_to_json = json.JSONEncoder(sort_keys=True, default=str, ensure_ascii=False).encode
+_CONTAINERS = (dict, list, tuple)
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class RowFormat:
+    """The settings that say how a row becomes a problem."""
+
+    prompt: str | PromptTemplate
+    """The name of the prompt's field, or a template over several fields."""
+    answer_field: str | None
+    """The name of the answer's field. With None, the whole row is the answer."""
+    system_prompt: str | None
+    needs_maths: bool = False
+    """Whether a row is bad if `math_answer` cannot grade its answer."""
+    keeps_rows: bool = False
+    """Whether each problem keeps its whole row, for a grader that asks for it."""
+
+    @property
+    def required(self) -> RequiredFields:
+        if isinstance(self.prompt, PromptTemplate):
+            fields = dict.fromkeys(self.prompt.fields, PROMPT_TEMPLATE)
+        else:
+            fields = {self.prompt: PROMPT_FIELD}
+        if self.answer_field is not None:
+            fields[self.answer_field] = ANSWER_FIELD
+        return fields
+
+    @cached_property
+    def system_messages(self) -> list[Message]:
+        return [{"role": "system", "content": self.system_prompt}] if self.system_prompt else []
+
+    @property
+    def fields_in_system_prompt(self) -> list[str]:
+        """The names in braces in the system prompt, which the user may have meant as fields."""
+        return named_fields(self.system_prompt or "")
+
+    def messages(self, fields: Mapping[str, object], where: str) -> list[Message]:
+        """Returns the row's own messages, without the system prompt."""
+        if isinstance(self.prompt, PromptTemplate):
+            return conversation(_fill_template(self.prompt, fields, where))
+        prompt = _filled_field(fields, where, self.prompt, "prompt")
+        messages = to_messages(prompt, where)
+        if messages[0]["content"] is not prompt:  # They may have been parsed from text.
+            _check_depth(messages, where)
+        if self.system_prompt and messages[0]["role"] == "system":
+            cause = f"{where} has a system message, and env.system_prompt gives another."
+            raise InputError(cause, "Remove one of them.")
+        return messages
+
+    def prompt_of(self, problem: Problem) -> str | list[Message]:
+        """Returns the prompt as a grader gets it: text if the row gave text, or else messages."""
+        given = None
+        if problem.row is not None and isinstance(self.prompt, str):
+            given = lookup(problem.row, self.prompt, problem.origin)
+        return problem.messages if holds_messages(given) else problem.messages[-1]["content"]
+
+    def answer(self, fields: Mapping[str, object], where: str) -> object:
+        """Returns the row's answer, or the whole row if there is no answer field."""
+        if self.answer_field is None:
+            return Fields(fields)
+        answer = _filled_field(fields, where, self.answer_field, "answer")
+        if self.needs_maths and not is_maths(answer):
+            cause = f"{where}: math_answer cannot grade the answer {answer!r:.80}."
+            raise InputError(cause, "Check env.answer_field, or choose another env.grader.")
+        return answer
 
 
 @dataclass
 class BadRows:
-    """The first few are explained. Of the others, only the places are kept."""
+    """Collects the rows that cannot be used, so that one message can name them all.
+
+    The first few keep their errors. Later ones keep only their places, and beyond a limit they are
+    only counted.
+    """
 
     count: int = 0
     errors: list[InputError] = field(default_factory=list)
@@ -50,13 +125,14 @@ class BadRows:
 
     def add(self, where: str, error: InputError) -> None:
         self.count += 1
-        if self.count <= _EXPLAINED:
+        if self.count <= _MAX_EXPLAINED:
             self.errors.append(error)
-        elif self.count <= _NAMED:
+        elif self.count <= _MAX_NAMED:
             self.other_places.append(where)
 
     def refusal(self, split: str, good: int) -> InputError:
-        remedies = list(dict.fromkeys(error.remedy for error in self.errors))[:_REMEDIES]
+        """Returns the error that refuses the split. `good` is the number of usable rows."""
+        remedies = list(dict.fromkeys(error.remedy for error in self.errors))[:_MAX_REMEDIES]
         if good:
             remedies.append("To go on without such rows, set env.bad_rows to drop.")
         if self.count == 1:
@@ -68,6 +144,7 @@ class BadRows:
         return InputError(cause, " ".join(remedies))
 
     def notice(self, split: str, good: int) -> str:
+        """Returns the warning that names the dropped rows."""
         return f"Dropped {self._share(split, good)}, as env.bad_rows says:{self._listing()}"
 
     def _share(self, split: str, good: int) -> str:
@@ -81,109 +158,36 @@ class BadRows:
             by_file.setdefault(file, []).append(place)
         for file, places in by_file.items():
             lines.append(f"Also {file}: {', '.join(places)}." if file else f"{', '.join(places)}.")
-        if self.count > _NAMED:
-            lines.append(f"And {self.count - _NAMED:,} more.")
+        if self.count > _MAX_NAMED:
+            lines.append(f"And {self.count - _MAX_NAMED:,} more.")
         return "".join(f"\n    {line}" for line in lines)
 
 
-_encode = json.JSONEncoder(sort_keys=True, default=str, ensure_ascii=False).encode
-_CONTAINERS = (dict, list, tuple)
+def make_problems(rows: Iterable[Row], row_format: RowFormat, bad: BadRows) -> list[Problem]:
+    """Returns a problem for each usable row, and adds the other rows to `bad`.
 
-log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class RowFormat:
-    """How a row becomes a problem. `prompt` is a field's name or a template."""
-
-    prompt: str | PromptTemplate
-    answer_field: str | None
-    system_prompt: str | None
-    needs_maths: bool = False
-    keeps_rows: bool = False
-
-    @property
-    def wanted(self) -> Wanted:
-        if isinstance(self.prompt, PromptTemplate):
-            fields = dict.fromkeys(self.prompt.fields, PROMPT_TEMPLATE)
-        else:
-            fields = {self.prompt: PROMPT_FIELD}
-        if self.answer_field is not None:
-            fields[self.answer_field] = ANSWER_FIELD
-        return fields
-
-    @cached_property
-    def system(self) -> list[Message]:
-        return [{"role": "system", "content": self.system_prompt}] if self.system_prompt else []
-
-    @property
-    def fields_in_system(self) -> list[str]:
-        return named_fields(self.system_prompt or "")
-
-    def messages(self, fields: Mapping[str, object], where: str) -> list[Message]:
-        """The row's own messages, without the system prompt."""
-        if isinstance(self.prompt, PromptTemplate):
-            return conversation(_filled(self.prompt, fields, where))
-        prompt = _needed(fields, where, self.prompt, "prompt")
-        messages = to_messages(prompt, where)
-        if messages[0]["content"] is not prompt:  # They may have been saved as text.
-            _check_depth(messages, where)
-        if self.system_prompt and messages[0]["role"] == "system":
-            cause = f"{where} has a system message, and env.system_prompt gives another."
-            raise InputError(cause, "Remove one of them.")
-        return messages
-
-    def prompt_of(self, problem: Problem) -> str | list[Message]:
-        """Text if the problem's row gave text, and otherwise its messages."""
-        given = None
-        if problem.row is not None and isinstance(self.prompt, str):
-            given = lookup(problem.row, self.prompt, problem.origin)
-        return problem.messages if holds_messages(given) else problem.messages[-1]["content"]
-
-    def answer(self, fields: Mapping[str, object], where: str) -> object:
-        if self.answer_field is None:
-            return Fields(fields)
-        answer = _needed(fields, where, self.answer_field, "answer")
-        if self.needs_maths and not is_maths(answer):
-            cause = f"{where}: math_answer cannot grade the answer {answer!r:.80}."
-            raise InputError(cause, "Check env.answer_field, or choose another env.grader.")
-        return answer
-
-
-def make_problems(rows: Iterable[Row], recipe: RowFormat, bad: BadRows) -> list[Problem]:
-    """A row that cannot be used is added to `bad`."""
+    Blank rows are skipped. Copies of a row get the suffixes -2, -3 and so on after their id.
+    """
     problems: list[Problem] = []
     copies: dict[str, int] = {}
     for row in rows:
         try:
-            problem = _problem(row, recipe)
+            problem = _make_problem(row, row_format)
         except InputError as error:
             bad.add(row.where, error)
             continue
         if problem is None:
             continue
         if not problems:
-            _warn_of_fields_in_system(recipe, row)
+            _warn_of_fields_in_system_prompt(row_format, row)
         copy = copies.get(problem.id, 0) + 1
         copies[problem.id] = copy
         problems.append(problem if copy == 1 else replace(problem, id=f"{problem.id}-{copy}"))
     return problems
 
 
-def _warn_of_fields_in_system(recipe: RowFormat, row: Row) -> None:
-    assert isinstance(row.value, Mapping)
-    for name in recipe.fields_in_system:
-        if name in Fields(row.value):
-            log.warning(
-                "env.system_prompt is not a template: the model would see {%s} as it is written, "
-                "and not the field of that name. For a system message from each row, make the "
-                "prompt a list of messages.",
-                name,
-            )
-
-
-def _problem(row: Row, recipe: RowFormat) -> Problem | None:
-    """None for a blank row."""
+def _make_problem(row: Row, row_format: RowFormat) -> Problem | None:
+    """Returns the row's problem, or None if the row is blank."""
     fields = row.value
     if isinstance(fields, InputError):
         raise fields
@@ -195,19 +199,35 @@ def _problem(row: Row, recipe: RowFormat) -> Problem | None:
         )
     if all(map(_is_blank, fields.values())):
         return None
-    messages = recipe.messages(fields, row.where)
-    answer = recipe.answer(fields, row.where)
+    messages = row_format.messages(fields, row.where)
+    answer = row_format.answer(fields, row.where)
     return Problem(
-        _digest(messages, answer, row.where),
-        recipe.system + messages,
+        _problem_id(messages, answer, row.where),
+        row_format.system_messages + messages,
         answer,
         origin=row.where,
-        row=Fields(fields) if recipe.keeps_rows else None,
+        row=Fields(fields) if row_format.keeps_rows else None,
     )
 
 
+def _warn_of_fields_in_system_prompt(row_format: RowFormat, row: Row) -> None:
+    assert isinstance(row.value, Mapping)
+    for name in row_format.fields_in_system_prompt:
+        if name in Fields(row.value):
+            log.warning(
+                "env.system_prompt is not a template: the model would see {%s} as it is written, "
+                "and not the field of that name. For a system message from each row, make the "
+                "prompt a list of messages.",
+                name,
+            )
+
+
 def _check_depth(value: object, where: str) -> None:
-    """A level at a time, without recursion. A container that is met twice counts once."""
+    """Refuses a value that is nested more deeply than the limit.
+
+    It goes level by level, so it needs no recursion. A container that is shared within a level is
+    visited once.
+    """
     level = {id(value): value} if isinstance(value, _CONTAINERS) else {}
     for _ in range(MAX_ROW_LEVELS):
         below = {}
@@ -221,7 +241,7 @@ def _check_depth(value: object, where: str) -> None:
     raise too_deep(where)
 
 
-def _filled(template: PromptTemplate, fields: Mapping[str, object], where: str) -> str:
+def _fill_template(template: PromptTemplate, fields: Mapping[str, object], where: str) -> str:
     values = [_field(fields, where, name, PROMPT_TEMPLATE) for name in template.fields]
     if all(map(_is_blank, values)):
         cause = f"{where}: every field of {PROMPT_TEMPLATE} is empty."
@@ -244,7 +264,8 @@ def _field(fields: Mapping[str, object], where: str, name: str, setting: str) ->
         raise missing_field(where, name, setting, fields) from None
 
 
-def _needed(fields: Mapping[str, object], where: str, name: str, purpose: str) -> object:
+def _filled_field(fields: Mapping[str, object], where: str, name: str, purpose: str) -> object:
+    """Returns the field for the `purpose` "prompt" or "answer", and refuses an empty one."""
     value = _field(fields, where, name, f"env.{purpose}_field")
     if _is_blank(value):
         cause = f"{where}: the {purpose} (field {name!r}) is empty."
@@ -258,12 +279,13 @@ def _is_blank(value: object) -> bool:
     return value is None or (isinstance(value, float) and math.isnan(value))
 
 
-def _digest(messages: list[Message], answer: object, where: str) -> str:
+def _problem_id(messages: list[Message], answer: object, where: str) -> str:
+    """Returns a hash of the prompt and the answer, and refuses a row that is too long."""
     if isinstance(answer, Fields):
         filled = [key for key in answer if not _is_blank(answer[key])]
-        answer = {plain_name(key): _stable(answer[key]) for key in filled}
-    # An id does not depend on the chat template, which decides how parts are joined.
-    text = _encode([with_parts_joined(messages, ""), _stable(answer)])
+        answer = {normalize_name(key): _canonical(answer[key]) for key in filled}
+    # Parts are joined with nothing, so that the id does not depend on the chat template.
+    text = _to_json([with_parts_joined(messages, ""), _canonical(answer)])
     if len(text) > MAX_ROW_CHARACTERS:
         raise InputError(
             f"{where}: the row is longer than the limit of {MAX_ROW_CHARACTERS:,} characters.",
@@ -277,14 +299,14 @@ def _digest(messages: list[Message], answer: object, where: str) -> str:
         raise InputError(cause, "Remove it, or add the other half.") from error
 
 
-def _stable(value: object) -> object:
-    """`value` as JSON that is the same in every process: no set's order, no object's address."""
+def _canonical(value: object) -> object:
+    """Returns `value` in a form for JSON that has no set's order and no object's address in it."""
     if isinstance(value, str):
         return value
     if isinstance(value, Mapping):
-        return {str(key): _stable(item) for key, item in value.items()}
+        return {str(key): _canonical(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_stable(item) for item in value]
+        return [_canonical(item) for item in value]
     if isinstance(value, set | frozenset):
-        return sorted(_encode(_stable(item)) for item in value)
+        return sorted(_to_json(_canonical(item)) for item in value)
     return as_text(value).partition(" at 0x")[0]

@@ -1,4 +1,4 @@
-"""Makes chat messages from a row's prompt, or from a template over its fields."""
+"""Makes chat messages from a row's prompt, or from a template over the row's fields."""
 
 import ast
 import contextlib
@@ -12,62 +12,82 @@ import numpy as np
 from slicerl.errors import InputError
 from slicerl.types import Message
 
-_TOKEN = re.compile(r"\{\{|\{(?P<field>[^\W\d][\w .-]*)\}|[{}]|[^{}]+")
+_TEMPLATE_TOKEN = re.compile(r"\{\{|\{(?P<field>[^\W\d][\w .-]*)\}|[{}]|[^{}]+")
+
+# These recognize messages that were saved as text, such as in a CSV cell.
 _STARTS_AS_LIST = re.compile(r"""\s*(?:(?:array\()?\[|\()\s*\{\s*["']""")
 _ONE_MESSAGE = re.compile(r"""\s*\{\s*["'](?:role|content)["']\s*:.*\}\s*""", re.DOTALL)
 _END_OF_LIST = re.compile(r"\}[\])]")
-_KEY = re.compile(r"""["'](role|content|from|value)["']\s*:""")
+_MESSAGE_KEY = re.compile(r"""["'](role|content|from|value)["']\s*:""")
+# NumPy prints "array(...)", a dtype and no commas. `text` matches strings, which stay as they are.
 _NUMPY_SYNTAX = re.compile(
     r"""(?P<text>"(?:[^"\\]|\\.)*+"?|'(?:[^'\\]|\\.)*+'?)"""
     r"|(?P<gap>(?<=\})\s+(?=\{))|\barray(?=\()|,\s*dtype=object"
 )
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
-_FORM = 'Give text, or a list such as [{"role": "user", "content": "..."}].'
+_PROMPT_REMEDY = 'Give text, or a list such as [{"role": "user", "content": "..."}].'
+
+
+def conversation(question: str, system_prompt: str | None = None) -> list[Message]:
+    """Returns the messages for one question, after the system prompt if there is one."""
+    user = {"role": "user", "content": question}
+    if system_prompt:
+        return [{"role": "system", "content": system_prompt}, user]
+    return [user]
+
+
+def to_messages(prompt: object, where: str) -> list[Message]:
+    """Returns the messages of a row's prompt, which may be text, messages or saved messages."""
+    if isinstance(prompt, str) and holds_messages(prompt):
+        prompt = _parse_saved_messages(prompt, where)
+    if isinstance(prompt, str | int | float):
+        return conversation(str(prompt))
+    prompt = _as_list(prompt)
+    if not isinstance(prompt, list | tuple) or not prompt:
+        raise InputError(f"{where}: the prompt is {prompt!r:.80}.", _PROMPT_REMEDY)
+    return [_to_message(entry, where) for entry in prompt]
+
+
+def holds_messages(value: object) -> bool:
+    """Returns whether a value is a message, a list of messages, or either saved as text."""
+    if isinstance(value, str):
+        if not (_STARTS_AS_LIST.match(value) or _ONE_MESSAGE.fullmatch(value)):
+            return False
+        # Text that goes on after the list is a question about it.
+        if _END_OF_LIST.search(value) and not value.rstrip().endswith(("]", "})", "object)")):
+            return False
+        keys = set(_MESSAGE_KEY.findall(value))
+    else:
+        value = _as_list(value)
+        first = value[0] if isinstance(value, list | tuple) and value else value
+        keys = set(first) if isinstance(first, Mapping) else set()
+    return keys >= {"role", "content"} or keys >= {"from", "value"}
 
 
 @dataclass(frozen=True)
 class PromptTemplate:
-    """`texts` are what stands before, between and after the fields."""
+    """A parsed `env.prompt_template`. `texts` stand before, between and after the `fields`."""
 
     texts: tuple[str, ...]
     fields: tuple[str, ...]
 
     def fill(self, values: list[str]) -> str:
+        """Returns the prompt, given one value for each field."""
         pairs = zip(self.texts, [*values, ""], strict=True)
         return "".join(text + value for text, value in pairs)
 
 
-class JoinedParts(str):
-    """A message's list of text parts, as one text. Chat templates differ in how they join them."""
-
-    parts: tuple[str, ...]
-
-    @classmethod
-    def of(cls, parts: Sequence[str], separator: str = "\n") -> "JoinedParts":
-        joined = cls(separator.join(parts))
-        joined.parts = tuple(parts)
-        return joined
-
-
-def with_parts_joined(messages: list[Message], separator: str) -> list[Message]:
-    """The same list if no message has parts."""
-    if not any(isinstance(message.get("content"), JoinedParts) for message in messages):
-        return messages
-    joined = []
-    for message in messages:
-        if isinstance(content := message.get("content"), JoinedParts):
-            message = {**message, "content": JoinedParts.of(content.parts, separator)}
-        joined.append(message)
-    return joined
-
-
 def parse_template(template: str) -> PromptTemplate:
-    r"""Like str.format, but braces around anything but a name stay: `\boxed{}` needs no escape."""
+    r"""Parses `env.prompt_template`.
+
+    The syntax is that of `str.format`, except that braces around anything but a name are literal.
+    So `\boxed{}` needs no escape.
+    """
     texts = [""]
     fields = []
     open_braces = []
     position = 0
-    while token := _TOKEN.match(template, position):
+    while token := _TEMPLATE_TOKEN.match(template, position):
         position = token.end()
         if token["field"]:
             fields.append(token["field"])
@@ -91,51 +111,48 @@ def parse_template(template: str) -> PromptTemplate:
 
 
 def named_fields(text: str) -> list[str]:
-    """Those that `text` would name if it were a template."""
-    return [token["field"] for token in _TOKEN.finditer(text) if token["field"]]
+    """Returns the fields that `text` would name if it were a template."""
+    return [token["field"] for token in _TEMPLATE_TOKEN.finditer(text) if token["field"]]
 
 
-def conversation(question: str, system_prompt: str | None = None) -> list[Message]:
-    user = {"role": "user", "content": question}
-    if system_prompt:
-        return [{"role": "system", "content": system_prompt}, user]
-    return [user]
+class JoinedParts(str):
+    """A message's text that was given as a list of parts.
+
+    It remembers the parts, so that they can be joined again once the chat template's separator is
+    known.
+    """
+
+    parts: tuple[str, ...]
+
+    @classmethod
+    def of(cls, parts: Sequence[str], separator: str = "\n") -> "JoinedParts":
+        joined = cls(separator.join(parts))
+        joined.parts = tuple(parts)
+        return joined
 
 
-def to_messages(prompt: object, where: str) -> list[Message]:
-    if isinstance(prompt, str) and holds_messages(prompt):
-        prompt = _saved_list(prompt, where)
-    if isinstance(prompt, str | int | float):
-        return conversation(str(prompt))
-    prompt = _listed(prompt)
-    if not isinstance(prompt, list | tuple) or not prompt:
-        raise InputError(f"{where}: the prompt is {prompt!r:.80}.", _FORM)
-    return [_message(entry, where) for entry in prompt]
+def with_parts_joined(messages: list[Message], separator: str) -> list[Message]:
+    """Returns the messages with their text parts joined by `separator`.
+
+    If no message has parts, the result is the very list that was given.
+    """
+    if not any(isinstance(message.get("content"), JoinedParts) for message in messages):
+        return messages
+    joined = []
+    for message in messages:
+        if isinstance(content := message.get("content"), JoinedParts):
+            message = {**message, "content": JoinedParts.of(content.parts, separator)}
+        joined.append(message)
+    return joined
 
 
-def holds_messages(value: object) -> bool:
-    """Whether a field is a message, a list of them, or such a list saved as text."""
-    if isinstance(value, str):
-        if not (_STARTS_AS_LIST.match(value) or _ONE_MESSAGE.fullmatch(value)):
-            return False
-        # Text that goes on after the list is a question about it.
-        if _END_OF_LIST.search(value) and not value.rstrip().endswith(("]", "})", "object)")):
-            return False
-        keys = set(_KEY.findall(value))
-    else:
-        value = _listed(value)
-        first = value[0] if isinstance(value, list | tuple) and value else value
-        keys = set(first) if isinstance(first, Mapping) else set()
-    return keys >= {"role", "content"} or keys >= {"from", "value"}
-
-
-def _listed(value: object) -> object:
-    """pandas gives a list as an array."""
+def _as_list(value: object) -> object:
+    """Returns an array as a list, and any other value unchanged. pandas gives lists as arrays."""
     return value.tolist() if isinstance(value, np.ndarray) else value
 
 
-def _saved_list(text: str, where: str) -> object:
-    """A CSV cell holds messages as JSON, or as Python or NumPy prints them."""
+def _parse_saved_messages(text: str, where: str) -> object:
+    """Parses messages that were saved as JSON, or as Python or NumPy prints them."""
     with contextlib.suppress(ValueError, RecursionError):
         return json.loads(text)
     literal = _NUMPY_SYNTAX.sub(lambda part: "," if part["gap"] else part["text"] or "", text)
@@ -148,17 +165,18 @@ def _saved_list(text: str, where: str) -> object:
         ) from None
 
 
-def _message(entry: object, where: str) -> Message:
+def _to_message(entry: object, where: str) -> Message:
     message = _with_role_and_content(entry) if isinstance(entry, Mapping) else {}
     role = message.get("role")
-    content = _joined(_listed(message.get("content")))
+    content = _join_text_parts(_as_list(message.get("content")))
     if not isinstance(role, str) or not isinstance(content, str):
         cause = f"{where}: {entry!r:.80} is not a message with a role and text as its content."
-        raise InputError(cause, _FORM)
+        raise InputError(cause, _PROMPT_REMEDY)
     return {**message, "role": role.strip().lower(), "content": content}
 
 
 def _with_role_and_content(entry: Mapping[str, object]) -> Message:
+    """Returns a message without its null fields, and converts one of ShareGPT's shape."""
     # Parquet gives every message every key that any has, as null.
     message = {key: value for key, value in entry.items() if value is not None}
     if "from" in message and "value" in message:
@@ -169,8 +187,8 @@ def _with_role_and_content(entry: Mapping[str, object]) -> Message:
     return message
 
 
-def _joined(content: object) -> object:
-    """A list of parts that are all text, as one text."""
+def _join_text_parts(content: object) -> object:
+    """Returns a list of text parts as one string, and any other content unchanged."""
     if not isinstance(content, list):
         return content
     texts = []

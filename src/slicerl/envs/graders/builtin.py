@@ -1,4 +1,8 @@
-"""Graders of text, and sums of graders. Each is `grade(response, answer)`, or makes one."""
+"""The graders of text, weighted sums of graders, and the function that applies any grader.
+
+Stored runs identify a built-in grader by its function's name and its fields' values. Changing those
+would make a resume report another grader.
+"""
 
 import copy
 import math
@@ -7,32 +11,41 @@ import unicodedata
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from slicerl.chat.thinking import after_thinking, is_still_thinking
-from slicerl.envs.graders.calls import Context, Grader, GraderCall, WithKeywords, as_score, names_in
-from slicerl.envs.graders.numbers import as_text
+from slicerl.chat.messages import after_thinking, is_still_thinking
+from slicerl.envs.graders.calls import (
+    Grader,
+    GraderCall,
+    GraderContext,
+    WithKeywords,
+    as_score,
+    context_names,
+)
+from slicerl.envs.graders.notation import as_text
 from slicerl.envs.resident import Resident
 from slicerl.errors import InputError
 from slicerl.types import Score
 
 
 def exact_match(response: str, answer: object) -> float | None:
-    """1 if the whole reply is `answer`, or one of a list of answers, else 0.
+    """Returns 1 if the whole reply equals `answer`, or one of a list of answers, and 0 if not.
 
-    Only white space is forgiven.
+    Thinking and differences in white space are ignored.
     """
     answers = answer if isinstance(answer, list | tuple | set | frozenset) else [answer]
     if not answers or any(entry is None or isinstance(entry, Mapping) for entry in answers):
         return None
-    accepted = [_tidy(as_text(entry)) for entry in answers]
-    return float(_tidy(after_thinking(response)) in accepted)
+    accepted = [_normalized(as_text(entry)) for entry in answers]
+    return float(_normalized(after_thinking(response)) in accepted)
 
 
-def _tidy(text: str) -> str:
+def _normalized(text: str) -> str:
     return unicodedata.normalize("NFC", " ".join(text.split()))
 
 
 @dataclass(frozen=True)
 class Regex:
+    """The grader that `regex` returns."""
+
     pattern: re.Pattern[str]
     __name__ = "regex"
 
@@ -46,9 +59,9 @@ class Regex:
 
 
 def regex(pattern: str | re.Pattern[str]) -> Regex:
-    """A grader that gives 1 if `pattern` is in the reply.
+    """Returns a grader that gives 1 if `pattern` is found in the reply.
 
-    If it has a group, its last match must be the answer.
+    If the pattern has a group, the first group of its last match must equal the answer.
     """
     try:
         return Regex(re.compile(pattern))
@@ -61,6 +74,8 @@ def regex(pattern: str | re.Pattern[str]) -> Regex:
 
 @dataclass(frozen=True)
 class WeightedSum:
+    """The grader that `weighted_sum` returns."""
+
     parts: Mapping[str, tuple[float, Grader]]
     __name__ = "weighted_sum"
 
@@ -70,16 +85,18 @@ class WeightedSum:
 
     @property
     def context_names(self) -> list[str]:
-        return sorted(set().union(*map(names_in, self.graders)))
+        """The context fields that any of the parts asks for."""
+        return sorted(set().union(*map(context_names, self.graders)))
 
     def __call__(self, response: str, answer: object, **context: object) -> Score:
         scores = []
         for grader in self.graders:
-            wanted = {name: context[name] for name in names_in(grader) if name in context}
+            wanted = {name: context[name] for name in context_names(grader) if name in context}
             scores.append(as_score(grader(response, copy.deepcopy(answer), **wanted), grader))
         return self.total(scores)
 
     def total(self, scores: list[Score]) -> Score:
+        """Combines the parts' scores, which are in the order of `parts`."""
         reward = 0.0
         metrics: dict[str, float] = {}
         for name, score in zip(self.parts, scores, strict=True):
@@ -93,9 +110,9 @@ class WeightedSum:
 
 
 def weighted_sum(**parts: tuple[float, Grader]) -> WeightedSum:
-    """A grader made of `name=(weight, grader)` parts, each logged before weighting.
+    """Returns a grader that adds up parts, which are given as `name=(weight, grader)`.
 
-    If one gives None, so does the sum.
+    Each part is logged under its name, before weighting. If one part gives None, so does the sum.
     """
     usage = 'Write it as in weighted_sum(right=(0.9, math_answer), boxed=(0.1, regex("boxed"))).'
     if not parts:
@@ -109,23 +126,30 @@ def weighted_sum(**parts: tuple[float, Grader]) -> WeightedSum:
 
 
 async def score_reply(
-    grader: Grader, response: str, answer: object, call: GraderCall, context: Context | None = None
+    grader: Grader,
+    response: str,
+    answer: object,
+    call: GraderCall,
+    context: GraderContext | None = None,
 ) -> Score:
-    """Grades through `call`. Each part of a sum is its own call, so plain and async parts mix."""
+    """Grades one reply by running the grader through `call`.
+
+    Each part of a sum is a call of its own, so a sum can mix plain and async graders.
+    """
     if isinstance(grader, WeightedSum):
         scores = []
         for part in grader.graders:
             scores.append(await score_reply(part, response, answer, call, context))
         return grader.total(scores)
-    if context and (keywords := context.wanted_by(grader)):
+    if context and (keywords := context.keywords_for(grader)):
         grader = WithKeywords(grader, keywords)
     # A grader that runs in this process could change the answer for the group's other replies.
     return as_score(await call(grader, response, copy.deepcopy(answer)), grader)
 
 
-def resident(grader: Grader) -> Grader:
-    """The same grader, with each part marked to stay in the processes that run it."""
+def as_resident(grader: Grader) -> Grader:
+    """Returns the grader with each part marked to stay in the processes that run it."""
     if not isinstance(grader, WeightedSum):
         return Resident(grader)
-    parts = {name: (weight, resident(part)) for name, (weight, part) in grader.parts.items()}
+    parts = {name: (weight, as_resident(part)) for name, (weight, part) in grader.parts.items()}
     return WeightedSum(parts)

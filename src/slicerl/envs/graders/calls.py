@@ -1,8 +1,10 @@
-"""What a grader is, and what it may return."""
+"""The calling convention of graders: which arguments they get, and what they may return.
+
+Grader processes import this module, so it must stay quick to import.
+"""
 
 import contextlib
 import copy
-import dataclasses
 import functools
 import inspect
 import math
@@ -17,7 +19,12 @@ type Grader = Callable[..., Any]
 """`grade(response, answer)`, plain or async. It returns a number, a Score, or None for no grade."""
 
 type GraderCall = Callable[..., Awaitable[Any]]
-"""`call(function, *args)`, as `Policy.run` and `GradingPool.run` are."""
+"""An async `call(function, *args)` that runs a grader, such as `Policy.run`."""
+
+CONTEXT_NAMES = ("prompt", "row", "tokens", "truncated")
+"""The fields of `GraderContext`."""
+_POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+_NAMED = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
 
 
 class GradingTimeout(GradingError):
@@ -25,8 +32,30 @@ class GradingTimeout(GradingError):
 
 
 @dataclass(frozen=True)
+class GraderContext:
+    """What a grader gets besides the reply and the answer, if it has parameters of these names."""
+
+    prompt: str | list[Message]
+    row: Mapping[str, Any] | None
+    tokens: int
+    truncated: bool
+
+    def keywords_for(self, grader: Grader) -> dict[str, object]:
+        """Returns the fields that the grader asks for.
+
+        They are copies, since a grader that runs in this process could change them for the rest of
+        the group.
+        """
+        return {name: copy.deepcopy(getattr(self, name)) for name in context_names(grader)}
+
+
+@dataclass(frozen=True)
 class WithKeywords:
-    """For one call. A functools.partial would unwrap a `Resident`, and so send it every time."""
+    """A grader with the keyword arguments of one call.
+
+    `functools.partial` cannot serve: it would unwrap a `Resident`, whose function would then be
+    sent with every call.
+    """
 
     func: Grader
     keywords: Mapping[str, object]
@@ -39,23 +68,11 @@ class WithKeywords:
         return self.func(response, answer, **self.keywords)
 
 
-def is_async(function: Callable[..., object]) -> bool:
-    if isinstance(function, functools.partial | WithKeywords):
-        return is_async(function.func)
-    call_method = type(function).__call__
-    return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(call_method)
-
-
-def name_of(function: Callable[..., object]) -> str:
-    while isinstance(function, functools.partial | WithKeywords):  # They have no name.
-        function = function.func
-    return getattr(function, "__name__", type(function).__name__)
-
-
 def as_score(result: Any, source: Callable[..., object]) -> Score:
-    """Checks what a grader or `play` returned, and gives it in plain floats.
+    """Validates what the function `source` returned, and converts it to a Score of floats.
 
-    NaN and infinity mean what None does: no grade, or for a part, no value in this episode.
+    NaN and infinity mean the same as None: the reply has no grade, or the part has no value in this
+    episode. Raises GradingError for anything that is not a number.
     """
     score = result if isinstance(result, Score) else Score(result)
     returned = f"{name_of(source)} returned"
@@ -71,20 +88,67 @@ def as_score(result: Any, source: Callable[..., object]) -> Score:
         )
     parts = {}
     for name, value in score.metrics.items():
-        number = _finite(_from_text(value), f"{returned} a Score whose part {name!r} is")
+        number = _finite(_number_from_text(value), f"{returned} a Score whose part {name!r} is")
         if number is not None:
             parts[str(name)] = number
     return Score(reward, parts)
 
 
-def _from_text(part: object) -> object:
-    """A part is only logged, so it may be a number in text, as a judge's reply holds one."""
+def is_async(function: Callable[..., object]) -> bool:
+    """Returns whether calling `function` gives a coroutine, looking through wrappers."""
+    if isinstance(function, functools.partial | WithKeywords):
+        return is_async(function.func)
+    call_method = type(function).__call__
+    return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(call_method)
+
+
+def name_of(function: Callable[..., object]) -> str:
+    """Returns the name under which a function is logged, looking through wrappers."""
+    while isinstance(function, functools.partial | WithKeywords):
+        function = function.func
+    return getattr(function, "__name__", type(function).__name__)
+
+
+def needs_rows(grader: Grader) -> bool:
+    """Returns whether problems must keep their rows for this grader.
+
+    `prompt` needs the row too, since only the row tells whether the prompt was text or messages.
+    """
+    return not {"prompt", "row"}.isdisjoint(context_names(grader))
+
+
+def context_names(grader: Grader) -> list[str]:
+    """Returns the names of the `GraderContext` fields that a grader asks for."""
+    if isinstance(grader, functools.partial) and not grader.args:
+        return [name for name in context_names(grader.func) if name not in grader.keywords]
+    # A wrapper, such as a weighted sum, declares the names that its inner graders take.
+    if (declared := getattr(grader, "context_names", None)) is not None:
+        return list(declared)
+    return [
+        parameter.name for parameter in _extra_parameters(grader) if _asks_for_context(parameter)
+    ]
+
+
+def missing_parameters(grader: Grader) -> list[str]:
+    """Returns the names of the grader's required parameters that no call would fill."""
+    if hasattr(grader, "load_before_call") and hasattr(grader, "load"):
+        grader = grader.load()
+    return [
+        parameter.name
+        for parameter in _extra_parameters(grader)
+        if parameter.default is parameter.empty and parameter.name not in CONTEXT_NAMES
+    ]
+
+
+def _number_from_text(part: object) -> object:
+    """Converts a number in text, such as a judge writes, to a float. Only parts may be text."""
     with contextlib.suppress(ValueError):
         return float(part) if isinstance(part, str) else part
     return part
 
 
 def _finite(value: object, what: str) -> float | None:
+    """Returns `value` as a float, or None if it is not finite. `what` starts the error."""
     if value is None:
         return None
     # float() alone would also take the text "1".
@@ -95,64 +159,27 @@ def _finite(value: object, what: str) -> float | None:
     raise GradingError(f"{what} {value!r:.80}, which is not a number")
 
 
-# Part: What a grader gets beside the reply and the answer, if it has parameters of these names.
-
-_POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
-_NAMED = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
-
-
-@dataclass(frozen=True)
-class Context:
-    prompt: str | list[Message]
-    row: Mapping[str, Any] | None
-    tokens: int
-    truncated: bool
-
-    def wanted_by(self, grader: Grader) -> dict[str, object]:
-        """Copies, since a grader that runs in this process could change them for the group."""
-        return {name: copy.deepcopy(getattr(self, name)) for name in names_in(grader)}
-
-
-NAMES = tuple(field.name for field in dataclasses.fields(Context))
-
-
-def needs_rows(grader: Grader) -> bool:
-    """A prompt's form, text or messages, is also known only from its row."""
-    return not {"prompt", "row"}.isdisjoint(names_in(grader))
-
-
-def names_in(grader: Grader) -> list[str]:
-    if isinstance(grader, functools.partial) and not grader.args:
-        return [name for name in names_in(grader.func) if name not in grader.keywords]
-    # A grader that stands for others tells for them.
-    if (told := getattr(grader, "context_names", None)) is not None:
-        return list(told)
-    return [parameter.name for parameter in _further(grader) if _asks_for_context(parameter)]
-
-
-def unfilled(grader: Grader) -> list[str]:
-    """The parameters that no call would give a value."""
-    if hasattr(grader, "load_before_call") and hasattr(grader, "load"):
-        grader = grader.load()
-    needed = [each.name for each in _further(grader) if each.default is each.empty]
-    return [name for name in needed if name not in NAMES]
-
-
-def _further(grader: Grader) -> list[inspect.Parameter]:
-    """Its parameters after the reply and the answer."""
+def _extra_parameters(grader: Grader) -> list[inspect.Parameter]:
+    """Returns the grader's parameters after the reply and the answer."""
     try:
         own = inspect.signature(grader, follow_wrapped=False).parameters.values()
-        # Only a decorator that hands keywords on can be given what the function under it names.
-        hands_on = any(each.kind is each.VAR_KEYWORD for each in own)
-        parameters = list(inspect.signature(grader).parameters.values() if hands_on else own)
+        # The wrapped function's parameters count only if its decorator passes keywords on.
+        forwards_keywords = any(parameter.kind is parameter.VAR_KEYWORD for parameter in own)
+        parameters = list(
+            inspect.signature(grader).parameters.values() if forwards_keywords else own
+        )
     except (TypeError, ValueError):
         return []
-    taken = [parameter for parameter in parameters if parameter.kind in _POSITIONAL][:2]
-    return [each for each in parameters[len(taken) :] if each.kind in _NAMED]
+    positional = sum(parameter.kind in _POSITIONAL for parameter in parameters)
+    others = parameters[min(positional, 2) :]
+    return [parameter for parameter in others if parameter.kind in _NAMED]
 
 
 def _asks_for_context(parameter: inspect.Parameter) -> bool:
-    """One with a real default, such as a judge's own `prompt`, keeps it."""
+    """Returns whether a parameter should be filled from the context.
+
+    One with a real default, such as a judge's own `prompt`, keeps that default.
+    """
     default = parameter.default
     is_placeholder = isinstance(default, str | int | None) and not default
-    return parameter.name in NAMES and (default is parameter.empty or is_placeholder)
+    return parameter.name in CONTEXT_NAMES and (default is parameter.empty or is_placeholder)

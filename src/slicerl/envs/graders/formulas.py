@@ -1,8 +1,8 @@
-"""Compares two LaTeX formulas with math-verify, by the one route in it that runs no text as code.
+"""Compares two LaTeX formulas with math-verify, without ever running a reply as code.
 
-Its plain-expression extractor hands the reply to SymPy's `parse_expr`, which is `eval`. Its LaTeX
-parser builds the expression from a grammar instead. That is called directly, since the extractor
-would make `R` and `r` one variable.
+math-verify's plain-expression extractor passes the reply to SymPy's `parse_expr`, which calls
+`eval`. Its LaTeX parser builds the expression from a grammar instead, so only that is used. It is
+called directly, since the extractor would treat `R` and `r` as one variable.
 """
 
 import logging
@@ -18,16 +18,15 @@ from math_verify.errors import TimeoutException
 from math_verify.grader import should_treat_as_complex
 from math_verify.utils import timeout
 
-from slicerl.envs.graders.notation import MAX_CHARACTERS
-from slicerl.envs.graders.numbers import is_close
+from slicerl.envs.graders.notation import MAX_CHARACTERS, is_close
 
-SECONDS = 5
+TIMEOUT_SECONDS = 5
 _LARGEST_ARGUMENT = 10_000
 _LARGEST_DEGREE = 100
 _LARGEST_VALUE = sympy.Float("1e100000")
 _FAST_GROWING = (sympy.factorial, sympy.binomial, sympy.gamma, sympy.exp)
-# The parser works these out as it reads them, before their size can be checked.
-_EAGER = re.compile(
+# The parser evaluates these as it reads them, before their size can be checked.
+_EVALUATED_BY_PARSER = re.compile(
     r"\\[dt]?binom|\\choose|\\gcd|\\lcm|\\det|\\operatorname|\\[gG]amma\s*\(|matrix|\|_"
 )
 _LARGE = re.compile(r"\^\W*\w+\W*\^|\^\W*\d{3}|\d{5}|!")
@@ -41,15 +40,14 @@ _SYMBOLS = str.maketrans(
 
 type _Formula = sympy.Basic | sympy.MatrixBase
 
-
-# It warns that its time-out is off. Ours covers parsing and comparing together.
+# math-verify warns that its own time-out is off. Ours covers parsing and comparing together.
 logging.getLogger("math_verify.grader").setLevel(logging.ERROR)
 
 
 def same_formula(given: str, gold: str) -> bool | None:
-    """None if it cannot be decided in time."""
+    """Returns whether two LaTeX formulas are equal, or None if that takes too long to decide."""
     # The time-out is a signal, which only the main thread can have.
-    seconds = SECONDS if threading.current_thread() is threading.main_thread() else None
+    seconds = TIMEOUT_SECONDS if threading.current_thread() is threading.main_thread() else None
     try:
         return timeout(seconds)(_compare)(given, gold)
     except TimeoutException:
@@ -86,13 +84,16 @@ def _compare(given: str, gold: str) -> bool:
 
 
 def _repeat_different_values(given: str, gold: str) -> bool:
-    """As the roots 3, 3, 5 and 3, 5, 5 do. The parser would make one set of both."""
+    """Returns whether two lists differ only in what they repeat, as 3, 3, 5 and 3, 5, 5 do.
+
+    The parser would turn both into the same set.
+    """
     one, other = (sorted(map(str.strip, text.split(","))) for text in (given, gold))
     return len(one) == len(other) and set(one) == set(other) and one != other
 
 
 def _are_decimals(*formulas: _Formula) -> bool:
-    """Whether all are real numbers, and one may have been rounded."""
+    """Returns whether all are real numbers, and at least one is a decimal that may be rounded."""
     for formula in formulas:
         if not (isinstance(formula, sympy.Expr) and formula.is_number and formula.is_real):
             return False
@@ -100,7 +101,7 @@ def _are_decimals(*formulas: _Formula) -> bool:
 
 
 def _values(formula: _Formula) -> list[Fraction]:
-    """The real numbers that a formula lists or assigns, or else the coefficient of its one term."""
+    """Returns the real numbers that a formula lists or assigns, or its one term's coefficient."""
     if isinstance(formula, sympy.Eq):
         return _values(formula.rhs) if formula.lhs.is_Symbol else []
     if isinstance(formula, sympy.Interval):
@@ -122,11 +123,12 @@ def _values(formula: _Formula) -> list[Fraction]:
 
 
 def _parse(text: str, is_real: bool) -> _Formula | None:
+    """Parses LaTeX or plain notation. Returns None for text that is unsafe or would be misread."""
     if len(text) > MAX_CHARACTERS or _HUGE_LITERAL.search(text):
         return None
     if re.fullmatch(r"[\d.]+(?: [\d.]+)+", text):  # The parser would add up "3 4".
         return None
-    if _EAGER.search(text) and _LARGE.search(text):
+    if _EVALUATED_BY_PARSER.search(text) and _LARGE.search(text):
         return None
     latex = text.replace("**", "^").translate(_SYMBOLS)
     latex = re.sub(r"(?:(?<!\\)sqrt|√)(?:\(([^()]*)\)|(\d+))", r"\\sqrt{\1\2}", latex)
@@ -138,13 +140,16 @@ def _parse(text: str, is_real: bool) -> _Formula | None:
 
 
 def _too_large(expression: _Formula) -> bool:
-    """Estimates the inner parts first, so 9^{9^9} is found without being worked out."""
+    """Returns whether evaluating the expression would take too long.
+
+    Inner parts are estimated first, so 9^{9^9} is found without being evaluated.
+    """
     if isinstance(expression, sympy.MatrixBase):
         return any(map(_too_large, expression))
-    return any(map(_explodes, sympy.postorder_traversal(expression)))
+    return any(map(_grows_too_fast, sympy.postorder_traversal(expression)))
 
 
-def _explodes(node: sympy.Basic) -> bool:
+def _grows_too_fast(node: sympy.Basic) -> bool:
     if isinstance(node, sympy.Pow):
         limit = _LARGEST_ARGUMENT if node.base.is_number else _LARGEST_DEGREE
         return _exceeds(node.exp, limit) or _exceeds(node, _LARGEST_VALUE)

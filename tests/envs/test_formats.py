@@ -71,6 +71,8 @@ REFUSED = {
     "decimal.csv": ("question;answer\na;0,5\n", "line 2: the answer '0,5' could be"),
     "mixed.csv": (CSV.encode() + "é,1\n".encode("cp1252"), "line 5: this is not UTF-8"),
     "russian.csv": ("question,answer\nСколько,1\n".encode("cp1251"), "line 2: this is not UTF-8"),  # noqa: RUF001
+    "cut_utf16.csv": (CSV.encode("utf-16")[:-1], "line 4: this is not UTF-16"),
+    "marked.csv": (CSV.encode("utf-8-sig") + b"\xe9,1\n", "line 5: this is not UTF-8"),
     "cut.jsonl.gz": (gzip.compress(JSONL.encode())[:-9], "damaged gzip"),
     "empty.jsonl": ("\n", "has no rows"),
     "header_only.csv": ("question,answer\n", "has no rows"),
@@ -143,11 +145,22 @@ def test_size_limits(tmp_path, monkeypatch):
         load([{"question": "a" * 100, "answer": 1}])
 
 
-def test_a_gzip_of_many_members_is_refused_by_the_sizes_that_they_state(tmp_path, monkeypatch):
+def test_every_member_of_a_gzip_file_is_read(tmp_path):
     (tmp_path / "a.jsonl.gz").write_bytes(gzip.compress(JSONL.encode()) * 3)
     assert len(load(tmp_path / "a.jsonl.gz")) == 3 * len(ROWS)
+
+
+def test_a_gzip_file_is_read_only_as_far_as_the_limit(tmp_path, monkeypatch):
+    monkeypatch.setattr(formats, "MAX_FILE_BYTES", 2**20)
+    # Reading to the end would report the damage instead.
+    (tmp_path / "a.jsonl.gz").write_bytes(gzip.compress(b"a" * 2**20) * 2 + b"damage")
+    with pytest.raises(InputError, match="holds more than the limit"):
+        load(tmp_path / "a.jsonl.gz")
+
+
+@pytest.mark.slow
+def test_a_gzip_file_of_more_than_2_gib_is_refused(tmp_path):
     (tmp_path / "a.jsonl.gz").write_bytes(gzip.compress(b"a" * 2**20) * 2049)
-    monkeypatch.delattr(gzip, "GzipFile")
     with pytest.raises(InputError, match="holds more than the limit of 2 GiB"):
         load(tmp_path / "a.jsonl.gz")
 
