@@ -16,6 +16,9 @@ from slicerl.kernels.shapes import SHAPES, Shapes
 
 # Part: What a set's two halves, for training and for sampling, have in common.
 
+EXCLUDED = -1e30
+"""The score of what has no probability. Finite, so that 0 * log 0 is 0, also in a gradient."""
+
 type Queries = Float[Array, "row token kv_head group size"]
 """Already scaled."""
 type Keys = Float[Array, "row token kv_head size"]
