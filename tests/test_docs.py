@@ -59,7 +59,7 @@ def settings_row(setting):
     meaning = setting.help.replace("|", r"\|")
     if setting.choices:
         meaning += f" One of `{'`, `'.join(setting.choices)}`."
-    if setting.code:
+    if setting.python_only:
         meaning += " Only in a script."
     return f"| `{setting.name}` | `{json.dumps(setting.default)}` | {meaning} |"
 

@@ -1,4 +1,5 @@
 import dataclasses
+import enum
 import json
 import pickle
 import shlex
@@ -6,7 +7,9 @@ import subprocess
 import sys
 import time
 import types
+from pathlib import Path
 
+import numpy as np
 import pytest
 
 import slicerl
@@ -14,13 +17,7 @@ from slicerl.cli import commands
 from slicerl.config import settings
 from slicerl.driver import experiment
 from tests import runs
-
-
-def load(path, *flags):
-    """The config that `slicerl train [PATH] FLAGS` would run."""
-    words = [str(path), *flags] if path else list(flags)
-    given = commands.train.make_context("train", words).params["flags"]
-    return settings.build(given.experiment().values)
+from tests.config.loading import load
 
 
 @pytest.mark.parametrize(
@@ -179,7 +176,7 @@ for words in (["--help"], ["train", "--help"], ["metrics", run], ["rollouts", ru
         cli.run(words)
     except SystemExit as ending:
         assert ending.code == 0
-assert not {"jax", "ray", "transformers", "levanter"} & set(sys.modules)
+assert not {"jax", "ray", "transformers", "levanter", "draccus"} & set(sys.modules)
 """
     run_dir = runs.ROOT / "tests/stored/format-1/run"
     subprocess.run([sys.executable, "-c", code, run_dir], check=True, stdout=subprocess.DEVNULL)
@@ -347,3 +344,74 @@ def test_an_optimizer_object_is_kept_and_stored_by_name():
     assert settings.as_plain(config)["learner"]["optimizer"] == "SimpleNamespace"
     with pytest.raises(slicerl.InputError, match="Keep to numbers"):
         settings.build({"learner.optimizer": {"type": "muon", "lr_schedule": own}})
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("steps", True),
+        ("steps", None),
+        ("steps", 2.5),
+        ("steps", np.float32(2.5)),
+        ("steps", [3]),
+        ("sampling.temperature", True),
+        ("sampling.temperature", "inf"),
+        ("sampling.ignore_eos", 1),
+        ("sampling.ignore_eos", None),
+        ("run_dir", 5),
+        ("run_dir", ["a"]),
+        ("env.system_prompt", {"a": 1}),
+        ("sampling.stop", [1]),
+        ("sampling.stop", [None]),
+        ("profile_steps", [True]),
+        ("profile_steps", [-1]),
+        ("env.task_args", [("a", 1)]),
+        ("env.task_args", {1: "a"}),
+        ("env.train", [["a"]]),
+    ],
+    ids=str,
+)
+def test_what_draccus_would_convert_in_silence_is_refused(name, value):
+    with pytest.raises(slicerl.InputError, match=f"^{name} is "):
+        settings.build({name: value})
+
+
+def test_pythons_own_spellings_of_a_value_are_decoded():
+    preset = enum.Enum("Preset", {"DAPO": "dapo"}, type=str)
+    config = settings.build(
+        {
+            "run_dir": Path("runs/a"),
+            "steps": np.int64(3),
+            "profile_steps": range(2),
+            "sampling.temperature": 2,
+            "sampling.stop": ("a", "b"),
+            "learner.algorithm": preset.DAPO,
+            "env.train": (Path("a"), "b"),
+        }
+    )
+    decoded = settings.flatten(config, only_written=True)
+    assert repr(sorted(decoded.items())) == repr(
+        [
+            ("env.train", ["a", "b"]),
+            ("learner.algorithm", "dapo"),
+            ("profile_steps", [0, 1]),
+            ("run_dir", "runs/a"),
+            ("sampling.stop", ["a", "b"]),
+            ("sampling.temperature", 2.0),
+            ("steps", 3),
+        ]
+    )
+
+
+def test_decoding_settings_does_not_change_how_draccus_decodes_other_configs():
+    code = """
+import dataclasses, draccus
+from slicerl.config import settings
+registered = dict(draccus.decode.registry)
+settings.build({name: setting.default for name, setting in settings.SETTINGS.items()})
+assert draccus.decode.registry == registered
+# The type of Levanter's weight_decay_modules: the members of env.train's, in the other order.
+Other = dataclasses.make_dataclass("Other", [("modules", list[str] | str | None)])
+assert draccus.decode(Other, {"modules": ["a"]}).modules == ["a"]
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)

@@ -3,7 +3,7 @@ import pytest
 import slicerl
 from slicerl.config import settings
 from slicerl.config.suggestions import COUNTERPARTS
-from tests.config.test_settings import load
+from tests.config.loading import load
 
 
 def refusal(*words):

@@ -238,7 +238,7 @@ def run_script(argv: Sequence[str], launch: Callable[[Flat], object]) -> None:
     def script(flags: Flags) -> None:
         """Check this experiment, then train. The same run_dir again resumes."""
         overrides = flags.overrides()
-        flags.paths(most=0)
+        flags.paths(at_most=0)
         launch(overrides)
 
     with_exit_status(lambda: _invoke(script, f"python {argv[0]}", argv[1:]))
@@ -318,7 +318,7 @@ def eval_command(flags: Flags, as_json: bool, against: str | None) -> None:
 
     with contextlib.redirect_stdout(sys.stderr):
         overrides = flags.overrides()
-        paths = flags.paths(most=1)
+        paths = flags.paths(at_most=1)
         stored = of_run(paths[0], overrides) if paths else None
         result = evaluate(stored or flags.experiment(), against)
     if as_json:

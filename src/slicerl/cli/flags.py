@@ -1,4 +1,4 @@
-"""Every setting as a flag. Click hands each value over verbatim, and the setting gives its type."""
+"""Offers every setting as a flag. Click passes each value on as text, for the setting to decode."""
 
 import contextlib
 import json
@@ -13,69 +13,76 @@ from typing import TYPE_CHECKING
 import click
 
 from slicerl.config import parsing
-from slicerl.config.setting import OPTIMIZER, Setting, optimizer_fields
-from slicerl.config.settings import SETTINGS, Flat
-from slicerl.config.suggestions import advice
+from slicerl.config.settings import OPTIMIZER, SETTINGS, Flat, Setting, optimizer_fields
+from slicerl.config.suggestions import suggest
 from slicerl.errors import InputError
 
 if TYPE_CHECKING:
     from slicerl.driver.experiment import Experiment
 
-# As Hydra and OmegaConf take a setting. A path may hold an equals sign, but after a slash.
+# A setting in the style of Hydra, `name=value`. A path may hold an equals sign, but after a slash.
 _WITHOUT_DASHES = re.compile(r"[-+]*(?P<name>[\w.]+)(?:=(?P<value>.*))?", re.DOTALL)
+# [END] and [/INST] are single texts. [</answer>] is a list: a shell strips the quotes from one.
+_LIST_OF_TEXTS = re.compile(r"""\[\s*(?:["'].*|\]|<.*>\s*\]|[^,]*,.*\])\s*""", re.DOTALL)
+_MAPPING = re.compile(r"\s*\{.*:.*\}\s*", re.DOTALL)
 
 
 @dataclass
 class Flags:
-    """What follows a command. Its faults are raised on reading, where `check` can list them."""
+    """The words that follow a command.
+
+    Mistakes in them are raised by its methods, not during parsing, so that `check` can list them.
+    """
 
     texts: dict[str, str] = field(default_factory=dict)
+    """The text of each setting's flag, by the setting's name."""
     rest: list[str] = field(default_factory=list)
-    """The experiment, and the flags that are no settings."""
+    """The other words: the experiment's path, the optimiser's fields, and unknown flags."""
 
     def experiment(self) -> "Experiment":
+        """Loads the experiment that the words name, with the flags on top."""
         from slicerl.driver.experiment import load
 
         overrides = self.overrides()
-        path = next(iter(self.paths(most=1)), None)
+        path = next(iter(self.paths(at_most=1)), None)
         with contextlib.redirect_stdout(sys.stderr):  # A script's prints stay out of the JSON.
             return load(path, overrides)
 
     def overrides(self) -> Flat:
-        """Unknown names are kept, to be reported with the rest."""
+        """Returns the flags' values. Unknown names are kept, to be reported with other errors."""
         values: Flat = {}
         for name, text in self.texts.items():
             if _flag_name(text) in SETTINGS:
-                raise InputError(f"--{name} has no value.", f"Write --{name} VALUE.")
-            values[name] = SETTINGS[name].from_flag(text)
-        # Field by field, so that they go on top of the experiment's own mapping.
+                raise _no_value(name)
+            values[name] = _flag_value(SETTINGS[name], text)
+        # A mapping is split into its fields, so that they merge over those of the experiment.
         if fields := optimizer_fields(values.get(OPTIMIZER)):
             del values[OPTIMIZER]
             values |= {f"{OPTIMIZER}.{name}": value for name, value in fields.items()}
-        for word, after in pairwise([*self.rest, "--"]):
+        for word, following in pairwise([*self.rest, "--"]):
             if (other := _flag_name(word)) is not None:
                 is_field = other.startswith(f"{OPTIMIZER}.")
-                values[other] = _field_value(other, word, after) if is_field else None
+                values[other] = _optimizer_field_value(other, word, following) if is_field else None
         return values
 
-    def paths(self, most: int) -> list[str]:
-        """The words that are neither a flag nor its value."""
+    def paths(self, at_most: int) -> list[str]:
+        """Returns the words that are neither a flag nor a flag's value."""
         paths = []
         for before, word in pairwise(["", *self.rest]):
             is_value = before.startswith("--") and "=" not in before
             if not is_value and not word.startswith("--"):
-                _check_is_no_setting(word)
+                _refuse_setting_without_dashes(word)
                 paths.append(word)
-        if len(paths) > most:
+        if len(paths) > at_most:
             raise InputError(
-                f"{paths[most]!r} is not a flag.",
+                f"{paths[at_most]!r} is not a flag.",
                 "Write settings as --dotted.name value, with text in quotes.",
             )
         return paths
 
 
 class SettingsCommand(click.Command):
-    """A command that takes any setting. Its function gets them as `flags`."""
+    """A command that takes any setting as a flag. Its function gets them as `flags`."""
 
     allow_extra_args = True
     ignore_unknown_options = True
@@ -93,7 +100,32 @@ class SettingsCommand(click.Command):
         return []
 
 
-def _check_is_no_setting(word: str) -> None:
+def _flag_name(word: str) -> str | None:
+    return word[2:].partition("=")[0] if word.startswith("--") else None
+
+
+def _flag_value(setting: Setting, text: str) -> object:
+    """Returns None for `null`, a list or mapping of texts if it is one, and else the text."""
+    if text == "null":
+        return None
+    is_list = (setting.sources or setting.kind == list[str]) and _LIST_OF_TEXTS.fullmatch(text)
+    is_mapping = setting.by_name and _MAPPING.fullmatch(text)
+    return parsing.parse(setting.name, text, as_text=True) if is_list or is_mapping else text
+
+
+def _optimizer_field_value(name: str, word: str, following: str) -> object:
+    """Returns the value of `--name=value` or `--name value`, read as YAML."""
+    _, equals, text = word.partition("=")
+    if not equals and following.startswith("--"):
+        raise _no_value(name)
+    return parsing.parse(name, text if equals else following)
+
+
+def _no_value(name: str) -> InputError:
+    return InputError(f"--{name} has no value.", f"Write --{name} VALUE.")
+
+
+def _refuse_setting_without_dashes(word: str) -> None:
     match = _WITHOUT_DASHES.fullmatch(word)
     if match is None or os.path.exists(word):
         return
@@ -101,21 +133,10 @@ def _check_is_no_setting(word: str) -> None:
     if name in SETTINGS:
         remedy = f"Write it with two dashes: --{name} {shlex.quote(match['value'] or 'VALUE')}"
     elif match["value"] is not None:
-        remedy = f"Write settings as --dotted.name value. {advice(name, SETTINGS)}"
+        remedy = f"Write settings as --dotted.name value. {suggest(name, SETTINGS)}"
     else:
         return
     raise InputError(f"{word!r:.200} is not a flag.", remedy)
-
-
-def _field_value(name: str, word: str, after: str) -> object:
-    _, equals, text = word.partition("=")
-    if not equals and after.startswith("--"):
-        raise InputError(f"--{name} has no value.", f"Write --{name} VALUE.")
-    return parsing.parse(name, text if equals else after)
-
-
-def _flag_name(word: str) -> str | None:
-    return word[2:].partition("=")[0] if word.startswith("--") else None
 
 
 def _option(setting: Setting) -> click.Option:
@@ -124,7 +145,7 @@ def _option(setting: Setting) -> click.Option:
         type=click.UNPROCESSED,
         metavar="|".join(setting.choices) or "VALUE",
         help=f"{setting.help} [default: {json.dumps(setting.default)}]",
-        hidden=setting.code,
+        hidden=setting.python_only,
     )
 
 

@@ -1,4 +1,4 @@
-"""The settings of a run."""
+"""The settings of a run: their schema, and how files and flags are decoded into it."""
 
 from slicerl.config.schema import (
     AlarmConfig,

@@ -1,20 +1,18 @@
-"""Every setting, with its meaning and its range. `config/setting.py` checks values by them."""
+"""The table of all settings: the type, default, help text and range of each.
+
+`slicerl train --help` and docs/settings.md are made from it, and `settings.py` checks values by it.
+"""
+
+# ruff: noqa: RUF009 (`setting` makes a field)
 
 from collections.abc import Callable
 from dataclasses import InitVar, dataclass, field, fields
 from typing import Any, Self
 
-# Part: How a setting and a group of settings are declared.
 
-
-def setting[T](default: T, meaning: str, **limits: float | tuple[str, ...]) -> T:
-    """`limits` are `least`, `above`, `most`, `below` and `choices`.
-
-    A setting with `code=True` is a Python object, which only a script can give.
-    One with `rows=True` is a text or a list of texts, and with `by_name=True` also a mapping of
-    names to those.
-    """
-    metadata = {"help": meaning, **limits}
+def setting[T](default: T, help: str, **rules: float | tuple[str, ...]) -> T:
+    """Declares one setting. `rules` are further fields of `settings.Setting`, such as `ge`."""
+    metadata = {"help": help, **rules}
     if isinstance(default, dict | list):
         return field(default_factory=type(default), metadata=metadata)
     return field(default=default, metadata=metadata)
@@ -22,27 +20,19 @@ def setting[T](default: T, meaning: str, **limits: float | tuple[str, ...]) -> T
 
 @dataclass(frozen=True, kw_only=True)
 class Section:
-    """A group of settings that remembers which were named. `settings.written` tells."""
+    """A group of settings. It records which of them were given, for `settings.written`."""
 
-    # An InitVar is no setting, and yet `dataclasses.replace` hands it on.
+    # An InitVar is not a field, but `dataclasses.replace` still passes it on to the copy.
     _named: InitVar[frozenset[str]] = frozenset()
 
     def __new__(cls, *_: object, _named: frozenset[str] = frozenset(), **values: object) -> Self:
         if unknown := sorted(values.keys() - {known.name for known in fields(cls)}):
-            from slicerl.config.settings import advice_for_argument  # It imports this file.
-
-            hint = advice_for_argument(cls, unknown[0])
-            raise TypeError(f"{cls.__name__} has no setting {unknown[0]}. {hint}")
+            raise TypeError(f"{cls.__name__} has no setting {unknown[0]}. {_hint(cls, unknown[0])}")
         section = super().__new__(cls)
-        # A copy names every field, whatever was written for its original.
+        # A copy is given every field, whichever of them the user gave to the original.
         is_copy = len(values) == len(fields(cls))
         object.__setattr__(section, "_named", _named if is_copy else frozenset(values))
         return section
-
-
-# Part: The settings that say which model plays which task, and how.
-
-# ruff: noqa: RUF009 (`setting` makes a field)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,8 +70,8 @@ class ModelConfig(Section):
     )
     kernels: str = setting(
         "auto",
-        "Which implementations of attention, the head and matrix products run. auto: by the "
-        "devices. Off their hardware, tpu and gpu run in Pallas's interpreter, for tests.",
+        "Which implementations of attention, the output head and matmuls run. auto: chosen by the "
+        "devices. On other hardware, tpu and gpu run in Pallas's interpreter, for tests.",
         choices=("auto", "xla", "cpu", "tpu", "gpu"),
     )
 
@@ -92,7 +82,7 @@ class EnvConfig(Section):
 
     type: str = setting(
         "dataset",
-        "dataset: rows and a grader. Else a built-in task.",
+        "dataset: your own rows and grader. The others are built-in tasks.",
         choices=(
             "dataset",
             "arithmetic",
@@ -116,13 +106,13 @@ class EnvConfig(Section):
         None,
         "Training rows: a file at any fsspec path, hub:OWNER/NAME[:CONFIG][:SPLIT], "
         "or a list of those.",
-        rows=True,
+        sources=True,
     )
     eval: str | list[str] | dict[str, str | list[str]] | None = setting(
         None,
         "Evaluation rows, in the same forms, or several sets by name, as in "
         "{easy: a.jsonl, hard: b.jsonl}. null: no evaluation.",
-        rows=True,
+        sources=True,
         by_name=True,
     )
     prompt_field: str = setting(
@@ -140,33 +130,31 @@ class EnvConfig(Section):
     )
     bad_rows: str = setting(
         "refuse",
-        "What to do with rows that cannot be used. drop: leave them out, and say which.",
+        "What to do with rows that cannot be used. drop: leave them out, and list them.",
         choices=("refuse", "drop"),
     )
     limit_reward: float | None = setting(
-        0.0, "The reward of an episode that a limit of turns or tokens ends. null: no grade."
+        0.0, "The reward of an episode that runs out of turns or tokens. null: it gets no grade."
     )
     episode_timeout: float = setting(
         1800.0,
-        "Seconds that your code may take in one episode, waits for the sampler aside. "
-        "After that the episode has no grade.",
-        above=0,
+        "Seconds that your code may take in one episode, not counting waits for the sampler. An "
+        "episode that takes longer gets no grade.",
+        gt=0,
     )
-    grader_timeout: float = setting(
-        30.0, "Seconds after which a grader or tool is killed.", above=0
-    )
+    grader_timeout: float = setting(30.0, "Seconds after which a grader or tool is killed.", gt=0)
     max_open_episodes: int | None = setting(
         None,
         "The most episodes that one rollout worker plays at once. "
         "null: enough to keep its sampler full.",
-        least=1,
+        ge=1,
     )
     grader_processes: int | None = setting(
         None,
         "Grader processes per rollout worker. 0: grade in the worker itself, where breakpoints "
         "work and nothing can be killed. null: as many as are needed, up to the number of cores "
         "and at least 4.",
-        least=0,
+        ge=0,
     )
 
 
@@ -174,31 +162,33 @@ class EnvConfig(Section):
 class SamplingConfig(Section):
     """How rollouts are made."""
 
-    prompts_per_step: int = setting(4, "Problems in each step.", least=1)
+    prompts_per_step: int = setting(4, "Problems in each step.", ge=1)
     group_size: int = setting(
-        8, "Replies to each problem. They are compared with each other.", least=2
+        8, "Replies to each problem. Advantages come from comparing their rewards.", ge=2
     )
-    max_prompt_tokens: int = setting(512, "Longest prompt, chat template included.", least=1)
+    max_prompt_tokens: int = setting(512, "Longest prompt, chat template included.", ge=1)
     long_prompts: str = setting(
-        "refuse", "What to do with a longer prompt. None is cut.", choices=("refuse", "drop")
+        "refuse",
+        "What to do with a longer prompt. Prompts are never truncated.",
+        choices=("refuse", "drop"),
     )
-    max_new_tokens: int = setting(64, "Longest reply.", least=1)
+    max_new_tokens: int = setting(64, "Longest reply, in tokens.", ge=1)
     thinking_tokens: int | None = setting(
         None,
         "A reply that is still thinking after this many tokens is told to stop and answer. "
         "null: never.",
-        least=1,
+        ge=1,
     )
     max_turns: int | None = setting(
         None,
         "Most replies, or requests to the endpoint, in an episode. "
         "null: the environment's own limit.",
-        least=1,
+        ge=1,
     )
     max_episode_tokens: int | None = setting(
-        None, "Longest conversation. null: max_prompt_tokens + max_turns * max_new_tokens.", least=2
+        None, "Longest conversation. null: max_prompt_tokens + max_turns * max_new_tokens.", ge=2
     )
-    temperature: float = setting(1.0, "Sampling temperature. The learner applies it too.", above=0)
+    temperature: float = setting(1.0, "Sampling temperature. The learner applies it too.", gt=0)
     stop: list[str] = setting(
         [],
         'Strings that end a reply, as in ["</answer>"]. '
@@ -206,13 +196,13 @@ class SamplingConfig(Section):
     )
     ignore_eos: bool = setting(False, "Always sample max_new_tokens. Only for benchmarks.")
     slots: int | None = setting(
-        None, "Sequences that a worker decodes at once. null: chosen to fit.", least=1
+        None, "Sequences that a worker decodes at once. null: chosen to fit.", ge=1
     )
     cache_tokens: int | None = setting(
-        None, "Tokens in a worker's pool of cache pages. null: what fits.", least=1
+        None, "Tokens in a worker's KV cache. null: as many as fit.", ge=1
     )
     tensor_parallel: int | None = setting(
-        None, "Chips that share a worker's layer. null: chosen to fit.", least=1
+        None, "Chips that each layer of the sampler is split over. null: chosen to fit.", ge=1
     )
 
 
@@ -220,47 +210,45 @@ class SamplingConfig(Section):
 class EvalConfig(Section):
     """Evaluation on the `eval` split: before the first step, after the last, and in between."""
 
-    every: int | None = setting(
-        None, "Steps between evaluations. null: only first and last.", least=1
-    )
+    every: int | None = setting(None, "Steps between evaluations. null: only first and last.", ge=1)
     problems: int | None = setting(
-        None, "Evaluate on the first so many problems of each set. 0: never. null: all.", least=0
+        None,
+        "How many problems of each set to use, from its start. 0: no evaluation. null: all.",
+        ge=0,
     )
-    samples: int = setting(1, "Replies to each problem. pass@k is given up to this k.", least=1)
+    samples: int = setting(1, "Replies to each problem. pass@k is given up to this k.", ge=1)
     pass_metric: str | None = setting(
-        None, "The part of the reward that decides a pass, at 1. null: the top reward."
+        None, "A reply passes if this part of its reward is 1. null: if it gets alarms.top_reward."
     )
-    max_new_tokens: int | None = setting(None, "Longest reply. null: as in training.", least=1)
-    temperature: float | None = setting(None, "0: greedy. null: as in training.", least=0)
+    max_new_tokens: int | None = setting(None, "Longest reply. null: as in training.", ge=1)
+    temperature: float | None = setting(None, "0: greedy. null: as in training.", ge=0)
     top_p: float = setting(
-        1.0, "Sample from the likeliest tokens that add up to this much.", above=0, most=1
+        1.0, "Sample from the likeliest tokens that add up to this much.", gt=0, le=1
     )
     top_k: int | None = setting(
-        None, "Sample from this many of the likeliest tokens. null: all.", least=1
+        None, "Sample from this many of the likeliest tokens. null: all.", ge=1
     )
     by_sampling: bool | None = setting(
         None,
-        "For sft: whether an evaluation also samples and grades, beside finding the loss. "
-        "null: if there is a grader and a sampler can be placed.",
+        "For sft: whether an evaluation samples and grades replies as well as computing the loss. "
+        "null: it does if there is a grader and room for a sampler.",
     )
-
-
-# Part: The settings that say how episodes become updates.
-
-# ruff: noqa: RUF009 (`setting` makes a field)
 
 
 @dataclass(frozen=True, kw_only=True)
 class LearnerConfig(Section):
-    """How the weights are updated. Where a choice is null, `algorithm` makes it."""
+    """How the weights are updated. `algorithm` fills in the choices that are null."""
 
     algorithm: str = setting(
         "grpo",
-        "A preset for the choices below. sft learns given replies, and distill a teacher's.",
+        "A preset that fills in the choices below that are null. sft trains on given replies, and "
+        "distill on a teacher's log-probs.",
         choices=("grpo", "rloo", "dr_grpo", "dapo", "gspo", "cispo", "scalerl", "sft", "distill"),
     )
     baseline: str | None = setting(
-        None, "What is taken off a reward.", choices=("mean", "leave_one_out")
+        None,
+        "What is subtracted from a reward: its group's mean, or the mean of the others in it.",
+        choices=("mean", "leave_one_out"),
     )
     scaling: str | None = setting(
         None,
@@ -269,74 +257,71 @@ class LearnerConfig(Section):
         choices=("std", "batch", "batch_advantages", "none"),
     )
     ratio: str | None = setting(
-        None, "What an importance ratio covers.", choices=("token", "sequence")
+        None,
+        "Whether there is an importance ratio for each token or for each sequence.",
+        choices=("token", "sequence"),
     )
     clip: str | None = setting(
         None,
-        "What a ratio beyond its bounds does. ppo: no gradient where the update would push it "
-        "further out. truncate: its weight is held at the bound. mask: no gradient. "
-        "none: there is no ratio, and the loss is the advantage times the negative log-prob.",
+        "What happens when a ratio is out of bounds. ppo: no gradient if the update would push it "
+        "further out. truncate: its weight is held at the bound. mask: no gradient. none: there is "
+        "no ratio, and the loss is the advantage times the negative log-prob.",
         choices=("ppo", "truncate", "mask", "none"),
     )
     clip_against: str | None = setting(
         None,
-        "Whose log-probs the clipped ratio is taken against. learner: its own before the step, "
-        "and a truncated importance weight covers the gap to the sampler.",
+        "Whose log-probs are the denominator of the clipped ratio. learner: its own from before "
+        "the step, with a truncated importance weight for their gap to the sampler's.",
         choices=("sampler", "learner"),
     )
-    clip_low: float | None = setting(
-        None, "The ratio's lower bound is 1 - clip_low.", least=0, most=1
-    )
-    clip_high: float | None = setting(None, "The ratio's upper bound is 1 + clip_high.", least=0)
+    clip_low: float | None = setting(None, "The ratio's lower bound is 1 - clip_low.", ge=0, le=1)
+    clip_high: float | None = setting(None, "The ratio's upper bound is 1 + clip_high.", ge=0)
     aggregation: str | None = setting(
         None,
-        "token: mean over the step's tokens. "
-        "sequence: mean over each episode, then over episodes. "
-        "prompt: mean over each group's tokens, then over groups. "
-        "sum: sum over each episode, then mean over episodes. "
-        "constant: that, divided by the longest possible episode.",
+        "How the tokens' losses are averaged. token: mean over the step's tokens. sequence: mean "
+        "over each episode, then over episodes. prompt: mean over each group's tokens, then over "
+        "groups. sum: sum over each episode, then mean over episodes. constant: as sum, divided by "
+        "the length of the longest possible episode.",
         choices=("token", "sequence", "prompt", "sum", "constant"),
     )
-    mask_truncated: bool | None = setting(None, "Leave cut-off replies out of the loss.")
+    mask_truncated: bool | None = setting(None, "Leave truncated replies out of the loss.")
     mask_flat: bool | None = setting(
-        None, "Leave groups with no signal out of the loss and of its mean."
+        None, "Leave zero-variance groups out of the loss and of its denominator."
     )
     overlong_tokens: int = setting(
         0,
         "DAPO's soft length penalty begins this many tokens before sampling.max_new_tokens. "
         "0: none.",
-        least=0,
+        ge=0,
     )
     overlong_penalty: float = setting(
-        1.0, "What that penalty takes off the reward of a reply of the full length.", above=0
+        1.0, "How much reward a reply of the full length loses to that penalty.", gt=0
     )
-    kl_coef: float = setting(0.0, "Weight of the KL term against the base model.", least=0)
-    entropy_coef: float = setting(0.0, "Weight of the entropy bonus.", least=0)
-    learning_rate: float = setting(1e-6, "AdamW's peak learning rate.", least=0)
-    warmup_steps: int = setting(0, "Steps over which the learning rate rises to its peak.", least=0)
+    kl_coef: float = setting(0.0, "Weight of the KL term against the base model.", ge=0)
+    entropy_coef: float = setting(0.0, "Weight of the entropy bonus.", ge=0)
+    learning_rate: float = setting(1e-6, "AdamW's peak learning rate.", ge=0)
+    warmup_steps: int = setting(0, "Steps over which the learning rate rises to its peak.", ge=0)
     decay: str = setting(
         "none", "How the rate falls after its peak.", choices=("none", "linear", "cosine")
     )
-    min_learning_rate: float = setting(0.0, "The rate that the decay ends at.", least=0)
-    beta1: float = setting(0.9, "AdamW's decay of the mean gradient.", least=0, below=1)
-    beta2: float = setting(0.999, "AdamW's decay of the mean squared gradient.", least=0, below=1)
-    adam_epsilon: float = setting(1e-8, "What AdamW adds to the divisor of its update.", above=0)
-    weight_decay: float = setting(0.0, "AdamW's weight decay.", least=0)
-    max_grad_norm: float | None = setting(
-        1.0, "A longer gradient is scaled to this norm. null: never.", above=0
-    )
+    min_learning_rate: float = setting(0.0, "The rate that the decay ends at.", ge=0)
+    beta1: float = setting(0.9, "AdamW's decay of the mean gradient.", ge=0, lt=1)
+    beta2: float = setting(0.999, "AdamW's decay of the mean squared gradient.", ge=0, lt=1)
+    adam_epsilon: float = setting(1e-8, "What AdamW adds to the divisor of its update.", gt=0)
+    weight_decay: float = setting(0.0, "AdamW's weight decay.", ge=0)
+    max_grad_norm: float | None = setting(1.0, "Clip the gradient to this norm. null: never.", gt=0)
     updates_per_step: int = setting(
-        1, "Passes over each step's batch, with one update for each minibatch.", least=1
+        1, "Passes over each step's batch, with one update for each minibatch.", ge=1
     )
-    minibatches: int = setting(1, "Split a step's groups into so many updates.", least=1)
+    minibatches: int = setting(1, "Split each step's groups into this many minibatches.", ge=1)
     freeze: list[str] = setting(
         [],
         "Tensors that do not train, as shell patterns of their Hugging Face names, "
         'such as ["model.layers.[0-3].*"].',
     )
-    lora_rank: int = setting(0, "Rank of the LoRA adapters. 0: train all weights.", least=0)
+    lora_rank: int = setting(0, "Rank of the LoRA adapters. 0: train all weights.", ge=0)
     lora_alpha: float | None = setting(
-        None, "Adapters are scaled by alpha / rank. null: twice the rank.", above=0
+        None, "Adapters are scaled by alpha / rank. null: twice the rank.", gt=0
     )
     lora_targets: list[str] | None = setting(
         None,
@@ -350,28 +335,28 @@ class LearnerConfig(Section):
         None,
         "Tokens in one row of a microbatch. It changes memory, not the result. "
         "null: chosen to fit.",
-        least=2,
+        ge=2,
     )
     tensor_parallel: int | None = setting(
-        None, "Chips that share a layer; the rest use FSDP. null: 1.", least=1
+        None, "Chips that each layer is split over. FSDP uses the rest. null: 1.", ge=1
     )
     sequence_parallel: int | None = setting(
-        None,
-        "Chips that share one row. null: 1 if that fits, or else as few as leave room.",
-        least=1,
+        None, "Chips that each row is split over. null: the fewest with which it fits.", ge=1
     )
     expert_parallel: int | None = setting(
-        None, "Chips that share a layer's experts. null: chosen to fit.", least=1
+        None, "Chips that each layer's experts are split over. null: chosen to fit.", ge=1
     )
     offload_activations: bool | None = setting(
-        None, "Keep each layer's input in host memory. null: only if that decides the fit."
+        None, "Keep each layer's input in host memory. null: only if needed to fit."
     )
-    loss: Callable[..., Any] | None = setting(None, "Your own loss for each token.", code=True)
+    loss: Callable[..., Any] | None = setting(
+        None, "Your own loss for each token.", python_only=True
+    )
     reference_logprobs: bool = setting(
         False, "Give your own loss the base model's log-probs, also when kl_coef is 0."
     )
     advantages: Callable[..., Any] | None = setting(
-        None, "Your own map from rewards to advantages.", code=True
+        None, "Your own function from rewards to advantages.", python_only=True
     )
     optimizer: Any = setting(
         None,
@@ -386,7 +371,7 @@ class TeacherConfig(Section):
     """The model that `learner.algorithm: distill` learns from."""
 
     name: str | None = setting(
-        None, "For distill: as model.name. It needs the vocabulary of the model that it teaches."
+        None, "For distill: the teacher, as in model.name. It needs the student's vocabulary."
     )
     revision: str | None = setting(None, "As model.revision, for the teacher.")
     base: str | None = setting(None, "As model.base, for a teacher that is a Levanter checkpoint.")
@@ -400,67 +385,64 @@ class ReplayConfig(Section):
     """How rollouts reach the learner."""
 
     max_lag: int = setting(
-        2, "Most versions by which a token may trail the learner. 0: synchronous.", least=0
+        2, "How many versions old the weights that sampled a token may be. 0: synchronous.", ge=0
     )
     reuse_age: int = setting(
         0,
-        "Replace a flat group by one with signal from at most this many steps ago. 0: never.",
-        least=0,
+        "Replace a zero-variance group by a useful one at most this many steps old. 0: never.",
+        ge=0,
     )
-    reuse_times: int = setting(1, "How often one group can be reused.", least=1)
+    reuse_times: int = setting(1, "How many times one group can be reused.", ge=1)
     resample_flat: int = setting(
         0,
-        "DAPO's dynamic sampling: play further problems in place of flat groups, up to this many "
-        "times prompts_per_step in a step. 0: never.",
-        least=0,
+        "DAPO's dynamic sampling: replace zero-variance groups by playing further problems, up to "
+        "this many times prompts_per_step in a step. 0: never.",
+        ge=0,
     )
     drop_solved: float | None = setting(
         None,
-        "Deal a problem no more once this share of a group has passed it. null: never.",
-        above=0,
-        most=1,
+        "Stop sampling a problem once this share of a group has passed it. null: never.",
+        gt=0,
+        le=1,
     )
-
-
-# Part: The settings that say where a run executes, and how it is watched.
-
-# ruff: noqa: RUF009 (`setting` makes a field)
 
 
 @dataclass(frozen=True, kw_only=True)
 class AlarmConfig(Section):
-    """What stops a run that is wasting its hours. 0 turns an alarm off."""
+    """The alarms that stop a run which is not learning. 0 turns an alarm off."""
 
     no_signal_steps: int = setting(
         5,
-        "Steps in a row with no signal, or twice as many once there has been one. 0: off.",
-        least=0,
+        "Stop after this many steps in a row in which no reply beats another of its group, or "
+        "twice as many if one ever has. 0: off.",
+        ge=0,
     )
     top_reward: float = setting(
-        1.0, "The grader's top score. Flat groups that have it are solved, and only warn."
+        1.0, "The grader's top score. Steps with no signal at this reward only warn."
     )
     ungraded_share: float = setting(
-        0.5, "Share of three steps' gradings that may fail. 0: off.", least=0, below=1
+        0.5,
+        "Stop if more than this share of three steps' episodes has no grade. 0: off.",
+        ge=0,
+        lt=1,
     )
     not_finite_steps: int = setting(
-        2, "Updates in a row whose gradient is not finite. 0: off.", least=0
+        2, "Stop after this many non-finite gradients in a row. 0: off.", ge=0
     )
     mismatch_kl: float | None = setting(
         None,
-        "Most that sampler and learner may differ at lag 0. "
-        "null: 1e-4 in float32 on CPU, else 0.02. 0: off.",
-        least=0,
+        "Stop if the KL between sampler and learner on the same weights is above this. null: 1e-4 "
+        "in float32 on CPU, else 0.02. 0: off.",
+        ge=0,
     )
 
 
 @dataclass(frozen=True, kw_only=True)
 class TrackerConfig(Section):
-    """Where else metrics go. A tracker that fails is dropped with a warning."""
+    """The experiment trackers that get the metrics. One that fails is dropped with a warning."""
 
     samples_every: int = setting(
-        10,
-        "Steps between the sample replies that the progress display and trackers show. 0: none.",
-        least=0,
+        10, "Steps between the sample replies shown in the log and in trackers. 0: none.", ge=0
     )
     wandb_project: str | None = setting(
         None, "Log to this Weights & Biases project, as NAME or ENTITY/NAME."
@@ -487,29 +469,30 @@ class ClusterConfig(Section):
     rollout_slice: str | None = setting(
         None, "The TPU type of each rollout worker. null: this host's devices."
     )
-    rollout_workers: int = setting(1, "Rollout workers, each with a slice of its own.", least=1)
+    rollout_workers: int = setting(1, "Rollout workers, each with a slice of its own.", ge=1)
     learner_slices: int = setting(
-        1, "Slices that the learner spans, data-parallel between them.", least=1
+        1, "Slices that the learner spans, data-parallel between them.", ge=1
     )
     check_fit: bool = setting(
         True, "Refuse a run that clearly cannot fit its slices, before any is reserved."
     )
     slice_timeout_minutes: float = setting(
-        60.0, "How long to wait for a slice before giving up.", above=0
+        60.0, "How long to wait for a slice before giving up.", gt=0
     )
     watchdog_seconds: float = setting(
         30.0,
         "A process that is silent for this long counts as frozen. "
         "A call gets at least ten times this before it counts as hung.",
-        above=0,
+        gt=0,
     )
     call_timeout_minutes: float = setting(
         60.0,
-        "The longest that any call may take. A hung step is noticed sooner, by its own pace.",
-        above=0,
+        "The longest that any call to a worker may take. A step that takes far longer than usual "
+        "counts as hung before this.",
+        gt=0,
     )
     max_restarts: int = setting(
-        10, "How often one worker may be lost with no step saved in between.", least=0
+        10, "How many times one worker may be lost with no step saved in between.", ge=0
     )
     platform: str = setting(
         "auto",
@@ -518,41 +501,37 @@ class ClusterConfig(Section):
     )
 
 
-# Part: The settings of the run as a whole, and its groups of settings.
-
-# ruff: noqa: RUF009 (`setting` makes a field)
-
-
 @dataclass(frozen=True, kw_only=True)
 class Config(Section):
     """One experiment."""
 
     run_dir: str = setting(
-        "runs/default", "Where the run is kept: local, gs:// or s3://. The same one resumes."
+        "runs/default",
+        "The run's folder: local, gs:// or s3://. Using the same one again resumes the run.",
     )
     steps: int = setting(
-        200, "Step s, counted from 0, turns weights version s into s + 1.", least=1
+        200,
+        "How many steps to train. Step s, counted from 0, turns weights version s into s + 1.",
+        ge=1,
     )
     epochs: float | None = setting(
-        None,
-        "Passes over the training problems, in place of steps: as many steps as cover them.",
-        above=0,
+        None, "In place of steps: train for this many passes over the training problems.", gt=0
     )
-    seed: int = setting(0, "Decides the order of problems and every sample.", least=0, below=2**32)
+    seed: int = setting(0, "Decides the order of problems and every sample.", ge=0, lt=2**32)
     checkpoint_every: int = setting(
-        20, "Steps between checkpoints. The last step is always saved.", least=1
+        20, "Steps between checkpoints. The last step is always saved.", ge=1
     )
     checkpoint_minutes: float | None = setting(
-        None, "Also save when the last checkpoint is this old.", above=0
+        None, "Also save when the last checkpoint is this old.", gt=0
     )
-    keep_checkpoints: int = setting(2, "How many of the newest checkpoints to keep.", least=1)
+    keep_checkpoints: int = setting(2, "How many of the newest checkpoints to keep.", ge=1)
     keep_best: str | None = setting(
         None,
-        "A metric, such as eval_reward. The weights that score highest on it are saved and kept. "
-        "For a loss or a KL: lowest.",
+        "A metric, such as eval_reward. The weights that score best on it are saved and kept: "
+        "highest, or for a loss or a KL, lowest.",
     )
     keep_every: int | None = setting(
-        None, "Also keep, for good, the checkpoint of every so many steps.", least=1
+        None, "Also keep a checkpoint permanently every this many steps.", ge=1
     )
     profile_steps: list[int] = setting(
         [], "Steps to capture a JAX profile of, as in [2, 3]. See RUN_DIR/profiles."
@@ -567,3 +546,15 @@ class Config(Section):
     alarms: AlarmConfig = field(default_factory=AlarmConfig)
     trackers: TrackerConfig = field(default_factory=TrackerConfig)
     cluster: ClusterConfig = field(default_factory=ClusterConfig)
+
+
+SECTIONS: dict[str, Any] = {own.name: own.type for own in fields(Config) if not own.metadata}
+
+
+def _hint(section: type[Section], argument: str) -> str:
+    from slicerl.config.suggestions import suggest  # Every process imports this file.
+
+    known = [own.name for own in fields(Config) if own.metadata]
+    known += [f"{name}.{own.name}" for name, kind in SECTIONS.items() for own in fields(kind)]
+    prefixes = [f"{name}." for name, kind in SECTIONS.items() if issubclass(section, kind)]
+    return suggest("".join(prefixes) + argument, known)

@@ -1,15 +1,28 @@
-"""What to say about a name that is no setting. A wrong guess does harm, so none is far-fetched."""
+"""Suggests the right name for an unknown setting, be it misspelt or one of TRL's or verl's.
+
+A wrong guess does harm, so only close matches are offered. The tables of docs/from-trl-or-verl.md
+are generated from `COUNTERPARTS`.
+"""
 
 import difflib
 from collections.abc import Collection
 from dataclasses import dataclass
 
-# Part: What TRL and verl call our settings. Error messages and docs/from-trl-or-verl.md use it.
+_MIN_SIMILARITY = 0.8
+_MIN_SIMILARITY_TO_FOREIGN = 0.9
+"""Higher, since TRL and verl have many settings that look alike: `betas` is not `beta` misspelt."""
+_MAX_NAME_LENGTH = 200
+_SEE_HELP = "`slicerl train --help` lists them all."
+# So many names end in these words that they identify no setting by themselves.
+_VAGUE = ("name", "path")
 
 
 @dataclass(frozen=True)
 class Counterpart:
-    """`trl` and `verl` are names with spaces between them. verl's lack `actor_rollout_ref.`."""
+    """What TRL and verl call one of our settings, or a feature that we lack if `ours` is None.
+
+    `trl` and `verl` are names separated by spaces. verl's omit the prefix `actor_rollout_ref.`.
+    """
 
     ours: str | None
     trl: str
@@ -123,7 +136,10 @@ COUNTERPARTS = (
         "rollout.tensor_model_parallel_size",
     ),
     Counterpart(
-        "replay.resample_flat", "", "algorithm.filter_groups.max_num_gen_batches", "Less 1."
+        "replay.resample_flat",
+        "",
+        "algorithm.filter_groups.max_num_gen_batches",
+        "Subtract 1 from verl's value.",
     ),
     Counterpart(
         "eval.every",
@@ -203,53 +219,52 @@ COUNTERPARTS = (
 )
 
 
-_LEAST_LIKENESS = 0.8
-_LEAST_LIKENESS_TO_THEIRS = 0.9
-"""Higher, since they have many more settings that are alike: `betas` is not `beta` misspelt."""
-_LONGEST_NAME = 200
-_LIST = "`slicerl train --help` lists them all."
-# These end too many names to say anything alone.
-_VAGUE = ("name", "path")
-
-
-def advice(name: str, known: Collection[str]) -> str:
-    """`known` are the dotted names of all settings."""
-    parts = name[-_LONGEST_NAME:].lstrip("+").replace("-", "_").lower().split(".")
+def suggest(name: str, known: Collection[str]) -> str:
+    """Returns the remedy for the unknown `name`. `known` are the dotted names of all settings."""
+    parts = name[-_MAX_NAME_LENGTH:].lstrip("+").replace("-", "_").lower().split(".")
     for start in range(1, len(parts) - 1):
         if (own := ".".join(parts[start:])) in known:
             return f"Did you mean {own}? {parts[start]} belongs at the top level."
 
-    same_end = [own for own in known if _last(own) == parts[-1]]
-    counterpart = _counterpart(parts)
-    if counterpart and (counterpart.ours is None or _is_theirs(parts) or not same_end):
-        return _translation(counterpart)
-    if close := same_end or _misspelt(parts, known):
-        return f"Did you mean {' or '.join(close)}? {_LIST}"
-    return f"{_LIST} docs/from-trl-or-verl.md has the names that TRL and verl use."
+    same_end = [own for own in known if _last_part(own) == parts[-1]]
+    counterpart = _closest_counterpart(parts)
+    if counterpart and (counterpart.ours is None or _is_foreign(parts) or not same_end):
+        return _describe_counterpart(counterpart)
+    if close := same_end or _closest_spellings(parts, known):
+        return f"Did you mean {' or '.join(close)}? {_SEE_HELP}"
+    return f"{_SEE_HELP} docs/from-trl-or-verl.md has the names that TRL and verl use."
 
 
-def _last(name: str) -> str:
+def _last_part(name: str) -> str:
     return name.rpartition(".")[2]
 
 
-def _is_theirs(parts: list[str]) -> bool:
-    return any(_shared(parts, name) > 1 for row in COUNTERPARTS for name in row.names)
+def _is_foreign(parts: list[str]) -> bool:
+    """Whether the name ends in at least two parts of a name of TRL's or verl's."""
+    return any(_common_suffix(parts, name) > 1 for row in COUNTERPARTS for name in row.names)
 
 
-def _counterpart(parts: list[str]) -> Counterpart | None:
-    """The one most like these parts. Among equals: in their section, then with that very name."""
+def _closest_counterpart(parts: list[str]) -> Counterpart | None:
+    """Returns the counterpart whose names end most like `parts`, if there is one.
+
+    Ties go to one in the same section, and then to one with exactly that name.
+    """
 
     def rank(row: Counterpart) -> tuple[int, bool, bool]:
         in_section = (row.ours or "").startswith(f"{parts[0]}.")
-        return max(_shared(parts, name) for name in row.names), in_section, parts[-1] in row.names
+        return (
+            max(_common_suffix(parts, name) for name in row.names),
+            in_section,
+            parts[-1] in row.names,
+        )
 
     best = max(COUNTERPARTS, key=rank)
     shared, *_ = rank(best)
     return best if shared > (parts[-1] in _VAGUE) else None
 
 
-def _shared(parts: list[str], theirs: str) -> int:
-    """How many parts the two names end in alike. All of them, for a name within their group."""
+def _common_suffix(parts: list[str], theirs: str) -> int:
+    """Returns how many trailing parts two names share, or all if `theirs` is an enclosing group."""
     if f".{theirs}." in f".{'.'.join(parts[:-1])}.":
         return len(parts)
     count = 0
@@ -260,31 +275,34 @@ def _shared(parts: list[str], theirs: str) -> int:
     return count
 
 
-def _translation(counterpart: Counterpart) -> str:
+def _describe_counterpart(counterpart: Counterpart) -> str:
     note = counterpart.note.replace("`", "")
     if counterpart.ours is None:
         return f"Remove it. {note}"
     return f"Did you mean {counterpart.ours}? That is slicerl's name for it. {note}".rstrip()
 
 
-def _misspelt(parts: list[str], known: Collection[str]) -> list[str]:
-    """The likeliest settings, of the named section if any is. Their names count as ours."""
-    spellings = [(_last(own), own, _LEAST_LIKENESS) for own in known]
-    spellings += [(own.replace(".", "_"), own, _LEAST_LIKENESS) for own in known]
+def _closest_spellings(parts: list[str], known: Collection[str]) -> list[str]:
+    """Returns the settings spelt most like `parts`, by our names or by TRL's and verl's.
+
+    Ties go to those in the same section.
+    """
+    spellings = [(_last_part(own), own, _MIN_SIMILARITY) for own in known]
+    spellings += [(own.replace(".", "_"), own, _MIN_SIMILARITY) for own in known]
     for row in COUNTERPARTS:
-        theirs = map(_last, row.names)
-        spellings += [(name, row.ours, _LEAST_LIKENESS_TO_THEIRS) for name in theirs if row.ours]
+        theirs = map(_last_part, row.names)
+        spellings += [(name, row.ours, _MIN_SIMILARITY_TO_FOREIGN) for name in theirs if row.ours]
 
     ranks: dict[str, tuple[float, bool]] = {}
-    for spelling, own, least in spellings:
-        likeness = _likeness(parts[-1], spelling)
-        if likeness >= least and spelling not in _VAGUE:
-            rank = (likeness, own.startswith(f"{parts[0]}."))
+    for spelling, own, minimum in spellings:
+        similarity = _similarity(parts[-1], spelling)
+        if similarity >= minimum and spelling not in _VAGUE:
+            rank = (similarity, own.startswith(f"{parts[0]}."))
             ranks[own] = max(rank, ranks.get(own, rank))
     return [own for own, rank in ranks.items() if rank == max(ranks.values())]
 
 
-def _likeness(given: str, spelling: str) -> float:
-    is_its_start = spelling.startswith(given if len(given) >= 4 else f"{given}_")
+def _similarity(given: str, spelling: str) -> float:
+    is_prefix = spelling.startswith(given if len(given) >= 4 else f"{given}_")
     ratio = difflib.SequenceMatcher(None, given, spelling).ratio()
-    return max(ratio, _LEAST_LIKENESS) if is_its_start else ratio
+    return max(ratio, _MIN_SIMILARITY) if is_prefix else ratio
