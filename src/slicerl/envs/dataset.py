@@ -25,7 +25,6 @@ from slicerl.errors import InputError, raise_all
 from slicerl.types import Problem, Score, Split
 
 _EVAL_SET_NAME = re.compile(r"\w[\w.+-]*")
-
 _MAX_TURNS_WITH_TOOLS = 4
 
 log = logging.getLogger(__name__)

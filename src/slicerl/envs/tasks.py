@@ -23,7 +23,6 @@ from slicerl.errors import InputError, raise_all
 from slicerl.types import Problem, Score, Split
 
 _THINK_AND_BOX = r" Think step by step, and put the final answer in \boxed{{}}."
-
 _PRESETS = {
     "gsm8k": {
         "train": "hub:openai/gsm8k:main:train",
@@ -45,6 +44,7 @@ _SETTINGS_OF_EVERY_TYPE = (
     "bad_rows",
     "limit_reward",
     "episode_timeout",
+    "max_open_episodes",
 )
 
 _SUM_TERMS = range(1, 21)
@@ -98,9 +98,8 @@ def make_env(config: EnvConfig) -> Environment:
 
 def _would_be_ignored(config: EnvConfig, name: str) -> bool:
     """Returns whether a setting that the task does not take was changed from its default."""
-    return name not in _SETTINGS_OF_EVERY_TYPE and getattr(config, name) != getattr(
-        EnvConfig(), name
-    )
+    is_default = getattr(config, name) == getattr(EnvConfig(), name)
+    return not is_default and name not in _SETTINGS_OF_EVERY_TYPE
 
 
 def _unused_setting(setting: str, env_type: str) -> InputError:

@@ -115,22 +115,25 @@ def too_deep(where: str) -> InputError:
 
 
 def _gunzip(data: bytes, name: str) -> bytes:
-    """Decompresses a file, and stops as soon as it passes the size limit."""
+    """Decompresses a file, unless its content is over the size limit."""
+    file = gzip.GzipFile(fileobj=io.BytesIO(data))
     try:
-        unpacked = gzip.GzipFile(fileobj=io.BytesIO(data)).read(MAX_FILE_BYTES + 1)
+        # Seeking stops at the end and keeps nothing, so a file over the limit costs no memory.
+        check_file_size(file.seek(MAX_FILE_BYTES + 1), name)
+        file.seek(0)
+        return file.read()
     except (OSError, EOFError, zlib.error) as error:
         cause = f"{name} is a damaged gzip file: {error}"
         raise InputError(cause, "Copy or compress it again.") from error
-    check_file_size(len(unpacked), name)
-    return unpacked
 
 
 def _decode(data: bytes, name: str) -> str:
     """Decodes Unicode as `json.loads` does, or else Windows-1252, in which Excel saves CSV."""
+    encoding = json.detect_encoding(data)
     try:
-        return data.decode(json.detect_encoding(data))
+        return data.decode(encoding)
     except UnicodeDecodeError as error:
-        if _NOT_WINDOWS_1252.search(data) or json.detect_encoding(data) != "utf-8":
+        if encoding != "utf-8" or _NOT_WINDOWS_1252.search(data):
             line = error.object[: error.start].decode(error.encoding, "replace").count("\n") + 1
             raise InputError(
                 f"{name}, line {line}: this is not {error.encoding.upper()}, "

@@ -1,7 +1,6 @@
 """Reads rows from any source: files, folders, Hub datasets, lists and other libraries' tables."""
 
 import glob
-import logging
 import os
 import pickle
 import re
@@ -20,16 +19,13 @@ from slicerl.envs.data.splits import data_files, files_in_folder
 from slicerl.errors import InputError, without_secrets
 from slicerl.types import Split
 
-_BARE_HUB_NAME = re.compile(r"(?P<owner>\w[\w.-]*)/(?P<name>\w[\w.-]*)(:[^/]*)?")
-_FILE_ENDING = re.compile(r"\.[a-z]{2,7}$", re.IGNORECASE)
-_CHECK_ACCESS = "Check the path and your access."
-
 type Source = str | os.PathLike[str] | Iterable[Any]
 """A path, a list of paths, a table, or anything that yields rows."""
 
+_BARE_HUB_NAME = re.compile(r"(?P<owner>\w[\w.-]*)/(?P<name>\w[\w.-]*)(:[^/]*)?")
+_FILE_ENDING = re.compile(r"\.[a-z]{2,7}$", re.IGNORECASE)
+_CHECK_ACCESS = "Check the path and your access."
 _FORMS = "Give a path, a list of paths, a list of dicts, a DataFrame or a datasets.Dataset."
-
-log = logging.getLogger(__name__)
 
 
 def read_rows(source: Source, split: Split, row_format: RowFormat) -> Iterator[Row]:

@@ -15,6 +15,8 @@ from slicerl.envs.data.formats import file_ending
 from slicerl.errors import InputError
 from slicerl.types import Split
 
+type _FilesBySplit = dict[str, list[str]]
+
 _DATA_FILE = re.compile(r"\.(jsonl?|ndjson|csv|tsv|parquet)(\.gz)?$", re.IGNORECASE)
 _NOT_DATA = re.compile(r"(^|/)(\.|dataset_(infos?|dict)\.json$|config\.json$|state\.json$)")
 _SPLIT_IN_NAME = re.compile(
@@ -22,9 +24,6 @@ _SPLIT_IN_NAME = re.compile(
 )
 _USUAL_SPLITS = {"train": ["train"], "eval": ["test", "validation", "eval", "dev"]}
 """The names under which datasets usually store each split, in order of preference."""
-
-type _FilesBySplit = dict[str, list[str]]
-
 _SAVED_SHARD = re.compile(r"data-\d+-of-\d+\.arrow")
 
 log = logging.getLogger(__name__)
