@@ -24,6 +24,7 @@ from slicerl.errors import AlarmError, GradingError, InputError, LimitError, Run
 if TYPE_CHECKING:
     from slicerl.api import main as main
     from slicerl.api import train as train
+    from slicerl.checkpoints.load import load_model as load_model
     from slicerl.driver.run import Run as Run
     from slicerl.driver.run import open_run as open_run
     from slicerl.driver.scripted import play_scripted as play_scripted
@@ -42,6 +43,7 @@ if TYPE_CHECKING:
 _LAZY = {
     "main": "api",
     "train": "api",
+    "load_model": "checkpoints.load",
     "Run": "driver.run",
     "open_run": "driver.run",
     "play_scripted": "driver.scripted",

@@ -4,41 +4,24 @@ import json
 import shutil
 from pathlib import Path
 
+import jax
 import ml_dtypes
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from slicerl.checkpoints import store
-from slicerl.checkpoints import tensors as folders
+import slicerl
 from slicerl.checkpoints.export import export
-from slicerl.checkpoints.resume import identity
+from slicerl.devices.hardware import MeshShape
+from slicerl.devices.mesh import build_mesh
 from slicerl.errors import InputError
-from slicerl.rundir.claim import Claim
-from slicerl.rundir.journal import Journal
-from slicerl.types import Piece, Version
+from slicerl.model.skeleton import Skeleton
 from slicerl.weights import pieces, shards
 from slicerl.weights.tensor_file import StorageFile
-from tests import engines, runs, tiny
-from tests.model.test_forward import load
+from tests import engines, tiny
+from tests.checkpoints.handmade import run_with
 
 LAYOUTS = ["qwen3_moe", "granitemoe", "gpt_oss", "gpt_oss_mxfp4", "qwen3_5_moe", "gemma3"]
-
-
-def run_with(model, trained, folder, **values):
-    """A run directory whose checkpoint holds these tensors."""
-    run_dir = f"{folder}/run"
-    job = engines.make_job(model, {"run_dir": run_dir, **values})
-    with Claim(run_dir) as claim:
-        Journal(job, claim, identity(job, []))
-    (marker,) = runs.ROOT.glob("tests/stored/format-1/run/checkpoints/*/checkpoint.json")
-    place = store.checkpoint_folder(run_dir, Version(incarnation=1, step=3))
-    whole = [(Piece(name, pieces.whole(array.shape)), array) for name, array in trained.items()]
-    files = folders.to_folder(whole, place, "host")
-    Path(place, marker.name).write_text(
-        json.dumps(json.loads(marker.read_text()) | {"files": files})
-    )
-    return run_dir
 
 
 def stored(folder):
@@ -53,7 +36,10 @@ def rewritten(model, change):
 @pytest.mark.parametrize("variant", ["qwen3_moe", "gpt_oss_mxfp4", "qwen3_5_moe_text"])
 def test_experts_load_exactly_onto_a_mesh(variant, tmp_path):
     job = engines.make_job(tiny.make_model(tmp_path, variant, dtype=ml_dtypes.bfloat16))
-    _, skeleton, weights = load(job, (1, 2, 2))
+    model = slicerl.load_model(tmp_path, build_mesh(jax.devices(), MeshShape(1, 2, 2)))
+    skeleton = Skeleton(job.architecture, stacked=True)
+    arrays = [leaf for leaf in jax.tree.leaves(model) if isinstance(leaf, jax.Array)]
+    weights = dict(zip(skeleton.leaves, arrays, strict=True))
     experts = next(array for name, array in weights.items() if ".experts.up_proj.weight" in name)
     assert experts.addressable_shards[0].data.size == experts.size // 4
     local = shards.local_shards(weights, skeleton.leaves)

@@ -44,6 +44,7 @@ def identity(job: Job, problems: Iterable[Problem]) -> Record:
     learner = job.config.learner
     return {
         **model_identity(job.source),
+        "model_base": job.config.model.base and without_secrets(job.config.model.base),
         "data": data.hexdigest(),
         "seed": job.config.seed,
         "prompts_per_step": job.config.sampling.prompts_per_step,
@@ -92,7 +93,7 @@ def _stable(value: object) -> object:
 _OF_NO_CONSEQUENCE = re.compile(
     r"steps|epochs|checkpoint_\w+|keep_\w+|profile_steps|(cluster|trackers)\.\w+"
     r"|alarms\.(?!top_reward)\w+|model\.(name|revision|trust_remote_code|kernels)"
-    r"|env\.(train|grader_processes)|\w+\.(slots|tensor_parallel|microbatch_tokens)"
+    r"|env\.(train|grader_processes|max_open_episodes)|\w+\.(slots|tensor_parallel|microbatch_tokens)"
     r"|sampling\.cache_tokens|teacher\.slice"
     r"|learner\.(sequence_parallel|expert_parallel|offload_activations)"
 )

@@ -29,6 +29,9 @@ from slicerl.types import Piece
 from slicerl.weights.pieces import FileTensors, Loader, ReadingAhead, Shards, Tensors, batched
 from slicerl.weights.tensor_file import StorageFile, StoredTensor, encode, read_header
 
+OPTIMIZER_PREFIX = "optimizer/"
+"""Begins the name of each tensor that is the optimiser's state, and no weight."""
+
 # Small enough that both s3fs and gcsfs send a file in one request.
 _FILE_BYTES = 32 * 2**20
 _REMEDY = "Restore it from a copy."
@@ -160,7 +163,7 @@ def _check_file(url: str) -> tuple[dict[Piece, StoredTensor], bool]:
     ahead = ReadingAhead(StorageFile(url), _FILE_BYTES)
     is_finite = True
     for piece, tensor in stored.items():
-        is_weight = not piece.name.startswith("optimizer/")
+        is_weight = not piece.name.startswith(OPTIMIZER_PREFIX)
         if is_weight or tensor.checksums:
             buffered = dataclasses.replace(tensor, file=ahead)
             step = _FILE_BYTES // tensor.dtype.itemsize

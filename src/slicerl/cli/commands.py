@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import json
+import os
 import select
 import sys
 from collections.abc import Callable, Sequence
@@ -355,13 +356,24 @@ def plan(flags: Flags, as_json: bool) -> None:
     metavar="N|best",
     help="The checkpoint after N steps, or the best, not the newest.",
 )
-def export(run_dir: str, out_dir: str, dtype: str, adapter: bool, step: str | None) -> None:
-    """Write a checkpoint as a Hugging Face model folder. OUT_DIR is new or empty."""
+@click.option(
+    "--format",
+    type=click.Choice(["huggingface", "levanter"]),
+    default="huggingface",
+    show_default=True,
+    help="levanter: a checkpoint that Levanter's load_checkpoint reads, at the subpath model.",
+)
+def export(
+    run_dir: str, out_dir: str, dtype: str, adapter: bool, step: str | None, format: str
+) -> None:
+    """Write a checkpoint as a Hugging Face model, or for Levanter. OUT_DIR is new or empty."""
     from slicerl.checkpoints.export import export
     from slicerl.checkpoints.store import parse_choice
 
+    # Levanter starts JAX, which must not take the accelerator from a live run.
+    os.environ["JAX_PLATFORMS"] = "cpu"
     choice = None if step is None else parse_choice(step)
-    steps = export(run_dir, out_dir, dtype, adapter, choice)
+    steps = export(run_dir, out_dir, dtype, adapter, choice, format)
     say(f"Wrote the weights after {steps} steps to {out_dir}")
 
 

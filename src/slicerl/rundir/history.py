@@ -138,6 +138,11 @@ def entry_name(kind: str, step: int) -> str:
     return f"{step:08d}{SUFFIXES[kind]}"
 
 
+def base_folder(run_dir: str) -> str:
+    """Returns where a run keeps the config and tokenizer of the model that it started from."""
+    return f"{run_dir}/base"
+
+
 def copy_folder(run_dir: str, role: str) -> str:
     """Where a run keeps the checkpoint of another that is its model or its teacher."""
     return f"{run_dir}/origins/{role}"

@@ -11,7 +11,8 @@ import numpy as np
 
 from slicerl.model.architecture import Architecture
 from slicerl.model.spec import ExpertFormat, ExpertsSpec, Shapes, Spelling
-from slicerl.weights.tensor_file import GatheredTensor, ModelTensor, StoredTensor
+from slicerl.types import Box
+from slicerl.weights.tensor_file import ModelTensor, StoredTensor, TensorView
 
 # Part: The ways in which files hold a layer's experts, and how each becomes ours and comes back.
 #
@@ -45,6 +46,12 @@ class Format(abc.ABC):
     @abc.abstractmethod
     def written(self, stored_name: str, read: Read) -> np.ndarray:
         """One of the files' tensors."""
+
+    def read_box(self, name: str, find: Find, box: Box) -> np.ndarray:
+        """Reads a box of one of our tensors, an expert at a time."""
+        experts, *sides = box
+        index = tuple(slice(*side) for side in sides)
+        return np.stack([self.read(name, expert, find)[index] for expert in range(*experts)])
 
 
 class Separate(Format):
@@ -190,7 +197,7 @@ class Arrangement:
             candidates.append(Arrangement(architecture, spelling, FORMATS[name]))
         return max(candidates, key=lambda each: len(each.shapes.keys() & stored_names))
 
-    def widened(self) -> "Arrangement":
+    def unquantised(self) -> "Arrangement":
         """As an export has it. Trained weights are not quantised again."""
         if self.experts is not FORMATS["mxfp4"]:
             return self
@@ -206,7 +213,7 @@ class Arrangement:
         """Of the text model's tensors in the files."""
         return {self.spelt(name): shape for name, shape in self._unspelt_shapes.items()}
 
-    def ours(self, stored: Mapping[str, StoredTensor]) -> dict[str, ModelTensor]:
+    def from_files(self, stored: Mapping[str, StoredTensor]) -> dict[str, ModelTensor]:
         """The tensors of `Architecture.tensor_shapes`. Nothing is read yet."""
 
         def find(layer: str, name: str) -> StoredTensor:
@@ -219,11 +226,11 @@ class Arrangement:
                 tensors[name] = stored[self.spelt(name)]
                 continue
             in_layer = functools.partial(find, layer)
-            read_expert = functools.partial(self.experts.read, inner, find=in_layer)
-            tensors[name] = GatheredTensor(self.experts.dtype(inner, in_layer), shape, read_expert)
+            read = functools.partial(self.experts.read_box, inner, in_layer)
+            tensors[name] = TensorView(self.experts.dtype(inner, in_layer), shape, read)
         return tensors
 
-    def theirs(self, read: Read) -> dict[str, Callable[[], np.ndarray]]:
+    def to_files(self, read: Read) -> dict[str, Callable[[], np.ndarray]]:
         """What makes each tensor of `shapes`, given what reads one of ours."""
         read = functools.lru_cache(maxsize=1)(read)  # Separate experts come one after another.
 

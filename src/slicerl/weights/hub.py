@@ -92,11 +92,6 @@ def find(repo: str, commit: str, name: str) -> Address:
         return Address(found.location, found.size, utils.build_hf_headers() if is_on_hub else {})
 
 
-def check_access(snapshot: Snapshot, name: str) -> None:
-    """Asks even about a cached file, since the hosts of a slice start with empty caches."""
-    find(snapshot.repo, snapshot.commit, name)
-
-
 def remote_shapes(snapshot: Snapshot, names: Sequence[str]) -> dict[str, tuple[int, ...]] | None:
     """The tensor shapes in these files. None if the server would send more than their headers."""
     repo = snapshot.repo

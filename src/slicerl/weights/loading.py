@@ -22,6 +22,7 @@ from slicerl.weights.pieces import (
     FileTensors,
     empty_aligned,
     extent,
+    layers_together,
     overlap,
     read_parts,
     whole,
@@ -50,7 +51,9 @@ def tensor_shape(leaf: Leaf) -> tuple[int, ...]:
     return extent(leaf.tensor_box((slice(None),) * len(leaf.axes)))
 
 
-def choose(leaf: Leaf, target: NamedSharding, stored: Collection[Box]) -> ReadLayout:
+def choose(
+    leaf: Leaf, target: NamedSharding, stored: Collection[Box], chunk_columns: int | None = None
+) -> ReadLayout:
     """`stored` are the pieces in which each of the leaf's tensors lies."""
     boxes = {}
     by_host = defaultdict(set)
@@ -58,6 +61,9 @@ def choose(leaf: Leaf, target: NamedSharding, stored: Collection[Box]) -> ReadLa
         boxes[device] = leaf.tensor_box(index)
         by_host[_host(device)].add(boxes[device])
     shape = tensor_shape(leaf)
+    if chunk_columns and len(by_host) > 1:
+        # Even whole rows would have every host fetch all the chunks that lie side by side.
+        return _in_runs_of_rows(leaf, target, stored_columns=math.gcd(chunk_columns, shape[1]))
     cuts = _cuts([whole(shape), *stored])
     if all(_has_whole_rows(span, cuts) for held in by_host.values() for span in merged(held)):
         return ReadLayout(leaf.shape, target, boxes)
@@ -158,8 +164,8 @@ def load(
 
     pool = ThreadPoolExecutor(storage.CONNECTIONS)
     try:
-        for name, target in targets.items():
-            under_way.append(_Reading(name, tensors, leaves[name], target, pool))
+        for name in layers_together(targets):
+            under_way.append(_Reading(name, tensors, leaves[name], targets[name], pool))
             while sum(reading.nbytes for reading in under_way) > _AHEAD_BYTES:
                 finish_oldest()
         while under_way:
@@ -167,7 +173,7 @@ def load(
     finally:
         # After an error, other readers may still be waiting out an outage.
         pool.shutdown(wait=False, cancel_futures=True)
-    return loaded
+    return {name: loaded[name] for name in targets}
 
 
 class _Reading:
@@ -185,7 +191,10 @@ class _Reading:
         self._tensors = tensors
         self._mesh = target.sharding.mesh
         self._names = leaf.tensor_names
-        self._layout = choose(leaf, target.sharding, tensors.boxes(self._names[0]))
+        first = self._names[0]
+        self._layout = choose(
+            leaf, target.sharding, tensors.boxes(first), tensors.chunk_columns(first)
+        )
         self._devices = list(self._layout.sharding.addressable_devices)
         self._shards: dict[Box, np.ndarray] = {}
         for box in {self._layout.boxes[device] for device in self._devices}:

@@ -7,6 +7,7 @@ that wrote it.
 import dataclasses
 import functools
 import math
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -110,6 +111,11 @@ class FileTensors(Tensors):
         """Of the pieces of one tensor."""
         return [box for box, _ in self._pieces.get(name, ())]
 
+    def chunk_columns(self, name: str) -> int | None:
+        """Returns `TensorView.chunk_columns` of a tensor that is one piece, and else None."""
+        boxes = self.boxes(name)
+        return self._finders[Piece(name, boxes[0])]().chunk_columns if len(boxes) == 1 else None
+
     def parts(self, name: str, box: Box) -> list[Part]:
         parts = []
         for held in self.boxes(name):
@@ -158,6 +164,17 @@ def from_model_files(tensors: Mapping[str, ModelTensor]) -> FileTensors:
         (Piece(name, whole(tensor.shape)), functools.partial(tensors.__getitem__, name))
         for name, tensor in tensors.items()
     )
+
+
+def layers_together(names: Iterable[str]) -> list[str]:
+    """Orders tensors so that those which differ only in their layer follow each other.
+
+    A chunk of a Levanter checkpoint holds a part of every layer. In this order it is fetched once.
+    """
+    by_kind = defaultdict(list)
+    for name in names:
+        by_kind[re.sub(r"\d+", "", name)].append(name)
+    return [name for of_kind in by_kind.values() for name in of_kind]
 
 
 def empty_aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:

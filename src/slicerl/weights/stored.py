@@ -59,11 +59,11 @@ def _misfits(model: str, expected: Shapes, found: Shapes, head: str) -> Iterator
             "If the model is tied, set tie_word_embeddings to true in config.json.",
         )
     elif missing:
-        yield InputError(f"The weights of {model} lack {_some(missing)}.", _REMEDY)
+        yield InputError(f"The weights of {model} lack {first_few(missing)}.", _REMEDY)
 
     extra = [name for name in found if name not in expected]
     if extra:
-        cause = f"{model} has tensors that its config.json has no place for: {_some(extra)}."
+        cause = f"{model} has tensors that its config.json has no place for: {first_few(extra)}."
         yield InputError(cause, _REMEDY)
 
     wrong = []
@@ -71,7 +71,7 @@ def _misfits(model: str, expected: Shapes, found: Shapes, head: str) -> Iterator
         if name in found and found[name] != shape:
             wrong.append(f"{name} is {found[name]} and not {shape}")
     if wrong:
-        cause = f"{model} has shapes other than its config.json gives: {_some(wrong)}."
+        cause = f"{model} has shapes other than its config.json gives: {first_few(wrong)}."
         yield InputError(cause, _REMEDY)
 
 
@@ -83,7 +83,7 @@ def read_model(
     with ThreadPoolExecutor(_THREADS) as pool:
         for header in pool.map(read_header, files):
             if repeated := sorted(header.keys() & tensors.keys()):
-                cause = f"{model} holds {_some(repeated)} in more than one file."
+                cause = f"{model} holds {first_few(repeated)} in more than one file."
                 raise InputError(cause, "Save the model again.")
             tensors |= header
     shapes = {name: tensor.shape for name, tensor in tensors.items()}
@@ -110,7 +110,7 @@ def _check_floats(model: str, tensors: Mapping[str, StoredTensor]) -> None:
         if tensor.dtype.name not in (("uint8",) if is_packed(name) else _FLOATS):
             quantised.append(f"{name} ({tensor.dtype})")
     if quantised:
-        cause = f"{model} has quantised tensors: {_some(quantised)}."
+        cause = f"{model} has quantised tensors: {first_few(quantised)}."
         raise InputError(cause, "Use the model they were quantised from.")
 
 
@@ -144,5 +144,6 @@ def _equal(first: StoredTensor, second: StoredTensor, thorough: bool) -> bool:
     return True
 
 
-def _some(items: Sequence[str]) -> str:
+def first_few(items: Sequence[str]) -> str:
+    """Lists the first three items for a message, and counts the rest."""
     return ", ".join(items[:3]) + (f" and {len(items) - 3} more" if len(items) > 3 else "")

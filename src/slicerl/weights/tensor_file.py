@@ -11,7 +11,7 @@ import json
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Protocol
+from typing import ClassVar, Protocol
 
 import ml_dtypes
 import numpy as np
@@ -20,6 +20,7 @@ import xxhash
 from slicerl import storage
 from slicerl.config import parsing
 from slicerl.errors import DamageError, InputError
+from slicerl.types import Box
 
 _DTYPES: dict[str, np.dtype] = {
     "F64": np.dtype(np.float64),
@@ -82,6 +83,7 @@ class StoredTensor:
     shape: tuple[int, ...]
     offset: int
     checksums: Checksums | None = None
+    chunk_columns: ClassVar[None] = None
 
     @property
     def nbytes(self) -> int:
@@ -138,28 +140,36 @@ class StoredTensor:
 
 
 @dataclass(frozen=True)
-class GatheredTensor:
-    """A tensor that no file holds as it is. Each row is made of what the files do hold."""
+class TensorView:
+    """A tensor that no safetensors file holds as it is. `read` makes any box of it."""
 
     dtype: np.dtype
     shape: tuple[int, ...]
-    read_row: Callable[[int], np.ndarray]
+    read: Callable[[Box], np.ndarray]
+    chunk_columns: int | None = None
+    """If it comes from chunks that are fetched whole, how many lie along its second axis."""
 
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
     def __getitem__(self, index: tuple[slice, ...]) -> np.ndarray:
-        rows = range(self.shape[0])[index[0]]
-        return np.stack([self.read_row(row)[index[1:]] for row in rows])
+        index += (slice(None),) * (len(self.shape) - len(index))
+        sides = zip(index, self.shape, strict=True)
+        return self.read(tuple(part.indices(size)[:2] for part, size in sides))
 
-    def whole_rows(self, index: tuple[slice, ...]) -> "GatheredTensor":
-        rows = range(self.shape[0])[index[0]]
-        shape = (len(rows), *self.shape[1:])
-        return GatheredTensor(self.dtype, shape, lambda row: self.read_row(rows[row]))
+    def whole_rows(self, index: tuple[slice, ...]) -> "TensorView":
+        """Returns the rows that `index` picks, as a tensor of their own."""
+        first, last, _ = index[0].indices(self.shape[0])
+
+        def read(box: Box) -> np.ndarray:
+            (start, stop), *others = box
+            return self.read(((first + start, first + stop), *others))
+
+        return TensorView(self.dtype, (last - first, *self.shape[1:]), read, self.chunk_columns)
 
 
-type ModelTensor = StoredTensor | GatheredTensor
+type ModelTensor = StoredTensor | TensorView
 
 
 def read_header(file: File) -> dict[str, StoredTensor]:

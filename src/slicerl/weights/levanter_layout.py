@@ -1,0 +1,185 @@
+"""Which models Levanter's own classes compute as slicerl does, and how they hold the tensors.
+
+Levanter's `from_hf_config` passes over several fields of config.json in silence. Weights that
+crossed over for such a model would give other logits, so it is refused in both directions.
+"""
+
+import math
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from slicerl.errors import InputError, raise_all
+from slicerl.model.architecture import EMBEDDING, HEAD, Architecture
+from slicerl.model.exported_config import exported_config
+from slicerl.model.fields import ConfigJson
+
+FAMILIES = ("llama", "mistral", "olmo2", "olmo3", "qwen2", "qwen3", "qwen3_moe")
+
+_PATHS_OUTSIDE_LAYERS = {
+    EMBEDDING: "embeddings/token_embeddings/weight",
+    "model.norm.weight": "transformer/norm/weight",
+    HEAD: "lm_head/weight",
+}
+_IN_LAYER = re.compile(r"model\.layers\.(\d+)\.(.+)")
+_ORIGINAL_CONTEXT = "original_max_position_embeddings"
+# What Levanter takes for the original context of a scaled rope, where config.json gives none.
+_DEFAULT_ORIGINAL_CONTEXT = {"llama3": 8192, "yarn": 2048}
+
+type Factors = tuple[tuple[int, ...], ...]
+"""For each axis of a Hugging Face tensor, the sizes of the axes that Levanter splits it into."""
+
+
+@dataclass(frozen=True)
+class ArrayLayout:
+    """One array of a Levanter model, in terms of the Hugging Face tensors that it holds."""
+
+    tensor_names: tuple[str, ...]
+    is_stacked: bool
+    """Whether its first axis counts the layers, with one tensor for each."""
+    factors: Factors
+    is_transposed: bool
+    """Whether its last two axes are swapped. Levanter's experts have their inputs first."""
+
+    @property
+    def tensor_shape(self) -> tuple[int, ...]:
+        return tuple(map(math.prod, self.factors))
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        sizes = [size for axis in self.factors for size in axis]
+        if self.is_transposed:
+            sizes[-2:] = sizes[-1], sizes[-2]
+        return (len(self.tensor_names), *sizes) if self.is_stacked else tuple(sizes)
+
+
+def array_layouts(architecture: Architecture, *, scan_layers: bool) -> dict[str, ArrayLayout]:
+    """Returns the arrays of Levanter's class by their paths, for its setting `scan_layers`."""
+    is_stacked = scan_layers and len(architecture.windows) == 1
+    layers = "transformer/_layers" if architecture.family == "olmo3" else "transformer/layers"
+    shapes = architecture.tensor_shapes()
+
+    names_by_path: dict[str, list[str]] = {}
+    for name in shapes:
+        if match := _IN_LAYER.fullmatch(name):
+            block = "stacked" if is_stacked else f"blocks/{match[1]}"
+            path = f"{layers}/{block}/{match[2].replace('.', '/')}"
+        else:
+            path = _PATHS_OUTSIDE_LAYERS[name]
+        names_by_path.setdefault(path, []).append(name)
+
+    return {
+        path: ArrayLayout(
+            tensor_names=tuple(names),
+            is_stacked="/stacked/" in path,
+            factors=_factors(names[0], shapes[names[0]], architecture),
+            is_transposed="/experts/" in path,
+        )
+        for path, names in names_by_path.items()
+    }
+
+
+def _factors(name: str, shape: tuple[int, ...], architecture: Architecture) -> Factors:
+    """Levanter keeps the heads of attention on axes of their own."""
+    attention = architecture.attention
+    keys = (attention.kv_heads, attention.head_dim)
+    queries = (attention.kv_heads, attention.heads // attention.kv_heads, attention.head_dim)
+    by_module = {"q_proj": queries, "k_proj": keys, "v_proj": keys}
+    if attention.qk_norm == "whole":
+        by_module |= {"q_norm": queries, "k_norm": keys}
+
+    factors: list[tuple[int, ...]] = [(size,) for size in shape]
+    module = name.split(".")[-2]
+    if module in by_module:
+        factors[0] = by_module[module]
+    elif name.endswith("o_proj.weight"):
+        factors[1] = (attention.heads, attention.head_dim)
+    return tuple(factors)
+
+
+def check_same_maths(model: str, config_json: ConfigJson) -> None:
+    """Raises InputError unless Levanter's class computes what this config.json describes."""
+    architecture = Architecture.from_config(config_json)
+    remedy = "Move this model's weights in the Hugging Face format instead."
+    if architecture.family not in FAMILIES:
+        raise InputError(
+            f"{model} is of the family {architecture.family}, for which Levanter has no class "
+            f"that computes the same. It has one for {', '.join(FAMILIES)}.",
+            remedy,
+        )
+    fields = [*_unread_fields(architecture), *_unread_rope_fields(architecture, config_json)]
+    raise_all(
+        InputError(
+            f"Levanter's {architecture.family} class does not honour {field} in the config.json "
+            f"of {model}, so it would compute another function.",
+            remedy,
+        )
+        for field in fields
+    )
+
+
+def _unread_fields(architecture: Architecture) -> Iterator[str]:
+    family = architecture.family
+    attention = architecture.attention
+    has_own_head_size = attention.heads * attention.head_dim != architecture.hidden
+    if has_own_head_size and not family.startswith("qwen3"):
+        yield "head_dim"
+    # Where Levanter's Qwen3 reads this field, it also gives the norms and the MLP a bias.
+    if attention.output_bias and not family.startswith("olmo"):
+        yield "attention_bias"
+    if any(layer.mlp.bias for layer in architecture.layers):
+        yield "mlp_bias"
+    window = architecture.window
+    if window is not None and window < architecture.context and family != "olmo3":
+        yield "sliding_window"
+    if architecture.tied and family == "mistral":
+        yield "tie_word_embeddings"
+    if family == "qwen3_moe" and architecture.routed_layers < len(architecture.layers):
+        yield "mlp_only_layers or decoder_sparse_step"
+
+
+def _unread_rope_fields(architecture: Architecture, config_json: ConfigJson) -> Iterator[str]:
+    if len({attention.rope for attention in architecture.attentions}) > 1:
+        yield "the separate rope of layers with a window (rope_scaling, rope_parameters)"
+        return
+    config = exported_config(config_json, "float32")
+    scaling = config["rope_scaling"]
+    if scaling is None:
+        given = config_json.get("rope_scaling") or config_json.get("rope_parameters") or {}
+        if given.get("factor") not in (None, 1):  # Levanter would apply it to a plain rope.
+            yield "rope_scaling.rope_type"
+    elif architecture.family == "mistral":
+        yield "rope_scaling"
+    elif scaling["rope_type"] in _DEFAULT_ORIGINAL_CONTEXT:
+        stated = scaling.get(_ORIGINAL_CONTEXT)
+        original = config.get(_ORIGINAL_CONTEXT) or stated or _positions(config, architecture)
+        if original != (stated or _DEFAULT_ORIGINAL_CONTEXT[scaling["rope_type"]]):
+            yield _ORIGINAL_CONTEXT
+        if scaling["rope_type"] == "yarn":
+            head_dim = architecture.attention.head_dim
+            fields = _unread_yarn_fields(scaling, config["rope_theta"], original, head_dim)
+            yield from (f"rope_scaling.{field}" for field in fields)
+
+
+def _positions(config: ConfigJson, architecture: Architecture) -> int:
+    return config.get("max_position_embeddings") or architecture.context
+
+
+def _unread_yarn_fields(
+    yarn: ConfigJson, theta: float, original_context: int, head_dim: int
+) -> Iterator[str]:
+    if yarn["factor"] is None:
+        yield "factor"
+    if yarn.get("attention_factor") is not None:
+        yield "attention_factor"
+    elif yarn.get("mscale") and yarn.get("mscale_all_dim"):
+        yield "mscale_all_dim"
+    elif yarn.get("mscale", 1) != 1:  # transformers reads it only beside mscale_all_dim.
+        yield "mscale"
+    if not yarn.get("truncate", True):
+        yield "truncate"
+    # Levanter ends the ramp at the last frequency at the latest, and transformers further out.
+    wavelength = original_context / (2 * math.pi * (yarn.get("beta_slow") or 1))
+    ramp_end = math.ceil(head_dim * math.log(wavelength) / (2 * math.log(theta)))
+    if ramp_end >= head_dim // 2:
+        yield "beta_slow"
