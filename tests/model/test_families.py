@@ -10,7 +10,6 @@ import pytest
 from transformers import AutoConfig
 
 from slicerl.errors import InputError
-from slicerl.model import forward
 from slicerl.model.architecture import Architecture
 from slicerl.model.exported_config import exported_config
 from slicerl.model.families import FAMILIES
@@ -168,7 +167,7 @@ def test_the_program_of_unlike_layers_does_not_grow_with_their_number():
 
         def hidden(weights):
             mixers = kernels.packed_mixers(tokens, tokens, 16, architecture.windows)
-            return forward.scanned(skeleton.fill(weights), tokens, tokens, mixers, kernels)
+            return skeleton.fill(weights).forward(tokens, tokens, mixers, kernels)
 
         leaves = skeleton.leaves.values()
         weights = {leaf.name: jax.ShapeDtypeStruct(leaf.shape, "float32") for leaf in leaves}

@@ -9,31 +9,10 @@ import pytest
 import slicerl
 from slicerl.devices.hardware import MeshShape
 from slicerl.devices.mesh import build_mesh
-from slicerl.model import forward
-from slicerl.model.skeleton import Skeleton
-from slicerl.weights import loading, pieces, published, shards
-from tests import engines, oracle, reference, tiny
+from slicerl.weights import pieces, published, shards
+from tests import engines, oracle, tiny
 from tests.engines import file_weights
-
-REFERENCE = reference.load("logits")
-MODELS = [*tiny.VARIANTS, *tiny.FAMILIES]
-
-
-def torchs_logits(variant):
-    if variant in tiny.VARIANTS:
-        return REFERENCE[variant]
-    return reference.load("families")[f"{variant}/logits"]
-
-
-def load(job, shape, *, stacked=True, fsdp=True):
-    mesh = build_mesh(jax.devices()[: np.prod(shape)], MeshShape(*shape))
-    skeleton = Skeleton(job.architecture, stacked=stacked)
-    targets = shards.abstract(skeleton.leaves.values(), mesh, np.dtype("float32"), fsdp=fsdp)
-    return (
-        mesh,
-        skeleton,
-        loading.load(pieces.from_model_files(job.source.tensors()), skeleton.leaves, targets),
-    )
+from tests.model.loaded import MODELS, REFERENCE, load, torchs_logits
 
 
 @pytest.mark.parametrize("variant", MODELS)
@@ -50,7 +29,7 @@ def test_logits_match_transformers(variant, tmp_path):
         positions = np.arange(length)[None]
         windows = job.architecture.windows
         mixers = kernels.packed_mixers(np.full(tokens.shape, length), positions, length, windows)
-        hidden, _ = forward.scanned(model, tokens, positions, mixers, kernels)
+        hidden, _ = model.forward(tokens, positions, mixers, kernels)
         return hidden[0, REFERENCE["positions"]] @ model.head_weight.T
 
     np.testing.assert_allclose(logits(weights), torchs_logits(variant), atol=1e-4, rtol=0)

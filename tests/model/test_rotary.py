@@ -6,12 +6,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from slicerl.model.architecture import Architecture
-from slicerl.model.modules import cos_sin_at
+from slicerl.model.layers import RotaryTable
 from tests import tiny
 
 
 def test_a_bfloat16_head_is_turned_by_the_true_angles_at_far_positions():
-    """Sampler and learner both rotate through `cos_sin_at`."""
+    """Sampler and learner both rotate through `RotaryTable`."""
     config = json.loads(tiny.make_files("llama")["config.json"])
     config |= {"head_dim": 128, "rope_theta": 1e6, "max_position_embeddings": 32768}
     rope = Architecture.from_config(config).attention.rope
@@ -20,8 +20,8 @@ def test_a_bfloat16_head_is_turned_by_the_true_angles_at_far_positions():
 
     @jax.jit
     def rotated(positions, x):
-        cos_sin = cos_sin_at(rope, hax.named(positions, ["position"]))
-        return cos_sin.rotate(hax.named(x, ["position", "head_size"])).array
+        table = RotaryTable.at(rope, hax.named(positions, ["position"]))
+        return table.rotate(hax.named(x, ["position", "head_size"])).array
 
     angles = positions[:, None] * 1e6 ** (-np.arange(64) / 64)
     found = rotated(positions, first_half)

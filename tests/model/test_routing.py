@@ -1,4 +1,4 @@
-"""What the walk does with a routing that it is given, and which it reports."""
+"""What the forward pass does with a routing that it is given, and which it reports."""
 
 import equinox as eqx
 import haliax as hax
@@ -6,11 +6,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from slicerl.model import forward
-from slicerl.model.modules import MoE, Routing, Table
+from slicerl.model.layers import MoE, Table
 from slicerl.model.spec import ExpertsSpec
 from tests import engines, oracle, reference, tiny
-from tests.model.test_forward import load
+from tests.model.loaded import load
 
 TOKENS = reference.load("logits")["tokens"][:40]
 
@@ -30,9 +29,7 @@ def test_unlike_layers_follow_their_own_part_of_a_routing(tmp_path):
         model = skeleton.fill(weights)
         visible = np.full_like(positions, len(TOKENS))
         mixers = kernels.packed_mixers(visible, positions, len(TOKENS), job.architecture.windows)
-        hidden, own = forward.scanned(
-            model, TOKENS[None], positions, mixers, kernels, routing=routing[None]
-        )
+        hidden, own = model.forward(TOKENS[None], positions, mixers, kernels, routing=routing[None])
         return hidden[0] @ model.head_weight.T, own[0]
 
     logits, own = walk(weights)
@@ -52,7 +49,7 @@ def chosen(router, x, dtype):
         cast = Table(hax.named(router.astype(dtype), ("route", "embed")), None)
         x = hax.named(x.astype(dtype)[None, None], ("batch", "position", "embed"))
         mixture = eqx.tree_at(lambda part: part.router, mixture, cast)
-        return mixture(x, Routing(None, None), lambda x, *_: x)[1]
+        return mixture(x, None, None, lambda x, *_: x)[1]
 
     return route(np.float32(router), np.float32(x)).item()
 

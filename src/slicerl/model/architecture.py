@@ -194,6 +194,14 @@ class Architecture:
         idle = self.experts.count - self.experts.chosen
         return self.parameters - self.expert_parameters // self.experts.count * idle
 
+    def forward_flops(self, context: float) -> float:
+        """Returns the FLOPs of the matmuls and attention for one token that has this context."""
+        idle = self.parameters - self.active_parameters
+        layers = sum(map(math.prod, self.layer_matrices())) + self.expert_parameters - idle
+        head = self.vocab_size * self.hidden
+        seen = sum(min(context, attention.window or context) for attention in self.attentions)
+        return 2 * (layers + head + 2 * self.attention.heads * self.attention.head_dim * seen)
+
     def check_length(self, tokens: int) -> list[InputError]:
         """What is wrong with sequences of this many tokens, prompt and replies together."""
         if tokens <= self.context:

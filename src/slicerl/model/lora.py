@@ -12,7 +12,8 @@ import haliax as hax
 import jax
 from jaxtyping import PRNGKeyArray
 
-from slicerl.model.modules import Decoder, is_linear
+from slicerl.model.decoder import Decoder
+from slicerl.model.layers import is_linear
 from slicerl.types import Lora
 
 

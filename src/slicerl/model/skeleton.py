@@ -15,8 +15,8 @@ from jax.tree_util import KeyPath
 from jaxtyping import PRNGKeyArray
 
 from slicerl.model.architecture import Architecture
+from slicerl.model.decoder import Decoder, DecoderConfig
 from slicerl.model.lora import with_adapters, without_empty_adapters
-from slicerl.model.modules import Decoder
 from slicerl.model.spec import periodic_runs
 from slicerl.types import Box, Lora
 
@@ -114,7 +114,9 @@ class Skeleton:
         return adapters
 
     def _random_model(self, key: PRNGKeyArray) -> Decoder:
-        model = Decoder.init(self._architecture, key, stacked=self._stacked)
+        architecture = self._architecture
+        config = DecoderConfig(architecture.context, architecture, scan_layers=self._stacked)
+        model = config.build(hax.Axis("vocab", architecture.vocab_size), key=key)
         return with_adapters(model, self._lora, key) if self._lora else model
 
     def _name(self, path: KeyPath) -> str:

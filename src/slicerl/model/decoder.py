@@ -1,0 +1,376 @@
+"""The model that the learner and the samplers hold: a Levanter `LmHeadModel` for every family.
+
+There is one implementation of the layers. `forward` scans them for training, `forward_cached`
+unrolls them for sampling, and Levanter's `activations` calls whichever suits the model's layout.
+"""
+
+import dataclasses
+import functools
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol, cast
+
+import equinox as eqx
+import haliax as hax
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import AbstractMesh, Mesh, NamedSharding
+from jaxtyping import Array, Bool, Float, Float32, Int, PRNGKeyArray
+from levanter.layers.attention_mask import AttentionMask
+from levanter.models.lm_model import LmConfig, LmHeadModel, resize_embeddings_and_lm_head
+
+from slicerl.devices.mesh import AXES, everywhere
+from slicerl.kernels.interface import (
+    Choices,
+    DeltaFilters,
+    DeltaInputs,
+    DeltaOutputs,
+    Hidden,
+    Kernels,
+    Keys,
+    LayerStack,
+    Mixers,
+    Queries,
+    Sinks,
+)
+from slicerl.kernels.softmax import EXCLUDED
+from slicerl.kernels.xla import XlaKernels
+from slicerl.model.architecture import Architecture
+from slicerl.model.layers import TOKEN_AXES, ForwardContext, Layer, RotaryTable, new_norm, scaled
+from slicerl.model.levanter_inputs import LevanterInputs
+from slicerl.model.rope import Rope
+from slicerl.model.spec import AttentionSpec, DeltaSpec, ExpertsSpec, periodic_runs
+
+type Ids = Int[Array, "row token"]
+type AllChoices = Int[Array, "row token layer choice"]
+"""Each token's experts, in each layer that has experts."""
+
+
+class DecoderOutput(NamedTuple):
+    """The result of a forward pass."""
+
+    hidden: Hidden
+    """The final hidden states. Multiplied by the head's weight, they give the logits."""
+    choices: AllChoices | None
+    """The routers' own choices, whether or not they were followed."""
+
+
+class CachedMixers[Cache](Protocol):
+    """Attention and the delta rule for sampling. Each takes and returns a layer's cache."""
+
+    def attend(
+        self,
+        cache: Cache,
+        spec: AttentionSpec,
+        q: Queries,
+        k: Keys,
+        v: Keys,
+        sinks: Sinks | None,
+        /,
+    ) -> tuple[Queries, Cache]: ...
+
+    def delta(
+        self, cache: Cache, spec: DeltaSpec, inputs: DeltaInputs, filters: DeltaFilters, /
+    ) -> tuple[DeltaOutputs, Cache]: ...
+
+
+@dataclass(frozen=True)
+class DecoderConfig(LmConfig["Decoder"]):
+    """Levanter's view of an `Architecture`."""
+
+    architecture: Architecture
+    scan_layers: bool = True
+    """Whether like layers are stacked for a scan, which compiles fast. Decoding needs separate
+    layers, since a scan copies each one out of its stack at every step."""
+
+    @property
+    def model_type(self) -> type["Decoder"]:
+        return Decoder
+
+    @property
+    def Embed(self) -> hax.Axis:
+        return hax.Axis("embed", self.architecture.hidden)
+
+    def flops_per_token(self, vocab_size: int, context_length: int) -> float:
+        return self._resized(vocab_size).forward_flops(context_length)
+
+    def total_trainable_params(self, vocab_size: int) -> float:
+        return self._resized(vocab_size).parameters
+
+    def _resized(self, vocab_size: int) -> Architecture:
+        return dataclasses.replace(
+            self.architecture, vocab_size=vocab_size, context=self.max_seq_len
+        )
+
+
+class Decoder(LmHeadModel[DecoderConfig]):
+    """A causal language model of any family.
+
+    Its logits cover every row of the embedding, padding rows included, as in transformers.
+    """
+
+    embed_tokens: hax.nn.Embedding
+    layers: list[list[hax.nn.Stacked]] | list[Layer]
+    """Separate layers, or for each of the `periodic_runs` a stack for each place in its period."""
+    norm: hax.nn.RmsNorm
+    lm_head: hax.nn.Linear | None
+    """None if the head is tied to the embedding."""
+    architecture: Architecture = eqx.field(static=True)
+
+    @classmethod
+    def init(cls, Vocab: hax.Axis, config: DecoderConfig, *, key: PRNGKeyArray) -> "Decoder":
+        """Returns a model with random weights."""
+        architecture = config._resized(Vocab.size)
+        specs = architecture.layers
+        embedding_key, head_key, layers_key = jax.random.split(key, 3)
+        keys = jax.random.split(layers_key, len(specs))
+
+        def stack(numbers: range) -> hax.nn.Stacked:
+            init = hax.nn.Stacked.init(hax.Axis("layer", len(numbers)), Layer)
+            return init(specs[numbers.start], config.Embed, key=keys[np.array(numbers)])
+
+        layers: list[list[hax.nn.Stacked]] | list[Layer]
+        if config.scan_layers:
+            layers = [list(map(stack, run)) for run in periodic_runs(specs)]
+        else:
+            init = eqx.filter_jit(Layer.init)  # So that each kind of layer is traced only once.
+            layers = [init(spec, config.Embed, key=keys[n]) for n, spec in enumerate(specs)]
+        head = None
+        if not architecture.tied:
+            head = hax.nn.Linear.init(config.Embed, Vocab, key=head_key, use_bias=False)
+        return cls(
+            embed_tokens=hax.nn.Embedding.init(Vocab, config.Embed, key=embedding_key),
+            layers=layers,
+            norm=new_norm(architecture.norm, config.Embed),
+            lm_head=head,
+            architecture=architecture,
+        )
+
+    @property
+    def config(self) -> DecoderConfig:
+        is_stacked = isinstance(self.layers[0], list)
+        return DecoderConfig(self.architecture.context, self.architecture, is_stacked)
+
+    @property
+    def Vocab(self) -> hax.Axis:
+        return self.embed_tokens.Vocab
+
+    @property
+    def head_weight(self) -> Float[Array, "vocab embed"]:
+        head = self.embed_tokens if self.lm_head is None else self.lm_head
+        return head.weight.array
+
+    def get_lm_head(self) -> hax.NamedArray:
+        """Returns the head's weight, on the active mesh. `activations` holds any logit scale."""
+        weight = self.head_weight
+        if mesh := _other_active_mesh(weight):
+            weight = jax.device_put(weight, everywhere(mesh))
+        return hax.named(weight, (self.Vocab, self.Embed))
+
+    def resize_vocab(self, new_size: int, key: PRNGKeyArray | None = None) -> "Decoder":
+        embedding, head = resize_embeddings_and_lm_head(
+            self.Vocab, self.embed_tokens, self.lm_head, new_size, key
+        )
+        architecture = dataclasses.replace(self.architecture, vocab_size=new_size)
+        return dataclasses.replace(
+            self, embed_tokens=embedding, lm_head=head, architecture=architecture
+        )
+
+    def activations(
+        self,
+        input_ids: hax.NamedArray,
+        attn_mask: AttentionMask | hax.NamedArray | None = None,
+        *,
+        key: PRNGKeyArray | None = None,
+        pos_ids: hax.NamedArray | None = None,
+    ) -> hax.NamedArray:
+        """Returns the final hidden states, with the axes of `input_ids` and then "embed".
+
+        The arguments mean what they do in Levanter, so without a mask attention is not causal.
+        `key` is unused, since there is no dropout.
+        """
+        inputs = LevanterInputs.checked(self.architecture, input_ids, attn_mask, pos_ids)
+        weight = self.head_weight
+        mesh = _other_active_mesh(weight)
+        if mesh is None:
+            return self._activations(inputs)
+        # A program cannot span two meshes. So it runs where the weights are, and its result moves.
+        with jax.set_mesh(None), hax.axis_mapping({}):
+            hidden = self._activations(jax.device_put(inputs, _replicated_beside(weight)))
+        return jax.device_put(hidden, everywhere(mesh))
+
+    @eqx.filter_jit
+    def _activations(self, inputs: LevanterInputs) -> hax.NamedArray:
+        # On a mesh of one device the kernels place nothing, which leaves that to the caller's mesh.
+        kernels = XlaKernels(AbstractMesh((1,) * len(AXES), AXES), jax.default_backend())
+        tokens = inputs.as_rows(inputs.tokens)
+        positions = inputs.as_rows(inputs.positions)
+        if self.config.scan_layers:
+            output = self.forward(tokens, positions, inputs.mixers(self.architecture), kernels)
+        else:
+            no_caches = [None] * len(self.layers)
+            output, _ = self.forward_cached(tokens, positions, inputs, kernels, no_caches)
+        return inputs.named(output.hidden, self.Embed.name)
+
+    def forward(
+        self,
+        tokens: Ids,
+        positions: Ids,
+        mixers: Mixers,
+        kernels: Kernels,
+        gradient_sum: "Decoder | None" = None,
+        *,
+        offload: bool = False,
+        routing: AllChoices | None = None,
+        real: Bool[Array, "row token"] | None = None,
+    ) -> DecoderOutput:
+        """Runs a model with stacked layers over whole rows, for training.
+
+        With a `gradient_sum`, the layers' gradient comes out added to that sum. `offload` keeps the
+        layers' inputs in host memory, and rules out a `gradient_sum`. Tokens go to the experts of
+        `routing`, except where those are negative, and to no expert unless they are `real`.
+        """
+        context = ForwardContext(
+            mesh=kernels.mesh,
+            dense=kernels.training_dense,
+            experts=kernels.training_experts,
+            rotary_tables=self._rotary_tables(positions),
+            real=real,
+        )
+        step = functools.partial(Layer.__call__, mixers=mixers, context=context)
+        # Looked up in float32, so that the many gradients of a frequent token are summed in it.
+        table = self.embed_tokens.weight.astype(jnp.float32)
+        x = self._embed(dataclasses.replace(self.embed_tokens, weight=table), tokens)
+
+        routed = _routed_indices(self.architecture)
+        chosen = []
+        order: list[int] = []  # The index in `routing` of each layer in `chosen`.
+        for index, run in enumerate(periodic_runs(self.architecture.layers)):
+            stacks = []
+            for place, numbers in enumerate(run):
+                forced = None
+                if numbers.start in routed:
+                    indices = [routed[number] for number in numbers]
+                    order += indices
+                    if routing is not None:
+                        forced = jnp.moveaxis(routing, 2, 0)[np.array(indices)]
+                summed = None if gradient_sum is None else gradient_sum._stack(index, place)
+                stacks.append(LayerStack(step, self._stack(index, place), forced, summed))
+            x, stack_choices = kernels.scan_stacks(x, stacks, offload=offload)
+            chosen += [choices for choices in stack_choices if choices is not None]
+        choices = jnp.moveaxis(jnp.concatenate(chosen)[np.argsort(order)], 0, 2) if chosen else None
+        return DecoderOutput(self._final_hidden(x), choices)
+
+    def forward_cached[Cache](
+        self,
+        tokens: Ids,
+        positions: Ids,
+        mixers: CachedMixers[Cache],
+        kernels: Kernels,
+        caches: list[Cache],
+        *,
+        routing: AllChoices | None = None,
+        real: Bool[Array, "row token"] | None = None,
+    ) -> tuple[DecoderOutput, list[Cache]]:
+        """Runs a model with separate layers, for sampling. Also returns each layer's new cache."""
+        context = ForwardContext(
+            mesh=kernels.mesh,
+            dense=kernels.decoding_dense,
+            experts=kernels.decoding_experts,
+            rotary_tables=self._rotary_tables(positions),
+            real=real,
+        )
+
+        @eqx.filter_jit  # So that each kind of layer is traced only once.
+        def step(
+            layer: Layer, x: hax.NamedArray, forced: Choices | None, cache: Cache
+        ) -> tuple[hax.NamedArray, Choices | None, Cache]:
+            def with_cache(*arguments: object) -> Array:
+                nonlocal cache
+                spec = layer.mixer.spec
+                mix = mixers.delta if isinstance(spec, DeltaSpec) else mixers.attend
+                mixed, cache = mix(cache, spec, *arguments)  # type: ignore[arg-type]
+                return mixed
+
+            bound = Mixers(dict.fromkeys(self.architecture.windows, with_cache), with_cache)
+            x, choices = layer(x, forced, mixers=bound, context=context)
+            return x, choices, cache
+
+        x = self._embed(self.embed_tokens, tokens)
+        routed = _routed_indices(self.architecture)
+        chosen = []
+        new_caches = []
+        for number, (layer, cache) in enumerate(zip(self.layers, caches, strict=True)):
+            forced = None
+            if routing is not None and number in routed:
+                forced = routing[:, :, routed[number]]
+            x, choices, cache = step(cast(Layer, layer), x, forced, cache)
+            new_caches.append(cache)
+            if choices is not None:
+                chosen.append(choices)
+        all_choices = jnp.stack(chosen, 2) if chosen else None
+        return DecoderOutput(self._final_hidden(x), all_choices), new_caches
+
+    def _stack(self, run: int, place: int) -> hax.nn.Stacked:
+        return cast(list[list[hax.nn.Stacked]], self.layers)[run][place]
+
+    def _rotary_tables(self, positions: Ids) -> dict[Rope, RotaryTable]:
+        ropes = dict.fromkeys(attention.rope for attention in self.architecture.attentions)
+        named = hax.named(positions, TOKEN_AXES)
+        return {rope: RotaryTable.at(rope, named) for rope in ropes if rope}
+
+    def _embed(self, embedding: hax.nn.Embedding, tokens: Ids) -> hax.NamedArray:
+        x = embedding.embed(hax.named(tokens, TOKEN_AXES)).astype(self.embed_tokens.weight.dtype)
+        scale = self.architecture.embedding_scale
+        # In bfloat16 the scale is rounded, as it was when Gemma was trained.
+        return x if scale == 1 else x * scale
+
+    def _final_hidden(self, x: hax.NamedArray) -> Hidden:
+        """Applies the final norm and the logits' scale, so that no head has to know that scale."""
+        return scaled(self.norm(x), self.architecture.logit_scale).array
+
+
+@dataclass(frozen=True)
+class PolicyLogits:
+    """Turns the model's logits into the policy's. Sampler and learner share it, so they agree.
+
+    It applies the temperature. Ids from `real_tokens` on only pad the embedding, and are excluded.
+    """
+
+    temperature: float | Float32[Array, "slot 1"]
+    real_tokens: int
+    vocab_size: int
+
+    def __call__(
+        self, logits: Float32[Array, "... id"], ids: Int[Array, " id"]
+    ) -> Float32[Array, "... id"]:
+        logits = logits / self.temperature
+        if self.real_tokens >= self.vocab_size:
+            return logits
+        return jnp.where(ids < self.real_tokens, logits, EXCLUDED)
+
+
+def _routed_indices(architecture: Architecture) -> dict[int, int]:
+    """Maps the number of each layer with experts to its index among those layers."""
+    layers = enumerate(architecture.layers)
+    numbers = [number for number, layer in layers if isinstance(layer.mlp, ExpertsSpec)]
+    return {number: index for index, number in enumerate(numbers)}
+
+
+def _other_active_mesh(weight: Array) -> Mesh | None:
+    """Returns the mesh of `jax.set_mesh`, if there is one and `weight` lies somewhere else.
+
+    Inside a transformation JAX hides both, and the result is None.
+    """
+    try:
+        active = jax.sharding.get_mesh()
+    except ValueError:
+        return None
+    if active.empty or not isinstance(weight, jax.Array) or not weight.committed:
+        return None
+    return None if getattr(weight.sharding, "mesh", None) == active else active
+
+
+def _replicated_beside(weight: Array) -> jax.sharding.Sharding:
+    sharding = weight.sharding
+    return everywhere(sharding.mesh) if isinstance(sharding, NamedSharding) else sharding
