@@ -13,6 +13,7 @@ from levanter.layers.attention_mask import AttentionMask
 from levanter.models.lm_model import LmConfig, LmExample, LmHeadModel
 from levanter.utils.mesh import MeshConfig, create_mesh_from_axis_specs
 
+import slicerl
 from slicerl.errors import InputError
 from slicerl.model.skeleton import Skeleton
 from slicerl.types import Lora
@@ -66,8 +67,8 @@ def assert_losses_are_torchs(losses, variant):
 
 
 @pytest.mark.parametrize("variant", cases(MODELS, "granitemoe", "gpt_oss", "qwen3_5"))
-def test_levanters_loss_is_torchs(variant, tiny_model):
-    model, _ = tiny_model(variant)
+def test_levanters_loss_is_torchs(variant, tmp_path):
+    model = slicerl.load_model(tiny.make_model(tmp_path, variant))
     assert isinstance(model, LmHeadModel)
     assert type(model).compute_next_token_loss is LmHeadModel.compute_next_token_loss
 
@@ -142,8 +143,8 @@ def test_other_masks_mean_what_they_do_in_levanters_llama(tiny_model):
     )
     rope = dataclasses.replace(theirs.rope, theta=config.get("rope_theta", 10_000))
     theirs = dataclasses.replace(theirs, rope=rope).build(ours.Vocab, key=jax.random.key(0))
-    with jax.set_mesh(ours.head_weight.sharding.mesh):
-        theirs = hax.state_dict.from_torch_compatible_state_dict(theirs, tiny.make_weights(config))
+    weights = jax.tree.map(jnp.asarray, tiny.make_weights(config))
+    theirs = hax.state_dict.from_torch_compatible_state_dict(theirs, weights)
     tokens = row(TOKENS[:16])
     seen = np.random.RandomState(0).rand(16, 16) < 0.5
     explicit = hax.named(jnp.asarray(seen | np.eye(16, dtype=bool)), ("position", "key_position"))
@@ -245,14 +246,28 @@ def test_the_weights_may_lie_on_another_mesh_than_the_active_one(
 @slow
 @pytest.mark.parametrize("variant", ["llama", "qwen3_5_moe_text"])
 @pytest.mark.parametrize("jit", [False, True])
-def test_the_active_mesh_may_have_explicit_axes(variant, jit, tiny_model):
-    model, _ = tiny_model(variant, (1, 2, 2))
-    batch = example(2)
-    with jax.set_mesh(jax.make_mesh((4,), ("x",), (jax.sharding.AxisType.Explicit,))):
-        if jit:  # There JAX refuses every operation on an array of another mesh.
-            model = jax.device_put(model, jax.P())
-        losses = (eqx.filter_jit(token_losses) if jit else token_losses)(model, batch)
-    assert_losses_are_torchs(losses, variant)
+@pytest.mark.parametrize("is_active", [False, True])
+def test_a_mesh_may_have_explicit_axes(variant, jit, is_active, tmp_path):
+    mesh = jax.make_mesh((2, 2), ("data", "model"), (jax.sharding.AxisType.Explicit,) * 2)
+    model = slicerl.load_model(tiny.make_model(tmp_path, variant), mesh)
+    with jax.set_mesh(mesh if is_active else None):
+        losses = (eqx.filter_jit(token_losses) if jit else token_losses)(model, example(2))
+    assert_losses_are_torchs(np.asarray(losses), variant)
+
+
+@slow
+@pytest.mark.parametrize("kind", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
+def test_a_model_is_loaded_and_used_while_another_mesh_is_active(kind, tmp_path):
+    own, other = (
+        jax.make_mesh((2,), ("data",), (kind,), devices=devices)
+        for devices in (jax.devices()[:2], jax.devices()[2:])
+    )
+    with jax.set_mesh(other):
+        model = slicerl.load_model(tiny.make_model(tmp_path, "granitemoe"), own)
+        losses = token_losses(model, example(2))
+        logits = model(row(TOKENS), CAUSAL)
+    assert_losses_are_torchs(np.asarray(losses), "granitemoe")
+    assert_close(np.asarray(logits.array)[REFERENCE["positions"]], torchs_logits("granitemoe"))
 
 
 @slow

@@ -21,6 +21,7 @@ from levanter.models.lm_model import LmConfig, LmHeadModel, resize_embeddings_an
 
 from slicerl.devices.mesh import AXES, everywhere
 from slicerl.kernels.interface import (
+    EXCLUDED,
     Choices,
     DeltaFilters,
     DeltaInputs,
@@ -33,7 +34,6 @@ from slicerl.kernels.interface import (
     Queries,
     Sinks,
 )
-from slicerl.kernels.softmax import EXCLUDED
 from slicerl.kernels.xla import XlaKernels
 from slicerl.model.architecture import Architecture
 from slicerl.model.layers import TOKEN_AXES, ForwardContext, Layer, RotaryTable, new_norm, scaled
@@ -201,6 +201,16 @@ class Decoder(LmHeadModel[DecoderConfig]):
 
     @eqx.filter_jit
     def _activations(self, inputs: LevanterInputs) -> hax.NamedArray:
+        mesh = jax.sharding.get_abstract_mesh()
+        if mesh.empty:
+            mesh = jax.typeof(self.head_weight).sharding.mesh
+        if not mesh.explicit_axes:
+            return self._run_layers(inputs)
+        # The layers leave sharding to the compiler, so explicit axes become automatic for them.
+        like_tokens = NamedSharding(mesh, jax.typeof(inputs.tokens.array).sharding.spec)
+        return jax.sharding.auto_axes(Decoder._run_layers, out_sharding=like_tokens)(self, inputs)
+
+    def _run_layers(self, inputs: LevanterInputs) -> hax.NamedArray:
         # On a mesh of one device the kernels place nothing, which leaves that to the caller's mesh.
         kernels = XlaKernels(AbstractMesh((1,) * len(AXES), AXES), jax.default_backend())
         tokens = inputs.as_rows(inputs.tokens)
