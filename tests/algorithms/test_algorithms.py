@@ -8,9 +8,8 @@ from slicerl import InputError, LearnerConfig
 from slicerl.algorithms.advantages import advantages, step_advantages
 from slicerl.algorithms.datums import rl_datums
 from slicerl.algorithms.losses import LossInputs, kl_estimate, policy_loss
-from slicerl.algorithms.presets import Algorithm
+from slicerl.algorithms.presets import Algorithm, scheduled_rate
 from slicerl.learner.packing import pack
-from slicerl.learner.update import learning_rate
 from slicerl.types import Group, Problem, Ticket
 from tests.engines import episode
 
@@ -250,10 +249,10 @@ def test_the_soft_length_penalty_is_dapos():
 def test_the_learning_rate_warms_up_and_decays():
     def rates(decay):
         config = LearnerConfig(learning_rate=1.0, warmup_steps=2, decay=decay)
-        return [learning_rate(config, step, 6) for step in range(6)]
+        return [scheduled_rate(config, step, 6) for step in range(6)]
 
     floored = LearnerConfig(learning_rate=1.0, min_learning_rate=0.2, decay="linear")
-    assert [learning_rate(floored, step, 4) for step in range(4)] == pytest.approx(
+    assert [scheduled_rate(floored, step, 4) for step in range(4)] == pytest.approx(
         [1, 0.8, 0.6, 0.4]
     )
     assert rates("none") == [0.5, 1, 1, 1, 1, 1]

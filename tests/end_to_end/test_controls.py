@@ -134,3 +134,27 @@ def test_scalerl_learns_in_local_mode(model, tmp_path):
     assert history.settings_of_start(1)["replay.max_lag"] == 8
     assert max(row["max_lag"] for row in rows) <= 8
     assert rows[-1]["eval_reward"] > rows[0]["eval_reward"] + 0.2
+
+
+MUON = {"learner__optimizer": {"type": "muon"}, "env__eval": None}
+
+
+def test_muon_resumes_to_the_same_bits_and_not_as_another_optimiser(model, tmp_path):
+    whole = runs.values(model, tmp_path / "whole", steps=3, learner__warmup_steps=2, **MUON)
+    rates = [row["learning_rate"] for row in runs.train(whole).steps()]
+    assert rates == [0.005, 0.01, 0.01]
+
+    parts = runs.values(model, tmp_path / "parts", steps=1, learner__warmup_steps=2, **MUON)
+    runs.train(parts)
+    with pytest.raises(slicerl.InputError, match="another optimiser"):
+        runs.train(parts | {"steps": 3, "learner.optimizer": {"type": "lion"}})
+    runs.train(parts | {"steps": 3})
+    assert runs.final_state(parts["run_dir"]) == runs.final_state(whole["run_dir"])
+
+
+@pytest.mark.slow
+def test_muon_learns(model, tmp_path):
+    rewards = [
+        row["reward"] for row in runs.train(runs.values(model, tmp_path, steps=25, **MUON)).steps()
+    ]
+    assert rewards[0] < 0.1 and min(rewards[-3:]) > 0.8

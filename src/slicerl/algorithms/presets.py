@@ -1,6 +1,7 @@
 """Algorithms as presets over independent choices."""
 
 import dataclasses
+import math
 from dataclasses import dataclass
 
 from slicerl.config import LearnerConfig
@@ -61,3 +62,16 @@ PRESETS = {
     "distill": Algorithm(aggregation="token"),
     "sft": Algorithm(clip="none", aggregation="token"),
 }
+
+
+def scheduled_rate(config: LearnerConfig, step: int, steps: int) -> float:
+    """Returns the learning rate of a step, in a run of `steps`.
+
+    It follows the run's step and not a count of updates, so a skipped update does not shift it.
+    """
+    if step < config.warmup_steps:
+        return config.learning_rate * (step + 1) / config.warmup_steps
+    done = (step - config.warmup_steps) / (steps - config.warmup_steps)
+    share = {"none": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}
+    floor = config.min_learning_rate
+    return floor + (config.learning_rate - floor) * share[config.decay]

@@ -63,6 +63,8 @@ class LearnerHost(Protocol):
     @bulky
     def teacher_forward(self, microbatches: list[Microbatch[np.ndarray]]) -> list[np.ndarray]: ...
 
+    def learning_rate(self, step: int) -> float | None: ...
+
     def optim_step(self, learning_rate: float) -> bool: ...
 
     def zero_grad(self) -> None: ...
@@ -120,6 +122,11 @@ class LearnerClient:
         metrics, *_ = await self._gang.call(LearnerHost.forward_backward, self._good_batch)
         await self.zero_grad()
         return metrics
+
+    async def learning_rate(self, step: int) -> float | None:
+        """Returns a step's rate under a Levanter optimiser, and None under an optax one."""
+        rate, *_ = await self._gang.call(LearnerHost.learning_rate, step)
+        return rate
 
     async def optim_step(self, learning_rate: float) -> bool:
         """Uses up the gradient. If it is not finite, this changes nothing else and is false."""

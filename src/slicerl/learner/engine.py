@@ -1,7 +1,9 @@
 """The learner on one host. Every host of a slice gets the same calls, and so the same programs."""
 
+import logging
 import math
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 
 import jax
 import numpy as np
@@ -23,9 +25,9 @@ from slicerl.devices.mesh import (
 from slicerl.devices.profiling import Profiled
 from slicerl.errors import InputError
 from slicerl.kernels.choice import choose
-from slicerl.learner import optimizer
 from slicerl.learner.client import LearnerFacts, LearnerHost, PassMetrics
 from slicerl.learner.objective import Sums
+from slicerl.learner.optimizer import OptaxOptimizer
 from slicerl.learner.packing import Microbatch
 from slicerl.learner.programs import LearnerPrograms
 from slicerl.learner.sizes import learner_sizes
@@ -38,6 +40,8 @@ from slicerl.weights.loading import tensor_shape
 from slicerl.weights.pieces import extent
 from slicerl.weights.published import Cut
 from slicerl.worker.job import Job
+
+log = logging.getLogger(__name__)
 
 # Part: Where the samplers' chips divide each tensor, so that the learner can publish it in lanes.
 
@@ -83,7 +87,8 @@ class LearnerEngine(Profiled, LearnerHost):
         self._sizes = learner_sizes(job, hardware)
         mesh = build_mesh(devices, self._sizes.mesh)
         self._kernels = choose(job.config.model.kernels, mesh, hardware.platform)
-        self._programs = LearnerPrograms(LearnerSpec.of(job), self._kernels, self._sizes.layout)
+        self._spec = LearnerSpec.of(job)
+        self._programs = LearnerPrograms(self._spec, self._kernels, self._sizes.layout)
         published_leaves = [self._programs.leaves[name] for name in self._programs.trained]
         self._cuts = cuts_of(published_leaves, chips_per_layer(job))
         self._set_aside: list[tuple[Piece, np.ndarray]] = []
@@ -114,7 +119,7 @@ class LearnerEngine(Profiled, LearnerHost):
             self._moments = programs.new_moments(self._trained)
         else:
             saved = folders.from_folder(checkpoint.folder, checkpoint.files)
-            self._check_optimizer(saved, checkpoint)
+            programs = self._programs = self._programs_for(saved.shapes(), checkpoint)
             self._trained = loading.load(saved, programs.leaves, programs.trained)
             self._moments = loading.load(saved, programs.leaves, programs.moments)
         self.zero_grad()
@@ -144,12 +149,17 @@ class LearnerEngine(Profiled, LearnerHost):
         self._grad_norm = float(collect(self._programs.norm(self._gradient)))
         return _metrics(jax.tree.map(lambda *values: sum(values), *parts), self._grad_norm)
 
+    def learning_rate(self, step: int) -> float | None:
+        return self._spec.optimizer.learning_rate(step)
+
     def optim_step(self, learning_rate: float) -> bool:
         norm, self._grad_norm = self._grad_norm, None
         if norm is None or not math.isfinite(norm):
             self.zero_grad()
             return False
-        limit = self._job.config.learner.max_grad_norm
+        limit = (
+            None if self._spec.optimizer.clips_gradient else self._job.config.learner.max_grad_norm
+        )
         clipping = np.float32(limit / norm if limit is not None and norm > limit else 1.0)
         updated = self._programs.update(
             self._trained, self._moments, self._gradient, clipping, np.float32(learning_rate)
@@ -195,15 +205,28 @@ class LearnerEngine(Profiled, LearnerHost):
         tensors = pieces.from_model_files(self._job.source.tensors())
         return loading.load(tensors, self._programs.leaves, targets)
 
-    def _check_optimizer(self, saved: pieces.Tensors, checkpoint: Checkpoint) -> None:
-        wanted: set[str] = set()
-        for name in self._programs.moments:
-            wanted.update(self._programs.leaves[name].tensor_names)
-        if wanted != {name for name in saved.shapes() if name.startswith(optimizer.PREFIX)}:
-            raise InputError(
-                f"The checkpoint {checkpoint.folder} holds the state of another optimiser.",
-                "Set learner.optimizer back, or use a new run_dir.",
-            )
+    def _programs_for(
+        self, saved: dict[str, tuple[int, ...]], checkpoint: Checkpoint
+    ) -> LearnerPrograms:
+        """Returns programs whose optimiser can go on from the state with these names and shapes."""
+        if self._programs.optimizer.can_resume(saved):
+            return self._programs
+        if isinstance(self._spec.optimizer, OptaxOptimizer):
+            on_stacks = replace(self._spec.optimizer, sees_stacks=True)
+            spec = replace(self._spec, optimizer=on_stacks)
+            programs = LearnerPrograms(spec, self._kernels, self._sizes.layout)
+            if programs.optimizer.can_resume(saved):
+                log.warning(
+                    "This run's optimiser state was made for tensors that are stacked over the "
+                    "layers, so learner.optimizer goes on seeing them so. For it to see each "
+                    "tensor, start a new run with this one's run_dir as model.name."
+                )
+                return programs
+        raise InputError(
+            f"The checkpoint {checkpoint.folder} holds the state of another optimiser.",
+            "Set learner.optimizer back. To change it, start a new run with this one's run_dir "
+            "as model.name.",
+        )
 
     def _for_each[Result](
         self,

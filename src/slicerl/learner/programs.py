@@ -48,8 +48,9 @@ class LearnerPrograms:
         # Those weights, LoRA's base and the KL reference are one and the same.
         base = self._base.leaves.values() if has_base or spec.has_reference else []
         self.frozen = shards.abstract(base, mesh, self.dtype, fsdp=True) | self.held
-        optimizer = Optimizer(spec.optimizer, self.trained, leaves, spec.trainable, mesh)
-        self.moments = optimizer.moments
+        optimizer = Optimizer(spec.optimizer, self._policy, trained, spec.trainable, mesh)
+        self.optimizer = optimizer
+        self.moments = optimizer.state
         self.leaves = leaves | optimizer.leaves
 
         like_trained = jax.tree.map(lambda value: value.sharding, self.trained)

@@ -3,27 +3,18 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-import optax
-
 from slicerl.algorithms.losses import LossInputs, PerToken
 from slicerl.algorithms.presets import Algorithm, Clipping
+from slicerl.learner.optimizer import AdamW, OptaxOptimizer, OptimizerSpec
 from slicerl.model.architecture import Architecture
 from slicerl.model.forward import PolicyLogits
 from slicerl.types import Lora
-from slicerl.worker.job import Job, Trainable
+from slicerl.worker.job import Job, Trainable, is_levanter_config
 
 type OwnLoss = Callable[[LossInputs], PerToken | tuple[PerToken, dict[str, PerToken]]]
 
 # So that runs which differ only in their lag share a compiled program.
 _LEAST_LAGS = 8
-
-
-@dataclass(frozen=True)
-class AdamW:
-    beta1: float
-    beta2: float
-    weight_decay: float
-    epsilon: float
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,13 +35,12 @@ class LearnerSpec:
     kl_coef: float
     entropy_coef: float
     replay_routing: bool
-    optimizer: AdamW | optax.GradientTransformation
+    optimizer: OptimizerSpec
 
     @staticmethod
     def of(job: Job) -> "LearnerSpec":
         config = job.config
         learner = config.learner
-        adamw = AdamW(learner.beta1, learner.beta2, learner.weight_decay, learner.adam_epsilon)
         return LearnerSpec(
             architecture=job.architecture,
             lora=job.lora,
@@ -67,7 +57,7 @@ class LearnerSpec:
             kl_coef=learner.kl_coef,
             entropy_coef=learner.entropy_coef,
             replay_routing=learner.replay_routing,
-            optimizer=learner.optimizer or adamw,
+            optimizer=_optimizer_spec(job),
         )
 
 
@@ -77,3 +67,15 @@ def _to_logits(job: Job) -> PolicyLogits:
         # The model as any library runs it: no temperature, and padding rows learn to be unlikely.
         return PolicyLogits(1.0, vocab_size, vocab_size)
     return PolicyLogits(job.config.sampling.temperature, job.real_tokens, vocab_size)
+
+
+def _optimizer_spec(job: Job) -> OptimizerSpec:
+    learner = job.config.learner
+    if learner.optimizer is None or job.is_teacher:
+        return AdamW(learner.beta1, learner.beta2, learner.adam_epsilon, learner.weight_decay)
+    if not is_levanter_config(learner.optimizer):
+        return OptaxOptimizer(learner.optimizer)
+    # Importing Levanter's optimisers takes seconds, which other runs should not pay.
+    from slicerl.learner.levanter_optimizers import LevanterOptimizer
+
+    return LevanterOptimizer(job.config)

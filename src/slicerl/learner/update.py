@@ -2,33 +2,19 @@
 
 import dataclasses
 import itertools
-import math
 import statistics
 from collections.abc import Sequence
 
 import numpy as np
 
 from slicerl.algorithms.datums import episode_datums
-from slicerl.algorithms.presets import Algorithm
+from slicerl.algorithms.presets import Algorithm, scheduled_rate
 from slicerl.config import LearnerConfig
 from slicerl.learner.client import LearnerClient, PassMetrics
 from slicerl.learner.packing import require_routing
 from slicerl.rundir.records import Record
 from slicerl.types import Datum, Group
 from slicerl.worker.job import Job
-
-# Part: The learning rate's schedule.
-
-
-def learning_rate(config: LearnerConfig, step: int, steps: int) -> float:
-    """A function of the run's step, so that a skipped update or a resume does not shift it."""
-    if step < config.warmup_steps:
-        return config.learning_rate * (step + 1) / config.warmup_steps
-    done = (step - config.warmup_steps) / (steps - config.warmup_steps)
-    share = {"none": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}
-    floor = config.min_learning_rate
-    return floor + (config.learning_rate - floor) * share[config.decay]
-
 
 _NOTHING_TRAINED = {
     "loss": 0.0,
@@ -54,10 +40,12 @@ async def learn(
     """
     config = job.config.learner
     minibatches = [datums for datums in minibatches if datums]
-    rate = learning_rate(config, step, job.config.steps)
+    rate: float | None = scheduled_rate(config, step, job.config.steps)
+    if config.optimizer is not None:
+        rate = await learner.learning_rate(step)
     every_datum = itertools.chain.from_iterable(minibatches)
     metrics: Record = {"signal": any(datum.advantages.any() for datum in every_datum)}
-    if config.optimizer is None:
+    if rate is not None:
         metrics["learning_rate"] = rate
     if not minibatches:
         return _NOTHING_TRAINED | metrics
@@ -70,12 +58,12 @@ async def learn(
         return _summary(passes, job) | metrics | {"updated": False}
 
     later = await _later_updates(learner, minibatches, config)
-    metrics["updated"] = can_go_on = await learner.optim_step(rate)
+    metrics["updated"] = can_go_on = await learner.optim_step(rate or 0.0)
     for datums in later:
         if not can_go_on:
             break
         passes.append(await learner.forward_backward(datums))
-        can_go_on = await learner.optim_step(rate)
+        can_go_on = await learner.optim_step(rate or 0.0)
     clipped = statistics.fmean(one.clipped for one in passes)
     return _summary(passes[: len(minibatches)], job) | metrics | {"clipped": clipped}
 

@@ -1,4 +1,8 @@
-"""Settings that are each in range, and cannot work together."""
+"""Finds settings that are each valid alone, but cannot work together or would have no effect.
+
+Each public function yields its errors, so that `slicerl check` can report them all at once. None
+of them asks a cluster for anything, so a laptop can check a run that is meant for a pod.
+"""
 
 import dataclasses
 import inspect
@@ -16,9 +20,9 @@ from slicerl.errors import InputError
 from slicerl.learner.sizes import learner_sizes
 from slicerl.model.architecture import EMBEDDING, HEAD
 from slicerl.sampler.sizes import sampler_sizes
-from slicerl.worker.job import Job, matches
+from slicerl.worker.job import Job, is_levanter_config, matches
 
-_OF_ADAMW = (
+_ADAMW_SETTINGS = (
     "learning_rate",
     "min_learning_rate",
     "warmup_steps",
@@ -28,19 +32,38 @@ _OF_ADAMW = (
     "adam_epsilon",
     "weight_decay",
 )
-_OF_ADVANTAGES = ("baseline", "scaling")
-_OF_THE_LOSS = ("ratio", "clip", "clip_against", "clip_low", "clip_high")
-_OF_ANY_ENV = ("grader_", "bad_rows", "limit_reward", "episode_timeout")
+_ADVANTAGE_SETTINGS = ("baseline", "scaling")
+_LOSS_SETTINGS = ("ratio", "clip", "clip_against", "clip_low", "clip_high")
+_REWARD_SETTINGS = (
+    "learner.baseline",
+    "learner.scaling",
+    "learner.advantages",
+    "learner.mask_flat",
+    "learner.overlong_tokens",
+    "replay.reuse_age",
+    "replay.resample_flat",
+    "replay.drop_solved",
+)
+_SAMPLED_REPLY_SETTINGS = (
+    *(f"learner.{name}" for name in _LOSS_SETTINGS),
+    "learner.mask_truncated",
+)
+_TEACHER_SETTINGS = tuple(name for name in settings.SETTINGS if name.startswith("teacher."))
+_ANY_ENV_PREFIXES = ("grader_", "bad_rows", "limit_reward", "episode_timeout", "max_open_episodes")
+"""Of the `env.` settings that also apply to an environment that a script brings."""
+_RAY_JOB_FILES = "/runtime_resources/working_dir_files/"
+"""Where Ray unpacks the files of `ray job submit --working-dir`."""
 
 
 def check_settings(config: Config) -> Iterator[InputError]:
-    yield from _check_own_functions(config)
+    """Yields the errors that can be found without the model or the task."""
+    yield from _check_optimizer(config)
     if not config.replay.reuse_age:
         yield from _unused(config, "replay", ["reuse_times"], "replay.reuse_age is 0")
     yield from _check_learner(config)
     if not config.trackers.wandb_project:
-        of_wandb = ["wandb_name", "wandb_group", "wandb_tags"]
-        yield from _unused(config, "trackers", of_wandb, "trackers.wandb_project is not set")
+        wandb_settings = ["wandb_name", "wandb_group", "wandb_tags"]
+        yield from _unused(config, "trackers", wandb_settings, "trackers.wandb_project is not set")
     sampling = config.sampling
     if sampling.ignore_eos and Algorithm.of(config.learner).mask_truncated:
         yield InputError(
@@ -69,41 +92,58 @@ def _check_learner(config: Config) -> Iterator[InputError]:
         yield from _unused(config, "learner", ["overlong_penalty"], "learner.overlong_tokens is 0")
     if learner.loss is None:
         yield from _unused(config, "learner", ["reference_logprobs"], "learner.loss is not set")
-    if learner.optimizer is not None:
-        return
+    if learner.advantages is not None:
+        reason = "learner.advantages replaces it"
+        yield from _unused(config, "learner", _ADVANTAGE_SETTINGS, reason)
+    if learner.loss is not None:
+        yield from _unused(config, "learner", _LOSS_SETTINGS, "learner.loss replaces it")
+
+
+def _check_optimizer(config: Config) -> Iterator[InputError]:
+    learner = config.learner
+    optimizer = learner.optimizer
+    if optimizer is None:
+        yield from _check_decay(config, learner.learning_rate)
+    elif is_levanter_config(optimizer):
+        # Importing Levanter takes seconds, so only a run that needs it does.
+        from slicerl.learner.levanter_optimizers import LevanterOptimizer
+
+        try:
+            chosen = LevanterOptimizer(config)
+        except InputError as error:
+            yield from error.parts()
+        else:
+            yield from _check_decay(config, chosen.config.learning_rate)
+    else:
+        if not hasattr(optimizer, "init") or not hasattr(optimizer, "update"):
+            cause = "learner.optimizer is not an optax optimiser, nor a config of Levanter's."
+            yield InputError(cause, "Give one such as optax.sgd(1e-3), or {type: muon}.")
+        reason = "learner.optimizer replaces AdamW and its schedule"
+        yield from _unused(config, "learner", _ADAMW_SETTINGS, reason)
+
+
+def _check_decay(config: Config, peak: float) -> Iterator[InputError]:
+    learner = config.learner
     if learner.decay == "none":
         yield from _unused(config, "learner", ["min_learning_rate"], "learner.decay is none")
-    elif learner.min_learning_rate > learner.learning_rate:
+    elif learner.min_learning_rate > peak:
         yield InputError(
             f"learner.min_learning_rate ({learner.min_learning_rate:g}) is above "
-            f"learner.learning_rate ({learner.learning_rate:g}).",
+            f"learner.learning_rate ({peak:g}).",
             "Lower it. It is a rate, and no share of the peak.",
         )
 
 
-def _check_own_functions(config: Config) -> Iterator[InputError]:
-    learner = config.learner
-    if learner.optimizer is not None:
-        if not hasattr(learner.optimizer, "init") or not hasattr(learner.optimizer, "update"):
-            cause = "learner.optimizer is not an optax optimiser."
-            yield InputError(cause, "Give one such as optax.sgd(1e-3).")
-        reason = "learner.optimizer replaces AdamW and its schedule"
-        yield from _unused(config, "learner", _OF_ADAMW, reason)
-    if learner.advantages is not None:
-        yield from _unused(config, "learner", _OF_ADVANTAGES, "learner.advantages replaces it")
-    if learner.loss is not None:
-        yield from _unused(config, "learner", _OF_THE_LOSS, "learner.loss replaces it")
-
-
 def check_job(job: Job) -> Iterator[InputError]:
+    """Yields an error if sequences are too long for the model, or it cannot be sharded as asked."""
     yield from job.architecture.check_length(job.eval_tokens)
     cluster = job.config.cluster
     # A worker's share of this host's accelerators is settled later, so only the model limits them.
     has_accelerators = local_platform(cluster.platform) != "cpu"
     learner = job.config.learner
-    any_share = job.architecture.attention.heads
-    any_share *= (learner.sequence_parallel or 1) * (learner.expert_parallel or 1)
-    this_host = Hardware("cpu", any_share if has_accelerators else cpu_devices())
+    any_device_count = job.architecture.attention.heads
+    any_device_count *= (learner.sequence_parallel or 1) * (learner.expert_parallel or 1)
+    this_host = Hardware("cpu", any_device_count if has_accelerators else cpu_devices())
     workers = (learner_sizes, cluster.learner_slice), (sampler_sizes, cluster.rollout_slice)
     for sizes, name in workers if job.has_sampler else workers[:1]:
         try:
@@ -113,6 +153,7 @@ def check_job(job: Job) -> Iterator[InputError]:
 
 
 def check_own_env(config: Config, env: Environment) -> Iterator[InputError]:
+    """Checks the environment that a script brings. Raises InputError if it is none at all."""
     can_play = inspect.iscoroutinefunction(getattr(env, "play", None))
     if isinstance(env, type) or not hasattr(env, "problems") or not can_play:
         raise InputError(
@@ -121,65 +162,33 @@ def check_own_env(config: Config, env: Environment) -> Iterator[InputError]:
             "such as a slicerl.Dataset.",
         )
     names = [field.name for field in dataclasses.fields(config.env)]
-    of_built_in_envs = [name for name in names if not name.startswith(_OF_ANY_ENV)]
-    yield from _unused(config, "env", of_built_in_envs, "the script brings its own env")
-
-
-def _unused(
-    config: Config, section: str, names: Iterable[str], reason: str
-) -> Iterator[InputError]:
-    given = getattr(config, section)
-    defaults = type(given)()
-    for name in names:
-        if getattr(given, name) != getattr(defaults, name):
-            cause = f"{section}.{name} would have no effect, because {reason}."
-            yield InputError(cause, f"Remove {section}.{name}.")
-
-
-# Part: Settings that the chosen recipe cannot honour, and patterns that choose no tensor.
-
-_OF_REWARDS = (
-    "learner.baseline",
-    "learner.scaling",
-    "learner.advantages",
-    "learner.mask_flat",
-    "learner.overlong_tokens",
-    "replay.reuse_age",
-    "replay.resample_flat",
-    "replay.drop_solved",
-)
-_OF_SAMPLED_REPLIES = (
-    "learner.ratio",
-    "learner.clip",
-    "learner.clip_against",
-    "learner.clip_low",
-    "learner.clip_high",
-    "learner.mask_truncated",
-)
-_OF_A_TEACHER = ("teacher.name", "teacher.revision", "teacher.slice")
+    built_in_only = [name for name in names if not name.startswith(_ANY_ENV_PREFIXES)]
+    yield from _unused(config, "env", built_in_only, "the script brings its own env")
 
 
 def check_recipe(job: Job, has_held_out: bool) -> Iterator[InputError]:
-    yield from _check_unused(job.config)
+    """Yields an error for each setting that the chosen algorithm or the model cannot honour."""
+    yield from _check_unused_by_algorithm(job.config)
     yield from _check_sizes(job.config)
     yield from _check_tensors(job)
+    yield from _check_optimizer_on_model(job)
     if job.is_supervised:
         yield from _check_fine_tuning(job, has_held_out)
     if job.config.learner.algorithm == "distill":
         yield from _check_distillation(job, has_held_out)
 
 
-def _check_unused(config: Config) -> Iterator[InputError]:
+def _check_unused_by_algorithm(config: Config) -> Iterator[InputError]:
     algorithm = config.learner.algorithm
-    of_algorithm = {
-        "sft": _OF_REWARDS + _OF_SAMPLED_REPLIES + _OF_A_TEACHER,
-        "distill": _OF_REWARDS,
+    unused_by = {
+        "sft": _REWARD_SETTINGS + _SAMPLED_REPLY_SETTINGS + _TEACHER_SETTINGS,
+        "distill": _REWARD_SETTINGS,
     }
     values = settings.flatten(config)
-    for name in of_algorithm.get(algorithm, _OF_A_TEACHER):
+    for name in unused_by.get(algorithm, _TEACHER_SETTINGS):
         if values[name] != settings.SETTINGS[name].default:
             cause = f"{name} would have no effect, because learner.algorithm is {algorithm}."
-            other = ", or set learner.algorithm to distill" if name in _OF_A_TEACHER else ""
+            other = ", or set learner.algorithm to distill" if name in _TEACHER_SETTINGS else ""
             yield InputError(cause, f"Remove {name}{other}.")
     if algorithm != "sft" and config.eval.by_sampling is not None:
         cause = "eval.by_sampling would have no effect, because only sft can evaluate otherwise."
@@ -217,6 +226,7 @@ def _check_sizes(config: Config) -> Iterator[InputError]:
 
 
 def _check_tensors(job: Job) -> Iterator[InputError]:
+    """Checks that the patterns in `freeze` and `lora_targets` match, and leave some to train."""
     learner = job.config.learner
     if not learner.freeze and learner.lora_targets is None:
         return
@@ -236,16 +246,28 @@ def _check_tensors(job: Job) -> Iterator[InputError]:
 def _unmatched(
     setting: str, patterns: Sequence[str], names: list[str], kind: str
 ) -> Iterator[InputError]:
-    of_first_layer = [name for name in names if ".layers." not in name or ".layers.0." in name]
+    examples = [name for name in names if ".layers." not in name or ".layers.0." in name]
     for pattern in patterns:
         if any(matches(name, [pattern]) for name in names):
             continue
-        remedy = f"Use a shell pattern of names such as {', '.join(of_first_layer)}."
+        remedy = f"Use a shell pattern of names such as {', '.join(examples)}."
         if any(matches(name, [f"*{pattern}*"]) for name in names):
             remedy = f"A pattern must match a whole name: write *{pattern}*."
         elif EMBEDDING in names and HEAD not in names and matches(HEAD, [pattern]):
             remedy = f"This model's head is its embedding, {EMBEDDING}."
         yield InputError(f"{setting} has the pattern {pattern!r}, which matches no {kind}.", remedy)
+
+
+def _check_optimizer_on_model(job: Job) -> Iterator[InputError]:
+    # A config that is wrong in itself is reported by `check_settings`.
+    if not is_levanter_config(job.config.learner.optimizer) or any(_check_optimizer(job.config)):
+        return
+    from slicerl.learner.levanter_optimizers import LevanterOptimizer
+
+    try:
+        LevanterOptimizer(job.config).check_on_model(job)
+    except InputError as error:
+        yield error
 
 
 def _check_fine_tuning(job: Job, has_held_out: bool) -> Iterator[InputError]:
@@ -282,13 +304,8 @@ def _check_distillation(job: Job, has_held_out: bool) -> Iterator[InputError]:
         )
 
 
-# Part: Cluster settings that cannot work. It asks no cluster, so a laptop can check a pod's run.
-
-# Where Ray unpacks the files of `ray job submit --working-dir`.
-_JOB_FILES = "/runtime_resources/working_dir_files/"
-
-
 def check_cluster(config: Config) -> Iterator[InputError]:
+    """Yields the errors in the slices, the mode and the storage that the slices must reach."""
     cluster = config.cluster
     slices = {
         "cluster.learner_slice": cluster.learner_slice,
@@ -335,7 +352,7 @@ def _check_this_host(cluster: ClusterConfig, needs_sampler: bool) -> Iterator[In
 
 def _check_storage(config: Config) -> Iterator[InputError]:
     if config.cluster.platform == "cpu":
-        if _JOB_FILES in config.run_dir:
+        if _RAY_JOB_FILES in config.run_dir:
             yield InputError(
                 "run_dir lies in Ray's copy of the job's files, which each pretend host deletes "
                 "and unpacks anew.",
@@ -356,3 +373,15 @@ def _check_storage(config: Config) -> Iterator[InputError]:
             f"model.name is the local folder {model}, which the hosts of a slice cannot read.",
             f"Use a Hub id, or copy the model to a bucket. {rehearse}",
         )
+
+
+def _unused(
+    config: Config, section: str, names: Iterable[str], reason: str
+) -> Iterator[InputError]:
+    """Yields an error for each of a section's settings that differs from its default."""
+    given = getattr(config, section)
+    defaults = type(given)()
+    for name in names:
+        if getattr(given, name) != getattr(defaults, name):
+            cause = f"{section}.{name} would have no effect, because {reason}."
+            yield InputError(cause, f"Remove {section}.{name}.")

@@ -1,7 +1,7 @@
 """A run's settings, with what the driver found out about its model and task. Workers get one."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
@@ -58,6 +58,11 @@ class Trainable:
         trained_stacks = {_stack(name) for name in shapes if name in self}
         frozen = [name for name in shapes if _stack(name) not in trained_stacks]
         return sum(math.prod(shapes[name]) for name in frozen)
+
+
+def is_levanter_config(optimizer: object) -> bool:
+    """Returns whether `learner.optimizer` is a Levanter config, as a mapping or as an object."""
+    return isinstance(optimizer, Mapping) or hasattr(optimizer, "lr_scheduler")
 
 
 def _stack(name: str) -> tuple[str, ...]:
