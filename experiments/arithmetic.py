@@ -10,7 +10,8 @@ config = slicerl.Config(
     sampling=slicerl.SamplingConfig(
         prompts_per_step=4, group_size=8, max_prompt_tokens=128, max_new_tokens=16
     ),
-    learner=slicerl.LearnerConfig(learning_rate=1e-5),
+    # Steps of 32 replies are noisy. A rate that falls to zero lets the last weights settle.
+    learner=slicerl.LearnerConfig(learning_rate=2e-5, decay="linear"),
     eval=slicerl.EvalConfig(samples=4),
 )
 

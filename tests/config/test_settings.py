@@ -162,8 +162,10 @@ def test_a_script_that_calls_main_with_no_guard_is_only_loaded(tmp_path):
     )
 
 
-def test_the_built_in_task_alone_is_the_shipped_experiment():
-    assert load(None, "--env.type", "arithmetic") == load(runs.ROOT / "experiments/arithmetic.py")
+def test_the_shipped_experiment_is_the_built_in_task_with_a_schedule():
+    schedule = ["--learner.learning_rate", "2e-5", "--learner.decay", "linear"]
+    shipped = load(runs.ROOT / "experiments/arithmetic.py")
+    assert load(None, "--env.type", "arithmetic", *schedule) == shipped
 
 
 def test_light_commands_import_neither_jax_nor_ray():
