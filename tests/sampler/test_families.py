@@ -9,8 +9,7 @@ import numpy as np
 import pytest
 
 from slicerl.sampler import model_runner
-from slicerl.sampler.requests import Command
-from slicerl.sampler.routing import joined
+from slicerl.sampler.requests import Command, join_routing
 from slicerl.sampler.sampling import Sampled, sample
 from slicerl.types import Manifest, Version
 from tests import engines, oracle, reference, tiny
@@ -119,7 +118,7 @@ def check_groups_and_turns(sampler, length, new):
     assert prefilled < 2 * length
     if sampler.job.architecture.experts:
         assert answers[0].routing[0] is answers[1].routing[0] is later[1].routing[0]
-        assert sum(map(len, joined([answers[0], later[0]]))) == len(goes_on.tokens) + new - 1
+        assert sum(map(len, join_routing([answers[0], later[0]]))) == len(goes_on.tokens) + new - 1
 
 
 def test_decoded_logprobs_are_transformers(sampler):

@@ -30,7 +30,7 @@ def test_requests_that_arrive_together_share_the_whole_pages_of_a_system_prompt(
 def test_a_group_stays_on_one_rank_and_another_goes_to_the_emptiest():
     world = World(slots=3, dp_ranks=2)
     world.schedule(*(request(n, [7] * 8 + [1 + n // 2, 9]) for n in range(7)))
-    ranks = [generation.dp_rank for _, generation in sorted(world.decoding.items())]
+    ranks = [seq.dp_rank for _, seq in sorted(world.decoding.items())]
     assert ranks[:4] == [0, 0, 1, 1] and sorted(ranks[4:]) == [0, 1]
 
 
@@ -152,12 +152,12 @@ def test_each_request_sees_its_own_tokens_ends_once_and_every_page_comes_back(
         for episode, asking in asked.items():
             arrivals.setdefault((episode, asking.tokens), world.version)
         world.schedule()
-        for episode, generation in world.decoding.items():
-            entries = world.seen(generation)
-            arrival = arrivals[episode, generation.request.tokens]
+        for episode, seq in world.decoding.items():
+            entries = world.seen(seq)
+            arrival = arrivals[episode, seq.request.tokens]
             assert all(version >= arrival for _, _, version, _ in entries)
             if repeatable:
-                prefilled = len(generation.request.tokens) - 1
+                prefilled = len(seq.request.tokens) - 1
                 ways = ["prefill"] * prefilled + ["decode"] * (len(entries) - prefilled)
                 assert [how for _, how, _, _ in entries] == ways
         world.decode(choose)

@@ -6,8 +6,7 @@ from collections import defaultdict
 
 from slicerl.devices.hardware import MeshShape
 from slicerl.sampler import inputs
-from slicerl.sampler.scheduler import Scheduler
-from slicerl.sampler.sequence import Prefill
+from slicerl.sampler.scheduler import Prefill, Scheduler
 from slicerl.sampler.sizes import SamplerSizes
 from slicerl.types import Version
 
@@ -17,7 +16,7 @@ PIECES = [b"", b"a", b"</ans", b"wer>", b"wer> and", b"<", b"\xe2\x82", b"\xac"]
 PAGE = 4
 
 
-def spell(tokens):
+def detokenize(tokens):
     return b"".join(PIECES[token] for token in tokens).decode(errors="replace")
 
 
@@ -58,7 +57,7 @@ class Cache:
     def compute(self, chunks, how, version):
         """As in a batch, all tokens are stored before any attends."""
         for chunk in chunks:
-            entry = _at(self.pages, chunk.pages, chunk.start - 1) if chunk.start else None
+            entry = _at(self.pages, chunk.page_table, chunk.start - 1) if chunk.start else None
             if self.sizes.states and chunk.start:
                 assert self.states[chunk.source_state] is entry
             if self.sizes.repeatable and how == "prefill":
@@ -66,16 +65,16 @@ class Cache:
             for position, token in enumerate(chunk.tokens, chunk.start):
                 entry = token, how, version, entry
                 number, offset = divmod(position, PAGE)
-                self.pages[chunk.pages[number]][offset] = entry
+                self.pages[chunk.page_table[number]][offset] = entry
                 if self.sizes.window:
-                    self.window[chunk.window[number]][offset] = entry
+                    self.window[chunk.window_table[number]][offset] = entry
             self.states[chunk.target_state] = entry
         for chunk in chunks if self.sizes.window else ():
             first = max(0, chunk.start + 1 - self.sizes.window)
             for position in range(first, chunk.start + len(chunk.tokens)):
-                assert chunk.window[position // PAGE]
-                stored = _at(self.window, chunk.window, position)
-                assert stored is _at(self.pages, chunk.pages, position)
+                assert chunk.window_table[position // PAGE]
+                stored = _at(self.window, chunk.window_table, position)
+                assert stored is _at(self.pages, chunk.page_table, position)
 
 
 def _at(pages, table, position):
@@ -87,7 +86,7 @@ class World:
 
     def __init__(self, **changes):
         self.sizes = sizes_with(**changes)
-        self.scheduler = Scheduler(self.sizes, [STOP], spell)
+        self.scheduler = Scheduler(self.sizes, [STOP], detokenize)
         self.caches = [Cache(self.sizes) for _ in range(self.sizes.dp_ranks)]
         self.version = OLD
         self.decoding = {}
@@ -97,48 +96,50 @@ class World:
         """Returns the start and the tokens of each prefill."""
         for asked in requests:
             self.scheduler.submit(asked)
-        works = self.scheduler.schedule(self.version)
-        for cache, work in zip(self.caches, works, strict=True):
-            cache.copy(work.early_copies)
-            for chunks in inputs._chunked(work.prefills, self.sizes):
+        outputs = self.scheduler.schedule(self.version)
+        for cache, output in zip(self.caches, outputs, strict=True):
+            cache.copy(output.early_copies)
+            for chunks in inputs.chunk_prefills(output.prefills, self.sizes):
                 cache.compute(chunks, "prefill", self.version)
-            cache.copy(work.late_copies)
-            assert len(work.decodes) <= self.sizes.slots
-        self.decoding = {it.request.episode: it for work in works for it in work.decodes}
-        return [(prefill.start, prefill.tokens) for work in works for prefill in work.prefills]
+            cache.copy(output.late_copies)
+            assert len(output.decodes) <= self.sizes.slots
+        self.decoding = {it.request.episode: it for output in outputs for it in output.decodes}
+        return [
+            (prefill.start, prefill.tokens) for output in outputs for prefill in output.prefills
+        ]
 
-    def seen(self, generation):
+    def seen(self, seq):
         """The entries in its pages, each of which must have been made from those before it."""
-        cache = self.caches[generation.dp_rank]
-        entries = [entry for page in generation.pages for entry in cache.pages[page.index]]
-        entries = entries[: generation.cached]
+        cache = self.caches[seq.dp_rank]
+        entries = [entry for page in seq.pages for entry in cache.pages[page.index]]
+        entries = entries[: seq.cached]
         for before, entry in itertools.pairwise([None, *entries]):
             assert entry[3] == before
-        assert [entry[0] for entry in entries] == generation.tokens(0, generation.cached)
+        assert [entry[0] for entry in entries] == seq.tokens(0, seq.cached)
         return entries
 
     def say(self, episode, *tokens):
-        generation = self.decoding[episode]
-        self.seen(generation)
+        seq = self.decoding[episode]
+        self.seen(seq)
         steps = Prefill(
-            pages=generation.page_table,
-            window=generation.window_table,
-            start=generation.cached,
-            tokens=[*generation.tokens(generation.cached, generation.cached + 1), *tokens[:-1]],
-            source_state=generation.state.index,
-            target_state=generation.own_state.index,
+            page_table=seq.page_table,
+            window_table=seq.window_table,
+            start=seq.cached,
+            tokens=[*seq.tokens(seq.cached, seq.cached + 1), *tokens[:-1]],
+            source_state=seq.state.index,
+            target_state=seq.own_state.index,
         )
-        self.caches[generation.dp_rank].compute([steps], "decode", self.version)
-        reply = self.scheduler.record(generation, list(tokens), [-1.0] * len(tokens), self.version)
+        self.caches[seq.dp_rank].compute([steps], "decode", self.version)
+        reply = self.scheduler.record(seq, list(tokens), [-1.0] * len(tokens), self.version)
         if reply:
             assert self.replies.setdefault(episode, reply) is reply
         return reply
 
     def decode(self, choose=lambda episode, index: 1):
         """One dispatch, in which `choose` gives each token of each reply."""
-        for episode, generation in self.decoding.items():
-            first = generation.cached + 1 - len(generation.request.tokens)
-            steps = min(self.sizes.decode_steps, generation.remaining)
+        for episode, seq in self.decoding.items():
+            first = seq.cached + 1 - len(seq.request.tokens)
+            steps = min(self.sizes.decode_steps, seq.remaining)
             tokens = [choose(episode, first + step) for step in range(steps)]
             self.say(episode, *(tokens[: tokens.index(STOP) + 1] if STOP in tokens else tokens))
 

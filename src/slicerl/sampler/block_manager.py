@@ -1,143 +1,222 @@
-"""One rank's pool of cache pages, and which tokens they hold. No array is in here.
+"""The bookkeeping of one data-parallel rank's cache: which sequence holds which part of it.
 
-Pages form a tree: a page's children hold what followed it in some sequence. A page that nobody
-uses stays in the tree until its room is needed, so a later request can still find it.
+There are no arrays here, only indices into those of the model runner. Each kind of layer has a
+manager: `PagePool` for full attention, `WindowManager` for sliding windows, and `StateManager` for
+the delta rule. Pages are the backbone: a window block or a state is found through its page.
+
+Whatever nobody uses stays cached until its room is needed, so a later request can still find it.
+Index 0 is in no pool, and idle slots write there.
 """
 
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
+import numpy as np
+
+from slicerl.sampler.requests import Reply, Request
 from slicerl.sampler.sizes import SamplerSizes
 
-if TYPE_CHECKING:
-    from slicerl.sampler.sequence import SequenceState
+type CanResume = Callable[[Page, int], bool]
+"""Says whether a sequence can continue from a prefix, given its last page and its length."""
 
-# Part: Room for what only some pages have: their part of the window layers, or a state.
+_REWRITTEN_TOKENS = 8
+"""How many of a prompt's last tokens a chat template may render differently in the next turn."""
 
 
 @dataclass(eq=False)
-class Place:
+class Block:
+    """A reference-counted entry of a `BlockPool`: a page of the window layers, or a state."""
+
     index: int = 0
-    """In its layers' arrays. 0 is none: it never had room, or that has gone to another."""
-    users: int = 0
-
-
-class PlacePool:
-    """What nobody uses keeps its room until that is needed."""
-
-    def __init__(self, count: int) -> None:
-        self._unused = OrderedDict.fromkeys(Place(index) for index in range(1, count + 1))
-        """The first is the next to be taken."""
-
-    @property
-    def available(self) -> int:
-        return len(self._unused)
-
-    def take(self) -> Place:
-        evicted, _ = self._unused.popitem(last=False)
-        place = Place(evicted.index, users=1)
-        evicted.index = 0
-        return place
-
-    def share(self, place: Place) -> Place:
-        self._unused.pop(place, None)
-        place.users += 1
-        return place
-
-    def release(self, place: Place, *, may_be_wanted: bool = True) -> None:
-        place.users -= 1
-        if place.index and not place.users:
-            self._unused[place] = None
-            self._unused.move_to_end(place, last=may_be_wanted)
+    """0 if it was never allocated, or has been evicted."""
+    ref_count: int = 0
 
 
 @dataclass(eq=False)
 class Page:
+    """A page of the KV cache, and a node in the prefix tree. Its children continue its tokens."""
+
     index: int
-    """Its place in the cache. Page 0 is in no pool: idle slots write there."""
-    parent: "Page | None" = None
+    parent: Page | None = None
     tokens: list[int] = field(default_factory=list)
-    """What it holds, or will once the work that is scheduled has run."""
-    children: "list[Page]" = field(default_factory=list)
-    users: int = 0
-    window: Place = field(default_factory=Place)
-    """Where the window layers hold its tokens."""
-    states: dict[int, Place] = field(default_factory=dict)
-    """The delta-rule layers' state after so many of its tokens."""
-
-
-type Resumes = Callable[[Page, int], bool]
-"""Whether a sequence can go on from a prefix of this length, whose last token is in this page."""
+    """The tokens that it holds, or will hold once the scheduled work has run."""
+    children: list[Page] = field(default_factory=list)
+    ref_count: int = 0
+    window: Block = field(default_factory=Block)
+    """Where the window layers hold the same tokens."""
+    states: dict[int, Block] = field(default_factory=dict)
+    """Snapshots of the delta-rule layers' state, by how many of this page's tokens they include."""
 
 
 @dataclass(frozen=True)
 class Prefix:
-    """What a pool has of some tokens."""
+    """A hit in the prefix cache: the leading `length` tokens of a sequence are already computed."""
 
     pages: list[Page]
-    """Full ones, to be shared."""
-    source: Page | None
-    """A page that begins with the next few tokens. It is copied, since more will be added to it."""
+    """The full pages, which the sequence can share."""
+    partial: Page | None
+    """A page that begins with the remaining tokens. The sequence appends to a copy of it."""
     length: int
 
 
+@dataclass(eq=False)
+class Sequence:
+    """A request inside the engine: what it has sampled so far, and what it holds of the cache.
+
+    Its last token is never prefilled. That token is the input of the next decode step, so prefill
+    needs no logits.
+    """
+
+    request: Request
+    reply: Reply
+    sizes: SamplerSizes
+    dp_rank: int = 0
+    pages: list[Page] = field(default_factory=list)
+    cached: int = 0
+    """How many of its tokens the pages hold."""
+    in_window: range = range(0)
+    """The positions in `pages` of those whose window block it holds."""
+    state: Block = field(default_factory=Block)
+    """The delta-rule layers' state after `cached` tokens. It may be a snapshot that others read."""
+    own_state: Block = field(default_factory=Block)
+    """The private block to which it writes its next state."""
+    snapshot_lengths: set[int] = field(default_factory=set)
+    """The lengths at which its prefill leaves a snapshot of the state for other requests."""
+    routing: list[np.ndarray] = field(default_factory=list)
+
+    @property
+    def length(self) -> int:
+        return len(self.request.tokens) + len(self.reply.tokens)
+
+    @property
+    def to_prefill(self) -> int:
+        """How many tokens must be prefilled before it can decode.
+
+        Prefill and decoding round differently. So in the repeatable mode only the prompt is
+        prefilled, and what was decoded before a preemption is decoded again.
+        """
+        stop = len(self.request.tokens) if self.sizes.repeatable else self.length
+        return max(0, stop - 1 - self.cached)
+
+    @property
+    def remaining(self) -> int:
+        """How many more of its tokens can enter the cache."""
+        return len(self.request.tokens) + self.request.params.max_new_tokens - 1 - self.cached
+
+    @property
+    def can_decode(self) -> bool:
+        """Whether it is prefilled, and has the pages for one dispatch of decoding."""
+        held = self.in_window.stop if self.sizes.window else len(self.pages)
+        return held >= self.pages_after(self.sizes.decode_steps) and not self.to_prefill
+
+    @property
+    def page_table(self) -> list[int]:
+        return [page.index for page in self.pages]
+
+    @property
+    def window_table(self) -> list[int]:
+        """The page table for the window layers, with 0 for pages that the window has passed."""
+        held = [self.pages[number].window.index for number in self.in_window]
+        return [0] * self.in_window.start + held
+
+    @property
+    def shared(self) -> int:
+        """How many leading tokens it has in common with its group."""
+        return min(self.request.shared, len(self.request.tokens) - 1, self.sizes.prompt_tokens)
+
+    def tokens(self, start: int, stop: int) -> list[int]:
+        """Returns a slice of the prompt followed by the reply."""
+        prompt_length = len(self.request.tokens)
+        sampled = self.reply.tokens[max(0, start - prompt_length) : max(0, stop - prompt_length)]
+        return [*self.request.tokens[start:stop], *sampled]
+
+    def cache_keys(self, start: int, stop: int) -> list[int]:
+        """Returns a slice of its tokens as the prefix tree stores them.
+
+        The repeatable mode negates decoded tokens, so that they never stand in for prefilled ones.
+        """
+        tokens = self.tokens(start, stop)
+        if not self.sizes.repeatable:
+            return tokens
+        prefilled = max(0, len(self.request.tokens) - 1 - start)
+        return tokens[:prefilled] + [~token for token in tokens[prefilled:]]
+
+    def pages_after(self, steps: int) -> int:
+        """Returns how many pages it needs to be prefilled and then decoded for `steps` steps."""
+        return self.sizes.pages_for(self.cached + min(self.to_prefill + steps, self.remaining))
+
+    def advance(self, cached: int) -> list[Page]:
+        """Notes that the cache holds its first `cached` tokens. Returns the pages that changed."""
+        size = self.sizes.page_tokens
+        numbers = range(self.cached // size, self.sizes.pages_for(cached))
+        for number in numbers:
+            stop = min((number + 1) * size, cached)
+            self.pages[number].tokens = self.cache_keys(number * size, stop)
+        self.cached = cached
+        return [self.pages[number] for number in numbers]
+
+
 class PagePool:
+    """A pool of KV-cache pages, which keeps them in a prefix tree for each scope."""
+
     def __init__(self, pages: int, page_tokens: int) -> None:
         self._page_tokens = page_tokens
         self._roots: dict[str, Page] = {}
-        self._unused = OrderedDict((index, Page(index)) for index in range(1, pages + 1))
-        """The first is the next to be taken. A page comes after its children."""
+        self._free = OrderedDict((index, Page(index)) for index in range(1, pages + 1))
+        """In the order of eviction. A page always comes after its children."""
         self._used: dict[int, Page] = {}
         self.unwritten: set[Page] = set()
-        """Pages whose tokens the coming prefill has yet to compute."""
+        """The pages that the coming dispatch's prefill has yet to fill."""
 
     @property
     def available(self) -> int:
-        return len(self._unused)
+        return len(self._free)
 
     @property
     def live_tokens(self) -> int:
         return sum(len(page.tokens) for page in self._used.values())
 
-    def forget(self) -> None:
-        """Nothing computed so far will be found again, nor anything that is added to it."""
+    def reset_prefix_cache(self) -> None:
+        """Hides all present pages, and any that are added after them, from later look-ups."""
         self._roots = {}
 
-    def find(self, tokens: list[int], scope: str, resumes: Resumes = lambda *_: True) -> Prefix:
-        """The longest prefix that `resumes`."""
+    def find(
+        self, tokens: list[int], scope: str, can_resume: CanResume = lambda *_: True
+    ) -> Prefix:
+        """Returns the longest cached prefix of `tokens` that `can_resume` accepts."""
         size = self._page_tokens
-        levels = self._levels(tokens, scope)
-        for depth, ends in reversed(list(enumerate(levels))):
+        levels = self._matching_pages(tokens, scope)
+        for depth, matches in reversed(list(enumerate(levels))):
             length = depth * size
-            wanted = tokens[length : length + size]
-            partly = {
-                page: count
-                for end in ends
-                for page in end.children
-                for count in self._copyable(page, wanted)
-                if resumes(page, length + count)
+            next_tokens = tokens[length : length + size]
+            partial_hits = {
+                child: count
+                for page in matches
+                for child in page.children
+                for count in self._copyable_counts(child, next_tokens)
+                if can_resume(child, length + count)
             }
-            if source := max(partly, key=partly.__getitem__, default=None):
-                return Prefix(_path(source)[:-1], source, length + partly[source])
-            for end in ends:
-                if depth and resumes(end, length):
-                    return Prefix(_path(end), None, length)
+            if best := max(partial_hits, key=partial_hits.__getitem__, default=None):
+                return Prefix(_path_to(best)[:-1], best, length + partial_hits[best])
+            for page in matches:
+                if depth and can_resume(page, length):
+                    return Prefix(_path_to(page), None, length)
         return Prefix([], None, 0)
 
-    def share(self, pages: Sequence[Page]) -> None:
+    def share(self, pages: list[Page]) -> None:
+        """Takes a reference to each of the pages."""
         for page in pages:
-            self._unused.pop(page.index, None)
+            self._free.pop(page.index, None)
             self._used[page.index] = page
-            page.users += 1
+            page.ref_count += 1
 
     def extend(self, pages: list[Page], count: int, scope: str) -> None:
-        """Adds empty pages to a sequence's until it has `count`."""
+        """Appends newly allocated pages to a sequence's list until it has `count`."""
         while len(pages) < count:
-            index, evicted = self._unused.popitem(last=False)
+            index, evicted = self._free.popitem(last=False)
             if evicted.parent:
                 evicted.parent.children.remove(evicted)
             parent = pages[-1] if pages else self._root(scope)
@@ -146,45 +225,49 @@ class PagePool:
             pages.append(page)
             self.share([page])
 
-    def release(self, pages: Sequence[Page]) -> None:
-        is_current = bool(pages) and pages[0].parent in self._roots.values()
+    def free(self, pages: list[Page]) -> None:
+        """Drops a sequence's references. Pages that no look-up can find are evicted first."""
+        is_findable = bool(pages) and pages[0].parent in self._roots.values()
         for page in reversed(pages):
-            page.users -= 1
-            if not page.users:
-                self._unused[page.index] = self._used.pop(page.index)
-                self._unused.move_to_end(page.index, last=is_current and bool(page.tokens))
+            page.ref_count -= 1
+            if not page.ref_count:
+                self._free[page.index] = self._used.pop(page.index)
+                self._free.move_to_end(page.index, last=is_findable and bool(page.tokens))
 
     def _root(self, scope: str) -> Page:
         return self._roots.setdefault(scope, Page(0))
 
-    def _levels(self, tokens: list[int], scope: str) -> list[list[Page]]:
-        """The root, and then for each whole page of the tokens all pages that hold it.
+    def _matching_pages(self, tokens: list[int], scope: str) -> list[list[Page]]:
+        """Returns, for each depth of the tree from the root on, the pages that match `tokens`.
 
-        Sequences that sample alike fill equal pages, so there can be several ways to go.
+        There can be several at one depth, since sequences that sample alike fill equal pages.
         """
         size = self._page_tokens
         levels = [[self._root(scope)]]
         for start in range(0, len(tokens) - size + 1, size):
             wanted = tokens[start : start + size]
-            equal = [page for end in levels[-1] for page in end.children if page.tokens == wanted]
+            equal = [page for last in levels[-1] for page in last.children if page.tokens == wanted]
             if not equal:
                 break
             levels.append(equal)
         return levels
 
-    def _copyable(self, page: Page, wanted: list[int]) -> Iterator[int]:
-        """How many tokens a copy could give, rising: up to a state, or all that both have."""
+    def _copyable_counts(self, page: Page, wanted: list[int]) -> Iterator[int]:
+        """Yields, in rising order, how many of the `wanted` tokens a copy of the page could give.
+
+        The candidates are the counts at which the page has a state, and all that both have.
+        """
         common = min(len(page.tokens), len(wanted))
         for count in *sorted(page.states), common:
             if not 0 < count < self._page_tokens or count > common:
                 continue
-            # An unwritten page is copied after the prefill, too late to prefill behind it.
+            # An unwritten page is copied after the prefill, too late to prefill behind the copy.
             is_in_time = count == len(wanted) or page not in self.unwritten
             if is_in_time and page.tokens[:count] == wanted[:count]:
                 yield count
 
 
-def _path(page: Page) -> list[Page]:
+def _path_to(page: Page) -> list[Page]:
     path = []
     while page.parent:
         path.append(page)
@@ -192,150 +275,191 @@ def _path(page: Page) -> list[Page]:
     return path[::-1]
 
 
-# Part: One rank's states of the delta-rule layers.
-#
-# A state cannot be cut back to a shorter prefix, so a request can go on only from where one was
-# left: at the landmarks of a prefill, and where a request ended. A state that was left is never
-# written again. A request forks it by reading there, and writing to a place of its own.
+class BlockPool:
+    """A pool of reference-counted blocks, which evicts the least recently used."""
 
-_REWRITTEN_TOKENS = 8
-"""A template may spell the opening of a reply in another way once the turn is past."""
+    def __init__(self, count: int) -> None:
+        self._free = OrderedDict.fromkeys(Block(index) for index in range(1, count + 1))
+        """In the order of eviction."""
 
+    @property
+    def available(self) -> int:
+        return len(self._free)
 
-class States:
-    """A request holds two at most, and the pool has two for each slot. So none ever waits."""
+    def allocate(self) -> Block:
+        evicted, _ = self._free.popitem(last=False)
+        block = Block(evicted.index, ref_count=1)
+        evicted.index = 0
+        return block
 
-    def __init__(self, sizes: SamplerSizes) -> None:
-        self._sizes = sizes
-        self.pool = PlacePool(sizes.states)
+    def share(self, block: Block) -> Block:
+        self._free.pop(block, None)
+        block.ref_count += 1
+        return block
 
-    def resumes(self, generation: SequenceState, last: Page, length: int) -> bool:
-        state = last.states.get(self._in_page(length))
-        return bool(state and state.index) and length == self._exact(generation, length)
-
-    def start(self, generation: SequenceState, prefix: Prefix, in_common: int) -> None:
-        """`in_common` tokens are another sequence's too, so a third may well begin with them."""
-        if prefix.length:
-            last = prefix.source or prefix.pages[-1]
-            generation.state = self.pool.share(last.states[self._in_page(prefix.length)])
-        generation.own_state = self.pool.take()
-        size = self._sizes.page_tokens
-        lasting = len(generation.request.tokens) - _REWRITTEN_TOKENS
-        of_group = self._exact(generation, generation.shared)
-        generation.landmarks = {of_group, in_common // size * size, lasting // size * size}
-
-    def next_stop(self, generation: SequenceState, stop: int) -> int:
-        """Where a prefill up to `stop` next has to write its state."""
-        return min(
-            (at for at in generation.landmarks if generation.cached < at < stop), default=stop
-        )
-
-    def prefilled(self, generation: SequenceState) -> None:
-        """Chooses where the prefill up to `cached` writes its state."""
-        self.pool.release(generation.state)
-        if generation.cached in generation.landmarks:
-            generation.state = self.pool.take()
-            self._leave(generation)
-        else:
-            generation.state = self.pool.share(generation.own_state)
-
-    def decoded(self, generation: SequenceState, *, went_too_far: bool) -> None:
-        """Past a stop string, the state has tokens in it that the reply does not."""
-        self.pool.release(generation.state)
-        generation.state = Place() if went_too_far else self.pool.share(generation.own_state)
-
-    def release(self, generation: SequenceState) -> None:
-        is_written = generation.state is generation.own_state
-        if is_written:
-            self._leave(generation)
-        self.pool.release(generation.state)
-        self.pool.release(generation.own_state, may_be_wanted=is_written)
-        generation.state = Place()
-        generation.own_state = Place()
-
-    def _leave(self, generation: SequenceState) -> None:
-        last = generation.pages[(generation.cached - 1) // self._sizes.page_tokens]
-        last.states[self._in_page(generation.cached)] = generation.state
-
-    def _in_page(self, length: int) -> int:
-        return (length - 1) % self._sizes.page_tokens + 1
-
-    def _exact(self, generation: SequenceState, length: int) -> int:
-        """Where a prefill's runs begin decides how it rounds, so the repeatable mode fixes that."""
-        if self._sizes.repeatable and length < len(generation.request.tokens) - 1:
-            return length - length % self._sizes.delta_tokens
-        return length
+    def free(self, block: Block, *, is_reusable: bool = True) -> None:
+        """Drops a reference. A block that no other request could reuse is evicted first."""
+        block.ref_count -= 1
+        if block.index and not block.ref_count:
+            self._free[block] = None
+            self._free.move_to_end(block, last=is_reusable)
 
 
-# Part: One rank's pages in the window layers. A sequence holds only those that it can still see.
-#
-# What the window has passed is given back when the next dispatch begins, never within one: a batch
-# of prefill stores all its tokens before any of them attends.
+class WindowManager:
+    """Allocates the pages of sliding-window layers. A sequence holds only those that it still sees.
 
+    Pages that the window has passed are freed between dispatches and never within one, because a
+    prefill batch stores all of its tokens before any of them attends.
+    """
 
-class WindowPages:
     def __init__(self, sizes: SamplerSizes, window: int) -> None:
         self._sizes = sizes
         self._window = window
-        self.pool = PlacePool(sizes.window_pages)
+        self.pool = BlockPool(sizes.window_pages)
 
-    def resumes(self, last: Page, length: int) -> bool:
-        """Whether all that the next token sees is still there."""
+    def can_resume(self, last: Page, length: int) -> bool:
+        """Returns whether all that the token after this prefix attends to is still cached."""
         page: Page | None = last
-        for _ in range(self._first_seen(length), self._sizes.pages_for(length)):
+        for _ in range(self._first_visible(length), self._sizes.pages_for(length)):
             if page is None or not page.window.index:
                 return False
             page = page.parent
         return True
 
-    def needed_to_start(self, started: SequenceState, prefix: Prefix, steps: int) -> int:
-        seen = prefix.pages[self._first_seen(prefix.length) :]
-        return len(self._wanted(started, steps)) - sum(page.window.users > 0 for page in seen)
+    def needed_to_start(self, seq: Sequence, prefix: Prefix, steps: int) -> int:
+        """Returns how many free blocks it takes to start from the prefix and decode `steps`."""
+        visible = prefix.pages[self._first_visible(prefix.length) :]
+        return len(self._wanted(seq, steps)) - sum(page.window.ref_count > 0 for page in visible)
 
-    def needed_to_grow(self, generation: SequenceState, steps: int) -> int:
-        """How many more it would hold, once the window has moved on."""
-        wanted = self._wanted(generation, steps)
-        return max(0, wanted.stop - generation.in_window.stop)
+    def needed_to_grow(self, seq: Sequence, steps: int) -> int:
+        """Returns how many more blocks a running sequence takes to decode `steps`."""
+        return max(0, self._wanted(seq, steps).stop - seq.in_window.stop)
 
-    def start(self, generation: SequenceState) -> None:
-        """Shares what it sees of its prefix."""
-        generation.in_window = range(self._first_seen(generation.cached), len(generation.pages))
-        for number in generation.in_window:
-            self.pool.share(generation.pages[number].window)
+    def start(self, seq: Sequence) -> None:
+        """Shares the blocks of the part of its prefix that the sequence can see."""
+        seq.in_window = range(self._first_visible(seq.cached), len(seq.pages))
+        for number in seq.in_window:
+            self.pool.share(seq.pages[number].window)
 
-    def grow(self, generation: SequenceState) -> None:
-        self._extend(generation, self._wanted(generation, self._sizes.decode_steps).stop)
+    def grow(self, seq: Sequence) -> None:
+        """Allocates the blocks for one dispatch of decoding."""
+        self._extend(seq, self._wanted(seq, self._sizes.decode_steps).stop)
 
-    def stretch(self, generation: SequenceState, count: int) -> int:
-        """Takes what is free for a prefill of so many tokens, and returns how many have room."""
-        wanted = self._sizes.pages_for(generation.cached + count + self._sizes.decode_steps)
-        possible = generation.in_window.stop + self.pool.available
-        self._extend(generation, min(wanted, possible, len(generation.pages)))
-        return min(count, generation.in_window.stop * self._sizes.page_tokens - generation.cached)
+    def grow_for_prefill(self, seq: Sequence, count: int) -> int:
+        """Allocates what it can for a prefill of `count` tokens, and returns how many have room."""
+        wanted = self._sizes.pages_for(seq.cached + count + self._sizes.decode_steps)
+        possible = seq.in_window.stop + self.pool.available
+        self._extend(seq, min(wanted, possible, len(seq.pages)))
+        return min(count, seq.in_window.stop * self._sizes.page_tokens - seq.cached)
 
-    def slide(self, generation: SequenceState) -> None:
-        first = self._first_seen(generation.cached)
-        # A prompt may be another request's too. Nobody goes on from the middle of a reply.
-        prompt_pages = self._sizes.pages_for(len(generation.request.tokens))
-        for number in range(generation.in_window.start, first):
-            self.pool.release(generation.pages[number].window, may_be_wanted=number < prompt_pages)
-        generation.in_window = range(first, generation.in_window.stop)
+    def slide(self, seq: Sequence) -> None:
+        """Frees the blocks that the window has passed."""
+        first = self._first_visible(seq.cached)
+        # Another request may have the same prompt, but none continues from the middle of a reply.
+        prompt_pages = self._sizes.pages_for(len(seq.request.tokens))
+        for number in range(seq.in_window.start, first):
+            self.pool.free(seq.pages[number].window, is_reusable=number < prompt_pages)
+        seq.in_window = range(first, seq.in_window.stop)
 
-    def release(self, generation: SequenceState) -> None:
-        for number in generation.in_window:
-            page = generation.pages[number]
-            self.pool.release(page.window, may_be_wanted=bool(page.tokens))
-        generation.in_window = range(0)
+    def free(self, seq: Sequence) -> None:
+        for number in seq.in_window:
+            page = seq.pages[number]
+            self.pool.free(page.window, is_reusable=bool(page.tokens))
+        seq.in_window = range(0)
 
-    def _first_seen(self, length: int) -> int:
-        return max(0, length + 1 - self._window) // self._sizes.page_tokens
+    def _first_visible(self, position: int) -> int:
+        """Returns the number of the first page that the token at `position` attends to."""
+        return max(0, position + 1 - self._window) // self._sizes.page_tokens
 
-    def _wanted(self, generation: SequenceState, steps: int) -> range:
-        first = self._first_seen(generation.cached)
-        return range(first, min(generation.pages_after(steps), first + self._sizes.window_span))
+    def _wanted(self, seq: Sequence, steps: int) -> range:
+        first = self._first_visible(seq.cached)
+        return range(first, min(seq.pages_after(steps), first + self._sizes.window_span))
 
-    def _extend(self, generation: SequenceState, stop: int) -> None:
-        held = generation.in_window
-        for page in generation.pages[held.stop : stop]:
-            page.window = self.pool.take()
-        generation.in_window = range(held.start, max(held.stop, stop))
+    def _extend(self, seq: Sequence, stop: int) -> None:
+        held = seq.in_window
+        for page in seq.pages[held.stop : stop]:
+            page.window = self.pool.allocate()
+        seq.in_window = range(held.start, max(held.stop, stop))
+
+
+class StateManager:
+    """Allocates the recurrent states of delta-rule layers.
+
+    A state cannot be cut back to a shorter prefix, so a request can continue only from a snapshot.
+    A prefill leaves snapshots at a few lengths, and a request leaves one where it ends. A snapshot
+    is never written again: a request forks it by reading there and writing to its own block.
+
+    A sequence holds at most two states and the pool has two for each slot, so none ever waits.
+    """
+
+    def __init__(self, sizes: SamplerSizes) -> None:
+        self._sizes = sizes
+        self.pool = BlockPool(sizes.states)
+
+    def can_resume(self, seq: Sequence, last: Page, length: int) -> bool:
+        """Returns whether there is a snapshot at the end of this prefix that `seq` may use."""
+        state = last.states.get(self._count_in_page(length))
+        return bool(state and state.index) and length == self._aligned(seq, length)
+
+    def start(self, seq: Sequence, prefix: Prefix, in_common: int) -> None:
+        """Forks the prefix's snapshot, and plans where the prefill leaves new ones.
+
+        The first `in_common` tokens are another sequence's too, as a system prompt would be.
+        """
+        if prefix.length:
+            last = prefix.partial or prefix.pages[-1]
+            seq.state = self.pool.share(last.states[self._count_in_page(prefix.length)])
+        seq.own_state = self.pool.allocate()
+        size = self._sizes.page_tokens
+        for_group = self._aligned(seq, seq.shared)
+        for_other_prompts = in_common // size * size
+        for_next_turn = (len(seq.request.tokens) - _REWRITTEN_TOKENS) // size * size
+        seq.snapshot_lengths = {for_group, for_other_prompts, for_next_turn}
+
+    def next_stop(self, seq: Sequence, stop: int) -> int:
+        """Returns the next length at which a prefill up to `stop` has to write its state."""
+        return min((at for at in seq.snapshot_lengths if seq.cached < at < stop), default=stop)
+
+    def after_prefill(self, seq: Sequence) -> None:
+        """Chooses the block to which the prefill up to `seq.cached` writes its state."""
+        self.pool.free(seq.state)
+        if seq.cached in seq.snapshot_lengths:
+            seq.state = self.pool.allocate()
+            self._keep_snapshot(seq)
+        else:
+            seq.state = self.pool.share(seq.own_state)
+
+    def after_decode(self, seq: Sequence, *, went_too_far: bool) -> None:
+        """Notes that the state is now in the sequence's own block.
+
+        A state that went past a stop string includes tokens that the reply lacks, and is dropped.
+        """
+        self.pool.free(seq.state)
+        seq.state = Block() if went_too_far else self.pool.share(seq.own_state)
+
+    def free(self, seq: Sequence) -> None:
+        """Frees a sequence's states, and keeps its last one as a snapshot for its next turn."""
+        is_written = seq.state is seq.own_state
+        if is_written:
+            self._keep_snapshot(seq)
+        self.pool.free(seq.state)
+        self.pool.free(seq.own_state, is_reusable=is_written)
+        seq.state = Block()
+        seq.own_state = Block()
+
+    def _keep_snapshot(self, seq: Sequence) -> None:
+        last = seq.pages[(seq.cached - 1) // self._sizes.page_tokens]
+        last.states[self._count_in_page(seq.cached)] = seq.state
+
+    def _count_in_page(self, length: int) -> int:
+        """Returns how many of a prefix's tokens lie in its last page."""
+        return (length - 1) % self._sizes.page_tokens + 1
+
+    def _aligned(self, seq: Sequence, length: int) -> int:
+        """Rounds a length within the prompt down to a chunk's boundary, in the repeatable mode.
+
+        How the delta rule rounds depends on where its chunks begin.
+        """
+        if self._sizes.repeatable and length < len(seq.request.tokens) - 1:
+            return length - length % self._sizes.delta_tokens
+        return length

@@ -1,4 +1,11 @@
-"""The sampler as its controller sees it: episodes await replies, and each dispatch advances all."""
+"""The sampler as its controller sees it.
+
+Episodes await `generate`. The controller calls `dispatch` in a loop, and each dispatch sends the
+new requests to the engines and advances all running ones by a few tokens.
+
+The client also counts the engine's slots. An episode claims one when it is opened, and keeps the
+claim between its turns, so the controller starts only as many episodes as can run.
+"""
 
 import asyncio
 import contextlib
@@ -8,34 +15,45 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from slicerl.sampler.requests import Command, DispatchResult, Reply, Request, SamplingParams
-from slicerl.sampler.routing import SharedPrompts
+from slicerl.sampler.requests import (
+    Command,
+    DispatchResult,
+    PromptRoutingInterner,
+    Reply,
+    Request,
+    SamplingParams,
+)
 from slicerl.types import Manifest, Version
 from slicerl.worker.gang import Gang, bulky
 
 PATIENCE_SECONDS = 3.0
-"""How long an episode that waits for its environment may keep a slot that others could use."""
+"""How long an episode may keep its slot between two requests, if others could use it."""
 _GRACE_SECONDS = 0.005
-"""How long a dispatch waits for a new or answered episode to ask, or to end."""
+"""How long a dispatch waits for the next request of an episode that just began or got a reply."""
 
 
 class SamplerHost(Protocol):
-    """One host's part of the sampler."""
+    """The calls that a client makes to the engine on each host. It imports no JAX."""
 
-    def slots(self) -> int: ...
+    def slots(self) -> int:
+        """Returns how many sequences can run at once, over all data-parallel ranks."""
 
     @bulky
-    def stage(self, manifest: Manifest) -> None: ...
+    def stage(self, manifest: Manifest) -> None:
+        """Fetches a version's weights into host memory. It may overlap with `run`."""
 
-    def swap(self, version: Version) -> None: ...
+    def swap(self, version: Version) -> None:
+        """Replaces the weights on the chips with the staged version."""
 
-    def run(self, command: Command) -> DispatchResult: ...
+    def run(self, command: Command) -> DispatchResult:
+        """Carries out a command, prefills, and decodes for a few steps."""
 
-    def profile(self, folder: str | None) -> None: ...
+    def profile(self, folder: str | None) -> None:
+        """Ends and stores any profile under way. With a `folder`, starts the next."""
 
 
 @dataclass(frozen=True)
-class _Pending:
+class _PendingRequest:
     episode: int
     reply: asyncio.Future[Reply]
     may_continue: bool
@@ -43,27 +61,31 @@ class _Pending:
 
 
 class SamplerClient:
-    """`on_work` is called whenever there is something new to dispatch."""
+    """Collects episodes' requests, and sends them to a gang of engines in dispatches.
+
+    It calls `on_work` whenever there is something new to dispatch, or a slot has come free.
+    """
 
     def __init__(self, gang: Gang[SamplerHost], slots: int, on_work: Callable[[], None]) -> None:
         self._gang = gang
         self._slots = slots
         self._on_work = on_work
-        self._numbers = itertools.count()
-        self._pending: dict[int, _Pending] = {}
-        """By the request's number, which is its episode's unless that is taken."""
-        self._asking: dict[int, set[int]] = {}
-        """The numbers of each episode's pending requests."""
-        self._away_since: dict[int, float] = {}
-        """Episodes that have a claim on a slot but no request: not begun, or between two turns."""
+        self._ids = itertools.count()
+        self._pending: dict[int, _PendingRequest] = {}
+        """The requests that await a reply, by id."""
+        self._requests_of: dict[int, set[int]] = {}
+        """The ids of each episode's pending requests."""
+        self._idle_since: dict[int, float] = {}
+        """When each episode that holds a slot but has no request began, or got its last reply."""
         self._unfinished: set[int] = set()
-        """Episodes that are open, and have not had their last reply."""
+        """The open episodes that have not had their last reply."""
         self._admit: dict[int, Request] = {}
         self._cancel: set[int] = set()
+        """These two make up the next dispatch's command."""
         self._expected: set[int] = set()
-        """New and answered episodes, which have not yet been heard from."""
-        self._all_heard = asyncio.Event()
-        self._prompts = SharedPrompts()
+        """The episodes whose next request is likely to come within the grace period."""
+        self._none_expected = asyncio.Event()
+        self._interner = PromptRoutingInterner()
 
     @staticmethod
     async def start(gang: Gang[SamplerHost], on_work: Callable[[], None]) -> "SamplerClient":
@@ -72,18 +94,18 @@ class SamplerClient:
 
     @property
     def free_slots(self) -> int:
-        return self._slots - len(self._pending) - len(self._away_since)
+        return self._slots - len(self._pending) - len(self._idle_since)
 
     def open(self) -> int:
         """Claims a slot for a new episode, and returns its number."""
-        episode = next(self._numbers)
+        episode = next(self._ids)
         self._unfinished.add(episode)
         self._expect(episode)
         return episode
 
     def may_ask(self, episode: int) -> bool:
-        """Whether the episode awaits a reply, or can still ask for one."""
-        return episode in self._unfinished or episode in self._asking
+        """Returns whether the episode awaits a reply, or can still request one."""
+        return episode in self._unfinished or episode in self._requests_of
 
     async def generate(
         self,
@@ -99,12 +121,13 @@ class SamplerClient:
     ) -> Reply:
         """Samples one reply. If the caller is cancelled, so is the request.
 
-        An episode that `may_continue` keeps its claim on a slot afterwards. It may have several
-        requests at once. `on_tokens` gets the new tokens of each dispatch but the last.
+        An episode may have several requests at once. With `may_continue` it keeps its slot after
+        the reply. `on_tokens` gets the new tokens of each dispatch but the last. `Request`
+        documents the other arguments.
         """
-        number = next(self._numbers) if episode in self._pending else episode
+        request_id = next(self._ids) if episode in self._pending else episode
         request = Request(
-            episode=number,
+            episode=request_id,
             tokens=tuple(tokens),
             params=params,
             shared=shared,
@@ -113,107 +136,114 @@ class SamplerClient:
             streams=on_tokens is not None,
         )
         future = asyncio.get_running_loop().create_future()
-        pending = _Pending(episode, future, may_continue, on_tokens)
-        self._away_since.pop(episode, None)
-        self._pending[number] = pending
-        self._asking.setdefault(episode, set()).add(number)
-        self._admit[number] = request
-        self._heard_from(episode)
+        pending = _PendingRequest(episode, future, may_continue, on_tokens)
+        self._idle_since.pop(episode, None)
+        self._pending[request_id] = pending
+        self._requests_of.setdefault(episode, set()).add(request_id)
+        self._admit[request_id] = request
+        self._stop_expecting(episode)
         self._on_work()
         try:
             return await pending.reply
         finally:
-            if self._pending.get(number) is pending:
-                self._cancel_request(number)
+            if self._pending.get(request_id) is pending:
+                self._cancel_request(request_id)
 
     def close(self, episode: int) -> None:
+        """Ends an episode: cancels its requests, and frees its slot."""
         if episode in self._unfinished:
             self._unfinished.remove(episode)
             self._on_work()
-        self._withdraw(episode)
+        self._release(episode)
 
     def reclaim(self) -> None:
-        """A slow tool must stall no other episode, so its own loses its claim on a slot."""
+        """Frees the slot of an episode that has made no request for long, if none is free.
+
+        Otherwise one episode's slow tool would keep other episodes from starting.
+        """
         now = time.monotonic()
-        for episode, since in list(self._away_since.items()):
+        for episode, since in list(self._idle_since.items()):
             if self.free_slots <= 0 and now - since > PATIENCE_SECONDS:
-                self._withdraw(episode)
+                self._release(episode)
 
     async def dispatch(self) -> bool:
-        """Advances every request by a few tokens. False if there was nothing to do."""
-        await self._await_expected()
+        """Advances every request by a few tokens. Returns whether there was anything to do."""
+        await self._wait_for_expected()
         if not (self._pending or self._cancel):
             return False
         command = Command(tuple(self._cancel), tuple(self._admit.values()))
         self._cancel.clear()
         self._admit.clear()
-        progress, *_ = await self._gang.call(SamplerHost.run, command)
-        for number, tokens in progress.streamed.items():
-            if number not in self._cancel and (on_tokens := self._pending[number].on_tokens):
+        result, *_ = await self._gang.call(SamplerHost.run, command)
+        for request_id, tokens in result.streamed.items():
+            if request_id not in self._cancel and (
+                on_tokens := self._pending[request_id].on_tokens
+            ):
                 on_tokens(tokens)
-        for reply in progress.replies:
+        for reply in result.replies:
             self._deliver(reply)
-        await self._await_expected()
-        return progress.has_worked
+        await self._wait_for_expected()
+        return result.has_worked
 
     async def stage(self, manifest: Manifest) -> None:
         """Fetches a version into the hosts' memory, for a swap. It may overlap a dispatch."""
         await self._gang.call(SamplerHost.stage, manifest)
 
     async def swap(self, version: Version) -> None:
-        """Running sequences go on with the staged weights."""
+        """Switches to the staged weights. Running sequences keep their cache, and go on."""
         await self._gang.call(SamplerHost.swap, version)
 
     async def profile(self, folder: str | None) -> None:
         """Ends and stores the profile under way, if any. With a `folder`, starts the next."""
         await self._gang.call(SamplerHost.profile, folder)
 
-    def _withdraw(self, episode: int) -> None:
-        """Gives up whatever the episode holds or has asked for."""
-        self._heard_from(episode)
-        for number in list(self._asking.get(episode, ())):
-            self._cancel_request(number)
-        if self._away_since.pop(episode, None) is not None:
+    def _release(self, episode: int) -> None:
+        """Cancels an episode's requests, and gives up its slot."""
+        self._stop_expecting(episode)
+        for request_id in list(self._requests_of.get(episode, ())):
+            self._cancel_request(request_id)
+        if self._idle_since.pop(episode, None) is not None:
             self._on_work()
 
-    def _cancel_request(self, number: int) -> None:
-        self._admit.pop(number, None)
-        self._take(number).reply.cancel()
-        self._cancel.add(number)
+    def _cancel_request(self, request_id: int) -> None:
+        self._admit.pop(request_id, None)
+        self._pop_pending(request_id).reply.cancel()
+        self._cancel.add(request_id)
         self._on_work()
 
-    def _take(self, number: int) -> _Pending:
-        pending = self._pending.pop(number)
-        self._asking[pending.episode].remove(number)
-        if not self._asking[pending.episode]:
-            del self._asking[pending.episode]
+    def _pop_pending(self, request_id: int) -> _PendingRequest:
+        pending = self._pending.pop(request_id)
+        self._requests_of[pending.episode].remove(request_id)
+        if not self._requests_of[pending.episode]:
+            del self._requests_of[pending.episode]
         return pending
 
     def _deliver(self, reply: Reply) -> None:
-        # A request that was cancelled during the dispatch may have a successor by now.
+        # The id of a request that was cancelled during the dispatch may be in use again by now.
         if reply.episode in self._cancel:
             return
-        self._prompts.unite(reply)
-        pending = self._take(reply.episode)
+        self._interner.intern(reply)
+        pending = self._pop_pending(reply.episode)
         if not pending.may_continue:
             self._unfinished.discard(pending.episode)
-        elif pending.episode in self._unfinished and pending.episode not in self._asking:
+        elif pending.episode in self._unfinished and pending.episode not in self._requests_of:
             self._expect(pending.episode)
         if not pending.reply.cancelled():
             pending.reply.set_result(reply)
 
     def _expect(self, episode: int) -> None:
-        self._away_since[episode] = time.monotonic()
+        self._idle_since[episode] = time.monotonic()
         self._expected.add(episode)
-        self._all_heard.clear()
+        self._none_expected.clear()
 
-    def _heard_from(self, episode: int) -> None:
+    def _stop_expecting(self, episode: int) -> None:
         self._expected.discard(episode)
         if not self._expected:
-            self._all_heard.set()
+            self._none_expected.set()
 
-    async def _await_expected(self) -> None:
+    async def _wait_for_expected(self) -> None:
+        """Gives expected episodes a moment to send a request, so that it joins the next batch."""
         if self._expected:
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._all_heard.wait(), _GRACE_SECONDS)
+                await asyncio.wait_for(self._none_expected.wait(), _GRACE_SECONDS)
             self._expected.clear()

@@ -1,7 +1,10 @@
-"""The sampler on one host. Every host of a slice gets the same commands and runs them alike."""
+"""The sampler on one host: the weights, the cache, and the work of one dispatch.
+
+Every host of a slice gets the same commands and has its own copy of the scheduler, so all of them
+run the same programs in the same order.
+"""
 
 import functools
-from collections.abc import Sequence
 
 import jax
 import numpy as np
@@ -9,22 +12,24 @@ import numpy as np
 from slicerl.devices.mesh import build_mesh, by_rows, collect, describe, distribute
 from slicerl.devices.profiling import Profiled
 from slicerl.kernels.choice import choose
+from slicerl.model.architecture import Architecture
 from slicerl.model.skeleton import Weights
 from slicerl.sampler import inputs, weights
+from slicerl.sampler.block_manager import Sequence
 from slicerl.sampler.client import SamplerHost
-from slicerl.sampler.model_runner import Decoded, ModelRunner, SamplerSpec
-from slicerl.sampler.requests import Command, DispatchResult
-from slicerl.sampler.routing_log import RoutingLog
-from slicerl.sampler.scheduler import Scheduler
-from slicerl.sampler.sequence import Copy, Prefill, SequenceState
-from slicerl.sampler.sizes import sampler_sizes
+from slicerl.sampler.model_runner import DecodeOutput, ModelRunner, SamplerSpec, routing_dtype
+from slicerl.sampler.requests import Command, DispatchResult, PromptRoutingInterner
+from slicerl.sampler.scheduler import PageCopy, Prefill, Scheduler
+from slicerl.sampler.sizes import SamplerSizes, sampler_sizes
 from slicerl.types import Manifest, Version
 from slicerl.weights import loading, pieces, published, shards
 from slicerl.worker.job import Job
 
 
 class SamplerEngine(Profiled, SamplerHost):
-    def __init__(self, job: Job, devices: Sequence[jax.Device], store: published.Store) -> None:
+    """One host's part of the sampler. `SamplerHost` documents its public methods."""
+
+    def __init__(self, job: Job, devices: list[jax.Device], store: published.Store) -> None:
         self._source = job.source
         self._store = store
         hardware = describe(devices)
@@ -32,42 +37,40 @@ class SamplerEngine(Profiled, SamplerHost):
         mesh = build_mesh(devices, self._sizes.mesh)
         self._by_rank = by_rows(mesh)
         spec = SamplerSpec.of(job, self._sizes)
-        self._programs = ModelRunner(
-            spec, choose(job.config.model.kernels, mesh, hardware.platform)
-        )
+        self._runner = ModelRunner(spec, choose(job.config.model.kernels, mesh, hardware.platform))
         chat = functools.cache(job.chat)  # Only stop strings need the tokenizer.
         self._scheduler = Scheduler(
             self._sizes, spec.stop_ids, lambda ids: chat().decode(ids, continues=True)
         )
-        self._caches = self._programs.new_caches()
+        self._caches = self._runner.new_caches()
         self._routing = None
         if job.architecture.experts:
-            self._routing = RoutingLog(job.architecture, self._sizes)
+            self._routing = _RoutingCache(job.architecture, self._sizes)
         self._staged: dict[Version, dict[str, weights.HostShards]] = {}
         self._version = Version(-1, -1)
         self._is_warm = False
         self._head_copies = self._sizes.kv_heads // job.architecture.kv_heads
         self._weights: Weights = {}
-        if base := self._programs.base:
-            self._weights = self._from_model(base)
+        if base := self._runner.base:
+            self._weights = self._load_from_files(base)
 
     def slots(self) -> int:
         return self._sizes.dp_ranks * self._sizes.slots
 
     def stage(self, manifest: Manifest) -> None:
-        self._staged = {}  # What another host failed to stage must not take room.
-        programs = self._programs
+        self._staged = {}  # A version that another host failed to stage must not take room.
+        runner = self._runner
         if manifest.chunks:
             tensors = published.from_store(manifest.chunks, self._store)
-            tensors = weights.with_copied_heads(tensors, programs.leaves, self._head_copies)
-            fetched = weights.fetch(tensors, programs.leaves, programs.published)
+            tensors = weights.with_copied_heads(tensors, runner.leaves, self._head_copies)
+            fetched = weights.fetch(tensors, runner.leaves, runner.published)
         else:
-            # Only `slicerl eval` loads the files, once and before it decodes, so programs may run.
-            fetched = weights.by_device(self._from_model(programs.published))
+            # Loading files runs programs on the mesh. Only `slicerl eval` does, before it decodes.
+            fetched = weights.by_device(self._load_from_files(runner.published))
         self._staged = {manifest.version: fetched}
 
     def swap(self, version: Version) -> None:
-        weights.swap_in(self._weights, self._staged.pop(version), self._programs.published)
+        weights.swap_in(self._weights, self._staged.pop(version), self._runner.published)
         self._version = version
 
     def run(self, command: Command) -> DispatchResult:
@@ -76,73 +79,129 @@ class SamplerEngine(Profiled, SamplerHost):
         self._scheduler.cancel(command.cancel)
         for request in command.admit:
             self._scheduler.submit(request)
-        works = self._scheduler.schedule(self._version)
-        self._copy([work.early_copies for work in works])
-        self._prefill([work.prefills for work in works])
-        self._copy([work.late_copies for work in works])
+        outputs = self._scheduler.schedule(self._version)
+        self._copy_pages([output.early_copies for output in outputs])
+        self._prefill([output.prefills for output in outputs])
+        self._copy_pages([output.late_copies for output in outputs])
 
-        progress = self._scheduler.progress()
-        widths = self._sizes.widths
-        for start in range(0, max(len(work.decodes) for work in works), widths[-1]):
-            by_rank = [work.decodes[start : start + widths[-1]] for work in works]
-            width = min(width for width in widths if width >= max(map(len, by_rank)))
-            decoded = self._decode(inputs.decode_state(by_rank, width, self._sizes))
-            self._record(by_rank, decoded, progress)
-        return progress
+        # Sequences that outnumber the widest batch take turns.
+        result = self._scheduler.progress()
+        widest = self._sizes.widths[-1]
+        for start in range(0, max(len(output.decodes) for output in outputs), widest):
+            by_rank = [output.decodes[start : start + widest] for output in outputs]
+            needed = max(map(len, by_rank))
+            width = min(width for width in self._sizes.widths if width >= needed)
+            self._record(by_rank, self._decode(by_rank, width), result)
+        return result
 
-    def _from_model(self, targets: shards.Abstract) -> Weights:
-        leaves = self._programs.leaves
+    def _load_from_files(self, targets: shards.Abstract) -> Weights:
+        leaves = self._runner.leaves
         files = pieces.from_model_files(self._source.tensors())
         files = weights.files_with_copied_heads(files, leaves, self._head_copies)
         return loading.load(files, leaves, targets)
 
     def _warm_up(self) -> None:
         """Compiles the programs that may not be needed until much later, by giving them no work."""
-        nothing = distribute(inputs.page_copies([], self._sizes), self._by_rank)
-        self._caches = self._programs.copy_pages(self._caches, nothing)
+        no_copies = distribute(inputs.page_copies([], self._sizes), self._by_rank)
+        self._caches = self._runner.copy_pages(self._caches, no_copies)
         for width in self._sizes.widths:
-            self._decode(inputs.decode_state([], width, self._sizes))
+            self._decode([], width)
         self._is_warm = True
 
-    def _copy(self, by_rank: list[list[Copy]]) -> None:
+    def _copy_pages(self, by_rank: list[list[PageCopy]]) -> None:
         if any(by_rank):
             copies = distribute(inputs.page_copies(by_rank, self._sizes), self._by_rank)
-            self._caches = self._programs.copy_pages(self._caches, copies)
+            self._caches = self._runner.copy_pages(self._caches, copies)
             if self._routing:
-                self._routing.copy(by_rank)
+                self._routing.copy_pages(by_rank)
 
     def _prefill(self, by_rank: list[list[Prefill]]) -> None:
-        """All batches are under way before the first one's routing is awaited."""
-        started = []
+        launched = []
         for batch in inputs.prefill_batches(by_rank, self._sizes):
-            placed = distribute(batch, self._by_rank)
-            self._caches, entries = self._programs.prefill(self._weights, self._caches, placed)
-            started.append((batch, entries))
+            on_devices = distribute(batch, self._by_rank)
+            self._caches, routing = self._runner.prefill(self._weights, self._caches, on_devices)
+            launched.append((batch, routing))
+        # Reading a result waits for the device, so every batch is launched first.
         if self._routing:
-            for batch, entries in started:
-                self._routing.prefilled(batch, collect(entries))
+            for batch, routing in launched:
+                self._routing.store_prefill(batch, collect(routing))
 
-    def _decode(self, state: inputs.DecodeState[np.ndarray]) -> Decoded:
-        placed = distribute(state, self._by_rank)
-        self._caches, decoded = self._programs.decode(self._weights, self._caches, placed)
+    def _decode(self, by_rank: list[list[Sequence]], width: int) -> DecodeOutput:
+        state = distribute(inputs.decode_state(by_rank, width, self._sizes), self._by_rank)
+        self._caches, decoded = self._runner.decode(self._weights, self._caches, state)
         return collect(decoded)
 
     def _record(
-        self, by_rank: list[list[SequenceState]], decoded: Decoded, progress: DispatchResult
+        self, by_rank: list[list[Sequence]], decoded: DecodeOutput, result: DispatchResult
     ) -> None:
-        progress.slot_steps += int(decoded.steps) * decoded.tokens[0].size
-        for dp_rank, generations in enumerate(by_rank):
-            for slot, generation in enumerate(generations):
-                at = decoded.tokens[:, dp_rank, slot] != inputs.NO_TOKEN, dp_rank, slot
+        """Hands each slot's new tokens to the scheduler, and adds what ended to `result`."""
+        result.slot_steps += int(decoded.steps) * decoded.tokens[0].size
+        for dp_rank, seqs in enumerate(by_rank):
+            for slot, seq in enumerate(seqs):
+                live_steps = decoded.tokens[:, dp_rank, slot] != inputs.NO_TOKEN
+                at = live_steps, dp_rank, slot
                 tokens = decoded.tokens[at].tolist()
                 logprobs = decoded.logprobs[at].tolist()
-                progress.sampled_tokens += len(tokens)
+                result.sampled_tokens += len(tokens)
                 if self._routing and decoded.routing is not None:
-                    self._routing.decoded(generation, np.asarray(decoded.routing[at]))
-                known = len(generation.reply.tokens)
-                if reply := self._scheduler.record(generation, tokens, logprobs, self._version):
+                    self._routing.store_decode(seq, np.asarray(decoded.routing[at]))
+                known = len(seq.reply.tokens)
+                if reply := self._scheduler.record(seq, tokens, logprobs, self._version):
                     if self._routing:
-                        self._routing.finish(generation)
-                    progress.replies.append(reply)
-                elif generation.request.streams:
-                    progress.streamed[generation.request.episode] = generation.reply.tokens[known:]
+                        self._routing.add_to_reply(seq)
+                    result.replies.append(reply)
+                elif seq.request.streams:
+                    result.streamed[seq.request.episode] = seq.reply.tokens[known:]
+
+
+class _RoutingCache:
+    """The experts that computed each cached token, kept in host memory page for page.
+
+    A request that shares a page therefore gets the routing of that page too. The programs give
+    each token's routing as one flat row, [layer * choice].
+    """
+
+    def __init__(self, architecture: Architecture, sizes: SamplerSizes) -> None:
+        assert architecture.experts
+        self._page_tokens = sizes.page_tokens
+        self._token_shape = (architecture.routed_layers, architecture.experts.chosen)
+        shape = (sizes.dp_ranks, 1 + sizes.pages, sizes.page_tokens, np.prod(self._token_shape))
+        self._pages = np.zeros(shape, routing_dtype(architecture))
+        self._interner = PromptRoutingInterner()
+
+    def copy_pages(self, by_rank: list[list[PageCopy]]) -> None:
+        for pages, copies in zip(self._pages, by_rank, strict=True):
+            for copy in copies:
+                pages[copy.target] = pages[copy.source]
+
+    def store_prefill(self, batch: inputs.PrefillBatch[np.ndarray], routing: np.ndarray) -> None:
+        live = ranks, _ = np.nonzero(batch.lengths)
+        numbers, offsets = np.divmod(batch.lengths[live] - 1, self._page_tokens)
+        pages = batch.pages[ranks, batch.sequence[live], numbers]
+        self._pages[ranks, pages, offsets] = routing[live]
+
+    def store_decode(self, seq: Sequence, routing: np.ndarray) -> None:
+        """Stores the routing of decoded steps. Call it before the scheduler records them.
+
+        The sequence also gets a copy, so that after a preemption it still has the routing that
+        its log-probs were computed with.
+        """
+        stop = seq.cached + len(routing)
+        self._pages[self._index(seq, seq.cached, stop)] = routing
+        recorded = seq.request.routed_before + sum(map(len, seq.routing))
+        seq.routing.append(self._pages[self._index(seq, recorded, stop)])
+
+    def add_to_reply(self, seq: Sequence) -> None:
+        """Sets a finished reply's routing, with its group's prompt as an array of its own."""
+        reply = seq.reply
+        reply.routed_before = seq.request.routed_before
+        routing = np.concatenate(seq.routing).reshape(-1, *self._token_shape)
+        routing = routing[: seq.length - 1 - reply.routed_before]
+        parts = np.split(routing, [] if reply.routed_before else [seq.shared])
+        reply.routing = tuple(part.copy() for part in parts)
+        self._interner.intern(reply)
+
+    def _index(self, seq: Sequence, start: int, stop: int) -> tuple[int, np.ndarray, np.ndarray]:
+        """Returns the rank, pages and offsets of the sequence's tokens from `start` to `stop`."""
+        numbers, offsets = np.divmod(np.arange(start, stop), self._page_tokens)
+        return seq.dp_rank, np.array(seq.page_table)[numbers], offsets

@@ -1,13 +1,19 @@
-"""The scheduler's decisions as arrays of fixed shape, for the sampler's programs."""
+"""Turns the scheduler's output into the inputs of the compiled programs.
+
+Every array has a fixed shape, whatever the work, so that nothing is compiled twice. The first axis
+is always the data-parallel rank. The type parameter `A` is a NumPy array here, and a JAX array
+inside a program. A field that only window or delta-rule layers use is None for other models.
+"""
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-from slicerl.sampler.sequence import Copy, Prefill, SequenceState
+from slicerl.sampler.block_manager import Sequence
+from slicerl.sampler.scheduler import PageCopy, Prefill
 from slicerl.sampler.sizes import SamplerSizes
 
 NO_TOKEN = -1
@@ -16,16 +22,19 @@ _MOST_TOP_K = np.iinfo(np.int32).max
 
 
 class DecodeState[A](NamedTuple):
-    """Each array begins with [dp_rank, slot]. A slot with nothing `remaining` is idle."""
+    """A batch of sequences to decode. Each array begins with [dp_rank, slot]."""
 
     token: A
+    """The input of the next step."""
     position: A
     remaining: A
+    """How many more steps the sequence may take. A slot with 0 is idle."""
     pages: A
+    """The page table, [dp_rank, slot, page]."""
     shared_pages: A
-    """How many of them hold nothing but its group's prompt."""
+    """How many of those pages hold nothing but the group's prompt."""
     known: A
-    """For each step, the token that it sampled there before a preemption, or NO_TOKEN."""
+    """[dp_rank, slot, step]: the token that was sampled before a preemption, or NO_TOKEN."""
     seed: A
     temperature: A
     top_p: A
@@ -33,34 +42,37 @@ class DecodeState[A](NamedTuple):
     """0 is no limit."""
     window_pages: A | None
     states: A | None
-    """The place of the state that the first step reads, and of the one that all steps write."""
+    """[dp_rank, slot, 2]: the block that the first step reads, and the one that all steps write."""
 
 
 class PrefillBatch[A](NamedTuple):
-    """Chunks of several sequences, end to end. Each array is [dp_rank, token], unless noted."""
+    """Chunks of several sequences, laid end to end. Each array is [dp_rank, token] unless noted."""
 
     tokens: A
     lengths: A
-    """Of each token's sequence, up to and with it. 0 for padding."""
+    """Each token's position plus one, or 0 for padding."""
     sequence: A
+    """The row of the page tables that each token uses."""
     pages: A
+    """The page tables, [dp_rank, sequence, page]."""
     window_pages: A | None
-    """Both are [dp_rank, sequence, page]."""
     states: A | None
-    """[dp_rank, run, 2]: what each run of `delta_tokens` reads and writes. It has one sequence."""
+    """[dp_rank, delta chunk, 2]: the blocks that each `delta_tokens` tokens read and write."""
 
 
-class Copies[A](NamedTuple):
-    """For each dp_rank, the first `live` pairs of a source and a target page."""
+class CopyBatch[A](NamedTuple):
+    """Pages to copy, as [dp_rank, copy, 2] pairs of a source and a target."""
 
     pairs: A
     window_pairs: A | None
     live: A
+    """[dp_rank]: how many of the pairs are real."""
 
 
 def decode_state(
-    by_rank: Sequence[Sequence[SequenceState]], width: int, sizes: SamplerSizes
+    by_rank: list[list[Sequence]], width: int, sizes: SamplerSizes
 ) -> DecodeState[np.ndarray]:
+    """Lays each rank's sequences into `width` slots, and leaves the other slots idle."""
     shape = (sizes.dp_ranks, width)
     state = DecodeState(
         token=np.zeros(shape, np.int32),
@@ -76,48 +88,48 @@ def decode_state(
         window_pages=np.zeros((*shape, sizes.sequence_pages), np.int32) if sizes.window else None,
         states=np.zeros((*shape, 2), np.int32) if sizes.states else None,
     )
-    for dp_rank, generations in enumerate(by_rank):
-        for slot, generation in enumerate(generations):
+    for dp_rank, seqs in enumerate(by_rank):
+        for slot, seq in enumerate(seqs):
             at = dp_rank, slot
-            params = generation.request.params
-            position = generation.cached
-            token, *known = generation.tokens(position, position + 1 + sizes.decode_steps)
+            params = seq.request.params
+            token, *known = seq.tokens(seq.cached, seq.cached + 1 + sizes.decode_steps)
             state.token[at] = token
-            state.position[at] = position
-            state.remaining[at] = generation.remaining
-            state.pages[at][: len(generation.pages)] = generation.page_table
-            state.shared_pages[at] = generation.shared // sizes.page_tokens
+            state.position[at] = seq.cached
+            state.remaining[at] = seq.remaining
+            state.pages[at][: len(seq.pages)] = seq.page_table
+            state.shared_pages[at] = seq.shared // sizes.page_tokens
             state.known[at][: len(known)] = known
             state.seed[at] = params.seed
             state.temperature[at] = params.temperature
             state.top_p[at] = params.top_p
             state.top_k[at] = min(params.top_k or 0, _MOST_TOP_K)
             if state.window_pages is not None:
-                state.window_pages[at][: generation.in_window.stop] = generation.window_table
+                state.window_pages[at][: seq.in_window.stop] = seq.window_table
             if state.states is not None:
-                state.states[at] = generation.state.index, generation.own_state.index
+                state.states[at] = seq.state.index, seq.own_state.index
     return state
 
 
 def prefill_batches(
-    by_rank: Sequence[Sequence[Prefill]], sizes: SamplerSizes
+    by_rank: list[list[Prefill]], sizes: SamplerSizes
 ) -> Iterator[PrefillBatch[np.ndarray]]:
-    chunked = [_chunked(prefills, sizes) for prefills in by_rank]
+    """Yields as many batches as the busiest rank needs. They must run in this order."""
+    chunked = [chunk_prefills(prefills, sizes) for prefills in by_rank]
     for chunks in itertools.zip_longest(*chunked, fillvalue=[]):
-        yield prefill_batch(chunks, sizes)
+        yield prefill_batch(list(chunks), sizes)
 
 
-def _chunked(prefills: Sequence[Prefill], sizes: SamplerSizes) -> Iterator[list[Prefill]]:
-    """Cuts one rank's work into batches, and keeps its order."""
+def chunk_prefills(prefills: list[Prefill], sizes: SamplerSizes) -> Iterator[list[Prefill]]:
+    """Cuts one rank's prefills into lists of chunks that each fit a batch, keeping their order."""
     chunks: list[Prefill] = []
     room = sizes.prefill_tokens
     for prefill in prefills:
         done = 0
         while done < len(prefill.tokens):
-            chunk = prefill.part(done, done + room)
+            chunk = prefill.chunk(done, done + room)
             chunks.append(chunk)
             done += len(chunk.tokens)
-            room -= sizes.in_whole_runs(len(chunk.tokens))
+            room -= sizes.pad_to_delta_chunks(len(chunk.tokens))
             if not room or len(chunks) == sizes.prefill_sequences:
                 yield chunks
                 chunks = []
@@ -126,44 +138,45 @@ def _chunked(prefills: Sequence[Prefill], sizes: SamplerSizes) -> Iterator[list[
         yield chunks
 
 
-def prefill_batch(
-    by_rank: Sequence[Sequence[Prefill]], sizes: SamplerSizes
-) -> PrefillBatch[np.ndarray]:
+def prefill_batch(by_rank: list[list[Prefill]], sizes: SamplerSizes) -> PrefillBatch[np.ndarray]:
+    """Lays each rank's chunks end to end. They must fit one batch."""
     shape = (sizes.dp_ranks, sizes.prefill_tokens)
     tables = (sizes.dp_ranks, sizes.prefill_sequences, sizes.sequence_pages)
-    runs = sizes.prefill_tokens // sizes.delta_tokens
+    delta_chunks = sizes.prefill_tokens // sizes.delta_tokens
     batch = PrefillBatch(
         tokens=np.zeros(shape, np.int32),
         lengths=np.zeros(shape, np.int32),
         sequence=np.zeros(shape, np.int32),
         pages=np.zeros(tables, np.int32),
         window_pages=np.zeros(tables, np.int32) if sizes.window else None,
-        states=np.zeros((sizes.dp_ranks, runs, 2), np.int32) if sizes.states else None,
+        states=np.zeros((sizes.dp_ranks, delta_chunks, 2), np.int32) if sizes.states else None,
     )
     for dp_rank, chunks in enumerate(by_rank):
         filled = 0
-        for sequence, chunk in enumerate(chunks):
+        for row, chunk in enumerate(chunks):
             at = dp_rank, slice(filled, filled + len(chunk.tokens))
             batch.tokens[at] = chunk.tokens
             batch.lengths[at] = chunk.start + 1 + np.arange(len(chunk.tokens))
-            batch.sequence[at] = sequence
-            batch.pages[dp_rank, sequence, : len(chunk.pages)] = chunk.pages
+            batch.sequence[at] = row
+            batch.pages[dp_rank, row, : len(chunk.page_table)] = chunk.page_table
             if batch.window_pages is not None:
-                batch.window_pages[dp_rank, sequence, : len(chunk.window)] = chunk.window
+                batch.window_pages[dp_rank, row, : len(chunk.window_table)] = chunk.window_table
             if batch.states is not None:
                 first = filled // sizes.delta_tokens
                 count = math.ceil(len(chunk.tokens) / sizes.delta_tokens)
                 batch.states[dp_rank, first : first + count] = chunk.target_state
                 batch.states[dp_rank, first, 0] = chunk.source_state
-            filled += sizes.in_whole_runs(len(chunk.tokens))
+            filled += sizes.pad_to_delta_chunks(len(chunk.tokens))
     return batch
 
 
-def page_copies(by_rank: Sequence[Sequence[Copy]], sizes: SamplerSizes) -> Copies[np.ndarray]:
-    indices = np.zeros((sizes.dp_ranks, sizes.slots, len(Copy._fields)), np.int32)
+def page_copies(by_rank: list[list[PageCopy]], sizes: SamplerSizes) -> CopyBatch[np.ndarray]:
+    """Pads each rank's copies to one for each slot, which is the most that a dispatch makes."""
+    fields = len(PageCopy._fields)
+    indices = np.zeros((sizes.dp_ranks, sizes.slots, fields), np.int32)
     live = np.zeros(sizes.dp_ranks, np.int32)
     for dp_rank, copies in enumerate(by_rank):
-        indices[dp_rank, : len(copies)] = np.reshape(copies, (-1, len(Copy._fields)))
+        indices[dp_rank, : len(copies)] = np.reshape(copies, (-1, fields))
         live[dp_rank] = len(copies)
     pairs, window_pairs = np.split(indices, 2, -1)
-    return Copies(pairs, window_pairs if sizes.window else None, live)
+    return CopyBatch(pairs, window_pairs if sizes.window else None, live)

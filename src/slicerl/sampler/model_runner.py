@@ -1,4 +1,9 @@
-"""The sampler's compiled programs. Their shapes are fixed, so none compiles once warm."""
+"""The sampler's compiled programs, and how their layers read and write the cache.
+
+All shapes are fixed, so nothing compiles once the sampler is warm. Each chip holds the cache of
+one data-parallel rank and of its own heads. Page numbers are therefore local to a chip, and no part
+of the cache ever moves between chips.
+"""
 
 import functools
 from collections.abc import Callable
@@ -10,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
-from jaxtyping import Array, Float, Float32, Int, Integer, PyTree
+from jaxtyping import Array, Float, Float32, Int, Integer, PyTree, Shaped
 
 from slicerl.devices.mesh import MODEL, ROWS, AnyMesh, by_rows, everywhere
 from slicerl.kernels.interface import (
@@ -35,241 +40,19 @@ from slicerl.model.forward import PolicyLogits
 from slicerl.model.modules import Decoder
 from slicerl.model.skeleton import Skeleton, Weights
 from slicerl.model.spec import AttentionSpec, DeltaSpec
-from slicerl.sampler.inputs import NO_TOKEN, Copies, DecodeState, PrefillBatch
-from slicerl.sampler.routing_log import entry_type
-from slicerl.sampler.sampling import Sampled, keep_likeliest, sample
+from slicerl.sampler.inputs import NO_TOKEN, CopyBatch, DecodeState, PrefillBatch
+from slicerl.sampler.sampling import Sampled, apply_top_k_top_p, sample
 from slicerl.sampler.sizes import SamplerSizes
 from slicerl.types import Lora
 from slicerl.weights import shards
 from slicerl.worker.job import Job, Trainable
 
-# Part: What each layer keeps of a sequence, as arrays. Each chip has its own rank and heads.
-
-type Mixer = AttentionSpec | DeltaSpec
 type LayerCache = KVCache | DeltaState
-"""Each array begins with [place, head]. A rank's place 0 is nobody's: idle slots write there."""
+"""One layer's cache. Each array begins with [page or state, head]."""
 
-CACHE_LAYOUT = P(ROWS, MODEL)
-TOKEN_LAYOUT = P(ROWS, None, MODEL)
-"""Of a layer's inputs and outputs: [dp_rank, token, head, ...]."""
-
-
-def empty(mixer: Mixer, sizes: SamplerSizes, dtype: np.dtype) -> LayerCache:
-    if isinstance(mixer, DeltaSpec):
-        leading = (sizes.dp_ranks * (1 + sizes.states), mixer.key_heads)
-        return DeltaState(
-            recent=jnp.zeros((*leading, mixer.taps - 1, mixer.channels), dtype),
-            memory=jnp.zeros((*leading, mixer.group, mixer.key_dim, mixer.value_dim), jnp.float32),
-        )
-    pages = sizes.window_pages if sizes.slides(mixer) else sizes.pages
-    leading = (sizes.dp_ranks * (1 + pages), sizes.kv_heads)
-    return jnp.zeros((*leading, 2, sizes.page_tokens, sizes.head_size), dtype)
-
-
-def page_copier(
-    mixers: list[Mixer], sizes: SamplerSizes, mesh: AnyMesh
-) -> Callable[[list[LayerCache], Copies[Array]], list[LayerCache]]:
-    def copy_pages(caches: list[LayerCache], copies: Copies[Array]) -> list[LayerCache]:
-        """One after another, since a copy's target can be an earlier one's source."""
-        copies = of_this_rank(copies)
-
-        def in_layer(mixer: Mixer, cache: LayerCache, number: Array) -> LayerCache:
-            if isinstance(cache, DeltaState):
-                return cache
-            pairs = copies.window_pairs if sizes.slides(mixer) else copies.pairs
-            assert pairs is not None
-            source, target = pairs[number]
-            return jax.lax.dynamic_update_index_in_dim(cache, cache[source], target, 0)
-
-        def copy(number: Array, caches: list[LayerCache]) -> list[LayerCache]:
-            return [in_layer(*layer, number) for layer in zip(mixers, caches, strict=True)]
-
-        return jax.lax.fori_loop(0, copies.live, copy, caches)
-
-    return jax.shard_map(
-        copy_pages,
-        mesh=mesh,
-        in_specs=(CACHE_LAYOUT, P(ROWS)),
-        out_specs=CACHE_LAYOUT,
-        check_vma=False,
-    )
-
-
-def of_this_rank(tree: PyTree) -> PyTree:
-    return jax.tree.map(lambda array: array[0], tree)
-
-
-# Part: Storing tokens in the paged cache and attending to it, on each chip by itself.
-
-
-class _Projected(NamedTuple):
-    """One chip's tokens."""
-
-    q: Float[Array, "token kv_head group size"]
-    k: Float[Array, "token kv_head size"]
-    v: Float[Array, "token kv_head size"]
-
-
-class _Access(NamedTuple):
-    """Where each token is stored, and what it attends to. Layers of one window have the same."""
-
-    pages: Int[Array, " token"]
-    offsets: Int[Array, " token"]
-    reads: Reads
-
-
-type AttendAndStore = Callable[
-    [KVCache, AttentionSpec, Queries, Keys, Keys, Sinks | None], tuple[Queries, KVCache]
-]
-
-
-@dataclass(frozen=True)
-class CacheAttention:
-    """Each chip has its own rank and heads: page numbers are local, and no cache moves."""
-
-    sizes: SamplerSizes
-    kernels: Kernels
-
-    def decoding(self, state: DecodeState[Array]) -> AttendAndStore:
-        return self._attending(self.kernels.append, self._by_window(self._of_decoding, state))
-
-    def prefilling(self, batch: PrefillBatch[Array]) -> AttendAndStore:
-        return self._attending(self.kernels.write, self._by_window(self._of_prefill, batch))
-
-    def _of_decoding(self, state: DecodeState[Array], window: int | None) -> _Access:
-        size = self.sizes.page_tokens
-        lengths = jnp.where(state.remaining > 0, state.position + 1, 0)
-        contexts = Contexts(state.pages, jnp.arange(len(lengths)), lengths)
-        most_shared = self.sizes.prompt_tokens // size
-        reads = self.kernels.decode_reads(contexts, size, state.shared_pages, most_shared, window)
-        return self._access(contexts, reads)
-
-    def _of_prefill(self, batch: PrefillBatch[Array], window: int | None) -> _Access:
-        contexts = Contexts(batch.pages, batch.sequence, batch.lengths)
-        reads = self.kernels.prefill_reads(contexts, self.sizes.page_tokens, window)
-        return self._access(contexts, reads)
-
-    def _access(self, contexts: Contexts, reads: Reads) -> _Access:
-        number, offsets = jnp.divmod(jnp.maximum(contexts.lengths - 1, 0), self.sizes.page_tokens)
-        pages = jnp.where(contexts.lengths > 0, contexts.pages[contexts.sequence, number], 0)
-        return _Access(pages, offsets, reads)
-
-    def _by_window(self, find: Callable[..., _Access], inputs: PyTree) -> dict[bool, _Access]:
-        """For the layers whose window slides, and for the others."""
-
-        def local(inputs: PyTree) -> dict[bool, _Access]:
-            inputs = of_this_rank(inputs)
-            found = {False: find(inputs, None)}
-            if self.sizes.window:
-                found[True] = find(inputs._replace(pages=inputs.window_pages), self.sizes.window)
-            return jax.tree.map(lambda array: array[None], found)
-
-        return jax.shard_map(
-            local, mesh=self.kernels.mesh, in_specs=P(ROWS), out_specs=P(ROWS), check_vma=False
-        )(inputs)
-
-    def _attending(
-        self, store: Callable[[KVCache, NewTokens], KVCache], accesses: dict[bool, _Access]
-    ) -> AttendAndStore:
-        def widened(array: Array) -> Array:
-            padding = (0, self.sizes.head_size - array.shape[-1])
-            return jnp.pad(array, [(0, 0)] * (array.ndim - 1) + [padding])
-
-        def local(
-            cache: KVCache, new: _Projected, sinks: Sinks | None, access: _Access
-        ) -> tuple[Array, KVCache]:
-            access = of_this_rank(access)
-            q, k, v = map(widened, of_this_rank(new))
-            cache = store(cache, NewTokens(jnp.stack([k, v], 2), access.pages, access.offsets))
-            mixed = self.kernels.cached_attention(q, cache, access.reads, sinks)
-            return mixed[None, ..., : new.q.shape[-1]], cache
-
-        mapped = jax.shard_map(
-            local,
-            mesh=self.kernels.mesh,
-            in_specs=(CACHE_LAYOUT, TOKEN_LAYOUT, P(MODEL), P(ROWS)),
-            out_specs=(TOKEN_LAYOUT, CACHE_LAYOUT),
-            check_vma=False,
-        )
-        return lambda cache, spec, q, k, v, sinks: mapped(
-            cache, _Projected(q, k, v), sinks, accesses[self.sizes.slides(spec)]
-        )
-
-
-# Part: The delta-rule layers' way from one stored state to the next, on each chip by itself.
-
-type _Result = tuple[DeltaOutputs, DeltaState]
-type _OnOneChip = Callable[[DeltaInputs, DeltaFilters, DeltaState, PyTree], _Result]
-type ReadAndWrite = Callable[[DeltaState, DeltaSpec, DeltaInputs, DeltaFilters], _Result]
-
-
-@dataclass(frozen=True)
-class CacheDelta:
-    sizes: SamplerSizes
-    kernels: Kernels
-
-    def decoding(self, state: DecodeState[Array], step: Int[Array, ""]) -> ReadAndWrite:
-        return self._on_each_chip(self._step, (state, jnp.full(self.sizes.dp_ranks, step)))
-
-    def prefilling(self, batch: PrefillBatch[Array]) -> ReadAndWrite:
-        return self._on_each_chip(self._runs, batch)
-
-    def _step(
-        self,
-        inputs: DeltaInputs,
-        filters: DeltaFilters,
-        pool: DeltaState,
-        work: tuple[DecodeState[Array], Array],
-    ) -> _Result:
-        state, step = work
-        assert state.states is not None
-        first, own = jnp.unstack(state.states, axis=-1)
-        live = state.remaining > 0
-        source = jnp.where(live & (state.position > 0), jnp.where(step == 0, first, own), BLANK)
-        places = Places(source, jnp.where(live, own, 0))
-        return self.kernels.decoding_delta(inputs, filters, pool, places)
-
-    def _runs(
-        self,
-        inputs: DeltaInputs,
-        filters: DeltaFilters,
-        pool: DeltaState,
-        batch: PrefillBatch[Array],
-    ) -> _Result:
-        """One after another, since a run may fork the state that an earlier one leaves."""
-
-        def by_run(array: Array) -> Array:
-            return array.reshape(-1, self.sizes.delta_tokens, *array.shape[1:])
-
-        def advance(
-            pool: DeltaState, run: tuple[DeltaInputs, Array, Array]
-        ) -> tuple[DeltaState, DeltaOutputs]:
-            inputs, lengths, (source, target) = run
-            places = Places(jnp.where(lengths[0] > 1, source, BLANK), target)
-            count = (lengths > 0).sum()
-            outputs, state = self.kernels.delta_chunk(inputs, filters, places.read(pool), count)
-            return places.write(pool, state), outputs
-
-        assert batch.states is not None
-        runs = jax.tree.map(by_run, inputs), by_run(batch.lengths), batch.states
-        pool, outputs = jax.lax.scan(advance, pool, runs)
-        return jax.lax.collapse(outputs, 0, 2), pool
-
-    def _on_each_chip(self, advance: _OnOneChip, work: PyTree) -> ReadAndWrite:
-        def local(
-            inputs: DeltaInputs, filters: DeltaFilters, pool: DeltaState, work: PyTree
-        ) -> _Result:
-            outputs, pool = advance(of_this_rank(inputs), filters, pool, of_this_rank(work))
-            return outputs[None], pool
-
-        mapped = jax.shard_map(
-            local,
-            mesh=self.kernels.mesh,
-            in_specs=(TOKEN_LAYOUT, P(MODEL), CACHE_LAYOUT, P(ROWS)),
-            out_specs=(TOKEN_LAYOUT, CACHE_LAYOUT),
-            check_vma=False,
-        )
-        return lambda pool, _, inputs, filters: mapped(inputs, filters, pool, work)
+_CACHE_LAYOUT = P(ROWS, MODEL)
+_TOKEN_LAYOUT = P(ROWS, None, MODEL)
+"""The sharding of a layer's inputs and outputs, which begin with [dp_rank, token, head]."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -297,106 +80,140 @@ class SamplerSpec:
         )
 
 
-class Decoded(NamedTuple):
+class DecodeOutput(NamedTuple):
+    """What one call of the decode program sampled, in the `steps` steps that it took."""
+
     steps: Int[Array, ""]
     tokens: Int[Array, "step dp_rank slot"]
     """NO_TOKEN where a slot was idle."""
     logprobs: Float32[Array, "step dp_rank slot"]
     routing: Integer[Array, "step dp_rank slot layer*choice"] | None
-    """Of the token that each step began with."""
+    """The experts that computed each step's input token."""
 
 
-class _Mixers(NamedTuple):
-    """Each is called only with its own kind of cache."""
+class _DecodeCarry(NamedTuple):
+    caches: list[LayerCache]
+    state: DecodeState[Array]
+    output: DecodeOutput
+
+
+class _CachedMixers(NamedTuple):
+    """What the model's layers call to mix tokens. Each is given its own layer's cache."""
 
     attend: Callable[..., tuple[Array, LayerCache]]
     delta: Callable[..., tuple[Array, LayerCache]]
 
 
-class _Loop(NamedTuple):
-    caches: list[LayerCache]
-    state: DecodeState[Array]
-    decoded: Decoded
-
-
 class ModelRunner:
+    """Builds the jitted programs `new_caches`, `copy_pages`, `prefill` and `decode`.
+
+    It holds no arrays. The engine passes the weights and the caches in, and the programs update
+    the caches in place.
+    """
+
     def __init__(self, spec: SamplerSpec, kernels: Kernels) -> None:
         self._spec = spec
         self._kernels = kernels
-        self._attention = CacheAttention(spec.sizes, kernels)
-        self._delta = CacheDelta(spec.sizes, kernels)
+        self._attention = _PagedAttention(spec.sizes, kernels)
+        self._delta = _CachedDeltaRule(spec.sizes, kernels)
         self._mixers = [layer.mixer for layer in spec.architecture.layers]
         self._dtype = kernels.compute_dtype(spec.dtype)
         self._skeleton = Skeleton(spec.architecture, stacked=False, lora=spec.lora)
         self.leaves = self._skeleton.leaves
 
-        # Only what is trained is published. The rest comes from the model's own files.
-        self.base: shards.Abstract = {}
         self.published: shards.Abstract = {}
+        """The shapes of the trained weights, which arrive from the learner with each version."""
+        self.base: shards.Abstract = {}
+        """The shapes of the other weights, which are read once from the model's files."""
         for leaf in self.leaves.values():
             is_trained = leaf.name in spec.trainable
             if is_trained or not leaf.is_adapter:
                 part = self.published if is_trained else self.base
                 part.update(shards.abstract([leaf], kernels.mesh, self._dtype, fsdp=False))
 
-        self.cache_sharding = NamedSharding(kernels.mesh, CACHE_LAYOUT)
+        self.cache_sharding = NamedSharding(kernels.mesh, _CACHE_LAYOUT)
         self.new_caches = jax.jit(self._new_caches, out_shardings=self.cache_sharding)
         jit = functools.partial(jax.jit, compiler_options=kernels.sampling_options)
-        copy_pages = page_copier(self._mixers, spec.sizes, kernels.mesh)
-        self.copy_pages = jit(copy_pages, donate_argnums=0, out_shardings=self.cache_sharding)
+        self.copy_pages = jit(self._copy_pages, donate_argnums=0, out_shardings=self.cache_sharding)
         results = self.cache_sharding, everywhere(kernels.mesh)
         self.prefill = jit(self._prefill, donate_argnums=1, out_shardings=results)
         self.decode = jit(self._decode, donate_argnums=1, out_shardings=results)
 
     def _new_caches(self) -> list[LayerCache]:
-        return [empty(mixer, self._spec.sizes, self._dtype) for mixer in self._mixers]
+        return [_empty_cache(mixer, self._spec.sizes, self._dtype) for mixer in self._mixers]
+
+    def _copy_pages(self, caches: list[LayerCache], copies: CopyBatch[Array]) -> list[LayerCache]:
+        """Copies one page after another, since a copy's target can be an earlier one's source."""
+
+        def on_chip(caches: list[LayerCache], copies: CopyBatch[Array]) -> list[LayerCache]:
+            copies = _drop_rank_axis(copies)
+
+            def in_layer(
+                mixer: AttentionSpec | DeltaSpec, cache: LayerCache, n: Array
+            ) -> LayerCache:
+                if isinstance(cache, DeltaState):
+                    return cache
+                pairs = copies.window_pairs if self._spec.sizes.slides(mixer) else copies.pairs
+                assert pairs is not None
+                source, target = pairs[n]
+                return jax.lax.dynamic_update_index_in_dim(cache, cache[source], target, 0)
+
+            def copy_nth(n: Array, caches: list[LayerCache]) -> list[LayerCache]:
+                return [in_layer(*layer, n) for layer in zip(self._mixers, caches, strict=True)]
+
+            return jax.lax.fori_loop(0, copies.live, copy_nth, caches)
+
+        mesh = self._kernels.mesh
+        return _per_chip(on_chip, mesh, (_CACHE_LAYOUT, P(ROWS)), _CACHE_LAYOUT)(caches, copies)
 
     def _prefill(
         self, weights: Weights, caches: list[LayerCache], batch: PrefillBatch[Array]
     ) -> tuple[list[LayerCache], Integer[Array, "dp_rank token layer*choice"] | None]:
+        """Computes a batch's tokens into the caches. Returns those, and the tokens' routing."""
         model = self._skeleton.fill(weights)
         positions = batch.lengths - 1
-        mixers = _Mixers(self._attention.prefilling(batch), self._delta.prefilling(batch))
+        mixers = _CachedMixers(self._attention.for_prefill(batch), self._delta.for_prefill(batch))
         walked, caches = forward.unrolled(
             model, batch.tokens, positions, mixers, self._kernels, caches, real=positions >= 0
         )
-        return caches, None if walked.choices is None else self._entries(walked.choices)
+        return caches, None if walked.choices is None else self._flat_routing(walked.choices)
 
     def _decode(
         self, weights: Weights, caches: list[LayerCache], state: DecodeState[Array]
-    ) -> tuple[list[LayerCache], Decoded]:
-        """Decodes until every slot is done or the steps are used up."""
+    ) -> tuple[list[LayerCache], DecodeOutput]:
+        """Decodes for `decode_steps` steps, or until every slot is done."""
         model = self._skeleton.fill(weights)
         most_steps = self._spec.sizes.decode_steps
 
-        def unfinished(loop: _Loop) -> Array:
-            return (loop.decoded.steps < most_steps) & (loop.state.remaining > 0).any()
+        def is_unfinished(carry: _DecodeCarry) -> Array:
+            return (carry.output.steps < most_steps) & (carry.state.remaining > 0).any()
 
         shape = (most_steps, *state.token.shape)
         routing = None
-        if experts := model.architecture.experts:
-            choices = jnp.zeros((*shape, model.architecture.routed_layers, experts.chosen))
-            routing = self._entries(choices)
+        architecture = self._spec.architecture
+        if experts := architecture.experts:
+            choices = jnp.zeros((*shape, architecture.routed_layers, experts.chosen))
+            routing = self._flat_routing(choices)
         no_tokens = jnp.full(shape, NO_TOKEN, jnp.int32)
-        nothing = Decoded(jnp.int32(0), no_tokens, jnp.zeros(shape), routing)
-        loop = jax.lax.while_loop(
-            unfinished, lambda loop: self._advance(model, loop), _Loop(caches, state, nothing)
-        )
-        return loop.caches, loop.decoded
+        no_output = DecodeOutput(jnp.int32(0), no_tokens, jnp.zeros(shape), routing)
+        step = functools.partial(self._decode_step, model)
+        carry = jax.lax.while_loop(is_unfinished, step, _DecodeCarry(caches, state, no_output))
+        return carry.caches, carry.output
 
-    def _advance(self, model: Decoder, loop: _Loop) -> _Loop:
-        caches, state, decoded = loop
-        positions = self._by_rank(state.position)
+    def _decode_step(self, model: Decoder, carry: _DecodeCarry) -> _DecodeCarry:
+        caches, state, output = carry
+        step = output.steps
+        positions = self._shard_by_rank(state.position)
         live = state.remaining > 0
-        mixers = _Mixers(
-            self._attention.decoding(state), self._delta.decoding(state, decoded.steps)
+        mixers = _CachedMixers(
+            self._attention.for_decode(state), self._delta.for_decode(state, step)
         )
         walked, caches = forward.unrolled(
             model, state.token, positions, mixers, self._kernels, caches, real=live
         )
         sampled = self._sample(walked.hidden, model.head_weight, state, positions)
 
-        known = state.known[..., decoded.steps]
+        known = state.known[..., step]
         tokens = jnp.where(known == NO_TOKEN, sampled.tokens, known)
         stopped = jnp.isin(tokens, jnp.array(self._spec.stop_ids, jnp.int32))
         state = state._replace(
@@ -404,38 +221,238 @@ class ModelRunner:
             remaining=jnp.where(live & ~stopped, state.remaining - 1, 0),
             position=state.position + live,
         )
-        routing = decoded.routing
+        routing = output.routing
         if routing is not None and walked.choices is not None:
-            routing = routing.at[decoded.steps].set(self._entries(walked.choices))
-        decoded = Decoded(
-            steps=decoded.steps + 1,
-            tokens=decoded.tokens.at[decoded.steps].set(jnp.where(live, tokens, NO_TOKEN)),
-            logprobs=decoded.logprobs.at[decoded.steps].set(sampled.logprobs),
+            routing = routing.at[step].set(self._flat_routing(walked.choices))
+        output = DecodeOutput(
+            steps=step + 1,
+            tokens=output.tokens.at[step].set(jnp.where(live, tokens, NO_TOKEN)),
+            logprobs=output.logprobs.at[step].set(sampled.logprobs),
             routing=routing,
         )
-        return _Loop(caches, state, decoded)
+        return _DecodeCarry(caches, state, output)
 
     def _sample(
-        self, hidden: Array, head_weight: Array, state: DecodeState[Array], positions: Array
+        self,
+        hidden: Float[Array, "dp_rank slot embed"],
+        head_weight: Float[Array, "vocab embed"],
+        state: DecodeState[Array],
+        positions: Int[Array, "dp_rank slot"],
     ) -> Sampled:
-        def flat(array: Array) -> Array:
+        """Computes each slot's logits, and samples a token with its request's own parameters."""
+
+        def merge_ranks(array: Array) -> Array:
             return array.reshape(-1, *array.shape[2:])
 
-        slots: DecodeState[Array] = jax.tree.map(flat, state)
+        def split_ranks(array: Array) -> Array:
+            return self._shard_by_rank(array.reshape(positions.shape))
+
+        slots: DecodeState[Array] = jax.tree.map(merge_ranks, state)
         greedy = slots.temperature == 0
         temperature = jnp.where(greedy, 1, slots.temperature)[:, None]
         to_logits = PolicyLogits(temperature, self._spec.real_tokens, len(head_weight))
-        logits = self._kernels.decoding_logits(flat(hidden), head_weight, to_logits)
+        logits = self._kernels.decoding_logits(merge_ranks(hidden), head_weight, to_logits)
         live = slots.remaining > 0
-        logits = keep_likeliest(logits, live * slots.top_k, jnp.where(live, slots.top_p, 1))
-        sampled = sample(logits, slots.seed, flat(positions), greedy)
-        return jax.tree.map(lambda array: self._by_rank(array.reshape(positions.shape)), sampled)
+        logits = apply_top_k_top_p(logits, live * slots.top_k, jnp.where(live, slots.top_p, 1))
+        return jax.tree.map(split_ranks, sample(logits, slots.seed, merge_ranks(positions), greedy))
 
-    def _entries(self, choices: Array) -> Array:
-        """Flat, since a TPU would pad each layer's few choices to a whole row."""
-        return jax.lax.collapse(choices, choices.ndim - 2).astype(
-            entry_type(self._spec.architecture)
+    def _flat_routing(
+        self, choices: Shaped[Array, "*batch layer choice"]
+    ) -> Integer[Array, "*batch layer*choice"]:
+        """Merges the last two axes, since a TPU would pad each layer's few choices to a row."""
+        dtype = routing_dtype(self._spec.architecture)
+        return jax.lax.collapse(choices, choices.ndim - 2).astype(dtype)
+
+    def _shard_by_rank(self, array: Array) -> Array:
+        return jax.lax.with_sharding_constraint(array, by_rows(self._kernels.mesh))
+
+
+def routing_dtype(architecture: Architecture) -> np.dtype:
+    """Returns the smallest integer type that can hold the number of any expert."""
+    return np.min_scalar_type(architecture.experts.count - 1 if architecture.experts else 0)
+
+
+class _QKV(NamedTuple):
+    q: Float[Array, "token kv_head group size"]
+    k: Float[Array, "token kv_head size"]
+    v: Float[Array, "token kv_head size"]
+
+
+class _CacheAccess(NamedTuple):
+    """Where each token's key and value are stored, and which pages the token attends to."""
+
+    pages: Int[Array, " token"]
+    offsets: Int[Array, " token"]
+    reads: Reads
+
+
+type _Attend = Callable[
+    [KVCache, AttentionSpec, Queries, Keys, Keys, Sinks | None], tuple[Queries, KVCache]
+]
+
+
+@dataclass(frozen=True)
+class _PagedAttention:
+    """Makes the function by which a layer stores new tokens in its cache and attends to that.
+
+    The attention metadata is computed once for a step, and all layers of a kind share it.
+    """
+
+    sizes: SamplerSizes
+    kernels: Kernels
+
+    def for_decode(self, state: DecodeState[Array]) -> _Attend:
+        return self._attend(self.kernels.append, self._accesses(self._decode_access, state))
+
+    def for_prefill(self, batch: PrefillBatch[Array]) -> _Attend:
+        return self._attend(self.kernels.write, self._accesses(self._prefill_access, batch))
+
+    def _decode_access(self, state: DecodeState[Array], window: int | None) -> _CacheAccess:
+        size = self.sizes.page_tokens
+        lengths = jnp.where(state.remaining > 0, state.position + 1, 0)
+        contexts = Contexts(state.pages, jnp.arange(len(lengths)), lengths)
+        most_shared = self.sizes.prompt_tokens // size
+        reads = self.kernels.decode_reads(contexts, size, state.shared_pages, most_shared, window)
+        return self._access(contexts, reads)
+
+    def _prefill_access(self, batch: PrefillBatch[Array], window: int | None) -> _CacheAccess:
+        contexts = Contexts(batch.pages, batch.sequence, batch.lengths)
+        reads = self.kernels.prefill_reads(contexts, self.sizes.page_tokens, window)
+        return self._access(contexts, reads)
+
+    def _access(self, contexts: Contexts, reads: Reads) -> _CacheAccess:
+        number, offsets = jnp.divmod(jnp.maximum(contexts.lengths - 1, 0), self.sizes.page_tokens)
+        pages = jnp.where(contexts.lengths > 0, contexts.pages[contexts.sequence, number], 0)
+        return _CacheAccess(pages, offsets, reads)
+
+    def _accesses(
+        self, access_of: Callable[..., _CacheAccess], inputs: PyTree
+    ) -> dict[bool, _CacheAccess]:
+        """Returns the access of the sliding-window layers (True) and of the others (False)."""
+
+        def on_chip(inputs: PyTree) -> dict[bool, _CacheAccess]:
+            inputs = _drop_rank_axis(inputs)
+            accesses = {False: access_of(inputs, None)}
+            if window := self.sizes.window:
+                accesses[True] = access_of(inputs._replace(pages=inputs.window_pages), window)
+            return jax.tree.map(lambda array: array[None], accesses)
+
+        return _per_chip(on_chip, self.kernels.mesh, P(ROWS), P(ROWS))(inputs)
+
+    def _attend(
+        self, store: Callable[[KVCache, NewTokens], KVCache], accesses: dict[bool, _CacheAccess]
+    ) -> _Attend:
+        def pad_heads(array: Array) -> Array:
+            padding = (0, self.sizes.head_size - array.shape[-1])
+            return jnp.pad(array, [(0, 0)] * (array.ndim - 1) + [padding])
+
+        def on_chip(
+            cache: KVCache, new: _QKV, sinks: Sinks | None, access: _CacheAccess
+        ) -> tuple[Array, KVCache]:
+            access = _drop_rank_axis(access)
+            q, k, v = map(pad_heads, _drop_rank_axis(new))
+            cache = store(cache, NewTokens(jnp.stack([k, v], 2), access.pages, access.offsets))
+            attended = self.kernels.cached_attention(q, cache, access.reads, sinks)
+            return attended[None, ..., : new.q.shape[-1]], cache
+
+        in_specs = (_CACHE_LAYOUT, _TOKEN_LAYOUT, P(MODEL), P(ROWS))
+        attend = _per_chip(on_chip, self.kernels.mesh, in_specs, (_TOKEN_LAYOUT, _CACHE_LAYOUT))
+        return lambda cache, spec, q, k, v, sinks: attend(
+            cache, _QKV(q, k, v), sinks, accesses[self.sizes.slides(spec)]
         )
 
-    def _by_rank(self, array: Array) -> Array:
-        return jax.lax.with_sharding_constraint(array, by_rows(self._kernels.mesh))
+
+type _DeltaResult = tuple[DeltaOutputs, DeltaState]
+type _ApplyDelta = Callable[[DeltaState, DeltaSpec, DeltaInputs, DeltaFilters], _DeltaResult]
+
+
+@dataclass(frozen=True)
+class _CachedDeltaRule:
+    """Makes the function by which a delta-rule layer reads, advances and writes its states."""
+
+    sizes: SamplerSizes
+    kernels: Kernels
+
+    def for_decode(self, state: DecodeState[Array], step: Int[Array, ""]) -> _ApplyDelta:
+        return self._apply(self._decode, (state, jnp.full(self.sizes.dp_ranks, step)))
+
+    def for_prefill(self, batch: PrefillBatch[Array]) -> _ApplyDelta:
+        return self._apply(self._prefill, batch)
+
+    def _decode(
+        self,
+        inputs: DeltaInputs,
+        filters: DeltaFilters,
+        pool: DeltaState,
+        work: tuple[DecodeState[Array], Array],
+    ) -> _DeltaResult:
+        state, step = work
+        assert state.states is not None
+        first, own = jnp.unstack(state.states, axis=-1)
+        live = state.remaining > 0
+        source = jnp.where(live & (state.position > 0), jnp.where(step == 0, first, own), BLANK)
+        places = Places(source, jnp.where(live, own, 0))
+        return self.kernels.decoding_delta(inputs, filters, pool, places)
+
+    def _prefill(
+        self,
+        inputs: DeltaInputs,
+        filters: DeltaFilters,
+        pool: DeltaState,
+        batch: PrefillBatch[Array],
+    ) -> _DeltaResult:
+        """Computes chunk after chunk, since one may fork the state that an earlier one leaves."""
+
+        def by_chunk(array: Array) -> Array:
+            return array.reshape(-1, self.sizes.delta_tokens, *array.shape[1:])
+
+        def advance(
+            pool: DeltaState, chunk: tuple[DeltaInputs, Array, Array]
+        ) -> tuple[DeltaState, DeltaOutputs]:
+            inputs, lengths, (source, target) = chunk
+            places = Places(jnp.where(lengths[0] > 1, source, BLANK), target)
+            count = (lengths > 0).sum()
+            outputs, state = self.kernels.delta_chunk(inputs, filters, places.read(pool), count)
+            return places.write(pool, state), outputs
+
+        assert batch.states is not None
+        chunks = jax.tree.map(by_chunk, inputs), by_chunk(batch.lengths), batch.states
+        pool, outputs = jax.lax.scan(advance, pool, chunks)
+        return jax.lax.collapse(outputs, 0, 2), pool
+
+    def _apply(self, advance: Callable[..., _DeltaResult], work: PyTree) -> _ApplyDelta:
+        def on_chip(
+            inputs: DeltaInputs, filters: DeltaFilters, pool: DeltaState, work: PyTree
+        ) -> _DeltaResult:
+            outputs, pool = advance(_drop_rank_axis(inputs), filters, pool, _drop_rank_axis(work))
+            return outputs[None], pool
+
+        in_specs = (_TOKEN_LAYOUT, P(MODEL), _CACHE_LAYOUT, P(ROWS))
+        apply = _per_chip(on_chip, self.kernels.mesh, in_specs, (_TOKEN_LAYOUT, _CACHE_LAYOUT))
+        return lambda pool, _, inputs, filters: apply(inputs, filters, pool, work)
+
+
+def _empty_cache(
+    mixer: AttentionSpec | DeltaSpec, sizes: SamplerSizes, dtype: np.dtype
+) -> LayerCache:
+    """Returns a layer's cache. Each rank has an extra entry 0, to which idle slots write."""
+    if isinstance(mixer, DeltaSpec):
+        leading = (sizes.dp_ranks * (1 + sizes.states), mixer.key_heads)
+        return DeltaState(
+            recent=jnp.zeros((*leading, mixer.taps - 1, mixer.channels), dtype),
+            memory=jnp.zeros((*leading, mixer.group, mixer.key_dim, mixer.value_dim), jnp.float32),
+        )
+    pages = sizes.window_pages if sizes.slides(mixer) else sizes.pages
+    leading = (sizes.dp_ranks * (1 + pages), sizes.kv_heads)
+    return jnp.zeros((*leading, 2, sizes.page_tokens, sizes.head_size), dtype)
+
+
+def _per_chip(function: Callable, mesh: AnyMesh, in_specs: PyTree, out_specs: PyTree) -> Callable:
+    return jax.shard_map(
+        function, mesh=mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False
+    )
+
+
+def _drop_rank_axis(tree: PyTree) -> PyTree:
+    """Removes the leading axis, which has length 1 on a chip, since a chip is in one rank."""
+    return jax.tree.map(lambda array: array[0], tree)

@@ -1,232 +1,141 @@
-"""Decides which requests run, and on which pages. It is the same on every host, and has no clock.
+"""Decides which sequences run in each dispatch, and on which pages.
 
-Episodes are numbered as they begin. The oldest starts first, and the youngest is preempted first:
-it gives back its pages, keeps its reply, and waits again. So the oldest always gets to its end.
+The scheduler is plain Python and reads no clock, so every host of a slice makes the same decisions.
+
+A request's priority is its episode's number. The oldest starts first and the youngest is preempted
+first, so the oldest always reaches its end. A preempted sequence gives back its pages, keeps what
+it has sampled, and waits to be computed again.
 """
+
+from __future__ import annotations
 
 import dataclasses
 import heapq
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from slicerl.sampler.block_manager import Page, PagePool, Prefix, States, WindowPages
+from slicerl.sampler.block_manager import (
+    Page,
+    PagePool,
+    Prefix,
+    Sequence,
+    StateManager,
+    WindowManager,
+)
 from slicerl.sampler.requests import DispatchResult, Reply, Request
-from slicerl.sampler.sequence import Copy, Prefill, SchedulerOutput, SequenceState
 from slicerl.sampler.sizes import SamplerSizes
 from slicerl.types import Version
 
-# Part: One data-parallel rank: its running requests, what they hold of its cache, and its next
-# work.
+type Detokenize = Callable[[list[int]], str]
 
 _HEADROOM = 0.3
-"""A request starts only if all that run could then grow by this part of a slot's share of pages."""
+"""A request starts only if every running one could then grow by this part of a slot's pages."""
+_MOST_PAUSED = 0.5
+"""The part of a rank's running sequences that may wait for pages before one is preempted."""
+_UNLIMITED = 2**62
+_LONGEST_CHARACTER_BYTES = 4
 
 
-class Rank:
-    def __init__(self, number: int, sizes: SamplerSizes) -> None:
-        self.number = number
-        self._sizes = sizes
-        self.pool = PagePool(sizes.pages, sizes.page_tokens)
-        self.windows = WindowPages(sizes, sizes.window) if sizes.window else None
-        self.states = States(sizes) if sizes.states else None
-        self.running: dict[int, SequenceState] = {}
-        self.work = SchedulerOutput()
-        self.prefill_budget = 0
+class PageCopy(NamedTuple):
+    """A copy of a partly filled page, in the full-attention layers and in the window layers."""
 
-    def by_age(self) -> list[SequenceState]:
-        return [self.running[episode] for episode in sorted(self.running)]
+    source: int
+    target: int
+    window_source: int
+    window_target: int
 
-    def begin(self, prefill_budget: int) -> None:
-        """The last dispatch's work is done."""
-        self.pool.unwritten.clear()
-        self.work = SchedulerOutput()
-        self.prefill_budget = prefill_budget
-        if self.windows:
-            for generation in self.running.values():
-                self.windows.slide(generation)
 
-    def find(self, generation: SequenceState, labels: list[int]) -> Prefix:
-        """The longest prefix that every kind of layer can go on from."""
+class Prefill(NamedTuple):
+    """Consecutive tokens of one sequence to compute, at the positions from `start` on."""
 
-        def resumes(last: Page, length: int) -> bool:
-            if self.states and not self.states.resumes(generation, last, length):
-                return False
-            return not self.windows or self.windows.resumes(last, length)
+    page_table: list[int]
+    window_table: list[int]
+    start: int
+    tokens: list[int]
+    source_state: int
+    """The block that holds the delta-rule layers' state before these tokens."""
+    target_state: int
+    """The block that receives the state after them."""
 
-        return self.pool.find(labels, generation.request.scope, resumes)
-
-    def has_room(self, generation: SequenceState, prefix: Prefix) -> bool:
-        steps = self._steps_of_headroom(self._sizes.pages)
-        started = dataclasses.replace(generation, cached=prefix.length)
-        needed = started.pages_after(steps) - sum(page.users > 0 for page in prefix.pages)
-        for other in self.running.values():
-            needed += other.pages_after(steps) - len(other.pages)
-        if needed > self.pool.available:
-            return False
-        if not self.windows:
-            return True
-        steps = self._steps_of_headroom(self._sizes.window_pages)
-        needed = self.windows.needed_to_start(started, prefix, steps)
-        for other in self.running.values():
-            needed += self.windows.needed_to_grow(other, steps)
-        return needed <= self.windows.pool.available
-
-    def start(self, generation: SequenceState, prefix: Prefix) -> None:
-        self.running[generation.request.episode] = generation
-        self.pool.share(prefix.pages)
-        generation.dp_rank = self.number
-        generation.pages = list(prefix.pages)
-        generation.cached = prefix.length
-        if self.windows:
-            self.windows.start(generation)
-        if self.states:
-            labels = generation.labels(0, generation.length - 1)
-            in_common = self.pool.find(labels, generation.request.scope).length
-            self.states.start(generation, prefix, in_common)
-        # Growing may take the source's own room. That does no harm, since copies come first.
-        window_source = prefix.source.window.index if prefix.source else 0
-        self.try_to_extend(generation)
-        if prefix.source:
-            (target,) = generation.advance(prefix.length)
-            copy = Copy(prefix.source.index, target.index, window_source, target.window.index)
-            if prefix.source in self.pool.unwritten:
-                self.pool.unwritten.add(target)
-                self.work.late_copies.append(copy)
-            else:
-                self.work.early_copies.append(copy)
-        self.prefill(generation)
-
-    def try_to_extend(self, generation: SequenceState) -> bool:
-        """Gives it its pages for this dispatch, if there are enough."""
-        steps = self._sizes.decode_steps
-        wanted = generation.pages_after(steps)
-        if wanted - len(generation.pages) > self.pool.available:
-            return False
-        windows = self.windows
-        if windows and windows.needed_to_grow(generation, steps) > windows.pool.available:
-            return False
-        self.pool.extend(generation.pages, wanted, generation.request.scope)
-        if windows:
-            windows.grow(generation)
-        return True
-
-    def prefill(self, generation: SequenceState) -> None:
-        count = min(generation.to_prefill, self._sizes.in_whole_runs(self.prefill_budget))
-        if count and self.windows:
-            count = self.windows.stretch(generation, count)
-        generation.reply.prefilled_tokens += count
-        stop = generation.cached + count
-        while generation.cached < stop:
-            until = self.states.next_stop(generation, stop) if self.states else stop
-            self.work.prefills.append(self._prefill_up_to(generation, until))
-        # Nothing starts behind an unfinished prefill.
-        self.prefill_budget = 0 if generation.to_prefill else max(0, self.prefill_budget - count)
-
-    def decoded(self, generation: SequenceState, steps: int) -> None:
-        """Its reply has the tokens of these steps, or those up to a stop string."""
-        computed = generation.cached + steps
-        generation.advance(min(computed, generation.length - 1))
-        if self.states:
-            self.states.decoded(generation, went_too_far=computed > generation.cached)
-
-    def release(self, generation: SequenceState) -> None:
-        del self.running[generation.request.episode]
-        if self.windows:
-            self.windows.release(generation)
-        if self.states:
-            self.states.release(generation)
-        self.pool.release(generation.pages)
-        generation.pages = []
-        generation.cached = 0
-
-    def _steps_of_headroom(self, pages: int) -> int:
-        share = pages * self._sizes.page_tokens / self._sizes.slots
-        return self._sizes.decode_steps + int(_HEADROOM * share)
-
-    def _prefill_up_to(self, generation: SequenceState, stop: int) -> Prefill:
-        start = generation.cached
-        source_state = generation.state.index
-        self.pool.unwritten.update(generation.advance(stop))
-        if self.states:
-            self.states.prefilled(generation)
-        return Prefill(
-            pages=generation.page_table,
-            window=generation.window_table,
-            start=start,
-            tokens=generation.tokens(start, stop),
-            source_state=source_state,
-            target_state=generation.state.index,
+    def chunk(self, start: int, stop: int) -> Prefill:
+        """Returns the prefill of `tokens[start:stop]`, which must run after the earlier chunks."""
+        return self._replace(
+            start=self.start + start,
+            tokens=self.tokens[start:stop],
+            source_state=self.target_state if start else self.source_state,
         )
 
 
-# Part: Finds the token at which a reply's text first holds a stop string.
+@dataclass
+class SchedulerOutput:
+    """One data-parallel rank's work for one dispatch, in the order in which it must run."""
 
-type Spell = Callable[[Sequence[int]], str]
-
-_LONGEST_CHARACTER = 4
-
-
-def stop_length(tokens: list[int], known: int, stops: Sequence[str], spell: Spell) -> int | None:
-    """How many tokens it takes to complete one. The first `known` tokens hold none."""
-    # A token has at least one byte, so no more than this can be part of a new match.
-    reach = max(len(stop.encode()) for stop in stops) + _LONGEST_CHARACTER
-    start = max(0, known - reach)
-
-    def is_stopped(length: int) -> bool:
-        text = spell(tokens[start:length])
-        return any(stop in text for stop in stops)
-
-    if not is_stopped(len(tokens)):
-        return None
-    return next(filter(is_stopped, range(known + 1, len(tokens) + 1)))
-
-
-_MOST_PAUSED = 0.5
+    early_copies: list[PageCopy] = field(default_factory=list)
+    """Copies of pages that an earlier dispatch filled."""
+    prefills: list[Prefill] = field(default_factory=list)
+    """Each may attend to pages that an earlier one fills, and start from a state that it leaves."""
+    late_copies: list[PageCopy] = field(default_factory=list)
+    """Copies of pages that these prefills fill."""
+    decodes: list[Sequence] = field(default_factory=list)
+    """Oldest first, which puts the members of a group side by side."""
 
 
 class Scheduler:
-    def __init__(self, sizes: SamplerSizes, stop_ids: Sequence[int], spell: Spell) -> None:
+    """Keeps the queue of waiting requests, and gives each to one of the data-parallel ranks."""
+
+    def __init__(
+        self, sizes: SamplerSizes, stop_ids: Collection[int], detokenize: Detokenize
+    ) -> None:
         self._sizes = sizes
-        self._spell = spell
+        self._detokenize = detokenize
         self._stop_ids = set(stop_ids)
         self._version: Version | None = None
-        self._waiting: list[tuple[int, SequenceState]] = []
-        self._ranks = [Rank(number, sizes) for number in range(sizes.dp_ranks)]
+        self._waiting: list[tuple[int, Sequence]] = []
+        """A heap, by the request's id."""
+        self._ranks = [_RankScheduler(number, sizes) for number in range(sizes.dp_ranks)]
 
     def submit(self, request: Request) -> None:
+        """Adds a request to the waiting queue."""
         needed = len(request.tokens) + request.params.max_new_tokens
         if needed > (room := self._sizes.sequence_tokens):
             raise ValueError(f"A request can reach {needed} tokens, and a sequence has {room}.")
-        generation = SequenceState(request, Reply(request.episode), self._sizes)
-        heapq.heappush(self._waiting, (request.episode, generation))
+        seq = Sequence(request, Reply(request.episode), self._sizes)
+        heapq.heappush(self._waiting, (request.episode, seq))
 
-    def cancel(self, episodes: Sequence[int]) -> None:
-        gone = set(episodes)
-        self._waiting = sorted(entry for entry in self._waiting if entry[0] not in gone)
+    def cancel(self, request_ids: Collection[int]) -> None:
+        """Drops these requests, whether they wait or run. Unknown ids are ignored."""
+        cancelled = set(request_ids)
+        self._waiting = sorted(entry for entry in self._waiting if entry[0] not in cancelled)
         for rank in self._ranks:
-            for episode in sorted(gone & rank.running.keys()):
-                rank.release(rank.running[episode])
+            for request_id in sorted(cancelled & rank.running.keys()):
+                rank.free(rank.running[request_id])
 
     def schedule(self, version: Version) -> list[SchedulerOutput]:
-        """Each rank's next work. Call `record` for all that it decodes before scheduling again."""
+        """Returns each rank's work for the next dispatch, under this version of the weights.
+
+        Call `record` for every sequence that it decodes before scheduling again.
+        """
+        # A long prefill delays the sequences that decode. If there are none, it needs no limit.
         is_decoding = any(rank.running for rank in self._ranks)
+        prefill_budget = self._sizes.prefill_budget if is_decoding else _UNLIMITED
         for rank in self._ranks:
             if version != self._version:
-                rank.pool.forget()
-            # If nothing runs, a long prefill holds nothing up.
-            rank.begin(self._sizes.prefill_budget if is_decoding else 2**62)
-            self._grow(rank)
-            for generation in rank.by_age():
-                rank.prefill(generation)
+                rank.pool.reset_prefix_cache()
+            rank.begin_dispatch(prefill_budget)
+            self._grow_or_preempt(rank)
+            for seq in rank.oldest_first():
+                rank.prefill(seq)
         self._version = version
         while self._waiting and self._try_to_start(self._waiting[0][1]):
             heapq.heappop(self._waiting)
         for rank in self._ranks:
-            rank.work.decodes = [running for running in rank.by_age() if running.can_decode]
-        return [rank.work for rank in self._ranks]
+            rank.output.decodes = [seq for seq in rank.oldest_first() if seq.can_decode]
+        return [rank.output for rank in self._ranks]
 
     def progress(self) -> DispatchResult:
-        """Of the work that was just scheduled, with nothing decoded yet."""
-        prefills = [prefill for rank in self._ranks for prefill in rank.work.prefills]
+        """Returns the counters of the work just scheduled. The caller adds what it decodes."""
+        prefills = [prefill for rank in self._ranks for prefill in rank.output.prefills]
         return DispatchResult(
             prefilled_tokens=sum(len(prefill.tokens) for prefill in prefills),
             waiting=len(self._waiting),
@@ -234,61 +143,229 @@ class Scheduler:
         )
 
     def record(
-        self, generation: SequenceState, tokens: list[int], logprobs: list[float], version: Version
+        self, seq: Sequence, tokens: list[int], logprobs: list[float], version: Version
     ) -> Reply | None:
-        """Takes the token of each step that was decoded, and returns the reply if they end it."""
-        reply = generation.reply
+        """Appends the token of each decoded step to a sequence. Returns its reply if it ended."""
+        reply = seq.reply
         known = len(reply.tokens)
-        repeated = min(len(tokens), generation.length - 1 - generation.cached)
+        # After a preemption in the repeatable mode, the first steps decode tokens that it has.
+        repeated = min(len(tokens), seq.length - 1 - seq.cached)
         reply.prefilled_tokens += repeated
         reply.tokens += tokens[repeated:]
         reply.logprobs += logprobs[repeated:]
         reply.versions += [version.step] * (len(tokens) - repeated)
-        stops = generation.request.params.stop
-        if stops and (length := stop_length(reply.tokens, known, stops, self._spell)):
+
+        stops = seq.request.params.stop
+        if stops and (length := stop_length(reply.tokens, known, stops, self._detokenize)):
             del reply.tokens[length:], reply.logprobs[length:], reply.versions[length:]
             reply.finish = "stop"
         elif reply.tokens[-1] in self._stop_ids:
             reply.finish = "stop"
-        rank = self._ranks[generation.dp_rank]
-        rank.decoded(generation, len(tokens))
-        if reply.finish == "length" and generation.remaining:
+
+        rank = self._ranks[seq.dp_rank]
+        rank.after_decode(seq, len(tokens))
+        if reply.finish == "length" and seq.remaining:
             return None
-        rank.release(generation)
+        rank.free(seq)
         return reply
 
-    def _grow(self, rank: Rank) -> None:
-        """Gives each running request its pages for this dispatch, the oldest first.
+    def _grow_or_preempt(self, rank: _RankScheduler) -> None:
+        """Gives each running sequence its pages for this dispatch, the oldest first.
 
-        A few can sit it out, since others will soon end and free theirs. That costs no prefill.
+        A few that get none only pause, since others will soon end and free theirs. Unlike a
+        preemption, a pause costs no prefill.
         """
-        paused = rank.by_age()
-        while paused := [other for other in paused if not rank.try_to_extend(other)]:
+        paused = rank.oldest_first()
+        while paused := [seq for seq in paused if not rank.try_to_grow(seq)]:
             if len(paused) <= _MOST_PAUSED * len(rank.running):
                 return
             youngest = rank.running[max(rank.running)]
             self._preempt(youngest)
-            paused = [other for other in paused if other is not youngest]
+            paused = [seq for seq in paused if seq is not youngest]
 
-    def _preempt(self, generation: SequenceState) -> None:
-        self._ranks[generation.dp_rank].release(generation)
-        generation.reply.preempted += 1
-        heapq.heappush(self._waiting, (generation.request.episode, generation))
+    def _preempt(self, seq: Sequence) -> None:
+        self._ranks[seq.dp_rank].free(seq)
+        seq.reply.preempted += 1
+        heapq.heappush(self._waiting, (seq.request.episode, seq))
 
-    def _try_to_start(self, generation: SequenceState) -> bool:
-        """On the rank that has its group's prompt, or else on the emptiest, if there is room."""
+    def _try_to_start(self, seq: Sequence) -> bool:
+        """Starts a sequence on the rank that has its group's prompt, or else on the emptiest."""
         ranks = [rank for rank in self._ranks if len(rank.running) < self._sizes.slots]
-        labels = generation.labels(0, generation.length - 1) if ranks else []
-        found = {rank.number: rank.find(generation, labels) for rank in ranks}
+        keys = seq.cache_keys(0, seq.length - 1) if ranks else []
+        prefixes = {rank.number: rank.find_prefix(seq, keys) for rank in ranks}
 
-        def appeal(rank: Rank) -> tuple[int, int]:
-            cached = found[rank.number].length
-            return cached if cached >= generation.shared else 0, rank.pool.available
+        def preference(rank: _RankScheduler) -> tuple[int, int]:
+            cached = prefixes[rank.number].length
+            return cached if cached >= seq.shared else 0, rank.pool.available
 
-        for rank in sorted(ranks, key=appeal, reverse=True):
-            if rank.has_room(generation, found[rank.number]):
+        for rank in sorted(ranks, key=preference, reverse=True):
+            if rank.has_room(seq, prefixes[rank.number]):
                 # Started behind an unfinished prefill, it would compute their common prefix again.
                 if rank.prefill_budget:
-                    rank.start(generation, found[rank.number])
-                return bool(generation.pages)
+                    rank.start(seq, prefixes[rank.number])
+                return bool(seq.pages)
         return False
+
+
+class _RankScheduler:
+    """One data-parallel rank: its running sequences, its cache, and its next dispatch's work."""
+
+    def __init__(self, number: int, sizes: SamplerSizes) -> None:
+        self.number = number
+        self._sizes = sizes
+        self.pool = PagePool(sizes.pages, sizes.page_tokens)
+        self.windows = WindowManager(sizes, sizes.window) if sizes.window else None
+        self.states = StateManager(sizes) if sizes.states else None
+        self.running: dict[int, Sequence] = {}
+        self.output = SchedulerOutput()
+        self.prefill_budget = 0
+        """How many more tokens this dispatch may prefill."""
+
+    def oldest_first(self) -> list[Sequence]:
+        return [self.running[request_id] for request_id in sorted(self.running)]
+
+    def begin_dispatch(self, prefill_budget: int) -> None:
+        """Starts an empty output. The previous dispatch's work must have run."""
+        self.pool.unwritten.clear()
+        self.output = SchedulerOutput()
+        self.prefill_budget = prefill_budget
+        if self.windows:
+            for seq in self.running.values():
+                self.windows.slide(seq)
+
+    def find_prefix(self, seq: Sequence, keys: list[int]) -> Prefix:
+        """Returns the longest cached prefix from which every kind of layer can continue."""
+
+        def can_resume(last: Page, length: int) -> bool:
+            if self.states and not self.states.can_resume(seq, last, length):
+                return False
+            return not self.windows or self.windows.can_resume(last, length)
+
+        return self.pool.find(keys, seq.request.scope, can_resume)
+
+    def has_room(self, seq: Sequence, prefix: Prefix) -> bool:
+        """Returns whether `seq` can start here, and leave all running sequences some headroom."""
+        started = dataclasses.replace(seq, cached=prefix.length)
+        steps = self._steps_with_headroom(self._sizes.pages)
+        needed = started.pages_after(steps) - sum(page.ref_count > 0 for page in prefix.pages)
+        for other in self.running.values():
+            needed += other.pages_after(steps) - len(other.pages)
+        if needed > self.pool.available:
+            return False
+        if not self.windows:
+            return True
+        steps = self._steps_with_headroom(self._sizes.window_pages)
+        needed = self.windows.needed_to_start(started, prefix, steps)
+        for other in self.running.values():
+            needed += self.windows.needed_to_grow(other, steps)
+        return needed <= self.windows.pool.available
+
+    def start(self, seq: Sequence, prefix: Prefix) -> None:
+        """Shares the prefix, allocates the other pages, and schedules the sequence's prefill."""
+        self.running[seq.request.episode] = seq
+        self.pool.share(prefix.pages)
+        seq.dp_rank = self.number
+        seq.pages = list(prefix.pages)
+        seq.cached = prefix.length
+        if self.windows:
+            self.windows.start(seq)
+        if self.states:
+            keys = seq.cache_keys(0, seq.length - 1)
+            in_common = self.pool.find(keys, seq.request.scope).length
+            self.states.start(seq, prefix, in_common)
+        # Growing may evict the partial page. That does no harm, since copies run first.
+        window_source = prefix.partial.window.index if prefix.partial else 0
+        self.try_to_grow(seq)
+        if prefix.partial:
+            (target,) = seq.advance(prefix.length)
+            copy = PageCopy(prefix.partial.index, target.index, window_source, target.window.index)
+            if prefix.partial in self.pool.unwritten:
+                self.pool.unwritten.add(target)
+                self.output.late_copies.append(copy)
+            else:
+                self.output.early_copies.append(copy)
+        self.prefill(seq)
+
+    def try_to_grow(self, seq: Sequence) -> bool:
+        """Allocates a sequence's pages for this dispatch. Returns False if there are too few."""
+        steps = self._sizes.decode_steps
+        wanted = seq.pages_after(steps)
+        if wanted - len(seq.pages) > self.pool.available:
+            return False
+        windows = self.windows
+        if windows and windows.needed_to_grow(seq, steps) > windows.pool.available:
+            return False
+        self.pool.extend(seq.pages, wanted, seq.request.scope)
+        if windows:
+            windows.grow(seq)
+        return True
+
+    def prefill(self, seq: Sequence) -> None:
+        """Schedules as much of a sequence's outstanding prefill as the budget allows."""
+        count = min(seq.to_prefill, self._sizes.pad_to_delta_chunks(self.prefill_budget))
+        if count and self.windows:
+            count = self.windows.grow_for_prefill(seq, count)
+        seq.reply.prefilled_tokens += count
+        stop = seq.cached + count
+        while seq.cached < stop:
+            until = self.states.next_stop(seq, stop) if self.states else stop
+            self.output.prefills.append(self._prefill_up_to(seq, until))
+        # No sequence starts behind an unfinished prefill.
+        self.prefill_budget = 0 if seq.to_prefill else max(0, self.prefill_budget - count)
+
+    def after_decode(self, seq: Sequence, steps: int) -> None:
+        """Notes the decoded steps as cached, except those that a stop string cut off the reply."""
+        computed = seq.cached + steps
+        seq.advance(min(computed, seq.length - 1))
+        if self.states:
+            self.states.after_decode(seq, went_too_far=computed > seq.cached)
+
+    def free(self, seq: Sequence) -> None:
+        """Takes a sequence out of the running ones, and frees all that it holds."""
+        del self.running[seq.request.episode]
+        if self.windows:
+            self.windows.free(seq)
+        if self.states:
+            self.states.free(seq)
+        self.pool.free(seq.pages)
+        seq.pages = []
+        seq.cached = 0
+
+    def _steps_with_headroom(self, pages: int) -> int:
+        tokens_per_slot = pages * self._sizes.page_tokens / self._sizes.slots
+        return self._sizes.decode_steps + int(_HEADROOM * tokens_per_slot)
+
+    def _prefill_up_to(self, seq: Sequence, stop: int) -> Prefill:
+        start = seq.cached
+        source_state = seq.state.index
+        self.pool.unwritten.update(seq.advance(stop))
+        if self.states:
+            self.states.after_prefill(seq)
+        return Prefill(
+            page_table=seq.page_table,
+            window_table=seq.window_table,
+            start=start,
+            tokens=seq.tokens(start, stop),
+            source_state=source_state,
+            target_state=seq.state.index,
+        )
+
+
+def stop_length(
+    tokens: list[int], known: int, stops: Collection[str], detokenize: Detokenize
+) -> int | None:
+    """Returns the fewest leading tokens whose text contains a stop string, or None if none do.
+
+    The first `known` tokens have been checked before, and contain none.
+    """
+    # A token has at least one byte, so no more old tokens than this can be part of a new match.
+    reach = max(len(stop.encode()) for stop in stops) + _LONGEST_CHARACTER_BYTES
+    start = max(0, known - reach)
+
+    def is_stopped(length: int) -> bool:
+        text = detokenize(tokens[start:length])
+        return any(stop in text for stop in stops)
+
+    if not is_stopped(len(tokens)):
+        return None
+    return next(filter(is_stopped, range(known + 1, len(tokens) + 1)))

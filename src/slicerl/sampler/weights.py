@@ -1,4 +1,10 @@
-"""A version's weights on their way onto the sampler's chips, which never hold two versions."""
+"""Brings a new version of the weights onto the sampler's chips, in two steps.
+
+`fetch` reads this host's shards into host memory, while decoding goes on. `swap_in` then replaces
+the old weights between two dispatches, a tensor at a time, so a chip never holds two versions.
+
+If a layer is spread over more chips than it has key-value heads, each head is copied to several.
+"""
 
 import functools
 from collections.abc import Iterator, Mapping
@@ -14,13 +20,13 @@ from slicerl.weights.shards import Abstract
 from slicerl.weights.tensor_file import ModelTensor
 
 type HostShards = Mapping[jax.Device, np.ndarray | jax.Array]
-"""What each of this host's devices is to hold of one leaf."""
+"""The shard of one tensor that each of this host's devices is to hold."""
 
-_READERS = 4
+_READER_THREADS = 4
 
 
 def with_copied_heads(tensors: Tensors, leaves: Mapping[str, Leaf], copies: int) -> Tensors:
-    """The model's tensors, as the `leaves` of a model with so many copies of each head."""
+    """Returns a view of the tensors in which each key-value head is repeated `copies` times."""
     if copies == 1:
         return tensors
 
@@ -29,14 +35,14 @@ def with_copied_heads(tensors: Tensors, leaves: Mapping[str, Leaf], copies: int)
         wanted = tuple((start + part.start, start + part.stop) for (start, _), part in sides)
         return tensors.read(name, wanted)
 
-    sources = _sources(tensors, leaves, copies)
+    sources = _pieces_with_copied_heads(tensors, leaves, copies)
     return Tensors((piece, functools.partial(load, piece.name, box)) for piece, box in sources)
 
 
 def files_with_copied_heads(
     files: FileTensors, leaves: Mapping[str, Leaf], copies: int
 ) -> FileTensors:
-    """The same for a model's files, which stay files, so that each host reads only its share."""
+    """Like `with_copied_heads`, for a model's files. Each host still reads only its own share."""
     if copies == 1:
         return files
 
@@ -44,14 +50,14 @@ def files_with_copied_heads(
         (part,) = files.parts(name, box)
         return part.stored.whole_rows(part.index)
 
-    sources = _sources(files, leaves, copies)
+    sources = _pieces_with_copied_heads(files, leaves, copies)
     return FileTensors((piece, functools.partial(find, piece.name, box)) for piece, box in sources)
 
 
-def _sources(
+def _pieces_with_copied_heads(
     tensors: Tensors, leaves: Mapping[str, Leaf], copies: int
 ) -> Iterator[tuple[Piece, Box]]:
-    """The pieces of the model with copied heads, each with the box of the original that it is."""
+    """Yields each piece of the model with copied heads, and the box of the original to read."""
     for name, shape in tensors.shapes().items():
         axes = dict(leaves[name].axes) if name in leaves else {}
         box = whole(shape)
@@ -60,14 +66,16 @@ def _sources(
             continue
         size = axes["head_size"]
         for head in range(axes["kv_head"]):
-            here, there = (((n * size, (n + 1) * size), *box[1:]) for n in (head, head // copies))
-            yield Piece(name, here), there
+            copy, original = (
+                ((n * size, (n + 1) * size), *box[1:]) for n in (head, head // copies)
+            )
+            yield Piece(name, copy), original
 
 
 def fetch(tensors: Tensors, leaves: Mapping[str, Leaf], targets: Abstract) -> dict[str, HostShards]:
-    """Reads this host's shards into its memory, ready to be put on the chips. It touches none."""
+    """Reads this host's shards of the `targets` into host memory. It touches no device."""
 
-    def of_leaf(name: str) -> HostShards:
+    def fetch_leaf(name: str) -> HostShards:
         target = targets[name]
         shape = target.sharding.shard_shape(target.shape)
 
@@ -78,12 +86,12 @@ def fetch(tensors: Tensors, leaves: Mapping[str, Leaf], targets: Abstract) -> di
         indices = target.sharding.addressable_devices_indices_map(target.shape)
         return {device: read(leaves[name].tensor_box(index)) for device, index in indices.items()}
 
-    with ThreadPoolExecutor(_READERS) as pool:
-        return dict(zip(targets, pool.map(of_leaf, targets), strict=True))
+    with ThreadPoolExecutor(_READER_THREADS) as pool:
+        return dict(zip(targets, pool.map(fetch_leaf, targets), strict=True))
 
 
 def by_device(weights: Weights) -> dict[str, HostShards]:
-    """For `swap_in`, weights that are on the chips already."""
+    """Returns weights that are on the chips already in the form that `swap_in` takes."""
     return {
         name: {shard.device: shard.data for shard in array.addressable_shards}
         for name, array in weights.items()
@@ -91,7 +99,7 @@ def by_device(weights: Weights) -> dict[str, HostShards]:
 
 
 def swap_in(weights: Weights, fetched: dict[str, HostShards], targets: Abstract) -> None:
-    """Replaces one tensor after another, and frees each before its successor takes any room."""
+    """Replaces the `weights` in place, and frees each tensor before its successor takes room."""
     for name, target in targets.items():
         if name in weights:
             weights.pop(name).delete()

@@ -12,7 +12,7 @@ def filled(pool, *contents, scope=""):
 def test_whole_pages_are_shared_and_a_begun_one_is_copied():
     pool = PagePool(4, page_tokens=2)
     first, second, last = filled(pool, [1, 2], [3, 4], [5])
-    for tokens, pages, source, length in [
+    for tokens, pages, partial, length in [
         ([1, 2, 3, 4], [first, second], None, 4),
         ([1, 2, 3], [first], second, 3),
         ([1, 2, 3, 4, 5, 6, 7], [first, second], last, 5),
@@ -20,7 +20,7 @@ def test_whole_pages_are_shared_and_a_begun_one_is_copied():
         ([3, 4], [], None, 0),
     ]:
         found = pool.find(tokens, "")
-        assert (found.pages, found.source, found.length) == (pages, source, length)
+        assert (found.pages, found.partial, found.length) == (pages, partial, length)
     assert pool.find([1, 2], "other").length == 0
 
 
@@ -34,8 +34,8 @@ def test_sequences_that_began_alike_are_both_found_to_their_ends():
 def test_the_longest_unused_sequence_is_evicted_first_and_from_its_end():
     pool = PagePool(4, page_tokens=1)
     old, recent = filled(pool, [1], [2]), filled(pool, [3], [4])
-    pool.release(old)
-    pool.release(recent)
+    pool.free(old)
+    pool.free(recent)
     filled(pool, [9])
     assert [pool.find(tokens, "").length for tokens in ([1, 2], [3, 4])] == [1, 2]
     assert (pool.available, pool.live_tokens) == (3, 1)
@@ -44,9 +44,9 @@ def test_the_longest_unused_sequence_is_evicted_first_and_from_its_end():
 def test_pages_of_old_weights_are_not_found_and_are_evicted_before_any_others():
     pool = PagePool(2, page_tokens=1)
     stale = filled(pool, [1])
-    pool.forget()
+    pool.reset_prefix_cache()
     assert pool.find([1], "").length == 0
-    pool.release(filled(pool, [2]))
-    pool.release(stale)
+    pool.free(filled(pool, [2]))
+    pool.free(stale)
     filled(pool, [3])
     assert pool.find([2], "").length == 1

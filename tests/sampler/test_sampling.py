@@ -3,9 +3,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from slicerl.kernels.softmax import EXCLUDED
+from slicerl.kernels.interface import EXCLUDED
 from slicerl.model.forward import PolicyLogits
-from slicerl.sampler.sampling import keep_likeliest, sample
+from slicerl.sampler.sampling import apply_top_k_top_p, sample
 
 
 def samples(logits, count=1000):
@@ -51,7 +51,8 @@ def test_a_padding_row_is_never_sampled_however_large_its_logit():
 def test_top_k_then_top_p():
     logits = jnp.log(jnp.array([[0.1, 0.4, 0.2, 0.3]] * 4))
     kept = (
-        keep_likeliest(logits, jnp.array([4, 2, 4, 2]), jnp.array([1.0, 1.0, 0.75, 0.5])) > EXCLUDED
+        apply_top_k_top_p(logits, jnp.array([4, 2, 4, 2]), jnp.array([1.0, 1.0, 0.75, 0.5]))
+        > EXCLUDED
     )
     assert kept.astype(int).tolist() == [[1, 1, 1, 1], [0, 1, 0, 1], [0, 1, 1, 1], [0, 1, 0, 0]]
 
@@ -64,7 +65,7 @@ def test_the_limits_keep_what_a_sort_would():
     logits[:, 45:] = EXCLUDED
     top_k = random.choice([0, 1, 2, 7, 44, 48, 10**6], 300)
     top_p = random.choice([1e-9, 0.31, 0.93, 1], 300).astype(np.float32)
-    found = np.asarray(jax.jit(keep_likeliest)(logits, top_k, top_p))
+    found = np.asarray(jax.jit(apply_top_k_top_p)(logits, top_k, top_p))
     for row, k, p, limited in zip(logits, top_k, top_p, found, strict=True):
         likeliest = np.argsort(-row[:45])[: k or None]
         masses = np.exp(row[likeliest].astype(np.float64) - row.max())
