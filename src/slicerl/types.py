@@ -1,4 +1,9 @@
-"""The values that pass between the parts of a run."""
+"""The plain values that pass between the parts of a run.
+
+They follow the life of a prompt. A `Problem` gets a `Ticket`, which a rollout worker plays into a
+`Group` of `Episode`s. The learner makes `Datum`s of their `Trace`s, trains on those, and publishes
+the next `Version` of the weights with a `Manifest`.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -14,12 +19,15 @@ type Box = tuple[tuple[int, int], ...]
 
 
 def well_formed(text: str) -> str:
-    """With U+FFFD for each lone surrogate, which JSON allows and no tokenizer takes."""
+    """Replaces each lone surrogate, which JSON allows and no tokenizer takes, with U+FFFD."""
     return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
 class Version(NamedTuple):
-    """Names one set of weights. After a rollback, two incarnations' step 43 differ."""
+    """The name of one set of weights: how many steps made it, and in which incarnation.
+
+    A rollback starts a new incarnation, so the same step can have had different weights before it.
+    """
 
     incarnation: int
     step: int
@@ -27,7 +35,7 @@ class Version(NamedTuple):
 
 @dataclass(frozen=True)
 class Problem:
-    """One thing to practise on. `id` is unique to it and the same in every run."""
+    """One prompt of a task, with what its grader needs. `id` is unique, and stable across runs."""
 
     id: str
     messages: list[Message]
@@ -37,13 +45,13 @@ class Problem:
     eval_set: str = ""
     """The name of its evaluation set, where there are several."""
     origin: str = field(default="", compare=False)
-    """The row that it came from, as in "train.csv, line 3"."""
+    """Where it came from, as in "train.csv, line 3"."""
     row: Mapping[str, Any] | None = field(default=None, compare=False, repr=False)
     """The row that it was made from. A dataset keeps it only for a grader that asks for it."""
 
 
 class Example(NamedTuple):
-    """A sequence to imitate, and which of its tokens."""
+    """A sequence of tokens to imitate, with a mask of those that are trained on."""
 
     tokens: np.ndarray
     trained: np.ndarray
@@ -51,16 +59,19 @@ class Example(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Demonstration(Problem):
-    """A problem with the replies to learn. Its `messages` are the prompt of the last one."""
+    """A problem for supervised fine-tuning. Its `messages` are the prompt of its last reply."""
 
     conversation: list[Message]
     examples: tuple[Example, ...] = field(compare=False, repr=False)
-    """Several only if the template rewrites earlier turns."""
+    """There are several only if the template rewrites earlier turns."""
 
 
 @dataclass(frozen=True)
 class Score:
-    """A reward with named parts, each averaged and logged. None means "could not be graded"."""
+    """A reward, with named metrics that are each averaged and logged.
+
+    A reward of None means that the episode could not be graded.
+    """
 
     reward: float | None
     metrics: Mapping[str, float] = field(default_factory=dict)
@@ -68,7 +79,11 @@ class Score:
 
 @dataclass(frozen=True)
 class Ticket:
-    """The order for one group. For an evaluation, `step` is the version that must play it."""
+    """An order to play one group of episodes of a problem.
+
+    For training, `step` is the step that will train on the group. For an evaluation, it is the
+    version of the weights that must play it.
+    """
 
     split: Split
     step: int
@@ -82,22 +97,27 @@ class Ticket:
 
 @dataclass(frozen=True)
 class Trace:
-    """One sequence as the model saw it. The arrays have one length, and zeros where unsampled."""
+    """One sequence of tokens, exactly as the model saw it.
+
+    The arrays have an entry for each token. `sampled` marks those that the model chose, and the
+    log-probs and versions of the others are 0.
+    """
 
     tokens: np.ndarray
     sampled: np.ndarray
     logprobs: np.ndarray
     versions: np.ndarray
     routing: tuple[np.ndarray, ...] | None = None
-    """With experts, those of each token but the last, in parts of [token, layer, choice].
+    """The experts that computed each token but the last, or None for a dense model.
 
-    A group's members hold one array for their prompt, so it travels once.
+    It is a run of arrays of shape [token, layer, choice]. The members of a group share the array
+    of their prompt, so that it travels once.
     """
 
 
 @dataclass(frozen=True)
 class Episode:
-    """One attempt at a problem. It has several traces only if the template rewrote a turn."""
+    """One attempt at a problem. It has several traces if the template rewrote an earlier turn."""
 
     sample: int
     traces: tuple[Trace, ...]
@@ -107,10 +127,11 @@ class Episode:
     metrics: Mapping[str, float] = field(default_factory=dict)
     error: str | None = None
     prefilled_tokens: int = 0
-    """What the sampler computed for it without sampling, since the cache did not have it."""
+    """How many of its tokens the sampler had to prefill, because the cache did not have them."""
     preempted: int = 0
+    """How often its requests had to give up their pages."""
     advantage: float | None = None
-    """Set by the learner, for the record. None if it had no part in the loss."""
+    """The learner sets it for the transcript. It stays None if the episode is not trained on."""
 
     @property
     def sampled_tokens(self) -> int:
@@ -127,7 +148,7 @@ class Episode:
 
 @dataclass(frozen=True)
 class Group:
-    """What a ticket ends as. A ticket that was lost too often has no episodes."""
+    """The episodes that were played for a ticket. There are none if it was lost too often."""
 
     ticket: Ticket
     episodes: tuple[Episode, ...]
@@ -144,33 +165,39 @@ class Datum:
 
     tokens: np.ndarray
     trained: np.ndarray
-    """At least one is true, and never the first."""
+    """A mask, which is true for at least one token and never for the first."""
     weights: np.ndarray
     advantages: np.ndarray
     sampler_logprobs: np.ndarray
     lag: np.ndarray
+    """By how many steps the weights that sampled each token are older than the learner's."""
     old_logprobs: np.ndarray | None = None
-    """The learner's own before this step, if it has made an update since."""
+    """The learner's log-probs at the start of this step, if it has updated its weights since."""
     routing: tuple[np.ndarray, ...] | None = None
-    """As in a `Trace`."""
+    """The experts of each token, as in a `Trace`."""
     group: int
-    """What the datums of one group begin with in common is computed once."""
+    """Datums with the same number are a group, whose common prefix is computed once."""
 
 
 class Lora(NamedTuple):
+    """The size of LoRA's adapters, whose output is scaled by `alpha / rank`."""
+
     rank: int
     alpha: float
 
 
 class Piece(NamedTuple):
-    """A rectangular part of a tensor, whose name and shape are those of Hugging Face."""
+    """A rectangular part of a tensor. The name and the axes are those of Hugging Face."""
 
     name: str
     box: Box
 
 
 class TPShard(NamedTuple):
-    """The same one of so many equal parts of many tensors. A sampler's chip needs all or none."""
+    """One of `parts` equal tensor-parallel shards of a model's weights.
+
+    A sampler's chip needs either all of a shard's pieces or none of them.
+    """
 
     part: int
     parts: int
@@ -178,16 +205,20 @@ class TPShard(NamedTuple):
 
 @dataclass(frozen=True)
 class Chunk:
-    """A bounded batch of pieces. `handle` fetches their arrays, in order, from their store."""
+    """A batch of published pieces, of bounded size. `handle` fetches their arrays, in order."""
 
-    lane: TPShard
+    tp_shard: TPShard
     pieces: tuple[Piece, ...]
     handle: Any
+
+    @property
+    def lane(self) -> TPShard:
+        return self.tp_shard
 
 
 @dataclass(frozen=True)
 class Manifest:
-    """Where every piece of one version is. With no chunks, it is the model's own files."""
+    """The list of one version's chunks. With no chunks, the weights are the model's own files."""
 
     version: Version
     chunks: tuple[Chunk, ...]

@@ -30,7 +30,8 @@ def new_host(tmp_path, monkeypatch):
         monkeypatch.setattr(compilation_cache, "get_file_cache", own_cache)
         compilation_cache.reset_cache()
         jax.config.update("jax_compilation_cache_dir", str(tmp_path / name))
-        compile_cache.share_compile_cache(folder, files)
+        monkeypatch.setattr(compile_cache, "storage", files)
+        compile_cache.share_compile_cache(folder)
 
     yield start
     for name, value in before.items():

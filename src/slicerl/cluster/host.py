@@ -9,7 +9,6 @@ import ray
 from ray._private.accelerators.tpu import wait_for_tpu_vfio_ready
 from ray.util.tpu import get_tpu_coordinator_env_vars
 
-from slicerl import storage
 from slicerl.cluster.calls import reporting
 from slicerl.cluster.handshake import Briefing, unpack
 from slicerl.cluster.object_store import ObjectStore
@@ -22,7 +21,6 @@ from slicerl.devices.backend import (
     local_platform,
     start_devices,
 )
-from slicerl.devices.compile_cache import share_compile_cache
 from slicerl.errors import InputError, LostError
 
 type Role = Literal["learner", "sampler"]
@@ -69,9 +67,11 @@ class Host(Watched):
             devices = self._claim_devices(cluster, seat, leader)
             import jax
 
+            from slicerl.devices.compile_cache import share_compile_cache
+
             self._effort = Effort(jax)
             if seat.compile_cache:
-                share_compile_cache(seat.compile_cache, storage)
+                share_compile_cache(seat.compile_cache)
             # Only now, since a JAX array in it would start a back end.
             job = unpack(parcel, self._who)
             self._engine: object

@@ -1,1 +1,1 @@
-"""What this host's accelerators are, and how a mesh is laid over them."""
+"""Accelerators: what a host has, how JAX is started on them, and how a mesh is laid over them."""

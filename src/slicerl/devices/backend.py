@@ -1,4 +1,7 @@
-"""Prepares a process that is about to own devices. Nothing else may start a JAX back end."""
+"""Finds this host's accelerators, and starts JAX on them. Nothing else may start a JAX back end.
+
+Only `configure_jax` and `start_devices` import JAX, so controllers can use the rest.
+"""
 
 import contextlib
 import ctypes
@@ -24,64 +27,44 @@ _OR_CPU = "To run on the CPU instead, set cluster.platform to cpu, or JAX_PLATFO
 _INSTALL_CUDA = "Run `uv sync --extra gpu` or `pip install '.[gpu]'` in the checkout."
 
 
-@contextlib.contextmanager
-def environment(values: Mapping[str, str | None]) -> Iterator[None]:
-    """Sets variables, or with None removes them, for the length of the block."""
+def configure_jax(setting: str) -> ModuleType:
+    """Imports and returns JAX, set to compute on the platform that `cluster.platform` means here.
 
-    def assign(wanted: Mapping[str, str | None]) -> None:
-        for name, value in wanted.items():
-            if value is None:
-                os.environ.pop(name, None)
-            else:
-                os.environ[name] = value
+    Left to itself, JAX falls back to the CPU, and libtpu asks a cloud metadata address.
+    """
+    check_platform(setting)
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+    # Levanter imports transformers, which warns that torch is missing.
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+    import jax
 
-    before = {name: os.environ.get(name) for name in values}
-    assign(values)
+    # JAX computes on the first, and fails if it cannot start. `jax.debug.print` needs the CPU too.
+    platforms = dict.fromkeys([*local_platform(setting).split(","), "cpu"])
+    jax.config.update("jax_platforms", ",".join(platforms))
+    if jax.config.jax_compilation_cache_dir is None:
+        caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+        jax.config.update("jax_compilation_cache_dir", str(caches / "slicerl" / "jax"))
+    return jax
+
+
+def start_devices(setting: str) -> list[Any]:
+    """Starts and returns the JAX devices of a process that computes without other hosts."""
+    jax = configure_jax(setting)
     try:
-        yield
-    finally:
-        assign(before)
-
-
-def local_tpu_chips() -> int:
-    """Counted from device files and the PCI bus, since asking libtpu would claim the chips."""
-    vendors = [Path(file).read_text().strip() for file in _files("sys/bus/pci/devices/*/vendor")]
-    if _GOOGLE_PCI_VENDOR not in vendors:
-        return 0
-    return len(_files("dev/accel[0-9]*") or set(map(_chip_of, _files("dev/vfio/[0-9]*"))))
-
-
-def _chip_of(vfio_group: str) -> str:
-    """A v7x chip has two groups, whose PCI addresses differ only after the dot."""
-    devices = _files(f"sys/kernel/iommu_groups/{Path(vfio_group).name}/devices/*")
-    return Path(devices[0]).stem if devices else vfio_group
-
-
-def local_gpus() -> int:
-    """The NVIDIA GPUs that this process may use, whether or not JAX can drive them."""
-    present = len(_files("dev/nvidia[0-9]*"))
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if visible is None:
-        return present
-    # CUDA stops reading the list at a negative number, which is how people hide every GPU.
-    usable = re.split(r"(?:^|,)\s*-", visible)[0]
-    return min(present, len(usable.replace(",", " ").split()))
-
-
-def _files(pattern: str) -> list[str]:
-    return glob.glob(str(_ROOT / pattern))
-
-
-def cpu_devices() -> int:
-    """How many virtual devices JAX will make of this host's CPU."""
-    if count := os.environ.get("JAX_NUM_CPU_DEVICES"):
-        return int(count)
-    flag = re.search(r"force_host_platform_device_count=(\d+)", os.environ.get("XLA_FLAGS", ""))
-    return int(flag[1]) if flag else 1
+        devices = jax.devices()
+        # The one platform that JAX skips in silence is CUDA, where it sees no GPU.
+        if devices[0].platform == "cpu" and "cpu" not in local_platform(setting).split(","):
+            raise RuntimeError("it finds none, and would use the CPU")
+        return devices
+    except RuntimeError as error:
+        raise InputError(
+            f"JAX cannot start the {local_platform(setting)} devices of this host: {error}",
+            f"Check that no other process holds them, and that their driver suits JAX. {_OR_CPU}",
+        ) from error
 
 
 def local_platform(setting: str) -> str:
-    """The JAX platform for `cluster.platform` on this host.
+    """Returns the JAX platform that this value of `cluster.platform` means on this host.
 
     It follows the hardware and not what is installed, so a missing library never means the CPU.
     """
@@ -95,7 +78,7 @@ def local_platform(setting: str) -> str:
 
 
 def check_platform(setting: str, who: str = "this host") -> None:
-    """Refuses an accelerator that JAX has no library for. It does not touch the accelerator."""
+    """Raises InputError if JAX lacks the library for the accelerator, which is not touched."""
     platforms = local_platform(setting).split(",")
     if "tpu" in platforms:
         _check_libtpu(who)
@@ -129,11 +112,51 @@ def _check_cuda_plugin(who: str) -> None:
     )
 
 
+def local_tpu_chips() -> int:
+    """Counts this host's TPU chips by their device files. Asking libtpu would claim them."""
+    vendors = [Path(file).read_text().strip() for file in _files("sys/bus/pci/devices/*/vendor")]
+    if _GOOGLE_PCI_VENDOR not in vendors:
+        return 0
+    return len(_files("dev/accel[0-9]*") or set(map(_chip_of, _files("dev/vfio/[0-9]*"))))
+
+
+def _chip_of(vfio_group: str) -> str:
+    """Returns an id of the chip that a VFIO group belongs to.
+
+    A v7x chip has two groups, whose PCI addresses differ only after the dot.
+    """
+    devices = _files(f"sys/kernel/iommu_groups/{Path(vfio_group).name}/devices/*")
+    return Path(devices[0]).stem if devices else vfio_group
+
+
+def local_gpus() -> int:
+    """Counts the NVIDIA GPUs that this process may use, whether or not JAX can drive them."""
+    present = len(_files("dev/nvidia[0-9]*"))
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if visible is None:
+        return present
+    # CUDA stops reading the list at a negative number, which is how people hide every GPU.
+    usable = re.split(r"(?:^|,)\s*-", visible)[0]
+    return min(present, len(usable.replace(",", " ").split()))
+
+
+def _files(pattern: str) -> list[str]:
+    return glob.glob(str(_ROOT / pattern))
+
+
+def cpu_devices() -> int:
+    """Returns how many virtual devices JAX will make of this host's CPU."""
+    if count := os.environ.get("JAX_NUM_CPU_DEVICES"):
+        return int(count)
+    flag = re.search(r"force_host_platform_device_count=(\d+)", os.environ.get("XLA_FLAGS", ""))
+    return int(flag[1]) if flag else 1
+
+
 def keep_freed_memory() -> None:
     """Makes glibc reuse large blocks, here and in child processes. Call it before threads start.
 
-    On CPU, XLA allocates gigabytes for each call. Fresh pages from the kernel then take a third
-    of a step.
+    On a CPU, XLA allocates gigabytes for each call. Getting fresh pages from the kernel each time
+    would take a third of a step.
     """
     if platform.libc_ver()[0] != "glibc" or "GLIBC_TUNABLES" in os.environ:
         return
@@ -148,40 +171,20 @@ def keep_freed_memory() -> None:
     os.environ["GLIBC_TUNABLES"] = ":".join(tunables)
 
 
-def cache_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "slicerl"
+@contextlib.contextmanager
+def environment(values: Mapping[str, str | None]) -> Iterator[None]:
+    """Sets environment variables for the length of a block. A value of None removes one."""
 
+    def assign(wanted: Mapping[str, str | None]) -> None:
+        for name, value in wanted.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
 
-def configure_jax(setting: str) -> ModuleType:
-    """Imports and returns JAX, set to compute on one platform.
-
-    Left to itself, JAX falls back to the CPU, and libtpu asks a cloud metadata address.
-    """
-    check_platform(setting)
-    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
-    # Levanter imports transformers, which warns that torch is missing.
-    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
-    import jax
-
-    # JAX computes on the first, and fails if it cannot start. `jax.debug.print` needs the CPU too.
-    platforms = dict.fromkeys([*local_platform(setting).split(","), "cpu"])
-    jax.config.update("jax_platforms", ",".join(platforms))
-    if jax.config.jax_compilation_cache_dir is None:
-        jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "jax"))
-    return jax
-
-
-def start_devices(setting: str) -> list[Any]:
-    """The JAX devices of a process that works alone on this host."""
-    jax = configure_jax(setting)
+    before = {name: os.environ.get(name) for name in values}
+    assign(values)
     try:
-        devices = jax.devices()
-        # The one platform that JAX skips in silence is CUDA, where it sees no GPU.
-        if devices[0].platform == "cpu" and "cpu" not in local_platform(setting).split(","):
-            raise RuntimeError("it finds none, and would use the CPU")
-        return devices
-    except RuntimeError as error:
-        raise InputError(
-            f"JAX cannot start the {local_platform(setting)} devices of this host: {error}",
-            f"Check that no other process holds them, and that their driver suits JAX. {_OR_CPU}",
-        ) from error
+        yield
+    finally:
+        assign(before)

@@ -1,4 +1,8 @@
-"""What is known about accelerators without touching one."""
+"""What is known about accelerators without touching one. It imports no JAX.
+
+That is the table of TPU generations, the types of slice, and how the processes of a local run
+divide one host's chips.
+"""
 
 import itertools
 import math
@@ -12,24 +16,41 @@ from slicerl.devices.backend import local_gpus, local_platform, local_tpu_chips
 from slicerl.errors import InputError
 
 GIB = 2**30
-_FLAT = ((1, 1), (2, 2), (2, 4), (4, 4), (4, 8), (8, 8), (8, 16), (16, 16))
-_LESS_THAN_A_CUBE = ((2, 2, 1), (2, 2, 2), (2, 2, 4), (2, 4, 4))
+_TOPOLOGIES_2D = ((1, 1), (2, 2), (2, 4), (4, 4), (4, 8), (8, 8), (8, 16), (16, 16))
+_SMALL_TOPOLOGIES_3D = ((2, 2, 1), (2, 2, 2), (2, 2, 4), (2, 4, 4))
+"""Each side of a larger three-dimensional slice is a multiple of 4."""
+_HOST_BYTES_PER_CHIP = {"v4": 100e9, "v5litepod": 48e9, "v5p": 112e9, "v6e": 176e9, "v7x": 240e9}
+_GENERATION_ALIASES = {"v5e": "v5litepod", "tpu7x": "v7x"}
+
+_CHIP_GRIDS = {1: "1,1,1", 2: "1,2,1", 4: "2,2,1"}
+"""libtpu's bounds for a process that has so many of a host's chips."""
+_FIRST_TPU_PORT = 8476
+_SHARED_GPU_MEMORY = 0.85
+"""The part of a shared GPU's memory that is divided. The rest is for the CUDA contexts."""
+_LEARNER_GPU_MEMORY = 0.6
+"""The part of a GPU's memory that the learner gets if the rollout workers are on it too."""
 
 
 class MeshShape(NamedTuple):
+    """The sizes of the mesh's axes.
+
+    A batch is divided over `replica` and `data`, and a layer over `model`. The learner also shards
+    its weights over `data`.
+    """
+
     replica: int
     data: int
     model: int
 
     @property
     def rows(self) -> int:
-        """How many ways a batch is divided."""
+        """The number of parts into which a batch is divided."""
         return self.replica * self.data
 
 
 @dataclass(frozen=True)
 class Hardware:
-    """The devices of one worker. `memory` is the usable bytes of each, and None on CPU."""
+    """The devices of one worker. `memory` is the usable bytes of each, or None on a CPU."""
 
     platform: str
     devices: int
@@ -39,24 +60,28 @@ class Hardware:
 
 @dataclass(frozen=True)
 class Chip:
-    """A TPU generation. `memory` is the usable bytes of one JAX device."""
+    """A TPU generation."""
 
     generation: str
     kinds: tuple[str, ...]
+    """JAX's names for it."""
     memory: int
+    """The usable bytes of one JAX device."""
     devices: int
+    """How many JAX devices one chip is."""
     cores_in_name: int
+    """What one chip counts for in a slice's type: a v5p-16 has 8 chips, and a v6e-16 has 16."""
     most_chips: int
 
     def topologies(self) -> dict[int, tuple[int, ...]]:
-        """The shape of a slice for each number of chips, from the smallest.
+        """Returns the shape of a slice for each number of chips that exists, from the smallest.
 
-        Of several shapes, it is the one nearest to a cube.
+        Where one number has several shapes, it is the one nearest to a cube.
         """
-        shapes: list[tuple[int, ...]] = list(_FLAT)
+        shapes: list[tuple[int, ...]] = list(_TOPOLOGIES_2D)
         if self.cores_in_name > 1:
             cubes = itertools.combinations_with_replacement(range(4, 97, 4), 3)
-            shapes = [*_LESS_THAN_A_CUBE, *cubes]
+            shapes = [*_SMALL_TOPOLOGIES_3D, *cubes]
         shapes.sort(key=lambda shape: (math.prod(shape), -sum(shape)))
         return {math.prod(shape): shape for shape in shapes if math.prod(shape) <= self.most_chips}
 
@@ -69,12 +94,10 @@ CHIPS = (
     Chip("v6e", ("TPU v6 lite", "TPU v6e"), int(31.25 * GIB), 1, 1, 256),
     Chip("v7x", ("TPU7x",), int(94.75 * GIB), 2, 2, 9216),
 )
-_HOST_BYTES_PER_CHIP = {"v4": 100e9, "v5litepod": 48e9, "v5p": 112e9, "v6e": 176e9, "v7x": 240e9}
-_OTHER_NAMES = {"v5e": "v5litepod", "tpu7x": "v7x"}
 
 
 def host_memory(hardware: Hardware) -> float | None:
-    """The host's bytes for each device. Only a TPU's host is known."""
+    """Returns the bytes of host memory for each device, or None if it is not a TPU."""
     for chip in CHIPS:
         if hardware.platform == "tpu" and hardware.memory == chip.memory:
             return _HOST_BYTES_PER_CHIP[chip.generation] / chip.devices
@@ -82,6 +105,7 @@ def host_memory(hardware: Hardware) -> float | None:
 
 
 def chip_of_kind(device_kind: str) -> Chip:
+    """Returns the TPU generation that JAX calls `device_kind`."""
     for chip in CHIPS:
         if device_kind in chip.kinds:
             return chip
@@ -92,7 +116,7 @@ def chip_of_kind(device_kind: str) -> Chip:
 
 @dataclass(frozen=True)
 class SliceType:
-    """A TPU type such as v5litepod-32."""
+    """A type of TPU slice, such as v5litepod-32."""
 
     chip: Chip
     chips: int
@@ -100,7 +124,7 @@ class SliceType:
     @staticmethod
     def parse(name: str) -> "SliceType":
         if match := re.fullmatch(r"(\w+)-([1-9]\d*)", name.lower()):
-            generation = _OTHER_NAMES.get(match[1], match[1])
+            generation = _GENERATION_ALIASES.get(match[1], match[1])
             cores = int(match[2])
             for chip in CHIPS:
                 if chip.generation == generation and cores % chip.cores_in_name == 0:
@@ -112,7 +136,7 @@ class SliceType:
 
     @staticmethod
     def existing(name: str, setting: str = "The slice") -> "SliceType":
-        """Like `parse`, and refuses a size that the generation does not come in."""
+        """Like `parse`, but also refuses a size that the generation does not come in."""
         kind = SliceType.parse(name)
         sizes = kind.chip.topologies()
         if kind.chips in sizes:
@@ -125,7 +149,7 @@ class SliceType:
 
     @property
     def name(self) -> str:
-        """As Ray spells it in labels and resources."""
+        """The name that Ray uses in labels and resources."""
         return f"{self.chip.generation}-{self.chips * self.chip.cores_in_name}"
 
     @property
@@ -133,6 +157,7 @@ class SliceType:
         return self.chips <= (8 if self.chip.cores_in_name == 1 else 4)
 
     def larger(self) -> list["SliceType"]:
+        """Returns the larger types of the same generation, from the smallest."""
         return [
             SliceType(self.chip, chips) for chips in self.chip.topologies() if chips > self.chips
         ]
@@ -141,15 +166,11 @@ class SliceType:
         return Hardware("tpu", self.chips * self.chip.devices * slices, self.chip.memory, slices)
 
 
-_CHIP_GRIDS = {1: "1,1,1", 2: "1,2,1", 4: "2,2,1"}
-_FIRST_TPU_PORT = 8476
-# Parts of a GPU that is shared. The rest is for each process's CUDA context.
-_SHARED_MEMORY = 0.85
-_LEARNER_MEMORY = 0.6
-
-
 def local_shares(platform_setting: str, rollout_workers: int) -> list[dict[str, str]]:
-    """The variables that give each process its share of this host. The learner's come first."""
+    """Divides this host's accelerators between the learner and the rollout workers.
+
+    Returns the environment variables that confine each process to its share, the learner's first.
+    """
     platform = local_platform(platform_setting)
     if "tpu" in platform:
         return divide_tpu_chips(_visible("TPU_VISIBLE_CHIPS", local_tpu_chips()), rollout_workers)
@@ -159,11 +180,13 @@ def local_shares(platform_setting: str, rollout_workers: int) -> list[dict[str, 
 
 
 def _visible(variable: str, count: int) -> list[str]:
+    """Returns the ids of the devices that `variable` allows, or of all if it is not set."""
     named = [name.strip() for name in os.environ.get(variable, "").split(",") if name.strip()]
     return named[:count] or [str(number) for number in range(count)]
 
 
 def divide_tpu_chips(chips: Sequence[str], rollout_workers: int) -> list[dict[str, str]]:
+    """Returns each process's environment variables. No two processes can share a TPU chip."""
     if len(chips) <= rollout_workers:
         raise InputError(
             f"This host has {len(chips)} TPU chip{'s' * (len(chips) != 1)}, but the learner and "
@@ -189,28 +212,28 @@ def divide_tpu_chips(chips: Sequence[str], rollout_workers: int) -> list[dict[st
 
 
 def divide_gpus(gpus: Sequence[str], rollout_workers: int) -> list[dict[str, str]]:
-    """Where there are too few GPUs, processes share one and divide its memory."""
+    """Returns each process's environment variables. With too few GPUs, some share one."""
     if len(gpus) > rollout_workers:
         return [
             {"CUDA_VISIBLE_DEVICES": ",".join(share)} for share in _shares(gpus, rollout_workers)
         ]
     if len(gpus) == 1:
-        for_worker = (_SHARED_MEMORY - _LEARNER_MEMORY) / rollout_workers
-        workers = [_part_of(gpus[0], for_worker) for _ in range(rollout_workers)]
-        return [_part_of(gpus[0], _LEARNER_MEMORY), *workers]
-    dealt = list(itertools.islice(itertools.cycle(gpus[1:]), rollout_workers))
-    workers = [_part_of(gpu, _SHARED_MEMORY / dealt.count(gpu)) for gpu in dealt]
-    return [_part_of(gpus[0], _SHARED_MEMORY), *workers]
+        for_worker = (_SHARED_GPU_MEMORY - _LEARNER_GPU_MEMORY) / rollout_workers
+        workers = [_gpu_fraction(gpus[0], for_worker) for _ in range(rollout_workers)]
+        return [_gpu_fraction(gpus[0], _LEARNER_GPU_MEMORY), *workers]
+    assigned = list(itertools.islice(itertools.cycle(gpus[1:]), rollout_workers))
+    workers = [_gpu_fraction(gpu, _SHARED_GPU_MEMORY / assigned.count(gpu)) for gpu in assigned]
+    return [_gpu_fraction(gpus[0], _SHARED_GPU_MEMORY), *workers]
 
 
-def _part_of(gpu: str, memory: float) -> dict[str, str]:
+def _gpu_fraction(gpu: str, memory: float) -> dict[str, str]:
     return {"CUDA_VISIBLE_DEVICES": gpu, "XLA_PYTHON_CLIENT_MEM_FRACTION": f"{memory:.3f}"}
 
 
 def _shares(devices: Sequence[str], workers: int) -> list[Sequence[str]]:
-    """Up to half for the learner.
+    """Gives the learner up to half of the devices, and each rollout worker an equal share.
 
-    Sizes are powers of two, largest first, so that each share is a block of the grid.
+    The sizes are powers of two, largest first, so that each share is a block of the chips' grid.
     """
     learner = _power_of_two_within(min(len(devices) // 2, len(devices) - workers))
     each = min(learner, _power_of_two_within((len(devices) - learner) // workers))

@@ -1,4 +1,4 @@
-"""The device mesh, and the one table from a tensor's named axes to the mesh's."""
+"""Builds the device mesh, and says how each tensor is sharded over it."""
 
 from collections.abc import Sequence
 
@@ -25,6 +25,7 @@ _EXPERT_PARALLEL = {"expert": MODEL}
 
 
 def describe(devices: Sequence[jax.Device], slices: int = 1) -> Hardware:
+    """Returns the `Hardware` that these JAX devices are."""
     device = devices[0]
     memory = None
     if device.platform == "tpu":
@@ -35,7 +36,10 @@ def describe(devices: Sequence[jax.Device], slices: int = 1) -> Hardware:
 
 
 def build_mesh(devices: Sequence[jax.Device], shape: MeshShape) -> Mesh:
-    """Slices lie along the replica axis, so only gradient sums cross the slower network."""
+    """Arranges the devices in a mesh of this shape.
+
+    Slices lie along the replica axis, so only gradient sums cross the slower network between them.
+    """
     slices = len({getattr(device, "slice_index", 0) for device in devices})
     if devices[0].platform != "tpu":
         grid = np.array(devices).reshape(shape)
@@ -50,7 +54,11 @@ def build_mesh(devices: Sequence[jax.Device], shape: MeshShape) -> Mesh:
 
 
 def weight_sharding(axes: Sequence[tuple[str, int]], mesh: AnyMesh, *, fsdp: bool) -> NamedSharding:
-    """An axis that the mesh does not divide, such as an odd vocabulary, is held whole."""
+    """Returns the sharding of a weight, given the name and size of each of its axes.
+
+    With `fsdp`, matrices are also sharded over the data axis. An axis that the mesh does not divide
+    evenly, such as an odd vocabulary, is held whole.
+    """
     is_matrix = sum(name != "layer" for name, _ in axes) > 1
     table = _EXPERT_PARALLEL if "expert" in dict(axes) else _TENSOR_PARALLEL
     if fsdp and is_matrix:
@@ -63,20 +71,25 @@ def weight_sharding(axes: Sequence[tuple[str, int]], mesh: AnyMesh, *, fsdp: boo
 
 
 def by_rows(mesh: AnyMesh) -> NamedSharding:
+    """Returns the sharding that divides an array's first axis as a batch is divided."""
     return NamedSharding(mesh, P(ROWS))
 
 
 def for_each_row(tree: PyTree, rows: int) -> PyTree:
-    """Copies of weights for a `shard_map`, so that their gradients are summed outside it."""
+    """Broadcasts each array along a new first axis of length `rows`.
+
+    Weights enter a `shard_map` in this form, so that their gradients are summed outside it.
+    """
     return jax.tree.map(lambda array: jnp.broadcast_to(array, (rows, *array.shape)), tree)
 
 
 def everywhere(mesh: AnyMesh) -> NamedSharding:
+    """Returns the sharding that replicates an array on every device."""
     return NamedSharding(mesh, P())
 
 
 def distribute(tree: PyTree, sharding: NamedSharding) -> PyTree:
-    """Puts arrays that every host holds alike onto the mesh, with no traffic between hosts."""
+    """Puts NumPy arrays that are equal on every host onto the mesh, with no network traffic."""
 
     def place(array: np.ndarray) -> jax.Array:
         return jax.make_array_from_callback(array.shape, sharding, array.__getitem__)
@@ -85,5 +98,5 @@ def distribute(tree: PyTree, sharding: NamedSharding) -> PyTree:
 
 
 def collect(tree: PyTree) -> PyTree:
-    """Brings replicated arrays to this host."""
+    """Returns replicated arrays as NumPy arrays."""
     return jax.tree.map(lambda array: np.asarray(array.addressable_data(0)), tree)
