@@ -208,7 +208,8 @@ def write(
         path.replace("/", "."): _DeferredArray(layout, tensors, dtype)
         for path, layout in array_layouts(architecture, scan_layers=True).items()
     }
-    one_at_a_time = TensorStoreWriteConfig(max_staged_host_bytes=1)
+    # Its write cache would keep every array alive.
+    one_at_a_time = TensorStoreWriteConfig(max_staged_host_bytes=1, cache_pool_bytes=0)
     save = functools.partial(save_checkpoint, is_temporary=False, write_config=one_at_a_time)
     # It starts an event loop, which a notebook's thread has already.
     in_background("slicerl-levanter-save", save, {SUBPATH: model}, step, folder).result()
