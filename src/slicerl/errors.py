@@ -1,23 +1,23 @@
-"""The failures that have an exit status of their own. Their messages hold no secrets."""
+"""The errors that slicerl raises, and the removal of secrets from their messages."""
 
 import re
 from collections.abc import Iterable
 
-# urllib cannot find a URL in a sentence, and ends a password at the slash that an AWS key may hold.
+# urllib cannot find URLs within text, and would end a password at a slash, which AWS keys contain.
 _PASSWORD = re.compile(r"(?<=://)[^\s/:]{0,256}:(?!:|\d+[/?])\S{0,2048}?@(?![^\s/]{0,256}@)")
 _TOKEN = re.compile(r"(?i)(https?://)[^\s/?]{1,2048}@")
 _QUERY = re.compile(r"(://[^\s?]{1,2048})\?[^\s=]{1,256}=\S*?(?=[.,:;)\]'\"]{0,4}(?:\s|$))")
 
 
 def without_secrets(text: str) -> str:
-    """`text` with each URL in it rid of its login, and of its query, which may be a signature."""
+    """Returns `text` with the login and the query, which may be a signature, cut from each URL."""
     text = _PASSWORD.sub("", text)
     text = _TOKEN.sub(r"\1", text)
     return _QUERY.sub(r"\1", text)
 
 
 class InputError(Exception):
-    """The user's input is wrong. Exit status 2, no traceback."""
+    """The user's input is wrong. It has a cause and a remedy. Exit status 2, no traceback."""
 
     def __init__(self, cause: str, remedy: str) -> None:
         self.cause = without_secrets(cause)
@@ -28,6 +28,7 @@ class InputError(Exception):
         return f"{self.cause}\n  Fix: {self.remedy}"
 
     def parts(self) -> list["InputError"]:
+        """Returns the single mistakes that this error reports."""
         return [self]
 
 
@@ -52,7 +53,7 @@ class DamageError(InputError):
 
 
 def raise_all(errors: Iterable[InputError]) -> None:
-    """Raises whatever `errors` holds as one error, and returns if it is empty."""
+    """Raises all of `errors` as one error, or returns if there are none."""
     parts = []
     for error in errors:
         parts += error.parts()
@@ -72,7 +73,7 @@ class RunError(Exception):
 
 
 class LostError(RunError):
-    """A process or machine died, froze or was taken away, so another try is worth it."""
+    """A process or machine died, froze or was preempted, so trying again may succeed."""
 
 
 class StaleWeightsError(Exception):
@@ -80,7 +81,7 @@ class StaleWeightsError(Exception):
 
 
 class LimitError(Exception):
-    """An episode has no turn or token left. Left uncaught, it gives `env.limit_reward`."""
+    """An episode has run out of turns or tokens. If uncaught, its reward is `env.limit_reward`."""
 
 
 class GradingError(Exception):

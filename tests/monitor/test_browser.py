@@ -12,8 +12,8 @@ from playwright.sync_api import expect, sync_playwright
 from slicerl.monitor.report.page import report_on, write_report
 from slicerl.rundir.history import History
 from tests.monitor import played
+from tests.monitor.extreme_runs import STORED, make_hostile, make_long
 from tests.monitor.played import group, held_out, problem
-from tests.monitor.test_report import STORED, make_hostile, make_long
 
 pytestmark = pytest.mark.slow
 expect.set_options(timeout=30_000)

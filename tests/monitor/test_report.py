@@ -3,7 +3,6 @@ import gzip
 import html
 import json
 import os
-import random
 import re
 import shutil
 import time
@@ -12,21 +11,14 @@ from pathlib import Path
 import pytest
 
 from slicerl import cli
-from slicerl.monitor.report import charts as lines
+from slicerl.monitor.progress import print_summary
 from slicerl.monitor.report.page import write_report
-from slicerl.monitor.summary import print_summary
 from slicerl.rundir.history import History, entry_name
-from slicerl.rundir.records import read_record, write_listing, write_record
-from tests import runs
+from slicerl.rundir.records import read_record, write_record
 from tests.monitor import played
+from tests.monitor.extreme_runs import STORED, make_hostile, make_long
 from tests.monitor.played import group, held_out, problem
 from tests.runs import command
-
-STORED = runs.ROOT / "tests/stored/format-1/run"
-ATTACK = (
-    '</script><script>document.title="owned"</script>'
-    "<img src=x onerror=\"document.title='owned'\">\x1b[2J\u202e<!--"
-)
 
 
 def unpacked(text):
@@ -54,26 +46,6 @@ def words(page):
     return " ".join(html.unescape(re.sub("<[^>]*>", " ", body)).split())
 
 
-def make_hostile(tmp_path):
-    """A stored run in which all that a model or a data file could have written is an attack."""
-    run = shutil.copytree(STORED, tmp_path / "run")
-    for path in run.glob("incarnations/*/rollouts/*"):
-        record = read_record(str(path))
-        for row in record["sequences"]:
-            row |= {
-                "problem": ATTACK,
-                "error": ATTACK,
-                "answer": ATTACK,
-                "row": ATTACK,
-                "metrics": {ATTACK: 1.0},
-                "messages": [{"role": ATTACK, "content": ATTACK}] * 2,
-            }
-        write_listing(str(path), "sequences", record["sequences"])
-    for path in run.glob("incarnations/*/steps/*"):
-        write_record(str(path), read_record(str(path)) | {f"env/{ATTACK}": 1.0})
-    return run
-
-
 def test_text_stays_text_in_the_page_and_in_the_terminal(tmp_path, capsys):
     hostile = make_hostile(tmp_path)
     page = Path(command(capsys, "report", hostile).strip()).read_text()
@@ -85,28 +57,6 @@ def test_text_stays_text_in_the_page_and_in_the_terminal(tmp_path, capsys):
         shown = command(capsys, *flags, hostile)
         assert r"\x1b[2J\u202e" in shown
         assert not {"\x1b", "\u202e"} & set(shown)
-
-
-def make_long(tmp_path):
-    """10,000 steps of noise, which does not compress, with long replies of the same."""
-    chance = random.Random(0)
-    run = shutil.copytree(STORED, tmp_path / "run")
-    folder = max(run.glob("incarnations/*"))
-    rollouts = max(folder.glob("rollouts/*"))
-    record = read_record(str(rollouts))
-    for sequence in record["sequences"]:
-        sequence["messages"][-1]["content"] = chance.randbytes(7000).hex()
-    write_listing(str(rollouts), "sequences", record["sequences"])
-    row = read_record(str(max(folder.glob("steps/*"))))
-    row |= played.metrics(2, played.rising(0, 2, 4), incarnation=2, time=row["time"], kl=0.1)
-    noisy = [name for name, value in row.items() if isinstance(value, float) and name != "time"]
-    for step in range(3, 10_000):
-        own = {name: chance.random() for name in noisy} | {"step": step, "time": row["time"] + step}
-        (folder / "steps" / entry_name("steps", step)).write_text(
-            json.dumps({"format": 1} | row | own)
-        )
-        (folder / "rollouts" / entry_name("rollouts", step)).hardlink_to(rollouts)
-    return run
 
 
 def test_a_run_of_ten_thousand_steps_makes_a_small_page_quickly(tmp_path):
@@ -122,7 +72,7 @@ def test_a_run_of_ten_thousand_steps_makes_a_small_page_quickly(tmp_path):
 
 
 def test_charts_that_would_not_fit_are_averaged_or_counted(run, monkeypatch):
-    monkeypatch.setattr(lines, "_MOST_VALUES", 40)
+    monkeypatch.setattr("slicerl.monitor.report.charts._MAX_VALUES", 40)
     page = Path(write_report(str(run))).read_text()
     first, second, third = (row["reward"] for row in History.open(str(run)).steps())
     assert charts(page)["Reward"]["training"] == pytest.approx([(first + second) / 2, third])
@@ -134,9 +84,9 @@ def test_a_huge_step_keeps_every_figure_and_the_text_of_its_extremes(model, tmp_
     page = Path(write_report(str(played.write(model, tmp_path, {0: groups})))).read_text()
     shown = sheets(page)[0]["groups"]
     assert [one["mean"] for one in shown] == pytest.approx([n + 0.475 for n in range(200)])
-    is_told = ["messages" in reply for one in shown for reply in one["replies"]]
-    assert len(is_told) == 4000
-    assert is_told[0] and is_told[-1] and not is_told[2000]
+    has_text = ["messages" in reply for one in shown for reply in one["replies"]]
+    assert len(has_text) == 4000
+    assert has_text[0] and has_text[-1] and not has_text[2000]
 
 
 def test_a_run_with_no_reward_and_one_with_no_step(model, tmp_path, capsys):

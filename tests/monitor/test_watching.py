@@ -14,9 +14,8 @@ from slicerl.errors import AlarmError
 from slicerl.monitor import progress
 from slicerl.monitor.alarms import Alarms
 from slicerl.monitor.metrics import evaluation
-from slicerl.monitor.progress import Progress
-from slicerl.monitor.samples import show_sample
-from slicerl.monitor.throughput import bottleneck
+from slicerl.monitor.progress import Progress, show_sample
+from slicerl.monitor.report.run import bottleneck
 from slicerl.monitor.trackers import Trackers
 from tests.monitor import played
 from tests.monitor.played import CONFIG, group, held_out, metrics, problem

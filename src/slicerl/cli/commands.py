@@ -1,4 +1,7 @@
-"""The commands. Each imports what it needs when it runs, so that --help is instant."""
+"""The `slicerl` commands, and how their errors become a message and an exit status.
+
+Each command imports what it needs when it runs, so that --help is instant.
+"""
 
 import contextlib
 import functools
@@ -8,7 +11,7 @@ import select
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import NoReturn
+from typing import NoReturn, TextIO
 
 import click
 
@@ -17,11 +20,11 @@ from slicerl.config.settings import Flat, public
 from slicerl.errors import AlarmError, InputError, RunError, raise_all, without_secrets
 from slicerl.monitor.output import discard, forgiving_output
 
-# Part: What the commands are made of. `commands.py` lists them.
+_COUNT = click.IntRange(min=1)
 
 
-class Abbreviable(click.Command):
-    """Takes the start of an option for the option, as --adapt for --adapter."""
+class _AbbreviableCommand(click.Command):
+    """A command that accepts an unambiguous prefix of an option, such as --adapt for --adapter."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         options = [name for param in self.get_params(ctx) for name in param.opts]
@@ -36,8 +39,21 @@ class Abbreviable(click.Command):
         return super().parse_args(ctx, words)
 
 
-def plain_command(function: Callable[..., None]) -> click.Command:
-    """A command that takes no settings, and shows the warnings that are logged."""
+class _OrderedGroup(_AbbreviableCommand, click.Group):
+    """A group whose help lists the commands in the order in which they are defined."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(self.commands)
+
+
+@click.group(cls=_OrderedGroup)
+@click.version_option(package_name="slicerl", message="slicerl %(version)s")
+def slicerl() -> None:
+    """Asynchronous reinforcement learning for language models on TPU pods."""
+
+
+def _plain_command(function: Callable[..., None]) -> click.Command:
+    """Registers a command that takes no settings, and prints the warnings that it logs."""
 
     @functools.wraps(function)
     def command(**arguments: object) -> None:
@@ -46,240 +62,28 @@ def plain_command(function: Callable[..., None]) -> click.Command:
         with showing_logs():
             function(**arguments)
 
-    return click.command(cls=Abbreviable)(command)
+    return slicerl.command(cls=_AbbreviableCommand)(command)
 
 
-def experiment_command(function: Callable[..., None]) -> click.Command:
-    """A command that takes an experiment and any setting, which its function gets as `flags`."""
-    return click.command(
+def _experiment_command(function: Callable[..., None]) -> click.Command:
+    """Registers a command that takes an experiment and any setting, as its argument `flags`."""
+    return slicerl.command(
         cls=SettingsCommand,
         options_metavar="[EXPERIMENT] [--dotted.name VALUE]...",
         epilog="EXPERIMENT is a YAML file, or a Python script that defines `config`.",
     )(function)
 
 
-def say(text: str) -> None:
-    from slicerl.monitor.text import harmless
-
-    print(harmless(without_secrets(text)), flush=True)
-
-
-# Part: Turns the failures that explain themselves into a message and an exit status.
-
-
-def with_exit_status(command: Callable[[], None]) -> None:
-    """Returns if the command succeeds."""
-    try:
-        command()
-        print(end="", flush=True)
-    except InputError as error:
-        _fail(error, 2)
-    except AlarmError as error:
-        _fail(error, 3)
-    except RunError as error:
-        _fail(error, 1)
-    except KeyboardInterrupt:
-        _fail("Stopped. Run the same command again to resume.", 1)
-    except BrokenPipeError:
-        if _has_reader():
-            raise
-        discard(sys.stdout)  # As under `| head`.
-
-
-def _has_reader() -> bool:
-    poll = select.poll()
-    poll.register(sys.stdout, select.POLLERR | select.POLLHUP)
-    return not poll.poll(0)
-
-
-def _fail(message: object, status: int) -> NoReturn:
-    from slicerl.monitor.text import harmless
-
-    with forgiving_output():
-        print(f"slicerl: {harmless(without_secrets(str(message)))}", file=sys.stderr)
-    sys.exit(status)
-
-
-# Part: The commands that show a run. Each imports what it needs when it runs.
-
-_COUNT = click.IntRange(min=1)
-
-
-@plain_command
-@click.argument("run_dir")
-@click.option(
-    "--keys",
-    "listed",
-    multiple=True,
-    metavar="KEY,...",
-    help="Only these, as in 'reward,env/*,eval_reward'.",
-)
-@click.option("--table", "as_table", is_flag=True, help="Print a table to read.")
-@click.option("--csv", "as_csv", is_flag=True, help="Print CSV.")
-def metrics(run_dir: str, listed: tuple[str, ...], as_table: bool, as_csv: bool) -> None:
-    """Print the steps that made the current weights. Each is one line of JSON."""
-    from slicerl.monitor import tables
-    from slicerl.rundir.history import History
-
-    _at_most_one(table=as_table, csv=as_csv)
-    rows = History.open(run_dir).metrics()
-    if patterns := [key.strip() for key in ",".join(listed).split(",") if key.strip()]:
-        keys = tables.chosen_keys(rows, patterns)
-        rows = [{key: row.get(key) for key in keys} for row in rows]
-    else:
-        keys = tables.usual_keys(rows) if as_table else tables.all_keys(rows)
-
-    if as_csv:
-        tables.write_csv(rows, keys, sys.stdout)
-    else:
-        for line in tables.table(rows, keys) if as_table else map(json.dumps, rows):
-            print(line)
-
-
-@plain_command
-@click.argument("run_dir")
-@click.option("--step", type=int, help="Only this step.")
-@click.option("--last", is_flag=True, help="Only the newest step.")
-@click.option("--problem", metavar="ID", help="Only the replies to this problem.")
-@click.option("--worst", type=_COUNT, metavar="N", help="Only the N with the lowest reward.")
-@click.option("--best", type=_COUNT, metavar="N", help="Only the N with the highest reward.")
-@click.option("--eval", "is_eval", is_flag=True, help="Evaluation's replies, not training's.")
-@click.option("--eval-set", metavar="NAME", help="The replies on this evaluation set.")
-@click.option(
-    "--regressed",
-    is_flag=True,
-    help="The held-out problems that got worse, up to --step or the newest evaluation.",
-)
-@click.option(
-    "--against", type=int, metavar="STEP", help="For --regressed: compare with this, not the first."
-)
-@click.option("--json", "as_json", is_flag=True, help="A line for each sequence, with its tokens.")
-def rollouts(
-    run_dir: str,
-    step: int | None,
-    last: bool,
-    problem: str | None,
-    worst: int | None,
-    best: int | None,
-    is_eval: bool,
-    eval_set: str | None,
-    regressed: bool,
-    against: int | None,
-    as_json: bool,
-) -> None:
-    """Show the transcripts of those steps, with why each got its reward."""
-    from slicerl.monitor import replies as listing
-    from slicerl.monitor.replies import Replies, Selection
-    from slicerl.rundir.history import History
-
-    _at_most_one(step=step is not None, last=last)
-    _at_most_one(worst=worst, best=best)
-    _at_most_one(regressed=regressed, best=best)
-    if against is not None and not regressed:
-        raise InputError("--against says what --regressed compares with.", "Add --regressed.")
-    is_held_out = is_eval or regressed or eval_set is not None
-    replies = Replies(History.open(run_dir), "eval" if is_held_out else "train")
-    selection = Selection(problem=problem, eval_set=eval_set, worst=worst, best=best)
-    if regressed:
-        listing.print_regressions(replies, selection, against, step, as_json=as_json)
-    else:
-        listing.print_replies(replies, selection, replies.wanted(step, last), as_json=as_json)
-
-
-@plain_command
-@click.argument("run_dir", nargs=-1, required=True)
-@click.option("--out", metavar="FILE", help="Where the page goes.")
-def report(run_dir: tuple[str, ...], out: str | None) -> None:
-    """Write one self-contained HTML page about a run, or one that compares several.
-
-    One run's goes into its directory, and a comparison into the current one.
-    """
-    from slicerl.monitor.report.page import report_on
-
-    say(report_on(run_dir, out))
-
-
-def _at_most_one(**flags: object) -> None:
-    given = [f"--{name}" for name, value in flags.items() if value]
-    if len(given) > 1:
-        raise InputError(f"{' and '.join(given)} do not go together.", "Give one of them.")
-
-
-# Part: The command that serves a model.
-
-
-@experiment_command
-@click.option("--port", type=click.IntRange(0, 65535), default=8000, show_default=True)
-@click.option(
-    "--host", default="127.0.0.1", show_default=True, help="Any but loopback needs an API key."
-)
-@click.option(
-    "--api-key", envvar="SLICERL_API_KEY", show_envvar=True, help="What clients must send."
-)
-def serve(flags: Flags, port: int, host: str, api_key: str | None) -> None:
-    """Serve model.name through OpenAI's API. Ctrl-C ends it."""
-    from slicerl.driver import serving
-    from slicerl.monitor.progress import showing_logs
-
-    with showing_logs():
-        values = flags.experiment().values
-        serving.serve(values, host, port, api_key, lambda url: say(f"Serving at {url}"))
-
-
-def run(words: Sequence[str] | None = None) -> NoReturn:
-    words = sys.argv[1:] if words is None else words
-    with_exit_status(lambda: _invoke(slicerl, "slicerl", words or ["--help"]))
-    sys.exit(0 if words else 2)
-
-
-def run_script(argv: Sequence[str], launch: Callable[[Flat], object]) -> None:
-    """The command line of an experiment script, which takes settings and nothing else."""
-
-    @click.command(cls=SettingsCommand, options_metavar="[--dotted.name VALUE]...")
-    def script(flags: Flags) -> None:
-        """Check this experiment, then train. The same run_dir again resumes."""
-        overrides = flags.overrides()
-        flags.paths(at_most=0)
-        launch(overrides)
-
-    with_exit_status(lambda: _invoke(script, f"python {argv[0]}", argv[1:]))
-
-
-def _invoke(command: click.Command, name: str, words: Sequence[str]) -> None:
-    """In place of `command.main`, which has messages and exit statuses of its own."""
-    try:
-        with command.make_context(
-            name, list(words), help_option_names=["-h", "--help"], max_content_width=100
-        ) as context:
-            command.invoke(context)
-    except click.exceptions.Exit:  # After --help or --version.
-        pass
-    except click.UsageError as error:
-        path = error.ctx.command_path if error.ctx else name
-        raise InputError(error.format_message(), f"See `{path} --help`.") from None
-
-
-class _InOrder(Abbreviable, click.Group):
-    def list_commands(self, ctx: click.Context) -> list[str]:
-        return list(self.commands)
-
-
-@click.group(cls=_InOrder)
-@click.version_option(package_name="slicerl", message="slicerl %(version)s")
-def slicerl() -> None:
-    """Asynchronous reinforcement learning for language models on TPU pods."""
-
-
-@experiment_command
+@_experiment_command
 def train(flags: Flags) -> None:
-    """Check an experiment, then train. The same run_dir again resumes."""
+    """Check an experiment, then train. Using the same run_dir again resumes the run."""
     from slicerl.driver import launch
 
     with forgiving_output():
         launch.train(flags.experiment())
 
 
-@experiment_command
+@_experiment_command
 @click.option("--json", "as_json", is_flag=True, help="Print the findings as JSON.")
 def check(flags: Flags, as_json: bool) -> None:
     """Find in seconds what would fail the run. Starts no Ray and uses no accelerator."""
@@ -295,15 +99,15 @@ def check(flags: Flags, as_json: bool) -> None:
         print(json.dumps(findings | {"warnings": public(findings["warnings"])}))
     else:
         if description := summary.describe(found):
-            say(description)
+            _say(description)
         for warning in found.warnings:
-            say(f"Warning: {warning}")
+            _say(f"Warning: {warning}")
         if not found.errors:
-            say("No problems found.")
+            _say("No problems found.")
     raise_all(found.errors)
 
 
-@experiment_command
+@_experiment_command
 @click.option("--json", "as_json", is_flag=True, help="Print the scores and replies as JSON.")
 @click.option(
     "--against",
@@ -325,10 +129,10 @@ def eval_command(flags: Flags, as_json: bool, against: str | None) -> None:
     if as_json:
         print(json.dumps(result))
     else:
-        say(describe(result))
+        _say(describe(result))
 
 
-@experiment_command
+@_experiment_command
 @click.option("--json", "as_json", is_flag=True, help="Print the plan as JSON.")
 def plan(flags: Flags, as_json: bool) -> None:
     """Compile the programs for the named TPU slices. Needs no TPU, and says whether they fit."""
@@ -337,11 +141,11 @@ def plan(flags: Flags, as_json: bool) -> None:
 
     experiment = flags.experiment()
     planned = plan(experiment.values, experiment.env, lambda news: print(news, file=sys.stderr))
-    say(json.dumps(planned.as_json()) if as_json else as_text(planned))
+    _say(json.dumps(planned.as_json()) if as_json else as_text(planned))
     planned.require_fit()
 
 
-@plain_command
+@_plain_command
 @click.argument("run_dir")
 @click.argument("out_dir")
 @click.option(
@@ -354,7 +158,7 @@ def plan(flags: Flags, as_json: bool) -> None:
 @click.option(
     "--step",
     metavar="N|best",
-    help="The checkpoint after N steps, or the best, not the newest.",
+    help="The checkpoint after N steps, or the best one. Default: the newest.",
 )
 @click.option(
     "--format",
@@ -374,30 +178,211 @@ def export(
     os.environ["JAX_PLATFORMS"] = "cpu"
     choice = None if step is None else parse_choice(step)
     steps = export(run_dir, out_dir, dtype, adapter, choice, format)
-    say(f"Wrote the weights after {steps} steps to {out_dir}")
+    _say(f"Wrote the weights after {steps} steps to {out_dir}")
 
 
-@plain_command
+@_plain_command
+@click.argument("run_dir")
+@click.option(
+    "--keys",
+    "key_lists",
+    multiple=True,
+    metavar="KEY,...",
+    help="Only these, as in 'reward,env/*,eval_reward'.",
+)
+@click.option("--table", "as_table", is_flag=True, help="Print a table to read.")
+@click.option("--csv", "as_csv", is_flag=True, help="Print CSV.")
+def metrics(run_dir: str, key_lists: tuple[str, ...], as_table: bool, as_csv: bool) -> None:
+    """Print the metrics of a run, as one line of JSON for each step.
+
+    Steps that were rolled back are left out.
+    """
+    from slicerl.monitor import text
+    from slicerl.rundir.history import History
+
+    _at_most_one(table=as_table, csv=as_csv)
+    rows = History.open(run_dir).metrics()
+    if patterns := [key.strip() for key in ",".join(key_lists).split(",") if key.strip()]:
+        keys = text.matching_keys(rows, patterns)
+        rows = [{key: row.get(key) for key in keys} for row in rows]
+    else:
+        keys = text.default_keys(rows) if as_table else text.all_keys(rows)
+
+    if as_csv:
+        text.write_csv(rows, keys, sys.stdout)
+    else:
+        for line in text.format_table(rows, keys) if as_table else map(json.dumps, rows):
+            print(line)
+
+
+@_plain_command
+@click.argument("run_dir")
+@click.option("--step", type=int, help="Only this step.")
+@click.option("--last", is_flag=True, help="Only the newest step.")
+@click.option("--problem", metavar="ID", help="Only the replies to this problem.")
+@click.option("--worst", type=_COUNT, metavar="N", help="Only the N with the lowest reward.")
+@click.option("--best", type=_COUNT, metavar="N", help="Only the N with the highest reward.")
+@click.option("--eval", "is_eval", is_flag=True, help="Show evaluations, not training steps.")
+@click.option("--eval-set", metavar="NAME", help="The replies on this evaluation set.")
+@click.option(
+    "--regressed",
+    is_flag=True,
+    help="The held-out problems that got worse by --step, or by the newest evaluation.",
+)
+@click.option(
+    "--against",
+    type=int,
+    metavar="STEP",
+    help="For --regressed: the evaluation to compare with. Default: the first.",
+)
+@click.option("--json", "as_json", is_flag=True, help="A line for each sequence, with its tokens.")
+def rollouts(
+    run_dir: str,
+    step: int | None,
+    last: bool,
+    problem: str | None,
+    worst: int | None,
+    best: int | None,
+    is_eval: bool,
+    eval_set: str | None,
+    regressed: bool,
+    against: int | None,
+    as_json: bool,
+) -> None:
+    """Show a run's transcripts, with the reward of each and its parts."""
+    from slicerl.monitor.replies import Replies, Selection, print_regressions, print_replies
+    from slicerl.rundir.history import History
+
+    _at_most_one(step=step is not None, last=last)
+    _at_most_one(worst=worst, best=best)
+    _at_most_one(regressed=regressed, best=best)
+    if against is not None and not regressed:
+        raise InputError("--against says what --regressed compares with.", "Add --regressed.")
+    is_held_out = is_eval or regressed or eval_set is not None
+    replies = Replies(History.open(run_dir), "eval" if is_held_out else "train")
+    selection = Selection(problem=problem, eval_set=eval_set, worst=worst, best=best)
+    if regressed:
+        print_regressions(replies, selection, against, step, as_json=as_json)
+    else:
+        print_replies(replies, selection, replies.select_steps(step, last), as_json=as_json)
+
+
+@_plain_command
+@click.argument("run_dir", nargs=-1, required=True)
+@click.option("--out", metavar="FILE", help="Where the page goes.")
+def report(run_dir: tuple[str, ...], out: str | None) -> None:
+    """Write one self-contained HTML page about a run, or one that compares several.
+
+    A single run's page goes into its directory, and a comparison into the current directory.
+    """
+    from slicerl.monitor.report.page import report_on
+
+    _say(report_on(run_dir, out))
+
+
+@_experiment_command
+@click.option("--port", type=click.IntRange(0, 65535), default=8000, show_default=True)
+@click.option(
+    "--host", default="127.0.0.1", show_default=True, help="Any host but loopback needs --api-key."
+)
+@click.option(
+    "--api-key", envvar="SLICERL_API_KEY", show_envvar=True, help="The key that clients must send."
+)
+def serve(flags: Flags, port: int, host: str, api_key: str | None) -> None:
+    """Serve model.name through OpenAI's API. Ctrl-C ends it."""
+    from slicerl.driver import serving
+    from slicerl.monitor.progress import showing_logs
+
+    with showing_logs():
+        values = flags.experiment().values
+        serving.serve(values, host, port, api_key, lambda url: _say(f"Serving at {url}"))
+
+
+@_plain_command
 @click.argument("folder", type=Path)
 def init(folder: Path) -> None:
     """Write a small working experiment to start from. It has a script, data and a grader."""
     from slicerl.cli.starter import write_starter
 
     script = write_starter(folder)
-    say(f"Wrote {script}, with its data and grader.")
-    say(f"Next: slicerl check {script}, then slicerl train {script}")
+    _say(f"Wrote {script}, with its data and grader.")
+    _say(f"Next: slicerl check {script}, then slicerl train {script}")
 
 
-for _command in (
-    train,
-    check,
-    eval_command,
-    plan,
-    export,
-    metrics,
-    rollouts,
-    report,
-    serve,
-    init,
-):
-    slicerl.add_command(_command)
+def run(words: Sequence[str] | None = None) -> NoReturn:
+    """Runs `slicerl` with these arguments, or with those of the process, and exits."""
+    words = sys.argv[1:] if words is None else words
+    with_exit_status(lambda: _invoke(slicerl, "slicerl", words or ["--help"]))
+    sys.exit(0 if words else 2)
+
+
+def run_script(argv: Sequence[str], launch: Callable[[Flat], object]) -> None:
+    """Parses an experiment script's command line, which has only settings, and calls `launch`."""
+
+    @click.command(cls=SettingsCommand, options_metavar="[--dotted.name VALUE]...")
+    def script(flags: Flags) -> None:
+        """Check this experiment, then train. Using the same run_dir again resumes the run."""
+        overrides = flags.overrides()
+        flags.paths(at_most=0)
+        launch(overrides)
+
+    with_exit_status(lambda: _invoke(script, f"python {argv[0]}", argv[1:]))
+
+
+def with_exit_status(command: Callable[[], None]) -> None:
+    """Runs `command`. If it raises one of our errors, prints that and exits with its status."""
+    try:
+        command()
+        print(end="", flush=True)
+    except InputError as error:
+        _fail(error, 2)
+    except AlarmError as error:
+        _fail(error, 3)
+    except RunError as error:
+        _fail(error, 1)
+    except KeyboardInterrupt:
+        _fail("Stopped. Run the same command again to resume.", 1)
+    except BrokenPipeError:
+        if _has_reader():
+            raise
+        discard(sys.stdout)  # The reader has had enough, as with `| head`.
+
+
+def _invoke(command: click.Command, name: str, words: Sequence[str]) -> None:
+    """Runs a click command. `command.main` would print errors and choose exit statuses itself."""
+    try:
+        with command.make_context(
+            name, list(words), help_option_names=["-h", "--help"], max_content_width=100
+        ) as context:
+            command.invoke(context)
+    except click.exceptions.Exit:  # After --help or --version.
+        pass
+    except click.UsageError as error:
+        path = error.ctx.command_path if error.ctx else name
+        raise InputError(error.format_message(), f"See `{path} --help`.") from None
+
+
+def _has_reader() -> bool:
+    """Whether standard output is still open at its other end."""
+    poll = select.poll()
+    poll.register(sys.stdout, select.POLLERR | select.POLLHUP)
+    return not poll.poll(0)
+
+
+def _fail(message: object, status: int) -> NoReturn:
+    with forgiving_output():
+        _say(f"slicerl: {message}", sys.stderr)
+    sys.exit(status)
+
+
+def _say(text: str, file: TextIO | None = None) -> None:
+    """Prints `text` without the secrets in its URLs, and with control characters escaped."""
+    from slicerl.monitor.text import escape_controls
+
+    print(escape_controls(without_secrets(text)), file=file, flush=True)
+
+
+def _at_most_one(**flags: object) -> None:
+    given = [f"--{name}" for name, value in flags.items() if value]
+    if len(given) > 1:
+        raise InputError(f"{' and '.join(given)} do not go together.", "Give one of them.")

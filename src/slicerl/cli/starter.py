@@ -45,7 +45,7 @@ _HEADER = "question,answer\n"
 
 
 def write_starter(folder: Path) -> Path:
-    """Returns the script. No file is ever replaced."""
+    """Writes the experiment's files into `folder`, replacing none, and returns the script."""
     rows = []
     for a in range(2, 21):
         rows += [f"What is {a} - {b}?,{a - b}\n" for b in range(1, a)]

@@ -238,10 +238,7 @@ def build(flat: Flat) -> Config:
     config = draccus.decode(Config, _nest(plain))
     others = {name: value for name, value in values.items() if name not in plain}
     for name, changes in _nest(others).items():
-        section = getattr(config, name)
-        named = vars(section)["_named"].union(changes)
-        section = dataclasses.replace(section, **changes, _named=named)
-        config = dataclasses.replace(config, **{name: section})
+        config = _with_written(config, {name: _with_written(getattr(config, name), changes)})
     return config
 
 
@@ -346,6 +343,12 @@ def _nest(flat: Flat) -> dict[str, Any]:
         holder = nested[section] if section else nested
         holder[key] = value
     return dict(nested)
+
+
+def _with_written[S: Section](section: S, changes: dict[str, Any]) -> S:
+    """Returns a copy of `section` with these changes, which count as written by the user."""
+    named = vars(section)["_named"].union(changes)
+    return dataclasses.replace(section, **changes, _named=named)
 
 
 def _field_values(section: Section) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Watches each step for the ways in which a run goes on while it learns nothing."""
+"""Stops a run that goes on while it learns nothing, and says what the likely cause is."""
 
 import logging
 import math
@@ -10,78 +10,24 @@ from itertools import chain
 
 from slicerl.config import Config, SamplingConfig
 from slicerl.errors import AlarmError
-from slicerl.monitor.text import main_score, number, said, shortened, speaker, transcript
+from slicerl.monitor.text import (
+    format_transcript,
+    main_score,
+    message_text,
+    number,
+    speaker,
+    truncate_middle,
+)
 from slicerl.rundir.records import Record
 from slicerl.types import Episode, Group
 
-# Part: The likely reasons why no reply did better than another, read off the replies themselves.
-
-_MOST = 0.8
-
-
-def causes_of_no_signal(
-    sampling: SamplingConfig, groups: Sequence[Group], is_masked: bool
-) -> Iterator[str]:
-    """`is_masked` says that the rewards differed, but only for replies that the loss left out."""
-    episodes: list[Episode] = []
-    identical = []
-    unanswered = []
-    for group in groups:
-        episodes += group.episodes
-        replies = [_reply(episode) for episode in group.episodes]
-        if replies:
-            identical.append(len(set(replies)) == 1)
-        unanswered += [_lacks_answer(reply, group.ticket.problem.answer) for reply in replies]
-
-    is_cut_off = _mostly([episode.truncated for episode in episodes]) and not sampling.ignore_eos
-    if is_masked or is_cut_off:
-        masked = ", and learner.mask_truncated leaves them out of the loss" if is_masked else ""
-        yield (
-            "All or nearly all replies were truncated at sampling.max_new_tokens "
-            f"({sampling.max_new_tokens}){masked}. "
-            "Raise it, or check that the chat template is the model's own."
-        )
-    if _mostly([_repeats(episode) for episode in episodes]):
-        yield (
-            "Repetition: the replies say one thing over and over. "
-            "Check the template, or lower the learning rate."
-        )
-    if _mostly(identical):
-        yield "Identical samples: a group's replies are all the same. Raise sampling.temperature."
-    if _mostly(unanswered):
-        yield (
-            "No answer found: the replies are empty, or lack the number that is wanted. "
-            "Say how to answer."
-        )
-
-
-def _mostly(flags: Sequence[bool]) -> bool:
-    return sum(flags) >= _MOST * len(flags) > 0
-
-
-def _reply(episode: Episode) -> str:
-    return str(episode.messages[-1].get("content") or "") if episode.messages else ""
-
-
-def _repeats(episode: Episode) -> bool:
-    tokens = []
-    for trace in episode.traces:
-        tokens += trace.tokens[trace.sampled].tolist()
-    triples = list(zip(tokens, tokens[1:], tokens[2:], strict=False))
-    return len(triples) >= 4 and len(set(triples)) <= len(triples) / 2
-
-
-def _lacks_answer(reply: str, answer: object) -> bool:
-    is_numeric = isinstance(answer, str | int | float) and str(answer).rstrip()[-1:].isdigit()
-    has_digit = any(character.isdigit() for character in reply)
-    return not reply.strip() or (is_numeric and not has_digit)
-
-
+_MOSTLY = 0.8
+"""The share of replies that must show a symptom for it to be named as a cause."""
 _GRADING_STEPS = 3
 _EARLY_STEPS = 5
-_SHOWN = 3
+_SHOWN_EPISODES = 3
 _SHOWN_CHARACTERS = 600
-_NO_CAUSE = (
+_DEFAULT_CAUSE = (
     "Every reply to a problem got the same reward. The task may be too hard, or the grader may "
     "want another format: compare the replies below with their answers."
 )
@@ -90,13 +36,17 @@ log = logging.getLogger(__name__)
 
 
 class Alarms:
-    """`earlier` is the history so far. Streaks start anew, so that a corrected run can resume."""
+    """Checks each step's metrics and episodes. Each `_check` method returns a diagnosis or None.
+
+    `is_exact` says that matmuls are in full float32. `earlier` holds the metrics of the steps so
+    far. Streaks are counted from this start, so that a corrected run can resume.
+    """
 
     def __init__(self, config: Config, is_exact: bool, earlier: Sequence[Record]) -> None:
         self._sampling = config.sampling
         self._limits = config.alarms
         self._limit_reward = config.env.limit_reward
-        self._said_that_limits_pay = False
+        self._has_warned_of_limits = False
         self._learns_from_rewards = config.learner.algorithm not in ("sft", "distill")
         if self._limits.mismatch_kl is None:
             self.mismatch_limit = 1e-4 if is_exact else 0.02
@@ -106,17 +56,21 @@ class Alarms:
         self._early_rewards = rewards[:_EARLY_STEPS]
         self._had_signal = any(row.get("signal") for row in earlier)
         self._recent: deque[Record] = deque(maxlen=_GRADING_STEPS)
-        self._flat_rewards: list[float] = []
+        self._rewards_without_signal: list[float] = []
         self._not_finite = 0
 
     def watch(self, metrics: Record, groups: Sequence[Group], mismatch_limit: float) -> None:
-        """Raises AlarmError. `mismatch_limit` is infinite for a step whose tokens may lag."""
+        """Raises AlarmError if this step trips an alarm.
+
+        `mismatch_limit` is infinite for a step whose tokens may come from older weights.
+        """
         if metrics["reward"] is not None and len(self._early_rewards) < _EARLY_STEPS:
             self._early_rewards.append(metrics["reward"])
-        diagnosis = self._numbers(metrics) or self._mismatch(metrics, mismatch_limit)
+        diagnosis = self._check_finite(metrics) or self._check_mismatch(metrics, mismatch_limit)
         if self._learns_from_rewards:
-            self._warn_if_limits_pay(metrics["step"], groups)
-            diagnosis = diagnosis or self._grading(metrics, groups) or self._signal(metrics, groups)
+            self._warn_if_limits_are_rewarded(metrics["step"], groups)
+            diagnosis = diagnosis or self._check_grading(metrics, groups)
+            diagnosis = diagnosis or self._check_signal(metrics, groups)
         if diagnosis:
             main = main_score(metrics) if not self._learns_from_rewards else "reward"
             head = (
@@ -124,27 +78,31 @@ class Alarms:
                 f"at a {main} of {number(metrics.get(main))}.\n{diagnosis}"
             )
             firsts = [group.episodes[0] for group in groups if group.episodes]
-            raise AlarmError("\n\n".join([head, *map(_shown, firsts[:_SHOWN])]))
+            raise AlarmError(
+                "\n\n".join([head, *map(_example_transcript, firsts[:_SHOWN_EPISODES])])
+            )
 
-    def _warn_if_limits_pay(self, step: int, groups: Sequence[Group]) -> None:
+    def _warn_if_limits_are_rewarded(self, step: int, groups: Sequence[Group]) -> None:
         reward = self._limit_reward
-        if reward is None or self._said_that_limits_pay:
+        if reward is None or self._has_warned_of_limits:
             return
         for group in groups:
-            is_paid = any(e.hit_a_limit and e.reward == reward for e in group.episodes)
+            got_limit_reward = any(e.hit_a_limit and e.reward == reward for e in group.episodes)
             graded = [episode.reward for episode in group.episodes if episode.reward is not None]
-            if is_paid and min(graded) < reward:
-                self._said_that_limits_pay = True
+            if got_limit_reward and min(graded) < reward:
+                self._has_warned_of_limits = True
                 log.warning(
                     "Step %d: an episode that ran into a limit of turns or tokens got %s, and so "
                     "beat one that was graded %s. That teaches the model never to finish. Set "
                     "env.limit_reward to your lowest reward, or to null for no grade.",
-                    *(step, number(reward), number(min(graded))),
+                    step,
+                    number(reward),
+                    number(min(graded)),
                 )
                 return
 
-    def _numbers(self, metrics: Record) -> str | None:
-        # Weights that have blown up give flat groups and so no gradient, but their log-probs tell.
+    def _check_finite(self, metrics: Record) -> str | None:
+        # Diverged weights give zero-variance groups and so no gradient, but non-finite log-probs.
         if not math.isfinite(metrics["grad_norm"] + (metrics["entropy"] or 0)):
             self._not_finite += 1
         elif metrics["trained_tokens"]:
@@ -158,7 +116,7 @@ class Alarms:
             "and the model's weights for NaN. alarms.not_finite_steps tunes this alarm."
         )
 
-    def _mismatch(self, metrics: Record, limit: float) -> str | None:
+    def _check_mismatch(self, metrics: Record, limit: float) -> str | None:
         if not (metrics.get("mismatch_kl") or 0) > limit:
             return None
         return (
@@ -170,7 +128,7 @@ class Alarms:
             "alarms.mismatch_kl tunes this alarm."
         )
 
-    def _grading(self, metrics: Record, groups: Sequence[Group]) -> str | None:
+    def _check_grading(self, metrics: Record, groups: Sequence[Group]) -> str | None:
         self._recent.append(metrics)
         if not self._limits.ungraded_share or len(self._recent) < _GRADING_STEPS:
             return None
@@ -186,20 +144,20 @@ class Alarms:
             "alarms.ungraded_share tunes this alarm."
         )
 
-    def _signal(self, metrics: Record, groups: Sequence[Group]) -> str | None:
+    def _check_signal(self, metrics: Record, groups: Sequence[Group]) -> str | None:
         if metrics["signal"]:
             self._had_signal = True
-            self._flat_rewards.clear()
+            self._rewards_without_signal.clear()
             return None
         if metrics["reward"] is None:
             return None
-        self._flat_rewards.append(metrics["reward"])
-        steps = len(self._flat_rewards)
-        # A rare reward leaves gaps by chance, so a run that has had some gets longer.
+        self._rewards_without_signal.append(metrics["reward"])
+        steps = len(self._rewards_without_signal)
+        # A rare reward leaves gaps by chance, so a run that has had signal gets more time.
         patience = self._limits.no_signal_steps * (2 if self._had_signal else 1)
         if not 0 < patience <= steps:
             return None
-        reward = statistics.fmean(self._flat_rewards[-patience:])
+        reward = statistics.fmean(self._rewards_without_signal[-patience:])
         is_masked = metrics["flat_groups"] < metrics["groups"] - metrics["failed_groups"]
         if not is_masked and self._is_solved(reward):
             if steps == patience:
@@ -209,7 +167,7 @@ class Alarms:
                     number(reward),
                 )
             return None
-        causes = list(causes_of_no_signal(self._sampling, groups, is_masked)) or [_NO_CAUSE]
+        causes = list(_causes_of_no_signal(self._sampling, groups, is_masked)) or [_DEFAULT_CAUSE]
         lines = [
             f"{steps} steps in a row had no signal: "
             "no reply did better than another to the same problem.",
@@ -220,13 +178,17 @@ class Alarms:
         return "\n".join(lines)
 
     def _is_solved(self, reward: float) -> bool:
+        """Whether `reward` is the top reward, or has risen by a tenth since the first steps."""
         early = statistics.fmean(self._early_rewards)
         has_risen = self._had_signal and reward - early > 0.1 * max(abs(early), abs(reward))
         return has_risen or math.isclose(reward, self._limits.top_reward)
 
 
 def warn_of_no_pass(config: Config, evaluation: Record) -> None:
-    """A shaped reward may never reach its top, however often the answer is right."""
+    """Warns if pass@k is 0 only because of how a pass is defined.
+
+    A shaped reward may never reach its top, however often the answer is right.
+    """
     parts = evaluation.get("top_parts")
     named = config.eval.pass_metric
     if named and f"env/{named.removeprefix('env/')}" not in evaluation["scores"]:
@@ -245,10 +207,72 @@ def warn_of_no_pass(config: Config, evaluation: Record) -> None:
         )
 
 
-def _shown(episode: Episode) -> str:
+def _example_transcript(episode: Episode) -> str:
     messages = []
     for message in episode.messages:
-        content = shortened(said(message), _SHOWN_CHARACTERS)
+        content = truncate_middle(message_text(message), _SHOWN_CHARACTERS)
         messages.append({"role": speaker(message), "content": content})
-    outcome = f"reward {number(episode.reward)}, finish: {episode.finish}"
-    return f"A transcript ({outcome}):\n{transcript(messages)}"
+    result = f"reward {number(episode.reward)}, finish: {episode.finish}"
+    return f"A transcript ({result}):\n{format_transcript(messages)}"
+
+
+def _causes_of_no_signal(
+    sampling: SamplingConfig, groups: Sequence[Group], is_masked: bool
+) -> Iterator[str]:
+    """Yields the likely reasons why no reply beat another, judging by the replies themselves.
+
+    `is_masked` says that rewards did differ, but only for replies that the loss left out.
+    """
+    episodes: list[Episode] = []
+    identical = []
+    unanswered = []
+    for group in groups:
+        episodes += group.episodes
+        replies = [_last_reply(episode) for episode in group.episodes]
+        if replies:
+            identical.append(len(set(replies)) == 1)
+        unanswered += [_lacks_answer(reply, group.ticket.problem.answer) for reply in replies]
+
+    is_cut_off = _mostly([episode.truncated for episode in episodes]) and not sampling.ignore_eos
+    if is_masked or is_cut_off:
+        masked = ", and learner.mask_truncated leaves them out of the loss" if is_masked else ""
+        yield (
+            "All or nearly all replies were truncated at sampling.max_new_tokens "
+            f"({sampling.max_new_tokens}){masked}. "
+            "Raise it, or check that the chat template is the model's own."
+        )
+    if _mostly([_is_repetitive(episode) for episode in episodes]):
+        yield (
+            "Repetition: the replies say one thing over and over. "
+            "Check the template, or lower the learning rate."
+        )
+    if _mostly(identical):
+        yield "Identical samples: a group's replies are all the same. Raise sampling.temperature."
+    if _mostly(unanswered):
+        yield (
+            "No answer found: the replies are empty, or lack the number that is wanted. "
+            "Say how to answer."
+        )
+
+
+def _mostly(flags: Sequence[bool]) -> bool:
+    return sum(flags) >= _MOSTLY * len(flags) > 0
+
+
+def _last_reply(episode: Episode) -> str:
+    return str(episode.messages[-1].get("content") or "") if episode.messages else ""
+
+
+def _is_repetitive(episode: Episode) -> bool:
+    """Whether at least half of the sampled token trigrams are repeats."""
+    tokens = []
+    for trace in episode.traces:
+        tokens += trace.tokens[trace.sampled].tolist()
+    triples = list(zip(tokens, tokens[1:], tokens[2:], strict=False))
+    return len(triples) >= 4 and len(set(triples)) <= len(triples) / 2
+
+
+def _lacks_answer(reply: str, answer: object) -> bool:
+    is_numeric = isinstance(answer, str | int | float) and str(answer).rstrip()[-1:].isdigit()
+    has_digit = any(character.isdigit() for character in reply)
+    return not reply.strip() or (is_numeric and not has_digit)

@@ -1,4 +1,8 @@
-"""Whether two evaluations of a run measure the same thing. A resume may change what they do."""
+"""Compares two evaluations: whether they measure the same thing, and how far they differ.
+
+A resume may change the problems, the grader or the settings of a run's evaluations. Each evaluation
+is therefore stored with its basis, which is a hash of its problems and one of its grader.
+"""
 
 import dataclasses
 import functools
@@ -20,8 +24,8 @@ from slicerl.rundir.records import Record
 from slicerl.types import Problem
 from slicerl.worker.job import Job
 
-_BASIS = {"problems": "the evaluation set", "grader": "the grader"}
-_SETTINGS = (
+_BASIS_NAMES = {"problems": "the evaluation set", "grader": "the grader"}
+_SCORE_SETTINGS = (
     "eval.temperature",
     "eval.top_p",
     "eval.top_k",
@@ -29,16 +33,16 @@ _SETTINGS = (
     "sampling.max_new_tokens",
     "env.limit_reward",
 )
-# For an evaluation that was stored with no basis, these are all that tells.
-_SETTINGS_OF_BASIS = ("env.type", "env.eval", "env.grader", "eval.problems")
+# An evaluation stored by release 0.1.0 has no basis, so these settings stand in for it.
+_BASIS_SETTINGS = ("env.type", "env.eval", "env.grader", "eval.problems")
 
 
 def basis(job: Job, env: Environment, problems: Sequence[Problem]) -> Record:
-    """Hashes of the problems and of the code that grades, to store with each evaluation."""
+    """Returns the hashes of the problems and of the grader's code, to store with an evaluation."""
     graders = {}
     for name, lesson in lessons_of(env).items():
         graders[name] = getattr(lesson.env, "grade", None) or lesson.env.play
-    code = "\n".join(_describe(graders, {}))
+    code = "\n".join(_fingerprint(graders, {}))
     return {
         "problems": identity(job, problems)["data"],
         "grader": hashlib.sha256(code.encode(errors="replace")).hexdigest(),
@@ -46,45 +50,86 @@ def basis(job: Job, env: Environment, problems: Sequence[Problem]) -> Record:
 
 
 def incomparable(history: History, before: Record, after: Record) -> str | None:
-    """What changed between two evaluations, as in "the grader changed", or None."""
+    """Returns why two evaluations of a run cannot be compared ("the grader changed"), or None."""
     changed = differences(history, before, history, after)
     return f"{' and '.join(changed)} changed" if changed else None
 
 
 def differences(first: History, before: Record, second: History, after: Record) -> list[str]:
-    """In what two evaluations, each of its own run, measure different things."""
+    """Returns the ways in which two evaluations, each with its run, measure different things."""
     changed = []
-    names: tuple[str, ...] = _SETTINGS
+    names: tuple[str, ...] = _SCORE_SETTINGS
     if "basis" in before and "basis" in after:
-        for key, words in _BASIS.items():
+        for key, words in _BASIS_NAMES.items():
             if before["basis"][key] != after["basis"][key]:
                 changed.append(words)
     else:
-        names += _SETTINGS_OF_BASIS
+        names += _BASIS_SETTINGS
         if before["scores"]["problems"] != after["scores"]["problems"]:
-            changed.append(_BASIS["problems"])
+            changed.append(_BASIS_NAMES["problems"])
     old = _settings_at(first, before["version"])
     new = _settings_at(second, after["version"])
     for name in names if old and new else ():
-        # A setting that is newer than a run had its default.
+        # A run that is older than a setting had its default.
         default = settings.SETTINGS[name].default
         if old.get(name, default) != new.get(name, default):
             changed.append(name)
     return changed
 
 
+@dataclass(frozen=True)
+class Difference:
+    """The later score minus the earlier, over the problems that were graded both times."""
+
+    mean: float | None
+    stderr: float | None
+    problems: int
+    better: int
+    worse: int
+
+
+def changes(
+    before: Mapping[str, float | None], after: Mapping[str, float | None]
+) -> dict[str, float]:
+    """Returns the change in each problem's mean reward. Both arguments map ids to mean rewards."""
+    found = {}
+    for problem, new in after.items():
+        old = before.get(problem)
+        if old is not None and new is not None:
+            # Means of the same rewards in another order may round differently.
+            found[problem] = 0.0 if math.isclose(old, new) else new - old
+    return found
+
+
+def difference(before: Mapping[str, float | None], after: Mapping[str, float | None]) -> Difference:
+    """Returns the paired difference of two evaluations, given their mean rewards by problem.
+
+    Most of a score's error comes from which problems were drawn. Both sides share that, so it
+    cancels in the differences, whose error is far smaller than that of either score.
+    """
+    gains = list(changes(before, after).values())
+    count = len(gains)
+    return Difference(
+        mean=statistics.fmean(gains) if gains else None,
+        stderr=statistics.stdev(gains) / math.sqrt(count) if count > 1 else None,
+        problems=count,
+        better=sum(gain > 0 for gain in gains),
+        worse=sum(gain < 0 for gain in gains),
+    )
+
+
 def _settings_at(history: History, version: int) -> settings.Flat:
-    """Of the start that made this version of the weights."""
+    """Returns the settings of the start that made this version of the weights."""
     for start in reversed(history.starts.values()):
         if start["step"] < max(version, 1):
             return settings.flatten(start["config"])
     return {}
 
 
-def _describe(value: object, seen: dict[int, object]) -> Iterator[str]:
-    """What a grader computes, in words that stay the same from one process to the next.
+def _fingerprint(value: object, seen: dict[int, object]) -> Iterator[str]:
+    """Yields strings that identify what a grader computes, and are the same in every process.
 
-    Comments and line numbers have no part in it, and neither has state such as a client or a cache.
+    Comments, line numbers and state such as a client or a cache do not affect them.
     """
     if isinstance(value, str | int | float | None):
         yield repr(value)
@@ -96,17 +141,18 @@ def _describe(value: object, seen: dict[int, object]) -> Iterator[str]:
         yield repr(value.pattern)
     elif isinstance(value, tuple | list):
         for item in value:
-            yield from _describe(item, seen)
+            yield from _fingerprint(item, seen)
     elif isinstance(value, Mapping):
-        yield from _describe(list(value.items()), seen)
+        yield from _fingerprint(list(value.items()), seen)
     elif isinstance(value, CodeType):
         yield value.co_code.hex()
-        yield from _describe((value.co_names, value.co_consts), seen)
+        yield from _fingerprint((value.co_names, value.co_consts), seen)
     elif callable(value):
-        yield from _describe(_parts(value), seen)
+        yield from _fingerprint(_defining_parts(value), seen)
 
 
-def _parts(grader: object) -> object:
+def _defining_parts(grader: object) -> object:
+    """Returns the objects that decide what a callable computes."""
     if hasattr(grader, "load_before_call") and hasattr(grader, "load"):
         return grader.load()
     if isinstance(grader, functools.partial):
@@ -128,7 +174,7 @@ def _module(function: object) -> str:
 
 
 def _used_by(function: FunctionType) -> list[object]:
-    """The constants that it reads, and the functions of its own file that it calls."""
+    """Returns the constants that a function reads, and the functions of its file that it calls."""
     found = inspect.getclosurevars(function)
     used = []
     for _, value in sorted({**found.globals, **found.nonlocals}.items()):
@@ -136,45 +182,3 @@ def _used_by(function: FunctionType) -> list[object]:
         if is_neighbour or isinstance(value, str | int | float | re.Pattern):
             used.append(value)
     return used
-
-
-# Part: Compares two evaluations problem by problem.
-#
-# Most of a score's error comes from which problems were drawn. Both sides share that, so it cancels
-# in the differences, whose error is far smaller than that of either score.
-
-
-@dataclass(frozen=True)
-class Difference:
-    """After less before, over the problems that have a grade on both sides."""
-
-    mean: float | None
-    stderr: float | None
-    problems: int
-    better: int
-    worse: int
-
-
-def changes(
-    before: Mapping[str, float | None], after: Mapping[str, float | None]
-) -> dict[str, float]:
-    """Each side holds the mean reward of each problem, by its id."""
-    found = {}
-    for problem, new in after.items():
-        old = before.get(problem)
-        if old is not None and new is not None:
-            # Means of the same rewards in another order may round differently.
-            found[problem] = 0.0 if math.isclose(old, new) else new - old
-    return found
-
-
-def difference(before: Mapping[str, float | None], after: Mapping[str, float | None]) -> Difference:
-    gains = list(changes(before, after).values())
-    count = len(gains)
-    return Difference(
-        mean=statistics.fmean(gains) if gains else None,
-        stderr=statistics.stdev(gains) / math.sqrt(count) if count > 1 else None,
-        problems=count,
-        better=sum(gain > 0 for gain in gains),
-        worse=sum(gain < 0 for gain in gains),
-    )

@@ -1,19 +1,20 @@
-"""What a step's or an evaluation's episodes say, in numbers."""
+"""Computes the metrics of a step and the scores of an evaluation from their episodes."""
 
 import math
 import statistics
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 import numpy as np
 
 from slicerl.config import Config
-from slicerl.monitor.samples import sample
+from slicerl.monitor.text import format_answer
 from slicerl.rundir.records import Record
 from slicerl.types import Episode, Group, Problem
 
 
 def step_metrics(step: int, groups: Sequence[Group]) -> Record:
+    """Returns the metrics that come from a step's episodes. The learner adds its own."""
     episodes = _episodes(groups)
     traces = [trace for episode in episodes for trace in episode.traces]
     logprobs = np.concatenate([trace.logprobs[trace.sampled] for trace in traces] or [[]])
@@ -23,7 +24,7 @@ def step_metrics(step: int, groups: Sequence[Group]) -> Record:
         **_outcomes(episodes),
         **_spreads(groups),
         **_by_lesson(groups),
-        # The sampled tokens' mean surprise estimates it without bias, and covers flat groups too.
+        # The mean negative log-prob is an unbiased estimate, and covers untrained groups too.
         "entropy": -float(logprobs.mean()) if len(logprobs) else None,
         "lag": float(lags.mean()) if len(lags) else None,
         "max_lag": int(lags.max(initial=0)),
@@ -36,10 +37,30 @@ def step_metrics(step: int, groups: Sequence[Group]) -> Record:
     }
 
 
+def evaluation(version: int, groups: Sequence[Group], config: Config, examples: int = 8) -> Record:
+    """Returns the record of an evaluation, with `examples` of its replies.
+
+    Named sets each get scores of their own, and have equal weight in the overall scores.
+    """
+    record = evaluation_record(version, groups, config, examples)
+    if not any(group.ticket.problem.eval_set for group in groups):
+        return record
+    named = defaultdict(list)
+    for group in groups:
+        named[set_name(group.ticket.problem)].append(group)
+    sets = {}
+    for name, own in named.items():
+        sets[name] = evaluation_record(version, own, config, examples=0)["scores"]
+    return record | {"scores": record["scores"] | _average_sets(list(sets.values())), "sets": sets}
+
+
 def evaluation_record(
     version: int, groups: Sequence[Group], config: Config, examples: int = 8
 ) -> Record:
-    """The standard error is over problems, since the samples of one agree."""
+    """Returns the record of an evaluation, with all its problems taken as one set.
+
+    The standard error is over problems, since the replies to one problem are correlated.
+    """
     problems = _by_problem(groups)
     means = [statistics.fmean(rewards) for rewards in map(_rewards, problems) if rewards]
     scores = {
@@ -51,42 +72,111 @@ def evaluation_record(
         "problems": len(problems),
     }
     played = [group for group in groups[:examples] if group.episodes]
-    shown = [sample(group.ticket.problem, group.episodes[0]) for group in played]
+    shown = [episode_record(group.ticket.problem, group.episodes[0]) for group in played]
     top_parts = _top_parts(_episodes(groups))
     return {"version": version, "scores": scores, "examples": shown, "top_parts": top_parts}
 
 
-def _by_problem(groups: Sequence[Group]) -> list[list[Episode]]:
-    """Copies are one problem. Where there is no answer, only the id tells problems apart."""
-    episodes: dict[str, list[Episode]] = defaultdict(list)
+def set_name(problem: Problem) -> str:
+    """Returns a problem's evaluation set. One in no named set counts under its lesson."""
+    return problem.eval_set or problem.lesson or "other"
+
+
+def mean_of_sets(means: Sequence[float | None]) -> float | None:
+    """Returns the mean over sets, or None if one has no score, since the rest would mislead."""
+    known = [mean for mean in means if mean is not None]
+    return statistics.fmean(known) if known and len(known) == len(means) else None
+
+
+def stderr_of_sets(errors: Sequence[float | None]) -> float | None:
+    """Returns the standard error of that mean, or None if a set has none."""
+    known = [error for error in errors if error is not None]
+    return math.hypot(*known) / len(known) if known and len(known) == len(errors) else None
+
+
+def rewards_by_problem(groups: Sequence[Group]) -> dict[str, float | None]:
+    """Returns each problem's mean reward, by its id. Copies count under the first one's id."""
+    first_ids: dict[str, str] = {}
+    rewards: dict[str, list[float]] = defaultdict(list)
     for group in groups:
         problem = group.ticket.problem
-        if problem.answer is None:
-            episodes[problem.id] += group.episodes
-        else:
-            episodes[repr((problem.lesson, problem.messages, problem.answer))] += group.episodes
+        first_id = first_ids.setdefault(_problem_key(problem), problem.id)
+        rewards[first_id] += _rewards(group.episodes)
+    return {name: _mean(graded) for name, graded in rewards.items()}
+
+
+def is_pass(episode: Episode, config: Config) -> bool:
+    """Whether the episode has the top reward, or 1 in the part that eval.pass_metric names."""
+    if part := config.eval.pass_metric:
+        return _reaches(episode.metrics.get(part.removeprefix("env/"), 0), 1)
+    return episode.reward is not None and _reaches(episode.reward, config.alarms.top_reward)
+
+
+def pass_at(k: int, samples: int, passed: int) -> float:
+    """Returns the chance that k of the samples, drawn without replacement, include a pass."""
+    return 1 - math.comb(samples - passed, k) / math.comb(samples, k)
+
+
+def episode_record(problem: Problem, episode: Episode) -> Record:
+    """Returns an episode in the shape of a stored one, without its tokens."""
+    return {
+        "problem": problem.id,
+        "messages": episode.messages,
+        "reward": episode.reward,
+        "finish": episode.finish,
+        "metrics": dict(episode.metrics),
+        "error": episode.error,
+        "advantage": episode.advantage,
+        "answer": None if problem.answer is None else format_answer(problem.answer),
+        "row": problem.origin or None,
+    }
+
+
+def tokens_per_second(steps: Collection[Record]) -> float:
+    """Returns the rate of sampled tokens, or of trained ones if the run samples nothing."""
+    tokens = sum(row.get("sampled_tokens") or row.get("tokens", 0) for row in steps)
+    seconds = sum(row["step_seconds"] for row in steps)
+    return tokens / seconds if seconds else 0.0
+
+
+def _average_sets(sets: Sequence[Record]) -> Record:
+    scores: Record = {"problems": sum(own["problems"] for own in sets)}
+    names = {name for own in sets for name in own if name.startswith("pass@")}
+    for name in ["reward", *names]:
+        scores[name] = mean_of_sets([own.get(name) for own in sets])
+    scores["stderr"] = stderr_of_sets([own["stderr"] for own in sets])
+    return scores
+
+
+def _by_problem(groups: Sequence[Group]) -> list[list[Episode]]:
+    episodes: dict[str, list[Episode]] = defaultdict(list)
+    for group in groups:
+        episodes[_problem_key(group.ticket.problem)] += group.episodes
     return list(episodes.values())
 
 
+def _problem_key(problem: Problem) -> str:
+    """Returns a key that copies of a problem share. With no answer, only the id can tell."""
+    if problem.answer is None:
+        return problem.id
+    return repr((problem.eval_set, problem.lesson, problem.messages, problem.answer))
+
+
 def _reaches(value: float, top: float) -> bool:
-    """Up to rounding, float32's too: weights of 0.7, 0.2 and 0.1 do not add up to 1."""
+    """Whether `value` reaches `top`, allowing for rounding: 0.7 + 0.2 + 0.1 is less than 1."""
     return value >= top or math.isclose(value, top, rel_tol=1e-6, abs_tol=1e-9)
 
 
 def _top_parts(episodes: Iterable[Episode]) -> list[str]:
-    """The parts of the reward that reached 1 in some episode."""
+    """Returns the parts of the reward that reached 1 in some episode."""
     names = set()
     for episode in episodes:
         names |= {name for name, value in episode.metrics.items() if _reaches(value, 1)}
     return sorted(names)
 
 
-def pass_at(k: int, samples: int, passed: int) -> float:
-    """The chance that k of the samples, taken without replacement, hold one that passed."""
-    return 1 - math.comb(samples - passed, k) / math.comb(samples, k)
-
-
 def _pass_rates(problems: list[list[Episode]], config: Config) -> Record:
+    """Returns pass@k for each power of two, and for the largest number of graded replies."""
     verdicts = []
     for episodes in problems:
         graded = [episode for episode in episodes if episode.reward is not None]
@@ -100,27 +190,21 @@ def _pass_rates(problems: list[list[Episode]], config: Config) -> Record:
     return rates
 
 
-def is_pass(episode: Episode, config: Config) -> bool:
-    if part := config.eval.pass_metric:
-        return _reaches(episode.metrics.get(part.removeprefix("env/"), 0), 1)
-    return episode.reward is not None and _reaches(episode.reward, config.alarms.top_reward)
-
-
 def _spreads(groups: Sequence[Group]) -> Record:
-    """Only rewards that differ within a group give a gradient, so that spread has its own key."""
+    """Returns the spreads of rewards and lengths. Only that within a group gives a gradient."""
     episodes = _episodes(groups)
     lengths = [episode.sampled_tokens for episode in episodes]
-    within = [_deviation(_rewards(group.episodes)) for group in groups]
+    within = [_std(_rewards(group.episodes)) for group in groups]
     return {
-        "reward_std": _deviation(_rewards(episodes)),
+        "reward_std": _std(_rewards(episodes)),
         "group_reward_std": _mean(value for value in within if value is not None),
-        "reply_tokens_std": _deviation(lengths),
+        "reply_tokens_std": _std(lengths),
         "reply_tokens_min": min(lengths, default=None),
         "reply_tokens_max": max(lengths, default=None),
     }
 
 
-def _deviation(values: Sequence[float]) -> float | None:
+def _std(values: Sequence[float]) -> float | None:
     return float(np.std(values, ddof=1)) if len(values) > 1 else None
 
 
@@ -164,58 +248,3 @@ def _rewards(episodes: Iterable[Episode]) -> list[float]:
 def _mean(values: Iterable[float]) -> float | None:
     listed = list(values)
     return statistics.fmean(listed) if listed else None
-
-
-# Part: An evaluation's scores. With named sets each has its own, and counts the same in the whole.
-
-
-def evaluation(version: int, groups: Sequence[Group], config: Config, examples: int = 8) -> Record:
-    record = evaluation_record(version, groups, config, examples)
-    if not any(group.ticket.problem.eval_set for group in groups):
-        return record
-    named = defaultdict(list)
-    for group in groups:
-        named[set_name(group.ticket.problem)].append(group)
-    sets = {}
-    for name, own in named.items():
-        sets[name] = evaluation_record(version, own, config, examples=0)["scores"]
-    return record | {"scores": record["scores"] | _over_sets(list(sets.values())), "sets": sets}
-
-
-def set_name(problem: Problem) -> str:
-    """Beside named sets, a mixture's other held-out problems count by their lesson."""
-    return problem.eval_set or problem.lesson or "other"
-
-
-def _over_sets(sets: Sequence[Record]) -> Record:
-    scores: Record = {"problems": sum(own["problems"] for own in sets)}
-    names = {name for own in sets for name in own if name.startswith("pass@")}
-    for name in ["reward", *names]:
-        scores[name] = mean_of_sets([own.get(name) for own in sets])
-    scores["stderr"] = stderr_of_sets([own["stderr"] for own in sets])
-    return scores
-
-
-def mean_of_sets(means: Sequence[float | None]) -> float | None:
-    """None if a set has no score: a mean of the others would measure something else."""
-    known = [mean for mean in means if mean is not None]
-    return statistics.fmean(known) if known and len(known) == len(means) else None
-
-
-def stderr_of_sets(errors: Sequence[float | None]) -> float | None:
-    known = [error for error in errors if error is not None]
-    return math.hypot(*known) / len(known) if known and len(known) == len(errors) else None
-
-
-def rewards_by_problem(groups: Sequence[Group]) -> dict[str, float | None]:
-    """Each problem's mean reward, by its id. Copies in a set are one problem, as in its scores."""
-    first_ids: dict[str, str] = {}
-    rewards: dict[str, list[float]] = defaultdict(list)
-    for group in groups:
-        problem = group.ticket.problem
-        content = repr((problem.eval_set, problem.lesson, problem.messages, problem.answer))
-        # Where there is no answer, only the id tells problems apart.
-        key = problem.id if problem.answer is None else content
-        graded = [episode.reward for episode in group.episodes if episode.reward is not None]
-        rewards[first_ids.setdefault(key, problem.id)] += graded
-    return {name: statistics.fmean(graded) if graded else None for name, graded in rewards.items()}

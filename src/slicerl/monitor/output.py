@@ -1,6 +1,6 @@
 """Keeps a closed standard output or error from ending a run.
 
-Ctrl-C ends the `tee` in `slicerl train | tee log` at once, while the run still has to save.
+In `slicerl train | tee log`, Ctrl-C ends `tee` at once, while the run still has to save.
 """
 
 import contextlib
@@ -10,14 +10,29 @@ from collections.abc import Iterator
 from typing import TextIO, cast
 
 
+@contextlib.contextmanager
+def forgiving_output() -> Iterator[None]:
+    """Within this context, an error in writing to standard output or error is ignored."""
+    with open(os.devnull, "w") as nowhere:
+        # A stream is None if it was closed before Python started.
+        out = cast(TextIO, _ErrorIgnoringStream(sys.stdout or nowhere))
+        err = cast(TextIO, _ErrorIgnoringStream(sys.stderr or nowhere))
+        with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
+            try:
+                yield
+            finally:
+                out.flush()
+                err.flush()
+
+
 def discard(stream: TextIO) -> None:
-    """From now on, what is written to `stream` goes nowhere. So does what it still holds."""
+    """Redirects `stream` to /dev/null, along with whatever is still in its buffer."""
     with open(os.devnull, "w") as nowhere:
         os.dup2(nowhere.fileno(), stream.fileno())
 
 
-class _Forgiving:
-    """A stream that goes quiet once its reader, its terminal or its disk is gone."""
+class _ErrorIgnoringStream:
+    """A stream that discards its output once its reader, its terminal or its disk is gone."""
 
     def __init__(self, stream: TextIO) -> None:
         self._stream = stream
@@ -37,17 +52,3 @@ class _Forgiving:
 
     def __getattr__(self, name: str) -> object:
         return getattr(self._stream, name)
-
-
-@contextlib.contextmanager
-def forgiving_output() -> Iterator[None]:
-    with open(os.devnull, "w") as nowhere:
-        # A stream is None if it was closed before Python started.
-        out = cast(TextIO, _Forgiving(sys.stdout or nowhere))
-        err = cast(TextIO, _Forgiving(sys.stderr or nowhere))
-        with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
-            try:
-                yield
-            finally:
-                out.flush()
-                err.flush()

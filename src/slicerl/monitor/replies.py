@@ -1,4 +1,4 @@
-"""Finds stored replies: those of a step or an evaluation, of one problem, the worst, the best."""
+"""Finds a run's stored replies by step, problem or reward, and prints them for `rollouts`."""
 
 import heapq
 import json
@@ -15,20 +15,20 @@ from typing import NamedTuple
 
 from slicerl.errors import InputError
 from slicerl.monitor.comparison import incomparable
-from slicerl.monitor.text import counted, harmless, number, rollout
+from slicerl.monitor.text import counted, escape_controls, format_episode, number
 from slicerl.rundir.history import History, readable_sequences
 from slicerl.rundir.records import Record
 from slicerl.types import Split
 
 type Reply = list[Record]
-"""The sequences of one episode. Each has its reward, and all else that is not tokens."""
+"""The stored sequences of one episode. Each repeats the reward, the messages and the like."""
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Replies:
-    """A run's replies in training, or in evaluation, where a step is the version that played."""
+    """The stored replies of one split. An evaluation's step is the version of its weights."""
 
     history: History
     split: Split
@@ -49,27 +49,27 @@ class Replies:
         return f"step {step}" if self.split == "train" else f"evaluation at step {step}"
 
     def are_all_kept(self, step: int) -> bool:
-        """Release 0.1.0 kept only a few examples of an evaluation."""
+        """Whether every reply was stored. Release 0.1.0 kept only a few of an evaluation's."""
         if step in self._files:
             return True
         record = self.evaluations[step]
         return len(record.get("examples", [])) >= record["scores"].get("episodes", 0)
 
-    def of(self, step: int) -> list[Reply]:
+    def read(self, step: int) -> list[Reply]:
         if step not in self._files:
             examples = self.evaluations[step].get("examples", [])
             return [[_as_sequence(step, *example)] for example in enumerate(examples)]
         sequences = readable_sequences(self._files[step])
         return [list(parts) for _, parts in groupby(sequences, itemgetter("index", "sample"))]
 
-    def wanted(self, step: int | None, is_last: bool) -> list[int]:
-        """That step, or the newest, or else all. A run that has yet to finish a step has none."""
+    def select_steps(self, step: int | None, is_last: bool) -> list[int]:
+        """Returns the given step, or the newest if `is_last`, or else all the steps."""
         if step is not None or is_last or (self.split == "eval" and not self.steps):
             return [self.require(step)]
         return self.steps
 
     def require(self, step: int | None) -> int:
-        """That step, if the run has it. None stands for the newest."""
+        """Returns `step`, or the newest for None. Raises InputError if the run does not have it."""
         if step is None and self.steps:
             return self.steps[-1]
         if step is not None and step in self.steps:
@@ -79,32 +79,26 @@ class Replies:
         if self.split == "eval" and not self.steps:
             raise InputError(f"{run_dir} has no evaluation.", "Train with an evaluation split.")
         if self.split == "eval":
-            raise InputError(cause, f"Choose one of the steps {_some(self.steps)}.")
+            raise InputError(cause, f"Choose one of the steps {_abbreviate(self.steps)}.")
         if not self.steps:
             raise InputError(cause, "Choose a step once the run has finished one.")
         raise InputError(cause, f"Choose a step from {self.steps[0]} to {self.steps[-1]}.")
 
 
-def _as_sequence(step: int, index: int, example: Record) -> Record:
-    return {"step": step, "index": index, "sample": 0, "part": 0} | example
-
-
-def _some(steps: Sequence[int]) -> str:
-    shown = steps if len(steps) <= 12 else [*steps[:6], "...", *steps[-6:]]
-    return ", ".join(map(str, shown))
-
-
 @dataclass(frozen=True, kw_only=True)
 class Selection:
-    """Which replies are wanted. None leaves a choice open."""
+    """Filters for replies. One that is None lets all through."""
 
     problem: str | None = None
     eval_set: str | None = None
     worst: int | None = None
     best: int | None = None
 
-    def among(self, replies: Replies, steps: Sequence[int]) -> Iterator[Reply]:
-        """One step at a time is in memory. A reply with no grade is neither worst nor best."""
+    def select(self, replies: Replies, steps: Sequence[int]) -> Iterator[Reply]:
+        """Returns the selected replies of these steps, reading one step at a time.
+
+        A reply with no grade is neither among the worst nor among the best.
+        """
         found = chain.from_iterable(self.matching(replies, step) for step in steps)
         if self.worst:
             return iter(heapq.nsmallest(self.worst, filter(_is_graded, found), key=_reward))
@@ -115,25 +109,14 @@ class Selection:
     def matching(self, replies: Replies, step: int) -> list[Reply]:
         if not replies.are_all_kept(step):
             log.warning("The %s kept only a few of its replies.", replies.name(step))
-        return [reply for reply in replies.of(step) if self._matches(reply[0])]
+        return [reply for reply in replies.read(step) if self._matches(reply[0])]
 
     def _matches(self, row: Record) -> bool:
         return self.problem in (None, row["problem"]) and self.eval_set in (None, row.get("set"))
 
 
-def _is_graded(reply: Reply) -> bool:
-    return reply[0]["reward"] is not None
-
-
-def _reward(reply: Reply) -> float:
-    return reply[0]["reward"]
-
-
-# Part: Which held-out problems got worse from one evaluation to another.
-
-
 class ProblemKey(NamedTuple):
-    """Two evaluation sets may use one id."""
+    """Identifies a held-out problem. Its id is not enough, since two sets may use the same one."""
 
     eval_set: str | None
     problem: str
@@ -151,67 +134,64 @@ class Attempts:
 
     @property
     def mean(self) -> float:
-        return statistics.fmean(reply[0]["reward"] for reply in self.replies)
+        return statistics.fmean(map(_reward, self.replies))
 
     @property
     def worst_first(self) -> list[Reply]:
-        return sorted(self.replies, key=lambda reply: reply[0]["reward"])
+        return sorted(self.replies, key=_reward)
 
 
 @dataclass(frozen=True)
-class Shift:
-    """One problem in two evaluations."""
+class _ProblemChange:
+    """The replies to one problem in an earlier and a later evaluation."""
 
     before: Attempts
     after: Attempts
 
     @property
     def gain(self) -> float:
-        return gain(self.before.mean, self.after.mean)
-
-
-def gain(before: float, after: float) -> float:
-    """Zero where only rounding tells them apart."""
-    return 0.0 if math.isclose(before, after, abs_tol=1e-9) else after - before
+        """The rise in mean reward. It is zero if only rounding tells the two means apart."""
+        before, after = self.before.mean, self.after.mean
+        return 0.0 if math.isclose(before, after, abs_tol=1e-9) else after - before
 
 
 def by_problem(replies: Iterable[Reply]) -> dict[ProblemKey, Attempts]:
+    """Returns the graded replies, grouped by their problem."""
     graded = defaultdict(list)
-    for reply in replies:
-        if reply[0]["reward"] is not None:
-            graded[ProblemKey.of(reply[0])].append(reply)
+    for reply in filter(_is_graded, replies):
+        graded[ProblemKey.of(reply[0])].append(reply)
     return {key: Attempts(own) for key, own in graded.items()}
 
 
-def shifts(before: Iterable[Reply], after: Iterable[Reply]) -> list[Shift]:
-    """Of the problems that were graded both times, from the one that lost the most."""
+def _problem_changes(before: Iterable[Reply], after: Iterable[Reply]) -> list[_ProblemChange]:
+    """Returns the problems that were graded both times, with the largest loss first."""
     earlier = by_problem(before)
     later = by_problem(after)
-    found = [Shift(earlier[key], later[key]) for key in later if key in earlier]
-    return sorted(found, key=lambda shift: shift.gain)
-
-
-# Part: What `slicerl rollouts` prints.
+    found = [_ProblemChange(earlier[key], later[key]) for key in later if key in earlier]
+    return sorted(found, key=lambda change: change.gain)
 
 
 def print_replies(
     replies: Replies, selection: Selection, steps: Sequence[int], *, as_json: bool
 ) -> None:
     is_empty = True
-    for reply in selection.among(replies, steps):
+    for reply in selection.select(replies, steps):
         is_empty = False
         if as_json:
             print(*map(json.dumps, reply), sep="\n")
         else:
-            print(rollout(reply[0], replies.name(reply[0]["step"])), end="\n\n")
+            print(format_episode(reply[0], replies.name(reply[0]["step"])), end="\n\n")
     if is_empty:
-        _explain_nothing(replies, selection)
+        _explain_empty_selection(replies, selection)
 
 
 def print_regressions(
     replies: Replies, selection: Selection, before: int | None, after: int | None, *, as_json: bool
 ) -> None:
-    """None stands for the first evaluation, and for the newest."""
+    """Prints the held-out problems whose mean reward fell between two evaluations.
+
+    `before` defaults to the first evaluation, and `after` to the newest.
+    """
     after = replies.require(after)
     before = replies.steps[0] if before is None else replies.require(before)
     if before >= after:
@@ -222,47 +202,47 @@ def print_regressions(
     evaluations = replies.evaluations
     if why := incomparable(replies.history, evaluations[before], evaluations[after]):
         log.warning("These two evaluations are not comparable: %s at a resume.", why)
-    found = shifts(*(selection.matching(replies, step) for step in (before, after)))
+    found = _problem_changes(*(selection.matching(replies, step) for step in (before, after)))
     if not found:
-        _explain_nothing(replies, selection)
+        _explain_empty_selection(replies, selection)
         raise InputError(
             f"No held-out problem has a grade both at step {before} and at step {after}.",
             "--regressed needs a grader, and the same problems in both evaluations.",
         )
 
-    worse = [shift for shift in found if shift.gain < 0]
-    for shift in worse[: selection.worst]:
+    worse = [change for change in found if change.gain < 0]
+    for change in worse[: selection.worst]:
         if as_json:
-            _print_as_json(shift)
+            _print_as_json(change)
         else:
-            _print_pair(shift, replies)
+            _print_pair(change, replies)
     if not as_json:
-        better = sum(shift.gain > 0 for shift in found)
+        better = sum(change.gain > 0 for change in found)
         print(
             f"From step {before} to step {after}, of {counted(len(found), 'held-out problem')}, "
             f"{len(worse):,} got worse and {better:,} got better."
         )
 
 
-def _print_pair(shift: Shift, replies: Replies) -> None:
-    """The best reply that the model gave then, and the worst that it gives now."""
-    then = shift.before.worst_first[-1][0]
-    now = shift.after.worst_first[0][0]
-    means = f"from {number(shift.before.mean)} to {number(shift.after.mean)}"
-    print(harmless(f"== Problem {now['problem']}: its mean reward fell {means}"))
+def _print_pair(change: _ProblemChange, replies: Replies) -> None:
+    """Prints the model's best reply in the earlier evaluation, and its worst in the later."""
+    then = change.before.worst_first[-1][0]
+    now = change.after.worst_first[0][0]
+    means = f"from {number(change.before.mean)} to {number(change.after.mean)}"
+    print(escape_controls(f"== Problem {now['problem']}: its mean reward fell {means}"))
     for row in (then, now):
-        print(rollout(row, replies.name(row["step"])), end="\n\n")
+        print(format_episode(row, replies.name(row["step"])), end="\n\n")
 
 
-def _print_as_json(shift: Shift) -> None:
-    means = {"mean_before": shift.before.mean, "mean_after": shift.after.mean}
-    for reply in (*shift.before.replies, *shift.after.replies):
+def _print_as_json(change: _ProblemChange) -> None:
+    means = {"mean_before": change.before.mean, "mean_after": change.after.mean}
+    for reply in (*change.before.replies, *change.after.replies):
         for row in reply:
             print(json.dumps(row | means))
 
 
-def _explain_nothing(replies: Replies, selection: Selection) -> None:
-    """A name with a typo in it must not pass for a run that has nothing to show."""
+def _explain_empty_selection(replies: Replies, selection: Selection) -> None:
+    """Says why nothing matched, so that a misspelt name is not taken for an empty run."""
     if replies.split == "eval" and not any(
         record["scores"].get("episodes") for record in replies.evaluations.values()
     ):
@@ -282,3 +262,20 @@ def _explain_nothing(replies: Replies, selection: Selection) -> None:
         )
     if selection.worst or selection.best:
         log.warning("Those steps have no graded reply.")
+
+
+def _as_sequence(step: int, index: int, example: Record) -> Record:
+    return {"step": step, "index": index, "sample": 0, "part": 0} | example
+
+
+def _abbreviate(steps: Sequence[int]) -> str:
+    shown = steps if len(steps) <= 12 else [*steps[:6], "...", *steps[-6:]]
+    return ", ".join(map(str, shown))
+
+
+def _is_graded(reply: Reply) -> bool:
+    return reply[0]["reward"] is not None
+
+
+def _reward(reply: Reply) -> float:
+    return reply[0]["reward"]

@@ -1,29 +1,53 @@
-"""Transcripts and scores as text that is safe for a terminal, whatever a model has written."""
+"""Formats transcripts, scores and tables of metrics as text.
 
+Whatever a model or a data file has written is escaped before it can reach a terminal.
+"""
+
+import csv
+import difflib
+import fnmatch
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain
+from typing import TextIO
 
+from slicerl.errors import InputError
 from slicerl.rundir.records import Record
 from slicerl.types import Message
 
 # Control characters, and those that reorder the text around them.
 _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
-_LONGEST_ANSWER = 1000
+_MAX_ANSWER_CHARACTERS = 1000
+_DEFAULT_KEYS = (
+    "reward",
+    "env/*",
+    "eval_reward",
+    "eval_loss",
+    "eval_teacher_kl",
+    "loss",
+    "kl",
+    "teacher_kl",
+    "entropy",
+    "truncated",
+    "reply_tokens",
+    "step_seconds",
+)
 
 
-def harmless(text: object) -> str:
+def escape_controls(text: object) -> str:
+    """Returns `text` with control characters written as escapes, so that it is safe to print."""
     return _UNSAFE.sub(lambda match: match[0].encode("unicode_escape").decode(), str(text))
 
 
 def speaker(message: Message) -> str:
-    """The role, and for a tool's result also the tool."""
+    """Returns a message's role, and for a tool's result also the tool's name."""
     role = str(message.get("role"))
     return f"{role} {message['name']}" if message.get("name") else role
 
 
-def said(message: Message) -> str:
-    """All of a message: its thinking, its text and its tool calls."""
+def message_text(message: Message) -> str:
+    """Returns everything in a message: its reasoning, its content and its tool calls."""
     lines = []
     if thinking := message.get("reasoning_content"):
         lines.append(f"[thinks] {thinking}")
@@ -31,11 +55,11 @@ def said(message: Message) -> str:
         lines.append(as_text(content))
     calls = message.get("tool_calls") or []
     for call in calls if isinstance(calls, list) else [calls]:
-        lines.append(f"[calls] {_call(call)}")
+        lines.append(f"[calls] {_format_call(call)}")
     return "\n".join(lines)
 
 
-def _call(call: object) -> str:
+def _format_call(call: object) -> str:
     function = call.get("function", call) if isinstance(call, Mapping) else None
     if not isinstance(function, Mapping):
         return as_text(call)
@@ -43,7 +67,7 @@ def _call(call: object) -> str:
 
 
 def as_text(value: object) -> str:
-    """Text as it is, and anything else, such as a whole row, as JSON."""
+    """Returns text as it is, and anything else, such as a whole row, as JSON."""
     if isinstance(value, str):
         return value
     try:
@@ -52,41 +76,48 @@ def as_text(value: object) -> str:
         return str(value)
 
 
-def transcript(messages: list[Message]) -> str:
-    return "\n".join(_indented(speaker(message), said(message)) for message in messages)
+def format_transcript(messages: list[Message]) -> str:
+    return "\n".join(_labelled(speaker(message), message_text(message)) for message in messages)
 
 
-def _indented(label: str, text: str) -> str:
-    return harmless(f"  {label}: {text}").replace("\n", "\n    ")
+def _labelled(label: str, text: str) -> str:
+    return escape_controls(f"  {label}: {text}").replace("\n", "\n    ")
 
 
-def rollout(row: Record, when: str) -> str:
-    """A stored episode, under a line that says where it belongs, and over why it got its reward."""
+def format_episode(row: Record, when: str) -> str:
+    """Returns a stored episode as a heading, its transcript, and the details of its reward.
+
+    `when` names its step or evaluation.
+    """
     where = f"{when}, group {row['index']}, sample {row['sample']}, problem {row['problem']}"
-    lines = [harmless(f"{where}: {outcome(row)}"), transcript(row["messages"])]
+    lines = [escape_controls(f"{where}: {format_outcome(row)}"), format_transcript(row["messages"])]
     if row.get("answer") is not None:
-        lines.append(_indented("gold answer", shortened(as_text(row["answer"]), _LONGEST_ANSWER)))
+        lines.append(_labelled("gold answer", format_answer(row["answer"])))
     if row.get("metrics"):
-        lines.append(_indented("parts", named_numbers(row["metrics"])))
+        lines.append(_labelled("parts", format_values(row["metrics"])))
     if row.get("advantage") is not None:
-        lines.append(_indented("advantage", f"{row['advantage']:+.3f}"))
+        lines.append(_labelled("advantage", f"{row['advantage']:+.3f}"))
     for name in ("set", "lesson", "row"):
         if row.get(name):
-            lines.append(_indented(name, row[name]))
+            lines.append(_labelled(name, row[name]))
     return "\n".join(lines)
 
 
-def outcome(row: Record) -> str:
+def format_answer(answer: object) -> str:
+    return truncate_middle(as_text(answer), _MAX_ANSWER_CHARACTERS)
+
+
+def format_outcome(row: Record) -> str:
     error = f" ({row['error']})" if row.get("error") else ""
     return f"reward {number(row['reward'])}{error}, finish: {row['finish']}"
 
 
-def named_numbers(values: Mapping[str, float | None]) -> str:
+def format_values(values: Mapping[str, float | None]) -> str:
     return ", ".join(f"{name} {number(value)}" for name, value in values.items())
 
 
 def main_score(scores: Record) -> str:
-    """What a step or an evaluation is judged by. A run with no grader has no reward."""
+    """Returns the name of the score to report: the reward, or with no grader, the KL or loss."""
     if scores.get("reward") is None:
         for name in ("teacher_kl", "loss"):
             if scores.get(name) is not None:
@@ -94,8 +125,8 @@ def main_score(scores: Record) -> str:
     return "reward"
 
 
-def scores_line(scores: Record) -> str:
-    """The reward with its standard error, then its parts, then each lesson's reward."""
+def format_scores(scores: Record) -> str:
+    """Returns one line: the main score and its error, the reward's parts, each lesson's reward."""
     main = main_score(scores)
     error = "" if scores.get("stderr") is None else f" ± {number(scores['stderr'])}"
     parts = []
@@ -111,13 +142,13 @@ def scores_line(scores: Record) -> str:
 
 
 def lesson_name(metric: str) -> str | None:
-    """The lesson whose reward this metric is, if any."""
+    """Returns the name of the lesson whose reward this metric is, or None."""
     match = re.fullmatch("lesson/([^/]*)/reward", metric)
     return match[1] if match else None
 
 
-def shortened(text: object, limit: int) -> str:
-    """Keeps both ends, since a reply's answer is at its end."""
+def truncate_middle(text: object, limit: int) -> str:
+    """Returns `text` cut to about `limit` characters. It keeps the end, where answers are."""
     whole = str(text)
     if len(whole) <= limit:
         return whole
@@ -131,4 +162,60 @@ def number(value: float | None) -> str:
 
 
 def counted(count: int, noun: str) -> str:
+    """Returns the count with its noun, as in "1 step" or "1,200 steps"."""
     return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def all_keys(rows: Sequence[Record]) -> list[str]:
+    """Returns `step`, and then every other key of these steps' metrics."""
+    return list(dict.fromkeys(chain(["step"], *rows)))
+
+
+def default_keys(rows: Sequence[Record]) -> list[str]:
+    """Returns the few keys that a table shows by default, less those that never have a value."""
+    known = all_keys(rows)
+    keys = chain.from_iterable(_matches(pattern, known) for pattern in _DEFAULT_KEYS)
+    return ["step", *(key for key in keys if any(row.get(key) is not None for row in rows))]
+
+
+def matching_keys(rows: Sequence[Record], patterns: Sequence[str]) -> list[str]:
+    """Returns `step`, and then the keys that match the shell patterns, in the patterns' order."""
+    known = all_keys(rows)
+    keys = ["step"]
+    for pattern in patterns:
+        matches = _matches(pattern, known)
+        if rows and not matches:
+            close = difflib.get_close_matches(pattern, known, n=1)
+            guess = f"Did you mean {close[0]}? " if close else ""
+            cause = f"No step of this run has the metric {pattern!r}."
+            raise InputError(cause, f"{guess}It has: {', '.join(known)}.")
+        keys += matches
+    return list(dict.fromkeys(keys))
+
+
+def _matches(pattern: str, known: list[str]) -> list[str]:
+    return [pattern] if pattern in known else fnmatch.filter(known, pattern)
+
+
+def format_table(rows: Sequence[Record], keys: Sequence[str]) -> Iterator[str]:
+    """Yields the lines of a table with right-aligned columns and rounded numbers."""
+    lines = [[escape_controls(key) for key in keys]]
+    for row in rows:
+        lines.append([_format_cell(row.get(key)) for key in keys])
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    for line in lines:
+        yield "  ".join(cell.rjust(width) for cell, width in zip(line, widths, strict=True))
+
+
+def _format_cell(value: object) -> str:
+    if isinstance(value, float):
+        return f"{value:.0f}" if abs(value) >= 1000 else f"{value:.4g}"
+    return "-" if value is None else json.dumps(value)
+
+
+def write_csv(rows: Sequence[Record], keys: Sequence[str], file: TextIO) -> None:
+    """Writes the metrics as CSV, with every digit. A missing value is an empty cell."""
+    writer = csv.writer(file, lineterminator="\n")
+    writer.writerow(map(escape_controls, keys))
+    for row in rows:
+        writer.writerow("" if row.get(key) is None else json.dumps(row[key]) for key in keys)

@@ -1,4 +1,7 @@
-"""Copies metrics and sample replies to Weights & Biases and TensorBoard."""
+"""Copies metrics and sample replies to Weights & Biases and TensorBoard.
+
+Each tracker runs on a thread of its own, so that it can neither slow a run nor stop it.
+"""
 
 import html
 import logging
@@ -15,31 +18,121 @@ from typing import Self
 from slicerl import storage
 from slicerl.config import Config
 from slicerl.config.settings import as_plain
-from slicerl.monitor.samples import extremes, is_due
-from slicerl.monitor.text import harmless, named_numbers, said, shortened, speaker
+from slicerl.monitor.metrics import episode_record
+from slicerl.monitor.progress import is_sample_due
+from slicerl.monitor.text import (
+    escape_controls,
+    format_values,
+    message_text,
+    speaker,
+    truncate_middle,
+)
 from slicerl.rundir.history import incarnation_folder, incarnations
 from slicerl.rundir.records import Record, read_record
-from slicerl.types import Group, Message
+from slicerl.types import Episode, Group, Message
 
-# Part: What a tracker is given: the numbers of a step, or a table of its samples.
+_COLUMNS = ("problem", "prompt", "reply", "answer", "reward", "parts", "advantage", "finish", "row")
+_MAX_CELL_CHARACTERS = 8000
+_MAX_SAMPLE_GROUPS = 8
+_UPLOAD_SECONDS = 30.0
+_CLOSING_SECONDS = 60.0
 
-COLUMNS = ("problem", "prompt", "reply", "answer", "reward", "parts", "advantage", "finish", "row")
-_LONGEST_TEXT = 8000
+log = logging.getLogger(__name__)
 
-type Table = list[list[str | float | None]]
-"""A row for each sample, and in it a cell for each of COLUMNS."""
+type _Table = list[list[str | float | None]]
+"""A row for each sample, and in it a cell for each of _COLUMNS."""
 
 
 @dataclass(frozen=True)
-class Entry:
+class _Entry:
+    """One item in a tracker's queue: the numbers or the tables of a step or an evaluation."""
+
     incarnation: int
     step: int
     numbers: dict[str, float] = field(default_factory=dict)
-    tables: dict[str, Table] = field(default_factory=dict)
+    tables: dict[str, _Table] = field(default_factory=dict)
     time: float = field(default_factory=time.time)
 
 
-def numbers(prefix: str, record: Record) -> dict[str, float]:
+type _Tracker = Callable[[Config, Iterator[_Entry]], None]
+
+
+class Trackers:
+    """The trackers that the config turns on. They run while this context is open."""
+
+    def __init__(self, config: Config) -> None:
+        self._config = config
+        self._incarnation = 0
+        self._queues: dict[str, queue.SimpleQueue[_Entry | None]] = {}
+        self._threads: list[threading.Thread] = []
+        if config.trackers.wandb_project:
+            self._add("Weights & Biases", _log_to_wandb)
+        if config.trackers.tensorboard:
+            self._add("TensorBoard", _log_to_tensorboard)
+
+    def _add(self, name: str, tracker: _Tracker) -> None:
+        self._queues[name] = queue.SimpleQueue()
+        thread = threading.Thread(target=self._serve, args=(name, tracker), daemon=True)
+        self._threads.append(thread)
+
+    def __enter__(self) -> Self:
+        for thread in self._threads:
+            thread.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._send(None)
+        for thread in self._threads:
+            thread.join(_CLOSING_SECONDS)
+
+    def step(self, metrics: Record) -> None:
+        self._incarnation = metrics["incarnation"]
+        self._send(_Entry(self._incarnation, metrics["step"], _numbers("train", metrics)))
+
+    def samples(self, step: int, groups: Sequence[Group]) -> None:
+        """Sends the step's best and worst replies, if they are due. Call it after `step`."""
+        if self._queues and is_sample_due(self._config, step):
+            tables = {"train/samples": _table(_best_and_worst(groups))}
+            self._send(_Entry(self._incarnation, step, tables=tables))
+
+    def evaluation(self, record: Record) -> None:
+        entry = _Entry(record["incarnation"], record["version"], _numbers("eval", record["scores"]))
+        for name, scores in record.get("sets", {}).items():
+            entry.numbers.update(_numbers(f"eval/{name}", scores))
+        if self._queues and self._config.trackers.samples_every and record.get("examples"):
+            entry.tables["eval/samples"] = _table(record["examples"])
+        self._send(entry)
+
+    def _send(self, entry: _Entry | None) -> None:
+        for waiting in list(self._queues.values()):
+            waiting.put(entry)
+
+    def _serve(self, name: str, tracker: _Tracker) -> None:
+        try:
+            tracker(self._config, iter(self._queues[name].get, None))
+        except Exception as error:
+            del self._queues[name]
+            log.warning("%s failed, and the run goes on without it: %s", name, error)
+
+
+def _best_and_worst(groups: Sequence[Group]) -> list[Record]:
+    """Returns the best and the worst episode of the first groups, or one if they are equal."""
+    samples = []
+    for group in groups[:_MAX_SAMPLE_GROUPS]:
+        chosen = group.episodes[:1]
+        if graded := [episode for episode in group.episodes if episode.reward is not None]:
+            best = max(graded, key=_reward)
+            worst = min(graded, key=_reward)
+            chosen = (best,) if best is worst else (best, worst)
+        samples += [episode_record(group.ticket.problem, episode) for episode in chosen]
+    return samples
+
+
+def _reward(episode: Episode) -> float:
+    return episode.reward or 0.0
+
+
+def _numbers(prefix: str, record: Record) -> dict[str, float]:
     found = {}
     for name, value in record.items():
         if name not in ("step", "time") and isinstance(value, int | float):
@@ -47,7 +140,7 @@ def numbers(prefix: str, record: Record) -> dict[str, float]:
     return found
 
 
-def table(samples: Sequence[Record]) -> Table:
+def _table(samples: Sequence[Record]) -> _Table:
     rows = []
     for sample in samples:
         messages = sample["messages"]
@@ -56,29 +149,28 @@ def table(samples: Sequence[Record]) -> Table:
         cells = sample | {
             "prompt": _conversation(messages[:first_reply]),
             "reply": _conversation(messages[first_reply:]),
-            "parts": named_numbers(sample["metrics"]),
+            "parts": format_values(sample["metrics"]),
         }
-        rows.append([_cell(cells[name]) for name in COLUMNS])
+        rows.append([_cell(cells[name]) for name in _COLUMNS])
     return rows
 
 
 def _conversation(messages: Sequence[Message]) -> str:
     if len(messages) == 1:
-        return said(messages[0])
-    return "\n".join(f"{speaker(message)}: {said(message)}" for message in messages)
+        return message_text(messages[0])
+    return "\n".join(f"{speaker(message)}: {message_text(message)}" for message in messages)
 
 
 def _cell(value: str | float | None) -> str | float | None:
-    return harmless(shortened(value, _LONGEST_TEXT)) if isinstance(value, str) else value
+    return (
+        escape_controls(truncate_middle(value, _MAX_CELL_CHARACTERS))
+        if isinstance(value, str)
+        else value
+    )
 
 
-# Part: TensorBoard's event files, in the run directory.
-
-_UPLOAD_SECONDS = 30.0
-
-
-def to_tensorboard(config: Config, entries: Iterator[Entry]) -> None:
-    """Each batch of events is a file of its own, since a bucket cannot append."""
+def _log_to_tensorboard(config: Config, entries: Iterator[_Entry]) -> None:
+    """Writes events to the run directory, a file for each batch, since buckets cannot append."""
     from tensorboardX.proto.event_pb2 import Event, SessionLog
     from tensorboardX.proto.summary_pb2 import Summary
 
@@ -119,23 +211,21 @@ def _upload(events: Sequence[object], run_dir: str) -> None:
         storage.write(f"{run_dir}/tensorboard/{name}", file.read_bytes())
 
 
-def _as_text_tensor(rows: Table) -> object:
-    """The text tab draws a matrix as a table. It reads a cell as Markdown, unless it is a <pre>."""
+def _as_text_tensor(rows: _Table) -> object:
+    """Returns a matrix of text, which TensorBoard draws as a table. <pre> turns off Markdown."""
     from tensorboardX.proto.tensor_pb2 import TensorProto
 
     tensor = TensorProto(dtype="DT_STRING")
     tensor.tensor_shape.dim.add(size=len(rows) + 1)
-    tensor.tensor_shape.dim.add(size=len(COLUMNS))
-    for cell in chain(COLUMNS, *rows):
+    tensor.tensor_shape.dim.add(size=len(_COLUMNS))
+    for cell in chain(_COLUMNS, *rows):
         text = html.escape("" if cell is None else str(cell))
         tensor.string_val.append(f"<pre>{text}</pre>".encode())
     return tensor
 
 
-# Part: Weights & Biases, as one run across restarts.
-
-
-def to_wandb(config: Config, entries: Iterator[Entry]) -> None:
+def _log_to_wandb(config: Config, entries: Iterator[_Entry]) -> None:
+    """Logs to Weights & Biases, as one run across restarts."""
     import wandb
 
     # The run's first claim is random and never changes, so every restart finds the same id in it.
@@ -154,78 +244,10 @@ def to_wandb(config: Config, entries: Iterator[Entry]) -> None:
         dir=config.run_dir if storage.is_local(config.run_dir) else None,
         settings=wandb.Settings(silent=True, console="off"),
     ) as run:
-        # Its own step counter cannot go back, and a rollback does.
+        # W&B's own step counter cannot go back, as ours does in a rollback.
         run.define_metric("*", step_metric="step")
         for entry in entries:
             logged = {"step": entry.step, **entry.numbers}
             for name, rows in entry.tables.items():
-                logged[name] = wandb.Table(columns=list(COLUMNS), data=rows)
+                logged[name] = wandb.Table(columns=list(_COLUMNS), data=rows)
             run.log(logged)
-
-
-# Part: Runs each tracker on a thread of its own, where it can neither slow a run nor stop it.
-
-_CLOSING_SECONDS = 60.0
-
-log = logging.getLogger(__name__)
-
-type _Tracker = Callable[[Config, Iterator[Entry]], None]
-
-
-class Trackers:
-    def __init__(self, config: Config) -> None:
-        self._config = config
-        self._incarnation = 0
-        self._queues: dict[str, queue.SimpleQueue[Entry | None]] = {}
-        self._threads: list[threading.Thread] = []
-        if config.trackers.wandb_project:
-            self._add("Weights & Biases", to_wandb)
-        if config.trackers.tensorboard:
-            self._add("TensorBoard", to_tensorboard)
-
-    def _add(self, name: str, tracker: _Tracker) -> None:
-        self._queues[name] = queue.SimpleQueue()
-        thread = threading.Thread(target=self._serve, args=(name, tracker), daemon=True)
-        self._threads.append(thread)
-
-    def __enter__(self) -> Self:
-        for thread in self._threads:
-            thread.start()
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._send(None)
-        for thread in self._threads:
-            thread.join(_CLOSING_SECONDS)
-
-    def step(self, metrics: Record) -> None:
-        self._incarnation = metrics["incarnation"]
-        self._send(Entry(self._incarnation, metrics["step"], numbers("train", metrics)))
-
-    def samples(self, step: int, groups: Sequence[Group]) -> None:
-        """Call it after `step`."""
-        if self._queues and is_due(self._config, step):
-            tables = {"train/samples": table(extremes(groups))}
-            self._send(Entry(self._incarnation, step, tables=tables))
-
-    def evaluation(self, record: Record) -> None:
-        entry = Entry(record["incarnation"], record["version"], numbers("eval", record["scores"]))
-        for name, scores in record.get("sets", {}).items():
-            entry.numbers.update(numbers(f"eval/{name}", scores))
-        if self._queues and self._config.trackers.samples_every and record.get("examples"):
-            entry.tables["eval/samples"] = table(record["examples"])
-        self._send(entry)
-
-    def _send(self, entry: Entry | None) -> None:
-        for waiting in list(self._queues.values()):
-            waiting.put(entry)
-
-    def _serve(self, name: str, tracker: _Tracker) -> None:
-        try:
-            tracker(self._config, iter(self._queues[name].get, None))
-        except Exception as error:
-            del self._queues[name]
-            log.warning("%s failed, and the run goes on without it: %s", name, error)
-
-
-__all__ = ["Trackers"]

@@ -1,4 +1,4 @@
-"""Files on a disk or in a bucket."""
+"""Files on a disk or in a bucket. Other packages use only the names listed here."""
 
 from slicerl.storage.files import (
     CONNECTIONS,

@@ -1,4 +1,5 @@
-// What the other scripts share. Text from a model or a data file becomes only text nodes.
+// Helpers that the other scripts share. Text from a model or a data file only ever becomes text
+// nodes, never markup.
 "use strict";
 
 const PALETTE = [
@@ -26,7 +27,7 @@ function counted(count, one, many = `${one}s`) {
   return `${count.toLocaleString("en")} ${count === 1 ? one : many}`;
 }
 
-// The index of the first of these sorted numbers that is at least `value`.
+// Returns the index of the first of these sorted numbers that is at least `value`.
 function firstFrom(numbers, value) {
   let low = 0;
   let high = numbers.length;
@@ -44,7 +45,7 @@ function nearestIndex(numbers, value) {
   return value - numbers[below] <= numbers[above] - value ? below : above;
 }
 
-// Reads what packing.py wrote.
+// Reads the JSON that `pack_json` of transcripts.py wrote into a script element.
 async function unpack(script) {
   const value = JSON.parse(script.textContent);
   if (typeof value !== "string") return value;
@@ -55,7 +56,7 @@ async function unpack(script) {
   return new Response(stream).json();
 }
 
-// The transcripts that this page holds of a run's steps or evaluations, by step.
+// Returns the script elements that hold a run's transcripts of one split, by step.
 function sheetsOf(run, split) {
   const sheets = new Map();
   for (const script of document.querySelectorAll("script[data-split]")) {
@@ -66,7 +67,7 @@ function sheetsOf(run, split) {
   return sheets;
 }
 
-// Which transcripts are shown is kept in the address alone, so Back and links always agree.
+// The URL's fragment alone says which transcripts are shown, so Back and links always work.
 const address = {
   read: () => Object.fromEntries(new URLSearchParams(location.hash.slice(1))),
   with(changes) {

@@ -1,6 +1,7 @@
-// All charts share one cursor and one range of steps. Each is drawn once it comes into view.
+// Makes the charts interactive. They share one cursor and one range of steps, and each is drawn
+// when it comes into view.
 
-const LEAST_DRAG = 8;
+const MIN_DRAG_PIXELS = 8;
 const KEY_MOVES = {
   ArrowLeft: -1, ArrowDown: -1, PageDown: -10, Home: -Infinity,
   ArrowRight: 1, ArrowUp: 1, PageUp: 10, End: Infinity,
@@ -32,17 +33,17 @@ class Chart {
     this.plot.append(this.canvas, this.cursor, this.span);
     this.drawing = Promise.resolve();
     this.listen();
-    this.read();
+    this.updateCaption();
   }
 
-  // Every step at which one of its lines has a value.
+  // The steps at which any line of this chart has a value.
   get steps() {
     if (this.lines.length === 1) return this.lines[0].steps;
     this.allSteps ??= Float64Array.from(new Set(this.lines.flatMap((line) => line.steps))).sort();
     return this.allSteps;
   }
 
-  // The one of its steps that is nearest to the cursor.
+  // The step of this chart that is nearest to the cursor.
   get step() {
     return this.steps[nearestIndex(this.steps, this.board.step)];
   }
@@ -77,7 +78,7 @@ class Chart {
   }
 
   drop({ offsetX }) {
-    if (this.view && Math.abs(offsetX - this.dragFrom) >= LEAST_DRAG) {
+    if (this.view && Math.abs(offsetX - this.dragFrom) >= MIN_DRAG_PIXELS) {
       const ends = [this.stepAt(this.dragFrom), this.stepAt(offsetX)];
       this.board.zoom([Math.floor(Math.min(...ends)), Math.ceil(Math.max(...ends))]);
     }
@@ -96,8 +97,9 @@ class Chart {
     this.board.moveTo(this.steps[index], this.split);
   }
 
-  // Says each line's value at the cursor. One that has none there names the step of its nearest.
-  read() {
+  // Writes each line's value at the cursor into the caption. A line with no value there shows its
+  // nearest one, with that one's step.
+  updateCaption() {
     const step = this.step;
     const keys = this.lines.map((line) => this.key(line, step));
     const marks = this.marks.filter((mark) => mark.step === step);
@@ -126,7 +128,7 @@ class Chart {
   toggle(line) {
     line.isShown = !line.isShown;
     this.redraw();
-    this.read();
+    this.updateCaption();
     this.caption.querySelectorAll(".key")[this.lines.indexOf(line)].focus();
   }
 
@@ -143,7 +145,7 @@ class Chart {
 
   refresh() {
     if (!this.isInView) return;
-    this.read();
+    this.updateCaption();
     this.drawing = this.drawing.then(async () => {
       if (!this.isStale) return;
       this.isStale = false;
@@ -154,11 +156,12 @@ class Chart {
       await view.ready;
       this.view = view;
       this.plot.dataset.drawn = this.board.range.join(" to ");
-      this.read();
+      this.updateCaption();
     });
   }
 }
 
+// All the charts, with the cursor, the zoom and the controls that they share.
 class Board {
   constructor({ runs, charts }) {
     const lastOf = (line) => line.gaps.reduce((sum, gap) => sum + gap);
@@ -181,7 +184,7 @@ class Board {
 
   listen() {
     const byPlot = new Map(this.charts.map((chart) => [chart.plot, chart]));
-    const sights = new IntersectionObserver((entries) => {
+    const visibility = new IntersectionObserver((entries) => {
       for (const { target, isIntersecting } of entries) {
         byPlot.get(target).isInView = isIntersecting;
         byPlot.get(target).refresh();
@@ -192,7 +195,7 @@ class Board {
     });
     for (const plot of byPlot.keys()) {
       sizes.observe(plot);
-      sights.observe(plot);
+      visibility.observe(plot);
     }
     matchMedia("(prefers-color-scheme: dark)").addEventListener("change", () => this.redraw());
     this.input.max = this.whole[1];
@@ -213,7 +216,7 @@ class Board {
     this.link.style.visibility = "visible";
     this.link.href = address.ofStep(split, step);
     this.link.textContent = `${split === "eval" ? "Evaluation" : "Transcripts of step"} ${step}`;
-    for (const chart of this.charts) chart.read();
+    for (const chart of this.charts) chart.updateCaption();
   }
 
   zoom([first, last]) {

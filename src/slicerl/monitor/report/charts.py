@@ -1,4 +1,4 @@
-"""Which charts a report has, and the points of each."""
+"""Decides which charts a report has, and computes their points. plot.js draws them."""
 
 import dataclasses
 import math
@@ -8,40 +8,43 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import batched, chain, pairwise
 
+from slicerl.monitor.metrics import tokens_per_second
 from slicerl.monitor.report.run import ShownRun
 from slicerl.monitor.text import lesson_name
-from slicerl.monitor.throughput import tokens_per_second
 from slicerl.rundir.records import Record
 
-# Part: A chart as data. plot.js draws it.
-
-_MOST_LINES = 12
-# Packed, a value takes up to 5 bytes.
-_MOST_VALUES = 1_000_000
+_MAX_LINES = 12
+# Compressed, a value takes up to 5 bytes of the page.
+_MAX_VALUES = 1_000_000
+_THROUGHPUT_WINDOW = 10
+_NOT_CHARTED = ("step", "time", "incarnation", "tokens_per_second")
 
 
 @dataclass(frozen=True)
 class Line:
+    """One line of a chart: a value, and perhaps a standard error, at each of its steps."""
+
     name: str
     steps: Sequence[int]
     values: Sequence[float]
     errors: Sequence[float | None] | None = None
     color: int | None = None
-    """A run has the same one in every chart of a comparison. None: by its place."""
+    """An index into the palette, which a run keeps in every chart. None: the line's position."""
 
     @staticmethod
     def of(name: str, points: Iterable[tuple[int, object]]) -> "Line":
-        """Leaves out the steps that have no number."""
+        """Returns the line through (step, value) pairs, skipping values that are not numbers."""
         known = {step: value for step, value in points if isinstance(value, int | float)}
         return Line(name, list(known), list(known.values()))
 
     def averaged(self, window: int) -> "Line":
+        """Returns a line with the mean of each `window` points."""
         steps = self.steps[::window]
         values = [statistics.fmean(some) for some in batched(self.values, window)]
         return Line(self.name, steps, values, color=self.color)
 
     def as_json(self) -> Record:
-        # Gaps repeat where steps do not, so they pack to nothing.
+        # The gaps between steps repeat, so they compress far better than the steps.
         gaps = [later - earlier for earlier, later in pairwise([0, *self.steps])]
         errors = self.errors and [_rounded(error) for error in self.errors]
         values = [_rounded(value) for value in self.values]
@@ -49,31 +52,27 @@ class Line:
         return shown | {"gaps": gaps, "values": values, "errors": errors}
 
 
-def _rounded(value: float | None) -> float | None:
-    if isinstance(value, float):
-        return float(f"{value:.6g}")
-    return None if value is None else int(value)
-
-
 @dataclass(frozen=True)
 class Chart:
+    """A chart with its title, a note below the title, and its lines."""
+
     title: str
     note: str
     lines: Sequence[Line]
     is_main: bool = True
-    """The others are folded away."""
+    """Whether it is shown at once. The other charts are in a collapsed section."""
     is_held_out: bool = False
-    """Its steps are evaluations."""
+    """Whether its points are evaluations, not training steps."""
 
     @property
     def size(self) -> int:
         return sum(len(line.values) for line in self.lines)
 
-    def with_few_lines(self) -> "Chart":
-        if len(self.lines) <= _MOST_LINES:
+    def with_line_limit(self) -> "Chart":
+        if len(self.lines) <= _MAX_LINES:
             return self
-        note = f"{self.note}. The first {_MOST_LINES} of {len(self.lines)} lines"
-        return dataclasses.replace(self, note=note, lines=self.lines[:_MOST_LINES])
+        note = f"{self.note}. The first {_MAX_LINES} of {len(self.lines)} lines"
+        return dataclasses.replace(self, note=note, lines=self.lines[:_MAX_LINES])
 
     def averaged(self, window: int) -> "Chart":
         if window == 1 or self.is_held_out:
@@ -86,12 +85,12 @@ class Chart:
         return {"isHeldOut": self.is_held_out, "lines": [line.as_json() for line in self.lines]}
 
 
-def within_limit(charts: Sequence[Chart]) -> list[Chart]:
-    """The main charts, averaged down only if they must be, and as many others as then fit."""
+def fit_to_page(charts: Sequence[Chart]) -> list[Chart]:
+    """Returns the main charts, downsampled if they must be, and as many others as then fit."""
     main = [chart for chart in charts if chart.is_main]
-    window = max(1, math.ceil(sum(chart.size for chart in main) / _MOST_VALUES))
+    window = max(1, math.ceil(sum(chart.size for chart in main) / _MAX_VALUES))
     kept = [chart.averaged(window) for chart in main]
-    room = _MOST_VALUES - sum(chart.size for chart in kept)
+    room = _MAX_VALUES - sum(chart.size for chart in kept)
     for chart in charts:
         if not chart.is_main and chart.size <= room:
             room -= chart.size
@@ -99,24 +98,20 @@ def within_limit(charts: Sequence[Chart]) -> list[Chart]:
     return kept
 
 
-_WINDOW = 10
-_NO_CURVES = ("step", "time", "incarnation", "tokens_per_second")
-
-
-def of_run(run: ShownRun) -> list[Chart]:
-    """A run has only the charts that it has numbers for."""
+def run_charts(run: ShownRun) -> list[Chart]:
+    """Returns the charts of one run, without those that it has no numbers for."""
     charts = []
-    for chart in _Curves(run).charts():
+    for chart in _ChartBuilder(run).charts():
         if lines := [line for line in chart.lines if line.values]:
-            charts.append(dataclasses.replace(chart, lines=lines).with_few_lines())
+            charts.append(dataclasses.replace(chart, lines=lines).with_line_limit())
     return charts
 
 
-def compared(runs: Sequence[ShownRun]) -> list[Chart]:
-    """Each line of a run's own charts becomes a chart, with a line for each run."""
+def comparison_charts(runs: Sequence[ShownRun]) -> list[Chart]:
+    """Returns a chart for each line of the runs' own charts, with a line for each run."""
     charts: dict[tuple[str, str], Chart] = {}
     for color, run in enumerate(runs):
-        for own in of_run(run):
+        for own in run_charts(run):
             for place, line in enumerate(own.lines):
                 title = f"{own.title}: {line.name}" if line.name else own.title
                 is_main = own.is_main and (place == 0 or line.name == "held out")
@@ -127,13 +122,15 @@ def compared(runs: Sequence[ShownRun]) -> list[Chart]:
     return list(charts.values())
 
 
-class _Curves:
+class _ChartBuilder:
+    """Builds a run's main charts, and then one more for each metric that they did not use."""
+
     def __init__(self, run: ShownRun) -> None:
         self._steps = run.steps
         self._evaluations = run.evaluations
         self._is_sampling = run.settings.get("learner.algorithm") != "sft"
         self._keys = list(dict.fromkeys(chain.from_iterable(run.steps)))
-        self._drawn = set(_NO_CURVES)
+        self._drawn = set(_NOT_CHARTED)
 
     def charts(self) -> Iterator[Chart]:
         if self._is_sampling:
@@ -144,8 +141,10 @@ class _Curves:
             yield self._loss()
             yield from self._rewards()
         yield self._chart("Gradient norm", "Before clipping", {"": "grad_norm"})
-        yield self._chart("Parts of the loss", "As your loss returns them", self._under("loss/"))
-        yield Chart("Throughput", "Tokens a second, over ten steps", [self._rate()])
+        yield self._chart(
+            "Parts of the loss", "As your loss returns them", self._keys_under("loss/")
+        )
+        yield Chart("Throughput", "Tokens a second, over ten steps", [self._throughput()])
         yield self._time()
         for key in self._keys:
             if key not in self._drawn:
@@ -169,7 +168,9 @@ class _Curves:
         scores = dict.fromkeys(chain(*(record["scores"] for record in self._evaluations)))
         lines = [self._held_out(key, key) for key in scores if key.startswith("pass@")]
         yield Chart("Pass rate", "On held-out problems", lines, is_held_out=True)
-        yield self._chart("Parts of the reward", "Mean of those that have it", self._under("env/"))
+        yield self._chart(
+            "Parts of the reward", "Mean of those that have it", self._keys_under("env/")
+        )
         for key in scores:
             if key.startswith(("env/", "truncated", "reply_tokens")) or lesson_name(key):
                 lines = [self._held_out("", key)]
@@ -204,7 +205,7 @@ class _Curves:
     def _chart(self, title: str, note: str, keys: Mapping[str, str]) -> Chart:
         return Chart(title, note, [self._line(name, key) for name, key in keys.items()])
 
-    def _under(self, prefix: str) -> dict[str, str]:
+    def _keys_under(self, prefix: str) -> dict[str, str]:
         return {key.removeprefix(prefix): key for key in self._keys if key.startswith(prefix)}
 
     def _line(self, name: str, key: str) -> Line:
@@ -226,9 +227,9 @@ class _Curves:
         errors = [scores.get("stderr") for scores in scored.values()] if key == "reward" else None
         return Line(name, list(scored), values, errors)
 
-    def _rate(self) -> Line:
-        """Over windows, since one step that was waiting in the buffer takes no time at all."""
-        window: deque[Record] = deque(maxlen=_WINDOW)
+    def _throughput(self) -> Line:
+        """Returns a moving average, since a step that was waiting in the buffer takes no time."""
+        window: deque[Record] = deque(maxlen=_THROUGHPUT_WINDOW)
         points = []
         for row in self._steps:
             window.append(row)
@@ -240,3 +241,9 @@ class _Curves:
         lags = sorted(set(chain.from_iterable(by_step.values())), key=int)
         for lag in lags if len(lags) > 1 else ():
             yield Line.of(f"lag {lag}", ((step, kls.get(lag)) for step, kls in by_step.items()))
+
+
+def _rounded(value: float | None) -> float | None:
+    if isinstance(value, float):
+        return float(f"{value:.6g}")
+    return None if value is None else int(value)

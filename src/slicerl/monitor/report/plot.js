@@ -1,16 +1,16 @@
-// Draws a chart with BokehJS. No text of a run reaches it: titles and keys are the page's own.
+// Draws a chart with BokehJS. The page draws titles and legends, so no run's text reaches Bokeh.
 
-const MOST_POINTS = 300;
-const MOST_DOTS = 25;
+const MAX_POINTS = 300;
+const MAX_DOTS = 25;
 
 Bokeh.set_log_level("warn");
 
-// The points of a line between two steps. Where there are too many to see, neighbours become
-// their mean, and a band keeps their lowest and highest, so that one bad step still shows.
+// Returns the points of a line between two steps. If there are too many to see, neighbours are
+// averaged, and a band spans their lowest and highest values, so that one bad step still shows.
 function visiblePoints(line, [first, last]) {
   const start = Math.max(firstFrom(line.steps, first) - 1, 0);
   const end = Math.min(firstFrom(line.steps, last) + 1, line.steps.length);
-  const count = Math.min(end - start, MOST_POINTS);
+  const count = Math.min(end - start, MAX_POINTS);
   const edge = (part) => start + Math.floor((part * (end - start)) / count);
   const points = { x: [], y: [], low: [], high: [] };
   for (let part = 0; part < count; part++) {
@@ -31,7 +31,7 @@ function addLine(figure, line, range) {
   const source = new Bokeh.ColumnDataSource({ data: points });
   const [x, y, low, high] = ["x", "y", "low", "high"].map((field) => ({ field }));
   const color = colorOf(line.color);
-  const hasDots = points.x.length <= MOST_DOTS;
+  const hasDots = points.x.length <= MAX_DOTS;
   if (isThinned || (line.errors && !hasDots)) {
     figure.varea({ x, y1: low, y2: high, source, fill_color: color, fill_alpha: 0.18 });
   } else if (line.errors) {
@@ -54,7 +54,7 @@ function addMarks(figure, marks, color) {
   figure.vspan({ field: "x" }, { source, ...style }).name = "marks";
 }
 
-function dress(figure, theme) {
+function applyTheme(figure, theme) {
   const soft = theme.getPropertyValue("--soft");
   for (const axis of [...figure.below, ...figure.left]) {
     axis.setv({
@@ -93,11 +93,11 @@ async function drawPlot(target, lines, marks, range) {
     min_border_top: 8,
     min_border_bottom: 26,
   });
-  dress(figure, theme);
+  applyTheme(figure, theme);
   for (const line of lines.toReversed()) addLine(figure, line, range);
   if (marks.length) addMarks(figure, marks, theme.getPropertyValue("--bad"));
   const holder = new Bokeh.Document();
-  holder.config.notifications = null; // Their element would outlast the plot.
+  holder.config.notifications = null; // Bokeh's notification element would outlast the plot.
   holder.add_root(figure);
   const [view] = await Bokeh.Plotting.show(holder, target);
   return view;

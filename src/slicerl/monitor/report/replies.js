@@ -1,4 +1,4 @@
-// A group and its replies as elements. Whatever is not shown is counted.
+// Builds the elements for a group and its replies, with a count of whatever is not shown.
 
 const FIRST_REPLIES = 8;
 const countReplies = (count) => counted(count, "reply", "replies");
@@ -15,13 +15,13 @@ function hasSignal(group) {
   return new Set(rewardsOf(group.replies)).size > 1;
 }
 
-// How much a held-out problem has gained since the first evaluation, rounding aside.
+// Returns the rise in a held-out problem's mean reward since the first evaluation.
 function gainOf(group) {
   if (group.before === null || group.mean === null) return 0;
   return Math.abs(group.mean - group.before) < 1e-9 ? 0 : group.mean - group.before;
 }
 
-// Shows the first of the items in `list`, and returns a button that shows more.
+// Appends the first `count` items to `list`, and returns a button that shows more.
 function showFirst(list, items, render, count, describe) {
   let shown = 0;
   const more = button("more", () => show(Math.max(count, 64)));
@@ -35,7 +35,7 @@ function showFirst(list, items, render, count, describe) {
   return more;
 }
 
-function talk(messages) {
+function messageElements(messages) {
   return messages.flatMap(([speaker, text]) => {
     if (!speaker) return [element("div", "soft", text)];
     return [element("div", "role", speaker), element("div", "text", text)];
@@ -59,7 +59,7 @@ function replyCard(reply, group) {
   if (isGraded && hasSignal(group)) rank = reply.reward > group.mean ? "better" : "worse";
   const card = element("div", `reply ${rank}`, header);
   if (reply.error) card.append(element("div", "error text", reply.error));
-  card.append(...talk(reply.messages ?? [["", "[Its text is left out of this page.]"]]));
+  card.append(...messageElements(reply.messages ?? [["", "[Its text is left out of this page.]"]]));
   return card;
 }
 
@@ -81,14 +81,14 @@ function groupFacts(group, sheet) {
   return line;
 }
 
-// `replies` are those of the group that are wanted, in their order.
+// Returns the section for a group. `replies` are those that pass the filters, in display order.
 function groupSection({ group, replies }, sheet) {
   const mean = group.mean === null ? "" : `: mean reward ${rounded(group.mean)}`;
   const title = element("h3", "", `Group ${group.index}, problem ${group.problem}${mean}`);
   const section = element("section", "", title, groupFacts(group, sheet));
   const prompt = [...(group.prompt ?? [])];
   if (group.answer !== undefined) prompt.push(["gold answer", group.answer]);
-  if (prompt.length) section.append(element("div", "prompt", ...talk(prompt)));
+  if (prompt.length) section.append(element("div", "prompt", ...messageElements(prompt)));
 
   const cards = element("div", "replies");
   const render = (reply) => replyCard(reply, group);

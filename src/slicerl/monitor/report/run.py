@@ -1,23 +1,50 @@
-"""A run as the report needs it, read once."""
+"""What the top of a report says about a run: its headline figures, its events, its bottleneck."""
 
-import base64
-import gzip
-import json
-from collections.abc import Sequence
-from dataclasses import dataclass
+import bisect
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import pairwise
 
-from jinja2.utils import htmlsafe_json_dumps
-from markupsafe import Markup
-
+from slicerl.checkpoints.resume import changes_between
 from slicerl.config import settings
 from slicerl.errors import without_secrets
+from slicerl.monitor.comparison import incomparable
+from slicerl.monitor.metrics import tokens_per_second
+from slicerl.monitor.text import main_score, number, truncate_middle
 from slicerl.rundir.history import History
 from slicerl.rundir.records import Record
+
+_MAX_CAUSE_CHARACTERS = 4000
+_MAX_MARK_CHARACTERS = 300
+# Sampling overlaps with training, so a learner that waits for this share of its time is held up.
+_BOTTLENECK_SHARE = 0.2
+
+
+@dataclass(frozen=True)
+class Tile:
+    """A headline figure with its label."""
+
+    value: str
+    label: str
+
+
+@dataclass(frozen=True)
+class RunEvent:
+    """A restart or a lost worker, with the settings that changed at it."""
+
+    step: int
+    minute: float
+    """Counted from the run's first start."""
+    title: str
+    cause: str
+    changes: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
 class ShownRun:
+    """A run as the report shows it. Its files are read once, and the template uses its members."""
+
     name: str
     history: History
 
@@ -31,7 +58,7 @@ class ShownRun:
 
     @cached_property
     def settings(self) -> settings.Flat:
-        """Of the newest start that recorded them. One that is newer than the run is its default."""
+        """The settings of the newest start that recorded them, with defaults for newer ones."""
         for incarnation in reversed(self.history.starts):
             if stored := self.history.settings_of_start(incarnation):
                 defaults = {name: setting.default for name, setting in settings.SETTINGS.items()}
@@ -42,9 +69,101 @@ class ShownRun:
     def model(self) -> str:
         return without_secrets(self.settings.get("model.name") or self.history.run["model_name"])
 
+    @property
+    def progress(self) -> str:
+        return f"{len(self.steps):,} of {self.settings.get('steps', 0):,}"
 
-def named(histories: Sequence[History]) -> list[ShownRun]:
-    """Each by as much of the end of its path as tells them all apart."""
+    @property
+    def duration(self) -> str:
+        seconds = sum(row["step_seconds"] for row in self.steps)
+        if seconds < 90:
+            return f"{seconds:.0f} s"
+        return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"
+
+    @cached_property
+    def held_out(self) -> Tile | None:
+        """The held-out scores of the first and the last evaluation, if there is one."""
+        if not self.evaluations:
+            return None
+        ends = [self.evaluations[0], *self.evaluations[1:][-1:]]
+        last = ends[-1]["scores"]
+        main = main_score(last)
+        values = [number(record["scores"].get(main)) for record in ends]
+        if why := incomparable(self.history, ends[0], ends[-1]):
+            return Tile(" and ".join(values), f"held-out {main}, not comparable: {why}")
+        stderr = last.get("stderr")
+        error = "" if stderr is None else f", ± {number(stderr)} at the last"
+        return Tile(" → ".join(values), f"held-out {main}{error}")
+
+    @property
+    def tiles(self) -> list[Tile]:
+        tiles = [Tile(self.progress, "steps")]
+        if self.held_out:
+            tiles.append(self.held_out)
+        if self.steps:
+            tiles.append(Tile(f"{tokens_per_second(self.steps):,.0f}", "tokens a second"))
+            tiles.append(Tile(self.duration, "in its steps"))
+        return tiles
+
+    @property
+    def verdict(self) -> str | None:
+        return bottleneck(self.steps, self.settings.get("replay.max_lag", 0))
+
+    @cached_property
+    def events(self) -> list[RunEvent]:
+        if not self.history.starts:
+            return []
+        return sorted([*self._restarts(), *self._failures()], key=lambda event: event.minute)
+
+    def as_json(self) -> Record:
+        """Returns what the page's scripts need to know of the run, such as the charts' marks."""
+        marks = []
+        for event in self.events:
+            text = truncate_middle("; ".join([event.title, *event.changes]), _MAX_MARK_CHARACTERS)
+            marks.append({"step": event.step, "text": text, "isHeldOut": False})
+        for before, after in pairwise(self.evaluations):
+            if why := incomparable(self.history, before, after):
+                text = f"Not comparable with earlier evaluations: {why}"
+                marks.append({"step": after["version"], "text": text, "isHeldOut": True})
+        return {
+            "name": self.name,
+            "folder": without_secrets(self.history.run_dir),
+            "stored": {"train": len(self.steps), "eval": len(self.evaluations)},
+            "marks": marks,
+        }
+
+    def _restarts(self) -> Iterator[RunEvent]:
+        last_known, *later = self.history.starts
+        for incarnation in later:
+            start = self.history.starts[incarnation]
+            changes = changes_between(self.history, last_known, incarnation)
+            yield RunEvent(
+                start["step"],
+                self._minute(start["time"]),
+                f"Restarted from step {start['step']}",
+                _format_cause(start["cause"] or "The command was run again."),
+                [without_secrets(str(change)) for change in changes],
+            )
+            # A start whose settings were lost is skipped, or it would hide what changed across it.
+            if start["config"]:
+                last_known = incarnation
+
+    def _failures(self) -> Iterator[RunEvent]:
+        for failure in self.history.failures():
+            done = bisect.bisect(self.steps, failure["time"], key=lambda row: row["time"])
+            step = self.steps[done - 1]["step"] + 1 if done else 0
+            cause = _format_cause(failure["cause"])
+            yield RunEvent(
+                step, self._minute(failure["time"]), "A rollout worker was replaced", cause
+            )
+
+    def _minute(self, time: float) -> float:
+        first_start = next(iter(self.history.starts.values()))
+        return (time - first_start["time"]) / 60
+
+
+def name_runs(histories: Sequence[History]) -> list[ShownRun]:
+    """Returns the runs, each named by the shortest end of its path that tells them all apart."""
     paths = [without_secrets(history.run_dir).split("/") for history in histories]
     for length in range(1, max(map(len, paths)) + 1):
         names = ["/".join(path[-length:]) for path in paths]
@@ -53,14 +172,85 @@ def named(histories: Sequence[History]) -> list[ShownRun]:
     return [ShownRun(name, history) for name, history in zip(names, histories, strict=True)]
 
 
-# Part: Data as it stands in the page. base.js reads it.
+def bottleneck(steps: Sequence[Record], max_lag: int) -> str | None:
+    """Returns a sentence on what holds the run back, or None if no step has finished.
 
-_LONGEST_PLAIN = 20_000
+    The first step of each start compiles, so it is left out unless there are no others.
+    """
+    spent = _TimeSpent()
+    for earlier, row in pairwise(steps):
+        if earlier["incarnation"] == row["incarnation"]:
+            spent.add(row, earlier)
+    if not spent.total:
+        for row in steps:
+            spent.add(row, None)
+    if not spent.total:
+        return None
+
+    stalls = [
+        (spent.rollouts, _slow_rollouts(spent, max_lag)),
+        (spent.checkpoints, _stall("saving checkpoints", "raise checkpoint_every")),
+        (spent.evaluation, _stall("evaluation", "raise eval.every or lower eval.problems")),
+        (spent.publishing, _stall("handing out new weights", "take larger steps or use LoRA")),
+    ]
+    seconds, sentence = max(stalls)
+    # With no lag nothing overlaps, so the bottleneck is simply the longest part.
+    if seconds > (_BOTTLENECK_SHARE * spent.total if max_lag else spent.training):
+        return sentence.format(share=spent.percent(seconds))
+    return (
+        f"The bottleneck is training: updates took {spent.percent(spent.training)} of the "
+        "learner's time, so a larger learner slice would help most."
+    )
 
 
-def packed(value: object) -> Markup:
-    """JSON that cannot end its script element. Long JSON is gzipped, and is then one string."""
-    text = json.dumps(value, separators=(",", ":"), allow_nan=False)
-    if len(text) > _LONGEST_PLAIN:
-        value = base64.b64encode(gzip.compress(text.encode(), compresslevel=5, mtime=0)).decode()
-    return htmlsafe_json_dumps(value, separators=(",", ":"))
+def _format_cause(text: str) -> str:
+    return truncate_middle(without_secrets(text), _MAX_CAUSE_CHARACTERS)
+
+
+@dataclass
+class _TimeSpent:
+    """The learner's seconds, split by what it was doing or waiting for."""
+
+    total: float = 0.0
+    training: float = 0.0
+    rollouts: float = 0.0
+    checkpoints: float = 0.0
+    evaluation: float = 0.0
+    idle_worker: float = 0.0
+    """How long a rollout worker had no ticket. This is not part of the learner's total."""
+
+    def add(self, row: Record, earlier: Record | None) -> None:
+        self.total += row["step_seconds"]
+        self.training += row["train_seconds"]
+        self.rollouts += row["learner_wait_seconds"]
+        self.idle_worker += row.get("rollout_wait_seconds") or 0
+        if earlier:
+            self.checkpoints += earlier.get("checkpoint_wait_seconds", 0)
+            # A step's own seconds leave out the waits for an evaluation, and the clock does not.
+            evaluation = max(0, row["time"] - earlier["time"] - row["step_seconds"])
+            self.evaluation += evaluation
+            self.total += evaluation
+
+    @property
+    def publishing(self) -> float:
+        return self.total - self.training - self.rollouts - self.checkpoints - self.evaluation
+
+    def percent(self, seconds: float) -> str:
+        return f"{min(1, seconds / self.total):.0%}"
+
+
+def _slow_rollouts(spent: _TimeSpent, max_lag: int) -> str:
+    if not max_lag:
+        return _stall("rollouts", "add rollout workers, or raise replay.max_lag to overlap them")
+    if spent.idle_worker > _BOTTLENECK_SHARE * spent.total:
+        idle = f"workers were idle {spent.percent(spent.idle_worker)} of it too"
+        return _stall("the slowest episodes", "raise replay.max_lag", f", and {idle}")
+    return _stall("rollouts", "add rollout workers, or speed up graders and tools")
+
+
+def _stall(cause: str, remedy: str, detail: str = "") -> str:
+    """Returns a sentence about a stall, with `{share}` still to be filled in."""
+    return (
+        f"The bottleneck is {cause}: the learner stood still for that {{share}} of its time"
+        f"{detail}, so {remedy}."
+    )

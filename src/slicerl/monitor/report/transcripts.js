@@ -1,4 +1,4 @@
-// Shows the transcripts that the address names. The controls only ever change the address.
+// Shows the transcripts that the URL names. The controls only ever change the URL.
 
 const FIRST_GROUPS = 32;
 const form = document.getElementById("view");
@@ -17,7 +17,7 @@ const REPLY_FILTERS = {
   ungraded: (reply) => reply.reward === null,
 };
 
-// What the address asks for. Where it says nothing that makes sense, the usual.
+// Returns the view that the URL asks for, with defaults for whatever is missing or invalid.
 function wantedView() {
   const asked = address.read();
   const view = { find: asked.find ?? "" };
@@ -62,7 +62,8 @@ function wantedReplies(group, view) {
   return replies.filter((reply) => mentions([reply.error, ...spoken(reply.messages)], view.find));
 }
 
-// A group goes where its first reply belongs, so the very worst or best comes first of all.
+// Returns the groups that pass the filters, in display order. Groups are sorted by their first
+// reply, so the very worst or best reply comes first of all.
 function arranged(sheet, view) {
   const found = sheet.groups
     .map((group) => ({ group, replies: wantedReplies(group, view) }))
@@ -104,13 +105,13 @@ function summary(sheet, found, view, run) {
   if (sheet.incomparable) sentences.push(`They cannot be compared: ${sheet.incomparable}.`);
   const matches = found.reduce((sum, one) => sum + one.replies.length, 0);
   if (matches < replies.length) sentences.push(`The filters leave ${countReplies(matches)}.`);
-  const untold = replies.filter((reply) => !reply.messages).length;
-  if (untold) sentences.push(`The text of ${countReplies(untold)} is left out.`);
+  const withoutText = replies.filter((reply) => !reply.messages).length;
+  if (withoutText) sentences.push(`The text of ${countReplies(withoutText)} is left out.`);
   const whole = element("div", "soft", "In full: ", command(view, run));
   return element("p", "summary", sentences.join(" "), whole);
 }
 
-function absence(view, run) {
+function missingStepNote(view, run) {
   const steps = [...sheetsOf(view.run, view.split).keys()];
   if (view.step === undefined) return element("p", "", "There are no such transcripts.");
   const text = `This page does not hold ${NAMES[view.split]} ${view.step}. Try `;
@@ -130,9 +131,9 @@ async function showTranscripts() {
   const run = (await report).runs[view.run];
   const script = sheetsOf(view.run, view.split).get(view.step);
   const sheet = script && (await unpack(script));
-  if (hash !== location.hash) return; // A newer address is on its way.
+  if (hash !== location.hash) return; // The URL has changed again, and a newer call shows it.
   setControls(view, run);
-  if (!sheet) return groupList.replaceChildren(absence(view, run));
+  if (!sheet) return groupList.replaceChildren(missingStepNote(view, run));
   const found = arranged(sheet, view);
   const sections = element("div", "");
   const render = (one) => groupSection(one, sheet);
