@@ -14,9 +14,8 @@ from pathlib import Path
 import yaml
 from google.api_core.exceptions import GoogleAPIError
 from google.cloud import tpu_v2
-from ray._private.services import canonicalize_bootstrap_address_or_die
-from ray._raylet import GcsClient
 
+from slicerl.cluster.ray_compat import GcsClient, connect_to_head
 from slicerl.cluster.slices import SICK_KEY
 
 ROUND_SECONDS = 20
@@ -91,7 +90,7 @@ class CleanUp:
 
 def _ask_this_head() -> Hosts:
     """Connects anew each time, since `ray up` starts Ray again and leaves this process running."""
-    return hosts_in(GcsClient(address=canonicalize_bootstrap_address_or_die("auto")))
+    return hosts_in(connect_to_head())
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import psutil
 
-from slicerl.cluster.local_ray import TOKEN
+from slicerl.cluster.connection import TOKEN
 from slicerl.devices.backend import environment
 from slicerl.devices.hardware import SliceType
 
@@ -109,11 +109,11 @@ def pretend_cluster(*, dashboard=False, head_variables=None, **head_options):
         }
         with environment(settings):
             import ray
-            from ray._private import ray_constants
             from ray.cluster_utils import Cluster
 
-            # In case Ray was imported before the variable was set.
-            ray_constants.ENABLE_RAY_CLUSTER = False
+            from slicerl.cluster import ray_compat
+
+            ray_compat.stay_on_loopback()
             earlier = set(psutil.Process().children(recursive=True))
             cluster = Cluster()
             try:

@@ -52,10 +52,10 @@ class Worker:
 
 class Run:
     def __init__(self, cloud, learner, rollouts):
-        from slicerl.cluster.slices import Slices
+        from slicerl.cluster.slices import SliceAllocator
 
         self._cloud = cloud
-        self._slices = Slices(timeout_minutes=10)
+        self._slices = SliceAllocator(timeout_minutes=10)
         self.learner = Worker(self._slices, learner, True)
         self.rollouts = [Worker(self._slices, kind, False) for kind in rollouts]
 

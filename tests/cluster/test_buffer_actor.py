@@ -1,6 +1,6 @@
 import asyncio
 
-from slicerl.cluster.buffer import Buffer, LeaseRequest
+from slicerl.cluster.buffer import BufferActor, LeaseRequest
 from slicerl.config import Config
 from slicerl.replay.buffer import WorkerStatus
 from slicerl.types import Manifest, Problem, Ticket, Version
@@ -10,7 +10,7 @@ TICKETS = [Ticket("train", 0, index, Problem(str(index), [])) for index in range
 
 
 async def opened():
-    buffer = Buffer(Config())
+    buffer = BufferActor(Config())
     await buffer.reset(1)
     await buffer.publish(Manifest(VERSION, ()), TICKETS)
 

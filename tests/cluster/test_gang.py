@@ -16,7 +16,7 @@ from slicerl.errors import LostError, RunError
 from slicerl.learner.client import LearnerHost
 from slicerl.sampler.client import SamplerHost
 
-LOOK_SECONDS = 0.1
+POLL_SECONDS = 0.1
 """So a call may take a second at least."""
 HALTED = (
     "INTERNAL: Core halted unexpectedly: INTERNAL: Accelerator device halted prematurely, perhaps "
@@ -59,12 +59,12 @@ def hosts():
         ray.cloudpickle.register_pickle_by_value(sys.modules[__name__])
 
         class Pretend(Host):
-            def seat(self, rank):
+            def set_rank(self, rank):
                 self._who = f"host {rank}"
-                self._engine = self._effort = Engine(rank)
+                self._engine = self._busy_clock = Engine(rank)
 
         actors = [Pretend.spawn(max_concurrency=4) for _ in range(2)]
-        ray.get([actor.seat.remote(rank) for rank, actor in enumerate(actors)])
+        ray.get([actor.set_rank.remote(rank) for rank, actor in enumerate(actors)])
         yield actors
 
 
@@ -72,17 +72,17 @@ def hosts():
 def play(hosts, monkeypatch):
     """Runs a scenario on a gang whose `forward_backward` has always been quick."""
     from slicerl.cluster.gang import Member, RayGang
-    from slicerl.cluster.host import Seat
+    from slicerl.cluster.host import HostSpec
 
     # So short a watchdog would take a busy machine for a frozen process.
     monkeypatch.setattr("slicerl.cluster.gang.watch", lambda *_: asyncio.sleep(0))
 
     async def main(scenario, patience=1, **settings):
         members = [
-            Member(f"host {rank}", actor, Seat(rank, 2, rank, 2), patience)
+            Member(f"host {rank}", actor, HostSpec(rank, 2, rank, 2), patience)
             for rank, actor in enumerate(hosts)
         ]
-        cluster = ClusterConfig(watchdog_seconds=LOOK_SECONDS, **settings)
+        cluster = ClusterConfig(watchdog_seconds=POLL_SECONDS, **settings)
         with contextlib.closing(RayGang(members, cluster)) as gang:
             for _ in range(9):
                 await gang.call(Engine.forward_backward, batch=np.zeros(1000))
@@ -161,38 +161,42 @@ def test_a_sick_slice_is_left_alone_for_a_while_and_so_is_one_that_hung_twice(ho
     known = health.SliceHealth()
 
     def sick():
-        known.review(slices)
+        known.update(slices)
         names = [one.name for one in slices if known.is_sick(one)]
         marks = [f"{health.SICK_KEY}{name}/0".encode() for name in names]
         assert sorted(_internal_kv_list(health.SICK_KEY)) == marks
         return names
 
-    known.blame(slices, LostError("a process was killed"))
-    known.blame(slices[:1], HungError("once"))
+    known.record_failure(slices, LostError("a process was killed"))
+    known.record_failure(slices[:1], HungError("once"))
     assert sick() == []
     halt = SickError("halted")
     halt.slice_number = 1
-    known.blame(slices, halt)
+    known.record_failure(slices, halt)
     assert sick() == ["b"]
-    known.blame(slices[:1], HungError("twice"))
+    known.record_failure(slices[:1], HungError("twice"))
     assert sick() == ["a", "b"]
     monkeypatch.setattr(health, "_QUARANTINE_SECONDS", 0)
     assert sick() == []
 
 
-def test_the_allowance_follows_the_usual_call_its_size_and_the_slowest(hosts):
-    from slicerl.cluster.gang import Pace
+def test_the_time_limit_follows_the_usual_call_its_size_and_the_slowest(hosts):
+    from slicerl.cluster.gang import CallTimings
 
-    pace = Pace()
+    timings = CallTimings()
     for seconds in 500, 4:  # The first compiles.
-        pace.record("forward_backward", 100, seconds)
-        assert pace.allowance("forward_backward", 100) is None
+        timings.record("forward_backward", 100, seconds)
+        assert timings.time_limit("forward_backward", 100) is None
     for _ in range(3):
-        pace.record("forward_backward", 100, 4)
-    assert [pace.allowance("forward_backward", size) for size in (1, 100, 3000)] == [40, 40, 1200]
-    assert pace.allowance("optim_step", 100) is None
-    pace.record("forward_backward", 100, 90)
-    assert pace.allowance("forward_backward", 100) == 180
+        timings.record("forward_backward", 100, 4)
+    assert [timings.time_limit("forward_backward", size) for size in (1, 100, 3000)] == [
+        40,
+        40,
+        1200,
+    ]
+    assert timings.time_limit("optim_step", 100) is None
+    timings.record("forward_backward", 100, 90)
+    assert timings.time_limit("forward_backward", 100) == 180
 
 
 def test_every_paced_method_exists(hosts):

@@ -102,7 +102,7 @@ def test_rays_logs_outlive_a_failure(ended):
 BYSTANDERS = """
 import subprocess, threading
 
-from slicerl.cluster.private import private_ray
+from slicerl.cluster.connection import private_ray
 
 children = []
 

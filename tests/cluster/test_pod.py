@@ -170,9 +170,9 @@ def test_an_environment_that_a_worker_cannot_import_is_an_input_error(attached, 
     module.Task = type("Task", (), {"__module__": "only_here"})
     monkeypatch.setitem(sys.modules, "only_here", module)
     env = cloudpickle.dumps(module.Task())
-    briefing = Briefing.of_driver(compare_source=False)
+    handshake = Briefing.of_driver(compare_source=False)
     controller = Controller.spawn()
-    starting = controller.start.remote("rollout-0", briefing, cloudpickle.dumps(None), env, [])
+    starting = controller.start.remote("rollout-0", handshake, cloudpickle.dumps(None), env, [])
     named = "cannot be loaded by rollout-0: ModuleNotFoundError: No module named 'only_here'"
     with pytest.raises(InputError, match=named):
         asyncio.run(outcome(starting, "the controller"))
@@ -255,7 +255,7 @@ def mend_pair(pod):
 def test_only_whole_slices_are_reserved_and_a_missing_one_is_asked_for(
     pod, attached, mend_pair, caplog
 ):
-    from slicerl.cluster.slices import Slices
+    from slicerl.cluster.slices import SliceAllocator
 
     kind = SliceType.parse(ROLLOUT)
 
@@ -284,9 +284,9 @@ def test_only_whole_slices_are_reserved_and_a_missing_one_is_asked_for(
             assert await waiting == "pair"
 
     async def main():
-        slices = Slices(timeout_minutes=3)
+        slices = SliceAllocator(timeout_minutes=3)
         await until_done(play(slices), slices.run())
-        impatient = Slices(timeout_minutes=0.01)
+        impatient = SliceAllocator(timeout_minutes=0.01)
         with pytest.raises(
             RunError, match=r"Gave up waiting for 1 v5litepod-1 slice.* 1 v5litepod-4 free"
         ):

@@ -1,4 +1,10 @@
-"""The replay buffer as an actor. Ray restarts it empty under one handle, so workers outlive it."""
+"""The replay buffer as a Ray actor, and the clients through which the others call it.
+
+If the actor dies, Ray restarts it empty under the same handle. Rollout workers retry their calls
+and go on, while the learner rolls back to its last checkpoint.
+
+The actor never unpickles episodes. A worker serializes them, and only the learner reads them.
+"""
 
 import asyncio
 import itertools
@@ -22,69 +28,28 @@ from slicerl.replay.buffer import Batch, WorkerStatus
 from slicerl.replay.service import BufferService, Lease
 from slicerl.types import Episode, Group, Manifest, Split, Ticket, Trace
 
-# Part: How episodes pass through the buffer: pickled by their worker, opened by the learner alone.
-
-
-def frames_of(episodes: Sequence[Episode]) -> list[bytes]:
-    """Their pickle, in its own frames of about 64 KiB.
-
-    Ray sends arguments of up to 100 KiB with the call. A larger one takes the slow way, through
-    the object store.
-    """
-    frames: list[bytes] = []
-    _Pickler(SimpleNamespace(write=frames.append)).dump(episodes)
-    return frames
-
-
-def enclosed(group: Group, frames: Sequence[bytes]) -> Group:
-    parcel: Any = np.frombuffer(b"".join(frames), np.uint8)  # Ray copies bytes, but maps an array.
-    return replace(group, episodes=(parcel,))
-
-
-def opened(group: Group) -> Group:
-    if not group.episodes:
-        return group
-    (parcel,) = group.episodes
-    return replace(group, episodes=cloudpickle.loads(parcel))
-
-
-class _Pickler(cloudpickle.Pickler):
-    def reducer_override(self, value: object) -> object:
-        """NumPy's own way to pickle a trace's arrays takes longer than copying them."""
-        if isinstance(value, Trace):
-            arrays = value.tokens, value.sampled, value.logprobs, value.versions
-            raw = [(array.tobytes(), array.dtype.char) for array in arrays]
-            return _trace, (value.routing, *raw)
-        return super().reducer_override(value)
-
-
-def _trace(routing: tuple[np.ndarray, ...] | None, *arrays: tuple[bytes, str]) -> Trace:
-    tokens, sampled, logprobs, versions = itertools.starmap(np.frombuffer, arrays)
-    return Trace(tokens, sampled, logprobs, versions, routing)
-
-
 _WHO = "the replay buffer"
 _RETRY_SECONDS = 0.5
 
 
 class LeaseRequest(NamedTuple):
-    """Ray serialises each argument apart, so small ones travel together."""
+    """The arguments of a lease, as one value, since Ray serializes each argument apart."""
 
     number: int
     worker: str
     status: WorkerStatus
 
 
-class Label(NamedTuple):
-    """Travels beside a group's sealed episodes."""
+class GroupHeader(NamedTuple):
+    """What the buffer needs to know of a submission. Its `group` has no episodes."""
 
     worker: str
     incarnation: int
     group: Group
 
 
-class Buffer(BufferService, Watched):
-    """Adds what a network needs: a call may be repeated, or arrive after its sender is dead."""
+class BufferActor(BufferService, Watched):
+    """A `BufferService` that is safe against repeated calls, and late ones of dead workers."""
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)
@@ -95,15 +60,16 @@ class Buffer(BufferService, Watched):
 
     async def publish(self, manifest: Manifest, tickets: Sequence[Ticket]) -> None:
         await super().publish(manifest, tickets)
-        self._relays = Relays()  # Which frees the copies of the last version.
+        self._relays = Relays()  # This frees the hosts' copies of the last version.
 
     async def sources(
         self, host: ActorHandle, originals: list[ray.ObjectRef]
     ) -> list[ray.ObjectRef]:
+        """Tells a host where to fetch a shard of the weights. See `object_store`."""
         return self._relays.sources(host, originals)
 
     async def lease_once(self, request: LeaseRequest) -> Lease:
-        """The same number gets the same tickets, so a lost answer strands none."""
+        """Leases tickets. A repeated request gets the same ones, so a lost reply loses none."""
         worker = request.worker
         if worker in self._retired:
             return Lease([], None, None, self._revision)
@@ -113,31 +79,19 @@ class Buffer(BufferService, Watched):
             self._last_lease[worker] = lease
         return self._last_lease[worker]
 
-    async def submit_sealed(self, label: Label, *frames: bytes) -> None:
-        await self.submit(label.worker, label.incarnation, enclosed(label.group, frames))
+    async def submit_serialized(self, header: GroupHeader, *frames: bytes) -> None:
+        await self.submit(header.worker, header.incarnation, attach_episodes(header.group, frames))
 
     async def retire(self, workers: Sequence[str]) -> None:
+        """Takes back these workers' tickets, and leases them no more."""
         for worker in workers:
             self._retired.add(worker)
             self._last_lease.pop(worker, None)
             await self.release(worker)
 
 
-async def _insist(method: ActorMethod, *args: object) -> Any:
-    """Repeats a call until the buffer is back."""
-    deadline = None
-    while True:
-        try:
-            return await outcome(method.remote(*args), _WHO)
-        except LostError as error:
-            deadline = deadline or time.monotonic() + START_SECONDS
-            if time.monotonic() > deadline:
-                raise RunError(f"Ray did not restart the replay buffer: {error}.") from error
-            await asyncio.sleep(_RETRY_SECONDS)
-
-
 class WorkerEnd:
-    """What a rollout worker calls."""
+    """A rollout worker's client of the buffer. Its calls wait out a restart of the actor."""
 
     def __init__(self, actor: ActorHandle) -> None:
         self._actor = actor
@@ -145,26 +99,31 @@ class WorkerEnd:
 
     async def lease(self, worker: str, status: WorkerStatus) -> Lease:
         request = LeaseRequest(next(self._numbers), worker, status)
-        return await _insist(self._actor.lease_once, request)
+        return await _call_with_retries(self._actor.lease_once, request)
 
     async def wait_for_news(self, revision: int) -> None:
-        await _insist(self._actor.wait_for_news, revision)
+        await _call_with_retries(self._actor.wait_for_news, revision)
 
     async def submit(self, worker: str, incarnation: int, group: Group) -> None:
-        label = Label(worker, incarnation, replace(group, episodes=()))
-        await _insist(self._actor.submit_sealed, label, *frames_of(group.episodes))
+        header = GroupHeader(worker, incarnation, replace(group, episodes=()))
+        await _call_with_retries(
+            self._actor.submit_serialized, header, *serialize_episodes(group.episodes)
+        )
 
 
 class DriverEnd:
-    """Owns the actor. The learner calls it too, and takes a buffer that was away for lost."""
+    """The driver's client of the buffer, which also starts and guards the actor.
+
+    The learner's calls raise LostError if the actor has died, since its groups are then lost.
+    """
 
     def __init__(self, config: Config) -> None:
         self._cluster = config.cluster
-        # Without the user's functions, which the buffer would have to import.
+        # This leaves out the user's functions, which the buffer would have to import.
         needed = Config(
             sampling=config.sampling, eval=config.eval, replay=config.replay, cluster=config.cluster
         )
-        self.actor = Buffer.spawn(
+        self.actor = BufferActor.spawn(
             needed,
             name=BUFFER_NAME,
             max_restarts=-1,
@@ -172,12 +131,12 @@ class DriverEnd:
             **on_node(),  # The driver's node is not preempted.
         )
         self.check_learner: Callable[[], None] = lambda: None
-        """Raises if the learner's hosts are lost, which it would miss while it waits for groups."""
+        """Raises if the learner's hosts are lost. Waiting for groups, it would not notice."""
         self._retired: list[str] = []
         self._frozen: FrozenError | None = None
 
     async def guard(self) -> NoReturn:
-        """Turns a frozen buffer into a restarted one."""
+        """Watches the actor for ever, and restarts it if it freezes."""
         while True:
             try:
                 await watch(self.actor, _WHO, self._cluster)
@@ -188,13 +147,13 @@ class DriverEnd:
                 await asyncio.sleep(_RETRY_SECONDS)
 
     async def retire(self, worker: str) -> None:
-        """Deals a lost worker's tickets again, and deals it no more."""
+        """Offers a lost worker's tickets to the others, and leases it no more."""
         self._retired.append(worker)
-        await _insist(self.actor.retire, [worker])
+        await _call_with_retries(self.actor.retire, [worker])
 
     async def reset(self, incarnation: int) -> None:
-        await _insist(self.actor.reset, incarnation)
-        await _insist(self.actor.retire, self._retired)
+        await _call_with_retries(self.actor.reset, incarnation)
+        await _call_with_retries(self.actor.retire, self._retired)
         self._frozen = None
 
     async def publish(self, manifest: Manifest, tickets: Sequence[Ticket]) -> None:
@@ -210,7 +169,7 @@ class DriverEnd:
         batch = await self._wait(call, f"for the {split} groups of step {step}")
         if batch is None:
             return None
-        return replace(batch, groups=[opened(group) for group in batch.groups])
+        return replace(batch, groups=[deserialize_group(group) for group in batch.groups])
 
     async def _wait(self, call: ray.ObjectRef, purpose: str) -> Any:
         try:
@@ -218,3 +177,56 @@ class DriverEnd:
         except LostError as error:
             cause = self._frozen or f"{_WHO} died"
             raise LostError(f"{cause}, while the learner waited {purpose}") from error
+
+
+async def _call_with_retries(method: ActorMethod, *args: object) -> Any:
+    """Calls the actor, and repeats the call until a restarted actor answers."""
+    deadline = None
+    while True:
+        try:
+            return await outcome(method.remote(*args), _WHO)
+        except LostError as error:
+            deadline = deadline or time.monotonic() + START_SECONDS
+            if time.monotonic() > deadline:
+                raise RunError(f"Ray did not restart the replay buffer: {error}.") from error
+            await asyncio.sleep(_RETRY_SECONDS)
+
+
+def serialize_episodes(episodes: Sequence[Episode]) -> list[bytes]:
+    """Pickles episodes, and returns the pickle's frames of about 64 KiB each.
+
+    Ray sends an argument of up to 100 KiB with the call itself. A larger one would take the slow
+    way, through the object store.
+    """
+    frames: list[bytes] = []
+    _EpisodePickler(SimpleNamespace(write=frames.append)).dump(episodes)
+    return frames
+
+
+def attach_episodes(group: Group, frames: Sequence[bytes]) -> Group:
+    """Returns the group with the pickled episodes, as one array, in place of its own."""
+    pickled: Any = np.frombuffer(b"".join(frames), np.uint8)  # Ray copies bytes, but maps an array.
+    return replace(group, episodes=(pickled,))
+
+
+def deserialize_group(group: Group) -> Group:
+    """Undoes `attach_episodes`. A group that was given up has nothing to unpickle."""
+    if not group.episodes:
+        return group
+    (pickled,) = group.episodes
+    return replace(group, episodes=cloudpickle.loads(pickled))
+
+
+class _EpisodePickler(cloudpickle.Pickler):
+    def reducer_override(self, value: object) -> object:
+        """Pickles a trace's arrays as raw bytes. NumPy's own way takes longer than the copy."""
+        if isinstance(value, Trace):
+            arrays = value.tokens, value.sampled, value.logprobs, value.versions
+            raw = [(array.tobytes(), array.dtype.char) for array in arrays]
+            return _rebuild_trace, (value.routing, *raw)
+        return super().reducer_override(value)
+
+
+def _rebuild_trace(routing: tuple[np.ndarray, ...] | None, *arrays: tuple[bytes, str]) -> Trace:
+    tokens, sampled, logprobs, versions = itertools.starmap(np.frombuffer, arrays)
+    return Trace(tokens, sampled, logprobs, versions, routing)

@@ -1,4 +1,8 @@
-"""Calls to Ray actors, with errors in this package's terms. Only LostError is worth a retry."""
+"""Turns the errors of calls to Ray actors into this project's own.
+
+A `LostError` blames a machine, so the supervisor restarts the worker. Any other error blames the
+program or its input, and ends the run. Throughout, `who` names the actor for a message.
+"""
 
 import asyncio
 import contextlib
@@ -16,36 +20,35 @@ from slicerl.errors import InputError, LostError, RunError, StaleWeightsError
 type Options = dict[str, Any]
 """Keywords for the `options` of a Ray task or actor."""
 
-_OURS = (InputError, RunError, StaleWeightsError)
+_OWN_ERRORS = (InputError, RunError, StaleWeightsError)
+# XLA's messages for a fault of a chip and for one of the network, which are no fault of a program.
+_HALTED_CHIP = re.compile(
+    r"^\S*Error: (?:INTERNAL|FAILED_PRECONDITION): "
+    r".*(?:(?:[Cc]ore|continuator has) halted unexpectedly|device halted prematurely).*",
+    re.MULTILINE,
+)
+_NETWORK_FAULT = re.compile(
+    r"^\S*Error: (?:.*Gloo|(?:UNAVAILABLE|DEADLINE_EXCEEDED|ABORTED|DATA_LOSS): ).*", re.MULTILINE
+)
 
 
-@contextlib.contextmanager
-def reporting(who: str) -> Iterator[None]:
-    """In an actor: sends any other error as text, since the caller may not have its class."""
-    try:
-        yield
-    except _OURS:
-        raise
-    except (Exception, SystemExit, asyncio.CancelledError) as error:
-        # Actors are killed and never cancelled, so a CancelledError comes from users' code.
-        raise RunError(f"An error in {who} ended the run.\n{_traceback(error)}") from error
+class SickError(LostError):
+    """A chip has halted, so its slice should not be used again."""
+
+    slice_number = 0
+    """Which of the worker's slices holds it."""
 
 
-def _traceback(error: BaseException) -> str:
-    """cloudpickle drops the file's name from a script's code, but not from its globals."""
-    report = traceback.TracebackException.from_exception(error, lookup_lines=False)
-    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    for shown, frame in zip(report.stack, frames, strict=False):
-        if shown.filename == "<dynamic-code>":
-            shown.filename = frame.f_globals.get("__file__", shown.filename)
-    return "".join(report.format()).rstrip()
+class HungError(LostError):
+    """The hosts answer pings, but their call does not end."""
 
 
 async def outcome(call: ray.ObjectRef, who: str) -> Any:
+    """Awaits a call to an actor, and returns its result or raises one of this project's errors."""
     try:
         return await call
     except RayTaskError as error:
-        if isinstance(error.cause, _OURS):
+        if isinstance(error.cause, _OWN_ERRORS):
             raise error.cause from None
         if isinstance(error.cause, RayError):  # Its arguments could not be fetched.
             raise LostError(f"{who} was cut off ({type(error.cause).__name__})") from error
@@ -54,10 +57,42 @@ async def outcome(call: ray.ObjectRef, who: str) -> Any:
         if getattr(error, "actor_init_failed", False):
             cause = f"Ray could not start {who}: {str(error).strip().splitlines()[-1]}"
             raise InputError(cause, "Install the same slicerl on every node.") from error
-        raise LostError(f"{who} died ({_reason(error)})") from error
+        raise LostError(f"{who} died ({_cause_of_death(error)})") from error
 
 
-def _reason(error: RayError) -> str:
+@contextlib.contextmanager
+def reporting(who: str) -> Iterator[None]:
+    """Inside an actor, turns any foreign error into a RunError that holds its traceback as text.
+
+    The caller may not be able to import the error's own class.
+    """
+    try:
+        yield
+    except _OWN_ERRORS:
+        raise
+    except (Exception, SystemExit, asyncio.CancelledError) as error:
+        # Actors are killed and never cancelled, so a CancelledError comes from users' code.
+        raise RunError(f"An error in {who} ended the run.\n{_format_traceback(error)}") from error
+
+
+def diagnose(error: RunError, who: str, slice_number: int) -> RunError:
+    """Returns a LostError if the traceback in `error` blames the machine, or else `error`."""
+    if halt := _HALTED_CHIP.search(str(error)):
+        sick = SickError(f"a chip of {who} halted ({halt[0][:300]})")
+        sick.slice_number = slice_number
+        return sick
+    if fault := _NETWORK_FAULT.search(str(error)):
+        return LostError(f"{who} failed ({fault[0][:300]})")
+    return error
+
+
+def on_node(node_id: str | None = None) -> Options:
+    """Returns the options that place a task or actor on one node, by default this one."""
+    node_id = node_id or ray.get_runtime_context().get_node_id()
+    return {"scheduling_strategy": NodeAffinitySchedulingStrategy(node_id, soft=False)}
+
+
+def _cause_of_death(error: RayError) -> str:
     text = str(error)
     if isinstance(error, ray.exceptions.OutOfMemoryError) or "running low on memory" in text:
         return "its node ran out of memory"
@@ -68,42 +103,14 @@ def _reason(error: RayError) -> str:
     return text.strip().splitlines()[-1][:300]
 
 
-def on_node(node_id: str | None = None) -> Options:
-    """Options that place a task or actor on one node, by default this one."""
-    node_id = node_id or ray.get_runtime_context().get_node_id()
-    return {"scheduling_strategy": NodeAffinitySchedulingStrategy(node_id, soft=False)}
+def _format_traceback(error: BaseException) -> str:
+    """Formats a traceback, with the right file name for code from the user's script.
 
-
-# Part: Which errors of a host are the machine's fault, and which of those condemn its slice.
-
-# How XLA reports trouble in a chip, and between hosts, as opposed to trouble in a program.
-_SICK_CHIP = re.compile(
-    r"^\S*Error: (?:INTERNAL|FAILED_PRECONDITION): "
-    r".*(?:(?:[Cc]ore|continuator has) halted unexpectedly|device halted prematurely).*",
-    re.MULTILINE,
-)
-_CUT_OFF = re.compile(
-    r"^\S*Error: (?:.*Gloo|(?:UNAVAILABLE|DEADLINE_EXCEEDED|ABORTED|DATA_LOSS): ).*", re.MULTILINE
-)
-
-
-class SickError(LostError):
-    """A chip has halted."""
-
-    slice_number = 0
-    """Which of the worker's slices holds it."""
-
-
-class HungError(LostError):
-    """The hosts answer, but their call does not end."""
-
-
-def diagnose(error: RunError, who: str, slice_number: int) -> RunError:
-    """A LostError if the traceback in `error` blames the machine, and else `error` itself."""
-    if halt := _SICK_CHIP.search(str(error)):
-        sick = SickError(f"a chip of {who} halted ({halt[0][:300]})")
-        sick.slice_number = slice_number
-        return sick
-    if fault := _CUT_OFF.search(str(error)):
-        return LostError(f"{who} failed ({fault[0][:300]})")
-    return error
+    cloudpickle drops that name from a function's code, but keeps it in the function's globals.
+    """
+    report = traceback.TracebackException.from_exception(error, lookup_lines=False)
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    for shown, frame in zip(report.stack, frames, strict=False):
+        if shown.filename == "<dynamic-code>":
+            shown.filename = frame.f_globals.get("__file__", shown.filename)
+    return "".join(report.format()).rstrip()

@@ -1,7 +1,7 @@
-"""What the driver tells each process first: versions to match, and its Hub and bucket settings.
+"""What the driver sends each new process first, so that it works as the driver does.
 
-It travels in the arguments of a call, which Ray stores nowhere. A runtime environment is stored,
-and shown.
+The handshake holds secrets, such as tokens for the Hub and for buckets. It therefore travels in the
+arguments of a call, which Ray stores nowhere. A runtime environment would be stored and shown.
 """
 
 import contextlib
@@ -25,9 +25,9 @@ _DISTRIBUTIONS = {
     "jaxlib": "jaxlib",
     "levanter": "marin-levanter",
 }
-# These may be checkouts, whose code changes while their version does not.
 _EDITABLE = ("slicerl", "levanter")
-_SHARED = (
+"""These may be checkouts, whose code changes while their version does not."""
+_SHARED_PREFIXES = (
     "HF_",
     "WANDB_",
     "AWS_",
@@ -36,8 +36,9 @@ _SHARED = (
     "STORAGE_EMULATOR_HOST",
     "GOOGLE_CLOUD_PROJECT",
 )
+"""The environment variables that begin like this are sent to every process."""
 _COMPILE_CACHE = "JAX_COMPILATION_CACHE_DIR"
-_OF_THIS_HOST = (
+_LOCAL_SUFFIXES = (
     "_HOME",
     "_CACHE",
     "_DIR",
@@ -47,18 +48,26 @@ _OF_THIS_HOST = (
     "_PROFILE",
     "WANDB_SERVICE",
 )
+"""But not those that end like this, which name something on the driver's host."""
 
 
 @dataclass(frozen=True)
 class Briefing:
+    """The driver's package versions, import path, and settings for the Hub, W&B and buckets."""
+
     versions: dict[str, str]
     compares_source: bool
+    """Whether the versions of editable packages include a hash of their source."""
     path: list[str]
+    """The driver's `sys.path`."""
     variables: dict[str, str] = field(repr=False)
 
     @staticmethod
     def of_driver(*, compare_source: bool) -> "Briefing":
-        """The driver's own host has one copy of the source, which may be edited during a run."""
+        """Returns the handshake of this process.
+
+        A local run compares no source, since its one copy may be edited while it runs.
+        """
         from huggingface_hub import get_token
 
         variables = shared_variables(os.environ)
@@ -68,7 +77,10 @@ class Briefing:
         return Briefing(_versions(compare_source), compare_source, path, variables)
 
     def adopt(self, who: str) -> None:
-        """Call it before the libraries that read the variables are imported."""
+        """Raises InputError if this process's versions differ, and else takes on the settings.
+
+        Call it before importing any library that reads the variables.
+        """
         differences = [
             f"{name} is {version} there and {self.versions.get(name)} on the driver"
             for name, version in _versions(self.compares_source).items()
@@ -85,10 +97,11 @@ class Briefing:
 
 
 def shared_variables(environment: Mapping[str, str]) -> dict[str, str]:
+    """Returns those of the driver's environment variables that other processes need."""
     shared = {
         key: value
         for key, value in environment.items()
-        if key.startswith(_SHARED) and not key.endswith(_OF_THIS_HOST)
+        if key.startswith(_SHARED_PREFIXES) and not key.endswith(_LOCAL_SUFFIXES)
     }
     if "://" in environment.get(_COMPILE_CACHE, ""):
         shared[_COMPILE_CACHE] = environment[_COMPILE_CACHE]
@@ -118,10 +131,13 @@ def _version(package: str, with_source: bool) -> str:
     return f"{version} (source {digest.hexdigest()[:8]})"
 
 
-def unpack(parcel: bytes, who: str) -> Any:
-    """Users' objects travel as bytes, so they load after the briefing and fail in plain words."""
+def unpack(pickled: bytes, who: str) -> Any:
+    """Unpickles a job or an environment, and raises a plain InputError if that fails.
+
+    Ray would unpickle an argument before the handshake, so users' objects travel as bytes.
+    """
     try:
-        return cloudpickle.loads(parcel)
+        return cloudpickle.loads(pickled)
     except Exception as error:
         raise InputError(
             f"The environment or a function in the config cannot be loaded by {who}: "
@@ -132,7 +148,10 @@ def unpack(parcel: bytes, who: str) -> Any:
 
 
 def regain_working_directory() -> None:
-    """Pretend nodes share a session folder, where each deletes the job and unpacks it anew."""
+    """Enters the working directory again if it has been deleted and made anew.
+
+    That happens when several Ray nodes run on one machine, since each unpacks the job in one place.
+    """
     try:
         os.getcwd()
     except FileNotFoundError:

@@ -1,20 +1,25 @@
-"""The process that owns one host's devices. It imports JAX only once it is briefed."""
+"""The actor that owns one host's devices, and holds a learner's or a sampler's engine.
+
+It imports JAX only after the handshake, which sets variables that libraries read on import.
+"""
 
 import os
 import socket
+import threading
+import time
 from dataclasses import dataclass, field
+from types import ModuleType
 from typing import Any, Literal
 
 import ray
-from ray._private.accelerators.tpu import wait_for_tpu_vfio_ready
 from ray.util.tpu import get_tpu_coordinator_env_vars
 
+from slicerl.cluster import ray_compat
 from slicerl.cluster.calls import reporting
 from slicerl.cluster.handshake import Briefing, unpack
 from slicerl.cluster.object_store import ObjectStore
 from slicerl.cluster.watchdog import Watched
 from slicerl.config import ClusterConfig
-from slicerl.devices.activity import Effort
 from slicerl.devices.backend import (
     check_platform,
     configure_jax,
@@ -25,10 +30,13 @@ from slicerl.errors import InputError, LostError
 
 type Role = Literal["learner", "sampler"]
 
+_COMPILE_EVENTS = "/jax/core/compile/"
+"""The prefix of JAX's events for tracing, lowering and compiling, cache look-ups included."""
+
 
 @dataclass(frozen=True)
-class Seat:
-    """One host's place in a gang."""
+class HostSpec:
+    """One host's place in its gang, and what it needs to start its devices."""
 
     rank: int = 0
     hosts: int = 1
@@ -37,7 +45,7 @@ class Seat:
     devices: int | None = None
     """How many devices a host of a slice has. None on the driver's own host."""
     variables: dict[str, str] = field(default_factory=dict)
-    """On the driver's own host, what gives this process its share of the devices."""
+    """The environment variables that give a process its share of the driver's own host."""
     compile_cache: str | None = None
     """The folder in which the run's slices share compiled programs."""
 
@@ -52,33 +60,41 @@ class EngineCall:
 
 
 class Host(Watched):
-    def brief(self, who: str, briefing: Briefing) -> tuple[str, int]:
-        """Returns an address and a free port, at which this host could lead the others."""
+    """One host of a gang, which calls `shake_hands` and `start` and then `call` on it."""
+
+    def shake_hands(self, who: str, handshake: Briefing) -> tuple[str, int]:
+        """Adopts the handshake. Returns an address and a free port at which it could be leader."""
         self._who = who
-        briefing.adopt(who)
+        handshake.adopt(who)
         address = ray.util.get_node_ip_address()
         with socket.create_server((address, 0)) as probe:
             return address, probe.getsockname()[1]
 
     def start(
-        self, role: Role, parcel: bytes, cluster: ClusterConfig, seat: Seat, leader: tuple[str, int]
+        self,
+        role: Role,
+        pickled_job: bytes,
+        cluster: ClusterConfig,
+        spec: HostSpec,
+        leader: tuple[str, int],
     ) -> None:
+        """Claims the devices, joins the gang's other hosts, and builds the engine."""
         with reporting(self._who):
-            devices = self._claim_devices(cluster, seat, leader)
+            devices = self._claim_devices(cluster, spec, leader)
             import jax
 
             from slicerl.devices.compile_cache import share_compile_cache
 
-            self._effort = Effort(jax)
-            if seat.compile_cache:
-                share_compile_cache(seat.compile_cache)
-            # Only now, since a JAX array in it would start a back end.
-            job = unpack(parcel, self._who)
+            self._busy_clock = BusyClock(jax)
+            if spec.compile_cache:
+                share_compile_cache(spec.compile_cache)
+            # The job is unpickled only now, since a JAX array in it would start a back end.
+            job = unpack(pickled_job, self._who)
             self._engine: object
             if role == "learner":
                 from slicerl.learner.engine import LearnerEngine
 
-                self._engine = LearnerEngine(job, devices, ObjectStore(), seat.slices)
+                self._engine = LearnerEngine(job, devices, ObjectStore(), spec.slices)
             else:
                 from slicerl.sampler.engine import SamplerEngine
 
@@ -89,63 +105,84 @@ class Host(Watched):
             return getattr(self._engine, call.method)(*call.args, **call.kwargs)
 
     @ray.method(concurrency_group="watch")
-    def effort(self) -> float:
-        return self._effort.seconds()
+    def busy_seconds(self) -> float:
+        """Returns the `BusyClock`'s time, also while a call is under way."""
+        return self._busy_clock.seconds()
 
     def _claim_devices(
-        self, cluster: ClusterConfig, seat: Seat, leader: tuple[str, int]
+        self, cluster: ClusterConfig, spec: HostSpec, leader: tuple[str, int]
     ) -> list[Any]:
         on_tpu = "tpu" in local_platform(cluster.platform)
-        if seat.devices and not on_tpu and cluster.platform != "cpu":
+        if spec.devices and not on_tpu and cluster.platform != "cpu":
             cause = (
                 f"There is no TPU for {self._who}: it has no chips, or JAX_PLATFORMS hides them."
             )
             raise InputError(cause, "On pretend slices, set cluster.platform to cpu.")
         check_platform(cluster.platform, self._who)
-        os.environ.update(seat.variables)
+        os.environ.update(spec.variables)
         if on_tpu:
-            if seat.slices > 1:
+            if spec.slices > 1:
                 os.environ.update(
-                    get_tpu_coordinator_env_vars(leader[0], seat.slices, seat.slice_number)
+                    get_tpu_coordinator_env_vars(leader[0], spec.slices, spec.slice_number)
                 )
-            # The kernel takes seconds to free the chips of a process that was killed.
-            wait_for_tpu_vfio_ready()
+            ray_compat.wait_for_tpu_chips()
 
-        if seat.devices is None:
+        if spec.devices is None:
             return start_devices(cluster.platform)
         jax = configure_jax(cluster.platform)
         if not on_tpu:
-            jax.config.update("jax_num_cpu_devices", seat.devices)
+            jax.config.update("jax_num_cpu_devices", spec.devices)
         try:
-            if seat.hosts > 1:
-                _join(jax, seat, "{}:{}".format(*leader), cluster.watchdog_seconds)
+            if spec.hosts > 1:
+                _join_gang(spec, leader, cluster.watchdog_seconds)
             return jax.devices()
         except RuntimeError as error:
             raise LostError(f"{self._who} could not start its devices: {error}") from error
 
 
-def _join(jax: Any, seat: Seat, leader: str, watchdog_seconds: float) -> None:
-    from jax._src import distributed, xla_bridge
-    from jax.extend.backend import register_backend_factory
-    from jaxlib import _jax
+def _join_gang(spec: HostSpec, leader: tuple[str, int], watchdog_seconds: float) -> None:
+    from slicerl.devices import jax_compat
 
-    jax.config.update("jax_enable_preemption_service", False)  # It would swallow SIGTERM.
-    jax.distributed.initialize(
-        leader,
-        seat.hosts,
-        seat.rank,
-        cluster_detection_method="deactivate",
-        coordinator_bind_address=leader,
-        # Later than the watchdog, which names the silent host. JAX would abort the healthy ones.
-        heartbeat_timeout_seconds=int(100 + 2 * watchdog_seconds),
+    # JAX would abort the healthy hosts, so the watchdog must come first and name the silent one.
+    heartbeat_seconds = int(100 + 2 * watchdog_seconds)
+    address = ray.util.get_node_ip_address()
+    jax_compat.join_hosts(
+        "{}:{}".format(*leader), spec.hosts, spec.rank, address, heartbeat_seconds
     )
 
-    # Gloo would listen on whatever the host name resolves to, and peers are only known to reach
-    # Ray's address. JAX has no public way to name it.
-    def cpu_client() -> Any:
-        client = distributed.global_state.client
-        address = ray.util.get_node_ip_address()
-        assert client is not None
-        return xla_bridge.make_cpu_client(_jax.make_gloo_tcp_collectives(client, hostname=address))
 
-    register_backend_factory("cpu", cpu_client, priority=0, fail_quietly=False)
+class BusyClock:
+    """A clock that runs only while this process compiles, or computes on CPU devices.
+
+    It tells a slow host from one that waits for a program that will never end. With an accelerator,
+    CPU time is left out, since a device's driver may spin while it waits.
+    """
+
+    def __init__(self, jax: ModuleType) -> None:
+        self._is_on_cpu = jax.default_backend() == "cpu"
+        self._lock = threading.Lock()
+        self._open_events = 0
+        self._compile_seconds = 0.0
+        self._read_at = time.monotonic()
+        jax.monitoring.register_scalar_listener(self._on_start)
+        jax.monitoring.register_event_duration_secs_listener(self._on_end)
+
+    def seconds(self) -> float:
+        self._advance(0)
+        return self._compile_seconds + (time.process_time() if self._is_on_cpu else 0.0)
+
+    def _on_start(self, event: str, _value: float, **_: object) -> None:
+        if event.startswith(_COMPILE_EVENTS):
+            self._advance(1)
+
+    def _on_end(self, event: str, _seconds: float, **_: object) -> None:
+        if event.startswith(_COMPILE_EVENTS):
+            self._advance(-1)
+
+    def _advance(self, change: int) -> None:
+        with self._lock:
+            now = time.monotonic()
+            if self._open_events:
+                self._compile_seconds += now - self._read_at
+            self._read_at = now
+            self._open_events += change

@@ -1,4 +1,4 @@
-"""Which slices a cluster has, and which of them to take. Pure functions of `ray.nodes()`."""
+"""Works out which slices a cluster has from `ray.nodes()`, and chooses among them."""
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -8,12 +8,15 @@ from typing import Any, Literal, NamedTuple
 from slicerl.devices.hardware import SliceType
 from slicerl.errors import InputError
 
-type State = Literal["free", "in use", "incomplete", "broken", "sick"]
+type SliceState = Literal["free", "in use", "incomplete", "broken", "sick"]
+"""An incomplete slice may still be starting. A broken one has lost a host, a sick one a chip."""
 type Resources = Mapping[str, float]
 
 
 @dataclass(frozen=True)
 class Node:
+    """A Ray node that is a TPU host."""
+
     id: str
     chips: int
     resources: Resources
@@ -23,16 +26,17 @@ class Node:
 
 @dataclass(frozen=True)
 class Slice:
-    """`hosts` are the live ones, by worker id. An incomplete slice may still be starting."""
+    """A TPU slice in the cluster."""
 
     name: str
     type: SliceType
     hosts: tuple[Node, ...]
-    state: State
+    """The live ones, in the order of their worker ids."""
+    state: SliceState
 
     @property
     def id(self) -> str:
-        """Names are used again when a slice is replaced, and node ids are not."""
+        """The id of its first node. Unlike its name, this changes when a slice is replaced."""
         return self.hosts[0].id
 
 
@@ -46,7 +50,10 @@ class _SliceKey(NamedTuple):
 def slices_in(
     nodes: Iterable[Mapping[str, Any]], available: Mapping[str, Resources]
 ) -> list[Slice]:
-    """`available` holds the unclaimed resources of each node that has reported them."""
+    """Groups the records of `ray.nodes()` into slices.
+
+    `available` holds the unclaimed resources of each node that has reported them.
+    """
     members: dict[_SliceKey, list[Node]] = defaultdict(list)
     for record in nodes:
         labels = record["Labels"]
@@ -64,7 +71,7 @@ def slices_in(
         alive.sort(key=lambda node: node.worker_id)
         if not alive:
             continue
-        state: State
+        state: SliceState
         if _is_whole(alive, key.type):
             state = "free" if all(_is_unclaimed(node, available) for node in alive) else "in use"
         else:
@@ -88,7 +95,10 @@ def _is_whole(hosts: Sequence[Node], kind: SliceType) -> bool:
 
 
 def _has_lost_a_host(members: Sequence[Node]) -> bool:
-    """The dead hosts of an earlier slice of the same name do not count."""
+    """Returns whether a host that had joined this slice is dead.
+
+    Ray also lists the dead hosts of earlier slices of the same name. Those do not count.
+    """
     joined = Counter(node.worker_id for node in members)
     present = {node.worker_id for node in members if node.is_alive}
     generation = min(joined[worker_id] for worker_id in present)
@@ -106,20 +116,21 @@ def choose(
     taken: Collection[str],
     failures: Mapping[str, int],
 ) -> list[Slice] | None:
-    """`count` free slices with equally many hosts.
+    """Returns `count` free slices of this type with equally many hosts, or None.
 
-    Those that failed least go first, since Ray notices a dead host late.
+    Those with the fewest `failures` go first, since Ray is slow to notice a dead host.
     """
     by_hosts: dict[int, list[Slice]] = defaultdict(list)
-    for one in sorted(slices, key=lambda one: failures.get(one.id, 0)):
-        if one.type == kind and one.state == "free" and one.id not in taken:
-            alike = by_hosts[len(one.hosts)]
-            alike.append(one)
+    for tpu_slice in sorted(slices, key=lambda tpu_slice: failures.get(tpu_slice.id, 0)):
+        if tpu_slice.type == kind and tpu_slice.state == "free" and tpu_slice.id not in taken:
+            alike = by_hosts[len(tpu_slice.hosts)]
+            alike.append(tpu_slice)
             if len(alike) == count:
                 return alike
     return None
 
 
 def describe(slices: Sequence[Slice]) -> str:
-    counts = Counter(f"{one.type.name} {one.state}" for one in slices)
+    """Returns a count of the slices by type and state, as in "2 v6e-8 free"."""
+    counts = Counter(f"{tpu_slice.type.name} {tpu_slice.state}" for tpu_slice in slices)
     return ", ".join(f"{counts[kind]} {kind}" for kind in sorted(counts)) or "no TPU slices"

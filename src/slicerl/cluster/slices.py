@@ -1,7 +1,7 @@
-"""Reserves whole, intact slices, and asks the autoscaler for those that are missing.
+"""Reserves whole, intact TPU slices, and asks the autoscaler for those that are missing.
 
-Ray's own `slice_placement_group` takes single hosts out of larger slices, settles on broken ones,
-and launches none.
+Ray's own `slice_placement_group` will not do. It takes single hosts out of larger slices, settles
+on broken ones, and launches none.
 """
 
 import asyncio
@@ -9,82 +9,40 @@ import contextlib
 import logging
 import time
 from collections import Counter
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NoReturn
 
 import ray
-from ray._private.state import available_resources_per_node
-from ray.experimental import internal_kv
 from ray.util.placement_group import PlacementGroup
 
-from slicerl.cluster import autoscaler
-from slicerl.cluster.autoscaler import on_kuberay
+from slicerl.cluster import ray_compat
 from slicerl.cluster.calls import HungError, SickError
 from slicerl.cluster.inventory import Node, Slice, choose, describe, slices_in
+from slicerl.cluster.ray_compat import on_kuberay
 from slicerl.devices.hardware import SliceType
 from slicerl.errors import LostError, RunError
 from slicerl.monitor.text import counted
 
-# Part: What a run has learnt about the slices that it has seen.
-
 SICK_KEY = "slicerl/sick/"
-"""Followed by a node's id. infra/clean_up.py deletes the slices that are marked so."""
-_ARRIVAL_SECONDS = 300.0
-"""How long the hosts of a new slice may take to follow its first."""
-_QUARANTINE_SECONDS = 900.0
-"""Longer than the autoscaler keeps an idle slice. One that is still there may be all there is."""
+"""With a slice's id, a key in Ray's store. infra/clean_up.py deletes the slices that have one."""
+
+_NODE_ID = "ray.io/node-id"
+_CHIPS_PER_HOST = 4
+"""In every slice that has several hosts."""
 _HANGS_OF_A_SICK_SLICE = 2
 
-
-class SliceHealth:
-    def __init__(self) -> None:
-        self.failures: Counter[str] = Counter()
-        self._hangs: Counter[str] = Counter()
-        self._first_seen: dict[str, float] = {}
-        self._sick_since: dict[str, float] = {}
-
-    def review(self, slices: Sequence[Slice]) -> None:
-        now = time.monotonic()
-        for one in slices:
-            self._first_seen.setdefault(one.id, now)
-        for slice_id, since in list(self._sick_since.items()):
-            if now - since > _QUARANTINE_SECONDS:
-                del self._sick_since[slice_id]
-                internal_kv._internal_kv_del(SICK_KEY + slice_id)
-
-    def blame(self, slices: Sequence[Slice], error: LostError) -> None:
-        """`slices` are those of the worker that `error` ended."""
-        self.failures.update(one.id for one in slices)
-        if isinstance(error, SickError):
-            self._condemn(slices[error.slice_number])
-        elif isinstance(error, HungError):
-            for one in slices:
-                self._hangs[one.id] += 1
-                if self._hangs[one.id] >= _HANGS_OF_A_SICK_SLICE:
-                    self._condemn(one)
-
-    def is_sick(self, one: Slice) -> bool:
-        return one.id in self._sick_since
-
-    def is_useless(self, one: Slice) -> bool:
-        """Whether waiting for it is in vain."""
-        if one.state == "incomplete":
-            # KubeRay gives up on late hosts by itself, and must be asked for whole slices only.
-            is_late = time.monotonic() - self._first_seen[one.id] > _ARRIVAL_SECONDS
-            return is_late and not on_kuberay()
-        return one.state in ("broken", "sick")
-
-    def _condemn(self, one: Slice) -> None:
-        self._sick_since[one.id] = time.monotonic()
-        internal_kv._internal_kv_put(SICK_KEY + one.id, one.name)
-
-
-_SURVEY_SECONDS = 1.0
+_POLL_SECONDS = 1.0
 _REMIND_SECONDS = 60.0
 _PLACING_SECONDS = 10.0
-# Ray shows a slice as in use for a moment after its release. That must not launch another.
 _SETTLING_SECONDS = 3.0
+"""How long a request waits before it launches a slice, as one just released looks busy."""
+_ARRIVAL_SECONDS = 300.0
+"""How long the other hosts of a new slice may take to follow its first."""
+_QUARANTINE_SECONDS = 900.0
+"""How long a sick slice is avoided. The autoscaler deletes an idle one sooner, if it can."""
+_FENCE_SECONDS = 60.0
+"""How long an unusable slice is fenced. Only afterwards is it idle, and can it be deleted."""
 
 log = logging.getLogger(__name__)
 
@@ -95,52 +53,58 @@ class NoSliceError(RunError):
 
 @dataclass(frozen=True)
 class Reservation:
-    """The placement group has one bundle for each host, slice by slice."""
+    """Slices that a worker holds. The placement group has a bundle for each host, in order."""
 
     slices: Sequence[Slice]
     group: PlacementGroup
 
 
 @dataclass(eq=False)
-class _Request:
+class _SliceRequest:
     who: str
     kind: SliceType
     count: int
     is_urgent: bool
     asked_at: float = field(default_factory=time.monotonic)
     granted: asyncio.Future[Reservation] = field(default_factory=asyncio.Future)
-    told_at: float = 0.0
-    told: str = ""
-    """What the cluster had when the user was last told of the wait."""
+    reported_at: float = 0.0
+    reported: str = ""
+    """The description of the cluster in the last message about this wait."""
 
     def __str__(self) -> str:
         return f"{counted(self.count, f'{self.kind.name} slice')} for {self.who}"
 
 
-class Slices:
-    """One for each run. `run` must be under way while anything is reserved."""
+class SliceAllocator:
+    """Hands the cluster's slices to the workers of one run.
+
+    `run` polls the cluster and serves the requests, so it must be under way throughout.
+    """
 
     def __init__(self, timeout_minutes: float) -> None:
         self._timeout_minutes = timeout_minutes
         self._known: list[Slice] = []
-        self._waiting: list[_Request] = []
+        self._waiting: list[_SliceRequest] = []
         self._taken: set[str] = set()
         self._health = SliceHealth()
-        self._demand = autoscaler.Demand()
+        self._demand = _AutoscalerDemand()
 
     @contextlib.asynccontextmanager
     async def reserve(
         self, who: str, kind: SliceType, count: int = 1, *, urgent: bool = False
     ) -> AsyncIterator[Reservation]:
-        """While an urgent request waits, no other gets a slice of its type."""
-        request = _Request(who, kind, count, urgent)
+        """Waits for `count` slices of one type, and holds them for the length of the block.
+
+        While an urgent request waits, no ordinary one gets a slice of its type.
+        """
+        request = _SliceRequest(who, kind, count, urgent)
         self._waiting.append(request)
         try:
             reservation = await request.granted
             try:
                 yield reservation
             except LostError as error:
-                self._health.blame(reservation.slices, error)
+                self._health.record_failure(reservation.slices, error)
                 raise
         finally:
             self._waiting.remove(request)
@@ -148,36 +112,37 @@ class Slices:
                 self._release(request.granted.result())
 
     async def watch(self, reservation: Reservation) -> NoReturn:
-        """Raises once a host has left. Ray would wait for it, and keep its actor pending."""
+        """Raises LostError once a reserved host has left. Ray would wait for it for ever."""
         while True:
             alive: set[str] = set()
-            for one in self._known:
-                alive.update(host.id for host in one.hosts)
-            for one in reservation.slices:
-                if any(host.id not in alive for host in one.hosts):
-                    raise LostError(f"a host of slice {one.name} has left the cluster")
-            await asyncio.sleep(_SURVEY_SECONDS)
+            for tpu_slice in self._known:
+                alive.update(host.id for host in tpu_slice.hosts)
+            for tpu_slice in reservation.slices:
+                if any(host.id not in alive for host in tpu_slice.hosts):
+                    raise LostError(f"a host of slice {tpu_slice.name} has left the cluster")
+            await asyncio.sleep(_POLL_SECONDS)
 
     async def run(self) -> NoReturn:
         try:
             while True:
                 self._known = await asyncio.to_thread(
-                    lambda: slices_in(ray.nodes(), available_resources_per_node())
+                    lambda: slices_in(ray.nodes(), ray_compat.available_resources())
                 )
-                self._health.review(self._known)
+                self._health.update(self._known)
                 await self._serve()
-                await asyncio.sleep(_SURVEY_SECONDS)
+                await asyncio.sleep(_POLL_SECONDS)
         finally:
             self._demand.withdraw()
 
     async def _serve(self) -> None:
-        unserved: list[_Request] = []
+        """Grants the requests that can be granted, and asks the autoscaler for the others."""
+        unserved: list[_SliceRequest] = []
         for request in sorted(self._waiting, key=lambda request: not request.is_urgent):
             if request.granted.done():
                 continue
             is_behind = any(other.is_urgent and other.kind == request.kind for other in unserved)
             chosen = choose(
-                self._slices(), request.kind, request.count, self._taken, self._health.failures
+                self._current(), request.kind, request.count, self._taken, self._health.failures
             )
             if chosen and not is_behind:
                 await self._place(request, chosen)
@@ -187,22 +152,23 @@ class Slices:
             self._report(request)
         self._ask_autoscaler([request for request in unserved if not request.granted.done()])
 
-    async def _place(self, request: _Request, chosen: Sequence[Slice]) -> None:
-        self._demand.withdraw()  # Its groups may sit on the very slices that are wanted.
+    async def _place(self, request: _SliceRequest, chosen: Sequence[Slice]) -> None:
+        """Pins a placement group to the chosen hosts, and grants the request if that succeeds."""
+        self._demand.withdraw()  # Its placement groups may have landed on the chosen slices.
         bundles = []
         selectors = []
-        for one in chosen:
-            for host in one.hosts:
-                bundles.append(_bundle(one, host))
-                selectors.append({autoscaler.NODE_ID: host.id})
+        for tpu_slice in chosen:
+            for host in tpu_slice.hosts:
+                bundles.append(_bundle(tpu_slice, host))
+                selectors.append({_NODE_ID: host.id})
         group = ray.util.placement_group(bundles, bundle_label_selector=selectors)
         reservation = Reservation(chosen, group)
-        self._taken.update(one.id for one in chosen)
+        self._taken.update(tpu_slice.id for tpu_slice in chosen)
         is_granted = False
         try:
             if not await asyncio.to_thread(group.wait, _PLACING_SECONDS):
                 # Another job was quicker, or a host has just died.
-                self._health.failures.update(one.id for one in chosen)
+                self._health.failures.update(tpu_slice.id for tpu_slice in chosen)
             elif not request.granted.done():
                 request.granted.set_result(reservation)
                 is_granted = True
@@ -212,54 +178,55 @@ class Slices:
 
     def _release(self, reservation: Reservation) -> None:
         ray.util.remove_placement_group(reservation.group)
-        self._taken.difference_update(one.id for one in reservation.slices)
+        self._taken.difference_update(tpu_slice.id for tpu_slice in reservation.slices)
 
-    def _slices(self) -> list[Slice]:
-        """The last survey, with what this run has done and learnt since."""
+    def _current(self) -> list[Slice]:
+        """Returns the slices of the last poll, with this run's own knowledge of their state."""
         slices = []
-        for one in self._known:
-            if self._health.is_sick(one):
-                one = replace(one, state="sick")
-            elif one.id in self._taken:
-                one = replace(one, state="in use")
-            slices.append(one)
+        for tpu_slice in self._known:
+            if self._health.is_sick(tpu_slice):
+                tpu_slice = replace(tpu_slice, state="sick")
+            elif tpu_slice.id in self._taken:
+                tpu_slice = replace(tpu_slice, state="in use")
+            slices.append(tpu_slice)
         return slices
 
-    def _report(self, request: _Request) -> None:
+    def _report(self, request: _SliceRequest) -> None:
+        """Tells the user that a request still waits, or fails it if it has waited too long."""
         if request.granted.done():
             return
-        present = describe(self._slices())
-        requirement = autoscaler.requirement(request.kind)
+        present = describe(self._current())
+        hint = _launch_hint(request.kind)
         now = time.monotonic()
         if now - request.asked_at > 60 * self._timeout_minutes:
             error = NoSliceError(
                 f"Gave up waiting for {request} after {self._timeout_minutes:g} minutes. "
                 f"The cluster has {present}.\n  Fix: Check the node types and quota "
-                f"(`ray status`), or raise cluster.slice_timeout_minutes.{requirement}"
+                f"(`ray status`), or raise cluster.slice_timeout_minutes.{hint}"
             )
             request.granted.set_exception(error)
-        elif present != request.told or now - request.told_at > _REMIND_SECONDS:
-            request.told = present
-            request.told_at = now
-            log.info("Waiting for %s. The cluster has %s.%s", request, present, requirement)
+        elif present != request.reported or now - request.reported_at > _REMIND_SECONDS:
+            request.reported = present
+            request.reported_at = now
+            log.info("Waiting for %s. The cluster has %s.%s", request, present, hint)
 
-    def _ask_autoscaler(self, unserved: Sequence[_Request]) -> None:
+    def _ask_autoscaler(self, unserved: Sequence[_SliceRequest]) -> None:
         missing: Counter[SliceType] = Counter()
-        for request in self._holding_up_training(unserved) or unserved:
+        for request in self._needed_first(unserved) or unserved:
             if time.monotonic() - request.asked_at > _SETTLING_SECONDS:
                 missing[request.kind] += request.count
-        slices = self._slices()
-        busy = [one for one in slices if one.state == "in use"]
-        useless = [one for one in slices if self._health.is_useless(one)]
-        self._demand.ask(missing, busy, useless)
+        slices = self._current()
+        busy = [tpu_slice for tpu_slice in slices if tpu_slice.state == "in use"]
+        unusable = [tpu_slice for tpu_slice in slices if self._health.is_unusable(tpu_slice)]
+        self._demand.ask(missing, busy, unusable)
 
-    def _holding_up_training(self, unserved: Sequence[_Request]) -> list[_Request]:
-        """The learner's request and one rollout worker's, where others would delay them.
+    def _needed_first(self, unserved: Sequence[_SliceRequest]) -> list[_SliceRequest]:
+        """Returns the requests that training needs to start, if the others would delay them.
 
-        GCP's provider sets up no slice until it has created all that were asked for, one batch
-        after another.
+        These are the urgent ones and one rollout worker's. GCP's provider sets up no slice until it
+        has created all that were asked for, one batch after another.
         """
-        if autoscaler.on_kuberay() or not any(request.is_urgent for request in self._waiting):
+        if on_kuberay() or not any(request.is_urgent for request in self._waiting):
             return []
         first = [request for request in unserved if request.is_urgent]
         others = [request for request in self._waiting if not request.is_urgent]
@@ -268,12 +235,166 @@ class Slices:
         return first
 
 
-def _bundle(one: Slice, host: Node) -> dict[str, float]:
-    """With the slice's own name in it no new node could hold it, so none is launched for it."""
+class SliceHealth:
+    """What a run has learnt about the slices that it has seen, by their ids."""
+
+    def __init__(self) -> None:
+        self.failures: Counter[str] = Counter()
+        self._hangs: Counter[str] = Counter()
+        self._first_seen: dict[str, float] = {}
+        self._sick_since: dict[str, float] = {}
+
+    def update(self, slices: Sequence[Slice]) -> None:
+        """Notes the slices that are new, and ends the quarantines that have run out."""
+        now = time.monotonic()
+        for tpu_slice in slices:
+            self._first_seen.setdefault(tpu_slice.id, now)
+        for slice_id, since in list(self._sick_since.items()):
+            if now - since > _QUARANTINE_SECONDS:
+                del self._sick_since[slice_id]
+                ray_compat.delete_key(SICK_KEY + slice_id)
+
+    def record_failure(self, slices: Sequence[Slice], error: LostError) -> None:
+        """Notes that `error` ended the worker on these slices, and quarantines a sick one."""
+        self.failures.update(tpu_slice.id for tpu_slice in slices)
+        if isinstance(error, SickError):
+            self._quarantine(slices[error.slice_number])
+        elif isinstance(error, HungError):
+            for tpu_slice in slices:
+                self._hangs[tpu_slice.id] += 1
+                if self._hangs[tpu_slice.id] >= _HANGS_OF_A_SICK_SLICE:
+                    self._quarantine(tpu_slice)
+
+    def is_sick(self, tpu_slice: Slice) -> bool:
+        return tpu_slice.id in self._sick_since
+
+    def is_unusable(self, tpu_slice: Slice) -> bool:
+        """Returns whether this slice will never become free, so that another must be launched."""
+        if tpu_slice.state == "incomplete":
+            # KubeRay gives up on late hosts by itself, and must be asked for whole slices only.
+            is_late = time.monotonic() - self._first_seen[tpu_slice.id] > _ARRIVAL_SECONDS
+            return is_late and not on_kuberay()
+        return tpu_slice.state in ("broken", "sick")
+
+    def _quarantine(self, tpu_slice: Slice) -> None:
+        self._sick_since[tpu_slice.id] = time.monotonic()
+        ray_compat.put_key(SICK_KEY + tpu_slice.id, tpu_slice.name)
+
+
+@dataclass(frozen=True)
+class _DemandGroup:
+    """The description of a placement group that exists only to make the autoscaler act."""
+
+    bundle: tuple[tuple[str, float], ...]
+    bundles: int = 1
+    selector: str | None = None
+    """A label selector over node ids."""
+    number: int = 0
+    """Tells apart the groups for slices of one type."""
+
+    def create(self) -> PlacementGroup:
+        selectors = [{_NODE_ID: self.selector}] * self.bundles if self.selector else None
+        bundles = [dict(self.bundle)] * self.bundles
+        return ray.util.placement_group(bundles, bundle_label_selector=selectors)
+
+
+class _AutoscalerDemand:
+    """Asks the autoscaler for slices, by placement groups that only a usable one can satisfy.
+
+    GCP's autoscaler counts a slice as one node, and ignores label selectors. KubeRay's counts
+    hosts, and rounds them down to whole slices.
+    """
+
+    def __init__(self) -> None:
+        self._groups: dict[_DemandGroup, PlacementGroup] = {}
+        self._fenced_at: dict[str, float] = {}
+
+    def ask(
+        self, missing: Mapping[SliceType, int], busy: Sequence[Slice], unusable: Sequence[Slice]
+    ) -> None:
+        """Asks for the `missing` slices, beyond the `busy` and `unusable` ones, and no more."""
+        wanted = []
+        for tpu_slice in unusable:
+            if tpu_slice.type in missing and not on_kuberay():
+                wanted += self._fence(tpu_slice)
+        for kind, count in missing.items():
+            excluded = [tpu_slice for tpu_slice in (*busy, *unusable) if tpu_slice.type == kind]
+            for number in range(count):
+                wanted += _groups_for(kind, number, excluded)
+        self._set_groups(wanted)
+
+    def withdraw(self) -> None:
+        self._set_groups([])
+
+    def _fence(self, tpu_slice: Slice) -> list[_DemandGroup]:
+        """Returns a group that occupies an unusable slice's first host.
+
+        GCP's autoscaler would otherwise take that slice to meet the demand.
+        """
+        first = tpu_slice.hosts[0]
+        names = (_head_resource(tpu_slice.type), tpu_slice.name)
+        since = self._fenced_at.setdefault(tpu_slice.id, time.monotonic())
+        if time.monotonic() - since > _FENCE_SECONDS or not first.resources.keys() >= set(names):
+            return []
+        return [_DemandGroup(tuple((name, 1) for name in names), selector=first.id)]
+
+    def _set_groups(self, wanted: Sequence[_DemandGroup]) -> None:
+        for group in reversed(list(self._groups)):
+            if group not in wanted:
+                ray.util.remove_placement_group(self._groups.pop(group))
+        for group in wanted:
+            if group not in self._groups:
+                self._groups[group] = group.create()
+
+
+def _groups_for(kind: SliceType, number: int, excluded: Sequence[Slice]) -> list[_DemandGroup]:
+    """Returns the groups that make the autoscaler launch one slice of this type."""
+    ids = [host.id for tpu_slice in excluded for host in tpu_slice.hosts]
+    selector = f"!in({','.join(ids)})" if ids else None
+    first_host = _DemandGroup(((_head_resource(kind), 1),), 1, selector, number)
+    if not _asks_for_each_host(kind):
+        return [first_host]
+    bundle = ((_chips_resource(kind), _CHIPS_PER_HOST),)
+    each_host = _DemandGroup(bundle, kind.chips // _CHIPS_PER_HOST, selector, number)
+    # Eight v5e or v6e chips come on two hosts, or on one whose group needs no resource of ours.
+    return [each_host, first_host] if kind.may_be_one_host else [each_host]
+
+
+def _asks_for_each_host(kind: SliceType) -> bool:
+    return on_kuberay() and kind.chips > _CHIPS_PER_HOST
+
+
+def _bundle(tpu_slice: Slice, host: Node) -> dict[str, float]:
+    """Returns the bundle that reserves one host.
+
+    It includes the slice's name, so no new node could hold it and none is launched for it.
+    """
     names = (
         "TPU",
-        one.name,
-        autoscaler.head_resource(one.type),
-        autoscaler.chips_resource(one.type),
+        tpu_slice.name,
+        _head_resource(tpu_slice.type),
+        _chips_resource(tpu_slice.type),
     )
     return {name: host.resources[name] for name in names if name in host.resources}
+
+
+def _head_resource(kind: SliceType) -> str:
+    """Returns the name of the resource that Ray gives to the first host of a slice."""
+    return f"TPU-{kind.name}-head"
+
+
+def _chips_resource(kind: SliceType) -> str:
+    """Returns the name of the resource by which a KubeRay worker group counts its hosts' chips."""
+    return f"TPU-{kind.name}-chips"
+
+
+def _launch_hint(kind: SliceType) -> str:
+    """Returns a sentence on what the cluster may lack to launch this type, or ""."""
+    if on_kuberay() and not kind.may_be_one_host:
+        return (
+            f" KubeRay launches one only if its worker group has the resource "
+            f"{_chips_resource(kind)}, as in infra/kuberay.yaml."
+        )
+    if kind.chip.generation == "v7x" and not on_kuberay():
+        return " A cluster from `ray up` cannot launch v7x slices, which need GKE."
+    return ""

@@ -1,4 +1,9 @@
-"""Keeps the buffer, the learner and the rollout workers running on Ray, through failures."""
+"""Keeps the buffer, the learner, the teacher and the rollout workers running on Ray.
+
+Each worker has a loop that places it on hosts, runs it until it is lost, and places it again. A
+lost rollout worker or teacher is only replaced. A lost learner or buffer rolls the run back to its
+last checkpoint, which begins a new incarnation.
+"""
 
 import asyncio
 import contextlib
@@ -6,135 +11,170 @@ import dataclasses
 import itertools
 import logging
 from collections import Counter
-from collections.abc import Coroutine, Sequence
-from typing import NoReturn, cast
+from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
+from typing import Any, NoReturn, cast
 
 import cloudpickle
 import ray
 from ray.actor import ActorHandle
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from slicerl.cluster.buffer import DriverEnd
-from slicerl.cluster.calls import outcome
-from slicerl.cluster.gang import RayGang, Relieved
+from slicerl.cluster.calls import HungError, Options, on_node, outcome
+from slicerl.cluster.gang import FailoverGang, Member, RayGang
 from slicerl.cluster.handshake import Briefing
-from slicerl.cluster.placement import LEARNER, TEACHER, Placed, Placement
+from slicerl.cluster.host import Host, HostSpec
 from slicerl.cluster.rollout_actor import Controller
-from slicerl.cluster.slices import NoSliceError
+from slicerl.cluster.slices import NoSliceError, Reservation, SliceAllocator
 from slicerl.cluster.watchdog import watch
 from slicerl.concurrency import until_done
+from slicerl.config import ClusterConfig
+from slicerl.devices.hardware import SliceType, local_shares
 from slicerl.envs.protocol import Environment
 from slicerl.errors import LostError, RunError
 from slicerl.learner import evaluations
 from slicerl.learner.client import LearnerHost
 from slicerl.learner.controller import Learner, Training
+from slicerl.monitor.text import counted
 from slicerl.replay.service import BufferService
 from slicerl.rundir.journal import Journal
 from slicerl.rundir.records import Record
 from slicerl.types import Problem
 from slicerl.worker.job import Job
 
+type _Spawn = Callable[[str, HostSpec, Options], Member]
+
+_LEARNER = 0
+"""Workers are known by number: the learner is 0, and the rollout workers count from 1."""
+_TEACHER = -1
 _PULSE_SECONDS = 5.0
 
 log = logging.getLogger(__name__)
 
 
 async def run(training: Training, env: Environment) -> None:
-    """The learner's controller runs here, in the driver, which owns the run directory."""
+    """Trains to the end. The learner's controller runs in this process, which owns the run."""
     supervisor = _Supervisor(training.job, env, training.journal)
     with contextlib.closing(supervisor):
-        await until_done(supervisor.learn(training), *map(training.beside, supervisor.parts()))
+        await until_done(
+            supervisor.run_learner(training), *map(training.beside, supervisor.background_tasks())
+        )
 
 
 async def evaluate(job: Job, env: Environment, problems: Sequence[Problem]) -> Record:
-    """Only the rollout workers are placed."""
+    """Evaluates a model on the problems, with rollout workers and no learner."""
     supervisor = _Supervisor(job, env, None)
     buffer = cast(BufferService, supervisor.buffer)
     with contextlib.closing(supervisor):
         evaluation = evaluations.evaluate(problems, job.config, buffer)
-        return await until_done(evaluation, *supervisor.parts())
+        return await until_done(evaluation, *supervisor.background_tasks())
+
+
+@dataclasses.dataclass(frozen=True)
+class _PlacedWorker:
+    """The host actors of one worker, which are ready to be started."""
+
+    where: str
+    """A description for the log."""
+    members: Sequence[Member]
+    first_host: Options
+    """The options that place another actor on the first member's host."""
+    watch: Callable[[], Coroutine[Any, Any, None]]
+    """Raises LostError once a machine is taken away."""
 
 
 class _Supervisor:
     def __init__(self, job: Job, env: Environment, journal: Journal | None) -> None:
         self._journal = journal
         self._cluster = dataclasses.replace(job.config.cluster, rollout_workers=job.rollout_workers)
-        self._briefing = Briefing.of_driver(compare_source=self._cluster.learner_slice is not None)
+        self._handshake = Briefing.of_driver(compare_source=self._cluster.learner_slice is not None)
         self._job = cloudpickle.dumps(job)
         self._env = cloudpickle.dumps(env)
         # An evaluation writes nothing.
         compile_cache = f"{job.config.run_dir}/compiled" if journal else None
         teacher_slice = job.config.teacher.slice if job.teacher else None
-        self._placement = Placement(self._cluster, compile_cache, teacher_slice)
-        self._teacher = Relieved[LearnerHost]() if teacher_slice else None
+        self._placement = _Placement(self._cluster, compile_cache, teacher_slice)
+        self._teacher = FailoverGang[LearnerHost]() if teacher_slice else None
         self._teacher_job = job.teacher
         self.buffer = DriverEnd(job.config)
         self._placed: set[int] = set()
+        """The rollout workers that have hosts at present."""
         self._failures: Counter[tuple[int, int]] = Counter()
-        """By worker and newest checkpoint, so that many slices may be preempted at once."""
-        self._announce = log.info if self._cluster.learner_slice else log.debug
+        """Counted for each worker and checkpoint, so that many slices may be preempted at once."""
+        self._log_start = log.info if self._cluster.learner_slice else log.debug
 
-    def parts(self) -> list[Coroutine[None, None, None]]:
-        """What keeps the rollout workers, the teacher and the buffer going."""
-        workers = [self._roll_out(worker) for worker in range(1, self._cluster.rollout_workers + 1)]
-        teachers = [self._teach(self._teacher)] if self._teacher else []
+    def background_tasks(self) -> list[Coroutine[None, None, None]]:
+        """Returns the loops that keep everything but the learner running."""
+        workers = [
+            self._run_rollout_worker(worker)
+            for worker in range(1, self._cluster.rollout_workers + 1)
+        ]
+        teachers = [self._run_teacher(self._teacher)] if self._teacher else []
         return [*workers, *teachers, self.buffer.guard(), self._placement.run()]
 
     def close(self) -> None:
         ray.kill(self.buffer.actor)
 
-    async def learn(self, training: Training) -> None:
+    async def run_learner(self, training: Training) -> None:
+        """Runs the learner until training is done, on new hosts whenever its own are lost."""
         cause = None
         while True:
             try:
-                async with self._placement.hosts(LEARNER, "the learner") as placed:
+                async with self._placement.hosts(_LEARNER, "the learner") as placed:
                     gang = RayGang[LearnerHost](placed.members, self._cluster)
                     with contextlib.closing(gang):
                         gang.guard(placed.watch())
                         self.buffer.check_learner = gang.check
-                        await gang.start("learner", self._job, self._briefing)
-                        self._announce("The learner is up on %s.", placed.where)
-                        while cause := await self._incarnation(training, gang, cause):
+                        await gang.start("learner", self._job, self._handshake)
+                        self._log_start("The learner is up on %s.", placed.where)
+                        while cause := await self._run_incarnation(training, gang, cause):
                             pass
                         return
             except LostError as error:
-                cause = await self._count_failure(LEARNER, error)
+                cause = await self._count_failure(_LEARNER, error)
 
-    async def _incarnation(
+    async def _run_incarnation(
         self, training: Training, gang: RayGang[LearnerHost], cause: str | None
     ) -> str | None:
-        """Returns None when the run is done, or why it must roll back if the gang is still good."""
+        """Trains from the last checkpoint. `cause` says why the previous incarnation ended.
+
+        Returns None if the run is done, or the cause of another rollback on the same hosts. Raises
+        LostError if the hosts are lost.
+        """
         try:
-            # A failure never cancels it, which might leave a write to the run directory under way.
+            # A failure reaches the learner through its calls. Cancelling it instead might leave a
+            # write to the run directory under way.
             buffer = cast(BufferService, self.buffer)
             await Learner(training, gang, buffer, self._teacher).run(cause)
         except LostError as error:
             await gang.settle()
-            return await self._count_failure(LEARNER, error)
+            return await self._count_failure(_LEARNER, error)
         return None
 
-    async def _teach(self, teacher: Relieved[LearnerHost]) -> None:
-        """A teacher holds nothing that could be lost, so the learner only waits for the next."""
-        parcel = cloudpickle.dumps(self._teacher_job)
+    async def _run_teacher(self, teacher: FailoverGang[LearnerHost]) -> None:
+        """Keeps a teacher running. It has no state to lose, so the learner just waits for it."""
+        pickled_job = cloudpickle.dumps(self._teacher_job)
         while True:
             try:
-                async with self._placement.hosts(TEACHER, "the teacher") as placed:
+                async with self._placement.hosts(_TEACHER, "the teacher") as placed:
                     gang = RayGang[LearnerHost](placed.members, self._cluster)
                     with contextlib.closing(gang):
                         gang.guard(placed.watch())
-                        await gang.start("learner", parcel, self._briefing)
+                        await gang.start("learner", pickled_job, self._handshake)
                         await gang.call(LearnerHost.restore, None)
-                        self._announce("The teacher is up on %s.", placed.where)
+                        self._log_start("The teacher is up on %s.", placed.where)
                         await teacher.serve(gang)
             except LostError as error:
-                await self._count_failure(TEACHER, error)
+                await self._count_failure(_TEACHER, error)
 
-    async def _roll_out(self, worker: int) -> None:
+    async def _run_rollout_worker(self, worker: int) -> None:
+        """Keeps one rollout worker running. Each replacement has a new name."""
         for attempt in itertools.count():
             name = f"rollout-{worker - 1}" + (f".{attempt}" if attempt else "")
             try:
                 async with self._placement.hosts(worker, name) as placed:
                     self._placed.add(worker)
-                    await self._control(name, placed)
+                    await self._run_controller(name, placed)
             except LostError as error:
                 self._placed.discard(worker)
                 await self.buffer.retire(name)
@@ -148,19 +188,22 @@ class _Supervisor:
                     name,
                 )
 
-    async def _control(self, name: str, placed: Placed) -> None:
+    async def _run_controller(self, name: str, placed: _PlacedWorker) -> None:
+        """Runs a rollout worker's controller on its first host, until either is lost."""
         who = f"the controller of {name}"
         controller = Controller.spawn(name=f"slicerl/{name}/controller", **placed.first_host)
 
         async def work() -> None:
             await outcome(
-                controller.start.remote(name, self._briefing, self._job, self._env, placed.members),
+                controller.start.remote(
+                    name, self._handshake, self._job, self._env, placed.members
+                ),
                 who,
             )
-            self._announce("%s is up on %s.", name, placed.where)
+            self._log_start("%s is up on %s.", name, placed.where)
             await until_done(
                 outcome(controller.run.remote(self.buffer.actor), who),
-                self._feel_pulse(controller, who),
+                self._watch_event_loop(controller, who),
             )
 
         try:
@@ -168,7 +211,8 @@ class _Supervisor:
         finally:
             ray.kill(controller)
 
-    async def _feel_pulse(self, controller: ActorHandle, who: str) -> NoReturn:
+    async def _watch_event_loop(self, controller: ActorHandle, who: str) -> NoReturn:
+        """Raises LostError if the controller's event loop is blocked for too long."""
         minutes = self._cluster.call_timeout_minutes
         while True:
             await asyncio.sleep(_PULSE_SECONDS)
@@ -179,7 +223,7 @@ class _Supervisor:
                 raise LostError(f"{cause}, as by an env.play that never awaits") from None
 
     async def _count_failure(self, worker: int, error: LostError) -> str:
-        """Records it and returns its cause, or ends the run if failures allow no progress."""
+        """Reports a failure and returns its cause, or ends the run after too many in a row."""
         journal = self._journal
         cause = f"{str(error)[0].upper()}{str(error)[1:]}."
         step = journal.saved_step if journal else 0
@@ -191,11 +235,96 @@ class _Supervisor:
                 f"between, and cluster.max_restarts is {self._cluster.max_restarts}. Run the same "
                 "command again to resume."
             ) from error
-        if worker == LEARNER:
+        if worker == _LEARNER:
             log.warning("%s Rolling back to step %d.", cause, step)
         else:
-            dealt = "It" if worker == TEACHER else "Its open tickets are dealt again, and it"
-            log.warning("%s %s is replaced.", cause, dealt)
+            subject = "It" if worker == _TEACHER else "Its open tickets are dealt again, and it"
+            log.warning("%s %s is replaced.", cause, subject)
             if journal:
                 await asyncio.to_thread(journal.write_failure, cause)
         return cause
+
+
+class _Placement:
+    """Starts workers' host actors: on slices of their own, or on a share of the driver's host."""
+
+    def __init__(
+        self, cluster: ClusterConfig, compile_cache: str | None, teacher_slice: str | None = None
+    ) -> None:
+        self._slice_types = {_LEARNER: cluster.learner_slice, _TEACHER: teacher_slice}
+        self._cluster = cluster
+        self._compile_cache = compile_cache
+        self._hangs: Counter[int] = Counter()
+        self._slices = SliceAllocator(cluster.slice_timeout_minutes)
+        self._attempts = itertools.count()
+
+    async def run(self) -> None:
+        if self._cluster.learner_slice:
+            await self._slices.run()
+
+    @contextlib.asynccontextmanager
+    async def hosts(self, worker: int, name: str) -> AsyncIterator[_PlacedWorker]:
+        """Yields new host actors. On every way out they are killed, and their slices released."""
+        # The name that the actors have in Ray's dashboard.
+        prefix = f"slicerl/{name.removeprefix('the ')}/{next(self._attempts)}"
+        stack = contextlib.AsyncExitStack()
+
+        def spawn(who: str, spec: HostSpec, options: Options) -> Member:
+            # Calls overlap: weights move and a checkpoint is written while a program runs.
+            actor = Host.spawn(name=f"{prefix}/host-{spec.rank}", max_concurrency=4, **options)
+            stack.callback(ray.kill, actor)
+            # A call that seemed to hang may only be slow, and comes again after the rollback.
+            return Member(who, actor, spec, patience=2 ** self._hangs[worker])
+
+        slice_type = self._slice_types.get(worker, self._cluster.rollout_slice)
+        try:
+            async with stack:
+                if slice_type is None:
+                    yield self._on_this_host(worker, name, spawn)
+                    return
+                count = self._cluster.learner_slices if worker == _LEARNER else 1
+                is_urgent = worker in (_LEARNER, _TEACHER)
+                reservation = await stack.enter_async_context(
+                    self._slices.reserve(name, SliceType.parse(slice_type), count, urgent=is_urgent)
+                )
+                yield self._on_slices(reservation, name, spawn)
+        except HungError:
+            self._hangs[worker] += 1
+            raise
+
+    def _on_this_host(self, worker: int, name: str, spawn: _Spawn) -> _PlacedWorker:
+        cluster = self._cluster
+        workers = cluster.rollout_workers
+        share = local_shares(cluster.platform, workers)[worker] if workers else {}
+        member = spawn(f"the engine of {name}", HostSpec(variables=share), on_node())
+        return _PlacedWorker("this host", [member], on_node(), _never_lost)
+
+    def _on_slices(self, reservation: Reservation, name: str, spawn: _Spawn) -> _PlacedWorker:
+        slices = reservation.slices
+        hosts = sum(len(tpu_slice.hosts) for tpu_slice in slices)
+        members: list[Member] = []
+        for slice_number, tpu_slice in enumerate(slices):
+            for host_number, host in enumerate(tpu_slice.hosts):
+                spec = HostSpec(
+                    rank=len(members),
+                    hosts=hosts,
+                    slice_number=slice_number,
+                    slices=len(slices),
+                    devices=host.chips * tpu_slice.type.chip.devices,
+                    compile_cache=self._compile_cache,
+                )
+                who = f"host {host_number} of {name} (slice {tpu_slice.name})"
+                chips = {"resources": {"TPU": host.resources["TPU"]}}
+                members.append(spawn(who, spec, _in_bundle(reservation, spec.rank) | chips))
+        names = " and ".join(tpu_slice.name for tpu_slice in slices)
+        where = f"slice{'s' * (len(slices) > 1)} {names} ({counted(hosts, 'host')})"
+        first_host = _in_bundle(reservation, 0)
+        return _PlacedWorker(where, members, first_host, lambda: self._slices.watch(reservation))
+
+
+def _in_bundle(reservation: Reservation, index: int) -> Options:
+    return {"scheduling_strategy": PlacementGroupSchedulingStrategy(reservation.group, index)}
+
+
+async def _never_lost() -> None:
+    """Stands in for watching the driver's own host, which the driver cannot outlive."""

@@ -1,4 +1,8 @@
-"""Finds a process that is frozen. Ray finds only those that are dead."""
+"""Finds actors whose process is frozen. Ray itself finds only those that are dead.
+
+An actor that does not answer a ping may only be busy, since a compiler can hold Python's lock for
+long. So it counts as frozen only once its process has stopped using the CPU and the disk too.
+"""
 
 import asyncio
 import math
@@ -7,28 +11,29 @@ from typing import Any, NoReturn
 
 import psutil
 import ray
-from ray._private.state import actors
 from ray.actor import ActorHandle
 
+from slicerl.cluster import ray_compat
 from slicerl.cluster.calls import on_node, outcome
 from slicerl.cluster.handshake import regain_working_directory
 from slicerl.config import ClusterConfig
 from slicerl.errors import LostError
 
-# Ray allows this long for a node to install a job's packages, before the process exists.
 START_SECONDS = 600.0
+"""How long an actor may take to start. Ray allows a node this long to install a job's packages."""
 _TICK_SECONDS = 1.0
 
 
 class FrozenError(LostError):
-    """The process is still there, and must be killed."""
+    """A process has stopped answering but is still there, so it must be killed."""
 
 
 class Watched:
-    """The base of every actor. Its pings have a thread of their own, so no call holds them up."""
+    """The base class of every actor. Its pings have their own thread, so no call delays them."""
 
     @classmethod
     def spawn(cls, *args: object, **options: object) -> ActorHandle:
+        """Starts an actor of this class that takes no CPU resource. `options` are Ray's."""
         remote = ray.remote(num_cpus=0, concurrency_groups={"watch": 1})(cls)
         return remote.options(**options).remote(*args)
 
@@ -38,16 +43,15 @@ class Watched:
 
 
 async def watch(actor: ActorHandle, who: str, cluster: ClusterConfig) -> NoReturn:
-    """Raises LostError once the actor is dead or frozen."""
+    """Pings an actor for ever, and raises LostError once it is dead or frozen."""
     half = cluster.watchdog_seconds / 2
     while True:
         ping = asyncio.ensure_future(outcome(actor.ping.remote(), who))
         try:
             unanswered = 0.0
-            while not await _finishes(ping, half):
-                record = await asyncio.to_thread(actors, actor._actor_id.hex())
-                if record.get("State") == "ALIVE":
-                    await _look_into(ping, record["Address"]["NodeID"], record["Pid"], who, cluster)
+            while not await _finishes_within(ping, half):
+                if process := await asyncio.to_thread(ray_compat.actor_process, actor):
+                    await _wait_while_busy(ping, process.node_id, process.pid, who, cluster)
                     continue
                 unanswered += half
                 if unanswered > START_SECONDS:
@@ -58,34 +62,40 @@ async def watch(actor: ActorHandle, who: str, cluster: ClusterConfig) -> NoRetur
         await asyncio.sleep(_TICK_SECONDS)
 
 
-async def _look_into(
+async def _wait_while_busy(
     ping: asyncio.Future[Any], node_id: str, pid: int, who: str, cluster: ClusterConfig
 ) -> None:
-    """Looks at a silent process from outside, since a compiler can hold Python's lock for long."""
+    """Returns once the ping is answered, or raises FrozenError if the process goes idle first.
+
+    It watches the process from another one on the same node.
+    """
     half = cluster.watchdog_seconds / 2
     began = time.monotonic() - half
-    look = _until_still.options(**on_node(node_id)).remote(pid, half)
-    stillness = asyncio.ensure_future(outcome(look, who))
+    probe = _wait_until_idle.options(**on_node(node_id)).remote(pid, half)
+    is_idle = asyncio.ensure_future(outcome(probe, who))
     either = asyncio.ensure_future(
-        asyncio.wait([ping, stillness], return_when=asyncio.FIRST_COMPLETED)
+        asyncio.wait([ping, is_idle], return_when=asyncio.FIRST_COMPLETED)
     )
     try:
-        await _finishes(either, 60 * cluster.call_timeout_minutes)
-        if not await _finishes(ping, _TICK_SECONDS):
+        await _finishes_within(either, 60 * cluster.call_timeout_minutes)
+        if not await _finishes_within(ping, _TICK_SECONDS):
             silence = time.monotonic() - began
             raise FrozenError(
                 f"{who} is frozen: process {pid} has not answered for {silence:.0f} s"
             )
     finally:
-        if stillness.done():
-            stillness.exception()  # A look that failed has lost its node, which comes to the same.
-        stillness.cancel()
+        if is_idle.done():
+            is_idle.exception()  # If the probe failed, the node is lost, and the process too.
+        is_idle.cancel()
         either.cancel()
-        ray.cancel(look)
+        ray.cancel(probe)
 
 
-async def _finishes(future: asyncio.Future[Any], seconds: float) -> bool:
-    """Counts ticks and reads no clock, so a watcher that was itself held up blames nobody."""
+async def _finishes_within(future: asyncio.Future[Any], seconds: float) -> bool:
+    """Returns whether the future is done within this time.
+
+    It counts ticks and reads no clock, so a delay of the watcher itself does not count.
+    """
     ticks = math.ceil(seconds / _TICK_SECONDS)
     for _ in range(ticks):
         done, _ = await asyncio.wait([future], timeout=seconds / ticks)
@@ -95,7 +105,7 @@ async def _finishes(future: asyncio.Future[Any], seconds: float) -> bool:
 
 
 @ray.remote(num_cpus=0, max_retries=0)
-def _until_still(pid: int, seconds: float) -> None:
+def _wait_until_idle(pid: int, seconds: float) -> None:
     """Returns once the process has neither computed nor waited for a disk in this long."""
     process = psutil.Process(pid)
     used = None

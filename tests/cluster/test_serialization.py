@@ -29,7 +29,9 @@ def episodes_of(tokens):
 @pytest.mark.parametrize("tokens", [1, 2048, 40_000])
 def test_episodes_come_out_of_the_buffer_as_they_went_in(tokens):
     episodes = episodes_of(tokens)
-    found = buffer.opened(buffer.enclosed(Group(TICKET, (), 1.5), buffer.frames_of(episodes)))
+    found = buffer.deserialize_group(
+        buffer.attach_episodes(Group(TICKET, (), 1.5), buffer.serialize_episodes(episodes))
+    )
     np.testing.assert_equal(astuple(found), astuple(Group(TICKET, episodes, 1.5)))
     one, other = found.episodes[2].traces
     arrays = one.tokens, one.sampled, one.logprobs, one.versions
@@ -38,9 +40,9 @@ def test_episodes_come_out_of_the_buffer_as_they_went_in(tokens):
 
 
 def test_a_group_of_long_episodes_travels_with_its_call():
-    sizes = [len(frame) for frame in buffer.frames_of(episodes_of(2048))]
+    sizes = [len(frame) for frame in buffer.serialize_episodes(episodes_of(2048))]
     assert max(sizes) < RAYS_LIMIT < sum(sizes)
 
 
 def test_a_group_that_was_given_up_has_nothing_to_open():
-    assert buffer.opened(Group(TICKET, ())) == Group(TICKET, ())
+    assert buffer.deserialize_group(Group(TICKET, ())) == Group(TICKET, ())
