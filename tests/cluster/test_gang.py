@@ -15,6 +15,7 @@ from slicerl.config import ClusterConfig, Config
 from slicerl.errors import LostError, RunError
 from slicerl.learner.client import LearnerHost
 from slicerl.sampler.client import SamplerHost
+from tests.cluster.nodes import whole
 
 POLL_SECONDS = 0.1
 """So a call may take a second at least."""
@@ -155,7 +156,6 @@ def test_a_sick_slice_is_left_alone_for_a_while_and_so_is_one_that_hung_twice(ho
     from slicerl.cluster import slices as health
     from slicerl.cluster.calls import HungError, SickError
     from slicerl.cluster.inventory import slices_in
-    from tests.cluster.test_inventory import whole
 
     slices = slices_in([*whole("a", "v4-16", 2), *whole("b", "v4-16", 2)], {})
     known = health.SliceHealth()

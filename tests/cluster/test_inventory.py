@@ -2,24 +2,7 @@ import pytest
 
 from slicerl.cluster.inventory import choose, describe, slices_in
 from slicerl.devices.hardware import SliceType
-
-
-def host(name, kind, worker=0, tpus=4, *, alive=True, id=None):
-    labels = {
-        "ray.io/tpu-slice-name": name,
-        "ray.io/tpu-pod-type": kind,
-        "ray.io/tpu-worker-id": str(worker),
-    }
-    return {
-        "NodeID": id or f"{name}/{worker}",
-        "Alive": alive,
-        "Labels": labels,
-        "Resources": {"TPU": float(tpus)},
-    }
-
-
-def whole(name, kind, hosts, tpus=4):
-    return [host(name, kind, worker, tpus) for worker in range(hosts)]
+from tests.cluster.nodes import host, whole
 
 
 def chosen(nodes, kind, count=1, available=None, taken=(), failures=None):

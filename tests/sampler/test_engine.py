@@ -1,8 +1,11 @@
 import dataclasses
 
+import haliax as hax
 import jax
 import numpy as np
 import pytest
+from levanter.layers.attention_mask import AttentionMask
+from levanter.models.lm_model import LmHeadModel
 
 from slicerl.errors import StaleWeightsError
 from slicerl.kernels.shapes import SHAPES
@@ -110,6 +113,17 @@ def test_an_accelerators_set_gives_true_logprobs_over_two_turns(kernels, devices
     ]
     assert_true_logprobs(job, engines.file_weights(job), first, answers)
     assert_true_logprobs(job, engines.file_weights(job), second, generate(sampler, second)[0])
+
+
+def test_the_engine_holds_a_levanter_model_whose_logits_are_those_that_it_samples_from(world):
+    sampler = world[-1]
+    asked = prompt(9)
+    reply = generate(sampler, [request(0, asked)])[0][0]
+    assert isinstance(sampler.model, LmHeadModel)
+    tokens = hax.named(np.array([*asked, *reply.tokens[:-1]]), "position")
+    logits = sampler.model(tokens, AttentionMask.causal()).array[8:, : tiny.TOKENS]
+    expected = np.asarray(jax.nn.log_softmax(logits))[np.arange(len(logits)), reply.tokens]
+    np.testing.assert_allclose(reply.logprobs, expected, atol=2e-5)
 
 
 def test_tokens_depend_on_neither_slot_nor_neighbours_nor_who_computed_the_prefix(world):

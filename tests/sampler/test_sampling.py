@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from slicerl.kernels.interface import EXCLUDED
-from slicerl.model.forward import PolicyLogits
+from slicerl.model.decoder import PolicyLogits
 from slicerl.sampler.sampling import apply_top_k_top_p, sample
 
 

@@ -159,9 +159,10 @@ class RayGang[Engine]:
             busiest = max(now - then for now, then in zip(after, before, strict=True))
             idle_polls = 0 if busiest > _BUSY_SHARE * interval else idle_polls + 1
             before = after
+        idle_seconds = most_idle_polls * interval
         raise HungError(
             f"{self._members[0].who}{' and its peers' * (len(self._members) > 1)} hung: "
-            f"{most_idle_polls * interval:.0f} s went by with nothing to compile, far more than such a "
+            f"{idle_seconds:.0f} s went by with nothing to compile, far more than such a "
             "call has taken in this run"
         )
 

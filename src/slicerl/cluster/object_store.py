@@ -65,7 +65,7 @@ class _Receiver:
     host: ActorHandle
     sources: list[ray.ObjectRef]
     copies: list[ray.ObjectRef] | None = None
-    """StoredChunk by `host` under ids of their own, so that Ray cannot take them from the learner."""
+    """The host's copies. They have new ids, or Ray might fetch them from the learner after all."""
 
 
 class Relays:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from ray._common.usage.usage_constants import KUBERAY_ENV
 from ray._private import ray_constants, services, state, worker
 from ray._private.accelerators import tpu
-from ray._raylet import GcsClient
+from ray._raylet import GcsClient  # type: ignore[attr-defined]
 from ray.actor import ActorHandle
 from ray.experimental import internal_kv
 

@@ -34,7 +34,8 @@ from slicerl.envs.protocol import Environment
 from slicerl.errors import LostError, RunError
 from slicerl.learner import evaluations
 from slicerl.learner.client import LearnerHost
-from slicerl.learner.controller import Learner, Training
+from slicerl.learner.controller import Learner
+from slicerl.learner.training import Training
 from slicerl.monitor.text import counted
 from slicerl.replay.service import BufferService
 from slicerl.rundir.journal import Journal

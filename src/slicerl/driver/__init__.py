@@ -1,1 +1,1 @@
-"""The process that the user starts: it loads an experiment, launches it, and exports it."""
+"""The process that the user starts. It loads an experiment, and trains, evaluates or serves it."""

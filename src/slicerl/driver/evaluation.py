@@ -14,7 +14,7 @@ from slicerl.checkpoints.origins import RunModel, reference
 from slicerl.concurrency import run_blocking
 from slicerl.config import LearnerConfig, settings
 from slicerl.driver.experiment import SUFFIXES, Experiment
-from slicerl.driver.modes import checked, running
+from slicerl.driver.launch import check_or_raise, open_runtime
 from slicerl.errors import InputError, without_secrets
 from slicerl.monitor import comparison
 from slicerl.monitor.alarms import warn_of_no_pass
@@ -26,33 +26,108 @@ from slicerl.monitor.text import number
 from slicerl.preflight.check import Findings
 from slicerl.rundir.history import History
 from slicerl.rundir.records import Record
+from slicerl.weights import levanter
 
 type Rewards = Mapping[str, float | None]
 """Each problem's mean reward, by its id."""
 
 _MOST_RESULT_BYTES = 2**30
 _WORST_SHOWN = 5
+_INHERITED_SETTINGS = re.compile(
+    r"seed|(env|sampling|eval|alarms|cluster)\.\w+|model\.(?!revision)\w+"
+)
+"""The names of the stored settings that an evaluation of a run takes over."""
 
 log = logging.getLogger(__name__)
 
 
 def evaluate(experiment: Experiment, against: str | None = None) -> Record:
-    """Returns what `--json` prints. `against` is a model's name, or a file of such a result."""
+    """Evaluates the experiment's model, and returns the record that `--json` prints.
+
+    `against` is a model to compare with, or a JSON file that holds such a record.
+    """
     with showing_logs():
-        found = checked(experiment, trains=False)
+        found = check_or_raise(experiment, trains=False)
         if against is None:
-            return _play(found)
+            return _run_evaluation(found)
         if against.lower().endswith(".json"):
             other = _read_result(against, found)
         else:
-            values = experiment.values | {"model.name": against, "model.revision": None}
-            other = _play(checked(dataclasses.replace(experiment, values=values), trains=False))
-        result = _play(found)
+            values = experiment.values | {"model.name": against}
+            if not levanter.is_checkpoint(against):
+                values |= {"model.revision": None, "model.base": None}
+            other = _run_evaluation(
+                check_or_raise(dataclasses.replace(experiment, values=values), trains=False)
+            )
+        result = _run_evaluation(found)
         other.pop("examples", None)
         return result | {"against": other, "difference": _difference(other, result, found)}
 
 
-def _play(found: Findings) -> Record:
+def of_run(name: str, overrides: settings.Flat) -> Experiment | None:
+    """Returns the experiment that evaluates a run's checkpoint, with the run's stored settings.
+
+    `name` is written as in `model.name`. The result is None if it does not name a run.
+    """
+    named = None if name.lower().endswith(SUFFIXES) else reference(name)
+    if named is None:
+        return None
+    history = History.open(named.run_dir)
+    last = max(history.starts, default=0)
+    stored = history.settings_of_start(last)
+    is_of_script = stored.get("env.type", "dataset") == "dataset" and not stored.get("env.train")
+    if is_of_script and not overrides.keys() & {"env.grader", "env.type"}:
+        raise InputError(
+            f"The task of {named.run_dir} was defined by a script, and is not stored with it.",
+            f"Run `slicerl eval SCRIPT --model.name {shlex.quote(name)}`.",
+        )
+    start = history.starts.get(last, {})
+    if not start.get("is_graded", True) and "env.grader" not in overrides:
+        raise InputError(
+            f"{named.run_dir} was trained with no grader, so its replies have no score.",
+            "Name one with --env.grader. `slicerl metrics` has its eval_loss or eval_teacher_kl.",
+        )
+    # A setting at its default is kept if the user wrote it, or a built-in task's own would win.
+    written = {f"env.{own}" for own in start.get("env_written", ())}
+    values = {}
+    for setting, value in stored.items():
+        known = settings.SETTINGS.get(setting)
+        is_set = known and (value != known.default or setting in written)
+        if is_set and _INHERITED_SETTINGS.fullmatch(setting):
+            values[setting] = value
+    # Without this, each conversation's last reply would be part of its prompt.
+    if stored.get("learner.algorithm") == "sft":
+        values["learner.algorithm"] = "sft"
+    template = values.get("model.chat_template", "none")
+    if template != "none" and not storage.exists(template):
+        del values["model.chat_template"]  # The checkpoint has a copy of the template.
+    values |= {"run_dir": named.run_dir, "model.name": name} | overrides
+    return Experiment(values)
+
+
+def describe(result: Record) -> str:
+    """Returns a result of `evaluate` as text for the terminal."""
+    lines = [describe_evaluation(result)]
+    for name, scores in result.get("sets", {}).items():
+        lines.append(f"\n{name}: {describe_evaluation(scores)}")
+    if "against" not in result:
+        return "\n".join(lines)
+    other = result["against"]
+    difference = result["difference"]
+    lines.append(f"\nAgainst {other['model']}, with reward {number(other['reward'])}:")
+    lines.append(f"  {_difference_line(difference)}")
+    for name, own in difference.get("sets", {}).items():
+        lines.append(f"  {name}: {_difference_line(own)}")
+    changes = difference["by_problem"]
+    worst = sorted((problem for problem in changes if changes[problem] < 0), key=changes.get)
+    for problem in worst[:_WORST_SHOWN]:
+        old = number(other["by_problem"][problem])
+        new = number(result["by_problem"][problem])
+        lines.append(f"  problem {problem} fell from {old} to {new}")
+    return "\n".join(lines)
+
+
+def _run_evaluation(found: Findings) -> Record:
     assert found.job and found.env is not None
     config = found.job.config
     problems = found.problems["eval"]
@@ -70,15 +145,15 @@ def _play(found: Findings) -> Record:
     about = {"model": name, "basis": basis(found.job, found.env, problems)}
     log.info("Evaluating %s on %d problems.", name, len(problems))
     job = dataclasses.replace(found.job, config=config, has_sampler=True, teacher=None)
-    with borrowed_weights(job) as job, running(config) as mode:
-        record = run_blocking(mode.evaluate(job, found.env, problems))
+    with borrowed_weights(job) as job, open_runtime(config) as runtime:
+        record = run_blocking(runtime.evaluate(job, found.env, problems))
     warn_of_no_pass(config, record)
     kept = {key: record[key] for key in ("sets", "by_problem", "examples") if key in record}
     return record["scores"] | about | kept
 
 
 def _read_result(path: str, found: Findings) -> Record:
-    """Refuses one that cannot be compared, before any sampling is paid for."""
+    """Reads a saved result, and refuses one that cannot be compared before anything is sampled."""
     assert found.job and found.env is not None
     remedy = "Save one with `slicerl eval EXPERIMENT --json > FILE.json`, or name a model."
     try:
@@ -114,43 +189,23 @@ def _is_result(result: object) -> bool:
 
 
 def _difference(other: Record, result: Record, found: Findings) -> Record:
+    """Returns how `result` differs from `other`, problem by problem and for each evaluation set."""
     before: Rewards = other["by_problem"]
     after: Rewards = result["by_problem"]
-    whole = dataclasses.asdict(comparison.difference(before, after))
-    whole["by_problem"] = comparison.changes(before, after)
+    overall = dataclasses.asdict(comparison.difference(before, after))
+    overall["by_problem"] = comparison.changes(before, after)
     if "sets" not in result:
-        return whole
+        return overall
     set_of = {problem.id: set_name(problem) for problem in found.problems["eval"]}
     sets = {}
     for name in result["sets"]:
         own = {problem: reward for problem, reward in after.items() if set_of[problem] == name}
         sets[name] = dataclasses.asdict(comparison.difference(before, own))
-    return whole | {
+    return overall | {
         "mean": mean_of_sets([own["mean"] for own in sets.values()]),
         "stderr": stderr_of_sets([own["stderr"] for own in sets.values()]),
         "sets": sets,
     }
-
-
-def describe(result: Record) -> str:
-    lines = [describe_evaluation(result)]
-    for name, scores in result.get("sets", {}).items():
-        lines.append(f"\n{name}: {describe_evaluation(scores)}")
-    if "against" not in result:
-        return "\n".join(lines)
-    other = result["against"]
-    difference = result["difference"]
-    lines.append(f"\nAgainst {other['model']}, with reward {number(other['reward'])}:")
-    lines.append(f"  {_difference_line(difference)}")
-    for name, own in difference.get("sets", {}).items():
-        lines.append(f"  {name}: {_difference_line(own)}")
-    changes = difference["by_problem"]
-    worst = sorted((problem for problem in changes if changes[problem] < 0), key=changes.get)
-    for problem in worst[:_WORST_SHOWN]:
-        old = number(other["by_problem"][problem])
-        new = number(result["by_problem"][problem])
-        lines.append(f"  problem {problem} fell from {old} to {new}")
-    return "\n".join(lines)
 
 
 def _difference_line(difference: Record) -> str:
@@ -161,45 +216,3 @@ def _difference_line(difference: Record) -> str:
         f"difference {difference['mean']:+.3f}{error} on {difference['problems']} problems: "
         f"{difference['better']} better, {difference['worse']} worse"
     )
-
-
-# Part: The experiment that evaluates a run's checkpoint, from the settings that the run has stored.
-
-_OF_EVALUATING = re.compile(r"seed|(env|sampling|eval|alarms|cluster)\.\w+|model\.(?!revision)\w+")
-
-
-def of_run(name: str, overrides: settings.Flat) -> Experiment | None:
-    """`name` is as in model.name. None if it is no run's."""
-    named = None if name.lower().endswith(SUFFIXES) else reference(name)
-    if named is None:
-        return None
-    history = History.open(named.run_dir)
-    last = max(history.starts, default=0)
-    stored = history.settings_of_start(last)
-    is_of_script = stored.get("env.type", "dataset") == "dataset" and not stored.get("env.train")
-    if is_of_script and not overrides.keys() & {"env.grader", "env.type"}:
-        raise InputError(
-            f"The task of {named.run_dir} was defined by a script, and is not stored with it.",
-            f"Run `slicerl eval SCRIPT --model.name {shlex.quote(name)}`.",
-        )
-    start = history.starts.get(last, {})
-    if not start.get("is_graded", True) and "env.grader" not in overrides:
-        raise InputError(
-            f"{named.run_dir} was trained with no grader, so its replies have no score.",
-            "Name one with --env.grader. `slicerl metrics` has its eval_loss or eval_teacher_kl.",
-        )
-    # A built-in task has defaults of its own, which yield to whatever was written.
-    written = {f"env.{own}" for own in start.get("env_written", ())}
-    values = {}
-    for setting, value in stored.items():
-        known = settings.SETTINGS.get(setting)
-        is_set = known and (value != known.default or setting in written)
-        if is_set and _OF_EVALUATING.fullmatch(setting):
-            values[setting] = value
-    if stored.get("learner.algorithm") == "sft":  # Or a conversation would keep its last reply.
-        values["learner.algorithm"] = "sft"
-    template = values.get("model.chat_template", "none")
-    if template != "none" and not storage.exists(template):
-        del values["model.chat_template"]  # The checkpoint comes with its text.
-    values |= {"run_dir": named.run_dir, "model.name": name} | overrides
-    return Experiment(values)

@@ -1,4 +1,4 @@
-"""An experiment: settings from a YAML file or a script, flags on top, and perhaps an env."""
+"""Loads an experiment from a YAML file, a script or Python objects, with flags on top."""
 
 import runpy
 import sys
@@ -19,8 +19,7 @@ type OnStep = Callable[[dict[str, Any]], object]
 
 SUFFIXES = (".py", ".yaml", ".yml", ".json")
 
-# What a built-in task needs to be learned. These yield to whatever is set, and a Config sets all.
-_RECIPES: dict[str, settings.Flat] = {
+_TASK_DEFAULTS: dict[str, settings.Flat] = {
     "arithmetic": {
         "run_dir": "runs/arithmetic",
         "steps": 60,
@@ -30,19 +29,24 @@ _RECIPES: dict[str, settings.Flat] = {
         "eval.samples": 4,
     },
 }
+"""The settings with which a built-in task is learned. The user's own win, and a Config sets all."""
 
 _loading: ContextVar[bool] = ContextVar("loading", default=False)
+"""Whether a command is running a script only to read its experiment."""
 
 
 @dataclass(frozen=True)
 class Experiment:
-    """The settings are not checked yet, so that their faults are reported with all the others."""
+    """A run as the user described it: settings by their dotted names, and perhaps an environment.
+
+    The settings are not checked yet, so that their errors can be reported with all the others.
+    """
 
     values: settings.Flat
     env: Environment | None = None
     on_step: OnStep | None = None
     folder: str | None = None
-    """Where its file lies, if that is on this machine."""
+    """The folder of its file, if that is on this machine."""
 
     @staticmethod
     def of(
@@ -51,6 +55,7 @@ class Experiment:
         overrides: settings.Flat | None = None,
         on_step: OnStep | None = None,
     ) -> "Experiment":
+        """Returns the experiment of a `Config` or a mapping, with the overrides on top."""
         if not isinstance(config, Config | Mapping):
             raise InputError(
                 f"The config is {config!r:.60}.",
@@ -59,16 +64,18 @@ class Experiment:
         if on_step is not None and not callable(on_step):
             raise InputError(f"on_step is {on_step!r:.60}.", "Give a function of a step's metrics.")
         values = settings.flatten(config, only_written=True) | (overrides or {})
-        is_set = settings.flatten(config)
-        for name, value in _RECIPES.get(str(values.get("env.type")), {}).items():
+        is_set = set(settings.flatten(config))
+        if _optimizer_sets_the_rate(values):
+            is_set.add("learner.learning_rate")
+        for name, value in _TASK_DEFAULTS.get(str(values.get("env.type")), {}).items():
             if name not in is_set:
                 values.setdefault(name, value)
         return Experiment(values, env, on_step)
 
 
 @dataclass
-class _Handover(BaseException):
-    """Carries what a script passed to `slicerl.main` out to the command that is loading it."""
+class _ScriptExperiment(BaseException):
+    """What a script defines. `slicerl.main` raises it, to leave a script that is being loaded."""
 
     config: Given
     env: Environment | None
@@ -76,11 +83,13 @@ class _Handover(BaseException):
 
 
 def hand_over_if_loading(config: Given, env: Environment | None, on_step: OnStep | None) -> None:
+    """Ends the script and gives these to `load`, if that is what runs the script."""
     if _loading.get():
-        raise _Handover(config, env, on_step)
+        raise _ScriptExperiment(config, env, on_step)
 
 
 def load(path: str | None, overrides: settings.Flat | None = None) -> Experiment:
+    """Reads an experiment from a file. With no path, it has only the overrides."""
     if path is None:
         return Experiment.of({}, None, overrides)
     if not path.lower().endswith(SUFFIXES):
@@ -100,6 +109,16 @@ def load(path: str | None, overrides: settings.Flat | None = None) -> Experiment
     return replace(experiment, folder=str(Path(path).parent) if storage.is_local(path) else None)
 
 
+def _optimizer_sets_the_rate(values: settings.Flat) -> bool:
+    """Returns whether `learner.optimizer` is an optax optimiser, or a config with its own rate."""
+    optimizer = values.get("learner.optimizer")
+    if "learner.optimizer.learning_rate" in values:
+        return True
+    if isinstance(optimizer, Mapping):
+        return "learning_rate" in optimizer
+    return optimizer is not None
+
+
 def _no_experiment(path: str) -> InputError:
     from slicerl.checkpoints.origins import is_run
 
@@ -109,7 +128,8 @@ def _no_experiment(path: str) -> InputError:
     return InputError(f"{path} is not an experiment.", remedy)
 
 
-def _run_script(path: str) -> _Handover:
+def _run_script(path: str) -> _ScriptExperiment:
+    """Runs a script until it calls `slicerl.main`, or else takes its `config` and `env`."""
     if not storage.is_local(path):
         raise InputError(
             f"The script {path} is not on this machine.", "Copy it here, or use a YAML file."
@@ -117,15 +137,15 @@ def _run_script(path: str) -> _Handover:
     sys.path.insert(0, str(Path(path).resolve().parent))
     token = _loading.set(True)
     try:
-        # Under a name that cannot be imported, so that its classes travel to the workers by value.
+        # The name cannot be imported, so cloudpickle sends the script's classes by value.
         names = runpy.run_path(path, run_name="__experiment__")
-    except _Handover as handover:
-        return handover
+    except _ScriptExperiment as script:
+        return script
     except InputError:
         raise
     except Exception as error:
         raise InputError(
-            f"{_place(path, error)} raised {type(error).__name__}: {error}",
+            f"{_error_location(path, error)} raised {type(error).__name__}: {error}",
             f"Correct the script. `python {path}` shows the whole traceback.",
         ) from error
     finally:
@@ -135,11 +155,13 @@ def _run_script(path: str) -> _Handover:
             f"{path} defines no `config`.", "Add `config = slicerl.Config(...)` at its top level."
         )
     on_step = names.get("on_step")
-    return _Handover(names["config"], names.get("env"), on_step if callable(on_step) else None)
+    return _ScriptExperiment(
+        names["config"], names.get("env"), on_step if callable(on_step) else None
+    )
 
 
-def _place(script: str, error: Exception) -> str:
-    """The script's last line that led to the error."""
+def _error_location(script: str, error: Exception) -> str:
+    """Returns the script's name, with its last line in the error's traceback."""
     for frame in reversed(traceback.extract_tb(error.__traceback__)):
         if frame.filename == script:
             return f"{script}, line {frame.lineno}"

@@ -1,4 +1,4 @@
-"""Runs an experiment: checks it, claims its run directory, and trains."""
+"""Trains an experiment: checks it, claims its run directory, starts the workers, and sums up."""
 
 import asyncio
 import contextlib
@@ -12,23 +12,22 @@ from types import ModuleType
 
 from slicerl.checkpoints import resume
 from slicerl.checkpoints.export import own_weights
-from slicerl.checkpoints.resume import model_identity
-from slicerl.cluster.connection import warn_if_a_stop_cannot_save
+from slicerl.cluster.connection import connect, warn_if_a_stop_cannot_save
 from slicerl.concurrency import run_blocking, until_done
 from slicerl.config import Config
+from slicerl.devices.backend import keep_freed_memory, local_platform
 from slicerl.driver.experiment import Experiment, OnStep
-from slicerl.driver.modes import checked, running
 from slicerl.driver.run import Run
 from slicerl.envs.protocol import Environment
-from slicerl.errors import AlarmError, InputError, RunError, without_secrets
-from slicerl.learner.controller import StoppedError, Training
+from slicerl.errors import AlarmError, InputError, RunError, raise_all, without_secrets
+from slicerl.learner.training import StoppedError, Training
 from slicerl.monitor.alarms import warn_of_no_pass
 from slicerl.monitor.progress import Progress, showing_logs
 from slicerl.monitor.report.page import write_report
 from slicerl.monitor.samples import show_sample
 from slicerl.monitor.summary import print_summary
 from slicerl.monitor.trackers import Trackers
-from slicerl.preflight.check import Findings
+from slicerl.preflight.check import Findings, check
 from slicerl.preflight.summary import describe
 from slicerl.replay.schedule import Schedule
 from slicerl.rundir.claim import Claim
@@ -44,13 +43,14 @@ log = logging.getLogger(__name__)
 
 
 def train(experiment: Experiment) -> Run:
+    """Trains an experiment to its last step, resuming from a checkpoint if there is one."""
     with showing_logs():
-        found = checked(experiment, trains=True)
+        found = check_or_raise(experiment, trains=True)
         assert found.job and found.identity and found.basis
         config = found.job.config
         with Claim(config.run_dir) as claim:
             found.job = own_weights(found.job)
-            identity = found.identity | model_identity(found.job.source)
+            identity = found.identity | resume.model_identity(found.job.source)
             journal = Journal(found.job, claim, identity, found.basis)
             journal.choose_checkpoint()
             if _is_finished(journal, config, bool(found.problems["eval"])):
@@ -64,11 +64,39 @@ def train(experiment: Experiment) -> Run:
                 history = journal.history()
                 for change in resume.changes(history, config, found.basis):
                     log.info("Since the last start: %s.", change)
-                history.steps()  # Into the cache, while no slice is being paid for.
+                history.steps()  # This fills the cache now, while no slice is being paid for.
                 _train(found, journal, experiment.on_step)
         history = journal.history()
         print_summary(history, write_report(config.run_dir, history.cache))
     return Run(config.run_dir)
+
+
+def check_or_raise(experiment: Experiment, *, trains: bool) -> Findings:
+    """Runs the checks of `slicerl check`, logs the warnings, and raises all errors at once."""
+    if local_platform(str(experiment.values.get("cluster.platform"))) == "cpu":
+        keep_freed_memory()
+    found = check(experiment.values, experiment.env, trains=trains, folder=experiment.folder)
+    raise_all(found.errors)
+    for warning in found.warnings:
+        log.warning(warning)
+    return found
+
+
+@contextlib.contextmanager
+def open_runtime(config: Config) -> Iterator[ModuleType]:
+    """Yields the module that runs the workers: `debug`, or `supervisor` with a connection to Ray.
+
+    Both have the coroutines `run` and `evaluate`.
+    """
+    if config.cluster.mode == "debug":
+        from slicerl.driver import debug
+
+        yield debug
+        return
+    with connect(config):
+        from slicerl.cluster import supervisor
+
+        yield supervisor
 
 
 def _is_finished(journal: Journal, config: Config, has_evaluation: bool) -> bool:
@@ -78,6 +106,7 @@ def _is_finished(journal: Journal, config: Config, has_evaluation: bool) -> bool
 
 
 def _train(found: Findings, journal: Journal, on_step: OnStep | None) -> None:
+    """Runs the training. However that ends, it settles the checkpoints and says what is saved."""
     assert found.job and found.env is not None
     config = found.job.config
     progress = Progress(config.steps, live=config.cluster.mode != "debug")
@@ -90,16 +119,16 @@ def _train(found: Findings, journal: Journal, on_step: OnStep | None) -> None:
         schedule,
         found.problems["eval"],
         journal,
-        on_step=_each(progress.step, trackers.step),
-        on_evaluation=_each(
+        on_step=_call_all(progress.step, trackers.step),
+        on_evaluation=_call_all(
             progress.evaluation, trackers.evaluation, functools.partial(warn_of_no_pass, config)
         ),
-        on_groups=_each(functools.partial(show_sample, config), trackers.samples),
+        on_groups=_call_all(functools.partial(show_sample, config), trackers.samples),
         should_stop=on_step,
     )
     try:
-        with trackers, progress, running(config) as mode:
-            is_finished = _run(mode, training, found.env)
+        with trackers, progress, open_runtime(config) as runtime:
+            is_finished = _run_until_stopped(runtime, training, found.env)
         journal.settle()  # Only now, since reading the last checkpoint back needs no slice.
         if is_finished and journal.saved_step != training.steps:
             if journal.is_diverged:
@@ -110,31 +139,31 @@ def _train(found: Findings, journal: Journal, on_step: OnStep | None) -> None:
     except AlarmError as alarm:
         journal.settle()
         report = write_report(config.run_dir, journal.history().cache)
-        raise AlarmError(f"{alarm}\n\n{_what_is_saved(journal)} {report} shows the run.") from None
+        raise AlarmError(f"{alarm}\n\n{_describe_saved(journal)} {report} shows the run.") from None
     except StorageError:
         raise
     except Exception:
         with contextlib.suppress(RunError, InputError):  # The first error is the one to report.
             journal.settle()
         if journal.saved:
-            log.info(_what_is_saved(journal))
+            log.info(_describe_saved(journal))
         raise
     if not is_finished:
-        raise RunError(f"Stopped. {_what_is_saved(journal)} Run the same command again to resume.")
+        raise RunError(f"Stopped. {_describe_saved(journal)} Run the same command again to resume.")
 
 
-def _run(mode: ModuleType, training: Training, env: Environment) -> bool:
-    """Whether the run got to its end. If not, the user stopped it."""
+def _run_until_stopped(runtime: ModuleType, training: Training, env: Environment) -> bool:
+    """Returns True if the run reached its end, and False if the user stopped it."""
     is_finished = False
     with _stopping_on_signals(training.stop), contextlib.suppress(StoppedError):
-        run_blocking(until_done(mode.run(training, env), _stop_if_idle(training)))
+        run_blocking(until_done(runtime.run(training, env), _stop_if_idle(training)))
         is_finished = True
     if training.failures:
         raise training.failures[0]
     return is_finished
 
 
-def _what_is_saved(journal: Journal) -> str:
+def _describe_saved(journal: Journal) -> str:
     saved = journal.saved
     if not journal.is_diverged:
         if saved is None:
@@ -142,25 +171,30 @@ def _what_is_saved(journal: Journal) -> str:
         return f"The checkpoint at step {saved.step} is saved in {without_secrets(saved.folder)}."
     if saved is None:
         return (
-            "The weights were diverged before any good ones were saved, so a resume starts from "
+            "The weights diverged before any good ones were saved, so a resume starts from "
             "the model again."
         )
     return (
-        f"The newest weights are diverged. The last good checkpoint, at step {saved.step}, is kept "
-        f"in {without_secrets(saved.folder)}, and a resume starts from it."
+        f"The newest weights have diverged. The last good checkpoint, at step {saved.step}, is "
+        f"kept in {without_secrets(saved.folder)}, and a resume starts from it."
     )
 
 
-def _each[**P](*listeners: Callable[P, None]) -> Callable[P, None]:
-    def tell(*args: P.args, **kwargs: P.kwargs) -> None:
+def _call_all[**P](*listeners: Callable[P, None]) -> Callable[P, None]:
+    """Returns a function that calls each of the listeners with its arguments."""
+
+    def call(*args: P.args, **kwargs: P.kwargs) -> None:
         for listener in listeners:
             listener(*args, **kwargs)
 
-    return tell
+    return call
 
 
 async def _stop_if_idle(training: Training) -> None:
-    """The learner stops by itself once it has saved. With nothing to save, it is not awaited."""
+    """Raises StoppedError once a stop is asked for and no step is unsaved.
+
+    The learner stops by itself after it has saved, but it may still be waiting for a slice.
+    """
     while not training.stop.is_set() or training.unsaved.is_set():
         await asyncio.sleep(0.2)
     raise StoppedError
@@ -168,7 +202,7 @@ async def _stop_if_idle(training: Training) -> None:
 
 @contextlib.contextmanager
 def _stopping_on_signals(stop: threading.Event) -> Iterator[None]:
-    """The first Ctrl-C or SIGTERM asks the learner to save and stop. A later Ctrl-C ends it."""
+    """Makes the first Ctrl-C or SIGTERM set `stop`, and a later Ctrl-C interrupt at once."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return

@@ -13,6 +13,7 @@ from slicerl.devices.mesh import build_mesh, by_rows, collect, describe, distrib
 from slicerl.devices.profiling import Profiled
 from slicerl.kernels.choice import choose
 from slicerl.model.architecture import Architecture
+from slicerl.model.decoder import Decoder
 from slicerl.model.skeleton import Weights
 from slicerl.sampler import inputs, weights
 from slicerl.sampler.block_manager import Sequence
@@ -53,6 +54,11 @@ class SamplerEngine(Profiled, SamplerHost):
         self._weights: Weights = {}
         if base := self._runner.base:
             self._weights = self._load_from_files(base)
+
+    @property
+    def model(self) -> Decoder:
+        """The model that it samples from, a Levanter `LmHeadModel`. A swap frees its arrays."""
+        return self._runner.model_of(self._weights)
 
     def slots(self) -> int:
         return self._sizes.dp_ranks * self._sizes.slots

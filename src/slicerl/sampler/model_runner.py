@@ -34,10 +34,8 @@ from slicerl.kernels.interface import (
     Reads,
     Sinks,
 )
-from slicerl.model import forward
 from slicerl.model.architecture import Architecture
-from slicerl.model.forward import PolicyLogits
-from slicerl.model.modules import Decoder
+from slicerl.model.decoder import Decoder, PolicyLogits
 from slicerl.model.skeleton import Skeleton, Weights
 from slicerl.model.spec import AttentionSpec, DeltaSpec
 from slicerl.sampler.inputs import NO_TOKEN, CopyBatch, DecodeState, PrefillBatch
@@ -97,8 +95,8 @@ class _DecodeCarry(NamedTuple):
     output: DecodeOutput
 
 
-class _CachedMixers(NamedTuple):
-    """What the model's layers call to mix tokens. Each is given its own layer's cache."""
+class _MixerFunctions(NamedTuple):
+    """The model's `CachedMixers`: what its layers call to mix tokens, each with its own cache."""
 
     attend: Callable[..., tuple[Array, LayerCache]]
     delta: Callable[..., tuple[Array, LayerCache]]
@@ -139,6 +137,14 @@ class ModelRunner:
         self.prefill = jit(self._prefill, donate_argnums=1, out_shardings=results)
         self.decode = jit(self._decode, donate_argnums=1, out_shardings=results)
 
+    def model_of(self, weights: Weights) -> Decoder:
+        """Returns the model that has these arrays as its weights. Nothing is copied.
+
+        The programs take a flat dict and build the model as they are traced, since JAX would walk
+        a tree of modules in Python at every call.
+        """
+        return self._skeleton.fill(weights)
+
     def _new_caches(self) -> list[LayerCache]:
         return [_empty_cache(mixer, self._spec.sizes, self._dtype) for mixer in self._mixers]
 
@@ -170,19 +176,19 @@ class ModelRunner:
         self, weights: Weights, caches: list[LayerCache], batch: PrefillBatch[Array]
     ) -> tuple[list[LayerCache], Integer[Array, "dp_rank token layer*choice"] | None]:
         """Computes a batch's tokens into the caches. Returns those, and the tokens' routing."""
-        model = self._skeleton.fill(weights)
+        model = self.model_of(weights)
         positions = batch.lengths - 1
-        mixers = _CachedMixers(self._attention.for_prefill(batch), self._delta.for_prefill(batch))
-        walked, caches = forward.unrolled(
-            model, batch.tokens, positions, mixers, self._kernels, caches, real=positions >= 0
+        mixers = _MixerFunctions(self._attention.for_prefill(batch), self._delta.for_prefill(batch))
+        forward, caches = model.forward_cached(
+            batch.tokens, positions, mixers, self._kernels, caches, real=positions >= 0
         )
-        return caches, None if walked.choices is None else self._flat_routing(walked.choices)
+        return caches, None if forward.choices is None else self._flat_routing(forward.choices)
 
     def _decode(
         self, weights: Weights, caches: list[LayerCache], state: DecodeState[Array]
     ) -> tuple[list[LayerCache], DecodeOutput]:
         """Decodes for `decode_steps` steps, or until every slot is done."""
-        model = self._skeleton.fill(weights)
+        model = self.model_of(weights)
         most_steps = self._spec.sizes.decode_steps
 
         def is_unfinished(carry: _DecodeCarry) -> Array:
@@ -205,13 +211,13 @@ class ModelRunner:
         step = output.steps
         positions = self._shard_by_rank(state.position)
         live = state.remaining > 0
-        mixers = _CachedMixers(
+        mixers = _MixerFunctions(
             self._attention.for_decode(state), self._delta.for_decode(state, step)
         )
-        walked, caches = forward.unrolled(
-            model, state.token, positions, mixers, self._kernels, caches, real=live
+        forward, caches = model.forward_cached(
+            state.token, positions, mixers, self._kernels, caches, real=live
         )
-        sampled = self._sample(walked.hidden, model.head_weight, state, positions)
+        sampled = self._sample(forward.hidden, model.head_weight, state, positions)
 
         known = state.known[..., step]
         tokens = jnp.where(known == NO_TOKEN, sampled.tokens, known)
@@ -222,8 +228,8 @@ class ModelRunner:
             position=state.position + live,
         )
         routing = output.routing
-        if routing is not None and walked.choices is not None:
-            routing = routing.at[step].set(self._flat_routing(walked.choices))
+        if routing is not None and forward.choices is not None:
+            routing = routing.at[step].set(self._flat_routing(forward.choices))
         output = DecodeOutput(
             steps=step + 1,
             tokens=output.tokens.at[step].set(jnp.where(live, tokens, NO_TOKEN)),
