@@ -16,6 +16,7 @@ import slicerl
 from slicerl.config import settings
 from slicerl.driver import debug
 from slicerl.driver.evaluation import of_run
+from slicerl.driver.experiment import Experiment
 from slicerl.envs.registry import make_env
 from tests import letters, runs
 from tests.rundir import stored
@@ -249,3 +250,19 @@ def test_on_step_sees_each_step_and_can_end_the_run_inside_an_event_loop(model, 
     assert [row["reward"] for row in seen] == [row["reward"] for row in run.metrics()]
     assert run.checkpoints() == [2]
     assert trained(run.run_dir) == as_bytes(exported(first, tmp_path / "two", 2))
+
+
+@pytest.mark.parametrize(
+    ("overrides", "rate"),
+    [
+        ({}, 1e-5),
+        ({"learner.optimizer": "muon"}, 1e-5),
+        ({"learner.optimizer": "{type: muon, learning_rate: 0.01}"}, None),
+        ({"learner.optimizer": {"type": "muon", "learning_rate": 0.01}}, None),
+        ({"learner.optimizer": "muon", "learner.optimizer.learning_rate": "0.01"}, None),
+        ({"learner.optimizer": object()}, None),
+    ],
+)
+def test_a_built_in_tasks_learning_rate_yields_to_the_optimisers_own(overrides, rate):
+    experiment = Experiment.of({"env": {"type": "arithmetic"}}, None, overrides)
+    assert experiment.values.get("learner.learning_rate") == rate

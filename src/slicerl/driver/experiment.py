@@ -110,12 +110,12 @@ def load(path: str | None, overrides: settings.Flat | None = None) -> Experiment
 
 
 def _optimizer_sets_the_rate(values: settings.Flat) -> bool:
-    """Returns whether `learner.optimizer` is an optax optimiser, or a config with its own rate."""
-    optimizer = values.get("learner.optimizer")
-    if "learner.optimizer.learning_rate" in values:
+    """Returns whether `learner.optimizer` is an object, or a mapping with a rate of its own."""
+    if f"{settings.OPTIMIZER}.learning_rate" in values:
         return True
-    if isinstance(optimizer, Mapping):
-        return "learning_rate" in optimizer
+    optimizer = values.get(settings.OPTIMIZER)
+    if isinstance(optimizer, str | Mapping):
+        return "learning_rate" in (settings.optimizer_fields(optimizer) or {})
     return optimizer is not None
 
 
