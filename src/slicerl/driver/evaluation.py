@@ -20,8 +20,7 @@ from slicerl.monitor import comparison
 from slicerl.monitor.alarms import warn_of_no_pass
 from slicerl.monitor.comparison import basis
 from slicerl.monitor.metrics import mean_of_sets, set_name, stderr_of_sets
-from slicerl.monitor.progress import showing_logs
-from slicerl.monitor.summary import describe_evaluation
+from slicerl.monitor.progress import describe_evaluation, showing_logs
 from slicerl.monitor.text import number
 from slicerl.preflight.check import Findings
 from slicerl.rundir.history import History

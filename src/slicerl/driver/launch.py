@@ -22,10 +22,8 @@ from slicerl.envs.protocol import Environment
 from slicerl.errors import AlarmError, InputError, RunError, raise_all, without_secrets
 from slicerl.learner.training import StoppedError, Training
 from slicerl.monitor.alarms import warn_of_no_pass
-from slicerl.monitor.progress import Progress, showing_logs
+from slicerl.monitor.progress import Progress, print_summary, show_sample, showing_logs
 from slicerl.monitor.report.page import write_report
-from slicerl.monitor.samples import show_sample
-from slicerl.monitor.summary import print_summary
 from slicerl.monitor.trackers import Trackers
 from slicerl.preflight.check import Findings, check
 from slicerl.preflight.summary import describe

@@ -1,3 +1,0 @@
-from slicerl.monitor.progress import show_sample
-
-__all__ = ["show_sample"]
