@@ -34,7 +34,7 @@ _PRIVATE_SETTINGS = {
 TOKEN = secrets.token_hex(32)
 """The private Ray's token. Ray reads it once in a process, which may train several times."""
 _LONGEST_FOLDER = 35
-"""A socket's path may have 103 bytes on macOS and 107 on Linux, and Ray adds up to 68 to this."""
+"""A socket's path may have 103 bytes on macOS and 107 on Linux, and Ray's part is up to 68."""
 _SUBMIT = "Submit the experiment with `ray job submit --working-dir . -- python EXPERIMENT.py`"
 _STOP_WAIT = "RAY_JOB_STOP_WAIT_TIME_S"
 _SECONDS_TO_SAVE = 60

@@ -114,15 +114,15 @@ class RayGang[Engine]:
 
         With the `size` of its arguments, the call is also watched for a hang.
         """
-        collecting = (
-            self._collect(calls) if size is None else self._collect_paced(method, calls, size)
-        )
-        task = asyncio.create_task(collecting)
+        if size is None:
+            task = asyncio.create_task(self._collect(calls))
+        else:
+            task = asyncio.create_task(self._collect_paced(method, calls, size))
         self._calls_under_way[task] = method
         task.add_done_callback(self._calls_under_way.pop)
         results = await asyncio.shield(task)
         self.check()
-        # This waits for all hosts, so that none is still staging when the next version comes.
+        # Stale weights are raised only now, so no host is still staging when the next ones come.
         for result in results:
             if isinstance(result, StaleWeightsError):
                 raise result
@@ -174,27 +174,27 @@ class RayGang[Engine]:
 
     async def _collect(self, calls: list[Any]) -> list[Any]:
         """Waits until every host has answered, the gang has failed, or the call times out."""
-        results = [
+        tasks = [
             asyncio.create_task(self._result_of(*pair))
             for pair in zip(self._members, calls, strict=True)
         ]
         minutes = self._cluster.call_timeout_minutes
         try:
             async with asyncio.timeout(60 * minutes):
-                for result in results:
-                    await asyncio.wait([result, self._failure], return_when=asyncio.FIRST_COMPLETED)
+                for task in tasks:
+                    await asyncio.wait([task, self._failure], return_when=asyncio.FIRST_COMPLETED)
         except TimeoutError:
             late = [
                 member.who
-                for member, result in zip(self._members, results, strict=True)
-                if not result.done()
+                for member, task in zip(self._members, tasks, strict=True)
+                if not task.done()
             ]
             cause = f"{' and '.join(late)} hung for cluster.call_timeout_minutes ({minutes:g})"
             self._fail(LostError(cause))
         finally:
-            for result in results:
-                result.cancel()
-        return [] if self._failure.done() else [result.result() for result in results]
+            for task in tasks:
+                task.cancel()
+        return [] if self._failure.done() else [task.result() for task in tasks]
 
     async def _result_of(self, member: Member, call: Any) -> Any:
         """Returns one host's result. If the host fails, it ends the gang with the true cause."""
@@ -210,7 +210,7 @@ class RayGang[Engine]:
             await asyncio.wait([leader], timeout=_LEADER_PING_SECONDS)
             self._fail(error)
         except RunError as error:
-            # If a host dies, the others fail in their collectives, and their errors may come first.
+            # If a host dies, the others fail in their collectives, and may report first.
             await asyncio.gather(*map(self._ping, self._members))
             self._fail(diagnose(error, member.who, member.spec.slice_number))
 

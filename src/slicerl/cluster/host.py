@@ -60,7 +60,7 @@ class EngineCall:
 
 
 class Host(Watched):
-    """One host of a gang, which calls `shake_hands` and `start` and then `call` on it."""
+    """One host of a gang. The gang calls `shake_hands` and `start` once, and then `call`."""
 
     def shake_hands(self, who: str, handshake: Briefing) -> tuple[str, int]:
         """Adopts the handshake. Returns an address and a free port at which it could be leader."""
@@ -146,9 +146,8 @@ def _join_gang(spec: HostSpec, leader: tuple[str, int], watchdog_seconds: float)
     # JAX would abort the healthy hosts, so the watchdog must come first and name the silent one.
     heartbeat_seconds = int(100 + 2 * watchdog_seconds)
     address = ray.util.get_node_ip_address()
-    jax_compat.join_hosts(
-        "{}:{}".format(*leader), spec.hosts, spec.rank, address, heartbeat_seconds
-    )
+    coordinator = "{}:{}".format(*leader)
+    jax_compat.join_hosts(coordinator, spec.hosts, spec.rank, address, heartbeat_seconds)
 
 
 class BusyClock:

@@ -25,24 +25,24 @@ from slicerl.errors import LostError, RunError
 from slicerl.monitor.text import counted
 
 SICK_KEY = "slicerl/sick/"
-"""With a slice's id, a key in Ray's store. infra/clean_up.py deletes the slices that have one."""
+"""This and a slice's id is the key that marks it sick in Ray's store, for infra/clean_up.py."""
 
 _NODE_ID = "ray.io/node-id"
 _CHIPS_PER_HOST = 4
-"""In every slice that has several hosts."""
+"""Every slice with several hosts has this many chips on each."""
 _HANGS_OF_A_SICK_SLICE = 2
 
 _POLL_SECONDS = 1.0
 _REMIND_SECONDS = 60.0
 _PLACING_SECONDS = 10.0
 _SETTLING_SECONDS = 3.0
-"""How long a request waits before it launches a slice, as one just released looks busy."""
+"""How long a request waits before it asks for a new slice. One just released still looks busy."""
 _ARRIVAL_SECONDS = 300.0
 """How long the other hosts of a new slice may take to follow its first."""
 _QUARANTINE_SECONDS = 900.0
 """How long a sick slice is avoided. The autoscaler deletes an idle one sooner, if it can."""
 _FENCE_SECONDS = 60.0
-"""How long an unusable slice is fenced. Only afterwards is it idle, and can it be deleted."""
+"""How long an unusable slice is kept occupied. The autoscaler deletes it only once it is idle."""
 
 log = logging.getLogger(__name__)
 
@@ -356,7 +356,7 @@ def _groups_for(kind: SliceType, number: int, excluded: Sequence[Slice]) -> list
         return [first_host]
     bundle = ((_chips_resource(kind), _CHIPS_PER_HOST),)
     each_host = _DemandGroup(bundle, kind.chips // _CHIPS_PER_HOST, selector, number)
-    # Eight v5e or v6e chips come on two hosts, or on one whose group needs no resource of ours.
+    # Eight v5e or v6e chips may be on two hosts or on one, so both kinds of group are asked for.
     return [each_host, first_host] if kind.may_be_one_host else [each_host]
 
 
@@ -389,7 +389,7 @@ def _chips_resource(kind: SliceType) -> str:
 
 
 def _launch_hint(kind: SliceType) -> str:
-    """Returns a sentence on what the cluster may lack to launch this type, or ""."""
+    """Returns a sentence on what the cluster may lack to launch this type, if anything."""
     if on_kuberay() and not kind.may_be_one_host:
         return (
             f" KubeRay launches one only if its worker group has the resource "

@@ -57,9 +57,8 @@ async def run(training: Training, env: Environment) -> None:
     """Trains to the end. The learner's controller runs in this process, which owns the run."""
     supervisor = _Supervisor(training.job, env, training.journal)
     with contextlib.closing(supervisor):
-        await until_done(
-            supervisor.run_learner(training), *map(training.beside, supervisor.background_tasks())
-        )
+        background = map(training.beside, supervisor.background_tasks())
+        await until_done(supervisor.run_learner(training), *background)
 
 
 async def evaluate(job: Job, env: Environment, problems: Sequence[Problem]) -> Record:
@@ -85,6 +84,8 @@ class _PlacedWorker:
 
 
 class _Supervisor:
+    """Owns the actors of one run or evaluation, and counts their failures."""
+
     def __init__(self, job: Job, env: Environment, journal: Journal | None) -> None:
         self._journal = journal
         self._cluster = dataclasses.replace(job.config.cluster, rollout_workers=job.rollout_workers)
@@ -106,10 +107,7 @@ class _Supervisor:
 
     def background_tasks(self) -> list[Coroutine[None, None, None]]:
         """Returns the loops that keep everything but the learner running."""
-        workers = [
-            self._run_rollout_worker(worker)
-            for worker in range(1, self._cluster.rollout_workers + 1)
-        ]
+        workers = map(self._run_rollout_worker, range(1, self._cluster.rollout_workers + 1))
         teachers = [self._run_teacher(self._teacher)] if self._teacher else []
         return [*workers, *teachers, self.buffer.guard(), self._placement.run()]
 
@@ -195,12 +193,8 @@ class _Supervisor:
         controller = Controller.spawn(name=f"slicerl/{name}/controller", **placed.first_host)
 
         async def work() -> None:
-            await outcome(
-                controller.start.remote(
-                    name, self._handshake, self._job, self._env, placed.members
-                ),
-                who,
-            )
+            arguments = name, self._handshake, self._job, self._env, placed.members
+            await outcome(controller.start.remote(*arguments), who)
             self._log_start("%s is up on %s.", name, placed.where)
             await until_done(
                 outcome(controller.run.remote(self.buffer.actor), who),

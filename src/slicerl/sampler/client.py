@@ -33,7 +33,7 @@ _GRACE_SECONDS = 0.005
 
 
 class SamplerHost(Protocol):
-    """The calls that a client makes to the engine on each host. It imports no JAX."""
+    """The calls that a client makes to the engine on each host."""
 
     def slots(self) -> int:
         """Returns how many sequences can run at once, over all data-parallel ranks."""
@@ -76,12 +76,13 @@ class SamplerClient:
         self._requests_of: dict[int, set[int]] = {}
         """The ids of each episode's pending requests."""
         self._idle_since: dict[int, float] = {}
-        """When each episode that holds a slot but has no request began, or got its last reply."""
+        """The episodes that hold a slot but have no request, and since when."""
         self._unfinished: set[int] = set()
         """The open episodes that have not had their last reply."""
         self._admit: dict[int, Request] = {}
+        """The new requests for the next dispatch."""
         self._cancel: set[int] = set()
-        """These two make up the next dispatch's command."""
+        """The ids that the next dispatch cancels."""
         self._expected: set[int] = set()
         """The episodes whose next request is likely to come within the grace period."""
         self._none_expected = asyncio.Event()
@@ -176,9 +177,9 @@ class SamplerClient:
         self._admit.clear()
         result, *_ = await self._gang.call(SamplerHost.run, command)
         for request_id, tokens in result.streamed.items():
-            if request_id not in self._cancel and (
-                on_tokens := self._pending[request_id].on_tokens
-            ):
+            if request_id in self._cancel:
+                continue
+            if on_tokens := self._pending[request_id].on_tokens:
                 on_tokens(tokens)
         for reply in result.replies:
             self._deliver(reply)
