@@ -7,6 +7,9 @@ from pathlib import Path
 
 import pytest
 
+from slicerl.plan.planner import make_plan
+from slicerl.preflight.check import job_from_config_json
+
 needs_libtpu = pytest.mark.skipif(
     importlib.util.find_spec("libtpu") is None, reason="libtpu is not installed"
 )
@@ -33,6 +36,23 @@ HEADS_OF_128 = shapes(1536, 256, 512, 1, 4, 2, head_dim=128)
 LLAMA_8B = shapes(128256, 4096, 14336, 32, 32, 8)
 LLAMA_70B = shapes(128256, 8192, 28672, 80, 64, 8)
 QWEN3_1_7B = shapes(151936, 2048, 6144, 28, 16, 8, model_type="qwen3", tie_word_embeddings=True)
+QWEN3_8B = shapes(151936, 4096, 12288, 36, 32, 8, model_type="qwen3", head_dim=128)
+QWEN3_32B = shapes(151936, 5120, 25600, 64, 64, 8, model_type="qwen3", head_dim=128)
+
+
+def plan(given):
+    """Does what `slicerl plan` does with these settings."""
+    return make_plan(job_from_config_json(given))
+
+
+def sequences_of(tokens, **learner):
+    return {
+        "sampling.prompts_per_step": 64,
+        "sampling.group_size": 16,
+        "sampling.max_prompt_tokens": 512,
+        "sampling.max_new_tokens": tokens - 512,
+        **{f"learner.{name}": value for name, value in learner.items()},
+    }
 
 
 def results(text, operations):

@@ -8,10 +8,9 @@ import pytest
 from slicerl.devices.hardware import SliceType
 from slicerl.errors import InputError
 from slicerl.learner.sizes import learner_memory, learner_sizes
-from slicerl.plan.planner import job_from_config_json, plan
+from slicerl.preflight.check import job_from_config_json
 from slicerl.sampler.sizes import sampler_memory
-from tests.plan.cases import LLAMA_8B, SPLASH, shapes
-from tests.plan.test_long_rows import sequences_of
+from tests.plan.cases import LLAMA_8B, SPLASH, plan, sequences_of, shapes
 
 MODELS = {
     "Qwen3-30B-A3B": shapes(151936, 2048, 6144, 48, 32, 4, model_type="qwen3_moe", head_dim=128)
@@ -57,7 +56,7 @@ def test_the_manual_names_the_smallest_slices(experiment, name, generation):
 @pytest.mark.slow
 @pytest.mark.parametrize("generation", ["v5p", "v6e"])
 @pytest.mark.parametrize("name", MODELS)
-def test_they_are_lowered_for_those_slices_with_grouped_products(experiment, name, generation):
+def test_they_are_lowered_for_those_slices_with_gmm(experiment, name, generation):
     _, learner, _, rollout = (
         cell.split(",")[0] for cell in table_row(experiment, name, generation)
     )

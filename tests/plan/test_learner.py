@@ -5,9 +5,8 @@ import pytest
 from slicerl.devices.hardware import GIB, SliceType
 from slicerl.errors import InputError
 from slicerl.learner.sizes import learner_memory
-from slicerl.plan.planner import job_from_config_json, plan
-from slicerl.plan.result import as_text
-from tests.plan.cases import COMPILER, LLAMA_8B, ODD_HEADS_OF_64, SPLASH, needs_libtpu, shapes
+from slicerl.preflight.check import job_from_config_json
+from tests.plan.cases import COMPILER, LLAMA_8B, ODD_HEADS_OF_64, SPLASH, needs_libtpu, plan, shapes
 
 
 def test_a_model_that_is_too_large_gets_remedies_that_fit_and_no_compilation(experiment, compiled):
@@ -28,7 +27,7 @@ def test_a_model_that_is_too_large_gets_remedies_that_fit_and_no_compilation(exp
         "LoRA: --learner.lora_rank 16",
         "a larger slice: --cluster.learner_slice v5litepod-16",
     ]
-    assert "DOES NOT FIT" in as_text(planned)
+    assert "DOES NOT FIT" in planned.as_text()
     with pytest.raises(InputError, match=r"(?s)learner does not fit v5litepod-4.*LoRA"):
         planned.require_fit()
 
@@ -71,7 +70,7 @@ def test_without_libtpu_llama_8b_is_lowered_with_its_kernels_and_estimated(
     worker = found["learner"]
     assert not compiled and not found["compiled"] and not worker["compiled"]
     assert worker["kernels"] == SPLASH
-    assert "not compiled" in as_text(planned)
+    assert "not compiled" in planned.as_text()
 
     stored = COMPILER["learner"][worker["slice"]]
     assert stored["sizes"].items() <= (worker["sizes"] | worker["mesh"]).items()

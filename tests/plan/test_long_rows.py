@@ -9,38 +9,24 @@ from slicerl.devices.hardware import GIB, SliceType
 from slicerl.errors import InputError
 from slicerl.learner.memory import PLAIN
 from slicerl.learner.sizes import learner_memory, learner_sizes
-from slicerl.plan import planner
-from slicerl.plan.planner import job_from_config_json, plan
-from slicerl.plan.result import as_text
-from tests.plan.cases import LLAMA_8B, LLAMA_70B, SPLASH, shapes
-
-QWEN3_8B = shapes(151936, 4096, 12288, 36, 32, 8, model_type="qwen3", head_dim=128)
-QWEN3_32B = shapes(151936, 5120, 25600, 64, 64, 8, model_type="qwen3", head_dim=128)
+from slicerl.plan import programs
+from slicerl.preflight.check import job_from_config_json
+from tests.plan.cases import LLAMA_8B, LLAMA_70B, QWEN3_8B, QWEN3_32B, SPLASH, plan, sequences_of
 
 pytestmark = pytest.mark.usefixtures("without_libtpu")
-
-
-def sequences_of(tokens, **learner):
-    return {
-        "sampling.prompts_per_step": 64,
-        "sampling.group_size": 16,
-        "sampling.max_prompt_tokens": 512,
-        "sampling.max_new_tokens": tokens - 512,
-        **{f"learner.{name}": value for name, value in learner.items()},
-    }
 
 
 @pytest.fixture
 def lowered(monkeypatch):
     """The text of the program that adds up the gradient, for each plan that is made."""
-    texts, learner_worker = [], planner.learner_worker
+    texts, learner_workload = [], programs.learner_workload
 
-    def recording(job, kind):
-        worker = learner_worker(job, kind)
-        texts.append(worker.workload.programs["accumulate"].lowered.as_text())
-        return worker
+    def recording(*arguments):
+        workload = learner_workload(*arguments)
+        texts.append(workload.programs["accumulate"].lowered.as_text())
+        return workload
 
-    monkeypatch.setattr(planner, "learner_worker", recording)
+    monkeypatch.setattr(programs, "learner_workload", recording)
     return texts
 
 
@@ -70,7 +56,7 @@ def test_long_runs_of_large_models_are_lowered_and_fit_untuned(
         "offloaded_bytes_per_chip": 0,
     }
     assert re.search(
-        f"sequence_parallel +{sharing}: {tokens // sharing:,} tokens", as_text(planned)
+        f"sequence_parallel +{sharing}: {tokens // sharing:,} tokens", planned.as_text()
     )
     weights = 4 * planned.job.architecture.parameters / chips / GIB
     assert learner.gib_parts["weights"] == pytest.approx(weights, abs=0.01)
@@ -88,7 +74,7 @@ def test_offloading_is_chosen_where_it_decides_the_fit_and_reaches_the_program(e
     planned = plan(experiment(QWEN3_8B, "v6e-8", values=sequences_of(32768, sequence_parallel=2)))
     assert planned.learner.fits and planned.learner.sizes["offload_activations"] is True
     assert planned.learner.sizes["offloaded_bytes_per_chip"] == 2 * 36 * 16384 * 4096
-    assert "true: 4.50 GiB of host memory per chip" in as_text(planned)
+    assert "true: 4.50 GiB of host memory per chip" in planned.as_text()
     to_host = re.findall(r'placement = "pinned_host".*-> tensor<(\w+)>', lowered[0])
     assert {shape.removeprefix("36x") for shape in to_host} == {"8x16384x4096xbf16"}
 

@@ -4,8 +4,7 @@ import pytest
 
 from slicerl.devices.hardware import GIB, SliceType
 from slicerl.errors import InputError
-from slicerl.plan.planner import job_from_config_json, plan
-from slicerl.plan.result import as_text
+from slicerl.preflight.check import job_from_config_json
 from slicerl.sampler.sizes import sampler_memory, sampler_sizes
 from tests.plan.cases import (
     COMPILER,
@@ -13,11 +12,10 @@ from tests.plan.cases import (
     LLAMA_8B,
     LLAMA_70B,
     ODD_HEADS_OF_64,
-    shapes,
+    QWEN3_8B,
+    QWEN3_32B,
+    plan,
 )
-
-QWEN3_8B = shapes(151936, 4096, 12288, 36, 32, 8, model_type="qwen3", head_dim=128)
-QWEN3_32B = shapes(151936, 5120, 25600, 64, 64, 8, model_type="qwen3", head_dim=128)
 
 
 def test_a_model_that_is_too_large_gets_remedies_that_fit_and_no_compilation(experiment, compiled):
@@ -26,7 +24,7 @@ def test_a_model_that_is_too_large_gets_remedies_that_fit_and_no_compilation(exp
     gib = 8_030_261_248 / GIB
     assert planned.rollout.gib_parts["weights"] == pytest.approx(2 * gib, abs=0.01)
     assert planned.rollout.would_fit == ["a larger slice: --cluster.rollout_slice v5litepod-4"]
-    assert "DOES NOT FIT" in as_text(planned)
+    assert "DOES NOT FIT" in planned.as_text()
     with pytest.raises(InputError, match=r"rollout worker does not fit v5litepod-1"):
         planned.require_fit()
 
@@ -53,7 +51,7 @@ def test_without_libtpu_llama_8b_is_lowered_with_its_kernels_and_estimated(
     worker = found["rollout"]
     assert not compiled and not found["compiled"] and not worker["compiled"]
     assert worker["kernels"] == FOR_CACHE
-    assert "not compiled" in as_text(planned)
+    assert "not compiled" in planned.as_text()
 
     assert worker["cache_tokens"] == worker["sizes"]["cache_tokens"] >= 256 * 2048
     assert {"slots", "slot_tokens", "prompts", "prompt_tokens"} < worker["sizes"].keys()

@@ -194,13 +194,23 @@ class Architecture:
         idle = self.experts.count - self.experts.chosen
         return self.parameters - self.expert_parameters // self.experts.count * idle
 
+    def layer_weights(self, tokens: float = 1) -> float:
+        """Returns how many entries of the layers' matrices this many tokens are multiplied with.
+
+        More tokens reach more experts. They are taken to be routed evenly.
+        """
+        unused = (1 - self.experts.chosen / self.experts.count) ** tokens if self.experts else 0
+        return sum(map(math.prod, self.layer_matrices())) + (1 - unused) * self.expert_parameters
+
+    def attention_matmul_flops(self, context: float = 1) -> float:
+        """Returns the FLOPs of one of attention's matmuls for one token, summed over the layers."""
+        seen = sum(min(context, attention.window or context) for attention in self.attentions)
+        return 2 * self.attention.heads * self.attention.head_dim * seen
+
     def forward_flops(self, context: float) -> float:
         """Returns the FLOPs of the matmuls and attention for one token that has this context."""
-        idle = self.parameters - self.active_parameters
-        layers = sum(map(math.prod, self.layer_matrices())) + self.expert_parameters - idle
-        head = self.vocab_size * self.hidden
-        seen = sum(min(context, attention.window or context) for attention in self.attentions)
-        return 2 * (layers + head + 2 * self.attention.heads * self.attention.head_dim * seen)
+        weights = self.layer_weights() + self.vocab_size * self.hidden
+        return 2 * weights + 2 * self.attention_matmul_flops(context)
 
     def check_length(self, tokens: int) -> list[InputError]:
         """What is wrong with sequences of this many tokens, prompt and replies together."""

@@ -1,1 +1,1 @@
-"""`slicerl plan`: whether a run fits its TPU slices, found out with no TPU."""
+"""`slicerl plan`, which finds out whether a run fits its TPU slices, on a host that has no TPU."""

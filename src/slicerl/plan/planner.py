@@ -1,33 +1,124 @@
-"""Finds out whether a run fits its TPU slices, on a host that has no TPU.
+"""Makes the plan of a run, and presents it as text or JSON.
 
-The real programs are lowered for each slice. With libtpu they are compiled too, which gives their
-memory. Without it, memory is estimated.
+The engines' real programs are lowered for each slice. With libtpu they are compiled too, which
+gives their memory. Without it, memory is estimated. JAX is imported only once a plan is made.
 """
 
+import dataclasses
+import functools
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal
 
-from slicerl.checkpoints.origins import config_holder
-from slicerl.config import settings
-from slicerl.devices.hardware import GIB, SliceType
-from slicerl.envs.protocol import Environment
-from slicerl.envs.registry import make_env
+from slicerl.devices.backend import LIBTPU
+from slicerl.devices.hardware import GIB, MeshShape, SliceType
 from slicerl.errors import InputError, raise_all
-from slicerl.plan.result import Basis, Plan, WorkerPlan
-from slicerl.plan.target import has_compiler, without_chips
-from slicerl.plan.worker import Worker, learner_worker, rollout_worker
-from slicerl.preflight import settings as combinations
-from slicerl.weights.source import ModelSource, read_architecture
+from slicerl.learner.sizes import estimate_of, learner_memory, learner_sizes
+from slicerl.plan.bounds import learner_bound, sampler_bound
+from slicerl.plan.fit import learner_remedies, sampler_remedies
+from slicerl.plan.target import has_compiler, target_mesh, without_chips
+from slicerl.preflight.check import job_from_config_json
+from slicerl.sampler.sizes import sampler_memory, sampler_sizes
 from slicerl.worker.job import Job
 
+if TYPE_CHECKING:
+    from slicerl.plan.programs import Workload
+
 type Announce = Callable[[str], None]
+type MemoryBasis = Literal["compiler", "estimate", "resident arrays"]
+
+_ESTIMATE_NOTE = (
+    "Memory is an estimate: the programs were lowered, but not compiled (compiled: false).",
+    f"To have it from the TPU compiler, run `uv pip install {LIBTPU}` and plan again.",
+)
+_BOUNDS_NOTE = (
+    "Speeds are upper bounds, from the chips' peak rates for prompts and replies of full length.",
+    "They are not measurements, and a real run is slower.",
+)
 
 
-def plan(
-    given: settings.Flat, env: Environment | None = None, announce: Announce = lambda _: None
-) -> Plan:
-    """`announce` hears of each compilation as it begins, since one can take minutes."""
-    job = job_from_config_json(given, env)
+@dataclass(frozen=True, kw_only=True)
+class WorkerPlan:
+    """The plan of the learner, or of one rollout worker. Its fields are the keys of `--json`."""
+
+    slice: str
+    fits: bool
+    gib_per_chip: float
+    gib_available: float
+    gib_parts: dict[str, float]
+    basis: MemoryBasis
+    """Where `gib_per_chip` comes from. If the resident arrays alone are too large, it counts only
+    those, and nothing is compiled."""
+    mesh: dict[str, int]
+    sizes: dict[str, int]
+    kernels: list[str]
+    tokens_per_second_bound: int
+    would_fit: list[str]
+
+    @property
+    def compiled(self) -> bool:
+        return self.basis == "compiler"
+
+    @property
+    def needs(self) -> str:
+        """`gib_per_chip` as text, with a word for how certain it is."""
+        hedge = {"compiler": "", "estimate": "about ", "resident arrays": "more than "}
+        return f"{hedge[self.basis]}{self.gib_per_chip:.2f}"
+
+    def as_json(self) -> dict[str, object]:
+        cache = {name: size for name, size in self.sizes.items() if name == "cache_tokens"}
+        return {**dataclasses.asdict(self), **cache, "compiled": self.compiled}
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The plan of a run. A worker whose slice is not named is None."""
+
+    job: Job
+    learner: WorkerPlan | None
+    rollout: WorkerPlan | None
+
+    @property
+    def workers(self) -> list[WorkerPlan]:
+        return [worker for worker in (self.learner, self.rollout) if worker]
+
+    @property
+    def balanced_rollout_workers(self) -> int | None:
+        """How many rollout workers would keep up with the learner, if all ran at their bounds."""
+        if not (self.learner and self.rollout and self.learner.fits and self.rollout.fits):
+            return None
+        ratio = self.learner.tokens_per_second_bound / self.rollout.tokens_per_second_bound
+        return math.ceil(ratio)
+
+    def as_json(self) -> dict[str, object]:
+        return {
+            "compiled": all(worker.compiled for worker in self.workers),
+            "learner": self.learner and self.learner.as_json(),
+            "rollout": self.rollout and self.rollout.as_json(),
+            "balanced_rollout_workers": self.balanced_rollout_workers,
+        }
+
+    def as_text(self) -> str:
+        model = self.job.architecture
+        active = f" ({model.active_parameters / 1e9:.3g} active)" if model.experts else ""
+        heading = (
+            f"{self.job.source.name}: {model.parameters / 1e9:.3g} billion parameters{active}, "
+            f"sequences of up to {self.job.episode_tokens:,} tokens"
+        )
+        lines = [heading, "", *_learner_lines(self), "", *_rollout_lines(self), ""]
+        if any(worker.basis == "estimate" for worker in self.workers):
+            lines += _ESTIMATE_NOTE
+        return "\n".join([*lines, *_BOUNDS_NOTE, *_balance_lines(self)])
+
+    def require_fit(self) -> None:
+        """Raises `InputError`, with remedies, if a worker does not fit."""
+        named = ("The learner", self.learner), ("A rollout worker", self.rollout)
+        raise_all(_too_large(name, worker) for name, worker in named if worker and not worker.fits)
+
+
+def make_plan(job: Job, announce: Announce = lambda _: None) -> Plan:
+    """Plans each worker whose slice is named. `announce` is told as each compilation begins."""
     cluster = job.config.cluster
     if cluster.learner_slice is None and cluster.rollout_slice is None:
         raise InputError(
@@ -40,59 +131,179 @@ def plan(
     with without_chips():
         return Plan(
             job,
-            _measure(learner_worker(job, learner), announce) if learner else None,
-            _measure(rollout_worker(job, rollout), announce) if rollout else None,
+            _plan_learner(job, learner, announce) if learner else None,
+            _plan_rollout(job, rollout, announce) if rollout else None,
         )
 
 
-def job_from_config_json(given: settings.Flat, env: Environment | None = None) -> Job:
-    """A job with the real one's shapes. What only the tokenizer knows is made up."""
-    config = settings.build(given)
-    architecture = read_architecture(config_holder(config.model, config.run_dir))
-    if env is None and config.env.type != "dataset":
-        env = make_env(config.env)
-    job = Job(
-        config,
-        ModelSource(config.model.name, None, {}, architecture, fingerprint="", weights=()),
-        template=None,
-        stop_ids=(0,),
-        real_tokens=architecture.vocab_size,
-        max_turns=config.sampling.max_turns or getattr(env, "max_turns", 1),
+def _plan_learner(job: Job, kind: SliceType, announce: Announce) -> WorkerPlan:
+    from slicerl.plan.programs import learner_workload
+
+    hardware = kind.hardware(job.config.cluster.learner_slices)
+    sizes = learner_sizes(job, hardware)
+    length = max(sizes.lengths)
+    offloaded = estimate_of(job, hardware, sizes).on_host(length) * kind.chip.devices
+    return _plan_worker(
+        kind,
+        learner_workload(job, sizes, target_mesh(kind, sizes.mesh, hardware.slices)),
+        announce,
+        estimated_bytes=learner_memory(job, hardware),
+        mesh=sizes.mesh,
+        sizes={
+            "microbatch_rows": sizes.rows,
+            "microbatch_tokens": length,
+            **dataclasses.asdict(sizes.layout),
+            "offloaded_bytes_per_chip": math.ceil(offloaded),
+        },
+        bound=learner_bound(job, kind),
+        remedies=functools.partial(learner_remedies, job),
     )
-    raise_all([*combinations.check_settings(config), *combinations.check_job(job)])
-    return job
 
 
-def _measure(worker: Worker, announce: Announce) -> WorkerPlan:
-    chip = worker.kind.chip
+def _plan_rollout(job: Job, kind: SliceType, announce: Announce) -> WorkerPlan:
+    from slicerl.plan.programs import sampler_workload
 
-    def gib(device_bytes: int) -> float:
+    sizes = sampler_sizes(job, kind.hardware())
+    return _plan_worker(
+        kind,
+        sampler_workload(job, sizes, target_mesh(kind, sizes.mesh)),
+        announce,
+        estimated_bytes=sampler_memory(job, kind.hardware()),
+        mesh=sizes.mesh,
+        sizes={
+            "slots": sizes.dp_ranks * sizes.slots,
+            "cache_tokens": sizes.dp_ranks * sizes.pool_tokens,
+            "page_tokens": sizes.page_tokens,
+            "slot_tokens": sizes.sequence_tokens,
+            "prompts": sizes.dp_ranks * sizes.slots,
+            "prompt_tokens": sizes.prompt_tokens,
+        },
+        bound=sampler_bound(job, sizes, kind),
+        remedies=functools.partial(sampler_remedies, job),
+    )
+
+
+def _plan_worker(
+    kind: SliceType,
+    workload: "Workload",
+    announce: Announce,
+    *,
+    estimated_bytes: float,
+    mesh: MeshShape,
+    sizes: dict[str, int],
+    bound: float,
+    remedies: Callable[[float], list[str]],
+) -> WorkerPlan:
+    """Adds up a worker's memory. `remedies` takes the share of a device that the worker needs."""
+    chip = kind.chip
+    resident = sum(workload.resident.values())
+    basis: MemoryBasis
+    if not has_compiler():
+        basis, working = "estimate", max(0, int(estimated_bytes) - resident)
+    elif resident > chip.memory:
+        basis, working = "resident arrays", 0
+    else:
+        announce(f"Compiling for {kind.name}: {', '.join(workload.programs)}")
+        basis, working = "compiler", workload.working_bytes()
+
+    def gib_per_chip(device_bytes: int) -> float:
         return round(device_bytes * chip.devices / GIB, 3)
 
-    basis, working = _working_memory(worker, announce)
-    parts = {**worker.workload.resident, "working memory": working}
-    needed = sum(parts.values())
+    parts = {**workload.resident, "working memory": working}
+    needed = resident + working
     fits = needed <= chip.memory
     return WorkerPlan(
-        slice=worker.kind.name,
+        slice=kind.name,
         fits=fits,
-        gib_per_chip=gib(needed),
-        gib_available=gib(chip.memory),
-        gib_parts={name: gib(size) for name, size in parts.items() if size},
+        gib_per_chip=gib_per_chip(needed),
+        gib_available=gib_per_chip(chip.memory),
+        gib_parts={name: gib_per_chip(size) for name, size in parts.items() if size},
         basis=basis,
-        mesh=worker.mesh._asdict(),
-        sizes=worker.sizes,
-        kernels=worker.workload.kernels(),
-        tokens_per_second_bound=math.ceil(worker.bound),
-        would_fit=[] if fits else worker.remedies(needed / chip.memory),
+        mesh=mesh._asdict(),
+        sizes=sizes,
+        kernels=workload.kernels(),
+        tokens_per_second_bound=math.ceil(bound),
+        would_fit=[] if fits else remedies(needed / chip.memory),
     )
 
 
-def _working_memory(worker: Worker, announce: Announce) -> tuple[Basis, int]:
-    resident = sum(worker.workload.resident.values())
-    if not has_compiler():
-        return "estimate", max(0, int(worker.estimated_bytes) - resident)
-    if resident > worker.kind.chip.memory:
-        return "resident arrays", 0
-    announce(f"Compiling for {worker.kind.name}: {', '.join(worker.workload.programs)}")
-    return "compiler", worker.workload.working_bytes()
+def _too_large(name: str, worker: WorkerPlan) -> InputError:
+    cause = (
+        f"{name} does not fit {worker.slice}: it needs {worker.needs} GiB on each chip, "
+        f"and has {worker.gib_available:.2f}."
+    )
+    if not worker.would_fit:
+        remedy = "No one change is enough. Combine LoRA, shorter sequences and a larger slice."
+        return InputError(cause, remedy)
+    lines = ["By estimate, any one of these fits. Plan again with it.", *worker.would_fit]
+    return InputError(cause, "\n    ".join(lines))
+
+
+def _learner_lines(plan: Plan) -> list[str]:
+    if plan.learner is None:
+        return ["Learner: not planned, since cluster.learner_slice is null"]
+    sizes = plan.learner.sizes
+    chips_to_a_row = sizes["sequence_parallel"]
+    tokens_to_a_chip = sizes["microbatch_tokens"] // chips_to_a_row
+    offloaded = f"true: {sizes['offloaded_bytes_per_chip'] / GIB:.2f} GiB of host memory per chip"
+    facts = {
+        "microbatch": "{microbatch_rows:,} x {microbatch_tokens:,} tokens".format(**sizes),
+        "sequence_parallel": f"{chips_to_a_row}: {tokens_to_a_chip:,} tokens to a chip",
+        "offload_activations": offloaded if sizes["offload_activations"] else "false",
+    }
+    if sizes["expert_parallel"] > 1:
+        facts["expert_parallel"] = str(sizes["expert_parallel"])
+    slices = plan.job.config.cluster.learner_slices
+    title = f"Learner ({slices} slices)" if slices > 1 else "Learner"
+    return _worker_lines(title, plan.learner, facts)
+
+
+def _rollout_lines(plan: Plan) -> list[str]:
+    if plan.rollout is None:
+        return ["Rollout workers: not planned, since cluster.rollout_slice is null"]
+    sizes = plan.rollout.sizes
+    facts = {
+        "slots": "{slots:,}, for sequences of up to {slot_tokens:,} tokens".format(**sizes),
+        "cache": "{cache_tokens:,} tokens, in pages of {page_tokens:,}".format(**sizes),
+    }
+    return _worker_lines("Each rollout worker", plan.rollout, facts)
+
+
+def _worker_lines(title: str, worker: WorkerPlan, own_facts: dict[str, str]) -> list[str]:
+    facts = {
+        "mesh": " x ".join(f"{axis} {size}" for axis, size in worker.mesh.items()),
+        **own_facts,
+        "kernels": ", ".join(worker.kernels) or "none",
+        "upper bound": f"{worker.tokens_per_second_bound:,} sampled tokens/s",
+    }
+    return [
+        f"{title} on {worker.slice}: {'fits' if worker.fits else 'DOES NOT FIT'}",
+        f"  {'memory per chip':<22}{worker.needs} of {worker.gib_available:.2f} GiB",
+        *(f"    {name:<20}{gib:.2f}" for name, gib in worker.gib_parts.items()),
+        *(f"  {name:<22}{fact}" for name, fact in facts.items()),
+    ]
+
+
+def _balance_lines(plan: Plan) -> list[str]:
+    workers = plan.balanced_rollout_workers
+    if workers is None or plan.rollout is None:
+        return []
+    config = plan.job.config
+    lines = [
+        f"At the bounds, the balanced cluster.rollout_workers is {workers}. "
+        f"It is {config.cluster.rollout_workers}."
+    ]
+    slots = workers * plan.rollout.sizes["slots"]
+    in_a_step = config.sampling.prompts_per_step * config.sampling.group_size
+    in_flight = (config.replay.max_lag + 1) * in_a_step
+    if in_flight < slots:
+        lines.append(
+            f"So many have {slots:,} slots, but only {in_flight:,} sequences can be under way at "
+            "once. To fill them, raise sampling.prompts_per_step or replay.max_lag."
+        )
+    return lines
+
+
+def plan(given: dict, env: object = None, announce: Announce = lambda _: None) -> Plan:
+    """The old entry point, until the command has moved to `make_plan`."""
+    return make_plan(job_from_config_json(given, env), announce)  # type: ignore[arg-type]

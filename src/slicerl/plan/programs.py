@@ -32,30 +32,36 @@ _OUT_OF_MEMORY = re.compile(
 
 
 class Program(NamedTuple):
+    """A lowered program, and the bytes of its arguments on each device."""
+
     lowered: Lowered
     argument_bytes: int
 
 
 @dataclass(frozen=True)
 class Workload:
-    """A worker's programs, and the bytes on each device that outlast a call."""
+    """A worker's programs, and the bytes on each device of the arrays that outlast a call."""
 
     programs: dict[str, Program]
     resident: dict[str, int]
 
     def kernels(self) -> list[str]:
+        """Returns the names of the Pallas kernels in the lowered programs."""
         names: set[str] = set()
         for program in self.programs.values():
             _, *parts = _FUNCTION.split(program.lowered.as_text())
             for function, body in itertools.batched(parts, 2):
-                # JAX's grouped products are both called "kernel", each in a function of its name.
+                # JAX calls both gmm and tgmm "kernel", so their functions' names are used.
                 names.update(
                     function if name == "kernel" else name for name in _KERNEL.findall(body)
                 )
         return sorted(names)
 
     def working_bytes(self) -> int:
-        """Compiles the programs. All their code stays loaded, and one runs at a time."""
+        """Compiles the programs, and returns the bytes that they need beside the resident arrays.
+
+        The code of all of them stays loaded, but only one has temporaries at a time.
+        """
         code = most = 0
         for lowered, argument_bytes in self.programs.values():
             try:
@@ -72,66 +78,64 @@ class Workload:
         return most + code
 
 
-def lower(function: Wrapped, *arguments: PyTree) -> Program:
-    traced = function.trace(*arguments)
-    return Program(traced.lower(lowering_platforms=("tpu",)), device_bytes(arguments))
-
-
-def placed(tree: PyTree, sharding: NamedSharding) -> PyTree:
-    return jax.tree.map(
-        lambda array: jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=sharding), tree
-    )
-
-
-def device_bytes(tree: PyTree) -> int:
-    total = 0
-    for array in jax.tree.leaves(tree):
-        total += math.prod(array.sharding.shard_shape(array.shape)) * array.dtype.itemsize
-    return total
-
-
-# Part: The learner's programs, lowered for a TPU, and the arrays that it keeps.
-
-
 def learner_workload(job: Job, sizes: LearnerSizes, mesh: AnyMesh) -> Workload:
+    """Lowers the learner's programs, and sizes the arrays that it keeps."""
     kernels = choose(job.config.model.kernels, mesh, "tpu")
     programs = learner.LearnerPrograms(LearnerSpec.of(job), kernels, sizes.layout)
     weights = gradient = programs.trained
     choices = 0 if job.is_supervised else recorded_choices(job.architecture)
     empty = empty_microbatch(sizes.rows, max(sizes.lengths), choices)
-    batch = placed(programs.cut(empty), by_rows(mesh))
+    batch = _placed(programs.cut(empty), by_rows(mesh))
     number = jax.ShapeDtypeStruct((), jnp.float32, sharding=everywhere(mesh))
     lowered = {
-        "accumulate": lower(programs.accumulate, gradient, weights, programs.frozen, batch),
-        "update": lower(programs.update, weights, programs.moments, gradient, number, number),
+        "accumulate": _lower(programs.accumulate, gradient, weights, programs.frozen, batch),
+        "update": _lower(programs.update, weights, programs.moments, gradient, number, number),
     }
     # In float32 the weights themselves are published.
     snapshot_share = 0 if programs.dtype == jnp.float32 else programs.dtype.itemsize / 4
     resident = {
-        "weights": device_bytes(weights),
-        "optimizer state": device_bytes(programs.moments),
-        "gradient sum": device_bytes(gradient),
-        "published snapshot": int(snapshot_share * device_bytes(weights)),
-        "base model" if job.lora else "KL reference": device_bytes(programs.frozen),
+        "weights": _device_bytes(weights),
+        "optimizer state": _device_bytes(programs.moments),
+        "gradient sum": _device_bytes(gradient),
+        "published snapshot": int(snapshot_share * _device_bytes(weights)),
+        "base model" if job.lora else "KL reference": _device_bytes(programs.frozen),
     }
     return Workload(lowered, resident)
-
-
-# Part: The sampler's programs, lowered for a TPU, and the arrays that it keeps.
 
 
 def sampler_workload(job: Job, sizes: SamplerSizes, mesh: AnyMesh) -> Workload:
+    """Lowers the sampler's programs, and sizes the arrays that it keeps."""
     kernels = choose(job.config.model.kernels, mesh, "tpu")
     programs = sampler.ModelRunner(sampler.SamplerSpec.of(job, sizes), kernels)
     weights = programs.base | programs.published
-    caches = placed(programs.new_caches.eval_shape(), programs.cache_sharding)
-    batch = placed(prefill_batch([], sizes), by_rows(mesh))
-    state = placed(decode_state([], sizes.widths[-1], sizes), by_rows(mesh))
-    copies = placed(page_copies([], sizes), by_rows(mesh))
+    caches = _placed(programs.new_caches.eval_shape(), programs.cache_sharding)
+    batch = _placed(prefill_batch([], sizes), by_rows(mesh))
+    state = _placed(decode_state([], sizes.widths[-1], sizes), by_rows(mesh))
+    copies = _placed(page_copies([], sizes), by_rows(mesh))
     lowered = {
-        "decode": lower(programs.decode, weights, caches, state),
-        "prefill": lower(programs.prefill, weights, caches, batch),
-        "copy": lower(programs.copy_pages, caches, copies),
+        "decode": _lower(programs.decode, weights, caches, state),
+        "prefill": _lower(programs.prefill, weights, caches, batch),
+        "copy": _lower(programs.copy_pages, caches, copies),
     }
-    resident = {"weights": device_bytes(weights), "cache": device_bytes(caches)}
+    resident = {"weights": _device_bytes(weights), "cache": _device_bytes(caches)}
     return Workload(lowered, resident)
+
+
+def _lower(function: Wrapped, *arguments: PyTree) -> Program:
+    traced = function.trace(*arguments)
+    return Program(traced.lower(lowering_platforms=("tpu",)), _device_bytes(arguments))
+
+
+def _placed(tree: PyTree, sharding: NamedSharding) -> PyTree:
+    """Returns abstract arrays of the same shapes, with this sharding."""
+    return jax.tree.map(
+        lambda array: jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=sharding), tree
+    )
+
+
+def _device_bytes(tree: PyTree) -> int:
+    """Returns the bytes of one device's shards of these arrays."""
+    total = 0
+    for array in jax.tree.leaves(tree):
+        total += math.prod(array.sharding.shard_shape(array.shape)) * array.dtype.itemsize
+    return total

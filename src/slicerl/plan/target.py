@@ -1,13 +1,12 @@
-"""A TPU slice to lower and compile for, from its name alone."""
+"""Describes a TPU slice from its name alone, so that JAX can lower and compile for it."""
 
 import contextlib
 import importlib.util
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from slicerl.devices.backend import configure_jax, environment
 from slicerl.devices.hardware import MeshShape, SliceType
-from slicerl.plan.bounds import GENERATIONS
 
 if TYPE_CHECKING:
     import jax
@@ -25,13 +24,34 @@ _OFFLINE = {
 }
 
 
+class TpuGeneration(NamedTuple):
+    """What Google publishes of a TPU generation, and what libtpu calls it."""
+
+    topology_name: str
+    flops: float
+    """One chip's peak in bfloat16, per second."""
+    bandwidth: float
+    """One chip's peak memory bandwidth, in bytes per second."""
+    chip_config: str = "default"
+
+
+GENERATIONS = {
+    "v4": TpuGeneration("v4", 275e12, 1200e9, "megacore"),
+    "v5litepod": TpuGeneration("v5e", 197e12, 819e9),
+    "v5p": TpuGeneration("v5p", 459e12, 2765e9, "megacore"),
+    "v6e": TpuGeneration("v6e", 918e12, 1638e9),
+    "v7x": TpuGeneration("tpu7x", 2307e12, 7380e9),
+}
+
+
 def has_compiler() -> bool:
+    """Returns whether libtpu, the TPU compiler, is installed."""
     return importlib.util.find_spec("libtpu") is not None
 
 
 @contextlib.contextmanager
 def without_chips() -> Iterator[None]:
-    """Lets JAX lower and compile for a TPU, and touch none. Enter it before JAX is imported."""
+    """Lets JAX compile for a TPU without using one. Enter it before JAX is imported."""
     with environment(_OFFLINE):
         configure_jax("cpu")
         with _no_compile_cache():
@@ -40,7 +60,7 @@ def without_chips() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _no_compile_cache() -> Iterator[None]:
-    """JAX would store these programs, and then warn that it cannot load them with no TPU."""
+    """Turns off the compilation cache, which would warn that it cannot load TPU programs."""
     import jax
     from jax.experimental.compilation_cache.compilation_cache import reset_cache
 
@@ -57,7 +77,7 @@ def _no_compile_cache() -> Iterator[None]:
 
 
 def target_mesh(kind: SliceType, shape: MeshShape, slices: int = 1) -> "AnyMesh":
-    """Without libtpu it is abstract, which is enough to lower a program but not to compile it."""
+    """Returns the slice's mesh. Without libtpu it is abstract, and serves only for lowering."""
     from jax.sharding import AbstractDevice, AbstractMesh, AxisType
 
     from slicerl.devices.mesh import AXES, build_mesh
@@ -70,15 +90,15 @@ def target_mesh(kind: SliceType, shape: MeshShape, slices: int = 1) -> "AnyMesh"
 
 
 def absent_devices(kind: SliceType, slices: int = 1) -> list["jax.Device"]:
-    """Devices that libtpu can compile for, and that cannot run anything."""
+    """Returns devices that libtpu can compile for, but that cannot run anything."""
     from jax.experimental.topologies import get_topology_desc
 
-    known = GENERATIONS[kind.chip.generation]
+    generation = GENERATIONS[kind.chip.generation]
     shape = "x".join(map(str, kind.chip.topologies()[kind.chips]))
     return get_topology_desc(
-        f"{known.topology_name}:{shape}",
+        f"{generation.topology_name}:{shape}",
         "tpu",
-        chip_config_name=known.chip_config,
+        chip_config_name=generation.chip_config,
         chips_per_host_bounds=(1, 1, 1) if kind.chips == 1 else (2, 2, 1),
         num_slices=slices,
     ).devices

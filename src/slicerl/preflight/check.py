@@ -1,4 +1,8 @@
-"""Finds in seconds what would fail a run. It loads no weights, and starts no JAX or Ray."""
+"""`slicerl check`, which finds in seconds what would make a run fail.
+
+It loads no weights, and starts neither JAX nor Ray. It reports all the mistakes that it can find
+together, so a check that fails skips only those that depend on it.
+"""
 
 import contextlib
 import dataclasses
@@ -13,7 +17,7 @@ from itertools import chain
 from slicerl import storage
 from slicerl.chat import Chat, read_template
 from slicerl.chat.template import Tools
-from slicerl.checkpoints.origins import find_model
+from slicerl.checkpoints.origins import config_holder, find_model
 from slicerl.checkpoints.ranking import check_keep_best
 from slicerl.checkpoints.resume import check_resume, identity
 from slicerl.concurrency import run_blocking
@@ -25,67 +29,33 @@ from slicerl.envs.registry import make_env
 from slicerl.envs.tools import tool_schema
 from slicerl.errors import InputError, raise_all
 from slicerl.monitor.comparison import basis
+from slicerl.plan.fit import check_fit
 from slicerl.preflight import recipes
-from slicerl.preflight import settings as combinations
 from slicerl.preflight.episode import check_episodes
-from slicerl.preflight.fit import check_fit
 from slicerl.preflight.grader import check_grader
 from slicerl.preflight.pickling import check_travels
 from slicerl.preflight.problems import check_overlap, join_text_parts, read_problems, within_limit
-from slicerl.preflight.recipes import demonstrations
-from slicerl.preflight.settings import check_cluster, check_recipe
+from slicerl.preflight.settings import (
+    check_cluster,
+    check_job,
+    check_own_env,
+    check_recipe,
+    check_settings,
+)
 from slicerl.preflight.template import check_template, unread_arguments
 from slicerl.rollout.grading import GradingPool
 from slicerl.rundir.records import Record
 from slicerl.types import Problem, Split
+from slicerl.weights.source import ModelSource, read_architecture
 from slicerl.worker.job import Job
 
-# Part: Explains a file that is missing because it lies beside the experiment, in another folder.
-
-_WITH_PATHS = ("env.train", "env.eval", "model.chat_template", "model.name", "teacher.name")
+_PATH_SETTINGS = ("env.train", "env.eval", "model.chat_template", "model.name", "teacher.name")
 _GRADER_FILE = re.compile(r"([^\s*]+\.py):")
-
-
-def explained(errors: list[InputError], values: Flat, folder: str | None) -> list[InputError]:
-    """The same errors, with the true remedy for each that is about such a file."""
-    errors = list(errors)
-    if not folder:
-        return errors
-    unexplained = dict(enumerate(errors))
-    for setting, path in _paths(values):
-        beside = os.path.normpath(os.path.join(folder, path))
-        if _exists(path) or not _exists(beside):
-            continue
-        whole_path = rf"(?<![\w.-]){re.escape(os.path.normpath(path))}(?![\w-])"
-        for index, error in unexplained.items():
-            if re.search(whole_path, error.cause):
-                del unexplained[index]
-                errors[index] = InputError(
-                    f"{setting}: there is no file {path} here. It is beside the experiment's "
-                    "file, but paths start from the folder where the command runs.",
-                    f"Write {beside} in its place, or run the command in {folder}.",
-                )
-                break
-    return errors
-
-
-def _paths(values: Flat) -> Iterator[tuple[str, str]]:
-    for setting in _WITH_PATHS:
-        value = values.get(setting) or []
-        several = value.values() if isinstance(value, dict) else value
-        for path in [value] if isinstance(value, str) else several:
-            yield setting, path
-    for path in _GRADER_FILE.findall(values.get("env.grader", "")):
-        yield "env.grader", path
-
-
-def _exists(path: str) -> bool:
-    return os.path.exists(path) or any(glob.iglob(path))
 
 
 @dataclass
 class Findings:
-    """Each check adds what it could find out. With no errors, every field is set."""
+    """What the checks have found out so far. If a check for training has no errors, all is set."""
 
     errors: list[InputError] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
@@ -100,6 +70,7 @@ class Findings:
 
     @contextlib.contextmanager
     def collecting(self) -> Iterator[None]:
+        """Adds an `InputError` of the block to `errors`, and lets the checks go on."""
         try:
             yield
         except InputError as error:
@@ -108,57 +79,59 @@ class Findings:
 
 
 def check(
-    given: settings.Flat,
-    env: Environment | None = None,
-    *,
-    trains: bool = True,
-    folder: str | None = None,
+    given: Flat, env: Environment | None = None, *, trains: bool = True, folder: str | None = None
 ) -> Findings:
-    """An evaluation `trains` nothing, and needs neither a run directory nor training problems.
+    """Checks an experiment's settings, task, model, prompts, cluster and run directory.
 
+    `trains` is false for an evaluation, which needs neither a run directory nor training problems.
     `folder` is where the experiment's file lies.
     """
     values, errors = settings.sort_out(given)
     found = Findings(errors)
     config = settings.build(recipes.with_defaults(values))
-    run_dir = None  # One that is refused is not read, or its fault would be reported again.
+    run_dir = None  # A run_dir that is refused is not read, or its fault would be reported again.
     if trains:
         with found.collecting():
             run_dir = _check_run_dir(config.run_dir)
             config = dataclasses.replace(config, run_dir=run_dir)
-    # With its rows refused, the task would only be found to have none.
+    # If the setting of the rows was refused, the task would only be reported to have none.
     if all(name in values for name in ("env", "env.train") if name in given):
         with found.collecting():
             _check_task(found, config, env, ("train", "eval") if trains else ("eval",))
     with found.collecting():
         check_model(found, config, run_dir)
-    found.errors = explained(found.errors, values, folder)
+    if folder:
+        _explain_misplaced_files(found.errors, values, folder)
     if trains and "eval" in found.problems:
         found.errors += check_keep_best(config, found.problems["eval"])
+
     if found.job and found.chat:
         if trains:
             held_out = found.problems.get("eval", ())
             found.job = recipes.job_for_recipe(found.job, found.env, held_out)
             found.errors += check_recipe(found.job, bool(held_out))
-        found.errors += combinations.check_job(found.job)
+        found.errors += check_job(found.job)
         with found.collecting():
             _check_prompts(found, found.job, found.chat)
         if run_dir:
             with found.collecting():
-                found.job = recipes.settled(found.job, found.chat, found.problems, found.warnings)
+                found.job = recipes.final_job(found.job, found.chat, found.problems, found.warnings)
                 config = found.job.config
             if config.epochs is not None and values.get("steps", config.steps) != config.steps:
                 found.warnings.append(
                     f"epochs is set, so the run makes {config.steps} steps, and not the "
                     f"{values['steps']} of `steps`. To go by steps, set epochs to null."
                 )
-    found.errors += combinations.check_settings(config)
+
+    found.errors += check_settings(config)
     with found.collecting():
         errors = list(check_cluster(config))
         raise_all(error for error in errors if trains or not error.cause.startswith("run_dir"))
     if trains and found.job:
         with found.collecting():
             raise_all(check_fit(found.job))
+
+    # The last checks need everything else to be sound.
     if found.job and found.job.has_sampler and found.env is not None and not found.errors:
         split: Split = "train" if trains and not found.job.is_supervised else "eval"
         trial = check_episodes(found.job, found.env, split, found.problems[split], found.warnings)
@@ -171,8 +144,54 @@ def check(
     return found
 
 
+def job_from_config_json(given: Flat, env: Environment | None = None) -> Job:
+    """Checks the settings against the model's config.json alone, and returns a job for planning.
+
+    The job has the real one's shapes. What only the tokenizer knows is made up.
+    """
+    config = settings.build(given)
+    architecture = read_architecture(config_holder(config.model, config.run_dir))
+    if env is None and config.env.type != "dataset":
+        env = make_env(config.env)
+    job = Job(
+        config,
+        ModelSource(config.model.name, None, {}, architecture, fingerprint="", weights=()),
+        template=None,
+        stop_ids=(0,),
+        real_tokens=architecture.vocab_size,
+        max_turns=_max_turns(config, env),
+    )
+    raise_all([*check_settings(config), *check_job(job)])
+    return job
+
+
+def check_model(found: Findings, config: Config, run_dir: str | None = None) -> None:
+    """Reads the model's small files, and sets `found.chat` and `found.job`.
+
+    `run_dir` names a run that may hold a copy of its model.
+    """
+    template = None
+    with found.collecting():
+        template = read_template(config.model)
+    cluster = config.cluster
+    streams = bool(cluster.learner_slice or cluster.rollout_slice)
+    source = find_model(config.model, run_dir=run_dir, streams=streams)
+    if ignored := " and ".join(source.architecture.ignored):
+        found.warnings.append(
+            f"config.json has {ignored} in its rope. As in transformers, it is ignored."
+        )
+    found.chat = chat = Chat(source.files, config.model, template)
+    found.warnings += unread_arguments(chat, config.model)
+    turns = _max_turns(config, found.env)
+    found.job = Job(config, source, template, chat.stop_ids, chat.vocab_size, turns)
+
+
+def _max_turns(config: Config, env: Environment | None) -> int:
+    return config.sampling.max_turns or getattr(env, "max_turns", 1)
+
+
 def _check_run_dir(run_dir: str) -> str:
-    """Returns it as an absolute path, having left nothing behind in it."""
+    """Checks that `run_dir` can be written to, leaving nothing there, and returns it absolute."""
     remedy = "Set run_dir to a folder or bucket that you may write to."
     if not run_dir.strip():
         raise InputError("run_dir is empty.", remedy)
@@ -192,8 +211,9 @@ def _check_run_dir(run_dir: str) -> str:
 def _check_task(
     found: Findings, config: Config, own: Environment | None, splits: tuple[Split, ...]
 ) -> None:
+    """Builds the environment, reads the problems of `splits`, and tries the grader on some."""
     if own is not None:
-        found.errors += combinations.check_own_env(config, own)
+        found.errors += check_own_env(config, own)
     env = make_env(config.env) if own is None else own
     if "train" in splits:
         env = recipes.without_needless_grader(env, config)
@@ -213,9 +233,9 @@ def _check_task(
             graded: Split = "eval" if config.learner.algorithm == "sft" else splits[0]
             problems = found.problems.get(graded, ())
             for name, lesson in lessons_of(env).items():
-                of_lesson = [problem for problem in problems if problem.lesson == name]
+                own_problems = [problem for problem in problems if problem.lesson == name]
                 if recipes.is_graded(lesson.env):
-                    errors += await check_grader(lesson.env, of_lesson, graders.run)
+                    errors += await check_grader(lesson.env, own_problems, graders.run)
             return errors
         finally:
             await graders.close()
@@ -226,25 +246,8 @@ def _check_task(
         check_travels(env, config)  # An async grader ran here, and may have opened a client.
 
 
-def check_model(found: Findings, config: Config, run_dir: str | None = None) -> None:
-    """`run_dir` is that of a run which may hold a copy of its model."""
-    template = None
-    with found.collecting():
-        template = read_template(config.model)
-    cluster = config.cluster
-    streams = bool(cluster.learner_slice or cluster.rollout_slice)
-    source = find_model(config.model, run_dir=run_dir, streams=streams)
-    if ignored := " and ".join(source.architecture.ignored):
-        found.warnings.append(
-            f"config.json has {ignored} in its rope. As in transformers, it is ignored."
-        )
-    found.chat = chat = Chat(source.files, config.model, template)
-    found.warnings += unread_arguments(chat, config.model)
-    turns = config.sampling.max_turns or getattr(found.env, "max_turns", 1)
-    found.job = Job(config, source, template, chat.stop_ids, chat.vocab_size, turns)
-
-
 def _check_prompts(found: Findings, job: Job, chat: Chat) -> None:
+    """Checks the template on the problems, and leaves in `found` those that the run will use."""
     for split, problems in found.problems.items():
         found.problems[split] = join_text_parts(problems, chat)
     conversations = [problem.messages for problem in chain(*found.problems.values())]
@@ -258,8 +261,9 @@ def _check_prompts(found: Findings, job: Job, chat: Chat) -> None:
     if job.is_supervised:
         for split, problems in found.problems.items():
             with found.collecting():
-                shown = demonstrations(problems, split, job, chat, tools, found.warnings)
-                found.problems[split] = shown
+                found.problems[split] = recipes.demonstrations(
+                    problems, split, job, chat, tools, found.warnings
+                )
 
     if training := found.problems.get("train"):
         first = training[0]
@@ -276,7 +280,41 @@ def _check_prompts(found: Findings, job: Job, chat: Chat) -> None:
                 found.warnings.append(
                     f"Dropped {dropped} of {len(problems)} {split} problems with too long a prompt."
                 )
-    if taught := {problem.lesson for problem in found.problems.get("train", ())}:
-        for name in sorted(lessons.keys() - taught - {""}):
+    if with_problems := {problem.lesson for problem in found.problems.get("train", ())}:
+        for name in sorted(lessons.keys() - with_problems - {""}):
             cause = f"Lesson {name} has no training problems."
             found.errors.append(InputError(cause, "Give it some, or remove it."))
+
+
+def _explain_misplaced_files(errors: list[InputError], values: Flat, folder: str) -> None:
+    """Rewrites each error about a missing file that does exist beside the experiment's file."""
+    unexplained = dict(enumerate(errors))
+    for setting, path in _paths(values):
+        beside = os.path.normpath(os.path.join(folder, path))
+        if _exists(path) or not _exists(beside):
+            continue
+        whole_path = rf"(?<![\w.-]){re.escape(os.path.normpath(path))}(?![\w-])"
+        for index, error in unexplained.items():
+            if re.search(whole_path, error.cause):
+                del unexplained[index]
+                errors[index] = InputError(
+                    f"{setting}: there is no file {path} here. It is beside the experiment's "
+                    "file, but paths start from the folder where the command runs.",
+                    f"Write {beside} in its place, or run the command in {folder}.",
+                )
+                break
+
+
+def _paths(values: Flat) -> Iterator[tuple[str, str]]:
+    """Yields each path in the settings, with the name of its setting."""
+    for setting in _PATH_SETTINGS:
+        value = values.get(setting) or []
+        several = value.values() if isinstance(value, dict) else value
+        for path in [value] if isinstance(value, str) else several:
+            yield setting, path
+    for path in _GRADER_FILE.findall(values.get("env.grader", "")):
+        yield "env.grader", path
+
+
+def _exists(path: str) -> bool:
+    return os.path.exists(path) or any(glob.iglob(path))

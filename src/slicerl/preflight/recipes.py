@@ -1,9 +1,14 @@
-"""What a recipe makes of an experiment: its defaults, its need of a grader, and its job."""
+"""Prepares an experiment for its recipe: reinforcement learning, fine-tuning or distillation.
+
+A recipe decides some defaults, and whether replies are sampled and graded. Fine-tuning turns the
+problems into demonstrations, and distillation needs a teacher that shares the student's tokens.
+"""
 
 import contextlib
 import dataclasses
 import json
 import math
+import re
 from collections.abc import Mapping, Sequence
 
 from slicerl.chat import Chat
@@ -25,17 +30,103 @@ from slicerl.types import Demonstration, Message, Problem, Split
 from slicerl.weights.source import ModelSource
 from slicerl.worker.job import Job
 
-# Part: Finds a distillation's teacher, and checks that it can judge the student's tokens.
+# ScaleRL's paper lets a reply think for 12,288 of its 14,336 tokens.
+_SHARE_FOR_THINKING = 6 / 7
+# How many answers decide whether the default grader can read a dataset.
+_ANSWERS_TRIED = 64
 
-_SAME_VOCABULARY = "Choose a teacher with the student's tokenizer: it is given the student's ids."
+
+def with_defaults(values: settings.Flat) -> settings.Flat:
+    """Adds an algorithm's defaults for settings outside `learner`. Given values win."""
+    if values.get("learner.algorithm") != "scalerl":
+        return values
+    longest = settings.build(values).sampling.max_new_tokens
+    defaults = {
+        "replay.max_lag": 8,
+        "replay.drop_solved": 0.9,
+        "sampling.thinking_tokens": int(_SHARE_FOR_THINKING * longest) or None,
+    }
+    return defaults | values
 
 
-def find_teacher(job: Job, student: Chat, warnings: list[str]) -> Job:
-    """The job of the teacher's engine: the student's sequences, on a model that is not trained."""
+def no_grade(response: str, answer: object) -> None:
+    """Stands in for the grader of a dataset that needs none."""
+
+
+def is_graded(env: Environment | None) -> bool:
+    """Returns whether any lesson of the environment has a real grader."""
+    if env is None:
+        return True
+    graders = [getattr(lesson.env, "grader", None) for lesson in lessons_of(env).values()]
+    return any(grader is not no_grade for grader in graders)
+
+
+def without_needless_grader(env: Environment, config: Config) -> Environment:
+    """Removes the default grader for sft and distill, unless it can read the dataset's answers."""
+    if config.learner.algorithm not in ("sft", "distill"):
+        return env
+    if isinstance(env, Mixture):
+        lessons = {}
+        for name, lesson in env.lessons.items():
+            own = without_needless_grader(lesson.env, config)
+            lessons[name] = dataclasses.replace(lesson, env=own)
+        return dataclasses.replace(env, lessons=lessons)
+    if type(env) is not Dataset or _has_named_grader(env, config):
+        return env
+
+    is_supervised = config.learner.algorithm == "sft"
+    ungraded = dataclasses.replace(env, grader=no_grade)
+    try:
+        bad_rows = "drop" if config.env.bad_rows == "drop" else env.bad_rows
+        rows = dataclasses.replace(ungraded, bad_rows=bad_rows)
+        problems = rows.problems("eval" if is_supervised else "train")
+    except InputError:  # Unless only the answers are missing, `check` meets this error again.
+        has_default_field = env.answer_field == Dataset.answer_field and not is_supervised
+        return dataclasses.replace(ungraded, answer_field=None) if has_default_field else ungraded
+    answers = [problem.answer for problem in problems[:_ANSWERS_TRIED]]
+    return env if answers and all(map(is_maths, answers)) else ungraded
+
+
+def _has_named_grader(env: Dataset, config: Config) -> bool:
+    is_written = "grader" in settings.written(config.env)
+    return is_written or env.grader != Dataset.grader or bool(getattr(env, "reward_funcs", None))
+
+
+def job_for_recipe(job: Job, env: Environment | None, held_out: Sequence[Problem]) -> Job:
+    """Returns the job with `is_graded` and `has_sampler` set for its recipe."""
+    job = dataclasses.replace(job, is_graded=is_graded(env))
+    if not job.is_supervised:
+        return job
+    cluster = job.config.cluster
+    can_be_placed = bool(cluster.rollout_slice or not cluster.learner_slice)
+    samples = job.config.eval.by_sampling
+    if samples is None:
+        samples = job.is_graded and can_be_placed
+    return dataclasses.replace(job, has_sampler=samples and bool(held_out))
+
+
+def final_job(
+    job: Job, chat: Chat, problems: Mapping[Split, Sequence[Problem]], warnings: list[str]
+) -> Job:
+    """Returns the job with its number of steps and its teacher. The problems must be final."""
+    config = job.config
+    if config.epochs is not None and problems.get("train"):
+        tickets = config.epochs * len(problems["train"])
+        # Rounded first, since 1.1 * 100 is a little more than 110.
+        steps = math.ceil(round(tickets / config.sampling.prompts_per_step, 6))
+        job = dataclasses.replace(job, config=dataclasses.replace(config, steps=max(1, steps)))
+    if config.learner.algorithm == "distill" and config.teacher.name:
+        job = dataclasses.replace(job, teacher=_find_teacher(job, chat, warnings))
+    return job
+
+
+def _find_teacher(job: Job, student: Chat, warnings: list[str]) -> Job:
+    """Checks the teacher, and returns the job of the engine that scores the student's replies."""
     config = job.config
     assert config.teacher.name
     model = ModelConfig(
         name=config.teacher.name,
+        base=config.teacher.base,
         revision=config.teacher.revision,
         trust_remote_code=config.model.trust_remote_code,
         dtype=config.model.dtype,
@@ -45,19 +136,19 @@ def find_teacher(job: Job, student: Chat, warnings: list[str]) -> Job:
         source = find_model(
             model, run_dir=config.run_dir, role="teacher", streams=job.source.streams
         )
-        chat = _chat(source, model)
+        chat = _teacher_chat(source, model)
     except InputError as error:
-        raise_all(_of_teacher(part) for part in error.parts())
+        raise_all(_about_teacher(part) for part in error.parts())
         raise
     _check_vocabulary(chat, student, model.name)
     _check_end_of_turn(chat, student, warnings)
-    raise_all(map(_of_teacher, source.architecture.check_length(job.eval_tokens)))
+    raise_all(map(_about_teacher, source.architecture.check_length(job.eval_tokens)))
 
-    # Its engine is a learner's, so its devices go by the learner's settings.
+    # The teacher runs in a learner's engine, so the learner's settings place it.
     cluster = dataclasses.replace(config.cluster, rollout_slice=None)
     if config.teacher.slice:
         cluster = dataclasses.replace(cluster, learner_slice=config.teacher.slice, learner_slices=1)
-    of_teacher = dataclasses.replace(
+    teacher_config = dataclasses.replace(
         config,
         model=model,
         sampling=dataclasses.replace(config.sampling, max_episode_tokens=job.eval_tokens),
@@ -65,27 +156,29 @@ def find_teacher(job: Job, student: Chat, warnings: list[str]) -> Job:
         teacher=TeacherConfig(),
         cluster=cluster,
     )
-    return dataclasses.replace(job, config=of_teacher, source=source, is_teacher=True)
+    return dataclasses.replace(job, config=teacher_config, source=source, is_teacher=True)
 
 
-def _chat(source: ModelSource, model: ModelConfig) -> Chat:
+def _teacher_chat(source: ModelSource, model: ModelConfig) -> Chat:
     try:
         return Chat(source.files, model)
     except InputError:  # A base model has no template. Any other fault comes up again.
         return Chat(source.files, dataclasses.replace(model, chat_template="none"))
 
 
-def _of_teacher(error: InputError) -> InputError:
+def _about_teacher(error: InputError) -> InputError:
+    """Rewords an error about a model so that it names the teacher's settings."""
+
     def renamed(text: str) -> str:
-        return text.replace("model.name", "teacher.name").replace("model.rev", "teacher.rev")
+        return re.sub(r"model\.(name|base|revision)", r"teacher.\1", text)
 
     return InputError(f"The teacher: {renamed(error.cause)}", renamed(error.remedy))
 
 
 def _check_vocabulary(teacher: Chat, student: Chat, name: str) -> None:
-    """Rows of the embedding that are only padding may differ in number."""
-    theirs = _tokens(teacher)
-    ours = _tokens(student)
+    """Checks that each id is the same token to both. Their embeddings' padding may differ."""
+    theirs = _vocabulary(teacher)
+    ours = _vocabulary(student)
     differing = [
         token for token in theirs.keys() | ours.keys() if theirs.get(token) != ours.get(token)
     ]
@@ -96,42 +189,38 @@ def _check_vocabulary(teacher: Chat, student: Chat, name: str) -> None:
     raise InputError(
         f"The teacher {name} has another vocabulary than the student: {len(differing):,} ids "
         f"differ. Id {first} is {there} to the teacher, and {here} to the student.",
-        _SAME_VOCABULARY,
+        "Choose a teacher with the student's tokenizer: it is given the student's ids.",
     )
 
 
-def _tokens(chat: Chat) -> dict[int, str]:
+def _vocabulary(chat: Chat) -> dict[int, str]:
     vocabulary = chat.tokenizer.get_vocab()
     return {token: text for text, token in vocabulary.items() if token < chat.vocab_size}
 
 
 def _check_end_of_turn(teacher: Chat, student: Chat, warnings: list[str]) -> None:
-    """The student learns to end its turn as the teacher does, and must then stop."""
-    theirs = _stops(teacher)
-    ours = _stops(student)
-    unheard = [token for token in theirs if token not in ours]
-    if not unheard or not ours:
+    """Checks that the student stops on the teacher's end of turn, which it will learn to write."""
+    theirs = _stop_tokens(teacher)
+    ours = _stop_tokens(student)
+    missing = [token for token in theirs if token not in ours]
+    if not missing or not ours:
         return
     written = Demonstrator(teacher).written_end
-    remedy = f"Set model.stop_tokens to {json.dumps(unheard, ensure_ascii=False)}."
+    remedy = f"Set model.stop_tokens to {json.dumps(missing, ensure_ascii=False)}."
     only = f"which does not stop the student: it stops on {' and '.join(ours)}"
     if written in ours:
-        warnings.append(f"The teacher may end a turn on {' or '.join(unheard)}, {only}. {remedy}")
+        warnings.append(f"The teacher may end a turn on {' or '.join(missing)}, {only}. {remedy}")
         return
     raise InputError(
-        f"The teacher ends its turn on {written or ' or '.join(unheard)}, {only}. "
+        f"The teacher ends its turn on {written or ' or '.join(missing)}, {only}. "
         "The student would learn never to finish.",
         remedy,
     )
 
 
-def _stops(chat: Chat) -> list[str]:
+def _stop_tokens(chat: Chat) -> list[str]:
     possible = [token for token in chat.stop_ids if 0 <= token < chat.vocab_size]
     return [chat.tokenizer.decode([token]) for token in possible]
-
-
-# Part: Turns the problems of a fine-tuning run into demonstrations, and finds the rows that are
-# none.
 
 
 def demonstrations(
@@ -142,7 +231,10 @@ def demonstrations(
     tools: Mapping[str, Tools],
     warnings: list[str],
 ) -> list[Demonstration]:
-    """`tools` are by lesson. A row that is too long is refused or dropped, and never cut."""
+    """Turns the problems of a fine-tuning run into demonstrations. `tools` are by lesson.
+
+    A row that is malformed or too long is refused or dropped, and never cut.
+    """
     demonstrator = Demonstrator(chat)
     bad = BadRows()
     found = []
@@ -178,6 +270,7 @@ def _demonstration(problem: Problem, demonstrator: Demonstrator, tools: Tools) -
 
 
 def _reply(answer: object) -> Message:
+    """Returns a row's answer as the assistant's message."""
     if not holds_messages(answer):
         if isinstance(answer, Mapping | list | tuple):
             cause = f"The reply to learn is {answer!r:.60}."
@@ -193,7 +286,7 @@ def _reply(answer: object) -> Message:
 
 
 def _tools_of(row: Fields | None) -> Tools:
-    """The schemas in a row's field `tools`, which may have been saved as JSON."""
+    """Returns the schemas in a row's field `tools`, which may have been saved as JSON text."""
     tools = row.get("tools") if row else None
     if not tools:
         return None
@@ -228,94 +321,3 @@ def _within_limit(
 
 def _length(demonstration: Demonstration) -> int:
     return max(len(example.tokens) for example in demonstration.examples)
-
-
-# ScaleRL's paper lets a reply think for 12,288 of its 14,336 tokens.
-_SHARE_FOR_THINKING = 6 / 7
-_ANSWERS_TRIED = 64
-
-
-def with_defaults(values: settings.Flat) -> settings.Flat:
-    """The parts of an algorithm that lie outside `learner.`. They yield to whatever is set."""
-    if values.get("learner.algorithm") != "scalerl":
-        return values
-    longest = settings.build(values).sampling.max_new_tokens
-    defaults = {
-        "replay.max_lag": 8,
-        "replay.drop_solved": 0.9,
-        "sampling.thinking_tokens": int(_SHARE_FOR_THINKING * longest) or None,
-    }
-    return defaults | values
-
-
-def no_grade(response: str, answer: object) -> None:
-    """The grader of a dataset that needs none."""
-
-
-def is_graded(env: Environment | None) -> bool:
-    if env is None:
-        return True
-    graders = [getattr(lesson.env, "grader", None) for lesson in lessons_of(env).values()]
-    return any(grader is not no_grade for grader in graders)
-
-
-def without_needless_grader(env: Environment, config: Config) -> Environment:
-    """For sft and distill, the default grader counts only where it can read the answers."""
-    if config.learner.algorithm not in ("sft", "distill"):
-        return env
-    if isinstance(env, Mixture):
-        lessons = {}
-        for name, lesson in env.lessons.items():
-            own = without_needless_grader(lesson.env, config)
-            lessons[name] = dataclasses.replace(lesson, env=own)
-        return dataclasses.replace(env, lessons=lessons)
-    if type(env) is not Dataset or _has_named_grader(env, config):
-        return env
-
-    is_supervised = config.learner.algorithm == "sft"
-    ungraded = dataclasses.replace(env, grader=no_grade)
-    try:
-        rows = dataclasses.replace(ungraded, bad_rows=_as_given(env, config))
-        problems = rows.problems("eval" if is_supervised else "train")
-    except InputError:  # Any fault but that of a missing answer is met again, and reported then.
-        has_default_field = env.answer_field == Dataset.answer_field and not is_supervised
-        return dataclasses.replace(ungraded, answer_field=None) if has_default_field else ungraded
-    answers = [problem.answer for problem in problems[:_ANSWERS_TRIED]]
-    return env if answers and all(map(is_maths, answers)) else ungraded
-
-
-def _as_given(env: Dataset, config: Config) -> str:
-    return "drop" if config.env.bad_rows == "drop" else env.bad_rows
-
-
-def _has_named_grader(env: Dataset, config: Config) -> bool:
-    is_written = "grader" in settings.written(config.env)
-    return is_written or env.grader != Dataset.grader or bool(getattr(env, "reward_funcs", None))
-
-
-def job_for_recipe(job: Job, env: Environment | None, held_out: Sequence[Problem]) -> Job:
-    """Says whether replies are graded, and whether any are sampled at all."""
-    job = dataclasses.replace(job, is_graded=is_graded(env))
-    if not job.is_supervised:
-        return job
-    cluster = job.config.cluster
-    can_be_placed = bool(cluster.rollout_slice or not cluster.learner_slice)
-    samples = job.config.eval.by_sampling
-    if samples is None:
-        samples = job.is_graded and can_be_placed
-    return dataclasses.replace(job, has_sampler=samples and bool(held_out))
-
-
-def settled(
-    job: Job, chat: Chat, problems: Mapping[Split, Sequence[Problem]], warnings: list[str]
-) -> Job:
-    """Once the problems are final: with its number of steps, and its teacher."""
-    config = job.config
-    if config.epochs is not None and problems.get("train"):
-        tickets = config.epochs * len(problems["train"])
-        # Rounded first, since 1.1 * 100 is a little more than 110.
-        steps = math.ceil(round(tickets / config.sampling.prompts_per_step, 6))
-        job = dataclasses.replace(job, config=dataclasses.replace(config, steps=max(1, steps)))
-    if config.learner.algorithm == "distill" and config.teacher.name:
-        job = dataclasses.replace(job, teacher=find_teacher(job, chat, warnings))
-    return job

@@ -1,4 +1,4 @@
-"""What a check found, for a person and for a program."""
+"""Presents the findings of `slicerl check` as text or as JSON."""
 
 from slicerl.config import Config
 from slicerl.monitor.text import counted
@@ -8,7 +8,7 @@ from slicerl.worker.job import Job
 
 
 def describe(found: Findings) -> str:
-    """As much as could be found out: the model, the batch in plain words, the first prompt."""
+    """Describes the model, the batch and the first prompt, as far as they could be found out."""
     job = found.job
     if job is None:
         return ""
@@ -58,7 +58,7 @@ def _describe_teacher(job: Job, teacher: Job) -> str:
 
 
 def _describe_staleness(config: Config) -> list[str]:
-    """Nothing, if each update learns from replies of the very weights that it changes."""
+    """Says why the run is off-policy and which flags would change that, or nothing if it is not."""
     replay = config.replay
     learner = config.learner
     reasons = []
@@ -80,6 +80,7 @@ def _describe_staleness(config: Config) -> list[str]:
 
 
 def as_json(found: Findings) -> Record:
+    """Returns what `slicerl check --json` prints."""
     return {
         "ok": not found.errors,
         "errors": [str(error) for error in found.errors],

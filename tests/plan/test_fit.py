@@ -1,4 +1,3 @@
-import json
 import re
 
 import optax
@@ -6,31 +5,19 @@ import pytest
 
 from slicerl.config import settings
 from slicerl.model.architecture import Architecture
+from slicerl.plan.fit import check_fit
 from slicerl.preflight.check import check
-from slicerl.preflight.fit import check_fit
 from slicerl.weights.source import ModelSource
 from slicerl.worker.job import Job
 from tests import runs, tiny
+from tests.plan.cases import COMPILER, LLAMA_8B, LLAMA_70B
 
-LLAMA = {"vocab_size": 128256, "num_key_value_heads": 8, "max_position_embeddings": 131072}
-LLAMA_8B = LLAMA | {
-    "hidden_size": 4096,
-    "intermediate_size": 14336,
-    "num_hidden_layers": 32,
-    "num_attention_heads": 32,
-}
-LLAMA_70B = LLAMA | {
-    "hidden_size": 8192,
-    "intermediate_size": 28672,
-    "num_hidden_layers": 80,
-    "num_attention_heads": 64,
-}
 POD = {"cluster.learner_slice": "v5litepod-32", "cluster.rollout_slice": "v5litepod-8"}
-COMPILED = json.loads((runs.ROOT / "tests/plan/compiled.json").read_text())["settings"]
 
 
 def errors(shapes, changes=None):
-    config = settings.build({"model.name": "acme/llama"} | POD | COMPILED | (changes or {}))
+    given = {"model.name": "acme/llama"} | POD | COMPILER["settings"]
+    config = settings.build(given | (changes or {}))
     architecture = Architecture.from_config(tiny.make_config(**shapes))
     source = ModelSource("acme/llama", None, {}, architecture, fingerprint="", weights=())
     return list(map(str, check_fit(Job(config, source, None, (0,), architecture.vocab_size, 1))))

@@ -10,8 +10,6 @@ import pytest
 from slicerl.devices.hardware import CHIPS, GIB, SliceType
 from slicerl.driver.experiment import load
 from slicerl.errors import InputError
-from slicerl.plan.planner import plan
-from slicerl.plan.result import as_text
 from slicerl.plan.target import absent_devices, without_chips
 from tests.plan.cases import (
     EXPERIMENTS,
@@ -23,6 +21,7 @@ from tests.plan.cases import (
     QWEN3_1_7B,
     SPLASH,
     needs_libtpu,
+    plan,
     results,
 )
 
@@ -52,7 +51,7 @@ def test_a_small_model_compiles_for_v5e_with_the_kernels_and_moves_no_cache_or_w
     assert {"optimizer state", "gradient sum", "published snapshot"} < set(
         planned.learner.gib_parts
     )
-    text = as_text(planned)
+    text = planned.as_text()
     assert "Learner on v5litepod-4: fits" in text and "not measurements" in text
     assert f"balanced cluster.rollout_workers is {found['balanced_rollout_workers']}" in text
 
