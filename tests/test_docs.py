@@ -43,7 +43,10 @@ def settings_page():
     lines = [
         "# Settings",
         "",
-        "Generated from `src/slicerl/config/schema.py`. `slicerl train --help` prints the same.",
+        "A setting can be given in YAML, as a flag such as `--learner.kl_coef 0.04`, or in a",
+        "script's `slicerl.Config`. Flags override the experiment, and `null` clears a setting.",
+        "",
+        "This page is generated from `src/slicerl/config/schema.py`, as is `slicerl train --help`.",
     ]
     sections = itertools.groupby(
         settings.SETTINGS.values(), lambda setting: setting.name.rpartition(".")[0]

@@ -21,7 +21,6 @@ from slicerl import storage
 from slicerl.checkpoints import store
 from slicerl.config import Config
 from slicerl.errors import without_secrets
-from slicerl.monitor.comparison import incomparable
 from slicerl.monitor.metrics import episode_record, tokens_per_second
 from slicerl.monitor.text import (
     counted,
@@ -257,6 +256,9 @@ def _work_done(history: History, steps: Sequence[Record]) -> Iterator[str]:
 
 
 def _before_and_after(history: History) -> Iterator[str]:
+    # Imported here, since it is slow to import and every command imports this module.
+    from slicerl.monitor.comparison import incomparable
+
     ends = {}
     for record in history.evaluations():
         ends["Before" if record["version"] == 0 else "After"] = record
