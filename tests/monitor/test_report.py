@@ -176,3 +176,18 @@ def test_a_run_that_stored_no_basis_is_compared_by_its_settings_and_shows_no_sec
     write_record(path, start)
     for text in shown():
         assert "not comparable: env.eval changed" in text and "s3cret" not in text
+
+
+def test_a_change_of_the_optimizers_fields_is_listed_at_a_restart(model, tmp_path):
+    steps = {0: [group(problem(1), [0.0, 1.0])]}
+    starts = [
+        {"type": "muon", "momentum": 0.9},
+        {"momentum": 0.9, "type": "muon"},
+        {"type": "muon", "momentum": 0.5},
+    ]
+    for optimizer in starts:
+        played.write(model, tmp_path, steps, settings={"learner.optimizer": optimizer})
+        steps = {}
+    page = words(Path(write_report(str(tmp_path))).read_text())
+    (change,) = re.findall(r"learner.optimizer was ({.*?}), and is now ({.*?})", page)
+    assert list(map(json.loads, change)) == starts[1:]

@@ -136,12 +136,13 @@ def eval_command(flags: Flags, as_json: bool, against: str | None) -> None:
 @click.option("--json", "as_json", is_flag=True, help="Print the plan as JSON.")
 def plan(flags: Flags, as_json: bool) -> None:
     """Compile the programs for the named TPU slices. Needs no TPU, and says whether they fit."""
-    from slicerl.plan.planner import plan
-    from slicerl.plan.result import as_text
+    from slicerl.plan.planner import make_plan
+    from slicerl.preflight.check import job_from_config_json
 
     experiment = flags.experiment()
-    planned = plan(experiment.values, experiment.env, lambda news: print(news, file=sys.stderr))
-    _say(json.dumps(planned.as_json()) if as_json else as_text(planned))
+    job = job_from_config_json(experiment.values, experiment.env)
+    planned = make_plan(job, lambda news: print(news, file=sys.stderr))
+    _say(json.dumps(planned.as_json()) if as_json else planned.as_text())
     planned.require_fit()
 
 

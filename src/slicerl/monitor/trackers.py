@@ -162,11 +162,9 @@ def _conversation(messages: Sequence[Message]) -> str:
 
 
 def _cell(value: str | float | None) -> str | float | None:
-    return (
-        escape_controls(truncate_middle(value, _MAX_CELL_CHARACTERS))
-        if isinstance(value, str)
-        else value
-    )
+    if not isinstance(value, str):
+        return value
+    return escape_controls(truncate_middle(value, _MAX_CELL_CHARACTERS))
 
 
 def _log_to_tensorboard(config: Config, entries: Iterator[_Entry]) -> None:

@@ -22,7 +22,7 @@ _BOTTLENECK_SHARE = 0.2
 
 
 @dataclass(frozen=True)
-class Tile:
+class Headline:
     """A headline figure with its label."""
 
     value: str
@@ -81,7 +81,7 @@ class ShownRun:
         return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"
 
     @cached_property
-    def held_out(self) -> Tile | None:
+    def held_out(self) -> Headline | None:
         """The held-out scores of the first and the last evaluation, if there is one."""
         if not self.evaluations:
             return None
@@ -90,19 +90,19 @@ class ShownRun:
         main = main_score(last)
         values = [number(record["scores"].get(main)) for record in ends]
         if why := incomparable(self.history, ends[0], ends[-1]):
-            return Tile(" and ".join(values), f"held-out {main}, not comparable: {why}")
+            return Headline(" and ".join(values), f"held-out {main}, not comparable: {why}")
         stderr = last.get("stderr")
         error = "" if stderr is None else f", ± {number(stderr)} at the last"
-        return Tile(" → ".join(values), f"held-out {main}{error}")
+        return Headline(" → ".join(values), f"held-out {main}{error}")
 
     @property
-    def tiles(self) -> list[Tile]:
-        tiles = [Tile(self.progress, "steps")]
+    def tiles(self) -> list[Headline]:
+        tiles = [Headline(self.progress, "steps")]
         if self.held_out:
             tiles.append(self.held_out)
         if self.steps:
-            tiles.append(Tile(f"{tokens_per_second(self.steps):,.0f}", "tokens a second"))
-            tiles.append(Tile(self.duration, "in its steps"))
+            tiles.append(Headline(f"{tokens_per_second(self.steps):,.0f}", "tokens a second"))
+            tiles.append(Headline(self.duration, "in its steps"))
         return tiles
 
     @property

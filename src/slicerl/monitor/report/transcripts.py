@@ -37,6 +37,8 @@ _MAX_SHEETS = 200
 _MAX_TOKENS_READ = 16_000_000
 _MAX_SECONDS = 30.0
 _SHEET_CHARACTERS = 2_000_000
+_MAX_UNCOMPRESSED = 20_000
+_MIN_MESSAGES = 6
 # So that the last step, the first, and the last and first evaluation all fit.
 _MIN_SHEETS = 4
 # The budget of one conversation, and the limits of the texts in it, in characters.
@@ -44,8 +46,6 @@ _MIN_BUDGET = 600
 _MAX_BUDGET = 40_000
 _MAX_NOTE = 1000
 _MIN_TEXT = 100
-_MIN_MESSAGES = 6
-_MAX_UNCOMPRESSED = 20_000
 
 
 @dataclass(frozen=True)
@@ -71,10 +71,8 @@ def choose_sheets(run: ShownRun, budget: int, share: float) -> list[Sheet]:
             if budget < 0:
                 break
             sheets.append(Sheet(split, step, data))
-        has_read_enough = (
-            builder.tokens_read > share * _MAX_TOKENS_READ or tried >= share * _MAX_SHEETS
-        )
-        if tried >= _MIN_SHEETS and (has_read_enough or time.monotonic() > deadline):
+        work = max(builder.tokens_read / _MAX_TOKENS_READ, tried / _MAX_SHEETS)
+        if tried >= _MIN_SHEETS and (work >= share or time.monotonic() > deadline):
             break
     return sorted(sheets, key=lambda sheet: sheet.step)
 
@@ -225,10 +223,9 @@ def _reply(row: Record, shared: int, budget: int) -> Record:
 
 def _shared_prefix(conversations: Sequence[Sequence[Message]]) -> int:
     """Returns how many leading messages all conversations share, never counting their last."""
+    first = conversations[0]
     shared = 0
-    while all(
-        shared < len(one) - 1 and one[shared] == conversations[0][shared] for one in conversations
-    ):
+    while all(shared < len(one) - 1 and one[shared] == first[shared] for one in conversations):
         shared += 1
     return shared
 
