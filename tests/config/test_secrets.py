@@ -8,7 +8,7 @@ from slicerl.errors import InputError, RunError, without_secrets
 
 
 @pytest.mark.parametrize(
-    ("url", "public"),
+    ("url", "cleaned"),
     [
         ("https://me:s3cret@host/a.csv", "https://host/a.csv"),
         ("https://me@work:s3@cret@host:8080/a@v2.csv", "https://host:8080/a@v2.csv"),
@@ -25,15 +25,15 @@ from slicerl.errors import InputError, RunError, without_secrets
         ("regex:a:b@c?d=e", "regex:a:b@c?d=e"),
     ],
 )
-def test_a_url_is_stored_and_shown_without_its_secrets(url, public):
-    assert without_secrets(url) == public
+def test_a_url_is_stored_and_shown_without_its_secrets(url, cleaned):
+    assert without_secrets(url) == cleaned
     error = InputError(f"Cannot read {url}: gone.", f"Check {url!r}.")
-    assert (error.cause, error.remedy) == (f"Cannot read {public}: gone.", f"Check {public!r}.")
-    assert str(RunError(f"Lost {url}, for good")) == f"Lost {public}, for good"
+    assert (error.cause, error.remedy) == (f"Cannot read {cleaned}: gone.", f"Check {cleaned!r}.")
+    assert str(RunError(f"Lost {url}, for good")) == f"Lost {cleaned}, for good"
 
     config = settings.build({"env.train": url, "env.task_args": {"urls": [url]}})
     stored = json.loads(json.dumps(settings.as_plain(config)))["env"]
-    assert (stored["train"], stored["task_args"]) == (public, {"urls": [public]})
+    assert (stored["train"], stored["task_args"]) == (cleaned, {"urls": [cleaned]})
     assert config.env.train == url
 
 

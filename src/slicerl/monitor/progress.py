@@ -169,9 +169,9 @@ def print_summary(history: History, report: str) -> None:
         f"Export the model with:\n  {_export_command(history.run_dir, str(len(steps)))}",
     ]
     if best:
+        score = f"{best.metric} {number(best.score)}"
         lines += [
-            f"Best: {best.metric} {number(best.score)}, after {counted(best.step, 'step')}. "
-            "Export those weights with:",
+            f"Best: {score}, after {counted(best.step, 'step')}. Export those weights with:",
             f"  {_export_command(history.run_dir, 'best', '--step', 'best')}",
         ]
     print(escape_controls("\n".join(lines)))
