@@ -3,9 +3,10 @@
 import json
 from pathlib import Path
 
-from slicerl.checkpoints import store, tensors
+from slicerl.checkpoints import tensors
 from slicerl.checkpoints.resume import identity
 from slicerl.rundir.claim import Claim
+from slicerl.rundir.history import checkpoint_folder
 from slicerl.rundir.journal import Journal
 from slicerl.types import Piece, Version
 from slicerl.weights import pieces
@@ -19,7 +20,7 @@ def run_with(model, trained, folder, **values):
     with Claim(run_dir) as claim:
         Journal(job, claim, identity(job, []))
     (marker,) = runs.ROOT.glob("tests/stored/format-1/run/checkpoints/*/checkpoint.json")
-    place = store.checkpoint_folder(run_dir, Version(incarnation=1, step=3))
+    place = checkpoint_folder(run_dir, Version(incarnation=1, step=3))
     whole = [(Piece(name, pieces.whole(array.shape)), array) for name, array in trained.items()]
     files = tensors.to_folder(whole, place, "host")
     record = json.loads(marker.read_text()) | {"files": files}

@@ -9,14 +9,15 @@ import numpy as np
 
 from slicerl import storage
 from slicerl.checkpoints import tensors
-from slicerl.cluster import host
 from slicerl.config import ModelConfig
+from slicerl.devices import jax_compat
 from slicerl.devices.hardware import MeshShape
 from slicerl.devices.mesh import build_mesh
 from slicerl.model.skeleton import Skeleton
 from slicerl.weights import loading, pieces, shards, tensor_file
 from slicerl.weights.source import resolve
 from tests import tiny
+from tests.weights.levanter_models import tensorstore_count
 
 HOSTS = 4
 DEVICES = 2
@@ -49,8 +50,10 @@ class Loads:
         mesh = build_mesh(jax.devices(), MeshShape(*shape))
         targets = shards.abstract(leaves.values(), mesh, np.dtype("float32"), fsdp=is_learner)
         READ.clear()
+        before = tensorstore_count("file/bytes_read")
         with jax.set_mesh(jax.sharding.Mesh(jax.local_devices()[:1], "other")):
             weights = loading.load(open_tensors(), leaves, targets)
+        READ["tensorstore", None] = tensorstore_count("file/bytes_read") - before
         own = 0
         for name, array in weights.items():
             assert array.sharding == targets[name].sharding
@@ -65,8 +68,7 @@ class Loads:
 
 def main(model, folder, leader, rank):
     jax.config.update("jax_num_cpu_devices", DEVICES)
-    host.ray.util.get_node_ip_address = lambda: "127.0.0.1"
-    host._join(jax, host.Seat(rank=int(rank), hosts=HOSTS), leader, 10)
+    jax_compat.join_hosts(leader, HOSTS, int(rank), "127.0.0.1", 120)
     from jax.experimental import multihost_utils
 
     # In proportion to this model, as the real sizes are to one of billions of weights.
@@ -92,6 +94,14 @@ def main(model, folder, leader, rank):
     narrow = saved(loads.load("fewer columns, two replicas", wide, (2, 2, 2)), "narrow")
     loads.load("more columns", narrow, (1, 8, 1))
     loads.load("model, two replicas", from_model, (2, 4, 1))
+
+    chunked = resolve(ModelConfig(name=f"{folder}/levanter", base=model), streams=True)
+
+    def from_levanter():
+        return pieces.from_model_files(chunked.tensors())
+
+    loads.load("Levanter, learner", from_levanter, (1, 4, 2))
+    loads.load("Levanter, sampler", from_levanter, (1, 1, 8), is_learner=False)
     print(json.dumps(loads.costs))
 
 

@@ -7,6 +7,7 @@ import equinox as eqx
 import haliax as hax
 import jax
 import numpy as np
+import tensorstore
 import transformers
 from jax.sharding import Mesh
 from levanter.checkpoint import load_checkpoint, save_checkpoint
@@ -77,3 +78,11 @@ def logits(model, mesh=None):
         tokens = hax.named(TOKENS, "position")
         found = eqx.filter_jit(lambda model: model(tokens, AttentionMask.causal()))(model)
         return np.asarray(found.rearrange(("position", "vocab")).array)
+
+
+def tensorstore_count(name):
+    """Returns one of TensorStore's own counters of this process, such as "file/bytes_read"."""
+    name = f"/tensorstore/kvstore/{name}"
+    metrics = tensorstore.experimental_collect_matching_metrics(name, include_zero_metrics=True)
+    (metric,) = (metric for metric in metrics if metric["name"] == name)
+    return metric["values"][0]["value"]

@@ -11,7 +11,6 @@ from pathlib import Path
 import ml_dtypes
 import numpy as np
 import pytest
-import tensorstore
 from safetensors.numpy import load_file
 
 import slicerl
@@ -202,15 +201,9 @@ def test_a_chunk_is_fetched_once_for_all_its_layers(tmp_path, monkeypatch):
     targets = shards.abstract(leaves.values(), reference.mesh_of(), np.dtype("float32"), fsdp=False)
     tensors = pieces.from_model_files(source.tensors())
 
-    def reads():
-        (metric,) = tensorstore.experimental_collect_matching_metrics(
-            "/tensorstore/kvstore/ocdbt/read", True
-        )[:1]
-        return metric["values"][0]["value"]
-
-    before = reads()
+    before = reference.tensorstore_count("ocdbt/read")
     loading.load(tensors, leaves, targets)
-    assert reads() - before == len(source.levanter.shapes)
+    assert reference.tensorstore_count("ocdbt/read") - before == len(source.levanter.shapes)
 
 
 @pytest.mark.parametrize(("rows", "kept"), [(72, 64), (60, 60)])

@@ -17,9 +17,9 @@ from slicerl.devices.hardware import MeshShape
 from slicerl.devices.mesh import build_mesh
 from slicerl.model.architecture import EMBEDDING, HEAD
 from slicerl.model.skeleton import Skeleton
-from slicerl.weights import loading, pieces, published, shards
+from slicerl.weights import levanter, loading, pieces, published, shards
 from tests import engines, runs, tiny
-from tests.weights import hosts
+from tests.weights import hosts, levanter_models
 
 
 @pytest.mark.slow
@@ -29,6 +29,10 @@ def test_each_host_of_a_real_slice_reads_little_more_than_its_own_shards(tmp_pat
     save_file(weights | {HEAD: weights[EMBEDDING]}, f"{model}/model.safetensors")
     with socket.create_server(("127.0.0.1", 0)) as probe:
         leader = f"127.0.0.1:{probe.getsockname()[1]}"
+    source = engines.make_job(model).source
+    levanter.write(f"{tmp_path}/whole", source.architecture, source.tensors(), np.dtype("f4"), 0)
+    theirs = levanter_models.load(tmp_path / "whole", model)
+    levanter_models.save(theirs, tmp_path / "levanter", levanter_models.mesh_of(4, 1))
     words = [sys.executable, "-m", hosts.__name__, model, str(tmp_path), leader]
     started = [
         subprocess.Popen([*words, str(rank)], cwd=runs.ROOT, stdout=subprocess.PIPE, text=True)
@@ -111,7 +115,7 @@ def test_requests_overlap_and_only_so_much_is_read_ahead(job, monkeypatch):
     lock = threading.Lock()
     together = threading.Barrier(8, timeout=30)
     read = storage.read
-    finish = loading._Reading.finish
+    finish = loading._PendingArray.finish
 
     def reading(url, start, stop):
         with lock:
@@ -130,7 +134,7 @@ def test_requests_overlap_and_only_so_much_is_read_ahead(job, monkeypatch):
         return array
 
     monkeypatch.setattr(storage, "read", reading)
-    monkeypatch.setattr(loading._Reading, "finish", finishing)
+    monkeypatch.setattr(loading._PendingArray, "finish", finishing)
     loaded = loading.load(tensors, leaves, targets)
     largest = max(array.nbytes for array in loaded.values())
     assert seen.ahead == 0

@@ -57,7 +57,7 @@ def test_a_host_fetches_exactly_the_bytes_that_its_chip_holds(job, learner_mesh)
         assert store.fetched == needed < 0.6 * 4 * job.architecture.parameters
 
 
-def test_a_key_value_head_is_never_split_between_lanes(job):
+def test_a_key_value_head_is_never_split_between_tp_shards(job):
     leaves = Skeleton(job.architecture, stacked=True).leaves.values()
     attention = job.architecture.attention
     assert attention.heads > attention.kv_heads
@@ -67,8 +67,8 @@ def test_a_key_value_head_is_never_split_between_lanes(job):
     assert cuts["model.layers.0.self_attn.o_proj.weight"].dimension == 1
 
 
-def test_a_worker_with_no_slice_gets_one_lane(job):
-    assert {chunk.lane for chunk in engines.Learner(job).publish().chunks} == {TPShard(0, 1)}
+def test_a_worker_with_no_slice_gets_one_tp_shard(job):
+    assert {chunk.tp_shard for chunk in engines.Learner(job).publish().chunks} == {TPShard(0, 1)}
 
 
 def test_an_upload_and_a_save_at_once_each_get_every_shard(job):

@@ -1,1 +1,1 @@
-"""Saving, verifying, keeping, resuming and exporting checkpoints."""
+"""Saving, verifying, keeping, resuming, exporting and loading checkpoints."""

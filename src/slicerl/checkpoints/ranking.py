@@ -15,8 +15,8 @@ from slicerl.rundir.records import Record, as_stored
 from slicerl.types import Problem
 
 _LOWER_IS_BETTER = re.compile(r"(.*[_/])?(loss|kl)")
-_COMMON = ("eval_reward", "eval_pass@1", "eval_loss", "reward", "loss", "teacher_kl")
-_KNOWN = re.compile(
+_COMMON_METRICS = ("eval_reward", "eval_pass@1", "eval_loss", "reward", "loss", "teacher_kl")
+_RANKABLE = re.compile(
     r"(eval_|eval/[^/]+/)?"
     r"(reward|reward_std|loss|kl|teacher_kl|entropy|truncated|turn_limit|reply_tokens"
     r"|(env|lesson|loss)/.+)"
@@ -27,13 +27,15 @@ log = logging.getLogger(__name__)
 
 
 def is_of_evaluation(metric: str) -> bool:
+    """Whether evaluations give this metric. If not, steps do."""
     return metric.startswith(("eval_", "eval/"))
 
 
 class Ranking:
-    """Scores by the version of the weights. A step's metric counts for the weights that it made.
+    """One metric's score for each version of the weights.
 
-    Evaluations with another set or grader measure something else, so each basis has its own scores.
+    A step's metric counts for the version that the step made. An evaluation's basis is its problems
+    and its grader. Scores on different bases cannot be compared, so each basis has its own.
     """
 
     def __init__(self, metric: str) -> None:
@@ -46,7 +48,7 @@ class Ranking:
 
     @staticmethod
     def of(history: History, metric: str, until: float = math.inf) -> "Ranking":
-        """Versions after `until` are about to be rolled back."""
+        """Returns the ranking of a run's stored scores, up to and with version `until`."""
         ranking = Ranking(metric)
         if is_of_evaluation(metric):
             for evaluation in history.evaluations():
@@ -73,6 +75,7 @@ class Ranking:
             self._scores[self._basis][version] = score
 
     def score_in(self, metrics: Record) -> float | None:
+        """Returns the metric's value among these, or None if it is missing or not finite."""
         score = as_stored({"score": metrics.get(self.metric)})["score"]
         return score if isinstance(score, int | float) else None
 
@@ -83,28 +86,28 @@ class Ranking:
         return self._sign * score > self._sign * other
 
     def best(self, versions: Collection[int]) -> int | None:
-        """By the newest basis."""
-        return self._leader(self._scores[self._basis], versions)
+        """Returns the best of these versions on the newest basis, if any has a score."""
+        return self._best_of(self._scores[self._basis], versions)
 
-    def leaders(self, versions: Collection[int]) -> set[int]:
-        """The best by each basis."""
-        found = (self._leader(scores, versions) for scores in self._scores.values())
+    def best_by_basis(self, versions: Collection[int]) -> set[int]:
+        """Returns the best of these versions on each basis."""
+        found = (self._best_of(scores, versions) for scores in self._scores.values())
         return {version for version in found if version is not None}
 
-    def _leader(self, scores: dict[int, float], versions: Collection[int]) -> int | None:
-        """Of equals, the earliest."""
+    def _best_of(self, scores: dict[int, float], versions: Collection[int]) -> int | None:
+        """Returns the version with the best score, and the earliest of equals."""
         scored = sorted(version for version in versions if version in scores)
         return max(scored, key=lambda version: self._sign * scores[version], default=None)
 
 
 def ranked_metrics(history: History) -> list[str]:
-    """Whatever `keep_best` has named at a start. The latest comes first."""
+    """Returns each metric that `keep_best` has named at a start of the run, the latest first."""
     named = [history.settings_of_start(number).get("keep_best") for number in history.starts]
     return list(dict.fromkeys(filter(None, reversed(named))))
 
 
 def warn_if_missing(metric: str, metrics: Record) -> None:
-    """For the names that only a run can tell, such as the parts of a reward."""
+    """Warns if the metric is not among these. No check can know them all before the run."""
     known = [name for name, value in metrics.items() if value is not None]
     if metric not in known:
         close = difflib.get_close_matches(metric, known, n=1)
@@ -116,14 +119,15 @@ def warn_if_missing(metric: str, metrics: Record) -> None:
 
 
 def check_keep_best(config: Config, held_out: Sequence[Problem]) -> Iterator[InputError]:
+    """Yields an error if `keep_best` names a metric that this run cannot give."""
     metric = config.keep_best
     if metric is None:
         return
     sets = sorted({problem.eval_set for problem in held_out} - {""})
-    of_sets = [f"eval/{name}/reward" for name in sets]
-    known = _KNOWN.fullmatch(metric)
+    set_metrics = [f"eval/{name}/reward" for name in sets]
+    known = _RANKABLE.fullmatch(metric)
     if known is None:
-        close = difflib.get_close_matches(metric, [*_COMMON, *of_sets], n=1)
+        close = difflib.get_close_matches(metric, [*_COMMON_METRICS, *set_metrics], n=1)
         yield InputError(
             f"keep_best is {metric!r}, which is no metric to rank weights by.",
             f"Did you mean {close[0]}?" if close else "Use one such as eval_reward or eval_loss.",
@@ -136,7 +140,7 @@ def check_keep_best(config: Config, held_out: Sequence[Problem]) -> Iterator[Inp
     elif metric.startswith("eval/") and metric.split("/")[1] not in sets:
         yield InputError(
             f"keep_best is {metric}, but no evaluation set is named {metric.split('/')[1]}.",
-            f"Use {' or '.join(['eval_reward', *of_sets])}.",
+            f"Use {' or '.join(['eval_reward', *set_metrics])}.",
         )
     elif known["k"] and not _is_reported(int(known["k"]), config.eval.samples):
         yield InputError(
@@ -146,4 +150,5 @@ def check_keep_best(config: Config, held_out: Sequence[Problem]) -> Iterator[Inp
 
 
 def _is_reported(k: int, samples: int) -> bool:
+    """Whether an evaluation with so many samples gives pass@k."""
     return k == samples or (k < samples and k.bit_count() == 1)

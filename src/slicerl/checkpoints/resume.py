@@ -1,4 +1,8 @@
-"""How an experiment differs from the run that is already in its directory."""
+"""Decides whether an experiment may resume the run in its directory, and names what has changed.
+
+A run's identity is its model, data, seed and the tensors that it trains. A resume that differs in
+any of that is refused. Other settings may change, unless the run has finished.
+"""
 
 import hashlib
 import json
@@ -8,20 +12,19 @@ from dataclasses import dataclass
 
 from slicerl import storage
 from slicerl.checkpoints import store
-from slicerl.checkpoints.manager import check_something_is_left
+from slicerl.checkpoints.manager import check_no_work_is_lost
 from slicerl.checkpoints.origins import Origin, RunModel
 from slicerl.config import Config, settings
 from slicerl.envs.data.prompts import with_parts_joined
 from slicerl.errors import InputError, without_secrets
-from slicerl.rundir.history import History, incarnations
+from slicerl.rundir.history import History, checkpoint_versions, incarnations
 from slicerl.rundir.records import Record, as_stored
 from slicerl.types import Problem
 from slicerl.weights.source import ModelSource
 from slicerl.worker.job import Job
 
-# Part: What makes a run the same run. A resume that differs in any of it is refused.
-
-_CHANGES = {
+# For each key of an identity, how a message names the stored value.
+_IDENTITY_WORDS = {
     "model": "another model ({model_name}, commit {model_commit})",
     "data": "other training data or prompts",
     "seed": "seed {seed}",
@@ -32,15 +35,71 @@ _CHANGES = {
     "freeze": "learner.freeze {freeze}",
     "lora_targets": "learner.lora_targets {lora_targets}",
 }
-_BEFORE_THEY_WERE_STORED: Record = {"origin": None, "freeze": [], "lora_targets": None}
+# The first release stored none of these keys.
+_IDENTITY_DEFAULTS: Record = {"origin": None, "freeze": [], "lora_targets": None}
+# Settings that a finished run may change: they do not decide its results, or its identity has them.
+_NEUTRAL_SETTINGS = re.compile(
+    r"steps|epochs|checkpoint_\w+|keep_\w+|profile_steps|(cluster|trackers)\.\w+"
+    r"|alarms\.(?!top_reward)\w+|model\.(name|revision|base|trust_remote_code|kernels)"
+    r"|env\.(train|grader_processes|max_open_episodes)|\w+\.(slots|tensor_parallel|microbatch_tokens)"
+    r"|sampling\.cache_tokens|teacher\.slice"
+    r"|learner\.(sequence_parallel|expert_parallel|offload_activations)"
+)
+_EVALUATION_SETTINGS = re.compile(r"eval\.\w+|env\.eval|alarms\.top_reward|the evaluation set")
+# For each hash of `monitor.comparison.basis`, what it stands for and the setting that says more.
+_BASIS = {"grader": ("the grader", "env.grader"), "problems": ("the evaluation set", "env.eval")}
+_LONGEST_VALUE = 120
+
+
+@dataclass(frozen=True)
+class SettingChange:
+    """A setting, the grader or the evaluation set, which differs between two starts of a run."""
+
+    name: str
+    values: tuple[object, object] | None = None
+    """The old and the new value, or None where only a hash shows the change."""
+
+    def __str__(self) -> str:
+        if self.values is None:
+            return f"{self.name} has changed"
+        old, new = map(_abbreviated, self.values)
+        return f"{self.name} was {old}, and is now {new}"
+
+
+def check_resume(config: Config, identity: Record, basis: Record) -> list[InputError]:
+    """Returns the reasons why this experiment cannot use its run_dir. It only reads."""
+    run_dir = config.run_dir
+    if not storage.exists(f"{run_dir}/run.json"):
+        return _check_is_unused(run_dir)
+    history = History.open(run_dir)
+    if not history.rollout_files() and not checkpoint_versions(run_dir):
+        return []  # A run that never finished a step has nothing to contradict.
+    remedy = "Set it back to resume that run, or use a new run_dir."
+    if checkpoint_versions(run_dir):
+        remedy += f" To start the new one from this one's weights, set model.name: {run_dir}"
+    errors = [
+        InputError(f"The run in {run_dir} was started with {difference}.", remedy)
+        for difference in _identity_differences(history.run, identity)
+    ]
+    if errors:
+        return errors
+
+    listing = store.list_checkpoints(history)
+    check_no_work_is_lost(history, listing)
+    made = listing.usable[0].step if listing.usable else 0
+    if made > config.steps:
+        cause = f"steps is {config.steps}, but the run in {run_dir} has already made {made}."
+        return [InputError(cause, f"Set steps to {made} or more, or use a new run_dir.")]
+    return _check_finished(history, config, basis) if made == config.steps else []
 
 
 def identity(job: Job, problems: Iterable[Problem]) -> Record:
+    """Returns what makes a run the same run, as run.json stores it."""
     data = hashlib.sha256()
     for problem in problems:
         # Stored runs hold the hash of text parts with nothing between them.
         content = [with_parts_joined(problem.messages, ""), problem.answer, problem.lesson]
-        data.update(json.dumps(content, default=_stable).encode())
+        data.update(json.dumps(content, default=_reproducible_form).encode())
     learner = job.config.learner
     return {
         **model_identity(job.source),
@@ -55,6 +114,7 @@ def identity(job: Job, problems: Iterable[Problem]) -> Record:
 
 
 def model_identity(source: ModelSource) -> Record:
+    """Returns the part of an identity that changes once another run's checkpoint is copied."""
     return {
         "model": source.fingerprint,
         "model_name": without_secrets(source.name),
@@ -63,131 +123,25 @@ def model_identity(source: ModelSource) -> Record:
     }
 
 
-def differences(stored: Record, wanted: Record) -> list[str]:
-    """What the stored run was started with, where `wanted` has something else."""
-    stored = _BEFORE_THEY_WERE_STORED | stored
-    if stored["origin"]:
-        origin = Origin(**stored["origin"])
-        stored["model_name"] = str(origin)
-        is_to_be_copied = wanted["origin"] and not wanted["model"]  # So it has no fingerprint.
-        if is_to_be_copied and origin.has_weights_of(Origin(**wanted["origin"])):
-            stored["model"] = wanted["model"]
-    return [
-        change.format(**stored).replace(", commit None", "")
-        for name, change in _CHANGES.items()
-        if stored[name] != wanted[name]
-    ]
-
-
-def _stable(value: object) -> object:
-    """Stands in for what JSON cannot hold, with nothing that differs between processes."""
-    if isinstance(value, set | frozenset):
-        return sorted(map(repr, value))
-    if hasattr(value, "tolist"):
-        return value.tolist()
-    text = repr(value)
-    return type(value).__name__ if " at 0x" in text else text
-
-
-# These say how a run is carried out and not what it learns, or else its identity covers them.
-_OF_NO_CONSEQUENCE = re.compile(
-    r"steps|epochs|checkpoint_\w+|keep_\w+|profile_steps|(cluster|trackers)\.\w+"
-    r"|alarms\.(?!top_reward)\w+|model\.(name|revision|trust_remote_code|kernels)"
-    r"|env\.(train|grader_processes|max_open_episodes)|\w+\.(slots|tensor_parallel|microbatch_tokens)"
-    r"|sampling\.cache_tokens|teacher\.slice"
-    r"|learner\.(sequence_parallel|expert_parallel|offload_activations)"
-)
-_OF_EVALUATION = re.compile(r"eval\.\w+|env\.eval|alarms\.top_reward|the evaluation set")
-# For each hash of `monitor.comparison.basis`, what it stands for and the setting that says more.
-_BASIS = {"grader": ("the grader", "env.grader"), "problems": ("the evaluation set", "env.eval")}
-_LONGEST_VALUE = 120
-
-
-@dataclass(frozen=True)
-class Change:
-    name: str
-    values: tuple[object, object] | None = None
-    """The old and the new one. None where only a hash tells of the change."""
-
-    def __str__(self) -> str:
-        if self.values is None:
-            return f"{self.name} has changed"
-        old, new = map(_shown, self.values)
-        return f"{self.name} was {old}, and is now {new}"
-
-
-def _shown(value: object) -> str:
-    text = json.dumps(value, ensure_ascii=False)
-    half = _LONGEST_VALUE // 2
-    return text if len(text) <= _LONGEST_VALUE else f"{text[:half]} [...] {text[-half:]}"
-
-
-def changes(history: History, config: Config, basis: Record) -> list[Change]:
-    """Since the run was last started."""
+def changes(history: History, config: Config, basis: Record) -> list[SettingChange]:
+    """Returns what has changed since the run was last started."""
     now = settings.flatten(as_stored(settings.as_plain(config)))
     return _changes(history, max(history.starts, default=0), now, basis)
 
 
-def changes_between(history: History, earlier: int, later: int) -> list[Change]:
-    """From the start of one incarnation to that of another."""
+def changes_between(history: History, earlier: int, later: int) -> list[SettingChange]:
+    """Returns what changed from the start of one incarnation to that of another."""
     basis = history.starts[later].get("basis")
     return _changes(history, earlier, history.settings_of_start(later), basis)
-
-
-def _changes(
-    history: History, incarnation: int, now: settings.Flat, basis: Record | None
-) -> list[Change]:
-    before = history.settings_of_start(incarnation)
-    if not before:
-        return []
-    found = []
-    for name, new in now.items():
-        # A setting that is newer than the run had its default.
-        default = settings.SETTINGS[name].default if name in settings.SETTINGS else None
-        old = before.get(name, default)
-        if old != new and name != "run_dir":
-            found.append(Change(name, (old, new)))
-    named = {change.name for change in found}
-    hashes = history.starts[incarnation].get("basis")
-    for key, (words, setting) in _BASIS.items():
-        if hashes and basis and hashes[key] != basis[key] and setting not in named:
-            found.append(Change(words))
-    return found
 
 
 def is_evaluated(history: History, version: int) -> bool:
     return any(record["version"] == version for record in history.evaluations())
 
 
-def check_resume(config: Config, identity: Record, basis: Record) -> list[InputError]:
-    """Reads only. A run that never finished a step has nothing to contradict."""
-    run_dir = config.run_dir
-    if not storage.exists(f"{run_dir}/run.json"):
-        return _check_is_unused(run_dir)
-    history = History.open(run_dir)
-    if not history.rollout_files() and not store.versions(run_dir):
-        return []
-    remedy = "Set it back to resume that run, or use a new run_dir."
-    if store.versions(run_dir):
-        remedy += f" To start the new one from this one's weights, set model.name: {run_dir}"
-    errors = [
-        InputError(f"The run in {run_dir} was started with {difference}.", remedy)
-        for difference in differences(history.run, identity)
-    ]
-    if errors:
-        return errors
-
-    survey = store.survey(history)
-    check_something_is_left(history, survey)
-    made = survey.usable[0].step if survey.usable else 0
-    if made > config.steps:
-        cause = f"steps is {config.steps}, but the run in {run_dir} has already made {made}."
-        return [InputError(cause, f"Set steps to {made} or more, or use a new run_dir.")]
-    return _check_finished(history, config, basis) if made == config.steps else []
-
-
 def _check_is_unused(run_dir: str) -> list[InputError]:
-    """A start that was cut off before run.json leaves base/, origins/ and an incarnation."""
+    """Refuses a directory with no run.json in which a run would overwrite something."""
+    # A start that was cut off before run.json leaves base/, origins/ and an incarnation.
     folders = {"checkpoints"} if incarnations(run_dir) else {"base", "checkpoints", "origins"}
     return [
         InputError(
@@ -199,12 +153,12 @@ def _check_is_unused(run_dir: str) -> list[InputError]:
 
 
 def _check_finished(history: History, config: Config, basis: Record) -> list[InputError]:
-    """Its old results must not pass for those of other settings."""
+    """Refuses changed settings for a finished run, whose results would pass for theirs."""
     found = changes(history, config, basis)
-    unmet = [change for change in found if not _OF_NO_CONSEQUENCE.fullmatch(change.name)]
+    unmet = [change for change in found if not _NEUTRAL_SETTINGS.fullmatch(change.name)]
     if unmet and not is_evaluated(history, config.steps):
         # The evaluation is still to come, and follows the new settings.
-        unmet = [change for change in unmet if not _OF_EVALUATION.fullmatch(change.name)]
+        unmet = [change for change in unmet if not _EVALUATION_SETTINGS.fullmatch(change.name)]
     if not unmet:
         return []
     cause = (
@@ -212,3 +166,56 @@ def _check_finished(history: History, config: Config, basis: Record) -> list[Inp
         f"trained with these settings: {'; '.join(map(str, unmet))}."
     )
     return [InputError(cause, "Use a new run_dir, or a larger `steps` to go on with them.")]
+
+
+def _identity_differences(stored: Record, wanted: Record) -> list[str]:
+    """Describes what the stored run was started with, wherever `wanted` has something else."""
+    stored = _IDENTITY_DEFAULTS | stored
+    if stored["origin"]:
+        origin = Origin(**stored["origin"])
+        stored["model_name"] = str(origin)
+        is_to_be_copied = wanted["origin"] and not wanted["model"]  # So it has no fingerprint.
+        if is_to_be_copied and origin.has_weights_of(Origin(**wanted["origin"])):
+            stored["model"] = wanted["model"]
+    return [
+        change.format(**stored).replace(", commit None", "")
+        for name, change in _IDENTITY_WORDS.items()
+        if stored[name] != wanted[name]
+    ]
+
+
+def _changes(
+    history: History, incarnation: int, now: settings.Flat, basis: Record | None
+) -> list[SettingChange]:
+    before = history.settings_of_start(incarnation)
+    if not before:
+        return []
+    found = []
+    for name, new in now.items():
+        # A setting that is newer than the run had its default.
+        default = settings.SETTINGS[name].default if name in settings.SETTINGS else None
+        old = before.get(name, default)
+        if old != new and name != "run_dir":
+            found.append(SettingChange(name, (old, new)))
+    named = {change.name for change in found}
+    hashes = history.starts[incarnation].get("basis")
+    for key, (words, setting) in _BASIS.items():
+        if hashes and basis and hashes[key] != basis[key] and setting not in named:
+            found.append(SettingChange(words))
+    return found
+
+
+def _abbreviated(value: object) -> str:
+    text = json.dumps(value, ensure_ascii=False)
+    half = _LONGEST_VALUE // 2
+    return text if len(text) <= _LONGEST_VALUE else f"{text[:half]} [...] {text[-half:]}"
+
+
+def _reproducible_form(value: object) -> object:
+    """Stands in for what JSON cannot hold, with nothing that differs between processes."""
+    if isinstance(value, set | frozenset):
+        return sorted(map(repr, value))
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    text = repr(value)
+    return type(value).__name__ if " at 0x" in text else text

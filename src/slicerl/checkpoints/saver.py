@@ -1,4 +1,7 @@
-"""When the learner saves: on schedule, and before anything ends the run. Never diverged weights."""
+"""Decides when the learner saves: on schedule, and before anything ends the run.
+
+Weights that are known to be diverged are never saved.
+"""
 
 import asyncio
 import functools
@@ -7,6 +10,7 @@ import math
 import threading
 import time
 from collections.abc import Sequence
+from typing import Protocol
 
 from slicerl.algorithms.datums import episode_datums
 from slicerl.checkpoints.manager import FOR_GOOD, TO_BE_SCORED
@@ -14,18 +18,37 @@ from slicerl.checkpoints.ranking import Ranking, is_of_evaluation
 from slicerl.checkpoints.store import Checkpoint
 from slicerl.config import Config
 from slicerl.errors import RunError
-from slicerl.learner.client import LearnerClient, PassMetrics
-from slicerl.replay.schedule import Schedule
 from slicerl.rundir.async_writer import AsyncWriter
 from slicerl.rundir.journal import Journal
 from slicerl.rundir.records import Record
-from slicerl.types import Group
+from slicerl.types import Datum, Group
 
 log = logging.getLogger(__name__)
 
 
+class _PassResult(Protocol):
+    @property
+    def is_finite(self) -> bool: ...
+
+
+class _SavedLearner(Protocol):
+    """The part of `LearnerClient` that saving needs. The learner's package lies above this one."""
+
+    updates: int
+
+    async def set_aside(self) -> None: ...
+    async def save(self, folder: str) -> tuple[str, ...]: ...
+    async def repeat_good_batch(self) -> _PassResult | None: ...
+    async def forward_backward(self, datums: Sequence[Datum]) -> _PassResult: ...
+    async def zero_grad(self) -> None: ...
+
+
+class _SavedSchedule(Protocol):
+    def state(self) -> Record: ...
+
+
 class Saver:
-    """For one incarnation, which begins with the weights of `version`.
+    """Saves the checkpoints of one incarnation, which begins with the weights of `version`.
 
     The learner stands still only while its state is copied to host memory. One save is under way
     at a time. `unsaved` is set while there are steps that no checkpoint has.
@@ -36,8 +59,8 @@ class Saver:
         config: Config,
         journal: Journal,
         writer: AsyncWriter,
-        client: LearnerClient,
-        schedule: Schedule,
+        client: _SavedLearner,
+        schedule: _SavedSchedule,
         unsaved: threading.Event,
         version: int,
     ) -> None:
@@ -51,8 +74,8 @@ class Saver:
         self._saving: asyncio.Task[None] | None = None
         self._version = version
         self._begun_version = version
-        """The one that the step under way makes."""
-        self._set_aside = version if journal.saved else None
+        """The version that the step under way will make."""
+        self._saved_version = version if journal.saved else None
         """The newest version that a save has begun for."""
         self._ranking = Ranking(config.keep_best) if config.keep_best else None
         self._ranks_evaluations = is_of_evaluation(config.keep_best or "")
@@ -65,25 +88,26 @@ class Saver:
         self._unsaved.set()
 
     async def finish_step(self, metrics: Record, groups: Sequence[Group]) -> None:
-        """Call it once the schedule has seen the step."""
+        """Takes a step's results, once the schedule has seen them, and may test the new weights."""
         self._version = metrics["step"] + 1
         self._updates = self._client.updates
         self._journal.observe(metrics)
         self._is_best = self._is_new_best(metrics)
-        # A gradient may fail for its batch or for the weights, and no step follows the last.
+        # A trial pass tells whether a failed gradient was the batch's fault or the weights'. The
+        # last weights need one too, since no further step will show that they are good.
         has_failed = not math.isfinite(metrics["grad_norm"])
         is_last = self._version == self._config.steps
         if self._journal.is_diverged or not (has_failed or is_last):
             return
         trial = await self._client.repeat_good_batch()
-        if trial is None and not has_failed and self._set_aside is not None:
-            trial = await self._try_on(groups)
+        if trial is None and not has_failed and self._saved_version is not None:
+            trial = await self._trial_on(groups)
         if trial is not None:
-            judge = functools.partial(self._journal.judge, self._version, is_good=trial.is_finite)
-            await self._writer.add(judge)
+            record = functools.partial(self._journal.record_trial, is_good=trial.is_finite)
+            await self._writer.add(record, self._version)
 
-    async def _try_on(self, groups: Sequence[Group]) -> PassMetrics | None:
-        """For an incarnation that had nothing to learn from, so that an older checkpoint may go."""
+    async def _trial_on(self, groups: Sequence[Group]) -> _PassResult | None:
+        """Makes a trial pass for an incarnation that has trained on no batch that it can repeat."""
         datums = []
         for episode in groups[0].episodes:
             datums += episode_datums(episode, self._version - 1, 0, advantage=1.0, weight=1.0)
@@ -94,7 +118,7 @@ class Saver:
         return trial
 
     def _is_new_best(self, metrics: Record) -> bool:
-        """By a metric of the steps. An evaluation's score comes too late to decide on a save."""
+        """Whether a step sets a record. An evaluation's score comes too late to decide on this."""
         if self._ranking is None or self._ranks_evaluations:
             return False
         score = self._ranking.score_in(metrics)
@@ -107,11 +131,12 @@ class Saver:
 
     @property
     def is_due_at_start(self) -> bool:
-        """The starting weights are evaluated too, and may stay the best."""
-        return self._ranks_evaluations and self._set_aside is None
+        """Whether to save the starting weights. They are evaluated too, and may stay the best."""
+        return self._ranks_evaluations and self._saved_version is None
 
     @property
     def is_due(self) -> bool:
+        """Whether the weights that the last step made are to be saved."""
         config = self._config
         if self._is_multiple(config.checkpoint_every) or self._version == config.steps:
             return True
@@ -129,16 +154,17 @@ class Saver:
         return every is not None and self._version > 0 and self._version % every == 0
 
     async def begin_save(self, evaluation: asyncio.Task[None] | None) -> None:
-        """Returns once training may go on. Add the last step to the writer before awaiting more.
+        """Starts a save, and returns once training may go on.
 
-        The save counts only once `evaluation` has ended, since a resume could not repeat it.
+        The caller must add the last step to the writer before it awaits anything else. The save is
+        committed only once `evaluation` has ended, since a resume could not repeat that.
         """
         await self.finish()
         is_wanted = self._version > 0 or self.is_due_at_start
-        if self._set_aside == self._version or self._journal.is_diverged or not is_wanted:
+        if self._saved_version == self._version or self._journal.is_diverged or not is_wanted:
             return
         await self._client.set_aside()
-        self._set_aside = self._version
+        self._saved_version = self._version
         self._saved_at = time.monotonic()
         state = {
             "schedule": self._schedule.state(),

@@ -3,10 +3,9 @@
 Each host writes many small files at once, and an index of the pieces in them. A reader opens
 the indexes, and of the files only those that it needs.
 
-Orbax, and the TensorStore on which both it and Levanter's checkpoints rest, are not used. They
-reach buckets with clients of their own, so fsspec's settings, the retries and the explained errors
-of `storage` would not apply. They import JAX, which the driver, where each checkpoint is read back
-and exported, must not. And stored runs would need a second reader.
+A run's checkpoints are not TensorStore, on which Orbax's and Levanter's rest. It reaches buckets
+with clients of its own, so fsspec's settings and the retries and errors of `storage` would not
+apply. And both libraries import JAX, which the driver, where a checkpoint is read back, must not.
 """
 
 import dataclasses
@@ -26,7 +25,7 @@ import numpy as np
 from slicerl import storage
 from slicerl.errors import DamageError, without_secrets
 from slicerl.types import Piece
-from slicerl.weights.pieces import FileTensors, Loader, ReadingAhead, Shards, Tensors, batched
+from slicerl.weights.pieces import FileTensors, Loader, ReadAheadFile, Shards, Tensors, batched
 from slicerl.weights.tensor_file import StorageFile, StoredTensor, encode, read_header
 
 OPTIMIZER_PREFIX = "optimizer/"
@@ -62,25 +61,11 @@ def to_folder(shards: Shards, folder: str, prefix: str) -> list[str]:
     return list(index)
 
 
-def _write_file(url: str, batch: Mapping[Piece, np.ndarray]) -> None:
-    parts = encode({_key(piece): array for piece, array in batch.items()}, checksums=True)
-    storage.write(url, *parts, has_checksums=True)
-
-
-def _write_index(url: str, index: Mapping[str, list[Piece]]) -> None:
-    keys = {file: list(map(_key, pieces)) for file, pieces in index.items()}
-    storage.write(url, gzip.compress(json.dumps(keys).encode(), mtime=0))
-
-
-def _index_url(folder: str, prefix: str) -> str:
-    return f"{folder}/{prefix}.index.json.gz"
-
-
 def from_folder(folder: str, files: Iterable[str]) -> FileTensors:
-    """Opening, or a later read of a file that is not as it was written, raises DamageError."""
+    """Returns the tensors in these files. A file that is damaged raises DamageError when read."""
     opened = {name: _PieceFile(f"{folder}/{name}") for name in files}
-    files_of_host = Counter(name.rpartition("-")[0] for name in opened)
-    indexes = [_index_url(folder, host) for host, count in files_of_host.items() if count > 1]
+    file_counts = Counter(name.rpartition("-")[0] for name in opened)
+    indexes = [_index_url(folder, host) for host, count in file_counts.items() if count > 1]
     listed: dict[str, list[Piece]] = {}
     with ThreadPoolExecutor(storage.CONNECTIONS) as pool:
         for index in pool.map(_read_index, indexes):
@@ -93,38 +78,6 @@ def from_folder(folder: str, files: Iterable[str]) -> FileTensors:
         for piece in listed[name]:
             pieces.append((piece, functools.partial(file.find, piece)))
     return FileTensors(pieces)
-
-
-def _read_index(url: str) -> dict[str, list[Piece]]:
-    """It only saves requests. Release 0.1.0 wrote none."""
-    try:
-        keys = json.loads(gzip.decompress(storage.read(url)))
-    except FileNotFoundError:
-        return {}
-    except (gzip.BadGzipFile, zlib.error, EOFError, ValueError):
-        log.warning("%s is damaged, so each of its files is opened.", without_secrets(url))
-        return {}
-    return {file: list(map(_piece, of_file)) for file, of_file in keys.items()}
-
-
-class _PieceFile:
-    """Its header is read when it is first needed, and only once."""
-
-    def __init__(self, url: str) -> None:
-        self._url = url
-        self._opening = threading.Lock()
-        self._pieces: dict[Piece, StoredTensor] | None = None
-
-    def pieces(self) -> dict[Piece, StoredTensor]:
-        with self._opening:
-            if self._pieces is None:
-                self._pieces = _pieces_in(self._url)
-            return self._pieces
-
-    def find(self, piece: Piece) -> StoredTensor:
-        if piece not in self.pieces():
-            raise DamageError(f"{self._url} is damaged: it lacks {piece.name}.", _REMEDY)
-        return self.pieces()[piece]
 
 
 def find_damage(folder: str, files: Iterable[str]) -> str | None:
@@ -158,9 +111,56 @@ def read_back(folder: str, files: Iterable[str]) -> bool:
     return is_finite
 
 
+class _PieceFile:
+    """A file of pieces. Its header is read when it is first needed, and only once."""
+
+    def __init__(self, url: str) -> None:
+        self._url = url
+        self._opening = threading.Lock()
+        self._pieces: dict[Piece, StoredTensor] | None = None
+
+    def pieces(self) -> dict[Piece, StoredTensor]:
+        with self._opening:
+            if self._pieces is None:
+                self._pieces = _pieces_in(self._url)
+            return self._pieces
+
+    def find(self, piece: Piece) -> StoredTensor:
+        if piece not in self.pieces():
+            raise DamageError(f"{self._url} is damaged: it lacks {piece.name}.", _REMEDY)
+        return self.pieces()[piece]
+
+
+def _write_file(url: str, batch: Mapping[Piece, np.ndarray]) -> None:
+    parts = encode({_key(piece): array for piece, array in batch.items()}, checksums=True)
+    storage.write(url, *parts, has_checksums=True)
+
+
+def _write_index(url: str, index: Mapping[str, list[Piece]]) -> None:
+    keys = {file: list(map(_key, pieces)) for file, pieces in index.items()}
+    storage.write(url, gzip.compress(json.dumps(keys).encode(), mtime=0))
+
+
+def _index_url(folder: str, prefix: str) -> str:
+    return f"{folder}/{prefix}.index.json.gz"
+
+
+def _read_index(url: str) -> dict[str, list[Piece]]:
+    """Returns the pieces in each of a host's files. With no index, their headers are read."""
+    try:
+        keys = json.loads(gzip.decompress(storage.read(url)))
+    except FileNotFoundError:
+        return {}
+    except (gzip.BadGzipFile, zlib.error, EOFError, ValueError):
+        log.warning("%s is damaged, so each of its files is opened.", without_secrets(url))
+        return {}
+    return {file: list(map(_piece, in_file)) for file, in_file in keys.items()}
+
+
 def _check_file(url: str) -> tuple[dict[Piece, StoredTensor], bool]:
+    """Reads a file, and returns its pieces and whether the weights among them are finite."""
     stored = _pieces_in(url)
-    ahead = ReadingAhead(StorageFile(url), _FILE_BYTES)
+    ahead = ReadAheadFile(StorageFile(url), _FILE_BYTES)
     is_finite = True
     for piece, tensor in stored.items():
         is_weight = not piece.name.startswith(OPTIMIZER_PREFIX)

@@ -1,1 +1,1 @@
-"""The stored run."""
+"""The run directory: its files, its history, and the claim of the run that owns it."""

@@ -5,11 +5,11 @@ from collections import deque
 from collections.abc import Callable
 
 _MOST_WAITING = 4
-"""Each step that is not yet written holds its episodes in memory."""
+"""How many jobs may wait. Each step that is not yet written holds its episodes in memory."""
 
 
 class AsyncWriter:
-    """Jobs run in order, on a thread. After one has failed none runs, so no history has a hole."""
+    """Runs jobs in order, on a thread. None runs after a failed one, so no history has a hole."""
 
     def __init__(self) -> None:
         self._jobs: deque[asyncio.Task[object]] = deque()
@@ -17,7 +17,7 @@ class AsyncWriter:
     def add[*Arguments, Result](
         self, job: Callable[[*Arguments], Result], *arguments: *Arguments
     ) -> asyncio.Future[Result]:
-        """Nobody needs to await the result."""
+        """Queues a job. Its result need not be awaited, since `check` raises any error."""
         before = self._jobs[-1] if self._jobs else None
 
         async def in_turn() -> Result:
@@ -28,6 +28,7 @@ class AsyncWriter:
         task = asyncio.create_task(in_turn())
         self._jobs.append(task)
         result = asyncio.shield(task)
+        # This marks an error as seen, or asyncio would log it.
         result.add_done_callback(lambda done: done.cancelled() or done.exception())
         return result
 
@@ -38,10 +39,11 @@ class AsyncWriter:
             self._jobs.popleft()
 
     async def keep_up(self) -> None:
-        """Waits while too many jobs do, which means that storage is slower than training."""
+        """Waits while too many jobs are queued, as when storage is slower than training."""
         await self._until_at_most(_MOST_WAITING)
 
     async def finish(self) -> None:
+        """Waits until every job is done."""
         await self._until_at_most(0)
 
     def cancel(self) -> None:

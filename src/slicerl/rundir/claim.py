@@ -1,4 +1,8 @@
-"""One live run owns a run directory: the maker of the last incarnation, while its heart beats."""
+"""The lock on a run directory.
+
+The process that created the last incarnation owns the directory, for as long as it writes its
+heartbeat.
+"""
 
 import contextlib
 import logging
@@ -13,9 +17,8 @@ from typing import Self
 import psutil
 
 from slicerl import storage
-from slicerl.checkpoints import store
 from slicerl.errors import InputError, RunError
-from slicerl.rundir.history import incarnation_folder, incarnations
+from slicerl.rundir.history import checkpoint_versions, incarnation_folder, incarnations
 from slicerl.rundir.records import Record, read_record_if_sound, write_record
 
 BEAT_SECONDS = 2.0
@@ -25,49 +28,55 @@ log = logging.getLogger(__name__)
 
 
 class Claim:
-    """Entering refuses a directory that is in use, and takes over one whose owner is dead."""
+    """Ownership of a run directory, as a context manager.
+
+    Entering refuses a directory that is in use, and takes over one whose owner is dead.
+    """
 
     def __init__(self, run_dir: str) -> None:
         self._run_dir = run_dir
         self._owner = {"token": uuid.uuid4().hex, "host": socket.gethostname(), **_this_process()}
         self._leaving = threading.Event()
-        self._heart = threading.Thread(target=self._beat, name="slicerl-heartbeat", daemon=True)
+        self._heartbeat_thread = threading.Thread(
+            target=self._beat, name="slicerl-heartbeat", daemon=True
+        )
         self.incarnation = 0
 
     def __enter__(self) -> Self:
         self.incarnation = max(incarnations(self._run_dir), default=0)
         if self.incarnation and not storage.names(self._folder()):
-            # Its folder is there but not yet its claim, so it is still open to the quickest.
+            # That incarnation has a folder but no claim yet, so it can still be taken.
             self.incarnation -= 1
         # Checkpoints may have outlived their incarnations, whose numbers must not be used again.
-        for version in store.versions(self._run_dir):
+        for version in checkpoint_versions(self._run_dir):
             self.incarnation = max(self.incarnation, version.incarnation)
-        self._outlast_owner()
+        self._wait_until_unowned()
         if not self._take_next():
             raise self._in_use(self._owner_of(self.incarnation + 1))
         storage.sweep(self._run_dir)
-        self._heart.start()
+        self._heartbeat_thread.start()
         return self
 
     def __exit__(self, *_: object) -> None:
         self._leaving.set()
-        self._heart.join()
+        self._heartbeat_thread.join()
         # If this fails, the next run waits out the silence instead.
         with contextlib.suppress(OSError, RunError, InputError):
             write_record(self._url("heartbeat"), {"time": time.time(), "released": True})
 
     def advance(self) -> None:
-        """Raises the incarnation, after a loss that rolls the run back."""
+        """Starts the next incarnation, after a failure that rolls the run back."""
         self.check()
         if not self._take_next():
             raise self._taken_over()
 
     def check(self) -> None:
-        """Stops an owner that was silent for so long that another took its place."""
+        """Raises RunError if this owner was silent for so long that another took its place."""
         if storage.exists(self._url("claim", self.incarnation + 1)):
             raise self._taken_over()
 
     def _take_next(self) -> bool:
+        """Tries to claim the next incarnation, and returns whether this process got it."""
         url = self._url("claim", self.incarnation + 1)
         with contextlib.suppress(FileExistsError):
             write_record(url, self._owner, exclusive=True)
@@ -77,8 +86,11 @@ class Claim:
         self.incarnation += 1
         return True
 
-    def _outlast_owner(self) -> None:
-        """Watches the heartbeat change and does not read its time, so no two clocks need agree."""
+    def _wait_until_unowned(self) -> None:
+        """Returns once the last owner is known to be gone. Raises InputError if it is alive.
+
+        It watches for the heartbeat to change and ignores its time, so no two clocks need agree.
+        """
         owner = self._owner_of(self.incarnation)
         before = self._heartbeat()
         first = read_record_if_sound(self._url("heartbeat"))
@@ -101,7 +113,7 @@ class Claim:
                 log.warning("Could not write the heartbeat: %s", error)
 
     def _heartbeat(self) -> bytes:
-        """Unparsed, so that a damaged one is named only once."""
+        """Returns the heartbeat's bytes. Parsing would warn of a damaged one at every look."""
         try:
             return storage.read(self._url("heartbeat"))
         except FileNotFoundError:
@@ -141,7 +153,7 @@ def _named(owner: Record | None) -> str:
 
 
 def _is_gone(owner: Record | None) -> bool:
-    """A death on this very host need not be waited out."""
+    """Whether the owner was a process on this very host, and has ended."""
     if owner is None or owner["pids"] != _this_process()["pids"]:
         return False
     try:

@@ -1,7 +1,8 @@
-"""What happened in a run. Files are only added, and readers leave out what was rolled back.
+"""The layout of a run directory, and the history of steps, evaluations and transcripts in it.
 
-Each start or restart is an incarnation with a folder of its own. It records the step that it
-starts from, which voids everything that earlier incarnations did from that step on.
+Files are only added, and readers leave out what was rolled back. Each start or restart is an
+incarnation with a folder of its own. It records the step that it starts from, which voids all that
+earlier incarnations did from that step on.
 """
 
 import logging
@@ -24,152 +25,27 @@ from slicerl.rundir.records import (
     read_records,
     write_listing,
 )
-from slicerl.types import Demonstration, Group, Problem, Split
+from slicerl.types import Demonstration, Group, Problem, Split, Version
 
-# Part: The episodes of a step or an evaluation, as they are stored: a record for each sequence.
-
-# An answer may be a whole row, so only a group's first sequence holds these.
-_OF_THE_GROUP = ("answer", "row", "lesson", "set")
-
-log = logging.getLogger(__name__)
-
-
-def write_sequences(url: str, step: int, groups: Sequence[Group]) -> None:
-    write_listing(url, "sequences", _sequences(step, groups))
-
-
-def readable_sequences(url: str) -> list[Record]:
-    """Users delete these files to save space, so none is needed."""
-    try:
-        return _completed(read_record(url)["sequences"])
-    except FileNotFoundError:
-        log.warning("%s is missing, so its transcripts are left out.", url)
-    except DamageError:
-        log.warning("%s is damaged, so its transcripts are left out.", url)
-    return []
-
-
-def _completed(sequences: list[Record]) -> list[Record]:
-    """What release 0.1.0 did not store is None."""
-    shared: dict[int, Record] = {}
-    for sequence in sequences:
-        own = {name: sequence.get(name) for name in _OF_THE_GROUP}
-        sequence |= shared.setdefault(sequence["index"], own)
-        sequence.setdefault("advantage", None)
-    return sequences
-
-
-def _sequences(step: int, groups: Sequence[Group]) -> Iterator[Record]:
-    for index, group in enumerate(groups):
-        problem = group.ticket.problem
-        shared = _of_problem(problem)
-        is_imitated = isinstance(problem, Demonstration) and group.ticket.split == "train"
-        if is_imitated and isinstance(problem.answer, Mapping):
-            shared["answer"] = None  # It would be the conversation once more.
-        for episode in group.episodes:
-            for part, trace in enumerate(episode.traces):
-                yield {
-                    "step": step,
-                    "index": index,
-                    "problem": problem.id,
-                    "sample": episode.sample,
-                    "part": part,
-                    "reward": episode.reward,
-                    "advantage": episode.advantage,
-                    "finish": episode.finish,
-                    "metrics": dict(episode.metrics),
-                    "error": episode.error,
-                    "messages": episode.messages,
-                    "tokens": trace.tokens,
-                    "sampled": trace.sampled,
-                    "logprobs": trace.logprobs,
-                    "versions": trace.versions,
-                    **shared,
-                }
-                shared = {}
-
-
-def _of_problem(problem: Problem) -> Record:
-    try:
-        answer = _plain(problem.answer)
-    except RecursionError:
-        answer = repr(problem.answer)
-    return {
-        "answer": answer,
-        "row": without_secrets(problem.origin) or None,
-        "lesson": problem.lesson or None,
-        "set": problem.eval_set or None,
-    }
-
-
-def _plain(value: object) -> object:
-    """An answer is any object, and JSON refuses many."""
-    if isinstance(value, Mapping):
-        return {str(key): _plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple | set | frozenset):
-        return [_plain(item) for item in value]
-    if isinstance(value, np.ndarray | np.generic):
-        return _plain(value.tolist())
-    if isinstance(value, float):
-        return value if math.isfinite(value) else None
-    return value if isinstance(value, str | int | None) else str(value)
-
-
-SUFFIXES = {"steps": ".json", "evals": ".json", "rollouts": ".json.gz", "eval_rollouts": ".json.gz"}
-# Each is written after its sequences, and marks them as whole.
-_MARKS = {"rollouts": "steps", "eval_rollouts": "evals"}
+_SUFFIXES = {
+    "steps": ".json",
+    "evals": ".json",
+    "rollouts": ".json.gz",
+    "eval_rollouts": ".json.gz",
+}
+# Transcripts count once the record of their step or evaluation is written after them.
+_COMMITTED_BY = {"rollouts": "steps", "eval_rollouts": "evals"}
 _NEEDS = {"steps": ("step",), "evals": ("version", "scores"), "losses": ("time", "cause")}
 _STEPS_AT_A_TIME = 32
+# Step 0 can have two evaluations. These scores of the first are kept, as NAME_before.
 _KEPT_FROM_BEFORE = {"eval_reward", "eval_loss", "eval_teacher_kl"}
+# An answer may be a whole row, so only a group's first sequence stores these fields.
+_GROUP_FIELDS = ("answer", "row", "lesson", "set")
 
 type Cache = dict[str, Record | None]
 """Records by their URL, and None for a damaged one. These files never change."""
 
-
-def incarnation_folder(run_dir: str, incarnation: int) -> str:
-    return f"{run_dir}/incarnations/{incarnation:06d}"
-
-
-def incarnations(run_dir: str) -> list[int]:
-    return [int(name) for name in storage.names(f"{run_dir}/incarnations") if name.isdigit()]
-
-
-def entry_name(kind: str, step: int) -> str:
-    return f"{step:08d}{SUFFIXES[kind]}"
-
-
-def base_folder(run_dir: str) -> str:
-    """Returns where a run keeps the config and tokenizer of the model that it started from."""
-    return f"{run_dir}/base"
-
-
-def copy_folder(run_dir: str, role: str) -> str:
-    """Where a run keeps the checkpoint of another that is its model or its teacher."""
-    return f"{run_dir}/origins/{role}"
-
-
-def evaluation_metrics(evaluation: Record) -> Record:
-    """An evaluation's scores, by the names that they have among a step's metrics."""
-    metrics = {f"eval_{name}": value for name, value in evaluation["scores"].items()}
-    for own, scores in evaluation.get("sets", {}).items():
-        metrics |= {f"eval/{own}/{name}": value for name, value in scores.items()}
-    return metrics
-
-
-def _logged(folder: str) -> list[int]:
-    return [int(name[:8]) for name in storage.names(folder) if re.fullmatch(r"\d{8}\.json", name)]
-
-
-def _read_start(folder: str) -> Record | None:
-    """None for an incarnation that trained nothing. A lost start.json follows from its steps."""
-    needs = ("step", "time", "cause", "config")
-    if start := read_record_if_sound(f"{folder}/start.json", needs):
-        return start
-    steps = _logged(f"{folder}/steps")
-    if not steps:
-        return None
-    first = read_record_if_sound(f"{folder}/steps/{entry_name('steps', steps[0])}") or {}
-    return {"step": steps[0], "time": first.get("time", 0.0), "cause": None, "config": {}}
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -178,6 +54,7 @@ class History:
 
     run_dir: str
     run: Record
+    """The contents of run.json."""
     starts: dict[int, Record]
     """For each incarnation that began training: its `step`, `time`, `cause` and `config`."""
 
@@ -185,7 +62,7 @@ class History:
 
     @staticmethod
     def open(run_dir: str, cache: Cache | None = None) -> "History":
-        """Histories that share a `cache` read each step's file once between them."""
+        """Opens a run. Histories that share a `cache` read each step's file once between them."""
         run_dir = storage.absolute(run_dir)
         run = read_record_if_any(f"{run_dir}/run.json")
         if run is None:
@@ -202,36 +79,42 @@ class History:
         return History(run_dir, run, starts, {} if cache is None else cache)
 
     def settings_of_start(self, incarnation: int) -> settings.Flat:
-        """Empty if they are not known. Release 0.1.0 stored URLs with their secrets."""
+        """Returns the settings that an incarnation began with, or none if they are not known."""
         start = self.starts.get(incarnation)
+        # The first release stored URLs with their secrets.
         return settings.flatten(settings.public(start["config"])) if start else {}
 
     def last_version(self, incarnation: int) -> float:
-        """The newest version of an incarnation's weights that the run went on from."""
+        """Returns the newest version of an incarnation's weights that the run went on from."""
         later = [start["step"] for number, start in self.starts.items() if number > incarnation]
         return min(later, default=math.inf)
 
     def steps(self) -> list[Record]:
+        """Returns the metrics of each step that was not rolled back, without evaluations."""
         return self._read("steps")
 
     def steps_backwards(self) -> Iterator[Record]:
-        """From the newest on. It reads little more than is asked for."""
+        """Yields the steps from the newest on, and reads little more than is taken."""
         for folder, names in reversed(list(self._surviving("steps"))):
             for some in batched(reversed(names.values()), _STEPS_AT_A_TIME):
                 yield from self._records(folder, some, _NEEDS["steps"])
 
     def evaluations(self) -> list[Record]:
+        """Returns the last evaluation of each version that has one."""
         by_version = {record["version"]: record for record in self._read("evals")}
         return list(by_version.values())
 
     def failures(self) -> list[Record]:
-        """The `time` and `cause` of each lost rollout worker."""
+        """Returns the `time` and `cause` of each lost rollout worker."""
         folder = f"{self.run_dir}/losses"
         names = [name for name in storage.names(folder) if name.endswith(".json")]
         return self._records(folder, names, _NEEDS["losses"])
 
     def metrics(self) -> list[Record]:
-        """Each step, with the evaluation of the weights it made. Step 0 also has the first."""
+        """Returns each step with the evaluation of the weights that it made.
+
+        Step 0 also has the evaluation of the starting weights.
+        """
         rows = {row["step"]: row for row in self.steps()}
         for evaluation in self.evaluations():
             if row := rows.get(max(evaluation["version"] - 1, 0)):
@@ -242,18 +125,19 @@ class History:
         return list(rows.values())
 
     def rollout_files(self, split: Split = "train") -> dict[int, str]:
-        """Where each step's sequences are, or each evaluation's by its version."""
+        """Returns the file of each step's transcripts, or of each evaluation's by its version."""
         files: dict[int, str] = {}
         if split == "train":
             for folder, names in self._surviving("rollouts"):
                 files |= {step: f"{folder}/{name}" for step, name in names.items()}
             return files
         for folder, names in self._surviving("eval_rollouts"):
-            stored = set(storage.names(folder))  # Release 0.1.0 kept none.
+            stored = set(storage.names(folder))  # The first release kept none.
             files |= {step: f"{folder}/{name}" for step, name in names.items() if name in stored}
         return files
 
     def rollouts(self, step: int | None = None, split: Split = "train") -> Iterator[Record]:
+        """Yields a record for each sequence of one step or evaluation, or of all."""
         files = self.rollout_files(split)
         if step is not None and step not in files:
             raise self._no_rollouts(step, split, sorted(files))
@@ -286,10 +170,154 @@ class History:
         return [dict(record) for record in records if record is not None]
 
     def _surviving(self, kind: str) -> Iterator[tuple[str, dict[int, str]]]:
+        """Yields each incarnation's folder of this kind, with the files that still count."""
         for incarnation in self.starts:
             base = incarnation_folder(self.run_dir, incarnation)
-            mark = _MARKS.get(kind, kind)
+            committed_by = _COMMITTED_BY.get(kind, kind)
             # Step s makes version s + 1, and an evaluation is named by its version.
-            last = self.last_version(incarnation) - (mark != "evals")
-            steps = _logged(f"{base}/{mark}")
+            last = self.last_version(incarnation) - (committed_by != "evals")
+            steps = _stored_steps(f"{base}/{committed_by}")
             yield f"{base}/{kind}", {step: entry_name(kind, step) for step in steps if step <= last}
+
+
+def incarnation_folder(run_dir: str, incarnation: int) -> str:
+    return f"{run_dir}/incarnations/{incarnation:06d}"
+
+
+def incarnations(run_dir: str) -> list[int]:
+    return [int(name) for name in storage.names(f"{run_dir}/incarnations") if name.isdigit()]
+
+
+def checkpoint_folder(run_dir: str, version: Version) -> str:
+    # Named by incarnation too, so that a host which outlived its run cannot write into a newer one.
+    return f"{run_dir}/checkpoints/step-{version.step:08d}-{version.incarnation:06d}"
+
+
+def checkpoint_versions(run_dir: str) -> list[Version]:
+    """Returns the version of every checkpoint's folder, committed or not, the newest first."""
+    found = []
+    for name in reversed(storage.names(f"{run_dir}/checkpoints")):
+        if match := re.fullmatch(r"step-(\d{8})-(\d{6})", name):
+            found.append(Version(incarnation=int(match[2]), step=int(match[1])))
+    return found
+
+
+def entry_name(kind: str, step: int) -> str:
+    """Returns the name of a step's file in one of an incarnation's folders, such as evals/."""
+    return f"{step:08d}{_SUFFIXES[kind]}"
+
+
+def base_folder(run_dir: str) -> str:
+    """Returns where a run keeps the config and tokenizer of the model that it started from."""
+    return f"{run_dir}/base"
+
+
+def copy_folder(run_dir: str, role: str) -> str:
+    """Returns where a run keeps the checkpoint of another that is its model or its teacher."""
+    return f"{run_dir}/origins/{role}"
+
+
+def evaluation_metrics(evaluation: Record) -> Record:
+    """Returns an evaluation's scores, by the names that they have among a step's metrics."""
+    metrics = {f"eval_{name}": value for name, value in evaluation["scores"].items()}
+    for own, scores in evaluation.get("sets", {}).items():
+        metrics |= {f"eval/{own}/{name}": value for name, value in scores.items()}
+    return metrics
+
+
+def write_sequences(url: str, step: int, groups: Sequence[Group]) -> None:
+    """Stores the transcripts of a step or an evaluation, as a record for each sequence."""
+    write_listing(url, "sequences", _sequence_records(step, groups))
+
+
+def readable_sequences(url: str) -> list[Record]:
+    """Returns the transcripts in a file. Users may delete one, and it then gives none."""
+    try:
+        return _with_group_fields(read_record(url)["sequences"])
+    except FileNotFoundError:
+        log.warning("%s is missing, so its transcripts are left out.", url)
+    except DamageError:
+        log.warning("%s is damaged, so its transcripts are left out.", url)
+    return []
+
+
+def _stored_steps(folder: str) -> list[int]:
+    return [int(name[:8]) for name in storage.names(folder) if re.fullmatch(r"\d{8}\.json", name)]
+
+
+def _read_start(folder: str) -> Record | None:
+    """Returns an incarnation's start.json, or what its steps tell of a lost one, or else None."""
+    needs = ("step", "time", "cause", "config")
+    if start := read_record_if_sound(f"{folder}/start.json", needs):
+        return start
+    steps = _stored_steps(f"{folder}/steps")
+    if not steps:
+        return None
+    first = read_record_if_sound(f"{folder}/steps/{entry_name('steps', steps[0])}") or {}
+    return {"step": steps[0], "time": first.get("time", 0.0), "cause": None, "config": {}}
+
+
+def _with_group_fields(sequences: list[Record]) -> list[Record]:
+    """Gives each sequence its group's fields. One that the first release did not store is None."""
+    shared: dict[int, Record] = {}
+    for sequence in sequences:
+        own = {name: sequence.get(name) for name in _GROUP_FIELDS}
+        sequence |= shared.setdefault(sequence["index"], own)
+        sequence.setdefault("advantage", None)
+    return sequences
+
+
+def _sequence_records(step: int, groups: Sequence[Group]) -> Iterator[Record]:
+    for index, group in enumerate(groups):
+        problem = group.ticket.problem
+        shared = _group_fields(problem)
+        is_imitated = isinstance(problem, Demonstration) and group.ticket.split == "train"
+        if is_imitated and isinstance(problem.answer, Mapping):
+            shared["answer"] = None  # It would be the conversation once more.
+        for episode in group.episodes:
+            for part, trace in enumerate(episode.traces):
+                yield {
+                    "step": step,
+                    "index": index,
+                    "problem": problem.id,
+                    "sample": episode.sample,
+                    "part": part,
+                    "reward": episode.reward,
+                    "advantage": episode.advantage,
+                    "finish": episode.finish,
+                    "metrics": dict(episode.metrics),
+                    "error": episode.error,
+                    "messages": episode.messages,
+                    "tokens": trace.tokens,
+                    "sampled": trace.sampled,
+                    "logprobs": trace.logprobs,
+                    "versions": trace.versions,
+                    **shared,
+                }
+                shared = {}
+
+
+def _group_fields(problem: Problem) -> Record:
+    try:
+        answer = _as_json_value(problem.answer)
+    except RecursionError:
+        answer = repr(problem.answer)
+    return {
+        "answer": answer,
+        "row": without_secrets(problem.origin) or None,
+        "lesson": problem.lesson or None,
+        "set": problem.eval_set or None,
+    }
+
+
+def _as_json_value(value: object) -> object:
+    """Turns an answer, which may be any object, into something that JSON can hold."""
+    if isinstance(value, Mapping):
+        return {str(key): _as_json_value(item) for key, item in value.items()}
+    if isinstance(value, list | tuple | set | frozenset):
+        return [_as_json_value(item) for item in value]
+    if isinstance(value, np.ndarray | np.generic):
+        return _as_json_value(value.tolist())
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    return value if isinstance(value, str | int | None) else str(value)

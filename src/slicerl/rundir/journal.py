@@ -1,4 +1,8 @@
-"""The owner's side of a run directory: everything that a live run writes goes through here."""
+"""Writes a live run: its starts, steps and evaluations, and the commits of its checkpoints.
+
+All of it goes through one journal in order, so a checkpoint never counts before the steps that made
+it are stored.
+"""
 
 import time
 from collections.abc import Sequence
@@ -6,23 +10,31 @@ from collections.abc import Sequence
 from slicerl import storage
 from slicerl.checkpoints import store
 from slicerl.checkpoints.manager import CheckpointManager
-from slicerl.checkpoints.store import Checkpoint, Note
+from slicerl.checkpoints.store import Checkpoint, SaveStatus
 from slicerl.config.settings import as_plain, written
 from slicerl.errors import without_secrets
 from slicerl.rundir.claim import Claim
-from slicerl.rundir.history import Cache, History, entry_name, incarnation_folder, write_sequences
+from slicerl.rundir.history import (
+    Cache,
+    History,
+    base_folder,
+    checkpoint_folder,
+    entry_name,
+    incarnation_folder,
+    write_sequences,
+)
 from slicerl.rundir.records import Record, write_record
 from slicerl.types import Group, Version
 from slicerl.worker.job import Job
 
 
 class Journal:
-    """Only one thread at a time may call what writes."""
+    """The writer of a claimed run directory. Only one thread at a time may write through it."""
 
     def __init__(
         self, job: Job, claim: Claim, identity: Record, basis: Record | None = None
     ) -> None:
-        """`basis` says what evaluations measure, and is stored with each and with each start."""
+        """Writes run.json. `basis` says what evaluations measure, and is stored with each."""
         self._basis = {"basis": basis} if basis else {}
         self._config = job.config
         self._is_graded = job.is_graded
@@ -30,7 +42,8 @@ class Journal:
         self._run_dir = job.config.run_dir
         self._has_begun = False
         self._is_chosen = False
-        self._noted: Checkpoint | None = None
+        self._in_status: Checkpoint | None = None
+        """The newest checkpoint when the status was last written."""
         self._cache: Cache = {}
         config = job.config
         self._manager = CheckpointManager(
@@ -38,7 +51,7 @@ class Journal:
         )
         # A copy of the model's small files, so that an export needs nothing but the run directory.
         for name, data in job.source.files.items():
-            storage.write(f"{self._run_dir}/base/{name}", data)
+            storage.write(f"{base_folder(self._run_dir)}/{name}", data)
         export = {
             "base_files": sorted(job.source.files),
             "template": job.template,
@@ -65,14 +78,14 @@ class Journal:
 
     @property
     def is_diverged(self) -> bool:
-        """Whether the learner's weights are known to be of no use."""
+        """Whether the learner's weights are known to give results that are not finite."""
         return self._manager.health.is_diverged
 
     def history(self) -> History:
         return History.open(self._run_dir, self._cache)
 
     def choose_checkpoint(self) -> Checkpoint | None:
-        """Finds the newest sound one. It reads all of it, so call it before slices are paid for."""
+        """Finds the newest sound checkpoint by reading it whole. Call it before taking slices."""
         self._is_chosen = True
         return self._manager.choose(self.history())
 
@@ -97,7 +110,7 @@ class Journal:
             "is_graded": self._is_graded,
         }
         self._write("start.json", start | self._basis)
-        self._write_note()
+        self._write_status()
         # A save that filled the disk would otherwise keep the next one from fitting.
         self._manager.prune()
         return self.saved
@@ -112,8 +125,8 @@ class Journal:
         write_sequences(url, step, groups)
         self._write(f"steps/{entry_name('steps', step)}", metrics)
         self._manager.retention.add_step(metrics)
-        self._manager.tidy()
-        self._note_discards()
+        self._manager.settle_if_ready()
+        self._update_status()
 
     def write_evaluation(self, evaluation: Record, groups: Sequence[Group] = ()) -> None:
         version = evaluation["version"]
@@ -125,47 +138,48 @@ class Journal:
         self._manager.retention.add_evaluation(evaluation)
 
     def write_failure(self, cause: str) -> None:
-        """Notes a lost rollout worker, in no incarnation: one may be beginning at this moment."""
+        """Records a lost rollout worker. It goes in no incarnation, as one may just be starting."""
         failure = {"time": time.time(), "cause": without_secrets(cause)}
         write_record(f"{self._run_dir}/losses/{time.time_ns()}.json", failure)
 
     def prepare_save(self, step: int) -> str:
         """Makes room for the checkpoint of a step, and returns its folder."""
         self.settle()
-        folder = store.checkpoint_folder(self._run_dir, Version(self.incarnation, step))
+        folder = checkpoint_folder(self._run_dir, Version(self.incarnation, step))
         self._manager.being_written = folder
         return folder
 
     def commit(self, checkpoint: Checkpoint) -> None:
+        """Makes a checkpoint count, once every host has written its files."""
         self._claim.check()
         store.commit(checkpoint)
         self._manager.add(checkpoint)
-        self._write_note()
+        self._write_status()
 
     def settle(self) -> None:
         """Waits until the newest checkpoint is read back, and removes those that may go."""
         self._claim.check()
         self._manager.settle()
-        self._note_discards()
+        self._update_status()
 
-    def judge(self, version: int, *, is_good: bool) -> None:
-        """Takes the result of a trial of the learner's weights, which was not a step."""
-        self._manager.judge(version, is_good=is_good)
-        self._write_note()
+    def record_trial(self, version: int, *, is_good: bool) -> None:
+        """Takes the result of a forward and backward pass that was not a step."""
+        self._manager.record_trial(version, is_good=is_good)
+        self._write_status()
 
-    def _write_note(self) -> None:
-        self._noted = self.saved
-        note = Note(self.saved_step, self._manager.health)
-        store.write_note(self._run_dir, self.incarnation, note)
+    def _write_status(self) -> None:
+        self._in_status = self.saved
+        status = SaveStatus(self.saved_step, self._manager.health)
+        store.write_status(self._run_dir, self.incarnation, status)
 
-    def _note_discards(self) -> None:
-        if self._has_begun and self.saved != self._noted:
-            self._write_note()
+    def _update_status(self) -> None:
+        if self._has_begun and self.saved != self._in_status:
+            self._write_status()
 
     def _write(self, name: str, record: Record) -> None:
         write_record(self._url(name), record)
 
     def _url(self, name: str) -> str:
-        """For a file of this incarnation, once it is certain that the run is still ours."""
+        """Returns the URL of a file of this incarnation, after checking that the claim holds."""
         self._claim.check()
         return f"{incarnation_folder(self._run_dir, self.incarnation)}/{name}"

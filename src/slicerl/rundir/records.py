@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 
 
 def write_record(url: str, record: Record, *, exclusive: bool = False) -> None:
+    """Writes a record as JSON. With `exclusive`, an existing file raises FileExistsError."""
     storage.write(url, _json({"format": FORMAT, **record}).encode(), exclusive=exclusive)
 
 
@@ -36,12 +37,51 @@ def write_listing(url: str, name: str, items: Iterable[Record]) -> None:
         file.write(f'{{"format": {FORMAT}, "{name}": ['.encode())
         for number, item in enumerate(items):
             file.write(b", " if number else b"")
-            file.writelines(text.encode() for text in _in_parts(item))
+            file.writelines(text.encode() for text in _json_in_parts(item))
         file.write(b"]}")
     storage.write(url, packed.getbuffer())
 
 
-def _in_parts(item: Record) -> Iterator[str]:
+def as_stored(record: Record) -> Record:
+    """Returns the record as it would be read back. A value that is not finite becomes None."""
+    return json.loads(_json(record))
+
+
+def read_record(url: str, needs: Sequence[str] = ()) -> Record:
+    """Reads a record. Raises DamageError if it cannot be parsed, or lacks a key of `needs`."""
+    return _parse(url, storage.read(url), needs)
+
+
+def read_record_if_any(url: str, needs: Sequence[str] = ()) -> Record | None:
+    """Like `read_record`, but returns None if there is no such file."""
+    try:
+        return read_record(url, needs)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+
+
+def read_record_if_sound(url: str, needs: Sequence[str] = ()) -> Record | None:
+    """Like `read_record_if_any`, but a damaged file also gives None, with a warning."""
+    try:
+        return read_record_if_any(url, needs)
+    except DamageError:
+        _warn_of_damage(url)
+        return None
+
+
+def read_records(folder: str, names: list[str], needs: Sequence[str]) -> list[Record | None]:
+    """Reads many records at once. A damaged one gives None, with a warning."""
+    records: list[Record | None] = []
+    for name, data in zip(names, storage.read_many(folder, names), strict=True):
+        try:
+            records.append(_parse(f"{folder}/{name}", data, needs))
+        except DamageError:
+            _warn_of_damage(f"{folder}/{name}")
+            records.append(None)
+    return records
+
+
+def _json_in_parts(item: Record) -> Iterator[str]:
     arrays = {key: value for key, value in item.items() if isinstance(value, np.ndarray)}
     others = {key: value for key, value in item.items() if key not in arrays}
     yield _json(others).removesuffix("}")
@@ -53,44 +93,6 @@ def _in_parts(item: Record) -> Iterator[str]:
             yield (", " if start else "") + text[1:-1]
         yield "]"
     yield "}"
-
-
-def as_stored(record: Record) -> Record:
-    """What reading it would give, once it was written."""
-    return json.loads(_json(record))
-
-
-def read_record(url: str, needs: Sequence[str] = ()) -> Record:
-    """One that lacks a key which the reader `needs` is damaged."""
-    return _parse(url, storage.read(url), needs)
-
-
-def read_record_if_any(url: str, needs: Sequence[str] = ()) -> Record | None:
-    try:
-        return read_record(url, needs)
-    except (FileNotFoundError, NotADirectoryError):
-        return None
-
-
-def read_record_if_sound(url: str, needs: Sequence[str] = ()) -> Record | None:
-    """For a file that the reader can do without. A damaged one is named in a warning."""
-    try:
-        return read_record_if_any(url, needs)
-    except DamageError:
-        _warn_of_damage(url)
-        return None
-
-
-def read_records(folder: str, names: list[str], needs: Sequence[str]) -> list[Record | None]:
-    """None for each damaged one, which is named in a warning."""
-    records: list[Record | None] = []
-    for name, data in zip(names, storage.read_many(folder, names), strict=True):
-        try:
-            records.append(_parse(f"{folder}/{name}", data, needs))
-        except DamageError:
-            _warn_of_damage(f"{folder}/{name}")
-            records.append(None)
-    return records
 
 
 def _warn_of_damage(url: str) -> None:
@@ -124,7 +126,7 @@ def _damaged(url: str) -> DamageError:
 
 
 def _finite(value: object) -> object:
-    """JSON has no NaN or infinity, so they are stored as null."""
+    """Replaces NaN and infinity, which JSON lacks, with None."""
     if isinstance(value, dict):
         return {key: _finite(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

@@ -35,7 +35,7 @@ class Snapshot:
 
 
 @dataclass(frozen=True)
-class Address:
+class FileAddress:
     """Where a file's bytes are served. The URL may be signed, and then expires."""
 
     url: str = field(repr=False)
@@ -65,35 +65,32 @@ def pin(repo: str, revision: str | None) -> Snapshot:
         return Snapshot(repo, commit, tuple(names), online=True)
 
 
-def _cached_snapshot(repo: str, folder: Path) -> Snapshot:
-    files = filter(Path.is_file, folder.rglob("*"))
-    names = sorted(file.relative_to(folder).as_posix() for file in files)
-    return Snapshot(repo, folder.name, tuple(names), online=False)
-
-
 def download(repo: str, commit: str, names: Sequence[str]) -> list[str]:
-    """The local paths of these files. Those that are cached need no network."""
+    """Returns the local paths of these files, and downloads those that are not cached."""
     with _explained(repo, commit), ThreadPoolExecutor(_THREADS) as pool:
         return list(pool.map(lambda name: hf.hf_hub_download(repo, name, revision=commit), names))
 
 
 def cached(repo: str, commit: str, name: str) -> str | None:
-    """The path of a file, if the cache has it."""
+    """Returns the path of a file, if the cache has it."""
     path = hf.try_to_load_from_cache(repo, name, revision=commit)
     return path if isinstance(path, str) else None
 
 
-def find(repo: str, commit: str, name: str) -> Address:
+def find(repo: str, commit: str, name: str) -> FileAddress:
+    """Asks the Hub where a file is served. That also checks that the token gives access."""
     with _explained(repo, commit):
         url = hf.hf_hub_url(repo, name, revision=commit)
         found = hf.get_hf_file_metadata(url, timeout=_TIMEOUT)
         # The token is for the Hub alone, and not for the network that delivers its large files.
         is_on_hub = httpx.URL(found.location).netloc == httpx.URL(url).netloc
-        return Address(found.location, found.size, utils.build_hf_headers() if is_on_hub else {})
+        return FileAddress(
+            found.location, found.size, utils.build_hf_headers() if is_on_hub else {}
+        )
 
 
 def remote_shapes(snapshot: Snapshot, names: Sequence[str]) -> dict[str, tuple[int, ...]] | None:
-    """The tensor shapes in these files. None if the server would send more than their headers."""
+    """Returns the shapes of these files' tensors, or None if the server sends only whole files."""
     repo = snapshot.repo
     commit = snapshot.commit
     with _explained(repo, commit), ThreadPoolExecutor(_THREADS) as pool:
@@ -109,6 +106,12 @@ def remote_shapes(snapshot: Snapshot, names: Sequence[str]) -> dict[str, tuple[i
             for name, tensor in header.tensors.items():
                 shapes[name] = tuple(tensor.shape)
         return shapes
+
+
+def _cached_snapshot(repo: str, folder: Path) -> Snapshot:
+    files = filter(Path.is_file, folder.rglob("*"))
+    names = sorted(file.relative_to(folder).as_posix() for file in files)
+    return Snapshot(repo, folder.name, tuple(names), online=False)
 
 
 def _status(error: BaseException | None) -> int:

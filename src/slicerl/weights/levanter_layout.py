@@ -152,17 +152,13 @@ def _unread_rope_fields(architecture: Architecture, config_json: ConfigJson) -> 
         yield "rope_scaling"
     elif scaling["rope_type"] in _DEFAULT_ORIGINAL_CONTEXT:
         stated = scaling.get(_ORIGINAL_CONTEXT)
-        original = config.get(_ORIGINAL_CONTEXT) or stated or _positions(config, architecture)
+        original = config.get(_ORIGINAL_CONTEXT) or stated or architecture.context
         if original != (stated or _DEFAULT_ORIGINAL_CONTEXT[scaling["rope_type"]]):
             yield _ORIGINAL_CONTEXT
         if scaling["rope_type"] == "yarn":
             head_dim = architecture.attention.head_dim
             fields = _unread_yarn_fields(scaling, config["rope_theta"], original, head_dim)
             yield from (f"rope_scaling.{field}" for field in fields)
-
-
-def _positions(config: ConfigJson, architecture: Architecture) -> int:
-    return config.get("max_position_embeddings") or architecture.context
 
 
 def _unread_yarn_fields(

@@ -1,4 +1,9 @@
-"""Brings tensors from files onto a mesh: many requests at once, and one array after another."""
+"""Loads tensors from files onto a mesh, with many requests at once and one array after another.
+
+No host reads what it would throw away. A file gives whole rows only, and most shards are columns.
+Where that would waste bytes, each device of a slice reads a run of rows, and the devices then
+exchange them. Every host works out the same layout.
+"""
 
 import functools
 import itertools
@@ -29,32 +34,62 @@ from slicerl.weights.pieces import (
     within,
 )
 
-# Part: Which device reads which box of a stored tensor, so that no host reads what it throws away.
-#
-# A file gives whole rows only, and most shards are columns. Where that would waste bytes, the
-# devices
-# of a slice read a run of rows each, and then exchange them. Every host works out the same layout.
+_REQUEST_BYTES = 16 * 2**20
+# A checkpoint has an array's layers side by side, so one request can bring several.
+_MOST_LAYERS = 10
+_AHEAD_BYTES = 2**30
 
 
 @dataclass(frozen=True)
 class ReadLayout:
-    """An array as it is read. Its boxes are of one tensor, and may reach past the last row."""
+    """How an array is divided among the devices while it is read."""
 
     shape: tuple[int, ...]
     sharding: NamedSharding
     boxes: dict[jax.Device, Box]
+    """What each device reads of each of the array's tensors. It may reach past the last row."""
     exchange: Callable[[jax.Array], jax.Array] | None = None
-    """Makes the target of it. None if it is the target."""
+    """Turns the array that was read into the target. None if it is the target already."""
+
+
+def load(
+    tensors: FileTensors, leaves: Mapping[str, Leaf], targets: Mapping[str, jax.ShapeDtypeStruct]
+) -> Weights:
+    """Reads each of the `targets`, in its type and sharding.
+
+    A host's memory holds its share of one array, and at most `_AHEAD_BYTES` of others.
+    Programs may run on the mesh, so all hosts must make the same call and run nothing else.
+    """
+    loaded: Weights = {}
+    in_flight: deque[_PendingArray] = deque()
+
+    def finish_oldest() -> None:
+        pending = in_flight.popleft()
+        loaded[pending.name] = pending.finish()
+
+    pool = ThreadPoolExecutor(storage.CONNECTIONS)
+    try:
+        for name in layers_together(targets):
+            in_flight.append(_PendingArray(name, tensors, leaves[name], targets[name], pool))
+            while sum(pending.nbytes for pending in in_flight) > _AHEAD_BYTES:
+                finish_oldest()
+        while in_flight:
+            finish_oldest()
+    finally:
+        # After an error, other readers may still be waiting out an outage.
+        pool.shutdown(wait=False, cancel_futures=True)
+    return {name: loaded[name] for name in targets}
 
 
 def tensor_shape(leaf: Leaf) -> tuple[int, ...]:
+    """Returns the Hugging Face shape of each tensor that a leaf holds."""
     return extent(leaf.tensor_box((slice(None),) * len(leaf.axes)))
 
 
 def choose(
     leaf: Leaf, target: NamedSharding, stored: Collection[Box], chunk_columns: int | None = None
 ) -> ReadLayout:
-    """`stored` are the pieces in which each of the leaf's tensors lies."""
+    """Returns the layout in which to read a leaf, each of whose tensors lies in `stored` boxes."""
     boxes = {}
     by_host = defaultdict(set)
     for device, index in target.devices_indices_map(leaf.shape).items():
@@ -70,12 +105,8 @@ def choose(
     return _in_runs_of_rows(leaf, target, stored_columns=len(cuts[1]) - 1)
 
 
-def _host(device: jax.Device) -> int:
-    return device.process_index
-
-
 def merged(boxes: Iterable[Box]) -> list[Box]:
-    """The same elements in fewer boxes: neighbours are joined, along the last axis first."""
+    """Returns the same elements in fewer boxes. Neighbours are joined, the last axis first."""
     joined = sorted(set(boxes))
     for axis in reversed(range(len(joined[0]) if joined else 0)):
         lines: dict[Box, list[tuple[int, int]]] = defaultdict(list)
@@ -91,93 +122,8 @@ def merged(boxes: Iterable[Box]) -> list[Box]:
     return joined
 
 
-def _cuts(boxes: Iterable[Box]) -> list[set[int]]:
-    """For each axis, where a box begins or ends."""
-    return [set().union(*sides) for sides in zip(*boxes, strict=True)]
-
-
-def _has_whole_rows(box: Box, cuts: list[set[int]]) -> bool:
-    return all(set(side) <= of_axis for side, of_axis in zip(box[1:], cuts[1:], strict=True))
-
-
-def _in_runs_of_rows(leaf: Leaf, target: NamedSharding, stored_columns: int) -> ReadLayout:
-    """Each slice reads a copy of its own, since the network between slices is slow."""
-    mesh = target.mesh
-    assert isinstance(mesh, Mesh)
-    readers = mesh.size // mesh.shape[REPLICA]
-    # Stored columns are kept apart, or each device would read a sliver of every piece.
-    across = math.gcd(readers, stored_columns)
-    down = readers // across
-    grid = Mesh(mesh.devices.reshape(-1, down, across), (REPLICA, "down", "across"))
-    sharding = NamedSharding(grid, P(None, "down", "across"))
-
-    rows, *others = tensor_shape(leaf)
-    shape = (len(leaf.tensor_names), math.ceil(rows / down) * down, *others)
-    boxes = {}
-    for device, index in sharding.devices_indices_map(shape).items():
-        sides = zip(index[1:], shape[1:], strict=True)
-        boxes[device] = tuple(part.indices(size)[:2] for part, size in sides)
-    return ReadLayout(shape, sharding, boxes, _exchange(leaf.axes, target))
-
-
-@functools.cache
-def _exchange(axes: tuple[tuple[str, int], ...], target: NamedSharding) -> Callable[[Array], Array]:
-    """A layer at a time, so that at worst one tensor is ever whole on a device."""
-    leaf = Leaf("", axes)
-    first = 1 if leaf.stacked else 0
-    rows, *others = target.spec[first:]
-    # XLA would gather a whole tensor to divide it anew and copy it in one step.
-    copying = [axis for axis in (DATA, MODEL) if axis not in target.spec]
-    divided = P(tuple(filter(None, [rows, *copying])), *others)
-
-    def exchange_layer(read: Shaped[Array, "padded_row ..."]) -> Array:
-        layer = read[: tensor_shape(leaf)[0]].reshape(leaf.shape[first:])
-        for spec in divided, P(rows, *others):
-            layer = jax.lax.with_sharding_constraint(layer, NamedSharding(target.mesh, spec))
-        return layer
-
-    def exchange(read: Shaped[Array, "layer padded_row ..."]) -> Array:
-        return jax.lax.map(exchange_layer, read).reshape(leaf.shape)
-
-    return jax.jit(exchange, out_shardings=target)
-
-
-_REQUEST_BYTES = 16 * 2**20
-# A checkpoint has an array's layers side by side. In a model's files each takes a request.
-_LAYERS = 10
-_AHEAD_BYTES = 2**30
-
-
-def load(
-    tensors: FileTensors, leaves: Mapping[str, Leaf], targets: Mapping[str, jax.ShapeDtypeStruct]
-) -> Weights:
-    """A host holds its share of one array, and at most `_AHEAD_BYTES` of others.
-
-    Programs may run on the mesh, so all hosts must make the same call and run nothing else.
-    """
-    loaded: Weights = {}
-    under_way: deque[_Reading] = deque()
-
-    def finish_oldest() -> None:
-        reading = under_way.popleft()
-        loaded[reading.name] = reading.finish()
-
-    pool = ThreadPoolExecutor(storage.CONNECTIONS)
-    try:
-        for name in layers_together(targets):
-            under_way.append(_Reading(name, tensors, leaves[name], targets[name], pool))
-            while sum(reading.nbytes for reading in under_way) > _AHEAD_BYTES:
-                finish_oldest()
-        while under_way:
-            finish_oldest()
-    finally:
-        # After an error, other readers may still be waiting out an outage.
-        pool.shutdown(wait=False, cancel_futures=True)
-    return {name: loaded[name] for name in targets}
-
-
-class _Reading:
-    """This host's share of one array. The pool fills it."""
+class _PendingArray:
+    """This host's share of one array, while the pool's threads fill it."""
 
     def __init__(
         self,
@@ -204,10 +150,13 @@ class _Reading:
         self._requests: list[Future[None]] = []
         for run in self._runs(whole(tensor_shape(leaf)), target.dtype.itemsize):
             at_once = _REQUEST_BYTES // (math.prod(extent(run)) * target.dtype.itemsize)
-            for layers in itertools.batched(range(len(self._names)), max(1, min(at_once, _LAYERS))):
+            for layers in itertools.batched(
+                range(len(self._names)), max(1, min(at_once, _MOST_LAYERS))
+            ):
                 self._requests.append(pool.submit(self._read, layers, run))
 
     def _runs(self, tensor: Box, item_bytes: int) -> Iterator[Box]:
+        """Cuts what this host needs of a tensor into runs of rows, each for one request."""
         if not tensor:
             yield ()
             return
@@ -228,6 +177,7 @@ class _Reading:
                     layer[within(common, box)] = values[within(common, part.box)]
 
     def finish(self) -> jax.Array:
+        """Waits for the reads, and returns the array on the mesh."""
         for request in self._requests:
             request.result()
         read = self._layout
@@ -239,3 +189,62 @@ class _Reading:
             return array.block_until_ready()
         with jax.set_mesh(self._mesh):  # In place of whichever mesh is active.
             return read.exchange(array).block_until_ready()
+
+
+def _host(device: jax.Device) -> int:
+    return device.process_index
+
+
+def _cuts(boxes: Iterable[Box]) -> list[set[int]]:
+    """Returns, for each axis, the positions at which any of the boxes begins or ends."""
+    return [set().union(*sides) for sides in zip(*boxes, strict=True)]
+
+
+def _has_whole_rows(box: Box, cuts: list[set[int]]) -> bool:
+    return all(set(side) <= positions for side, positions in zip(box[1:], cuts[1:], strict=True))
+
+
+def _in_runs_of_rows(leaf: Leaf, target: NamedSharding, stored_columns: int) -> ReadLayout:
+    """Returns a layout in which each device reads a run of rows of some stored columns."""
+    mesh = target.mesh
+    assert isinstance(mesh, Mesh)
+    # Each slice reads a copy of its own, since the network between slices is slow.
+    readers = mesh.size // mesh.shape[REPLICA]
+    # Stored columns are kept apart, or each device would read a sliver of every piece.
+    across = math.gcd(readers, stored_columns)
+    down = readers // across
+    grid = Mesh(mesh.devices.reshape(-1, down, across), (REPLICA, "down", "across"))
+    sharding = NamedSharding(grid, P(None, "down", "across"))
+
+    rows, *others = tensor_shape(leaf)
+    shape = (len(leaf.tensor_names), math.ceil(rows / down) * down, *others)
+    boxes = {}
+    for device, index in sharding.devices_indices_map(shape).items():
+        sides = zip(index[1:], shape[1:], strict=True)
+        boxes[device] = tuple(part.indices(size)[:2] for part, size in sides)
+    return ReadLayout(shape, sharding, boxes, _exchange(leaf.axes, target))
+
+
+@functools.cache
+def _exchange(axes: tuple[tuple[str, int], ...], target: NamedSharding) -> Callable[[Array], Array]:
+    """Returns a program that reshards runs of rows into `target`.
+
+    It works a layer at a time, so that at worst one tensor is ever whole on a device.
+    """
+    leaf = Leaf("", axes)
+    first = 1 if leaf.stacked else 0
+    rows, *others = target.spec[first:]
+    # XLA would gather a whole tensor to divide it anew and copy it in one step.
+    copying = [axis for axis in (DATA, MODEL) if axis not in target.spec]
+    divided = P(tuple(filter(None, [rows, *copying])), *others)
+
+    def exchange_layer(read: Shaped[Array, "padded_row ..."]) -> Array:
+        layer = read[: tensor_shape(leaf)[0]].reshape(leaf.shape[first:])
+        for spec in divided, P(rows, *others):
+            layer = jax.lax.with_sharding_constraint(layer, NamedSharding(target.mesh, spec))
+        return layer
+
+    def exchange(read: Shaped[Array, "layer padded_row ..."]) -> Array:
+        return jax.lax.map(exchange_layer, read).reshape(leaf.shape)
+
+    return jax.jit(exchange, out_shardings=target)

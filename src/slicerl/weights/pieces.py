@@ -20,21 +20,24 @@ from slicerl.types import Box, Piece
 from slicerl.weights.tensor_file import File, ModelTensor, StoredTensor
 
 type Loader = Callable[[tuple[slice, ...]], np.ndarray]
+"""Reads a part of one piece, by an index that counts from the piece's own corner."""
 type Shards = Iterable[tuple[Piece, np.ndarray]]
 
 _ALIGNMENT = 64
 
 
 def whole(shape: tuple[int, ...]) -> Box:
+    """Returns the box that covers a tensor of this shape."""
     return tuple((0, size) for size in shape)
 
 
 def extent(box: Box) -> tuple[int, ...]:
+    """Returns the shape of a box."""
     return tuple(stop - start for start, stop in box)
 
 
 def within(inner: Box, outer: Box) -> tuple[slice, ...]:
-    """The index that picks `inner` out of an array that holds `outer`."""
+    """Returns the index that picks `inner` out of an array that holds `outer`."""
     return tuple(
         slice(start - base, stop - base)
         for (start, stop), (base, _) in zip(inner, outer, strict=True)
@@ -48,7 +51,7 @@ def overlap(first: Box, second: Box) -> Box | None:
 
 
 class Tensors:
-    """Reads any box of any tensor, and touches only the pieces that overlap it."""
+    """Tensors in pieces. Any box can be read, which touches only the pieces that overlap it."""
 
     def __init__(self, pieces: Iterable[tuple[Piece, Loader]]) -> None:
         self._pieces: dict[str, list[tuple[Box, Loader]]] = defaultdict(list)
@@ -70,7 +73,7 @@ class Tensors:
             if common is not None:
                 boxes.append(common)
                 parts.append(np.asarray(load(within(common, held))))
-        check_covered(name, box, boxes)
+        _check_covered(name, box, boxes)
         if len(parts) == 1:
             return parts[0]
         result = np.empty(extent(box), parts[0].dtype)
@@ -79,14 +82,9 @@ class Tensors:
         return result
 
 
-def check_covered(name: str, box: Box, parts: Iterable[Box]) -> None:
-    if sum(math.prod(extent(part)) for part in parts) != math.prod(extent(box)):
-        raise RunError(f"The stored weights do not cover {name} {list(box)}.")
-
-
 @dataclass(frozen=True)
-class Part:
-    """A box of a tensor, and where it is stored."""
+class StoredPart:
+    """A box of a tensor that lies within one piece. `stored[index]` gives its values."""
 
     name: str
     box: Box
@@ -95,9 +93,9 @@ class Part:
 
 
 class FileTensors(Tensors):
-    """Pieces in files, which are slow to reach and give only whole rows.
+    """Tensors whose pieces lie in files, which are slow to reach and give only whole rows.
 
-    Each comes with a function that finds it, so that a file is opened only if it is needed.
+    Each piece comes with a function that finds it, so that a file is opened only if it is needed.
     """
 
     def __init__(self, pieces: Iterable[tuple[Piece, Callable[[], ModelTensor]]]) -> None:
@@ -108,7 +106,7 @@ class FileTensors(Tensors):
         return self._finders[piece]()[index]
 
     def boxes(self, name: str) -> list[Box]:
-        """Of the pieces of one tensor."""
+        """Returns the boxes of one tensor's pieces."""
         return [box for box, _ in self._pieces.get(name, ())]
 
     def chunk_columns(self, name: str) -> int | None:
@@ -116,26 +114,23 @@ class FileTensors(Tensors):
         boxes = self.boxes(name)
         return self._finders[Piece(name, boxes[0])]().chunk_columns if len(boxes) == 1 else None
 
-    def parts(self, name: str, box: Box) -> list[Part]:
+    def parts(self, name: str, box: Box) -> list[StoredPart]:
+        """Divides a box of a tensor among the pieces that hold it."""
         parts = []
         for held in self.boxes(name):
             common = overlap(box, held)
             if common is not None:
                 stored = self._finders[Piece(name, held)]()
-                parts.append(Part(name, common, stored, within(common, held)))
-        check_covered(name, box, [part.box for part in parts])
+                parts.append(StoredPart(name, common, stored, within(common, held)))
+        _check_covered(name, box, [part.box for part in parts])
         return parts
-
-
-def _far_corner(box: Box) -> tuple[int, ...]:
-    return tuple(stop for _, stop in box)
 
 
 def batched(shards: Shards, limit: int) -> Iterator[dict[Piece, np.ndarray]]:
     """Gathers shards into batches of at most `limit` bytes. A larger shard is cut by rows."""
     batch: dict[Piece, np.ndarray] = {}
     size = 0
-    for piece, array in _cut(shards, limit):
+    for piece, array in _cut_by_rows(shards, limit):
         if batch and size + array.nbytes > limit:
             yield batch
             batch = {}
@@ -146,20 +141,8 @@ def batched(shards: Shards, limit: int) -> Iterator[dict[Piece, np.ndarray]]:
         yield batch
 
 
-def _cut(shards: Shards, limit: int) -> Shards:
-    for piece, array in shards:
-        if array.nbytes <= limit:
-            yield piece, array
-            continue
-        rows = max(1, limit * len(array) // array.nbytes)
-        (first_row, _), *other_sides = piece.box
-        for start in range(0, len(array), rows):
-            part = array[start : start + rows]
-            side = (first_row + start, first_row + start + len(part))
-            yield Piece(piece.name, (side, *other_sides)), part
-
-
 def from_model_files(tensors: Mapping[str, ModelTensor]) -> FileTensors:
+    """Returns a model's tensors as one piece each."""
     return FileTensors(
         (Piece(name, whole(tensor.shape)), functools.partial(tensors.__getitem__, name))
         for name, tensor in tensors.items()
@@ -174,22 +157,19 @@ def layers_together(names: Iterable[str]) -> list[str]:
     by_kind = defaultdict(list)
     for name in names:
         by_kind[re.sub(r"\d+", "", name)].append(name)
-    return [name for of_kind in by_kind.values() for name in of_kind]
+    return [name for alike in by_kind.values() for name in alike]
 
 
 def empty_aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-    """An empty array that a CPU device can take over without a copy."""
+    """Returns an empty array that a CPU device can take over without a copy."""
     size = math.prod(shape) * dtype.itemsize
     memory = np.empty(size + _ALIGNMENT, np.uint8)
     start = -memory.ctypes.data % _ALIGNMENT
     return memory[start : start + size].view(dtype).reshape(shape)
 
 
-# Part: Reads neighbouring ranges of a file in one request, since each costs time and a core's work.
-
-
-class ReadingAhead:
-    """For one thread that reads a file from front to back. A request is for at least `nbytes`."""
+class ReadAheadFile:
+    """A buffered file for one thread that reads front to back. It fetches at least `nbytes`."""
 
     def __init__(self, file: File, nbytes: int) -> None:
         self.url = file.url
@@ -208,35 +188,59 @@ class ReadingAhead:
         return self._held[start - self._start : stop - self._start]
 
 
-def read_parts(parts: Iterable[Part]) -> Iterator[tuple[Part, np.ndarray]]:
-    """Reads no byte that the parts, each on its own, would not."""
+def read_parts(parts: Iterable[StoredPart]) -> Iterator[tuple[StoredPart, np.ndarray]]:
+    """Yields the parts' values. Neighbours in a file share a request, and no more is read."""
     by_file = defaultdict(list)
     for part in parts:
         if isinstance(part.stored, StoredTensor):
             by_file[part.stored.file].append(
-                _Span(*part.stored.span(part.index), part, part.stored)
+                _ByteRange(*part.stored.span(part.index), part, part.stored)
             )
         else:
             yield part, part.stored[part.index]
     for file, spans in by_file.items():
         for run in _adjacent(spans):
-            ahead = ReadingAhead(file, run[-1].stop - run[0].start)
+            ahead = ReadAheadFile(file, run[-1].stop - run[0].start)
             for span in run:
                 yield span.part, dataclasses.replace(span.stored, file=ahead)[span.part.index]
 
 
-class _Span(NamedTuple):
+class _ByteRange(NamedTuple):
+    """The range of a file's bytes that holds a part."""
+
     start: int
     stop: int
-    part: Part
+    part: StoredPart
     stored: StoredTensor
 
 
-def _adjacent(spans: list[_Span]) -> list[list[_Span]]:
-    runs: list[list[_Span]] = []
+def _adjacent(spans: list[_ByteRange]) -> list[list[_ByteRange]]:
+    runs: list[list[_ByteRange]] = []
     for span in sorted(spans, key=lambda span: (span.start, span.stop)):
         if runs and runs[-1][-1].stop == span.start:
             runs[-1].append(span)
         else:
             runs.append([span])
     return runs
+
+
+def _check_covered(name: str, box: Box, parts: Iterable[Box]) -> None:
+    if sum(math.prod(extent(part)) for part in parts) != math.prod(extent(box)):
+        raise RunError(f"The stored weights do not cover {name} {list(box)}.")
+
+
+def _far_corner(box: Box) -> tuple[int, ...]:
+    return tuple(stop for _, stop in box)
+
+
+def _cut_by_rows(shards: Shards, limit: int) -> Shards:
+    for piece, array in shards:
+        if array.nbytes <= limit:
+            yield piece, array
+            continue
+        rows = max(1, limit * len(array) // array.nbytes)
+        (first_row, _), *other_sides = piece.box
+        for start in range(0, len(array), rows):
+            part = array[start : start + rows]
+            side = (first_row + start, first_row + start + len(part))
+            yield Piece(piece.name, (side, *other_sides)), part

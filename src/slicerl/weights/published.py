@@ -1,7 +1,7 @@
 """A version's weights on their way from the learner to the samplers.
 
-The learner cuts its shards where the samplers' chips divide a layer, and stores each such lane in
-chunks of its own. So a host fetches only what its chips hold.
+The learner cuts each tensor where the samplers' chips divide it, and stores each tensor-parallel
+(TP) shard in chunks of its own. So a host fetches only what its chips hold.
 """
 
 import functools
@@ -29,7 +29,7 @@ class Store(Protocol):
         """Keeps a copy of the arrays, and returns a handle to it."""
 
     def get(self, handles: Sequence[Any]) -> list[list[np.ndarray]]:
-        """Fetches the chunks of one lane, side by side."""
+        """Fetches the chunks of one TP shard, side by side."""
 
 
 class Cut(NamedTuple):
@@ -37,27 +37,59 @@ class Cut(NamedTuple):
 
     dimension: int
     size: int
-    """Of that dimension."""
+    """The length of that dimension."""
     parts: int
 
 
 def to_store(
     shards: Shards, store: Store, cuts: Mapping[str, Cut] | None = None, limit: int = CHUNK_BYTES
 ) -> list[Chunk]:
-    """A tensor with no entry in `cuts` is held whole by every chip."""
-    lanes = defaultdict(list)
+    """Puts this host's shards in the store. A tensor that `cuts` lacks is whole on every chip."""
+    by_tp_shard = defaultdict(list)
     for piece, array in shards:
-        for lane, part in _parts(piece, (cuts or {}).get(piece.name)):
-            lanes[lane].append((part, array[within(part.box, piece.box)]))
+        for tp_shard, part in _split_piece(piece, (cuts or {}).get(piece.name)):
+            by_tp_shard[tp_shard].append((part, array[within(part.box, piece.box)]))
     chunks = []
-    for lane, held in lanes.items():
+    for tp_shard, held in by_tp_shard.items():
         for batch in batched(held, limit):
             arrays = [_shareable(array) for array in batch.values()]
-            chunks.append(Chunk(lane, tuple(batch), store.put(arrays)))
+            chunks.append(Chunk(tp_shard, tuple(batch), store.put(arrays)))
     return chunks
 
 
-def _parts(piece: Piece, cut: Cut | None) -> Iterator[tuple[TPShard, Piece]]:
+def from_store(chunks: Sequence[Chunk], store: Store) -> Tensors:
+    """Returns the published tensors. A TP shard is fetched only when a part of it is read."""
+    by_tp_shard = defaultdict(list)
+    for chunk in chunks:
+        by_tp_shard[chunk.tp_shard].append(chunk)
+    pieces: list[tuple[Piece, Loader]] = []
+    for members in by_tp_shard.values():
+        tp_shard = _LazyTPShard(store, [chunk.handle for chunk in members])
+        listed = itertools.chain.from_iterable(chunk.pieces for chunk in members)
+        for position, piece in enumerate(listed):
+            pieces.append((piece, functools.partial(tp_shard.load, position)))
+    return Tensors(pieces)
+
+
+class _LazyTPShard:
+    """The arrays of one TP shard, which are all fetched when the first is read."""
+
+    def __init__(self, store: Store, handles: Sequence[Any]) -> None:
+        self._store = store
+        self._handles = handles
+        self._arrays: list[np.ndarray] = []
+        self._fetching = threading.Lock()
+
+    def load(self, position: int, index: tuple[slice, ...]) -> np.ndarray:
+        with self._fetching:
+            if not self._arrays:
+                self._arrays = list(itertools.chain.from_iterable(self._store.get(self._handles)))
+        array = self._arrays[position][index]
+        return array.view(ml_dtypes.bfloat16) if array.dtype == np.uint16 else array
+
+
+def _split_piece(piece: Piece, cut: Cut | None) -> Iterator[tuple[TPShard, Piece]]:
+    """Yields each TP shard that a piece reaches into, with the part of the piece that it has."""
     if cut is None:
         yield _UNDIVIDED, piece
         return
@@ -73,32 +105,3 @@ def _shareable(array: np.ndarray) -> np.ndarray:
     """Ray shares an array without copying only if it is contiguous, and bfloat16 only as uint16."""
     array = np.asarray(array, order="C")
     return array.view(np.uint16) if array.dtype == ml_dtypes.bfloat16 else array
-
-
-def from_store(chunks: Sequence[Chunk], store: Store) -> Tensors:
-    """A lane is fetched when it is first needed, and never if this host holds no part of it."""
-    lanes = defaultdict(list)
-    for chunk in chunks:
-        lanes[chunk.lane].append(chunk)
-    pieces: list[tuple[Piece, Loader]] = []
-    for members in lanes.values():
-        lane = _LazyLane(store, [chunk.handle for chunk in members])
-        listed = itertools.chain.from_iterable(chunk.pieces for chunk in members)
-        for position, piece in enumerate(listed):
-            pieces.append((piece, functools.partial(lane.load, position)))
-    return Tensors(pieces)
-
-
-class _LazyLane:
-    def __init__(self, store: Store, handles: Sequence[Any]) -> None:
-        self._store = store
-        self._handles = handles
-        self._arrays: list[np.ndarray] = []
-        self._fetching = threading.Lock()
-
-    def load(self, position: int, index: tuple[slice, ...]) -> np.ndarray:
-        with self._fetching:
-            if not self._arrays:
-                self._arrays = list(itertools.chain.from_iterable(self._store.get(self._handles)))
-        array = self._arrays[position][index]
-        return array.view(ml_dtypes.bfloat16) if array.dtype == np.uint16 else array

@@ -19,6 +19,7 @@ _LISTING = threading.Lock()
 
 
 def abstract(leaves: Iterable[Leaf], mesh: AnyMesh, dtype: np.dtype, *, fsdp: bool) -> Abstract:
+    """Returns the leaves as abstract arrays of this type, with their shardings on the mesh."""
     described = {}
     for leaf in leaves:
         sharding = weight_sharding(leaf.axes, mesh, fsdp=fsdp)
@@ -27,7 +28,7 @@ def abstract(leaves: Iterable[Leaf], mesh: AnyMesh, dtype: np.dtype, *, fsdp: bo
 
 
 def local_shards(arrays: Mapping[str, jax.Array], leaves: Mapping[str, Leaf]) -> Shards:
-    """This host's share. Over all hosts, every element appears exactly once."""
+    """Yields this host's pieces of the arrays. Over all hosts, each element appears once."""
     own = []
     with _LISTING:
         for name, array in arrays.items():

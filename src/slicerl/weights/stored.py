@@ -14,8 +14,8 @@ from slicerl.model.spec import Shapes
 from slicerl.weights.arrangement import Arrangement, is_packed
 from slicerl.weights.tensor_file import File, StoredTensor, read_header
 
-_SAMPLE = 1 << 14
-_BLOCK = 1 << 24
+_SAMPLED_VALUES = 2**14
+_COMPARED_AT_A_TIME = 2**24
 _THREADS = 16
 _FLOATS = ("float16", "bfloat16", "float32", "float64")
 _REMEDY = "Make sure that config.json and the weights come from the same model."
@@ -23,15 +23,17 @@ _REMEDY = "Make sure that config.json and the weights come from the same model."
 
 @dataclass(frozen=True)
 class StoredModel:
-    """Tensors under the names that the files give them."""
+    """The tensors in a model's files, under the names that the files give them."""
 
     arrangement: Arrangement
     text: dict[str, StoredTensor]
+    """The tensors of the text model."""
     carried: dict[str, StoredTensor]
-    """Those that are no part of the text model, such as a vision tower's."""
+    """The others, such as a vision tower's. They are never loaded, and an export copies them."""
 
 
 def check_shapes(model: str, architecture: Architecture, shapes: Shapes) -> Arrangement:
+    """Returns how the files arrange these tensors. Raises InputError if they do not fit."""
     arrangement = Arrangement.of(architecture, shapes)
     expected = dict(arrangement.shapes)
     found = {}
@@ -45,6 +47,54 @@ def check_shapes(model: str, architecture: Architecture, shapes: Shapes) -> Arra
         found.setdefault(embedding, found[head])
     raise_all(_misfits(model, expected, found, head))
     return arrangement
+
+
+def read_model(
+    model: str, architecture: Architecture, files: Sequence[File], *, thorough: bool
+) -> StoredModel:
+    """Reads the files' headers, and checks them against the architecture.
+
+    A tied head that is stored twice is compared in full if `thorough`, and else by a sample.
+    """
+    tensors: dict[str, StoredTensor] = {}
+    with ThreadPoolExecutor(_THREADS) as pool:
+        for header in pool.map(read_header, files):
+            if repeated := sorted(header.keys() & tensors.keys()):
+                cause = f"{model} holds {first_few(repeated)} in more than one file."
+                raise InputError(cause, "Save the model again.")
+            tensors |= header
+    shapes = {name: tensor.shape for name, tensor in tensors.items()}
+    arrangement = check_shapes(model, architecture, shapes)
+    head_name, embedding_name = map(arrangement.spelt, (HEAD, EMBEDDING))
+    if architecture.tied and head_name in tensors:
+        head = tensors[head_name]
+        embedding = tensors.setdefault(embedding_name, head)  # Some writers keep only the head.
+        if embedding is not head and not _equal(embedding, head, thorough):
+            raise InputError(
+                f"The config.json of {model} ties the head to the embedding, "
+                f"but {head_name} differs from {embedding_name}.",
+                "Set tie_word_embeddings to false in config.json to keep both.",
+            )
+    text = {name: tensors[name] for name in arrangement.shapes}
+    _check_floats(model, text)
+    carried = {name: tensors[name] for name in sorted(tensors) if _is_carried(name, architecture)}
+    return StoredModel(arrangement, text, carried)
+
+
+def digest(tensors: Mapping[str, StoredTensor]) -> str:
+    """Hashes a sample of every tensor. It does not depend on where or in which files they lie."""
+    total = hashlib.sha256()
+    with ThreadPoolExecutor(_THREADS) as pool:
+        samples = pool.map(_sample, tensors.values())
+        for (name, tensor), sample in zip(tensors.items(), samples, strict=True):
+            total.update(f"{name} {tensor.dtype.name} {tensor.shape}".encode())
+            total.update(sample.tobytes())
+    return total.hexdigest()
+
+
+def first_few(items: Sequence[str]) -> str:
+    """Lists the first three items for a message, and counts the rest."""
+    return ", ".join(items[:3]) + (f" and {len(items) - 3} more" if len(items) > 3 else "")
 
 
 def _is_carried(name: str, architecture: Architecture) -> bool:
@@ -75,35 +125,6 @@ def _misfits(model: str, expected: Shapes, found: Shapes, head: str) -> Iterator
         yield InputError(cause, _REMEDY)
 
 
-def read_model(
-    model: str, architecture: Architecture, files: Sequence[File], *, thorough: bool
-) -> StoredModel:
-    """A tied head that is stored twice is compared in full if `thorough`, and else by a sample."""
-    tensors: dict[str, StoredTensor] = {}
-    with ThreadPoolExecutor(_THREADS) as pool:
-        for header in pool.map(read_header, files):
-            if repeated := sorted(header.keys() & tensors.keys()):
-                cause = f"{model} holds {first_few(repeated)} in more than one file."
-                raise InputError(cause, "Save the model again.")
-            tensors |= header
-    shapes = {name: tensor.shape for name, tensor in tensors.items()}
-    arrangement = check_shapes(model, architecture, shapes)
-    head_name, embedding_name = map(arrangement.spelt, (HEAD, EMBEDDING))
-    if architecture.tied and head_name in tensors:
-        head = tensors[head_name]
-        embedding = tensors.setdefault(embedding_name, head)  # Some writers keep only the head.
-        if embedding is not head and not _equal(embedding, head, thorough):
-            raise InputError(
-                f"The config.json of {model} ties the head to the embedding, "
-                f"but {head_name} differs from {embedding_name}.",
-                "Set tie_word_embeddings to false in config.json to keep both.",
-            )
-    text = {name: tensors[name] for name in arrangement.shapes}
-    _check_floats(model, text)
-    carried = {name: tensors[name] for name in sorted(tensors) if _is_carried(name, architecture)}
-    return StoredModel(arrangement, text, carried)
-
-
 def _check_floats(model: str, tensors: Mapping[str, StoredTensor]) -> None:
     quantised = []
     for name, tensor in tensors.items():
@@ -114,21 +135,10 @@ def _check_floats(model: str, tensors: Mapping[str, StoredTensor]) -> None:
         raise InputError(cause, "Use the model they were quantised from.")
 
 
-def digest(tensors: Mapping[str, StoredTensor]) -> str:
-    """A hash of a sample of every tensor, wherever the files are and however they are sharded."""
-    total = hashlib.sha256()
-    with ThreadPoolExecutor(_THREADS) as pool:
-        samples = pool.map(_sample, tensors.values())
-        for (name, tensor), sample in zip(tensors.items(), samples, strict=True):
-            total.update(f"{name} {tensor.dtype.name} {tensor.shape}".encode())
-            total.update(sample.tobytes())
-    return total.hexdigest()
-
-
 def _sample(tensor: StoredTensor) -> np.ndarray:
-    """From the middle, since an embedding's first and last rows are often never trained."""
-    start = max(math.prod(tensor.shape) - _SAMPLE, 0) // 2
-    return tensor.values(start, start + _SAMPLE)
+    """Reads values from the middle, as an embedding's first and last rows are often untrained."""
+    start = max(math.prod(tensor.shape) - _SAMPLED_VALUES, 0) // 2
+    return tensor.values(start, start + _SAMPLED_VALUES)
 
 
 def _equal(first: StoredTensor, second: StoredTensor, thorough: bool) -> bool:
@@ -137,13 +147,8 @@ def _equal(first: StoredTensor, second: StoredTensor, thorough: bool) -> bool:
 
     if not thorough:
         return same(_sample(first), _sample(second))
-    for start in range(0, math.prod(first.shape), _BLOCK):
-        stop = start + _BLOCK
+    for start in range(0, math.prod(first.shape), _COMPARED_AT_A_TIME):
+        stop = start + _COMPARED_AT_A_TIME
         if not same(first.values(start, stop), second.values(start, stop)):
             return False
     return True
-
-
-def first_few(items: Sequence[str]) -> str:
-    """Lists the first three items for a message, and counts the rest."""
-    return ", ".join(items[:3]) + (f" and {len(items) - 3} more" if len(items) > 3 else "")

@@ -26,22 +26,22 @@ _FIRST_PAUSE_SECONDS = 0.5
 _LONGEST_PAUSE_SECONDS = 30.0
 _REMIND_SECONDS = 60.0
 _SILENCE_SECONDS = 30.0
-_PASSING_STATUSES = (408, 429)
+_TRANSIENT_STATUSES = (408, 429)
 _LOOKING_UP = threading.Lock()  # `hub` silences its client for the whole process while it asks.
 
 log = logging.getLogger(__name__)
 
 
 def open_files(model: str, commit: str | None, names: Sequence[str]) -> list[File]:
-    """`model` is a Hub id if there is a `commit`. Files that the cache holds are read there."""
-    patience = _Patience(model)
+    """Opens a model's files. With a `commit`, `model` is a Hub id, and the cache is tried first."""
+    retries = _OutageRetries(model)
     files: list[File] = []
     for name in names:
         if commit is None:
             file: File = StorageFile(f"{model}/{name}")
         else:
-            file = patience.wait_for(functools.partial(_open_on_hub, model, commit, name))
-        files.append(_PatientFile(file, patience))
+            file = retries.run(functools.partial(_open_on_hub, model, commit, name))
+        files.append(_RetriedFile(file, retries))
     return files
 
 
@@ -56,14 +56,14 @@ def _open_on_hub(repo: str, commit: str, name: str) -> File:
     return StorageFile(path)
 
 
-class _Patience:
-    """Tries again while the source is down. All readers of a model share one warning."""
+class _OutageRetries:
+    """Retries an operation while the source is down. All readers of a model share one warning."""
 
     def __init__(self, model: str) -> None:
         self._model = model
         self._warned_at = -math.inf
 
-    def wait_for[T](self, attempt: Callable[[], T]) -> T:
+    def run[T](self, attempt: Callable[[], T]) -> T:
         outages = (StorageError, hub.OutageError)
         retrying = tenacity.Retrying(
             retry=tenacity.retry_if_exception_type(outages),
@@ -96,20 +96,24 @@ def _reason(outage: BaseException | None) -> str:
     return str(outage).partition(". ")[0]
 
 
-class _PatientFile:
-    def __init__(self, file: File, patience: _Patience) -> None:
+class _RetriedFile:
+    """A file whose reads are retried through an outage."""
+
+    def __init__(self, file: File, retries: _OutageRetries) -> None:
         self.url = file.url
         self._file = file
-        self._patience = patience
+        self._retries = retries
 
     def size(self) -> int:
-        return self._patience.wait_for(self._file.size)
+        return self._retries.run(self._file.size)
 
     def read(self, start: int, stop: int) -> bytes | memoryview:
-        return self._patience.wait_for(lambda: self._file.read(start, stop))
+        return self._retries.run(lambda: self._file.read(start, stop))
 
 
 class _HubFile:
+    """A file on the Hub, read by range from the address where the Hub serves it."""
+
     def __init__(self, repo: str, commit: str, name: str) -> None:
         self.url = f"{repo}/{name}"
         self._find = functools.partial(hub.find, repo, commit, name)
@@ -162,18 +166,18 @@ class _HubFile:
             raise StorageError(f"the Hub cannot be reached ({type(error).__name__})") from None
 
 
-def _send(address: hub.Address, start: int, stop: int) -> httpx.Response:
+def _send(address: hub.FileAddress, start: int, stop: int) -> httpx.Response:
     wanted = {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
     request = _client().build_request("GET", address.url, headers=address.headers | wanted)
     return _client().send(request, stream=True)
 
 
 def _is_refusal(response: httpx.Response) -> bool:
-    return response.is_client_error and response.status_code not in _PASSING_STATUSES
+    return response.is_client_error and response.status_code not in _TRANSIENT_STATUSES
 
 
 @functools.cache
 def _client() -> httpx.Client:
-    """Not the Hub's own, which closes under all other threads when one cannot connect."""
+    """Returns a shared client. The Hub's own closes for all threads when one cannot connect."""
     limits = httpx.Limits(max_connections=None, max_keepalive_connections=None)
     return httpx.Client(follow_redirects=True, timeout=_SILENCE_SECONDS, limits=limits)

@@ -53,6 +53,8 @@ class File(Protocol):
 
 @dataclass(frozen=True)
 class StorageFile:
+    """A file on a disk or in a bucket."""
+
     url: str
 
     def size(self) -> int:
@@ -64,19 +66,15 @@ class StorageFile:
 
 @dataclass(frozen=True)
 class Checksums:
+    """The digest of each block of one tensor's bytes."""
+
     block_bytes: int
     digests: tuple[str, ...]
 
 
-def _digests(data: bytes | memoryview, block_bytes: int) -> tuple[str, ...]:
-    view = memoryview(data)
-    starts = range(0, len(view), block_bytes)
-    return tuple(xxhash.xxh3_64_hexdigest(view[start : start + block_bytes]) for start in starts)
-
-
 @dataclass(frozen=True)
 class StoredTensor:
-    """Where a tensor lies. `offset` counts from the start of the file."""
+    """A tensor in a safetensors file. `offset` counts from the start of the file."""
 
     file: File
     dtype: np.dtype
@@ -90,31 +88,31 @@ class StoredTensor:
         return math.prod(self.shape) * self.dtype.itemsize
 
     def __getitem__(self, index: tuple[slice, ...]) -> np.ndarray:
-        values = np.frombuffer(self.read(*self._rows(index)), self.dtype)
+        values = np.frombuffer(self.read(*self._bytes_of_rows(index)), self.dtype)
         if not self.shape:
             return values.reshape(())
         return values.reshape(-1, *self.shape[1:])[:, *index[1:]]
 
     def whole_rows(self, index: tuple[slice, ...]) -> "StoredTensor":
-        """The rows that `index` picks, as a tensor of their own with no checksums."""
+        """Returns the rows that `index` picks, as a tensor of their own with no checksums."""
         first, last, _ = index[0].indices(self.shape[0])
-        offset = self.offset + self._rows(index)[0]
+        offset = self.offset + self._bytes_of_rows(index)[0]
         return StoredTensor(self.file, self.dtype, (last - first, *self.shape[1:]), offset)
 
     def span(self, index: tuple[slice, ...]) -> tuple[int, int]:
-        """The bytes of the file that `self[index]` reads."""
-        begin, end = self._in_blocks(*self._rows(index))
+        """Returns the range of the file's bytes that `self[index]` reads."""
+        begin, end = self._rounded_to_blocks(*self._bytes_of_rows(index))
         return self.offset + begin, self.offset + end
 
     def values(self, start: int, stop: int) -> np.ndarray:
-        """A slice of the flattened tensor."""
+        """Reads a slice of the flattened tensor."""
         stop = min(stop, math.prod(self.shape))
         width = self.dtype.itemsize
         return np.frombuffer(self.read(start * width, stop * width), self.dtype)
 
     def read(self, start: int, stop: int) -> bytes | memoryview:
-        """A range of the tensor's bytes. Raises DamageError if a checksum does not match."""
-        begin, end = self._in_blocks(start, stop)
+        """Reads a range of the tensor's bytes. Raises DamageError if a checksum does not match."""
+        begin, end = self._rounded_to_blocks(start, stop)
         data = self.file.read(self.offset + begin, self.offset + end)
         if self.checksums is None:
             return data
@@ -127,14 +125,14 @@ class StoredTensor:
             )
         return memoryview(data)[start - begin : stop - begin]
 
-    def _rows(self, index: tuple[slice, ...]) -> tuple[int, int]:
+    def _bytes_of_rows(self, index: tuple[slice, ...]) -> tuple[int, int]:
         if not self.shape:
             return 0, self.nbytes
         first, last, _ = index[0].indices(self.shape[0])
         row_bytes = math.prod(self.shape[1:]) * self.dtype.itemsize
         return first * row_bytes, last * row_bytes
 
-    def _in_blocks(self, start: int, stop: int) -> tuple[int, int]:
+    def _rounded_to_blocks(self, start: int, stop: int) -> tuple[int, int]:
         block = self.checksums.block_bytes if self.checksums else 1
         return start // block * block, min(math.ceil(stop / block) * block, self.nbytes)
 
@@ -173,7 +171,7 @@ type ModelTensor = StoredTensor | TensorView
 
 
 def read_header(file: File) -> dict[str, StoredTensor]:
-    """The tensors of a file. None is read, but the file is known to be long enough for them."""
+    """Returns the tensors of a file, once it is known to be long enough for them. None is read."""
     url = file.url
     remedy = "Copy or download it again."
     unreadable = DamageError(f"{url} is damaged, cut short or not a safetensors file.", remedy)
@@ -211,18 +209,12 @@ def read_header(file: File) -> dict[str, StoredTensor]:
     return tensors
 
 
-def _checksums(metadata: Mapping[str, str], name: str) -> Checksums | None:
-    if "xxh3_block" not in metadata:
-        return None
-    return Checksums(int(metadata["xxh3_block"]), tuple(metadata[f"xxh3:{name}"].split()))
-
-
 def write_tensors(url: str, tensors: Mapping[str, np.ndarray]) -> None:
     storage.write(url, *encode(tensors, checksums=False))
 
 
 def encode(tensors: Mapping[str, np.ndarray], *, checksums: bool) -> list[bytes | memoryview]:
-    """The parts of a file, in order. Those of the arrays are views."""
+    """Returns the parts of a safetensors file, in order. The arrays' bytes are not copied."""
     metadata = {"format": "pt"}
     header: dict[str, object] = {"__metadata__": metadata}
     bodies = []
@@ -239,3 +231,15 @@ def encode(tensors: Mapping[str, np.ndarray], *, checksums: bool) -> list[bytes 
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
     return [len(text).to_bytes(8, "little"), text, *bodies]
+
+
+def _digests(data: bytes | memoryview, block_bytes: int) -> tuple[str, ...]:
+    view = memoryview(data)
+    starts = range(0, len(view), block_bytes)
+    return tuple(xxhash.xxh3_64_hexdigest(view[start : start + block_bytes]) for start in starts)
+
+
+def _checksums(metadata: Mapping[str, str], name: str) -> Checksums | None:
+    if "xxh3_block" not in metadata:
+        return None
+    return Checksums(int(metadata["xxh3_block"]), tuple(metadata[f"xxh3:{name}"].split()))

@@ -11,7 +11,7 @@ from slicerl.checkpoints import export, store, tensors
 from slicerl.model.architecture import Architecture
 from slicerl.preflight.check import check
 from slicerl.rundir.claim import Claim
-from slicerl.rundir.history import History
+from slicerl.rundir.history import History, checkpoint_folder
 from slicerl.rundir.journal import Journal
 from slicerl.types import Piece, Version
 from slicerl.weights import pieces
@@ -41,7 +41,7 @@ def run(tmp_path):
 
 def test_any_kept_checkpoint_is_exported_unless_it_is_damaged(run, tmp_path, capsys):
     weights = tiny.make_weights(json.loads((run / "base/config.json").read_text()), seed=1)
-    folder = store.checkpoint_folder(str(run), Version(incarnation=1, step=2))
+    folder = checkpoint_folder(str(run), Version(incarnation=1, step=2))
     files = tensors.to_folder(
         [(Piece(n, pieces.whole(w.shape)), w) for n, w in weights.items()], folder, "host"
     )

@@ -1,18 +1,14 @@
 import shutil
 import threading
 
-import ml_dtypes
 import numpy as np
 import pytest
-from safetensors.numpy import load_file, save_file
 
 from slicerl import storage
-from slicerl.checkpoints import store
-from slicerl.checkpoints import tensors as folders
+from slicerl.checkpoints import store, tensors
 from slicerl.errors import DamageError, InputError, RunError
 from slicerl.types import Piece
 from slicerl.weights import pieces, tensor_file
-from slicerl.weights.tensor_file import StorageFile, read_header, write_tensors
 from tests import runs, s3
 
 MATRIX = np.arange(48, dtype=np.float32).reshape(8, 6)
@@ -20,19 +16,10 @@ LEFT = (Piece("w", ((0, 8), (0, 2))), MATRIX[:, :2])
 RIGHT = (Piece("w", ((0, 8), (2, 6))), MATRIX[:, 2:])
 
 
-def test_files_agree_with_the_safetensors_package(tmp_path):
-    tensors = {"a": MATRIX, "b": MATRIX.astype(ml_dtypes.bfloat16), "n": np.array(3, np.int32)}
-    write_tensors(f"{tmp_path}/ours", tensors)
-    np.testing.assert_equal(load_file(tmp_path / "ours"), tensors)
-    save_file(tensors, tmp_path / "theirs")
-    for name, stored in read_header(StorageFile(f"{tmp_path}/theirs")).items():
-        np.testing.assert_array_equal(stored[(slice(None),)], tensors[name], strict=True)
-
-
 def test_a_box_is_put_together_from_its_own_rows_alone(tmp_path, monkeypatch):
     monkeypatch.setattr(tensor_file, "_BLOCK_BYTES", 16)
-    files = folders.to_folder([LEFT, RIGHT], str(tmp_path), "host")
-    saved = folders.from_folder(str(tmp_path), files)
+    files = tensors.to_folder([LEFT, RIGHT], str(tmp_path), "host")
+    saved = tensors.from_folder(str(tmp_path), files)
     sizes = []
     read = storage.read
 
@@ -47,23 +34,23 @@ def test_a_box_is_put_together_from_its_own_rows_alone(tmp_path, monkeypatch):
 
 
 def test_a_gap_between_pieces_is_an_error(tmp_path):
-    files = folders.to_folder([RIGHT], str(tmp_path), "host")
-    assert "do not add up to w" in folders.find_damage(str(tmp_path), files)
-    saved = folders.from_folder(str(tmp_path), files)
+    files = tensors.to_folder([RIGHT], str(tmp_path), "host")
+    assert "do not add up to w" in tensors.find_damage(str(tmp_path), files)
+    saved = tensors.from_folder(str(tmp_path), files)
     with pytest.raises(RunError, match="do not cover w"):
         saved.read("w", pieces.whole((8, 6)))
 
 
 @pytest.mark.parametrize("blocked", [0, 2])
 def test_a_save_fails_whichever_of_its_files_cannot_be_written(tmp_path, monkeypatch, blocked):
-    monkeypatch.setattr(folders, "_FILE_BYTES", 3 * 6 * 4)
+    monkeypatch.setattr(tensors, "_FILE_BYTES", 3 * 6 * 4)
     shards = [(Piece("w", pieces.whole(MATRIX.shape)), MATRIX)]
-    files = folders.to_folder(shards, f"{tmp_path}/good", "host")
-    saved = folders.from_folder(f"{tmp_path}/good", files)
+    files = tensors.to_folder(shards, f"{tmp_path}/good", "host")
+    saved = tensors.from_folder(f"{tmp_path}/good", files)
     np.testing.assert_array_equal(saved.read("w", pieces.whole(MATRIX.shape)), MATRIX)
     (tmp_path / "bad" / files[blocked]).mkdir(parents=True)
     with pytest.raises(IsADirectoryError):
-        folders.to_folder(shards, f"{tmp_path}/bad", "host")
+        tensors.to_folder(shards, f"{tmp_path}/bad", "host")
 
 
 def test_a_large_shard_is_cut_by_rows():
@@ -96,25 +83,25 @@ def test_damage_is_named_and_never_loaded(tmp_path, harm, named):
     folder = str(tmp_path)
     weight = np.arange(1, 900_001, dtype=np.float32).reshape(900, 1000)
     shards = [(Piece("w", pieces.whole(weight.shape)), weight), (Piece("n", ()), np.int32(3))]
-    files = folders.to_folder(shards[::-1], folder, "host")
-    assert folders.find_damage(folder, files) is None
-    rows = folders.from_folder(folder, files).read("w", ((250, 600), (0, 1000)))
+    files = tensors.to_folder(shards[::-1], folder, "host")
+    assert tensors.find_damage(folder, files) is None
+    rows = tensors.from_folder(folder, files).read("w", ((250, 600), (0, 1000)))
     np.testing.assert_array_equal(rows, weight[250:600])
 
     harm(tmp_path / files[0])
-    damage = folders.find_damage(folder, files)
+    damage = tensors.find_damage(folder, files)
     assert named in damage and files[0] in damage
     with pytest.raises(InputError, match=named):
-        folders.from_folder(folder, files).read("w", pieces.whole(weight.shape))
+        tensors.from_folder(folder, files).read("w", pieces.whole(weight.shape))
 
 
 def test_a_checkpoint_with_no_checksums_is_sound_until_it_is_cut_short(tmp_path):
     (stored,) = (runs.ROOT / "tests/stored/format-1/run/checkpoints").iterdir()
     folder = shutil.copytree(stored, tmp_path / "checkpoint")
     (file,) = folder.glob("*.safetensors")
-    assert folders.find_damage(str(folder), [file.name]) is None
+    assert tensors.find_damage(str(folder), [file.name]) is None
     file.write_bytes(file.read_bytes()[:-4096])
-    assert "cut short" in folders.find_damage(str(folder), [file.name])
+    assert "cut short" in tensors.find_damage(str(folder), [file.name])
 
 
 def layers(count, value=1.0):
@@ -125,7 +112,7 @@ def layers(count, value=1.0):
 @pytest.fixture
 def reads(monkeypatch):
     """Each read of a checkpoint's tensors, as its file and size. A file holds two `layers`."""
-    monkeypatch.setattr(folders, "_FILE_BYTES", 2**17)
+    monkeypatch.setattr(tensors, "_FILE_BYTES", 2**17)
     monkeypatch.setattr(tensor_file, "_OPENING_BYTES", 2**10)
     made = []
     read = storage.read
@@ -141,7 +128,7 @@ def reads(monkeypatch):
 
 
 def test_files_are_written_at_once_and_shards_taken_no_faster(tmp_path, monkeypatch):
-    monkeypatch.setattr(folders, "_FILE_BYTES", 2**16)
+    monkeypatch.setattr(tensors, "_FILE_BYTES", 2**16)
     monkeypatch.setattr(storage, "CONNECTIONS", 4)
     together = threading.Barrier(4, timeout=30)
     written = []
@@ -159,25 +146,25 @@ def test_files_are_written_at_once_and_shards_taken_no_faster(tmp_path, monkeypa
             yield shard
 
     monkeypatch.setattr(storage, "write", writing)
-    files = folders.to_folder(shards(), str(tmp_path), "host")
-    assert len(files) == 16 and folders.find_damage(str(tmp_path), files) is None
+    files = tensors.to_folder(shards(), str(tmp_path), "host")
+    assert len(files) == 16 and tensors.find_damage(str(tmp_path), files) is None
 
 
 @pytest.mark.parametrize("index", ["sound", "missing", "damaged"])
 def test_only_the_files_that_are_needed_are_opened(tmp_path, reads, caplog, index):
-    files = folders.to_folder(layers(8), str(tmp_path), "host")
+    files = tensors.to_folder(layers(8), str(tmp_path), "host")
     if index == "missing":
         (tmp_path / "host.index.json.gz").unlink()
     if index == "damaged":
         overwrite(tmp_path / "host.index.json.gz", 30, b"??")
-    saved = folders.from_folder(str(tmp_path), files)
+    saved = tensors.from_folder(str(tmp_path), files)
     assert len(saved.shapes()) == 8 and saved.read("w5", ((0, 64), (0, 256))).all()
     assert {file for file, _ in reads} == ({files[2]} if index == "sound" else set(files))
     assert ("is damaged" in caplog.text) == (index == "damaged")
 
 
 def test_neighbouring_pieces_take_one_request(tmp_path, reads):
-    saved = folders.from_folder(str(tmp_path), folders.to_folder(layers(4), str(tmp_path), "host"))
+    saved = tensors.from_folder(str(tmp_path), tensors.to_folder(layers(4), str(tmp_path), "host"))
     parts = [saved.parts(name, ((0, 64), (0, 256)))[0] for name in ("w1", "w3", "w0")]
     reads.clear()
     assert len(list(pieces.read_parts(parts))) == 3
@@ -187,7 +174,7 @@ def test_neighbouring_pieces_take_one_request(tmp_path, reads):
 def test_in_a_bucket_the_driver_reads_a_checkpoint_once_unless_it_changes(reads):
     def saved(name, shards):
         folder = f"{bucket.url}/{name}"
-        files = folders.to_folder(shards, folder, "host")
+        files = tensors.to_folder(shards, folder, "host")
         return store.Checkpoint(folder, 1, tuple(files), {})
 
     with s3.serving() as bucket:

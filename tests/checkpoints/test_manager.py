@@ -138,13 +138,13 @@ def test_a_trial_of_the_weights_settles_what_the_steps_leave_open(run, is_good, 
         advance(journal, range(2), saves=[1, 2])
         advance(journal, [2], saves=[3], **NAN_GRADIENT)
         assert (journal.saved.step, run.on_disk()) == (3, [1, 3])
-        journal.judge(3, is_good=is_good)
+        journal.record_trial(3, is_good=is_good)
         advance(journal, [3], **NAN_GRADIENT)
         assert journal.saved.step == resumed
     assert run.resumes_from() == resumed
 
 
-def test_one_gradient_that_is_not_finite_ruins_nothing(run):
+def test_one_gradient_that_is_not_finite_is_no_divergence(run):
     with run.opened() as journal:
         journal.begin()
         advance(journal, range(2), saves=[1])
@@ -168,13 +168,13 @@ def test_a_new_checkpoint_that_does_not_read_back_replaces_none(run, caplog, fau
     assert run.on_disk() == [1]
 
 
-@pytest.mark.parametrize("ruin", [NAN_IN_LEARNER, NAN_IN_SAMPLER, NAN_GRADIENT])
+@pytest.mark.parametrize("divergence", [NAN_IN_LEARNER, NAN_IN_SAMPLER, NAN_GRADIENT])
 @pytest.mark.parametrize("keep", [1, 2])
-def test_diverged_weights_are_neither_exported_nor_resumed(run, ruin, keep):
+def test_diverged_weights_are_neither_exported_nor_resumed(run, divergence, keep):
     with run.opened({"keep_checkpoints": keep}) as journal:
         journal.begin()
         advance(journal, range(3), saves=[1, 2, 3])
-        advance(journal, [3, 4], saves=[4, 5], **ruin)
+        advance(journal, [3, 4], saves=[4, 5], **divergence)
         assert (journal.is_diverged, journal.saved.step) == (True, 2)
     assert store.newest(run.history()).step == 2
     assert run.resumes_from() == 2
@@ -189,7 +189,7 @@ def test_a_checkpoint_stays_good_when_the_step_that_showed_it_is_rolled_back(run
     assert run.resumes_from() == 2
 
 
-def test_a_loss_that_alone_is_not_finite_ruins_nothing(run):
+def test_a_loss_that_alone_is_not_finite_is_no_divergence(run):
     with run.opened() as journal:
         journal.begin()
         advance(journal, range(3), saves=[3], loss=math.nan, grad_norm=math.nan)
@@ -233,13 +233,13 @@ def test_the_newest_good_checkpoint_survives_any_course_of_events(run, seed):
         saved = good = 1
         is_diverged = False
         for _ in range(25):
-            event = chance.choices(["good", "flat", "ruin", "roll back"], [5, 2, 1, 1])[0]
+            event = chance.choices(["good", "flat", "divergence", "roll back"], [5, 2, 1, 1])[0]
             if event == "roll back":
                 version = saved = journal.begin().step
                 assert version == good if is_diverged else version >= good
                 is_diverged = False
                 continue
-            is_diverged = is_diverged or event == "ruin"
+            is_diverged = is_diverged or event == "divergence"
             metrics = NAN_IN_LEARNER if is_diverged else FLAT if event == "flat" else {}
             advance(journal, [version], **metrics)
             good = good if metrics else saved
