@@ -1,4 +1,3 @@
-
 import ml_dtypes
 import numpy as np
 from safetensors.numpy import load_file, save_file

@@ -23,8 +23,6 @@ _PATHS_OUTSIDE_LAYERS = {
 }
 _IN_LAYER = re.compile(r"model\.layers\.(\d+)\.(.+)")
 _ORIGINAL_CONTEXT = "original_max_position_embeddings"
-# What Levanter takes for the original context of a scaled rope, where config.json gives none.
-_DEFAULT_ORIGINAL_CONTEXT = {"llama3": 8192, "yarn": 2048}
 
 type Factors = tuple[tuple[int, ...], ...]
 """For each axis of a Hugging Face tensor, the sizes of the axes that Levanter splits it into."""
@@ -150,12 +148,12 @@ def _unread_rope_fields(architecture: Architecture, config_json: ConfigJson) -> 
             yield "rope_scaling.rope_type"
     elif architecture.family == "mistral":
         yield "rope_scaling"
-    elif scaling["rope_type"] in _DEFAULT_ORIGINAL_CONTEXT:
-        stated = scaling.get(_ORIGINAL_CONTEXT)
-        original = config.get(_ORIGINAL_CONTEXT) or stated or architecture.context
-        if original != (stated or _DEFAULT_ORIGINAL_CONTEXT[scaling["rope_type"]]):
+    elif scaling["rope_type"] in ("llama3", "yarn"):
+        # Levanter looks for it only among the rope's own fields, and has other defaults.
+        original = scaling.get(_ORIGINAL_CONTEXT)
+        if original is None or config.get(_ORIGINAL_CONTEXT) not in (None, original):
             yield _ORIGINAL_CONTEXT
-        if scaling["rope_type"] == "yarn":
+        elif scaling["rope_type"] == "yarn":
             head_dim = architecture.attention.head_dim
             fields = _unread_yarn_fields(scaling, config["rope_theta"], original, head_dim)
             yield from (f"rope_scaling.{field}" for field in fields)

@@ -213,7 +213,8 @@ def _in_runs_of_rows(leaf: Leaf, target: NamedSharding, stored_columns: int) -> 
     # Stored columns are kept apart, or each device would read a sliver of every piece.
     across = math.gcd(readers, stored_columns)
     down = readers // across
-    grid = Mesh(mesh.devices.reshape(-1, down, across), (REPLICA, "down", "across"))
+    # Neighbouring devices, which share a host, read the same columns.
+    grid = Mesh(mesh.devices.reshape(-1, across, down), (REPLICA, "across", "down"))
     sharding = NamedSharding(grid, P(None, "down", "across"))
 
     rows, *others = tensor_shape(leaf)
