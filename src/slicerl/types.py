@@ -211,10 +211,6 @@ class Chunk:
     pieces: tuple[Piece, ...]
     handle: Any
 
-    @property
-    def lane(self) -> TPShard:
-        return self.tp_shard
-
 
 @dataclass(frozen=True)
 class Manifest:

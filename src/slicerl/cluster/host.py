@@ -185,11 +185,3 @@ class BusyClock:
                 self._compile_seconds += now - self._read_at
             self._read_at = now
             self._open_events += change
-
-
-Seat = HostSpec
-
-
-def _join(_jax: object, spec: HostSpec, leader: str, watchdog_seconds: float) -> None:
-    address, port = leader.split(":")
-    _join_gang(spec, (address, int(port)), watchdog_seconds)
