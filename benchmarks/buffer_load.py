@@ -53,7 +53,7 @@ class Workers:
 
 
 def clocks() -> list[float]:
-    """The time, and the processor seconds of the learner's end, the buffer and the workers."""
+    """Returns the wall time, and the CPU seconds of the learner, buffer and workers."""
     processes = [psutil.Process()]
     children = processes[0].children(recursive=True)
     for name in ("ray::Buffer", "ray::Workers"):

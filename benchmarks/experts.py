@@ -68,7 +68,7 @@ def _dense(sparse: Architecture) -> Architecture:
 
 
 def _pass_seconds(job: Job, model: Architecture, datums: list[Datum], passes: int) -> float:
-    """The least of so many passes. Each model gets the rows that the learner would give it."""
+    """Returns the seconds of the fastest pass, on the rows that the learner would pack."""
     import jax
 
     from slicerl.devices.mesh import build_mesh, by_rows, describe, distribute
@@ -104,7 +104,7 @@ def _pass_seconds(job: Job, model: Architecture, datums: list[Datum], passes: in
 
 
 def _written_replies(job: Job, gsm8k: Path) -> list[Datum]:
-    """Stretches of the data set's own solutions, so that the routing is that of real text."""
+    """Returns replies cut from the data set's solutions, so that routing is that of real text."""
     chat = job.chat()
     rows = map(json.loads, gsm8k.read_text(encoding="utf-8").splitlines()[:200])
     (text,) = chat.encode_many([[{"role": "user", "content": " ".join(r["answer"] for r in rows)}]])

@@ -28,7 +28,7 @@ MIB = 2**20
 
 
 class WeightsOnly:
-    """A learner host holds some columns of each matrix, and a rollout host some rows."""
+    """An engine that only moves weights. Learner hosts hold columns, and rollout hosts rows."""
 
     def __init__(self, matrices: int) -> None:
         self._names = [str(number) for number in range(matrices)]

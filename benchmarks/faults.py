@@ -72,7 +72,7 @@ KINDS = (
 
 @dataclass
 class Trial:
-    """One run. The cluster needs its slices, and a spare for each node that is to be removed."""
+    """One run with injected faults. The cluster needs a spare for each node that is removed."""
 
     pod: PretendCluster
     folder: Path
@@ -101,7 +101,7 @@ class Trial:
         report: Callable[[Fault, float | None], None],
         seconds: float = math.inf,
     ) -> History:
-        """After `seconds` the faults that remain are left out."""
+        """Runs to the end while it injects the faults. It injects none after `seconds`."""
         deadline = time.monotonic() + seconds
         (self._signals / "slow").touch()
         self._submit()
@@ -222,7 +222,7 @@ def _config(history: History) -> Record:
 
 
 def audit(history: History) -> None:
-    """Every ticket once, with its own problem, within the lag, from the weights that survived."""
+    """Checks that each ticket was trained once, within the lag, from surviving weights."""
     config = _config(history)
     sampling = config["sampling"]
     problems = [Problem(str(number), []) for number in range(PROBLEMS)]

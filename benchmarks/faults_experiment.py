@@ -24,7 +24,7 @@ TRAPS = {
 
 @dataclass
 class Letters:
-    """Rewards the letter "z". While the file `slow` exists it dawdles, to outlast the faults."""
+    """A task that rewards the letter "z". It is slow while the file `slow` exists."""
 
     signals: Path
 
@@ -41,7 +41,7 @@ class Letters:
 
 @dataclass
 class Centred:
-    """An advantage function. It is unpickled on each host, and sets the traps there."""
+    """An advantage function that also installs the fault hooks on each host that unpickles it."""
 
     signals: Path
 

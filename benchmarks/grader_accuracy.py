@@ -32,7 +32,7 @@ class Case:
 
 
 def value_of(solution: str) -> int:
-    """Read without the grader's help, so that its own mistakes cannot hide."""
+    """Returns a solution's answer, read without the grader so that its mistakes cannot hide."""
     return int(solution.rpartition("####")[2].replace(",", ""))
 
 

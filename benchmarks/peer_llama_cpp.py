@@ -25,7 +25,7 @@ SETTINGS = ("--flash-attn on", "--flash-attn on --kv-unified", "--flash-attn off
 
 
 def write_gguf(path: Path) -> None:
-    """For timing only: it has no tokenizer, and its heads are not reordered for llama.cpp."""
+    """Writes the model as GGUF, for timing only: no tokenizer, and heads are not reordered."""
     config = transformers.AutoConfig.from_pretrained(MODEL)
     writer = gguf.GGUFWriter(path, "llama")
     writer.add_tokenizer_model("none")

@@ -17,7 +17,7 @@ Batch = list[list[dict[str, str]]]
 
 @torch.no_grad()
 def first_loss(name: str, batch: Batch) -> float:
-    """Over each reply and its end of turn, but not the line break that follows that."""
+    """Returns the untrained model's loss on each reply and its end-of-turn token."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     total = 0.0
@@ -34,7 +34,7 @@ def first_loss(name: str, batch: Batch) -> float:
 
 
 def step_seconds(name: str, batches: list[Batch], rows_per_pass: int) -> list[float]:
-    """Of each step but the first."""
+    """Returns the seconds of each step but the first."""
     marks: list[float] = []
 
     class Clock(transformers.TrainerCallback):

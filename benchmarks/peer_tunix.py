@@ -72,7 +72,7 @@ def grpo(workload: Workload, gsm8k: Path, repeats: int) -> dict[str, float | str
     marks = []
 
     def length(completions: list[str], **_: object) -> list[int]:
-        """Called once in a step, so from one call to the next is a whole step."""
+        """The reward function. It is called once a step, so it also marks the steps' times."""
         marks.append(time.perf_counter())
         return list(map(len, completions))
 

@@ -80,7 +80,7 @@ def grpo(name: str, workload: Workload, conversations: list, repeats: int) -> di
 
 
 def _typical(marks: list[float]) -> float:
-    """The lower median, so that a slow first of two repeats does not count against the peer."""
+    """Returns the lower median interval, so a slow first repeat does not count against a peer."""
     return statistics.median_low(later - earlier for earlier, later in pairwise(marks))
 
 

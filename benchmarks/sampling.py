@@ -76,7 +76,7 @@ def make_requests(case: Case, job: Any, gsm8k: Path) -> list[Any]:
 
 
 def play(engine: Any, requests: list[Any], step: int) -> tuple[list[Any], float]:
-    """The dispatches and their seconds. It loads a new version first, so the cache is cold."""
+    """Samples the requests from a cold cache, and returns the dispatches and their seconds."""
     engine.stage(Manifest(Version(1, step), ()))
     engine.swap(Version(1, step))
     began = time.perf_counter()

@@ -59,7 +59,7 @@ def processes() -> dict[str, psutil.Process]:
 
 
 def lags() -> None:
-    """The same two workers of 128 slots and the same learner at every lag."""
+    """Times the same learner and two workers of 128 slots at each value of `replay.max_lag`."""
     costs = Costs(0.02 / FAST_FORWARD, 1 / 9000 / FAST_FORWARD, 1 / FAST_FORWARD, median_length=400)
     given = {
         "sampling.prompts_per_step": 32,

@@ -22,7 +22,7 @@ from slicerl.worker.job import Job
 
 @dataclass(frozen=True)
 class Costs:
-    """In seconds. The weights set a decode step's pace, however many slots are live."""
+    """Modelled times in seconds. A decode step takes as long however many slots are live."""
 
     decode_step: float
     trained_token: float
@@ -33,7 +33,7 @@ class Costs:
 
 
 class Lengths:
-    """The reward is the reply's length, so groups have signal."""
+    """A task whose reward is the reply's length, so that every group has signal."""
 
     def problems(self, split: Split) -> list[Problem]:
         return [

@@ -34,7 +34,7 @@ class SlowBucket:
 
     @property
     def environment(self) -> dict[str, str]:
-        """With these variables a process reaches this server, and looks for no credentials."""
+        """The variables that point a process at this server, with no look-up of credentials."""
         return {
             "AWS_ENDPOINT_URL": f"http://127.0.0.1:{self.port}",
             "AWS_ENDPOINT_URL_S3": f"http://127.0.0.1:{self.port}",
@@ -49,7 +49,7 @@ class SlowBucket:
         }
 
     def counts(self) -> Counter[str]:
-        """So far: `requests`, and the bytes of objects that were `read` and `written`."""
+        """Returns the `requests` so far, and the bytes that were `read` and `written`."""
         with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.port)) as connection:
             connection.request("GET", _COUNTS)
             return Counter(json.load(connection.getresponse()))
@@ -131,7 +131,7 @@ class _Handler(BaseHTTPRequestHandler):
             self._refuse(404, "NoSuchKey")
 
     def _strides(self, size: int) -> Iterator[slice]:
-        """Each comes no sooner than the connection's limit allows."""
+        """Yields the slices of a body, no faster than the connection's limit allows."""
         began = time.monotonic()
         for start in range(0, size, _STRIDE):
             stop = min(start + _STRIDE, size)

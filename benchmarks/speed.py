@@ -127,7 +127,7 @@ def record(name: str, figures: Figures) -> Figures:
 
 
 def time_slicerl(given: argparse.Namespace) -> dict[str, Figures]:
-    """The figures of each mode, and of the baseline. They take turns, since machines drift."""
+    """Returns the figures of each mode and the baseline. They take turns, since machines drift."""
     workload = WORKLOADS[given.workload]
     entrants = {mode: (HERE.parent, mode) for mode in given.modes}
     if given.baseline:

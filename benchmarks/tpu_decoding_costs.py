@@ -17,7 +17,7 @@ MOVES_NOTHING = ("parameter", "get-tuple-element", "tuple", "bitcast", "constant
 
 
 def decoding(kind: SliceType) -> dict[str, str]:
-    """One step on one chip, with every slot busy and its fill spread evenly from empty to full."""
+    """Returns one chip's costs for a decode step, with sequence lengths spread evenly."""
     from slicerl.plan.programs import sampler_workload
 
     sizes = sampler_sizes(job_with(LAYERS), kind.hardware())
@@ -79,7 +79,7 @@ def step_traffic(text: str, sizes: SamplerSizes) -> tuple[int, int, int]:
         return list(dict.fromkeys(re.findall(r"%[\w.-]+", found[name][2])))
 
     def is_weight(name: str) -> bool:
-        """Besides the cache, the loop carries nothing else in bfloat16."""
+        """Whether an operand is a weight. The cache is the loop's only other bfloat16 state."""
         shape, operation, _, rest = found[name]
         if operation == "get-tuple-element":
             return shape.startswith("bf16") and found[operands(name)[0]][1] == "parameter"

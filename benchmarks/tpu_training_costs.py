@@ -15,7 +15,7 @@ from slicerl.plan.target import target_mesh
 
 
 def training(kind: SliceType) -> dict[str, str]:
-    """One row, which holds one prompt and as many replies of full length as fit."""
+    """Returns the costs of one row: a prompt and as many full-length replies as fit."""
     from slicerl.kernels.tpu.splash import BLOCK, describe_mask
     from slicerl.plan.programs import learner_workload
 

@@ -55,7 +55,7 @@ def length(response: str, answer: object) -> float:
 
 
 def long_tailed(count: int, median: int, longest: int) -> list[int]:
-    """Log-normal lengths, whose logarithm has a deviation of 1, in a fixed random order."""
+    """Returns log-normal lengths with a sigma of 1, in a fixed random order."""
     spread = NormalDist()
     quantiles = [spread.inv_cdf((number + 0.5) / count) for number in range(count)]
     lengths = [min(longest, math.ceil(median * math.exp(quantile))) for quantile in quantiles]

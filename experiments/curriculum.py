@@ -7,7 +7,7 @@ import slicerl
 
 
 def sums(terms: int, largest: int) -> slicerl.Dataset:
-    """No order of a held-out sum's terms is trained on."""
+    """Returns a task of sums. A held-out sum is not trained on in any order of its terms."""
     chosen = list(itertools.combinations_with_replacement(range(1, largest + 1), terms))
     random.Random(0).shuffle(chosen)
     rows = []
