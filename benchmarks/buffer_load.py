@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import psutil
 
-from slicerl.cluster.local_ray import private_ray
+from slicerl.cluster.connection import private_ray
 from slicerl.config import settings
 from slicerl.devices.backend import keep_freed_memory
 from slicerl.replay.buffer import WorkerStatus

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 from workloads import MODEL, Workload
 
-from slicerl.cluster.local_ray import private_ray
+from slicerl.cluster.connection import private_ray
 from slicerl.devices.backend import configure_jax, keep_freed_memory
 from slicerl.preflight.check import check
 from slicerl.sampler.requests import Command, Request, SamplingParams
@@ -22,7 +22,7 @@ MEDIAN_LENGTH, LENGTH_SPREAD = 32, 0.8
 
 def main(gsm8k: Path) -> None:
     devices = configure_jax("cpu").devices()
-    from slicerl.cluster.host import ObjectStore
+    from slicerl.cluster.object_store import ObjectStore
     from slicerl.learner.engine import LearnerEngine
     from slicerl.sampler.engine import SamplerEngine
 

@@ -23,8 +23,7 @@ from slicerl.learner.packing import pack
 from slicerl.learner.sizes import learner_sizes
 from slicerl.model.architecture import Architecture
 from slicerl.model.spec import MlpSpec
-from slicerl.sampler import routing
-from slicerl.sampler.requests import Command, Request, SamplingParams
+from slicerl.sampler.requests import Command, Request, SamplingParams, join_routing
 from slicerl.types import Datum, Manifest, Version
 from slicerl.worker.job import Job
 
@@ -139,7 +138,7 @@ def _sampled_replies(job: Job, gsm8k: Path) -> list[Datum]:
         for reply in sampler.run(command).replies:
             group = reply.episode // WORKLOAD.samples
             datum = _datum(prompts[group], reply.tokens, reply.logprobs, group)
-            datums.append(dataclasses.replace(datum, routing=routing.joined([reply])))
+            datums.append(dataclasses.replace(datum, routing=join_routing([reply])))
         command = Command()
     return datums
 

@@ -15,8 +15,8 @@ import slicerl
 HOLD_SECONDS = 1.5
 PROBLEMS = 50
 TRAPS = {
-    "save": "folders.to_folder",
-    "upload": "published.to_store",
+    "save": "checkpoints.tensors.to_folder",
+    "upload": "weights.published.to_store",
     "fetch": "published.from_store",
 }
 """For each moment, the function of `slicerl.weights` after which a host is held."""
@@ -54,8 +54,8 @@ class Centred:
             self._trap(moment, function)
 
     def _trap(self, moment: str, dotted: str) -> None:
-        module_name, function = dotted.split(".")
-        module = importlib.import_module(f"slicerl.weights.{module_name}")
+        module_name, function = dotted.rsplit(".", 1)
+        module = importlib.import_module(f"slicerl.{module_name}")
         real = getattr(module, function)
 
         def held(*args: object, **options: object) -> object:

@@ -16,7 +16,7 @@ from harness import pool_use, request
 from workloads import long_tailed
 
 from slicerl.devices.hardware import SliceType
-from slicerl.plan.planner import job_from_config_json
+from slicerl.preflight.check import job_from_config_json
 from slicerl.sampler.scheduler import Scheduler
 from slicerl.sampler.sizes import sampler_sizes
 from slicerl.types import Version
@@ -57,7 +57,7 @@ class Simulation:
         self._sizes = sizes
         self._lengths = lengths
         # A reply ends with token 0, so the scheduler does not know its length in advance.
-        self._scheduler = Scheduler(sizes, [0], spell=str)
+        self._scheduler = Scheduler(sizes, [0], detokenize=str)
         for waiting in requests:
             self._scheduler.submit(waiting)
         self.dispatches: list[Any] = []

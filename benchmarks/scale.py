@@ -16,7 +16,7 @@ from typing import Any
 import psutil
 from simulated import Costs, SimulatedLearner, SimulatedSampler, prepare
 
-from slicerl.cluster.local_ray import private_ray
+from slicerl.cluster.connection import private_ray
 from slicerl.concurrency import until_done
 from slicerl.devices.backend import keep_freed_memory
 from slicerl.learner.controller import Learner

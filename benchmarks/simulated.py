@@ -64,7 +64,7 @@ class SimulatedSampler(_Gang):
     def __init__(self, job: Job, costs: Costs) -> None:
         self._costs = costs
         self._sizes = sampler_sizes(job, Hardware("tpu", 1, memory=2**50))
-        self._scheduler = Scheduler(self._sizes, (), spell=str)
+        self._scheduler = Scheduler(self._sizes, (), detokenize=str)
         self._version = Version(0, 0)
 
     async def slots(self) -> int:

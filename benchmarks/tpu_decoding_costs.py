@@ -7,7 +7,6 @@ import numpy as np
 from tpu_llama import ARRAY, HEAD, LAYERS, LLAMA, PROMPT, REPLY, job_with
 
 from slicerl.devices.hardware import GIB, SliceType
-from slicerl.plan.bounds import layer_weights
 from slicerl.plan.target import target_mesh
 from slicerl.sampler.sizes import SamplerSizes, cache_bytes_per_token, sampler_sizes
 
@@ -25,7 +24,7 @@ def decoding(kind: SliceType) -> dict[str, str]:
     few = job_with(COMPILED_LAYERS)
     text = sampler_workload(few, sizes, mesh).programs["decode"].lowered.compile().as_text() or ""
     of_weights, of_the_rest, copies = step_traffic(text, sizes)
-    readings = of_weights / (2 * (layer_weights(few.architecture) + HEAD) / sizes.mesh.model)
+    readings = of_weights / (2 * (few.architecture.layer_weights() + HEAD) / sizes.mesh.model)
     activations = of_the_rest * LAYERS / COMPILED_LAYERS
 
     per_token = cache_bytes_per_token(job_with(LAYERS), sizes) / sizes.mesh.model
@@ -35,7 +34,7 @@ def decoding(kind: SliceType) -> dict[str, str]:
     # Whole pages are read, and a tile of 16 tokens is read and written for each new one.
     in_pages = np.ceil(fill / sizes.page_tokens) * sizes.page_tokens
     kernels = per_token * (in_pages.sum() + prompts + 2 * 16 * sizes.slots)
-    weights = 2 * (layer_weights(LLAMA) + HEAD) / sizes.mesh.model
+    weights = 2 * (LLAMA.layer_weights() + HEAD) / sizes.mesh.model
     gathered = re.findall(r"= (.*?) all-gather(?:-start)?\(", text)
     largest_gather = max((size for size, _ in arrays(" ".join(gathered))), default=0)
     # Of so few layers, some weights stay in vector memory. The whole model's are all read.

@@ -9,8 +9,7 @@ from tpu_llama import ARRAY, HEAD, LAYERS, LLAMA, PROMPT, REPLY, job_with
 from slicerl.devices.hardware import SliceType
 from slicerl.kernels.shapes import SHAPES
 from slicerl.learner.sizes import learner_sizes
-from slicerl.plan.bounds import attention_product, layer_weights
-from slicerl.plan.learner import SPLASH_PRODUCTS
+from slicerl.plan.bounds import SPLASH_MATMULS
 from slicerl.plan.target import target_mesh
 
 
@@ -33,12 +32,12 @@ def training(kind: SliceType) -> dict[str, str]:
     until[:PROMPT] = PROMPT + sampled
     until[PROMPT : PROMPT + sampled] = PROMPT + (np.arange(sampled) // REPLY + 1) * REPLY
     blocks = np.count_nonzero(describe_mask(until, BLOCK).by_query.block_mask)
-    splash = SPLASH_PRODUCTS * attention_product(LLAMA) * blocks * BLOCK**2
+    splash = SPLASH_MATMULS * LLAMA.attention_matmul_flops() * blocks * BLOCK**2
     pairs = int((until - np.arange(length))[: PROMPT + sampled].sum())
     least = 6 * (
-        layer_weights(LLAMA) * (PROMPT + sampled)
+        LLAMA.layer_weights() * (PROMPT + sampled)
         + HEAD * sampled
-        + attention_product(LLAMA) * pairs
+        + LLAMA.attention_matmul_flops() * pairs
     )
 
     shapes = {

@@ -1,1 +1,0 @@
-from slicerl.cluster.connection import private_ray  # noqa: F401
