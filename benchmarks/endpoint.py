@@ -2,18 +2,18 @@
 
     uv run benchmarks/endpoint.py GSM8K_TRAIN_JSONL
 
-The agents share one `openai` client's connections, or else each makes its own, which loads the
-system's certificates anew and is timed too. Run nothing else meanwhile.
+Episodes run in child processes, as on Ray. Each process keeps one `openai` client, or else each
+episode makes its own, which loads the system's certificates anew. Run nothing else meanwhile.
 """
 
 import argparse
 import asyncio
 import dataclasses
+import functools
 import itertools
 import statistics
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
 
 import openai
@@ -25,8 +25,7 @@ from slicerl.concurrency import until_done
 from slicerl.config import settings
 from slicerl.devices.backend import keep_freed_memory
 from slicerl.driver.debug import Process
-from slicerl.rollout.episode import Attempt
-from slicerl.rollout.player import Player
+from slicerl.rollout.episode import EpisodeSpec, Player
 from slicerl.sampler.client import SamplerClient
 from slicerl.types import Manifest, Ticket, Version
 from slicerl.weights.source import resolve
@@ -36,11 +35,12 @@ WORKLOAD = WORKLOADS["reference"]
 FRONTS = ("policy.reply", "shared client", "own client")
 
 
-@dataclass
 class Fronts:
     """An environment whose problems say which front to use."""
 
-    shared: openai.AsyncOpenAI = field(default_factory=lambda: openai.AsyncOpenAI(api_key="any"))
+    @functools.cached_property
+    def shared(self) -> openai.AsyncOpenAI:
+        return openai.AsyncOpenAI(api_key="any")
 
     async def play(self, problem: Problem, policy: Policy) -> float:
         if problem.answer == "policy.reply":
@@ -89,8 +89,8 @@ async def measure(job: Job, process: Process, problems: Sequence[Problem], round
         groups = []
         for index, problem in enumerate(problems):
             ticket = Ticket("train", 0, index, dataclasses.replace(problem, answer=front))
-            attempts = [Attempt(ticket, n, sampler.open()) for n in range(WORKLOAD.samples)]
-            groups.append(player.play(attempts))
+            specs = [EpisodeSpec(ticket, n, sampler.open()) for n in range(WORKLOAD.samples)]
+            groups.append(player.play(specs))
         episodes = itertools.chain(*await asyncio.gather(*groups))
         tokens = sum(episode.sampled_tokens for episode in episodes)
         assert tokens == WORKLOAD.sampled_tokens

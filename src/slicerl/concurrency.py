@@ -1,4 +1,4 @@
-"""Running coroutines side by side, with plain errors rather than exception groups."""
+"""Runs coroutines and threads side by side, with plain errors rather than exception groups."""
 
 import asyncio
 import threading
@@ -39,17 +39,18 @@ async def until_done[T](main: Coroutine[Any, Any, T], *helpers: Coroutine[Any, A
         await asyncio.gather(*tasks, return_exceptions=True)
 
 
-# Part: Work that the process does not wait for when it ends.
-
-
 def in_background[T](name: str, work: Callable[..., T], *args: object) -> Future[T]:
-    """Not an executor, whose threads would hold up an exit during an outage or after Ctrl-C."""
+    """Calls `work` on a daemon thread, and returns the future of its result.
+
+    An executor's threads would hold up the exit of the process, during an outage or after Ctrl-C.
+    """
     future: Future[T] = Future()
+    future.set_running_or_notify_cancel()  # It can no longer be cancelled.
 
     def run() -> None:
         try:
             future.set_result(work(*args))
-        except Exception as error:
+        except BaseException as error:
             future.set_exception(error)
 
     threading.Thread(target=run, name=name, daemon=True).start()

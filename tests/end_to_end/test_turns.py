@@ -1,6 +1,7 @@
 """Episodes of several turns, through the real worker and sampler."""
 
 import asyncio
+import itertools
 from dataclasses import dataclass
 
 import pytest
@@ -43,16 +44,20 @@ def settings(model, folder, **changes):
     )
 
 
-def in_common(rows):
-    """How many tokens that were given after a reply end a prefix that an earlier row has too."""
-    seen = set()
-    count = 0
+def tokens_to_prefill(rows):
+    """Each different prompt of a step is prefilled once, from where its last turn ended.
+
+    The last token of a prompt is left to decoding, and that of a reply to the next prefill.
+    """
+    counts = {}
     for row in rows:
-        for position in range(row["sampled"].index(True) + 1, len(row["tokens"])):
-            prefix = (row["step"], *row["tokens"][:position])
-            count += prefix in seen and not row["sampled"][position]
-            seen.add(prefix)
-    return count
+        cached = 0
+        for position, (before, sampled) in enumerate(itertools.pairwise(row["sampled"]), 1):
+            if sampled and not before:
+                counts[row["step"], *row["tokens"][:position]] = position - 1 - cached
+            elif before and not sampled:
+                cached = position - 1
+    return sum(counts.values())
 
 
 @pytest.mark.mesh
@@ -67,10 +72,11 @@ def test_turns_share_one_sequence_and_one_cache_and_only_sampled_tokens_are_trai
         return progress
 
     monkeypatch.setattr(SamplerEngine, "run", counting)
+    # A prompt that comes a dispatch late can copy part of a page, so all must come together.
+    monkeypatch.setattr(client, "_GRACE_SECONDS", 60)
     history = runs.train(settings(model, tmp_path), Chatter())
     rows = list(history.rollouts())
     assert len(rows) == 2 * 32
-    given = 0
     for row in rows:
         unsampled = [
             token
@@ -79,10 +85,7 @@ def test_turns_share_one_sequence_and_one_cache_and_only_sampled_tokens_are_trai
         ]
         assert unsampled.count(tiny.USER) == unsampled.count(tiny.ASSISTANT) == 3
         assert [message["role"] for message in row["messages"]] == ["user", "assistant"] * 3
-        given += len(unsampled) - row["sampled"].index(True)
-    # Only an episode that has said the same as another of its group can find more in the cache.
-    with_no_sharing = given + 2 * 4 * (rows[0]["sampled"].index(True) - 1)
-    assert with_no_sharing - in_common(rows) <= sum(prefilled) <= with_no_sharing
+    assert sum(prefilled) == tokens_to_prefill(rows)
     assert sum(step["prefilled_tokens"] for step in history.steps()) == sum(prefilled)
     for step in history.steps():
         assert step["mismatch_kl"] < 1e-9

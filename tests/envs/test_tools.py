@@ -6,6 +6,7 @@ import pytest
 
 import slicerl
 from slicerl.chat.template import Template
+from slicerl.chat.tool_calls import ANY_SYNTAX
 from slicerl.envs.builtin.calculator import calculate
 from slicerl.envs.tools import tool_schema
 from slicerl.rollout.grading import GradingPool
@@ -15,6 +16,9 @@ class Scripted:
     """A policy whose replies are given, since no tiny model can write a tool call."""
 
     truncated = False
+    sampled_tokens = 0
+    lead_in = ""
+    call_syntax = ANY_SYNTAX
 
     def __init__(self, *replies, processes=0):
         self.replies = iter(replies)

@@ -2,12 +2,15 @@
 
 import asyncio
 import dataclasses
+import time
 from dataclasses import dataclass
+
+import psutil
 
 from slicerl.concurrency import until_done
 from slicerl.devices.hardware import Hardware
-from slicerl.rollout.episode import Attempt
-from slicerl.rollout.player import Player
+from slicerl.rollout.episode import EpisodeSpec, Player
+from slicerl.rollout.runner import LoopThread
 from slicerl.sampler.client import SamplerClient
 from slicerl.sampler.scheduler import Scheduler
 from slicerl.sampler.sizes import sampler_sizes
@@ -72,9 +75,7 @@ class ScriptedSampler:
         return progress
 
 
-def played_together(
-    model, plays, values=None, *, turns=1, says=OK, split="train", step=3, sample=0
-):
+def played_together(model, plays, values=None, *, split="train", step=3, sample=0, **options):
     """An episode of each `play`, and the requests that they made."""
     waiting = list(plays)
 
@@ -83,11 +84,30 @@ def played_together(
 
     samples = [sample] * len(waiting)
     ticket = Ticket(split, step, 0, PROBLEM)
-    return played_group(model, Playing(play), samples, values, ticket, turns=turns, says=says)
+    return played_group(model, Playing(play), samples, values, ticket, **options)
 
 
-def played_group(model, env, samples, values=None, ticket=None, *, turns=1, says=OK):
+def played_group(model, env, samples, values=None, ticket=None, **options):
     """An episode for each of `samples`, and the requests that they made."""
+    return play_groups(model, env, [samples], values, ticket, **options)
+
+
+def play_groups(
+    model,
+    env,
+    groups,
+    values=None,
+    ticket=None,
+    *,
+    turns=1,
+    says=OK,
+    in_processes=False,
+    after=None,
+):
+    """Plays groups one after another, as in debug mode or `in_processes`.
+
+    `after` is called on a thread after each group, while the player is still open.
+    """
     job = engines.make_job(model, {"env.grader_processes": 0, **(values or {})}, turns)
     chat = job.chat()
     job = dataclasses.replace(job, stop_ids=chat.stop_ids, real_tokens=chat.vocab_size)
@@ -100,10 +120,31 @@ def played_group(model, env, samples, values=None, ticket=None, *, turns=1, says
             await sampler.dispatch()
             await asyncio.sleep(0.001)
 
-    async def main():
-        sampler = await SamplerClient.start(gang, lambda: None)
-        attempts = [Attempt(ticket, sample, sampler.open()) for sample in samples]
-        async with Player(job, chat, env, sampler) as player:
-            return await until_done(player.play(attempts), dispatch(sampler))
+    async def play(player, sampler):
+        episodes = []
+        for samples in groups:
+            episodes += await player.play([EpisodeSpec(ticket, n, sampler.open()) for n in samples])
+            if after:
+                await asyncio.to_thread(after)
+        return episodes
 
-    return asyncio.run(main()), gang.requests
+    async def main(thread):
+        sampler = await SamplerClient.start(gang, lambda: None)
+        async with Player(job, chat, env, sampler, None if in_processes else thread) as player:
+            return await until_done(play(player, sampler), dispatch(sampler))
+
+    with LoopThread() as thread:
+        return asyncio.run(main(thread)), gang.requests
+
+
+def gone(pid, seconds=10):
+    """Whether a process has ended, or soon does."""
+    deadline = time.monotonic() + seconds
+    while time.monotonic() < deadline:
+        try:
+            if psutil.Process(pid).status() == psutil.STATUS_ZOMBIE:
+                return True
+        except psutil.NoSuchProcess:
+            return True
+        time.sleep(0.01)
+    return False

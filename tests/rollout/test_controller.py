@@ -1,6 +1,7 @@
 """The rollout controller with the real buffer, and a scripted sampler."""
 
 import asyncio
+import threading
 
 import pytest
 
@@ -8,6 +9,7 @@ from slicerl.concurrency import until_done
 from slicerl.errors import StaleWeightsError
 from slicerl.replay.service import BufferService
 from slicerl.rollout import controller
+from slicerl.rollout.runner import LoopThread
 from slicerl.sampler import client
 from slicerl.types import Manifest, Problem, Ticket, Version
 from tests import engines, tiny
@@ -33,12 +35,15 @@ class Rig:
         self.env = Playing(play)
 
     def run(self, learner):
-        async def main():
+        async def main(thread):
             await self.buffer.reset(1)
-            worker = controller.RolloutWorker("w", self.job, self.env, self.sampler, self.buffer)
+            worker = controller.RolloutWorker(
+                "w", self.job, self.env, self.sampler, self.buffer, thread
+            )
             return await asyncio.wait_for(until_done(learner(), worker.run()), 30)
 
-        return asyncio.run(main())
+        with LoopThread() as thread:
+            return asyncio.run(main(thread))
 
     async def publish(self, step, incarnation=1, count=2):
         problems = [Problem(f"p{n}", [{"role": "user", "content": str(n)}]) for n in range(count)]
@@ -77,14 +82,44 @@ def test_it_leases_no_more_than_its_slots_can_start(model):
     assert [len(command.admit) for command in rig.sampler.commands if command.admit] == [4, 4]
 
 
+@pytest.mark.parametrize("cap", [1, 3, 6])
+def test_no_more_episodes_are_open_than_the_cap_in_training_or_evaluation(model, cap):
+    open_now, counts = [], []
+
+    async def play(problem, policy):
+        open_now.append(policy)
+        counts.append(len(open_now))
+        while len(counts) < cap:
+            await asyncio.sleep(0.001)
+        await policy.reply(problem.messages)
+        await asyncio.sleep(0.01)
+        open_now.remove(policy)
+        return 1
+
+    rig = Rig(model, play, **{"env.max_open_episodes": cap, "eval.samples": 4})
+
+    async def learner():
+        held_out = Ticket("eval", 0, 0, Problem("held out", [{"role": "user", "content": "?"}]))
+        await rig.buffer.publish(Manifest(Version(1, 0), ()), [held_out])
+        await rig.publish(1)
+        trained = await rig.take(1)
+        while (batch := await rig.buffer.take(1, "eval", 0)) is None:
+            pass
+        return trained, batch.groups[0].episodes
+
+    trained, evaluated = rig.run(learner)
+    assert (len(trained), len(counts), max(counts)) == (8, 12, cap)
+    assert [episode.traces[0].versions[-1] for episode in evaluated] == [0] * 4
+
+
 def test_a_new_incarnation_ends_the_episodes_of_the_old_and_frees_their_slots(model):
     waiting = []
 
     async def play(problem, policy):
         await policy.reply(problem.messages)
         if len(waiting) < 8:
-            waiting.append(asyncio.current_task())
-            await asyncio.Event().wait()
+            waiting.append(asyncio.get_running_loop().create_future())
+            await waiting[-1]
         return 1
 
     rig = Rig(model, play, turns=2)
@@ -98,7 +133,7 @@ def test_a_new_incarnation_ends_the_episodes_of_the_old_and_frees_their_slots(mo
         return await rig.take(0, incarnation=2)
 
     assert [episode.reward for episode in rig.run(learner)] == [1] * 8
-    assert all(task.cancelled() for task in waiting)
+    assert all(future.cancelled() for future in waiting)
     assert rig.sampler.version == Version(2, 0)
 
 
@@ -168,12 +203,12 @@ def test_a_reply_to_a_cancelled_request_never_reaches_its_successor(model):
 
 
 def test_an_evaluation_holds_its_version_until_its_last_reply_and_not_while_it_is_graded(model):
-    graded = asyncio.Event()
+    graded = threading.Event()
 
     async def play(problem, policy):
         await policy.reply(problem.messages)
         if problem.id == "held out":
-            await graded.wait()
+            await asyncio.to_thread(graded.wait)
         return 1
 
     rig = Rig(model, play)

@@ -13,8 +13,7 @@ import pytest
 
 from slicerl import InputError
 from slicerl.concurrency import in_background
-from slicerl.rollout.endpoint import episodes
-from slicerl.rollout.endpoint.app import MOST_BODY_BYTES
+from slicerl.rollout.endpoint import MOST_BODY_BYTES
 from slicerl.types import Ticket
 from tests import tiny
 from tests.chat import families
@@ -298,12 +297,14 @@ def test_an_address_is_its_episode_s_alone_and_ends_with_it(model):
         await policy.reply(HI)
         return 1
 
-    played_together(model, [play] * 2)
+    def is_over():
+        with pytest.raises(urllib.error.HTTPError, match="404"):
+            urllib.request.urlopen(f"{urls[0]}/models")
+
+    played_together(model, [play] * 2, after=is_over)
     assert len(set(urls)) == 2
     assert urls[0].startswith("http://127.0.0.1:")
     assert urls[0].endswith("/v1")
-    with pytest.raises(urllib.error.HTTPError, match="404"):
-        urllib.request.urlopen(f"{urls[0]}/models")
 
     async def leaving(problem, policy):
         await policy.reply(HI)
@@ -324,8 +325,7 @@ def blocking_agent(url):
         return client.chat.completions.create(model="", messages=HI).choices[0].message.content
 
 
-def test_a_blocking_client_works_in_threads_a_child_process_and_play_itself(model, monkeypatch):
-    monkeypatch.setattr(episodes, "BLOCKED_SECONDS", 0.2)
+def test_a_blocking_client_works_in_threads_a_child_process_and_play_itself(model):
     body = json.dumps({"messages": HI}).encode()
     script = "import sys, urllib.request as http;"
     script += f"print(http.urlopen(sys.argv[1] + '/chat/completions', {body}).read())"

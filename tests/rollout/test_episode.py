@@ -11,6 +11,7 @@ import pytest
 
 from slicerl import Dataset, GradingError, InputError, RunError, Score
 from slicerl.envs.graders import weighted_sum
+from slicerl.sampler.client import SamplerClient
 from tests import tiny
 from tests.rollout.scripted import OK, PROBLEM, played_group, played_together
 
@@ -21,6 +22,20 @@ def played(model, play, values=None, **options):
     """The episode, and the requests that it made."""
     (episode,), requests = played_together(model, [play], values, **options)
     return episode, requests
+
+
+@pytest.fixture
+def generated(monkeypatch):
+    """The sampler and the keywords of each call of `generate`."""
+    calls = []
+    generate = SamplerClient.generate
+
+    def noting(sampler, *args, **options):
+        calls.append({"sampler": sampler, **options})
+        return generate(sampler, *args, **options)
+
+    monkeypatch.setattr(SamplerClient, "generate", noting)
+    return calls
 
 
 def talking(replies, result=1.0, edit=lambda said: said):
@@ -46,24 +61,25 @@ def test_the_ids_that_were_seen_and_sampled_are_recorded_with_their_logprobs_and
     assert (episode.finish, episode.reward, episode.error) == ("stop", 1, None)
 
 
-def test_turns_share_a_trace_until_the_history_is_rewritten(model):
+def test_turns_share_a_trace_until_the_history_is_rewritten(model, generated):
     episode, requests = played(model, talking(3), turns=3)
     (trace,) = episode.traces
     assert trace.tokens[trace.sampled].tolist() == OK * 3
     assert [request.shared for request in requests] == [6, 6, 6]
+    assert [call["may_continue"] for call in generated] == [True, True, False]
     assert episode.prefilled_tokens == (~trace.sampled).sum() - 1
 
     episode, _ = played(model, talking(2, edit=lambda said: "no"), turns=2)
     assert [trace.tokens[trace.sampled].tolist() for trace in episode.traces] == [OK, OK]
 
 
-def test_an_episode_keeps_its_slot_after_each_reply_but_its_last(model):
+def test_an_episode_keeps_its_slot_after_each_reply_but_its_last(model, generated):
     claims = []
 
     async def play(problem, policy):
         for _ in range(3):
             await policy.reply(problem.messages)
-            sampler = policy._sampler
+            sampler = generated[0]["sampler"]
             claims.append((sampler.may_ask(0), 3 - sampler.free_slots))
         return 1
 

@@ -13,6 +13,7 @@ import pytest
 from slicerl.envs.graders.spec import load_grader
 from slicerl.errors import GradingError
 from slicerl.rollout.grading import GradingPool
+from tests.rollout.scripted import gone
 
 
 def with_pool(scenario, processes=1, timeout=20):
@@ -24,17 +25,6 @@ def with_pool(scenario, processes=1, timeout=20):
             await pool.close()
 
     return asyncio.run(main())
-
-
-def gone(pid):
-    for _ in range(500):
-        try:
-            if psutil.Process(pid).status() == psutil.STATUS_ZOMBIE:
-                return True
-        except psutil.NoSuchProcess:
-            return True
-        time.sleep(0.01)
-    return False
 
 
 def test_a_child_is_reused_and_set_up_like_its_parent(tmp_path, monkeypatch, capfd):
@@ -172,7 +162,7 @@ def test_a_child_that_holds_the_gil_dies_with_its_parent(tmp_path):
     ) as parent:
         try:
             child = psutil.Process(int(parent.stderr.readline()))
-            family = [child, *child.children()]
+            family = [child, child.parent()]
         finally:
             parent.kill()
     assert all(gone(process.pid) for process in family)

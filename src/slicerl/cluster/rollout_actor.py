@@ -1,4 +1,4 @@
-"""The process of a rollout worker and the user's environment, on the first host of its slice."""
+"""The process of a rollout worker's controller, on the first host of its slice."""
 
 import os
 from collections.abc import Sequence
@@ -13,32 +13,29 @@ from slicerl.concurrency import until_done
 from slicerl.sampler.client import SamplerHost
 
 
-def _give_up() -> None:
-    """The supervisor then replaces this worker, and its tickets are dealt again."""
-    os._exit(1)
-
-
 class Controller(Watched):
+    """The Ray actor that holds a `RolloutWorker`. Users' code runs in its child processes."""
+
     async def start(
-        self, name: str, briefing: Briefing, job: bytes, env: bytes, members: Sequence[Member]
+        self, name: str, handshake: Briefing, job: bytes, env: bytes, members: Sequence[Member]
     ) -> None:
         self._name = name
-        briefing.adopt(name)
+        handshake.adopt(name)
         # An environment that uses JAX must not claim this host's chips.
         os.environ["JAX_PLATFORMS"] = "cpu"
         self._job = unpack(job, name)
         self._env = unpack(env, name)
         self._gang: RayGang[SamplerHost] = RayGang(members, self._job.config.cluster)
-        await self._gang.start("sampler", job, briefing)
+        await self._gang.start("sampler", job, handshake)
 
     async def run(self, buffer: Any) -> None:
-        # After the briefing, since clients of the Hub and of buckets read variables on import.
+        # After the handshake, since clients of the Hub and of buckets read variables on import.
         from slicerl.rollout.controller import RolloutWorker
 
         end: Any = WorkerEnd(buffer)
         with reporting(self._name):
-            worker = RolloutWorker(self._name, self._job, self._env, self._gang, end, _give_up)
+            worker = RolloutWorker(self._name, self._job, self._env, self._gang, end)
             await until_done(worker.run(), self._gang.failure())
 
     async def pulse(self) -> None:
-        """Unlike `ping`, this needs the event loop that the environment runs on."""
+        """Returns at once. Unlike `ping`, it shows that the event loop is not blocked."""

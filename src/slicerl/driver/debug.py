@@ -13,9 +13,11 @@ from slicerl.devices.backend import start_devices
 from slicerl.envs.protocol import Environment
 from slicerl.learner import evaluations
 from slicerl.learner.client import LearnerHost
-from slicerl.learner.controller import Learner, Training
+from slicerl.learner.controller import Learner
+from slicerl.learner.training import Training
 from slicerl.replay.service import BufferService
 from slicerl.rollout.controller import RolloutWorker
+from slicerl.rollout.runner import LoopThread
 from slicerl.rundir.records import Record
 from slicerl.sampler.client import SamplerHost
 from slicerl.types import Problem
@@ -25,7 +27,7 @@ from slicerl.worker.job import Job
 
 
 class LocalGang[Engine]:
-    """Engines share one thread, as they share the devices. The event loop stays free."""
+    """A gang of one engine in this process. Engines share one thread, as they do devices."""
 
     def __init__(self, engine: Engine, thread: ThreadPoolExecutor) -> None:
         self._engine = engine
@@ -41,6 +43,8 @@ class LocalGang[Engine]:
 
 
 class LocalStore:
+    """Passes published weights between engines in this process, as copies in host memory."""
+
     def put(self, arrays: list[np.ndarray]) -> list[np.ndarray]:
         return [_aligned_copy(array) for array in arrays]
 
@@ -55,6 +59,7 @@ def _aligned_copy(array: np.ndarray) -> np.ndarray:
 
 
 async def run(training: Training, env: Environment) -> None:
+    """Trains until the run ends."""
     with Process(training.job) as process:
         learner = Learner(training, process.learner(), process.buffer)
         workers = map(training.beside, process.rollout_workers(env))
@@ -62,13 +67,17 @@ async def run(training: Training, env: Environment) -> None:
 
 
 async def evaluate(job: Job, env: Environment, problems: Sequence[Problem]) -> Record:
+    """Evaluates the job's model on `problems`."""
     with Process(job) as process:
         evaluation = evaluations.evaluate(problems, job.config, process.buffer)
         return await until_done(evaluation, *process.rollout_workers(env))
 
 
 class Process(contextlib.ExitStack):
-    """What the workers of this one process share. Engines are imported once JAX has a platform."""
+    """Makes the workers of debug mode, and holds what they share.
+
+    Engines are imported late, once JAX has a platform.
+    """
 
     def __init__(self, job: Job) -> None:
         super().__init__()
@@ -76,6 +85,7 @@ class Process(contextlib.ExitStack):
         self._store = LocalStore()
         self._devices = start_devices(job.config.cluster.platform)
         self._thread = self.enter_context(ThreadPoolExecutor(1, "slicerl-engines"))
+        self._episodes = self.enter_context(LoopThread())
         self.buffer = BufferService(job.config)
 
     def learner(self) -> LocalGang[LearnerHost]:
@@ -91,6 +101,9 @@ class Process(contextlib.ExitStack):
     def rollout_workers(self, env: Environment) -> list[Coroutine[None, None, None]]:
         workers = []
         for number in range(self._job.rollout_workers):
-            worker = RolloutWorker(f"rollout-{number}", self._job, env, self.sampler(), self.buffer)
+            name = f"rollout-{number}"
+            worker = RolloutWorker(
+                name, self._job, env, self.sampler(), self.buffer, self._episodes
+            )
             workers.append(worker.run())
         return workers

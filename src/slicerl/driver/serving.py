@@ -16,12 +16,11 @@ from slicerl.devices.backend import keep_freed_memory, local_platform
 from slicerl.driver.debug import Process
 from slicerl.errors import InputError, raise_all
 from slicerl.preflight.template import check_template
-from slicerl.rollout.endpoint.app import BACKLOG, start_serving
-from slicerl.rollout.endpoint.served import ServedModel, is_loopback
+from slicerl.rollout.endpoint import BACKLOG, ServedModel, is_loopback, make_app, serving
 from slicerl.worker.job import Job
 
 CONTEXT = 4096
-"""Unless sampling.max_episode_tokens says otherwise, or the model's own is shorter."""
+"""The default context. sampling.max_episode_tokens overrides it, and the model's own caps it."""
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +28,7 @@ log = logging.getLogger(__name__)
 def serve(
     values: settings.Flat, host: str, port: int, api_key: str | None, on_url: Callable[[str], None]
 ) -> None:
-    """Returns at Ctrl-C or SIGTERM. `on_url` is called once requests are answered at once."""
+    """Serves the model until Ctrl-C or SIGTERM. `on_url` gets the base URL once it is warm."""
     if not api_key and not is_loopback(host):
         raise InputError(
             f"Anybody who can reach {host or 'this host'} could use the model.",
@@ -47,7 +46,7 @@ def serve(
 
 
 def _job(given: Config) -> Job:
-    """Of an experiment, only the model and how it samples count. Its lengths are for training."""
+    """Returns the job for serving: an experiment's model and sampling, with longer sequences."""
     source = find_model(given.model, streams=False)
     template = read_template(given.model)
     chat = Chat(source.files, given.model, template)
@@ -86,13 +85,10 @@ async def _serve(model: ServedModel, listening: socket.socket, on_up: Callable[[
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, stopped.set)
 
-    async def answer() -> None:
+    async def listen() -> None:
         await ready.wait()
-        runner = await start_serving(listening, lambda _request, _name: model, "", model.admit)
-        try:
+        async with serving(make_app(lambda _request, _name: model, "", model.admit), listening):
             on_up()
             await stopped.wait()
-        finally:
-            await runner.cleanup()
 
-    await until_done(stopped.wait(), answer(), model.run(ready.set))
+    await until_done(stopped.wait(), listen(), model.run(ready.set))

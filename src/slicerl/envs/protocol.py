@@ -1,9 +1,10 @@
-"""What a task must offer, and what it gets to play with."""
+"""The interface between slicerl and a task: what an environment offers, and what it is given."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from slicerl.chat.tool_calls import Syntax
 from slicerl.types import Message, Problem, Score, Split
 
 
@@ -15,13 +16,25 @@ class Policy(Protocol):
         """Whether the last reply was cut off at `sampling.max_new_tokens`."""
 
     @property
+    def sampled_tokens(self) -> int:
+        """How many tokens the model has sampled in this episode, stop tokens included."""
+
+    @property
+    def lead_in(self) -> str:
+        """The start of the last reply's message, if the prompt had it and `reply` left it out."""
+
+    @property
+    def call_syntax(self) -> Syntax:
+        """The forms of tool call that count in this model's replies."""
+
+    @property
     def base_url(self) -> str:
         """This episode's OpenAI-compatible address. What is sampled through it is recorded too."""
 
     async def reply(
         self, messages: Sequence[Message], tools: Sequence[dict[str, Any]] | None = None
     ) -> str:
-        """The model's next message in this conversation.
+        """Returns the model's next message in this conversation.
 
         `tools` are JSON schemas for the chat template. Raises LimitError if the episode has no
         turn or token left. A last message of the assistant is continued, and only the new text is
@@ -37,8 +50,8 @@ class Policy(Protocol):
 
 
 def whole_reply(policy: Policy, reply: str) -> str:
-    """The last reply, after the start of its message if that was part of the prompt."""
-    return getattr(policy, "lead_in", "") + reply
+    """Returns the last reply with the start of its message, if that was part of the prompt."""
+    return policy.lead_in + reply
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,10 +76,13 @@ class Environment(Protocol):
     `max_turns`. One that scores the episodes of a group together has a method
     `async score_group(problem, outcomes, run)`, which returns what `play` does for each `Outcome`.
     `run` is as `Policy.run`.
+
+    Each open episode runs in a process of its own, on a copy of the environment. With the attribute
+    `shared_process = True`, all episodes of a worker share one process and one event loop.
     """
 
     def problems(self, split: Split) -> Sequence[Problem]:
-        """The problems of a split, the same on every call.
+        """Returns the problems of a split, the same on every call.
 
         "eval" may be empty. Only the driver calls this.
         """

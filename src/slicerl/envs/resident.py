@@ -1,4 +1,4 @@
-"""Marks a grader that stays in its processes. Each of them imports this, so it imports little."""
+"""Marks a grader that is sent to each grader process only once."""
 
 import functools
 

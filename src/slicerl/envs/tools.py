@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from slicerl.chat.tool_calls import ANY_SYNTAX, BrokenCall, Schema, ToolCall, find_calls
+from slicerl.chat.tool_calls import BrokenCall, Schema, ToolCall, find_calls
 from slicerl.envs.graders.calls import GradingTimeout, is_async
 from slicerl.envs.protocol import Policy, whole_reply
 from slicerl.errors import GradingError, InputError
@@ -16,6 +16,7 @@ type Tool = Callable[..., Any]
 
 @functools.lru_cache(256)
 def tool_schema(tool: Tool) -> Schema:
+    """Returns the JSON schema that the chat template shows for a function."""
     from transformers.utils import get_json_schema
 
     try:
@@ -40,7 +41,9 @@ async def reply_with_tools(
 
 
 @dataclass(frozen=True)
-class _Result:
+class _ToolResult:
+    """A tool call, and the text that the model gets back for it."""
+
     id: str
     call: ToolCall | BrokenCall
     text: str
@@ -55,18 +58,19 @@ class _Result:
 
 
 @dataclass(frozen=True)
-class _Turn:
+class _ToolTurn:
     """A reply that called tools, and what came of each call."""
 
     reply: str
-    results: list[_Result]
+    results: list[_ToolResult]
 
     def as_text(self) -> list[Message]:
-        """The reply as it was written, so that the template gives back the sampled tokens."""
+        """Returns messages with the reply as written, so that the sampled tokens come back."""
         results = [result.message() for result in self.results]
         return [{"role": "assistant", "content": self.reply}, *results]
 
     def as_parsed_calls(self) -> list[Message]:
+        """Returns messages with the reply as `tool_calls`, for templates that insist on those."""
         calls = []
         for result in self.results:
             if isinstance(result.call, ToolCall):
@@ -89,8 +93,8 @@ class _ToolUse:
         self._prompt = list(messages)
         self._tools = {tool.__name__: tool for tool in tools}
         self._schemas = [tool_schema(tool) for tool in tools]
-        self._syntax = getattr(policy, "call_syntax", ANY_SYNTAX)
-        self._turns: list[_Turn] = []
+        self._syntax = policy.call_syntax
+        self._turns: list[_ToolTurn] = []
         self._calls = 0
 
     async def final_reply(self) -> str:
@@ -99,25 +103,25 @@ class _ToolUse:
             calls = find_calls(whole_reply(self._policy, reply), self._schemas, self._syntax)
             if not calls:
                 return reply
-            self._turns.append(_Turn(reply, [await self._run(call) for call in calls]))
+            self._turns.append(_ToolTurn(reply, [await self._run(call) for call in calls]))
 
     async def _next_reply(self) -> str:
         try:
-            return await self._ask(_Turn.as_text)
+            return await self._ask(_ToolTurn.as_text)
         except InputError:
             if not self._turns:
                 raise
         # Mistral's templates refuse two assistant turns in a row, unless they are marked as calls.
         # Harmony's refuses a result that follows no such call.
-        return await self._ask(_Turn.as_parsed_calls)
+        return await self._ask(_ToolTurn.as_parsed_calls)
 
-    async def _ask(self, write: Callable[[_Turn], list[Message]]) -> str:
+    async def _ask(self, write: Callable[[_ToolTurn], list[Message]]) -> str:
         messages = list(self._prompt)
         for turn in self._turns:
             messages += write(turn)
         return await self._policy.reply(messages, self._schemas)
 
-    async def _run(self, call: ToolCall | BrokenCall) -> _Result:
+    async def _run(self, call: ToolCall | BrokenCall) -> _ToolResult:
         if isinstance(call, BrokenCall):
             text = f"Error: the tool call was not run, because {call.fault}."
         elif call.name in self._tools:
@@ -126,7 +130,7 @@ class _ToolUse:
             text = f"Error: no tool {call.name}."
         self._calls += 1
         # Some templates want an id of exactly nine letters and digits.
-        return _Result(f"call{self._calls:05d}", call, well_formed(text))
+        return _ToolResult(f"call{self._calls:05d}", call, well_formed(text))
 
 
 async def _call(policy: Policy, tool: Tool, arguments: dict[str, object]) -> str:

@@ -18,10 +18,10 @@ from slicerl.envs.mixture import lessons_of, unmixed
 from slicerl.envs.protocol import Environment
 from slicerl.errors import GradingError, InputError, without_secrets
 from slicerl.preflight.grader import PATIENCE_SECONDS
-from slicerl.rollout.episode import RecordingPolicy
-from slicerl.rollout.grader_process import describe
 from slicerl.rollout.grading import GradingPool
+from slicerl.rollout.policy import EpisodePolicy
 from slicerl.rollout.scripted import ScriptedSampler
+from slicerl.rollout.tracebacks import describe_error
 from slicerl.types import Problem, Split, Ticket
 from slicerl.worker.job import Job
 
@@ -106,7 +106,7 @@ async def _play(job: Job, env: Environment, ticket: Ticket) -> Fault | None:
 
 def _raised(error: Exception, job: Job, problem: Problem, reply: str | None) -> Fault:
     """`reply` is None if `play` had not yet been given one."""
-    what = f"the environment raised {describe(error)}."
+    what = f"the environment raised {describe_error(error)}."
     remedy = f"Correct it.{_guess(error)}"
     if isinstance(error, InputError):
         what, remedy = f"the episode failed. {error.cause}", error.remedy
@@ -127,7 +127,7 @@ def _raised(error: Exception, job: Job, problem: Problem, reply: str | None) -> 
 def _is_slip(error: Exception) -> bool:
     """A misspelt name, which no reply explains. A reply may well explain `None.group`."""
     if isinstance(error, AttributeError):
-        is_fixed = isinstance(error.obj, Problem | RecordingPolicy | ModuleType)
+        is_fixed = isinstance(error.obj, Problem | EpisodePolicy | ModuleType)
         return is_fixed or bool(_guess(error))
     return type(error) is NameError and "is not defined" in str(error)
 

@@ -3,14 +3,14 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable
 
 from slicerl.envs.protocol import Environment
-from slicerl.errors import StaleWeightsError
+from slicerl.errors import RunError, StaleWeightsError
 from slicerl.replay.buffer import WorkerStatus
 from slicerl.replay.service import BufferService, Lease
-from slicerl.rollout.episode import Attempt
-from slicerl.rollout.player import Player
+from slicerl.rollout.episode import EpisodeSpec, Player
+from slicerl.rollout.fork_server import RemoteError
+from slicerl.rollout.runner import LoopThread
 from slicerl.sampler.client import SamplerClient, SamplerHost
 from slicerl.types import Group, Manifest, Ticket, Version
 from slicerl.worker.gang import Gang
@@ -22,9 +22,10 @@ log = logging.getLogger(__name__)
 
 
 class RolloutWorker:
-    """`name` must differ from that of every worker before it, since leases are held by name.
+    """Leases tickets from the buffer, plays them, submits their groups and swaps in new weights.
 
-    `on_stuck` is called, from another thread, if the environment blocks the event loop for good.
+    `name` must differ from that of every worker before it, since leases are held by name. With a
+    `thread`, users' code runs there and not in child processes.
     """
 
     def __init__(
@@ -34,20 +35,22 @@ class RolloutWorker:
         env: Environment,
         gang: Gang[SamplerHost],
         buffer: BufferService,
-        on_stuck: Callable[[], None] = lambda: None,
+        thread: LoopThread | None = None,
     ) -> None:
         self._name = name
         self._job = job
         self._env = env
         self._gang = gang
         self._buffer = buffer
-        self._on_stuck = on_stuck
+        self._thread = thread
         self._wake = asyncio.Event()
         self._incarnation: int | None = None
         self._loaded: Version | None = None
         self._known: Version | None = None
         self._staging: asyncio.Task[Version | None] | None = None
         self._tickets: set[asyncio.Task[None]] = set()
+        self._unfinished: set[int] = set()
+        """Episodes that are being played, or that wait for room under the cap."""
         self._evaluating: set[int] = set()
         """Episodes of an evaluation that may still ask for a reply."""
         self._idle_seconds = 0.0
@@ -56,22 +59,29 @@ class RolloutWorker:
         """Works until it is cancelled, or raises the first error of its gang or environment."""
         chat = self._job.chat()
         self._sampler = await SamplerClient.start(self._gang, on_work=self._wake.set)
-        self._player = Player(self._job, chat, self._env, self._sampler, self._on_stuck)
+        self._player = Player(
+            self._job, chat, self._env, self._sampler, self._thread, self._end_episode
+        )
         async with self._player:
             try:
                 while True:
-                    await self._turn()
+                    await self._iterate()
+            except RemoteError as error:
+                raise RunError(f"An error in {self._name} ended the run.\n{error}") from None
             finally:
                 if self._staging:
                     self._staging.cancel()
                 await self._drop_tickets()
 
-    async def _turn(self) -> None:
+    async def _iterate(self) -> None:
+        """Asks the buffer for work, and makes one dispatch. With nothing to sample, it waits."""
         self._wake.clear()
         self._forget_finished_tickets()
         await self._swap_if_staged()
         self._sampler.reclaim()
         free_slots = self._sampler.free_slots
+        if cap := self._job.config.env.max_open_episodes:
+            free_slots = min(free_slots, cap - len(self._unfinished))
         self._evaluating = set(filter(self._sampler.may_ask, self._evaluating))
         status = WorkerStatus(self._loaded, self._known, free_slots, bool(self._evaluating))
         lease = await self._buffer.lease(self._name, status)
@@ -113,6 +123,7 @@ class RolloutWorker:
             self._begin_ticket(ticket, lease.incarnation)
 
     async def _stage(self, manifest: Manifest) -> Version | None:
+        """Fetches a version's weights. Returns None if they are gone, and must be asked for."""
         try:
             await self._sampler.stage(manifest)
         except StaleWeightsError as error:
@@ -137,24 +148,33 @@ class RolloutWorker:
             await self._sampler.profile(self._job.profile_folder(version.step, self._name))
 
     def _begin_ticket(self, ticket: Ticket, incarnation: int) -> None:
-        """Its episodes claim their slots at once, so that the next lease counts them."""
+        """Starts a ticket. Its episodes claim slots at once, so that the next lease counts them."""
         config = self._job.config
         samples = config.sampling.group_size if ticket.split == "train" else config.eval.samples
-        attempts = [Attempt(ticket, sample, self._sampler.open()) for sample in range(samples)]
+        specs = [EpisodeSpec(ticket, sample, self._sampler.open()) for sample in range(samples)]
+        self._unfinished.update(spec.episode for spec in specs)
         if ticket.split == "eval":
-            self._evaluating.update(attempt.episode for attempt in attempts)
+            self._evaluating.update(spec.episode for spec in specs)
 
         def ended(_: object) -> None:
-            for attempt in attempts:  # Those that were cancelled before they began.
-                self._sampler.close(attempt.episode)
+            for spec in specs:  # Those that were cancelled before they began.
+                self._sampler.close(spec.episode)
+                self._unfinished.discard(spec.episode)
             self._wake.set()
 
-        task = asyncio.create_task(self._play_ticket(ticket, attempts, incarnation))
+        task = asyncio.create_task(self._play_ticket(ticket, specs, incarnation))
         task.add_done_callback(ended)
         self._tickets.add(task)
 
-    async def _play_ticket(self, ticket: Ticket, attempts: list[Attempt], incarnation: int) -> None:
-        episodes = await self._player.play(attempts)
+    def _end_episode(self, episode: int) -> None:
+        self._unfinished.discard(episode)
+        if self._job.config.env.max_open_episodes:
+            self._wake.set()
+
+    async def _play_ticket(
+        self, ticket: Ticket, specs: list[EpisodeSpec], incarnation: int
+    ) -> None:
+        episodes = await self._player.play(specs)
         group = Group(ticket, episodes, self._idle_seconds)
         self._idle_seconds = 0.0
         await self._buffer.submit(self._name, incarnation, group)

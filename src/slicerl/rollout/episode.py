@@ -1,46 +1,59 @@
-"""Plays one episode. The environment sees text, and the ids that the model saw are recorded."""
+"""Plays groups of episodes. It decides where an environment's code runs, and records what it asks.
+
+`play` is called exactly once for an episode. Users' code never runs on the worker's event loop,
+which drives the sampler, unless `env.grader_processes` is 0.
+"""
 
 import asyncio
-import contextvars
-import copy
+import contextlib
 import dataclasses
-import threading
-import traceback
-from collections.abc import Callable, Collection, Sequence
+import logging
+import secrets
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any, Literal, Self
 
 from slicerl.chat import Chat, with_reply
-from slicerl.chat.template import Tools
-from slicerl.chat.tool_calls import Syntax
-from slicerl.envs.graders.calls import as_score
+from slicerl.envs.dataset import Dataset
+from slicerl.envs.graders.builtin import WeightedSum
+from slicerl.envs.graders.calls import is_async
+from slicerl.envs.mixture import Mixture, lessons_of, unmixed
 from slicerl.envs.protocol import Environment, Outcome
-from slicerl.errors import GradingError, InputError, LimitError, RunError
-from slicerl.rollout import own_thread
-from slicerl.rollout.grader_process import ending_forks
-from slicerl.rollout.grading import GradingPool
-from slicerl.rollout.questions import Answer, Question
-from slicerl.rollout.recorder import Exchange, LongPromptError, Recorder, Sampling
-from slicerl.rollout.timekeeper import Timekeeper
-from slicerl.rollout.traces import traces
+from slicerl.errors import GradingError, LimitError
+from slicerl.rollout.completions import Completion
+from slicerl.rollout.grading import GraderClient, GradingPool
+from slicerl.rollout.policy import EnvCaller, Grade
+from slicerl.rollout.processes import (
+    Clock,
+    Connection,
+    ProcessPool,
+    ThreadConnection,
+)
+from slicerl.rollout.recorder import EpisodeSampling, Recorder
+from slicerl.rollout.runner import LoopThread, TaskRunner
+from slicerl.rollout.server import EpisodeServer, GraderServer
+from slicerl.rollout.tracebacks import awaiting_at
 from slicerl.sampler.client import SamplerClient
 from slicerl.sampler.requests import SamplingParams
-from slicerl.types import Episode, Message, Score, Ticket
+from slicerl.types import Episode, Message, Problem, Score, Ticket
 from slicerl.worker.job import Job
 
-if TYPE_CHECKING:
-    from slicerl.rollout.endpoint.episodes import Door
+type Placement = Literal["worker", "shared process", "own process"]
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Attempt:
+class EpisodeSpec:
+    """Says which episode of which ticket to play."""
+
     ticket: Ticket
     sample: int
     episode: int
-    """What the sampler knows it by."""
+    """The number that the sampler knows it by."""
 
-    def sampling(self, job: Job) -> Sampling:
-        """No worker, slot or time goes into its seeds, so it samples alike wherever it runs."""
+    def sampling(self, job: Job) -> EpisodeSampling:
+        """Returns how it samples. No worker, slot or time goes into its seeds."""
         config = job.config
         ticket = self.ticket
         params = SamplingParams(
@@ -58,198 +71,233 @@ class Attempt:
                 top_p=config.eval.top_p,
                 top_k=config.eval.top_k,
             )
-        of_ticket = [config.seed, int(ticket.split == "eval"), ticket.step, ticket.index]
-        return Sampling(
+        ticket_entropy = [config.seed, int(ticket.split == "eval"), ticket.step, ticket.index]
+        return EpisodeSampling(
             episode=self.episode,
             params=params,
             context=job.eval_tokens if ticket.split == "eval" else job.episode_tokens,
-            entropy=[*of_ticket, self.sample],
+            entropy=[*ticket_entropy, self.sample],
             # A resumed run may have evaluated already, and its step must prefill no more for that.
             scope=ticket.split if job.is_repeatable else "",
             prompt_name=f"The prompt that the environment made for {ticket.problem.id}",
         )
 
 
-class RecordingPolicy:
-    """The `Policy` of one episode."""
+class Player(contextlib.AsyncExitStack):
+    """Plays groups of episodes. While it is entered, it holds their processes and endpoint.
+
+    With a `thread`, as in debug mode, users' code runs there and not in child processes.
+    `on_end` is called with the number of each episode whose `play` has ended.
+    """
 
     def __init__(
-        self, job: Job, chat: Chat, graders: GradingPool, sampler: SamplerClient, attempt: Attempt
+        self,
+        job: Job,
+        chat: Chat,
+        env: Environment,
+        sampler: SamplerClient,
+        thread: LoopThread | None = None,
+        on_end: Callable[[int], None] = lambda _: None,
     ) -> None:
+        super().__init__()
         self._job = job
+        self._settings = job.config.env
         self._chat = chat
-        self._graders = graders
+        self._env = env
         self._sampler = sampler
-        self._attempt = attempt
-        self._recorder = Recorder(job, chat, sampler, attempt.sampling(job))
-        self._door: Door | None = None
-        self._opening = threading.Lock()
-        self._has_blocked = False
-        self._is_over = False
-        self.lead_in = ""
-        """What the prompt had of the last reply's message, and `reply` did not return."""
-        self.outcome: Outcome | None = None
-        """Set once `play` has returned, after a reply."""
+        self._thread = thread
+        self._on_end = on_end
+        self._graders = GradingPool(self._settings.grader_processes, self._settings.grader_timeout)
+        self._placements = placements(env)
+        self._servers: dict[str, EpisodeServer] = {}
+        """The open episodes, by the keys in their URLs."""
+        self._places = asyncio.Semaphore(self._settings.max_open_episodes or 2**62)
+        self._shared: Connection | None = None
+        self._sharing = asyncio.Lock()
+        self._has_warned = False
 
-    @property
-    def truncated(self) -> bool:
-        answers = self._recorder.answers
-        return bool(answers) and answers[-1].turn.reply.finish == "length"
+    async def __aenter__(self) -> Self:
+        self.push_async_callback(self._graders.close)
+        address = ""
+        has_users_code = any(where != "worker" for where in self._placements.values())
+        if has_users_code:
+            from slicerl.rollout.endpoint import serve_episodes  # Most runs need no server.
 
-    @property
-    def sampled_tokens(self) -> int:
-        """How many tokens the model has sampled in this episode."""
-        return sum(len(answer.turn.reply.tokens) for answer in self._recorder.answers)
+            address = await self.enter_async_context(serve_episodes(self._job, self._servers))
+        graders = GraderClient(self._settings.grader_processes, self._settings.grader_timeout)
+        syntax = self._chat.call_form.syntax.with_bare_json()
+        self._caller = EnvCaller(self._env, graders, syntax, address)
+        if has_users_code and self._thread:
+            self._shared = ThreadConnection(self._caller, self._thread)
+            self.callback(self._shared.close)
+        elif has_users_code:
+            self._processes = await self.enter_async_context(ProcessPool(TaskRunner(self._caller)))
+        return self
 
-    @property
-    def call_syntax(self) -> Syntax:
-        return self._chat.call_form.syntax.with_bare_json()
-
-    @property
-    def base_url(self) -> str:
-        return self.door.base_url
-
-    @property
-    def door(self) -> "Door":
-        from slicerl.rollout.endpoint.episodes import Door  # Most runs need no server.
-
-        with self._opening:
-            if self._door is None:
-                self._door = Door(self._job, self._recorder, self._loop, self._context, self._block)
-            if self._is_over:
-                self._door.close()
-        return self._door
-
-    def train_only(self, sessions: Collection[str]) -> None:
-        """Leaves out the replies to requests with another X-Session-ID."""
-        self._recorder.keep_only(sessions)
-
-    async def run(self, function: Callable[..., Any], *args: Any) -> Any:
-        return await own_thread.on_loop(self._loop, self._graders.run(function, *args))
-
-    async def reply(self, messages: Sequence[Message], tools: Tools = None) -> str:
-        if self._is_over:
-            raise LimitError("The episode is over.")
-        question = Question(
-            messages=copy.deepcopy([dict(message) for message in messages]),
-            tools=copy.deepcopy(list(tools)) if tools else None,
-        )
-        (answer,) = await own_thread.on_loop(self._loop, self._recorder.ask(Exchange(question)))
-        self.lead_in = answer.lead_in
-        return answer.text
-
-    async def play(self, env: Environment, timekeeper: Timekeeper) -> Episode:
-        self._loop = asyncio.get_running_loop()
+    async def play(self, specs: Sequence[EpisodeSpec]) -> tuple[Episode, ...]:
+        """Plays the episodes of one ticket. Raises the first error that ends the run."""
         try:
-            result = await timekeeper.run(self._call(env))
-            score, error = checked_score(result, env.play)
-            if answers := self._recorder.answers:
-                self.outcome = _outcome(self._chat, answers, score)
-            else:
-                score, error = dataclasses.replace(score, reward=None), self._why_no_reply()
-        except LimitError:
-            score, error = Score(self._job.config.env.limit_reward), None
-        except GradingError as failure:
-            score, error = Score(None), str(failure)
-        except asyncio.CancelledError as cancelled:
-            if (task := asyncio.current_task()) and task.cancelling():
-                raise
-            raise _ended_by(cancelled) from cancelled
+            async with asyncio.TaskGroup() as group:
+                tasks = [group.create_task(self._play_in_turn(spec)) for spec in specs]
+        except ExceptionGroup as errors:
+            raise errors.exceptions[0] from errors.exceptions[0].__cause__
+        episodes, outcomes = map(list, zip(*(task.result() for task in tasks), strict=True))
+
+        # An episode that a limit or a failure ended has no outcome, and keeps what that gave it.
+        scored = {index: outcome for index, outcome in enumerate(outcomes) if outcome}
+        if scored:
+            grades = await self._score_group(specs[0].ticket.problem, list(scored.values()))
+            for index, (score, error) in zip(scored, grades, strict=True):
+                metrics = {**episodes[index].metrics, **score.metrics}
+                episodes[index] = dataclasses.replace(
+                    episodes[index], reward=score.reward, metrics=metrics, error=error
+                )
+        return tuple(episodes)
+
+    async def _play_in_turn(self, spec: EpisodeSpec) -> tuple[Episode, Outcome | None]:
+        """Waits for room under `env.max_open_episodes`, and then plays."""
+        try:
+            async with self._places:
+                return await self._play_episode(spec)
         finally:
-            self._is_over = True
-            if self._door:
-                self._door.close()
-            self._sampler.close(self._attempt.episode)
-        return self._episode(score, error)
+            self._sampler.close(spec.episode)
+            self._on_end(spec.episode)
 
-    async def _call(self, env: Environment) -> object:
-        self._context = contextvars.copy_context()
-        if not own_thread.is_needed(self._loop):
-            try:
-                result = await self._call_here(env)
-            except Exception:
-                if not self._has_blocked:
-                    raise
-            if not self._has_blocked:
-                return result
-            self._recorder = Recorder(self._job, self._chat, self._sampler, self._recorder.sampling)
-            self._door = None
-        return await own_thread.run(self._call_here(env))
-
-    async def _call_here(self, env: Environment) -> object:
-        # What one episode does to its problem must not reach the others of its group.
-        problem = copy.deepcopy(self._attempt.ticket.problem)
+    async def _play_episode(self, spec: EpisodeSpec) -> tuple[Episode, Outcome | None]:
+        """Returns the episode, and its outcome if `score_group` is to score it."""
+        problem = spec.ticket.problem
+        recorder = Recorder(self._job, self._chat, self._sampler, spec.sampling(self._job))
+        server = EpisodeServer(self._graders, Clock(self._settings.episode_timeout), recorder)
+        key = secrets.token_urlsafe(24)
+        self._servers[key] = server
         try:
-            with ending_forks():
-                return await env.play(problem, self)
-        except SystemExit as error:
-            # It would end the event loop at once, before anything is saved.
-            raise _ended_by(error) from error
+            grade, sessions = await self._call("play", (problem, key), problem, server)
         except Exception as error:
-            # A refused request reaches `play` as an error of its client, or of a child process.
-            match self._door and self._door.refusal:
-                case LongPromptError(cause=cause, remedy=remedy):
-                    raise GradingError(f"{cause} {remedy}") from error
-                case LimitError() as refusal:
-                    raise refusal from error
-                case InputError() as refusal if refusal.cause in str(error):
-                    raise refusal from error
-            raise
+            cause = server.cause_of(error)
+            if isinstance(cause, LimitError):
+                return _episode(
+                    spec, recorder, Grade(Score(self._settings.limit_reward), None)
+                ), None
+            if isinstance(cause, GradingError):
+                return _episode(spec, recorder, Grade(Score(None), str(cause))), None
+            if cause is error:
+                raise
+            raise cause from error
+        finally:
+            del self._servers[key]
+            server.close()
 
-    def _block(self) -> None:
-        """Ends the wait of a blocking client, so that the episode can begin again on a thread."""
-        assert self._door is not None
-        self._has_blocked = True
-        own_thread.use_from_now_on(self._loop)
-        self._door.close()
+        if sessions is not None:
+            recorder.keep_only(sessions)
+        if not recorder.completions:
+            grade = Grade(dataclasses.replace(grade.score, reward=None), server.why_no_reply())
+        elif self._scores_groups(problem):
+            return _episode(spec, recorder, grade), _outcome(self._chat, recorder, grade.score)
+        return _episode(spec, recorder, grade), None
 
-    def _why_no_reply(self) -> str:
-        if self._door is None:
-            return "play returned without a reply from `await policy.reply(...)`"
-        return f"play returned without a reply from policy.base_url. {self._door.refusal or ''}"
+    def _scores_groups(self, problem: Problem) -> bool:
+        return bool(getattr(unmixed(self._env, problem)[0], "score_group", None))
 
-    def _episode(self, score: Score, error: str | None) -> Episode:
-        answers = self._recorder.answers
-        replies = [answer.turn.reply for answer in answers]
-        counts: dict[str, float] = {}
-        if any(answer.question.tools for answer in answers):
-            counts["broken_calls"] = sum(answer.said.broken_calls for answer in answers)
-        return Episode(
-            sample=self._attempt.sample,
-            traces=traces([answer.turn for answer in answers]),
-            messages=_transcript(answers[-1]) if answers else self._attempt.ticket.problem.messages,
-            finish=self._recorder.finish,
-            reward=score.reward,
-            metrics={**counts, **score.metrics},
-            error=error,
-            prefilled_tokens=sum(reply.prefilled_tokens for reply in replies),
-            preempted=sum(reply.preempted for reply in replies),
-        )
+    async def _score_group(self, problem: Problem, outcomes: list[Outcome]) -> list[Grade]:
+        server = GraderServer(self._graders, Clock(self._settings.episode_timeout))
+        try:
+            return await self._call("score_group", (problem, outcomes), problem, server)
+        except GradingError as failure:
+            return [Grade(Score(None), str(failure))] * len(outcomes)
+        finally:
+            server.close()
+
+    async def _call(
+        self, method: str, args: tuple[object, ...], problem: Problem, server: GraderServer
+    ) -> Any:
+        """Calls a method of the `EnvCaller`, wherever the code of the problem's lesson runs."""
+        where = self._placements[problem.lesson if isinstance(self._env, Mixture) else ""]
+        if where == "worker":
+            return await self._call_here(method, args, server)
+        if where == "own process" and self._thread is None:
+            return await self._processes.call(method, args, server, server.clock)
+        connection = await self._shared_connection()
+        if where == "own process" and connection.has_blocking_client:
+            return await self._call_on_own_thread(method, args, server)
+        return await connection.call(method, args, server, server.clock, is_shared=True)
+
+    async def _call_here(self, method: str, args: tuple[object, ...], server: GraderServer) -> Any:
+        def ask(name: str, *arguments: object) -> Any:
+            return getattr(server, name)(*arguments)
+
+        task = asyncio.create_task(getattr(self._caller, method)(ask, *args))
+        try:
+            if await server.clock.runs_out_before(task):
+                raise server.clock.timeout_error(method, awaiting_at(task), is_blocking=False)
+            return task.result()
+        finally:
+            task.cancel()
+
+    async def _call_on_own_thread(
+        self, method: str, args: tuple[object, ...], server: GraderServer
+    ) -> Any:
+        """In debug mode, episodes that block on the sampler would otherwise sample one by one."""
+        if not self._has_warned:
+            self._has_warned = True
+            log.warning(
+                "play waits for policy.base_url with a blocking call. From now on each episode has "
+                "a thread and an event loop of its own, so episodes can share no async client."
+            )
+        thread = LoopThread()
+        connection = ThreadConnection(self._caller, thread)
+        try:
+            return await connection.call(method, args, server, server.clock, is_shared=True)
+        finally:
+            connection.close()
+            thread.close(wait=False)
+
+    async def _shared_connection(self) -> Connection:
+        async with self._sharing:
+            if self._shared is None or not self._shared.is_open:
+                self._shared = await self._processes.take_for_episodes()
+            return self._shared
 
 
-def checked_score(result: object, source: Callable[..., object]) -> tuple[Score, str | None]:
-    """The score in plain floats, and why it has no reward if it has none."""
-    try:
-        score = as_score(result, source)
-    except GradingError as error:
-        raise InputError(
-            f"The environment's {error}.",
-            "Return a number, None for no grade, or a slicerl.Score whose parts are numbers.",
-        ) from None
-    given = result.reward if isinstance(result, Score) else result
-    return score, f"The grader returned {given}." if score.reward is None else None
+def placements(env: Environment) -> dict[str, Placement]:
+    """Returns where the code of each lesson runs, by the lesson's name."""
+    is_plain = type(env) is Mixture or not isinstance(env, Mixture)
+    lessons = lessons_of(env).items()
+    return {name: _placement(lesson.env if is_plain else env) for name, lesson in lessons}
 
 
-def _transcript(last: Answer) -> list[Message]:
-    asked = last.question.messages
-    if last.question.is_parsed and (last.said.calls or last.said.thinking):
-        return [*asked, last.message]
-    return with_reply(asked, last.text)
+def _placement(env: Environment) -> Placement:
+    is_shared = getattr(env, "shared_process", None)
+    if is_shared is None and isinstance(env, Dataset):
+        # Async graders and tools may share clients and semaphores, so they need one event loop.
+        graders = env.grade.graders if isinstance(env.grade, WeightedSum) else [env.grade]
+        is_shared = any(map(is_async, [*graders, *env.tools, *env.reward_funcs]))
+    if is_shared:
+        return "shared process"
+    return "worker" if type(env).__module__.startswith("slicerl.") else "own process"
 
 
-def _outcome(chat: Chat, answers: list[Answer], score: Score) -> Outcome:
-    last = answers[-1]
-    bodies = [chat.split_stop(answer.turn.reply.tokens)[0] for answer in answers]
+def _episode(spec: EpisodeSpec, recorder: Recorder, grade: Grade) -> Episode:
+    completions = recorder.completions
+    replies = [completion.turn.reply for completion in completions]
+    counts: dict[str, float] = {}
+    if any(completion.request.tools for completion in completions):
+        counts["broken_calls"] = sum(completion.said.broken_calls for completion in completions)
+    return Episode(
+        sample=spec.sample,
+        traces=recorder.traces(),
+        messages=_transcript(completions[-1]) if completions else spec.ticket.problem.messages,
+        finish=recorder.finish,
+        reward=grade.score.reward,
+        metrics={**counts, **grade.score.metrics},
+        error=grade.error,
+        prefilled_tokens=sum(reply.prefilled_tokens for reply in replies),
+        preempted=sum(reply.preempted for reply in replies),
+    )
+
+
+def _outcome(chat: Chat, recorder: Recorder, score: Score) -> Outcome:
+    last = recorder.completions[-1]
+    bodies = [chat.split_stop(one.turn.reply.tokens)[0] for one in recorder.completions]
     return Outcome(
         messages=_transcript(last),
         reply=last.lead_in + last.text,
@@ -259,6 +307,9 @@ def _outcome(chat: Chat, answers: list[Answer], score: Score) -> Outcome:
     )
 
 
-def _ended_by(error: BaseException) -> RunError:
-    where = "".join(traceback.format_exception(error)).rstrip()
-    return RunError(f"The environment's play raised {type(error).__name__}.\n{where}")
+def _transcript(last: Completion) -> list[Message]:
+    """Returns the conversation of an episode's last completion, with that completion."""
+    messages = last.request.messages
+    if last.request.is_parsed and (last.said.calls or last.said.thinking):
+        return [*messages, last.message]
+    return with_reply(messages, last.text)

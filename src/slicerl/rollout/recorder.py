@@ -1,6 +1,7 @@
 """Samples the replies of one episode within its limits, and keeps those that are to be trained.
 
-`policy.reply` and the endpoint are both fronts of it.
+`policy.reply` and the endpoint both go through one `Recorder`. Each sampled token ends up trained
+in one trace at most.
 """
 
 import asyncio
@@ -16,40 +17,38 @@ import numpy as np
 from slicerl.chat import Chat
 from slicerl.chat.replies import Said
 from slicerl.errors import InputError, LimitError
-from slicerl.rollout.answers import make_answer, said_so_far
-from slicerl.rollout.interruption import with_thinking_budget
-from slicerl.rollout.prompts import make_prompt
-from slicerl.rollout.questions import Answer, Prompt, Question
-from slicerl.rollout.timekeeper import off_the_clock
+from slicerl.rollout.completions import (
+    Completion,
+    CompletionRequest,
+    Prompt,
+    Turn,
+    make_completion,
+    make_prompt,
+    said_so_far,
+)
+from slicerl.rollout.policy import ContextError, LongPromptError
 from slicerl.sampler.client import SamplerClient
-from slicerl.sampler.requests import SamplingParams
-from slicerl.types import Finish
+from slicerl.sampler.requests import Reply, SamplingParams, join_routing
+from slicerl.types import Finish, Trace
 from slicerl.worker.job import Job
 
 type Listener = Callable[[int, Said], None]
-"""Gets the number of a choice, and what it has said so far."""
+"""Gets the number of a choice and what it has said so far, while a reply streams."""
 
 _STREAMED_GROWTH = 1.01
 """A reply is read again only when it has grown by this factor, so streaming takes linear time."""
-
-
-class LongPromptError(InputError):
-    """An episode's first prompt is over `sampling.max_prompt_tokens`."""
-
-
-class ContextError(LimitError):
-    """A prompt leaves no room for a reply."""
+_TIME_IS_UP = "\nOkay, time is up. Let me stop thinking and formulate a final answer now.\n</think>"
 
 
 @dataclass(frozen=True, kw_only=True)
-class Sampling:
+class EpisodeSampling:
     """How one episode samples. Its seeds follow from `entropy` and the number of the reply."""
 
     episode: int
-    """What the sampler knows it by."""
+    """The number that the sampler knows it by."""
     params: SamplingParams
     context: int
-    """The longest sequence."""
+    """The most tokens that a prompt and its reply may have together."""
     entropy: Sequence[int]
     scope: str = ""
     prompt_name: str = "The prompt"
@@ -57,20 +56,28 @@ class Sampling:
 
 @dataclass(eq=False)
 class Exchange:
-    """One question. `lost`: its answers did not arrive. `repeated`: those of a copy were used."""
+    """One request with its completions. Only those in the state `answered` are trained.
 
-    question: Question
+    `lost` means that the client did not get them. `repeated` means that it used a retry's.
+    """
+
+    request: CompletionRequest
     state: Literal["open", "answered", "lost", "repeated"] = "open"
-    answers: list[Answer] = field(default_factory=list)
+    completions: list[Completion] = field(default_factory=list)
     is_continued: bool = False
 
     def lose(self) -> None:
+        """Notes that the client has gone without the completions."""
         if self.state != "repeated" and not self.is_continued:
             self.state = "lost"
 
 
 class Recorder:
-    def __init__(self, job: Job, chat: Chat, sampler: SamplerClient, sampling: Sampling) -> None:
+    """Samples the requests of one episode, and records what the model saw and said."""
+
+    def __init__(
+        self, job: Job, chat: Chat, sampler: SamplerClient, sampling: EpisodeSampling
+    ) -> None:
         self._job = job
         self._chat = chat
         self._sampler = sampler
@@ -81,59 +88,79 @@ class Recorder:
         self.finish: Finish = "stop"
 
     @property
-    def answers(self) -> list[Answer]:
-        """Those to train on. Each comes after the one that it continues."""
+    def completions(self) -> list[Completion]:
+        """The completions to train on. Each comes after the one that it continues."""
         answered = [exchange for exchange in self._exchanges if exchange.state == "answered"]
-        return [answer for exchange in answered for answer in exchange.answers]
+        return [completion for exchange in answered for completion in exchange.completions]
+
+    def traces(self) -> tuple[Trace, ...]:
+        """Returns the token sequences that the learner trains on.
+
+        A turn joins the trace whose ids its prompt continues, or else begins one. Where two turns
+        continue the same reply, only the first one's trace trains that reply.
+        """
+        runs: list[list[Turn]] = []
+        for turn in (completion.turn for completion in self.completions):
+            continued = [run for run in reversed(runs) if run[-1].is_continued_by(turn.prompt)]
+            if continued:
+                max(continued, key=lambda run: len(run[-1].prompt)).append(turn)
+            else:
+                runs.append([turn])
+        return tuple(map(_trace, runs))
 
     def keep_only(self, sessions: Collection[str]) -> None:
-        self._exchanges = [kept for kept in self._exchanges if kept.question.session in sessions]
+        """Forgets the requests whose X-Session-ID is not one of `sessions`."""
+        self._exchanges = [kept for kept in self._exchanges if kept.request.session in sessions]
 
-    async def ask(self, exchange: Exchange, listener: Listener | None = None) -> list[Answer]:
-        """Raises LimitError or InputError. If it is cancelled, nothing is trained or used up."""
-        question = exchange.question
-        if question.is_retry:
-            self._drop_first_try(question)
-        self._check_size(question)
-        earlier = [answer for other in self._exchanges for answer in other.answers]
-        prompt = make_prompt(self._chat, question, earlier)
+    async def complete(
+        self, exchange: Exchange, listener: Listener | None = None
+    ) -> list[Completion]:
+        """Samples a request's completions, or raises LimitError or InputError.
+
+        If this is cancelled, nothing is trained and no turn is used.
+        """
+        request = exchange.request
+        if request.is_retry:
+            self._drop_first_try(request)
+        self._check_size(request)
+        earlier = [completion for other in self._exchanges for completion in other.completions]
+        prompt = make_prompt(self._chat, request, earlier)
         if prompt.parent:
             self._go_on_from(prompt.parent)
         turns = self._check_turn()
         room = self._room(prompt, is_first=not turns)
         self._first_prompt_tokens = self._first_prompt_tokens or len(prompt.ids)
         wanted = self.sampling.params.max_new_tokens
-        wanted = min(wanted, question.max_tokens or wanted)
+        wanted = min(wanted, request.max_tokens or wanted)
 
         sample = functools.partial(
-            self._sample, question, prompt, min(wanted, room), turns + 1 < self._job.max_turns
+            self._sample, request, prompt, min(wanted, room), turns + 1 < self._job.max_turns
         )
         self._exchanges.append(exchange)
         try:
-            with off_the_clock():
-                if question.count == 1:
-                    exchange.answers = [await sample(0, listener)]
-                else:
-                    choices = [sample(choice, listener) for choice in range(question.count)]
-                    exchange.answers = await asyncio.gather(*choices)
+            if request.count == 1:
+                exchange.completions = [await sample(0, listener)]
+            else:
+                choices = [sample(choice, listener) for choice in range(request.count)]
+                exchange.completions = await asyncio.gather(*choices)
         except BaseException:
             exchange.lose()
             raise
         if exchange.state == "open":
             exchange.state = "answered"
-            finish = exchange.answers[0].turn.reply.finish
+            finish = exchange.completions[0].turn.reply.finish
             self.finish = "token_limit" if finish == "length" and room < wanted else finish
-        return exchange.answers
+        return exchange.completions
 
     async def _sample(
         self,
-        question: Question,
+        request: CompletionRequest,
         prompt: Prompt,
         max_new_tokens: int,
         may_continue: bool,
         choice: int,
         listener: Listener | None,
-    ) -> Answer:
+    ) -> Completion:
         entropy = [*self.sampling.entropy, next(self._numbers)]
         high, low = np.random.SeedSequence(entropy).generate_state(2).tolist()
         params = self.sampling.params
@@ -141,7 +168,7 @@ class Recorder:
             params,
             max_new_tokens=max_new_tokens,
             seed=(high, low),
-            stop=params.stop + question.stop,
+            stop=params.stop + request.stop,
         )
         tokens: list[int] = []
         read = 0
@@ -151,51 +178,79 @@ class Recorder:
             tokens.extend(new)
             if listener and len(tokens) > read * _STREAMED_GROWTH:
                 read = len(tokens)
-                listener(choice, said_so_far(self._chat, question, prompt, tokens))
+                listener(choice, said_so_far(self._chat, request, prompt, tokens))
 
+        reply = await self._generate(prompt, params, may_continue, on_tokens if listener else None)
+        return make_completion(self._chat, request, prompt, reply, params.seed)
+
+    async def _generate(
+        self,
+        prompt: Prompt,
+        params: SamplingParams,
+        may_continue: bool,
+        on_tokens: Callable[[list[int]], None] | None,
+    ) -> Reply:
+        """Samples one reply. As in ScaleRL, one that thinks past its budget is told to conclude."""
+        earlier = prompt.earlier_turn
         generate = functools.partial(
             self._sampler.generate,
             episode=self.sampling.episode,
             shared=self._first_prompt_tokens - 1,
             scope=self.sampling.scope,
-        )
-        budget = self._job.config.sampling.thinking_tokens
-        earlier = prompt.earlier_turn
-        reply = await with_thinking_budget(generate, self._chat, budget, prompt.opening)(
-            prompt.ids,
-            params,
             may_continue=may_continue,
             routed_before=len(earlier.tokens) - 1 if earlier else 0,
-            on_tokens=on_tokens if listener else None,
+            on_tokens=on_tokens,
         )
-        return make_answer(self._chat, question, prompt, reply, params.seed)
+        budget = self._job.config.sampling.thinking_tokens
+        phrase = [] if budget is None else self._chat.tokenize_within(_TIME_IS_UP)
+        # A budget applies only if it leaves room for some text after the phrase.
+        if budget is None or params.max_new_tokens <= budget + len(phrase):
+            return await generate(prompt.ids, params)
 
-    def _unused_copies(self, question: Question) -> list[Exchange]:
+        within_budget = dataclasses.replace(params, max_new_tokens=budget)
+        first = await generate(prompt.ids, within_budget, may_continue=True)
+        if first.finish == "stop":
+            return first
+        text = prompt.opening + self._chat.decode(first.tokens)
+        imposed = phrase if text.rfind("<think>") > text.rfind("</think>") else []
+        if on_tokens:
+            on_tokens(imposed)
+        high, low = params.seed
+        room = params.max_new_tokens - budget - len(imposed)
+        second = await generate(
+            prompt.ids + first.tokens + imposed,
+            dataclasses.replace(params, max_new_tokens=room, seed=(high, low ^ 1)),
+            routed_before=len(prompt.ids) + budget - 1,
+        )
+        return _joined(first, imposed, second)
+
+    def _unused_copies(self, request: CompletionRequest) -> list[Exchange]:
         return [
             other
             for other in self._exchanges
-            if other.question == question and other.state != "repeated" and not other.is_continued
+            if other.request == request and other.state != "repeated" and not other.is_continued
         ]
 
-    def _drop_first_try(self, question: Question) -> None:
-        copies = self._unused_copies(question)
+    def _drop_first_try(self, request: CompletionRequest) -> None:
+        """Marks the request that a retry repeats, so that it is not trained too."""
+        copies = self._unused_copies(request)
         lost = [copy for copy in copies if copy.state == "lost"]
         for first_try in (lost or copies)[-1:]:
             first_try.state = "repeated"
 
-    def _go_on_from(self, parent: Answer) -> None:
-        """An agent that asked twice and goes on from the second reply has not seen the first."""
-        (used,) = (other for other in self._exchanges if parent in other.answers)
+    def _go_on_from(self, parent: Completion) -> None:
+        """Marks `parent` as used, and earlier copies of its request as never seen by the agent."""
+        (used,) = (other for other in self._exchanges if parent in other.completions)
         used.state = "answered"
         used.is_continued = True
-        if used.question.is_parsed:
+        if used.request.is_parsed:
             before = self._exchanges[: self._exchanges.index(used)]
-            for copy in self._unused_copies(used.question):
+            for copy in self._unused_copies(used.request):
                 if copy in before:
                     copy.state = "repeated"
 
     def _check_turn(self) -> int:
-        """Returns how many turns are used."""
+        """Returns how many turns are used, or raises if none is left."""
         turns = sum(other.state in ("open", "answered") for other in self._exchanges)
         if turns < self._job.max_turns:
             return turns
@@ -207,16 +262,17 @@ class Recorder:
         self.finish = "turn_limit"
         raise LimitError(f"The episode has used its {turns} turns.")
 
-    def _check_size(self, question: Question) -> None:
-        """Tokenising megabytes would hold up every other episode."""
-        if not question.is_parsed:
+    def _check_size(self, request: CompletionRequest) -> None:
+        """Refuses a request that cannot fit, since tokenising megabytes would hold up decoding."""
+        if not request.is_parsed:
             return
         most = self.sampling.context
-        characters = len(str(question.messages)) + len(str(question.tools))
-        if len(question.messages) > most or characters > most * self._chat.longest_token + 2**16:
+        characters = len(str(request.messages)) + len(str(request.tools))
+        if len(request.messages) > most or characters > most * self._chat.longest_token + 2**16:
             raise self._no_room("more")
 
     def _room(self, prompt: Prompt, is_first: bool) -> int:
+        """Returns how many tokens a reply to this prompt may have, or raises if none."""
         tokens = len(prompt.ids)
         if is_first and tokens > (most := self._job.config.sampling.max_prompt_tokens):
             raise LongPromptError(
@@ -234,3 +290,58 @@ class Recorder:
             f"The episode has used its {self.sampling.context} tokens. That is the maximum "
             f"context length, and the prompt has {tokens}."
         )
+
+
+@dataclass
+class _InterruptedReply(Reply):
+    """A reply that was sampled in two parts, with the end of its thinking put in between."""
+
+    imposed: slice = field(default_factory=lambda: slice(0))
+    """The tokens that the model was given, and did not choose."""
+
+
+def _joined(first: Reply, imposed: list[int], second: Reply) -> Reply:
+    return _InterruptedReply(
+        episode=first.episode,
+        tokens=first.tokens + imposed + second.tokens,
+        logprobs=first.logprobs + [0.0] * len(imposed) + second.logprobs,
+        versions=first.versions + [0] * len(imposed) + second.versions,
+        finish=second.finish,
+        prefilled_tokens=first.prefilled_tokens + second.prefilled_tokens,
+        preempted=first.preempted + second.preempted,
+        routing=None if first.routing is None else (*first.routing, *(second.routing or ())),
+        routed_before=first.routed_before,
+        imposed=slice(len(first.tokens), len(first.tokens) + len(imposed)),
+    )
+
+
+def _trace(turns: list[Turn]) -> Trace:
+    tokens = np.array(turns[-1].tokens, np.int32)
+    trace = Trace(
+        tokens=tokens,
+        sampled=np.zeros(len(tokens), bool),
+        logprobs=np.zeros(len(tokens), np.float32),
+        versions=np.zeros(len(tokens), np.int32),
+        routing=join_routing([turn.reply for turn in _with_earlier(turns)]),
+    )
+    for turn in turns:
+        span = slice(len(turn.prompt), len(turn.prompt) + len(turn.reply.tokens))
+        trace.sampled[span] = True
+        if isinstance(turn.reply, _InterruptedReply):
+            trace.sampled[span][turn.reply.imposed] = False
+        trace.logprobs[span] = turn.reply.logprobs
+        trace.versions[span] = turn.reply.versions
+    return trace
+
+
+def _with_earlier(turns: list[Turn]) -> list[Turn]:
+    """Returns the turns and those that they continue, whose routing a branching trace needs."""
+    found: dict[Turn, None] = {}
+    for turn in turns:
+        lineage = []
+        ancestor: Turn | None = turn
+        while ancestor and ancestor not in found:
+            lineage.append(ancestor)
+            ancestor = ancestor.earlier
+        found |= dict.fromkeys(reversed(lineage))
+    return list(found)

@@ -8,8 +8,8 @@ from slicerl.chat import Chat
 from slicerl.concurrency import until_done
 from slicerl.envs.protocol import Environment
 from slicerl.errors import InputError
-from slicerl.rollout.episode import Attempt
-from slicerl.rollout.player import Player
+from slicerl.rollout.episode import EpisodeSpec, Player
+from slicerl.rollout.runner import LoopThread
 from slicerl.sampler.client import SamplerClient
 from slicerl.sampler.requests import Reply, SamplingParams
 from slicerl.sampler.scheduler import stop_length
@@ -18,22 +18,27 @@ from slicerl.worker.job import Job
 
 
 class ScriptedSampler(SamplerClient):
-    """Episode n gets the replies of script n. It has no gang, and only what episodes call."""
+    """Stands in for the sampler: episode n gets the replies of script n.
+
+    It has no gang, and only those methods of its base class that episodes call.
+    """
 
     def __init__(self, chat: Chat, scripts: Sequence[Iterable[str]]) -> None:
         self._chat = chat
         self._scripts = [iter(script) for script in scripts]
         self.replies = [0] * len(scripts)
-        """How many each episode has had."""
+        """How many replies each episode has had."""
         self._run_out: asyncio.Queue[int] = asyncio.Queue()
 
     async def play(self, job: Job, env: Environment, ticket: Ticket) -> tuple[Episode, ...]:
+        """Plays an episode for each script, in this process."""
         # A thinking budget would ask twice for one reply.
         sampling = dataclasses.replace(job.config.sampling, thinking_tokens=None)
         job = dataclasses.replace(job, config=dataclasses.replace(job.config, sampling=sampling))
-        attempts = [Attempt(ticket, number, number) for number in range(len(self._scripts))]
-        async with Player(job, self._chat, env, self) as player:
-            return await until_done(player.play(attempts), self._refuse_short_script())
+        specs = [EpisodeSpec(ticket, number, number) for number in range(len(self._scripts))]
+        with LoopThread() as thread:
+            async with Player(job, self._chat, env, self, thread) as player:
+                return await until_done(player.play(specs), self._refuse_short_script())
 
     async def generate(
         self, tokens: Sequence[int], params: SamplingParams, *, episode: int, **_: object
@@ -64,7 +69,7 @@ class ScriptedSampler(SamplerClient):
         )
 
     async def _refuse_short_script(self) -> None:
-        """From outside the episode, whose `play` could catch the error."""
+        """Raises once a script has run out. It does so out here, since `play` could catch it."""
         episode = await self._run_out.get()
         raise InputError(
             f"The episode of script {episode} asks for reply {self.replies[episode] + 1}, "

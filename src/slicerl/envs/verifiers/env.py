@@ -11,26 +11,31 @@ import statistics
 import weakref
 from collections import defaultdict
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 from slicerl.envs.data.prompts import conversation
 from slicerl.errors import GradingError, InputError
 from slicerl.types import Message, Problem, Score, Split
 
 _TURNS = 8
-_OF_ENDLESS_TASKS: dict[Split, tuple[int, int]] = {"eval": (0, 100), "train": (100, 10_100)}
+_ENDLESS_TASK_RANGES: dict[Split, tuple[int, int]] = {"eval": (0, 100), "train": (100, 10_100)}
 
 
 @dataclass(frozen=True)
 class Verifiers:
-    """`task_args["eval"]` holds the options that differ for evaluation, as {"split": "test"}."""
+    """An installed `verifiers` environment, as a slicerl environment.
+
+    `task_args["eval"]` holds the options that differ for evaluation, such as {"split": "test"}.
+    """
 
     task: str | None = None
     task_args: dict[str, Any] = field(default_factory=dict)
+    shared_process: ClassVar[bool] = True
+    """The package's servers are started once, and serve all episodes of a worker."""
 
     @property
     def max_turns(self) -> int:
-        env = self._described  # First, since it says what to install.
+        env = self._unserved  # First, since it says what to install.
         from verifiers.v1 import SingleAgentEnv
 
         from slicerl.envs.verifiers.loading import HARNESS, roles
@@ -43,22 +48,22 @@ class Verifiers:
         return 1 if is_plain else sum(agent.max_turns or _TURNS for agent in agents)
 
     def problems(self, split: Split) -> list[Problem]:
-        tasks = self._described.taskset
+        tasks = self._unserved.taskset
         if split == "eval" and "eval" in self.task_args:
             tasks = self._load(self.task_args["eval"] or {}).taskset
         elif split == "eval" and tasks.bounded:
             return []
         if not tasks.bounded:
-            tasks = itertools.islice(tasks, *_OF_ENDLESS_TASKS[split])
+            tasks = itertools.islice(tasks, *_ENDLESS_TASK_RANGES[split])
         return [
             Problem(task.key, _shown(task.data), task.data.model_dump(mode="json"))
             for task in tasks
         ]
 
     async def play(self, problem: Problem, policy: Any) -> Score:
-        """Where several agents play, a task trains one of them, and tasks take turns.
+        """Has the package play one episode. Of several agents, each task trains one, in turn.
 
-        Their rewards may be opposed, and only the same seat at the same task is comparable.
+        Their rewards may be opposed, so only the same role at the same task is comparable.
         """
         env = await asyncio.shield(self._serving())
         from verifiers.v1.clients import EvalClientConfig, ModelContext
@@ -68,9 +73,10 @@ class Verifiers:
         kind = env.taskset.task_type()
         task = kind(kind.data_type().model_validate(problem.answer), env.config.taskset.task)
         # verifiers keeps a client for each address that it meets, so all episodes share one.
-        client = EvalClientConfig(base_url=policy.door.shared_url, api_key_var="SLICERL_NO_KEY")
+        base_url, model = policy.shared_endpoint()
+        client = EvalClientConfig(base_url=base_url, api_key_var="SLICERL_NO_KEY")
         (slot,) = env.slots(task)
-        episode = await env.run_slot(slot, ModelContext(model=policy.door.key, client=client))
+        episode = await env.run_slot(slot, ModelContext(model=model, client=client))
         if not env.complete(episode):
             errors = [episode.last_error, *(trace.last_error for trace in episode.traces)]
             causes = [f"{error.type}: {error.message}" for error in errors if error]
@@ -85,7 +91,7 @@ class Verifiers:
             raise GradingError(f"No agent of {self.task} that is to be trained has played.")
         role = sorted(by_role)[(task.data.idx or 0) % len(by_role)]
         traces = by_role[role]
-        if not any(trace.num_turns for trace in traces) and not policy.door.refusal:
+        if not any(trace.num_turns for trace in traces) and not policy.was_refused:
             raise GradingError(f"The episode of {self.task} ended before {role} had a turn.")
         policy.train_only({trace.id for trace in traces})
         return _score(traces)
@@ -94,7 +100,8 @@ class Verifiers:
         return {"task": self.task, "task_args": self.task_args}
 
     @functools.cached_property
-    def _described(self) -> Any:
+    def _unserved(self) -> Any:
+        """The package's environment with no server running, for reading its tasks and config."""
         return self._load({})
 
     def _load(self, changes: dict[str, Any]) -> Any:
@@ -108,7 +115,7 @@ class Verifiers:
         return load(self.task, options | changes)
 
     def _serving(self) -> asyncio.Future[Any]:
-        """The environment with its servers running, which they do until this event loop ends."""
+        """Returns the package's environment with its servers, which run until this loop ends."""
         loop = asyncio.get_running_loop()
         served = _served.setdefault(loop, {})
         key = json.dumps([self.task, self.task_args], default=str)
@@ -159,7 +166,7 @@ def _check_installed() -> None:
 
 
 def _shown(data: Any) -> list[Message]:
-    """The prompt, for checks and transcripts. A task may leave it to the environment."""
+    """Returns a task's prompt for checks and transcripts, or its name if it has none."""
     if not isinstance(data.prompt, list):
         return conversation(data.prompt or data.name or "task", data.system_prompt)
     from verifiers.v1.dialects.chat import message_to_wire
@@ -169,7 +176,7 @@ def _shown(data: Any) -> list[Message]:
 
 
 def _score(traces: list[Any]) -> Score:
-    """The mean over an agent's runs. Each reward is logged before weighting, with the metrics."""
+    """Returns the mean over an agent's runs. Its parts are the metrics and unweighted rewards."""
     parts = defaultdict(list)
     for trace in traces:
         rewards = {name: reward.score for name, reward in trace.rewards.items() if reward}

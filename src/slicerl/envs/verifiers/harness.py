@@ -33,6 +33,8 @@ logging.getLogger("verifiers.v1.interception.server").addFilter(
 
 
 class ChatHarness(vf.Harness[vf.HarnessConfig]):
+    """Asks for replies and runs their tool calls, until a reply has none."""
+
     APPENDS_SYSTEM_PROMPT = True
     SUPPORTS_MCP = True
     SUPPORTS_RESUME = True
@@ -49,7 +51,7 @@ class ChatHarness(vf.Harness[vf.HarnessConfig]):
         mcp_urls: dict[str, str],
         data: vf.TaskData,
     ) -> ProgramResult:
-        """At a limit of the run it ends in good order, so that the task scores what there is."""
+        """Plays the conversation. A limit of the run is no failure, so the task still scores it."""
         messages = _messages(*self.resolve_prompt(data))
         timeout = self.config.tool_timeout
         specs = {name: {"url": url, "timeout": timeout} for name, url in mcp_urls.items()}

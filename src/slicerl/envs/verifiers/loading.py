@@ -25,11 +25,11 @@ sys.modules[HARNESS] = harness
 
 
 def load(task: str, options: Mapping[str, Any]) -> vf.Env:
-    """`options` are the taskset's, apart from those that only the env and its agents have."""
+    """Loads a task's environment. `options` mixes those of its taskset and of the env itself."""
     # The default address of a judge that a task makes in its own code, which no setting shows.
     os.environ.setdefault("PRIME_INFERENCE_URL", _NO_SERVICE)
     try:
-        config = _on_this_host(loaders.resolve_env_config(_sorted(task, options)))
+        config = _on_this_host(loaders.resolve_env_config(_nested(task, options)))
         for where, part in _parts(config, "env.task_args"):
             _refuse_if_hosted(where.replace(".taskset.", "."), part, options)
         env = loaders.load_environment(config)
@@ -51,21 +51,24 @@ def load(task: str, options: Mapping[str, Any]) -> vf.Env:
 
 
 def roles(env: vf.Env) -> dict[str, vf.AgentConfig]:
-    """The agents that the policy plays. The others have a client of their own."""
+    """Returns the agents that the policy plays. The others have a client of their own."""
     agents = agent_config_fields(env.config)
     return {name: agent for name, agent in agents.items() if agent.client is None}
 
 
-def _sorted(task: str, options: Mapping[str, Any]) -> dict[str, Any]:
-    of_taskset = loaders.taskset_config_type(task).model_fields.keys() - {"id"}
-    of_env = loaders.env_config_type(task, options.get("id", "")).model_fields.keys() - of_taskset
-    outer = {name: value for name, value in options.items() if name in of_env}
-    inner = {name: value for name, value in options.items() if name not in of_env}
+def _nested(task: str, options: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the options as verifiers takes them, with the taskset's under `taskset`."""
+    taskset_fields = loaders.taskset_config_type(task).model_fields.keys() - {"id"}
+    env_fields = (
+        loaders.env_config_type(task, options.get("id", "")).model_fields.keys() - taskset_fields
+    )
+    outer = {name: value for name, value in options.items() if name in env_fields}
+    inner = {name: value for name, value in options.items() if name not in env_fields}
     return outer | {"taskset": {**inner, **outer.get("taskset", {}), "id": task}}
 
 
 def _on_this_host(config: vf.EnvConfig) -> vf.EnvConfig:
-    """By default, verifiers gives an agent a shell in a rented sandbox. Here it gets neither."""
+    """Replaces verifiers' default for an agent, a shell in a rented sandbox, by `ChatHarness`."""
     changed = {}
     harnesses = config.agent_harnesses()
     for name, agent in agent_config_fields(config).items():
@@ -91,6 +94,7 @@ def _on_this_host(config: vf.EnvConfig) -> vf.EnvConfig:
 
 
 def _parts(value: object, where: str) -> Iterator[tuple[str, object]]:
+    """Yields a config and everything nested in it, each with its dotted name."""
     yield where, value
     if isinstance(value, pydantic.BaseModel | Mapping):
         for name, inner in dict(value).items():

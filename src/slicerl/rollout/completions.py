@@ -1,0 +1,323 @@
+"""Requests to the model, the prompt ids made for them, and their completions.
+
+If a request sends back an earlier reply, its prompt continues the very ids that were sampled.
+"""
+
+import contextlib
+import dataclasses
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from slicerl.chat import Chat, harmony, is_continued, prefill
+from slicerl.chat.conversation import ids_after_calls
+from slicerl.chat.messages import text_of
+from slicerl.chat.replies import Said, read_reply, read_unfinished
+from slicerl.chat.thinking import CLOSING
+from slicerl.chat.tool_calls import Schema, Syntax, ToolCall
+from slicerl.errors import InputError
+from slicerl.sampler.requests import Reply
+from slicerl.types import Message
+
+
+@dataclass(frozen=True, eq=False)
+class Turn:
+    """The ids of one prompt, and the reply that was sampled for them."""
+
+    prompt: list[int]
+    reply: Reply
+    earlier: "Turn | None" = None
+    """The turn that this one continues. Its experts' routing is not repeated in `reply`."""
+
+    @property
+    def tokens(self) -> list[int]:
+        return self.prompt + self.reply.tokens
+
+    def is_continued_by(self, prompt: list[int]) -> bool:
+        seen = self.tokens
+        return prompt[: len(seen)] == seen
+
+
+@dataclass(frozen=True, kw_only=True)
+class CompletionRequest:
+    """One request to the model, from `policy.reply` or the endpoint. A repeat compares equal."""
+
+    messages: list[Message]
+    raw: str | list[int] | None = None
+    """A prompt that goes through no template. `messages` then only show it in a transcript."""
+    tools: list[Schema] | None = None
+    may_call: bool = True
+    must_call: bool = False
+    forced_name: str | None = None
+    one_call: bool = False
+    max_tokens: int | None = None
+    stop: tuple[str, ...] = ()
+    """The client's own stop strings, which are cut from the text that it gets."""
+    count: int = 1
+    """How many choices to sample."""
+    is_parsed: bool = False
+    """Whether the client sends messages of OpenAI's shape, and gets calls and thinking apart."""
+    session: str = ""
+    """Tells apart the agents of one episode."""
+    is_retry: bool = field(default=False, compare=False)
+
+    @property
+    def callable_tools(self) -> list[Schema] | None:
+        return self.tools if self.may_call else None
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Prompt:
+    """The ids that the model is given for a request."""
+
+    ids: list[int]
+    messages: list[Message]
+    """The messages, as the chat template got them."""
+    parent: "Completion | None" = None
+    """The earlier completion that the request sends back."""
+    opening: str = ""
+    """Thinking that the template opened."""
+    forced: str = ""
+    """The start of a tool call that `tool_choice` forces. The ids end with it."""
+
+    @property
+    def earlier_turn(self) -> Turn | None:
+        """The turn whose ids this prompt continues, if there is one."""
+        if self.parent and self.parent.turn.is_continued_by(self.ids):
+            return self.parent.turn
+        return None
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Completion:
+    """One sampled reply to a request, as ids, as text and parsed."""
+
+    request: CompletionRequest
+    prompt: Prompt
+    turn: Turn
+    text: str
+    """The new text, after any thinking that the template opened for it."""
+    lead_in: str
+    """What the prompt had of the same message, and `text` does not."""
+    said: Said
+    call_ids: tuple[str, ...]
+
+    @property
+    def message(self) -> Message:
+        """The reply as a message of OpenAI's shape, but with calls' arguments as objects."""
+        message: Message = {"role": "assistant", "content": self.said.content}
+        if self.said.thinking:
+            message["reasoning_content"] = self.said.thinking
+        if self.said.calls:
+            message["tool_calls"] = [
+                {"id": call_id, "type": "function", "function": dict(vars(call))}
+                for call_id, call in zip(self.call_ids, self.said.calls, strict=True)
+            ]
+        return message
+
+
+def make_prompt(chat: Chat, request: CompletionRequest, earlier: Sequence[Completion]) -> Prompt:
+    """Returns the prompt for a request, given the episode's `earlier` completions."""
+    if request.raw is not None:
+        return _raw_prompt(chat, request, earlier)
+    comparable = [
+        completion
+        for completion in earlier
+        if completion.request.raw is None and completion.request.tools == request.tools
+    ]
+    parent = _parent(request, comparable)
+    prompt = _continued(chat, request, parent) if parent else None
+    if prompt is None:
+        messages = _for_template(chat, request, request.messages)
+        if comparable and not parent:  # Its text may still go on from the last reply.
+            ids = _extend(chat, comparable[-1], messages)
+        else:
+            ids = chat.encode(messages, request.tools)
+        prompt = Prompt(ids=ids, messages=messages, parent=parent)
+    opening = chat.opened_thinking(prompt.messages, request.tools)
+    prompt = dataclasses.replace(prompt, opening=opening)
+    return _forcing_a_call(chat, request, prompt) if request.must_call else prompt
+
+
+def make_completion(
+    chat: Chat, request: CompletionRequest, prompt: Prompt, reply: Reply, seed: tuple[int, int]
+) -> Completion:
+    """Decodes and parses a sampled reply. The ids of its tool calls follow from `seed`."""
+    text = _text(chat, request, prompt, reply.tokens)
+    begun = prefill(request.messages)
+    lead_in = prompt.opening + begun if begun else ""
+    if request.raw is not None or (begun and request.is_parsed):
+        said = Said(text)
+    else:
+        said = read_reply(lead_in + text, request.callable_tools, _call_syntax(chat, request))
+    if request.forced_name and not said.calls:
+        said = _with_broken_call(said, request.forced_name, chat.decode(reply.tokens))
+    if request.one_call:
+        said = dataclasses.replace(said, calls=said.calls[:1])
+    return Completion(
+        request=request,
+        prompt=prompt,
+        turn=Turn(prompt.ids, reply, prompt.earlier_turn),
+        text=text,
+        lead_in=lead_in,
+        said=said,
+        call_ids=tuple(_call_id(seed, number) for number in range(len(said.calls))),
+    )
+
+
+def said_so_far(
+    chat: Chat, request: CompletionRequest, prompt: Prompt, tokens: Sequence[int]
+) -> Said:
+    """Parses an unfinished reply for streaming. The result is a prefix of the final one."""
+    text = _text(chat, request, prompt, tokens)
+    if request.raw is not None or prefill(request.messages):
+        return read_unfinished(text, None, chat.call_form.syntax, request.stop, is_plain=True)
+    if chat.template.is_harmony and harmony.BODY not in prompt.forced + chat.decode(tokens):
+        return Said("")
+    return read_unfinished(text, request.callable_tools, chat.call_form.syntax, request.stop)
+
+
+def _call_syntax(chat: Chat, request: CompletionRequest) -> Syntax:
+    """Returns which calls are read: for an agent, those that a server would find.
+
+    For `reply_with_tools`, JSON that has lost its tags counts too.
+    """
+    syntax = chat.call_form.syntax
+    return syntax if request.is_parsed else syntax.with_bare_json()
+
+
+def _parent(request: CompletionRequest, earlier: Sequence[Completion]) -> Completion | None:
+    """Returns the last earlier completion that the request's messages hold.
+
+    Among equal ones it prefers that with the same call ids, and then the newest.
+    """
+
+    def closeness(completion: Completion) -> tuple[int, bool]:
+        position = len(completion.request.messages)
+        calls = request.messages[position].get("tool_calls") or ()
+        return position, tuple(call.get("id") for call in calls) == completion.call_ids
+
+    sent_back = [
+        completion
+        for completion in reversed(earlier)
+        if _is_sent_back(completion, request.messages)
+    ]
+    return max(sent_back, key=closeness, default=None)
+
+
+def _is_sent_back(completion: Completion, messages: list[Message]) -> bool:
+    before = completion.request.messages
+    if len(messages) <= len(before) or messages[: len(before)] != before or is_continued(before):
+        return False
+    message = messages[len(before)]
+    if message.get("role") != "assistant":
+        return False
+    text = text_of(message)
+    if calls := message.get("tool_calls"):
+        functions = [call.get("function") for call in calls]
+        is_same = functions == [vars(call) for call in completion.said.calls]
+        return is_same and text.strip() in ("", completion.said.content.strip())
+    if completion.request.is_parsed and not completion.said.calls:
+        return text.strip() in (completion.said.content.strip(), completion.text.strip())
+    return text == completion.text
+
+
+def _continued(chat: Chat, request: CompletionRequest, parent: Completion) -> Prompt | None:
+    """Returns a prompt that holds `parent` as it was sampled, with thinking that was dropped.
+
+    Returns None if the template rewrites what the model saw.
+    """
+    position = len(parent.request.messages)
+    sent_back, *new = request.messages[position:]
+    new = _for_template(chat, request, new)
+    before = parent.prompt.messages
+    as_text = {"role": "assistant", "content": parent.text}
+    if not sent_back.get("tool_calls"):
+        messages = [*before, as_text if request.is_parsed else sent_back, *new]
+        ids = _extend(chat, parent, messages)
+        is_whole = parent.turn.is_continued_by(ids) or not request.is_parsed
+        return Prompt(ids=ids, messages=messages, parent=parent) if is_whole else None
+
+    as_calls = {**parent.message, "tool_calls": sent_back["tool_calls"]}
+    _, stop = chat.split_stop(parent.turn.reply.tokens)
+    form = chat.call_form
+    for reply in [form.for_template(as_calls), as_text] if form.is_written else [as_text]:
+        messages = [*before, reply, *new]
+        # Llama 3's template, for one, refuses two calls in a message.
+        with contextlib.suppress(InputError):
+            rest = ids_after_calls(
+                chat, before, messages, request.tools, parent.said, has_stopped=bool(stop)
+            )
+            if rest is None:
+                return None
+            return Prompt(ids=parent.turn.tokens + rest, messages=messages, parent=parent)
+    return None
+
+
+def _extend(chat: Chat, completion: Completion, messages: list[Message]) -> list[int]:
+    tools = completion.request.tools
+    if completion.prompt.forced:
+        return chat.encode(messages, tools)
+    turn = completion.turn
+    return chat.extend(turn.prompt, completion.prompt.messages, turn.reply.tokens, messages, tools)
+
+
+def _for_template(chat: Chat, request: CompletionRequest, messages: list[Message]) -> list[Message]:
+    return list(map(chat.call_form.for_template, messages)) if request.is_parsed else messages
+
+
+def _forcing_a_call(chat: Chat, request: CompletionRequest, prompt: Prompt) -> Prompt:
+    """Appends the start of a call to the prompt, so that sampled tokens keep true log-probs."""
+    if is_continued(request.messages):
+        raise InputError(
+            "tool_choice asks for a call, and the last message asks to be continued.",
+            "Leave out one of the two.",
+        )
+    form = chat.call_form
+    forced = form.before_name
+    if prompt.opening and not CLOSING.search(forced):
+        forced = f"</think>{forced}"
+    if request.forced_name:
+        forced += request.forced_name + form.after_name
+    return dataclasses.replace(prompt, ids=prompt.ids + chat.tokenize_within(forced), forced=forced)
+
+
+def _raw_prompt(chat: Chat, request: CompletionRequest, earlier: Sequence[Completion]) -> Prompt:
+    """Returns the prompt for text or ids that go through no chat template."""
+    text = request.raw
+    if not isinstance(text, str):
+        assert text is not None
+        if not all(0 <= token < chat.vocab_size for token in text):
+            cause = "The prompt holds an id that is no token of the model."
+            raise InputError(cause, f"Give ids from 0 to {chat.vocab_size - 1}.")
+        return Prompt(ids=text, messages=request.messages)
+    for completion in reversed(earlier):
+        if not isinstance(completion.request.raw, str):
+            continue
+        body, _ = chat.split_stop(completion.turn.reply.tokens)
+        written = completion.request.raw + chat.spell_within(body)
+        if body and text.startswith(written):
+            ids = completion.turn.prompt + body + chat.tokenize_within(text.removeprefix(written))
+            return Prompt(ids=ids, messages=request.messages, parent=completion)
+    return Prompt(ids=chat.encode_raw(text), messages=request.messages)
+
+
+def _text(chat: Chat, request: CompletionRequest, prompt: Prompt, tokens: Sequence[int]) -> str:
+    is_chat = request.raw is None
+    continues = not is_chat or bool(prefill(request.messages))
+    text = chat.decode(tokens, continues=continues or bool(prompt.forced))
+    stops = [text.index(stop) for stop in request.stop if stop in text]
+    text = prompt.forced + text[: min(stops, default=None)]
+    if is_chat and chat.template.is_harmony:
+        return harmony.as_tagged(harmony.FINAL_HEADER * continues + text)
+    return text if continues else prompt.opening + text
+
+
+def _with_broken_call(said: Said, name: str, sampled: str) -> Said:
+    """Returns a call of the forced tool anyway. As with OpenAI, its arguments may be no JSON."""
+    return Said("", said.thinking, (ToolCall(name, sampled.strip()),), broken_calls=1)
+
+
+def _call_id(seed: tuple[int, int], number: int) -> str:
+    """Returns nine letters and digits, as some templates want. Prompts show it, so it is seeded."""
+    return hashlib.sha256(repr((seed, number)).encode()).hexdigest()[:9]

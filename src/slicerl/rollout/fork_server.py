@@ -1,0 +1,245 @@
+"""The process that forks a worker's child processes, and ends them with all that they started.
+
+The server loads a `Service` once, so that a child costs a fork and no imports. The worker asks for
+a child by sending one end of a socket pair, and has the child killed by closing the other end.
+
+The server and each child are subreapers. A program whose parent dies therefore stays a descendant
+of the child that started it, even in a session of its own, and passes to the server when that
+child dies. The server kills every child of its own that it did not fork. It runs no code of users'
+after loading, and is no child of the worker, so it outlives a killed worker long enough to do so.
+"""
+
+import contextlib
+import ctypes
+import gc
+import importlib
+import os
+import pickle
+import select
+import signal
+import socket
+import struct
+import sys
+import threading
+from collections.abc import Iterator
+from typing import NoReturn
+
+import cloudpickle
+import psutil
+
+from slicerl.errors import GradingError, InputError, LimitError, RunError
+from slicerl.monitor.output import forgiving_output
+from slicerl.rollout.runner import ExitMessage, ResultMessage, Service
+from slicerl.rollout.tracebacks import describe_error, format_traceback
+
+HEADER = struct.Struct("!Q")
+"""Comes before each pickled message, and holds its length."""
+
+_THREADS_ARE_LOST = (
+    "Warning: importing the environment started a thread. Episodes run in forked processes, which "
+    "will not have it. If play needs that thread, start it on first use."
+)
+_PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+class RemoteError(RunError):
+    """Users' code raised an exception in a child process. The text is its traceback."""
+
+
+def encode(message: object) -> bytes:
+    body = cloudpickle.dumps(message)
+    return HEADER.pack(len(body)) + body
+
+
+@contextlib.contextmanager
+def ending_forks() -> Iterator[None]:
+    """Ends any copy of this process that users' code forked, when the copy leaves the block."""
+    pid = os.getpid()
+    status = 0
+    try:
+        yield
+    except SystemExit as error:
+        status = error.code if isinstance(error.code, int) else int(error.code is not None)
+        raise
+    except BaseException:
+        status = 1
+        raise
+    finally:
+        if os.getpid() != pid:
+            os._exit(status)
+
+
+def main() -> NoReturn:
+    """Serves the socket whose descriptor is the argument. Standard input holds the service."""
+    control = socket.socket(fileno=int(sys.argv[1]))
+    control.set_inheritable(False)
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGCHLD):
+        signal.signal(number, lambda *_: None)  # Programs would inherit SIG_IGN.
+    with forgiving_output():
+        _Server(control).run()
+    os._exit(0)
+
+
+class _Server:
+    def __init__(self, control: socket.socket) -> None:
+        self._control = control
+        self._channels: dict[int, int] = {}
+        """The descriptor of each living child's socket, by its process id."""
+        self._poll = select.poll()
+        self._wakeups, self._waker = socket.socketpair()
+        self._waker.setblocking(False)
+        self._service: Service | ExitMessage
+        try:
+            self._service = pickle.loads(sys.stdin.buffer.read())
+        except BaseException as error:
+            self._service = ExitMessage(f"loading raised {describe_error(error)}")
+        if threading.active_count() > 1:
+            print(_THREADS_ARE_LOST, file=sys.stderr)
+        self._own_programs = {child.pid for child in psutil.Process().children()}
+        """Programs that the user's modules started on import. They last as long as the run."""
+
+    def run(self) -> None:
+        signal.set_wakeup_fd(self._waker.fileno(), warn_on_full_buffer=False)
+        self._poll.register(self._control, select.POLLIN)
+        self._poll.register(self._wakeups, select.POLLIN)
+        try:
+            while self._handle_events():
+                pass
+        finally:
+            self._kill_everything()
+
+    def _handle_events(self) -> bool:
+        """Waits for events and handles them. Returns False once the worker has gone."""
+        ready = {descriptor for descriptor, _ in self._poll.poll()}
+        for pid, channel in self._channels.items():
+            if channel in ready:  # The worker has closed its end.
+                self._poll.unregister(channel)
+                _kill(pid)
+        if self._wakeups.fileno() in ready:
+            self._wakeups.recv(4096)
+            self._reap()
+        if self._control.fileno() not in ready:
+            return True
+        header, channels, _, _ = socket.recv_fds(self._control, HEADER.size, 1)
+        if not header:
+            return False
+        (size,) = HEADER.unpack(header)
+        _import_all(pickle.loads(self._control.recv(size, socket.MSG_WAITALL)))
+        self._fork(channels[0])
+        return True
+
+    def _fork(self, channel: int) -> None:
+        if isinstance(self._service, ExitMessage):
+            return _report_exit(channel, self._service)
+        gc.freeze()  # A collection in the child would copy every page that holds an object.
+        try:
+            pid = os.fork()
+        except OSError as error:
+            return _report_exit(channel, ExitMessage(f"it could not be forked: {error.strerror}"))
+        if pid == 0:
+            try:
+                self._become_child(channel)
+                _serve(self._service, socket.socket(fileno=channel))
+            except BaseException as error:
+                print(format_traceback(error), file=sys.stderr)
+            finally:
+                os._exit(1)
+        self._channels[pid] = channel
+        self._poll.register(channel, 0)  # A hang-up is reported whatever the mask.
+
+    def _become_child(self, channel: int) -> None:
+        _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+        os.setsid()
+        signal.set_wakeup_fd(-1)
+        for number in (signal.SIGTERM, signal.SIGCHLD):
+            signal.signal(number, signal.SIG_DFL)
+        for own in (self._control, self._wakeups, self._waker):
+            own.close()
+        for other in self._channels.values():
+            os.close(other)
+        os.set_inheritable(channel, False)
+        if random := sys.modules.get("numpy.random"):
+            random.seed()  # Python's own generator does this by itself.
+
+    def _reap(self) -> None:
+        """Collects the children that have died, and kills the programs that they left."""
+        ended = {}
+        with contextlib.suppress(ChildProcessError):
+            while (found := os.waitpid(-1, os.WNOHANG))[0]:
+                ended[found[0]] = os.waitstatus_to_exitcode(found[1])
+        for child in psutil.Process().children():
+            if child.pid not in self._channels and child.pid not in self._own_programs:
+                _kill(child.pid)  # Its own children then pass to us, and its death wakes us again.
+        for pid in ended.keys() & self._channels.keys():
+            channel = self._channels.pop(pid)
+            with contextlib.suppress(KeyError):
+                self._poll.unregister(channel)
+            code = ended[pid]
+            cause = signal.strsignal(-code) if code < 0 else f"exit status {code}"
+            _report_exit(channel, ExitMessage(str(cause)))
+
+    def _kill_everything(self) -> None:
+        while killed := [one.pid for one in psutil.Process().children() if _kill(one.pid)]:
+            for pid in killed:
+                os.waitpid(pid, 0)
+
+
+def _kill(pid: int) -> bool:
+    """Kills a child with the process group that it leads. Returns False if that is not allowed."""
+    with contextlib.suppress(OSError):
+        os.killpg(pid, signal.SIGKILL)
+    try:
+        os.kill(pid, signal.SIGKILL)
+    except OSError:
+        return False
+    return True
+
+
+def _report_exit(channel: int, message: ExitMessage) -> None:
+    with socket.socket(fileno=channel) as to_worker, contextlib.suppress(OSError):
+        to_worker.send(encode(message), socket.MSG_DONTWAIT)
+
+
+def _import_all(modules: list[str]) -> None:
+    for name in modules:
+        if name not in sys.modules:
+            # It only saves time. A child that needs the module imports it, and gets any error.
+            with contextlib.suppress(Exception):
+                importlib.import_module(name)
+
+
+def _prctl(option: int, value: int) -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(option, ctypes.c_ulong(value), 0, 0, 0)
+
+
+def _serve(service: Service, channel: socket.socket) -> None:
+    """The main function of a child: hands the worker's messages to the service."""
+    sending = threading.Lock()
+
+    def send(message: object) -> None:
+        if isinstance(message, ResultMessage) and message.error:
+            message = message._replace(error=_portable(message.error))
+        data = encode(message)
+        with sending, contextlib.suppress(ConnectionError):  # The server is about to kill us.
+            channel.sendall(data)
+
+    service.send = send
+    messages = channel.makefile("rb")
+    with contextlib.suppress(ConnectionError):
+        while header := messages.read(HEADER.size):
+            (size,) = HEADER.unpack(header)
+            service.receive(pickle.loads(messages.read(size)))
+
+
+def _portable(error: BaseException) -> Exception:
+    """Returns an error that means the same to the worker, and is sure to unpickle there."""
+    if isinstance(error, InputError):
+        return InputError(error.cause, error.remedy)
+    for kind in (LimitError, GradingError, RunError):
+        if isinstance(error, kind):
+            return kind(str(error))
+    return RemoteError(format_traceback(error))

@@ -1,0 +1,161 @@
+"""What an environment is handed and how it is called, in whichever process its code runs.
+
+The policy holds no tokens. It asks the episode's `EpisodeServer`, in the worker, for each reply.
+"""
+
+import contextlib
+import copy
+import functools
+import http.client
+import json
+import urllib.parse
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from slicerl.chat.tool_calls import Syntax
+from slicerl.envs.graders.calls import as_score
+from slicerl.envs.mixture import unmixed
+from slicerl.envs.protocol import Environment, Outcome
+from slicerl.envs.reward_funcs import one_for_each
+from slicerl.errors import GradingError, InputError, LimitError
+from slicerl.rollout.fork_server import ending_forks
+from slicerl.rollout.grading import GraderClient
+from slicerl.rollout.runner import Ask
+from slicerl.types import Message, Problem, Score
+
+BY_MODEL = "by-model"
+"""In a URL, this stands in place of an episode's key if the request's `model` holds the key."""
+
+
+class LongPromptError(InputError):
+    """An episode's first prompt is over `sampling.max_prompt_tokens`."""
+
+
+class ContextError(LimitError):
+    """A prompt leaves no room for a reply."""
+
+
+class EpisodeStatus(NamedTuple):
+    """What the worker knows of an episode, and the policy passes on."""
+
+    truncated: bool = False
+    sampled_tokens: int = 0
+    was_refused: bool = False
+    """Whether the endpoint refused the last request."""
+
+
+class Grade(NamedTuple):
+    """A score in plain floats, and why it has no reward if it has none."""
+
+    score: Score
+    error: str | None
+
+
+@dataclass(frozen=True)
+class EnvCaller:
+    """Calls an environment's `play` and `score_group`, and checks what they return."""
+
+    env: Environment
+    graders: GraderClient
+    call_syntax: Syntax
+    endpoint_address: str
+    """The server that has an endpoint for each episode. Empty if no lesson can use one."""
+
+    async def play(
+        self, ask: Ask, problem: Problem, key: str
+    ) -> tuple[Grade, frozenset[str] | None]:
+        """Returns the episode's grade, and the sessions to train if not all of them."""
+        policy = EpisodePolicy(self, ask, key)
+        try:
+            with ending_forks():
+                # What one episode does to its problem must not reach the others of its group.
+                result = await self.env.play(copy.deepcopy(problem), policy)
+        finally:
+            policy.is_over = True
+        return _checked(result, self.env.play), policy.trained_sessions
+
+    async def score_group(self, ask: Ask, problem: Problem, outcomes: list[Outcome]) -> list[Grade]:
+        env, problem = unmixed(self.env, problem)
+        score_group = env.score_group  # type: ignore[attr-defined]
+        run = functools.partial(self.graders.run, functools.partial(ask, "submit"))
+        with ending_forks():
+            results = await score_group(copy.deepcopy(problem), copy.deepcopy(outcomes), run)
+        results = one_for_each(results, len(outcomes), "The environment's score_group")
+        return [_checked(result, score_group) for result in results]
+
+
+class EpisodePolicy:
+    """The `Policy` of one episode."""
+
+    def __init__(self, caller: EnvCaller, ask: Ask, key: str) -> None:
+        self._caller = caller
+        self._ask = ask
+        self._key = key
+        self._last_status = EpisodeStatus()
+        self._uses_endpoint = False
+        self.call_syntax = caller.call_syntax
+        self.lead_in = ""
+        self.is_over = False
+        self.trained_sessions: frozenset[str] | None = None
+        """If set, only the replies to requests with one of these X-Session-IDs are trained."""
+
+    @property
+    def truncated(self) -> bool:
+        return self._status().truncated
+
+    @property
+    def sampled_tokens(self) -> int:
+        return self._status().sampled_tokens
+
+    @property
+    def was_refused(self) -> bool:
+        return self._status().was_refused
+
+    @property
+    def base_url(self) -> str:
+        self._uses_endpoint = True
+        return f"{self._caller.endpoint_address}/{self._key}/v1"
+
+    def shared_endpoint(self) -> tuple[str, str]:
+        """Returns a base URL that all episodes share, and the model name that selects this one."""
+        self._uses_endpoint = True
+        return f"{self._caller.endpoint_address}/{BY_MODEL}/v1", self._key
+
+    def train_only(self, sessions: Collection[str]) -> None:
+        self.trained_sessions = frozenset(sessions)
+
+    async def run(self, function: Callable[..., Any], *args: Any) -> Any:
+        submit = functools.partial(self._ask, "submit")
+        return await self._caller.graders.run(submit, function, *args)
+
+    async def reply(
+        self, messages: Sequence[Message], tools: Sequence[dict[str, Any]] | None = None
+    ) -> str:
+        if self.is_over:
+            raise LimitError("The episode is over.")
+        messages = copy.deepcopy([dict(message) for message in messages])
+        tools = copy.deepcopy(list(tools)) if tools else None
+        text, self.lead_in, self._last_status = await self._ask("reply", messages, tools)
+        return text
+
+    def _status(self) -> EpisodeStatus:
+        """Replies through the endpoint do not pass through here, so the endpoint is asked."""
+        if self._uses_endpoint and not self.is_over:
+            host = urllib.parse.urlsplit(self._caller.endpoint_address).netloc
+            with contextlib.closing(http.client.HTTPConnection(host)) as connection:
+                connection.request("GET", f"/{self._key}/status")
+                self._last_status = EpisodeStatus(*json.load(connection.getresponse()))
+        return self._last_status
+
+
+def _checked(result: object, source: Callable[..., object]) -> Grade:
+    try:
+        score = as_score(result, source)
+    except GradingError as error:
+        raise InputError(
+            f"The environment's {error}.",
+            "Return a number, None for no grade, or a slicerl.Score whose parts are numbers.",
+        ) from None
+    given = result.reward if isinstance(result, Score) else result
+    return Grade(score, f"The grader returned {given}." if score.reward is None else None)

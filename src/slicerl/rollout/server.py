@@ -1,0 +1,105 @@
+"""The worker's side of one call of users' code: it serves what that call asks for."""
+
+import asyncio
+from collections.abc import Awaitable
+from typing import Any
+
+from slicerl.errors import GradingError, InputError, LimitError
+from slicerl.rollout.completions import Completion, CompletionRequest
+from slicerl.rollout.grading import GradingPool, PickledCall
+from slicerl.rollout.policy import EpisodeStatus, LongPromptError
+from slicerl.rollout.processes import Clock, UnfinishedError
+from slicerl.rollout.recorder import Exchange, Listener, Recorder
+from slicerl.types import Message
+
+
+class GraderServer:
+    """Serves the asks of one call of users' code. Each async method is one that it may ask for."""
+
+    def __init__(self, graders: GradingPool, clock: Clock) -> None:
+        self.clock = clock
+        self._graders = graders
+        self._tasks: set[asyncio.Task[Any]] = set()
+
+    async def submit(self, call: PickledCall) -> bytes:
+        return await self._until_closed(self._graders.submit(call, self.clock))
+
+    def close(self) -> None:
+        """Cancels what the call has asked for and not yet got."""
+        for task in self._tasks:
+            task.cancel()
+
+    async def _until_closed[Result](self, work: Awaitable[Result]) -> Result:
+        task = asyncio.current_task()
+        assert task is not None
+        self._tasks.add(task)
+        try:
+            return await work
+        finally:
+            self._tasks.discard(task)
+
+
+class EpisodeServer(GraderServer):
+    """Serves one episode's requests for replies, both from its policy and from its endpoint."""
+
+    def __init__(self, graders: GradingPool, clock: Clock, recorder: Recorder) -> None:
+        super().__init__(graders, clock)
+        self.recorder = recorder
+        self._has_used_endpoint = False
+        self._refusal: InputError | LimitError | None = None
+        """Why the endpoint's last request was not sampled, if it was not."""
+
+    async def reply(
+        self, messages: list[Message], tools: list[dict[str, Any]] | None
+    ) -> tuple[str, str, EpisodeStatus]:
+        """Returns the reply's text, its lead-in, and the status after it."""
+        (completion,) = await self._record(
+            Exchange(CompletionRequest(messages=messages, tools=tools))
+        )
+        return completion.text, completion.lead_in, self.status()
+
+    async def complete(self, exchange: Exchange, listener: Listener | None) -> list[Completion]:
+        """Samples a request to the endpoint. It is cancelled if the episode ends first."""
+        self._has_used_endpoint = True
+        try:
+            completions = await self._record(exchange, listener)
+        except (InputError, LimitError) as error:
+            self._refusal = error
+            raise
+        self._refusal = None
+        return completions
+
+    def status(self) -> EpisodeStatus:
+        replies = [completion.turn.reply for completion in self.recorder.completions]
+        return EpisodeStatus(
+            truncated=bool(replies) and replies[-1].finish == "length",
+            sampled_tokens=sum(len(reply.tokens) for reply in replies),
+            was_refused=self._refusal is not None,
+        )
+
+    def cause_of(self, error: Exception) -> Exception:
+        """Returns the refusal that made `play` raise `error`, or else `error` itself.
+
+        A refused request reaches `play` as an error of its client, or of a child process.
+        """
+        match self._refusal:
+            case _ if isinstance(error, UnfinishedError):
+                return error
+            case LongPromptError(cause=cause, remedy=remedy):
+                return GradingError(f"{cause} {remedy}")
+            case LimitError() as refusal:
+                return refusal
+            case InputError() as refusal if refusal.cause in str(error):
+                return refusal
+        return error
+
+    def why_no_reply(self) -> str:
+        if self._has_used_endpoint:
+            return f"play returned without a reply from policy.base_url. {self._refusal or ''}"
+        return "play returned without a reply from `await policy.reply(...)` or policy.base_url"
+
+    async def _record(
+        self, exchange: Exchange, listener: Listener | None = None
+    ) -> list[Completion]:
+        with self.clock.paused():
+            return await self._until_closed(self.recorder.complete(exchange, listener))
