@@ -8,8 +8,7 @@ import pytest
 from slicerl.rundir.history import History
 from tests import runs, tiny
 from tests.cluster.pretend import pretend_cluster, wait_for
-from tests.end_to_end.test_distillation import with_no_grader
-from tests.end_to_end.test_fine_tuning import on_conversations
+from tests.end_to_end.recipes import on_conversations, with_no_grader
 
 pytestmark = pytest.mark.slow
 

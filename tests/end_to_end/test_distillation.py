@@ -1,12 +1,11 @@
 """Whole runs of distill."""
 
-import json
-
 import numpy as np
 import pytest
 
 from slicerl.rundir.history import History
 from tests import engines, oracle, runs, tiny
+from tests.end_to_end.recipes import with_no_grader
 from tests.runs import command
 
 
@@ -15,17 +14,6 @@ def teacher(tmp_path_factory):
     """Larger than the student, of another family, and with other padding rows."""
     folder = tmp_path_factory.mktemp("teacher")
     return tiny.make_model(folder, "qwen3", seed=1, vocab_size=72, num_hidden_layers=3)
-
-
-def with_no_grader(model, teacher, folder, **changes):
-    given = runs.values(
-        model, folder, learner__algorithm="distill", teacher__name=teacher, **changes
-    )
-    del given["env.grader"]
-    for name, rows in {"train": runs.QUESTIONS[:10], "eval": runs.QUESTIONS[10:]}.items():
-        lines = [json.dumps({"question": row["question"]}) for row in rows]
-        (folder / f"{name}.jsonl").write_text("\n".join(lines))
-    return given
 
 
 def test_each_tokens_advantage_is_the_teachers_log_prob_less_the_students(

@@ -7,32 +7,9 @@ import pytest
 from slicerl.driver import debug
 from slicerl.rundir.history import History
 from tests import reference, runs, tiny
+from tests.end_to_end.recipes import HELD_OUT, on_conversations
 from tests.reference import updates
 from tests.runs import command
-
-HELD_OUT = [{"role": "user", "content": "count!"}, {"role": "assistant", "content": "1, 2, 3"}]
-
-
-def on_conversations(model, folder, **changes):
-    folder.mkdir(exist_ok=True)
-    for name, rows in {"train": updates.conversations(), "eval": [HELD_OUT]}.items():
-        lines = [json.dumps({"messages": messages}) for messages in rows]
-        (folder / f"{name}.jsonl").write_text("\n".join(lines))
-    return {
-        "run_dir": str(folder / "run"),
-        "steps": 4,
-        "model.name": model,
-        "env.train": str(folder / "train.jsonl"),
-        "env.eval": str(folder / "eval.jsonl"),
-        "env.prompt_field": "messages",
-        "env.answer_field": None,
-        "sampling.max_episode_tokens": 64,
-        "sampling.temperature": 0.5,
-        "learner.algorithm": "sft",
-        "learner.learning_rate": 0.01,
-        "learner.microbatch_tokens": 128,
-        "cluster.mode": "debug",
-    } | {name.replace("__", "."): value for name, value in changes.items()}
 
 
 def test_the_loss_is_transformers_and_falls_with_no_sampler_and_through_a_resume(

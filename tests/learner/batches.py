@@ -1,5 +1,7 @@
 """The batch whose gradients torch has stored, as a learner takes it."""
 
+import dataclasses
+
 import numpy as np
 import optax
 
@@ -51,3 +53,12 @@ def learner_of(name, folder, values, devices=1):
 def saved_state(learner, folder):
     learner.set_aside()
     return engines.read_all(tensors.from_folder(str(folder), learner.save(str(folder))))
+
+
+def routed(datum, *parts):
+    return dataclasses.replace(datum, routing=parts)
+
+
+def random_record(tokens, layers=2, experts=4, chosen=2, seed=0):
+    scores = np.random.RandomState(seed).normal(size=(tokens, layers, experts))
+    return np.argsort(scores)[..., :chosen].astype(np.uint8)

@@ -10,10 +10,9 @@ from slicerl.algorithms.advantages import step_advantages
 from slicerl.algorithms.datums import rl_datums
 from slicerl.checkpoints.store import Checkpoint
 from slicerl.errors import InputError
+from slicerl.learner.controller import learn
 from slicerl.learner.packing import empty_microbatch
-from slicerl.learner.programs import LearnerPrograms
-from slicerl.learner.spec import LearnerSpec
-from slicerl.learner.update import learn
+from slicerl.learner.programs import LearnerPrograms, LearnerSpec
 from slicerl.types import Group, Problem, Ticket
 from tests import engines
 from tests.learner import batches

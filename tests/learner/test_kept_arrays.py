@@ -4,8 +4,7 @@ import jax
 import pytest
 
 from slicerl.learner.packing import empty_microbatch
-from slicerl.learner.programs import LearnerPrograms
-from slicerl.learner.spec import LearnerSpec
+from slicerl.learner.programs import LearnerPrograms, LearnerSpec
 from tests import engines, tiny
 
 

@@ -8,7 +8,7 @@ import pytest
 
 from tests import engines, tiny
 from tests.learner import batches
-from tests.learner.test_routing import random_record, routed
+from tests.learner.batches import random_record, routed
 
 pytestmark = pytest.mark.slow
 

@@ -1,5 +1,8 @@
 """What each kind of optimiser sees, against the same update made by hand on each tensor."""
 
+import dataclasses
+from types import SimpleNamespace
+
 import jax
 import numpy as np
 import optax
@@ -8,9 +11,11 @@ from levanter.optim.config import AdamConfig, OptimizerConfig
 from levanter.optim.muon import MuonConfig
 
 from slicerl.checkpoints.store import Checkpoint
+from slicerl.devices.hardware import SliceType
 from slicerl.learner.engine import LearnerEngine
-from slicerl.learner.programs import LearnerPrograms
-from slicerl.learner.spec import LearnerSpec
+from slicerl.learner.programs import LearnerPrograms, LearnerSpec
+from slicerl.learner.sizes import estimate_of, learner_sizes
+from slicerl.model.architecture import Architecture
 from slicerl.preflight.settings import check_recipe, check_settings
 from slicerl.weights.loading import tensor_shape
 from tests import engines, tiny
@@ -153,6 +158,35 @@ def test_a_levanter_config_may_be_an_object_or_built_already(model, is_built):
     gradient = updates.random()
     name = "model.layers.1.self_attn.q_proj.weight"
     assert_is_muon(updates.step(gradient)[name], gradient[name], name)
+
+
+def test_levanters_weight_decay_spares_norms_and_embeddings(tmp_path):
+    values = {"learner.optimizer": {"type": "lion"}, "learner.weight_decay": 0.5}
+    updates = Updates(tiny.make_model(tmp_path, "gemma3_text"), values)
+    before = updates.weights
+    for name, change in updates.step(optax.tree.zeros_like(before)).items():
+        decay = 0.5 if "proj" in name else 0
+        np.testing.assert_allclose(change, -RATE * decay * before[name], atol=1e-6, err_msg=name)
+
+
+@pytest.mark.parametrize("kind", ["mars", pytest.param("soap", marks=pytest.mark.slow)])
+def test_the_estimate_counts_larger_state_and_all_of_that_is_sharded(model, kind):
+    wide = tiny.make_config(hidden_size=1024, intermediate_size=3584, num_attention_heads=8)
+    hardware = SliceType.parse("v6e-4").hardware()
+
+    def state_bytes(optimizer):
+        job = engines.make_job(model, {"learner.optimizer": optimizer})
+        source = SimpleNamespace(architecture=Architecture.from_config(wide))
+        job = dataclasses.replace(job, source=source)
+        programs = LearnerPrograms(LearnerSpec.of(job), engines.make_kernels("xla", 4))
+        real = sum(
+            np.prod(array.sharding.shard_shape(array.shape)) * array.dtype.itemsize
+            for array in programs.moments.values()
+        )
+        return np.array([estimate_of(job, hardware, learner_sizes(job, hardware)).state, real])
+
+    estimated, real = state_bytes({"type": kind}) - state_bytes(None)
+    assert estimated == pytest.approx(real, rel=0.1)
 
 
 def test_a_mapping_gets_the_learners_settings_and_no_defaults_for_pre_training(model):

@@ -1,21 +1,16 @@
 """Replaying the sampler's choice of experts, and what is logged of it."""
 
-import dataclasses
-
 import numpy as np
 import pytest
 
-from slicerl.learner.objective import RoutingSums
 from slicerl.learner.packing import pack, require_routing
+from slicerl.learner.programs import RoutingSums
 from tests import engines, tiny
 from tests.learner import batches
+from tests.learner.batches import random_record, routed
 from tests.reference.cases import prompt
 
 ASKED = prompt(20)
-
-
-def routed(datum, *parts):
-    return dataclasses.replace(datum, routing=parts)
 
 
 def group(replies=(9, 14, 5)):
@@ -23,11 +18,6 @@ def group(replies=(9, 14, 5)):
         engines.datum(ASKED, prompt(count + 3)[3:], [-4] * count, (-1) ** number, 0.03)
         for number, count in enumerate(replies)
     ]
-
-
-def random_record(tokens, layers=2, experts=4, chosen=2, seed=0):
-    scores = np.random.RandomState(seed).normal(size=(tokens, layers, experts))
-    return np.argsort(scores)[..., :chosen].astype(np.uint8)
 
 
 def test_a_prompt_is_shared_as_far_as_it_was_routed_alike_and_each_input_keeps_its_record():

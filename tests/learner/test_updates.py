@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 from slicerl import InputError
-from slicerl.learner.recipes import FromRewards
-from slicerl.learner.update import learn
+from slicerl.learner.controller import learn
+from slicerl.learner.recipes import RlRecipe
 from slicerl.replay.schedule import Schedule
 from slicerl.types import Group, Problem, Ticket
 from tests import engines, reference, tiny
@@ -42,7 +42,7 @@ def stored_groups():
 def one_step(model, values, devices=1):
     job = engines.make_job(model, AS_TORCH | values)
     learner = engines.Learner(job, devices)
-    recipe = FromRewards(job, SimpleNamespace(schedule=Schedule(None, [], 0, 1)))
+    recipe = RlRecipe(job, SimpleNamespace(schedule=Schedule(None, [], 0, 1)))
     prepared = asyncio.run(recipe.prepare(0, stored_groups()))
     return learner, learner.run(learn, job, 0, prepared.minibatches, math.inf)
 

@@ -1,4 +1,4 @@
-"""How much better each of a group's episodes did than the others."""
+"""Advantages: how much better each episode did than the others of its group."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -10,32 +10,13 @@ from slicerl.config import LearnerConfig
 from slicerl.errors import InputError
 from slicerl.types import Episode, Group
 
-# Part: DAPO's soft penalty for replies that come close to the limit on their length.
-
-
-def length_penalty(episode: Episode, config: LearnerConfig, max_new_tokens: int) -> float:
-    """What is taken off the reward. It rises evenly over the last `overlong_tokens`."""
-    if not config.overlong_tokens:
-        return 0.0
-    excess = _longest_reply(episode) - (max_new_tokens - config.overlong_tokens)
-    return config.overlong_penalty * min(max(excess / config.overlong_tokens, 0.0), 1.0)
-
-
-def _longest_reply(episode: Episode) -> int:
-    longest = 0
-    for trace in episode.traces:
-        edges = np.flatnonzero(np.diff(trace.sampled, prepend=False, append=False))
-        longest = max(longest, int((edges[1::2] - edges[::2]).max(initial=0)))
-    return longest
-
-
 _STD_FLOOR = 1e-6
 
 
 def step_advantages(
     groups: Sequence[Group], config: LearnerConfig, max_new_tokens: int
 ) -> list[np.ndarray]:
-    """For each group, those of its episodes."""
+    """Returns the advantages of each group's episodes, after length penalty and batch scaling."""
 
     def reward_of(episode: Episode) -> float | None:
         if episode.reward is None:
@@ -43,32 +24,19 @@ def step_advantages(
         return episode.reward - length_penalty(episode, config, max_new_tokens)
 
     rewards = [[reward_of(episode) for episode in group.episodes] for group in groups]
-    found = [advantages(of_group, config) for of_group in rewards]
+    found = [advantages(in_group, config) for in_group in rewards]
     algorithm = Algorithm.of(config)
-    has_signal = any(of_group.any() for of_group in found)
+    has_signal = any(in_group.any() for in_group in found)
     if config.advantages or not has_signal or not algorithm.scaling.startswith("batch"):
         return found
-    divisor = _spread(rewards, found, algorithm) + _STD_FLOOR
-    return [of_group / divisor for of_group in found]
-
-
-def _spread(
-    rewards: list[list[float | None]], centred: list[np.ndarray], algorithm: Algorithm
-) -> float:
-    """The standard deviation of all of a step's rewards, or of the advantages in its loss."""
-    values: list[float] = []
-    for of_group, found in zip(rewards, centred, strict=True):
-        if algorithm.scaling == "batch":
-            values += [reward for reward in of_group if reward is not None]
-        elif found.any() or not algorithm.mask_flat:
-            values += list(found[[reward is not None for reward in of_group]])
-    return float(np.std(values, ddof=1))
+    divisor = _batch_std(rewards, found, algorithm) + _STD_FLOOR
+    return [in_group / divisor for in_group in found]
 
 
 def advantages(rewards: Sequence[float | None], config: LearnerConfig) -> np.ndarray:
-    """Within one group, before any scaling by the batch.
+    """Returns the advantages of one group's rewards, before any scaling by the batch.
 
-    An episode that could not be graded has no advantage, and no say in the others'.
+    An episode that could not be graded gets 0, and does not affect the others.
     """
     values = np.array([math.nan if reward is None else reward for reward in rewards], np.float64)
     graded = np.isfinite(values)
@@ -78,12 +46,23 @@ def advantages(rewards: Sequence[float | None], config: LearnerConfig) -> np.nda
     if config.advantages is None:
         result[graded] = _relative(values[graded], Algorithm.of(config))
     else:
-        result[graded] = _checked(config.advantages, values[graded])
+        result[graded] = _own_advantages(config.advantages, values[graded])
     return result
 
 
+def length_penalty(episode: Episode, config: LearnerConfig, max_new_tokens: int) -> float:
+    """Returns what DAPO's soft length penalty takes off an episode's reward.
+
+    It rises evenly over the last `overlong_tokens` tokens that a reply may have.
+    """
+    if not config.overlong_tokens:
+        return 0.0
+    excess = _longest_reply(episode) - (max_new_tokens - config.overlong_tokens)
+    return config.overlong_penalty * min(max(excess / config.overlong_tokens, 0.0), 1.0)
+
+
 def _relative(rewards: np.ndarray, algorithm: Algorithm) -> np.ndarray:
-    # Tested on the rewards themselves: the mean of equal numbers can round to a different one.
+    # The mean of equal numbers can round to another number, so compare the rewards themselves.
     if rewards.min() == rewards.max():
         return np.zeros_like(rewards)
     centred = rewards - rewards.mean()
@@ -94,7 +73,8 @@ def _relative(rewards: np.ndarray, algorithm: Algorithm) -> np.ndarray:
     return centred
 
 
-def _checked(own: Callable[[np.ndarray], object], rewards: np.ndarray) -> np.ndarray:
+def _own_advantages(own: Callable[[np.ndarray], object], rewards: np.ndarray) -> np.ndarray:
+    """Calls the user's `learner.advantages`, and checks what it returns."""
     found = np.asarray(own(rewards), np.float64)
     if found.shape != rewards.shape or not np.isfinite(found).all():
         raise InputError(
@@ -102,3 +82,24 @@ def _checked(own: Callable[[np.ndarray], object], rewards: np.ndarray) -> np.nda
             "Return one finite number for each reward, also when they are all equal.",
         )
     return found
+
+
+def _batch_std(
+    rewards: list[list[float | None]], centred: list[np.ndarray], algorithm: Algorithm
+) -> float:
+    """Returns the standard deviation of a step's rewards, or of the advantages in its loss."""
+    values: list[float] = []
+    for in_group, found in zip(rewards, centred, strict=True):
+        if algorithm.scaling == "batch":
+            values += [reward for reward in in_group if reward is not None]
+        elif found.any() or not algorithm.mask_flat:
+            values += list(found[[reward is not None for reward in in_group]])
+    return float(np.std(values, ddof=1))
+
+
+def _longest_reply(episode: Episode) -> int:
+    longest = 0
+    for trace in episode.traces:
+        edges = np.flatnonzero(np.diff(trace.sampled, prepend=False, append=False))
+        longest = max(longest, int((edges[1::2] - edges[::2]).max(initial=0)))
+    return longest

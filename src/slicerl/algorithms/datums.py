@@ -1,5 +1,7 @@
-"""Turns episodes and their advantages into what the learner takes. The weights span a whole
-update, so microbatches just add up."""
+"""Turns episodes and their advantages into datums, which are what the learner takes.
+
+Loss weights are worked out over a whole update, so the losses of its microbatches just add up.
+"""
 
 import dataclasses
 import itertools
@@ -14,8 +16,8 @@ from slicerl.config import LearnerConfig
 from slicerl.types import Datum, Episode, Group
 
 
-class Counted(NamedTuple):
-    """An episode that counts in the loss, if only in its divisor."""
+class LossEpisode(NamedTuple):
+    """An episode that counts in the loss, if only in the divisor of its mean."""
 
     episode: Episode
     advantage: float
@@ -23,7 +25,7 @@ class Counted(NamedTuple):
 
 
 def minibatches(groups: int, config: LearnerConfig) -> list[slice]:
-    """The groups of each update, in order. The first take one more where they do not divide."""
+    """Returns which groups each update takes. The earlier updates share any remainder."""
     size, larger = divmod(groups, config.minibatches)
     starts = [number * size + min(number, larger) for number in range(config.minibatches + 1)]
     return [slice(*bounds) for bounds in itertools.pairwise(starts)]
@@ -36,8 +38,11 @@ def rl_datums(
     config: LearnerConfig,
     longest_episode: int,
 ) -> list[Datum]:
-    """Leaves out what cannot move the weights, so that a group with no signal costs no compute."""
-    counted = list(_counted(groups, advantages, Algorithm.of(config)))
+    """Returns the datums of one update.
+
+    Episodes that cannot move the weights are left out, so a zero-variance group costs no compute.
+    """
+    counted = list(_loss_episodes(groups, advantages, Algorithm.of(config)))
     needs_all = config.kl_coef or config.entropy_coef or config.loss is not None
     datums = []
     for one, weight in zip(counted, token_weights(counted, config, longest_episode), strict=True):
@@ -48,9 +53,9 @@ def rl_datums(
 
 
 def token_weights(
-    counted: Sequence[Counted], config: LearnerConfig, longest_episode: int
+    counted: Sequence[LossEpisode], config: LearnerConfig, longest_episode: int
 ) -> list[float]:
-    """For each episode, the weight that `aggregation` gives each of its tokens."""
+    """Returns, for each episode, the loss weight that `aggregation` gives each of its tokens."""
     group_tokens: Counter[int] = Counter()
     for episode, _, group in counted:
         group_tokens[group] += episode.sampled_tokens
@@ -72,6 +77,7 @@ def token_weights(
 def episode_datums(
     episode: Episode, step: int, group: int, *, advantage: float, weight: float
 ) -> list[Datum]:
+    """Returns a datum for each of an episode's traces that has sampled tokens."""
     return [
         Datum(
             tokens=trace.tokens,
@@ -89,29 +95,30 @@ def episode_datums(
 
 
 def with_advantages(group: Group, advantages: np.ndarray, algorithm: Algorithm) -> Group:
-    """For the record: each episode that is graded and not masked gets its own."""
+    """Returns the group as it is stored, with an advantage on each episode that is in the loss."""
     episodes = []
     for episode, advantage in zip(group.episodes, advantages, strict=True):
-        if _counts(episode, algorithm):
+        if _is_in_loss(episode, algorithm):
             episode = dataclasses.replace(episode, advantage=float(advantage))
         episodes.append(episode)
     return dataclasses.replace(group, episodes=tuple(episodes))
 
 
 def can_be_learned(episode: Episode, algorithm: Algorithm) -> bool:
+    """Returns whether an episode has sampled tokens, and is not masked for being cut off."""
     return bool(episode.sampled_tokens) and not (algorithm.mask_truncated and episode.truncated)
 
 
-def _counts(episode: Episode, algorithm: Algorithm) -> bool:
+def _is_in_loss(episode: Episode, algorithm: Algorithm) -> bool:
     return episode.reward is not None and can_be_learned(episode, algorithm)
 
 
-def _counted(
+def _loss_episodes(
     groups: Sequence[Group], advantages: Sequence[np.ndarray], algorithm: Algorithm
-) -> Iterator[Counted]:
+) -> Iterator[LossEpisode]:
     for number, (group, found) in enumerate(zip(groups, advantages, strict=True)):
         if algorithm.mask_flat and not found.any():
             continue
         for episode, advantage in zip(group.episodes, found, strict=True):
-            if _counts(episode, algorithm):
-                yield Counted(episode, float(advantage), number)
+            if _is_in_loss(episode, algorithm):
+                yield LossEpisode(episode, float(advantage), number)

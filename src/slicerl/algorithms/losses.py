@@ -14,28 +14,28 @@ type PerToken = Float32[Array, " token"]
 
 # Keeps exp() finite, so that one wild token cannot turn a whole gradient into NaN.
 _LARGEST_LOG_RATIO = 20.0
-# Of the importance weight that covers the gap between the sampler and the learner.
+# Truncates the importance weight that covers the gap between the sampler and the learner.
 _LARGEST_WEIGHT = 2.0
 
 
 class LossInputs(NamedTuple):
-    """The sampled tokens of one packed row. Padding is masked afterwards."""
+    """The sampled tokens of one packed row, as a loss sees them. Padding is masked afterwards."""
 
     logprobs: PerToken
-    """Under the weights being trained, at the sampling temperature."""
+    """The log-probs under the weights being trained, at the sampling temperature."""
     sampler_logprobs: PerToken
-    """As recorded when the token was sampled."""
+    """The log-probs that the sampler recorded."""
     advantages: PerToken
     entropy: PerToken
     lag: Int[Array, " token"]
     """By how many versions the weights that sampled the token trail the learner's."""
     sequence: Int[Array, " token"]
-    """Equal for the tokens of one sequence."""
+    """A number that the tokens of one sequence share."""
     reference: PerToken | None = None
 
     @property
     def reference_logprobs(self) -> PerToken:
-        """Under the weights that the run started from."""
+        """The log-probs under the weights that the run started from."""
         if self.reference is None:
             raise InputError(
                 "learner.loss reads reference_logprobs, which this run does not compute.",
@@ -44,14 +44,17 @@ class LossInputs(NamedTuple):
         return self.reference
 
     def sequence_mean(self, values: PerToken) -> PerToken:
-        """For each token, the mean of `values` over its sequence."""
+        """Returns, for each token, the mean of `values` over its sequence."""
         with_ones = jnp.stack([values, jnp.ones_like(values)], -1)
         sums = jax.ops.segment_sum(with_ones, self.sequence, len(values) + 1)
         return sums[self.sequence, 0] / sums[self.sequence, 1]
 
 
 def policy_loss(tokens: LossInputs, old_logprobs: PerToken, clipping: Clipping) -> PerToken:
-    """`old_logprobs` are the learner's own before the step."""
+    """Returns each token's policy-gradient loss.
+
+    `old_logprobs` are the learner's own, from before the step's first update.
+    """
     if clipping.kind == "none":
         return -tokens.advantages * tokens.logprobs
     losses = _clipped_loss(tokens, _ratio(tokens, old_logprobs, clipping), clipping)
@@ -64,6 +67,7 @@ def policy_loss(tokens: LossInputs, old_logprobs: PerToken, clipping: Clipping) 
 def is_clipped(
     tokens: LossInputs, old_logprobs: PerToken, clipping: Clipping
 ) -> Bool[Array, " token"]:
+    """Returns whether each token's importance ratio lies outside the clipping bounds."""
     if clipping.kind == "none":
         return jnp.zeros_like(tokens.logprobs, bool)
     ratio = _ratio(tokens, old_logprobs, clipping)
@@ -77,7 +81,7 @@ def _clipped_loss(tokens: LossInputs, ratio: PerToken, clipping: Clipping) -> Pe
     outside = ratio != bounded
     if clipping.kind == "mask":
         return -jnp.where(outside, 0, ratio) * tokens.advantages
-    # The lesser objective, chosen outright: jnp.minimum would split the gradient at a tie.
+    # PPO takes the lesser objective. jnp.minimum would split the gradient at a tie.
     held = outside & (bounded * tokens.advantages < ratio * tokens.advantages)
     return -jnp.where(held, jax.lax.stop_gradient(bounded), ratio) * tokens.advantages
 
@@ -88,13 +92,16 @@ def _ratio(tokens: LossInputs, old_logprobs: PerToken, clipping: Clipping) -> Pe
     if clipping.ratio == "sequence" and against_sampler:
         log_ratio = tokens.sequence_mean(log_ratio)
     elif clipping.ratio == "sequence":
-        # The sequence's value with the token's gradient, so that each weight scales its own token.
+        # This has the sequence's value and the token's gradient, so each loss weight acts alone.
         held = jax.lax.stop_gradient(log_ratio)
         log_ratio = tokens.sequence_mean(held) + (log_ratio - held)
     return jnp.exp(jnp.minimum(log_ratio, _LARGEST_LOG_RATIO))
 
 
 def kl_estimate(source: Array, other: Array) -> Array:
-    """KL(source || other), from the log-probs of a token sampled from `source`. Never negative."""
+    """Estimates KL(source || other) from the log-probs of a token that `source` sampled.
+
+    This is the k3 estimator, which is never negative.
+    """
     log_ratio = jnp.minimum(other - source, _LARGEST_LOG_RATIO)
     return jnp.expm1(log_ratio) - log_ratio

@@ -1,4 +1,4 @@
-"""Algorithms as presets over independent choices."""
+"""What the learner's settings amount to: an algorithm's choices, and each step's learning rate."""
 
 import dataclasses
 import math
@@ -9,7 +9,7 @@ from slicerl.config import LearnerConfig
 
 @dataclass(frozen=True)
 class Clipping:
-    """The choices that shape a token's loss. The others only give its advantage and weight."""
+    """The choices that shape a token's loss. The others only decide its advantage and weight."""
 
     ratio: str
     kind: str
@@ -20,6 +20,8 @@ class Clipping:
 
 @dataclass(frozen=True)
 class Algorithm:
+    """An algorithm as a set of independent choices, each named after its setting."""
+
     baseline: str = "mean"
     scaling: str = "std"
     ratio: str = "token"
@@ -37,6 +39,7 @@ class Algorithm:
 
     @staticmethod
     def of(config: LearnerConfig) -> "Algorithm":
+        """Returns the preset that `config.algorithm` names, with the settings that override it."""
         overrides = {}
         for field in dataclasses.fields(Algorithm):
             if (value := getattr(config, field.name)) is not None:

@@ -1,4 +1,8 @@
-"""The learner as its controller sees it: a few verbs on datums. It knows nothing of rewards."""
+"""The controller's interface to the learner's hosts: a few verbs on datums.
+
+It packs datums into microbatches and sends every host the same call. It knows nothing of tickets or
+rewards, and loads no JAX.
+"""
 
 import asyncio
 import math
@@ -17,18 +21,20 @@ from slicerl.worker.gang import Gang, bulky, lengthy
 
 @dataclass(frozen=True)
 class LearnerFacts:
+    """What a learner's hosts have chosen, and its controller needs to know."""
+
     sizes: LearnerSizes
     is_exact: bool
-    """Whether products are computed in full float32."""
+    """Whether matmuls are computed in full float32."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class PassMetrics:
-    """What a `forward_backward` found. `clipped` and the divergences are means over the tokens."""
+    """The metrics of one `forward_backward`. `clipped` and the KL terms are means over tokens."""
 
     loss: float
     grad_norm: float
-    """Of all the gradient since the last update."""
+    """The norm of all the gradient that was accumulated since the last update."""
     trained_tokens: int
     clipped: float
     kl: float
@@ -37,7 +43,7 @@ class PassMetrics:
     own: dict[str, float]
     """The metrics of the user's loss, as means over the tokens."""
     routing: dict[str, float]
-    """Empty for a model with no experts."""
+    """The metrics of expert routing. A dense model has none."""
 
     @property
     def is_finite(self) -> bool:
@@ -45,7 +51,7 @@ class PassMetrics:
 
 
 class LearnerHost(Protocol):
-    """One host's part of each verb."""
+    """The calls that each host's engine takes. `LearnerClient` says what the main ones do."""
 
     def facts(self) -> LearnerFacts: ...
 
@@ -58,7 +64,7 @@ class LearnerHost(Protocol):
     def forward_backward(self, microbatches: list[Microbatch[np.ndarray]]) -> PassMetrics: ...
 
     def teacher_facts(self) -> LearnerFacts:
-        """Of the teacher on these devices, whether it is alone there or beside a learner."""
+        """Returns the facts of the teacher on these devices, alone there or beside a learner."""
 
     @bulky
     def teacher_forward(self, microbatches: list[Microbatch[np.ndarray]]) -> list[np.ndarray]: ...
@@ -70,7 +76,7 @@ class LearnerHost(Protocol):
     def zero_grad(self) -> None: ...
 
     def snapshot(self) -> None:
-        """Sets the current weights aside, in the cast that the forward pass uses."""
+        """Keeps the current weights for `upload`, in the dtype that the forward pass uses."""
 
     def upload(self) -> list[Chunk]:
         """Puts this host's shards of the snapshot into the store. No update may overlap it."""
@@ -80,35 +86,37 @@ class LearnerHost(Protocol):
 
     @lengthy
     def save(self, folder: str) -> list[str]:
-        """Writes what was set aside."""
+        """Writes what was set aside, and returns the names of this host's files."""
 
     def profile(self, folder: str | None) -> None: ...
 
 
 class LearnerClient:
+    """The learner on all of its hosts, as one object."""
+
     def __init__(self, gang: Gang[LearnerHost], facts: LearnerFacts) -> None:
         self._gang = gang
         self.facts = facts
         self.updates = 0
-        """How many were begun. While it stays the same, so do the weights."""
+        """The number of updates begun. While it stays the same, so do the weights."""
         self._upload: asyncio.Task[Manifest] | None = None
         self._good_batch: list[Microbatch[np.ndarray]] = []
 
     @staticmethod
     async def start(gang: Gang[LearnerHost], checkpoint: Checkpoint | None) -> "LearnerClient":
-        """Loads a checkpoint, or with None the model that the run starts from."""
+        """Loads a checkpoint, or with None the run's first weights, and returns a client."""
         await gang.call(LearnerHost.restore, checkpoint)
         facts, *_ = await gang.call(LearnerHost.facts)
         return LearnerClient(gang, facts)
 
     async def forward(self, datums: Sequence[Datum]) -> list[np.ndarray]:
-        """The log-prob of each datum's tokens, and 0 for those that are not trained."""
+        """Returns the log-prob of each datum's tokens, and 0 for those that are not trained."""
         packed = await _pack(datums, self.facts.sizes)
         found, *_ = await self._gang.call(LearnerHost.forward, packed.microbatches)
         return _by_datum(found, datums, packed)
 
     async def forward_backward(self, datums: Sequence[Datum]) -> PassMetrics:
-        """Adds the gradient of the datums' loss to that which the next update will use."""
+        """Adds the gradient of the datums' loss to the one that the next update will use."""
         packed = await _pack(datums, self.facts.sizes)
         metrics, *_ = await self._gang.call(LearnerHost.forward_backward, packed.microbatches)
         if metrics.is_finite:
@@ -116,7 +124,10 @@ class LearnerClient:
         return metrics
 
     async def repeat_good_batch(self) -> PassMetrics | None:
-        """Tries the weights on the last batch that had a finite gradient, and keeps no gradient."""
+        """Runs the last batch that had a finite gradient again, to see if the weights diverged.
+
+        It keeps no gradient, and returns None if there was no such batch.
+        """
         if not self._good_batch:
             return None
         metrics, *_ = await self._gang.call(LearnerHost.forward_backward, self._good_batch)
@@ -129,7 +140,10 @@ class LearnerClient:
         return rate
 
     async def optim_step(self, learning_rate: float) -> bool:
-        """Uses up the gradient. If it is not finite, this changes nothing else and is false."""
+        """Updates the weights from the accumulated gradient, and zeroes that.
+
+        If there is no gradient or it is not finite, the weights stay and this returns false.
+        """
         if self._upload:
             # The update overwrites the arrays that an upload may still be reading.
             await asyncio.shield(self._upload)
@@ -142,7 +156,7 @@ class LearnerClient:
         await self._gang.call(LearnerHost.zero_grad)
 
     async def publish(self, version: Version) -> asyncio.Task[Manifest]:
-        """Starts to hand out the current weights. The next gradient can be computed meanwhile."""
+        """Starts to upload the current weights. The next gradient can be computed meanwhile."""
         await self._gang.call(LearnerHost.snapshot)
         self._upload = asyncio.create_task(self._uploaded(version))
         return self._upload
@@ -153,25 +167,28 @@ class LearnerClient:
 
     async def save(self, folder: str) -> tuple[str, ...]:
         """Writes what was set aside and returns the files' names. Training can go on meanwhile."""
-        return _joined(await self._gang.call(LearnerHost.save, folder))
+        return _concatenated(await self._gang.call(LearnerHost.save, folder))
 
     async def profile(self, folder: str | None) -> None:
         """Ends and stores the profile under way, if any. With a `folder`, starts the next."""
         await self._gang.call(LearnerHost.profile, folder)
 
     async def _uploaded(self, version: Version) -> Manifest:
-        return Manifest(version, _joined(await self._gang.call(LearnerHost.upload)))
+        return Manifest(version, _concatenated(await self._gang.call(LearnerHost.upload)))
 
 
 class TeacherClient:
-    """It asks nothing of its hosts before the first datums, so the learner need not wait for it."""
+    """A distillation's teacher on all of its hosts.
+
+    It calls them only when the first datums come, so the learner need not wait for it to load.
+    """
 
     def __init__(self, gang: Gang[LearnerHost]) -> None:
         self._gang = gang
         self._facts: LearnerFacts | None = None
 
     async def forward(self, datums: Sequence[Datum]) -> list[np.ndarray]:
-        """As the learner's. A teacher with experts routes by itself."""
+        """Returns log-probs as `LearnerClient.forward` does, but never replays expert routing."""
         if self._facts is None:
             self._facts = (await self._gang.call(LearnerHost.teacher_facts))[0]
         packed = await _pack([replace(datum, routing=None) for datum in datums], self._facts.sizes)
@@ -184,6 +201,7 @@ async def _pack(datums: Sequence[Datum], sizes: LearnerSizes) -> Packed:
 
 
 def _by_datum(found: list[np.ndarray], datums: Sequence[Datum], packed: Packed) -> list[np.ndarray]:
+    """Unpacks log-probs from the rows of microbatches into one array for each datum."""
     results = []
     for datum, place in zip(datums, packed.places, strict=True):
         logprobs = np.zeros(len(datum.tokens), np.float32)
@@ -192,5 +210,5 @@ def _by_datum(found: list[np.ndarray], datums: Sequence[Datum], packed: Packed) 
     return results
 
 
-def _joined[T](of_each_host: list[list[T]]) -> tuple[T, ...]:
-    return tuple(item for items in of_each_host for item in items)
+def _concatenated[T](per_host: list[list[T]]) -> tuple[T, ...]:
+    return tuple(item for items in per_host for item in items)

@@ -1,33 +1,63 @@
-"""The controller of the learner's slice: it takes each step's groups, trains, publishes, saves."""
+"""The learner's training loop: take a step's groups, update the weights, publish and save them.
+
+It runs in the driver and loads no JAX. A recipe turns groups into datums, and a `LearnerClient` has
+the slice's hosts compute with them.
+"""
 
 import asyncio
+import dataclasses
+import itertools
 import logging
 import math
+import statistics
 import time
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Sequence
 
+import numpy as np
+
+from slicerl.algorithms.datums import episode_datums
+from slicerl.algorithms.presets import Algorithm, scheduled_rate
 from slicerl.checkpoints.saver import Saver
+from slicerl.config import LearnerConfig
 from slicerl.errors import LostError
-from slicerl.learner.client import LearnerClient, LearnerHost, TeacherClient
-from slicerl.learner.dispatcher import Dispatcher
+from slicerl.learner.client import LearnerClient, LearnerHost, PassMetrics, TeacherClient
 from slicerl.learner.evaluations import Evaluations
-from slicerl.learner.recipes import FromDemonstrations, FromRewards, FromTeacher, Prepared, Recipe
-from slicerl.learner.training import StoppedError as StoppedError
-from slicerl.learner.training import Training
-from slicerl.learner.update import learn, measure_mismatch
+from slicerl.learner.packing import require_routing
+from slicerl.learner.recipes import (
+    DistillationRecipe,
+    PreparedStep,
+    Recipe,
+    RlRecipe,
+    SupervisedRecipe,
+)
+from slicerl.learner.training import Dispatcher, Training
 from slicerl.monitor.alarms import Alarms
 from slicerl.monitor.metrics import step_metrics
 from slicerl.replay.service import BufferService
 from slicerl.rundir.async_writer import AsyncWriter
 from slicerl.rundir.records import Record, as_stored
-from slicerl.types import Group
-from slicerl.worker.gang import Gang, InTurn
+from slicerl.types import Datum, Group
+from slicerl.worker.gang import Gang, SharedGang
+from slicerl.worker.job import Job
+
+_NOTHING_TRAINED = {
+    "loss": 0.0,
+    "grad_norm": 0.0,
+    "updated": False,
+    "trained_tokens": 0,
+    "clipped": 0.0,
+    "mismatch_kl": 0.0,
+    "mismatch_by_lag": {},
+}
 
 log = logging.getLogger(__name__)
 
 
 class Learner:
-    """One incarnation. `teacher` is the gang of a teacher that has a slice of its own."""
+    """One incarnation of the training loop.
+
+    `teacher` is the gang of a distillation's teacher, if that has a slice of its own.
+    """
 
     def __init__(
         self,
@@ -37,8 +67,8 @@ class Learner:
         teacher: Gang[LearnerHost] | None = None,
     ) -> None:
         if training.job.teacher and teacher is None:
-            # An evaluation asks the teacher while training goes on.
-            teacher = gang = InTurn(gang, beside=(LearnerHost.upload, LearnerHost.save))
+            # The teacher shares the learner's hosts, and evaluations call it during training.
+            teacher = gang = SharedGang(gang, overlapping=(LearnerHost.upload, LearnerHost.save))
         self._training = training
         self._gang = gang
         self._teacher = teacher
@@ -49,12 +79,12 @@ class Learner:
         self._writer = AsyncWriter()
 
     async def run(self, cause: str | None = None) -> None:
-        """Trains from the newest checkpoint to the end. `cause` ended the incarnation before."""
+        """Trains from the newest checkpoint to the end. `cause` says what ended the last try."""
         await self._begin(cause)
         try:
             await self._train()
         except Exception as error:
-            await self._wind_up(error)
+            await self._save_after_failure(error)
             raise
         finally:
             self._training.unsaved.clear()
@@ -74,7 +104,7 @@ class Learner:
         while self._version < self._training.steps:
             if self._is_synchronous:  # Then a stop cannot cut an evaluation off.
                 await self._finish_evaluation()
-            await self._tell_user(await self._step())
+            await self._call_on_step(await self._step())
         if self._training.stopped_at:
             await self._end_early()
         await self._finish_evaluation()
@@ -82,11 +112,11 @@ class Learner:
         await self._saver.finish()
         await self._writer.finish()
 
-    async def _wind_up(self, error: Exception) -> None:
-        """Saves what can be saved, and leaves no write under way."""
+    async def _save_after_failure(self, error: Exception) -> None:
+        """Saves the finished steps if it can, and waits for every write that is under way."""
         self._evaluations.cancel()
         self._recipe.cancel()
-        # After a loss the run rolls back, unless it is ending anyway.
+        # After a host is lost the run rolls back, so it saves only if it is ending anyway.
         if self._training.stop.is_set() or not isinstance(error, LostError):
             await self._saver.save_before(error)
         await asyncio.gather(self._saver.finish(), return_exceptions=True)
@@ -96,9 +126,10 @@ class Learner:
             log.warning("The evaluation after %d steps is cut off, and not repeated.", version)
 
     async def _begin(self, cause: str | None) -> None:
+        """Restores the newest checkpoint, empties the buffer and makes this incarnation's parts."""
         training = self._training
         checkpoint = await asyncio.to_thread(self._journal.begin, cause)
-        self._version = self._first = checkpoint.step if checkpoint else 0
+        self._version = self._first_step = checkpoint.step if checkpoint else 0
         self._schedule = training.schedule(checkpoint.state["schedule"] if checkpoint else None)
         history = await asyncio.to_thread(self._journal.history)
         evaluated = {record["version"] for record in await asyncio.to_thread(history.evaluations)}
@@ -115,23 +146,28 @@ class Learner:
             self._client,
             self._schedule,
             training.unsaved,
-            self._first,
+            self._first_step,
         )
         self._dispatcher = Dispatcher(
-            training, self._schedule, self._client, self._buffer, self._first, self._check
+            training,
+            self._schedule,
+            self._client,
+            self._buffer,
+            self._first_step,
+            self._check_background,
         )
         self._recipe = self._choose_recipe()
         self._evaluations = Evaluations(
             training, self._dispatcher, self._recipe, self._writer, evaluated
         )
-        self._clock = time.monotonic()
+        self._step_began = time.monotonic()
 
     def _choose_recipe(self) -> Recipe:
         if self._job.is_supervised:
-            return FromDemonstrations(self._job, self._dispatcher, self._client)
+            return SupervisedRecipe(self._job, self._dispatcher, self._client)
         if self._teacher:
-            return FromTeacher(self._job, self._dispatcher, TeacherClient(self._teacher))
-        return FromRewards(self._job, self._dispatcher)
+            return DistillationRecipe(self._job, self._dispatcher, TeacherClient(self._teacher))
+        return RlRecipe(self._job, self._dispatcher)
 
     @property
     def _is_synchronous(self) -> bool:
@@ -142,6 +178,7 @@ class Learner:
             await self._client.profile(self._job.profile_folder(step, "learner"))
 
     async def _step(self) -> Record:
+        """Trains one step, publishes and saves its weights, and returns its metrics."""
         await self._profile(self._version)
         mismatch_limit = self._mismatch_limit()
         metrics, groups = await self._take_and_learn(mismatch_limit)
@@ -182,72 +219,193 @@ class Learner:
         tokens = metrics["tokens" if self._job.is_supervised else "sampled_tokens"]
         metrics |= {
             "redone_groups": batch.redone,
-            "step_seconds": now - self._clock,
+            "step_seconds": now - self._step_began,
             "learner_wait_seconds": arrived - asked,
             "rollout_wait_seconds": idle_seconds / self._config.cluster.rollout_workers,
             "train_seconds": now - arrived,
             "checkpoint_wait_seconds": 0.0,
-            "tokens_per_second": tokens / (now - self._clock),
+            "tokens_per_second": tokens / (now - self._step_began),
             "time": time.time(),
             "incarnation": self._journal.incarnation,
         }
-        self._clock = now
+        self._step_began = now
         self._version = step + 1
         return metrics, groups
 
     def _mismatch_limit(self) -> float:
-        """There is one only if every token comes from these very weights, with no older cache."""
+        """Returns the most that the sampler's and the learner's log-probs may differ by.
+
+        There is a limit only if the current weights sampled every token, with no older cache.
+        """
         replay = self._config.replay
-        is_on_policy = self._version == self._first or not (replay.max_lag or replay.reuse_age)
+        is_on_policy = self._version == self._first_step or not (replay.max_lag or replay.reuse_age)
         return self._alarms.mismatch_limit if is_on_policy else math.inf
 
-    async def _learn(self, prepared: Prepared, mismatch_limit: float) -> Record:
+    async def _learn(self, prepared: PreparedStep, mismatch_limit: float) -> Record:
         step = self._version
         metrics = await learn(self._client, self._job, step, prepared.minibatches, mismatch_limit)
         # With nothing to learn from, the first step still compares sampler and learner.
-        if not metrics["trained_tokens"] and step == self._first and mismatch_limit < math.inf:
-            metrics |= await measure_mismatch(self._client, step, prepared.groups)
+        if not metrics["trained_tokens"] and step == self._first_step and mismatch_limit < math.inf:
+            metrics |= await _measure_mismatch(self._client, step, prepared.groups)
         return metrics
 
-    def _check(self) -> None:
+    def _check_background(self) -> None:
         self._evaluations.check()
         self._saver.check()
         self._writer.check()
 
     async def _publish(self) -> None:
+        """Publishes the current version, and begins its evaluation if one is due."""
         await self._dispatcher.published()
         if tickets := self._evaluations.tickets(self._version):
             await self._finish_evaluation()
         await self._dispatcher.publish(self._version, tickets)
         if tickets:
-            await self._off_the_clock(self._evaluations.begin(tickets))
+            await self._outside_step_time(self._evaluations.begin(tickets))
 
     async def _finish_evaluation(self) -> None:
-        await self._off_the_clock(self._evaluations.finish())
+        await self._outside_step_time(self._evaluations.finish())
 
-    async def _off_the_clock(self, work: Awaitable[None]) -> None:
+    async def _outside_step_time(self, work: Awaitable[None]) -> None:
+        """Awaits work whose time is not to count in `step_seconds`."""
         began = time.monotonic()
         await work
-        self._clock += time.monotonic() - began
+        self._step_began += time.monotonic() - began
 
-    async def _tell_user(self, metrics: Record) -> None:
-        """Where training waits for this version's evaluation anyway, the step comes with it."""
+    async def _call_on_step(self, metrics: Record) -> None:
+        """Gives a step's metrics to the user's `on_step`, which may end the run.
+
+        They include this version's evaluation wherever training would wait for that anyway.
+        """
         training = self._training
         if training.should_stop is None:
             return
         if self._is_synchronous or self._version == training.steps:
             await self._finish_evaluation()
-        told = as_stored(metrics | self._evaluations.news())
-        if await asyncio.to_thread(training.should_stop, told) and self._version < training.steps:
+        reported = as_stored(metrics | self._evaluations.take_new_metrics())
+        if (
+            await asyncio.to_thread(training.should_stop, reported)
+            and self._version < training.steps
+        ):
             training.stopped_at = self._version
 
     async def _end_early(self) -> None:
-        """Evaluates and saves these weights, as if they were the last."""
+        """Evaluates and saves the current weights as the run's last."""
         log.info("on_step ended the run after %d steps.", self._version)
         earlier_evaluation = self._evaluations.task
         if self._evaluations.tickets(self._version):
             await self._publish()
         await self._saver.begin_save(earlier_evaluation)
+
+
+async def learn(
+    learner: LearnerClient,
+    job: Job,
+    step: int,
+    minibatches: Sequence[list[Datum]],
+    mismatch_limit: float,
+) -> Record:
+    """Makes a step's updates and returns their metrics.
+
+    Each minibatch that has datums makes one update, `updates_per_step` times over. If sampler and
+    learner differ by more than `mismatch_limit`, the weights stay as they are.
+    """
+    config = job.config.learner
+    minibatches = [datums for datums in minibatches if datums]
+    every_datum = itertools.chain.from_iterable(minibatches)
+    metrics: Record = {"signal": any(datum.advantages.any() for datum in every_datum)}
+    rate: float | None = scheduled_rate(config, step, job.config.steps)
+    if config.optimizer is not None:
+        rate = await learner.learning_rate(step)
+    if rate is None:
+        rate = 0.0  # An optax optimiser has its own rate, and ignores this one.
+    else:
+        metrics["learning_rate"] = rate
+    if not minibatches:
+        return _NOTHING_TRAINED | metrics
+
+    if job.architecture.experts and config.replay_routing and not job.is_supervised:
+        require_routing(itertools.chain.from_iterable(minibatches))
+    passes = [await learner.forward_backward(minibatches[0])]
+    if passes[0].mismatch_kl > mismatch_limit:
+        await learner.zero_grad()
+        return _summary(passes, job) | metrics | {"updated": False}
+
+    later = await _later_updates(learner, minibatches, config)
+    metrics["updated"] = is_finite = await learner.optim_step(rate)
+    for datums in later:
+        if not is_finite:
+            break
+        passes.append(await learner.forward_backward(datums))
+        is_finite = await learner.optim_step(rate)
+    clipped = statistics.fmean(one.clipped for one in passes)
+    return _summary(passes[: len(minibatches)], job) | metrics | {"clipped": clipped}
+
+
+async def _later_updates(
+    learner: LearnerClient, minibatches: list[list[Datum]], config: LearnerConfig
+) -> list[list[Datum]]:
+    """Returns the datums of each update after the first.
+
+    Call it before the first update, since it may record the log-probs of the unchanged weights.
+    """
+    order = (list(range(len(minibatches))) * config.updates_per_step)[1:]
+    ready = dict(enumerate(minibatches))
+    if Algorithm.of(config).clip_against == "learner":
+        for number in sorted(set(order)):
+            datums = minibatches[number]
+            ready[number] = [
+                dataclasses.replace(datum, old_logprobs=logprobs)
+                for datum, logprobs in zip(datums, await learner.forward(datums), strict=True)
+            ]
+    return [ready[number] for number in order]
+
+
+def _summary(passes: Sequence[PassMetrics], job: Job) -> Record:
+    """Returns a step's metrics, from the first pass over each minibatch.
+
+    The mismatch is that of the very first pass, since an update has moved the weights after it.
+    """
+    first = passes[0]
+    counts = [one.trained_tokens for one in passes]
+    summary = {
+        "loss": _mean([one.loss for one in passes]),
+        "grad_norm": _mean([one.grad_norm for one in passes]),
+        "trained_tokens": sum(counts),
+        "clipped": first.clipped,
+        "mismatch_kl": first.mismatch_kl,
+        "mismatch_by_lag": first.mismatch_by_lag,
+    }
+    if job.has_reference:
+        summary["kl"] = _mean([one.kl for one in passes], counts)
+    for name in first.own:
+        summary[f"loss/{name}"] = _mean([one.own[name] for one in passes], counts)
+    for name in first.routing:
+        summary[name] = _mean([one.routing[name] for one in passes], counts)
+    return summary
+
+
+def _mean(values: list[float], weights: list[int] | None = None) -> float:
+    """Returns the mean. Unlike `statistics.fmean`, it accepts infinities of both signs."""
+    return float(np.average(values, weights=weights))
+
+
+async def _measure_mismatch(learner: LearnerClient, step: int, groups: Sequence[Group]) -> Record:
+    """Compares sampler and learner on one group that the current weights sampled."""
+    datums: list[Datum] = []
+    for group in groups:
+        for episode in group.episodes:
+            datums += episode_datums(episode, step, 0, advantage=0.0, weight=0.0)
+        if datums:
+            break
+    if not datums:
+        return {}
+    gaps = []
+    for datum, logprobs in zip(datums, await learner.forward(datums), strict=True):
+        gaps.append((logprobs - datum.sampler_logprobs)[datum.trained])
+    gap = np.concatenate(gaps, dtype=np.float64)
+    mismatch = float(np.mean(np.expm1(gap) - gap))
+    return {"mismatch_kl": mismatch, "mismatch_by_lag": {"0": mismatch}}
 
 
 def _warn_of_failures(metrics: Record, groups: list[Group]) -> None:

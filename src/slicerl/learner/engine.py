@@ -1,4 +1,7 @@
-"""The learner on one host. Every host of a slice gets the same calls, and so the same programs."""
+"""The learner's engine, which holds one host's shards of the weights and runs the programs.
+
+Every host of a slice gets the same calls in the same order, and so runs the same programs.
+"""
 
 import logging
 import math
@@ -9,8 +12,8 @@ import jax
 import numpy as np
 from jax.sharding import AbstractMesh
 
-from slicerl.checkpoints import tensors as folders
 from slicerl.checkpoints.store import Checkpoint
+from slicerl.checkpoints.tensors import from_folder, to_folder
 from slicerl.devices.hardware import SliceType
 from slicerl.devices.mesh import (
     AXES,
@@ -26,12 +29,10 @@ from slicerl.devices.profiling import Profiled
 from slicerl.errors import InputError
 from slicerl.kernels.choice import choose
 from slicerl.learner.client import LearnerFacts, LearnerHost, PassMetrics
-from slicerl.learner.objective import Sums
 from slicerl.learner.optimizer import OptaxOptimizer
 from slicerl.learner.packing import Microbatch
-from slicerl.learner.programs import LearnerPrograms
+from slicerl.learner.programs import LearnerPrograms, LearnerSpec, MicrobatchSums
 from slicerl.learner.sizes import learner_sizes
-from slicerl.learner.spec import LearnerSpec
 from slicerl.model.skeleton import Leaf, Weights
 from slicerl.sampler.sizes import sampler_sizes
 from slicerl.types import Chunk, Piece
@@ -43,41 +44,10 @@ from slicerl.worker.job import Job
 
 log = logging.getLogger(__name__)
 
-# Part: Where the samplers' chips divide each tensor, so that the learner can publish it in lanes.
-
-
-def chips_per_layer(job: Job) -> int:
-    """Of a rollout slice. A worker with no slice is one host, which needs every part."""
-    kind = job.config.cluster.rollout_slice
-    return sampler_sizes(job, SliceType.parse(kind).hardware()).mesh.model if kind else 1
-
-
-def cuts_of(leaves: Iterable[Leaf], chips: int) -> dict[str, Cut]:
-    """By tensor name, for those that `chips` which share a layer divide between them."""
-    cuts = {}
-    for leaf in leaves:
-        if cut := _cut(leaf, chips):
-            cuts.update(dict.fromkeys(leaf.tensor_names, cut))
-    return cuts
-
-
-def _cut(leaf: Leaf, chips: int) -> Cut | None:
-    one_chip = AbstractMesh((1,) * len(AXES), AXES)
-    spec = weight_sharding(leaf.axes, one_chip, fsdp=False).spec
-    if MODEL not in spec:
-        return None
-    axis = list(spec).index(MODEL)
-    everything = [slice(None)] * len(leaf.axes)
-    nothing = [*everything[:axis], slice(0), *everything[axis + 1 :]]
-    dimension = extent(leaf.tensor_box(tuple(nothing))).index(0)
-    size = tensor_shape(leaf)[dimension]
-    # No head is split. With more chips than heads, several chips hold the same one.
-    head_size = dict(leaf.axes).get("head_size", 1)
-    parts = math.gcd(size // head_size, chips)
-    return Cut(dimension, size, parts) if parts > 1 else None
-
 
 class LearnerEngine(Profiled, LearnerHost):
+    """One host's part of the learner. A distillation's teacher is one that trains nothing."""
+
     def __init__(
         self, job: Job, devices: Sequence[jax.Device], store: published.Store, slices: int = 1
     ) -> None:
@@ -90,7 +60,7 @@ class LearnerEngine(Profiled, LearnerHost):
         self._spec = LearnerSpec.of(job)
         self._programs = LearnerPrograms(self._spec, self._kernels, self._sizes.layout)
         published_leaves = [self._programs.leaves[name] for name in self._programs.trained]
-        self._cuts = cuts_of(published_leaves, chips_per_layer(job))
+        self._cuts = cuts_of(published_leaves, _sampler_tensor_parallel(job))
         self._set_aside: list[tuple[Piece, np.ndarray]] = []
         self._drop_state()
         self._teacher = self
@@ -100,11 +70,11 @@ class LearnerEngine(Profiled, LearnerHost):
     def _drop_state(self) -> None:
         self._frozen: Weights = {}
         self._trained: Weights = {}
-        self._moments: Weights = {}
+        self._optimizer_state: Weights = {}
         self._gradient: Weights = {}
         self._snapshot: Weights = {}
         self._grad_norm: float | None = None
-        """None while no gradient has been added up."""
+        """None while no gradient has been accumulated."""
 
     def facts(self) -> LearnerFacts:
         return LearnerFacts(self._sizes, self._kernels.is_exact(self._programs.dtype))
@@ -113,15 +83,15 @@ class LearnerEngine(Profiled, LearnerHost):
         # After a rollback on the same hosts, the chips have no room for two states.
         self._drop_state()
         programs = self._programs
-        self._frozen = self._from_model(programs.frozen)
+        self._frozen = self._load_from_model(programs.frozen)
         if checkpoint is None:
-            self._trained = self._first_weights()
-            self._moments = programs.new_moments(self._trained)
+            self._trained = self._initial_weights()
+            self._optimizer_state = programs.new_moments(self._trained)
         else:
-            saved = folders.from_folder(checkpoint.folder, checkpoint.files)
+            saved = from_folder(checkpoint.folder, checkpoint.files)
             programs = self._programs = self._programs_for(saved.shapes(), checkpoint)
             self._trained = loading.load(saved, programs.leaves, programs.trained)
-            self._moments = loading.load(saved, programs.leaves, programs.moments)
+            self._optimizer_state = loading.load(saved, programs.leaves, programs.moments)
         self.zero_grad()
         if self._teacher is not self:
             self._teacher.restore(None)
@@ -139,7 +109,7 @@ class LearnerEngine(Profiled, LearnerHost):
         return collect(self._for_each(logprobs, microbatches))
 
     def forward_backward(self, microbatches: list[Microbatch[np.ndarray]]) -> PassMetrics:
-        def accumulate(batch: Microbatch[jax.Array]) -> Sums:
+        def accumulate(batch: Microbatch[jax.Array]) -> MicrobatchSums:
             self._gradient, sums = self._programs.accumulate(
                 self._gradient, self._trained, self._frozen, batch
             )
@@ -147,7 +117,7 @@ class LearnerEngine(Profiled, LearnerHost):
 
         parts = collect(self._for_each(accumulate, microbatches))
         self._grad_norm = float(collect(self._programs.norm(self._gradient)))
-        return _metrics(jax.tree.map(lambda *values: sum(values), *parts), self._grad_norm)
+        return _pass_metrics(jax.tree.map(lambda *values: sum(values), *parts), self._grad_norm)
 
     def learning_rate(self, step: int) -> float | None:
         return self._spec.optimizer.learning_rate(step)
@@ -157,18 +127,18 @@ class LearnerEngine(Profiled, LearnerHost):
         if norm is None or not math.isfinite(norm):
             self.zero_grad()
             return False
-        limit = (
-            None if self._spec.optimizer.clips_gradient else self._job.config.learner.max_grad_norm
-        )
-        clipping = np.float32(limit / norm if limit is not None and norm > limit else 1.0)
         updated = self._programs.update(
-            self._trained, self._moments, self._gradient, clipping, np.float32(learning_rate)
+            self._trained,
+            self._optimizer_state,
+            self._gradient,
+            self._clipping_scale(norm),
+            np.float32(learning_rate),
         )
-        self._trained, self._moments, self._gradient = jax.block_until_ready(updated)
+        self._trained, self._optimizer_state, self._gradient = jax.block_until_ready(updated)
         return True
 
     def zero_grad(self) -> None:
-        self._gradient = {}  # Its memory is freed first.
+        self._gradient = {}  # Frees the old one before the new one is made.
         self._gradient = self._programs.new_gradient()
         self._grad_norm = None
 
@@ -186,20 +156,27 @@ class LearnerEngine(Profiled, LearnerHost):
 
     def set_aside(self) -> None:
         held = {name: self._frozen[name] for name in self._programs.held}
-        state = self._trained | held | self._moments
-        # On CPU these are views. JAX then leaves that memory alone, and updates a copy.
+        state = self._trained | held | self._optimizer_state
+        # On a CPU these are views. JAX then does not donate their memory, but updates a copy.
         self._set_aside = list(shards.local_shards(state, self._programs.leaves))
 
     def save(self, folder: str) -> list[str]:
         held, self._set_aside = self._set_aside, []
-        return folders.to_folder(held, folder, f"host-{jax.process_index():04d}")
+        return to_folder(held, folder, f"host-{jax.process_index():04d}")
 
-    def _first_weights(self) -> Weights:
+    def _clipping_scale(self, norm: float) -> np.float32:
+        """Returns the factor that brings a gradient of this norm within `max_grad_norm`."""
+        limit = self._job.config.learner.max_grad_norm
+        if limit is None or norm <= limit or self._spec.optimizer.clips_gradient:
+            return np.float32(1)
+        return np.float32(limit / norm)
+
+    def _initial_weights(self) -> Weights:
         if self._job.lora:
             return self._programs.new_adapters(jax.random.key(self._job.config.seed))
-        return self._from_model(self._programs.trained)
+        return self._load_from_model(self._programs.trained)
 
-    def _from_model(self, targets: shards.Abstract) -> Weights:
+    def _load_from_model(self, targets: shards.Abstract) -> Weights:
         if not targets:
             return {}
         tensors = pieces.from_model_files(self._job.source.tensors())
@@ -233,6 +210,7 @@ class LearnerEngine(Profiled, LearnerHost):
         run: Callable[[Microbatch[jax.Array]], Result],
         microbatches: list[Microbatch[np.ndarray]],
     ) -> list[Result]:
+        """Puts the microbatches on the mesh, and returns the result of `run` for each."""
         results = []
         cut = [self._programs.cut(batch) for batch in microbatches]
         for batch in distribute(cut, by_rows(self._kernels.mesh)):
@@ -242,7 +220,7 @@ class LearnerEngine(Profiled, LearnerHost):
         return results
 
 
-def _metrics(sums: Sums, grad_norm: float) -> PassMetrics:
+def _pass_metrics(sums: MicrobatchSums, grad_norm: float) -> PassMetrics:
     tokens = int(sums.tokens.sum())
     by_lag = {}
     for lag in np.flatnonzero(sums.tokens):
@@ -258,3 +236,38 @@ def _metrics(sums: Sums, grad_norm: float) -> PassMetrics:
         own={name: float(total) / tokens for name, total in sums.own.items()},
         routing=sums.routing.metrics(tokens) if sums.routing else {},
     )
+
+
+def cuts_of(leaves: Iterable[Leaf], chips: int) -> dict[str, Cut]:
+    """Returns where a sampler's `chips` TP shards divide each tensor, by the tensor's name.
+
+    The learner publishes a tensor in those parts, so that a sampler's host fetches only its own.
+    """
+    cuts = {}
+    for leaf in leaves:
+        if cut := _cut(leaf, chips):
+            cuts.update(dict.fromkeys(leaf.tensor_names, cut))
+    return cuts
+
+
+def _cut(leaf: Leaf, chips: int) -> Cut | None:
+    one_chip = AbstractMesh((1,) * len(AXES), AXES)
+    spec = weight_sharding(leaf.axes, one_chip, fsdp=False).spec
+    if MODEL not in spec:
+        return None
+    axis = list(spec).index(MODEL)
+    # An empty slice of that axis shows which dimension of the tensor it is folded into.
+    everything = [slice(None)] * len(leaf.axes)
+    nothing = [*everything[:axis], slice(0), *everything[axis + 1 :]]
+    dimension = extent(leaf.tensor_box(tuple(nothing))).index(0)
+    size = tensor_shape(leaf)[dimension]
+    # No head is split. With more chips than heads, several chips hold the same one.
+    head_size = dict(leaf.axes).get("head_size", 1)
+    parts = math.gcd(size // head_size, chips)
+    return Cut(dimension, size, parts) if parts > 1 else None
+
+
+def _sampler_tensor_parallel(job: Job) -> int:
+    """Returns the TP size of a rollout slice, or 1 for a lone host, which needs every part."""
+    kind = job.config.cluster.rollout_slice
+    return sampler_sizes(job, SliceType.parse(kind).hardware()).mesh.model if kind else 1

@@ -1,4 +1,4 @@
-"""The evaluations of a run. One is under way at a time, beside training."""
+"""Evaluations on the held-out problems: beside training, or alone for `slicerl eval`."""
 
 import asyncio
 import time
@@ -6,9 +6,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from slicerl.config import Config
-from slicerl.learner.dispatcher import Dispatcher
-from slicerl.learner.recipes import Measure, Recipe
-from slicerl.learner.training import Training
+from slicerl.learner.recipes import Recipe, TokenScore
+from slicerl.learner.training import Dispatcher, Training
 from slicerl.monitor.metrics import evaluation, mean_of_sets, rewards_by_problem, set_name
 from slicerl.replay.service import BufferService
 from slicerl.rundir.async_writer import AsyncWriter
@@ -18,7 +17,10 @@ from slicerl.types import Group, Manifest, Problem, Ticket, Version
 
 
 class Evaluations:
-    """For one incarnation. `done` are the versions that earlier ones have evaluated."""
+    """Runs an incarnation's evaluations in the background, one at a time.
+
+    `done` holds the versions that earlier incarnations have evaluated.
+    """
 
     def __init__(
         self,
@@ -33,13 +35,13 @@ class Evaluations:
         self._recipe = recipe
         self._writer = writer
         self._begun = done
-        self._news: Record = {}
+        self._new_metrics: Record = {}
         self.task: asyncio.Task[None] | None = None
         self.unfinished: int | None = None
         """The version that is being evaluated."""
 
     def tickets(self, version: int) -> list[Ticket]:
-        """None, unless that version's evaluation is due."""
+        """Returns the tickets of a version's evaluation, or an empty list if none is due."""
         every = self._training.job.config.eval.every
         is_due = version in (0, self._training.steps) or (every and version % every == 0)
         if not is_due or version in self._begun:
@@ -48,23 +50,25 @@ class Evaluations:
         return [Ticket("eval", version, index, problem) for index, problem in problems]
 
     async def begin(self, tickets: Sequence[Ticket]) -> None:
-        """Call it once they are published, and while the learner still has their version."""
+        """Starts an evaluation. Call it after publishing its tickets and before any update."""
         began = time.monotonic()
         self.unfinished = tickets[0].step
         self._begun.add(self.unfinished)
-        measure = await self._recipe.measure_weights(self._training.held_out)
-        self.task = asyncio.create_task(self._evaluate(tickets, measure, began))
+        score = await self._recipe.score_weights(self._training.held_out)
+        self.task = asyncio.create_task(self._evaluate(tickets, score, began))
 
     async def finish(self) -> None:
+        """Waits for the evaluation that is under way, if there is one."""
         if self.task:
             await self.task
 
-    def news(self) -> Record:
-        """The metrics of the newest evaluation, if it has ended since the last call."""
-        news, self._news = self._news, {}
-        return news
+    def take_new_metrics(self) -> Record:
+        """Returns the metrics of the newest evaluation, if that has ended since the last call."""
+        new_metrics, self._new_metrics = self._new_metrics, {}
+        return new_metrics
 
     def check(self) -> None:
+        """Raises the error of an evaluation that has failed."""
         if self.task and self.task.done():
             self.task.result()
 
@@ -73,40 +77,28 @@ class Evaluations:
             self.task.cancel()
 
     async def _evaluate(
-        self, tickets: Sequence[Ticket], measure: Measure | None, began: float
+        self, tickets: Sequence[Ticket], score: TokenScore | None, began: float
     ) -> None:
         training = self._training
         version = tickets[0].step
         played: list[Group] = []
         if training.job.has_sampler:
-            played = self._recipe.received((await self._dispatcher.take("eval", version)).groups)
-            measure = measure or await self._recipe.measure_replies(played)
+            batch = await self._dispatcher.take("eval", version)
+            played = self._recipe.without_grading_errors(batch.groups)
+            score = score or await self._recipe.score_replies(played)
         groups = played or [Group(ticket, ()) for ticket in tickets]
         record = evaluation(version, groups, training.job.config)
-        if measure:
-            _add(record, measure, training.held_out)
+        if score:
+            _add_score(record, score, training.held_out)
         record |= {"seconds": time.monotonic() - began, "time": time.time()}
         self._writer.add(training.journal.write_evaluation, record, played)
         self.unfinished = None
-        self._news = evaluation_metrics(record) | {"eval_version": version}
+        self._new_metrics = evaluation_metrics(record) | {"eval_version": version}
         training.on_evaluation(record | {"incarnation": training.journal.incarnation})
 
 
-def _add(record: Record, measure: Measure, problems: Sequence[Problem]) -> None:
-    """As with rewards, each named set has its own score and counts the same in the whole."""
-    members = defaultdict(list)
-    for number, problem in enumerate(problems):
-        members[set_name(problem) if "sets" in record else ""].append(number)
-    means = {name: measure.mean(numbers) for name, numbers in members.items()}
-    record["scores"][measure.name] = mean_of_sets(list(means.values()))
-    for name, scores in record.get("sets", {}).items():
-        scores[measure.name] = means[name]
-
-
-# Part: Takes the learner's place for `slicerl eval`: it deals one evaluation of the model's files.
-
-
 async def evaluate(problems: Sequence[Problem], config: Config, buffer: BufferService) -> Record:
+    """Evaluates the weights in the model's files. For `slicerl eval`, it replaces the learner."""
     await buffer.reset(1)
     tickets = [Ticket("eval", 0, index, problem) for index, problem in enumerate(problems)]
     await buffer.publish(Manifest(Version(1, 0), chunks=()), tickets)
@@ -114,3 +106,14 @@ async def evaluate(problems: Sequence[Problem], config: Config, buffer: BufferSe
         pass
     record = evaluation(0, batch.groups, config, examples=len(problems))
     return record | {"by_problem": rewards_by_problem(batch.groups)}
+
+
+def _add_score(record: Record, score: TokenScore, problems: Sequence[Problem]) -> None:
+    """Adds a score to an evaluation's record. As with rewards, each named set counts the same."""
+    members = defaultdict(list)
+    for number, problem in enumerate(problems):
+        members[set_name(problem) if "sets" in record else ""].append(number)
+    means = {name: score.mean(numbers) for name, numbers in members.items()}
+    record["scores"][score.name] = mean_of_sets(list(means.values()))
+    for name, scores in record.get("sets", {}).items():
+        scores[score.name] = means[name]

@@ -23,7 +23,7 @@ from slicerl.algorithms.presets import scheduled_rate
 from slicerl.config import Config, LearnerConfig, settings
 from slicerl.devices.mesh import AXES
 from slicerl.errors import InputError, raise_all
-from slicerl.learner.optimizer import PREFIX, ModuleView, Optimizer, OptimizerSpec, Scalar, View
+from slicerl.learner.optimizer import PREFIX, ModuleTreeView, Optimizer, OptimizerSpec, Scalar, View
 from slicerl.model.skeleton import Leaf, Skeleton
 from slicerl.worker.job import Job, Trainable
 
@@ -79,7 +79,7 @@ class LevanterOptimizer(OptimizerSpec):
             config = given
             named = _field_names(config)
         self.type = _type_name(config)
-        raise_all([*_check_fields(config, self.type), *_check_settings(learner, config, named)])
+        raise_all([*_check_fields(config, self.type), *_check_conflicts(learner, config, named)])
 
         # Levanter's own clipping stays off unless it is named, since the learner has clipped.
         inherited = {
@@ -93,12 +93,12 @@ class LevanterOptimizer(OptimizerSpec):
         # Several optimisers have state of one layout, and must not resume from each other's.
         self.prefix = f"{PREFIX}{self.type}/"
         self.clips_gradient = "max_grad_norm" in named
-        self.has_own_schedule = bool(named & _SCHEDULE_FIELDS)
+        self._has_own_schedule = bool(named & _SCHEDULE_FIELDS)
         self._learner = dataclasses.replace(learner, learning_rate=self.config.learning_rate)
         self._steps = run.steps
 
     def learning_rate(self, step: int) -> float:
-        if self.has_own_schedule:
+        if self._has_own_schedule:
             return float(self.config.lr_scheduler(self._steps)(step))
         return scheduled_rate(self._learner, step, self._steps)
 
@@ -119,7 +119,7 @@ class LevanterOptimizer(OptimizerSpec):
         return config.build(self._steps)
 
     def view(self, skeleton: Skeleton, trained: list[Leaf], trainable: Trainable) -> View:
-        return ModuleView(skeleton, trained)
+        return ModuleTreeView(skeleton, trained)
 
     def check_on_model(self, job: Job) -> None:
         """Raises InputError unless it can train the job's model. It starts no JAX back end."""
@@ -139,7 +139,7 @@ class LevanterOptimizer(OptimizerSpec):
             )
 
         def first_update(weights: dict[str, jax.Array]) -> object:
-            if self.has_own_schedule:
+            if self._has_own_schedule:
                 self.config.lr_scheduler(self._steps)(0)
             mesh = AbstractMesh((1,) * len(AXES), AXES, (AxisType.Auto,) * len(AXES))
             optimizer = Optimizer(self, skeleton, trained, trainable, mesh)
@@ -210,7 +210,7 @@ def _check_fields(config: OptimizerConfig, kind: str) -> Iterator[InputError]:
         )
 
 
-def _check_settings(
+def _check_conflicts(
     learner: LearnerConfig, config: OptimizerConfig, named: Collection[str]
 ) -> Iterator[InputError]:
     """Finds the settings under `learner.` that the config would leave without effect."""

@@ -92,12 +92,12 @@ class OptaxOptimizer(OptimizerSpec):
     def view(self, skeleton: Skeleton, trained: list[Leaf], trainable: Trainable) -> "View":
         if self.sees_stacks:
             return View(trained)
-        tensors = TensorView(trained, trainable)
+        tensors = PerTensorView(trained, trainable)
         params = jax.eval_shape(tensors.tree, _abstract(trained))
         # What `MuonConfig().build(steps)` returns finds no matrix outside a Linear module.
         state = jax.eval_shape(self.transformation.init, params)
         if any(map(_is_levanters, jax.tree.leaves(state, is_leaf=_is_levanters))):
-            return ModuleView(skeleton, trained)
+            return ModuleTreeView(skeleton, trained)
         tensors.separate_experts(self.transformation, params)
         return tensors
 
@@ -228,7 +228,7 @@ class View:
         return Leaf(prefix + _joined(path), _anonymous_axes(shape))
 
 
-class TensorView(View):
+class PerTensorView(View):
     """A dict of the trained tensors, each under its Hugging Face name and in that shape."""
 
     def __init__(self, trained: list[Leaf], trainable: Trainable) -> None:
@@ -281,7 +281,7 @@ class TensorView(View):
         return _mapped_over(self._experts, transformation) if self._experts else transformation
 
 
-class ModuleView(View):
+class ModuleTreeView(View):
     """The model's module tree, with None in place of all that is not trained."""
 
     def __init__(self, skeleton: Skeleton, trained: list[Leaf]) -> None:

@@ -1,4 +1,4 @@
-"""Lays datums into rows of fixed length, with each group's prompt once in front of its replies.
+"""Packs datums into rows of fixed length, with each group's prompt once in front of its replies.
 
 One number for each token gives the whole attention mask: token i sees token j if
 j <= i < visible_until[j]. A prompt is visible to the end of its group, and a reply to its own end.
@@ -15,16 +15,20 @@ import numpy as np
 
 from slicerl.types import Datum
 
-# A row's cost in tokens, beyond its length: a pass over a dense gradient, and attention's square.
+# A row costs its length in tokens, plus a pass over the whole gradient, plus attention's square.
 _ROW_OVERHEAD = 100
 _LENGTH_THAT_DOUBLES_COST = 4000
-# Each length is compiled when first used, so one between the round ones must save this many tokens.
+# Each length is compiled when first used, so an odd one must save some tokens to be chosen.
 _ROUND_LENGTH = 128
 _ODD_LENGTH_OVERHEAD = 150
 
 
 class Microbatch[A](NamedTuple):
-    """Each array is [row, length]. Four describe the inputs, and the others the trained tokens."""
+    """Packed rows for one pass of the model. Each array is [row, length].
+
+    The first four and `routing` have an entry for each input token, and the others for each trained
+    token.
+    """
 
     tokens: A
     positions: A
@@ -39,7 +43,7 @@ class Microbatch[A](NamedTuple):
     lag: A
     sampler_logprobs: A
     old_logprobs: A
-    """NaN where the learner has made no update in this step."""
+    """The learner's log-probs before this step's first update. NaN in that first update."""
     advantages: A
     weights: A
     routing: A | None
@@ -47,7 +51,7 @@ class Microbatch[A](NamedTuple):
 
 
 def empty_microbatch(rows: int, length: int, choices: int = 0) -> Microbatch[np.ndarray]:
-    """`choices` is how many experts are recorded for a token, in all layers together."""
+    """Returns rows of padding. `choices` is the number of experts recorded for each token."""
 
     def zeros(dtype: type) -> np.ndarray:
         return np.zeros((rows, length), dtype)
@@ -70,7 +74,7 @@ def empty_microbatch(rows: int, length: int, choices: int = 0) -> Microbatch[np.
 
 
 class DatumLocation(NamedTuple):
-    """Where a datum's trained tokens are listed."""
+    """Where in the microbatches a datum's trained tokens are listed."""
 
     microbatch: int
     row: int
@@ -79,14 +83,16 @@ class DatumLocation(NamedTuple):
 
 @dataclass(frozen=True)
 class Packed:
+    """The microbatches that some datums were packed into."""
+
     microbatches: list[Microbatch[np.ndarray]]
     places: list[DatumLocation]
-    """One for each datum, in their order."""
+    """The location of each datum, in the order that they were given."""
 
 
 @dataclass
-class _Tree:
-    """Datums, by their number, that begin with the same `shared` tokens."""
+class _PrefixTree:
+    """Datums that begin with the same `shared` tokens, which a row holds only once."""
 
     shared: int
     branches: dict[int, Datum] = field(default_factory=dict)
@@ -97,7 +103,7 @@ class _Tree:
         return self.shared + self.own_tokens
 
     def branch_size(self, datum: Datum) -> int:
-        """A datum's last token is only a target."""
+        """Returns how many inputs a datum adds. Its last token is only a target."""
         return len(datum.tokens) - 1 - self.shared
 
     def add(self, number: int, datum: Datum) -> None:
@@ -106,19 +112,19 @@ class _Tree:
 
 
 def pack(datums: Sequence[Datum], rows: int, lengths: Sequence[int], sparsity: float = 1) -> Packed:
-    """Microbatches of `rows` rows, of whichever of the `lengths` makes the least work.
+    """Packs datums into microbatches of `rows` rows, at the cheapest of the `lengths`.
 
-    `sparsity` is how many of the model's weights there are for each one that a token uses.
+    `sparsity` is how many weights the model has for each one that a token uses.
     """
     choices = _recorded_choices(datums)
-    trees = _trees(datums)
+    trees = _prefix_trees(datums)
     longest = max(len(datum.tokens) - 1 for datum in datums)
     layouts = {length: _fill_rows(trees, length) for length in lengths if length >= longest}
 
     def cost(length: int) -> float:
-        of_a_row = sparsity * _ROW_OVERHEAD + length * (1 + length / _LENGTH_THAT_DOUBLES_COST)
+        row_cost = sparsity * _ROW_OVERHEAD + length * (1 + length / _LENGTH_THAT_DOUBLES_COST)
         compiling = _ODD_LENGTH_OVERHEAD if length % _ROUND_LENGTH else 0
-        return math.ceil(len(layouts[length]) / rows) * of_a_row + compiling
+        return math.ceil(len(layouts[length]) / rows) * row_cost + compiling
 
     length = min(layouts, key=cost)
     microbatches = [empty_microbatch(rows, length, choices) for _ in layouts[length][::rows]]
@@ -132,7 +138,7 @@ def pack(datums: Sequence[Datum], rows: int, lengths: Sequence[int], sparsity: f
 
 
 def require_routing(datums: Iterable[Datum]) -> None:
-    """Replay must not turn into the learner's own routing unnoticed."""
+    """Raises unless every input has recorded routing, so that replay is never skipped unnoticed."""
     for datum in datums:
         inputs = len(datum.tokens) - 1
         recorded = sum(map(len, datum.routing or ()))
@@ -151,7 +157,7 @@ def _recorded_choices(datums: Sequence[Datum]) -> int:
 
 
 def _routing(datum: Datum, stop: int) -> np.ndarray:
-    """Of its first tokens, as [token, layer x choice]."""
+    """Returns the routing of a datum's first `stop` tokens, as [token, layer x choice]."""
     parts = []
     for part in datum.routing or ():
         parts.append(part[:stop].reshape(-1, math.prod(part.shape[1:])))
@@ -159,43 +165,45 @@ def _routing(datum: Datum, stop: int) -> np.ndarray:
     return np.concatenate(parts)
 
 
-def _trees(datums: Sequence[Datum]) -> list[_Tree]:
+def _prefix_trees(datums: Sequence[Datum]) -> list[_PrefixTree]:
     groups: dict[int, dict[int, Datum]] = defaultdict(dict)
     for number, datum in enumerate(datums):
         groups[datum.group][number] = datum
-    return [_Tree(_shared_tokens(list(group.values())), group) for group in groups.values()]
+    return [_PrefixTree(_shared_tokens(list(group.values())), group) for group in groups.values()]
 
 
 def _shared_tokens(group: list[Datum]) -> int:
-    # The token before the first trained one stays with its datum, whose own its output is.
+    """Returns the length of the prefix that a group's datums can share."""
+    # The input that predicts a datum's first trained token is never shared, so that each input
+    # predicts at most one trained token.
     limit = min(int(datum.trained.argmax()) for datum in group) - 1
-    openings = np.stack([datum.tokens[:limit] for datum in group])
-    differs = (openings != openings[0]).any(0)
+    prefixes = np.stack([datum.tokens[:limit] for datum in group])
+    differs = (prefixes != prefixes[0]).any(0)
     if group[0].routing:
-        # New weights can arrive between two of a group's replies, and route its prompt otherwise.
+        # New weights can arrive between two of a group's replies, and route its prompt differently.
         first = _routing(group[0], limit)
         for datum in group[1:]:
             differs |= (_routing(datum, limit) != first).any(1)
     return int(differs.argmax()) if differs.any() else limit
 
 
-def _split(tree: _Tree, length: int) -> Iterator[_Tree]:
-    """A group that is longer than a row repeats its prompt in each row that it takes."""
-    part = _Tree(tree.shared)
+def _split(tree: _PrefixTree, length: int) -> Iterator[_PrefixTree]:
+    """Splits a tree that is longer than a row into several, each with a copy of the prefix."""
+    part = _PrefixTree(tree.shared)
     for number, datum in tree.branches.items():
         if part.size + part.branch_size(datum) > length:
             yield part
-            part = _Tree(tree.shared)
+            part = _PrefixTree(tree.shared)
         part.add(number, datum)
     yield part
 
 
-def _fill_rows(trees: list[_Tree], length: int) -> list[list[_Tree]]:
-    """The largest first, each into the fullest row that has room for it."""
-    parts: list[_Tree] = []
+def _fill_rows(trees: list[_PrefixTree], length: int) -> list[list[_PrefixTree]]:
+    """Assigns trees to rows: the largest first, each to the fullest row that has room for it."""
+    parts: list[_PrefixTree] = []
     for tree in trees:
         parts += _split(tree, length)
-    rows: list[list[_Tree]] = []
+    rows: list[list[_PrefixTree]] = []
     by_room: list[tuple[int, int]] = []
     for part in sorted(parts, key=lambda part: -part.size):
         fullest = bisect.bisect_left(by_room, (part.size, 0))
@@ -210,14 +218,16 @@ def _fill_rows(trees: list[_Tree], length: int) -> list[list[_Tree]]:
 
 
 class _RowWriter:
+    """Fills one row of a microbatch, from left to right."""
+
     def __init__(self, microbatch: Microbatch[np.ndarray], row: int) -> None:
         self._row = Microbatch[Any](*(None if part is None else part[row] for part in microbatch))
         self._inputs = 0
         self._outputs = 0
         self._sequences = 0
 
-    def write(self, trees: list[_Tree]) -> Iterator[tuple[int, slice]]:
-        """Gives each datum's number, and where its trained tokens are listed."""
+    def write(self, trees: list[_PrefixTree]) -> Iterator[tuple[int, slice]]:
+        """Writes the trees, and yields each datum's number with the span of its trained tokens."""
         for tree in trees:
             first = next(iter(tree.branches.values()))
             self._write_inputs(first, 0, tree.shared, visible_for=tree.size)

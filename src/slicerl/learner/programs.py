@@ -1,30 +1,155 @@
-"""The learner's compiled programs, and the shapes and placement of the state that they work on."""
+"""The learner's compiled programs: log-probs, the loss and its gradient, and the update.
+
+They are pure functions of flat dicts of arrays, and `LearnerEngine` holds those arrays. The loss of
+a step is a plain sum over its microbatches.
+"""
 
 import dataclasses
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float32, PRNGKeyArray
+from jaxtyping import Array, Bool, Float32, Int, PRNGKeyArray
 
+from slicerl.algorithms.losses import LossInputs, PerToken, is_clipped, kl_estimate, policy_loss
+from slicerl.algorithms.presets import Algorithm, Clipping
 from slicerl.devices.mesh import everywhere
-from slicerl.kernels.interface import Kernels
-from slicerl.learner.memory import PLAIN, RowLayout
-from slicerl.learner.objective import Sums, microbatch_loss
-from slicerl.learner.optimizer import Optimizer
+from slicerl.errors import InputError
+from slicerl.kernels.interface import Kernels, Mixers, Targets, TokenScores
+from slicerl.learner.optimizer import AdamW, OptaxOptimizer, Optimizer, OptimizerSpec
 from slicerl.learner.packing import Microbatch
-from slicerl.learner.scorer import Scorer
-from slicerl.learner.sequence_parallel import RowParts
-from slicerl.learner.spec import LearnerSpec
-from slicerl.model.modules import Decoder
+from slicerl.learner.sequence_parallel import RowParts, part_mixers
+from slicerl.learner.sizes import PLAIN, RowLayout
+from slicerl.model.architecture import Architecture
+from slicerl.model.decoder import Decoder, PolicyLogits
 from slicerl.model.skeleton import Skeleton, Weights
+from slicerl.types import Lora
 from slicerl.weights import shards
+from slicerl.worker.job import Job, Trainable, is_levanter_config
 
-_MASTER = jnp.dtype("float32")
+type OwnLoss = Callable[[LossInputs], PerToken | tuple[PerToken, dict[str, PerToken]]]
+type LayerChoices = Int[Array, "row token layer choice"]
+
+_MASTER_DTYPE = jnp.dtype("float32")
+"""The dtype of the trained weights and of the gradient sum."""
+# Metrics have room for this many lags, so that runs which differ only in lag share a program.
+_LEAST_LAGS = 8
+
+
+@dataclass(frozen=True, kw_only=True)
+class LearnerSpec:
+    """All of a job that the learner's programs depend on. Equal specs give the same programs."""
+
+    architecture: Architecture
+    lora: Lora | None
+    trainable: Trainable
+    is_teacher: bool
+    is_supervised: bool
+    has_reference: bool
+    dtype: str
+    to_logits: PolicyLogits
+    longest_sequence: int
+    lags: int
+    """How many lags the metrics have room for."""
+    clipping: Clipping
+    own_loss: OwnLoss | None
+    kl_coef: float
+    entropy_coef: float
+    replay_routing: bool
+    optimizer: OptimizerSpec
+
+    @staticmethod
+    def of(job: Job) -> "LearnerSpec":
+        config = job.config
+        learner = config.learner
+        return LearnerSpec(
+            architecture=job.architecture,
+            lora=job.lora,
+            trainable=job.trainable,
+            is_teacher=job.is_teacher,
+            is_supervised=job.is_supervised,
+            has_reference=job.has_reference,
+            dtype=config.model.dtype,
+            to_logits=_to_logits(job),
+            longest_sequence=job.episode_tokens,
+            lags=max(_LEAST_LAGS, config.replay.max_lag + config.replay.reuse_age + 1),
+            clipping=Algorithm.of(learner).clipping,
+            own_loss=learner.loss,
+            kl_coef=learner.kl_coef,
+            entropy_coef=learner.entropy_coef,
+            replay_routing=learner.replay_routing,
+            optimizer=_optimizer_spec(job),
+        )
+
+
+class RoutingSums(NamedTuple):
+    """Counts of a model's expert routing, which add up over microbatches.
+
+    They count only inputs that predict trained tokens, so neither padding nor a shared prompt
+    changes them.
+    """
+
+    load: Int[Array, "layer expert"]
+    differed: Int[Array, ""] | None
+    """How many tokens the learner would route differently from the sampler, in some layer."""
+
+    @staticmethod
+    def of(
+        own: LayerChoices,
+        recorded: LayerChoices | None,
+        used: LayerChoices,
+        counted: Bool[Array, "row token"],
+        experts: int,
+    ) -> "RoutingSums":
+        """Counts the router's `own` choices, the sampler's `recorded` ones and those `used`."""
+        is_used = (used[..., None] == jnp.arange(experts)) & counted[..., None, None, None]
+        load = is_used.sum((0, 1, 3))
+        if recorded is None:
+            return RoutingSums(load, None)
+        was_recorded = (own[..., None] == recorded[..., None, :]).any(-1)
+        return RoutingSums(load, (counted & ~was_recorded.all((2, 3))).sum())
+
+    def metrics(self, tokens: int) -> dict[str, float]:
+        busiest = self.load.max(1) / self.load.mean(1)
+        metrics = {"expert_imbalance": float(busiest.mean())}
+        if self.differed is not None:
+            metrics["routing_differed"] = int(self.differed) / tokens
+        return metrics
+
+
+class MicrobatchSums(NamedTuple):
+    """The loss and its metrics as totals over trained tokens, which add up over microbatches."""
+
+    loss: Float32[Array, ""]
+    clipped: Int[Array, ""]
+    kl: Float32[Array, ""]
+    tokens: Int[Array, " lag"]
+    mismatch: Float32[Array, " lag"]
+    own: dict[str, Float32[Array, ""]]
+    """The metrics of the user's loss."""
+    routing: RoutingSums | None = None
+
+    def per_copy(self, copies: int) -> "MicrobatchSums":
+        """Corrects the sums of rows that each of `copies` chips has counted."""
+        return MicrobatchSums(
+            loss=self.loss / copies,
+            clipped=self.clipped // copies,
+            kl=self.kl / copies,
+            tokens=self.tokens // copies,
+            mismatch=self.mismatch / copies,
+            own={name: total / copies for name, total in self.own.items()},
+        )
 
 
 class LearnerPrograms:
-    """They take a microbatch that was `cut` into one stretch of a row for each data shard."""
+    """The jitted programs, and the shapes and shardings of the arrays that they work on.
+
+    Those arrays are the `trained` and the `frozen` weights, and the optimiser's state, `moments`.
+    `held` is the part of `frozen` that checkpoints store.
+    """
 
     def __init__(self, spec: LearnerSpec, kernels: Kernels, layout: RowLayout = PLAIN) -> None:
         kernels = dataclasses.replace(kernels, expert_parallel=layout.expert_parallel)
@@ -32,7 +157,7 @@ class LearnerPrograms:
         self._kernels = kernels
         self._parts = RowParts(layout.sequence_parallel, kernels.shapes.row_unit, kernels.mesh)
         self._offloads = layout.offload_activations
-        self._score = Scorer(spec, kernels, self._parts, self._offloads)
+        self._score = _Scorer(spec, kernels, self._parts, self._offloads)
         self.dtype = kernels.compute_dtype(spec.dtype)
         self._policy = Skeleton(spec.architecture, stacked=True, lora=spec.lora)
         self._base = Skeleton(spec.architecture, stacked=True) if spec.lora else self._policy
@@ -40,12 +165,12 @@ class LearnerPrograms:
         mesh = kernels.mesh
         leaves = self._policy.leaves
         trained = [leaf for leaf in leaves.values() if spec.trainable.any_of(leaf.tensor_names)]
-        self.trained = shards.abstract(trained, mesh, _MASTER, fsdp=True)
-        # What learner.freeze leaves out keeps its precision, since checkpoints hold it too.
+        self.trained = shards.abstract(trained, mesh, _MASTER_DTYPE, fsdp=True)
+        # Stacks that learner.freeze leaves out stay in float32, since checkpoints hold them too.
         has_base = spec.lora is not None or spec.is_teacher
-        idle = [] if has_base else [leaves[name] for name in leaves if name not in self.trained]
-        self.held = shards.abstract(idle, mesh, _MASTER, fsdp=True)
-        # Those weights, LoRA's base and the KL reference are one and the same.
+        untrained = [leaf for name, leaf in leaves.items() if name not in self.trained]
+        self.held = shards.abstract([] if has_base else untrained, mesh, _MASTER_DTYPE, fsdp=True)
+        # One copy of the starting weights serves as LoRA's base and as the KL reference.
         base = self._base.leaves.values() if has_base or spec.has_reference else []
         self.frozen = shards.abstract(base, mesh, self.dtype, fsdp=True) | self.held
         optimizer = Optimizer(spec.optimizer, self._policy, trained, spec.trainable, mesh)
@@ -53,31 +178,35 @@ class LearnerPrograms:
         self.moments = optimizer.state
         self.leaves = leaves | optimizer.leaves
 
-        like_trained = jax.tree.map(lambda value: value.sharding, self.trained)
-        like_moments = jax.tree.map(lambda value: value.sharding, self.moments)
-        self.new_adapters = jax.jit(self._new_adapters, out_shardings=like_trained)
-        self.new_moments = jax.jit(optimizer.init, out_shardings=like_moments)
-        self.new_gradient = jax.jit(self._zeros, out_shardings=like_trained)
-        self.cast = jax.jit(self._cast, out_shardings=like_trained)
+        weight_shardings = jax.tree.map(lambda value: value.sharding, self.trained)
+        state_shardings = jax.tree.map(lambda value: value.sharding, self.moments)
+        self.new_adapters = jax.jit(self._new_adapters, out_shardings=weight_shardings)
+        self.new_moments = jax.jit(optimizer.init, out_shardings=state_shardings)
+        self.new_gradient = jax.jit(self._zeros, out_shardings=weight_shardings)
+        self.cast = jax.jit(self._cast, out_shardings=weight_shardings)
         self.norm = jax.jit(optimizer.norm, out_shardings=everywhere(mesh))
         self.logprobs = jax.jit(
             self._logprobs,
             out_shardings=everywhere(mesh),
             compiler_options=kernels.training_options,
         )
-        self.accumulate = kernels.jit_accumulate(self._accumulate, (like_trained, everywhere(mesh)))
+        self.accumulate = kernels.jit_accumulate(
+            self._accumulate, (weight_shardings, everywhere(mesh))
+        )
         self.update = jax.jit(
             optimizer.update,
             donate_argnums=(0, 1, 2),
-            out_shardings=(like_trained, like_moments, like_trained),
+            out_shardings=(weight_shardings, state_shardings, weight_shardings),
             compiler_options=kernels.training_options,
         )
 
     def cut(self, batch: Microbatch[np.ndarray]) -> Microbatch[np.ndarray]:
+        """Cuts each row into one stretch for each data shard, as the programs take it."""
         return jax.tree.map(lambda rows: rows.reshape(len(rows) * self._parts.count, -1), batch)
 
     def _whole_rows(self, batch: Microbatch[Array]) -> Microbatch[Array]:
-        return batch if self._parts.count == 1 else jax.tree.map(self._parts.joined, batch)
+        """Undoes `cut`, so that each of the chips that share a row has a copy of it."""
+        return batch if self._parts.count == 1 else jax.tree.map(self._parts.all_gather, batch)
 
     def _new_adapters(self, key: PRNGKeyArray) -> Weights:
         adapters = self._policy.new_adapters(key)
@@ -97,9 +226,13 @@ class LearnerPrograms:
 
     def _accumulate(
         self, gradient: Weights, trained: Weights, frozen: Weights, batch: Microbatch[Array]
-    ) -> tuple[tuple[Weights, Sums], list[Array]]:
-        """Also returns the activations that the backward pass was left."""
-        # Through a cast, a sum in place would lose its precision.
+    ) -> tuple[tuple[Weights, MicrobatchSums], list[Array]]:
+        """Adds a microbatch's gradient to `gradient`, and returns that with the metrics' sums.
+
+        It also returns the activations that were kept for the backward pass, which
+        `Kernels.jit_accumulate` asks for.
+        """
+        # Summing in place needs float32, since a sum that passed through the cast would be rounded.
         in_place = self._kernels.sums_in_place and self.dtype == jnp.float32 and not self._spec.lora
         has_frozen_stack = any(self.leaves[name].stacked for name in self.held)
         in_place = in_place and not self._offloads and not has_frozen_stack
@@ -124,15 +257,225 @@ class LearnerPrograms:
         frozen: Weights,
         batch: Microbatch[Array],
         gradient_sum: Decoder | None,
-    ) -> tuple[Array, Sums]:
+    ) -> tuple[Array, MicrobatchSums]:
         policy = self._policy.fill(self._cast(frozen | trained))
         scores, routing = self._score(policy, batch, gradient_sum)
         reference = None
         if self._spec.has_reference:
-            # The sampler's experts are the policy's, and the reference chooses its own.
+            # The recorded routing is the policy's, so the reference chooses its own experts.
             base = self._base.fill(self._cast(frozen))
             reference = self._score(base, batch._replace(routing=None)).scores.logprobs
-        sums = microbatch_loss(scores, reference, batch, self._spec)
+        sums = _microbatch_loss(scores, reference, batch, self._spec)
         if self._parts.count > 1:
-            sums = sums.of_one_copy(self._parts.count)
+            sums = sums.per_copy(self._parts.count)
         return sums.loss, sums._replace(routing=routing)
+
+
+class _Scored(NamedTuple):
+    """The result of the model's pass over a microbatch."""
+
+    scores: TokenScores
+    """Each of the chips that share a row gets all of that row's."""
+    routing: RoutingSums | None
+    """These count each token once, however many chips share it. None for a dense model."""
+
+
+class _ChipInputs(NamedTuple):
+    """The input tokens that each chip computes with."""
+
+    tokens: Array
+    positions: Array
+    is_input: Array
+    recorded: LayerChoices | None
+
+
+class _ChipTargets(NamedTuple):
+    """The trained tokens that a chip's inputs predict."""
+
+    source: Array
+    ids: Array
+    real: Array
+
+
+@dataclass(frozen=True)
+class _Scorer:
+    """Computes each trained token's log-prob, and the entropy there if the loss may need it."""
+
+    spec: LearnerSpec
+    kernels: Kernels
+    parts: RowParts
+    offload: bool
+
+    def __call__(
+        self, model: Decoder, batch: Microbatch[Array], gradient_sum: Decoder | None = None
+    ) -> _Scored:
+        """Scores a microbatch. The chips that share a row must each have a copy of it."""
+        score_rows = self._score_whole_rows if self.parts.count == 1 else self._score_shared_rows
+        scores, routing = score_rows(model, batch, gradient_sum)
+        logprobs = jnp.where(batch.sequence > 0, scores.logprobs, 0)
+        return _Scored(scores._replace(logprobs=logprobs), routing)
+
+    def _score_whole_rows(
+        self, model: Decoder, batch: Microbatch[Array], gradient_sum: Decoder | None
+    ) -> _Scored:
+        mixers = self.kernels.packed_mixers(
+            batch.visible_until,
+            batch.positions,
+            self.spec.longest_sequence,
+            self.spec.architecture.windows,
+        )
+        targets = _ChipTargets(batch.source, batch.target, batch.sequence > 0)
+        return self._score(model, self._inputs(batch), mixers, targets, gradient_sum)
+
+    def _score_shared_rows(
+        self, model: Decoder, batch: Microbatch[Array], gradient_sum: Decoder | None
+    ) -> _Scored:
+        parts = self.parts
+        indices = parts.token_indices(*batch.tokens.shape)
+        mixers = part_mixers(
+            self.kernels, parts, batch, self.spec.architecture.windows, self.spec.longest_sequence
+        )
+        inputs = jax.tree.map(lambda array: _take_tokens(array, indices), self._inputs(batch))
+        local = parts.local_targets(batch.source, batch.sequence > 0)
+        targets = _ChipTargets(local.source, _take_tokens(batch.target, local.token), local.real)
+        scores, routing = self._score(model, inputs, mixers, targets, gradient_sum)
+        scores = jax.tree.map(
+            lambda part: _take_tokens(parts.all_gather(part), local.found_at), scores
+        )
+        return _Scored(scores, routing)
+
+    def _inputs(self, batch: Microbatch[Array]) -> _ChipInputs:
+        recorded = batch.routing
+        if recorded is not None:
+            layers = self.spec.architecture.routed_layers
+            recorded = recorded.reshape(*batch.tokens.shape, layers, -1)
+        return _ChipInputs(batch.tokens, batch.positions, batch.is_input, recorded)
+
+    def _score(
+        self,
+        model: Decoder,
+        inputs: _ChipInputs,
+        mixers: Mixers,
+        targets: _ChipTargets,
+        gradient_sum: Decoder | None,
+    ) -> _Scored:
+        spec = self.spec
+        replayed = inputs.recorded if spec.replay_routing else None
+        hidden, own = model.forward(
+            inputs.tokens,
+            inputs.positions,
+            mixers,
+            self.kernels,
+            gradient_sum,
+            offload=self.offload,
+            routing=replayed,
+            real=inputs.is_input,
+        )
+        scores = self.kernels.head_logprobs(
+            Targets(_take_tokens(hidden, targets.source), targets.ids, targets.real),
+            model.head_weight,
+            spec.to_logits,
+            with_entropy=bool(spec.entropy_coef) or spec.own_loss is not None,
+        )
+        experts = spec.architecture.experts
+        if own is None or experts is None:
+            return _Scored(scores, None)
+        counted = jax.vmap(lambda none, source, real: none.at[source].max(real))(
+            jnp.zeros_like(inputs.is_input), targets.source, targets.real
+        )
+        used = own if replayed is None else replayed
+        return _Scored(scores, RoutingSums.of(own, inputs.recorded, used, counted, experts.count))
+
+
+def _take_tokens(rows: Array, indices: Array) -> Array:
+    """Returns the tokens at `indices` of each row."""
+    return jnp.take_along_axis(rows, indices.reshape(indices.shape + (1,) * (rows.ndim - 2)), 1)
+
+
+def _microbatch_loss(
+    scores: TokenScores,
+    reference_logprobs: Float32[Array, "row token"] | None,
+    batch: Microbatch[Array],
+    spec: LearnerSpec,
+) -> MicrobatchSums:
+    """Returns the weighted sum of the tokens' losses, with the sums that are logged beside it."""
+    real = batch.sequence > 0
+    current = jax.lax.stop_gradient(scores.logprobs)
+    if spec.is_supervised:  # Nothing was sampled, so there is no mismatch.
+        batch = batch._replace(sampler_logprobs=current)
+    tokens = LossInputs(
+        logprobs=scores.logprobs,
+        sampler_logprobs=batch.sampler_logprobs,
+        advantages=batch.advantages,
+        entropy=scores.entropy,
+        lag=batch.lag,
+        sequence=batch.sequence,
+        reference=reference_logprobs,
+    )
+    old = jnp.where(jnp.isnan(batch.old_logprobs), current, batch.old_logprobs)
+    own: dict[str, Array] = {}
+    if spec.own_loss is None:
+        losses = jax.vmap(policy_loss, (0, 0, None))(tokens, old, spec.clipping)
+    else:
+        losses, own = _own_losses(spec.own_loss, tokens)
+
+    kl = jnp.zeros_like(scores.logprobs)
+    if reference_logprobs is not None:
+        kl = kl_estimate(scores.logprobs, reference_logprobs)
+    if spec.kl_coef:
+        losses += spec.kl_coef * kl
+    if spec.entropy_coef:
+        losses -= spec.entropy_coef * scores.entropy
+    loss = jnp.where(real, losses * batch.weights, 0).sum()
+
+    clipped = real & jax.vmap(is_clipped, (0, 0, None))(tokens, old, spec.clipping)
+    has_lag = real[..., None] & (batch.lag[..., None] == jnp.arange(spec.lags))
+    mismatch = kl_estimate(batch.sampler_logprobs, scores.logprobs)
+    return MicrobatchSums(
+        loss=loss,
+        clipped=clipped.sum(),
+        kl=kl.sum(),
+        tokens=has_lag.sum((0, 1)),
+        mismatch=jnp.where(has_lag, mismatch[..., None], 0).sum((0, 1)),
+        own={name: jnp.where(real, value, 0).sum(dtype=jnp.float32) for name, value in own.items()},
+    )
+
+
+def _own_losses(loss: OwnLoss, tokens: LossInputs) -> tuple[Array, dict[str, Array]]:
+    """Calls the user's loss on each row, and checks the shapes of its losses and metrics."""
+    found: Any = jax.vmap(loss)(tokens)
+    has_metrics = isinstance(found, tuple) and len(found) == 2 and isinstance(found[1], dict)
+    losses, metrics = found if has_metrics else (found, {})
+    if getattr(losses, "shape", None) != tokens.logprobs.shape:
+        raise InputError(
+            "learner.loss did not return one value for each token.",
+            'Do not sum or average them. With metrics, return `losses, {"name": values}`.',
+        )
+    for name, values in metrics.items():
+        if getattr(values, "shape", None) != tokens.logprobs.shape:
+            raise InputError(
+                f"The metric {name!r} of learner.loss does not have one value for each token.",
+                "Do not sum or average it: rows hold padding. Its mean over the step is logged.",
+            )
+    return losses, metrics
+
+
+def _to_logits(job: Job) -> PolicyLogits:
+    """Returns how the head's output becomes the logits of the policy that is trained."""
+    vocab_size = job.architecture.vocab_size
+    if job.is_supervised:
+        # As in any other library, there is no temperature, and padding ids learn to be unlikely.
+        return PolicyLogits(1.0, vocab_size, vocab_size)
+    return PolicyLogits(job.config.sampling.temperature, job.real_tokens, vocab_size)
+
+
+def _optimizer_spec(job: Job) -> OptimizerSpec:
+    learner = job.config.learner
+    if learner.optimizer is None or job.is_teacher:
+        return AdamW(learner.beta1, learner.beta2, learner.adam_epsilon, learner.weight_decay)
+    if not is_levanter_config(learner.optimizer):
+        return OptaxOptimizer(learner.optimizer)
+    # Importing Levanter's optimisers takes seconds, which other runs should not pay.
+    from slicerl.learner.levanter_optimizers import LevanterOptimizer
+
+    return LevanterOptimizer(job.config)

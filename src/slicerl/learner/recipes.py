@@ -1,4 +1,7 @@
-"""Three ways to make a step's datums, for the one loop: rewards, given replies, or a teacher."""
+"""Recipes, which make a step's datums: from rewards, from given replies, or from a teacher.
+
+The training loop is the same for all three. A recipe lasts for one incarnation.
+"""
 
 import abc
 import asyncio
@@ -7,13 +10,12 @@ import math
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from itertools import batched
 
 import numpy as np
 
 from slicerl.algorithms.advantages import length_penalty, step_advantages
 from slicerl.algorithms.datums import (
-    Counted,
+    LossEpisode,
     can_be_learned,
     episode_datums,
     minibatches,
@@ -23,7 +25,7 @@ from slicerl.algorithms.datums import (
 )
 from slicerl.algorithms.presets import Algorithm
 from slicerl.learner.client import LearnerClient, TeacherClient
-from slicerl.learner.dispatcher import Dispatcher
+from slicerl.learner.training import Dispatcher
 from slicerl.monitor.metrics import is_pass
 from slicerl.replay.buffer import Batch
 from slicerl.replay.reuse import ReusePool
@@ -31,32 +33,43 @@ from slicerl.rundir.records import Record
 from slicerl.types import Datum, Demonstration, Episode, Group, Problem, Trace
 from slicerl.worker.job import Job
 
-# Part: What the learner's loop asks of a recipe.
+_NOTHING_SAMPLED = {
+    "entropy": None,
+    "lag": None,
+    "sampled_tokens": 0,
+    "ungraded": 0,
+    "flat_groups": 0,
+}
+# Held-out rows are scored a step's worth at a time, to bound each call, but at least this many.
+_LEAST_ROWS_AT_A_TIME = 64
 
 
 @dataclass(frozen=True)
-class Prepared:
+class PreparedStep:
+    """What a recipe makes of a step's groups."""
+
     groups: list[Group]
-    """All of the step's, for the record."""
+    """All of the step's groups, with their advantages, as they are to be stored."""
     minibatches: list[list[Datum]]
     metrics: Record = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
-class Measure:
-    """A score that is a mean over tokens. The lists have an entry for each held-out problem."""
+class TokenScore:
+    """An evaluation's score that is a mean over tokens. Each list has an entry for each problem."""
 
     name: str
     sums: list[float]
     tokens: list[int]
 
     def mean(self, problems: Sequence[int]) -> float | None:
+        """Returns the mean over the tokens of these problems, or None if they have none."""
         tokens = sum(self.tokens[number] for number in problems)
         return sum(self.sums[number] for number in problems) / tokens if tokens else None
 
 
 class Recipe(abc.ABC):
-    """For one incarnation."""
+    """What the training loop asks of a way to train."""
 
     def __init__(self, job: Job, dispatcher: Dispatcher) -> None:
         self._job = job
@@ -65,24 +78,25 @@ class Recipe(abc.ABC):
 
     @abc.abstractmethod
     async def take(self, step: int) -> Batch:
-        """Waits for the step's groups."""
+        """Waits for the step's groups, and returns them."""
 
     @abc.abstractmethod
-    async def prepare(self, step: int, groups: list[Group]) -> Prepared: ...
+    async def prepare(self, step: int, groups: list[Group]) -> PreparedStep:
+        """Turns the step's groups into the datums of each minibatch."""
 
-    async def measure_weights(self, problems: Sequence[Problem]) -> Measure | None:
-        """An evaluation's score that needs the learner's weights, and no replies."""
+    async def score_weights(self, problems: Sequence[Problem]) -> TokenScore | None:
+        """Returns the evaluation score that needs the learner's weights, if there is one."""
         return None
 
-    async def measure_replies(self, groups: Sequence[Group]) -> Measure | None:
-        """An evaluation's score that its replies give, beside their rewards."""
+    async def score_replies(self, groups: Sequence[Group]) -> TokenScore | None:
+        """Returns the score, beside rewards, that an evaluation's replies give, if there is one."""
         return None
 
     def cancel(self) -> None:  # noqa: B027 (most have nothing under way)
         """Ends any work in the background."""
 
-    def received(self, groups: list[Group]) -> list[Group]:
-        """Where there is no grader, it is no error that an episode has no grade."""
+    def without_grading_errors(self, groups: list[Group]) -> list[Group]:
+        """In a run with no grader, clears the error that each episode has for lack of a grade."""
         if self._job.is_graded:
             return groups
         cleared = []
@@ -96,35 +110,35 @@ class Recipe(abc.ABC):
         return self._job.max_turns * self._config.sampling.max_new_tokens
 
 
-# Part: Reinforcement learning: a reply is made likelier by how far its reward beat its group's.
+class RlRecipe(Recipe):
+    """Reinforcement learning: a reply is made likelier by how far its reward beat its group's."""
 
-
-class FromRewards(Recipe):
     def __init__(self, job: Job, dispatcher: Dispatcher) -> None:
         super().__init__(job, dispatcher)
         self._pool = ReusePool(job.config)
         if job.config.replay.drop_solved is None:
-            dispatcher.schedule.take_back_solved()
+            dispatcher.schedule.restore_solved()
 
     async def take(self, step: int) -> Batch:
         batch = await self._dispatcher.take("train", step)
-        while more := self._further_tickets(batch.groups):
+        while more := self._resampled_indices(batch.groups):
             further = await self._dispatcher.take_more(step, more)
             batch = Batch(batch.groups + further.groups, batch.redone + further.redone)
         return batch
 
-    def _further_tickets(self, groups: Sequence[Group]) -> range:
-        """As many as should fill the step, going by its share of flat groups so far.
+    def _resampled_indices(self, groups: Sequence[Group]) -> range:
+        """Returns the indices of the tickets to add, to replace a step's zero-variance groups.
 
-        One for each flat group would take many rounds, each as long as its longest reply.
+        It adds as many as should fill the step, at the share of such groups so far. One ticket for
+        each would take many rounds, and each round waits for its longest reply.
         """
         width = self._config.sampling.prompts_per_step
         useful = sum(map(_has_signal, groups))
-        likely = math.ceil((width - useful) * len(groups) / useful) if useful else width
-        most = width * (1 + self._config.replay.resample_flat)
-        return range(len(groups), min(len(groups) + min(likely, width), most))
+        needed = math.ceil((width - useful) * len(groups) / useful) if useful else width
+        limit = width * (1 + self._config.replay.resample_flat)
+        return range(len(groups), min(len(groups) + min(needed, width), limit))
 
-    async def prepare(self, step: int, groups: list[Group]) -> Prepared:
+    async def prepare(self, step: int, groups: list[Group]) -> PreparedStep:
         config = self._config.learner
         chosen, metrics = self._pool.refill(step, groups)
         if self._config.replay.resample_flat:
@@ -141,9 +155,10 @@ class FromRewards(Recipe):
         for group in groups:
             own = by_ticket.get(group.ticket.key, np.zeros(len(group.episodes)))
             recorded.append(with_advantages(group, own, Algorithm.of(config)))
-        return Prepared(recorded, datums, metrics | self._penalty(groups) | self._drop(groups))
+        metrics |= self._penalty_metrics(groups) | self._drop_solved(groups)
+        return PreparedStep(recorded, datums, metrics)
 
-    def _penalty(self, groups: Sequence[Group]) -> Record:
+    def _penalty_metrics(self, groups: Sequence[Group]) -> Record:
         config = self._config.learner
         if not config.overlong_tokens:
             return {}
@@ -153,8 +168,8 @@ class FromRewards(Recipe):
             penalties += [length_penalty(episode, config, limit) for episode in group.episodes]
         return {"length_penalty": statistics.fmean(penalties) if penalties else None}
 
-    def _drop(self, groups: Sequence[Group]) -> Record:
-        """Takes the problems that were solved out of later epochs."""
+    def _drop_solved(self, groups: Sequence[Group]) -> Record:
+        """Takes solved problems out of later epochs, and returns the metric that counts them."""
         share = self._config.replay.drop_solved
         if share is None:
             return {}
@@ -168,24 +183,13 @@ class FromRewards(Recipe):
 
 
 def _has_signal(group: Group) -> bool:
-    """By the grader's rewards, before any length penalty."""
+    """Returns whether a group's rewards differ, before any length penalty."""
     return len({episode.reward for episode in group.episodes} - {None}) > 1
 
 
-# Part: Fine-tuning: the replies are given, and nothing is sampled to train on.
+class SupervisedRecipe(Recipe):
+    """Fine-tuning: the replies are given, and nothing is sampled to train on."""
 
-_NOTHING_SAMPLED = {
-    "entropy": None,
-    "lag": None,
-    "sampled_tokens": 0,
-    "ungraded": 0,
-    "flat_groups": 0,
-}
-# So that a call with held-out rows is no larger than the hosts are used to.
-_LEAST_ROWS_AT_A_TIME = 64
-
-
-class FromDemonstrations(Recipe):
     def __init__(self, job: Job, dispatcher: Dispatcher, client: LearnerClient) -> None:
         super().__init__(job, dispatcher)
         self._client = client
@@ -193,28 +197,28 @@ class FromDemonstrations(Recipe):
     async def take(self, step: int) -> Batch:
         self._dispatcher.check()
         tickets = self._dispatcher.schedule.tickets(step)
-        return Batch([Group(one, (_episode(one.problem, step),)) for one in tickets], redone=0)
+        return Batch([Group(one, (_as_episode(one.problem, step),)) for one in tickets], redone=0)
 
-    async def prepare(self, step: int, groups: list[Group]) -> Prepared:
+    async def prepare(self, step: int, groups: list[Group]) -> PreparedStep:
         episodes = [group.episodes[0] for group in groups]
         parts = minibatches(len(episodes), self._config.learner)
         tokens = sum(len(trace.tokens) for episode in episodes for trace in episode.traces)
         datums = [self._datums(episodes[part], step) for part in parts]
-        return Prepared(groups, datums, _NOTHING_SAMPLED | {"tokens": tokens})
+        return PreparedStep(groups, datums, _NOTHING_SAMPLED | {"tokens": tokens})
 
-    async def measure_weights(self, problems: Sequence[Problem]) -> Measure:
-        measure = Measure("loss", [0.0] * len(problems), [0] * len(problems))
+    async def score_weights(self, problems: Sequence[Problem]) -> TokenScore:
+        score = TokenScore("loss", [0.0] * len(problems), [0] * len(problems))
         at_a_time = max(_LEAST_ROWS_AT_A_TIME, self._config.sampling.prompts_per_step)
-        for numbers in batched(range(len(problems)), at_a_time):
+        for numbers in itertools.batched(range(len(problems)), at_a_time):
             self._dispatcher.check()
-            datums = self._datums([_episode(problems[number], 0) for number in numbers], 0)
+            datums = self._datums([_as_episode(problems[number], 0) for number in numbers], 0)
             for datum, logprobs in zip(datums, await self._client.forward(datums), strict=True):
-                measure.sums[numbers[datum.group]] -= float(logprobs.sum(dtype=np.float64))
-                measure.tokens[numbers[datum.group]] += int(datum.trained.sum())
-        return measure
+                score.sums[numbers[datum.group]] -= float(logprobs.sum(dtype=np.float64))
+                score.tokens[numbers[datum.group]] += int(datum.trained.sum())
+        return score
 
     def _datums(self, episodes: Sequence[Episode], step: int) -> list[Datum]:
-        counted = [Counted(episode, 1.0, number) for number, episode in enumerate(episodes)]
+        counted = [LossEpisode(episode, 1.0, number) for number, episode in enumerate(episodes)]
         weights = token_weights(counted, self._config.learner, self._job.episode_tokens)
         datums = []
         for (episode, advantage, group), weight in zip(counted, weights, strict=True):
@@ -222,8 +226,8 @@ class FromDemonstrations(Recipe):
         return datums
 
 
-def _episode(problem: Problem, step: int) -> Episode:
-    """As if the weights of `step` had sampled it, so that it is recorded like any other."""
+def _as_episode(problem: Problem, step: int) -> Episode:
+    """Returns a demonstration as if version `step` had sampled it, so it is stored as usual."""
     assert isinstance(problem, Demonstration)
     traces = []
     for tokens, trained in problem.examples:
@@ -232,15 +236,9 @@ def _episode(problem: Problem, step: int) -> Episode:
     return Episode(0, tuple(traces), problem.conversation, finish="stop", reward=None)
 
 
-# Part: Distillation: the student samples, and a token is made likelier if the teacher finds it so.
-#
-# A token's advantage is the teacher's log-prob less the student's, so the update descends
-# KL(student || teacher) on the student's own replies.
-
-
 @dataclass(frozen=True)
-class _Judged:
-    """An episode, and its datums with the teacher's advantages and no weights yet."""
+class _ScoredEpisode:
+    """An episode and its datums, which have the teacher's advantages but no loss weights yet."""
 
     episode: Episode
     datums: list[Datum]
@@ -250,68 +248,76 @@ class _Judged:
         return sum(float(datum.advantages.sum(dtype=np.float64)) for datum in self.datums)
 
 
-class FromTeacher(Recipe):
+class DistillationRecipe(Recipe):
+    """Distillation: the student samples, and a token is made likelier if the teacher finds it so.
+
+    A token's advantage is the teacher's log-prob less the student's, so the update descends
+    KL(student || teacher) on the student's own replies.
+    """
+
     def __init__(self, job: Job, dispatcher: Dispatcher, teacher: TeacherClient) -> None:
         super().__init__(job, dispatcher)
         self._teacher = teacher
-        self._ahead: asyncio.Task[tuple[Batch, list[list[_Judged]]]] | None = None
-        self._judged: list[list[_Judged]] | None = None
+        self._prefetch: asyncio.Task[tuple[Batch, list[list[_ScoredEpisode]]]] | None = None
+        self._scored: list[list[_ScoredEpisode]] | None = None
 
     async def take(self, step: int) -> Batch:
-        """A teacher with a slice of its own judges the next step while the learner trains."""
+        """Waits for the step's groups. A teacher on its own slice scores the next step early."""
         if self._config.teacher.slice is None:
             return await self._played(step)
-        self._ahead = self._ahead or asyncio.create_task(self._played_and_judged(step))
-        batch, self._judged = await self._dispatcher.wait_for(self._ahead)
+        self._prefetch = self._prefetch or asyncio.create_task(self._played_and_scored(step))
+        batch, self._scored = await self._dispatcher.wait_for(self._prefetch)
         if step + 1 < self._config.steps:
-            self._ahead = asyncio.create_task(self._played_and_judged(step + 1))
+            self._prefetch = asyncio.create_task(self._played_and_scored(step + 1))
         return batch
 
-    async def prepare(self, step: int, groups: list[Group]) -> Prepared:
-        judged = self._judged or await self._judge(groups)
+    async def prepare(self, step: int, groups: list[Group]) -> PreparedStep:
+        scored = self._scored or await self._ask_teacher(groups)
         parts = minibatches(len(groups), self._config.learner)
         recorded = []
-        for group, of_group in zip(groups, judged, strict=True):
-            recorded.append(replace(group, episodes=tuple(map(self._recorded, of_group))))
-        metrics = {"teacher_kl": _kl(judged).mean(range(len(groups)))}
-        return Prepared(recorded, [self._datums(judged[part]) for part in parts], metrics)
+        for group, episodes in zip(groups, scored, strict=True):
+            with_means = tuple(map(self._with_mean_advantage, episodes))
+            recorded.append(replace(group, episodes=with_means))
+        metrics = {"teacher_kl": _teacher_kl(scored).mean(range(len(groups)))}
+        return PreparedStep(recorded, [self._datums(scored[part]) for part in parts], metrics)
 
-    async def measure_replies(self, groups: Sequence[Group]) -> Measure | None:
+    async def score_replies(self, groups: Sequence[Group]) -> TokenScore | None:
         if not self._job.evaluates_as_it_trains:
             return None
-        judged = []
+        scored = []
         # A step's worth at a time, so that training is not held up for all of it.
         for part in itertools.batched(groups, self._config.sampling.prompts_per_step):
-            judged += await self._judge(part)
-        return _kl(judged)
+            scored += await self._ask_teacher(part)
+        return _teacher_kl(scored)
 
     def cancel(self) -> None:
-        if self._ahead and not self._ahead.cancel() and not self._ahead.cancelled():
-            self._ahead.exception()  # The run is ending for a reason of its own.
+        if self._prefetch and not self._prefetch.cancel() and not self._prefetch.cancelled():
+            self._prefetch.exception()  # Marks it as seen. The run is ending with another error.
 
     async def _played(self, step: int) -> Batch:
         batch = await self._dispatcher.take("train", step)
-        return replace(batch, groups=self.received(batch.groups))
+        return replace(batch, groups=self.without_grading_errors(batch.groups))
 
-    async def _played_and_judged(self, step: int) -> tuple[Batch, list[list[_Judged]]]:
+    async def _played_and_scored(self, step: int) -> tuple[Batch, list[list[_ScoredEpisode]]]:
         batch = await self._played(step)
-        return batch, await self._judge(batch.groups)
+        return batch, await self._ask_teacher(batch.groups)
 
-    async def _judge(self, groups: Sequence[Group]) -> list[list[_Judged]]:
-        judged = [_unjudged(group, number) for number, group in enumerate(groups)]
-        everything = list(itertools.chain.from_iterable(judged))
+    async def _ask_teacher(self, groups: Sequence[Group]) -> list[list[_ScoredEpisode]]:
+        """Returns each group's episodes, with the advantages that the teacher's log-probs give."""
+        scored = [_unscored(group, number) for number, group in enumerate(groups)]
+        everything = list(itertools.chain.from_iterable(scored))
         datums = [datum for one in everything for datum in one.datums]
-        answers = iter(await self._teacher.forward(datums) if datums else ())
+        teacher_logprobs = iter(await self._teacher.forward(datums) if datums else ())
         for one in everything:
             for place, datum in enumerate(one.datums):
-                advantages = next(answers) - datum.sampler_logprobs
+                advantages = next(teacher_logprobs) - datum.sampler_logprobs
                 one.datums[place] = replace(datum, advantages=advantages)
-        return judged
+        return scored
 
-    def _datums(self, groups: Sequence[list[_Judged]]) -> list[Datum]:
+    def _datums(self, groups: Sequence[list[_ScoredEpisode]]) -> list[Datum]:
         config = self._config.learner
         learned = list(filter(self._is_learned, itertools.chain.from_iterable(groups)))
-        counted = [Counted(one.episode, 0.0, one.datums[0].group) for one in learned]
+        counted = [LossEpisode(one.episode, 0.0, one.datums[0].group) for one in learned]
         weights = token_weights(counted, config, self._longest_episode)
         datums = []
         for one, weight in zip(learned, weights, strict=True):
@@ -319,24 +325,24 @@ class FromTeacher(Recipe):
                 datums.append(replace(datum, weights=np.broadcast_to(weight, datum.tokens.shape)))
         return datums
 
-    def _recorded(self, one: _Judged) -> Episode:
+    def _with_mean_advantage(self, one: _ScoredEpisode) -> Episode:
         if not self._is_learned(one):
             return one.episode
         return replace(one.episode, advantage=one.total / one.episode.sampled_tokens)
 
-    def _is_learned(self, one: _Judged) -> bool:
+    def _is_learned(self, one: _ScoredEpisode) -> bool:
         return can_be_learned(one.episode, Algorithm.of(self._config.learner))
 
 
-def _unjudged(group: Group, number: int) -> list[_Judged]:
+def _unscored(group: Group, number: int) -> list[_ScoredEpisode]:
     step = group.ticket.step
     return [
-        _Judged(episode, episode_datums(episode, step, number, advantage=0.0, weight=0.0))
+        _ScoredEpisode(episode, episode_datums(episode, step, number, advantage=0.0, weight=0.0))
         for episode in group.episodes
     ]
 
 
-def _kl(groups: Sequence[list[_Judged]]) -> Measure:
+def _teacher_kl(groups: Sequence[list[_ScoredEpisode]]) -> TokenScore:
     sums = [-sum(one.total for one in group) for group in groups]
     tokens = [sum(one.episode.sampled_tokens for one in group) for group in groups]
-    return Measure("teacher_kl", sums, tokens)
+    return TokenScore("teacher_kl", sums, tokens)

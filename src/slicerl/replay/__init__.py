@@ -1,1 +1,1 @@
-"""Which problems are played, and how their groups reach the learner."""
+"""The schedule of problems, and the buffer that carries tickets out and groups back."""

@@ -1,7 +1,7 @@
-"""The one rule that deals the work. No clock, thread or Ray is in here.
+"""The replay buffer, which leases tickets to workers. It has no clock, thread or Ray.
 
 A worker may lease a ticket of step s once the version that it has loaded is at least s - max_lag.
-The lowest step is dealt first, and every ticket ends as exactly one group.
+The lowest step is leased first, and every ticket ends as exactly one group.
 
 An evaluation of version v needs exactly v. Some workers stay at v until it is sampled, and fill the
 slots that training leaves free. The others, and the learner, go on.
@@ -16,22 +16,24 @@ from typing import NamedTuple
 from slicerl.types import Group, Manifest, Split, Ticket, Version
 
 FAILURES_ALLOWED = 3
+"""A ticket whose workers die this often ends as an empty group."""
 
 type _Key = tuple[Split, int, int]
 
 
 @dataclass(frozen=True)
 class Batch:
-    """The groups of one step in the order of their tickets, and how often one was dealt again."""
+    """A step's groups in the order of their tickets, and how many leases had to be redone."""
 
     groups: list[Group]
     redone: int
 
 
 class WorkerStatus(NamedTuple):
-    """What a worker says of itself when it asks for work."""
+    """The state that a worker reports when it asks for work."""
 
     loaded: Version | None
+    """The version that it samples with."""
     known: Version | None
     """The version that it is fetching, or else has loaded."""
     free_slots: int
@@ -39,14 +41,19 @@ class WorkerStatus(NamedTuple):
     """Whether an episode of an evaluation may still ask it for a reply."""
 
 
-class Deal(NamedTuple):
+class Assignment(NamedTuple):
+    """The buffer's answer to a worker that asks for work."""
+
     tickets: list[Ticket]
     manifest: Manifest | None
     """A version that the worker should load."""
 
 
 class ReplayBuffer:
-    """Serves one incarnation. `samples` is the number of episodes in a ticket of each split."""
+    """The open tickets and finished groups of one incarnation.
+
+    `samples` is the number of episodes in a ticket of each split.
+    """
 
     def __init__(
         self, incarnation: int, max_lag: int, samples: Mapping[Split, int], workers: int = 1
@@ -60,7 +67,7 @@ class ReplayBuffer:
         self._samples = samples
         self._open: dict[_Key, Ticket] = {}
         self._queues: dict[Split, list[_Key]] = {"train": [], "eval": []}
-        self._holders: dict[_Key, str] = {}
+        self._leased_to: dict[_Key, str] = {}
         self._failures: Counter[_Key] = Counter()
         self._sizes: Counter[tuple[Split, int]] = Counter()
         self._finished: dict[tuple[Split, int], list[Group]] = {}
@@ -76,17 +83,17 @@ class ReplayBuffer:
         self.add(tickets)
 
     def add(self, tickets: Sequence[Ticket]) -> None:
-        """A step that was taken may get more tickets, and is then taken once more for those."""
+        """Opens tickets. A step that was taken may get more, and is then taken again for those."""
         for ticket in tickets:
             self._open[ticket.key] = ticket
             self._sizes[ticket.split, ticket.step] += 1
             heapq.heappush(self._queues[ticket.split], ticket.key)
 
-    def lease(self, worker: str, status: WorkerStatus) -> Deal:
-        """Tickets until the free slots are covered. The last one's episodes may have to wait."""
+    def lease(self, worker: str, status: WorkerStatus) -> Assignment:
+        """Leases a worker tickets until its free slots are covered, or the last overfills them."""
         wanted = self._manifest_for(worker, status)
         if wanted is None:
-            return Deal([], None)
+            return Assignment([], None)
         tickets = []
         free_slots = status.free_slots
         for split, queue in self._queues.items():
@@ -95,26 +102,29 @@ class ReplayBuffer:
                 if not self._may_play(ticket, worker, status, wanted.version):
                     break
                 heapq.heappop(queue)
-                self._holders[ticket.key] = worker
+                self._leased_to[ticket.key] = worker
                 tickets.append(ticket)
                 free_slots -= self._samples[split]
-        is_news = wanted.version != status.known and self._may_load(worker, wanted.version)
-        return Deal(tickets, wanted if is_news else None)
+        is_new = wanted.version != status.known and self._may_load(worker, wanted.version)
+        return Assignment(tickets, wanted if is_new else None)
 
     def submit(self, worker: str, incarnation: int, group: Group) -> bool:
-        """Takes a group from the worker that holds its ticket. Anything else changes nothing."""
-        if incarnation != self.incarnation or self._holders.get(group.ticket.key) != worker:
+        """Accepts a group, and returns true, only from the worker that holds its ticket."""
+        if incarnation != self.incarnation or self._leased_to.get(group.ticket.key) != worker:
             return False
-        del self._holders[group.ticket.key]
+        del self._leased_to[group.ticket.key]
         self._finish(group)
         return True
 
     def release(self, worker: str) -> None:
-        """Deals a dead worker's tickets again. One that keeps failing may be why, so it ends."""
+        """Puts a dead worker's tickets back in the queue.
+
+        A ticket that keeps failing may be what kills its workers, so it ends as an empty group.
+        """
         self._evaluators.discard(worker)
         for key in self._held_by(worker):
             ticket = self._open[key]
-            del self._holders[key]
+            del self._leased_to[key]
             self._failures[key] += 1
             if self._failures[key] < FAILURES_ALLOWED:
                 heapq.heappush(self._queues[ticket.split], key)
@@ -125,7 +135,7 @@ class ReplayBuffer:
         return 0 < self._sizes[split, step] == len(self._finished.get((split, step), ()))
 
     def take(self, split: Split, step: int) -> Batch:
-        """Hands over a complete step, and forgets it."""
+        """Returns the groups of a complete step, and forgets them."""
         del self._sizes[split, step]
         if split == "eval":
             self._evaluated = None
@@ -136,6 +146,7 @@ class ReplayBuffer:
         return Batch(groups, redone=failures - given_up)
 
     def _manifest_for(self, worker: str, status: WorkerStatus) -> Manifest | None:
+        """Decides whether a worker evaluates, and returns the version that it should have."""
         if not self._queues["eval"]:
             if not status.is_evaluating:
                 self._evaluators.discard(worker)
@@ -144,7 +155,7 @@ class ReplayBuffer:
         return self._evaluated if worker in self._evaluators else self._newest
 
     def _most_evaluators(self) -> int:
-        """Half of the workers, unless the learner has nothing to do meanwhile."""
+        """Returns how many workers may evaluate: half, or all if training would wait anyway."""
         is_training = self._max_lag > 0 and any(split == "train" for split, _ in self._sizes)
         return max(1, self._workers // 2) if is_training else self._workers
 
@@ -158,13 +169,14 @@ class ReplayBuffer:
         return oldest.step >= ticket.step - self._max_lag
 
     def _may_load(self, worker: str, version: Version) -> bool:
+        """Returns whether a version is new enough for all the tickets that the worker holds."""
         if self._newest and version == self._newest.version:
             return True
         steps = [step for _, step, _ in self._held_by(worker)]
         return all(version.step >= step - self._max_lag for step in steps)
 
     def _held_by(self, worker: str) -> list[_Key]:
-        return [key for key, holder in self._holders.items() if holder == worker]
+        return [key for key, holder in self._leased_to.items() if holder == worker]
 
     def _finish(self, group: Group) -> None:
         ticket = self._open.pop(group.ticket.key)

@@ -1,4 +1,4 @@
-"""Replay: a flat group teaches nothing, so an earlier group that had signal may take its place."""
+"""Experience replay: an earlier group with signal takes the place of a zero-variance group."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from slicerl.types import Group
 
 
 @dataclass
-class _Kept:
+class _PooledGroup:
     group: Group
     uses: int = 0
 
@@ -20,32 +20,32 @@ class _Kept:
 
 
 class ReusePool:
-    """It is not saved, so it starts empty after a restart."""
+    """The recent groups that had signal. It is not saved, so it starts empty after a restart."""
 
     def __init__(self, config: Config) -> None:
         self._config = config
-        self._kept: list[_Kept] = []
+        self._kept: list[_PooledGroup] = []
 
     def refill(self, step: int, groups: Sequence[Group]) -> tuple[list[Group], Record]:
-        """The groups to train on, and a record of which were replaced by which."""
+        """Returns the groups to train on, and metrics that say which were replaced by which."""
         if not self._config.replay.reuse_age:
             return list(groups), {}
         self._kept = [kept for kept in self._kept if self._is_usable(kept, step)]
         # The least used first, and of those the newest. None comes twice in a step.
-        offers = iter(sorted(self._kept, key=lambda kept: (kept.uses, -kept.step)))
+        candidates = iter(sorted(self._kept, key=lambda kept: (kept.uses, -kept.step)))
         chosen = list(groups)
         reused = []
         for index, group in enumerate(groups):
             rewards = [episode.reward for episode in group.episodes]
             if advantages(rewards, self._config.learner).any():
-                self._kept.append(_Kept(group))
-            elif offer := next(offers, None):
-                offer.uses += 1
-                chosen[index] = offer.group
-                source = {"from_step": offer.step, "from_index": offer.group.ticket.index}
+                self._kept.append(_PooledGroup(group))
+            elif candidate := next(candidates, None):
+                candidate.uses += 1
+                chosen[index] = candidate.group
+                source = {"from_step": candidate.step, "from_index": candidate.group.ticket.index}
                 reused.append({"index": index, **source})
         return chosen, {"replayed": len(reused) / len(groups), "reused": reused}
 
-    def _is_usable(self, kept: _Kept, step: int) -> bool:
+    def _is_usable(self, kept: _PooledGroup, step: int) -> bool:
         replay = self._config.replay
         return step - kept.step <= replay.reuse_age and kept.uses < replay.reuse_times

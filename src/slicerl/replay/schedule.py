@@ -1,7 +1,8 @@
-"""Which problem each ticket holds.
+"""The schedule, which decides the problem that each ticket holds.
 
-Within a lesson that follows from the seed alone. Which lesson comes next can depend on rewards,
-but only on those of steps that were trained when the ticket was opened, so not on timing.
+Within a lesson, the order follows from the seed alone. Which lesson comes next can depend on
+rewards, but only on those of steps that were trained when the ticket was opened, and so never on
+timing.
 """
 
 import copy
@@ -26,11 +27,13 @@ log = logging.getLogger(__name__)
 
 
 @dataclass
-class _Progress:
-    """Of one lesson. Checkpoints store these fields under their names."""
+class _LessonProgress:
+    """How far training has come in one lesson. Checkpoints store these fields by name."""
 
     dealt: int = 0
+    """How many of its problems were put on tickets or skipped as solved."""
     credit: float = 0.0
+    """How many tickets it is owed, by its weight."""
     recent: list[tuple[float, bool]] = field(default_factory=list)
     """For each of its last groups, the mean reward and whether the rewards differed."""
     open: bool = False
@@ -64,41 +67,47 @@ class Schedule:
         for name in self._lessons:
             self._problems[name] = [one for one in problems if one.lesson == name or not name]
 
-        self._progress = {name: _Progress() for name in self._lessons}
+        self._progress = {name: _LessonProgress() for name in self._lessons}
         # For each open step, the lesson of each ticket and how many that lesson had dealt before.
         self._untrained: dict[str, list[tuple[str, int]]] = {}
         self._solved: dict[str, set[str]] = {name: set() for name in self._lessons}
         if state:
             state = copy.deepcopy(state)
-            self._progress = {name: _Progress(**kept) for name, kept in state["lessons"].items()}
+            self._progress = {
+                name: _LessonProgress(**kept) for name, kept in state["lessons"].items()
+            }
             self._untrained = state["steps"]
             self._solved |= {name: set(ids) for name, ids in state.get("solved", {}).items()}
         self._unlock()
 
     def tickets(self, step: int) -> list[Ticket]:
-        """Ask for the steps in order. One opened before a checkpoint is the same after it."""
+        """Returns a step's tickets. Ask for the steps in order.
+
+        A step that was opened before a checkpoint has the same tickets after a resume.
+        """
         return self.tickets_at(step, range(self._width))
 
     def tickets_at(self, step: int, indices: range) -> list[Ticket]:
-        """Past `width`, they are further problems for a step that is open."""
+        """Returns some of a step's tickets. Indices past `width` add problems to an open step."""
         dealt = self._untrained.setdefault(str(step), [])
         while len(dealt) < indices.stop:
-            dealt.append(self._deal())
+            dealt.append(self._next_problem())
         return [Ticket("train", step, index, self._problem(*dealt[index])) for index in indices]
 
     @property
     def epoch(self) -> float:
-        """How many passes over the problems the trained steps have made."""
+        """The number of passes over the problems that the trained steps have made."""
         dealt = sum(progress.dealt for progress in self._progress.values())
         untrained = sum(map(len, self._untrained.values()))
         return (dealt - untrained) / sum(map(len, self._problems.values()))
 
     @property
     def solved(self) -> int:
+        """The number of problems that are left out because they were solved."""
         return sum(map(len, self._solved.values()))
 
     def drop(self, solved: Iterable[Problem]) -> None:
-        """Deals them no more, unless that would leave their lesson with nothing."""
+        """Leaves solved problems out from now on, unless their lesson would then have none."""
         for problem in solved:
             name = "" if "" in self._lessons else problem.lesson
             self._solved[name].add(problem.id)
@@ -107,12 +116,13 @@ class Schedule:
                 log.warning("Every problem of %s was solved, so all are dealt again.", what)
                 self._solved[name].clear()
 
-    def take_back_solved(self) -> None:
+    def restore_solved(self) -> None:
+        """Puts all the dropped problems back."""
         for ids in self._solved.values():
             ids.clear()
 
     def observe(self, step: int, groups: Sequence[Group]) -> list[str]:
-        """Takes note of a trained step, and returns the lessons that it opened."""
+        """Records a trained step's rewards, and returns the lessons that they unlocked."""
         del self._untrained[str(step)]
         for group in groups:
             rewards = [episode.reward for episode in group.episodes if episode.reward is not None]
@@ -123,6 +133,7 @@ class Schedule:
         return self._unlock()
 
     def state(self) -> Record:
+        """Returns what a checkpoint must store for the schedule to go on from here."""
         lessons = {name: asdict(progress) for name, progress in self._progress.items()}
         state = {"lessons": lessons, "steps": copy.deepcopy(self._untrained)}
         solved = {name: sorted(ids) for name, ids in self._solved.items() if ids}
@@ -140,19 +151,23 @@ class Schedule:
                 opened.append(name)
         return opened
 
-    def _deal(self) -> tuple[str, int]:
-        """Each lesson earns its share of a ticket and the richest gets it, so shares are exact."""
+    def _next_problem(self) -> tuple[str, int]:
+        """Returns the next ticket's lesson, and the problem's number in that lesson's order.
+
+        Each lesson is credited its share of the ticket, and the one with the most credit gets it.
+        So the shares are exact, where random draws would only be right on average.
+        """
         weights = {name: self._weight(name) for name, one in self._progress.items() if one.open}
         total = sum(weights.values())
         for name, weight in weights.items():
             self._progress[name].credit += weight / total
-        richest = max(weights, key=lambda name: self._progress[name].credit)
-        progress = self._progress[richest]
+        chosen = max(weights, key=lambda name: self._progress[name].credit)
+        progress = self._progress[chosen]
         progress.credit -= 1
-        while self._solved[richest] and self._is_solved(richest, progress.dealt):
+        while self._solved[chosen] and self._is_solved(chosen, progress.dealt):
             progress.dealt += 1
         progress.dealt += 1
-        return richest, progress.dealt - 1
+        return chosen, progress.dealt - 1
 
     def _is_solved(self, name: str, number: int) -> bool:
         return self._problem(name, number).id in self._solved[name]
@@ -161,8 +176,8 @@ class Schedule:
         if not self._is_adaptive:
             return self._lessons[name].weight
         # Groups not yet seen count as having signal, so that a new lesson gets its chance.
-        flat = sum(not had_signal for _, had_signal in self._progress[name].recent)
-        return self._lessons[name].weight * max(1 - flat / _RECENT_GROUPS, _LEAST_SHARE)
+        zero_variance = sum(not had_signal for _, had_signal in self._progress[name].recent)
+        return self._lessons[name].weight * max(1 - zero_variance / _RECENT_GROUPS, _LEAST_SHARE)
 
     def _problem(self, name: str, number: int) -> Problem:
         epoch, place = divmod(number, len(self._problems[name]))

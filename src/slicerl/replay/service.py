@@ -1,4 +1,4 @@
-"""The replay buffer with waiting added. Debug mode calls it directly; under Ray it is an actor."""
+"""The replay buffer as an async service, whose callers can wait for work or for groups."""
 
 import asyncio
 import contextlib
@@ -16,6 +16,8 @@ LONGEST_WAIT = 1.0
 
 @dataclass(frozen=True)
 class Lease:
+    """The work that a worker is given, and the state of the buffer that gave it."""
+
     tickets: list[Ticket]
     manifest: Manifest | None
     """A version that the worker should load."""
@@ -25,15 +27,17 @@ class Lease:
 
 
 class BufferService:
+    """Holds the current incarnation's buffer. Debug mode calls it directly, and Ray as an actor."""
+
     def __init__(self, config: Config) -> None:
         self._config = config
         self._buffer: ReplayBuffer | None = None
         self._revision = 0
-        self._news = asyncio.Event()
-        self._progress = asyncio.Event()
+        self._work_changed = asyncio.Event()
+        self._groups_changed = asyncio.Event()
 
     async def reset(self, incarnation: int) -> None:
-        """Starts empty. Whatever was sampled from the weights of an earlier incarnation is void."""
+        """Starts an empty buffer. All that was sampled for an earlier incarnation is dropped."""
         config = self._config
         samples: dict[Split, int] = {
             "train": config.sampling.group_size,
@@ -44,48 +48,50 @@ class BufferService:
         self._announce()
 
     async def publish(self, manifest: Manifest, tickets: Sequence[Ticket]) -> None:
-        self._of(manifest.version.incarnation).publish(manifest, tickets)
+        self._buffer_of(manifest.version.incarnation).publish(manifest, tickets)
         self._announce()
 
     async def add(self, incarnation: int, tickets: Sequence[Ticket]) -> None:
-        self._of(incarnation).add(tickets)
+        self._buffer_of(incarnation).add(tickets)
         self._announce()
 
     async def take(self, incarnation: int, split: Split, step: int) -> Batch | None:
-        """The step's groups, or None if they are not all there after a short wait."""
-        complete = await _until(
-            self._progress, lambda: self._of(incarnation).is_complete(split, step)
+        """Returns the step's groups, or None if they are not all there after a short wait."""
+        complete = await _wait_until(
+            self._groups_changed, lambda: self._buffer_of(incarnation).is_complete(split, step)
         )
-        return self._of(incarnation).take(split, step) if complete else None
+        return self._buffer_of(incarnation).take(split, step) if complete else None
 
     async def lease(self, worker: str, status: WorkerStatus) -> Lease:
         if self._buffer is None:
             return Lease([], None, None, self._revision)
-        deal = self._buffer.lease(worker, status)
-        return Lease(deal.tickets, deal.manifest, self._buffer.incarnation, self._revision)
+        assignment = self._buffer.lease(worker, status)
+        return Lease(
+            assignment.tickets, assignment.manifest, self._buffer.incarnation, self._revision
+        )
 
     async def wait_for_news(self, revision: int) -> None:
-        """Returns when a lease could give more than the one at `revision`, or after a while."""
-        await _until(self._news, lambda: self._revision != revision)
+        """Waits, briefly at most, until a lease may give more than it did at `revision`."""
+        await _wait_until(self._work_changed, lambda: self._revision != revision)
 
     async def submit(self, worker: str, incarnation: int, group: Group) -> None:
         if self._buffer and self._buffer.submit(worker, incarnation, group):
-            _wake(self._progress)
+            _wake(self._groups_changed)
 
     async def release(self, worker: str) -> None:
         if self._buffer:
             self._buffer.release(worker)
             self._announce()
 
-    def _of(self, incarnation: int) -> ReplayBuffer:
+    def _buffer_of(self, incarnation: int) -> ReplayBuffer:
         if self._buffer is None or self._buffer.incarnation != incarnation:
             raise LostError("The replay buffer was restarted, and what it held is gone.")
         return self._buffer
 
     def _announce(self) -> None:
         self._revision += 1
-        _wake(self._news)
-        _wake(self._progress)
+        _wake(self._work_changed)
+        _wake(self._groups_changed)
 
 
 def _wake(event: asyncio.Event) -> None:
@@ -93,7 +99,7 @@ def _wake(event: asyncio.Event) -> None:
     event.clear()
 
 
-async def _until(event: asyncio.Event, holds: Callable[[], bool]) -> bool:
+async def _wait_until(event: asyncio.Event, holds: Callable[[], bool]) -> bool:
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(LONGEST_WAIT):
             while not holds():

@@ -1,4 +1,4 @@
-"""How a controller talks to the hosts of its slice."""
+"""The gang: how a controller calls the engines on all the hosts of its slice."""
 
 import asyncio
 from collections.abc import Callable, Collection
@@ -9,21 +9,22 @@ LENGTHY: set[Callable[..., object]] = set()
 
 
 def bulky[Method: Callable[..., object]](method: Method) -> Method:
-    """Marks a call whose arguments are stored once for all hosts. Others travel in each call."""
+    """Marks a method whose arguments are large, and so are stored once for all hosts to read."""
     BULKY.add(method)
     return method
 
 
 def lengthy[Method: Callable[..., object]](method: Method) -> Method:
-    """Marks a call that runs no program and may take minutes. No other call waits for it."""
+    """Marks a method that may take minutes but runs no program, so other calls need not wait."""
     LENGTHY.add(method)
     return method
 
 
 class Gang[Engine](Protocol):
-    """One engine on each host. Only the controller looks at clocks and queues, so the hosts agree.
+    """One engine on each host of a slice, all of which get the same calls.
 
-    `Engine` is a protocol, because a controller must not import the engine itself, which loads JAX.
+    Only the controller looks at clocks and queues, so the hosts always agree. `Engine` is a
+    protocol, because a controller must not import the engine itself, which loads JAX.
     """
 
     async def call[**P, Result](
@@ -35,18 +36,18 @@ class Gang[Engine](Protocol):
         """
 
 
-class InTurn[Engine]:
-    """A gang that two callers share. Their calls wait for each other, but for those `beside`."""
+class SharedGang[Engine]:
+    """A gang that several callers share. Calls run one at a time, except `overlapping` methods."""
 
-    def __init__(self, gang: Gang[Engine], beside: Collection[Callable[..., object]]) -> None:
+    def __init__(self, gang: Gang[Engine], overlapping: Collection[Callable[..., object]]) -> None:
         self._gang = gang
-        self._beside = beside
-        self._turn = asyncio.Lock()
+        self._overlapping = overlapping
+        self._lock = asyncio.Lock()
 
     async def call[**P, Result](
         self, method: Callable[Concatenate[Engine, P], Result], *args: P.args, **kwargs: P.kwargs
     ) -> list[Result]:
-        if method in self._beside:
+        if method in self._overlapping:
             return await self._gang.call(method, *args, **kwargs)
-        async with self._turn:
+        async with self._lock:
             return await self._gang.call(method, *args, **kwargs)

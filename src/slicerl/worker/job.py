@@ -1,4 +1,4 @@
-"""A run's settings, with what the driver found out about its model and task. Workers get one."""
+"""The job that every worker gets: a run's settings, with the facts of its model and task."""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -14,18 +14,10 @@ from slicerl.model.architecture import Architecture
 from slicerl.types import Lora
 from slicerl.weights.source import ModelSource
 
-# Part: Which tensors a run changes, by their Hugging Face names.
-
-
-def matches(name: str, patterns: Iterable[str]) -> bool:
-    """A pattern may name a tensor, or its module: `*.q_proj` covers a weight and a bias."""
-    module = name.rpartition(".")[0]
-    return any(fnmatchcase(name, pattern) or fnmatchcase(module, pattern) for pattern in patterns)
-
 
 @dataclass(frozen=True)
 class Trainable:
-    """`name in trainable` says whether a tensor of the model, or of an adapter, is trained."""
+    """The tensors that a run trains. `name in trainable` takes a model's or an adapter's tensor."""
 
     has_lora: bool = False
     freeze: tuple[str, ...] = ()
@@ -43,7 +35,7 @@ class Trainable:
         return not self.has_lora and not matches(name, self.freeze)
 
     def adapts(self, name: str) -> bool:
-        """Whether a matrix that can have an adapter gets one."""
+        """Returns whether a matrix that can have an adapter gets one."""
         is_target = self.lora_targets is None or matches(name, self.lora_targets)
         return self.has_lora and is_target and not matches(name, self.freeze)
 
@@ -51,26 +43,19 @@ class Trainable:
         return any(name in self for name in names)
 
     def frozen_parameters(self, architecture: Architecture) -> int:
-        """Of a run with no LoRA, those that are frozen in all layers and so have no optimiser."""
+        """Counts the weights that `freeze` names in all layers, which need no optimiser state."""
         if not self.freeze:
             return 0
         shapes = architecture.tensor_shapes()
-        trained_stacks = {_stack(name) for name in shapes if name in self}
-        frozen = [name for name in shapes if _stack(name) not in trained_stacks]
+        trained_stacks = {_stack_of(name) for name in shapes if name in self}
+        frozen = [name for name in shapes if _stack_of(name) not in trained_stacks]
         return sum(math.prod(shapes[name]) for name in frozen)
-
-
-def is_levanter_config(optimizer: object) -> bool:
-    """Returns whether `learner.optimizer` is a Levanter config, as a mapping or as an object."""
-    return isinstance(optimizer, Mapping) or hasattr(optimizer, "lr_scheduler")
-
-
-def _stack(name: str) -> tuple[str, ...]:
-    return tuple(part for part in name.split(".") if not part.isdigit())
 
 
 @dataclass(frozen=True)
 class Job:
+    """A run's settings, with what the driver found out about its model and its task."""
+
     config: Config
     source: ModelSource
     template: str | None
@@ -83,7 +68,7 @@ class Job:
     """Whether replies get rewards. Fine-tuning and distillation can do without."""
     has_sampler: bool = True
     teacher: "Job | None" = None
-    """What the engine of a distillation's teacher runs."""
+    """The job of a distillation's teacher."""
     is_teacher: bool = False
 
     @property
@@ -106,7 +91,7 @@ class Job:
 
     @property
     def is_repeatable(self) -> bool:
-        """Whether the run ends with the same bits, whatever happens when."""
+        """Whether the run ends with the same bits, whatever its timing and interruptions."""
         config = self.config
         return config.replay.max_lag == 0 and config.cluster.rollout_workers == self.max_turns == 1
 
@@ -147,14 +132,14 @@ class Job:
 
     @property
     def item_bytes(self) -> int:
-        """The size of a number that an accelerator computes with."""
+        """The size in bytes of the dtype that an accelerator computes in."""
         return 4 if self.config.model.dtype == "float32" else 2
 
     def kernel_shapes(self, hardware: Hardware) -> Shapes:
         return SHAPES[set_name(self.config.model.kernels, hardware.platform)]
 
     def profile_folder(self, step: int | None, who: str) -> str | None:
-        """Where the profile of a step goes, if one is wanted."""
+        """Returns where a step's profile goes, or None if that step is not profiled."""
         if step not in self.config.profile_steps:
             return None
         return f"{self.config.run_dir}/profiles/step-{step}/{who}"
@@ -165,7 +150,7 @@ class Job:
     def tensor_parallel_sizes(
         self, hardware: Hardware, asked: int | None, setting: str
     ) -> list[int]:
-        """The numbers of chips that can share a layer: all of them, or just the one asked for."""
+        """Returns the possible TP sizes, or only the `asked` one. Raises if that cannot work."""
         divided = {
             "the model's key-value heads": self.architecture.kv_heads,
             **self.architecture.split_sizes,
@@ -178,3 +163,22 @@ class Job:
                 cause = f"{setting} is {asked}, which does not divide {what} ({size})."
                 raise InputError(cause, f"Use one of {possible}, or null.")
         return [asked] if asked else possible
+
+
+def matches(name: str, patterns: Iterable[str]) -> bool:
+    """Returns whether a shell pattern matches a tensor's Hugging Face name, or its module's.
+
+    So `*.q_proj` covers both a weight and a bias.
+    """
+    module = name.rpartition(".")[0]
+    return any(fnmatchcase(name, pattern) or fnmatchcase(module, pattern) for pattern in patterns)
+
+
+def is_levanter_config(optimizer: object) -> bool:
+    """Returns whether `learner.optimizer` is a Levanter config, as a mapping or as an object."""
+    return isinstance(optimizer, Mapping) or hasattr(optimizer, "lr_scheduler")
+
+
+def _stack_of(name: str) -> tuple[str, ...]:
+    """Returns a tensor's name without its layer number."""
+    return tuple(part for part in name.split(".") if not part.isdigit())

@@ -6,11 +6,10 @@ import jax
 import numpy as np
 import pytest
 
-from slicerl.learner.memory import RowLayout
 from slicerl.learner.packing import empty_microbatch, pack
-from slicerl.learner.programs import LearnerPrograms
+from slicerl.learner.programs import LearnerPrograms, LearnerSpec
 from slicerl.learner.sequence_parallel import RowParts
-from slicerl.learner.spec import LearnerSpec
+from slicerl.learner.sizes import RowLayout
 from tests import engines
 from tests.reference.cases import prompt
 
@@ -24,8 +23,8 @@ def test_each_chip_gets_as_many_pairs_of_a_long_sequence_and_its_keys_come_back_
 
     @jax.jit
     def dealt_and_joined():
-        places = parts.places(4, 128)
-        return places, parts.in_order(places[..., None, None])
+        places = parts.token_indices(4, 128)
+        return places, parts.gather_keys(places[..., None, None])
 
     places, joined = map(np.asarray, dealt_and_joined())
     assert (np.diff(places) > 0).all()
@@ -35,8 +34,8 @@ def test_each_chip_gets_as_many_pairs_of_a_long_sequence_and_its_keys_come_back_
 
 def test_each_trained_token_is_listed_once_beside_its_input_however_full_the_row():
     parts = parts_of(2, 4)
-    places = np.asarray(jax.jit(lambda: parts.places(4, 48))())
-    listed_in = jax.jit(parts.listed)
+    places = np.asarray(jax.jit(lambda: parts.token_indices(4, 48))())
+    listed_in = jax.jit(parts.local_targets)
     random = np.random.RandomState(0)
     fullest = 0
     for _ in range(20):
