@@ -303,7 +303,11 @@ class ModuleTreeView(View):
 
 
 def _trained_modules(model: PyTree, trained: dict[str, Leaf]) -> PyTree:
-    """Prunes a tree that has names for arrays, and makes routed experts a stack of Linears."""
+    """Returns a model's trained modules, in the classes by which Levanter's optimisers know them.
+
+    The model has the name of each leaf in place of its array. Routed experts become a stack of
+    Linear modules.
+    """
 
     def is_module_with_weight(node: object) -> bool:
         return isinstance(node, eqx.Module) and hax.is_named_array(getattr(node, "weight", None))
@@ -316,6 +320,9 @@ def _trained_modules(model: PyTree, trained: dict[str, Leaf]) -> PyTree:
             # Levanter cannot take a Linear with no weight.
             bias = getattr(kept, "bias", None)
             return None if bias is None else {"bias": bias}
+        if isinstance(kept, hax.nn.RmsNorm):
+            # Levanter spares a norm from weight decay by its class's name, so no subclass will do.
+            return hax.nn.RmsNorm(kept.axis, kept.weight, kept.bias)
         axes = [hax.Axis(*axis) for axis in trained[node.weight.array].axes if axis[0] != "layer"]
         if axes[0].name != "expert":
             return kept
