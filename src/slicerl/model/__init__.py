@@ -1,1 +1,1 @@
-"""A model's architecture, and the one walk through its layers."""
+"""The model families, their architecture as read from config.json, and the model itself."""

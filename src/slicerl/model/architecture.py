@@ -1,4 +1,4 @@
-"""The maths of a whole model, read from its config.json."""
+"""Describes a whole model, as read from its config.json. It needs no JAX."""
 
 import functools
 import math
@@ -36,15 +36,18 @@ class Architecture:
     hidden: int
     layers: tuple[LayerSpec, ...]
     tied: bool
+    """Whether the head is the embedding."""
     context: int
+    """The most tokens that a sequence may have."""
     embedding_scale: float = 1.0
     logit_scale: float = 1.0
     files: FileSpec
     ignored: tuple[str, ...] = field(default=(), compare=False)
-    """The fields of config.json that look as if they changed the maths, and do not."""
+    """Fields of config.json that other programs honour, but transformers and slicerl ignore."""
 
     @classmethod
     def from_config(cls, config_json: fields.ConfigJson) -> "Architecture":
+        """Raises `InputError` for each field that is malformed or cannot be honoured."""
         family = family_of(config_json)
         config = family.read(config_json)
         errors = family.errors(config)
@@ -93,7 +96,7 @@ class Architecture:
 
     @property
     def attention(self) -> AttentionSpec:
-        """The first, whose heads are those of all."""
+        """The first attention layer. All of them have the same heads."""
         return self.attentions[0]
 
     @property
@@ -106,7 +109,7 @@ class Architecture:
 
     @property
     def window(self) -> int | None:
-        """Of the layers that have one."""
+        """The size of the sliding window, if any layer has one."""
         return next((window for window in self.windows if window is not None), None)
 
     @property
@@ -124,11 +127,12 @@ class Architecture:
 
     @property
     def routed_layers(self) -> int:
+        """The number of layers with experts."""
         return sum(isinstance(layer.mlp, ExpertsSpec) for layer in self.layers)
 
     @property
     def split_sizes(self) -> dict[str, int]:
-        """What tensor parallelism has to divide, apart from attention's heads."""
+        """The sizes that tensor parallelism has to divide, apart from attention's heads."""
         sizes = {}
         for layer in self.layers:
             if isinstance(layer.mixer, DeltaSpec):
@@ -142,7 +146,7 @@ class Architecture:
         return sizes
 
     def with_kv_heads(self, kv_heads: int) -> "Architecture":
-        """The same function, if each new head is a copy of the old one that its queries had."""
+        """Returns the architecture of this model once its key-value heads have been copied."""
         layers = list(self.layers)
         for index, layer in enumerate(layers):
             if isinstance(layer.mixer, AttentionSpec):
@@ -150,7 +154,7 @@ class Architecture:
         return replace(self, layers=tuple(layers))
 
     def tensor_shapes(self) -> Shapes:
-        """Every tensor of the text model, under the name and in the shape that pieces have."""
+        """Returns every tensor of the text model, with the name and shape that pieces use."""
         shapes: Shapes = {EMBEDDING: (self.vocab_size, self.hidden)}
         for index, layer in enumerate(self.layers):
             shapes |= under(f"model.layers.{index}", layer.tensor_shapes(self.hidden))
@@ -160,14 +164,14 @@ class Architecture:
         return shapes
 
     def adaptable(self) -> list[str]:
-        """The names of the matrices that can have a LoRA adapter."""
+        """Returns the names of the matrices that can have a LoRA adapter."""
         names = []
         for index, layer in enumerate(self.layers):
             names += [f"model.layers.{index}.{name}" for name in layer.adaptable(self.hidden)]
         return names
 
     def layer_matrices(self) -> list[tuple[int, ...]]:
-        """The shapes of all layers' matrices, but for those of routed experts."""
+        """Returns the shapes of all layers' matrices, except those of routed experts."""
         matrices: list[tuple[int, ...]] = []
         for layer in self.layers:
             for name, shape in layer.tensor_shapes(self.hidden).items():
@@ -181,14 +185,14 @@ class Architecture:
 
     @property
     def expert_parameters(self) -> int:
-        """Of all routed experts."""
+        """The number of parameters in all routed experts."""
         if self.experts is None:
             return 0
         return self.routed_layers * sum(map(math.prod, self.experts.routed(self.hidden).values()))
 
     @property
     def active_parameters(self) -> int:
-        """Without the experts that a token is not routed to."""
+        """The number of parameters, less those of the experts that a token is not routed to."""
         if self.experts is None:
             return self.parameters
         idle = self.experts.count - self.experts.chosen
@@ -213,7 +217,7 @@ class Architecture:
         return 2 * weights + 2 * self.attention_matmul_flops(context)
 
     def check_length(self, tokens: int) -> list[InputError]:
-        """What is wrong with sequences of this many tokens, prompt and replies together."""
+        """Returns an error if a sequence of this many tokens would exceed the context."""
         if tokens <= self.context:
             return []
         cause = (

@@ -201,6 +201,7 @@ class Decoder(LmHeadModel[DecoderConfig]):
 
     @eqx.filter_jit
     def _activations(self, inputs: LevanterInputs) -> hax.NamedArray:
+        """Compiles `_run_layers`, for a mesh with automatic or explicit axes, or for none."""
         mesh = jax.sharding.get_abstract_mesh()
         if mesh.empty:
             mesh = jax.typeof(self.head_weight).sharding.mesh

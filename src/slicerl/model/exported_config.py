@@ -1,12 +1,13 @@
-"""The config.json of an export: the original's, changed as little as will do."""
+"""Writes the config.json of an export, changing the original as little as possible."""
 
 from slicerl.model.families import family_of
 from slicerl.model.families.family import Family
 from slicerl.model.fields import FULL, SLIDING, ConfigJson
-from slicerl.model.rope import DEFAULT_THETA
+from slicerl.model.rope import rope_parameters
 
 
 def exported_config(config_json: ConfigJson, dtype: str) -> ConfigJson:
+    """Returns the config for unquantised weights of `dtype`, readable by transformers 4 and 5."""
     family = family_of(config_json)
     types = {"dtype": dtype, "torch_dtype": dtype}
     changes = types | _rope_in_both_spellings(family, family.read(config_json))
@@ -21,30 +22,19 @@ def exported_config(config_json: ConfigJson, dtype: str) -> ConfigJson:
 
 
 def _rope_in_both_spellings(family: Family, config: ConfigJson) -> ConfigJson:
-    """transformers 5 writes only `rope_parameters`, which 4 passes over for its defaults."""
+    """Returns the rope's fields for both versions, since 4 silently ignores `rope_parameters`."""
     if family.partial_rope:
         return {}  # transformers 4 has no such family, and `read` has left out the images' rope.
-    ropes = {kind: _parameters(fields) for kind, fields in family.rope_fields(config).items()}
+    ropes = {kind: rope_parameters(fields) for kind, fields in family.rope_fields(config).items()}
     scaling = dict(ropes[FULL])
     spellings = {
         "rope_theta": scaling.pop("rope_theta"),
         "rope_scaling": None if scaling["rope_type"] == "default" else scaling,
         "rope_parameters": ropes if family.local_rope else ropes[FULL],
     }
-    if family.local_rope and family.local_rope.key:
-        spellings[family.local_rope.key] = ropes[SLIDING]["rope_theta"]
-    elif family.local_rope and ropes[SLIDING] == _unscaled(family.local_rope.theta):
-        spellings["rope_parameters"] = None  # No one form of it loads in every version.
+    if local := family.local_rope:
+        if local.key:
+            spellings[local.key] = ropes[SLIDING]["rope_theta"]
+        elif ropes[SLIDING] == {"rope_type": "default", "rope_theta": local.theta}:
+            spellings["rope_parameters"] = None  # No single form of it loads in every version.
     return spellings
-
-
-def _unscaled(theta: float) -> ConfigJson:
-    return {"rope_type": "default", "rope_theta": theta}
-
-
-def _parameters(config: ConfigJson) -> ConfigJson:
-    given = config.get("rope_scaling") or config.get("rope_parameters") or {}
-    return given | {
-        "rope_type": given.get("rope_type") or given.get("type") or "default",
-        "rope_theta": given.get("rope_theta") or config.get("rope_theta") or DEFAULT_THETA,
-    }

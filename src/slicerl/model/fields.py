@@ -22,10 +22,10 @@ ACTIVATIONS = {
     "quick_gelu": "quick_gelu",
     "tanh": "tanh",
 }
-"""From the name in transformers to the name of the same function in Levanter."""
+"""Maps each activation function's name in transformers to its name in Levanter."""
 
-MOST_LAYERS = 10_000
-MOST_EXPERTS = 4096
+_MOST_LAYERS = 10_000
+_MOST_EXPERTS = 4096
 FULL, SLIDING, LINEAR = "full_attention", "sliding_attention", "linear_attention"
 
 _SIZES = (
@@ -58,30 +58,32 @@ _MUST_BE_OFF = (
 
 @dataclass(frozen=True, kw_only=True)
 class ConfigFields:
-    """What a family reads, beyond the fields that all of them do."""
+    """The fields of config.json that one family reads, beyond those that all families share."""
 
     sizes: tuple[str, ...] = ("intermediate_size",)
-    """Positive whole numbers."""
+    """Fields that must be positive whole numbers."""
     numbers: tuple[str, ...] = ()
-    """Positive numbers."""
+    """Fields that must be positive numbers."""
     fixed: Mapping[str, tuple[object, ...]] = field(default_factory=dict)
     """Fields that are honoured only at these values, or left out."""
     layer_types: tuple[str, ...] = (FULL, SLIDING)
     activation: str = "hidden_act"
+    """The field that names the activation function."""
     experts: str | None = None
-    """The field that counts them."""
+    """The field that counts the experts, if the family has any."""
     quantisation: str | None = None
     """A `quant_method` whose weights are widened as they are read."""
 
 
 def head_sizes(config: ConfigJson) -> tuple[int, int]:
-    """The number of key-value heads, and the size of a head."""
+    """Returns the number of key-value heads, and the size of a head."""
     heads = config["num_attention_heads"]
     kv_heads = config["num_key_value_heads"] or heads
     return kv_heads, config["head_dim"] or config["hidden_size"] // heads
 
 
 def malformed(config: ConfigJson, own: ConfigFields) -> Iterator[InputError]:
+    """Yields an error for each field of the wrong type or size."""
     yield from list(_bad_sizes(config, own.sizes)) or _bad_proportions(config, own)
     for name in own.numbers:
         if type(config[name]) not in (int, float) or not 0 < config[name] < math.inf:
@@ -100,10 +102,11 @@ def malformed(config: ConfigJson, own: ConfigFields) -> Iterator[InputError]:
 def unsupported(
     config: ConfigJson, own: ConfigFields, causal_classes: Collection[str]
 ) -> Iterator[InputError]:
+    """Yields an error for each well-formed field that slicerl cannot honour."""
     classes = config.get("architectures")
-    if classes and not any(_lists(classes, wanted) for wanted in causal_classes):
+    if classes and not any(_lists_class(classes, wanted) for wanted in causal_classes):
         remedy = f"Use a model that generates text: {' or '.join(causal_classes)}."
-        yield refused(config, "architectures", remedy)
+        yield _refused(config, "architectures", remedy)
     quantised = config.get("quantization_config")
     method = quantised.get("quant_method") if isinstance(quantised, dict) else None
     if quantised and (method is None or method != own.quantisation):
@@ -112,19 +115,19 @@ def unsupported(
             "Use the model that this one was quantised from.",
         )
     if str(config[own.activation]) not in ACTIVATIONS:
-        yield refused(config, own.activation, f"Use a model with one of {', '.join(ACTIVATIONS)}.")
+        yield _refused(config, own.activation, f"Use a model with one of {', '.join(ACTIVATIONS)}.")
     kinds = config.get("layer_types") or []
     if not isinstance(kinds, list) or any(kind not in own.layer_types for kind in kinds):
         remedy = f"Use a model whose layers are all {' or '.join(own.layer_types)}."
-        yield refused(config, "layer_types", remedy)
+        yield _refused(config, "layer_types", remedy)
     if config.get("is_causal") is False:
-        yield refused(config, "is_causal", "Use a causal language model.")
+        yield _refused(config, "is_causal", "Use a causal language model.")
     for name in _MUST_BE_OFF if own.experts else (*_MUST_BE_OFF, *_EXPERT_COUNTS):
         if config.get(name):
-            yield refused(config, name, "Use a model without it.")
+            yield _refused(config, name, "Use a model without it.")
     for name, honoured in own.fixed.items():
         if config.get(name) not in (None, *honoured):
-            yield refused(config, name, f"Use a model in which it is {json.dumps(honoured[0])}.")
+            yield _refused(config, name, f"Use a model in which it is {json.dumps(honoured[0])}.")
 
 
 def _bad_sizes(config: ConfigJson, own: tuple[str, ...]) -> Iterator[InputError]:
@@ -144,15 +147,15 @@ def _bad_proportions(config: ConfigJson, own: ConfigFields) -> Iterator[InputErr
         cause = f"config.json gives a head_dim of {head_dim}."
         yield InputError(cause, "It must be even and positive.")
     layers = config["num_hidden_layers"]
-    if layers > MOST_LAYERS:
-        yield wrong(config, "num_hidden_layers", f"at most {MOST_LAYERS:,}")
+    if layers > _MOST_LAYERS:
+        yield wrong(config, "num_hidden_layers", f"at most {_MOST_LAYERS:,}")
     kinds = config.get("layer_types")
     if isinstance(kinds, list) and 0 < len(kinds) < layers:
         yield wrong(config, "layer_types", f"a list with an entry for each of the {layers} layers")
     if own.experts:
         count = config[own.experts]
-        if count > MOST_EXPERTS:
-            yield wrong(config, own.experts, f"at most {MOST_EXPERTS:,}")
+        if count > _MOST_EXPERTS:
+            yield wrong(config, own.experts, f"at most {_MOST_EXPERTS:,}")
         if config["num_experts_per_tok"] > count:
             yield wrong(config, "num_experts_per_tok", f"at most {own.experts} ({count})")
         for name in _EXPERT_COUNTS:
@@ -160,16 +163,17 @@ def _bad_proportions(config: ConfigJson, own: ConfigFields) -> Iterator[InputErr
                 yield wrong(config, name, f"equal to {own.experts} ({count})")
 
 
-def _lists(classes: object, wanted: str) -> bool:
+def _lists_class(classes: object, wanted: str) -> bool:
     # Early Llama checkpoints spell the class LLaMAForCausalLM.
     return isinstance(classes, list) and any(str(n).lower() == wanted.lower() for n in classes)
 
 
 def wrong(config: ConfigJson, name: str, needed: str) -> InputError:
+    """Returns the error for a malformed field. `needed` completes "It must be ..."."""
     cause = f"config.json has {name} = {json.dumps(config[name])}."
     return InputError(cause, f"It must be {needed}.")
 
 
-def refused(config: ConfigJson, name: str, remedy: str) -> InputError:
+def _refused(config: ConfigJson, name: str, remedy: str) -> InputError:
     cause = f"config.json has {name} = {json.dumps(config[name])}, which is not supported."
     return InputError(cause, remedy)

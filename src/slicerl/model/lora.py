@@ -1,4 +1,4 @@
-"""Low-rank adapters beside the linear layers of a decoder's layers.
+"""Adds low-rank adapters (LoRA) to the linear layers within a decoder's layers.
 
 Levanter's are not used: importing them takes seconds, and fails where `verifiers` has replaced its
 `connectrpc` package with another of that name.
@@ -18,7 +18,7 @@ from slicerl.types import Lora
 
 
 class Adapted(eqx.Module):
-    """The fields have PEFT's names, which tensors are saved under."""
+    """A linear layer and its adapter. The fields have PEFT's names, as saved tensors do."""
 
     wrapped: hax.nn.Linear
     lora_A: hax.nn.Linear
@@ -38,7 +38,7 @@ class Adapted(eqx.Module):
 
 
 def with_adapters(model: Decoder, lora: Lora, key: PRNGKeyArray) -> Decoder:
-    """Adapters that change nothing yet."""
+    """Returns the model with new adapters, which do not change its output yet."""
 
     def adapted_stack(stack: hax.nn.Stacked, keys: Iterator[PRNGKeyArray]) -> hax.nn.Stacked:
         def adapted(linear: hax.nn.Linear) -> Adapted:
@@ -65,6 +65,8 @@ def with_adapters(model: Decoder, lora: Lora, key: PRNGKeyArray) -> Decoder:
 
 
 def without_empty_adapters(model: Decoder) -> Decoder:
+    """Replaces each `Adapted` whose adapter has no weights by its plain linear layer."""
+
     def unwrapped(node: object) -> object:
         return node.wrapped if isinstance(node, Adapted) and node.lora_A.weight is None else node
 

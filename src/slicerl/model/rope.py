@@ -1,8 +1,8 @@
-"""Rotary frequencies from a Hugging Face config, with the values that transformers computes."""
+"""Reads a rotary embedding from config.json, and computes its frequencies as transformers does."""
 
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -10,8 +10,9 @@ import numpy as np
 from slicerl.errors import InputError, raise_all
 from slicerl.model.fields import ConfigJson
 
-DEFAULT_THETA = 10_000.0
+_DEFAULT_THETA = 10_000.0
 _ORIGINAL = "original_max_position_embeddings"
+_SHARE = "partial_rotary_factor"
 _REQUIRED = {
     "default": (),
     "linear": ("factor",),
@@ -27,7 +28,7 @@ _POSITIVE = (
     _ORIGINAL,
 )
 _ZERO_MEANS_UNSET = ("mscale", "mscale_all_dim", "beta_fast", "beta_slow")
-# Other programs read these. The model's reference is transformers, which does not.
+# Other programs read these fields, but transformers, which is our reference, ignores them.
 IGNORED = ("attn_factor", "extrapolation_factor")
 _KNOWN = {
     *IGNORED,
@@ -36,40 +37,57 @@ _KNOWN = {
     "type",
     "rope_type",
     "truncate",
-    "partial_rotary_factor",
+    _SHARE,
     "finetuned",  # A note left by the first YaRN checkpoints. It matters only to dynamic YaRN.
 }
 
 
 @dataclass(frozen=True)
 class Rope:
+    """A rotary position embedding."""
+
     frequencies: tuple[float, ...] = field(repr=False)
+    """One for each pair of rotated entries. They may cover only the first part of a head."""
     scale: float
     """Multiplies the cosines and sines."""
     context: int
+    """The longest sequence that it is meant for."""
 
 
-def rope_settings(config: ConfigJson, *, partial: bool) -> ConfigJson:
-    """The rope's fields in one mapping, wherever `config` has them. Refuses any not honoured.
-
-    Only a family whose rope is `partial` may turn less than the whole of a head.
-    """
-    key = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
+def rope_parameters(config: ConfigJson) -> ConfigJson:
+    """Returns the rope as transformers 5 writes it, from any of the spellings that `config` has."""
+    key = _rope_key(config)
     given = config.get(key) or {}
     if not isinstance(given, dict):
         cause = f"config.json has {key} = {json.dumps(given)}, which is not a mapping."
         raise InputError(cause, "Correct it.")
-    settings: ConfigJson = {
-        "rope_theta": DEFAULT_THETA,
-        "rope_type": given.get("type") or "default",
-    }
-    outer = {name: config.get(name) for name in ("rope_theta", "partial_rotary_factor")}
-    for source in (outer, given, {_ORIGINAL: config.get(_ORIGINAL)}):
-        settings |= {name: value for name, value in source.items() if value is not None}
+    fallbacks = {"rope_type": given.get("type") or "default", "rope_theta": _DEFAULT_THETA}
+    fallbacks |= _non_null(config, ["rope_theta"])
+    return given | fallbacks | _non_null(given, fallbacks)
+
+
+def rope_settings(config: ConfigJson, *, partial: bool) -> ConfigJson:
+    """Returns all that `compute_rope` reads, and refuses any field that it would not honour.
+
+    Only a family whose rope is `partial` may rotate less than the whole of a head.
+    """
+    given = rope_parameters(config)
+    settings = (
+        _non_null(config, [_SHARE]) | _non_null(given, given) | _non_null(config, [_ORIGINAL])
+    )
     settings["truncate"] = given.get("truncate", True)
-    errors = [*_bad_names(settings, given, key), *_bad_numbers(settings)]
-    raise_all([*errors, *(_bad_share(settings) if partial else _partial(outer, given))])
+    errors = [*_bad_names(settings, given, _rope_key(config)), *_bad_numbers(settings)]
+    errors += _bad_share(settings) if partial else _unwanted_share(config, given)
+    raise_all(errors)
     return settings
+
+
+def _rope_key(config: ConfigJson) -> str:
+    return "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
+
+
+def _non_null(source: ConfigJson, names: Iterable[str]) -> ConfigJson:
+    return {name: source[name] for name in names if source.get(name) is not None}
 
 
 def _bad_names(settings: ConfigJson, given: ConfigJson, key: str) -> Iterator[InputError]:
@@ -90,16 +108,16 @@ def _bad_names(settings: ConfigJson, given: ConfigJson, key: str) -> Iterator[In
         yield InputError(cause, "Use another model.")
 
 
-def _partial(*sources: ConfigJson) -> Iterator[InputError]:
+def _unwanted_share(*sources: ConfigJson) -> Iterator[InputError]:
     for source in sources:
-        if (share := source.get("partial_rotary_factor")) not in (None, 1):
+        if (share := source.get(_SHARE)) not in (None, 1):
             cause = f"config.json has partial_rotary_factor = {share}, which is not supported."
             yield InputError(cause, "Use a model that rotates the whole of each head.")
             return
 
 
 def _bad_share(settings: ConfigJson) -> Iterator[InputError]:
-    share = settings.get("partial_rotary_factor", 1)
+    share = settings.get(_SHARE, 1)
     if type(share) not in (int, float) or not 0 < share <= 1:
         cause = f"config.json has partial_rotary_factor = {json.dumps(share)}."
         yield InputError(cause, "It must be above 0 and at most 1.")
@@ -115,13 +133,13 @@ def _bad_numbers(settings: ConfigJson) -> Iterator[InputError]:
 
 
 def compute_rope(settings: ConfigJson, head_dim: int, max_positions: int) -> Rope:
-    """The arithmetic is float32, as it was when the model was trained."""
-    share = settings.get("partial_rotary_factor", 1)
-    turned = int(head_dim * share)
-    if turned % 2 or not turned:
-        cause = f"config.json's partial_rotary_factor of {share} turns {turned} entries of a head."
+    """Computes the rope of checked `settings`, in float32 as when the model was trained."""
+    share = settings.get(_SHARE, 1)
+    rotated = int(head_dim * share)
+    if rotated % 2 or not rotated:
+        cause = f"config.json's {_SHARE} of {share} rotates {rotated} entries of a head."
         raise InputError(cause, "That number must be even and positive.")
-    exponents = np.arange(0, turned, 2, dtype=np.float32) / turned
+    exponents = np.arange(0, rotated, 2, dtype=np.float32) / rotated
     plain = 1 / (settings["rope_theta"] ** exponents.astype(np.float64)).astype(np.float32)
     original = settings.get(_ORIGINAL, max_positions)
     factor = settings.get("factor", max_positions / original)
@@ -133,7 +151,7 @@ def compute_rope(settings: ConfigJson, head_dim: int, max_positions: int) -> Rop
         case "llama3":
             stretched = _llama3_ramp(settings, plain, original)
         case "yarn":
-            stretched = _yarn_ramp(settings, turned, original)
+            stretched = _yarn_ramp(settings, rotated, original)
             scale = _yarn_scale(settings, factor)
             context = max(max_positions, int(original * factor))
         case _:
@@ -143,7 +161,7 @@ def compute_rope(settings: ConfigJson, head_dim: int, max_positions: int) -> Rop
 
 
 def _llama3_ramp(settings: ConfigJson, frequencies: np.ndarray, original: int) -> np.ndarray:
-    """How much of the stretch each frequency takes: none if it is fast, and all if it is slow."""
+    """Returns how much of the scaling each frequency gets: none if it is high, all if it is low."""
     low = settings["low_freq_factor"]
     span = max(settings["high_freq_factor"] - low, 1e-9)
     rotations = original / (2 * math.pi / frequencies)
@@ -151,7 +169,7 @@ def _llama3_ramp(settings: ConfigJson, frequencies: np.ndarray, original: int) -
 
 
 def _yarn_ramp(settings: ConfigJson, head_dim: int, original: int) -> np.ndarray:
-    """The same, with a ramp that is linear in the frequency's index."""
+    """Returns how much of the scaling each frequency gets, on a ramp over their indices."""
 
     def index_of(rotations: float) -> float:
         wavelength = original / (rotations * 2 * math.pi)

@@ -1,7 +1,7 @@
-"""A model with no weights in it, and the names under which its weights travel.
+"""Converts between a `Decoder` and the flat dict in which its weights are stored and sent.
 
-Weights are kept as a flat dict, which shards, saves and trains simply. `Skeleton.fill` makes the
-model of them.
+The dict's keys are Hugging Face's tensor names, and it is simple to shard, save and publish.
+`Skeleton.fill` puts its arrays into the model without copying them.
 """
 
 import re
@@ -28,9 +28,10 @@ _LAYER_NUMBERS = re.compile(r"(?:(\d+)\+(\d+))?\*")
 
 @dataclass(frozen=True)
 class Leaf:
-    """One array of a model. With a "layer" axis it stacks tensors, numbered at its name's `*`.
+    """The name and axes of one array of a model.
 
-    `*` stands for layers 0, 1, 2 and so on, and `3+4*` for layers 3, 7, 11 and so on.
+    An array with a "layer" axis stacks one tensor of each of several layers. In its name, `*` then
+    stands for layers 0, 1, 2 and so on, and `3+4*` for layers 3, 7, 11 and so on.
     """
 
     name: str
@@ -46,6 +47,7 @@ class Leaf:
 
     @property
     def tensor_names(self) -> list[str]:
+        """The Hugging Face names of the tensors that the array holds."""
         if not self.stacked:
             return [self.name]
         before, first, step, after = _LAYER_NUMBERS.split(self.name)
@@ -57,7 +59,10 @@ class Leaf:
         return ".lora_" in self.name
 
     def tensor_box(self, index: tuple[slice, ...]) -> Box:
-        """The part of each tensor that a shard holds. Hugging Face folds the axes of the heads."""
+        """Returns the part of each tensor that the shard at `index` holds.
+
+        In Hugging Face's tensors, the axes of heads and of their entries are folded into one.
+        """
         box: list[tuple[int, int]] = []
         for (name, size), part in zip(self.axes, index, strict=True):
             if name == "layer":
@@ -71,8 +76,10 @@ class Leaf:
 
 
 class Skeleton:
-    """`stacked` layers suit a scan, which compiles fast. Decoding needs separate ones, since a scan
-    copies each layer out of the stack."""
+    """The structure of a `Decoder`, with a `Leaf` in place of each array.
+
+    The learner's layers are `stacked` and the sampler's are not: see `DecoderConfig.scan_layers`.
+    """
 
     def __init__(
         self, architecture: Architecture, *, stacked: bool, lora: Lora | None = None
@@ -92,7 +99,7 @@ class Skeleton:
             self._contents.append(value)
 
     def fill(self, weights: Mapping[str, jax.Array]) -> Decoder:
-        """A linear layer whose adapter is not among the weights has none."""
+        """Returns the model that has these weights. An adapter that they lack is left out."""
 
         def filled(content: object) -> object:
             if not isinstance(content, Leaf):
@@ -105,7 +112,7 @@ class Skeleton:
         return without_empty_adapters(model) if self._lora else model
 
     def new_adapters(self, key: PRNGKeyArray) -> Weights:
-        """Adapters that change nothing yet. Under a jit, the rest of the model is never made."""
+        """Returns the initial weights of the adapters. Under a jit, no other weight is made."""
         values = jax.tree.leaves(self._random_model(key), is_leaf=hax.is_named_array)
         adapters = {}
         for content, value in zip(self._contents, values, strict=True):
@@ -120,6 +127,7 @@ class Skeleton:
         return with_adapters(model, self._lora, key) if self._lora else model
 
     def _name(self, path: KeyPath) -> str:
+        """Returns the name of the array at this path in the model's tree."""
         parts = jax.tree_util.keystr(path, simple=True, separator=".").split(".")
         parts = [part for part in parts if part != "wrapped"]
         if parts[0] == "layers":

@@ -1,4 +1,7 @@
-"""What a layer computes, in terms that no family owns."""
+"""Describes what a layer computes and which tensors it has, in the same terms for every family.
+
+The modules, the caches, the memory estimates and the checks of a model's files read these specs.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,6 +10,13 @@ from typing import Literal
 from slicerl.model.rope import Rope
 
 type Shapes = dict[str, tuple[int, ...]]
+type Spelling = tuple[tuple[str, str], ...]
+"""Pairs of a part of our tensor names, and what a model's files have in its place."""
+type ExpertFormat = Literal["separate", "fused", "interleaved", "mxfp4"]
+type LayerRun = list[range]
+"""Layers that repeat with some period. For each place in the period, it has their numbers."""
+
+_LONGEST_PERIOD = 12
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,11 +30,13 @@ class NormSpec:
 
 @dataclass(frozen=True, kw_only=True)
 class AttentionSpec:
+    """Causal attention, in which several query heads may share a key-value head."""
+
     heads: int
     kv_heads: int
     head_dim: int
     rope: Rope | None
-    """It may turn only the first entries of a head."""
+    """None for a layer with no rotary embedding."""
     scale: float
     """Multiplies the scores."""
     qkv_bias: bool = False
@@ -32,9 +44,9 @@ class AttentionSpec:
     qk_norm: Literal["head", "whole"] | None = None
     """Whether queries and keys are normed head by head, or over all heads at once."""
     window: int | None = None
-    """How many positions a token sees, its own included. None: back to the start."""
+    """How many positions a token sees, its own included. With None it sees back to the start."""
     sinks: bool = False
-    """Whether each head has one more score in its softmax, which belongs to no value."""
+    """Whether each head has an attention sink: a learned score in its softmax, with no value."""
     gated: bool = False
     """Whether each query comes with a gate for its head's output."""
 
@@ -48,7 +60,8 @@ class AttentionSpec:
             **_linear("o_proj", hidden, queries, self.output_bias),
         }
 
-    def others(self) -> Shapes:
+    def other_tensors(self) -> Shapes:
+        """Returns the shapes of the tensors that belong to no linear layer."""
         shapes: Shapes = {}
         if self.qk_norm:
             for name, heads in ("q_norm", self.heads), ("k_norm", self.kv_heads):
@@ -61,30 +74,33 @@ class AttentionSpec:
 
 @dataclass(frozen=True, kw_only=True)
 class DeltaSpec:
-    """The gated delta rule, after a short causal convolution. It keeps a state and no cache."""
+    """The gated delta rule, after a short causal convolution. It keeps a state, and no KV cache."""
 
     key_heads: int
     value_heads: int
     key_dim: int
     value_dim: int
     taps: int
+    """The length of the convolution's filters."""
 
     @property
     def group(self) -> int:
+        """The number of value heads that share a key head."""
         return self.value_heads // self.key_heads
 
     @property
     def channels(self) -> int:
-        """Of the convolution, for one key head: its query, its key and its group's values."""
+        """The convolution's channels for one key head: its query, its key and its values."""
         return 2 * self.key_dim + self.group * self.value_dim
 
     @property
     def state_values(self) -> int:
+        """The size of one sequence's recurrent state."""
         return self.value_heads * self.key_dim * self.value_dim
 
     @property
     def history_values(self) -> int:
-        """What the convolution has to remember of a sequence."""
+        """The size of one sequence's recent inputs, which the convolution has to keep."""
         return (self.taps - 1) * self.key_heads * self.channels
 
     def projections(self, hidden: int) -> Shapes:
@@ -97,7 +113,8 @@ class DeltaSpec:
             "out_proj.weight": (hidden, values),
         }
 
-    def others(self) -> Shapes:
+    def other_tensors(self) -> Shapes:
+        """Returns the shapes of the tensors that belong to no linear layer."""
         return {
             "conv1d.weight": (self.key_heads * self.channels, 1, self.taps),
             "A_log": (self.value_heads,),
@@ -124,7 +141,7 @@ class MlpSpec:
 
 @dataclass(frozen=True, kw_only=True)
 class Clamp:
-    """An expert then computes gate * sigmoid(slope * gate) * (up + 1), both held to a limit."""
+    """gpt-oss's activation: gate * sigmoid(slope * gate) * (up + 1), with both inputs clamped."""
 
     slope: float
     limit: float
@@ -132,7 +149,7 @@ class Clamp:
 
 @dataclass(frozen=True, kw_only=True)
 class ExpertsSpec:
-    """`count` gated MLPs, of which a router has `chosen` work on each token."""
+    """A mixture of `count` gated MLPs. A router sends each token to `chosen` of them."""
 
     count: int
     chosen: int
@@ -141,13 +158,13 @@ class ExpertsSpec:
     normalised: bool = True
     """Whether the softmax that weighs the experts is over the chosen ones alone."""
     bias: bool = False
-    """Of the router and the experts."""
+    """Whether the router and the experts have biases."""
     clamp: Clamp | None = None
     shared: MlpSpec | None = None
     """One more expert, which works on every token and has a gate of its own."""
 
     def routed(self, hidden: int) -> Shapes:
-        """Each tensor holds all the experts' parts of one name, however the files store them."""
+        """Returns the routed experts' shapes. Each tensor stacks all experts, whatever files do."""
         one = MlpSpec(width=self.width, activation=self.activation, bias=self.bias)
         return {name: (self.count, *shape) for name, shape in one.projections(hidden).items()}
 
@@ -162,7 +179,7 @@ class ExpertsSpec:
 
 @dataclass(frozen=True, kw_only=True)
 class LayerNames:
-    """What a family calls each part of a layer. A norm that has no name is not there."""
+    """What a family calls each part of a layer. None means that the layer lacks that norm."""
 
     mixer: str = "self_attn"
     mlp: str = "mlp"
@@ -187,10 +204,10 @@ class LayerSpec:
     norm: NormSpec
     names: LayerNames = LayerNames()
     residual_scale: float = 1.0
-    """Multiplies what is added."""
+    """Multiplies the output of each before it is added."""
 
     def adaptable(self, hidden: int) -> list[str]:
-        """The matrices that LoRA adapts: not those of a router, or of routed experts."""
+        """Returns the matrices that LoRA can adapt, which excludes routers and routed experts."""
         shapes = under(self.names.mixer, self.mixer.projections(hidden))
         if isinstance(self.mlp, MlpSpec):
             shapes |= under(self.names.mlp, self.mlp.projections(hidden))
@@ -199,7 +216,7 @@ class LayerSpec:
         return [name for name in shapes if name.endswith(".weight")]
 
     def tensor_shapes(self, hidden: int) -> Shapes:
-        """A stored run identifies its model by the tensors in this order, so it must stay."""
+        """Returns all the layer's shapes. A stored run's fingerprint depends on their order."""
         if isinstance(self.mlp, ExpertsSpec):
             mlp = self.mlp.tensor_shapes(hidden, self.names.router)
         else:
@@ -207,14 +224,9 @@ class LayerSpec:
         return {
             **under(self.names.mixer, self.mixer.projections(hidden)),
             **under(self.names.mlp, mlp),
-            **under(self.names.mixer, self.mixer.others()),
+            **under(self.names.mixer, self.mixer.other_tensors()),
             **{f"{name}.weight": (hidden,) for name in self.names.norms},
         }
-
-
-type Spelling = tuple[tuple[str, str], ...]
-"""Parts of our names, each with what the files have in its place."""
-type ExpertFormat = Literal["separate", "fused", "interleaved", "mxfp4"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -224,12 +236,13 @@ class FileSpec:
     spellings: tuple[Spelling, ...] = ((),)
     expert_formats: tuple[ExpertFormat, ...] = ("fused",)
     carried: tuple[str, ...] = ()
-    """How the names begin of tensors that are no part of the text model. An export copies them."""
+    """Prefixes of tensors outside the text model, such as a vision tower. Exports copy them."""
     text_model: str = "model"
     """The text model's place in transformers' class, by which an adapter names its modules."""
 
 
 def under(prefix: str, shapes: Shapes) -> Shapes:
+    """Puts `prefix` and a dot before each name."""
     return {f"{prefix}.{name}": shape for name, shape in shapes.items()}
 
 
@@ -240,21 +253,14 @@ def _linear(name: str, outputs: int, inputs: int, biased: bool) -> Shapes:
     return shapes
 
 
-# Part: Finds the patterns in which unlike layers repeat, so that a scan compiles each only once.
-
-type Run = list[range]
-"""Whole periods that follow each other. For each place in a period, its layers' numbers."""
-
-_LONGEST_PERIOD = 12
-
-
-def periodic_runs(layers: Sequence[object]) -> list[Run]:
+def periodic_runs(layers: Sequence[object]) -> list[LayerRun]:
+    """Divides layers into runs that repeat, so that a scan compiles each period only once."""
     runs = []
     start = 0
     while start < len(layers):
         stops = {period: _stop(layers, start, period) for period in range(1, _LONGEST_PERIOD + 1)}
         repeated = [period for period, stop in stops.items() if stop >= start + 2 * period]
-        # The period that spares the most layers their own compilation.
+        # Choose the period that saves the most layers from being compiled separately.
         spared = {period: stops[period] - period for period in repeated}
         period = max(spared, key=spared.__getitem__, default=1)
         runs.append([range(start + place, stops[period], period) for place in range(period)])
@@ -263,7 +269,7 @@ def periodic_runs(layers: Sequence[object]) -> list[Run]:
 
 
 def _stop(layers: Sequence[object], start: int, period: int) -> int:
-    """Where the last whole period ends."""
+    """Returns where the last whole repetition of this period ends."""
     stop = start + period
     while stop < len(layers) and layers[stop] == layers[stop - period]:
         stop += 1

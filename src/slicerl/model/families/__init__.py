@@ -39,7 +39,7 @@ FAMILIES: dict[str, Family] = {
     "qwen3_moe": qwen3_moe.FAMILY,
     "smollm3": smollm3.FAMILY,
 }
-"""By the `model_type` of config.json."""
+"""Each family, by the `model_type` of config.json."""
 
 
 def family_of(config_json: ConfigJson) -> Family:

@@ -1,4 +1,4 @@
-"""What a family's file provides."""
+"""The `Family` that each family's file defines, and the parts of a layer that most read alike."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping
@@ -19,20 +19,35 @@ from slicerl.model.fields import (
 from slicerl.model.rope import Rope
 from slicerl.model.spec import AttentionSpec, FileSpec, LayerSpec, MlpSpec, NormSpec
 
-_OF_THE_WRAPPER = ("architectures", "quantization_config", "tie_word_embeddings")
+DEFAULTS = {
+    "hidden_size": 4096,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": None,
+    "head_dim": None,
+    "hidden_act": "silu",
+    "rms_norm_eps": 1e-6,
+    "tie_word_embeddings": False,
+}
+"""The defaults of transformers that most families share."""
+
+# In a multimodal config, these fields stand beside `text_config` and not in it.
+_WRAPPER_FIELDS = ("architectures", "quantization_config", "tie_word_embeddings")
 
 
 @dataclass(frozen=True, kw_only=True)
 class LocalRope:
-    """Layers with a window have a rope of their own, which `rope_scaling` does not reach."""
+    """The separate rope of layers with a window, to which `rope_scaling` does not apply."""
 
     theta: float
     key: str | None = None
-    """Where transformers 4 has its base."""
+    """The field in which transformers 4 gives its theta, if there is one."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Family:
+    """Says how to read the config.json and the files of one `model_type`."""
+
     causal_classes: tuple[str, ...]
     """The classes in transformers that generate text."""
     defaults: Mapping[str, object]
@@ -44,24 +59,25 @@ class Family:
     wraps: bool = False
     """Whether the text model is one part of several, with its fields under `text_config`."""
     respell: Callable[[ConfigJson], ConfigJson] = lambda config: config
-    """Given config.json's own fields, before any check, brings them into the usual form."""
+    """Rewrites the family's unusual spellings into the usual ones, before any check."""
     refusals: Callable[[ConfigJson], Iterator[InputError]] = lambda config: iter(())
-    """What `fields` cannot say. It sees only a config that is sound otherwise."""
+    """Checks that `fields` cannot express. They run only on an otherwise sound config."""
     usual_type: Callable[[ConfigJson, int], str] = lambda config, index: FULL
     """The type of a layer, where config.json has no `layer_types`."""
     local_rope: LocalRope | None = None
     partial_rope: bool = False
+    """Whether the rope may rotate only a part of each head."""
     embedding_scale: Callable[[ConfigJson], float] = lambda config: 1.0
     logit_scale: Callable[[ConfigJson], float] = lambda config: 1.0
 
     def read(self, config_json: ConfigJson) -> ConfigJson:
-        """The text model's fields, with the defaults filled in."""
+        """Returns the text model's fields, with the defaults filled in."""
         given = config_json
         if self.wraps:
             text = config_json.get("text_config") or {}
             if not isinstance(text, dict):
                 raise wrong(config_json, "text_config", "a mapping")
-            outer = {name: config_json[name] for name in _OF_THE_WRAPPER if name in config_json}
+            outer = {name: config_json[name] for name in _WRAPPER_FIELDS if name in config_json}
             given = text | {"architectures": None} | outer
         return {**self.defaults, **self.respell(given)}
 
@@ -75,7 +91,7 @@ class Family:
         return config.get("layer_types") or [self.usual_type(config, index) for index in indices]
 
     def rope_fields(self, config: ConfigJson) -> dict[str, ConfigJson]:
-        """For each type of layer, the fields that describe its rope. The rest have FULL's."""
+        """Returns the config that describes each layer type's rope. Other types use FULL's."""
         if self.local_rope is None:
             return {FULL: config}
         by_type = config.get("rope_parameters") or {FULL: {}}
@@ -98,21 +114,8 @@ def _is_mapping(value: object) -> bool:
     return isinstance(value, dict | None)
 
 
-# Part: The parts that most families read alike.
-
-DEFAULTS = {
-    "hidden_size": 4096,
-    "num_hidden_layers": 32,
-    "num_attention_heads": 32,
-    "num_key_value_heads": None,
-    "head_dim": None,
-    "hidden_act": "silu",
-    "rms_norm_eps": 1e-6,
-    "tie_word_embeddings": False,
-}
-
-
 def attention(config: ConfigJson, rope: Rope | None) -> AttentionSpec:
+    """Returns Llama's attention, which has no window."""
     kv_heads, head_dim = head_sizes(config)
     biased = bool(config.get("attention_bias"))
     return AttentionSpec(
@@ -127,7 +130,7 @@ def attention(config: ConfigJson, rope: Rope | None) -> AttentionSpec:
 
 
 def windowed(config: ConfigJson, rope: Rope | None, index: int) -> AttentionSpec:
-    """Attention that has the window if the layer's type says so."""
+    """Returns attention that has the sliding window if the layer's type says so."""
     slides = config["layer_types"][index] == SLIDING
     return replace(attention(config, rope), window=config["sliding_window"] if slides else None)
 
@@ -145,5 +148,5 @@ def norm(config: ConfigJson, *, plus_one: bool = False) -> NormSpec:
 
 
 def also_spelt(config: ConfigJson, name: str, other: str) -> ConfigJson:
-    """`other` stands in for `name` where that is left out."""
+    """Returns the config with `other` standing in for `name`, if that is left out."""
     return {name: config[other], **config} if other in config else config

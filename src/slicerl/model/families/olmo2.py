@@ -1,4 +1,4 @@
-"""OLMo 2: norms after attention and the MLP and not before, and one over all heads' queries."""
+"""OLMo 2: norms after attention and the MLP, not before, and a QK norm over all heads at once."""
 
 from dataclasses import replace
 

@@ -6,7 +6,7 @@ from slicerl.model.fields import FULL, SLIDING, ConfigJson
 
 
 def _respell(config: ConfigJson) -> ConfigJson:
-    """transformers 5.12 saves one rope for all layers, though the model scales only some."""
+    """Splits the single rope that transformers 5.12 saves, since only full layers are scaled."""
     rope = config.get("rope_parameters")
     if not isinstance(rope, dict) or not rope or rope.keys() & {FULL, SLIDING}:
         return config

@@ -1,4 +1,4 @@
-"""Qwen3.5: three delta-rule layers to one of gated attention, whose rope turns part of a head."""
+"""Qwen3.5: three delta-rule layers to one of gated attention, with rope on part of a head."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -39,7 +39,7 @@ def layer(config: ConfigJson, rope: Rope, index: int, mlp: MlpSpec | ExpertsSpec
 
 
 def _respell(config: ConfigJson) -> ConfigJson:
-    """The rope has three axes for images. In text they are equal, which makes it a plain one."""
+    """Drops the rope's fields for images. For text its three axes are equal, so it is plain."""
     plain = dict(config)
     for key in "rope_parameters", "rope_scaling":
         if isinstance(rope := config.get(key), dict):
@@ -59,6 +59,7 @@ def _usual_type(config: ConfigJson, index: int) -> str:
 
 
 def wrapper(text: Family, causal_class: str) -> Family:
+    """Returns the multimodal family that wraps the family `text`."""
     files = replace(text.files, spellings=(_WRAPPED,), text_model="model.language_model")
     return replace(text, causal_classes=(causal_class,), wraps=True, files=files)
 
