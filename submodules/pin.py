@@ -1,7 +1,11 @@
 # /// script
 # requires-python = ">=3.12"
 # ///
-"""Pins Levanter to a commit of your own, or returns to the release. See README.md here."""
+"""Pins Levanter to a commit of your own, or returns to the release. See README.md here.
+
+A pin has two parts. Lines in pyproject.toml make uv install the clone. Links at the top of the
+project put the clone's code into what `ray job submit --working-dir .` ships.
+"""
 
 import argparse
 import os
@@ -15,107 +19,127 @@ ROOT = Path(__file__).resolve().parents[1]
 PYPROJECT = ROOT / "pyproject.toml"
 CLONE = ROOT / "submodules" / "levanter"
 LEVANTER = "marin-levanter"
+MODULES = {LEVANTER: "levanter", "marin-haliax": "haliax"}
+"""The packages that are pinned. Haliax shares Levanter's repository, and must match its commit."""
 
 _BEGIN = (
     "# Written by submodules/pin.py, and removed by its --release. "
     "It works only where the clone is.\n"
 )
 _END = "# End of the pin.\n"
+_SEE_GIT = "Resolve what git reports."
 
 
 class PinError(Exception):
-    """A cause and a remedy."""
+    """A failure, whose arguments are its cause and its remedy."""
 
 
 def pin(source: str, ref: str) -> None:
-    if Path(source).is_dir():
-        source = _run(
-            "git",
-            "-C",
-            source,
-            "rev-parse",
-            "--show-toplevel",
-            fix="Give a git checkout or a git URL.",
+    """Checks out `ref` of `source` and installs it. If that fails, the earlier state returns."""
+    for link in (ROOT / module for module in MODULES.values()):
+        if link.exists() and not link.is_symlink():
+            raise PinError(f"{link} exists, and the pin needs that name for a link.", "Move it.")
+    source = _fetch(source, ref)
+    folders = _package_folders("FETCH_HEAD")
+    if LEVANTER not in folders:
+        raise PinError(
+            f"{source} has no package named {LEVANTER} at {ref}, at its top or under lib/.",
+            "Use a commit of the marin repository, or a fork of its lib/levanter.",
         )
+    sources = "".join(
+        f'[tool.uv.sources.{name}]\npath = "{folder.relative_to(ROOT).as_posix()}"\n'
+        "editable = true\n"
+        for name, folder in folders.items()
+    )
+
+    pyproject_before = PYPROJECT.read_text()
+    commit_before = _git("rev-list", "--max-count=1", "--ignore-missing", "HEAD")
+    _git("checkout", "--detach", "FETCH_HEAD")
+    try:
+        modules = [_module_folder(folder, MODULES[name]) for name, folder in folders.items()]
+        PYPROJECT.write_text(f"{_without_pin()}\n{_BEGIN}{sources}{_END}")
+        _install()
+    except BaseException:
+        PYPROJECT.write_text(pyproject_before)
+        if commit_before:
+            _git("checkout", "--detach", commit_before)
+        raise
+    _set_links(modules)
+    commit = _git("rev-parse", "--short", "HEAD")
+    print(f"Levanter is now commit {commit} of {source}, in {folders[LEVANTER]}.")
+
+
+def release() -> None:
+    """Removes the pin, and installs the release again."""
+    PYPROJECT.write_text(_without_pin())
+    _set_links([])
+    _install()
+    kept = f" {CLONE} is kept, and no longer used." if CLONE.exists() else ""
+    print(f"Levanter is now the release.{kept}")
+
+
+def _fetch(source: str, ref: str) -> str:
+    """Fetches `ref` into the clone as FETCH_HEAD, and returns the repository that it came from."""
+    if Path(source).is_dir():
+        remedy = "Give a git checkout or a git URL."
+        source = _run("git", "-C", source, "rev-parse", "--show-toplevel", fix=remedy)
         if _has_edits(source):
             print(f"{source} has uncommitted edits, which the pin leaves out.", file=sys.stderr)
     if not (CLONE / ".git").exists():
         _run("git", "init", "--quiet", str(CLONE))
     if _has_edits(str(CLONE)):
         raise PinError(f"{CLONE} has uncommitted edits.", "Commit or discard them first.")
-    _git(
-        "fetch",
-        "--",
-        source,
-        ref,
-        fix="Check the source. REF is a branch, a tag or a whole commit hash.",
-    )
-    folders = _packages("FETCH_HEAD")
-    if LEVANTER not in folders:
-        cause = (
-            f"{source} has no package named {LEVANTER} at {ref}, neither at its top nor under lib/."
-        )
-        raise PinError(
-            cause, "Use a commit of the marin repository, or a fork of its lib/levanter."
-        )
-
-    released = _without_pin()
-    needed = {
-        re.split(r"[^\w.-]", line)[0] for line in tomllib.loads(released)["project"]["dependencies"]
-    }
-    # Haliax lives in the same repository, and must come from the same commit.
-    sources = "".join(
-        f'[tool.uv.sources.{name}]\npath = "{folder.relative_to(ROOT).as_posix()}"\n'
-        "editable = true\n"
-        for name, folder in folders.items()
-        if name in needed
-    )
-    before, commit_before = (
-        PYPROJECT.read_text(),
-        _git("rev-list", "--max-count=1", "--ignore-missing", "HEAD"),
-    )
-    _git("checkout", "--detach", "FETCH_HEAD")
-    try:
-        PYPROJECT.write_text(f"{released}\n{_BEGIN}{sources}{_END}")
-        _install()
-    except BaseException:
-        PYPROJECT.write_text(before)
-        if commit_before:
-            _git("checkout", "--detach", commit_before)
-        raise
-    print(
-        f"Levanter is now commit {_git('rev-parse', '--short', 'HEAD')} of {source}, "
-        f"in {folders[LEVANTER]}."
-    )
+    remedy = "Check the source. REF is a branch, a tag or a whole commit hash."
+    _git("fetch", "--", source, ref, fix=remedy)
+    return source
 
 
-def release() -> None:
-    PYPROJECT.write_text(_without_pin())
-    _install()
-    print(
-        "Levanter is now the release."
-        + (f" {CLONE} is kept, and no longer used." if CLONE.exists() else "")
-    )
-
-
-def _packages(commit: str) -> dict[str, Path]:
-    """Where each package of a commit lies: at the top, or under lib/ as in the marin repository."""
+def _package_folders(commit: str) -> dict[str, Path]:
+    """Finds the packages to pin: at the top of a commit, or under lib/ as in marin's repository."""
     found = {}
     for file in _git("ls-tree", "-r", "--name-only", commit).splitlines():
         if re.fullmatch(r"(lib/[\w-]+/)?pyproject\.toml", file):
             name = tomllib.loads(_git("show", f"{commit}:{file}")).get("project", {}).get("name")
-            found[name] = (CLONE / file).parent
+            if name in MODULES:
+                found[name] = (CLONE / file).parent
     return found
 
 
+def _module_folder(package: Path, module: str) -> Path:
+    for folder in package / "src" / module, package / module:
+        if folder.is_dir():
+            return folder
+    raise PinError(f"{package} has neither src/{module} nor {module}.", "Use another commit.")
+
+
+def _set_links(modules: list[Path]) -> None:
+    """Links these modules, and no others, from the top of the project.
+
+    Ray follows the links when it packs a working directory, and puts that first on the path of
+    every process of the job. It skips what .gitignore names, so git is told elsewhere to skip them.
+    """
+    for link in (ROOT / module for module in MODULES.values()):
+        if link.is_symlink():
+            link.unlink()
+    for folder in modules:
+        (ROOT / folder.name).symlink_to(folder.relative_to(ROOT))
+    if (ROOT / ".git").exists():
+        exclude = ROOT / _run("git", "-C", str(ROOT), "rev-parse", "--git-path", "info/exclude")
+        ours = [f"/{module}" for module in MODULES.values()]
+        lines = exclude.read_text().splitlines() if exclude.exists() else []
+        lines = [line for line in lines if line not in ours] + (ours if modules else [])
+        exclude.parent.mkdir(exist_ok=True)
+        exclude.write_text("".join(f"{line}\n" for line in lines))
+
+
 def _without_pin() -> str:
-    return re.sub(
-        f"\n?{re.escape(_BEGIN)}.*?{re.escape(_END)}", "", PYPROJECT.read_text(), flags=re.DOTALL
-    )
+    """Returns the text of pyproject.toml without the lines of a pin."""
+    lines = f"\n?{re.escape(_BEGIN)}.*?{re.escape(_END)}"
+    return re.sub(lines, "", PYPROJECT.read_text(), flags=re.DOTALL)
 
 
 def _install() -> None:
-    """Any `uv run` brings the environment up to date, and leaves what else is in it alone."""
+    """Updates the environment with `uv run`, which unlike `uv sync` leaves other packages in it."""
     uv = os.environ.get("UV", "uv")
     fix = "Resolve what uv reports, then run this again."
     _run(uv, "--directory", str(ROOT), "run", "python", "-c", "", fix=fix)
@@ -125,11 +149,11 @@ def _has_edits(checkout: str) -> bool:
     return bool(_run("git", "-C", checkout, "status", "--porcelain", "--untracked-files=no"))
 
 
-def _git(*words: str, fix: str = "Resolve what git reports.") -> str:
+def _git(*words: str, fix: str = _SEE_GIT) -> str:
     return _run("git", "-C", str(CLONE), *words, fix=fix)
 
 
-def _run(*command: str, fix: str = "Resolve what git reports.") -> str:
+def _run(*command: str, fix: str = _SEE_GIT) -> str:
     # This script has an environment of its own, which uv would warn about.
     variables = {name: value for name, value in os.environ.items() if name != "VIRTUAL_ENV"}
     try:

@@ -1,16 +1,22 @@
-"""The documented commands, with real git and uv, on a small project that needs no index."""
+"""The commands of submodules/README.md, with real git and uv, on a project that needs no index."""
 
+import importlib.util
+import json
 import os
 import re
 import shutil
 import subprocess
 import sys
+import sysconfig
 import zipfile
 from pathlib import Path
 
+import numpy as np
 import pytest
 
+import slicerl
 from slicerl.devices.backend import LIBTPU
+from tests import engines, oracle, tiny
 
 ROOT = Path(__file__).parents[1]
 pytestmark = pytest.mark.skipif(not shutil.which("uv"), reason="needs uv")
@@ -97,7 +103,7 @@ class Project:
             env=self.variables | variables,
             capture_output=True,
             text=True,
-            timeout=60,
+            timeout=180,
         )
         assert result.returncode == status, result.stderr
         return result
@@ -125,6 +131,16 @@ class Project:
         self.run("sh", node / "infra/install.sh", UV_PYTHON=str(node / "venv"))
         self.run(node / "venv/bin/python", "-c", "import libtpu")
         return self.origins([node / "venv/bin/python"])
+
+    def shipped(self, job):
+        """Packs and unpacks the project as Ray does with a job's working directory."""
+        from ray._private.runtime_env.packaging import create_package
+
+        archive = job.with_suffix(".zip")
+        excludes = [".git", ".venv"]  # Ray's own defaults.
+        create_package(str(self.folder), archive, include_gitignore=True, excludes=excludes)
+        shutil.unpack_archive(archive, job)
+        return job
 
     def changes(self):
         return self.run("git", "status", "--porcelain").stdout.splitlines()
@@ -170,12 +186,19 @@ def test_a_monorepo_is_pinned_reaches_a_node_and_is_released(project, tmp_path):
         "ORIGIN = 'edited'"
     )
     assert project.origins() == project.origins_on_a_node(tmp_path / "node") == ["edited", "mine"]
+    job = project.shipped(tmp_path / "job")
+    assert "edited" in (job / "levanter/__init__.py").read_text()
+    assert "mine" in (job / "haliax/__init__.py").read_text()
     assert "has uncommitted edits" in project.pin(marin, status=2)
 
     project.pin("--release")
     assert project.origins([project.folder / ".venv/bin/python"]) == ["release", "release"]
     assert project.origins_on_a_node(tmp_path / "other-node") == ["release", "release"]
     assert project.changes() == []
+    assert not {"levanter", "haliax"} & set(os.listdir(project.shipped(tmp_path / "other-job")))
+
+    (project.folder / "levanter").mkdir()
+    assert "the pin needs that name" in project.pin(marin, status=2)
 
 
 def test_a_url_is_pinned_at_a_commit_and_a_bad_pin_changes_nothing(project, tmp_path):
@@ -204,3 +227,55 @@ def test_a_url_is_pinned_at_a_commit_and_a_bad_pin_changes_nothing(project, tmp_
     package(fork, "marin-levanter", "levanter", "uncommitted")
     assert "leaves out" in project.pin(fork)
     assert project.origins() == ["last", "release"]
+
+
+ENGINES = """
+import json, sys
+from tests import engines
+
+job = engines.make_job(sys.argv[1])
+learner = engines.Learner(job)
+sampler = engines.make_sampler(job, learner.publish())
+replies, _ = engines.generate(sampler, [engines.request(0, [9, 10, 11])])
+said = [int(token) for token in replies[0].tokens]
+sampled = [float(logprob) for logprob in replies[0].logprobs]
+(scored,) = learner.forward([engines.datum([9, 10, 11], said, sampled)])
+print(json.dumps([said, sampled, scored[-len(said) :].tolist()]))
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("where", ["here", "in a job"])
+def test_an_edit_in_the_pinned_levanter_changes_what_both_engines_compute(
+    project, tmp_path, model, where
+):
+    installed = Path(sysconfig.get_path("purelib"))
+    fork = tmp_path / "fork"
+    package(fork, "marin-levanter", "levanter")
+    no_bytecode = shutil.ignore_patterns("__pycache__")
+    real = Path(importlib.util.find_spec("levanter").origin).parent
+    shutil.copytree(real, fork / "src/levanter", ignore=no_bytecode, dirs_exist_ok=True)
+    project.commit(fork)
+    project.pin(fork)
+    edited = project.folder / "submodules/levanter/src/levanter/utils/activation.py"
+    edited.write_text(edited.read_text().replace("silu: hnn.silu", "silu: hnn.gelu"))
+
+    ours = [str(ROOT), str(Path(slicerl.__file__).parents[1])]
+    if where == "here":
+        # The small project's environment has the pin. It borrows all other packages from this one.
+        packages = next(project.folder.glob(".venv/lib/*/site-packages"))
+        shutil.rmtree(packages / "haliax")
+        (packages / "zz_borrowed.pth").write_text(str(installed))
+        python, path = project.folder / ".venv/bin/python", ours
+    else:
+        # This environment has the release, as a node does. Ray puts the job's folder first.
+        python, path = sys.executable, [str(project.shipped(tmp_path / "job")), *ours]
+    done = project.run(python, "-c", ENGINES, model, cwd=tmp_path, PYTHONPATH=os.pathsep.join(path))
+    said, sampled, scored = json.loads(done.stdout.splitlines()[-1])
+
+    def expected(activation):
+        job = engines.make_job(tiny.make_model(tmp_path / activation, hidden_act=activation))
+        return oracle.logprobs(job, engines.file_weights(job), [9, 10, 11], said)
+
+    assert np.abs(expected("gelu_new") - expected("silu")).max() > 0.01
+    np.testing.assert_allclose([sampled, scored], [expected("gelu_new")] * 2, atol=1e-4)
