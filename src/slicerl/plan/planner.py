@@ -18,7 +18,6 @@ from slicerl.learner.sizes import estimate_of, learner_memory, learner_sizes
 from slicerl.plan.bounds import learner_bound, sampler_bound
 from slicerl.plan.fit import learner_remedies, sampler_remedies
 from slicerl.plan.target import has_compiler, target_mesh, without_chips
-from slicerl.preflight.check import job_from_config_json
 from slicerl.sampler.sizes import sampler_memory, sampler_sizes
 from slicerl.worker.job import Job
 
@@ -302,8 +301,3 @@ def _balance_lines(plan: Plan) -> list[str]:
             "once. To fill them, raise sampling.prompts_per_step or replay.max_lag."
         )
     return lines
-
-
-def plan(given: dict, env: object = None, announce: Announce = lambda _: None) -> Plan:
-    """The old entry point, until the command has moved to `make_plan`."""
-    return make_plan(job_from_config_json(given, env), announce)  # type: ignore[arg-type]
