@@ -5,7 +5,6 @@ be, so on average a running sequence is halfway through its reply.
 """
 
 from slicerl.devices.hardware import SliceType
-from slicerl.model.architecture import Architecture
 from slicerl.model.spec import MlpSpec
 from slicerl.plan.target import GENERATIONS
 from slicerl.sampler.sizes import CacheBytes, SamplerSizes
@@ -68,8 +67,3 @@ def _full_lengths(job: Job) -> tuple[int, int]:
     sampling = job.config.sampling
     room = job.episode_tokens - sampling.max_prompt_tokens
     return sampling.max_prompt_tokens, min(room, job.max_turns * sampling.max_new_tokens)
-
-
-# Old names, until the benchmarks have moved to the methods.
-layer_weights = Architecture.layer_weights
-attention_product = Architecture.attention_matmul_flops

@@ -1,4 +1,6 @@
-"""What the forward pass does with a routing that it is given, and which it reports."""
+"""The routing of experts, and the precision of the router and the rotary embedding."""
+
+import json
 
 import equinox as eqx
 import haliax as hax
@@ -6,7 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from slicerl.model.layers import MoE, Table
+from slicerl.model.architecture import Architecture
+from slicerl.model.layers import MoE, RotaryTable, Table
 from slicerl.model.spec import ExpertsSpec
 from tests import engines, oracle, reference, tiny
 from tests.model.loaded import load
@@ -25,14 +28,14 @@ def test_unlike_layers_follow_their_own_part_of_a_routing(tmp_path):
     positions = np.arange(len(TOKENS))[None]
 
     @jax.jit
-    def walk(weights):
+    def run(weights):
         model = skeleton.fill(weights)
         visible = np.full_like(positions, len(TOKENS))
         mixers = kernels.packed_mixers(visible, positions, len(TOKENS), job.architecture.windows)
         hidden, own = model.forward(TOKENS[None], positions, mixers, kernels, routing=routing[None])
         return hidden[0] @ model.head_weight.T, own[0]
 
-    logits, own = walk(weights)
+    logits, own = run(weights)
     files = engines.file_weights(job)
     np.testing.assert_allclose(logits, oracle.logits(job, files, TOKENS, routing), atol=1e-4)
     np.testing.assert_array_equal(own, oracle.choices(job, files, TOKENS, routing))
@@ -62,3 +65,23 @@ def test_digits_of_the_learners_weights_that_the_sampler_lacks_do_not_route():
     router = [[1, 0], [1 + 2**-10, 0]]
     assert chosen(router, [1, 0], jnp.float32) == 1
     assert chosen(router, [1, 0], jnp.bfloat16) == 0
+
+
+def test_a_bfloat16_head_is_turned_by_the_true_angles_at_far_positions():
+    """Sampler and learner both rotate through `RotaryTable`."""
+    config = json.loads(tiny.make_files("llama")["config.json"])
+    config |= {"head_dim": 128, "rope_theta": 1e6, "max_position_embeddings": 32768}
+    rope = Architecture.from_config(config).attention.rope
+    positions = np.int32([4095, 32767])
+    first_half = jnp.tile(jnp.arange(128) < 64, (2, 1)).astype(jnp.bfloat16)
+
+    @jax.jit
+    def rotated(positions, x):
+        table = RotaryTable.at(rope, hax.named(positions, ["position"]))
+        return table.rotate(hax.named(x, ["position", "head_size"])).array
+
+    angles = positions[:, None] * 1e6 ** (-np.arange(64) / 64)
+    found = rotated(positions, first_half)
+    assert found.dtype == jnp.bfloat16
+    expected = np.concatenate([np.cos(angles), np.sin(angles)], 1)
+    np.testing.assert_allclose(np.float32(found), expected, atol=0.01, rtol=0)

@@ -1,3 +1,5 @@
+"""The decoder's logits against torch's, and its weights on their way between meshes."""
+
 import ast
 from pathlib import Path
 
