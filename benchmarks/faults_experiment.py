@@ -17,7 +17,7 @@ PROBLEMS = 50
 TRAPS = {
     "save": "checkpoints.tensors.to_folder",
     "upload": "weights.published.to_store",
-    "fetch": "published.from_store",
+    "fetch": "weights.published.from_store",
 }
 """For each moment, the function of `slicerl.weights` after which a host is held."""
 
