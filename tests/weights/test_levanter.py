@@ -8,6 +8,7 @@ import sys
 import weakref
 from pathlib import Path
 
+import httpx
 import ml_dtypes
 import numpy as np
 import pytest
@@ -23,6 +24,7 @@ from slicerl.weights import levanter, loading, pieces, shards
 from slicerl.weights.source import read_architecture, resolve
 from tests import engines, mock_hub, oracle, runs, tiny
 from tests.checkpoints.handmade import run_with
+from tests.cluster.pretend import pretend_cluster
 from tests.runs import command
 from tests.weights import levanter_models as reference
 
@@ -378,3 +380,41 @@ def test_it_trains_on_ray_and_is_evaluated(base, checkpoint, model, tmp_path, ca
     result = json.loads(command(capsys, *words, "--against", checkpoint))
     assert result["model"] == checkpoint and result["difference"]["mean"] == 0
     assert json.loads(command(capsys, *words, "--against", model))["against"]["model"] == model
+
+
+@pytest.mark.slow
+def test_it_trains_on_slices_and_is_its_own_teacher(base, checkpoint, tmp_path):
+    given = runs.values(checkpoint, tmp_path, model__base=base, steps=2) | {
+        "learner.algorithm": "distill",
+        "teacher.name": checkpoint,
+        "teacher.base": base,
+        "cluster.mode": "attach",
+        "cluster.platform": "cpu",
+        "cluster.learner_slice": "v5litepod-4",
+        "cluster.rollout_slice": "v6e-1",
+    }
+    with pretend_cluster() as pod:
+        pod.add_slice("learner", "v5litepod-4", hosts=2)
+        pod.add_slice("rollout", "v6e-1")
+        runs.finish(runs.start("train", *runs.flags(given)))
+    first, _ = slicerl.open_run(given["run_dir"]).metrics()
+    assert abs(first["teacher_kl"]) < 1e-4 and first["mismatch_kl"] < 1e-8
+
+
+@pytest.mark.slow
+def test_it_is_served(base, checkpoint):
+    server = runs.start("serve", "--model.name", checkpoint, "--model.base", base, "--port", 0)
+    try:
+        url = server.stdout.readline().split()[-1]
+        messages = [{"role": "user", "content": "hi"}]
+        body = {"model": "", "messages": messages, "max_tokens": 1}
+        reply = httpx.post(f"{url}/chat/completions", json=body | {"temperature": 0}, timeout=60)
+    finally:
+        server.kill()
+        server.communicate()
+    job = engines.make_job(checkpoint, {"model.base": base})
+    prompt = [tiny.BOS, tiny.USER, *tiny.ids("hi"), tiny.END, *tiny.ids("\n"), tiny.ASSISTANT]
+    likeliest = oracle.logits(job, engines.file_weights(job), prompt)[-1, : tiny.TOKENS].argmax()
+    assert reply.json()["choices"][0]["message"]["content"] == job.chat().tokenizer.decode(
+        likeliest
+    )
