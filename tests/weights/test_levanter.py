@@ -40,6 +40,7 @@ SAME_MATHS = [
     pytest.param("linear_rope", {}, id="linear-rope", marks=SLOW),
     pytest.param("llama", {"rope_scaling": YARN}, id="yarn", marks=SLOW),
     pytest.param("qwen2", {}, id="qwen2", marks=SLOW),
+    pytest.param("qwen2_window", {"sliding_window": 512}, id="qwen2-idle-window", marks=SLOW),
     pytest.param("qwen3_moe", {}, id="qwen3-moe", marks=SLOW),
     pytest.param("mistral", {"sliding_window": None}, id="mistral", marks=SLOW),
     pytest.param("olmo2", {}, id="olmo2", marks=SLOW),

@@ -15,7 +15,7 @@ from slicerl.model.exported_config import exported_config
 from slicerl.rundir.history import History, base_folder
 from slicerl.types import Box
 from slicerl.weights.source import ModelSource, as_json, read_architecture, resolve
-from slicerl.weights.tensor_file import ModelTensor, TensorView
+from slicerl.weights.tensor_file import LazyTensor, ModelTensor
 from slicerl.worker.job import Trainable
 
 MASTER_DTYPE = np.dtype(np.float32)
@@ -36,7 +36,7 @@ class TrainedModel:
 
         pieces = from_folder(checkpoint.folder, checkpoint.files)
         self.saved = {
-            name: TensorView(MASTER_DTYPE, shape, functools.partial(pieces.read, name))
+            name: LazyTensor(MASTER_DTYPE, shape, functools.partial(pieces.read, name))
             for name, shape in pieces.shapes().items()
             if self._is_trained(name)
         }
@@ -93,7 +93,7 @@ class TrainedModel:
             change = up[rows, :] @ down[:, columns]
             return weight[rows, columns].astype(MASTER_DTYPE) + alpha / rank * change
 
-        return TensorView(MASTER_DTYPE, weight.shape, read_merged, weight.chunk_columns)
+        return LazyTensor(MASTER_DTYPE, weight.shape, read_merged, weight.chunk_columns)
 
 
 def model_files(history: History, dtype: str) -> dict[str, bytes]:

@@ -16,7 +16,7 @@ import numpy as np
 from slicerl.model.architecture import Architecture
 from slicerl.model.spec import ExpertFormat, ExpertsSpec, Shapes, Spelling
 from slicerl.types import Box
-from slicerl.weights.tensor_file import ModelTensor, StoredTensor, TensorView
+from slicerl.weights.tensor_file import LazyTensor, ModelTensor, StoredTensor
 
 type Find = Callable[[str], StoredTensor]
 """Returns one of the files' tensors by its name."""
@@ -79,7 +79,7 @@ class Arrangement:
                 continue
             in_layer = functools.partial(find, layer)
             read = functools.partial(self.experts.read_box, inner, in_layer)
-            tensors[name] = TensorView(self.experts.dtype(inner, in_layer), shape, read)
+            tensors[name] = LazyTensor(self.experts.dtype(inner, in_layer), shape, read)
         return tensors
 
     def to_files(self, read: Read) -> dict[str, Callable[[], np.ndarray]]:

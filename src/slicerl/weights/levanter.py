@@ -31,7 +31,7 @@ from slicerl.model.spec import Shapes
 from slicerl.types import Box
 from slicerl.weights.levanter_layout import ArrayLayout, Factors, array_layouts, check_same_maths
 from slicerl.weights.stored import first_few
-from slicerl.weights.tensor_file import ModelTensor, TensorView
+from slicerl.weights.tensor_file import LazyTensor, ModelTensor
 
 SUBPATH = "model"
 """Where a trainer's state holds the model."""
@@ -94,7 +94,7 @@ class LevanterCheckpoint:
         tensors: dict[str, ModelTensor] = {}
         for layout, store in zip(layouts.values(), stores, strict=True):
             for layer, name in enumerate(layout.tensor_names):
-                tensors[name] = self._view(store, layout, layer)
+                tensors[name] = self._lazy_tensor(store, layout, layer)
         return tensors
 
     @property
@@ -127,7 +127,7 @@ class LevanterCheckpoint:
             cause = f"{self.folder} has other shapes than {base} gives: {first_few(wrong)}."
             yield InputError(cause, remedy)
 
-    def _view(self, store: Any, layout: ArrayLayout, layer: int) -> TensorView:
+    def _lazy_tensor(self, store: Any, layout: ArrayLayout, layer: int) -> LazyTensor:
         if store.dtype.name not in _FLOATS:
             cause = f"{self.folder} holds {layout.tensor_names[layer]} as {store.dtype.name}."
             raise InputError(cause, "Use a checkpoint that is not quantised.")
@@ -140,7 +140,7 @@ class LevanterCheckpoint:
             axis = len(layout.factors[0])
             chunk_columns = math.ceil(store.shape[axis] / store.chunk_layout.read_chunk.shape[axis])
         read = functools.partial(_read_box, self.folder, store, layout.factors)
-        return TensorView(store.dtype.numpy_dtype, layout.tensor_shape, read, chunk_columns)
+        return LazyTensor(store.dtype.numpy_dtype, layout.tensor_shape, read, chunk_columns)
 
 
 def is_checkpoint(name: str) -> bool:

@@ -53,8 +53,11 @@ class ArrayLayout:
 
 def array_layouts(architecture: Architecture, *, scan_layers: bool) -> dict[str, ArrayLayout]:
     """Returns the arrays of Levanter's class by their paths, for its setting `scan_layers`."""
-    is_stacked = scan_layers and len(architecture.windows) == 1
-    layers = "transformer/_layers" if architecture.family == "olmo3" else "transformer/layers"
+    is_stacked = scan_layers
+    layers = "transformer/layers"
+    if architecture.family == "olmo3":
+        is_stacked = scan_layers and len(architecture.windows) == 1
+        layers = "transformer/_layers"
     shapes = architecture.tensor_shapes()
 
     names_by_path: dict[str, list[str]] = {}

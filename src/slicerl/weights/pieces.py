@@ -110,7 +110,7 @@ class FileTensors(Tensors):
         return [box for box, _ in self._pieces.get(name, ())]
 
     def chunk_columns(self, name: str) -> int | None:
-        """Returns `TensorView.chunk_columns` of a tensor that is one piece, and else None."""
+        """Returns `LazyTensor.chunk_columns` of a tensor that is one piece, and else None."""
         boxes = self.boxes(name)
         return self._finders[Piece(name, boxes[0])]().chunk_columns if len(boxes) == 1 else None
 

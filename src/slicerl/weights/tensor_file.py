@@ -138,7 +138,7 @@ class StoredTensor:
 
 
 @dataclass(frozen=True)
-class TensorView:
+class LazyTensor:
     """A tensor that no safetensors file holds as it is. `read` makes any box of it."""
 
     dtype: np.dtype
@@ -156,7 +156,7 @@ class TensorView:
         sides = zip(index, self.shape, strict=True)
         return self.read(tuple(part.indices(size)[:2] for part, size in sides))
 
-    def whole_rows(self, index: tuple[slice, ...]) -> "TensorView":
+    def whole_rows(self, index: tuple[slice, ...]) -> "LazyTensor":
         """Returns the rows that `index` picks, as a tensor of their own."""
         first, last, _ = index[0].indices(self.shape[0])
 
@@ -164,10 +164,10 @@ class TensorView:
             (start, stop), *others = box
             return self.read(((first + start, first + stop), *others))
 
-        return TensorView(self.dtype, (last - first, *self.shape[1:]), read, self.chunk_columns)
+        return LazyTensor(self.dtype, (last - first, *self.shape[1:]), read, self.chunk_columns)
 
 
-type ModelTensor = StoredTensor | TensorView
+type ModelTensor = StoredTensor | LazyTensor
 
 
 def read_header(file: File) -> dict[str, StoredTensor]:
