@@ -1,4 +1,4 @@
-"""Chooses a worker's kernels."""
+"""Chooses the set of kernels that a worker runs."""
 
 import logging
 
@@ -21,7 +21,10 @@ log = logging.getLogger(__name__)
 
 
 def choose(setting: str, mesh: AnyMesh, platform: str) -> Kernels:
-    """`platform` is the mesh's, not the default back end's, so a CPU host can compile for a TPU."""
+    """Returns the kernels that the setting `model.kernels` names, for one mesh.
+
+    `platform` is the mesh's, not the default back end's, so a CPU host can compile for a TPU.
+    """
     name = set_name(setting, platform)
     if name not in ("xla", platform):
         log.warning("The %s kernels are slow on this %s.", name, platform.upper())

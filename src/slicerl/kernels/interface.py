@@ -1,4 +1,11 @@
-"""What a set of kernels provides. Nothing outside this package asks what it runs on."""
+"""`Kernels`, the interface of a set of kernels, and the types of its arguments.
+
+Every set computes the same values up to rounding, and any set runs on any platform. No code outside
+this package asks which device it runs on.
+
+In the shapes, a `row` is several sequences packed into one for training, and `group` counts the
+query heads that share one key-value head.
+"""
 
 import abc
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -14,31 +21,249 @@ from jaxtyping import Array, Bool, Float, Float32, Int, PyTree
 from slicerl.devices.mesh import AnyMesh, for_each_row
 from slicerl.kernels.shapes import SHAPES, Shapes
 
-# Part: What a set's two halves, for training and for sampling, have in common.
-
 EXCLUDED = -1e30
-"""The score of what has no probability. Finite, so that 0 * log 0 is 0, also in a gradient."""
+"""The score or logit of what is masked. It is finite, so that 0 * log 0 is 0, also in gradients."""
+BLANK = -1
+"""An index into a pool of delta-rule states that reads as zeros: a sequence's initial state."""
 
-type Queries = Float[Array, "row token kv_head group size"]
-"""Already scaled."""
-type Keys = Float[Array, "row token kv_head size"]
-type Sinks = Float[Array, "kv_head group"]
-"""For each head, one more score in every softmax, which has no value."""
+_TRAINING_OPTIONS: dict[str, dict[str, str | int]] = {
+    # By default XLA keeps buffers alive to run more side by side, and leaves wide vectors unused.
+    "cpu": {
+        "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
+        "xla_cpu_prefer_vector_width": 512,
+    },
+    # XLA would split a large matmul over its weight's shards, and add up the parts in bfloat16.
+    "tpu": {"xla_jf_spmd_threshold_for_windowed_einsum_mib": "1000000"},
+}
+_SAMPLING_OPTIONS: dict[str, dict[str, str | int]] = {"cpu": {"xla_cpu_prefer_vector_width": 512}}
+
+type Hidden = Float[Array, "row token embed"]
 type Dense = Callable[[hax.nn.Linear, hax.NamedArray], hax.NamedArray]
+"""Applies a linear layer to its input."""
+
+
+# Attention in training.
+
+type Queries = Float[Array, "row token kv_head group head_dim"]
+"""Queries that are already scaled. Attention's output has the same shape."""
+type Keys = Float[Array, "row token kv_head head_dim"]
+"""Keys or values."""
+type Sinks = Float[Array, "kv_head group"]
+"""Attention sinks: one more score in each head's softmax, which has no value."""
+
+
+class Attend(Protocol):
+    """Attention whose mask is already fixed."""
+
+    def __call__(self, q: Queries, k: Keys, v: Keys, sinks: Sinks | None = None, /) -> Queries: ...
+
+
+class Window(NamedTuple):
+    """A sliding window: a token sees the last `size` tokens of its sequence, with itself.
+
+    It goes by `positions` in the sequence, since those tokens need not be neighbours in the row.
+    """
+
+    size: int
+    positions: Int[Array, "row token"]
+
+
+def windows_at(
+    positions: Int[Array, "row token"], sizes: Iterable[int | None], longest: int
+) -> dict[int | None, Window | None]:
+    """Returns the window of each size, or None for one that covers the `longest` sequence."""
+    windows = {}
+    for size in sorted(sizes, key=lambda size: size or 0):
+        windows[size] = Window(size, positions) if size and size < longest else None
+    return windows
+
+
+# The paged KV cache, as one chip holds it.
+
+type KVCache = Float[Array, "page kv_head 2 token head_dim"]
+"""One layer's pool of pages, with keys and then values. Page 0 belongs to no sequence."""
+type ChipQueries = Float[Array, "token kv_head group head_dim"]
+"""The scaled queries of one chip's batch in prefill or decoding."""
+type Reads = PyTree
+"""What a batch's attention reads, in a form of the set's own. All layers share it."""
+
+
+class NewTokens(NamedTuple):
+    """Keys and values to store, each with its page and offset in it. Padding goes to page 0."""
+
+    entries: Float[Array, "token kv_head 2 head_dim"]
+    pages: Int[Array, " token"]
+    offsets: Int[Array, " token"]
+
+
+class Contexts(NamedTuple):
+    """The cached tokens that each token of a batch attends to."""
+
+    pages: Int[Array, "sequence page"]
+    """The block table: the pages of each sequence, in order."""
+    sequence: Int[Array, " token"]
+    """Each token's row of that table."""
+    lengths: Int[Array, " token"]
+    """A token attends to this many tokens from its sequence's start. It is 0 for padding."""
+
+
+def pages_spanned(tokens: int, page_tokens: int) -> int:
+    """Returns the most pages that so many consecutive tokens can lie in."""
+    return (tokens - 2) // page_tokens + 2
+
+
+# Routed experts.
+
+type Choices = Int[Array, "row token choice"]
+"""The experts that each token goes to. A negative id means none, and costs nothing."""
+type Shares = Float32[Array, "row token choice"]
+"""The weight of each chosen expert's output in the token's sum."""
+type Activate = Callable[[Array, Array], Array]
+"""Combines the outputs of an MLP's gate and up projections, element by element."""
+
+
+class ExpertLinear(NamedTuple):
+    """One projection of all experts of a layer."""
+
+    weight: Float[Array, "expert out inner"]
+    bias: Float[Array, "expert out"] | None
+
+
+class ExpertWeights(NamedTuple):
+    """The gated MLPs of all experts of a layer."""
+
+    gate: ExpertLinear
+    up: ExpertLinear
+    down: ExpertLinear
+
+    @property
+    def experts(self) -> int:
+        return self.gate.weight.shape[0]
+
+
+# The gated delta rule, which the module `delta_rule` defines.
+
+
+class DeltaInputs(NamedTuple):
+    """A delta-rule layer's inputs as its projections give them, before the convolution."""
+
+    q: Float[Array, "*batch key_head key_dim"]
+    k: Float[Array, "*batch key_head key_dim"]
+    v: Float[Array, "*batch key_head group value_dim"]
+    log_decay: Float32[Array, "*batch key_head group"]
+    beta: Float32[Array, "*batch key_head group"]
+    """How much of the memory's error a token corrects, from 0 to 1."""
+
+
+class DeltaFilters(NamedTuple):
+    """The weights of the causal convolution. The last tap multiplies the token itself."""
+
+    q: Float[Array, "*row key_head key_dim tap"]
+    k: Float[Array, "*row key_head key_dim tap"]
+    v: Float[Array, "*row key_head group value_dim tap"]
+
+
+class DeltaState(NamedTuple):
+    """All that a delta-rule layer keeps of a sequence. It begins as zeros."""
+
+    recent: Float[Array, "*sequence key_head tap-1 channel"]
+    """The convolution's last inputs, oldest first. The channels are those of q, k and v."""
+    memory: Float32[Array, "*sequence key_head group key_dim value_dim"]
+    """The recurrent state."""
+
+
+type DeltaOutputs = Float[Array, "*batch key_head group value_dim"]
+type Delta = Callable[[DeltaInputs, DeltaFilters], DeltaOutputs]
+"""The delta rule over tokens whose sequences are already fixed."""
+
+
+class Places(NamedTuple):
+    """Where in a pool each sequence's state is read from, and where its next state is written.
+
+    No sequence reads what another writes. Index 0 belongs to no sequence, so idle slots write it.
+    """
+
+    source: Int[Array, "*sequence"]
+    """`BLANK` for a sequence that has no state yet."""
+    target: Int[Array, "*sequence"]
+
+    def read(self, pool: PyTree) -> PyTree:
+        def read_array(array: Array) -> Array:
+            found = array.at[jnp.maximum(self.source, 0)].get(mode="promise_in_bounds")
+            state_axes = range(self.source.ndim, found.ndim)
+            return jnp.where(jnp.expand_dims(self.source == BLANK, state_axes), 0, found)
+
+        return jax.tree.map(read_array, pool)
+
+    def write(self, pool: PyTree, states: PyTree) -> PyTree:
+        def write_array(array: Array, new: Array) -> Array:
+            return array.at[self.target].set(new, mode="promise_in_bounds")
+
+        return jax.tree.map(write_array, pool, states)
+
+
+# The layers and the head.
+
 type ToLogits = Callable[[Float32[Array, "... id"], Int[Array, " id"]], Float32[Array, "... id"]]
-"""Makes the policy's logits of the head's products for some ids, each one by itself."""
+"""Turns the head's raw outputs for some token ids into the policy's logits, element by element."""
+
+
+class Mixers(NamedTuple):
+    """The sequence mixers of a batch: the operations that look across tokens."""
+
+    attention: Mapping[int | None, Attend]
+    """Attention for each size of sliding window. None is full attention."""
+    delta: Delta
+
+
+class LayerStack(NamedTuple):
+    """Layers of one kind, whose weights are stacked for a scan."""
+
+    step: Callable[[PyTree, hax.NamedArray, PyTree], tuple[hax.NamedArray, PyTree]]
+    """Takes a layer, hidden states and its `inputs`. Returns hidden states and integer outputs."""
+    layers: hax.nn.Stacked
+    inputs: PyTree
+    """Integer arrays with an entry for each layer."""
+    gradient_sum: hax.nn.Stacked | None
+    """If the set `sums_in_place`, the gradient of `layers` comes out added to this."""
+
+    def layer(self, arrays: Sequence[Array]) -> PyTree:
+        """Builds one layer from its slice of each array in `layers`."""
+        first = jax.eval_shape(lambda: self.layers.get_layer(0))
+        return jax.tree.unflatten(jax.tree.structure(first), arrays)
+
+
+class Targets(NamedTuple):
+    """The tokens whose log-probs are wanted. They are at the front of each row."""
+
+    hidden: Hidden
+    """The final hidden state that predicts each token."""
+    ids: Int[Array, "row token"]
+    real: Bool[Array, "row token"]
+    """False for padding."""
+
+
+class TokenScores(NamedTuple):
+    """Each target's log-prob, and the entropy of the distribution that it came from."""
+
+    logprobs: Float32[Array, "row token"]
+    entropy: Float32[Array, "row token"]
 
 
 @dataclass(frozen=True)
-class KernelSet:
-    """Every set computes the same values, up to rounding. Any set runs on any platform."""
+class Kernels(abc.ABC):
+    """A set of kernels for one mesh: all that the learner and the sampler do differently by device.
+
+    Methods whose arrays have an axis of rows work on the whole mesh. Those for the KV cache and for
+    the sampler's delta-rule states work on one chip's arrays, inside the caller's `shard_map`.
+    """
 
     mesh: AnyMesh
     platform: str
     expert_parallel: int = 1
-    """How many data shards divide a layer's experts between them."""
+    """The number of data shards that divide a layer's experts between them."""
     name: ClassVar[str]
-    """Also of the platform that the set is made for."""
+    """The set's name, which is also that of the platform that it is made for."""
 
     @property
     def shapes(self) -> Shapes:
@@ -49,314 +274,31 @@ class KernelSet:
         """Whether the set's Pallas kernels run in the interpreter."""
         return self.platform != self.name
 
+    @property
+    def can_queue_calls(self) -> bool:
+        """Whether queueing calls is free. On a CPU, a queued call takes its memory at once."""
+        return self.platform != "cpu"
+
+    @property
+    def training_options(self) -> dict[str, str | int]:
+        """XLA's options for the learner's programs."""
+        return _TRAINING_OPTIONS.get(self.platform, {})
+
+    @property
+    def sampling_options(self) -> dict[str, str | int]:
+        """XLA's options for the sampler's programs."""
+        return _SAMPLING_OPTIONS.get(self.platform, {})
+
     def compute_dtype(self, setting: str) -> np.dtype:
+        """Returns the type that the setting `model.dtype` means on this platform."""
         automatic = "float32" if self.platform == "cpu" else "bfloat16"
         return jnp.dtype(automatic if setting == "auto" else setting)
 
     def is_exact(self, dtype: np.dtype) -> bool:
-        """Whether products are in full float32. Accelerators round their inputs in any type."""
+        """Returns whether matmuls are in full float32. Accelerators round inputs of any type."""
         return dtype == np.float32 and self.platform == "cpu"
 
-    @property
-    def can_queue_calls(self) -> bool:
-        """On CPU a call takes its working memory as soon as it is queued."""
-        return self.platform != "cpu"
-
-
-# Part: A pool of the delta rule's states, as one chip holds it. Place 0 is nobody's.
-
-BLANK = -1
-
-
-class Places(NamedTuple):
-    """Where each sequence's state is, and where its next goes. None reads what another writes."""
-
-    source: Int[Array, "*sequence"]
-    """BLANK stands for zeros."""
-    target: Int[Array, "*sequence"]
-
-    def read(self, pool: PyTree) -> PyTree:
-        def of_array(array: Array) -> Array:
-            found = array.at[jnp.maximum(self.source, 0)].get(mode="promise_in_bounds")
-            is_blank = jnp.expand_dims(self.source == BLANK, range(self.source.ndim, found.ndim))
-            return jnp.where(is_blank, 0, found)
-
-        return jax.tree.map(of_array, pool)
-
-    def write(self, pool: PyTree, states: PyTree) -> PyTree:
-        def of_array(array: Array, new: Array) -> Array:
-            return array.at[self.target].set(new, mode="promise_in_bounds")
-
-        return jax.tree.map(of_array, pool, states)
-
-
-# Part: Cached keys and values, as one chip holds them.
-
-type KVCache = Float[Array, "page kv_head 2 token size"]
-"""One layer's pool: for each head of each page, keys and then values. Page 0 is in no sequence."""
-
-
-class NewTokens(NamedTuple):
-    """Keys and values on their way into a cache. Those of padding go to page 0."""
-
-    entries: Float[Array, "token kv_head 2 size"]
-    pages: Int[Array, " token"]
-    offsets: Int[Array, " token"]
-
-
-class Contexts(NamedTuple):
-    """Each token attends to the first `lengths` tokens of its sequence. Padding has none."""
-
-    pages: Int[Array, "sequence page"]
-    sequence: Int[Array, " token"]
-    lengths: Int[Array, " token"]
-
-
-def pages_spanned(tokens: int, page_tokens: int) -> int:
-    """The most pages that so many neighbouring tokens can lie in."""
-    return (tokens - 2) // page_tokens + 2
-
-
-# Part: What both the learner and the sampler ask of a set: routed experts, and the delta rule.
-
-type Hidden = Float[Array, "row token embed"]
-type Choices = Int[Array, "row token choice"]
-"""Each token's experts. A negative number is none, and costs nothing."""
-type Shares = Float32[Array, "row token choice"]
-type Activate = Callable[[Array, Array], Array]
-"""Joins the results of an MLP's gate and up projections, number by number."""
-
-
-class ExpertLinear(NamedTuple):
-    weight: Float[Array, "expert out inner"]
-    bias: Float[Array, "expert out"] | None
-
-
-class ExpertWeights(NamedTuple):
-    gate: ExpertLinear
-    up: ExpertLinear
-    down: ExpertLinear
-
-    @property
-    def experts(self) -> int:
-        return self.gate.weight.shape[0]
-
-
-class DeltaInputs(NamedTuple):
-    """As the projections give them, before the convolution."""
-
-    q: Float[Array, "*batch key_head key_size"]
-    k: Float[Array, "*batch key_head key_size"]
-    v: Float[Array, "*batch key_head group value_size"]
-    log_decay: Float32[Array, "*batch key_head group"]
-    beta: Float32[Array, "*batch key_head group"]
-    """How much of the state's error a token corrects, from 0 to 1."""
-
-
-class DeltaFilters(NamedTuple):
-    """Of the convolution. The last tap meets the token itself."""
-
-    q: Float[Array, "*row key_head key_size tap"]
-    k: Float[Array, "*row key_head key_size tap"]
-    v: Float[Array, "*row key_head group value_size tap"]
-
-
-class DeltaState(NamedTuple):
-    """All that a layer keeps of a sequence. It begins as zeros."""
-
-    recent: Float[Array, "*sequence key_head tap-1 channel"]
-    """The convolution's last inputs, oldest first. The channels are those of q, k and v."""
-    memory: Float32[Array, "*sequence key_head group key_size value_size"]
-
-
-type DeltaOutputs = Float[Array, "*batch key_head group value_size"]
-type Delta = Callable[[DeltaInputs, DeltaFilters], DeltaOutputs]
-
-
-class LayerKernels(KernelSet, abc.ABC):
-    """For each token, the delta rule decays the memory S, adds `k (beta (v - S'k))'` and gives S'q.
-
-    Before that q, k and v go through a causal convolution and a SiLU, and q and k are normalised.
-    """
-
-    @abc.abstractmethod
-    def training_experts(
-        self,
-        x: Hidden,
-        choices: Choices,
-        shares: Shares,
-        weights: ExpertWeights,
-        activate: Activate,
-    ) -> Hidden:
-        """The sum of each token's experts' MLPs, weighted by their shares. No token is dropped."""
-
-    @abc.abstractmethod
-    def decoding_experts(
-        self,
-        x: Hidden,
-        choices: Choices,
-        shares: Shares,
-        weights: ExpertWeights,
-        activate: Activate,
-    ) -> Hidden:
-        """The same for prefill and decoding. It need not have a gradient."""
-
-    @abc.abstractmethod
-    def packed_delta(self, positions: Int[Array, "row token"]) -> Delta:
-        """Over packed rows, where each reply goes on from its prompt. Each row has its filters."""
-
-    @abc.abstractmethod
-    def delta_chunk(
-        self, inputs: DeltaInputs, filters: DeltaFilters, state: DeltaState, count: Int[Array, ""]
-    ) -> tuple[DeltaOutputs, DeltaState]:
-        """On one chip. One sequence goes on from its state by the first `count` of a few tokens."""
-
-
-# Part: What the sampler asks of a set of kernels.
-
-type ChipQueries = Float[Array, "token kv_head group size"]
-type Reads = PyTree
-"""What attention will read, in a form of the set's own. It is worked out once for all layers."""
-
-
-class SamplingKernels(KernelSet, abc.ABC):
-    """Attention and the cache are as one chip sees them."""
-
-    @property
-    def sampling_options(self) -> dict[str, str | int]:
-        """For the compiler. By default it leaves a CPU's wide vectors unused."""
-        return {"xla_cpu_prefer_vector_width": 512} if self.platform == "cpu" else {}
-
-    @abc.abstractmethod
-    def decoding_dense(self, linear: hax.nn.Linear, x: hax.NamedArray) -> hax.NamedArray: ...
-
-    @abc.abstractmethod
-    def decoding_logits(
-        self,
-        hidden: Float[Array, "slot embed"],
-        weight: Float[Array, "vocab embed"],
-        to_logits: ToLogits,
-    ) -> Float32[Array, "slot vocab"]: ...
-
-    @abc.abstractmethod
-    def prefill_reads(
-        self, contexts: Contexts, page_tokens: int, window: int | None = None
-    ) -> Reads:
-        """The tokens of each sequence are side by side, and in order.
-
-        With a `window`, a token sees only so many, with itself. No page before them is read.
-        """
-
-    @abc.abstractmethod
-    def decode_reads(
-        self,
-        contexts: Contexts,
-        page_tokens: int,
-        shared_pages: Int[Array, " token"],
-        most_shared: int,
-        window: int | None = None,
-    ) -> Reads:
-        """Each sequence has one token. Neighbours tend to have their `shared_pages` in common."""
-
-    @abc.abstractmethod
-    def cached_attention(
-        self, q: ChipQueries, cache: KVCache, reads: Reads, sinks: Sinks | None = None
-    ) -> Float32[Array, "token kv_head group size"]:
-        """The tokens themselves are in the cache already."""
-
-    @abc.abstractmethod
-    def write(self, cache: KVCache, new: NewTokens) -> KVCache:
-        """Stores any tokens."""
-
-    @abc.abstractmethod
-    def append(self, cache: KVCache, new: NewTokens) -> KVCache:
-        """Stores tokens of which no two are in one page, but for page 0."""
-
-    @abc.abstractmethod
-    def decoding_delta(
-        self, inputs: DeltaInputs, filters: DeltaFilters, pool: DeltaState, places: Places
-    ) -> tuple[DeltaOutputs, DeltaState]:
-        """Each sequence goes on by one token, from one place of the pool to another or the same."""
-
-
-# Part: What the learner asks of a set of kernels.
-
-_COMPILER_OPTIONS: dict[str, dict[str, str | int]] = {
-    # By default XLA keeps buffers alive to run more side by side, and leaves wide vectors unused.
-    "cpu": {
-        "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
-        "xla_cpu_prefer_vector_width": 512,
-    },
-    # XLA would split a large product over its weight's shards, and add up the parts in bfloat16.
-    "tpu": {"xla_jf_spmd_threshold_for_windowed_einsum_mib": "1000000"},
-}
-
-
-class Attend(Protocol):
-    def __call__(self, q: Queries, k: Keys, v: Keys, sinks: Sinks | None = None, /) -> Queries: ...
-
-
-class Window(NamedTuple):
-    """A token sees only the last `size` of its sequence, which need not be its neighbours."""
-
-    size: int
-    positions: Int[Array, "row token"]
-
-
-def windows_at(
-    positions: Int[Array, "row token"], sizes: Iterable[int | None], longest: int
-) -> dict[int | None, Window | None]:
-    """A window that is as long as the `longest` sequence hides nothing."""
-    windows = {}
-    for size in sorted(sizes, key=lambda size: size or 0):
-        windows[size] = Window(size, positions) if size and size < longest else None
-    return windows
-
-
-class Mixers(NamedTuple):
-    """All that looks across the tokens of some packed rows."""
-
-    attention: Mapping[int | None, Attend]
-    """By the size of its window."""
-    delta: Delta
-
-
-class LayerStack(NamedTuple):
-    """Layers that are alike."""
-
-    step: Callable[[PyTree, hax.NamedArray, PyTree], tuple[hax.NamedArray, PyTree]]
-    """Applies one to the hidden states. It also takes its `inputs`, and gives integer outputs."""
-    layers: hax.nn.Stacked
-    inputs: PyTree
-    """Integer arrays, with an entry for each layer."""
-    gradient_sum: hax.nn.Stacked | None
-    """Only for a set that `sums_in_place`. The gradient of `layers` comes out added to it."""
-
-    def layer(self, arrays: Sequence[Array]) -> PyTree:
-        """The layer that has one entry of each of the arrays of `layers`."""
-        first = jax.eval_shape(lambda: self.layers.get_layer(0))
-        return jax.tree.unflatten(jax.tree.structure(first), arrays)
-
-
-class Targets(NamedTuple):
-    """The tokens whose log-probs are wanted, at the front of each row."""
-
-    hidden: Float[Array, "row token embed"]
-    """The final hidden state that predicts each."""
-    ids: Int[Array, "row token"]
-    real: Bool[Array, "row token"]
-
-
-class TokenScores(NamedTuple):
-    logprobs: Float32[Array, "row token"]
-    entropy: Float32[Array, "row token"]
-    """Of the distribution that each token came from."""
-
-
-class TrainingKernels(LayerKernels, abc.ABC):
-    @property
-    def training_options(self) -> dict[str, str | int]:
-        return _COMPILER_OPTIONS.get(self.platform, {})
+    # Training.
 
     def packed_mixers(
         self,
@@ -365,7 +307,9 @@ class TrainingKernels(LayerKernels, abc.ABC):
         longest: int,
         windows: Iterable[int | None],
     ) -> Mixers:
-        def delta(inputs: DeltaInputs, filters: DeltaFilters) -> Array:
+        """Returns attention for each size of window, and the delta rule, over packed rows."""
+
+        def delta(inputs: DeltaInputs, filters: DeltaFilters) -> DeltaOutputs:
             return self.packed_delta(positions)(inputs, for_each_row(filters, len(positions)))
 
         attention = {}
@@ -377,22 +321,45 @@ class TrainingKernels(LayerKernels, abc.ABC):
     def packed_attention(
         self, visible_until: Int[Array, "row token"], longest: int, window: Window | None = None
     ) -> Attend:
-        """Token i sees token j if j <= i < visible_until[j], and so at most `longest` tokens."""
+        """Returns attention in which token i sees token j if j <= i < visible_until[j].
+
+        `longest` is the longest sequence, so no token sees more tokens than that.
+        """
 
     @abc.abstractmethod
     def part_attention(
         self,
         visible_until: Int[Array, "row token"],
-        places: Int[Array, "row query"],
+        query_indices: Int[Array, "row query"],
         window: Window | None = None,
     ) -> Attend:
-        """The same, for the queries at some `places` of each row, and all of its keys.
+        """Returns `packed_attention` for a part of each row's queries, and all of its keys.
 
-        The places ascend, and come in whole blocks of `shapes.row_unit`.
+        It serves sequence parallelism. `query_indices` says where in the row the queries are. They
+        ascend, and come in whole blocks of `shapes.row_unit`.
         """
 
     @abc.abstractmethod
-    def training_dense(self, linear: hax.nn.Linear, x: hax.NamedArray) -> hax.NamedArray: ...
+    def packed_delta(self, positions: Int[Array, "row token"]) -> Delta:
+        """Returns the delta rule over packed rows, in which each reply continues its prompt.
+
+        The result takes a copy of the filters for each row.
+        """
+
+    @abc.abstractmethod
+    def training_dense(self, linear: hax.nn.Linear, x: hax.NamedArray) -> hax.NamedArray:
+        """Applies a linear layer to whole rows of tokens."""
+
+    @abc.abstractmethod
+    def training_experts(
+        self,
+        x: Hidden,
+        expert_ids: Choices,
+        routing_weights: Shares,
+        weights: ExpertWeights,
+        activate: Activate,
+    ) -> Hidden:
+        """Returns the weighted sum of the outputs of each token's experts. No token is dropped."""
 
     @abc.abstractmethod
     def head_logprobs(
@@ -403,59 +370,112 @@ class TrainingKernels(LayerKernels, abc.ABC):
         *,
         with_entropy: bool,
     ) -> TokenScores:
-        """What is not asked for, or belongs to no real target, may come back as any number."""
+        """Applies the language-model head, and returns the targets' log-probs and entropies.
+
+        The scores of padding, and the entropy if it is not asked for, may be any number.
+        """
 
     @abc.abstractmethod
     def scan_stacks(
         self, x: hax.NamedArray, stacks: Sequence[LayerStack], offload: bool = False
     ) -> tuple[hax.NamedArray, list[PyTree]]:
-        """Applies the first layer of each stack, then the second, and gives each stack's outputs.
+        """Applies the first layer of each stack, then the second of each, and so on.
 
-        It decides what the backward pass computes again. To `offload` is to leave that only each
-        layer's input, on the host.
+        It returns the hidden states and each stack's outputs, and decides what the backward pass
+        recomputes. With `offload`, only each layer's input is saved, and that in host memory.
         """
 
     @property
     @abc.abstractmethod
-    def sums_in_place(self) -> bool: ...
+    def sums_in_place(self) -> bool:
+        """Whether `scan_stacks` can add each layer's gradient straight into a `gradient_sum`."""
 
     @abc.abstractmethod
     def jit_accumulate(
         self, accumulate: Callable[..., tuple[PyTree, list[Array]]], out_shardings: PyTree
     ) -> Any:
-        """Compiles `accumulate(gradient_sum, ...)`, which uses up its first argument.
+        """Compiles `accumulate(gradient_sum, ...)`, whose first argument is donated.
 
-        It returns its results and its large activations. A call gives the results alone.
+        `accumulate` returns its results and a list of its large activations, whose memory a set may
+        reuse in the next call. The compiled function returns the results alone.
         """
 
+    # Prefill and decoding. None of these needs a gradient.
 
-__all__ = [
-    "Activate",
-    "Attend",
-    "Delta",
-    "DeltaFilters",
-    "DeltaInputs",
-    "DeltaOutputs",
-    "DeltaState",
-    "Dense",
-    "ExpertLinear",
-    "ExpertWeights",
-    "Kernels",
-    "Keys",
-    "LayerKernels",
-    "LayerStack",
-    "Mixers",
-    "Queries",
-    "SamplingKernels",
-    "Sinks",
-    "Targets",
-    "ToLogits",
-    "TokenScores",
-    "TrainingKernels",
-    "Window",
-    "windows_at",
-]
+    @abc.abstractmethod
+    def decoding_dense(self, linear: hax.nn.Linear, x: hax.NamedArray) -> hax.NamedArray:
+        """Applies a linear layer to the few tokens of a prefill batch or a decode step."""
 
+    @abc.abstractmethod
+    def decoding_experts(
+        self,
+        x: Hidden,
+        expert_ids: Choices,
+        routing_weights: Shares,
+        weights: ExpertWeights,
+        activate: Activate,
+    ) -> Hidden:
+        """Computes `training_experts` for the few tokens of a prefill batch or a decode step."""
 
-class Kernels(TrainingKernels, SamplingKernels):
-    """A whole set. Each set's package has a module for either half."""
+    @abc.abstractmethod
+    def decoding_logits(
+        self,
+        hidden: Float[Array, "slot embed"],
+        weight: Float[Array, "vocab embed"],
+        to_logits: ToLogits,
+    ) -> Float32[Array, "slot vocab"]:
+        """Applies the language-model head, and returns all logits of each slot."""
+
+    @abc.abstractmethod
+    def prefill_reads(
+        self, contexts: Contexts, page_tokens: int, window: int | None = None
+    ) -> Reads:
+        """Returns the metadata for a batch that has each sequence's tokens side by side, in order.
+
+        With a `window`, a token sees only so many tokens, and no page before those is read.
+        """
+
+    @abc.abstractmethod
+    def decode_reads(
+        self,
+        contexts: Contexts,
+        page_tokens: int,
+        shared_pages: Int[Array, " token"],
+        max_shared_pages: int,
+        window: int | None = None,
+    ) -> Reads:
+        """Returns the metadata for a batch that has one token of each sequence.
+
+        `shared_pages` counts the pages of each sequence's prompt, which its neighbours in the batch
+        are likely to have too. A set may read those once for all of them.
+        """
+
+    @abc.abstractmethod
+    def cached_attention(
+        self,
+        q: ChipQueries,
+        cache: KVCache,
+        metadata: Reads,
+        sinks: Sinks | None = None,
+    ) -> Float32[Array, "token kv_head group head_dim"]:
+        """Computes paged attention. The batch's own keys and values are in the cache already."""
+
+    @abc.abstractmethod
+    def write(self, cache: KVCache, new: NewTokens) -> KVCache:
+        """Stores the keys and values of a prefill batch."""
+
+    @abc.abstractmethod
+    def append(self, cache: KVCache, new: NewTokens) -> KVCache:
+        """Stores those of a decode step, in which no two tokens share a page other than page 0."""
+
+    @abc.abstractmethod
+    def delta_chunk(
+        self, inputs: DeltaInputs, filters: DeltaFilters, state: DeltaState, count: Int[Array, ""]
+    ) -> tuple[DeltaOutputs, DeltaState]:
+        """Advances one sequence's state by the first `count` tokens of a chunk, for prefill."""
+
+    @abc.abstractmethod
+    def decoding_delta(
+        self, inputs: DeltaInputs, filters: DeltaFilters, pool: DeltaState, indices: Places
+    ) -> tuple[DeltaOutputs, DeltaState]:
+        """Advances each sequence's state by one token, and returns the outputs and the new pool."""

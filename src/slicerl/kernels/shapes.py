@@ -1,208 +1,193 @@
-"""The array shapes that suit each set of kernels."""
+"""The row lengths, batch sizes, page sizes and block sizes that suit each set of kernels.
+
+This module imports no JAX. The kernels and the memory estimates both read it, so they agree.
+"""
 
 import math
 from dataclasses import dataclass
 
-# Part: The learner's shapes. The CPU's are in `cpu_training`.
+LANES = 128
+"""The width of a TPU's vectors. A TPU pads an array's last axis to a multiple of this."""
+TRITON_MIN_DOT_SIZE = 16
+"""The least that Triton allows for each side of a matmul."""
 
 DELTA_CHUNK = 64
+"""The number of tokens for which the delta rule is solved at once in training."""
 DELTA_STRETCH = 16
-"""The backward pass computes so many chunks again at a time, and holds only their memories."""
-_FEW_PAIRS = 4096
-_UNEVEN_LOAD = 2
+"""The delta rule's backward pass recomputes this many chunks at a time, and holds their states."""
+
+_MIN_PAIRS_PER_ROUND = 4096
+_EXPERT_LOAD_MARGIN = 2
 
 
 @dataclass(frozen=True, kw_only=True)
-class TrainingShapes:
+class Shapes:
+    """The shapes of one set of kernels."""
+
+    # Training.
     row_unit: int
     """A packed row's length is a multiple of this."""
     longest_row: int
-    """Unless one sequence is longer."""
+    """The longest packed row, unless a single sequence is longer."""
     shorter_rows: tuple[int, ...] = ()
-    """Lengths that are compiled beside the longest, where compiling is quick and padding slow."""
+    """More row lengths to compile, for a device on which compiling is quick and padding slow."""
     head_tokens: int | None
     """The learner holds as many logits at a time as this many tokens have. None: a whole row's."""
     slices_vocabulary: bool = False
-    """Whether those are all tokens' for a slice of the vocabulary. If not, the head is whole."""
+    """Whether the head goes through slices of the vocabulary, rather than chunks of tokens."""
     holds_all_scores: bool = False
     """Whether attention holds a score for every pair of a row's tokens."""
 
+    # Decoding.
+    most_slots: int
+    """The most requests that a data-parallel rank runs at once by default."""
+    gains_from_width: bool
+    """Whether a wider batch decodes more tokens a second."""
+    widest_batch: int | None = None
+    """The largest batch that is decoded at once. Any further slots take turns."""
+    narrower_widths: tuple[int, ...] = ()
+    """Smaller batch sizes to compile, for a device on which idle slots cost time."""
+    long_reply: int = 256
+    """The `narrower_widths` are compiled only if a reply can be this long."""
+    decode_steps: int
+    """The number of steps in one dispatch. Requests come and go between dispatches."""
+
+    # Prefill.
+    prefill_tokens: int
+    prefill_sequences: int
+    """The most tokens and the most sequences in one prefill batch."""
+    prefill_budget: int
+    """The most tokens that one dispatch prefills while other requests are decoding."""
+
+    # The KV cache, and attention to it.
+    min_head_size: int | None = None
+    """If it is set, the cache pads each head to a power of two, and to at least this."""
+    min_page_tokens: int
+    max_sequence_pages: float = math.inf
+    """The page size is doubled until the longest sequence has no more pages than this."""
+    block_pages: int = 8
+    max_block_tokens: int = 4096
+    """The most pages and the most tokens in a block, which is what attention reads at once."""
+    prefill_tile: int = 16
+    """The number of neighbouring tokens that read a block together in prefill."""
+    shared_tile: int = 8
+    """The number of neighbouring slots that read a block of a shared prompt together."""
+
     def tokens_with_logits(self, row_length: int) -> int:
+        """Returns how many tokens' worth of logits the learner holds at a time."""
         return min(self.head_tokens or row_length, row_length)
 
     def vocabulary_slices(self, row_length: int) -> int:
+        """Returns the number of slices of the vocabulary that the head goes through."""
         if not self.slices_vocabulary:
             return 1
         return math.ceil(row_length / self.tokens_with_logits(row_length))
 
-
-def pairs_at_a_time(pairs: int, chips: int) -> int:
-    """How many pairs of a token and an expert a chip computes at once, if `chips` divide them."""
-    return min(pairs, max(_FEW_PAIRS, math.ceil(_UNEVEN_LOAD * pairs / chips)))
-
-
-def masks_of_a_window(size: int, block: int) -> int:
-    """The most distinct blocks of the mask that a block of queries meets, under a window.
-
-    No more can be in view. And the queries' stretches begin and end in at most eight blocks,
-    between which lie four runs of equal ones.
-    """
-    return min(2 * (math.ceil(size / block) + 1), 8 + 4)
-
-
-XLA_TRAINING = TrainingShapes(
-    row_unit=128,
-    longest_row=2048,
-    head_tokens=None,
-    holds_all_scores=True,
-)
-
-TPU_TRAINING = TrainingShapes(
-    row_unit=512,
-    longest_row=8192,
-    head_tokens=512,
-    slices_vocabulary=True,
-)
-
-GPU_TRAINING = TrainingShapes(
-    row_unit=512,
-    longest_row=8192,
-    head_tokens=512,
-)
-
-
-# Part: The width of a TPU's vectors.
-
-LANES = 128
-"""A TPU pads an array's last axis to a multiple of this."""
-
-
-# Part: The learner's shapes on a CPU, where compiling is quick and padding slow.
-
-CPU_TRAINING = TrainingShapes(
-    row_unit=1,
-    longest_row=2048,
-    # Finest around the length at which a token costs least.
-    shorter_rows=(128, 256, *range(384, 768, 32), 768, 1024, 1280, 1536, 2048),
-    head_tokens=None,
-)
-
-
-# Part: The sampler's shapes.
-
-
-@dataclass(frozen=True, kw_only=True)
-class SamplingShapes:
-    most_slots: int
-    gains_from_width: bool
-    """Whether a wider batch decodes more tokens a second."""
-    widest_batch: int | None = None
-    narrower_widths: tuple[int, ...] = ()
-    long_reply: int = 256
-    """Where idle slots cost time and replies can be this long, these widths are compiled too."""
-    decode_steps: int
-    """How many steps one dispatch takes, between which requests come and go."""
-
-    prefill_tokens: int
-    prefill_sequences: int
-    prefill_budget: int
-    """The most tokens that running requests wait for in one dispatch."""
-
-    least_head_size: int | None = None
-    """If there is one, the cache pads each head to a power of two, and to at least this."""
-    least_page_tokens: int
-    most_sequence_pages: float = math.inf
-    """Pages are doubled until the longest sequence has no more."""
-    block_pages: int = 8
-    most_block_tokens: int = 4096
-    """Attention reads pages in blocks."""
-    prefill_tile: int = 16
-    shared_tile: int = 8
-    """How many neighbouring tokens can read a block together, in prefill and in decoding."""
-
-    def head_size(self, of_the_model: int) -> int:
-        if self.least_head_size is None:
-            return of_the_model
-        return max(self.least_head_size, _power_of_two(of_the_model))
+    def head_size(self, head_dim: int) -> int:
+        """Returns the size that a head of the model has in the cache."""
+        if self.min_head_size is None:
+            return head_dim
+        return max(self.min_head_size, _next_power_of_two(head_dim))
 
     def page_tokens(self, sequence_tokens: int) -> int:
-        needed = math.ceil(sequence_tokens / self.most_sequence_pages)
-        return max(self.least_page_tokens, _power_of_two(needed))
-
-
-def _power_of_two(least: int) -> int:
-    return 1 << max(0, least - 1).bit_length()
-
-
-XLA_SAMPLING = SamplingShapes(
-    most_slots=64,
-    gains_from_width=True,
-    decode_steps=8,
-    prefill_tokens=64,
-    prefill_sequences=8,
-    prefill_budget=1024,
-    least_page_tokens=16,
-)
-
-CPU_SAMPLING = SamplingShapes(
-    most_slots=256,
-    gains_from_width=False,
-    widest_batch=64,
-    narrower_widths=(8, 16, 32),
-    decode_steps=8,
-    prefill_tokens=64,
-    prefill_sequences=8,
-    prefill_budget=1024,
-    least_page_tokens=16,
-    block_pages=4,
-    prefill_tile=32,
-)
-
-TPU_SAMPLING = SamplingShapes(
-    most_slots=256,
-    gains_from_width=True,
-    decode_steps=32,
-    prefill_tokens=1024,
-    prefill_sequences=16,
-    prefill_budget=16384,
-    # Padded openly, the cache gives XLA no cause to transpose it.
-    least_head_size=LANES,
-    least_page_tokens=LANES,
-    # The kernel's lists of pages must fit into scalar memory.
-    most_sequence_pages=160,
-    prefill_tile=64,
-    shared_tile=16,
-)
-
-GPU_SAMPLING = SamplingShapes(
-    most_slots=256,
-    gains_from_width=True,
-    decode_steps=32,
-    prefill_tokens=1024,
-    prefill_sequences=16,
-    prefill_budget=8192,
-    least_head_size=16,
-    least_page_tokens=64,
-    block_pages=4,
-)
-
-
-__all__ = ["LANES", "SHAPES", "Shapes", "set_name"]
-
-
-@dataclass(frozen=True, kw_only=True)
-class Shapes(TrainingShapes, SamplingShapes):
-    """Of a whole set."""
+        """Returns the page size for a run whose longest sequence has `sequence_tokens`."""
+        needed = math.ceil(sequence_tokens / self.max_sequence_pages)
+        return max(self.min_page_tokens, _next_power_of_two(needed))
 
 
 SHAPES = {
-    "xla": Shapes(**vars(XLA_TRAINING), **vars(XLA_SAMPLING)),
-    "cpu": Shapes(**vars(CPU_TRAINING), **vars(CPU_SAMPLING)),
-    "tpu": Shapes(**vars(TPU_TRAINING), **vars(TPU_SAMPLING)),
-    "gpu": Shapes(**vars(GPU_TRAINING), **vars(GPU_SAMPLING)),
+    "xla": Shapes(
+        row_unit=128,
+        longest_row=2048,
+        head_tokens=None,
+        holds_all_scores=True,
+        most_slots=64,
+        gains_from_width=True,
+        decode_steps=8,
+        prefill_tokens=64,
+        prefill_sequences=8,
+        prefill_budget=1024,
+        min_page_tokens=16,
+    ),
+    "cpu": Shapes(
+        row_unit=1,
+        longest_row=2048,
+        # The lengths are closest together around the one at which a token costs least.
+        shorter_rows=(128, 256, *range(384, 768, 32), 768, 1024, 1280, 1536, 2048),
+        head_tokens=None,
+        most_slots=256,
+        gains_from_width=False,
+        widest_batch=64,
+        narrower_widths=(8, 16, 32),
+        decode_steps=8,
+        prefill_tokens=64,
+        prefill_sequences=8,
+        prefill_budget=1024,
+        min_page_tokens=16,
+        block_pages=4,
+        prefill_tile=32,
+    ),
+    "tpu": Shapes(
+        row_unit=512,
+        longest_row=8192,
+        head_tokens=512,
+        slices_vocabulary=True,
+        most_slots=256,
+        gains_from_width=True,
+        decode_steps=32,
+        prefill_tokens=1024,
+        prefill_sequences=16,
+        prefill_budget=16384,
+        # With heads padded to whole vectors, XLA has no cause to transpose the cache.
+        min_head_size=LANES,
+        min_page_tokens=LANES,
+        # The kernel's lists of pages must fit into scalar memory.
+        max_sequence_pages=160,
+        prefill_tile=64,
+        shared_tile=16,
+    ),
+    "gpu": Shapes(
+        row_unit=512,
+        longest_row=8192,
+        head_tokens=512,
+        most_slots=256,
+        gains_from_width=True,
+        decode_steps=32,
+        prefill_tokens=1024,
+        prefill_sequences=16,
+        prefill_budget=8192,
+        min_head_size=TRITON_MIN_DOT_SIZE,
+        min_page_tokens=64,
+        block_pages=4,
+    ),
 }
 
 
+TPU_TRAINING = SHAPES["tpu"]
+
+
 def set_name(setting: str, platform: str) -> str:
-    """Which set `model.kernels` means on a platform. Each platform has a set of its own name."""
+    """Returns the name of the set that `model.kernels` means. Each platform has its own set."""
     return platform if setting == "auto" else setting
+
+
+def pairs_at_a_time(pairs: int, chips: int) -> int:
+    """Returns how many (token, expert) pairs a chip computes at once, if `chips` share the experts.
+
+    That is twice the chip's share under an even load. A greater load takes more rounds.
+    """
+    with_margin = math.ceil(_EXPERT_LOAD_MARGIN * pairs / chips)
+    return min(pairs, max(_MIN_PAIRS_PER_ROUND, with_margin))
+
+
+def masks_of_a_window(window: int, block: int) -> int:
+    """Returns the most distinct blocks of a sliding-window mask that one block of queries meets."""
+    # The window reaches into the prompt and into the reply.
+    in_view = 2 * (math.ceil(window / block) + 1)
+    # The queries' spans begin and end in at most eight blocks. Between those lie four runs of
+    # equal blocks.
+    return min(in_view, 8 + 4)
+
+
+def _next_power_of_two(number: int) -> int:
+    return 1 << max(0, number - 1).bit_length()

@@ -1,7 +1,10 @@
-"""The plain set: short, and the reference for the others, which override what they do better."""
+"""The `xla` set: every kernel as plain array operations, for any device.
+
+It is the reference that the tests compare the other sets with. It is also their base class: each
+overrides only what its device does better.
+"""
 
 import functools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -14,217 +17,73 @@ from jaxtyping import Array, Bool, Float, Float32, Int, PyTree
 
 from slicerl.devices.mesh import MODEL, ROWS
 from slicerl.kernels import delta_rule
-from slicerl.kernels.delta_rule import packed_row
-from slicerl.kernels.expert_parallel import Routed, over_chips
+from slicerl.kernels.experts import Routed, expert_parallel, sorted_experts
 from slicerl.kernels.interface import (
+    EXCLUDED,
     Activate,
     Attend,
     ChipQueries,
+    Choices,
     Contexts,
     Delta,
     DeltaFilters,
     DeltaInputs,
+    DeltaOutputs,
     DeltaState,
-    ExpertLinear,
     ExpertWeights,
+    Hidden,
     Kernels,
     Keys,
     KVCache,
-    LayerKernels,
     LayerStack,
     NewTokens,
     Places,
     Queries,
     Reads,
-    SamplingKernels,
+    Shares,
     Sinks,
     Targets,
     TokenScores,
     ToLogits,
-    TrainingKernels,
     Window,
     pages_spanned,
 )
-from slicerl.kernels.shapes import pairs_at_a_time
-from slicerl.kernels.softmax import EXCLUDED
+from slicerl.kernels.matmul import matmul
 
-# Part: The paged cache, as plain array operations.
-
-
-class Gathered(NamedTuple):
-    """Each token gets its own copy of the pages that it may see."""
-
-    pages: Int[Array, "token page"]
-    visible: Bool[Array, "token key"]
-
-
-def gathered(contexts: Contexts, page_tokens: int, window: int | None) -> Gathered:
-    count = contexts.pages.shape[1]
-    lengths = contexts.lengths[:, None]
-    earliest = jnp.zeros_like(lengths)
-    if window:
-        count = min(count, pages_spanned(window, page_tokens))
-        earliest = jnp.maximum(lengths - window, 0)
-    first = earliest // page_tokens
-    numbers = first + jnp.arange(count)
-    keys = first * page_tokens + jnp.arange(count * page_tokens)
-    pages = contexts.pages.at[contexts.sequence[:, None], numbers].get(mode="clip")
-    return Gathered(pages, (earliest <= keys) & (keys < lengths))
-
-
-def attend_gathered(q: ChipQueries, cache: KVCache, reads: Gathered, sinks: Sinks | None) -> Array:
-    pages = cache[reads.pages]
-    tokens, _, heads, _, _, size = pages.shape
-    keys, values = pages.transpose(3, 0, 2, 1, 4, 5).reshape(2, tokens, heads, -1, size)
-    scores = jnp.einsum("qhgd,qhtd->qhgt", q, keys, preferred_element_type=jnp.float32)
-    scores = jnp.where(reads.visible[:, None, None], scores, EXCLUDED)
-    if sinks is not None:
-        scores = jnp.append(scores, jnp.broadcast_to(sinks, q.shape[:-1])[..., None], -1)
-    weights = jax.nn.softmax(scores)[..., : keys.shape[2]].astype(values.dtype)
-    return jnp.einsum("qhgt,qhtd->qhgd", weights, values, preferred_element_type=jnp.float32)
-
-
-def scatter(cache: KVCache, new: NewTokens) -> KVCache:
-    """By rows of a flat cache, which gives XLA no cause to transpose it."""
-    _, heads, _, page_tokens, size = cache.shape
-    matrices = new.pages[:, None] * 2 * heads + jnp.arange(2 * heads)
-    rows = matrices * page_tokens + new.offsets[:, None]
-    flat = cache.reshape(-1, size).at[rows].set(new.entries.reshape(*rows.shape, size))
-    return flat.reshape(cache.shape)
-
-
-# Part: One chip's experts: its pairs of a token and an expert are sorted, for three grouped
-# products.
-
-type Pairs = Float[Array, "pair width"]
-type GroupedProduct = Callable[
-    [Pairs, Float[Array, "expert out inner"], Int[Array, " expert"]], Pairs
-]
-"""Each expert has so many rows, in order. For any after the last it may give anything at all."""
-
-
-def ragged_product(x: Pairs, weight: Array, sizes: Array) -> Pairs:
-    return jax.lax.ragged_dot(x, weight.mT, sizes)
-
-
-def sorted_experts(
-    product: GroupedProduct, activate: Activate, routed: Routed, weights: ExpertWeights, chips: int
-) -> Float[Array, "token embed"]:
-    experts = routed.choices.ravel()
-    order = jnp.argsort(experts, stable=True)
-    mlp = functools.partial(_mlp, product, activate, weights)
-    at_a_time = pairs_at_a_time(len(order), chips)
-    if at_a_time < len(order):
-        return _in_rounds(mlp, routed, order, weights.experts, at_a_time)
-    back = jnp.argsort(order)
-    x = _permuted(jnp.repeat(routed.x, routed.choices.shape[1], 0), order, back)
-    results = _permuted(mlp(x, experts[order]), back, order).reshape(*routed.shares.shape, -1)
-    return (results * routed.shares[..., None]).sum(1).astype(routed.x.dtype)
-
-
-def _in_rounds(
-    mlp: Callable[[Pairs, Array], Pairs], routed: Routed, order: Array, none: int, at_a_time: int
-) -> Array:
-    """Most pairs are other chips'. So rounds after the first are run only if the load is uneven."""
-    rounds = math.ceil(len(order) / at_a_time)
-    spare = 0, rounds * at_a_time - len(order)
-    experts = jnp.pad(routed.choices.ravel()[order], spare, constant_values=none)
-    experts = experts.reshape(rounds, at_a_time)
-    pairs = jnp.pad(order, spare).reshape(rounds, at_a_time)
-
-    def add(total: Array, pairs: Array, experts: Array) -> Array:
-        tokens = pairs // routed.choices.shape[1]
-        results = mlp(routed.x[tokens], experts) * routed.shares.ravel()[pairs, None]
-        return total.at[tokens].add(results)
-
-    @jax.checkpoint
-    def add_any(total: Array, more: tuple[Array, Array]) -> tuple[Array, None]:
-        pairs, experts = more
-        return jax.lax.cond(experts[0] < none, add, lambda *_: total, total, pairs, experts), None
-
-    @jax.checkpoint
-    def add_rest(total: Array) -> Array:
-        def run(total: Array) -> Array:
-            return jax.lax.scan(add_any, total, (pairs[1:], experts[1:]))[0]
-
-        return jax.lax.cond(experts[1, 0] < none, run, lambda total: total, total)
-
-    total = add(jnp.zeros(routed.x.shape, jnp.float32), pairs[0], experts[0])
-    return add_rest(total).astype(routed.x.dtype)
-
-
-def _mlp(
-    product: GroupedProduct,
-    activate: Activate,
-    weights: ExpertWeights,
-    x: Pairs,
-    experts: Int[Array, " pair"],
-) -> Pairs:
-    """Pairs with no expert come last. They give zeros, and get no gradient."""
-    is_of = experts[:, None] == jnp.arange(weights.experts)
-    sizes = is_of.sum(0, dtype=jnp.int32)
-    is_real = experts[:, None] < weights.experts
-
-    def project(linear: ExpertLinear, x: Pairs) -> Pairs:
-        result = product(jnp.where(is_real, x, 0), linear.weight, sizes)
-        if linear.bias is not None:
-            # A look-up's gradient would be a scatter, summed in bfloat16.
-            result += is_of.astype(x.dtype) @ linear.bias
-        return jnp.where(is_real, result, 0)
-
-    return project(weights.down, activate(project(weights.gate, x), project(weights.up, x)))
-
-
-@jax.custom_vjp
-def _permuted(rows: Pairs, order: Array, inverse: Array) -> Pairs:
-    """Its gradient is a gather too, which a TPU does far faster than a scatter."""
-    return rows[order]
-
-
-_permuted.defvjp(
-    lambda rows, order, inverse: (rows[order], inverse),
-    lambda inverse, of_rows: (of_rows[inverse], None, None),
+_QUERIES_AT_A_TIME = 256
+_LAYER_INPUT = "layer_input"
+_OFFLOAD_POLICY = jax.checkpoint_policies.save_and_offload_only_these_names(
+    names_which_can_be_saved=[],
+    names_which_can_be_offloaded=[_LAYER_INPUT],
+    offload_src="device",
+    offload_dst="pinned_host",
 )
 
 
-# Part: A product with a weight, summed in float32.
+class XlaKernels(Kernels):
+    """The reference set. `Kernels` says what each method computes."""
 
+    name = "xla"
 
-def product(
-    x: Float[Array, "... inner"], weight: Float[Array, "out inner"]
-) -> Float32[Array, "... out"]:
-    flat = x.reshape(-1, x.shape[-1])
-    result = jnp.einsum("ti,oi->to", flat, weight, preferred_element_type=jnp.float32)
-    return result.reshape(*x.shape[:-1], -1)
+    # Training.
 
+    def packed_attention(
+        self, visible_until: Int[Array, "row token"], longest: int, window: Window | None = None
+    ) -> Attend:
+        query_indices = jnp.arange(visible_until.shape[1])[None]
+        return functools.partial(_masked_attention, visible_until, window, query_indices)
 
-# Part: The plain set: experts and the delta rule.
+    def part_attention(
+        self,
+        visible_until: Int[Array, "row token"],
+        query_indices: Int[Array, "row query"],
+        window: Window | None = None,
+    ) -> Attend:
+        return functools.partial(_chunked_attention, visible_until, window, query_indices)
 
-
-class XlaLayers(LayerKernels):
-    def training_experts(
-        self, x: Array, choices: Array, shares: Array, weights: ExpertWeights, activate: Activate
-    ) -> Array:
-        on_one_chip = functools.partial(self.chip_experts, activate)
-        rows = Routed(x, choices, shares)
-        return over_chips(on_one_chip, rows, weights, self.mesh, self.expert_parallel)
-
-    def decoding_experts(
-        self, x: Array, choices: Array, shares: Array, weights: ExpertWeights, activate: Activate
-    ) -> Array:
-        return self.training_experts(x, choices, shares, weights, activate)
-
-    def chip_experts(
-        self, activate: Activate, routed: Routed, weights: ExpertWeights, chips: int
-    ) -> Array:
-        return sorted_experts(self.grouped_product, activate, routed, weights, chips)
-
-    def grouped_product(self, x: Array, weight: Array, sizes: Array) -> Array:
-        return ragged_product(x, weight, sizes)
-
-    def packed_delta(self, positions: Array) -> Delta:
+    def packed_delta(self, positions: Int[Array, "row token"]) -> Delta:
         on_each_chip = jax.shard_map(
-            jax.vmap(packed_row),
+            jax.vmap(delta_rule.packed_row),
             mesh=self.mesh,
             in_specs=(P(ROWS), P(ROWS, None, MODEL), P(ROWS, MODEL)),
             out_specs=P(ROWS, None, MODEL),
@@ -232,86 +91,45 @@ class XlaLayers(LayerKernels):
         )
         return functools.partial(on_each_chip, positions)
 
-    def delta_chunk(
-        self, inputs: DeltaInputs, filters: DeltaFilters, state: DeltaState, count: Array
-    ) -> tuple[Array, DeltaState]:
-        return delta_rule.chunk(inputs, filters, state, count)
-
-
-# Part: The plain set: sampling.
-
-
-class XlaSampling(SamplingKernels):
-    def decoding_dense(self, linear: hax.nn.Linear, x: hax.NamedArray) -> hax.NamedArray:
-        return linear(x)
-
-    def decoding_logits(self, hidden: Array, weight: Array, to_logits: ToLogits) -> Array:
-        return to_logits(product(hidden, weight), jnp.arange(len(weight)))
-
-    def prefill_reads(
-        self, contexts: Contexts, page_tokens: int, window: int | None = None
-    ) -> Reads:
-        return gathered(contexts, page_tokens, window)
-
-    def decode_reads(
-        self,
-        contexts: Contexts,
-        page_tokens: int,
-        shared_pages: Array,
-        most_shared: int,
-        window: int | None = None,
-    ) -> Reads:
-        return gathered(contexts, page_tokens, window)
-
-    def cached_attention(
-        self, q: ChipQueries, cache: KVCache, reads: Reads, sinks: Sinks | None = None
-    ) -> Array:
-        return attend_gathered(q, cache, reads, sinks)
-
-    def write(self, cache: KVCache, new: NewTokens) -> KVCache:
-        return scatter(cache, new)
-
-    def append(self, cache: KVCache, new: NewTokens) -> KVCache:
-        return scatter(cache, new)
-
-    def decoding_delta(
-        self, inputs: DeltaInputs, filters: DeltaFilters, pool: DeltaState, places: Places
-    ) -> tuple[Array, DeltaState]:
-        outputs, states = delta_rule.step(inputs, filters, places.read(pool))
-        return outputs, places.write(pool, states)
-
-
-# Part: The plain set: training.
-
-_LAYER_INPUT = "layer_input"
-_TO_HOST = jax.checkpoint_policies.save_and_offload_only_these_names(
-    names_which_can_be_saved=[],
-    names_which_can_be_offloaded=[_LAYER_INPUT],
-    offload_src="device",
-    offload_dst="pinned_host",
-)
-_QUERIES_AT_A_TIME = 256
-
-
-class XlaTraining(XlaLayers, TrainingKernels):
-    def packed_attention(
-        self, visible_until: Array, longest: int, window: Window | None = None
-    ) -> Attend:
-        places = jnp.arange(visible_until.shape[1])[None]
-        return functools.partial(_attend, visible_until, window, places)
-
-    def part_attention(
-        self, visible_until: Array, places: Array, window: Window | None = None
-    ) -> Attend:
-        return functools.partial(_attend_part, visible_until, window, places)
-
     def training_dense(self, linear: hax.nn.Linear, x: hax.NamedArray) -> hax.NamedArray:
         return linear(x)
 
+    def training_experts(
+        self,
+        x: Hidden,
+        expert_ids: Choices,
+        routing_weights: Shares,
+        weights: ExpertWeights,
+        activate: Activate,
+    ) -> Hidden:
+        on_one_chip = functools.partial(self.chip_experts, activate)
+        rows = Routed(x, expert_ids, routing_weights)
+        return expert_parallel(on_one_chip, rows, weights, self.mesh, self.expert_parallel)
+
+    def chip_experts(
+        self, activate: Activate, routed: Routed, weights: ExpertWeights, chips: int
+    ) -> Float[Array, "token embed"]:
+        """Computes one chip's share of `training_experts`, where `chips` divide the experts."""
+        return sorted_experts(self.gmm, activate, routed, weights, chips)
+
+    def gmm(
+        self,
+        x: Float[Array, "pair inner"],
+        weight: Float[Array, "expert out inner"],
+        group_sizes: Int[Array, " expert"],
+    ) -> Float[Array, "pair out"]:
+        """Computes the grouped matmul that `experts.Gmm` describes."""
+        return jax.lax.ragged_dot(x, weight.mT, group_sizes)
+
     def head_logprobs(
-        self, targets: Targets, weight: Array, to_logits: ToLogits, *, with_entropy: bool
+        self,
+        targets: Targets,
+        weight: Float[Array, "vocab embed"],
+        to_logits: ToLogits,
+        *,
+        with_entropy: bool,
     ) -> TokenScores:
-        logits = to_logits(product(targets.hidden, weight), jnp.arange(len(weight)))
+        logits = to_logits(matmul(targets.hidden, weight), jnp.arange(len(weight)))
         logprobs = jax.nn.log_softmax(logits)
         return TokenScores(
             logprobs=jnp.take_along_axis(logprobs, targets.ids[..., None], -1)[..., 0],
@@ -321,22 +139,22 @@ class XlaTraining(XlaLayers, TrainingKernels):
     def scan_stacks(
         self, x: hax.NamedArray, stacks: Sequence[LayerStack], offload: bool = False
     ) -> tuple[hax.NamedArray, list[PyTree]]:
-        kept = _TO_HOST if offload else self.worth_keeping()
-        steps = [_recomputed(stack, kept) for stack in stacks]
+        policy = _OFFLOAD_POLICY if offload else self.remat_policy()
+        steps = [_with_remat(stack, policy) for stack in stacks]
 
-        def period(x: hax.NamedArray, entries: list) -> tuple[hax.NamedArray, list]:
+        def one_of_each(x: hax.NamedArray, entries: list) -> tuple[hax.NamedArray, list]:
             outputs = []
-            for step, (layer, given) in zip(steps, entries, strict=True):
-                x, output = step(layer, x, given)
+            for step, (layer, inputs) in zip(steps, entries, strict=True):
+                x, output = step(layer, x, inputs)
                 outputs.append(output)
             return x, outputs
 
         # Haliax's scan names its inputs, and JAX then keeps a second copy of all the weights.
         entries = [(jax.tree.leaves(stack.layers), stack.inputs) for stack in stacks]
-        return jax.lax.scan(period, x, entries)
+        return jax.lax.scan(one_of_each, x, entries)
 
-    def worth_keeping(self) -> Callable[..., bool]:
-        """An accelerator is short of memory, so the backward pass is left each layer's input."""
+    def remat_policy(self) -> Callable[..., bool]:
+        """Returns what a layer saves beside its input: nothing, as accelerators lack memory."""
         return jax.checkpoint_policies.nothing_saveable
 
     @property
@@ -356,56 +174,159 @@ class XlaTraining(XlaLayers, TrainingKernels):
             compiler_options=self.training_options,
         )
 
+    # Prefill and decoding.
 
-def _recomputed(stack: LayerStack, kept: Callable[..., Any]) -> Callable[..., Any]:
-    def step(layer: list[Array], x: hax.NamedArray, given: PyTree) -> tuple[hax.NamedArray, PyTree]:
-        return stack.step(stack.layer(layer), checkpoint_name(x, _LAYER_INPUT), given)
+    def decoding_dense(self, linear: hax.nn.Linear, x: hax.NamedArray) -> hax.NamedArray:
+        return linear(x)
 
-    return jax.checkpoint(step, policy=kept, prevent_cse=False)
+    def decoding_experts(
+        self,
+        x: Hidden,
+        expert_ids: Choices,
+        routing_weights: Shares,
+        weights: ExpertWeights,
+        activate: Activate,
+    ) -> Hidden:
+        return self.training_experts(x, expert_ids, routing_weights, weights, activate)
+
+    def decoding_logits(
+        self,
+        hidden: Float[Array, "slot embed"],
+        weight: Float[Array, "vocab embed"],
+        to_logits: ToLogits,
+    ) -> Float32[Array, "slot vocab"]:
+        return to_logits(matmul(hidden, weight), jnp.arange(len(weight)))
+
+    def prefill_reads(
+        self, contexts: Contexts, page_tokens: int, window: int | None = None
+    ) -> Reads:
+        return _pages_to_gather(contexts, page_tokens, window)
+
+    def decode_reads(
+        self,
+        contexts: Contexts,
+        page_tokens: int,
+        shared_pages: Int[Array, " token"],
+        max_shared_pages: int,
+        window: int | None = None,
+    ) -> Reads:
+        return _pages_to_gather(contexts, page_tokens, window)
+
+    def cached_attention(
+        self,
+        q: ChipQueries,
+        cache: KVCache,
+        metadata: Reads,
+        sinks: Sinks | None = None,
+    ) -> Float32[Array, "token kv_head group head_dim"]:
+        """Gathers a copy of each token's pages, and computes one masked softmax over them."""
+        pages = cache[metadata.pages]
+        tokens, _, kv_heads, _, _, head_dim = pages.shape
+        k, v = pages.transpose(3, 0, 2, 1, 4, 5).reshape(2, tokens, kv_heads, -1, head_dim)
+        scores = jnp.einsum("qhgd,qhtd->qhgt", q, k, preferred_element_type=jnp.float32)
+        scores = jnp.where(metadata.is_visible[:, None, None], scores, EXCLUDED)
+        if sinks is not None:
+            scores = jnp.append(scores, jnp.broadcast_to(sinks, q.shape[:-1])[..., None], -1)
+        probs = jax.nn.softmax(scores)[..., : k.shape[2]].astype(v.dtype)
+        return jnp.einsum("qhgt,qhtd->qhgd", probs, v, preferred_element_type=jnp.float32)
+
+    def write(self, cache: KVCache, new: NewTokens) -> KVCache:
+        """Scatters rows into a flat view of the cache, so XLA has no cause to transpose it."""
+        _, kv_heads, _, page_tokens, head_dim = cache.shape
+        matrices = new.pages[:, None] * 2 * kv_heads + jnp.arange(2 * kv_heads)
+        rows = matrices * page_tokens + new.offsets[:, None]
+        flat = cache.reshape(-1, head_dim).at[rows].set(new.entries.reshape(*rows.shape, head_dim))
+        return flat.reshape(cache.shape)
+
+    def append(self, cache: KVCache, new: NewTokens) -> KVCache:
+        return self.write(cache, new)
+
+    def delta_chunk(
+        self, inputs: DeltaInputs, filters: DeltaFilters, state: DeltaState, count: Int[Array, ""]
+    ) -> tuple[DeltaOutputs, DeltaState]:
+        return delta_rule.prefill_chunk(inputs, filters, state, count)
+
+    def decoding_delta(
+        self, inputs: DeltaInputs, filters: DeltaFilters, pool: DeltaState, indices: Places
+    ) -> tuple[DeltaOutputs, DeltaState]:
+        outputs, states = delta_rule.decode_step(inputs, filters, indices.read(pool))
+        return outputs, indices.write(pool, states)
 
 
-def _attend_part(
-    visible_until: Array,
+def _masked_attention(
+    visible_until: Int[Array, "row token"],
     window: Window | None,
-    places: Array,
+    query_indices: Int[Array, "#row query"],
     q: Queries,
     k: Keys,
     v: Keys,
     sinks: Sinks | None = None,
 ) -> Queries:
-    """A row is shared because it is long, so only a few queries have scores at a time."""
+    """Computes attention over packed rows as one masked softmax, with all scores in memory."""
+    key = jnp.arange(visible_until.shape[1])
+    query = query_indices[:, None, None, :, None]
+    mask = (key <= query) & (query < visible_until[:, None, None, None])
+    if window is not None:
+        query_positions = jnp.take_along_axis(window.positions, query_indices, 1)
+        distance = query_positions[..., None] - window.positions[:, None]
+        mask &= (distance < window.size)[:, None, None]
+    scores = jnp.einsum("rqhgd,rthd->rhgqt", q, k, preferred_element_type=jnp.float32)
+    scores = jnp.where(mask, scores, EXCLUDED)
+    probs = jax.nn.softmax(scores)
+    if sinks is not None:
+        # This is the share of the softmax that the sink leaves to the keys.
+        probs *= jax.nn.sigmoid(jax.nn.logsumexp(scores, -1) - sinks[..., None])[..., None]
+    return jnp.einsum("rhgqt,rthd->rqhgd", probs.astype(v.dtype), v)
+
+
+def _chunked_attention(
+    visible_until: Int[Array, "row token"],
+    window: Window | None,
+    query_indices: Int[Array, "row query"],
+    q: Queries,
+    k: Keys,
+    v: Keys,
+    sinks: Sinks | None = None,
+) -> Queries:
+    """Computes `_masked_attention` for a few queries at a time, for rows that are very long."""
 
     @jax.checkpoint
     def attend_one(query: tuple[Array, Array]) -> Array:
-        place, vector = query
-        return _attend(visible_until, window, place[:, None], vector[:, None], k, v, sinks)[:, 0]
+        index, vector = query
+        out = _masked_attention(visible_until, window, index[:, None], vector[:, None], k, v, sinks)
+        return out[:, 0]
 
-    queries = places.swapaxes(0, 1), q.swapaxes(0, 1)
+    queries = query_indices.swapaxes(0, 1), q.swapaxes(0, 1)
     return jax.lax.map(attend_one, queries, batch_size=_QUERIES_AT_A_TIME).swapaxes(0, 1)
 
 
-def _attend(
-    visible_until: Int[Array, "row token"],
-    window: Window | None,
-    places: Int[Array, "#row query"],
-    q: Queries,
-    k: Keys,
-    v: Keys,
-    sinks: Sinks | None = None,
-) -> Queries:
-    key = jnp.arange(visible_until.shape[1])
-    query = places[:, None, None, :, None]
-    mask = (key <= query) & (query < visible_until[:, None, None, None])
-    if window is not None:
-        asking = jnp.take_along_axis(window.positions, places, 1)
-        mask &= (asking[..., None] - window.positions[:, None] < window.size)[:, None, None]
-    scores = jnp.einsum("rqhgd,rthd->rhgqt", q, k, preferred_element_type=jnp.float32)
-    scores = jnp.where(mask, scores, EXCLUDED)
-    weights = jax.nn.softmax(scores)
-    if sinks is not None:
-        weights *= jax.nn.sigmoid(jax.nn.logsumexp(scores, -1) - sinks[..., None])[..., None]
-    return jnp.einsum("rhgqt,rthd->rqhgd", weights.astype(v.dtype), v)
+def _with_remat(stack: LayerStack, policy: Callable[..., Any]) -> Callable[..., Any]:
+    """Returns the stack's step, which recomputes in its backward pass all that `policy` drops."""
+
+    def step(
+        layer: list[Array], x: hax.NamedArray, inputs: PyTree
+    ) -> tuple[hax.NamedArray, PyTree]:
+        return stack.step(stack.layer(layer), checkpoint_name(x, _LAYER_INPUT), inputs)
+
+    return jax.checkpoint(step, policy=policy, prevent_cse=False)
 
 
-class XlaKernels(XlaTraining, XlaSampling, Kernels):
-    name = "xla"
+class _PagesToGather(NamedTuple):
+    """This set's attention metadata: the pages that each token may see, and a mask over them."""
+
+    pages: Int[Array, "token page"]
+    is_visible: Bool[Array, "token key"]
+
+
+def _pages_to_gather(contexts: Contexts, page_tokens: int, window: int | None) -> _PagesToGather:
+    count = contexts.pages.shape[1]
+    lengths = contexts.lengths[:, None]
+    first_key = jnp.zeros_like(lengths)
+    if window:
+        count = min(count, pages_spanned(window, page_tokens))
+        first_key = jnp.maximum(lengths - window, 0)
+    first_page = first_key // page_tokens
+    numbers = first_page + jnp.arange(count)
+    keys = first_page * page_tokens + jnp.arange(count * page_tokens)
+    pages = contexts.pages.at[contexts.sequence[:, None], numbers].get(mode="clip")
+    return _PagesToGather(pages, (first_key <= keys) & (keys < lengths))

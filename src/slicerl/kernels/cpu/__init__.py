@@ -1,114 +1,137 @@
-"""The CPU's set. A CPU is short of arithmetic rather than of memory, and slow to transpose."""
+"""The `cpu` set: plain JAX, arranged for XLA's CPU back end.
+
+A CPU is short of arithmetic rather than of memory, and slow to transpose. So this set saves results
+that the others recompute, and lays out its matmuls by hand.
+"""
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, cast
+from typing import Any
 
 import haliax as hax
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, PyTree
+from jaxtyping import Array, Float, Float32, Int, PyTree
 
 from slicerl.devices.mesh import everywhere
-from slicerl.kernels import attention_metadata
-from slicerl.kernels.attention_metadata import TileQueries, Tour, VisitingSampling, Visits
-from slicerl.kernels.cpu import experts, matmul
-from slicerl.kernels.cpu.attention import WORTH_KEEPING, blocked_attention
-from slicerl.kernels.cpu.decoding_experts import decoding_experts
-from slicerl.kernels.cpu.head import Tiling, tiled_logprobs
-from slicerl.kernels.cpu.paged_attention import Turns, attend_tiles, take_turns
-from slicerl.kernels.cpu.recycling import Recycling
-from slicerl.kernels.cpu.scan import scan_summing
-from slicerl.kernels.expert_parallel import Routed, over_chips
+from slicerl.kernels import matmul
+from slicerl.kernels.attention_metadata import (
+    PagedKernels,
+    PartialSoftmax,
+    TileQueries,
+    Tiling,
+    WorkItems,
+)
+from slicerl.kernels.cpu import accumulation, attention, experts, paged_attention
+from slicerl.kernels.experts import Routed, expert_parallel
+from slicerl.kernels.head import tiled_logprobs
 from slicerl.kernels.interface import (
     Activate,
     Attend,
+    Choices,
     ExpertWeights,
-    Kernels,
+    Hidden,
     KVCache,
     LayerStack,
+    Shares,
     Targets,
     TokenScores,
     ToLogits,
     Window,
 )
-from slicerl.kernels.softmax import Partial
-from slicerl.kernels.xla import XlaTraining
-
-# Part: The CPU's set: training.
 
 
-class CpuTraining(XlaTraining):
+class CpuKernels(PagedKernels):
+    """The set for CPUs. `Kernels` says what each method computes."""
+
+    name = "cpu"
+
+    # Training.
+
     @property
     def training_options(self) -> dict[str, str | int]:
         # Without this analysis, XLA copies arrays that it could overwrite, such as the gradient.
         return super().training_options | {"xla_cpu_copy_insertion_use_region_analysis": True}
 
     def packed_attention(
-        self, visible_until: Array, longest: int, window: Window | None = None
+        self, visible_until: Int[Array, "row token"], longest: int, window: Window | None = None
     ) -> Attend:
-        return blocked_attention(visible_until, longest, window)
+        return attention.blocked_attention(visible_until, longest, window)
 
     def training_dense(self, linear: hax.nn.Linear, x: hax.NamedArray) -> hax.NamedArray:
-        return matmul.training_dense(linear, x)
+        return matmul.cpu_training_dense(linear, x)
 
     def chip_experts(
         self, activate: Activate, routed: Routed, weights: ExpertWeights, chips: int
-    ) -> Array:
-        return experts.tiled_experts(activate, experts.TILES, routed, weights)
+    ) -> Float[Array, "token embed"]:
+        return experts.training_experts(activate, experts.TILE_SIZES, routed, weights)
 
     def head_logprobs(
-        self, targets: Targets, weight: Array, to_logits: ToLogits, *, with_entropy: bool
+        self,
+        targets: Targets,
+        weight: Float[Array, "vocab embed"],
+        to_logits: ToLogits,
+        *,
+        with_entropy: bool,
     ) -> TokenScores:
-        return tiled_logprobs(targets, weight, to_logits, with_entropy, Tiling())
+        return tiled_logprobs(targets, weight, to_logits, with_entropy)
 
     def scan_stacks(
         self, x: hax.NamedArray, stacks: Sequence[LayerStack], offload: bool = False
     ) -> tuple[hax.NamedArray, list[PyTree]]:
         if stacks[0].gradient_sum is None:
             return super().scan_stacks(x, stacks, offload)
-        return scan_summing(x, stacks, self.worth_keeping())
+        return accumulation.scan_summing_gradients(x, stacks, self.remat_policy())
 
-    def worth_keeping(self) -> Callable[..., bool]:
+    def remat_policy(self) -> Callable[..., bool]:
+        """Saves the results of matmuls, and those that attention and the experts mark."""
         policies = jax.checkpoint_policies
         return policies.save_from_both_policies(
             policies.dots_with_no_batch_dims_saveable,
-            policies.save_only_these_names(WORTH_KEEPING),
+            policies.save_only_these_names(accumulation.SAVE_FOR_BACKWARD),
         )
 
     @property
     def sums_in_place(self) -> bool:
-        """It halves the temporary memory."""
         return True
 
     def jit_accumulate(
         self, accumulate: Callable[..., tuple[PyTree, list[Array]]], out_shardings: PyTree
     ) -> Any:
-        if self.platform == "cpu" and self.mesh.size == 1:
-            return Recycling(accumulate, everywhere(self.mesh), self.training_options)
-        return super().jit_accumulate(accumulate, out_shardings)
+        if self.platform != "cpu" or self.mesh.size > 1:
+            return super().jit_accumulate(accumulate, out_shardings)
+        sharding = everywhere(self.mesh)
+        return accumulation.BufferReusingJit(accumulate, sharding, self.training_options)
 
+    # Prefill and decoding.
 
-class CpuSampling(VisitingSampling):
     def decoding_dense(self, linear: hax.nn.Linear, x: hax.NamedArray) -> hax.NamedArray:
-        return matmul.flat_dense(matmul.decoding_product, linear, x)
-
-    def decoding_logits(self, hidden: Array, weight: Array, to_logits: ToLogits) -> Array:
-        return to_logits(matmul.decoding_product(hidden, weight), jnp.arange(len(weight)))
-
-    def arrange(self, visits: Visits, tiling: attention_metadata.Tiling) -> Any:
-        return take_turns(visits, tiling)
-
-    def visit(self, q: TileQueries, cache: KVCache, tour: Tour) -> Partial:
-        return attend_tiles(q, cache, cast(Turns, tour.visits), tour.tiling)
-
-
-class CpuKernels(CpuSampling, CpuTraining, Kernels):
-    name = "cpu"
+        return matmul.cpu_decoding_dense(linear, x)
 
     def decoding_experts(
-        self, x: Array, choices: Array, shares: Array, weights: ExpertWeights, activate: Activate
-    ) -> Array:
-        on_one_chip = functools.partial(decoding_experts, activate)
-        rows = Routed(x, choices, shares)
-        return over_chips(on_one_chip, rows, weights, self.mesh, self.expert_parallel)
+        self,
+        x: Hidden,
+        expert_ids: Choices,
+        routing_weights: Shares,
+        weights: ExpertWeights,
+        activate: Activate,
+    ) -> Hidden:
+        on_one_chip = functools.partial(experts.decoding_experts, activate)
+        rows = Routed(x, expert_ids, routing_weights)
+        return expert_parallel(on_one_chip, rows, weights, self.mesh, self.expert_parallel)
+
+    def decoding_logits(
+        self,
+        hidden: Float[Array, "slot embed"],
+        weight: Float[Array, "vocab embed"],
+        to_logits: ToLogits,
+    ) -> Float32[Array, "slot vocab"]:
+        return to_logits(matmul.matmul_tokens_last(weight, hidden.T).T, jnp.arange(len(weight)))
+
+    def prepare_items(self, items: WorkItems, tiling: Tiling) -> paged_attention.ItemBatches:
+        return paged_attention.batch_items(items, tiling)
+
+    def attend_items(
+        self, q: TileQueries, cache: KVCache, items: paged_attention.ItemBatches, tiling: Tiling
+    ) -> PartialSoftmax:
+        return paged_attention.paged_attention(q, cache, items, tiling)

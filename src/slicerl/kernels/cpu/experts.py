@@ -1,6 +1,12 @@
-"""The experts for training on a CPU. A tile goes through its expert's whole MLP in the cache."""
+"""One chip's routed experts on a CPU, where `ragged_dot` multiplies every token by every expert.
+
+Both kernels sort the pairs of a token and an expert by expert, and cut each expert's pairs into
+tiles. Training is bound by arithmetic, so it takes a tile through its expert's whole MLP while that
+tile is in the processor's cache. Decoding is bound by reading the weights, so it reads them once.
+"""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, cast
 
@@ -9,67 +15,134 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float, Float32, Int, PyTree
 
-from slicerl.kernels.cpu.attention import WORTH_KEEPING
-from slicerl.kernels.cpu.matmul import transposed
-from slicerl.kernels.expert_parallel import Routed
+from slicerl.kernels.cpu.accumulation import SAVE_FOR_BACKWARD
+from slicerl.kernels.experts import Routed
 from slicerl.kernels.interface import Activate, ExpertLinear, ExpertWeights
-from slicerl.kernels.xla import product
+from slicerl.kernels.matmul import matmul, matmul_tokens_last, transposed
 
-# Part: Goes through one chip's pairs of a token and an expert: expert by expert, and a tile at a
-# time.
-#
-# XLA's `ragged_dot` on a CPU multiplies every token with every expert.
+TILE_SIZES = (256, 64)
+"""Training's tiles. Each matmul repacks its weights, so large ones are quicker but waste more."""
+
+# Decoding's tile is whole vectors of floats, with room for twice an even load.
+_VECTOR = 16
+_LOAD_MARGIN = 2
+_BUSY_SHARE = 0.4
+"""If more than this share of the experts have tokens, one matmul with all of them is quicker."""
+
+type _Tokens = Float[Array, "token embed"]
 
 
-class Tile(NamedTuple):
-    """An expert's last one reaches into the next experts' pairs, which have no share in it."""
+def decoding_experts(
+    activate: Activate, routed: Routed, weights: ExpertWeights, chips: int
+) -> _Tokens:
+    """Computes the experts for a prefill batch or a decode step.
+
+    XLA copies a weight that it takes out of a stack, which more than doubles an expert's cost. So
+    if enough experts have tokens, one batched MLP with the whole stack computes the first tile of
+    each. All other tiles go one by one.
+
+    A token's bits do not depend on the other tokens, because all tiles have one shape, and a
+    token's outputs are summed in the order of its choices.
+    """
+    x, ids, routing_weights = routed
+    no_pair = ids.size
+    tile = _VECTOR * math.ceil(_LOAD_MARGIN * ids.size / (weights.experts * chips * _VECTOR))
+    order = jnp.argsort(ids.ravel(), stable=True)
+    bounds = _expert_bounds(ids, weights.experts)
+    loads = jnp.diff(bounds)
+
+    def compute(outputs: Array, mlps: ExpertWeights, experts: Array, number: Array) -> Array:
+        """Fills in the outputs of tile `number` of each of the `experts`, which have `mlps`."""
+        indices = (bounds[experts] + number * tile)[:, None] + jnp.arange(tile)
+        pairs = jnp.where(indices < bounds[experts + 1, None], order[indices], no_pair)
+        found = _batched_mlp(activate, mlps, x[pairs // ids.shape[1]])
+        return outputs.at[pairs].set(found, mode="drop")
+
+    def first_tiles(outputs: Array) -> Array:
+        return compute(outputs, weights, jnp.arange(weights.experts), jnp.array(0))
+
+    is_busy = (loads > 0).mean() > _BUSY_SHARE
+    outputs = jnp.zeros((ids.size, x.shape[1]), x.dtype)
+    outputs = jax.lax.cond(is_busy, first_tiles, lambda outputs: outputs, outputs)
+
+    tiles = -(-loads // tile)
+    stops = jnp.maximum(tiles - is_busy, 0).cumsum()
+
+    def further_tile(step: Array, outputs: Array) -> Array:
+        expert = (step >= stops).sum()
+        mlp = jax.tree.map(lambda array: array[expert][None], weights)
+        return compute(outputs, mlp, expert[None], tiles[expert] - (stops[expert] - step))
+
+    outputs = jax.lax.fori_loop(0, stops[-1], further_tile, outputs)
+    return (outputs.reshape(*ids.shape, -1) * routing_weights[..., None]).sum(1).astype(x.dtype)
+
+
+def _batched_mlp(
+    activate: Activate, weights: ExpertWeights, x: Float[Array, "expert token embed"]
+) -> Float[Array, "expert token embed"]:
+    def project(linear: ExpertLinear, x: Float[Array, "expert inner token"]) -> Array:
+        result = matmul_tokens_last(linear.weight, x)
+        return (result if linear.bias is None else result + linear.bias[..., None]).astype(x.dtype)
+
+    active = activate(project(weights.gate, x.mT), project(weights.up, x.mT))
+    return project(weights.down, active).mT
+
+
+def _expert_bounds(ids: Int[Array, "token choice"], experts: int) -> Int[Array, " expert+1"]:
+    """Returns where each expert's pairs begin once they are sorted, and where the last end."""
+    return (ids.reshape(-1, 1) < jnp.arange(experts + 1)).sum(0)
+
+
+class _Tile(NamedTuple):
+    """Consecutive sorted pairs that go through one expert.
+
+    An expert's last tile reaches into the next experts' pairs, whose routing weights are 0 in it.
+    """
 
     start: Int[Array, ""]
     tokens: Int[Array, " pair"]
-    shares: Float32[Array, "pair 1"]
+    routing_weights: Float32[Array, "pair 1"]
 
-    def read(self, of_pairs: Array) -> Array:
-        return jax.lax.dynamic_slice_in_dim(of_pairs, self.start, len(self.tokens))
+    def read(self, by_pair: Array) -> Array:
+        return jax.lax.dynamic_slice_in_dim(by_pair, self.start, len(self.tokens))
 
-    def write(self, of_pairs: Array, values: Array) -> Array:
-        """What is not the expert's own is overwritten later."""
-        return jax.lax.dynamic_update_slice_in_dim(of_pairs, values, self.start, 0)
+    def write(self, by_pair: Array, values: Array) -> Array:
+        """Stores the tile's values. The next experts overwrite those of their own pairs."""
+        return jax.lax.dynamic_update_slice_in_dim(by_pair, values, self.start, 0)
 
 
-class Pairs(NamedTuple):
-    """Sorted by expert, with room for a tile after the last."""
+class _SortedPairs(NamedTuple):
+    """A chip's pairs sorted by expert, with padding for one more tile after the last."""
 
     order: Int[Array, " pair"]
     tokens: Int[Array, " padded_pair"]
-    shares: Float32[Array, " padded_pair"]
-    edges: Int[Array, " expert+1"]
-    """Where each expert's begin, and then those of none."""
+    routing_weights: Float32[Array, " padded_pair"]
+    bounds: Int[Array, " expert+1"]
 
     @staticmethod
-    def of(choices: Array, shares: Array, experts: int, longest_tile: int) -> "Pairs":
-        order = jnp.argsort(choices.ravel(), stable=True)
-        padded = jnp.pad(order, (0, longest_tile))
-        edges = (choices.reshape(-1, 1) < jnp.arange(experts + 1)).sum(0)
-        return Pairs(order, padded // choices.shape[1], shares.ravel()[padded], edges)
-
-    def tile(self, start: Array, stop: Array, size: int) -> Tile:
-        places = start + jnp.arange(size)
-        return Tile(
-            start, self.tokens[places], jnp.where(places < stop, self.shares[places], 0)[:, None]
-        )
+    def of(routed: Routed, experts: int, largest_tile: int) -> "_SortedPairs":
+        _, ids, routing_weights = routed
+        order = jnp.argsort(ids.ravel(), stable=True)
+        padded = jnp.pad(order, (0, largest_tile))
+        bounds = _expert_bounds(ids, experts)
+        return _SortedPairs(order, padded // ids.shape[1], routing_weights.ravel()[padded], bounds)
 
     def over_tiles[Carry](
         self,
-        start: Array,
-        stop: Array,
+        expert: Int[Array, ""],
         sizes: Sequence[int],
-        visit: Callable[[Tile, Carry], Carry],
+        body: Callable[[_Tile, Carry], Carry],
         carry: Carry,
     ) -> Carry:
-        """Of the largest of the `sizes` while the pairs fill one, and then of the next."""
+        """Folds `body` over an expert's tiles: of each size in turn, while the pairs fill one."""
+        start, stop = self.bounds[expert], self.bounds[expert + 1]
 
         def step(first: Array, size: int, number: Array, carry: Carry) -> Carry:
-            return visit(self.tile(first + number * size, stop, size), carry)
+            tile_start = first + number * size
+            indices = tile_start + jnp.arange(size)
+            tokens = self.tokens[indices]
+            routing_weights = jnp.where(indices < stop, self.routing_weights[indices], 0)
+            return body(_Tile(tile_start, tokens, routing_weights[:, None]), carry)
 
         for size in sizes:
             count = (stop - start + sizes[-1] - 1) // size
@@ -78,110 +151,115 @@ class Pairs(NamedTuple):
         return carry
 
 
-# Each product packs its weights anew, so large tiles are quicker. Small ones waste less.
-TILES = (256, 64)
-
-
-class _Inner(NamedTuple):
-    """What each pair's activation takes."""
+class _PreActivations(NamedTuple):
+    """The outputs of the gate and up projections, which the backward pass does not recompute."""
 
     gate: Float[Array, "pair width"]
     up: Float[Array, "pair width"]
 
 
-class _Saved(NamedTuple):
-    routed: Routed
-    weights: ExpertWeights
-    inner: _Inner
-
-
-class _Gradients(NamedTuple):
-    x: Array
-    shares: Array
-    """Of the sorted pairs."""
+class _GradientSums(NamedTuple):
+    x: Float32[Array, "token embed"]
+    routing_weights: Float32[Array, " padded_pair"]
     weights: PyTree
-    """Of one expert, or None between two. If it is frozen, XLA leaves out their products."""
+    """The current expert's, or None between two. XLA drops these matmuls for frozen experts."""
+
+
+type _Residuals = tuple[Routed, ExpertWeights, _PreActivations]
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def tiled_experts(
-    activate: Activate, tiles: tuple[int, ...], routed: Routed, weights: ExpertWeights
-) -> Float[Array, "token embed"]:
-    return _forward(activate, tiles, routed, weights)[0]
+def training_experts(
+    activate: Activate, tile_sizes: tuple[int, ...], routed: Routed, weights: ExpertWeights
+) -> _Tokens:
+    """Computes the experts for training: a loop over the experts, and in it one over their tiles.
+
+    The number of tiles is known only at run time, so the backward pass is written out.
+    """
+    return _forward(activate, tile_sizes, routed, weights)[0]
 
 
 def _forward(
-    activate: Activate, tiles: tuple[int, ...], routed: Routed, weights: ExpertWeights
-) -> tuple[Array, _Saved]:
+    activate: Activate, tile_sizes: tuple[int, ...], routed: Routed, weights: ExpertWeights
+) -> tuple[_Tokens, _Residuals]:
+    type Carry = tuple[_Tokens, _PreActivations]
     x = routed.x
-    pairs = Pairs.of(routed.choices, routed.shares, weights.experts, tiles[0])
+    pairs = _SortedPairs.of(routed, weights.experts, tile_sizes[0])
 
-    def of_expert(number: Array, carry: tuple[Array, _Inner]) -> tuple[Array, _Inner]:
-        gate, up, down = jax.tree.map(lambda array: array[number], weights)
+    def add_expert(expert: Int[Array, ""], carry: Carry) -> Carry:
+        gate, up, down = jax.tree.map(lambda array: array[expert], weights)
 
-        def visit(tile: Tile, carry: tuple[Array, _Inner]) -> tuple[Array, _Inner]:
-            total, kept = carry
-            inner = _Inner(_project(gate, x[tile.tokens]), _project(up, x[tile.tokens]))
-            result = _project(down, activate(*inner)) * tile.shares
-            return total.at[tile.tokens].add(result), jax.tree.map(tile.write, kept, inner)
+        def add_tile(tile: _Tile, carry: Carry) -> Carry:
+            total, saved = carry
+            inner = _PreActivations(_project(gate, x[tile.tokens]), _project(up, x[tile.tokens]))
+            outputs = _project(down, activate(*inner)) * tile.routing_weights
+            return total.at[tile.tokens].add(outputs), jax.tree.map(tile.write, saved, inner)
 
-        return pairs.over_tiles(pairs.edges[number], pairs.edges[number + 1], tiles, visit, carry)
+        return pairs.over_tiles(expert, tile_sizes, add_tile, carry)
 
-    unwritten = jnp.zeros((len(pairs.tokens), weights.gate.weight.shape[1]), x.dtype)
-    start = jnp.zeros(x.shape), _Inner(unwritten, unwritten)
-    total, inner = jax.lax.fori_loop(0, weights.experts, of_expert, start)
-    return total.astype(x.dtype), _Saved(routed, weights, checkpoint_name(inner, WORTH_KEEPING))
+    zeros = jnp.zeros((len(pairs.tokens), weights.gate.weight.shape[1]), x.dtype)
+    start = jnp.zeros(x.shape), _PreActivations(zeros, zeros)
+    total, saved = jax.lax.fori_loop(0, weights.experts, add_expert, start)
+    return total.astype(x.dtype), (routed, weights, checkpoint_name(saved, SAVE_FOR_BACKWARD))
 
 
 def _backward(
-    activate: Activate, tiles: tuple[int, ...], saved: _Saved, of_total: Array
+    activate: Activate, tile_sizes: tuple[int, ...], residuals: _Residuals, grad_total: _Tokens
 ) -> tuple[Routed, ExpertWeights]:
-    routed, weights, inner = saved
+    routed, weights, saved = residuals
     x = routed.x
-    pairs = Pairs.of(routed.choices, routed.shares, weights.experts, tiles[0])
+    pairs = _SortedPairs.of(routed, weights.experts, tile_sizes[0])
 
-    def of_expert(
-        sums: _Gradients, numbered: tuple[Array, ExpertWeights]
-    ) -> tuple[_Gradients, ExpertWeights]:
-        number, expert = numbered
-        gate, up, down = expert
+    def add_expert(
+        sums: _GradientSums, numbered: tuple[Array, ExpertWeights]
+    ) -> tuple[_GradientSums, ExpertWeights]:
+        expert, mlp = numbered
+        gate, up, down = mlp
 
-        def visit(tile: Tile, sums: _Gradients) -> _Gradients:
-            active, backward = jax.vjp(activate, *map(tile.read, inner))
-            of_result = of_total[tile.tokens]
-            of_active = of_result @ down.weight
-            of_share = (of_active * active).sum(-1, dtype=jnp.float32)
+        def add_tile(tile: _Tile, sums: _GradientSums) -> _GradientSums:
+            active, activate_vjp = jax.vjp(activate, *map(tile.read, saved))
+            # These two are before the multiplication by the routing weights.
+            grad_out = grad_total[tile.tokens]
+            grad_active = grad_out @ down.weight
+            grad_routing = (grad_active * active).sum(-1, dtype=jnp.float32)
             if down.bias is not None:
-                of_share += of_result @ down.bias
-            of_gate, of_up = backward((of_active * tile.shares).astype(x.dtype))
-            of_weights = ExpertWeights(
-                _added(sums.weights.gate, of_gate, x[tile.tokens]),
-                _added(sums.weights.up, of_up, x[tile.tokens]),
-                _added(sums.weights.down, (of_result * tile.shares).astype(x.dtype), active),
+                grad_routing += grad_out @ down.bias
+            grad_gate, grad_up = activate_vjp((grad_active * tile.routing_weights).astype(x.dtype))
+            grad_mlp = ExpertWeights(
+                gate=_add_gradient(sums.weights.gate, grad_gate, x[tile.tokens]),
+                up=_add_gradient(sums.weights.up, grad_up, x[tile.tokens]),
+                down=_add_gradient(
+                    sums.weights.down, (grad_out * tile.routing_weights).astype(x.dtype), active
+                ),
             )
-            of_x = sums.x.at[tile.tokens].add(of_gate @ gate.weight + of_up @ up.weight)
-            return _Gradients(of_x, tile.write(sums.shares, of_share), of_weights)
+            grad_x = sums.x.at[tile.tokens].add(grad_gate @ gate.weight + grad_up @ up.weight)
+            return _GradientSums(grad_x, tile.write(sums.routing_weights, grad_routing), grad_mlp)
 
-        sums = sums._replace(weights=jax.tree.map(lambda array: jnp.zeros(array.shape), expert))
-        sums = pairs.over_tiles(pairs.edges[number], pairs.edges[number + 1], tiles, visit, sums)
-        return sums._replace(weights=None), jax.tree.map(lambda w: w.astype(x.dtype), sums.weights)
+        sums = sums._replace(weights=jax.tree.map(lambda array: jnp.zeros(array.shape), mlp))
+        sums = pairs.over_tiles(expert, tile_sizes, add_tile, sums)
+        grad_mlp = jax.tree.map(lambda array: array.astype(x.dtype), sums.weights)
+        return sums._replace(weights=None), grad_mlp
 
-    start = _Gradients(jnp.zeros(x.shape), jnp.zeros_like(pairs.shares), None)
-    sums, of_weights = jax.lax.scan(of_expert, start, (jnp.arange(weights.experts), weights))
-    of_shares = sums.shares[jnp.argsort(pairs.order)].reshape(routed.shares.shape)
-    of_shares = jnp.where(routed.choices < weights.experts, of_shares, 0)
-    of_routed = Routed(sums.x.astype(x.dtype), cast(Array, None), of_shares)  # Choices have none.
-    return of_routed, of_weights
-
-
-tiled_experts.defvjp(_forward, _backward)
+    zeros = _GradientSums(jnp.zeros(x.shape), jnp.zeros_like(pairs.routing_weights), None)
+    sums, grad_weights = jax.lax.scan(add_expert, zeros, (jnp.arange(weights.experts), weights))
+    grad_routing = sums.routing_weights[jnp.argsort(pairs.order)].reshape(routed.expert_ids.shape)
+    grad_routing = jnp.where(routed.expert_ids < weights.experts, grad_routing, 0)
+    no_gradient = cast(Array, None)
+    return Routed(sums.x.astype(x.dtype), no_gradient, grad_routing), grad_weights
 
 
-def _project(linear: ExpertLinear, x: Array) -> Array:
-    result = product(x, linear.weight).astype(x.dtype)
+training_experts.defvjp(_forward, _backward)
+
+
+def _project(linear: ExpertLinear, x: Float[Array, "pair inner"]) -> Float[Array, "pair out"]:
+    """Applies one expert's projection."""
+    result = matmul(x, linear.weight).astype(x.dtype)
     return result if linear.bias is None else result + linear.bias
 
 
-def _added(sums: ExpertLinear, of_result: Array, x: Array) -> ExpertLinear:
-    weight = sums.weight + jnp.matmul(transposed(of_result), x, preferred_element_type=jnp.float32)
-    return ExpertLinear(weight, None if sums.bias is None else sums.bias + of_result.sum(0))
+def _add_gradient(
+    sums: ExpertLinear, grad_out: Float[Array, "pair out"], x: Float[Array, "pair inner"]
+) -> ExpertLinear:
+    """Adds one tile's gradient of a projection's weight and bias to `sums`."""
+    weight = sums.weight + jnp.matmul(transposed(grad_out), x, preferred_element_type=jnp.float32)
+    return ExpertLinear(weight, None if sums.bias is None else sums.bias + grad_out.sum(0))

@@ -1,7 +1,7 @@
-"""Attention to the cache as a loop whose turns each make several visits.
+"""Paged attention on a CPU: a loop over the live work items, a batch of them at a time.
 
-Peaks are rounded up to whole powers of two, so that rescaling a sum is exact. A token's bits then
-do not depend on how its visits fall into turns, which its neighbours decide.
+Which items share a batch depends on a token's neighbours, and its bits must not. So the online
+softmax keeps its peaks as whole exponents of two, which makes rescaling a sum exact.
 """
 
 import math
@@ -9,94 +9,104 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float32, Int
+from jaxtyping import Array, Float, Float32, Int
 
-from slicerl.kernels.attention_metadata import TileQueries, Tiling, Visits
-from slicerl.kernels.interface import KVCache
-from slicerl.kernels.softmax import EXCLUDED, Partial
+from slicerl.kernels.attention_metadata import PartialSoftmax, TileQueries, Tiling, WorkItems
+from slicerl.kernels.interface import EXCLUDED, KVCache
 
-_MOST_VISITS_IN_A_TURN = 16
-_TOKENS_IN_A_TURN = 32
+# One work item is too little to repay the overhead of an XLA operation.
+_MAX_ITEMS_PER_BATCH = 16
+_TOKENS_PER_BATCH = 32
 _LN_2 = math.log(2)
-
-# A check of an index would be an operation of its own, in every turn.
+# Checking an index would be an operation of its own, in every batch.
 _UNCHECKED: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
 
 
-class Turns(NamedTuple):
-    """One visit is too little work for an operation, so a turn makes several."""
+class ItemBatches(NamedTuple):
+    """The `WorkItems` of one pass, in equal batches."""
 
-    tile: Int[Array, "turn visit"]
-    pages: Int[Array, "turn visit page"]
-    seen: Int[Array, "turn visit token"]
+    tile: Int[Array, "batch item"]
+    pages: Int[Array, "batch item page"]
+    kv_length: Int[Array, "batch item token"]
+    """How many keys each token of the tile sees, from the block's start."""
     live: Int[Array, ""]
+    """The number of batches that are not just padding."""
 
 
-def take_turns(visits: Visits, tiling: Tiling) -> Turns:
-    size = min(_MOST_VISITS_IN_A_TURN, max(2, _TOKENS_IN_A_TURN // tiling.tokens))
+def batch_items(items: WorkItems, tiling: Tiling) -> ItemBatches:
+    size = min(_MAX_ITEMS_PER_BATCH, max(2, _TOKENS_PER_BATCH // tiling.tile_tokens))
 
-    def in_turns(array: Array) -> Array:
+    def in_batches(array: Array) -> Array:
         padding = [(0, -len(array) % size)] + [(0, 0)] * (array.ndim - 1)
         return jnp.pad(array, padding).reshape(-1, size, *array.shape[1:])
 
-    who = (in_turns(array)[..., None] for array in (visits.first, visits.stop, visits.seen))
-    return Turns(
-        tile=in_turns(visits.tile),
-        pages=in_turns(visits.pages),
-        seen=tiling.seen_by(jnp.arange(tiling.tokens), *who),
-        live=-(-visits.bounds[-1] // size),
+    first, stop, kv_length = (
+        in_batches(array)[..., None] for array in (items.first, items.stop, items.kv_length)
+    )
+    return ItemBatches(
+        tile=in_batches(items.tile),
+        pages=in_batches(items.pages),
+        kv_length=tiling.kv_length_of(jnp.arange(tiling.tile_tokens), first, stop, kv_length),
+        live=-(-items.tile_bounds[-1] // size),
     )
 
 
-def attend_tiles(q: TileQueries, cache: KVCache, turns: Turns, tiling: Tiling) -> Partial:
-    _, heads, queries, size = q.shape
-    _, visits, tokens = turns.seen.shape
-    matrices = cache.reshape(-1, cache.shape[3] * size)
+def paged_attention(
+    q: TileQueries, cache: KVCache, batches: ItemBatches, tiling: Tiling
+) -> PartialSoftmax:
+    """Runs one pass of paged attention.
 
-    def blocks(index: Int[Array, "visit kv_head page"]) -> Array:
-        """A gather of flat rows is three times as fast as one into the shape that is wanted."""
-        rows = jax.lax.optimization_barrier(_take(matrices, index.reshape(-1)))
-        return rows.reshape(visits, heads, -1, size)
+    Each turn of the loop gathers the pages of one batch of items, attends to them with two batched
+    matmuls, and scatter-adds the results into the sums of the items' tiles.
+    """
+    _, kv_heads, queries, head_dim = q.shape
+    items = batches.tile.shape[1]
+    group = queries // tiling.tile_tokens
+    # One row of this holds the keys, or the values, of one head in one page.
+    flat_cache = cache.reshape(-1, cache.shape[3] * head_dim)
 
-    def take_turn(turn: Array, before: Partial) -> Partial:
-        """Here a peak is an exponent of two."""
-        tile = _at(turns.tile, turn)
-        of_keys = 2 * (_at(turns.pages, turn)[:, None] * heads + jnp.arange(heads)[:, None])
-        keys = blocks(of_keys)
-        seen = jnp.repeat(_at(turns.seen, turn), queries // tokens, 1)
-        mask = tiling.is_visible(jnp.arange(keys.shape[2]), seen[:, None, :, None])
+    def gather(rows: Int[Array, "item kv_head page"]) -> Float[Array, "item kv_head key head_dim"]:
+        # A gather of flat rows is three times as fast as one into the shape that is wanted.
+        flat = jax.lax.optimization_barrier(_take(flat_cache, rows.reshape(-1)))
+        return flat.reshape(items, kv_heads, -1, head_dim)
 
-        scores = jnp.where(mask, _product("rhqd,rhtd->rhqt", _take(q, tile), keys), -jnp.inf)
-        own_peak = jnp.maximum(jnp.ceil(scores.max(-1, keepdims=True) / _LN_2), EXCLUDED)
-        weights = jnp.exp(scores - own_peak * _LN_2)
-        mixed = _product("rhqt,rhtd->rhqd", weights.astype(q.dtype), blocks(of_keys + 1))
+    def add_batch(number: Int[Array, ""], sums: PartialSoftmax) -> PartialSoftmax:
+        tile, pages, kv_length = (
+            jax.lax.dynamic_index_in_dim(array, number, 0, False, allow_negative_indices=False)
+            for array in (batches.tile, batches.pages, batches.kv_length)
+        )
+        key_rows = 2 * (pages[:, None] * kv_heads + jnp.arange(kv_heads)[:, None])
+        k = gather(key_rows)
+        v = gather(key_rows + 1)
+        kv_length = jnp.repeat(kv_length, group, 1)[:, None, :, None]
+        mask = tiling.is_visible(jnp.arange(k.shape[2]), kv_length)
 
-        peak = before.peak.at[tile].max(own_peak, **_UNCHECKED)
-        kept = _two_to_the(before.peak - peak)
-        share = _two_to_the(own_peak - _take(peak, tile))
+        scores = jnp.einsum(
+            "ihqd,ihkd->ihqk", _take(q, tile), k, preferred_element_type=jnp.float32
+        )
+        scores = jnp.where(mask, scores, -jnp.inf)
+        item_peak = jnp.maximum(jnp.ceil(scores.max(-1, keepdims=True) / _LN_2), EXCLUDED)
+        weights = jnp.exp(scores - item_peak * _LN_2)
+        weighted = jnp.matmul(weights.astype(q.dtype), v, preferred_element_type=jnp.float32)
 
-        def added(sums: Array, more: Array) -> Array:
-            return (sums * kept).at[tile].add(more * share, **_UNCHECKED)
+        peak = sums.peak.at[tile].max(item_peak, **_UNCHECKED)
+        old_scale = _exact_exp2(sums.peak - peak)
+        item_scale = _exact_exp2(item_peak - _take(peak, tile))
 
-        total = added(before.total, weights.sum(-1, keepdims=True))
-        return Partial(added(before.weighted, mixed), peak, total)
+        def added(old: Array, new: Array) -> Array:
+            return (old * old_scale).at[tile].add(new * item_scale, **_UNCHECKED)
 
-    sums = jax.lax.fori_loop(0, turns.live, take_turn, Partial.empty(q.shape))
+        total = added(sums.total, weights.sum(-1, keepdims=True))
+        return PartialSoftmax(added(sums.weighted, weighted), peak, total)
+
+    sums = jax.lax.fori_loop(0, batches.live, add_batch, PartialSoftmax.empty(q.shape))
     return sums._replace(peak=sums.peak * _LN_2)
 
 
-def _two_to_the(exponent: Float32[Array, "..."]) -> Float32[Array, "..."]:
-    """Of whole numbers up to 0. It is exact, which XLA's `exp2` is not."""
+def _exact_exp2(exponent: Float32[Array, "..."]) -> Float32[Array, "..."]:
+    """Returns 2 to the power of whole numbers up to 0, from its bits. XLA's `exp2` is not exact."""
     biased = jnp.maximum(exponent + 127, 0).astype(jnp.int32)
     return jax.lax.bitcast_convert_type(biased << 23, jnp.float32)
-
-
-def _product(axes: str, a: Array, b: Array) -> Array:
-    return jnp.einsum(axes, a, b, preferred_element_type=jnp.float32)
-
-
-def _at(array: Array, index: Array) -> Array:
-    return jax.lax.dynamic_index_in_dim(array, index, keepdims=False, allow_negative_indices=False)
 
 
 def _take(array: Array, index: Array) -> Array:

@@ -1,56 +1,62 @@
-"""The GPU's set. On any other platform its Pallas kernels run in the interpreter."""
+"""The `gpu` set: Pallas kernels for Triton. On any other platform they run in the interpreter."""
 
 import jax.numpy as jnp
-from jaxtyping import Array
+from jaxtyping import Array, Float, Int
 
-from slicerl.kernels.attention_metadata import TileQueries, Tour, VisitingSampling
-from slicerl.kernels.gpu.flash import flash_attention
-from slicerl.kernels.gpu.gmm import triton_product
-from slicerl.kernels.gpu.head import chunked_logprobs
-from slicerl.kernels.gpu.paged_attention import attend_pages
-from slicerl.kernels.interface import (
-    Attend,
-    Kernels,
-    KVCache,
-    Targets,
-    TokenScores,
-    ToLogits,
-    Window,
+from slicerl.kernels.attention_metadata import (
+    PagedKernels,
+    PartialSoftmax,
+    TileQueries,
+    Tiling,
+    WorkItems,
 )
-from slicerl.kernels.softmax import Partial
-from slicerl.kernels.xla import XlaTraining
+from slicerl.kernels.gpu.flash_attention import flash_attention
+from slicerl.kernels.gpu.gmm import triton_gmm
+from slicerl.kernels.gpu.paged_attention import paged_attention
+from slicerl.kernels.head import chunked_logprobs
+from slicerl.kernels.interface import Attend, KVCache, Targets, TokenScores, ToLogits, Window
 
-# Part: The GPU's set: training.
 
+class GpuKernels(PagedKernels):
+    """The set for NVIDIA GPUs. `Kernels` says what each method computes."""
 
-class GpuTraining(XlaTraining):
+    name = "gpu"
+
     def packed_attention(
-        self, visible_until: Array, longest: int, window: Window | None = None
+        self, visible_until: Int[Array, "row token"], longest: int, window: Window | None = None
     ) -> Attend:
         return self.part_attention(visible_until, jnp.indices(visible_until.shape)[1], window)
 
     def part_attention(
-        self, visible_until: Array, places: Array, window: Window | None = None
+        self,
+        visible_until: Int[Array, "row token"],
+        query_indices: Int[Array, "row query"],
+        window: Window | None = None,
     ) -> Attend:
-        return flash_attention(visible_until, places, window, self.mesh, interpret=self.interpret)
+        return flash_attention(
+            visible_until, query_indices, window, self.mesh, interpret=self.interpret
+        )
 
-    def grouped_product(self, x: Array, weight: Array, sizes: Array) -> Array:
-        return triton_product(x, weight, sizes, interpret=self.interpret)
+    def gmm(
+        self,
+        x: Float[Array, "pair inner"],
+        weight: Float[Array, "expert out inner"],
+        group_sizes: Int[Array, " expert"],
+    ) -> Float[Array, "pair out"]:
+        return triton_gmm(x, weight, group_sizes, interpret=self.interpret)
 
     def head_logprobs(
-        self, targets: Targets, weight: Array, to_logits: ToLogits, *, with_entropy: bool
+        self,
+        targets: Targets,
+        weight: Float[Array, "vocab embed"],
+        to_logits: ToLogits,
+        *,
+        with_entropy: bool,
     ) -> TokenScores:
-        chunk = self.shapes.tokens_with_logits(targets.ids.shape[1])
-        return chunked_logprobs(targets, weight, to_logits, with_entropy, chunk, self.mesh)
+        chunk_tokens = self.shapes.tokens_with_logits(targets.ids.shape[1])
+        return chunked_logprobs(targets, weight, to_logits, with_entropy, chunk_tokens, self.mesh)
 
-
-# Part: The GPU's set: sampling.
-
-
-class GpuSampling(VisitingSampling):
-    def visit(self, q: TileQueries, cache: KVCache, tour: Tour) -> Partial:
-        return attend_pages(q, cache, tour.visits, tour.tiling, interpret=self.interpret)
-
-
-class GpuKernels(GpuTraining, GpuSampling, Kernels):
-    name = "gpu"
+    def attend_items(
+        self, q: TileQueries, cache: KVCache, items: WorkItems, tiling: Tiling
+    ) -> PartialSoftmax:
+        return paged_attention(q, cache, items, tiling, interpret=self.interpret)

@@ -1,6 +1,5 @@
-"""Each set's attention and head for training, against the plain set and autodiff."""
+"""Each set's attention in training, against the plain set and against masks written out."""
 
-import dataclasses
 import functools
 import math
 import re
@@ -12,41 +11,38 @@ import pytest
 from jax.sharding import AbstractDevice, AbstractMesh, AxisType
 
 from slicerl.devices.mesh import AXES, by_rows
+from slicerl.kernels.cpu import attention
 from slicerl.kernels.gpu import GpuKernels
-from slicerl.kernels.gpu.flash import key_blocks, query_blocks, seen_blocks
-from slicerl.kernels.interface import Targets
-from slicerl.kernels.tpu.head import sliced_logprobs
-from slicerl.kernels.tpu.splash import describe_mask, describe_part_mask, splash_attention
-from slicerl.learner.packing import pack
-from slicerl.learner.spec import LearnerSpec
-from slicerl.model.families import FAMILIES
-from slicerl.model.forward import PolicyLogits
-from tests import engines, tiny
-from tests.reference.cases import prompt
+from slicerl.kernels.gpu.flash_attention import (
+    block_mask,
+    key_blocks,
+    query_blocks,
+    window_block_mask,
+)
+from slicerl.kernels.interface import Window
+from slicerl.kernels.tpu.splash import (
+    describe_mask,
+    describe_part_mask,
+    describe_window_mask,
+    splash_attention,
+)
+from tests import engines
+from tests.kernels.helpers import (
+    assert_same,
+    full_mask,
+    packed,
+    random_rows,
+    slow,
+    value_and_gradients,
+)
+
+WHOLE_ROW = np.arange(256)
+ODD_BLOCKS = WHOLE_ROW.reshape(32, 8)[1::2].ravel()
 
 
 def masks_of(shapes, rows, length):
-    """Each microbatch's `visible_until`. A shape is a prompt's length, then its replies'."""
-    datums = []
-    for group, (asked, *replies) in enumerate(shapes):
-        datums += [engines.datum(prompt(asked), prompt(n), [0] * n, group=group) for n in replies]
-    return [batch.visible_until for batch in pack(datums, rows, [length]).microbatches]
-
-
-def value_and_gradients(function, *inputs, options=None):
-    def uneven(array):
-        return jnp.cos(jnp.arange(array.size)).reshape(array.shape)
-
-    def run(*inputs):
-        value, backward = jax.vjp(function, *inputs)
-        return value, backward(jax.tree.map(uneven, value))
-
-    return jax.tree.leaves(jax.jit(run, compiler_options=options)(*inputs))
-
-
-def assert_same(found, wanted):
-    for one, other in zip(found, wanted, strict=True):
-        np.testing.assert_allclose(one, other, atol=5e-5)
+    """Returns each microbatch's `visible_until`."""
+    return [batch.visible_until for batch in packed(shapes, rows, length)]
 
 
 def assert_plain_attention(attend, until, kv_heads, group, size):
@@ -61,24 +57,20 @@ def assert_plain_attention(attend, until, kv_heads, group, size):
 
 
 @functools.cache
-def random_rows():
+def random_masks():
     """The `visible_until` of rows of 256 tokens, each with its whole mask."""
     random = np.random.RandomState(0)
-    asking, asked = np.indices((256, 256))
+    query, key = np.indices((256, 256))
     rows = []
     for _ in range(30):
         longest = random.choice([4, 30, 100], 5)
         shapes = [random.randint(1, most, random.randint(2, 8)) for most in longest]
         rows += [until for (until,) in masks_of(shapes, 1, 256)]
-    return [(until, (asked <= asking) & (asking < until)) for until in rows]
+    return [(until, (key <= query) & (query < until)) for until in rows]
 
 
 def in_blocks_of_8(mask):
     return mask.reshape(-1, 8, 32, 8).any((1, 3))
-
-
-WHOLE_ROW = np.arange(256)
-ODD_BLOCKS = WHOLE_ROW.reshape(32, 8)[1::2].ravel()
 
 
 @pytest.mark.parametrize(
@@ -97,7 +89,7 @@ def test_the_few_listed_blocks_give_the_whole_mask_of_any_packing(describe, plac
         return tiles.swapaxes(1, 2).reshape(-1, 256)
 
     most_used = 0
-    for until, mask in random_rows():
+    for until, mask in random_masks():
         by_query, by_key = jax.device_get(describe(until))
         wanted = mask[places]
         assert (whole_mask(by_query, by_query.partial_mask_blocks) == wanted).all()
@@ -109,20 +101,20 @@ def test_the_few_listed_blocks_give_the_whole_mask_of_any_packing(describe, plac
 
 
 @pytest.mark.parametrize("places", [WHOLE_ROW, ODD_BLOCKS])
-def test_flash_visits_the_blocks_that_the_mask_leaves_and_no_others(places):
+def test_flash_reads_the_blocks_that_the_mask_leaves_and_no_others(places):
     @jax.jit
     def describe(until):
-        seen = seen_blocks(until, places, 8)
+        seen = block_mask(until, places, 8)
         return key_blocks(seen, places, 8), query_blocks(seen)
 
     query, key = np.indices((len(places) // 8, 32))
-    for until, mask in random_rows():
-        of_keys, of_queries = jax.device_get(describe(until))
-        first, count, gap_start, gap_size = (column[:, None] for column in of_keys)
+    for until, mask in random_masks():
+        keys_read, queries_read = jax.device_get(describe(until))
+        first, count, gap_start, gap_size = (column[:, None] for column in keys_read)
         in_gap = (gap_start <= key) & (key < gap_start + gap_size)
         wanted = in_blocks_of_8(mask[places])
         assert (wanted == (first <= key) & (key < first + count + gap_size) & ~in_gap).all()
-        assert (wanted == (of_queries.first <= query) & (query < of_queries.stop)).all()
+        assert (wanted == (queries_read.first <= query) & (query < queries_read.stop)).all()
 
 
 @pytest.mark.parametrize("longest", [120, 640])
@@ -131,6 +123,17 @@ def test_attention_in_blocks_is_the_plain_one_with_its_gradients(longest):
     until = jnp.asarray(masks_of(shapes, 4, 640)[0])
     attend = engines.make_kernels("cpu").packed_attention(until, longest)
     assert_plain_attention(attend, until, kv_heads=1, group=2, size=4)
+
+
+def test_attention_in_several_bands_is_the_plain_one_with_its_gradients(monkeypatch):
+    monkeypatch.setattr(attention, "_MIN_BLOCK", 8)
+    monkeypatch.setattr(attention, "_MIN_CAUSAL_BAND", 16)
+    monkeypatch.setattr(attention, "_SCORES_PER_BAND", 2000)
+    shapes = [*np.random.RandomState(0).randint(1, 17, (6, 5)), (30, 2, 2), (1, 31, 31)]
+    until = jnp.asarray(masks_of(shapes, 3, 107)[0])
+    assert [band.blocks for band in attention._bands(until, 31)] == [1, 1, 4, 5]
+    attend = attention.blocked_attention(until, 31)
+    assert_plain_attention(attend, until, kv_heads=2, group=3, size=4)
 
 
 @pytest.mark.parametrize(
@@ -185,52 +188,81 @@ def test_flash_is_lowered_for_cuda_with_no_scores_in_memory(group, size, dtype):
 
     text = jax.jit(gradients).trace(until, q, k, k).lower(lowering_platforms=("cuda",)).as_text()
     kernels = re.findall(r'xla.gpu.triton.*name = "(\w+)"', text)
-    assert kernels == ["flash_forward", "flash_query_gradient", "flash_key_gradient"]
+    assert kernels == ["flash_forward", "flash_grad_q", "flash_grad_kv"]
     arrays = [map(int, dims.split("x")) for dims in re.findall(r"<([\dx]+)x\w+>", text)]
     assert max(map(math.prod, arrays)) < 2 * math.prod(q.shape), "the padded queries"
 
 
-def head_results(head_logprobs, to_logits):
+@pytest.mark.parametrize("size", [1, 7, 21, 90])
+def test_the_blocks_that_splash_and_flash_read_hold_the_whole_window(size):
+    @jax.jit
+    def describe(positions):
+        seen = window_block_mask(positions, ODD_BLOCKS, size, 8)
+        flash = key_blocks(seen, ODD_BLOCKS, 8), query_blocks(seen)
+        return describe_window_mask(positions, ODD_BLOCKS, size, 8).by_query, *flash
+
+    query, key = np.indices((16, 32))
+    for row in random_rows(256, longest=(4, 30, 128), steps=40):
+        wanted = full_mask(row, size)[ODD_BLOCKS]
+        splash, keys_read, queries_read = jax.device_get(describe(row.positions))
+        kind = splash.block_mask[0, :, :, None, None]
+        tiles = np.where(kind == 1, splash.partial_mask_blocks[splash.mask_next[0]], kind == 2)
+        assert (tiles.swapaxes(1, 2).reshape(-1, 256) == wanted).all()
+        needed = in_blocks_of_8(wanted)
+        assert (needed == (splash.block_mask[0] > 0)).all()
+
+        first, count, gap_start, gap_size = (column[:, None] for column in keys_read)
+        in_gap = (gap_start <= key) & (key < gap_start + gap_size)
+        assert (needed == (first <= key) & (key < first + count + gap_size) & ~in_gap).all()
+        assert (needed <= (queries_read.first <= query) & (query < queries_read.stop)).all()
+
+
+def defined(sees, q, k, v, sinks):
+    scores = jnp.where(sees[:, None, None], jnp.einsum("rqhgd,rthd->rhgqt", q, k), -jnp.inf)
+    sunk = jnp.broadcast_to(sinks[..., None, None], (*scores.shape[:-1], 1))
+    weights = jax.nn.softmax(jnp.concatenate([scores, sunk], -1))[..., :-1]
+    return jnp.einsum("rhgqt,rthd->rqhgd", weights, v)
+
+
+@pytest.mark.parametrize(
+    ("name", "chips", "length"),
+    [
+        ("xla", 1, 384),
+        ("cpu", 1, 384),
+        ("tpu", 1, 384),
+        ("gpu", 1, 384),
+        slow("tpu", 2, 384),
+        slow("gpu", 2, 384),
+    ],
+)
+def test_a_window_goes_by_position_and_sinks_get_their_gradient(name, chips, length):
+    batch, *_ = packed([(130, 90, 5, 70, 10, 60), (20, 30, 9), (70, 100, 130)], chips, length)
+    sees = np.stack(
+        [full_mask(jax.tree.map(lambda x, r=row: x[r], batch), 40) for row in range(chips)]
+    )
     random = np.random.RandomState(0)
-    hidden = random.normal(size=(2, 9, 16)).astype(np.float32)
-    weight = random.normal(size=(to_logits.vocab_size, 16)).astype(np.float32)
-    ids = random.randint(to_logits.real_tokens, size=(2, 9))
+    q = random.normal(0, 0.25, (chips, length, chips, 2, 16)).astype(np.float32)
+    k, v = random.normal(size=(2, chips, length, chips, 16)).astype(np.float32)
+    sinks = random.normal(1, 1, (chips, 2)).astype(np.float32)
+    kernels = engines.make_kernels(name, chips, chips)
 
-    def scores(hidden, weight):
-        return head_logprobs(Targets(hidden, ids, jnp.ones((2, 9), bool)), weight, to_logits)
+    def attend(*inputs):
+        until, positions = jnp.asarray(batch.visible_until), jnp.asarray(batch.positions)
+        return kernels.packed_mixers(until, positions, 220, {40}).attention[40](*inputs)
 
-    return value_and_gradients(scores, hidden, weight)
-
-
-@functools.cache
-def head_of(name, to_logits):
-    kernels = engines.make_kernels(name)
-    return head_results(functools.partial(kernels.head_logprobs, with_entropy=True), to_logits)
+    wanted = value_and_gradients(functools.partial(defined, sees), q, k, v, sinks)
+    assert_same(value_and_gradients(attend, q, k, v, sinks), wanted)
 
 
-@pytest.mark.parametrize(("rows", "real"), [(701, 701), (1000, 300)])
-def test_slices_of_the_vocabulary_give_the_whole_softmax_and_its_gradients(rows, real):
-    mesh = engines.make_kernels("tpu", 2, 2).mesh
-    to_logits = PolicyLogits(0.7, real, rows)
-    found = head_results(functools.partial(sliced_logprobs, slices=4, mesh=mesh), to_logits)
-    assert_same(found, head_of("xla", to_logits))
+def test_flash_with_a_window_is_lowered_for_cuda():
+    h100 = AbstractDevice("NVIDIA H100 80GB HBM3", None, "cuda")
+    mesh = AbstractMesh((1, 1, 1), AXES, (AxisType.Auto,) * 3, abstract_device=h100)
+    until = jax.ShapeDtypeStruct((1, 4096), "int32", sharding=by_rows(mesh))
+    q = jax.ShapeDtypeStruct((1, 4096, 8, 8, 64), "bfloat16", sharding=by_rows(mesh))
 
+    def gradients(until, q):
+        attend = GpuKernels(mesh, "gpu").packed_attention(until, 4096, Window(128, until))
+        return jax.vjp(attend, q, q[:, :, :, 0], q[:, :, :, 1], q[0, 0, :, :, 0])[1](q)
 
-@pytest.mark.parametrize("kernels", ["cpu", "tpu", "gpu"])
-@pytest.mark.parametrize("family", FAMILIES)
-def test_each_familys_head_has_the_derivative_that_autodiff_gives(family, kernels, tmp_path):
-    job = engines.make_job(tiny.make_model(tmp_path, family), {"sampling.temperature": 0.7})
-    to_logits = LearnerSpec.of(job).to_logits
-    assert_same(head_of(kernels, to_logits), head_of("xla", to_logits))
-
-
-@dataclasses.dataclass(frozen=True)
-class ScaledAndCapped(PolicyLogits):
-    def __call__(self, products, ids):
-        return super().__call__(3 * jnp.tanh(products / 6), ids)
-
-
-@pytest.mark.parametrize("kernels", ["cpu", "tpu"])
-def test_the_derivative_holds_under_a_scale_and_a_soft_cap(kernels):
-    to_logits = ScaledAndCapped(0.7, 60, 64)
-    assert_same(head_of(kernels, to_logits), head_of("xla", to_logits))
+    text = jax.jit(gradients).trace(until, q).lower(lowering_platforms=("cuda",)).as_text()
+    assert text.count("xla.gpu.triton") == 3

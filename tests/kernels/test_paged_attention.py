@@ -22,6 +22,7 @@ from slicerl.kernels.interface import (
 from slicerl.kernels.tpu import TpuKernels
 from slicerl.kernels.tpu.paged_attention import append_tokens
 from tests import engines
+from tests.kernels.helpers import slow
 
 # Simulates the TPU's memories and the copies between them, and fills what is not written with NaN.
 LIKE_A_TPU = pltpu.InterpretParams(uninitialized_memory="nan")
@@ -33,7 +34,7 @@ class Case:
 
     def __init__(self, name, dtype="float32", window_pages=None):
         self.kernels = engines.make_kernels(name)
-        self.page = self.kernels.shapes.least_page_tokens
+        self.page = self.kernels.shapes.min_page_tokens
         self.size = self.kernels.shapes.head_size(8)
         self.dtype = dtype
         self.random = np.random.RandomState(0)
@@ -50,10 +51,10 @@ class Case:
         shape = (count, HEADS, GROUP, self.size)
         return jnp.asarray(self.random.normal(0, 2 / self.size**0.5, shape), self.dtype)
 
-    def attending(self, list_reads, *more):
+    def attending(self, make_metadata, *more):
         def attend(q, cache, contexts):
-            reads = list_reads(contexts, self.page, *more, self.window)
-            return self.kernels.cached_attention(q, cache, reads, self.sinks)
+            metadata = make_metadata(contexts, self.page, *more, self.window)
+            return self.kernels.cached_attention(q, cache, metadata, self.sinks)
 
         return attend
 
@@ -108,8 +109,8 @@ def test_attention_matches_numpys_and_reads_no_other_page(name, phase):
     ("name", "window_pages"),
     [
         ("cpu", 1.3),
-        *(pytest.param(name, 1.3, marks=pytest.mark.slow) for name in ("xla", "tpu", "gpu")),
-        *(pytest.param(name, size, marks=pytest.mark.slow) for name in SETS for size in (0.2, 5)),
+        *(slow(name, 1.3) for name in ("xla", "tpu", "gpu")),
+        *(slow(name, size) for name in SETS for size in (0.2, 5)),
     ],
 )
 def test_a_window_with_sinks_reads_no_page_before_it(name, window_pages, phase):
@@ -117,9 +118,7 @@ def test_a_window_with_sinks_reads_no_page_before_it(name, window_pages, phase):
     case.check(*phase(case))
 
 
-@pytest.mark.parametrize(
-    "phase", [Case.decoding, pytest.param(Case.prefilling, marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize("phase", [Case.decoding, slow(Case.prefilling)])
 def test_the_tpus_kernel_uses_no_memory_that_it_has_not_written(phase, monkeypatch):
     monkeypatch.setattr(TpuKernels, "interpret", LIKE_A_TPU)
     case = Case("tpu", "bfloat16")
@@ -127,7 +126,7 @@ def test_the_tpus_kernel_uses_no_memory_that_it_has_not_written(phase, monkeypat
 
 
 @pytest.mark.parametrize("phase", [Case.decoding, Case.prefilling])
-@pytest.mark.parametrize("window_pages", [None, pytest.param(2, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("window_pages", [None, slow(2)])
 def test_the_gpus_kernel_lowers_for_cuda(phase, window_pages):
     case = Case("gpu", "bfloat16", window_pages)
     mesh = AbstractMesh((1,), ("x",), abstract_device=AbstractDevice("NVIDIA H100", None, "gpu"))
@@ -148,6 +147,53 @@ def test_sequences_of_any_lengths_can_share_pages_on_a_cpu():
     case.check(attend, case.queries(16), contexts)
 
 
+def test_the_cpus_attention_is_right_at_every_length():
+    case = Case("cpu")
+    lengths = np.arange(PAGES * case.page + 1, dtype=np.int32)
+    contexts = Contexts(case.pages[[4] * len(lengths)], np.arange(len(lengths)), lengths)
+    shared = np.clip((lengths - 1) // case.page, 0, 2)
+    attend = case.attending(case.kernels.decode_reads, shared, SHARED)
+    case.check(attend, case.queries(len(lengths)), contexts)
+
+
+def test_on_a_cpu_a_tokens_bits_depend_neither_on_its_slot_nor_on_its_neighbours():
+    """The neighbours decide which of a token's work items share a turn of the loop."""
+    case = Case("cpu")
+    slots = np.arange(24, dtype=np.int32)
+    rows = np.sort(case.random.randint(0, 5, 24))
+    lengths = case.random.randint(SHARED * case.page + 1, PAGES * case.page, 24).astype(np.int32)
+    shared = np.int32([SHARED, SHARED, SHARED, 1, 0])[rows]
+    q = case.queries(24)
+
+    @jax.jit
+    def attend(q, pages, lengths, shared):
+        contexts = Contexts(pages, slots, lengths)
+        return case.attending(case.kernels.decode_reads, shared, SHARED)(q, case.cache, contexts)
+
+    together = np.asarray(attend(q, case.pages[rows], lengths, shared))
+    for slot in slots:
+        order = np.roll(slots, -slot)
+        is_live = slots == 0
+        alone = attend(
+            q[order], case.pages[rows[order]], is_live * lengths[order], is_live * shared[order]
+        )
+        np.testing.assert_array_equal(alone[0], together[slot])
+
+
+def test_on_a_cpu_scores_far_apart_give_exact_zeros_and_a_nan_is_passed_on():
+    cache = np.zeros((2, 1, 2, 16, 1), np.float32)
+    cache[1, 0, :, :3, 0] = [[1, 0.5, -1], [2, 3, 4]]
+    q = np.float32([1e4, -1e7, np.nan]).reshape(1, 1, 3, 1)
+    kernels = engines.make_kernels("cpu")
+
+    @jax.jit
+    def attend(q, cache, contexts):
+        return kernels.cached_attention(q, cache, kernels.prefill_reads(contexts, 16))
+
+    found = attend(q, cache, Contexts(np.int32([[1]]), np.int32([0]), np.int32([3])))
+    np.testing.assert_array_equal(found.ravel(), [2, 4, np.nan])
+
+
 def test_appending_changes_one_token_of_each_page_that_is_named():
     random = np.random.RandomState(0)
     cache = jnp.asarray(random.normal(size=(6, 3, 2, 48, 128)), "bfloat16")
@@ -160,7 +206,7 @@ def test_appending_changes_one_token_of_each_page_that_is_named():
         np.testing.assert_array_equal(jax.jit(append)(cache, new)[1:], expected[1:])
 
 
-@pytest.mark.parametrize("key_heads", [2, pytest.param(16, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("key_heads", [2, slow(16)])
 def test_the_tpus_delta_step_forks_and_advances_states_in_their_pool(key_heads, monkeypatch):
     random = np.random.RandomState(0)
 
@@ -174,10 +220,10 @@ def test_the_tpus_delta_step_forks_and_advances_states_in_their_pool(key_heads, 
     pool = DeltaState(noise(7, key_heads, 3, 512), noise(7, key_heads, 2, 128, 128))
     pool = jax.tree.map(lambda array: array.at[0].set(np.nan), pool)
     # Two fork one state, one is idle, one goes on in its place and one begins.
-    places = Places(np.int32([2, 2, BLANK, 4, BLANK]), np.int32([1, 6, 0, 4, 3]))
+    indices = Places(np.int32([2, 2, BLANK, 4, BLANK]), np.int32([1, 6, 0, 4, 3]))
     monkeypatch.setattr(TpuKernels, "interpret", LIKE_A_TPU)
     found, expected = (
-        jax.jit(engines.make_kernels(name).decoding_delta)(inputs, filters, pool, places)
+        jax.jit(engines.make_kernels(name).decoding_delta)(inputs, filters, pool, indices)
         for name in ("tpu", "xla")
     )
     for mine, plain in zip(jax.tree.leaves(found), jax.tree.leaves(expected), strict=True):

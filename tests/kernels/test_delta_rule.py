@@ -9,8 +9,7 @@ import numpy as np
 from slicerl.kernels import delta_rule
 from slicerl.kernels.interface import DeltaFilters, DeltaInputs, DeltaState
 from tests import engines
-from tests.kernels.rows import pasts_of, random_rows
-from tests.kernels.test_training import assert_same, value_and_gradients
+from tests.kernels.helpers import assert_same, full_mask, random_rows, value_and_gradients
 
 HEADS, GROUP, KEY, VALUE, TAPS = 2, 2, 4, 3, 4
 
@@ -49,11 +48,11 @@ def defined(inputs, filters):
     return jax.lax.scan(step, jnp.zeros((HEADS, GROUP, KEY, VALUE)), tokens)[1]
 
 
-def each_by_itself(pasts, inputs, filters):
-    """Every token's sequence from its start. `pasts` says which tokens that has."""
-    order = jnp.argsort(~pasts, stable=True)
+def each_by_itself(mask, inputs, filters):
+    """Computes each token's own sequence from its start. `mask` says which tokens are in it."""
+    order = jnp.argsort(~mask, stable=True)
     outputs = jax.vmap(defined, (0, None))(jax.tree.map(lambda x: x[order], inputs), filters)
-    return outputs[jnp.arange(len(pasts)), pasts.sum(1) - 1]
+    return outputs[jnp.arange(len(mask)), mask.sum(1) - 1]
 
 
 def test_a_packed_row_gives_each_sequence_what_it_would_get_alone(monkeypatch):
@@ -64,12 +63,12 @@ def test_a_packed_row_gives_each_sequence_what_it_would_get_alone(monkeypatch):
     rows = random_rows(75, longest=(3, 9, 30))
     for row in rows:
         assert_same(
-            [found(row.positions, inputs, filters)], [wanted(pasts_of(row), inputs, filters)]
+            [found(row.positions, inputs, filters)], [wanted(full_mask(row), inputs, filters)]
         )
 
     forked = max(rows, key=lambda row: (np.diff(row.positions) < 0).sum())
     gradients = value_and_gradients(functools.partial(in_chunks, forked.positions), inputs, filters)
-    alone = functools.partial(each_by_itself, pasts_of(forked))
+    alone = functools.partial(each_by_itself, full_mask(forked))
     assert_same(gradients, value_and_gradients(alone, inputs, filters))
 
 
@@ -82,7 +81,7 @@ def test_a_long_run_of_one_token_stays_accurate():
 
 def test_chunks_and_steps_go_on_from_each_others_states():
     kernels = engines.make_kernels("xla")
-    chunk, step = jax.jit(kernels.delta_chunk), jax.jit(delta_rule.step)
+    chunk, step = jax.jit(kernels.delta_chunk), jax.jit(delta_rule.decode_step)
     inputs, filters = case(48)
     recent = np.zeros((HEADS, TAPS - 1, 2 * KEY + GROUP * VALUE), np.float32)
     state = DeltaState(recent, np.zeros((HEADS, GROUP, KEY, VALUE), np.float32))

@@ -1,0 +1,99 @@
+"""Each set's language-model head in training, against the plain set and autodiff."""
+
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from slicerl.kernels.head import sliced_logprobs, tiled_logprobs
+from slicerl.kernels.interface import Targets
+from slicerl.learner.spec import LearnerSpec
+from slicerl.model.decoder import PolicyLogits
+from slicerl.model.families import FAMILIES
+from tests import engines, tiny
+from tests.kernels.helpers import (
+    assert_same,
+    value_and_gradients,
+)
+
+
+def head_results(head_logprobs, to_logits):
+    random = np.random.RandomState(0)
+    hidden = random.normal(size=(2, 9, 16)).astype(np.float32)
+    weight = random.normal(size=(to_logits.vocab_size, 16)).astype(np.float32)
+    ids = random.randint(to_logits.real_tokens, size=(2, 9))
+
+    def scores(hidden, weight):
+        return head_logprobs(Targets(hidden, ids, jnp.ones((2, 9), bool)), weight, to_logits)
+
+    return value_and_gradients(scores, hidden, weight)
+
+
+@functools.cache
+def head_of(name, to_logits):
+    kernels = engines.make_kernels(name)
+    return head_results(functools.partial(kernels.head_logprobs, with_entropy=True), to_logits)
+
+
+@pytest.mark.parametrize(("rows", "real"), [(701, 701), (1000, 300)])
+def test_slices_of_the_vocabulary_give_the_whole_softmax_and_its_gradients(rows, real):
+    mesh = engines.make_kernels("tpu", 2, 2).mesh
+    to_logits = PolicyLogits(0.7, real, rows)
+    found = head_results(functools.partial(sliced_logprobs, slices=4, mesh=mesh), to_logits)
+    assert_same(found, head_of("xla", to_logits))
+
+
+@pytest.mark.parametrize("kernels", ["cpu", "tpu", "gpu"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_familys_head_has_the_derivative_that_autodiff_gives(family, kernels, tmp_path):
+    job = engines.make_job(tiny.make_model(tmp_path, family), {"sampling.temperature": 0.7})
+    to_logits = LearnerSpec.of(job).to_logits
+    assert_same(head_of(kernels, to_logits), head_of("xla", to_logits))
+
+
+@dataclasses.dataclass(frozen=True)
+class ScaledAndCapped(PolicyLogits):
+    def __call__(self, raw, ids):
+        return super().__call__(3 * jnp.tanh(raw / 6), ids)
+
+
+@pytest.mark.parametrize("kernels", ["cpu", "tpu"])
+def test_the_derivative_holds_under_a_scale_and_a_soft_cap(kernels):
+    to_logits = ScaledAndCapped(0.7, 60, 64)
+    assert_same(head_of(kernels, to_logits), head_of("xla", to_logits))
+
+
+# The last slice overlaps the one before. With 30 real ids, it is also wholly excluded.
+@pytest.mark.parametrize(("real_ids", "real_tokens"), [(70, 21), (30, 11)])
+def test_tiles_give_the_whole_softmax_and_its_gradients(real_ids, real_tokens):
+    random = np.random.RandomState(0)
+    hidden = random.normal(size=(2, 21, 16)).astype(np.float32)
+    weight = random.normal(0, 0.5, size=(70, 16)).astype(np.float32)
+    ids = random.randint(real_ids, size=(2, 21))
+    real = np.arange(21) < np.array([[3], [real_tokens]])
+    to_logits = PolicyLogits(0.7, real_ids, 70)
+
+    def results(head):
+        def scores(hidden, weight):
+            found = head(Targets(hidden, ids, real), weight, to_logits, with_entropy=True)
+            return jax.tree.map(lambda array: jnp.where(real, array, 0), found)
+
+        return value_and_gradients(scores, hidden, weight)
+
+    tiled = functools.partial(tiled_logprobs, slice_ids=24, chunk_sizes=(8, 2))
+    assert_same(results(tiled), results(engines.make_kernels("xla").head_logprobs))
+
+
+def test_the_cpu_saves_the_heads_outputs_only_for_a_backward_pass():
+    hidden = jnp.zeros((1, 1024, 8))
+    targets = Targets(hidden, jnp.zeros((1, 1024), int), jnp.ones((1, 1024), bool))
+    weight = jnp.zeros((32768, 8))
+
+    def logprobs(targets, weight):
+        return tiled_logprobs(targets, weight, PolicyLogits(1, 32768, 32768), False)
+
+    memory = jax.jit(logprobs).lower(targets, weight).compile().memory_analysis()
+    assert memory.temp_size_in_bytes < 1024 * 32768 * 4 / 4
