@@ -12,10 +12,11 @@ import haliax as hax
 import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
+from jax.sharding import AbstractMesh
 from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Bool, Float, Float32, Int, PyTree
 
-from slicerl.devices.mesh import MODEL, ROWS
+from slicerl.devices.mesh import AXES, MODEL, ROWS
 from slicerl.kernels import delta_rule
 from slicerl.kernels.experts import Routed, expert_parallel, sorted_experts
 from slicerl.kernels.interface import (
@@ -251,6 +252,14 @@ class XlaKernels(Kernels):
     ) -> tuple[DeltaOutputs, DeltaState]:
         outputs, states = delta_rule.decode_step(inputs, filters, indices.read(pool))
         return outputs, indices.write(pool, states)
+
+
+def unsharded_kernels() -> XlaKernels:
+    """Returns the reference set for a caller that has no mesh of ours, such as Levanter.
+
+    Its mesh has one device, so the kernels place nothing and leave sharding to the caller.
+    """
+    return XlaKernels(AbstractMesh((1,) * len(AXES), AXES), jax.default_backend())
 
 
 def _masked_attention(
