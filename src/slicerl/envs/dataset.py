@@ -159,9 +159,7 @@ class Dataset:
             reply = await policy.reply(problem.messages)
         if self.reward_funcs:
             return Score(None)  # `score_group` gives the reward.
-        context = self.grader_context(
-            problem, getattr(policy, "sampled_tokens", 0), policy.truncated
-        )
+        context = self.grader_context(problem, policy.sampled_tokens, policy.truncated)
         whole = whole_reply(policy, reply)
         return await score_reply(self._resident_grader, whole, problem.answer, policy.run, context)
 
