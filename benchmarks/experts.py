@@ -72,8 +72,7 @@ def _pass_seconds(job: Job, model: Architecture, datums: list[Datum], passes: in
 
     from slicerl.devices.mesh import build_mesh, by_rows, describe, distribute
     from slicerl.kernels.choice import choose
-    from slicerl.learner.programs import LearnerPrograms
-    from slicerl.learner.spec import LearnerSpec
+    from slicerl.learner.programs import LearnerPrograms, LearnerSpec
     from slicerl.weights import loading, pieces
 
     stored = pieces.from_model_files(job.source.tensors())

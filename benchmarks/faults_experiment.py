@@ -19,7 +19,7 @@ TRAPS = {
     "upload": "weights.published.to_store",
     "fetch": "weights.published.from_store",
 }
-"""For each moment, the function of `slicerl.weights` after which a host is held."""
+"""For each moment, the function of `slicerl` after which a host is held."""
 
 
 @dataclass
