@@ -299,7 +299,7 @@ class LearnerConfig(Section):
     )
     kl_coef: float = setting(0.0, "Weight of the KL term against the base model.", ge=0)
     entropy_coef: float = setting(0.0, "Weight of the entropy bonus.", ge=0)
-    learning_rate: float = setting(1e-6, "AdamW's peak learning rate.", ge=0)
+    learning_rate: float = setting(1e-6, "The peak learning rate.", ge=0)
     warmup_steps: int = setting(0, "Steps over which the learning rate rises to its peak.", ge=0)
     decay: str = setting(
         "none", "How the rate falls after its peak.", choices=("none", "linear", "cosine")
@@ -308,7 +308,7 @@ class LearnerConfig(Section):
     beta1: float = setting(0.9, "AdamW's decay of the mean gradient.", ge=0, lt=1)
     beta2: float = setting(0.999, "AdamW's decay of the mean squared gradient.", ge=0, lt=1)
     adam_epsilon: float = setting(1e-8, "What AdamW adds to the divisor of its update.", gt=0)
-    weight_decay: float = setting(0.0, "AdamW's weight decay.", ge=0)
+    weight_decay: float = setting(0.0, "The decoupled weight decay.", ge=0)
     max_grad_norm: float | None = setting(1.0, "Clip the gradient to this norm. null: never.", gt=0)
     updates_per_step: int = setting(
         1, "Passes over each step's batch, with one update for each minibatch.", ge=1
@@ -360,8 +360,9 @@ class LearnerConfig(Section):
     )
     optimizer: Any = setting(
         None,
-        "An optimiser in place of AdamW and its schedule: one of Levanter's optimiser configs, by "
-        "its own names and fields, as in {type: muon, learning_rate: 1e-4}. A flag such as "
+        "An optimiser in place of AdamW: one of Levanter's optimiser configs, by its own names and "
+        "fields, as in {type: muon, learning_rate: 1e-4}. The rate, schedule, weight decay and "
+        "clipping above apply to it, unless it names its own. A flag such as "
         "--learner.optimizer.momentum sets one field. A script can also give an optax optimiser.",
     )
 
