@@ -160,33 +160,29 @@ def _bytes_beside_the_cache(job: Job, sizes: SamplerSizes) -> float:
         # XLA also keeps a copy of the output projections, in the layout that its loop needs.
         weights += (copied_heads + attention.heads) * attention.head_dim * model.hidden
     logits = 3 * 4 * sizes.widths[-1] * model.vocab_size
-    divided = job.item_bytes * weights + CacheBytes.of(job, sizes).held(1, 1, 1, sizes.page_tokens)
+    sharded = job.item_bytes * weights + CacheBytes.of(job, sizes).held(1, 1, 1, sizes.page_tokens)
     if model.delta:
         # A step takes one layer's states out of their pool, and makes new ones.
-        divided += 2 * 4 * sizes.widths[-1] * model.delta.state_values
-    routed = 0
+        sharded += 2 * 4 * sizes.widths[-1] * model.delta.state_values
+    expert_activations = 0
     if experts := model.experts:
         pairs = max(sizes.prefill_tokens, sizes.widths[-1]) * experts.chosen
-        routed = 4 * pairs * (2 * model.hidden + 3 * experts.width)
-    return divided / sizes.mesh.model + logits + routed
+        expert_activations = 4 * pairs * (2 * model.hidden + 3 * experts.width)
+    return sharded / sizes.mesh.model + logits + expert_activations
 
 
 def _bytes_for_the_cache(job: Job, sizes: SamplerSizes, hardware: Hardware) -> float:
     """Returns the bytes that the chips of one rank have left for their pools."""
     if not hardware.memory:
         return _POOL_IN_HOST_MEMORY
-    return sizes.mesh.model * (
-        _USABLE_MEMORY * hardware.memory - _bytes_beside_the_cache(job, sizes)
-    )
+    on_each_chip = _USABLE_MEMORY * hardware.memory - _bytes_beside_the_cache(job, sizes)
+    return sizes.mesh.model * on_each_chip
 
 
 def _cacheable_tokens(job: Job, sizes: SamplerSizes, hardware: Hardware) -> float:
     """Returns how many tokens the memory of all ranks has room for."""
-    return (
-        sizes.dp_ranks
-        * _bytes_for_the_cache(job, sizes, hardware)
-        / cache_bytes_per_token(job, sizes)
-    )
+    free = sizes.dp_ranks * _bytes_for_the_cache(job, sizes, hardware)
+    return free / cache_bytes_per_token(job, sizes)
 
 
 def _tensor_parallel_sizes(job: Job, hardware: Hardware) -> list[int]:
