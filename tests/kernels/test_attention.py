@@ -13,7 +13,7 @@ from jax.sharding import AbstractDevice, AbstractMesh, AxisType
 from slicerl.devices.mesh import AXES, by_rows
 from slicerl.kernels.cpu import attention
 from slicerl.kernels.gpu import GpuKernels
-from slicerl.kernels.gpu.flash_attention import (
+from slicerl.kernels.gpu.flash import (
     block_mask,
     key_blocks,
     query_blocks,

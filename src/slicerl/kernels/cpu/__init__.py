@@ -134,4 +134,4 @@ class CpuKernels(PagedKernels):
     def attend_items(
         self, q: TileQueries, cache: KVCache, items: paged_attention.ItemBatches, tiling: Tiling
     ) -> PartialSoftmax:
-        return paged_attention.paged_attention(q, cache, items, tiling)
+        return paged_attention.attend_items(q, cache, items, tiling)

@@ -51,7 +51,7 @@ def batch_items(items: WorkItems, tiling: Tiling) -> ItemBatches:
     )
 
 
-def paged_attention(
+def attend_items(
     q: TileQueries, cache: KVCache, batches: ItemBatches, tiling: Tiling
 ) -> PartialSoftmax:
     """Runs one pass of paged attention.

@@ -10,9 +10,9 @@ from slicerl.kernels.attention_metadata import (
     Tiling,
     WorkItems,
 )
-from slicerl.kernels.gpu.flash_attention import flash_attention
+from slicerl.kernels.gpu.flash import flash_attention
 from slicerl.kernels.gpu.gmm import triton_gmm
-from slicerl.kernels.gpu.paged_attention import paged_attention
+from slicerl.kernels.gpu.paged_attention import attend_items
 from slicerl.kernels.head import chunked_logprobs
 from slicerl.kernels.interface import Attend, KVCache, Targets, TokenScores, ToLogits, Window
 
@@ -59,4 +59,4 @@ class GpuKernels(PagedKernels):
     def attend_items(
         self, q: TileQueries, cache: KVCache, items: WorkItems, tiling: Tiling
     ) -> PartialSoftmax:
-        return paged_attention(q, cache, items, tiling, interpret=self.interpret)
+        return attend_items(q, cache, items, tiling, interpret=self.interpret)

@@ -16,7 +16,7 @@ from slicerl.kernels.interface import EXCLUDED, KVCache
 from slicerl.kernels.shapes import TRITON_MIN_DOT_SIZE
 
 
-def paged_attention(
+def attend_items(
     q: TileQueries, cache: KVCache, items: WorkItems, tiling: Tiling, *, interpret: bool
 ) -> PartialSoftmax:
     """Runs one pass, on a grid of (tile, kv_head, split). Page size and `head_dim` are powers of 2.

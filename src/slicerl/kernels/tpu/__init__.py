@@ -35,7 +35,7 @@ from slicerl.kernels.interface import (
 )
 from slicerl.kernels.shapes import LANES
 from slicerl.kernels.tpu.delta_decoding import decode_in_place
-from slicerl.kernels.tpu.paged_attention import append_tokens, paged_attention, skip_unread_pages
+from slicerl.kernels.tpu.paged_attention import append_tokens, attend_items, skip_unread_pages
 from slicerl.kernels.tpu.splash import splash_attention
 
 _GMM_MAX_ROWS = 512
@@ -114,7 +114,7 @@ class TpuKernels(PagedKernels):
     def attend_items(
         self, q: TileQueries, cache: KVCache, items: WorkItems, tiling: Tiling
     ) -> PartialSoftmax:
-        return paged_attention(q, cache, items, tiling, interpret=self.interpret)
+        return attend_items(q, cache, items, tiling, interpret=self.interpret)
 
     def append(self, cache: KVCache, new: NewTokens) -> KVCache:
         return append_tokens(cache, new, interpret=self.interpret)

@@ -32,7 +32,7 @@ type Interpret = bool | pltpu.InterpretParams
 
 
 def skip_unread_pages(items: WorkItems) -> WorkItems:
-    """Prepares the work items for `paged_attention`, with `pages` as one flat list.
+    """Prepares the work items for `attend_items`, with `pages` as one flat list.
 
     Each page that no token sees is replaced by the page that the item before has in that position.
     Pallas does not fetch a block again if its index is unchanged, so such pages cost no traffic.
@@ -43,7 +43,7 @@ def skip_unread_pages(items: WorkItems) -> WorkItems:
     return items._replace(pages=jnp.take_along_axis(items.pages, last_read, 0).reshape(-1))
 
 
-def paged_attention(
+def attend_items(
     q: TileQueries, cache: KVCache, items: WorkItems, tiling: Tiling, *, interpret: Interpret
 ) -> PartialSoftmax:
     """Runs one pass, on a grid of (block of heads, live work item).
