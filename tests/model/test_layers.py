@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from slicerl.model.architecture import Architecture
-from slicerl.model.layers import MoE, RotaryTable, Table
+from slicerl.model.layers import MoE, Parameters, RotaryTable
 from slicerl.model.spec import ExpertsSpec
 from tests import engines, oracle, reference, tiny
 from tests.model.loaded import load
@@ -49,7 +49,7 @@ def chosen(router, x, dtype):
     @jax.jit
     def route(router, x):
         mixture = MoE.init(spec, embed, jax.random.key(0))
-        cast = Table(hax.named(router.astype(dtype), ("route", "embed")), None)
+        cast = Parameters(hax.named(router.astype(dtype), ("route", "embed")), None)
         x = hax.named(x.astype(dtype)[None, None], ("batch", "position", "embed"))
         mixture = eqx.tree_at(lambda part: part.router, mixture, cast)
         return mixture(x, None, None, lambda x, *_: x)[1]

@@ -7,8 +7,7 @@ import pytest
 
 from slicerl.devices.hardware import GIB, SliceType
 from slicerl.errors import InputError
-from slicerl.learner.memory import PLAIN
-from slicerl.learner.sizes import learner_memory, learner_sizes
+from slicerl.learner.sizes import PLAIN, learner_memory, learner_sizes
 from slicerl.plan import programs
 from slicerl.preflight.check import job_from_config_json
 from tests.plan.cases import LLAMA_8B, LLAMA_70B, QWEN3_8B, QWEN3_32B, SPLASH, plan, sequences_of

@@ -14,12 +14,12 @@ import haliax as hax
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import AbstractMesh, Mesh, NamedSharding
+from jax.sharding import Mesh, NamedSharding
 from jaxtyping import Array, Bool, Float, Float32, Int, PRNGKeyArray
 from levanter.layers.attention_mask import AttentionMask
 from levanter.models.lm_model import LmConfig, LmHeadModel, resize_embeddings_and_lm_head
 
-from slicerl.devices.mesh import AXES, everywhere
+from slicerl.devices.mesh import everywhere
 from slicerl.kernels.interface import (
     EXCLUDED,
     Choices,
@@ -34,7 +34,7 @@ from slicerl.kernels.interface import (
     Queries,
     Sinks,
 )
-from slicerl.kernels.xla import XlaKernels
+from slicerl.kernels.xla import unsharded_kernels
 from slicerl.model.architecture import Architecture
 from slicerl.model.layers import TOKEN_AXES, ForwardContext, Layer, RotaryTable, new_norm, scaled
 from slicerl.model.levanter_inputs import LevanterInputs
@@ -212,8 +212,7 @@ class Decoder(LmHeadModel[DecoderConfig]):
         return jax.sharding.auto_axes(Decoder._run_layers, out_sharding=like_tokens)(self, inputs)
 
     def _run_layers(self, inputs: LevanterInputs) -> hax.NamedArray:
-        # On a mesh of one device the kernels place nothing, which leaves that to the caller's mesh.
-        kernels = XlaKernels(AbstractMesh((1,) * len(AXES), AXES), jax.default_backend())
+        kernels = unsharded_kernels()
         tokens = inputs.as_rows(inputs.tokens)
         positions = inputs.as_rows(inputs.positions)
         if self.config.scan_layers:

@@ -228,17 +228,17 @@ class Attention(eqx.Module):
         return self.o_proj(attended.flatten_axes(("kv_head", "q_heads_per_group"), "heads"))
 
 
-class Table(eqx.Module):
+class Parameters(eqx.Module):
     """A weight and a bias that the parent module applies itself. LoRA does not adapt them."""
 
     weight: hax.NamedArray
     bias: hax.NamedArray | None
 
     @staticmethod
-    def init(*axes: hax.Axis, key: PRNGKeyArray, bias: bool = False) -> "Table":
+    def init(*axes: hax.Axis, key: PRNGKeyArray, bias: bool = False) -> "Parameters":
         """Initialises the weight as a linear layer's, with its inputs along the last axis."""
         weight = hax.random.truncated_normal(key, axes, -3, 3) / math.sqrt(axes[-1].size)
-        return Table(weight, hax.zeros(axes[:-1]) if bias else None)
+        return Parameters(weight, hax.zeros(axes[:-1]) if bias else None)
 
 
 class GatedDelta(eqx.Module):
@@ -252,7 +252,7 @@ class GatedDelta(eqx.Module):
     in_proj_b: hax.nn.Linear
     in_proj_a: hax.nn.Linear
     out_proj: hax.nn.Linear
-    conv1d: Table
+    conv1d: Parameters
     A_log: hax.NamedArray
     dt_bias: hax.NamedArray
     norm: hax.nn.RmsNorm
@@ -276,7 +276,7 @@ class GatedDelta(eqx.Module):
             in_proj_b=projection(head.size),
             in_proj_a=projection(head.size),
             out_proj=hax.nn.Linear.init(values, embed, key=next(keys), use_bias=False),
-            conv1d=Table.init(*filters, key=next(keys)),
+            conv1d=Parameters.init(*filters, key=next(keys)),
             A_log=hax.zeros(head),
             dt_bias=hax.zeros(head),
             # This norm multiplies by its weight alone, even where the model's others add one to it.
@@ -341,15 +341,15 @@ class GatedMlp(eqx.Module):
 class RoutedMlps(eqx.Module):
     """The weights of a layer's routed experts, stacked along an "expert" axis."""
 
-    gate_proj: Table
-    up_proj: Table
-    down_proj: Table
+    gate_proj: Parameters
+    up_proj: Parameters
+    down_proj: Parameters
 
     @property
     def weights(self) -> ExpertWeights:
-        def plain(table: Table) -> ExpertLinear:
-            bias = None if table.bias is None else table.bias.array
-            return ExpertLinear(table.weight.array, bias)
+        def plain(projection: Parameters) -> ExpertLinear:
+            bias = None if projection.bias is None else projection.bias.array
+            return ExpertLinear(projection.weight.array, bias)
 
         return ExpertWeights(plain(self.gate_proj), plain(self.up_proj), plain(self.down_proj))
 
@@ -357,10 +357,10 @@ class RoutedMlps(eqx.Module):
 class MoE(eqx.Module):
     """A mixture of experts: a router, its routed experts, and perhaps a shared one."""
 
-    router: Table
+    router: Parameters
     experts: RoutedMlps
     shared_expert: GatedMlp | None
-    shared_expert_gate: Table | None
+    shared_expert_gate: Parameters | None
     spec: ExpertsSpec = eqx.field(static=True)
 
     @staticmethod
@@ -368,18 +368,20 @@ class MoE(eqx.Module):
         expert, mlp, route = hax.make_axes(expert=spec.count, mlp=spec.width, route=spec.count)
         keys = iter(jax.random.split(key, 6))
 
-        def table(*axes: hax.Axis, bias: bool = spec.bias) -> Table:
-            return Table.init(*axes, key=next(keys), bias=bias)
+        def parameters(*axes: hax.Axis, bias: bool = spec.bias) -> Parameters:
+            return Parameters.init(*axes, key=next(keys), bias=bias)
 
         return MoE(
-            router=table(route, embed),
+            router=parameters(route, embed),
             experts=RoutedMlps(
-                gate_proj=table(expert, mlp, embed),
-                up_proj=table(expert, mlp, embed),
-                down_proj=table(expert, embed, mlp),
+                gate_proj=parameters(expert, mlp, embed),
+                up_proj=parameters(expert, mlp, embed),
+                down_proj=parameters(expert, embed, mlp),
             ),
             shared_expert=GatedMlp.init(spec.shared, embed, next(keys)) if spec.shared else None,
-            shared_expert_gate=table(route.resize(1), embed, bias=False) if spec.shared else None,
+            shared_expert_gate=parameters(route.resize(1), embed, bias=False)
+            if spec.shared
+            else None,
             spec=spec,
         )
 
@@ -422,7 +424,7 @@ class MoE(eqx.Module):
         return select(jax.nn.softmax(scores))
 
 
-def _router_scores(router: Table, x: Hidden) -> Float32[Array, "row token route"]:
+def _router_scores(router: Parameters, x: Hidden) -> Float32[Array, "row token route"]:
     scores = jnp.einsum(
         "rte,ne->rtn",
         _rounded(x),

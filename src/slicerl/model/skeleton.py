@@ -91,6 +91,7 @@ class Skeleton:
         template = eqx.filter_eval_shape(lambda: self._random_model(jax.random.key(0)))
         paths, self._structure = jax.tree.flatten_with_path(template, is_leaf=hax.is_named_array)
         self.leaves: dict[str, Leaf] = {}
+        """By name, in the order in which the model's tree flattens. Optimisers rely on that."""
         self._contents: list[object] = []
         for path, value in paths:
             if hax.is_named_array(value):

@@ -21,7 +21,7 @@ from slicerl.worker.job import Job
 # A run is refused if its estimate is above this multiple of a chip's memory. Estimates have been up
 # to 7% above the TPU compiler's figures.
 _MARGIN = 1.3
-# The estimate counts AdamW's 22 bytes for each weight. An optimiser with no state needs 10.
+# The estimate counts at least AdamW's 22 bytes for each weight. A stateless optimiser needs 10.
 _MARGIN_FOR_OWN_OPTIMIZER = 2.3
 # A remedy must bring the estimate within this share of memory, since it is not compiled.
 _REMEDY_SHARE = 0.95

@@ -14,13 +14,11 @@ from jaxtyping import PyTree
 
 from slicerl.devices.mesh import AnyMesh, by_rows, everywhere
 from slicerl.kernels.choice import choose
-from slicerl.learner import programs as learner
-from slicerl.learner.memory import recorded_choices
 from slicerl.learner.packing import empty_microbatch
-from slicerl.learner.sizes import LearnerSizes
-from slicerl.learner.spec import LearnerSpec
-from slicerl.sampler import model_runner as sampler
+from slicerl.learner.programs import LearnerPrograms, LearnerSpec
+from slicerl.learner.sizes import LearnerSizes, recorded_choices
 from slicerl.sampler.inputs import decode_state, page_copies, prefill_batch
+from slicerl.sampler.model_runner import ModelRunner, SamplerSpec
 from slicerl.sampler.sizes import SamplerSizes
 from slicerl.worker.job import Job
 
@@ -81,7 +79,7 @@ class Workload:
 def learner_workload(job: Job, sizes: LearnerSizes, mesh: AnyMesh) -> Workload:
     """Lowers the learner's programs, and sizes the arrays that it keeps."""
     kernels = choose(job.config.model.kernels, mesh, "tpu")
-    programs = learner.LearnerPrograms(LearnerSpec.of(job), kernels, sizes.layout)
+    programs = LearnerPrograms(LearnerSpec.of(job), kernels, sizes.layout)
     weights = gradient = programs.trained
     choices = 0 if job.is_supervised else recorded_choices(job.architecture)
     empty = empty_microbatch(sizes.rows, max(sizes.lengths), choices)
@@ -106,7 +104,7 @@ def learner_workload(job: Job, sizes: LearnerSizes, mesh: AnyMesh) -> Workload:
 def sampler_workload(job: Job, sizes: SamplerSizes, mesh: AnyMesh) -> Workload:
     """Lowers the sampler's programs, and sizes the arrays that it keeps."""
     kernels = choose(job.config.model.kernels, mesh, "tpu")
-    programs = sampler.ModelRunner(sampler.SamplerSpec.of(job, sizes), kernels)
+    programs = ModelRunner(SamplerSpec.of(job, sizes), kernels)
     weights = programs.base | programs.published
     caches = _placed(programs.new_caches.eval_shape(), programs.cache_sharding)
     batch = _placed(prefill_batch([], sizes), by_rows(mesh))
