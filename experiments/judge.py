@@ -37,7 +37,7 @@ class Judge:
     url: str
     model: str
     most_calls: int
-    """For each rollout worker."""
+    """The most calls in flight from one rollout worker, whose async graders share a process."""
 
     async def __call__(self, response: str, answer: str, prompt: str) -> float | None:
         """A verdict with no score, or an exception, leaves the reply without a grade."""
@@ -67,7 +67,7 @@ class Judge:
         return self._semaphore
 
     def __reduce__(self) -> tuple[type, tuple[object, ...]]:
-        """Workers get the settings, and not the loop."""
+        """Pickles the settings only, since an event loop cannot be pickled."""
         return Judge, (self.url, self.model, self.most_calls)
 
 

@@ -11,7 +11,7 @@ import pytest
 import slicerl
 from slicerl.driver import serving
 from tests import runs
-from tests.end_to_end.test_turns import Chatter, settings
+from tests.end_to_end.chatter import Chatter, settings
 
 HI = [{"role": "user", "content": "hi"}]
 

@@ -13,7 +13,7 @@ from slicerl import EnvConfig, InputError, make_env
 from slicerl.types import Ticket
 from tests import runs, tiny
 from tests.chat import families
-from tests.rollout.scripted import OK, played_group
+from tests.rollout.scripted import OK, play_groups, played_group
 
 TASKS = str(Path(__file__).with_name("verifiers_tasks"))
 
@@ -110,8 +110,11 @@ def test_a_tool_is_run_and_a_limit_leaves_the_scoring_to_the_task(
 
     values = {"sampling.max_prompt_tokens": 1500, "sampling.max_new_tokens": 100}
     values |= {"sampling.max_turns": turns, "env.limit_reward": -1}
-    (episode,), _ = played_group(model, load("adding-task"), [0], values, turns=turns, says=says)
-    assert (episode.reward, episode.finish, len(episode.traces)) == (reward, finish, 1)
+    episodes, _ = play_groups(
+        model, load("adding-task"), [[0], [1]], values, turns=turns, says=says
+    )
+    for episode in episodes:
+        assert (episode.reward, episode.finish, len(episode.traces)) == (reward, finish, 1)
     assert "model call failed" not in caplog.text
 
 

@@ -12,6 +12,7 @@ import slicerl
 from slicerl.preflight import episode
 from slicerl.preflight.check import check
 from tests import runs
+from tests.rollout import plays
 
 HI = [{"role": "user", "content": "hi"}]
 ON_SLICES = {"cluster.mode": "attach"}
@@ -73,13 +74,44 @@ def test_what_play_does_to_its_environment_does_not_reach_the_run(given, tmp_pat
     class Opening(slicerl.Dataset):
         async def play(self, problem, policy):
             type(self).client = threading.Lock()
-            (tmp_path / "played").write_text(await policy.reply(problem.messages))
+            with open(tmp_path / "played", "a") as log:
+                log.write(await policy.reply(problem.messages))
             return 1
 
     found = check(given, Opening(train=[{"question": "hi", "answer": 7}]))
     assert (found.errors, found.warnings) == ([], [])
     assert (tmp_path / "played").read_text() == "7"
     assert not hasattr(Opening, "client")
+
+
+@pytest.mark.parametrize(
+    ("state", "shared", "said"),
+    [
+        (list, {}, "play changes the attribute `state`"),
+        (lambda: asyncio.Semaphore(2), {}, "`state` of Stateful, a Semaphore"),
+        (list, {"shared_process": True}, None),
+        (list, {"shared_process": False}, None),
+    ],
+)
+def test_state_that_episodes_would_not_share_is_a_warning(given, here, state, shared, said):
+    class Stateful(slicerl.Dataset):
+        async def play(self, problem, policy):
+            if isinstance(self.state, list):
+                self.state.append(problem.id)
+            return len(await policy.reply(problem.messages))
+
+    env = Stateful(train=[{"question": "hi", "answer": 7}])
+    vars(env).update(state=state(), **shared)
+    warnings = check(given, env).warnings
+    assert [said in warning for warning in warnings] == [True] * bool(said)
+
+
+def test_a_play_that_blocks_on_the_endpoint_is_played_once(given, here, tmp_path):
+    found = check(given, plays.Blocking(tmp_path))
+    assert (found.errors, found.warnings) == ([], [])
+    (episode,) = slicerl.play_scripted(plays.Blocking(tmp_path), ["ok"], config=given)
+    assert episode.reward == 3
+    assert len(plays.noted(tmp_path / "played")) == 2
 
 
 def after_a_reply(then):

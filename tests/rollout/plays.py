@@ -28,7 +28,7 @@ class Plays:
     folder: Path
 
     def problems(self, split):
-        return [Problem("p", HI)]
+        return [Problem("p", HI)] * (split == "train")
 
     async def play(self, problem, policy):
         note(self.folder / "played", os.getpid())
@@ -54,7 +54,7 @@ class Blocking:
     """Each episode blocks until so many have had their reply."""
 
     def problems(self, split):
-        return [Problem("p", HI)]
+        return [Problem("p", HI)] * (split == "train")
 
     async def play(self, problem, policy):
         import urllib.request
@@ -125,13 +125,12 @@ async def sleeping(folder, policy):
 
 async def waking(folder, policy):
     time.sleep(2)
-    await asyncio.sleep(0)
     (folder / "went on").touch()
 
 
 async def spinning(folder, policy):
     async def spin():
-        while not (folder / "over").exists():
+        while True:
             pass
 
     await asyncio.gather(spin())

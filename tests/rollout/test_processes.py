@@ -27,10 +27,7 @@ def played(model, folder, groups, values=SHORT, place="own process", kind=None, 
     kind = kind or (plays.SharingPlays if place == "shared process" else plays.Plays)
     samples = [range(len(group)) for group in groups]
     options = {"says": says, "in_processes": place != "debug mode", "after": after}
-    try:
-        episodes, _ = play_groups(model, kind(folder), samples, values, **options)
-    finally:
-        (folder / "over").touch()
+    episodes, _ = play_groups(model, kind(folder), samples, values, **options)
     assert len(noted(folder / "played")) == len(names)
     return episodes
 
@@ -60,6 +57,9 @@ def test_episodes_that_overrun_have_no_grade_and_the_others_keep_theirs(model, t
         how, where = line.split("..")
         assert f"env.episode_timeout (0.5 s) {how}{plays.__file__}, line" in episode.error
         assert where in episode.error
+    before = time.process_time()
+    time.sleep(0.1)
+    assert time.process_time() - before < 0.02  # No thread of this process spins on.
     if place == "own process":  # Elsewhere a neighbour may hold the loop that it cleans up on.
         assert (tmp_path / "cleaned up").exists()
 
@@ -88,8 +88,15 @@ def test_threads_end_with_their_episode(model, tmp_path):
 
 
 @pytest.mark.slow
-def test_native_code_that_never_lets_go_is_killed(model, tmp_path):
-    stuck, other = played(model, tmp_path, [["backtracking", "prompt"]])
+@pytest.mark.parametrize(
+    ("place", "groups"),
+    [
+        ("own process", [["backtracking", "prompt"]]),
+        ("shared process", [["backtracking"], ["prompt"]]),
+    ],
+)
+def test_native_code_that_never_lets_go_is_killed(model, tmp_path, place, groups):
+    stuck, other = played(model, tmp_path, groups, place=place)
     assert (stuck.reward, other.reward) == (None, 1)
     assert "env.episode_timeout" in stuck.error
 

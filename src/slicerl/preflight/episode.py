@@ -5,6 +5,7 @@ hangs on thus never reaches the run.
 """
 
 import asyncio
+import contextlib
 import dataclasses
 import difflib
 import itertools
@@ -12,12 +13,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from types import ModuleType
 
+import cloudpickle
+
 from slicerl.config import LearnerConfig
 from slicerl.envs.graders.numbers import as_text
 from slicerl.envs.mixture import lessons_of, unmixed
 from slicerl.envs.protocol import Environment
 from slicerl.errors import GradingError, InputError, without_secrets
 from slicerl.preflight.grader import PATIENCE_SECONDS
+from slicerl.preflight.pickling import find_instance
+from slicerl.rollout.episode import placements
 from slicerl.rollout.grading import GradingPool
 from slicerl.rollout.policy import EpisodePolicy
 from slicerl.rollout.scripted import ScriptedSampler
@@ -26,12 +31,14 @@ from slicerl.types import Problem, Split, Ticket
 from slicerl.worker.job import Job
 
 _PROCESS_SECONDS = 60.0
-"""For code that even the episode's own time-out cannot interrupt."""
+"""The time-out of the trial's process, for native code that holds up the episode's own."""
 _WITHOUT_ANSWER = "I do not know."
 
 
 @dataclass(frozen=True)
 class Fault:
+    """Something that went wrong in the trial episode."""
+
     cause: str
     remedy: str = ""
     is_certain: bool = False
@@ -41,7 +48,10 @@ class Fault:
 async def check_episodes(
     job: Job, env: Environment, split: Split, problems: Sequence[Problem], warnings: list[str]
 ) -> list[InputError]:
-    """Plays the first problem of each lesson whose `play` or `score_group` is the user's."""
+    """Plays the first problem of each lesson whose `play` or `score_group` is the user's.
+
+    Returns the faults that are certain, and appends the others to `warnings`.
+    """
     errors = []
     job = _for_trial(job)
     pool = GradingPool(1, _PROCESS_SECONDS)
@@ -69,7 +79,7 @@ def _is_users(env: Environment) -> bool:
 
 
 def _for_trial(job: Job) -> Job:
-    """With little patience, and without a loss or an optimiser, which would bring JAX along."""
+    """Returns the job with a short time-out, and no loss or optimiser, which would import JAX."""
     limits = job.config.env
     seconds = min(limits.episode_timeout, PATIENCE_SECONDS)
     limits = dataclasses.replace(limits, episode_timeout=seconds)
@@ -78,6 +88,7 @@ def _for_trial(job: Job) -> Job:
 
 
 def trial_episode(job: Job, env: Environment, ticket: Ticket) -> Fault | None:
+    """Plays the ticket with canned replies. It is called in a process of its own."""
     return asyncio.run(_play(job, env, ticket))
 
 
@@ -89,13 +100,14 @@ async def _play(job: Job, env: Environment, ticket: Ticket) -> Fault | None:
         config = job.config
         size = config.sampling.group_size if ticket.split == "train" else config.eval.samples
     sampler = ScriptedSampler(job.chat(), [itertools.repeat(reply) for _ in range(size)])
+    state = _SharedState(job, env, ticket.problem)
     try:
         episodes = await sampler.play(job, env, ticket)
     except Exception as error:
         return _raised(error, job, ticket.problem, reply if any(sampler.replies) else None)
     errors = [episode.error for episode in episodes if episode.reward is None and episode.error]
     if not errors:
-        return None
+        return state.fault()
     canned = f"With the canned reply {reply!r:.80}, problem" if any(sampler.replies) else "Problem"
     if errors[0].startswith("play ran out of env.episode_timeout"):
         _, _, where = errors[0].partition(") ")
@@ -104,14 +116,53 @@ async def _play(job: Job, env: Environment, ticket: Ticket) -> Fault | None:
     return Fault(f"{canned} {ticket.problem.id} got no grade: {errors[0]}")
 
 
+class _SharedState:
+    """Notices state that `play` seems to share between episodes, which have a process each."""
+
+    def __init__(self, job: Job, env: Environment, problem: Problem) -> None:
+        self._env, _ = unmixed(env, problem)
+        is_apart = placements(env)[problem.lesson if self._env is not env else ""] == "own process"
+        is_chosen = hasattr(self._env, "shared_process")
+        self._matters = is_apart and not is_chosen and job.config.cluster.mode != "debug"
+        self._before = self._attributes() if self._matters else {}
+
+    def fault(self) -> Fault | None:
+        """Returns a warning if the episode changed an attribute, or there is a semaphore."""
+        if not self._matters:
+            return None
+        after = self._attributes()
+        changed = [name for name, value in self._before.items() if after.get(name, value) != value]
+        if changed:
+            cause = f"play changes the attribute `{changed[0]}` of the environment."
+        elif limiter := find_instance(self._env, (asyncio.Semaphore, asyncio.Barrier)):
+            cause = f"The environment keeps {limiter}."
+        else:
+            return None
+        return Fault(
+            f"{cause} Each open episode has a process of its own, with its own copy of that.",
+            "If episodes must share it, give the environment `shared_process = True`. If not, "
+            "`shared_process = False` ends this warning. env.max_open_episodes limits how many "
+            "episodes run at once.",
+        )
+
+    def _attributes(self) -> dict[str, bytes]:
+        """Returns the pickle of each attribute. One that is None may be set on first use."""
+        pickles = {}
+        for name, value in getattr(self._env, "__dict__", {}).items():
+            if value is not None and not callable(value):
+                with contextlib.suppress(Exception):
+                    pickles[name] = cloudpickle.dumps(value)
+        return pickles
+
+
 def _raised(error: Exception, job: Job, problem: Problem, reply: str | None) -> Fault:
-    """`reply` is None if `play` had not yet been given one."""
+    """Returns the fault for an exception. `reply` is None if `play` had not yet been given one."""
     what = f"the environment raised {describe_error(error)}."
-    remedy = f"Correct it.{_guess(error)}"
+    remedy = f"Correct it.{_suggestion(error)}"
     if isinstance(error, InputError):
         what, remedy = f"the episode failed. {error.cause}", error.remedy
     cause = f"On problem {problem.id}, {what}"
-    if _is_slip(error):
+    if _is_typo(error):
         return Fault(cause, remedy, is_certain=True)
     if reply is not None:
         caveat = f"The canned reply {reply!r:.80} may be the cause."
@@ -124,15 +175,16 @@ def _raised(error: Exception, job: Job, problem: Problem, reply: str | None) -> 
     return Fault(cause, remedy, is_certain=True)
 
 
-def _is_slip(error: Exception) -> bool:
-    """A misspelt name, which no reply explains. A reply may well explain `None.group`."""
+def _is_typo(error: Exception) -> bool:
+    """Returns whether the error is a misspelt name. A reply may explain `None.group`, not that."""
     if isinstance(error, AttributeError):
         is_fixed = isinstance(error.obj, Problem | EpisodePolicy | ModuleType)
-        return is_fixed or bool(_guess(error))
+        return is_fixed or bool(_suggestion(error))
     return type(error) is NameError and "is not defined" in str(error)
 
 
-def _guess(error: Exception) -> str:
+def _suggestion(error: Exception) -> str:
+    """Returns a suggestion for a misspelt attribute, or nothing."""
     if not isinstance(error, AttributeError) or not error.name or error.obj is None:
         return ""
     names = [name for name in dir(error.obj) if name != error.name and not name.startswith("__")]

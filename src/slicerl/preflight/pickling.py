@@ -1,7 +1,7 @@
-"""Whether an experiment can be pickled for the workers, and which variable is in the way."""
+"""Checks that an experiment can be pickled for the workers, and names the variable in the way."""
 
+import contextlib
 import functools
-import inspect
 import sys
 from collections.abc import Iterator, Mapping
 from types import CodeType, FunctionType, MethodType
@@ -17,7 +17,8 @@ type _Part = tuple[str | None, object]
 
 
 def check_travels(env: Environment, config: Config) -> None:
-    error = _fault((env, config))
+    """Raises InputError if the environment or the config cannot be pickled."""
+    error = _pickling_error((env, config))
     if isinstance(error, InputError):
         raise error
     if error is None:
@@ -33,7 +34,22 @@ def check_travels(env: Environment, config: Config) -> None:
     ) from error
 
 
-def _fault(value: object) -> Exception | None:
+def find_instance(root: object, kinds: tuple[type, ...]) -> str | None:
+    """Describes a variable of the user's that holds one of `kinds` and is reached from `root`."""
+    seen = {id(root): root}
+    waiting: list[_Part] = [(None, root)]
+    while waiting:
+        where, value = waiting.pop()
+        if isinstance(value, kinds):
+            return f"{where}, a {type(value).__name__}"
+        for name, part in _parts(value):
+            if id(part) not in seen:
+                seen[id(part)] = part
+                waiting.append((name or where, part))
+    return None
+
+
+def _pickling_error(value: object) -> Exception | None:
     try:
         cloudpickle.dumps(value)
     except Exception as error:
@@ -42,7 +58,7 @@ def _fault(value: object) -> Exception | None:
 
 
 def _culprit(value: object) -> _Part:
-    """The innermost variable of the user's own that cannot be pickled."""
+    """Returns the innermost variable of the user's own that cannot be pickled."""
     found: _Part = None, value
     seen = {id(value): value}
     while part := next(_faulty_parts(value, seen), None):
@@ -55,11 +71,12 @@ def _culprit(value: object) -> _Part:
 
 def _faulty_parts(value: object, seen: Mapping[int, object]) -> Iterator[_Part]:
     for where, part in _parts(value):
-        if id(part) not in seen and _fault(part):
+        if id(part) not in seen and _pickling_error(part):
             yield where, part
 
 
 def _parts(value: object) -> Iterator[_Part]:
+    """Yields the objects that are pickled as part of `value`."""
     if isinstance(value, FunctionType):
         yield from _variables(value)
     elif isinstance(value, MethodType):
@@ -69,7 +86,7 @@ def _parts(value: object) -> Iterator[_Part]:
     elif isinstance(value, list | tuple | dict):
         for item in value.values() if isinstance(value, dict) else value:
             yield None, item
-    elif _is_no_librarys(owner := value if isinstance(value, type) else type(value)):
+    elif _is_users_class(owner := value if isinstance(value, type) else type(value)):
         for name, attribute in getattr(value, "__dict__", {}).items():
             if name not in ("__dict__", "__weakref__"):
                 yield f"the attribute `{name}` of {owner.__name__}", attribute
@@ -81,8 +98,9 @@ def _variables(function: FunctionType) -> Iterator[_Part]:
     for name in _names(function.__code__):
         if name in function.__globals__:
             yield f"the global `{name}` that {user} uses", function.__globals__[name]
-    for name, value in inspect.getclosurevars(function).nonlocals.items():
-        yield f"the variable `{name}` that {user} uses", value
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):  # The variable has no value yet.
+            yield f"the variable `{name}` that {user} uses", cell.cell_contents
     for default in [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]:
         yield f"a default argument of {user}", default
 
@@ -94,8 +112,8 @@ def _names(code: CodeType) -> Iterator[str]:
             yield from _names(constant)
 
 
-def _is_no_librarys(kind: type) -> bool:
-    """The inside of a library's object, such as a client's lock, would tell the user nothing."""
+def _is_users_class(kind: type) -> bool:
+    """Returns whether a class is the user's or slicerl's. A library's insides tell them nothing."""
     package = kind.__module__.partition(".")[0]
     file = getattr(sys.modules.get(package), "__file__", None) or ""
     is_library = package in sys.stdlib_module_names or "site-packages" in file

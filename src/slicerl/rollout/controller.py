@@ -1,7 +1,9 @@
 """The controller of a rollout slice: it plays tickets, and keeps the sampler busy and current."""
 
 import asyncio
+import contextlib
 import logging
+import math
 import time
 
 from slicerl.envs.protocol import Environment
@@ -17,6 +19,7 @@ from slicerl.worker.gang import Gang
 from slicerl.worker.job import Job
 
 REFETCH_SECONDS = 1.0
+_GATHER_SECONDS = 0.1
 
 log = logging.getLogger(__name__)
 
@@ -44,6 +47,8 @@ class RolloutWorker:
         self._buffer = buffer
         self._thread = thread
         self._wake = asyncio.Event()
+        self._request_made = asyncio.Event()
+        self._is_decoding = False
         self._incarnation: int | None = None
         self._loaded: Version | None = None
         self._known: Version | None = None
@@ -58,7 +63,7 @@ class RolloutWorker:
     async def run(self) -> None:
         """Works until it is cancelled, or raises the first error of its gang or environment."""
         chat = self._job.chat()
-        self._sampler = await SamplerClient.start(self._gang, on_work=self._wake.set)
+        self._sampler = await SamplerClient.start(self._gang, on_work=self._on_work)
         self._player = Player(
             self._job, chat, self._env, self._sampler, self._thread, self._end_episode
         )
@@ -86,8 +91,26 @@ class RolloutWorker:
         status = WorkerStatus(self._loaded, self._known, free_slots, bool(self._evaluating))
         lease = await self._buffer.lease(self._name, status)
         await self._accept(lease)
-        if not await self._sampler.dispatch():
+        if not self._is_decoding:
+            await self._gather_requests()
+        self._is_decoding = await self._sampler.dispatch()
+        if not self._is_decoding:
             await self._wait_for_work(lease.revision)
+
+    async def _gather_requests(self) -> None:
+        """Lets an idle sampler wait for new episodes' requests, as long as they keep arriving.
+
+        They come from many processes. Waiting fills the first batch, and makes it repeatable.
+        """
+        cap = self._job.config.env.max_open_episodes or math.inf
+        with contextlib.suppress(TimeoutError):
+            while self._player.count_started() < min(len(self._unfinished), cap):
+                self._request_made.clear()
+                await asyncio.wait_for(self._request_made.wait(), _GATHER_SECONDS)
+
+    def _on_work(self) -> None:
+        self._wake.set()
+        self._request_made.set()
 
     def _forget_finished_tickets(self) -> None:
         for task in [task for task in self._tickets if task.done()]:

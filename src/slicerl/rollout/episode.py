@@ -154,6 +154,10 @@ class Player(contextlib.AsyncExitStack):
                 )
         return tuple(episodes)
 
+    def count_started(self) -> int:
+        """Returns how many of the open episodes have asked for something."""
+        return sum(server.clock.has_paused for server in self._servers.values())
+
     async def _play_in_turn(self, spec: EpisodeSpec) -> tuple[Episode, Outcome | None]:
         """Waits for room under `env.max_open_episodes`, and then plays."""
         try:
@@ -243,7 +247,8 @@ class Player(contextlib.AsyncExitStack):
                 "play waits for policy.base_url with a blocking call. From now on each episode has "
                 "a thread and an event loop of its own, so episodes can share no async client."
             )
-        thread = LoopThread()
+        assert self._thread is not None
+        thread = LoopThread(self._thread.programs)
         connection = ThreadConnection(self._caller, thread)
         try:
             return await connection.call(method, args, server, server.clock, is_shared=True)

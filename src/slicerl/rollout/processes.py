@@ -226,10 +226,14 @@ class Connection:
         return location, is_blocking
 
     async def _watch_loop(self, tick: float) -> None:
+        """Keeps `loop_holder` and `has_blocking_client` up to date."""
         with contextlib.suppress(ProcessDiedError):
             while True:
                 await asyncio.sleep(tick)
-                number = value_of(await self.invoke("running_call"))
+                running = self.invoke("running_call")
+                if not (await asyncio.wait([running], timeout=_ANSWER_SECONDS))[0]:
+                    self.loop_holder = None  # Native code holds the process, so all are charged.
+                number = value_of(await running)
                 holder = self._calls[number][1] if number in self._calls else number
                 if isinstance(holder, Clock) and holder is self.loop_holder and holder.is_paused:
                     self.has_blocking_client = True
@@ -254,10 +258,6 @@ class ThreadConnection(Connection):
         self._context = contextvars.copy_context()
         self._runner = TaskRunner(target, thread)
         self._runner.send = self._receive_from_thread
-
-    def close(self) -> None:
-        super().close()
-        self._runner.close()
 
     def _send(self, message: object) -> None:
         self._runner.receive(message)
@@ -355,6 +355,7 @@ class ProcessPool:
             self.give_back(connection)
 
     async def take_for_episodes(self) -> ProcessConnection:
+        """Like `take`, but if no process starts it raises LostError, which replaces the worker."""
         try:
             return await self.take()
         except ProcessDiedError as error:

@@ -16,6 +16,7 @@ import subprocess
 import sys
 import threading
 import time
+import traceback
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -25,16 +26,21 @@ import psutil
 
 from slicerl.concurrency import in_background
 from slicerl.errors import RunError
-from slicerl.rollout.tracebacks import awaiting_at, format_traceback, running_at
+from slicerl.rollout.tracebacks import awaiting_at, format_traceback, is_library, running_at
 
 _SETTLE_SECONDS = 0.05
 """How long the threads and tasks of a finished call may take to end by themselves."""
 _CLOSE_SECONDS = 5.0
 """How long the tasks that are left on a closing loop may take to clean up."""
+_MONITORING_TOOL = 4
+"""An id of `sys.monitoring` that Python reserves for no debugger or profiler."""
 _TAG_VARIABLE = "SLICERL_EPISODE"
 _REAPER = (
     f"import sys, {__name__} as runner; sys.stdin.read(); runner.kill_tagged_programs(sys.argv[1])"
 )
+
+_ask_numbers = itertools.count()
+_frozen: set[threading.Thread] = set()
 
 type Ask = Callable[..., Awaitable[Any]]
 """`await ask(method, *args)` calls a method of the object that serves a call in the worker."""
@@ -114,8 +120,11 @@ class _RunningCall:
     runner: "TaskRunner"
     start: StartMessage
     task: asyncio.Task[None] | None = None
+    tag: str = field(default_factory=lambda: secrets.token_hex(8))
     is_cancelled: bool = False
     is_abandoned: bool = False
+    """Whether the worker has stopped waiting for it."""
+    has_ended: bool = False
     programs: list[subprocess.Popen[Any]] = field(default_factory=list)
     """The programs that it has started, if it shares its process with other calls."""
 
@@ -131,7 +140,7 @@ class TaskRunner(Service):
         self._thread = thread or LoopThread()
         self._calls: dict[int, _RunningCall] = {}
         self._asks: dict[int, asyncio.Future[ResultMessage]] = {}
-        self._programs = _ProgramTracker()
+        self._last_holder: object = None
 
     def receive(self, message: object) -> None:
         if isinstance(message, StartMessage):
@@ -147,9 +156,10 @@ class TaskRunner(Service):
         """Returns the number of the call that holds the loop now, or -1 for another runner's."""
         task = asyncio.current_task(self._thread.loop)
         call = task.get_context().get(_CALL) if task else None
-        if task is None or call is None:
+        was_holder, self._last_holder = task is self._last_holder, task
+        if task is None or call is None or call.has_ended:
             return None
-        if call.is_abandoned:
+        if call.is_abandoned and was_holder:
             self._thread.leave_behind(task)
         return call.start.number if call.runner is self else -1
 
@@ -169,12 +179,9 @@ class TaskRunner(Service):
     def abandon(self, number: int) -> None:
         """Ends what can be ended of a cancelled call whose process must live on."""
         if call := self._calls.pop(number, None):
-            self._programs.kill(call)
+            self._thread.programs.kill(call)
             call.is_abandoned = True
             self._thread.loop.call_soon_threadsafe(_close_coroutine, call.task)
-
-    def close(self) -> None:
-        self._programs.close()
 
     def _begin(self, call: _RunningCall) -> None:
         context = contextvars.copy_context()
@@ -200,7 +207,10 @@ class TaskRunner(Service):
         if not is_shared:
             result = result._replace(is_reusable=await _settles())
         elif call.programs:
-            await asyncio.wrap_future(in_background("slicerl-kill", self._programs.kill, call))
+            await asyncio.wrap_future(
+                in_background("slicerl-kill", self._thread.programs.kill, call)
+            )
+        call.has_ended = not call.is_abandoned
         self._calls.pop(number, None)
         self.send(result)
 
@@ -220,9 +230,6 @@ class TaskRunner(Service):
         if result.error:
             raise result.error
         return result.value
-
-
-_ask_numbers = itertools.count()
 
 
 def _resolve(waiter: asyncio.Future[ResultMessage], message: ResultMessage) -> None:
@@ -263,7 +270,11 @@ class LoopThread(contextlib.AbstractContextManager["LoopThread"]):
     """An event loop for users' code, started on first use.
 
     All its threads are daemons, so none that is stuck can delay the exit of the process.
+    `programs` keeps track of what its calls start, and may be that of another `LoopThread`.
     """
+
+    def __init__(self, programs: "_ProgramTracker | None" = None) -> None:
+        self.programs = programs or _ProgramTracker()
 
     @functools.cached_property
     def loop(self) -> asyncio.AbstractEventLoop:
@@ -292,9 +303,11 @@ class LoopThread(contextlib.AbstractContextManager["LoopThread"]):
             return
         self.loop._thread_id = None  # type: ignore[attr-defined]
         self._thread.start()
+        _freeze(stuck)
 
     def __exit__(self, *_: object) -> None:
         self.close(wait=True)
+        self.programs.close()
 
     def close(self, *, wait: bool) -> None:
         """Cancels the remaining tasks and ends the loop. A blocked loop is never waited for."""
@@ -332,6 +345,25 @@ class LoopThread(contextlib.AbstractContextManager["LoopThread"]):
         loop.default_exception_handler(context)
 
 
+def _freeze(thread: threading.Thread) -> None:
+    """Stops a thread when it next runs users' code, since a busy loop would slow all others."""
+    monitoring = sys.monitoring
+    events = monitoring.events.LINE, monitoring.events.JUMP
+    if not _frozen:
+        monitoring.use_tool_id(_MONITORING_TOOL, "slicerl")
+        for event in events:
+            monitoring.register_callback(_MONITORING_TOOL, event, _wait_if_frozen)
+    _frozen.add(thread)
+    for frame, _ in traceback.walk_stack(sys._current_frames()[thread.ident or 0]):
+        if not is_library(frame.f_code.co_filename):  # A library might hold one of its locks.
+            monitoring.set_local_events(_MONITORING_TOOL, frame.f_code, sum(events))
+
+
+def _wait_if_frozen(*_: object) -> None:
+    if threading.current_thread() in _frozen:
+        threading.Event().wait()
+
+
 def _is_abandoned(task: asyncio.Task[Any]) -> bool:
     call = task.get_context().get(_CALL)
     return call is not None and call.is_abandoned
@@ -366,7 +398,7 @@ class _ProgramTracker:
                 env=child_environment(),
                 start_new_session=True,
             )
-        return f"{self._prefix}/{call.start.number}/"
+        return f"{self._prefix}/{call.tag}"
 
     def kill(self, call: _RunningCall) -> None:
         if call.programs:
@@ -390,7 +422,7 @@ def _tag_programs() -> None:
         if (call := _CALL.get()) is None:
             return start_program(program, *args, **options)
         given = os.environ if options.get("env") is None else options["env"]
-        options["env"] = {**given, _TAG_VARIABLE: call.runner._programs.tag(call)}
+        options["env"] = {**given, _TAG_VARIABLE: call.runner._thread.programs.tag(call)}
         start_program(program, *args, **options)
         call.programs.append(program)
 
