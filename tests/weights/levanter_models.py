@@ -60,7 +60,7 @@ def save(model, folder, mesh=None, *, step=7, in_state=True):
     mesh = mesh or mesh_of()
     with jax.set_mesh(mesh):
         model = hax.shard(model, SHARDED, mesh)
-        state = {"model": model, "opt_state": {"mu": model.embeddings}, "step": np.int32(step)}
+        state = {"model": model, "opt_state": {"mu": model.get_lm_head()}, "step": np.int32(step)}
         save_checkpoint(state if in_state else model, step, str(folder))
     return str(folder)
 

@@ -1,6 +1,7 @@
 """Levanter's checkpoints in both directions, held against Levanter's own classes."""
 
 import json
+import os
 import pickle
 import shutil
 import subprocess
@@ -9,12 +10,14 @@ import weakref
 from pathlib import Path
 
 import httpx
+import jax
 import ml_dtypes
 import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
 import slicerl
+from slicerl.checkpoints.export import export
 from slicerl.config import ModelConfig
 from slicerl.errors import InputError
 from slicerl.model.architecture import EMBEDDING
@@ -22,10 +25,11 @@ from slicerl.model.skeleton import Skeleton
 from slicerl.types import Manifest, Version
 from slicerl.weights import levanter, loading, pieces, shards
 from slicerl.weights.source import read_architecture, resolve
-from tests import engines, mock_hub, oracle, runs, tiny
+from tests import engines, mock_hub, oracle, runs, s3, tiny
 from tests.checkpoints.handmade import run_with
 from tests.cluster.pretend import pretend_cluster
 from tests.runs import command
+from tests.tiny_families import FAMILIES
 from tests.weights import levanter_models as reference
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
@@ -52,6 +56,10 @@ SAME_MATHS = [
         id="olmo3-stacked",
         marks=SLOW,
     ),
+]
+DECODERS = [
+    pytest.param(variant, marks=() if variant in ("gpt_oss", "qwen3_5_moe") else SLOW)
+    for variant in ("llama", "tied", "qwen2", "qwen3", "mistral", *FAMILIES)
 ]
 
 
@@ -121,6 +129,74 @@ def test_levanter_computes_the_same_from_an_export(variant, overrides, tmp_path,
     assert json.loads((out / "metadata.json").read_text())["step"] == 3
     np.testing.assert_equal(weights_of(out, model), trained)
     assert f"Set model.base to {out}/base" in refusal(out, None)
+
+
+@pytest.mark.parametrize("variant", DECODERS)
+def test_a_loaded_model_that_levanter_saved_is_read_back(variant, tmp_path):
+    base = make_base(tmp_path / "base", variant)
+    model = tiny.make_model(tmp_path / "model", variant, seed=1)
+    mesh = reference.mesh_of(2, 2)
+    trained = jax.tree.map(lambda array: -array, slicerl.load_model(model, mesh))
+    folder = reference.save(trained, tmp_path / "step-7", mesh)
+    expected = {name: -tensor for name, tensor in weights_of(model, None).items()}
+    np.testing.assert_equal(weights_of(folder, base), expected)
+    loaded = slicerl.load_model(folder, reference.mesh_of(1, 2), base=base)
+    jax.tree.map(np.testing.assert_array_equal, loaded, trained)
+
+
+def test_a_decoder_may_be_bare_unscanned_or_resized(tmp_path):
+    base = make_base(tmp_path / "base", "gemma3")
+    model = tiny.make_model(tmp_path / "model", "gemma3", seed=1)
+    expected = weights_of(model, None)
+    skeleton = Skeleton(open_model(model, None).architecture, stacked=False)
+    decoder = skeleton.fill(
+        {name: expected[name].reshape(leaf.shape) for name, leaf in skeleton.leaves.items()}
+    )
+    for rows in 72, 60:
+        resized = decoder.resize_vocab(rows, jax.random.key(0))
+        folder = reference.save(resized, tmp_path / f"rows-{rows}", in_state=False)
+        fitted = expected | {EMBEDDING: expected[EMBEDDING][:rows]}
+        np.testing.assert_equal(weights_of(folder, base), fitted)
+    assert "lacks arrays" in refusal(folder, make_base(tmp_path / "other", "qwen2"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("variant", ["gpt_oss_mxfp4", "qwen3_5_moe"])
+def test_a_run_from_a_saved_decoder_is_exported(variant, tmp_path, caplog):
+    model = tiny.make_model(tmp_path / "model", variant)
+    folder = reference.save(slicerl.load_model(model), tmp_path / "step-7")
+    given = runs.values(folder, tmp_path, steps=1, model__base=model, learner__lora_rank=2)
+    runs.train(given)
+    export(given["run_dir"], str(tmp_path / "out"))
+    assert ("such as a vision tower" in caplog.text) == (variant == "qwen3_5_moe")
+    exported = slicerl.load_model(tmp_path / "out")
+    jax.tree.map(np.testing.assert_array_equal, exported, slicerl.load_model(given["run_dir"]))
+
+
+@pytest.mark.slow
+def test_checkpoints_are_written_and_read_in_a_bucket(base, model, tmp_path, capsys):
+    trained = weights_of(tiny.make_model(tmp_path / "later", seed=1), None)
+    words = ["export", run_with(model, trained, tmp_path), "--format", "levanter"]
+    theirs = reference.random_model(base)
+    with s3.serving() as bucket, pytest.MonkeyPatch.context() as patch:
+        by_address = os.environ["AWS_ENDPOINT_URL"]
+        # TensorStore's curl takes BUCKET.localhost for loopback, and asks no name server.
+        patch.setenv("AWS_ENDPOINT_URL", by_address.replace("127.0.0.1", "localhost"))
+        patch.setenv("no_proxy", "*")
+        out = f"{bucket.url}/out"
+        command(capsys, *words, out)
+        np.testing.assert_equal(weights_of(out, f"{out}/base"), trained)
+        np.testing.assert_equal(
+            np.asarray(reference.load(out, base).lm_head.weight.array), trained["lm_head.weight"]
+        )
+
+        folder = reference.save(theirs, f"{bucket.url}/step-7", reference.mesh_of(2, 2))
+        ours = slicerl.load_model(folder, reference.mesh_of(), base=base)
+        assert_close(reference.logits(ours), reference.logits(theirs))
+
+        patch.setenv("AWS_ENDPOINT_URL", by_address)
+        assert "the IP address 127.0.0.1" in refusal(folder, base)
+        assert "the IP address 127.0.0.1" in command(capsys, *words, out, status=2)
 
 
 def test_an_export_holds_one_stack_in_memory_at_a_time(model, tmp_path, monkeypatch):
@@ -313,7 +389,10 @@ def test_of_a_base_on_the_hub_no_weights_are_asked_for(checkpoint, model, base, 
     assert source.fingerprint == open_model(checkpoint, base).fingerprint
 
 
-def test_a_check_imports_no_jax(base, checkpoint, tmp_path):
+@pytest.mark.parametrize("is_decoder", [False, pytest.param(True, marks=SLOW)])
+def test_a_check_imports_no_jax(base, checkpoint, tmp_path, is_decoder):
+    if is_decoder:
+        checkpoint = reference.save(slicerl.load_model(checkpoint, base=base), tmp_path / "ours")
     given = runs.values(checkpoint, tmp_path, model__base=base)
     program = (
         "import sys; from slicerl.preflight.check import check; "

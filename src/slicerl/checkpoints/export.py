@@ -140,9 +140,11 @@ def _check_options(history: History, dtype: str, adapter: bool, format: str) -> 
 
 
 def _check_empty(out_dir: str, format: str) -> None:
-    if format == "levanter" and not out_dir.startswith(("/", "gs://", "s3://")):
-        cause = f"Levanter cannot write to {out_dir}."
-        raise InputError(cause, "Use a local folder, or a gs:// or s3:// URL.")
+    if format == "levanter":
+        if not out_dir.startswith(("/", "gs://", "s3://")):
+            cause = f"Levanter cannot write to {out_dir}."
+            raise InputError(cause, "Use a local folder, or a gs:// or s3:// URL.")
+        levanter.check_endpoint(out_dir)
     if storage.exists(out_dir) and (storage.names(out_dir) or not storage.is_folder(out_dir)):
         cause = f"{out_dir} is not an empty folder."
         raise InputError(cause, "Export to a new one, or remove it first.")
@@ -174,6 +176,11 @@ def _hugging_face_tensors(model: TrainedModel, dtype: np.dtype) -> dict[str, _Pe
         initial = model.initial_model.stored_model()
         arrangement = initial.arrangement.unquantised()
         carried = initial.carried
+    elif model.architecture.files.carried:
+        log.warning(
+            "The run started from a Levanter checkpoint, which holds only the text model. "
+            "So the export lacks any other part that its base has, such as a vision tower."
+        )
 
     tensors = model.tensors()
     makers = arrangement.to_files(lambda name: tensors[name][_WHOLE].astype(dtype, copy=False))

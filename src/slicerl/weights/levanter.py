@@ -1,5 +1,7 @@
 """Levanter's checkpoints: finding one, checking it against a config.json, reading and writing it.
 
+The model in one is of Levanter's own class, or is the `Decoder` that `load_model` returns.
+
 Finding and checking read only small JSON files. Levanter, and with it JAX, is imported when an
 array is opened or written.
 
@@ -11,13 +13,16 @@ which a sampler has no room.
 import contextlib
 import functools
 import hashlib
+import ipaddress
 import json
 import logging
 import math
+import os
 import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
+from urllib.parse import urlsplit
 
 import numpy as np
 import psutil
@@ -26,10 +31,20 @@ from slicerl import storage
 from slicerl.concurrency import in_background
 from slicerl.errors import DamageError, InputError, raise_all
 from slicerl.model.architecture import Architecture
+from slicerl.model.families import family_of
 from slicerl.model.fields import ConfigJson
 from slicerl.model.spec import Shapes
 from slicerl.types import Box
-from slicerl.weights.levanter_layout import ArrayLayout, Factors, array_layouts, check_same_maths
+from slicerl.weights.levanter_layout import (
+    DECODER_EMBEDDING,
+    HEAD_PATH,
+    LEVANTER_EMBEDDING,
+    ArrayLayout,
+    Factors,
+    array_layouts,
+    check_same_maths,
+    decoder_layouts,
+)
 from slicerl.weights.stored import first_few
 from slicerl.weights.tensor_file import LazyTensor, ModelTensor
 
@@ -42,7 +57,7 @@ _COMMIT_MARKER = "metadata.json"
 _ARRAY_LIST = "manifest.json"
 _DATABASE = "manifest.ocdbt"
 _STEP_FOLDER = re.compile(r"step-(\d+)")
-_EMBEDDING_PATH = "embeddings/token_embeddings/weight"
+_EMBEDDING_PATHS = (LEVANTER_EMBEDDING, DECODER_EMBEDDING)
 _FLOATS = ("float16", "bfloat16", "float32", "float64")
 # Levanter rounds the vocabulary up to a multiple of the number of chips that divide it.
 _MOST_PADDING_ROWS = 256
@@ -71,11 +86,12 @@ class LevanterCheckpoint:
         Levanter sizes the vocabulary by the tokenizer, and pads it. Rows beyond the config's are
         left out. If there are fewer, but enough for all tokens, the config takes their number.
         """
-        check_same_maths(base, config_json)
+        if not self._holds_decoder:
+            check_same_maths(base, config_json)
         vocabulary = Architecture.from_config(config_json).vocab_size
         rows = self._vocabulary_rows
         if rows < vocabulary and rows >= (count_tokens() or vocabulary):
-            config_json = config_json | {"vocab_size": rows}
+            config_json = _with_vocabulary(config_json, rows)
         raise_all(self._misfits(base, Architecture.from_config(config_json)))
         if rows > vocabulary:
             message = "%s has %d rows of padding beyond the %d of %s. They are left out."
@@ -98,10 +114,17 @@ class LevanterCheckpoint:
         return tensors
 
     @property
+    def _holds_decoder(self) -> bool:
+        return DECODER_EMBEDDING in self.shapes
+
+    @property
     def _vocabulary_rows(self) -> int:
-        return self.shapes[_EMBEDDING_PATH][0]
+        return self.shapes[DECODER_EMBEDDING if self._holds_decoder else LEVANTER_EMBEDDING][0]
 
     def _layouts(self, architecture: Architecture) -> dict[str, ArrayLayout]:
+        if self._holds_decoder:
+            scan_layers = any("/stacked/" in path for path in self.shapes)
+            return decoder_layouts(architecture, scan_layers=scan_layers)
         scan_layers = not any("/blocks/" in path for path in self.shapes)
         return array_layouts(architecture, scan_layers=scan_layers)
 
@@ -109,7 +132,7 @@ class LevanterCheckpoint:
         remedy = "Set model.base to the model whose config the checkpoint was trained with."
         expected = {path: layout.shape for path, layout in self._layouts(architecture).items()}
         if 0 < self._vocabulary_rows - architecture.vocab_size < _MOST_PADDING_ROWS:
-            for path in expected.keys() & {_EMBEDDING_PATH, "lm_head/weight"}:
+            for path in expected.keys() & {*_EMBEDDING_PATHS, HEAD_PATH}:
                 expected[path] = (self._vocabulary_rows, architecture.hidden)
 
         if missing := [path for path in expected if path not in self.shapes]:
@@ -158,6 +181,7 @@ def is_checkpoint(name: str) -> bool:
 def find(name: str) -> LevanterCheckpoint:
     """Returns the model in the checkpoint, or raises InputError if there is no finished one."""
     folder = storage.absolute(name)
+    check_endpoint(folder)
     names = set(storage.names(folder))
     if not names & {_COMMIT_MARKER, _ARRAY_LIST, _DATABASE}:
         raise _no_step_chosen(folder, names)
@@ -174,12 +198,12 @@ def find(name: str) -> LevanterCheckpoint:
         )
 
     shapes = _listed_shapes(folder) if _ARRAY_LIST in names else _stored_shapes(folder)
-    prefix = f"{SUBPATH}/" if f"{SUBPATH}/{_EMBEDDING_PATH}" in shapes else ""
-    if len(shapes.get(prefix + _EMBEDDING_PATH, ())) != 2:
+    prefix = f"{SUBPATH}/" if any(f"{SUBPATH}/{one}" in shapes for one in _EMBEDDING_PATHS) else ""
+    if not any(len(shapes.get(prefix + path, ())) == 2 for path in _EMBEDDING_PATHS):
         raise InputError(
-            f"{folder} has no {_EMBEDDING_PATH}, neither at its top nor under {SUBPATH}/. "
+            f"{folder} has no {' or '.join(_EMBEDDING_PATHS)}, at its top or under {SUBPATH}/. "
             f"It holds {first_few(list(shapes)) or 'nothing'}.",
-            "Use a checkpoint of a whole language model of Levanter's. Merge any adapters first.",
+            "Use a checkpoint of a whole language model. Merge any adapters first.",
         )
     # Levanter also saves a module's flags, as arrays with no axis.
     of_model = {
@@ -190,6 +214,22 @@ def find(name: str) -> LevanterCheckpoint:
     # The database's manifest holds the time of the save, and the random names of its files.
     digest = hashlib.sha256(storage.read(f"{folder}/{_DATABASE}")).hexdigest()
     return LevanterCheckpoint(folder, prefix, of_model, digest)
+
+
+def check_endpoint(folder: str) -> None:
+    """Raises InputError if the folder is on an S3 server that Levanter cannot address."""
+    if not folder.startswith("s3://"):
+        return
+    endpoint = urlsplit(os.environ.get("AWS_ENDPOINT_URL", ""))
+    try:
+        address = ipaddress.ip_address(endpoint.hostname or "")
+    except ValueError:
+        return
+    raise InputError(
+        f"Levanter cannot reach {folder}: it puts the bucket's name before the host of "
+        f"AWS_ENDPOINT_URL, and that is the IP address {address}.",
+        "Give the server by a name under which BUCKET.NAME resolves, or use a local folder.",
+    )
 
 
 def write(
@@ -238,6 +278,13 @@ class _DeferredArray:
         return array
 
     __jax_array__ = __array__  # Equinox takes only what has this for an array.
+
+
+def _with_vocabulary(config_json: ConfigJson, size: int) -> ConfigJson:
+    if family_of(config_json).wraps:
+        text_config = config_json.get("text_config") or {}
+        return config_json | {"text_config": text_config | {"vocab_size": size}}
+    return config_json | {"vocab_size": size}
 
 
 def _no_step_chosen(folder: str, names: set[str]) -> InputError:

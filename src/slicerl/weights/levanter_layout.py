@@ -1,26 +1,29 @@
-"""Which models Levanter's own classes compute as slicerl does, and how they hold the tensors.
+"""How a Levanter checkpoint holds the tensors, and which models its classes compute as we do.
 
 Levanter's `from_hf_config` passes over several fields of config.json in silence. Weights that
 crossed over for such a model would give other logits, so it is refused in both directions.
+A checkpoint of slicerl's own `Decoder` has no such limit.
 """
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from slicerl.errors import InputError, raise_all
 from slicerl.model.architecture import EMBEDDING, HEAD, Architecture
 from slicerl.model.exported_config import exported_config
 from slicerl.model.fields import ConfigJson
+from slicerl.model.spec import periodic_runs
 
 FAMILIES = ("llama", "mistral", "olmo2", "olmo3", "qwen2", "qwen3", "qwen3_moe")
 
-_PATHS_OUTSIDE_LAYERS = {
-    EMBEDDING: "embeddings/token_embeddings/weight",
-    "model.norm.weight": "transformer/norm/weight",
-    HEAD: "lm_head/weight",
-}
+LEVANTER_EMBEDDING = "embeddings/token_embeddings/weight"
+DECODER_EMBEDDING = "embed_tokens/weight"
+HEAD_PATH = "lm_head/weight"
+
+_LEVANTER_PATHS = {EMBEDDING: LEVANTER_EMBEDDING, "model.norm.weight": "transformer/norm/weight"}
+_DECODER_PATHS = {EMBEDDING: DECODER_EMBEDDING, "model.norm.weight": "norm/weight"}
 _IN_LAYER = re.compile(r"model\.layers\.(\d+)\.(.+)")
 _ORIGINAL_CONTEXT = "original_max_position_embeddings"
 
@@ -58,15 +61,44 @@ def array_layouts(architecture: Architecture, *, scan_layers: bool) -> dict[str,
     if architecture.family == "olmo3":
         is_stacked = scan_layers and len(architecture.windows) == 1
         layers = "transformer/_layers"
-    shapes = architecture.tensor_shapes()
 
+    def path_in_layer(layer: int, parts: list[str]) -> str:
+        return "/".join([layers, "stacked" if is_stacked else f"blocks/{layer}", *parts])
+
+    return _layouts(architecture, _LEVANTER_PATHS, path_in_layer, transposes_experts=True)
+
+
+def decoder_layouts(architecture: Architecture, *, scan_layers: bool) -> dict[str, ArrayLayout]:
+    """Returns the arrays of slicerl's `Decoder` by their paths. It is `Skeleton` with no JAX."""
+    stacks = {
+        layer: f"{index}/{place}/stacked"
+        for index, run in enumerate(periodic_runs(architecture.layers))
+        for place, layers in enumerate(run)
+        for layer in layers
+    }
+
+    def path_in_layer(layer: int, parts: list[str]) -> str:
+        fields = {name: field for field, name in vars(architecture.layers[layer].names).items()}
+        block = stacks[layer] if scan_layers else str(layer)
+        return "/".join(["layers", block, *(fields.get(part, part) for part in parts)])
+
+    return _layouts(architecture, _DECODER_PATHS, path_in_layer, transposes_experts=False)
+
+
+def _layouts(
+    architecture: Architecture,
+    paths_outside_layers: dict[str, str],
+    path_in_layer: Callable[[int, list[str]], str],
+    *,
+    transposes_experts: bool,
+) -> dict[str, ArrayLayout]:
+    shapes = architecture.tensor_shapes()
     names_by_path: dict[str, list[str]] = {}
     for name in shapes:
         if match := _IN_LAYER.fullmatch(name):
-            block = "stacked" if is_stacked else f"blocks/{match[1]}"
-            path = f"{layers}/{block}/{match[2].replace('.', '/')}"
+            path = path_in_layer(int(match[1]), match[2].split("."))
         else:
-            path = _PATHS_OUTSIDE_LAYERS[name]
+            path = HEAD_PATH if name == HEAD else paths_outside_layers[name]
         names_by_path.setdefault(path, []).append(name)
 
     return {
@@ -74,17 +106,18 @@ def array_layouts(architecture: Architecture, *, scan_layers: bool) -> dict[str,
             tensor_names=tuple(names),
             is_stacked="/stacked/" in path,
             factors=_factors(names[0], shapes[names[0]], architecture),
-            is_transposed="/experts/" in path,
+            is_transposed=transposes_experts and "/experts/" in path,
         )
         for path, names in names_by_path.items()
     }
 
 
 def _factors(name: str, shape: tuple[int, ...], architecture: Architecture) -> Factors:
-    """Levanter keeps the heads of attention on axes of their own."""
+    """Both Levanter and `Decoder` keep the heads of attention on axes of their own."""
     attention = architecture.attention
     keys = (attention.kv_heads, attention.head_dim)
-    queries = (attention.kv_heads, attention.heads // attention.kv_heads, attention.head_dim)
+    heads = (attention.kv_heads, attention.heads // attention.kv_heads)
+    queries = (*heads, shape[0] // attention.heads)  # A gate doubles the size of each.
     by_module = {"q_proj": queries, "k_proj": keys, "v_proj": keys}
     if attention.qk_norm == "whole":
         by_module |= {"q_norm": queries, "k_norm": keys}
@@ -95,6 +128,8 @@ def _factors(name: str, shape: tuple[int, ...], architecture: Architecture) -> F
         factors[0] = by_module[module]
     elif name.endswith("o_proj.weight"):
         factors[1] = (attention.heads, attention.head_dim)
+    elif name.endswith(".sinks"):
+        factors[0] = heads
     return tuple(factors)
 
 
