@@ -138,8 +138,8 @@ class EnvConfig(Section):
     )
     episode_timeout: float = setting(
         1800.0,
-        "Seconds that your code may take in one episode, not counting waits for the sampler. An "
-        "episode that takes longer gets no grade.",
+        "Seconds that your code may take in one episode, not counting waits for the sampler. After "
+        "that the episode is killed with all that it started, and gets no grade.",
         gt=0,
     )
     grader_timeout: float = setting(30.0, "Seconds after which a grader or tool is killed.", gt=0)
@@ -151,9 +151,9 @@ class EnvConfig(Section):
     )
     grader_processes: int | None = setting(
         None,
-        "Grader processes per rollout worker. 0: grade in the worker itself, where breakpoints "
-        "work and nothing can be killed. null: as many as are needed, up to the number of cores "
-        "and at least 4.",
+        "Grader processes per rollout worker. 0: grade where the episode runs, so that breakpoints "
+        "work in debug mode, but a grader that hangs cannot be killed by itself. null: as many as "
+        "are needed, up to the number of cores and at least 4.",
         ge=0,
     )
 
