@@ -15,7 +15,7 @@ from slicerl.kernels.shapes import (
     DELTA_CHUNK,
     DELTA_STRETCH,
     LANES,
-    TPU_TRAINING,
+    SHAPES,
     Shapes,
     masks_of_a_window,
     pairs_at_a_time,
@@ -228,7 +228,7 @@ class Estimate:
     def _mask_bytes(self, window: int | None) -> int:
         if window and window < self.job.episode_tokens:
             return _MASK_BYTES_PER_BLOCK_AND_TOKEN * masks_of_a_window(
-                window, TPU_TRAINING.row_unit
+                window, SHAPES["tpu"].row_unit
             )
         is_whole = self.layout.sequence_parallel == 1
         return _MASK_BYTES_PER_TOKEN if is_whole else _MASK_BYTES_PER_PART_TOKEN
