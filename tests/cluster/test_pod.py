@@ -71,6 +71,7 @@ def job(pod, tmp_path_factory):
         "steps": STEPS,
         "checkpoint_every": 1,
         "keep_checkpoints": STEPS,
+        "env.max_open_episodes": 16,
         "cluster.mode": "auto",
         "cluster.learner_slice": LEARNER,
         "cluster.rollout_slice": ROLLOUT,

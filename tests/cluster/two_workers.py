@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import time
 from pathlib import Path
 
 import psutil
@@ -15,23 +14,23 @@ class TwoWorkers(Letters):
     def __setstate__(self, state):
         vars(self).update(state)
         if "TPU_NAME" in os.environ:
-            (self.signals / f"worker-{os.getpid()}").touch()
+            (self.signals / f"worker-{os.environ['TPU_NAME']}-{os.getpid()}").touch()
 
     async def play(self, problem, policy):
         if "TPU_NAME" not in os.environ:  # The check's episode.
             return await super().play(problem, policy)
-        (self.signals / f"player-{os.getpid()}").touch()
-        while len(list(self.signals.glob("player-*"))) < 2:
-            time.sleep(0.2)  # It blocks the event loop, so the first leaves tickets to the second.
-        while self._live_workers() < 2:
+        (self.signals / f"player-{os.environ['TPU_NAME']}").touch()
+        # Under env.max_open_episodes, the first worker meanwhile leaves tickets to the second.
+        while len(list(self.signals.glob("player-*"))) < 2 or self._live_workers() < 2:
             await asyncio.sleep(0.2)
         reward = await super().play(problem, policy)
         secrets = os.environ.get("HF_TOKEN", "") + os.environ.get("WANDB_API_KEY", "")
         return slicerl.Score(reward, {f"on {os.environ['TPU_NAME']}": 1, "secrets": len(secrets)})
 
     def _live_workers(self):
-        pids = [int(file.name.removeprefix("worker-")) for file in self.signals.glob("worker-*")]
-        return sum(map(psutil.pid_exists, pids))
+        """Counts slices, since several processes of one worker unpickle the environment."""
+        marks = [file.name.split("-") for file in self.signals.glob("worker-*")]
+        return len({name for _, name, pid in marks if psutil.pid_exists(int(pid))})
 
 
 if __name__ == "__main__":

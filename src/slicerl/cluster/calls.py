@@ -7,7 +7,6 @@ program or its input, and ends the run. Throughout, `who` names the actor for a 
 import asyncio
 import contextlib
 import re
-import traceback
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,6 +15,7 @@ from ray.exceptions import RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from slicerl.errors import InputError, LostError, RunError, StaleWeightsError
+from slicerl.rollout.tracebacks import format_traceback
 
 type Options = dict[str, Any]
 """Keywords for the `options` of a Ray task or actor."""
@@ -72,7 +72,7 @@ def reporting(who: str) -> Iterator[None]:
         raise
     except (Exception, SystemExit, asyncio.CancelledError) as error:
         # Actors are killed and never cancelled, so a CancelledError comes from users' code.
-        raise RunError(f"An error in {who} ended the run.\n{_format_traceback(error)}") from error
+        raise RunError(f"An error in {who} ended the run.\n{format_traceback(error)}") from error
 
 
 def diagnose(error: RunError, who: str, slice_number: int) -> RunError:
@@ -101,16 +101,3 @@ def _cause_of_death(error: RayError) -> str:
     if "SYSTEM_ERROR" in text or "unavailable" in text:
         return "its process was killed, crashed or cannot be reached"
     return text.strip().splitlines()[-1][:300]
-
-
-def _format_traceback(error: BaseException) -> str:
-    """Formats a traceback, with the right file name for code from the user's script.
-
-    cloudpickle drops that name from a function's code, but keeps it in the function's globals.
-    """
-    report = traceback.TracebackException.from_exception(error, lookup_lines=False)
-    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    for shown, frame in zip(report.stack, frames, strict=False):
-        if shown.filename == "<dynamic-code>":
-            shown.filename = frame.f_globals.get("__file__", shown.filename)
-    return "".join(report.format()).rstrip()

@@ -215,7 +215,8 @@ class _Supervisor:
                 await asyncio.wait_for(outcome(controller.pulse.remote(), who), 60 * minutes)
             except TimeoutError:
                 cause = f"{who} was blocked for cluster.call_timeout_minutes ({minutes:g})"
-                raise LostError(f"{cause}, as by an env.play that never awaits") from None
+                example = "a grader that hangs while env.grader_processes is 0"
+                raise LostError(f"{cause}, as by {example}") from None
 
     async def _count_failure(self, worker: int, error: LostError) -> str:
         """Reports a failure and returns its cause, or ends the run after too many in a row."""

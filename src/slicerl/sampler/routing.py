@@ -1,1 +1,0 @@
-from slicerl.sampler.requests import join_routing as joined  # noqa: F401
