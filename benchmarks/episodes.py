@@ -3,14 +3,16 @@
     uv run benchmarks/episodes.py MODEL [--task own|built-in] [--episodes 64]
 
 Give it a tiny model, so that the cost of an episode is not hidden behind that of the model. The
-task `own` is a user's environment, whose episodes run in child processes. The task `built-in` does
-the same work in the worker. It uses only the public API. Run nothing else meanwhile.
+task `own` is a user's environment, whose episodes run in child processes. The task `built-in` is
+`arithmetic`, which runs in the worker, and whose steps a random model mostly gives no gradient.
+It uses only the public API. Run nothing else meanwhile.
 """
 
 import argparse
 import contextlib
 import itertools
 import os
+import statistics
 import tempfile
 import time
 
@@ -19,7 +21,7 @@ import psutil
 import slicerl
 
 GROUP_SIZE = 8
-WARM_UP_STEPS = 8
+SPAN_STEPS = 20
 SUMS = slicerl.make_env(slicerl.EnvConfig(type="arithmetic"))
 
 
@@ -44,20 +46,20 @@ def main() -> None:
     parser.add_argument("--task", choices=["own", "built-in"], default="own")
     parser.add_argument("--episodes", type=int, default=64, help="in a step")
     parser.add_argument("--new-tokens", type=int, default=16)
-    parser.add_argument("--steps", type=int, default=60)
+    parser.add_argument("--spans", type=int, default=5, help=f"of {SPAN_STEPS} steps each")
     arguments = parser.parse_args()
 
     marks = []
     steps = itertools.count(1)
 
     def mark_time(_metrics: dict[str, object]) -> None:
-        if next(steps) in (WARM_UP_STEPS, WARM_UP_STEPS + arguments.steps):
+        if next(steps) % SPAN_STEPS == 0:
             marks.append((time.perf_counter(), cpu_seconds()))
 
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
         config = {
             "run_dir": f"{folder}/run",
-            "steps": WARM_UP_STEPS + arguments.steps + 1,
+            "steps": SPAN_STEPS * (arguments.spans + 1) + 1,
             "checkpoint_every": 10**6,
             "model.name": arguments.model,
             "sampling.prompts_per_step": arguments.episodes // GROUP_SIZE,
@@ -70,11 +72,14 @@ def main() -> None:
         }
         slicerl.train(config, OwnSums() if arguments.task == "own" else SUMS, on_step=mark_time)
 
-    (began, cpu_before), (ended, cpu_after) = marks
-    episodes = arguments.steps * arguments.episodes
+    # Medians, since a program for a new shape may be compiled at any step.
+    spans = list(itertools.pairwise(marks))
+    seconds = statistics.median(end[0] - start[0] for start, end in spans)
+    cpu = statistics.median(end[1] - start[1] for start, end in spans)
+    episodes = SPAN_STEPS * arguments.episodes
     print(
-        f"{arguments.task}: {episodes / (ended - began):.0f} episodes/s, "
-        f"{1000 * (cpu_after - cpu_before) / episodes:.2f} ms of CPU time for each"
+        f"{arguments.task}: {episodes / seconds:.0f} episodes/s, "
+        f"{1000 * cpu / episodes:.2f} ms of CPU time for each"
     )
 
 

@@ -20,7 +20,7 @@ from slicerl.envs.graders.calls import is_async
 from slicerl.envs.mixture import Mixture, lessons_of, unmixed
 from slicerl.envs.protocol import Environment, Outcome
 from slicerl.errors import GradingError, LimitError
-from slicerl.rollout.completions import Completion
+from slicerl.rollout.completions import Completion, Prompt
 from slicerl.rollout.grading import GraderClient, GradingPool
 from slicerl.rollout.policy import EnvCaller, Grade
 from slicerl.rollout.processes import (
@@ -136,9 +136,10 @@ class Player(contextlib.AsyncExitStack):
 
     async def play(self, specs: Sequence[EpisodeSpec]) -> tuple[Episode, ...]:
         """Plays the episodes of one ticket. Raises the first error that ends the run."""
+        prompts: dict[str, Prompt] = {}
         try:
             async with asyncio.TaskGroup() as group:
-                tasks = [group.create_task(self._play_in_turn(spec)) for spec in specs]
+                tasks = [group.create_task(self._play_in_turn(spec, prompts)) for spec in specs]
         except ExceptionGroup as errors:
             raise errors.exceptions[0] from errors.exceptions[0].__cause__
         episodes, outcomes = map(list, zip(*(task.result() for task in tasks), strict=True))
@@ -158,19 +159,23 @@ class Player(contextlib.AsyncExitStack):
         """Returns how many of the open episodes have asked for something."""
         return sum(server.clock.has_paused for server in self._servers.values())
 
-    async def _play_in_turn(self, spec: EpisodeSpec) -> tuple[Episode, Outcome | None]:
+    async def _play_in_turn(
+        self, spec: EpisodeSpec, prompts: dict[str, Prompt]
+    ) -> tuple[Episode, Outcome | None]:
         """Waits for room under `env.max_open_episodes`, and then plays."""
         try:
             async with self._places:
-                return await self._play_episode(spec)
+                return await self._play_episode(spec, prompts)
         finally:
             self._sampler.close(spec.episode)
             self._on_end(spec.episode)
 
-    async def _play_episode(self, spec: EpisodeSpec) -> tuple[Episode, Outcome | None]:
+    async def _play_episode(
+        self, spec: EpisodeSpec, prompts: dict[str, Prompt]
+    ) -> tuple[Episode, Outcome | None]:
         """Returns the episode, and its outcome if `score_group` is to score it."""
         problem = spec.ticket.problem
-        recorder = Recorder(self._job, self._chat, self._sampler, spec.sampling(self._job))
+        recorder = Recorder(self._job, self._chat, self._sampler, spec.sampling(self._job), prompts)
         server = EpisodeServer(self._graders, Clock(self._settings.episode_timeout), recorder)
         key = secrets.token_urlsafe(24)
         self._servers[key] = server

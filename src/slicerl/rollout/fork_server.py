@@ -21,6 +21,7 @@ import socket
 import struct
 import sys
 import threading
+import time
 from collections.abc import Iterator
 from typing import NoReturn
 
@@ -29,7 +30,7 @@ import psutil
 
 from slicerl.errors import GradingError, InputError, LimitError, RunError
 from slicerl.monitor.output import forgiving_output
-from slicerl.rollout.runner import ExitMessage, ResultMessage, Service
+from slicerl.rollout.runner import MESSAGES, ExitMessage, ResultMessage, Service
 from slicerl.rollout.tracebacks import describe_error, format_traceback
 
 HEADER = struct.Struct("!Q")
@@ -39,6 +40,7 @@ _THREADS_ARE_LOST = (
     "Warning: importing the environment started a thread. Episodes run in forked processes, which "
     "will not have it. If play needs that thread, start it on first use."
 )
+_POLL_SECONDS = 0.5
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 
@@ -47,9 +49,28 @@ class RemoteError(RunError):
     """Users' code raised an exception in a child process. The text is its traceback."""
 
 
-def encode(message: object) -> bytes:
-    body = cloudpickle.dumps(message)
+def encode(message: tuple[object, ...]) -> bytes:
+    """Returns a message with its header. Its class goes as a number, which pickles faster."""
+    body = cloudpickle.dumps((MESSAGES.index(type(message)), *message))
     return HEADER.pack(len(body)) + body
+
+
+class MessageDecoder:
+    """Turns the bytes from a socket back into messages."""
+
+    def __init__(self) -> None:
+        self._unread = bytearray()
+
+    def feed(self, data: bytes) -> Iterator[object]:
+        """Yields each message that `data` completes."""
+        self._unread += data
+        while len(self._unread) >= HEADER.size:
+            end = HEADER.size + HEADER.unpack_from(self._unread)[0]
+            if len(self._unread) < end:
+                return
+            kind, *fields = pickle.loads(self._unread[HEADER.size : end])
+            del self._unread[:end]
+            yield MESSAGES[kind](*fields)
 
 
 @contextlib.contextmanager
@@ -78,11 +99,13 @@ def main() -> NoReturn:
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGCHLD):
         signal.signal(number, lambda *_: None)  # Programs would inherit SIG_IGN.
     with forgiving_output():
-        _Server(control).run()
+        _ForkServer(control).run()
     os._exit(0)
 
 
-class _Server:
+class _ForkServer:
+    """Forks a child for each socket that the worker sends, and reaps and kills processes."""
+
     def __init__(self, control: socket.socket) -> None:
         self._control = control
         self._channels: dict[int, int] = {}
@@ -141,15 +164,14 @@ class _Server:
         if pid == 0:
             try:
                 self._become_child(channel)
-                _serve(self._service, socket.socket(fileno=channel))
-            except BaseException as error:
-                print(format_traceback(error), file=sys.stderr)
+                _Child(self._service, socket.socket(fileno=channel)).run()
             finally:
                 os._exit(1)
         self._channels[pid] = channel
         self._poll.register(channel, 0)  # A hang-up is reported whatever the mask.
 
     def _become_child(self, channel: int) -> None:
+        """Drops what a new child has inherited of the server's sockets, signals and seeds."""
         _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         _prctl(_PR_SET_CHILD_SUBREAPER, 1)
         os.setsid()
@@ -212,27 +234,53 @@ def _import_all(modules: list[str]) -> None:
 
 
 def _prctl(option: int, value: int) -> None:
-    if sys.platform == "linux":
+    if sys.platform.startswith("linux"):
         ctypes.CDLL(None).prctl(option, ctypes.c_ulong(value), 0, 0, 0)
 
 
-def _serve(service: Service, channel: socket.socket) -> None:
-    """The main function of a child: hands the worker's messages to the service."""
-    sending = threading.Lock()
+class _Child:
+    """The main part of a child process: it hands the worker's messages to the service."""
 
-    def send(message: object) -> None:
+    def __init__(self, service: Service, channel: socket.socket) -> None:
+        self._service = service
+        self._channel = channel
+        self._decoder = MessageDecoder()
+        self._reading = threading.Lock()
+        self._sending = threading.Lock()
+        service.send = self._send
+
+    def run(self) -> NoReturn:
+        while (loop := self._service.own_loop) is None:
+            self._read(0)
+        # Waking one thread for a message, and not two, saves a quarter of a cheap episode's time.
+        # This thread then only reads for a loop that is blocked.
+        loop.call_soon_threadsafe(loop.add_reader, self._channel, self._read, socket.MSG_DONTWAIT)
+        while True:
+            time.sleep(_POLL_SECONDS)
+            self._read(socket.MSG_DONTWAIT)
+
+    def _read(self, flags: int) -> None:
+        try:
+            with self._reading:
+                data = self._channel.recv(2**16, flags)
+                if not data:
+                    os._exit(0)
+                for message in self._decoder.feed(data):
+                    self._service.receive(message)
+        except BlockingIOError:
+            pass
+        except ConnectionError:
+            os._exit(0)
+        except BaseException as error:
+            print(format_traceback(error), file=sys.stderr)
+            os._exit(1)
+
+    def _send(self, message: tuple[object, ...]) -> None:
         if isinstance(message, ResultMessage) and message.error:
             message = message._replace(error=_portable(message.error))
         data = encode(message)
-        with sending, contextlib.suppress(ConnectionError):  # The server is about to kill us.
-            channel.sendall(data)
-
-    service.send = send
-    messages = channel.makefile("rb")
-    with contextlib.suppress(ConnectionError):
-        while header := messages.read(HEADER.size):
-            (size,) = HEADER.unpack(header)
-            service.receive(pickle.loads(messages.read(size)))
+        with self._sending, contextlib.suppress(ConnectionError):  # The server is about to kill us.
+            self._channel.sendall(data)
 
 
 def _portable(error: BaseException) -> Exception:

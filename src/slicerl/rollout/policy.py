@@ -136,7 +136,8 @@ class EpisodePolicy:
             raise LimitError("The episode is over.")
         messages = copy.deepcopy([dict(message) for message in messages])
         tools = copy.deepcopy(list(tools)) if tools else None
-        text, self.lead_in, self._last_status = await self._ask("reply", messages, tools)
+        text, self.lead_in, status = await self._ask("reply", messages, tools)
+        self._last_status = EpisodeStatus(*status)
         return text
 
     def _status(self) -> EpisodeStatus:

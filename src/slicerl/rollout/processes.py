@@ -20,7 +20,7 @@ import cloudpickle
 
 from slicerl.errors import GradingError, LimitError, LostError
 from slicerl.rollout import fork_server
-from slicerl.rollout.fork_server import HEADER, encode
+from slicerl.rollout.fork_server import HEADER, MessageDecoder, encode
 from slicerl.rollout.runner import (
     AskMessage,
     CancelMessage,
@@ -164,7 +164,7 @@ class Connection:
         for number in list(self._results):
             self._resolve(number, self._exit)
 
-    def _send(self, message: object) -> None:
+    def _send(self, message: tuple[object, ...]) -> None:
         raise NotImplementedError
 
     def _receive(self, message: object) -> None:
@@ -259,7 +259,7 @@ class ThreadConnection(Connection):
         self._runner = TaskRunner(target, thread)
         self._runner.send = self._receive_from_thread
 
-    def _send(self, message: object) -> None:
+    def _send(self, message: tuple[object, ...]) -> None:
         self._runner.receive(message)
 
     def _receive_from_thread(self, message: object) -> None:
@@ -272,16 +272,10 @@ class ProcessConnection(Connection, asyncio.Protocol):
 
     def connection_made(self, transport: Any) -> None:
         self._transport: asyncio.Transport = transport
-        self._unread = bytearray()
+        self._decoder = MessageDecoder()
 
     def data_received(self, data: bytes) -> None:
-        self._unread += data
-        while len(self._unread) >= HEADER.size:
-            end = HEADER.size + HEADER.unpack_from(self._unread)[0]
-            if len(self._unread) < end:
-                return
-            message = pickle.loads(self._unread[HEADER.size : end])
-            del self._unread[:end]
+        for message in self._decoder.feed(data):
             self._receive(message)
 
     def connection_lost(self, error: Exception | None) -> None:
@@ -291,7 +285,7 @@ class ProcessConnection(Connection, asyncio.Protocol):
         super().close()
         self._transport.abort()
 
-    def _send(self, message: object) -> None:
+    def _send(self, message: tuple[object, ...]) -> None:
         if self.is_open:
             self._transport.write(encode(message))
 
@@ -427,7 +421,8 @@ class ProcessPool:
     async def _ask_for_child(self) -> socket.socket:
         """Returns our end of the new child's socket."""
         control = await self._server()
-        request = encode(self._to_import)
+        body = pickle.dumps(self._to_import)
+        request = HEADER.pack(len(body)) + body
         self._to_import = []
         near, far = socket.socketpair()
         with far:

@@ -73,15 +73,24 @@ class Exchange:
 
 
 class Recorder:
-    """Samples the requests of one episode, and records what the model saw and said."""
+    """Samples the requests of one episode, and records what the model saw and said.
+
+    The recorders of a group share `first_prompts`, so that its prompt is tokenised only once.
+    """
 
     def __init__(
-        self, job: Job, chat: Chat, sampler: SamplerClient, sampling: EpisodeSampling
+        self,
+        job: Job,
+        chat: Chat,
+        sampler: SamplerClient,
+        sampling: EpisodeSampling,
+        first_prompts: dict[str, Prompt] | None = None,
     ) -> None:
         self._job = job
         self._chat = chat
         self._sampler = sampler
         self.sampling = sampling
+        self._first_prompts = {} if first_prompts is None else first_prompts
         self._exchanges: list[Exchange] = []
         self._numbers = itertools.count()
         self._first_prompt_tokens = 0
@@ -123,8 +132,7 @@ class Recorder:
         if request.is_retry:
             self._drop_first_try(request)
         self._check_size(request)
-        earlier = [completion for other in self._exchanges for completion in other.completions]
-        prompt = make_prompt(self._chat, request, earlier)
+        prompt = self._prompt(request)
         if prompt.parent:
             self._go_on_from(prompt.parent)
         turns = self._check_turn()
@@ -151,6 +159,15 @@ class Recorder:
             finish = exchange.completions[0].turn.reply.finish
             self.finish = "token_limit" if finish == "length" and room < wanted else finish
         return exchange.completions
+
+    def _prompt(self, request: CompletionRequest) -> Prompt:
+        earlier = [completion for other in self._exchanges for completion in other.completions]
+        if earlier:
+            return make_prompt(self._chat, request, earlier)
+        key = repr(request)  # Equality would ignore the order of keys, which templates print.
+        if key not in self._first_prompts:
+            self._first_prompts[key] = make_prompt(self._chat, request, [])
+        return self._first_prompts[key]
 
     async def _sample(
         self,

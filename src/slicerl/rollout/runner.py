@@ -95,11 +95,16 @@ class ExitMessage(NamedTuple):
     cause: str
 
 
+MESSAGES = (StartMessage, InvokeMessage, AskMessage, CancelMessage, ResultMessage, ExitMessage)
+
+
 class Service:
     """The object in a child process that gets the worker's messages."""
 
-    send: Callable[[object], None]
+    send: Callable[[Any], None]
     """Set by whoever connects the service. It may be called from any thread."""
+    own_loop: asyncio.AbstractEventLoop | None = None
+    """An event loop that serves one call at a time, and may then read the messages itself."""
 
     def receive(self, message: object) -> None:
         assert isinstance(message, InvokeMessage)
@@ -120,7 +125,6 @@ class _RunningCall:
     runner: "TaskRunner"
     start: StartMessage
     task: asyncio.Task[None] | None = None
-    tag: str = field(default_factory=lambda: secrets.token_hex(8))
     is_cancelled: bool = False
     is_abandoned: bool = False
     """Whether the worker has stopped waiting for it."""
@@ -145,12 +149,14 @@ class TaskRunner(Service):
     def receive(self, message: object) -> None:
         if isinstance(message, StartMessage):
             call = self._calls[message.number] = _RunningCall(self, message)
-            self._thread.loop.call_soon_threadsafe(self._begin, call)
+            if not message.is_shared:
+                self.own_loop = self._thread.loop
+            _call_on(self._thread.loop, self._begin, call)
         elif not isinstance(message, ResultMessage):
             super().receive(message)
         elif waiter := self._asks.get(message.number):
             with contextlib.suppress(RuntimeError):  # The loop that asked has been closed.
-                waiter.get_loop().call_soon_threadsafe(_resolve, waiter, message)
+                _call_on(waiter.get_loop(), _resolve, waiter, message)
 
     def running_call(self) -> int | None:
         """Returns the number of the call that holds the loop now, or -1 for another runner's."""
@@ -232,6 +238,14 @@ class TaskRunner(Service):
         return result.value
 
 
+def _call_on(loop: asyncio.AbstractEventLoop, function: Callable[..., None], *args: object) -> None:
+    """Calls a function on a loop's thread: at once if that is this thread, and else soon."""
+    if asyncio._get_running_loop() is loop:
+        function(*args)
+    else:
+        loop.call_soon_threadsafe(function, *args)
+
+
 def _resolve(waiter: asyncio.Future[ResultMessage], message: ResultMessage) -> None:
     if not waiter.done():
         waiter.set_result(message)
@@ -249,7 +263,7 @@ def _close_coroutine(task: asyncio.Task[None] | None) -> None:
 async def _settles() -> bool:
     """Returns whether this process is, or soon becomes, free of all that its call started."""
     deadline = time.monotonic() + _SETTLE_SECONDS
-    # Two threads are ours: one reads messages, and one runs the loop.
+    # Two threads are ours: the main thread and the loop's.
     while threading.active_count() > 2 or len(asyncio.all_tasks()) > 1 or _has_children():
         if time.monotonic() > deadline:
             return False
@@ -398,7 +412,7 @@ class _ProgramTracker:
                 env=child_environment(),
                 start_new_session=True,
             )
-        return f"{self._prefix}/{call.tag}"
+        return f"{self._prefix}/{id(call.runner)}/{call.start.number}/"
 
     def kill(self, call: _RunningCall) -> None:
         if call.programs:

@@ -51,12 +51,12 @@ class EpisodeServer(GraderServer):
 
     async def reply(
         self, messages: list[Message], tools: list[dict[str, Any]] | None
-    ) -> tuple[str, str, EpisodeStatus]:
-        """Returns the reply's text, its lead-in, and the status after it."""
+    ) -> tuple[str, str, tuple[Any, ...]]:
+        """Returns the reply's text, its lead-in, and the fields of the `EpisodeStatus`."""
         (completion,) = await self._record(
             Exchange(CompletionRequest(messages=messages, tools=tools))
         )
-        return completion.text, completion.lead_in, self.status()
+        return completion.text, completion.lead_in, tuple(self.status())
 
     async def complete(self, exchange: Exchange, listener: Listener | None) -> list[Completion]:
         """Samples a request to the endpoint. It is cancelled if the episode ends first."""
