@@ -75,6 +75,10 @@ class Score:
 
     reward: float | None
     metrics: Mapping[str, float] = field(default_factory=dict)
+    error: str | None = field(default=None, kw_only=True, compare=False, repr=False)
+    """Why there is no reward."""
+    extra: Mapping[str, str] = field(default_factory=dict, kw_only=True, repr=False)
+    """Named texts that are stored with the transcript."""
 
 
 @dataclass(frozen=True)
@@ -89,6 +93,8 @@ class Ticket:
     step: int
     index: int
     problem: Problem
+    epoch: float = field(default=0.0, compare=False)
+    """How many passes over the training problems the steps before `step` amount to."""
 
     @property
     def key(self) -> tuple[Split, int, int]:
@@ -132,6 +138,14 @@ class Episode:
     """How often its requests had to give up their pages."""
     advantage: float | None = None
     """The learner sets it for the transcript. It stays None if the episode is not trained on."""
+    other_transcripts: tuple[list[Message], ...] = ()
+    """The conversations of the trained replies that `messages` lacks, each ending in one."""
+    extra: Mapping[str, str] = field(default_factory=dict)
+    """The texts of its `Score`."""
+    top_reward: float | None = None
+    """The best reward that its task can give, if that is known."""
+    takes_worst_reward: bool = False
+    """Whether a limit ended it ungraded, so that its reward comes from the episodes that ended."""
 
     @property
     def sampled_tokens(self) -> int:
