@@ -34,12 +34,12 @@ def episode(sample: int) -> Episode:
 
 class Workers:
     async def run(self, buffer: Any) -> None:
-        from slicerl.cluster.buffer import WorkerEnd
+        from slicerl.cluster.buffer import WorkerBufferClient
 
         episodes = tuple(map(episode, range(GROUP_SIZE)))
 
         async def work(name: str) -> None:
-            end = WorkerEnd(buffer)
+            end = WorkerBufferClient(buffer)
             loaded = None
             while True:
                 lease = await end.lease(name, WorkerStatus(loaded, loaded, GROUP_SIZE))
@@ -64,9 +64,9 @@ def clocks() -> list[float]:
 async def measure() -> dict[str, float]:
     import ray
 
-    from slicerl.cluster.buffer import DriverEnd
+    from slicerl.cluster.buffer import DriverBufferClient
 
-    buffer = DriverEnd(
+    buffer = DriverBufferClient(
         settings.build({"sampling.group_size": GROUP_SIZE, "replay.max_lag": MAX_LAG})
     )
     await buffer.reset(1)

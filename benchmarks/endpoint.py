@@ -20,7 +20,7 @@ import openai
 from workloads import MODEL, WORKLOADS
 
 from slicerl import Policy, Problem
-from slicerl.chat import Chat
+from slicerl.chat.conversation import Chat
 from slicerl.concurrency import until_done
 from slicerl.config import settings
 from slicerl.devices.backend import keep_freed_memory

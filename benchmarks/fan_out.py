@@ -19,7 +19,7 @@ import numpy as np
 
 from slicerl.cluster.connection import connect
 from slicerl.config import ClusterConfig, Config
-from slicerl.types import Box, Chunk, Manifest, Piece, Version
+from slicerl.types import Box, Manifest, Piece, Version, WeightChunk
 from slicerl.weights import published
 from tests.cluster.pretend import PretendCluster, pretend_cluster
 
@@ -33,7 +33,7 @@ class WeightsOnly:
     def __init__(self, matrices: int) -> None:
         self._names = [str(number) for number in range(matrices)]
 
-    def upload(self, host: int, hosts: int, lanes: int) -> list[Chunk]:
+    def upload(self, host: int, hosts: int, lanes: int) -> list[WeightChunk]:
         from slicerl.cluster.object_store import ObjectStore
 
         box = (0, WIDTH), _share(host, hosts)
@@ -72,10 +72,10 @@ def _traffic(pod: PretendCluster, counter: str) -> Counter[tuple[str, int]]:
 async def _measure(pod: PretendCluster, arguments: argparse.Namespace) -> None:
     import ray
 
-    from slicerl.cluster.buffer import DriverEnd
+    from slicerl.cluster.buffer import DriverBufferClient
     from slicerl.cluster.calls import on_node
 
-    buffer = DriverEnd(Config())
+    buffer = DriverBufferClient(Config())
     await buffer.reset(1)
     remote = ray.remote(num_cpus=0, max_concurrency=4)(WeightsOnly)
     hosts: dict[tuple[str, int], Any] = {}

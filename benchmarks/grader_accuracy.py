@@ -13,11 +13,11 @@ from dataclasses import dataclass
 
 import math_verify
 
-from slicerl.chat.thinking import after_thinking
+from slicerl.chat.messages import after_thinking
 from slicerl.envs.dataset import Dataset
 from slicerl.envs.graders import math_answer
-from slicerl.envs.graders.final_answer import final_answer, marked_answer
-from slicerl.envs.graders.numbers import as_text
+from slicerl.envs.graders.maths import final_answer, marked_answer
+from slicerl.envs.graders.notation import as_text
 from tests.envs.math_cases import RIGHT, WRONG
 
 type Grader = Callable[[str, object], float | None]

@@ -16,6 +16,7 @@ from typing import Any
 import psutil
 from simulated import Costs, SimulatedLearner, SimulatedSampler, prepare
 
+from slicerl.checkpoints.journal import Journal
 from slicerl.cluster.connection import private_ray
 from slicerl.concurrency import until_done
 from slicerl.devices.backend import keep_freed_memory
@@ -24,24 +25,27 @@ from slicerl.learner.training import Training
 from slicerl.replay.schedule import Schedule
 from slicerl.rollout.controller import RolloutWorker
 from slicerl.rundir.claim import Claim
-from slicerl.rundir.journal import Journal
 
 FAST_FORWARD = 12
 
 
 async def simulate(given: dict[str, Any], costs: Costs, on_step: Callable[[dict], None]) -> None:
-    from slicerl.cluster.buffer import DriverEnd, WorkerEnd
+    from slicerl.cluster.buffer import DriverBufferClient, WorkerBufferClient
 
     with tempfile.TemporaryDirectory() as run_dir, Claim(run_dir) as claim:
         found = prepare(given | {"run_dir": run_dir, "cluster.mode": "debug"})
-        job, config, buffer = found.job, found.job.config, DriverEnd(found.job.config)
+        job, config, buffer = found.job, found.job.config, DriverBufferClient(found.job.config)
         schedule = functools.partial(
             Schedule, found.env, found.problems["train"], 0, config.sampling.prompts_per_step
         )
         training = Training(job, schedule, [], Journal(job, claim, found.identity), on_step, print)
         workers = [
             RolloutWorker(
-                str(number), job, found.env, SimulatedSampler(job, costs), WorkerEnd(buffer.actor)
+                str(number),
+                job,
+                found.env,
+                SimulatedSampler(job, costs),
+                WorkerBufferClient(buffer.actor),
             )
             for number in range(config.cluster.rollout_workers)
         ]

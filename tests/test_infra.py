@@ -27,7 +27,7 @@ from slicerl.config import settings
 from slicerl.devices.backend import LIBTPU
 from slicerl.devices.hardware import SliceType
 from slicerl.driver import experiment
-from slicerl.envs.registry import make_env
+from slicerl.envs.tasks import make_env
 from slicerl.preflight.settings import check_settings
 
 ROOT = Path(__file__).parents[1]

@@ -34,7 +34,7 @@ if TYPE_CHECKING:
     from slicerl.envs.protocol import Environment as Environment
     from slicerl.envs.protocol import Outcome as Outcome
     from slicerl.envs.protocol import Policy as Policy
-    from slicerl.envs.registry import make_env as make_env
+    from slicerl.envs.tasks import make_env as make_env
     from slicerl.envs.tools import reply_with_tools as reply_with_tools
     from slicerl.types import Problem as Problem
     from slicerl.types import Score as Score
@@ -53,7 +53,7 @@ _LAZY = {
     "Policy": "envs.protocol",
     "Lesson": "envs.mixture",
     "Mixture": "envs.mixture",
-    "make_env": "envs.registry",
+    "make_env": "envs.tasks",
     "reply_with_tools": "envs.tools",
     "Problem": "types",
     "Score": "types",

@@ -6,7 +6,7 @@ from slicerl.cli import run_script
 from slicerl.driver.experiment import Experiment, Given, OnStep, hand_over_if_loading
 from slicerl.driver.run import Run
 from slicerl.envs.protocol import Environment
-from slicerl.monitor.output import forgiving_output
+from slicerl.monitor.output import ignoring_output_errors
 
 
 def train(config: Given, env: Environment | None = None, on_step: OnStep | None = None) -> Run:
@@ -28,5 +28,5 @@ def main(config: Given, env: Environment | None = None, on_step: OnStep | None =
 def _launch(experiment: Experiment) -> Run:
     from slicerl.driver import launch
 
-    with forgiving_output():
+    with ignoring_output_errors():
         return launch.train(experiment)

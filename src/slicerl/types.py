@@ -218,7 +218,7 @@ class TPShard(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Chunk:
+class WeightChunk:
     """A batch of published pieces, of bounded size. `handle` fetches their arrays, in order."""
 
     tp_shard: TPShard
@@ -231,4 +231,4 @@ class Manifest:
     """The list of one version's chunks. With no chunks, the weights are the model's own files."""
 
     version: Version
-    chunks: tuple[Chunk, ...]
+    chunks: tuple[WeightChunk, ...]

@@ -4,7 +4,7 @@ import pytest
 
 from slicerl import InputError, ModelConfig
 from slicerl.chat.conversation import Chat
-from slicerl.chat.demonstration import Demonstrator
+from slicerl.chat.demonstration import DemonstrationEncoder
 from tests import tiny
 
 EACH = "{{ bos_token }}{% for message in messages %}{% set text = message.content %}"
@@ -50,7 +50,9 @@ def marked(chat, example):
 
 
 def learned(chat, messages):
-    return [marked(chat, one) for one in Demonstrator(chat).of_conversation(messages, None)]
+    return [
+        marked(chat, one) for one in DemonstrationEncoder(chat).encode_conversation(messages, None)
+    ]
 
 
 @pytest.mark.parametrize("template", [KEEPS, DROPS_EARLIER])
@@ -60,7 +62,7 @@ def test_thinking_a_call_and_two_results_have_the_templates_ids(template, though
     call = assistant(thought, tool_calls=[{"function": {"name": "add", "arguments": {}}}])
     results = [{"role": "tool", "content": "1"}, {"role": "tool", "content": "2"}]
     messages = [user("ab?"), call, *results, assistant("<think>so</think>3"), user("thanks")]
-    (example,) = Demonstrator(chat).of_conversation(messages, None)
+    (example,) = DemonstrationEncoder(chat).encode_conversation(messages, None)
     assert marked(chat, example) == (
         f"<|user|>ab?<|end|>\n<|assistant|>[{thought}add()<|end|>]\n"
         "<|tool|>1<|end|>\n<|tool|>2<|end|>\n<|assistant|>[<think>so</think>3<|end|>]"
@@ -82,7 +84,7 @@ def test_where_earlier_thinking_is_dropped_each_turn_has_the_context_of_sampling
         "<|user|>a<|end|>\n<|assistant|>1<|end|>\n<|user|>c<|end|>\n"
         "<|assistant|>[<think>y</think>2<|end|>]",
     ]
-    second = Demonstrator(chat).of_conversation(messages, None)[1]
+    second = DemonstrationEncoder(chat).encode_conversation(messages, None)[1]
     assert second.tokens[~second.trained].tolist() == chat.encode(messages[:3])
 
 
@@ -96,11 +98,11 @@ def test_thinking_is_learned_though_the_template_opens_it_and_never_keeps_it(rep
 
 def test_a_reply_never_shares_a_token_with_its_prompt():
     raw = chat_with(KEEPS, chat_template="none")
-    example = Demonstrator(raw).of_reply([user("a")], assistant("b"), None)
+    example = DemonstrationEncoder(raw).encode_reply([user("a")], assistant("b"), None)
     assert marked(raw, example) == "a[b<|eos|>]"
     chat = chat_with(KEEPS)
     prompt = [user("q"), assistant("old"), user("r"), assistant("a")]
-    example = Demonstrator(chat).of_reply(prompt, assistant("b"), None)
+    example = DemonstrationEncoder(chat).encode_reply(prompt, assistant("b"), None)
     assert marked(chat, example).endswith("old<|end|>\n<|user|>r<|end|>\n<|assistant|>a[b<|end|>]")
 
 

@@ -4,10 +4,10 @@ import json
 from pathlib import Path
 
 from slicerl.checkpoints import tensors
+from slicerl.checkpoints.journal import Journal
 from slicerl.checkpoints.resume import identity
 from slicerl.rundir.claim import Claim
 from slicerl.rundir.history import checkpoint_folder
-from slicerl.rundir.journal import Journal
 from slicerl.types import Piece, Version
 from slicerl.weights import pieces
 from tests import engines, runs

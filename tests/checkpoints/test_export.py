@@ -8,11 +8,11 @@ import transformers
 from safetensors.numpy import load_file
 
 from slicerl.checkpoints import export, store, tensors
+from slicerl.checkpoints.journal import Journal
 from slicerl.model.architecture import Architecture
 from slicerl.preflight.check import check
 from slicerl.rundir.claim import Claim
 from slicerl.rundir.history import History, checkpoint_folder
-from slicerl.rundir.journal import Journal
 from slicerl.types import Piece, Version
 from slicerl.weights import pieces
 from tests import runs, tiny

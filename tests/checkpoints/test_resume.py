@@ -9,9 +9,9 @@ import pytest
 
 from slicerl import storage
 from slicerl.checkpoints import resume
+from slicerl.checkpoints.journal import Journal
 from slicerl.checkpoints.resume import identity
 from slicerl.rundir.claim import Claim
-from slicerl.rundir.journal import Journal
 from tests import runs
 from tests.rundir.stored import BASIS, advance
 

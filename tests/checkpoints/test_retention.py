@@ -7,11 +7,11 @@ import pytest
 
 from slicerl import InputError
 from slicerl.checkpoints import store
+from slicerl.checkpoints.journal import Journal
 from slicerl.checkpoints.manager import FOR_GOOD, TO_BE_SCORED
 from slicerl.checkpoints.ranking import check_keep_best
 from slicerl.checkpoints.store import Best, Checkpoint
 from slicerl.config import settings
-from slicerl.rundir.journal import Journal
 from slicerl.types import Problem
 from tests.rundir.stored import GOOD, NAN_IN_LEARNER, commit, write
 

@@ -3,7 +3,7 @@ import importlib.metadata
 
 import pytest
 
-from slicerl.cluster.handshake import Briefing, shared_variables
+from slicerl.cluster.handshake import Handshake, shared_variables
 from slicerl.errors import InputError
 
 
@@ -36,7 +36,7 @@ def test_the_users_compile_cache_travels_only_if_it_is_a_bucket():
 
 def test_every_version_that_differs_is_named_and_no_secret(monkeypatch):
     monkeypatch.setenv("HF_TOKEN", "hf_madeup")
-    ours = Briefing.of_driver(compare_source=True)
+    ours = Handshake.of_driver(compare_source=True)
     assert ours.variables["HF_TOKEN"] == "hf_madeup" and "madeup" not in repr(ours)
     other_source = ours.versions["levanter"][:-9] + "00000000)"
     theirs = dataclasses.replace(

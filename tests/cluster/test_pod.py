@@ -21,7 +21,7 @@ from benchmarks import faults_experiment
 from benchmarks.faults import Fault, Trial
 from slicerl.checkpoints import tensors
 from slicerl.cluster.connection import connect
-from slicerl.cluster.handshake import Briefing
+from slicerl.cluster.handshake import Handshake
 from slicerl.concurrency import until_done
 from slicerl.config import ClusterConfig, Config
 from slicerl.devices.hardware import SliceType
@@ -171,7 +171,7 @@ def test_an_environment_that_a_worker_cannot_import_is_an_input_error(attached, 
     module.Task = type("Task", (), {"__module__": "only_here"})
     monkeypatch.setitem(sys.modules, "only_here", module)
     env = cloudpickle.dumps(module.Task())
-    handshake = Briefing.of_driver(compare_source=False)
+    handshake = Handshake.of_driver(compare_source=False)
     controller = Controller.spawn()
     starting = controller.start.remote("rollout-0", handshake, cloudpickle.dumps(None), env, [])
     named = "cannot be loaded by rollout-0: ModuleNotFoundError: No module named 'only_here'"
@@ -213,7 +213,7 @@ def test_the_watchdog_tells_a_busy_process_from_a_frozen_one(attached):
 def test_later_hosts_get_weights_from_earlier_ones_and_from_the_learner_if_those_are_lost(attached):
     import ray
 
-    from slicerl.cluster.buffer import DriverEnd
+    from slicerl.cluster.buffer import DriverBufferClient
     from slicerl.cluster.object_store import ObjectStore
 
     @ray.remote(num_cpus=0, max_concurrency=2)
@@ -222,7 +222,7 @@ def test_later_hosts_get_weights_from_earlier_ones_and_from_the_learner_if_those
             return [int(arrays[0].sum()) for arrays in ObjectStore().get(handles)]
 
     async def play():
-        buffer = DriverEnd(Config())
+        buffer = DriverBufferClient(Config())
         await buffer.reset(1)
         handles = [ObjectStore().put([np.full(2**18, value, np.int32)]) for value in (1, 2)]
         originals = [handle.ref for handle in handles]

@@ -32,7 +32,7 @@ def test_a_url_is_stored_and_shown_without_its_secrets(url, cleaned):
     assert str(RunError(f"Lost {url}, for good")) == f"Lost {cleaned}, for good"
 
     config = settings.build({"env.train": url, "env.task_args": {"urls": [url]}})
-    stored = json.loads(json.dumps(settings.as_plain(config)))["env"]
+    stored = json.loads(json.dumps(settings.as_record(config)))["env"]
     assert (stored["train"], stored["task_args"]) == (cleaned, {"urls": [cleaned]})
     assert config.env.train == url
 

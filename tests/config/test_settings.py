@@ -322,7 +322,7 @@ def test_an_optimizer_is_a_mapping_that_flags_merge_over(tmp_path, text, flags, 
     (tmp_path / "a.yaml").write_text(text)
     config = load(tmp_path / "a.yaml", *shlex.split(flags))
     assert config.learner.optimizer == expected
-    assert settings.flatten(settings.as_plain(config))["learner.optimizer"] == expected
+    assert settings.flatten(settings.as_record(config))["learner.optimizer"] == expected
 
 
 @pytest.mark.parametrize(
@@ -343,7 +343,7 @@ def test_an_optimizer_object_is_kept_and_stored_by_name():
     own = types.SimpleNamespace(init=None, update=None)
     config = settings.build({"learner.optimizer": own})
     assert config.learner.optimizer is own
-    assert settings.as_plain(config)["learner"]["optimizer"] == "SimpleNamespace"
+    assert settings.as_record(config)["learner"]["optimizer"] == "SimpleNamespace"
     with pytest.raises(slicerl.InputError, match="Keep to numbers"):
         settings.build({"learner.optimizer": {"type": "muon", "lr_schedule": own}})
 

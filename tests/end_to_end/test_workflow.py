@@ -17,7 +17,7 @@ from slicerl.config import settings
 from slicerl.driver import debug
 from slicerl.driver.evaluation import of_run
 from slicerl.driver.experiment import Experiment
-from slicerl.envs.registry import make_env
+from slicerl.envs.tasks import make_env
 from tests import letters, runs
 from tests.rundir import stored
 from tests.runs import command

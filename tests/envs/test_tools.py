@@ -5,9 +5,9 @@ import time
 import pytest
 
 import slicerl
-from slicerl.chat.template import Template
+from slicerl.chat.template import ChatTemplate
 from slicerl.chat.tool_calls import ANY_SYNTAX
-from slicerl.envs.builtin.calculator import calculate
+from slicerl.envs.tasks import calculate
 from slicerl.envs.tools import tool_schema
 from slicerl.rollout.grading import GradingPool
 
@@ -93,7 +93,7 @@ def test_lone_surrogates_are_replaced_in_arguments_and_results():
 
 
 def test_a_template_that_wants_ids_and_alternating_roles():
-    template = Template(STRICT_TEMPLATE, None, {}, slicerl.ModelConfig())
+    template = ChatTemplate(STRICT_TEMPLATE, None, {}, slicerl.ModelConfig())
     prompts = []
 
     class Rendering(Scripted):

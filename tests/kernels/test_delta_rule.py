@@ -56,7 +56,7 @@ def each_by_itself(mask, inputs, filters):
 
 
 def test_a_packed_row_gives_each_sequence_what_it_would_get_alone(monkeypatch):
-    monkeypatch.setattr(delta_rule, "DELTA_STRETCH", 3)
+    monkeypatch.setattr(delta_rule, "DELTA_REMAT_CHUNKS", 3)
     inputs, filters = case(75)
     in_chunks = functools.partial(delta_rule.packed_row, chunk=8)
     found, wanted = jax.jit(in_chunks), jax.jit(each_by_itself)

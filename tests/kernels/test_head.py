@@ -10,7 +10,7 @@ import pytest
 
 from slicerl.kernels.head import sliced_logprobs, tiled_logprobs
 from slicerl.kernels.interface import Targets
-from slicerl.learner.spec import LearnerSpec
+from slicerl.learner.programs import LearnerSpec
 from slicerl.model.decoder import PolicyLogits
 from slicerl.model.families import FAMILIES
 from tests import engines, tiny

@@ -11,13 +11,13 @@ from jax.sharding import AbstractDevice, AbstractMesh
 
 from slicerl.kernels.choice import SETS
 from slicerl.kernels.interface import (
-    BLANK,
+    ZERO_STATE,
     Contexts,
     DeltaFilters,
     DeltaInputs,
     DeltaState,
     NewTokens,
-    Places,
+    StateIndices,
 )
 from slicerl.kernels.tpu import TpuKernels
 from slicerl.kernels.tpu.paged_attention import append_tokens
@@ -54,7 +54,7 @@ class Case:
     def attending(self, make_metadata, *more):
         def attend(q, cache, contexts):
             metadata = make_metadata(contexts, self.page, *more, self.window)
-            return self.kernels.cached_attention(q, cache, metadata, self.sinks)
+            return self.kernels.paged_attention(q, cache, metadata, self.sinks)
 
         return attend
 
@@ -63,7 +63,11 @@ class Case:
         lengths[4] = PAGES * self.page - 3
         contexts = Contexts(self.pages, np.arange(5, dtype=np.int32), lengths)
         shared = np.int32([SHARED, SHARED, SHARED, 1, 0])
-        return self.attending(self.kernels.decode_reads, shared, SHARED), self.queries(5), contexts
+        return (
+            self.attending(self.kernels.decode_metadata, shared, SHARED),
+            self.queries(5),
+            contexts,
+        )
 
     def prefilling(self):
         """One chunk crosses from a block into the next, and each from a tile into the next."""
@@ -71,7 +75,11 @@ class Case:
         sequence = [number for number, positions in chunks.items() for _ in positions]
         lengths = [position + 1 for positions in chunks.values() for position in positions]
         contexts = Contexts(self.pages, np.int32([*sequence, 0, 0]), np.int32([*lengths, 0, 0]))
-        return self.attending(self.kernels.prefill_reads), self.queries(len(lengths) + 2), contexts
+        return (
+            self.attending(self.kernels.prefill_metadata),
+            self.queries(len(lengths) + 2),
+            contexts,
+        )
 
     def check(self, attend, q, contexts):
         cache = np.array(self.cache, np.float32)
@@ -143,7 +151,7 @@ def test_sequences_of_any_lengths_can_share_pages_on_a_cpu():
     rows = case.random.randint(0, 5, 16)
     lengths = case.random.randint(0, PAGES * case.page, 16).astype(np.int32)
     contexts = Contexts(case.pages[rows], np.arange(16, dtype=np.int32), lengths)
-    attend = case.attending(case.kernels.decode_reads, np.zeros(16, np.int32), 0)
+    attend = case.attending(case.kernels.decode_metadata, np.zeros(16, np.int32), 0)
     case.check(attend, case.queries(16), contexts)
 
 
@@ -152,7 +160,7 @@ def test_the_cpus_attention_is_right_at_every_length():
     lengths = np.arange(PAGES * case.page + 1, dtype=np.int32)
     contexts = Contexts(case.pages[[4] * len(lengths)], np.arange(len(lengths)), lengths)
     shared = np.clip((lengths - 1) // case.page, 0, 2)
-    attend = case.attending(case.kernels.decode_reads, shared, SHARED)
+    attend = case.attending(case.kernels.decode_metadata, shared, SHARED)
     case.check(attend, case.queries(len(lengths)), contexts)
 
 
@@ -168,7 +176,7 @@ def test_on_a_cpu_a_tokens_bits_depend_neither_on_its_slot_nor_on_its_neighbours
     @jax.jit
     def attend(q, pages, lengths, shared):
         contexts = Contexts(pages, slots, lengths)
-        return case.attending(case.kernels.decode_reads, shared, SHARED)(q, case.cache, contexts)
+        return case.attending(case.kernels.decode_metadata, shared, SHARED)(q, case.cache, contexts)
 
     together = np.asarray(attend(q, case.pages[rows], lengths, shared))
     for slot in slots:
@@ -188,7 +196,7 @@ def test_on_a_cpu_scores_far_apart_give_exact_zeros_and_a_nan_is_passed_on():
 
     @jax.jit
     def attend(q, cache, contexts):
-        return kernels.cached_attention(q, cache, kernels.prefill_reads(contexts, 16))
+        return kernels.paged_attention(q, cache, kernels.prefill_metadata(contexts, 16))
 
     found = attend(q, cache, Contexts(np.int32([[1]]), np.int32([0]), np.int32([3])))
     np.testing.assert_array_equal(found.ravel(), [2, 4, np.nan])
@@ -220,7 +228,7 @@ def test_the_tpus_delta_step_forks_and_advances_states_in_their_pool(key_heads, 
     pool = DeltaState(noise(7, key_heads, 3, 512), noise(7, key_heads, 2, 128, 128))
     pool = jax.tree.map(lambda array: array.at[0].set(np.nan), pool)
     # Two fork one state, one is idle, one goes on in its place and one begins.
-    indices = Places(np.int32([2, 2, BLANK, 4, BLANK]), np.int32([1, 6, 0, 4, 3]))
+    indices = StateIndices(np.int32([2, 2, ZERO_STATE, 4, ZERO_STATE]), np.int32([1, 6, 0, 4, 3]))
     monkeypatch.setattr(TpuKernels, "interpret", LIKE_A_TPU)
     found, expected = (
         jax.jit(engines.make_kernels(name).decoding_delta)(inputs, filters, pool, indices)

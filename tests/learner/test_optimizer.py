@@ -14,7 +14,7 @@ from slicerl.checkpoints.store import Checkpoint
 from slicerl.devices.hardware import SliceType
 from slicerl.learner.engine import LearnerEngine
 from slicerl.learner.programs import LearnerPrograms, LearnerSpec
-from slicerl.learner.sizes import estimate_of, learner_sizes
+from slicerl.learner.sizes import learner_sizes, memory_estimate
 from slicerl.model.architecture import Architecture
 from slicerl.preflight.settings import check_recipe, check_settings
 from slicerl.weights.loading import tensor_shape
@@ -183,7 +183,7 @@ def test_the_estimate_counts_larger_state_and_all_of_that_is_sharded(model, kind
             np.prod(array.sharding.shard_shape(array.shape)) * array.dtype.itemsize
             for array in programs.moments.values()
         )
-        return np.array([estimate_of(job, hardware, learner_sizes(job, hardware)).state, real])
+        return np.array([memory_estimate(job, hardware, learner_sizes(job, hardware)).state, real])
 
     estimated, real = state_bytes({"type": kind}) - state_bytes(None)
     assert estimated == pytest.approx(real, rel=0.1)

@@ -9,8 +9,7 @@ from openai import AsyncOpenAI
 
 from slicerl import reply_with_tools
 from slicerl.chat import harmony
-from slicerl.chat.replies import read_reply, read_unfinished
-from slicerl.chat.tool_calls import ToolCall
+from slicerl.chat.tool_calls import ToolCall, read_reply, read_unfinished
 from tests import engines
 from tests.chat import families
 from tests.chat.families import FAMILIES, TOOLS
@@ -80,7 +79,7 @@ def test_calls_that_the_template_renders_are_read_back(chat_of, name, text):
         chat.render([QUESTION], tools)
     )
     reply = harmony.as_tagged(reply) if name == "harmony" else reply
-    said = read_reply(reply, tools, chat.call_form.syntax)
+    said = read_reply(reply, tools, chat.call_format.syntax)
     assert (said.calls, said.content, said.broken_calls) == (tuple(calls), "", 0)
 
 
@@ -123,7 +122,7 @@ def test_an_agent_that_respells_the_calls_and_drops_the_thinking_extends_one_tra
 
     # After the sampled call come the very tokens that the template has after its own.
     chat = engines.make_job(model_of(name)).chat()
-    history = [chat.call_form.for_template(message) for message in episode.messages[:3]]
+    history = [chat.call_format.for_template(message) for message in episode.messages[:3]]
     added = list(requests[1].tokens[len(requests[0].tokens) + len(replies[0]) - 1 :])
     assert chat.encode(history, TOOLS)[-len(added) :] == added
 
@@ -178,7 +177,7 @@ def test_a_forced_call_is_begun_in_the_prompt_and_only_its_rest_is_trained(model
     ],
 )
 def test_a_call_in_another_family_s_form_is_text(chat_of, name, foreign):
-    said = read_reply(foreign, TOOLS, chat_of(name).call_form.syntax)
+    said = read_reply(foreign, TOOLS, chat_of(name).call_format.syntax)
     assert (said.calls, said.content) == ((), foreign)
 
 
@@ -198,7 +197,7 @@ def test_a_template_that_drops_thinking_after_a_new_question_begins_a_new_trace(
 
 @pytest.mark.parametrize("name", ["qwen3", "qwen3.5", "llama3", "mistral"])
 def test_what_is_streamed_is_always_a_start_of_the_whole(chat_of, name):
-    syntax = chat_of(name).call_form.syntax
+    syntax = chat_of(name).call_format.syntax
     pieces = ["<think>", "</think>", " ", "\n", "a < b", "{x}", "[1]", "word " * 9, "{", "<"]
     pieces += [FAMILIES[name].call, families.JSON]
     generator = random.Random(0)

@@ -6,11 +6,11 @@ import math
 import numpy as np
 
 from slicerl.checkpoints import tensors
+from slicerl.checkpoints.journal import Journal
 from slicerl.checkpoints.resume import check_resume, identity
 from slicerl.checkpoints.store import Checkpoint
 from slicerl.rundir.claim import Claim
 from slicerl.rundir.history import History
-from slicerl.rundir.journal import Journal
 from slicerl.types import Piece, Problem
 from slicerl.weights import pieces
 from tests import engines

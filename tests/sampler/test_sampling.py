@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from slicerl.kernels.interface import EXCLUDED
+from slicerl.kernels.interface import MASK_VALUE
 from slicerl.model.decoder import PolicyLogits
 from slicerl.sampler.sampling import apply_top_k_top_p, sample
 
@@ -52,7 +52,7 @@ def test_top_k_then_top_p():
     logits = jnp.log(jnp.array([[0.1, 0.4, 0.2, 0.3]] * 4))
     kept = (
         apply_top_k_top_p(logits, jnp.array([4, 2, 4, 2]), jnp.array([1.0, 1.0, 0.75, 0.5]))
-        > EXCLUDED
+        > MASK_VALUE
     )
     assert kept.astype(int).tolist() == [[1, 1, 1, 1], [0, 1, 0, 1], [0, 1, 1, 1], [0, 1, 0, 0]]
 
@@ -62,7 +62,7 @@ def test_the_limits_keep_what_a_sort_would():
     scales = random.choice([1e-3, 1, 30], (300, 1))
     logits = scales * random.normal(size=(300, 50)) + random.choice([-9, 0, 9], (300, 1))
     logits = logits.astype(np.float32)
-    logits[:, 45:] = EXCLUDED
+    logits[:, 45:] = MASK_VALUE
     top_k = random.choice([0, 1, 2, 7, 44, 48, 10**6], 300)
     top_p = random.choice([1e-9, 0.31, 0.93, 1], 300).astype(np.float32)
     found = np.asarray(jax.jit(apply_top_k_top_p)(logits, top_k, top_p))
@@ -71,5 +71,5 @@ def test_the_limits_keep_what_a_sort_would():
         masses = np.exp(row[likeliest].astype(np.float64) - row.max())
         before = (masses.cumsum() - masses) / masses.sum()
         kept = likeliest[(before < p) | (p == 1)]
-        assert set(np.flatnonzero(limited > EXCLUDED)) == set(kept)
+        assert set(np.flatnonzero(limited > MASK_VALUE)) == set(kept)
         np.testing.assert_array_equal(limited[kept], row[kept])

@@ -7,7 +7,7 @@ import pytest
 from slicerl.devices.hardware import MeshShape
 from slicerl.devices.mesh import build_mesh
 from slicerl.driver.debug import LocalStore
-from slicerl.learner.engine import LearnerEngine, cuts_of
+from slicerl.learner.engine import LearnerEngine, tensor_parallel_cuts
 from slicerl.model.skeleton import Skeleton
 from slicerl.types import TPShard
 from slicerl.weights import loading, pieces, published, shards
@@ -38,7 +38,7 @@ def test_a_host_fetches_exactly_the_bytes_that_its_chip_holds(job, learner_mesh)
     files = pieces.from_model_files(job.source.tensors())
     learner = Skeleton(job.architecture, stacked=True)
     weights = loading.load(files, learner.leaves, targets_on(learner, learner_mesh, fsdp=True))
-    cuts = cuts_of(learner.leaves.values(), chips=2)
+    cuts = tensor_parallel_cuts(learner.leaves.values(), chips=2)
     held = shards.local_shards(weights, learner.leaves)
     chunks = published.to_store(held, LocalStore(), cuts, limit=2000)
 
@@ -61,7 +61,7 @@ def test_a_key_value_head_is_never_split_between_tp_shards(job):
     leaves = Skeleton(job.architecture, stacked=True).leaves.values()
     attention = job.architecture.attention
     assert attention.heads > attention.kv_heads
-    cuts = cuts_of(leaves, chips=attention.heads)
+    cuts = tensor_parallel_cuts(leaves, chips=attention.heads)
     assert cuts["model.layers.0.self_attn.q_proj.weight"].parts == attention.heads
     assert cuts["model.layers.0.self_attn.k_proj.weight"].parts == attention.kv_heads
     assert cuts["model.layers.0.self_attn.o_proj.weight"].dimension == 1

@@ -21,9 +21,9 @@ from slicerl.chat.messages import (
     with_reply,
     with_text_content,
 )
-from slicerl.chat.template import CallFormat, Template, Tools, probe_call_format
+from slicerl.chat.template import CallFormat, ChatTemplate, Tools, probe_call_format
 from slicerl.chat.tokenizer import load_tokenizer, read_json, read_stop_ids
-from slicerl.chat.tool_calls import Said, Schema
+from slicerl.chat.tool_calls import ParsedReply, Schema
 from slicerl.config import ModelConfig
 from slicerl.errors import InputError
 from slicerl.types import Message, well_formed
@@ -61,12 +61,12 @@ class Chat:
         own = self.tokenizer.chat_template
         own = own if isinstance(own, dict) else {"default": own}
         special = self.tokenizer.special_tokens_map
-        self.own_template = Template(
+        self.own_template = ChatTemplate(
             own.get("default") or None, own.get("tool_use"), special, config
         )
         template = read_template(config) if template is None else template
         if template is not None or config.chat_template == _NO_TEMPLATE:
-            self.template = Template(template, None, special, config)
+            self.template = ChatTemplate(template, None, special, config)
         elif self.own_template.text is not None:
             self.template = self.own_template
         else:
@@ -81,7 +81,7 @@ class Chat:
         self.bos_id = self._find_bos()
 
     @functools.cached_property
-    def call_form(self) -> CallFormat:
+    def call_format(self) -> CallFormat:
         """How the template writes tool calls and thinking."""
         return probe_call_format(self.template)
 
@@ -104,7 +104,7 @@ class Chat:
     def render(
         self, messages: Sequence[Message], tools: Tools = None, *, open_reply: bool = True
     ) -> str:
-        """Returns the text that the model sees. See `Template.render` for `open_reply`."""
+        """Returns the text that the model sees. See `ChatTemplate.render` for `open_reply`."""
         return self._with_one_bos(self.template.render(messages, tools, open_reply=open_reply))
 
     def opened_thinking(self, messages: Sequence[Message], tools: Tools = None) -> str:
@@ -144,7 +144,7 @@ class Chat:
         )
         return batch["input_ids"]
 
-    def tokenize_within(self, text: str, after_ids: Sequence[int] = ()) -> list[int]:
+    def tokenize_continuation(self, text: str, after_ids: Sequence[int] = ()) -> list[int]:
         """Tokenizes text that continues a sequence.
 
         A tokenizer may add a space at the start of a text, so the text is tokenized after the one
@@ -161,9 +161,9 @@ class Chat:
         A reply that `continues` a message keeps its leading space, which some tokenizers strip.
         """
         body, _ = self.split_stop(ids)
-        return self.spell_within(body) if continues else self._decode_all(body)
+        return self.decode_continuation(body) if continues else self._decode_all(body)
 
-    def spell_within(self, ids: list[int]) -> str:
+    def decode_continuation(self, ids: list[int]) -> str:
         """Decodes ids that continue a text.
 
         A tokenizer may strip a space at the start of a text, so the ids are decoded after a stop
@@ -203,9 +203,9 @@ class Chat:
         answered = with_reply(before, self.decode(reply_ids, continues=bool(prefill(before))))
         added = self._added_to_reply(before, answered, after, tools)
         if added is not None:
-            return [*map(int, seen), *body, *self.tokenize_within(added)]
+            return [*map(int, seen), *body, *self.tokenize_continuation(added)]
 
-        written = self.render(before, tools) + self.spell_within(body)
+        written = self.render(before, tools) + self.decode_continuation(body)
         text = self.render(after, tools)
         if not text.startswith(written):
             return self.encode(after, tools)
@@ -222,7 +222,7 @@ class Chat:
             is_unedited = answer.get("content") == answered[-1]["content"]
             if not (is_closed or is_unedited) or new.lstrip().startswith(stop_text):
                 return self.encode(after, tools)
-        return [*map(int, seen), *body, *stop, *self.tokenize_within(new, after_ids=stop)]
+        return [*map(int, seen), *body, *stop, *self.tokenize_continuation(new, after_ids=stop)]
 
     def _added_to_reply(
         self,
@@ -315,7 +315,7 @@ def ids_after_calls(
     before: Sequence[Message],
     after: Sequence[Message],
     tools: Sequence[Schema] | None,
-    reply: Said,
+    reply: ParsedReply,
     *,
     has_stopped: bool,
 ) -> list[int] | None:
@@ -328,7 +328,7 @@ def ids_after_calls(
 
     Returns None if the template changes more than spaces, empty thinking and the calls' spelling.
     """
-    stop_texts = (chat.spell_within([stop]) for stop in chat.stop_ids)
+    stop_texts = (chat.decode_continuation([stop]) for stop in chat.stop_ids)
     stops = re.compile("|".join(re.escape(stop) for stop in stop_texts if stop))
     prompt = chat.render(before, tools)
     text = chat.render(after, tools)
@@ -347,7 +347,7 @@ def ids_after_calls(
         return None
 
     (stop,) = chat.tokenize([end[0]])
-    rest = chat.tokenize_within(text[end.end() :], after_ids=stop[-1:])
+    rest = chat.tokenize_continuation(text[end.end() :], after_ids=stop[-1:])
     return rest if has_stopped else [*stop, *rest]
 
 

@@ -32,7 +32,7 @@ class _RenderedTurn:
         return self.context + self.reply
 
 
-class Demonstrator:
+class DemonstrationEncoder:
     """Turns conversations into fine-tuning examples: token ids, and which of them to train on."""
 
     def __init__(self, chat: Chat) -> None:
@@ -51,7 +51,7 @@ class Demonstrator:
         usual = eos if eos in chat.stop_tokens else longest_first[0]
         self._end_of_turn = self.written_end or usual
 
-    def of_conversation(self, messages: Sequence[Message], tools: Tools) -> tuple[Example, ...]:
+    def encode_conversation(self, messages: Sequence[Message], tools: Tools) -> tuple[Example, ...]:
         """Returns the examples that train on every reply of the assistant."""
         turns = []
         for index in reply_positions(messages):
@@ -66,7 +66,7 @@ class Demonstrator:
             )
         return tuple(map(self._tokenize, self._sequences(turns)))
 
-    def of_reply(self, prompt: Sequence[Message], reply: Message, tools: Tools) -> Example:
+    def encode_reply(self, prompt: Sequence[Message], reply: Message, tools: Tools) -> Example:
         """Returns the example that trains on `reply` alone.
 
         If the prompt ends with a message of the assistant, the reply continues that message.
@@ -152,12 +152,14 @@ class Demonstrator:
         position = 0
         for turn in sequence:
             if tokens:
-                context = self._chat.tokenize_within(turn.context[position:], after_ids=tokens[-1:])
+                context = self._chat.tokenize_continuation(
+                    turn.context[position:], after_ids=tokens[-1:]
+                )
             else:
                 context = self._chat.encode_raw(turn.context)
             stop = self._stop_pattern.search(turn.reply)
             assert stop
-            reply = self._chat.tokenize_within(turn.reply[: stop.start()])
+            reply = self._chat.tokenize_continuation(turn.reply[: stop.start()])
             reply.append(self._chat.stop_tokens[stop[0]])
             tokens += context + reply
             trained += [False] * len(context) + [True] * len(reply)

@@ -25,7 +25,7 @@ from slicerl.chat.messages import (
     is_continued,
     with_text_content,
 )
-from slicerl.chat.tool_calls import ANY_SYNTAX, SYNTAXES, Syntax, ToolCall, find_calls
+from slicerl.chat.tool_calls import ANY_SYNTAX, SYNTAXES, CallSyntax, ToolCall, find_calls
 from slicerl.config import ModelConfig
 from slicerl.errors import InputError
 from slicerl.types import Message, well_formed
@@ -72,7 +72,7 @@ _GRANITE_MARKER = "<|tool_call|>"
 log = logging.getLogger(__name__)
 
 
-class Template:
+class ChatTemplate:
     """A Jinja chat template, with the variables that it is rendered with.
 
     `text` is the Jinja source, or None for raw text with no turn markers. `tool_text` replaces it
@@ -317,7 +317,7 @@ class CallFormat:
     The defaults describe a template that writes no calls.
     """
 
-    syntax: Syntax = ANY_SYNTAX
+    syntax: CallSyntax = ANY_SYNTAX
     before_name: str = '<tool_call>\n{"name": "'
     """The text of a calling reply before the tool's name."""
     after_name: str = '", "arguments":'
@@ -349,7 +349,7 @@ class CallFormat:
         return "\n".join(f"<tool_call>\n{call}\n</tool_call>" for call in written)
 
 
-def probe_call_format(template: Template) -> CallFormat:
+def probe_call_format(template: ChatTemplate) -> CallFormat:
     """Finds a template's format for tool calls by rendering a made-up call."""
     try:
         prompt = template.render([_PROBE_QUESTION], _PROBE_TOOLS)
@@ -358,7 +358,7 @@ def probe_call_format(template: Template) -> CallFormat:
     reply = _render_probe_call(template, prompt, {})
     if _PROBE_NAME not in reply:
         if _GRANITE_MARKER in prompt:
-            syntax = Syntax(ANY_SYNTAX.kinds, _GRANITE_MARKER)
+            syntax = CallSyntax(ANY_SYNTAX.kinds, _GRANITE_MARKER)
             return CallFormat(syntax=syntax, before_name=_GRANITE_MARKER + '[{"name": "')
         return CallFormat()
 
@@ -373,7 +373,7 @@ def probe_call_format(template: Template) -> CallFormat:
     )
 
 
-def _render_probe_call(template: Template, prompt: str, extra_fields: Message) -> str:
+def _render_probe_call(template: ChatTemplate, prompt: str, extra_fields: Message) -> str:
     """Returns what the template writes after `prompt` for the made-up call, or ""."""
     call = {"id": "probe0000", "type": "function", "function": vars(_PROBE_CALL)}
     message = {"role": "assistant", "content": "", "tool_calls": [call], **extra_fields}
@@ -385,7 +385,7 @@ def _render_probe_call(template: Template, prompt: str, extra_fields: Message) -
     return ""
 
 
-def _syntax_of(reply: str) -> Syntax:
+def _syntax_of(reply: str) -> CallSyntax:
     """Returns the syntax that parses the made-up call out of `reply`."""
     content = CLOSING.split(reply)[-1].strip()
     for kind in SYNTAXES:
@@ -393,7 +393,7 @@ def _syntax_of(reply: str) -> Syntax:
             marker = content.partition("{")[0].strip().removesuffix("[").strip()
         else:
             marker = content.partition("<function=")[0].partition(_PROBE_NAME)[0].strip()
-        syntax = Syntax(frozenset({kind}), marker)
+        syntax = CallSyntax(frozenset({kind}), marker)
         if find_calls(content, _PROBE_TOOLS, syntax) == [_PROBE_CALL]:
             return syntax
     log.warning(
@@ -404,7 +404,7 @@ def _syntax_of(reply: str) -> Syntax:
     return ANY_SYNTAX
 
 
-def _thinking_key(template: Template, prompt: str) -> str | None:
+def _thinking_key(template: ChatTemplate, prompt: str) -> str | None:
     """Returns the field of a message from which the template takes its thinking, if any."""
     for key in THINKING_FIELDS:
         if _PROBE_THINKING in _render_probe_call(template, prompt, {key: _PROBE_THINKING}):

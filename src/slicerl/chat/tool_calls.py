@@ -73,7 +73,7 @@ class BrokenCall:
 
 
 @dataclass(frozen=True)
-class Said:
+class ParsedReply:
     """A reply, split into its thinking, its text and its tool calls.
 
     If there are calls, `content` is the text before the first. A reply whose calls are all broken
@@ -87,7 +87,7 @@ class Said:
 
 
 @dataclass(frozen=True)
-class Syntax:
+class CallSyntax:
     """The forms of text that count as a tool call.
 
     `kinds` are keys of `SYNTAXES`. `marker` is the text that announces a call, such as <tool_call>.
@@ -107,9 +107,9 @@ class Syntax:
     def needs_marker(self) -> bool:
         return self.is_strict and bool(self.marker) and not self.takes_bare_json
 
-    def with_bare_json(self) -> "Syntax":
+    def with_bare_json(self) -> "CallSyntax":
         """Returns this syntax, extended to JSON objects that no marker announces."""
-        return Syntax(self.kinds | {"json"}, self.marker, takes_bare_json=True)
+        return CallSyntax(self.kinds | {"json"}, self.marker, takes_bare_json=True)
 
     def earliest_call(self, text: str) -> int:
         """Returns the first position in `text` at which a call could begin."""
@@ -130,29 +130,29 @@ class Syntax:
         return re.compile("|".join([*starts, f"(?P<marker>{marker})"]))
 
 
-ANY_SYNTAX = Syntax(frozenset(SYNTAXES))
+ANY_SYNTAX = CallSyntax(frozenset(SYNTAXES))
 
 
-def read_reply(text: str, tools: Sequence[Schema] | None, syntax: Syntax) -> Said:
+def read_reply(text: str, tools: Sequence[Schema] | None, syntax: CallSyntax) -> ParsedReply:
     """Splits a finished reply. Calls are looked for only if `tools` are on offer."""
     thinking, content = split_thinking(text)
     if not tools:
-        return Said(content, thinking)
+        return ParsedReply(content, thinking)
     found = _CallParser(content, tools, syntax).read()
     calls = tuple(call for call in found.calls if isinstance(call, ToolCall))
     if calls:
         content = content[: found.start].rstrip().removesuffix(_PYTHON_TAG).rstrip()
-    return Said(content, thinking, calls, len(found.calls) - len(calls))
+    return ParsedReply(content, thinking, calls, len(found.calls) - len(calls))
 
 
 def read_unfinished(
     text: str,
     tools: Sequence[Schema] | None,
-    syntax: Syntax,
+    syntax: CallSyntax,
     stops: Sequence[str],
     *,
     is_plain: bool = False,
-) -> Said:
+) -> ParsedReply:
     """Splits a reply that is still being sampled, for streaming.
 
     The result holds only text that the finished reply will hold too. Anything that could be the
@@ -162,17 +162,17 @@ def read_unfinished(
     held_back = max((_partial_stop_length(text, stop) for stop in stops), default=0)
     text = text[: len(text) - held_back].rstrip()
     if is_plain:
-        return Said(text)
+        return ParsedReply(text)
     if tag := _TAG_START.search(text, max(0, len(text) - _LONGEST_TAG)):
         text = text[: tag.start()]
     thinking, content = split_thinking(text)
     if tools:
         content = content[: syntax.earliest_call(content)].partition(_PYTHON_TAG)[0]
-    return Said(content.rstrip(), thinking)
+    return ParsedReply(content.rstrip(), thinking)
 
 
 def find_calls(
-    reply: str, schemas: Sequence[Schema] = (), syntax: Syntax = ANY_SYNTAX
+    reply: str, schemas: Sequence[Schema] = (), syntax: CallSyntax = ANY_SYNTAX
 ) -> list[ToolCall | BrokenCall]:
     """Returns the tool calls outside any thinking, in order.
 
@@ -211,7 +211,7 @@ class _FoundCalls:
 class _CallParser:
     """Finds the calls in one reply. It only moves forward, so it takes linear time."""
 
-    def __init__(self, text: str, schemas: Sequence[Schema], syntax: Syntax) -> None:
+    def __init__(self, text: str, schemas: Sequence[Schema], syntax: CallSyntax) -> None:
         self._text = text
         self._syntax = syntax
         self._position = 0

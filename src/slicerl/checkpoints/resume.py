@@ -125,7 +125,7 @@ def model_identity(source: ModelSource) -> Record:
 
 def changes(history: History, config: Config, basis: Record) -> list[SettingChange]:
     """Returns what has changed since the run was last started."""
-    now = settings.flatten(as_stored(settings.as_plain(config)))
+    now = settings.flatten(as_stored(settings.as_record(config)))
     return _changes(history, max(history.starts, default=0), now, basis)
 
 

@@ -13,13 +13,13 @@ from collections.abc import Sequence
 from typing import Protocol
 
 from slicerl.algorithms.datums import episode_datums
+from slicerl.checkpoints.journal import Journal
 from slicerl.checkpoints.manager import FOR_GOOD, TO_BE_SCORED
 from slicerl.checkpoints.ranking import Ranking, is_of_evaluation
 from slicerl.checkpoints.store import Checkpoint
 from slicerl.config import Config
 from slicerl.errors import RunError
 from slicerl.rundir.async_writer import AsyncWriter
-from slicerl.rundir.journal import Journal
 from slicerl.rundir.records import Record
 from slicerl.types import Datum, Group
 

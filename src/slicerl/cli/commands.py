@@ -16,9 +16,9 @@ from typing import NoReturn, TextIO
 import click
 
 from slicerl.cli.flags import Flags, SettingsCommand
-from slicerl.config.settings import Flat, public
+from slicerl.config.settings import Flat, redacted
 from slicerl.errors import AlarmError, InputError, RunError, raise_all, without_secrets
-from slicerl.monitor.output import discard, forgiving_output
+from slicerl.monitor.output import discard, ignoring_output_errors
 
 _COUNT = click.IntRange(min=1)
 
@@ -79,7 +79,7 @@ def train(flags: Flags) -> None:
     """Check an experiment, then train. Using the same run_dir again resumes the run."""
     from slicerl.driver import launch
 
-    with forgiving_output():
+    with ignoring_output_errors():
         launch.train(flags.experiment())
 
 
@@ -96,7 +96,7 @@ def check(flags: Flags, as_json: bool) -> None:
         found = check(experiment.values, experiment.env, folder=experiment.folder)
     if as_json:
         findings = summary.as_json(found)
-        print(json.dumps(findings | {"warnings": public(findings["warnings"])}))
+        print(json.dumps(findings | {"warnings": redacted(findings["warnings"])}))
     else:
         if description := summary.describe(found):
             _say(description)
@@ -371,7 +371,7 @@ def _has_reader() -> bool:
 
 
 def _fail(message: object, status: int) -> NoReturn:
-    with forgiving_output():
+    with ignoring_output_errors():
         _say(f"slicerl: {message}", sys.stderr)
     sys.exit(status)
 

@@ -90,7 +90,7 @@ class BufferActor(BufferService, Watched):
             await self.release(worker)
 
 
-class WorkerEnd:
+class WorkerBufferClient:
     """A rollout worker's client of the buffer. Its calls wait out a restart of the actor."""
 
     def __init__(self, actor: ActorHandle) -> None:
@@ -111,7 +111,7 @@ class WorkerEnd:
         )
 
 
-class DriverEnd:
+class DriverBufferClient:
     """The driver's client of the buffer, which also starts and guards the actor.
 
     The learner's calls raise LostError if the actor has died, since its groups are then lost.

@@ -19,12 +19,12 @@ import cloudpickle
 import ray
 
 from slicerl.cluster.calls import HungError, diagnose, outcome
-from slicerl.cluster.handshake import Briefing
+from slicerl.cluster.handshake import Handshake
 from slicerl.cluster.host import EngineCall, HostSpec, Role
 from slicerl.cluster.watchdog import watch
 from slicerl.config import ClusterConfig
 from slicerl.errors import InputError, LostError, RunError, StaleWeightsError
-from slicerl.worker.gang import BULKY
+from slicerl.worker.gang import LARGE_ARGUMENTS
 
 PACED = frozenset({"forward", "teacher_forward", "forward_backward", "optim_step", "run"})
 """The methods that are watched for hangs. Others may wait for storage or the Hub, for any time."""
@@ -69,7 +69,7 @@ class RayGang[Engine]:
         """Runs `watcher` in the background, and ends the gang if it raises."""
         self._guards.append(asyncio.create_task(self._end_on_error(watcher)))
 
-    async def start(self, role: Role, pickled_job: bytes, handshake: Briefing) -> None:
+    async def start(self, role: Role, pickled_job: bytes, handshake: Handshake) -> None:
         """Starts an engine on every host. The first host leads the others."""
         handshakes = [
             member.actor.shake_hands.remote(member.who, handshake) for member in self._members
@@ -86,7 +86,7 @@ class RayGang[Engine]:
     ) -> list[Result]:
         self.check()
         call = EngineCall(method.__name__, args, kwargs)
-        sent = ray.put(call) if method in BULKY and len(self._members) > 1 else call
+        sent = ray.put(call) if method in LARGE_ARGUMENTS and len(self._members) > 1 else call
         calls = [member.actor.call.remote(sent) for member in self._members]
         size = _argument_bytes(call) if call.method in PACED else None
         return await self._gather(call.method, calls, size)

@@ -52,7 +52,7 @@ _LOCAL_SUFFIXES = (
 
 
 @dataclass(frozen=True)
-class Briefing:
+class Handshake:
     """The driver's package versions, import path, and settings for the Hub, W&B and buckets."""
 
     versions: dict[str, str]
@@ -63,7 +63,7 @@ class Briefing:
     variables: dict[str, str] = field(repr=False)
 
     @staticmethod
-    def of_driver(*, compare_source: bool) -> "Briefing":
+    def of_driver(*, compare_source: bool) -> "Handshake":
         """Returns the handshake of this process.
 
         A local run compares no source, since its one copy may be edited while it runs.
@@ -74,7 +74,7 @@ class Briefing:
         if token := get_token():  # It may come from `hf auth login`.
             variables["HF_TOKEN"] = token
         path = [entry for entry in sys.path if os.path.isabs(entry)]
-        return Briefing(_versions(compare_source), compare_source, path, variables)
+        return Handshake(_versions(compare_source), compare_source, path, variables)
 
     def adopt(self, who: str) -> None:
         """Raises InputError if this process's versions differ, and else takes on the settings.

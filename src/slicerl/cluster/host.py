@@ -16,7 +16,7 @@ from ray.util.tpu import get_tpu_coordinator_env_vars
 
 from slicerl.cluster import ray_compat
 from slicerl.cluster.calls import reporting
-from slicerl.cluster.handshake import Briefing, unpack
+from slicerl.cluster.handshake import Handshake, unpack
 from slicerl.cluster.object_store import ObjectStore
 from slicerl.cluster.watchdog import Watched
 from slicerl.config import ClusterConfig
@@ -62,7 +62,7 @@ class EngineCall:
 class Host(Watched):
     """One host of a gang. The gang calls `shake_hands` and `start` once, and then `call`."""
 
-    def shake_hands(self, who: str, handshake: Briefing) -> tuple[str, int]:
+    def shake_hands(self, who: str, handshake: Handshake) -> tuple[str, int]:
         """Adopts the handshake. Returns an address and a free port at which it could be leader."""
         self._who = who
         handshake.adopt(who)

@@ -4,10 +4,10 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-from slicerl.cluster.buffer import WorkerEnd
+from slicerl.cluster.buffer import WorkerBufferClient
 from slicerl.cluster.calls import reporting
 from slicerl.cluster.gang import Member, RayGang
-from slicerl.cluster.handshake import Briefing, unpack
+from slicerl.cluster.handshake import Handshake, unpack
 from slicerl.cluster.watchdog import Watched
 from slicerl.concurrency import until_done
 from slicerl.sampler.client import SamplerHost
@@ -17,7 +17,7 @@ class Controller(Watched):
     """The Ray actor that holds a `RolloutWorker`. Users' code runs in its child processes."""
 
     async def start(
-        self, name: str, handshake: Briefing, job: bytes, env: bytes, members: Sequence[Member]
+        self, name: str, handshake: Handshake, job: bytes, env: bytes, members: Sequence[Member]
     ) -> None:
         self._name = name
         handshake.adopt(name)
@@ -32,7 +32,7 @@ class Controller(Watched):
         # After the handshake, since clients of the Hub and of buckets read variables on import.
         from slicerl.rollout.controller import RolloutWorker
 
-        end: Any = WorkerEnd(buffer)
+        end: Any = WorkerBufferClient(buffer)
         with reporting(self._name):
             worker = RolloutWorker(self._name, self._job, self._env, self._gang, end)
             await until_done(worker.run(), self._gang.failure())

@@ -22,7 +22,7 @@ from slicerl.cluster.inventory import Node, Slice, choose, describe, slices_in
 from slicerl.cluster.ray_compat import on_kuberay
 from slicerl.devices.hardware import SliceType
 from slicerl.errors import LostError, RunError
-from slicerl.monitor.text import counted
+from slicerl.monitor.text import plural
 
 SICK_KEY = "slicerl/sick/"
 """This and a slice's id is the key that marks it sick in Ray's store, for infra/clean_up.py."""
@@ -72,7 +72,7 @@ class _SliceRequest:
     """The description of the cluster in the last message about this wait."""
 
     def __str__(self) -> str:
-        return f"{counted(self.count, f'{self.kind.name} slice')} for {self.who}"
+        return f"{plural(self.count, f'{self.kind.name} slice')} for {self.who}"
 
 
 class SliceAllocator:

@@ -19,10 +19,11 @@ import ray
 from ray.actor import ActorHandle
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from slicerl.cluster.buffer import DriverEnd
+from slicerl.checkpoints.journal import Journal
+from slicerl.cluster.buffer import DriverBufferClient
 from slicerl.cluster.calls import HungError, Options, on_node, outcome
 from slicerl.cluster.gang import FailoverGang, Member, RayGang
-from slicerl.cluster.handshake import Briefing
+from slicerl.cluster.handshake import Handshake
 from slicerl.cluster.host import Host, HostSpec
 from slicerl.cluster.rollout_actor import Controller
 from slicerl.cluster.slices import NoSliceError, Reservation, SliceAllocator
@@ -36,9 +37,8 @@ from slicerl.learner import evaluations
 from slicerl.learner.client import LearnerHost
 from slicerl.learner.controller import Learner
 from slicerl.learner.training import Training
-from slicerl.monitor.text import counted
+from slicerl.monitor.text import plural
 from slicerl.replay.service import BufferService
-from slicerl.rundir.journal import Journal
 from slicerl.rundir.records import Record
 from slicerl.types import Problem
 from slicerl.worker.job import Job
@@ -89,7 +89,9 @@ class _Supervisor:
     def __init__(self, job: Job, env: Environment, journal: Journal | None) -> None:
         self._journal = journal
         self._cluster = dataclasses.replace(job.config.cluster, rollout_workers=job.rollout_workers)
-        self._handshake = Briefing.of_driver(compare_source=self._cluster.learner_slice is not None)
+        self._handshake = Handshake.of_driver(
+            compare_source=self._cluster.learner_slice is not None
+        )
         self._job = cloudpickle.dumps(job)
         self._env = cloudpickle.dumps(env)
         # An evaluation writes nothing.
@@ -98,7 +100,7 @@ class _Supervisor:
         self._placement = _Placement(self._cluster, compile_cache, teacher_slice)
         self._teacher = FailoverGang[LearnerHost]() if teacher_slice else None
         self._teacher_job = job.teacher
-        self.buffer = DriverEnd(job.config)
+        self.buffer = DriverBufferClient(job.config)
         self._placed: set[int] = set()
         """The rollout workers that have hosts at present."""
         self._failures: Counter[tuple[int, int]] = Counter()
@@ -313,7 +315,7 @@ class _Placement:
                 chips = {"resources": {"TPU": host.resources["TPU"]}}
                 members.append(spawn(who, spec, _in_bundle(reservation, spec.rank) | chips))
         names = " and ".join(tpu_slice.name for tpu_slice in slices)
-        where = f"slice{'s' * (len(slices) > 1)} {names} ({counted(hosts, 'host')})"
+        where = f"slice{'s' * (len(slices) > 1)} {names} ({plural(hosts, 'host')})"
         first_host = _in_bundle(reservation, 0)
         return _PlacedWorker(where, members, first_host, lambda: self._slices.watch(reservation))
 

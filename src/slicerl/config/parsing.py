@@ -14,7 +14,7 @@ import yaml
 
 from slicerl.errors import InputError
 
-MOST_BYTES = 2**20
+MAX_BYTES = 2**20
 _MAX_LEVELS = 100
 """The limit on nesting. Parsers, pickle and templates all recurse, and would run out of stack."""
 
@@ -40,7 +40,7 @@ def parse(name: str, text: str | bytes, *, as_text: bool = False) -> object:
 
     With `as_text`, every scalar but null, true and false stays the text that was written.
     """
-    if len(text) > MOST_BYTES:
+    if len(text) > MAX_BYTES:
         raise _too_large(name)
     loader = _TextLoader if as_text else _Loader
     try:
@@ -131,7 +131,7 @@ class _Loader(yaml.SafeLoader):
         levels = 1 + max((extent.levels for extent in extents), default=0)
         if levels > _MAX_LEVELS:
             raise _too_deep(self._name)
-        if characters > MOST_BYTES:
+        if characters > MAX_BYTES:
             raise _too_large(f"{self._name}, with its aliases written out,")
         return _Extent(characters, levels)
 
@@ -177,7 +177,7 @@ def _too_deep(name: str) -> InputError:
 
 def _too_large(name: str) -> InputError:
     return InputError(
-        f"{name} is larger than the limit of {MOST_BYTES >> 20} MiB.",
+        f"{name} is larger than the limit of {MAX_BYTES >> 20} MiB.",
         "Keep only settings in it, and put data in a file of its own.",
     )
 

@@ -232,7 +232,7 @@ def build(flat: Flat) -> Config:
     """Returns the `Config` with these values, or raises one error that lists all mistakes."""
     import draccus
 
-    values, errors = sort_out(flat)
+    values, errors = validate(flat)
     raise_all(errors)
     plain = {name: value for name, value in values.items() if SETTINGS[name].is_plain}
     config = draccus.decode(Config, _nest(plain))
@@ -242,7 +242,7 @@ def build(flat: Flat) -> Config:
     return config
 
 
-def sort_out(flat: Flat) -> tuple[Flat, list[InputError]]:
+def validate(flat: Flat) -> tuple[Flat, list[InputError]]:
     """Returns the valid values in their types, and an error for each wrong name or value."""
     values: Flat = {}
     errors = []
@@ -289,22 +289,22 @@ def written(section: Section) -> dict[str, Any]:
     }
 
 
-def as_plain(config: Config) -> dict[str, Any]:
+def as_record(config: Config) -> dict[str, Any]:
     """Returns the settings as JSON data to store: objects by name, and URLs without secrets."""
     flat = flatten(config)
     for name, value in flat.items():
         may_be_object = SETTINGS[name].python_only or name == OPTIMIZER
         if may_be_object and not isinstance(value, dict | None):
             flat[name] = getattr(value, "__qualname__", type(value).__name__)
-    return _nest(public(flat))
+    return _nest(redacted(flat))
 
 
-def public(value: Any) -> Any:
+def redacted(value: Any) -> Any:
     """Returns a copy of nested data, with the secrets removed from each URL in it."""
     if isinstance(value, dict):
-        return {key: public(item) for key, item in value.items()}
+        return {key: redacted(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [public(item) for item in value]
+        return [redacted(item) for item in value]
     return without_secrets(value) if isinstance(value, str) else value
 
 
@@ -401,5 +401,5 @@ def _is_indented_eval_block(name: str, value: object) -> bool:
     """Whether env.eval holds the `eval:` section, which would pass for sets named "every" etc."""
     if name != "env.eval" or not isinstance(value, Mapping) or not value:
         return False
-    _, errors = sort_out({f"eval.{key}": inner for key, inner in value.items()})
+    _, errors = validate({f"eval.{key}": inner for key, inner in value.items()})
     return not errors

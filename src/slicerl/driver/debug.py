@@ -22,7 +22,7 @@ from slicerl.rundir.records import Record
 from slicerl.sampler.client import SamplerHost
 from slicerl.types import Problem
 from slicerl.weights.pieces import empty_aligned
-from slicerl.worker.gang import LENGTHY
+from slicerl.worker.gang import LONG_RUNNING
 from slicerl.worker.job import Job
 
 
@@ -37,7 +37,7 @@ class LocalGang[Engine]:
         self, method: Callable[Concatenate[Engine, P], Result], *args: P.args, **kwargs: P.kwargs
     ) -> list[Result]:
         bound = getattr(self._engine, method.__name__)
-        if method in LENGTHY:
+        if method in LONG_RUNNING:
             return [await asyncio.to_thread(bound, *args, **kwargs)]
         return [await asyncio.wrap_future(self._thread.submit(bound, *args, **kwargs))]
 

@@ -21,7 +21,7 @@ from slicerl.monitor.alarms import warn_of_no_pass
 from slicerl.monitor.comparison import basis
 from slicerl.monitor.metrics import mean_of_sets, set_name, stderr_of_sets
 from slicerl.monitor.progress import describe_evaluation, showing_logs
-from slicerl.monitor.text import number
+from slicerl.monitor.text import format_number
 from slicerl.preflight.check import Findings
 from slicerl.rundir.history import History
 from slicerl.rundir.records import Record
@@ -113,15 +113,15 @@ def describe(result: Record) -> str:
         return "\n".join(lines)
     other = result["against"]
     difference = result["difference"]
-    lines.append(f"\nAgainst {other['model']}, with reward {number(other['reward'])}:")
+    lines.append(f"\nAgainst {other['model']}, with reward {format_number(other['reward'])}:")
     lines.append(f"  {_difference_line(difference)}")
     for name, own in difference.get("sets", {}).items():
         lines.append(f"  {name}: {_difference_line(own)}")
     changes = difference["by_problem"]
     worst = sorted((problem for problem in changes if changes[problem] < 0), key=changes.get)
     for problem in worst[:_WORST_SHOWN]:
-        old = number(other["by_problem"][problem])
-        new = number(result["by_problem"][problem])
+        old = format_number(other["by_problem"][problem])
+        new = format_number(result["by_problem"][problem])
         lines.append(f"  problem {problem} fell from {old} to {new}")
     return "\n".join(lines)
 
@@ -210,7 +210,7 @@ def _difference(other: Record, result: Record, found: Findings) -> Record:
 def _difference_line(difference: Record) -> str:
     if difference["mean"] is None:
         return "no difference can be given: too few problems have a grade on both sides"
-    error = "" if difference["stderr"] is None else f" ± {number(difference['stderr'])}"
+    error = "" if difference["stderr"] is None else f" ± {format_number(difference['stderr'])}"
     return (
         f"difference {difference['mean']:+.3f}{error} on {difference['problems']} problems: "
         f"{difference['better']} better, {difference['worse']} worse"

@@ -95,7 +95,7 @@ def load(path: str | None, overrides: settings.Flat | None = None) -> Experiment
     if not path.lower().endswith(SUFFIXES):
         raise _no_experiment(path)
     try:
-        data = storage.read(path, 0, parsing.MOST_BYTES + 1)
+        data = storage.read(path, 0, parsing.MAX_BYTES + 1)
     except OSError as error:
         reason = error.strerror or "no such file"
         raise InputError(

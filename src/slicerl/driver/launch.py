@@ -12,6 +12,7 @@ from types import ModuleType
 
 from slicerl.checkpoints import resume
 from slicerl.checkpoints.export import own_weights
+from slicerl.checkpoints.journal import Journal
 from slicerl.cluster.connection import connect, warn_if_a_stop_cannot_save
 from slicerl.concurrency import run_blocking, until_done
 from slicerl.config import Config
@@ -29,7 +30,6 @@ from slicerl.preflight.check import Findings, check
 from slicerl.preflight.summary import describe
 from slicerl.replay.schedule import Schedule
 from slicerl.rundir.claim import Claim
-from slicerl.rundir.journal import Journal
 from slicerl.storage import StorageError
 
 _DIVERGED = (

@@ -7,7 +7,7 @@ import signal
 import socket
 from collections.abc import Callable
 
-from slicerl.chat import Chat, read_template
+from slicerl.chat.conversation import Chat, read_template
 from slicerl.checkpoints.export import borrowed_weights
 from slicerl.checkpoints.origins import find_model
 from slicerl.concurrency import until_done

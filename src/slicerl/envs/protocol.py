@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from slicerl.chat.tool_calls import Syntax
+from slicerl.chat.tool_calls import CallSyntax
 from slicerl.types import Message, Problem, Score, Split
 
 
@@ -24,7 +24,7 @@ class Policy(Protocol):
         """The start of the last reply's message, if the prompt had it and `reply` left it out."""
 
     @property
-    def call_syntax(self) -> Syntax:
+    def call_syntax(self) -> CallSyntax:
         """The forms of tool call that count in this model's replies."""
 
     @property

@@ -22,7 +22,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Float32, Int
 
 from slicerl.kernels.interface import (
-    EXCLUDED,
+    MASK_VALUE,
     ChipQueries,
     Contexts,
     KVCache,
@@ -96,7 +96,7 @@ class PartialSoftmax(NamedTuple):
     def empty(shape: tuple[int, ...]) -> "PartialSoftmax":
         """Returns the state before any key, for queries of that shape."""
         column = (*shape[:-1], 1)
-        return PartialSoftmax(jnp.zeros(shape), jnp.full(column, EXCLUDED), jnp.zeros(column))
+        return PartialSoftmax(jnp.zeros(shape), jnp.full(column, MASK_VALUE), jnp.zeros(column))
 
     @staticmethod
     def of_sinks(sinks: Sinks) -> "PartialSoftmax":
@@ -132,7 +132,7 @@ class PagedKernels(XlaKernels):
         """Returns the work items in the form that the set's kernel takes, once for all layers."""
         return items
 
-    def prefill_reads(
+    def prefill_metadata(
         self, contexts: Contexts, page_tokens: int, window: int | None = None
     ) -> list[AttentionPass]:
         sequences, pages = contexts.pages.shape
@@ -143,7 +143,7 @@ class PagedKernels(XlaKernels):
         items = _list_work_items(contexts, 0, pages, per_block, tiling, page_tokens)
         return [self._pass(items, tiling)]
 
-    def decode_reads(
+    def decode_metadata(
         self,
         contexts: Contexts,
         page_tokens: int,
@@ -165,7 +165,7 @@ class PagedKernels(XlaKernels):
         shared = _list_work_items(prompts, 0, max_shared_pages, slots, together, page_tokens)
         return [self._pass(own, alone), self._pass(shared, together)]
 
-    def cached_attention(
+    def paged_attention(
         self,
         q: ChipQueries,
         cache: KVCache,

@@ -22,7 +22,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Float32, Int, PyTree
 
 from slicerl.kernels.interface import DeltaFilters, DeltaInputs, DeltaOutputs, DeltaState
-from slicerl.kernels.shapes import DELTA_CHUNK, DELTA_STRETCH
+from slicerl.kernels.shapes import DELTA_CHUNK, DELTA_REMAT_CHUNKS
 from slicerl.kernels.spans import SequenceSpans
 
 _NORM_EPSILON = 1e-6
@@ -83,10 +83,10 @@ def packed_row(
 
     The scan carries two memories: the one after the last token, and the one after the last shared
     prompt, from which each later reply starts. The chunks are grouped into segments of up to
-    `DELTA_STRETCH`, and the backward pass recomputes one segment at a time.
+    `DELTA_REMAT_CHUNKS`, and the backward pass recomputes one segment at a time.
     """
     length = len(positions)
-    segments = math.ceil(length / (chunk * DELTA_STRETCH))
+    segments = math.ceil(length / (chunk * DELTA_REMAT_CHUNKS))
     grid = segments, math.ceil(length / (chunk * segments)), chunk
 
     def padded(array: Array) -> Array:

@@ -23,7 +23,7 @@ from jaxtyping import Array, Float, Float32, Int
 
 from slicerl.devices.mesh import DATA, MODEL, REPLICA, ROWS, AnyMesh, by_rows
 from slicerl.kernels.interface import Activate, ExpertLinear, ExpertWeights, Hidden
-from slicerl.kernels.shapes import pairs_at_a_time
+from slicerl.kernels.shapes import pairs_per_round
 
 _POOL = "pool"
 
@@ -93,7 +93,7 @@ def sorted_experts(
     ids = routed.expert_ids.ravel()
     order = jnp.argsort(ids, stable=True)
     mlp = functools.partial(_grouped_mlp, gmm, activate, weights)
-    round_size = pairs_at_a_time(len(order), chips)
+    round_size = pairs_per_round(len(order), chips)
     if round_size < len(order):
         return _in_rounds(mlp, routed, order, weights.experts, round_size)
 

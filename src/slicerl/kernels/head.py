@@ -27,7 +27,7 @@ from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Float, Float32, Int
 
 from slicerl.devices.mesh import MODEL, ROWS, AnyMesh, weight_sharding
-from slicerl.kernels.interface import EXCLUDED, Hidden, Targets, TokenScores, ToLogits
+from slicerl.kernels.interface import MASK_VALUE, Hidden, Targets, TokenScores, ToLogits
 from slicerl.kernels.matmul import matmul, transposed
 from slicerl.kernels.shapes import LANES
 
@@ -117,7 +117,7 @@ def sliced_logprobs(
     def summarise(one_slice: tuple[Array, Array]) -> _SliceSummary:
         weight_slice, ids = one_slice
         logits = to_logits(matmul(hidden.astype(targets.hidden.dtype), weight_slice), ids)
-        logits = jnp.where(ids < vocab_size, logits, EXCLUDED)
+        logits = jnp.where(ids < vocab_size, logits, MASK_VALUE)
         logits = jax.lax.with_sharding_constraint(logits, by_vocabulary)
         peak = jax.lax.stop_gradient(logits.max(-1))
         shifted = logits - peak[..., None]
@@ -310,7 +310,7 @@ class _TiledHead:
         logits = self.to_logits(raw, self.ids(number))
         if self.vocab_size % self.slice_ids == 0:
             return logits
-        return jnp.where(self.ids(number) >= number * self.slice_ids, logits, EXCLUDED)
+        return jnp.where(self.ids(number) >= number * self.slice_ids, logits, MASK_VALUE)
 
     def summary(self, number: Array, raw: _Logits, ids: Int[Array, "row token"]) -> _SliceSummary:
         logits = self.logits(number, raw)

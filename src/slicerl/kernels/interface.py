@@ -21,9 +21,9 @@ from jaxtyping import Array, Bool, Float, Float32, Int, PyTree
 from slicerl.devices.mesh import AnyMesh, for_each_row
 from slicerl.kernels.shapes import SHAPES, Shapes
 
-EXCLUDED = -1e30
+MASK_VALUE = -1e30
 """The score or logit of what is masked. It is finite, so that 0 * log 0 is 0, also in gradients."""
-BLANK = -1
+ZERO_STATE = -1
 """An index into a pool of delta-rule states that reads as zeros: a sequence's initial state."""
 
 _TRAINING_OPTIONS: dict[str, dict[str, str | int]] = {
@@ -68,7 +68,7 @@ class Window(NamedTuple):
     positions: Int[Array, "row token"]
 
 
-def windows_at(
+def windows_by_size(
     positions: Int[Array, "row token"], sizes: Iterable[int | None], longest: int
 ) -> dict[int | None, Window | None]:
     """Returns the window of each size, or None for one that covers the `longest` sequence."""
@@ -84,7 +84,7 @@ type KVCache = Float[Array, "page kv_head 2 token head_dim"]
 """One layer's pool of pages, with keys and then values. Page 0 belongs to no sequence."""
 type ChipQueries = Float[Array, "token kv_head group head_dim"]
 """The scaled queries of one chip's batch in prefill or decoding."""
-type Reads = PyTree
+type AttentionMetadata = PyTree
 """What a batch's attention reads, in a form of the set's own. All layers share it."""
 
 
@@ -114,9 +114,9 @@ def pages_spanned(tokens: int, page_tokens: int) -> int:
 
 # Routed experts.
 
-type Choices = Int[Array, "row token choice"]
+type ExpertIds = Int[Array, "row token choice"]
 """The experts that each token goes to. A negative id means none, and costs nothing."""
-type Shares = Float32[Array, "row token choice"]
+type RoutingWeights = Float32[Array, "row token choice"]
 """The weight of each chosen expert's output in the token's sum."""
 type Activate = Callable[[Array, Array], Array]
 """Combines the outputs of an MLP's gate and up projections, element by element."""
@@ -177,21 +177,21 @@ type Delta = Callable[[DeltaInputs, DeltaFilters], DeltaOutputs]
 """The delta rule over tokens whose sequences are already fixed."""
 
 
-class Places(NamedTuple):
+class StateIndices(NamedTuple):
     """Where in a pool each sequence's state is read from, and where its next state is written.
 
     No sequence reads what another writes. Index 0 belongs to no sequence, so idle slots write it.
     """
 
     source: Int[Array, "*sequence"]
-    """`BLANK` for a sequence that has no state yet."""
+    """`ZERO_STATE` for a sequence that has no state yet."""
     target: Int[Array, "*sequence"]
 
     def read(self, pool: PyTree) -> PyTree:
         def read_array(array: Array) -> Array:
             found = array.at[jnp.maximum(self.source, 0)].get(mode="promise_in_bounds")
             state_axes = range(self.source.ndim, found.ndim)
-            return jnp.where(jnp.expand_dims(self.source == BLANK, state_axes), 0, found)
+            return jnp.where(jnp.expand_dims(self.source == ZERO_STATE, state_axes), 0, found)
 
         return jax.tree.map(read_array, pool)
 
@@ -313,7 +313,7 @@ class Kernels(abc.ABC):
             return self.packed_delta(positions)(inputs, for_each_row(filters, len(positions)))
 
         attention = {}
-        for size, window in windows_at(positions, windows, longest).items():
+        for size, window in windows_by_size(positions, windows, longest).items():
             attention[size] = self.packed_attention(visible_until, longest, window)
         return Mixers(attention, delta)
 
@@ -354,8 +354,8 @@ class Kernels(abc.ABC):
     def training_experts(
         self,
         x: Hidden,
-        expert_ids: Choices,
-        routing_weights: Shares,
+        expert_ids: ExpertIds,
+        routing_weights: RoutingWeights,
         weights: ExpertWeights,
         activate: Activate,
     ) -> Hidden:
@@ -410,8 +410,8 @@ class Kernels(abc.ABC):
     def decoding_experts(
         self,
         x: Hidden,
-        expert_ids: Choices,
-        routing_weights: Shares,
+        expert_ids: ExpertIds,
+        routing_weights: RoutingWeights,
         weights: ExpertWeights,
         activate: Activate,
     ) -> Hidden:
@@ -427,23 +427,23 @@ class Kernels(abc.ABC):
         """Applies the language-model head, and returns all logits of each slot."""
 
     @abc.abstractmethod
-    def prefill_reads(
+    def prefill_metadata(
         self, contexts: Contexts, page_tokens: int, window: int | None = None
-    ) -> Reads:
+    ) -> AttentionMetadata:
         """Returns the metadata for a batch that has each sequence's tokens side by side, in order.
 
         With a `window`, a token sees only so many tokens, and no page before those is read.
         """
 
     @abc.abstractmethod
-    def decode_reads(
+    def decode_metadata(
         self,
         contexts: Contexts,
         page_tokens: int,
         shared_pages: Int[Array, " token"],
         max_shared_pages: int,
         window: int | None = None,
-    ) -> Reads:
+    ) -> AttentionMetadata:
         """Returns the metadata for a batch that has one token of each sequence.
 
         `shared_pages` counts the pages of each sequence's prompt, which its neighbours in the batch
@@ -451,11 +451,11 @@ class Kernels(abc.ABC):
         """
 
     @abc.abstractmethod
-    def cached_attention(
+    def paged_attention(
         self,
         q: ChipQueries,
         cache: KVCache,
-        metadata: Reads,
+        metadata: AttentionMetadata,
         sinks: Sinks | None = None,
     ) -> Float32[Array, "token kv_head group head_dim"]:
         """Computes paged attention. The batch's own keys and values are in the cache already."""
@@ -476,6 +476,6 @@ class Kernels(abc.ABC):
 
     @abc.abstractmethod
     def decoding_delta(
-        self, inputs: DeltaInputs, filters: DeltaFilters, pool: DeltaState, indices: Places
+        self, inputs: DeltaInputs, filters: DeltaFilters, pool: DeltaState, indices: StateIndices
     ) -> tuple[DeltaOutputs, DeltaState]:
         """Advances each sequence's state by one token, and returns the outputs and the new pool."""

@@ -13,7 +13,7 @@ TRITON_MIN_DOT_SIZE = 16
 
 DELTA_CHUNK = 64
 """The number of tokens for which the delta rule is solved at once in training."""
-DELTA_STRETCH = 16
+DELTA_REMAT_CHUNKS = 16
 """The delta rule's backward pass recomputes this many chunks at a time, and holds their states."""
 
 _MIN_PAIRS_PER_ROUND = 4096
@@ -39,7 +39,7 @@ class Shapes:
     """Whether attention holds a score for every pair of a row's tokens."""
 
     # Decoding.
-    most_slots: int
+    max_slots: int
     """The most requests that a data-parallel rank runs at once by default."""
     gains_from_width: bool
     """Whether a wider batch decodes more tokens a second."""
@@ -101,7 +101,7 @@ SHAPES = {
         longest_row=2048,
         head_tokens=None,
         holds_all_scores=True,
-        most_slots=64,
+        max_slots=64,
         gains_from_width=True,
         decode_steps=8,
         prefill_tokens=64,
@@ -115,7 +115,7 @@ SHAPES = {
         # The lengths are closest together around the one at which a token costs least.
         shorter_rows=(128, 256, *range(384, 768, 32), 768, 1024, 1280, 1536, 2048),
         head_tokens=None,
-        most_slots=256,
+        max_slots=256,
         gains_from_width=False,
         widest_batch=64,
         narrower_widths=(8, 16, 32),
@@ -132,7 +132,7 @@ SHAPES = {
         longest_row=8192,
         head_tokens=512,
         slices_vocabulary=True,
-        most_slots=256,
+        max_slots=256,
         gains_from_width=True,
         decode_steps=32,
         prefill_tokens=1024,
@@ -150,7 +150,7 @@ SHAPES = {
         row_unit=512,
         longest_row=8192,
         head_tokens=512,
-        most_slots=256,
+        max_slots=256,
         gains_from_width=True,
         decode_steps=32,
         prefill_tokens=1024,
@@ -163,15 +163,12 @@ SHAPES = {
 }
 
 
-TPU_TRAINING = SHAPES["tpu"]
-
-
 def set_name(setting: str, platform: str) -> str:
     """Returns the name of the set that `model.kernels` means. Each platform has its own set."""
     return platform if setting == "auto" else setting
 
 
-def pairs_at_a_time(pairs: int, chips: int) -> int:
+def pairs_per_round(pairs: int, chips: int) -> int:
     """Returns how many (token, expert) pairs a chip computes at once, if `chips` share the experts.
 
     That is twice the chip's share under an even load. A greater load takes more rounds.
@@ -180,7 +177,7 @@ def pairs_at_a_time(pairs: int, chips: int) -> int:
     return min(pairs, max(_MIN_PAIRS_PER_ROUND, with_margin))
 
 
-def masks_of_a_window(window: int, block: int) -> int:
+def max_window_masks(window: int, block: int) -> int:
     """Returns the most distinct blocks of a sliding-window mask that one block of queries meets."""
     # The window reaches into the prompt and into the reply.
     in_view = 2 * (math.ceil(window / block) + 1)

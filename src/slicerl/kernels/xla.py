@@ -20,17 +20,18 @@ from slicerl.devices.mesh import AXES, MODEL, ROWS
 from slicerl.kernels import delta_rule
 from slicerl.kernels.experts import Routed, expert_parallel, sorted_experts
 from slicerl.kernels.interface import (
-    EXCLUDED,
+    MASK_VALUE,
     Activate,
     Attend,
+    AttentionMetadata,
     ChipQueries,
-    Choices,
     Contexts,
     Delta,
     DeltaFilters,
     DeltaInputs,
     DeltaOutputs,
     DeltaState,
+    ExpertIds,
     ExpertWeights,
     Hidden,
     Kernels,
@@ -38,11 +39,10 @@ from slicerl.kernels.interface import (
     KVCache,
     LayerStack,
     NewTokens,
-    Places,
     Queries,
-    Reads,
-    Shares,
+    RoutingWeights,
     Sinks,
+    StateIndices,
     Targets,
     TokenScores,
     ToLogits,
@@ -98,8 +98,8 @@ class XlaKernels(Kernels):
     def training_experts(
         self,
         x: Hidden,
-        expert_ids: Choices,
-        routing_weights: Shares,
+        expert_ids: ExpertIds,
+        routing_weights: RoutingWeights,
         weights: ExpertWeights,
         activate: Activate,
     ) -> Hidden:
@@ -183,8 +183,8 @@ class XlaKernels(Kernels):
     def decoding_experts(
         self,
         x: Hidden,
-        expert_ids: Choices,
-        routing_weights: Shares,
+        expert_ids: ExpertIds,
+        routing_weights: RoutingWeights,
         weights: ExpertWeights,
         activate: Activate,
     ) -> Hidden:
@@ -198,26 +198,26 @@ class XlaKernels(Kernels):
     ) -> Float32[Array, "slot vocab"]:
         return to_logits(matmul(hidden, weight), jnp.arange(len(weight)))
 
-    def prefill_reads(
+    def prefill_metadata(
         self, contexts: Contexts, page_tokens: int, window: int | None = None
-    ) -> Reads:
+    ) -> AttentionMetadata:
         return _pages_to_gather(contexts, page_tokens, window)
 
-    def decode_reads(
+    def decode_metadata(
         self,
         contexts: Contexts,
         page_tokens: int,
         shared_pages: Int[Array, " token"],
         max_shared_pages: int,
         window: int | None = None,
-    ) -> Reads:
+    ) -> AttentionMetadata:
         return _pages_to_gather(contexts, page_tokens, window)
 
-    def cached_attention(
+    def paged_attention(
         self,
         q: ChipQueries,
         cache: KVCache,
-        metadata: Reads,
+        metadata: AttentionMetadata,
         sinks: Sinks | None = None,
     ) -> Float32[Array, "token kv_head group head_dim"]:
         """Gathers a copy of each token's pages, and computes one masked softmax over them."""
@@ -225,7 +225,7 @@ class XlaKernels(Kernels):
         tokens, _, kv_heads, _, _, head_dim = pages.shape
         k, v = pages.transpose(3, 0, 2, 1, 4, 5).reshape(2, tokens, kv_heads, -1, head_dim)
         scores = jnp.einsum("qhgd,qhtd->qhgt", q, k, preferred_element_type=jnp.float32)
-        scores = jnp.where(metadata.is_visible[:, None, None], scores, EXCLUDED)
+        scores = jnp.where(metadata.is_visible[:, None, None], scores, MASK_VALUE)
         if sinks is not None:
             scores = jnp.append(scores, jnp.broadcast_to(sinks, q.shape[:-1])[..., None], -1)
         probs = jax.nn.softmax(scores)[..., : k.shape[2]].astype(v.dtype)
@@ -248,7 +248,7 @@ class XlaKernels(Kernels):
         return delta_rule.prefill_chunk(inputs, filters, state, count)
 
     def decoding_delta(
-        self, inputs: DeltaInputs, filters: DeltaFilters, pool: DeltaState, indices: Places
+        self, inputs: DeltaInputs, filters: DeltaFilters, pool: DeltaState, indices: StateIndices
     ) -> tuple[DeltaOutputs, DeltaState]:
         outputs, states = delta_rule.decode_step(inputs, filters, indices.read(pool))
         return outputs, indices.write(pool, states)
@@ -280,7 +280,7 @@ def _masked_attention(
         distance = query_positions[..., None] - window.positions[:, None]
         mask &= (distance < window.size)[:, None, None]
     scores = jnp.einsum("rqhgd,rthd->rhgqt", q, k, preferred_element_type=jnp.float32)
-    scores = jnp.where(mask, scores, EXCLUDED)
+    scores = jnp.where(mask, scores, MASK_VALUE)
     probs = jax.nn.softmax(scores)
     if sinks is not None:
         # This is the share of the softmax that the sink leaves to the keys.

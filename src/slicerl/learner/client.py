@@ -15,8 +15,8 @@ import numpy as np
 from slicerl.checkpoints.store import Checkpoint
 from slicerl.learner.packing import Microbatch, Packed, pack
 from slicerl.learner.sizes import LearnerSizes
-from slicerl.types import Chunk, Datum, Manifest, Version
-from slicerl.worker.gang import Gang, bulky, lengthy
+from slicerl.types import Datum, Manifest, Version, WeightChunk
+from slicerl.worker.gang import Gang, large_arguments, long_running
 
 
 @dataclass(frozen=True)
@@ -57,16 +57,16 @@ class LearnerHost(Protocol):
 
     def restore(self, checkpoint: Checkpoint | None) -> None: ...
 
-    @bulky
+    @large_arguments
     def forward(self, microbatches: list[Microbatch[np.ndarray]]) -> list[np.ndarray]: ...
 
-    @bulky
+    @large_arguments
     def forward_backward(self, microbatches: list[Microbatch[np.ndarray]]) -> PassMetrics: ...
 
     def teacher_facts(self) -> LearnerFacts:
         """Returns the facts of the teacher on these devices, alone there or beside a learner."""
 
-    @bulky
+    @large_arguments
     def teacher_forward(self, microbatches: list[Microbatch[np.ndarray]]) -> list[np.ndarray]: ...
 
     def learning_rate(self, step: int) -> float | None: ...
@@ -78,13 +78,13 @@ class LearnerHost(Protocol):
     def snapshot(self) -> None:
         """Keeps the current weights for `upload`, in the dtype that the forward pass uses."""
 
-    def upload(self) -> list[Chunk]:
+    def upload(self) -> list[WeightChunk]:
         """Puts this host's shards of the snapshot into the store. No update may overlap it."""
 
     def set_aside(self) -> None:
         """Copies this host's shards of the weights and the optimiser's state to its memory."""
 
-    @lengthy
+    @long_running
     def save(self, folder: str) -> list[str]:
         """Writes what was set aside, and returns the names of this host's files."""
 

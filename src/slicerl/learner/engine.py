@@ -35,7 +35,7 @@ from slicerl.learner.programs import LearnerPrograms, LearnerSpec, MicrobatchSum
 from slicerl.learner.sizes import learner_sizes
 from slicerl.model.skeleton import Leaf, Weights
 from slicerl.sampler.sizes import sampler_sizes
-from slicerl.types import Chunk, Piece
+from slicerl.types import Piece, WeightChunk
 from slicerl.weights import loading, pieces, published, shards
 from slicerl.weights.loading import tensor_shape
 from slicerl.weights.pieces import extent
@@ -60,7 +60,7 @@ class LearnerEngine(Profiled, LearnerHost):
         self._spec = LearnerSpec.of(job)
         self._programs = LearnerPrograms(self._spec, self._kernels, self._sizes.layout)
         published_leaves = [self._programs.leaves[name] for name in self._programs.trained]
-        self._cuts = cuts_of(published_leaves, _sampler_tensor_parallel(job))
+        self._cuts = tensor_parallel_cuts(published_leaves, _sampler_tensor_parallel(job))
         self._set_aside: list[tuple[Piece, np.ndarray]] = []
         self._drop_state()
         self._teacher = self
@@ -146,7 +146,7 @@ class LearnerEngine(Profiled, LearnerHost):
         needs_cast = self._programs.dtype != np.float32
         self._snapshot = self._programs.cast(self._trained) if needs_cast else self._trained
 
-    def upload(self) -> list[Chunk]:
+    def upload(self) -> list[WeightChunk]:
         snapshot, self._snapshot = self._snapshot, {}
         held = shards.local_shards(snapshot, self._programs.leaves)
         # Samplers read the frozen layers of a stack from the model's files, once.
@@ -238,7 +238,7 @@ def _pass_metrics(sums: MicrobatchSums, grad_norm: float) -> PassMetrics:
     )
 
 
-def cuts_of(leaves: Iterable[Leaf], chips: int) -> dict[str, Cut]:
+def tensor_parallel_cuts(leaves: Iterable[Leaf], chips: int) -> dict[str, Cut]:
     """Returns where a sampler's `chips` TP shards divide each tensor, by the tensor's name.
 
     The learner publishes a tensor in those parts, so that a sampler's host fetches only its own.

@@ -29,7 +29,7 @@ from slicerl.kernels.interface import (
     Mixers,
     Queries,
     Sinks,
-    windows_at,
+    windows_by_size,
 )
 from slicerl.learner.packing import Microbatch
 
@@ -133,7 +133,7 @@ def part_mixers(
     row in order, so the chips exchange their parts of all heads for the whole row of a few heads.
     """
     token_indices = parts.token_indices(*batch.tokens.shape)
-    windows = windows_at(batch.positions, window_sizes, longest_sequence)
+    windows = windows_by_size(batch.positions, window_sizes, longest_sequence)
     attention: dict[int | None, Attend] = {}
     for size, window in windows.items():
         attend = kernels.part_attention(batch.visible_until, token_indices, window)

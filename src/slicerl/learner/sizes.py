@@ -13,12 +13,12 @@ from slicerl.devices.hardware import GIB, Hardware, MeshShape, host_memory
 from slicerl.errors import InputError
 from slicerl.kernels.shapes import (
     DELTA_CHUNK,
-    DELTA_STRETCH,
+    DELTA_REMAT_CHUNKS,
     LANES,
     SHAPES,
     Shapes,
-    masks_of_a_window,
-    pairs_at_a_time,
+    max_window_masks,
+    pairs_per_round,
 )
 from slicerl.model.architecture import Architecture
 from slicerl.model.spec import DeltaSpec, ExpertsSpec, LayerSpec, MlpSpec
@@ -71,7 +71,7 @@ class LearnerSizes:
 
 
 @dataclass(frozen=True)
-class Estimate:
+class MemoryEstimate:
     """An estimate of the learner's memory, in bytes for each device."""
 
     job: Job
@@ -187,7 +187,7 @@ class Estimate:
         hidden = self.job.architecture.hidden
         chips = self.layout.expert_parallel * self.mesh.model
         pooled = math.ceil(tokens * self.layout.expert_parallel)
-        pairs = pairs_at_a_time(pooled * experts.chosen, chips)
+        pairs = pairs_per_round(pooled * experts.chosen, chips)
         # The gradient is transposed after the gmm, and with several rounds each adds to a sum.
         copies = (1 if self.job.lora else 3) + (pairs < pooled * experts.chosen)
         weights = copies * sum(map(math.prod, experts.routed(hidden).values())) / chips
@@ -204,8 +204,8 @@ class Estimate:
         per_row = length * channels * ((delta.taps + 2) * self.job.item_bytes + 3 * 4)
         # Two states and their read-outs, and about ten arrays over every pair of tokens.
         per_chunk = 4 * delta.state_values + 10 * delta.value_heads * DELTA_CHUNK * LANES
-        stretches = length / (DELTA_CHUNK * DELTA_STRETCH)
-        states = 4 * (DELTA_STRETCH * per_chunk + stretches * 2 * delta.state_values)
+        stretches = length / (DELTA_CHUNK * DELTA_REMAT_CHUNKS)
+        states = 4 * (DELTA_REMAT_CHUNKS * per_chunk + stretches * 2 * delta.state_values)
         return (per_row + states) / chips
 
     def _head(self, tokens: float) -> float:
@@ -227,7 +227,7 @@ class Estimate:
 
     def _mask_bytes(self, window: int | None) -> int:
         if window and window < self.job.episode_tokens:
-            return _MASK_BYTES_PER_BLOCK_AND_TOKEN * masks_of_a_window(
+            return _MASK_BYTES_PER_BLOCK_AND_TOKEN * max_window_masks(
                 window, SHAPES["tpu"].row_unit
             )
         is_whole = self.layout.sequence_parallel == 1
@@ -261,12 +261,12 @@ def learner_sizes(job: Job, hardware: Hardware) -> LearnerSizes:
 def learner_memory(job: Job, hardware: Hardware) -> float:
     """Returns an estimate of the bytes that the learner needs on each device."""
     sizes = learner_sizes(job, hardware)
-    return estimate_of(job, hardware, sizes).on_device(max(sizes.lengths))
+    return memory_estimate(job, hardware, sizes).on_device(max(sizes.lengths))
 
 
-def estimate_of(job: Job, hardware: Hardware, sizes: LearnerSizes) -> Estimate:
+def memory_estimate(job: Job, hardware: Hardware, sizes: LearnerSizes) -> MemoryEstimate:
     """Returns the memory estimate for sizes that were already chosen."""
-    return Estimate(job, job.kernel_shapes(hardware), sizes.mesh, sizes.layout)
+    return MemoryEstimate(job, job.kernel_shapes(hardware), sizes.mesh, sizes.layout)
 
 
 def sequence_parallel_sizes(hardware: Hardware, mesh: MeshShape) -> list[int]:
@@ -294,18 +294,19 @@ def _mesh(job: Job, hardware: Hardware) -> MeshShape:
     return MeshShape(hardware.devices // (data * model), data, model)
 
 
-def _choose_layout(job: Job, hardware: Hardware, mesh: MeshShape) -> Estimate:
+def _choose_layout(job: Job, hardware: Hardware, mesh: MeshShape) -> MemoryEstimate:
     """Returns the estimate for the simplest layout that fits.
 
     It tries expert parallelism first, then sequence parallelism, and offloading last.
     """
 
-    def needs(estimate: Estimate) -> float:
+    def needs(estimate: MemoryEstimate) -> float:
         return estimate.on_device(_least_length(estimate))
 
     shapes = job.kernel_shapes(hardware)
     allowed = [
-        Estimate(job, shapes, mesh, layout) for layout in _allowed_layouts(job, hardware, mesh)
+        MemoryEstimate(job, shapes, mesh, layout)
+        for layout in _allowed_layouts(job, hardware, mesh)
     ]
     estimates = _fitting_host_memory(allowed, hardware)
     simplest = estimates[0]
@@ -361,10 +362,12 @@ def _allowed_expert_parallel(job: Job, mesh: MeshShape) -> list[int]:
     )
 
 
-def _fitting_host_memory(estimates: list[Estimate], hardware: Hardware) -> list[Estimate]:
+def _fitting_host_memory(
+    estimates: list[MemoryEstimate], hardware: Hardware
+) -> list[MemoryEstimate]:
     """Returns the estimates whose offloaded activations fit a host. Raises if none does."""
 
-    def needs(estimate: Estimate) -> float:
+    def needs(estimate: MemoryEstimate) -> float:
         return estimate.on_host(_least_length(estimate))
 
     room = _room_on_host(hardware)
@@ -378,7 +381,7 @@ def _fitting_host_memory(estimates: list[Estimate], hardware: Hardware) -> list[
     return [estimate for estimate in estimates if needs(estimate) <= room]
 
 
-def _best_length(estimate: Estimate, hardware: Hardware) -> int:
+def _best_length(estimate: MemoryEstimate, hardware: Hardware) -> int:
     """Returns the longest row that fits in memory and that a step's episodes can fill."""
 
     def fits(length: int) -> bool:
@@ -398,16 +401,16 @@ def _best_length(estimate: Estimate, hardware: Hardware) -> int:
     return min(length, tokens * estimate.layout.sequence_parallel // estimate.mesh.rows)
 
 
-def _least_length(estimate: Estimate) -> int:
+def _least_length(estimate: MemoryEstimate) -> int:
     job = estimate.job
     return _round_up(estimate, job.config.learner.microbatch_tokens or job.episode_tokens)
 
 
-def _round_up(estimate: Estimate, length: int) -> int:
+def _round_up(estimate: MemoryEstimate, length: int) -> int:
     return math.ceil(length / _length_unit(estimate)) * _length_unit(estimate)
 
 
-def _length_unit(estimate: Estimate) -> int:
+def _length_unit(estimate: MemoryEstimate) -> int:
     return estimate.shapes.row_unit * estimate.layout.sequence_parallel
 
 

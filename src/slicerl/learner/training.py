@@ -9,12 +9,12 @@ import traceback
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 
+from slicerl.checkpoints.journal import Journal
 from slicerl.errors import RunError
 from slicerl.learner.client import LearnerClient
 from slicerl.replay.buffer import Batch
 from slicerl.replay.schedule import Schedule
 from slicerl.replay.service import LONGEST_WAIT, BufferService
-from slicerl.rundir.journal import Journal
 from slicerl.rundir.records import Record
 from slicerl.types import Group, Manifest, Problem, Split, Ticket, Version
 from slicerl.worker.job import Job

@@ -21,11 +21,11 @@ from levanter.models.lm_model import LmConfig, LmHeadModel, resize_embeddings_an
 
 from slicerl.devices.mesh import everywhere
 from slicerl.kernels.interface import (
-    EXCLUDED,
-    Choices,
+    MASK_VALUE,
     DeltaFilters,
     DeltaInputs,
     DeltaOutputs,
+    ExpertIds,
     Hidden,
     Kernels,
     Keys,
@@ -293,8 +293,8 @@ class Decoder(LmHeadModel[DecoderConfig]):
 
         @eqx.filter_jit  # So that each kind of layer is traced only once.
         def step(
-            layer: Layer, x: hax.NamedArray, forced: Choices | None, cache: Cache
-        ) -> tuple[hax.NamedArray, Choices | None, Cache]:
+            layer: Layer, x: hax.NamedArray, forced: ExpertIds | None, cache: Cache
+        ) -> tuple[hax.NamedArray, ExpertIds | None, Cache]:
             def with_cache(*arguments: object) -> Array:
                 nonlocal cache
                 spec = layer.mixer.spec
@@ -357,7 +357,7 @@ class PolicyLogits:
         logits = logits / self.temperature
         if self.real_tokens >= self.vocab_size:
             return logits
-        return jnp.where(ids < self.real_tokens, logits, EXCLUDED)
+        return jnp.where(ids < self.real_tokens, logits, MASK_VALUE)
 
 
 def _routed_indices(architecture: Architecture) -> dict[int, int]:

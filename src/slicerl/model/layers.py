@@ -24,23 +24,23 @@ from slicerl.devices.mesh import AnyMesh, by_rows
 from slicerl.kernels.interface import (
     Activate,
     Attend,
-    Choices,
     Delta,
     DeltaFilters,
     DeltaInputs,
     Dense,
+    ExpertIds,
     ExpertLinear,
     ExpertWeights,
     Hidden,
     Mixers,
-    Shares,
+    RoutingWeights,
 )
 from slicerl.model.rope import Rope
 from slicerl.model.spec import AttentionSpec, DeltaSpec, ExpertsSpec, LayerSpec, MlpSpec, NormSpec
 
 TOKEN_AXES = ("batch", "position")
 
-type ApplyExperts = Callable[[Hidden, Choices, Shares, ExpertWeights, Activate], Hidden]
+type ApplyExperts = Callable[[Hidden, ExpertIds, RoutingWeights, ExpertWeights, Activate], Hidden]
 
 
 class RotaryTable(NamedTuple):
@@ -134,8 +134,13 @@ class Layer(eqx.Module):
         )
 
     def __call__(
-        self, x: hax.NamedArray, forced: Choices | None, *, mixers: Mixers, context: ForwardContext
-    ) -> tuple[hax.NamedArray, Choices | None]:
+        self,
+        x: hax.NamedArray,
+        forced: ExpertIds | None,
+        *,
+        mixers: Mixers,
+        context: ForwardContext,
+    ) -> tuple[hax.NamedArray, ExpertIds | None]:
         """Returns the new hidden states, and the router's own choices if the layer has experts."""
         mixer, mlp = _with_dense_kernel((self.mixer, self.mlp), context.dense)
         x = context.shard(x)
@@ -391,7 +396,7 @@ class MoE(eqx.Module):
         forced: Int[Array, "row token choice"] | None,
         real: Bool[Array, "row token"] | None,
         apply_experts: ApplyExperts,
-    ) -> tuple[hax.NamedArray, Choices]:
+    ) -> tuple[hax.NamedArray, ExpertIds]:
         """Returns the output, and the router's own choices, whether or not they were followed.
 
         A token goes to the `forced` experts, except where those are negative. It goes to no routed
@@ -411,10 +416,12 @@ class MoE(eqx.Module):
             output += gate * _tokens_first(self.shared_expert(x)).array
         return hax.named(output.astype(x.dtype), x.axes), own
 
-    def _shares(self, scores: Float32[Array, "row token expert"], used: Choices) -> Shares:
+    def _shares(
+        self, scores: Float32[Array, "row token expert"], used: ExpertIds
+    ) -> RoutingWeights:
         """Returns the weight of each used expert in its token's output."""
 
-        def select(values: Array) -> Shares:
+        def select(values: Array) -> RoutingWeights:
             # A sum and not a gather, whose gradient would be a scatter, which is slow on TPUs.
             is_used = used[..., None] == jnp.arange(self.spec.count)
             return jnp.where(is_used, values[..., None, :], 0).sum(-1)

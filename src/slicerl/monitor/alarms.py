@@ -11,10 +11,10 @@ from itertools import chain
 from slicerl.config import Config, SamplingConfig
 from slicerl.errors import AlarmError
 from slicerl.monitor.text import (
+    format_number,
     format_transcript,
     main_score,
     message_text,
-    number,
     speaker,
     truncate_middle,
 )
@@ -75,7 +75,7 @@ class Alarms:
             main = main_score(metrics) if not self._learns_from_rewards else "reward"
             head = (
                 f"An alarm stopped the run after step {metrics['step']}, "
-                f"at a {main} of {number(metrics.get(main))}.\n{diagnosis}"
+                f"at a {main} of {format_number(metrics.get(main))}.\n{diagnosis}"
             )
             firsts = [group.episodes[0] for group in groups if group.episodes]
             raise AlarmError(
@@ -96,8 +96,8 @@ class Alarms:
                     "beat one that was graded %s. That teaches the model never to finish. Set "
                     "env.limit_reward to your lowest reward, or to null for no grade.",
                     step,
-                    number(reward),
-                    number(min(graded)),
+                    format_number(reward),
+                    format_number(min(graded)),
                 )
                 return
 
@@ -164,7 +164,7 @@ class Alarms:
                 log.warning(
                     "The task looks solved: %d steps had only flat groups, at a reward of %s.",
                     steps,
-                    number(reward),
+                    format_number(reward),
                 )
             return None
         causes = list(_causes_of_no_signal(self._sampling, groups, is_masked)) or [_DEFAULT_CAUSE]
@@ -212,7 +212,7 @@ def _example_transcript(episode: Episode) -> str:
     for message in episode.messages:
         content = truncate_middle(message_text(message), _SHOWN_CHARACTERS)
         messages.append({"role": speaker(message), "content": content})
-    result = f"reward {number(episode.reward)}, finish: {episode.finish}"
+    result = f"reward {format_number(episode.reward)}, finish: {episode.finish}"
     return f"A transcript ({result}):\n{format_transcript(messages)}"
 
 

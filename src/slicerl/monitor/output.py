@@ -11,7 +11,7 @@ from typing import TextIO, cast
 
 
 @contextlib.contextmanager
-def forgiving_output() -> Iterator[None]:
+def ignoring_output_errors() -> Iterator[None]:
     """Within this context, an error in writing to standard output or error is ignored."""
     with open(os.devnull, "w") as nowhere:
         # A stream is None if it was closed before Python started.

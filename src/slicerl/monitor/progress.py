@@ -23,15 +23,15 @@ from slicerl.config import Config
 from slicerl.errors import without_secrets
 from slicerl.monitor.metrics import episode_record, tokens_per_second
 from slicerl.monitor.text import (
-    counted,
     escape_controls,
+    format_number,
     format_outcome,
     format_scores,
     format_transcript,
     format_values,
     main_score,
     message_text,
-    number,
+    plural,
     speaker,
     truncate_middle,
 )
@@ -105,7 +105,7 @@ class Progress:
         done = metrics["step"] + 1
         main = main_score(metrics)
         line = (
-            f"step {done}/{self._steps}  {main} {number(metrics.get(main))}  "
+            f"step {done}/{self._steps}  {main} {format_number(metrics.get(main))}  "
             f"{tokens_per_second(self._recent):,.0f} tokens/s  {self._time_left(done)} left"
         )
         figures = escape_controls("  ".join(_figures(metrics, main)))
@@ -169,9 +169,9 @@ def print_summary(history: History, report: str) -> None:
         f"Export the model with:\n  {_export_command(history.run_dir, str(len(steps)))}",
     ]
     if best:
-        score = f"{best.metric} {number(best.score)}"
+        score = f"{best.metric} {format_number(best.score)}"
         lines += [
-            f"Best: {score}, after {counted(best.step, 'step')}. Export those weights with:",
+            f"Best: {score}, after {plural(best.step, 'step')}. Export those weights with:",
             f"  {_export_command(history.run_dir, 'best', '--step', 'best')}",
         ]
     print(escape_controls("\n".join(lines)))
@@ -182,7 +182,7 @@ def describe_evaluation(scores: Record) -> str:
     shares = []
     for name, value in scores.items():
         if name.startswith("pass@") or name == "truncated":
-            shares.append(f"{name} {number(value)}")
+            shares.append(f"{name} {format_number(value)}")
     shares.append(f"{scores['ungraded']} not graded")
     return f"{format_scores(scores)} on {scores['problems']} problems\n{', '.join(shares)}"
 
@@ -212,7 +212,7 @@ def _figures(metrics: Record, main: str) -> Iterator[str]:
     is_sampling = bool(metrics["sampled_tokens"])
     parts = [name for name in metrics if name.startswith("env/")]
     for name in parts[:_MAX_REWARD_PARTS]:
-        yield f"{name.removeprefix('env/')} {number(metrics[name])}"
+        yield f"{name.removeprefix('env/')} {format_number(metrics[name])}"
     if len(parts) > _MAX_REWARD_PARTS:
         yield f"(+{len(parts) - _MAX_REWARD_PARTS} parts)"
     for name in (*_KL_METRICS, "entropy") if is_sampling else ("kl", "grad_norm"):
@@ -246,7 +246,7 @@ def _work_done(history: History, steps: Sequence[Record]) -> Iterator[str]:
     trained = sum(step["groups"] for step in steps) - failed
     restarts = list(history.starts.values())[1:]
     yield (
-        f"\nFinished {counted(len(steps), 'step')}. "
+        f"\nFinished {plural(len(steps), 'step')}. "
         f"Tickets: {trained} trained, {failed} failed, {redone} redone. Restarts: {len(restarts)}."
     )
     for restart in restarts:
@@ -266,10 +266,10 @@ def _before_and_after(history: History) -> Iterator[str]:
         yield ""
     for label, record in ends.items():
         scores = record["scores"]
-        size = counted(scores["problems"], "held-out problem")
+        size = plural(scores["problems"], "held-out problem")
         yield f"{label + ':':7} {format_scores(scores)} on {size}"
         for name, own in record.get("sets", {}).items():
-            yield f"  {name}: {format_scores(own)} on {counted(own['problems'], 'problem')}"
+            yield f"  {name}: {format_scores(own)} on {plural(own['problems'], 'problem')}"
     if len(ends) == 2 and (why := incomparable(history, ends["Before"], ends["After"])):
         yield f"These two are not comparable: {why} at a resume."
     for label, record in ends.items():

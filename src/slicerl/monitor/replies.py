@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from slicerl.errors import InputError
 from slicerl.monitor.comparison import incomparable
-from slicerl.monitor.text import counted, escape_controls, format_episode, number
+from slicerl.monitor.text import escape_controls, format_episode, format_number, plural
 from slicerl.rundir.history import History, readable_sequences
 from slicerl.rundir.records import Record
 from slicerl.types import Split
@@ -219,7 +219,7 @@ def print_regressions(
     if not as_json:
         better = sum(change.gain > 0 for change in found)
         print(
-            f"From step {before} to step {after}, of {counted(len(found), 'held-out problem')}, "
+            f"From step {before} to step {after}, of {plural(len(found), 'held-out problem')}, "
             f"{len(worse):,} got worse and {better:,} got better."
         )
 
@@ -228,7 +228,7 @@ def _print_pair(change: _ProblemChange, replies: Replies) -> None:
     """Prints the model's best reply in the earlier evaluation, and its worst in the later."""
     then = change.before.worst_first[-1][0]
     now = change.after.worst_first[0][0]
-    means = f"from {number(change.before.mean)} to {number(change.after.mean)}"
+    means = f"from {format_number(change.before.mean)} to {format_number(change.after.mean)}"
     print(escape_controls(f"== Problem {now['problem']}: its mean reward fell {means}"))
     for row in (then, now):
         print(format_episode(row, replies.name(row["step"])), end="\n\n")

@@ -109,11 +109,11 @@ def format_answer(answer: object) -> str:
 
 def format_outcome(row: Record) -> str:
     error = f" ({row['error']})" if row.get("error") else ""
-    return f"reward {number(row['reward'])}{error}, finish: {row['finish']}"
+    return f"reward {format_number(row['reward'])}{error}, finish: {row['finish']}"
 
 
 def format_values(values: Mapping[str, float | None]) -> str:
-    return ", ".join(f"{name} {number(value)}" for name, value in values.items())
+    return ", ".join(f"{name} {format_number(value)}" for name, value in values.items())
 
 
 def main_score(scores: Record) -> str:
@@ -128,17 +128,17 @@ def main_score(scores: Record) -> str:
 def format_scores(scores: Record) -> str:
     """Returns one line: the main score and its error, the reward's parts, each lesson's reward."""
     main = main_score(scores)
-    error = "" if scores.get("stderr") is None else f" ± {number(scores['stderr'])}"
+    error = "" if scores.get("stderr") is None else f" ± {format_number(scores['stderr'])}"
     parts = []
     lessons = []
     for name, value in scores.items():
         if name.startswith("env/"):
-            parts.append(f"{name.removeprefix('env/')} {number(value)}")
+            parts.append(f"{name.removeprefix('env/')} {format_number(value)}")
         elif name in ("loss", "teacher_kl") and name != main:
-            parts.append(f"{name} {number(value)}")
+            parts.append(f"{name} {format_number(value)}")
         elif (lesson := lesson_name(name)) is not None:
-            lessons.append(f"{lesson} {number(value)}")
-    return ", ".join([f"{main} {number(scores.get(main))}{error}", *parts, *lessons])
+            lessons.append(f"{lesson} {format_number(value)}")
+    return ", ".join([f"{main} {format_number(scores.get(main))}{error}", *parts, *lessons])
 
 
 def lesson_name(metric: str) -> str | None:
@@ -153,15 +153,15 @@ def truncate_middle(text: object, limit: int) -> str:
     if len(whole) <= limit:
         return whole
     half = limit // 2
-    gap = counted(len(whole) - 2 * half, "character")
+    gap = plural(len(whole) - 2 * half, "character")
     return f"{whole[:half]} [... {gap} left out ...] {whole[len(whole) - half :]}"
 
 
-def number(value: float | None) -> str:
+def format_number(value: float | None) -> str:
     return "n/a" if value is None else f"{value:.3f}"
 
 
-def counted(count: int, noun: str) -> str:
+def plural(count: int, noun: str) -> str:
     """Returns the count with its noun, as in "1 step" or "1,200 steps"."""
     return f"{count:,} {noun}{'s' * (count != 1)}"
 

@@ -17,7 +17,7 @@ from typing import Self
 
 from slicerl import storage
 from slicerl.config import Config
-from slicerl.config.settings import as_plain
+from slicerl.config.settings import as_record
 from slicerl.monitor.metrics import episode_record
 from slicerl.monitor.progress import is_sample_due
 from slicerl.monitor.text import (
@@ -238,7 +238,7 @@ def _log_to_wandb(config: Config, entries: Iterator[_Entry]) -> None:
         group=config.trackers.wandb_group,
         tags=config.trackers.wandb_tags or None,
         resume="allow",
-        config=as_plain(config),
+        config=as_record(config),
         dir=config.run_dir if storage.is_local(config.run_dir) else None,
         settings=wandb.Settings(silent=True, console="off"),
     ) as run:

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Literal
 from slicerl.devices.backend import LIBTPU
 from slicerl.devices.hardware import GIB, MeshShape, SliceType
 from slicerl.errors import InputError, raise_all
-from slicerl.learner.sizes import estimate_of, learner_memory, learner_sizes
+from slicerl.learner.sizes import learner_memory, learner_sizes, memory_estimate
 from slicerl.plan.bounds import learner_bound, sampler_bound
 from slicerl.plan.fit import learner_remedies, sampler_remedies
 from slicerl.plan.target import has_compiler, target_mesh, without_chips
@@ -141,7 +141,7 @@ def _plan_learner(job: Job, kind: SliceType, announce: Announce) -> WorkerPlan:
     hardware = kind.hardware(job.config.cluster.learner_slices)
     sizes = learner_sizes(job, hardware)
     length = max(sizes.lengths)
-    offloaded = estimate_of(job, hardware, sizes).on_host(length) * kind.chip.devices
+    offloaded = memory_estimate(job, hardware, sizes).on_host(length) * kind.chip.devices
     return _plan_worker(
         kind,
         learner_workload(job, sizes, target_mesh(kind, sizes.mesh, hardware.slices)),

@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 from itertools import chain
 
 from slicerl import storage
-from slicerl.chat import Chat, read_template
+from slicerl.chat.conversation import Chat, read_template
 from slicerl.chat.template import Tools
 from slicerl.checkpoints.origins import config_holder, find_model
 from slicerl.checkpoints.ranking import check_keep_best
@@ -25,7 +25,7 @@ from slicerl.config import Config, settings
 from slicerl.config.settings import Flat
 from slicerl.envs.mixture import lessons_of
 from slicerl.envs.protocol import Environment
-from slicerl.envs.registry import make_env
+from slicerl.envs.tasks import make_env
 from slicerl.envs.tools import tool_schema
 from slicerl.errors import InputError, raise_all
 from slicerl.monitor.comparison import basis
@@ -86,7 +86,7 @@ def check(
     `trains` is false for an evaluation, which needs neither a run directory nor training problems.
     `folder` is where the experiment's file lies.
     """
-    values, errors = settings.sort_out(given)
+    values, errors = settings.validate(given)
     found = Findings(errors)
     config = settings.build(recipes.with_defaults(values))
     run_dir = None  # A run_dir that is refused is not read, or its fault would be reported again.

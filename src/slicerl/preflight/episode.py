@@ -16,7 +16,7 @@ from types import ModuleType
 import cloudpickle
 
 from slicerl.config import LearnerConfig
-from slicerl.envs.graders.numbers import as_text
+from slicerl.envs.graders.notation import as_text
 from slicerl.envs.mixture import lessons_of, unmixed
 from slicerl.envs.protocol import Environment
 from slicerl.errors import GradingError, InputError, without_secrets

@@ -11,8 +11,8 @@ import math
 import re
 from collections.abc import Mapping, Sequence
 
-from slicerl.chat import Chat
-from slicerl.chat.demonstration import Demonstrator, reply_positions
+from slicerl.chat.conversation import Chat
+from slicerl.chat.demonstration import DemonstrationEncoder, reply_positions
 from slicerl.chat.messages import is_continued, text_of, with_reply
 from slicerl.chat.template import Tools
 from slicerl.checkpoints.origins import find_model
@@ -22,7 +22,7 @@ from slicerl.envs.data.problems import BadRows
 from slicerl.envs.data.prompts import holds_messages, to_messages
 from slicerl.envs.dataset import Dataset
 from slicerl.envs.graders.maths import is_maths
-from slicerl.envs.graders.numbers import as_text
+from slicerl.envs.graders.notation import as_text
 from slicerl.envs.mixture import Mixture, lessons_of
 from slicerl.envs.protocol import Environment
 from slicerl.errors import InputError, raise_all
@@ -205,7 +205,7 @@ def _check_end_of_turn(teacher: Chat, student: Chat, warnings: list[str]) -> Non
     missing = [token for token in theirs if token not in ours]
     if not missing or not ours:
         return
-    written = Demonstrator(teacher).written_end
+    written = DemonstrationEncoder(teacher).written_end
     remedy = f"Set model.stop_tokens to {json.dumps(missing, ensure_ascii=False)}."
     only = f"which does not stop the student: it stops on {' and '.join(ours)}"
     if written in ours:
@@ -235,7 +235,7 @@ def demonstrations(
 
     A row that is malformed or too long is refused or dropped, and never cut.
     """
-    demonstrator = Demonstrator(chat)
+    demonstrator = DemonstrationEncoder(chat)
     bad = BadRows()
     found = []
     for problem in problems:
@@ -251,15 +251,19 @@ def demonstrations(
     return _within_limit(found, split, job, warnings)
 
 
-def _demonstration(problem: Problem, demonstrator: Demonstrator, tools: Tools) -> Demonstration:
+def _demonstration(
+    problem: Problem, demonstrator: DemonstrationEncoder, tools: Tools
+) -> Demonstration:
     prompt = problem.messages
     if problem.answer is None or isinstance(problem.answer, Fields):
         conversation = prompt
-        examples = demonstrator.of_conversation(conversation, _tools_of(problem.answer) or tools)
+        examples = demonstrator.encode_conversation(
+            conversation, _tools_of(problem.answer) or tools
+        )
         prompt = conversation[: reply_positions(conversation)[-1]]
     else:
         reply = _reply(problem.answer)
-        examples = (demonstrator.of_reply(prompt, reply, tools),)
+        examples = (demonstrator.encode_reply(prompt, reply, tools),)
         is_new_turn = not is_continued(prompt)
         conversation = [*prompt, reply] if is_new_turn else with_reply(prompt, text_of(reply))
     if any(example.trained[0] for example in examples):

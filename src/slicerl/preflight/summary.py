@@ -1,7 +1,7 @@
 """Presents the findings of `slicerl check` as text or as JSON."""
 
 from slicerl.config import Config
-from slicerl.monitor.text import counted
+from slicerl.monitor.text import plural
 from slicerl.preflight.check import Findings
 from slicerl.rundir.records import Record
 from slicerl.worker.job import Job
@@ -34,18 +34,18 @@ def _describe_batch(job: Job, training: int, held_out: int) -> str:
     epochs = job.config.steps * sampling.prompts_per_step / training
     go = "goes" if job.config.steps == 1 else "go"
     passes = (
-        f"{counted(job.config.steps, 'step')} {go} {epochs:.2f} times "
+        f"{plural(job.config.steps, 'step')} {go} {epochs:.2f} times "
         f"through the {training:,} training problems; {held_out:,} more are held out."
     )
     if job.is_supervised:
         sampling_too = ", and samples and grades replies" if job.has_sampler else " alone"
         evaluation = f" An evaluation finds their loss{sampling_too}." if held_out else ""
         return (
-            f"Each step learns the replies of {counted(sampling.prompts_per_step, 'row')} of up to "
+            f"Each step learns the replies of {plural(sampling.prompts_per_step, 'row')} of up to "
             f"{job.episode_tokens:,} tokens. {passes}{evaluation}"
         )
     return (
-        f"Each step takes {counted(sampling.prompts_per_step, 'problem')} and samples each "
+        f"Each step takes {plural(sampling.prompts_per_step, 'problem')} and samples each "
         f"{sampling.group_size} times: {job.episodes_per_step} episodes of {turns}up to "
         f"{sampling.max_new_tokens} new tokens. {passes}"
     )
@@ -63,7 +63,7 @@ def _describe_staleness(config: Config) -> list[str]:
     learner = config.learner
     reasons = []
     if lag := replay.max_lag + replay.reuse_age:
-        reasons.append(f"a reply may come from weights up to {counted(lag, 'step')} old")
+        reasons.append(f"a reply may come from weights up to {plural(lag, 'step')} old")
     if (updates := learner.updates_per_step * learner.minibatches) > 1:
         reasons.append(f"each batch makes {updates} updates")
     if not reasons:

@@ -11,7 +11,7 @@ from itertools import chain, compress
 
 from slicerl.chat.conversation import Chat
 from slicerl.chat.messages import text_of
-from slicerl.chat.template import Template
+from slicerl.chat.template import ChatTemplate
 from slicerl.config import ModelConfig
 from slicerl.errors import InputError
 from slicerl.types import Message
@@ -104,14 +104,14 @@ def _native_markers(chat: Chat) -> set[str]:
     return native
 
 
-def _written_markers(template: Template) -> list[str]:
+def _written_markers(template: ChatTemplate) -> list[str]:
     """Returns the markers in a template's output. Its source may hold some that it never writes."""
     probes = [[_QUESTION], [_SYSTEM, _QUESTION], [_QUESTION, _ANSWER, _QUESTION]]
     text = "\n".join(_try_render(template, probe) for probe in probes)
     return list(dict.fromkeys(_MARKER.findall(text) + _BOUNDARY.findall(text)))
 
 
-def _try_render(template: Template, messages: list[Message], *, open_reply: bool = True) -> str:
+def _try_render(template: ChatTemplate, messages: list[Message], *, open_reply: bool = True) -> str:
     """Returns the rendered text, or "" if the template refuses this made-up conversation."""
     with suppress(InputError):
         return template.render(messages, open_reply=open_reply)

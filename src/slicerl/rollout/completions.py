@@ -9,12 +9,17 @@ import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from slicerl.chat import Chat, harmony, is_continued, prefill
-from slicerl.chat.conversation import ids_after_calls
-from slicerl.chat.messages import text_of
-from slicerl.chat.replies import Said, read_reply, read_unfinished
-from slicerl.chat.thinking import CLOSING
-from slicerl.chat.tool_calls import Schema, Syntax, ToolCall
+from slicerl.chat import harmony
+from slicerl.chat.conversation import Chat, ids_after_calls
+from slicerl.chat.messages import CLOSING, is_continued, prefill, text_of
+from slicerl.chat.tool_calls import (
+    CallSyntax,
+    ParsedReply,
+    Schema,
+    ToolCall,
+    read_reply,
+    read_unfinished,
+)
 from slicerl.errors import InputError
 from slicerl.sampler.requests import Reply
 from slicerl.types import Message
@@ -99,7 +104,7 @@ class Completion:
     """The new text, after any thinking that the template opened for it."""
     lead_in: str
     """What the prompt had of the same message, and `text` does not."""
-    said: Said
+    said: ParsedReply
     call_ids: tuple[str, ...]
 
     @property
@@ -147,7 +152,7 @@ def make_completion(
     begun = prefill(request.messages)
     lead_in = prompt.opening + begun if begun else ""
     if request.raw is not None or (begun and request.is_parsed):
-        said = Said(text)
+        said = ParsedReply(text)
     else:
         said = read_reply(lead_in + text, request.callable_tools, _call_syntax(chat, request))
     if request.forced_name and not said.calls:
@@ -167,22 +172,22 @@ def make_completion(
 
 def said_so_far(
     chat: Chat, request: CompletionRequest, prompt: Prompt, tokens: Sequence[int]
-) -> Said:
+) -> ParsedReply:
     """Parses an unfinished reply for streaming. The result is a prefix of the final one."""
     text = _text(chat, request, prompt, tokens)
     if request.raw is not None or prefill(request.messages):
-        return read_unfinished(text, None, chat.call_form.syntax, request.stop, is_plain=True)
+        return read_unfinished(text, None, chat.call_format.syntax, request.stop, is_plain=True)
     if chat.template.is_harmony and harmony.BODY not in prompt.forced + chat.decode(tokens):
-        return Said("")
-    return read_unfinished(text, request.callable_tools, chat.call_form.syntax, request.stop)
+        return ParsedReply("")
+    return read_unfinished(text, request.callable_tools, chat.call_format.syntax, request.stop)
 
 
-def _call_syntax(chat: Chat, request: CompletionRequest) -> Syntax:
+def _call_syntax(chat: Chat, request: CompletionRequest) -> CallSyntax:
     """Returns which calls are read: for an agent, those that a server would find.
 
     For `reply_with_tools`, JSON that has lost its tags counts too.
     """
-    syntax = chat.call_form.syntax
+    syntax = chat.call_format.syntax
     return syntax if request.is_parsed else syntax.with_bare_json()
 
 
@@ -240,7 +245,7 @@ def _continued(chat: Chat, request: CompletionRequest, parent: Completion) -> Pr
 
     as_calls = {**parent.message, "tool_calls": sent_back["tool_calls"]}
     _, stop = chat.split_stop(parent.turn.reply.tokens)
-    form = chat.call_form
+    form = chat.call_format
     for reply in [form.for_template(as_calls), as_text] if form.is_written else [as_text]:
         messages = [*before, reply, *new]
         # Llama 3's template, for one, refuses two calls in a message.
@@ -263,7 +268,7 @@ def _extend(chat: Chat, completion: Completion, messages: list[Message]) -> list
 
 
 def _for_template(chat: Chat, request: CompletionRequest, messages: list[Message]) -> list[Message]:
-    return list(map(chat.call_form.for_template, messages)) if request.is_parsed else messages
+    return list(map(chat.call_format.for_template, messages)) if request.is_parsed else messages
 
 
 def _forcing_a_call(chat: Chat, request: CompletionRequest, prompt: Prompt) -> Prompt:
@@ -273,13 +278,15 @@ def _forcing_a_call(chat: Chat, request: CompletionRequest, prompt: Prompt) -> P
             "tool_choice asks for a call, and the last message asks to be continued.",
             "Leave out one of the two.",
         )
-    form = chat.call_form
+    form = chat.call_format
     forced = form.before_name
     if prompt.opening and not CLOSING.search(forced):
         forced = f"</think>{forced}"
     if request.forced_name:
         forced += request.forced_name + form.after_name
-    return dataclasses.replace(prompt, ids=prompt.ids + chat.tokenize_within(forced), forced=forced)
+    return dataclasses.replace(
+        prompt, ids=prompt.ids + chat.tokenize_continuation(forced), forced=forced
+    )
 
 
 def _raw_prompt(chat: Chat, request: CompletionRequest, earlier: Sequence[Completion]) -> Prompt:
@@ -295,9 +302,13 @@ def _raw_prompt(chat: Chat, request: CompletionRequest, earlier: Sequence[Comple
         if not isinstance(completion.request.raw, str):
             continue
         body, _ = chat.split_stop(completion.turn.reply.tokens)
-        written = completion.request.raw + chat.spell_within(body)
+        written = completion.request.raw + chat.decode_continuation(body)
         if body and text.startswith(written):
-            ids = completion.turn.prompt + body + chat.tokenize_within(text.removeprefix(written))
+            ids = (
+                completion.turn.prompt
+                + body
+                + chat.tokenize_continuation(text.removeprefix(written))
+            )
             return Prompt(ids=ids, messages=request.messages, parent=completion)
     return Prompt(ids=chat.encode_raw(text), messages=request.messages)
 
@@ -313,9 +324,9 @@ def _text(chat: Chat, request: CompletionRequest, prompt: Prompt, tokens: Sequen
     return text if continues else prompt.opening + text
 
 
-def _with_broken_call(said: Said, name: str, sampled: str) -> Said:
+def _with_broken_call(said: ParsedReply, name: str, sampled: str) -> ParsedReply:
     """Returns a call of the forced tool anyway. As with OpenAI, its arguments may be no JSON."""
-    return Said("", said.thinking, (ToolCall(name, sampled.strip()),), broken_calls=1)
+    return ParsedReply("", said.thinking, (ToolCall(name, sampled.strip()),), broken_calls=1)
 
 
 def _call_id(seed: tuple[int, int], number: int) -> str:

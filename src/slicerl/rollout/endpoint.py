@@ -18,7 +18,7 @@ from typing import Protocol
 
 from aiohttp import web
 
-from slicerl.chat.replies import Said
+from slicerl.chat.tool_calls import ParsedReply
 from slicerl.errors import InputError, LimitError, without_secrets
 from slicerl.rollout.completions import Completion
 from slicerl.rollout.openai_api import (
@@ -318,9 +318,9 @@ async def _stream(
 
     The status line waits for the first event, so that it can still be an error's.
     """
-    updates: asyncio.Queue[tuple[int, Said] | None] = asyncio.Queue()
+    updates: asyncio.Queue[tuple[int, ParsedReply] | None] = asyncio.Queue()
 
-    def listener(choice: int, said: Said) -> None:
+    def listener(choice: int, said: ParsedReply) -> None:
         updates.put_nowait((choice, said))
 
     sampling = asyncio.create_task(backend.complete(request, exchange, listener))

@@ -13,7 +13,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, Self
 
-from slicerl.chat import Chat, with_reply
+from slicerl.chat.conversation import Chat
+from slicerl.chat.messages import with_reply
 from slicerl.envs.dataset import Dataset
 from slicerl.envs.graders.builtin import WeightedSum
 from slicerl.envs.graders.calls import is_async
@@ -125,7 +126,7 @@ class Player(contextlib.AsyncExitStack):
 
             address = await self.enter_async_context(serve_episodes(self._job, self._servers))
         graders = GraderClient(self._settings.grader_processes, self._settings.grader_timeout)
-        syntax = self._chat.call_form.syntax.with_bare_json()
+        syntax = self._chat.call_format.syntax.with_bare_json()
         self._caller = EnvCaller(self._env, graders, syntax, address)
         if has_users_code and self._thread:
             self._shared = ThreadConnection(self._caller, self._thread)

@@ -29,7 +29,7 @@ import cloudpickle
 import psutil
 
 from slicerl.errors import GradingError, InputError, LimitError, RunError
-from slicerl.monitor.output import forgiving_output
+from slicerl.monitor.output import ignoring_output_errors
 from slicerl.rollout.runner import MESSAGES, ExitMessage, ResultMessage, Service
 from slicerl.rollout.tracebacks import describe_error, format_traceback
 
@@ -98,7 +98,7 @@ def main() -> NoReturn:
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGCHLD):
         signal.signal(number, lambda *_: None)  # Programs would inherit SIG_IGN.
-    with forgiving_output():
+    with ignoring_output_errors():
         _ForkServer(control).run()
     os._exit(0)
 

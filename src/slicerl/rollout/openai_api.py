@@ -15,8 +15,7 @@ from typing import Annotated, Any, Literal
 import pydantic
 from pydantic import BaseModel, ConfigDict, Field
 
-from slicerl.chat.replies import Said
-from slicerl.chat.tool_calls import parse_json
+from slicerl.chat.tool_calls import ParsedReply, parse_json
 from slicerl.errors import InputError, LimitError
 from slicerl.rollout.completions import Completion, CompletionRequest
 from slicerl.rollout.policy import ContextError, LongPromptError
@@ -322,7 +321,7 @@ class ApiResponse:
         prefix = "chatcmpl" if request.is_chat else "cmpl"
         self._head = {"id": f"{prefix}-{uuid.uuid4().hex}", "created": int(time.time())}
         self._head["model"] = model
-        self._sent: dict[int, Said] = {}
+        self._sent: dict[int, ParsedReply] = {}
 
     def whole(self, completions: Sequence[Completion]) -> Json:
         choices = []
@@ -335,13 +334,13 @@ class ApiResponse:
         kind = "chat.completion" if self._api.is_chat else "text_completion"
         return self._head | {"object": kind, "choices": choices, "usage": _usage(completions)}
 
-    def next_chunks(self, index: int, said: Said) -> list[Json]:
+    def next_chunks(self, index: int, said: ParsedReply) -> list[Json]:
         """Returns the chunks for what a choice has said since the last call."""
         is_first = index not in self._sent
-        sent = self._sent.get(index, Said(""))
+        sent = self._sent.get(index, ParsedReply(""))
         content = said.content[len(sent.content) :]
         thinking = (said.thinking or "")[len(sent.thinking or "") :]
-        self._sent[index] = Said(sent.content + content, (sent.thinking or "") + thinking)
+        self._sent[index] = ParsedReply(sent.content + content, (sent.thinking or "") + thinking)
         if not self._api.is_chat:
             return [self._chunk([_choice(index) | {"text": content}])] if content else []
         deltas = [{"role": "assistant", "content": ""}] * is_first

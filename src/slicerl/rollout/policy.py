@@ -13,7 +13,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from slicerl.chat.tool_calls import Syntax
+from slicerl.chat.tool_calls import CallSyntax
 from slicerl.envs.graders.calls import as_score
 from slicerl.envs.mixture import unmixed
 from slicerl.envs.protocol import Environment, Outcome
@@ -58,7 +58,7 @@ class EnvCaller:
 
     env: Environment
     graders: GraderClient
-    call_syntax: Syntax
+    call_syntax: CallSyntax
     endpoint_address: str
     """The server that has an endpoint for each episode. Empty if no lesson can use one."""
 

@@ -14,8 +14,8 @@ from typing import Literal
 
 import numpy as np
 
-from slicerl.chat import Chat
-from slicerl.chat.replies import Said
+from slicerl.chat.conversation import Chat
+from slicerl.chat.tool_calls import ParsedReply
 from slicerl.errors import InputError, LimitError
 from slicerl.rollout.completions import (
     Completion,
@@ -32,7 +32,7 @@ from slicerl.sampler.requests import Reply, SamplingParams, join_routing
 from slicerl.types import Finish, Trace
 from slicerl.worker.job import Job
 
-type Listener = Callable[[int, Said], None]
+type Listener = Callable[[int, ParsedReply], None]
 """Gets the number of a choice and what it has said so far, while a reply streams."""
 
 _STREAMED_GROWTH = 1.01
@@ -219,7 +219,7 @@ class Recorder:
             on_tokens=on_tokens,
         )
         budget = self._job.config.sampling.thinking_tokens
-        phrase = [] if budget is None else self._chat.tokenize_within(_TIME_IS_UP)
+        phrase = [] if budget is None else self._chat.tokenize_continuation(_TIME_IS_UP)
         # A budget applies only if it leaves room for some text after the phrase.
         if budget is None or params.max_new_tokens <= budget + len(phrase):
             return await generate(prompt.ids, params)

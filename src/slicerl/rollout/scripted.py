@@ -4,7 +4,7 @@ import asyncio
 import dataclasses
 from collections.abc import Iterable, Sequence
 
-from slicerl.chat import Chat
+from slicerl.chat.conversation import Chat
 from slicerl.concurrency import until_done
 from slicerl.envs.protocol import Environment
 from slicerl.errors import InputError
@@ -55,7 +55,7 @@ class ScriptedSampler(SamplerClient):
         pass
 
     def _reply(self, episode: int, text: str, params: SamplingParams) -> Reply:
-        body, stop = self._chat.split_stop(self._chat.tokenize_within(text))
+        body, stop = self._chat.split_stop(self._chat.tokenize_continuation(text))
         tokens = body + (stop or list(self._chat.stop_ids[:1]))
         if params.stop:
             tokens = tokens[: stop_length(tokens, 0, params.stop, self._chat.decode)]

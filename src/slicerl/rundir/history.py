@@ -82,7 +82,7 @@ class History:
         """Returns the settings that an incarnation began with, or none if they are not known."""
         start = self.starts.get(incarnation)
         # The first release stored URLs with their secrets.
-        return settings.flatten(settings.public(start["config"])) if start else {}
+        return settings.flatten(settings.redacted(start["config"])) if start else {}
 
     def last_version(self, incarnation: int) -> float:
         """Returns the newest version of an incarnation's weights that the run went on from."""

@@ -24,7 +24,7 @@ from slicerl.sampler.requests import (
     SamplingParams,
 )
 from slicerl.types import Manifest, Version
-from slicerl.worker.gang import Gang, bulky
+from slicerl.worker.gang import Gang, large_arguments
 
 PATIENCE_SECONDS = 3.0
 """How long an episode may keep its slot between two requests, if others could use it."""
@@ -38,7 +38,7 @@ class SamplerHost(Protocol):
     def slots(self) -> int:
         """Returns how many sequences can run at once, over all data-parallel ranks."""
 
-    @bulky
+    @large_arguments
     def stage(self, manifest: Manifest) -> None:
         """Fetches a version's weights into host memory. It may overlap with `run`."""
 

@@ -19,7 +19,8 @@ from jaxtyping import Array, Float, Float32, Int, Integer, PyTree, Shaped
 
 from slicerl.devices.mesh import MODEL, ROWS, AnyMesh, by_rows, everywhere
 from slicerl.kernels.interface import (
-    BLANK,
+    ZERO_STATE,
+    AttentionMetadata,
     Contexts,
     DeltaFilters,
     DeltaInputs,
@@ -29,10 +30,9 @@ from slicerl.kernels.interface import (
     Keys,
     KVCache,
     NewTokens,
-    Places,
     Queries,
-    Reads,
     Sinks,
+    StateIndices,
 )
 from slicerl.model.architecture import Architecture
 from slicerl.model.decoder import Decoder, PolicyLogits
@@ -289,7 +289,7 @@ class _CacheAccess(NamedTuple):
 
     pages: Int[Array, " token"]
     offsets: Int[Array, " token"]
-    reads: Reads
+    reads: AttentionMetadata
 
 
 type _Attend = Callable[
@@ -318,15 +318,17 @@ class _PagedAttention:
         lengths = jnp.where(state.remaining > 0, state.position + 1, 0)
         contexts = Contexts(state.pages, jnp.arange(len(lengths)), lengths)
         most_shared = self.sizes.prompt_tokens // size
-        reads = self.kernels.decode_reads(contexts, size, state.shared_pages, most_shared, window)
+        reads = self.kernels.decode_metadata(
+            contexts, size, state.shared_pages, most_shared, window
+        )
         return self._access(contexts, reads)
 
     def _prefill_access(self, batch: PrefillBatch[Array], window: int | None) -> _CacheAccess:
         contexts = Contexts(batch.pages, batch.sequence, batch.lengths)
-        reads = self.kernels.prefill_reads(contexts, self.sizes.page_tokens, window)
+        reads = self.kernels.prefill_metadata(contexts, self.sizes.page_tokens, window)
         return self._access(contexts, reads)
 
-    def _access(self, contexts: Contexts, reads: Reads) -> _CacheAccess:
+    def _access(self, contexts: Contexts, reads: AttentionMetadata) -> _CacheAccess:
         number, offsets = jnp.divmod(jnp.maximum(contexts.lengths - 1, 0), self.sizes.page_tokens)
         pages = jnp.where(contexts.lengths > 0, contexts.pages[contexts.sequence, number], 0)
         return _CacheAccess(pages, offsets, reads)
@@ -358,7 +360,7 @@ class _PagedAttention:
             access = _drop_rank_axis(access)
             q, k, v = map(pad_heads, _drop_rank_axis(new))
             cache = store(cache, NewTokens(jnp.stack([k, v], 2), access.pages, access.offsets))
-            attended = self.kernels.cached_attention(q, cache, access.reads, sinks)
+            attended = self.kernels.paged_attention(q, cache, access.reads, sinks)
             return attended[None, ..., : new.q.shape[-1]], cache
 
         in_specs = (_CACHE_LAYOUT, _TOKEN_LAYOUT, P(MODEL), P(ROWS))
@@ -396,8 +398,10 @@ class _CachedDeltaRule:
         assert state.states is not None
         first, own = jnp.unstack(state.states, axis=-1)
         live = state.remaining > 0
-        source = jnp.where(live & (state.position > 0), jnp.where(step == 0, first, own), BLANK)
-        places = Places(source, jnp.where(live, own, 0))
+        source = jnp.where(
+            live & (state.position > 0), jnp.where(step == 0, first, own), ZERO_STATE
+        )
+        places = StateIndices(source, jnp.where(live, own, 0))
         return self.kernels.decoding_delta(inputs, filters, pool, places)
 
     def _prefill(
@@ -416,7 +420,7 @@ class _CachedDeltaRule:
             pool: DeltaState, chunk: tuple[DeltaInputs, Array, Array]
         ) -> tuple[DeltaState, DeltaOutputs]:
             inputs, lengths, (source, target) = chunk
-            places = Places(jnp.where(lengths[0] > 1, source, BLANK), target)
+            places = StateIndices(jnp.where(lengths[0] > 1, source, ZERO_STATE), target)
             count = (lengths > 0).sum()
             outputs, state = self.kernels.delta_chunk(inputs, filters, places.read(pool), count)
             return places.write(pool, state), outputs

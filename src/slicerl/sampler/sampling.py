@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float32, Int, UInt32
 
-from slicerl.kernels.interface import EXCLUDED
+from slicerl.kernels.interface import MASK_VALUE
 
 type Logits = Float32[Array, "slot vocab"]
 
@@ -38,7 +38,7 @@ def sample(
     """
     slots, vocab = logits.shape
     uniform = jax.vmap(_two_uniforms)(seeds, positions)
-    padded = jnp.pad(logits, ((0, 0), (0, -vocab % _BLOCK)), constant_values=EXCLUDED)
+    padded = jnp.pad(logits, ((0, 0), (0, -vocab % _BLOCK)), constant_values=MASK_VALUE)
     blocks = padded.reshape(slots, -1, _BLOCK)
     peaks = blocks.max(-1)
     peak = peaks.max(-1, keepdims=True)
@@ -71,12 +71,12 @@ def apply_top_k_top_p(
 
     A `top_k` of 0 and a `top_p` of 1 are no limit. If no slot has a limit, the search is skipped.
     """
-    no_threshold = jnp.full(len(logits), EXCLUDED, jnp.float32)
+    no_threshold = jnp.full(len(logits), MASK_VALUE, jnp.float32)
     is_limited = ((top_k > 0) | (top_p < 1)).any()
     threshold = jax.lax.cond(
         is_limited, lambda: _threshold(logits, top_k, top_p), lambda: no_threshold
     )
-    return jnp.where(logits < threshold[:, None], EXCLUDED, logits)
+    return jnp.where(logits < threshold[:, None], MASK_VALUE, logits)
 
 
 def _threshold(

@@ -292,7 +292,7 @@ def _default_slots(job: Job, shapes: Shapes, mesh: MeshShape) -> int:
     steps_at_once = config.replay.max_lag + 1 if shapes.gains_from_width else 1
     ranks = config.cluster.rollout_workers * mesh.rows
     groups = math.ceil(config.sampling.prompts_per_step * steps_at_once / ranks)
-    return min(groups * config.sampling.group_size, shapes.most_slots)
+    return min(groups * config.sampling.group_size, shapes.max_slots)
 
 
 def _widths(job: Job, shapes: Shapes, slots: int) -> tuple[int, ...]:

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, Protocol
 import ml_dtypes
 import numpy as np
 
-from slicerl.types import Chunk, Piece, TPShard
+from slicerl.types import Piece, TPShard, WeightChunk
 from slicerl.weights.pieces import Loader, Shards, Tensors, batched, within
 
 CHUNK_BYTES = 128 * 2**20
@@ -43,7 +43,7 @@ class Cut(NamedTuple):
 
 def to_store(
     shards: Shards, store: Store, cuts: Mapping[str, Cut] | None = None, limit: int = CHUNK_BYTES
-) -> list[Chunk]:
+) -> list[WeightChunk]:
     """Puts this host's shards in the store. A tensor that `cuts` lacks is whole on every chip."""
     by_tp_shard = defaultdict(list)
     for piece, array in shards:
@@ -53,11 +53,11 @@ def to_store(
     for tp_shard, held in by_tp_shard.items():
         for batch in batched(held, limit):
             arrays = [_shareable(array) for array in batch.values()]
-            chunks.append(Chunk(tp_shard, tuple(batch), store.put(arrays)))
+            chunks.append(WeightChunk(tp_shard, tuple(batch), store.put(arrays)))
     return chunks
 
 
-def from_store(chunks: Sequence[Chunk], store: Store) -> Tensors:
+def from_store(chunks: Sequence[WeightChunk], store: Store) -> Tensors:
     """Returns the published tensors. A TP shard is fetched only when a part of it is read."""
     by_tp_shard = defaultdict(list)
     for chunk in chunks:

@@ -4,19 +4,19 @@ import asyncio
 from collections.abc import Callable, Collection
 from typing import Concatenate, Protocol
 
-BULKY: set[Callable[..., object]] = set()
-LENGTHY: set[Callable[..., object]] = set()
+LARGE_ARGUMENTS: set[Callable[..., object]] = set()
+LONG_RUNNING: set[Callable[..., object]] = set()
 
 
-def bulky[Method: Callable[..., object]](method: Method) -> Method:
+def large_arguments[Method: Callable[..., object]](method: Method) -> Method:
     """Marks a method whose arguments are large, and so are stored once for all hosts to read."""
-    BULKY.add(method)
+    LARGE_ARGUMENTS.add(method)
     return method
 
 
-def lengthy[Method: Callable[..., object]](method: Method) -> Method:
+def long_running[Method: Callable[..., object]](method: Method) -> Method:
     """Marks a method that may take minutes but runs no program, so other calls need not wait."""
-    LENGTHY.add(method)
+    LONG_RUNNING.add(method)
     return method
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
-from slicerl.chat import Chat
+from slicerl.chat.conversation import Chat
 from slicerl.config import Config, LearnerConfig
 from slicerl.devices.hardware import Hardware
 from slicerl.errors import InputError

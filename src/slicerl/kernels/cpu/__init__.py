@@ -28,12 +28,12 @@ from slicerl.kernels.head import tiled_logprobs
 from slicerl.kernels.interface import (
     Activate,
     Attend,
-    Choices,
+    ExpertIds,
     ExpertWeights,
     Hidden,
     KVCache,
     LayerStack,
-    Shares,
+    RoutingWeights,
     Targets,
     TokenScores,
     ToLogits,
@@ -111,8 +111,8 @@ class CpuKernels(PagedKernels):
     def decoding_experts(
         self,
         x: Hidden,
-        expert_ids: Choices,
-        routing_weights: Shares,
+        expert_ids: ExpertIds,
+        routing_weights: RoutingWeights,
         weights: ExpertWeights,
         activate: Activate,
     ) -> Hidden:

@@ -21,7 +21,7 @@ from jax.lax import optimization_barrier as barrier
 from jaxtyping import Array, Float, Float32, Int
 
 from slicerl.kernels.cpu.accumulation import SAVE_FOR_BACKWARD
-from slicerl.kernels.interface import EXCLUDED, Attend, Keys, Queries, Sinks, Window
+from slicerl.kernels.interface import MASK_VALUE, Attend, Keys, Queries, Sinks, Window
 from slicerl.kernels.matmul import transposed
 
 # Smaller blocks skip more keys, but each block gathers its own.
@@ -100,7 +100,7 @@ class _Band:
         if window is not None:
             distance = window.positions[:, query] - self.gather_keys(window.positions)[:, :, None]
             is_visible &= distance < window.size
-        return jnp.where(is_visible, 0, EXCLUDED).astype(jnp.float32)
+        return jnp.where(is_visible, 0, MASK_VALUE).astype(jnp.float32)
 
 
 def _bands(visible_until: Int[Array, "row token"], longest: int) -> Iterator[_Band]:

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Float32, Int
 
 from slicerl.kernels.attention_metadata import PartialSoftmax, TileQueries, Tiling, WorkItems
-from slicerl.kernels.interface import EXCLUDED, KVCache
+from slicerl.kernels.interface import MASK_VALUE, KVCache
 
 # One work item is too little to repay the overhead of an XLA operation.
 _MAX_ITEMS_PER_BATCH = 16
@@ -85,7 +85,7 @@ def attend_items(
             "ihqd,ihkd->ihqk", _take(q, tile), k, preferred_element_type=jnp.float32
         )
         scores = jnp.where(mask, scores, -jnp.inf)
-        item_peak = jnp.maximum(jnp.ceil(scores.max(-1, keepdims=True) / _LN_2), EXCLUDED)
+        item_peak = jnp.maximum(jnp.ceil(scores.max(-1, keepdims=True) / _LN_2), MASK_VALUE)
         weights = jnp.exp(scores - item_peak * _LN_2)
         weighted = jnp.matmul(weights.astype(q.dtype), v, preferred_element_type=jnp.float32)
 

@@ -20,7 +20,7 @@ from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Bool, Float, Float32, Int
 
 from slicerl.devices.mesh import MODEL, ROWS, AnyMesh, for_each_row
-from slicerl.kernels.interface import EXCLUDED, Attend, Keys, Queries, Sinks, Window
+from slicerl.kernels.interface import MASK_VALUE, Attend, Keys, Queries, Sinks, Window
 from slicerl.kernels.shapes import TRITON_MIN_DOT_SIZE
 from slicerl.kernels.spans import SequenceSpans
 
@@ -307,7 +307,7 @@ def flash_forward(
         more = triton.dot(weights.astype(q.dtype), inputs.v[keys, :])
         return weighted * scale[:, None] + more, new_peak, total * scale + weights.sum(1)
 
-    empty = _zeros(q.shape), jnp.full(block, EXCLUDED, jnp.float32), _zeros((block,))
+    empty = _zeros(q.shape), jnp.full(block, MASK_VALUE, jnp.float32), _zeros((block,))
     weighted, peak, total = _over_key_blocks(blocks, block, add_keys, empty)
     out[...] = (weighted / total[:, None]).astype(out.dtype)
     lse[...] = peak + jnp.log(total)
@@ -416,7 +416,7 @@ def _masked_scores(
     is_visible = (key[None, :] <= query) & (query < visible_until[None, :])
     if query_positions is not None and window_stop is not None:
         is_visible &= query_positions[:, None] < window_stop[None, :]
-    return jnp.where(is_visible, triton.dot(q, k.T), EXCLUDED)
+    return jnp.where(is_visible, triton.dot(q, k.T), MASK_VALUE)
 
 
 def _zeros(shape: tuple[int, ...]) -> Array:

@@ -12,7 +12,7 @@ from jax.experimental.pallas import triton
 from jaxtyping import Array, Float, Float32, Int
 
 from slicerl.kernels.attention_metadata import PartialSoftmax, TileQueries, Tiling, WorkItems
-from slicerl.kernels.interface import EXCLUDED, KVCache
+from slicerl.kernels.interface import MASK_VALUE, KVCache
 from slicerl.kernels.shapes import TRITON_MIN_DOT_SIZE
 
 
@@ -88,13 +88,13 @@ def _paged_attention_kernel(
         key = in_block * page_tokens + jnp.arange(page_tokens)[None]
         own_length = tiling.kv_length_of(token, first[item], stop[item], kv_length[item])
         mask = tiling.is_visible(key, own_length)
-        scores = jnp.where(mask, triton.dot(q, cache[page, head, 0], trans_b=True), EXCLUDED)
+        scores = jnp.where(mask, triton.dot(q, cache[page, head, 0], trans_b=True), MASK_VALUE)
         new_peak = jnp.maximum(peak, scores.max(-1))
         weights = jnp.where(mask, jnp.exp(scores - new_peak[:, None]), 0)
         scale = jnp.exp(peak - new_peak)
         more = triton.dot(weights.astype(q.dtype), cache[page, head, 1])
         return weighted * scale[:, None] + more, new_peak, total * scale + weights.sum(-1)
 
-    empty = jnp.zeros(q.shape), jnp.full(len(q), EXCLUDED, jnp.float32), jnp.zeros(len(q))
+    empty = jnp.zeros(q.shape), jnp.full(len(q), MASK_VALUE, jnp.float32), jnp.zeros(len(q))
     steps = tile_bounds[tile] * steps_per_item, tile_bounds[tile + 1] * steps_per_item
     weighted_ref[...], peak_ref[...], total_ref[...] = jax.lax.fori_loop(*steps, add_page, empty)

@@ -27,7 +27,7 @@ from slicerl.kernels.interface import (
     DeltaState,
     KVCache,
     NewTokens,
-    Places,
+    StateIndices,
     Targets,
     TokenScores,
     ToLogits,
@@ -120,7 +120,7 @@ class TpuKernels(PagedKernels):
         return append_tokens(cache, new, interpret=self.interpret)
 
     def decoding_delta(
-        self, inputs: DeltaInputs, filters: DeltaFilters, pool: DeltaState, indices: Places
+        self, inputs: DeltaInputs, filters: DeltaFilters, pool: DeltaState, indices: StateIndices
     ) -> tuple[DeltaOutputs, DeltaState]:
         return decode_in_place(inputs, filters, pool, indices, interpret=self.interpret)
 

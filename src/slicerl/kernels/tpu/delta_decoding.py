@@ -12,12 +12,12 @@ from jaxtyping import Array, Float32, Int
 
 from slicerl.kernels.delta_rule import channels, convolve
 from slicerl.kernels.interface import (
-    BLANK,
+    ZERO_STATE,
     DeltaFilters,
     DeltaInputs,
     DeltaOutputs,
     DeltaState,
-    Places,
+    StateIndices,
 )
 from slicerl.kernels.tpu.paged_attention import Interpret, hbm_output, pinned_to_hbm
 
@@ -30,7 +30,7 @@ def decode_in_place(
     inputs: DeltaInputs,
     filters: DeltaFilters,
     pool: DeltaState,
-    indices: Places,
+    indices: StateIndices,
     *,
     interpret: Interpret,
 ) -> tuple[DeltaOutputs, DeltaState]:
@@ -43,7 +43,7 @@ def decode_in_place(
 
 
 def _update_memories(
-    inputs: DeltaInputs, pool: _MemoryPool, indices: Places, interpret: Interpret
+    inputs: DeltaInputs, pool: _MemoryPool, indices: StateIndices, interpret: Interpret
 ) -> tuple[Float32[Array, "slot key_head group value_dim"], _MemoryPool]:
     """Launches the kernel on a grid of (block of heads, slot), with the pool aliased in and out."""
     slots, key_heads, group, value_dim = inputs.v.shape
@@ -107,7 +107,7 @@ def _delta_step_kernel(
     `columns` holds each head's q and k. `rows` holds v, the decay and beta.
     """
     heads, group, *_ = old.shape
-    starts_at_zero = sources[pl.program_id(1)] == BLANK
+    starts_at_zero = sources[pl.program_id(1)] == ZERO_STATE
     for head in range(heads):
         q = columns[:, pl.ds(2 * head, 1)]
         k = columns[:, pl.ds(2 * head + 1, 1)]

@@ -16,7 +16,7 @@ from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Array, Float, Float32, Int
 
 from slicerl.kernels.attention_metadata import PartialSoftmax, TileQueries, Tiling, WorkItems
-from slicerl.kernels.interface import EXCLUDED, KVCache, NewTokens
+from slicerl.kernels.interface import MASK_VALUE, KVCache, NewTokens
 from slicerl.kernels.shapes import LANES
 
 _SUBLANES = 8
@@ -129,7 +129,7 @@ def _paged_attention_kernel(
     @pl.when((item == 0) | (tiles[item] != tiles[jnp.maximum(item - 1, 0)]))
     def begin_tile() -> None:
         weighted[...] = jnp.zeros(weighted.shape, jnp.float32)
-        peak[...] = jnp.full(peak.shape, EXCLUDED, jnp.float32)
+        peak[...] = jnp.full(peak.shape, MASK_VALUE, jnp.float32)
         total[...] = jnp.zeros(total.shape, jnp.float32)
 
     def widened(column: Float32[Array, "query lane"], width: int) -> Array:
@@ -146,7 +146,7 @@ def _paged_attention_kernel(
             scores = jax.lax.dot_general(
                 q[head], k, (((1,), (1,)), ((), ())), preferred_element_type=jnp.float32
             )
-            scores = jnp.where(mask, scores, EXCLUDED)
+            scores = jnp.where(mask, scores, MASK_VALUE)
             new_peak = jnp.maximum(peak[head], scores.max(-1)[:, None])
             weights = jnp.where(mask, jnp.exp(scores - widened(new_peak, shape[1])), 0)
             scale = jnp.exp(peak[head] - new_peak)

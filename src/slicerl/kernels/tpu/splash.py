@@ -18,7 +18,7 @@ from jaxtyping import Array, Bool, Int
 
 from slicerl.devices.mesh import MODEL, ROWS, AnyMesh, for_each_row
 from slicerl.kernels.interface import Attend, Keys, Queries, Sinks, Window
-from slicerl.kernels.shapes import masks_of_a_window
+from slicerl.kernels.shapes import max_window_masks
 from slicerl.kernels.spans import SequenceSpans
 
 BLOCK = 512
@@ -189,7 +189,7 @@ def describe_window_mask(
         differs |= (edge != jnp.roll(edge, 1, axis=2)).any(1)
     number = ((kind == _PARTIAL) & differs).cumsum(1) - 1
 
-    listed = min(blocks, masks_of_a_window(size, block))
+    listed = min(blocks, max_window_masks(size, block))
     occurs_at = (number[..., None] == jnp.arange(listed)).argmax(1)
     key = occurs_at[..., None, None] * block + jnp.arange(block)
     distinct = jax.tree.map(lambda edge: edge[:, None], visible).contains(key)

@@ -11,7 +11,7 @@ from slicerl.config import settings
 from slicerl.errors import without_secrets
 from slicerl.monitor.comparison import incomparable
 from slicerl.monitor.metrics import tokens_per_second
-from slicerl.monitor.text import main_score, number, truncate_middle
+from slicerl.monitor.text import format_number, main_score, truncate_middle
 from slicerl.rundir.history import History
 from slicerl.rundir.records import Record
 
@@ -88,11 +88,11 @@ class ShownRun:
         ends = [self.evaluations[0], *self.evaluations[1:][-1:]]
         last = ends[-1]["scores"]
         main = main_score(last)
-        values = [number(record["scores"].get(main)) for record in ends]
+        values = [format_number(record["scores"].get(main)) for record in ends]
         if why := incomparable(self.history, ends[0], ends[-1]):
             return Headline(" and ".join(values), f"held-out {main}, not comparable: {why}")
         stderr = last.get("stderr")
-        error = "" if stderr is None else f", ± {number(stderr)} at the last"
+        error = "" if stderr is None else f", ± {format_number(stderr)} at the last"
         return Headline(" → ".join(values), f"held-out {main}{error}")
 
     @property

@@ -24,9 +24,9 @@ from slicerl.monitor.replies import ProblemKey, Replies, Reply, by_problem
 from slicerl.monitor.report.run import ShownRun
 from slicerl.monitor.text import (
     as_text,
-    counted,
     escape_controls,
     message_text,
+    plural,
     speaker,
     truncate_middle,
 )
@@ -252,7 +252,7 @@ def _fit_messages(messages: Sequence[Message], budget: int) -> list[list[str]]:
     for message, text in zip(messages, texts, strict=True):
         shown.append([_label(speaker(message)), escape_controls(truncate_middle(text, longest))])
     if left_out > 0:
-        shown.insert(each_end, ["", f"[... {counted(left_out, 'message')} left out ...]"])
+        shown.insert(each_end, ["", f"[... {plural(left_out, 'message')} left out ...]"])
     return shown
 
 

@@ -11,7 +11,7 @@ from slicerl import storage
 from slicerl.checkpoints import store
 from slicerl.checkpoints.manager import CheckpointManager
 from slicerl.checkpoints.store import Checkpoint, SaveStatus
-from slicerl.config.settings import as_plain, written
+from slicerl.config.settings import as_record, written
 from slicerl.errors import without_secrets
 from slicerl.rundir.claim import Claim
 from slicerl.rundir.history import (
@@ -105,7 +105,7 @@ class Journal:
             "step": self.saved_step,
             "time": time.time(),
             "cause": cause and without_secrets(cause),
-            "config": as_plain(self._config),
+            "config": as_record(self._config),
             "env_written": sorted(written(self._config.env)),
             "is_graded": self._is_graded,
         }

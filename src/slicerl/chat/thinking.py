@@ -1,3 +1,0 @@
-from slicerl.chat.messages import CLOSING, OPENING, after_thinking
-
-__all__ = ["CLOSING", "OPENING", "after_thinking"]

@@ -1,3 +1,0 @@
-from slicerl.envs.tasks import calculate
-
-__all__ = ["calculate"]

@@ -1,3 +1,0 @@
-from slicerl.envs.graders.notation import as_text
-
-__all__ = ["as_text"]

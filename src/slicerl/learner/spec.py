@@ -1,3 +1,0 @@
-"""Moved to `programs`."""
-
-from slicerl.learner.programs import LearnerSpec as LearnerSpec
