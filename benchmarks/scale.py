@@ -24,6 +24,7 @@ from slicerl.learner.controller import Learner
 from slicerl.learner.training import Training
 from slicerl.replay.schedule import Schedule
 from slicerl.rollout.controller import RolloutWorker
+from slicerl.rollout.runner import LoopThread
 from slicerl.rundir.claim import Claim
 
 FAST_FORWARD = 12
@@ -32,7 +33,7 @@ FAST_FORWARD = 12
 async def simulate(given: dict[str, Any], costs: Costs, on_step: Callable[[dict], None]) -> None:
     from slicerl.cluster.buffer import DriverBufferClient, WorkerBufferClient
 
-    with tempfile.TemporaryDirectory() as run_dir, Claim(run_dir) as claim:
+    with tempfile.TemporaryDirectory() as run_dir, Claim(run_dir) as claim, LoopThread() as loop:
         found = prepare(given | {"run_dir": run_dir, "cluster.mode": "debug"})
         job, config, buffer = found.job, found.job.config, DriverBufferClient(found.job.config)
         schedule = functools.partial(
@@ -46,6 +47,7 @@ async def simulate(given: dict[str, Any], costs: Costs, on_step: Callable[[dict]
                 found.env,
                 SimulatedSampler(job, costs),
                 WorkerBufferClient(buffer.actor),
+                loop,  # The simulated workers share this process, and so do their episodes.
             )
             for number in range(config.cluster.rollout_workers)
         ]
