@@ -1,19 +1,8 @@
-"""The errors that slicerl raises, and the removal of secrets from their messages."""
+"""The errors that slicerl raises. Their messages hold no secrets."""
 
-import re
 from collections.abc import Iterable
 
-# urllib cannot find URLs within text, and would end a password at a slash, which AWS keys contain.
-_PASSWORD = re.compile(r"(?<=://)[^\s/:]{0,256}:(?!:|\d+[/?])\S{0,2048}?@(?![^\s/]{0,256}@)")
-_TOKEN = re.compile(r"(?i)(https?://)[^\s/?]{1,2048}@")
-_QUERY = re.compile(r"(://[^\s?]{1,2048})\?[^\s=]{1,256}=\S*?(?=[.,:;)\]'\"]{0,4}(?:\s|$))")
-
-
-def without_secrets(text: str) -> str:
-    """Returns `text` with the login and the query, which may be a signature, cut from each URL."""
-    text = _PASSWORD.sub("", text)
-    text = _TOKEN.sub(r"\1", text)
-    return _QUERY.sub(r"\1", text)
+from slicerl.redaction import without_secrets
 
 
 class InputError(Exception):

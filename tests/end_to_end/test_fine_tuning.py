@@ -53,7 +53,8 @@ def test_eval_of_the_run_asks_for_the_last_reply_and_does_not_show_it(model, tmp
     given = on_conversations(model, tmp_path, steps=1, keep_best="eval_reward", **changes)
     runs.train(given)
     assert "no such metric so far. Did you mean eval_loss?" in capsys.readouterr().err
-    (example,) = json.loads(command(capsys, "eval", given["run_dir"], "--json"))["examples"]
+    words = ["eval", given["run_dir"], "--json", "--env.grader", runs.GRADER]
+    (example,) = json.loads(command(capsys, *words))["examples"]
     asked, reply = example["messages"]
     assert asked == HELD_OUT[0] and not reply["content"].startswith(HELD_OUT[1]["content"])
 

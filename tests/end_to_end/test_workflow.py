@@ -15,8 +15,8 @@ from safetensors.numpy import load, load_file
 import slicerl
 from slicerl.config import settings
 from slicerl.driver import debug
-from slicerl.driver.evaluation import of_run
 from slicerl.driver.experiment import Experiment
+from slicerl.driver.stored_experiment import of_run
 from slicerl.envs.tasks import make_env
 from tests import letters, runs
 from tests.rundir import stored
@@ -202,7 +202,7 @@ def test_a_resume_with_one_more_row_is_shown_the_way_on(model, source, tmp_path)
 
 
 def test_eval_scores_a_run_and_compares_it_problem_by_problem(model, first, tmp_path, capsys):
-    words = ["eval", first.run_dir, "--json"]
+    words = ["eval", first.run_dir, "--json", "--env.grader", runs.GRADER]
     result = json.loads(command(capsys, *words, "--against", model))
     assert result["model"] == f"{first.run_dir}@5"
     assert result["reward"] > result["against"]["reward"]
@@ -216,7 +216,7 @@ def test_eval_scores_a_run_and_compares_it_problem_by_problem(model, first, tmp_
 
     saved = tmp_path / "saved.json"
     saved.write_text(json.dumps(result))
-    text = command(capsys, "eval", f"{first.run_dir}@5", "--against", saved)
+    text = command(capsys, "eval", f"{first.run_dir}@5", *words[3:], "--against", saved)
     assert "difference +0.000 ± 0.000 on 6 problems: 0 better, 0 worse" in text
     for content, said in [("[]", "not a result"), (result | {"by_problem": {}}, "has none of")]:
         saved.write_text(json.dumps(content))

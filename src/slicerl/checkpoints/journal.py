@@ -11,8 +11,9 @@ from slicerl import storage
 from slicerl.checkpoints import store
 from slicerl.checkpoints.manager import CheckpointManager
 from slicerl.checkpoints.store import Checkpoint, SaveStatus
-from slicerl.config.settings import as_record, written
-from slicerl.errors import without_secrets
+from slicerl.config import Config
+from slicerl.config.settings import as_record, flatten, written
+from slicerl.redaction import redacted, remember_secrets
 from slicerl.rundir.claim import Claim
 from slicerl.rundir.history import (
     Cache,
@@ -46,6 +47,7 @@ class Journal:
         """The newest checkpoint when the status was last written."""
         self._cache: Cache = {}
         config = job.config
+        remember_secrets(config.env.task_args)
         self._manager = CheckpointManager(
             self._run_dir, config.keep_checkpoints, config.keep_best, config.keep_every
         )
@@ -104,8 +106,9 @@ class Journal:
         start = {
             "step": self.saved_step,
             "time": time.time(),
-            "cause": cause and without_secrets(cause),
+            "cause": cause,
             "config": as_record(self._config),
+            "redacted": _redacted_settings(self._config),
             "env_written": sorted(written(self._config.env)),
             "is_graded": self._is_graded,
         }
@@ -139,7 +142,7 @@ class Journal:
 
     def write_failure(self, cause: str) -> None:
         """Records a lost rollout worker. It goes in no incarnation, as one may just be starting."""
-        failure = {"time": time.time(), "cause": without_secrets(cause)}
+        failure = {"time": time.time(), "cause": cause}
         write_record(f"{self._run_dir}/losses/{time.time_ns()}.json", failure)
 
     def prepare_save(self, step: int) -> str:
@@ -183,3 +186,9 @@ class Journal:
         """Returns the URL of a file of this incarnation, after checking that the claim holds."""
         self._claim.check()
         return f"{incarnation_folder(self._run_dir, self.incarnation)}/{name}"
+
+
+def _redacted_settings(config: Config) -> list[str]:
+    """Returns the names of the settings that lose a secret when they are stored."""
+    given = flatten(config)
+    return [name for name, value in redacted(given).items() if repr(value) != repr(given[name])]

@@ -9,6 +9,7 @@ import json
 import os
 import select
 import sys
+import traceback
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NoReturn, TextIO
@@ -16,9 +17,10 @@ from typing import NoReturn, TextIO
 import click
 
 from slicerl.cli.flags import Flags, SettingsCommand
-from slicerl.config.settings import Flat, redacted
-from slicerl.errors import AlarmError, InputError, RunError, raise_all, without_secrets
+from slicerl.config.settings import Flat
+from slicerl.errors import AlarmError, InputError, RunError, raise_all
 from slicerl.monitor.output import discard, ignoring_output_errors
+from slicerl.redaction import redacted, without_secrets
 
 _COUNT = click.IntRange(min=1)
 
@@ -118,8 +120,10 @@ def eval_command(flags: Flags, as_json: bool, against: str | None) -> None:
     """Score model.name on the evaluation split. Prints the mean reward and pass@k.
 
     In place of EXPERIMENT, RUN_DIR[@STEP] scores that checkpoint with the run's own settings.
+    Those that run code, such as a grader's file, must be given again as flags.
     """
-    from slicerl.driver.evaluation import describe, evaluate, of_run
+    from slicerl.driver.evaluation import describe, evaluate
+    from slicerl.driver.stored_experiment import of_run
 
     with contextlib.redirect_stdout(sys.stderr):
         overrides = flags.overrides()
@@ -347,6 +351,9 @@ def with_exit_status(command: Callable[[], None]) -> None:
         if _has_reader():
             raise
         discard(sys.stdout)  # The reader has had enough, as with `| head`.
+    except Exception:
+        sys.excepthook = _print_traceback  # Ray stores what a job prints.
+        raise
 
 
 def _invoke(command: click.Command, name: str, words: Sequence[str]) -> None:
@@ -376,8 +383,12 @@ def _fail(message: object, status: int) -> NoReturn:
     sys.exit(status)
 
 
+def _print_traceback(_kind: object, error: BaseException, _traceback: object) -> None:
+    _say("".join(traceback.format_exception(error)).rstrip(), sys.stderr)
+
+
 def _say(text: str, file: TextIO | None = None) -> None:
-    """Prints `text` without the secrets in its URLs, and with control characters escaped."""
+    """Prints `text` without secrets, and with control characters escaped."""
     from slicerl.monitor.text import escape_controls
 
     print(escape_controls(without_secrets(text)), file=file, flush=True)

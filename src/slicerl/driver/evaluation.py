@@ -4,18 +4,16 @@ import dataclasses
 import json
 import logging
 import math
-import re
-import shlex
 from collections.abc import Mapping
 
 from slicerl import storage
 from slicerl.checkpoints.export import borrowed_weights
-from slicerl.checkpoints.origins import RunModel, reference
+from slicerl.checkpoints.origins import RunModel
 from slicerl.concurrency import run_blocking
-from slicerl.config import LearnerConfig, settings
-from slicerl.driver.experiment import SUFFIXES, Experiment
+from slicerl.config import LearnerConfig
+from slicerl.driver.experiment import Experiment
 from slicerl.driver.launch import check_or_raise, open_runtime
-from slicerl.errors import InputError, without_secrets
+from slicerl.errors import InputError
 from slicerl.monitor import comparison
 from slicerl.monitor.alarms import warn_of_no_pass
 from slicerl.monitor.comparison import basis
@@ -23,7 +21,7 @@ from slicerl.monitor.metrics import mean_of_sets, set_name, stderr_of_sets
 from slicerl.monitor.progress import describe_evaluation, showing_logs
 from slicerl.monitor.text import format_number
 from slicerl.preflight.check import Findings
-from slicerl.rundir.history import History
+from slicerl.redaction import redacted, remember_secrets
 from slicerl.rundir.records import Record
 from slicerl.weights import levanter
 
@@ -32,10 +30,6 @@ type Rewards = Mapping[str, float | None]
 
 _MOST_RESULT_BYTES = 2**30
 _WORST_SHOWN = 5
-_INHERITED_SETTINGS = re.compile(
-    r"seed|(env|sampling|eval|alarms|cluster)\.\w+|model\.(?!revision)\w+"
-)
-"""The names of the stored settings that an evaluation of a run takes over."""
 
 log = logging.getLogger(__name__)
 
@@ -63,47 +57,6 @@ def evaluate(experiment: Experiment, against: str | None = None) -> Record:
         return result | {"against": other, "difference": _difference(other, result, found)}
 
 
-def of_run(name: str, overrides: settings.Flat) -> Experiment | None:
-    """Returns the experiment that evaluates a run's checkpoint, with the run's stored settings.
-
-    `name` is written as in `model.name`. The result is None if it does not name a run.
-    """
-    named = None if name.lower().endswith(SUFFIXES) else reference(name)
-    if named is None:
-        return None
-    history = History.open(named.run_dir)
-    last = max(history.starts, default=0)
-    stored = history.settings_of_start(last)
-    is_of_script = stored.get("env.type", "dataset") == "dataset" and not stored.get("env.train")
-    if is_of_script and not overrides.keys() & {"env.grader", "env.type"}:
-        raise InputError(
-            f"The task of {named.run_dir} was defined by a script, and is not stored with it.",
-            f"Run `slicerl eval SCRIPT --model.name {shlex.quote(name)}`.",
-        )
-    start = history.starts.get(last, {})
-    if not start.get("is_graded", True) and "env.grader" not in overrides:
-        raise InputError(
-            f"{named.run_dir} was trained with no grader, so its replies have no score.",
-            "Name one with --env.grader. `slicerl metrics` has its eval_loss or eval_teacher_kl.",
-        )
-    # A setting at its default is kept if the user wrote it, or a built-in task's own would win.
-    written = {f"env.{own}" for own in start.get("env_written", ())}
-    values = {}
-    for setting, value in stored.items():
-        known = settings.SETTINGS.get(setting)
-        is_set = known and (value != known.default or setting in written)
-        if is_set and _INHERITED_SETTINGS.fullmatch(setting):
-            values[setting] = value
-    # Without this, each conversation's last reply would be part of its prompt.
-    if stored.get("learner.algorithm") == "sft":
-        values["learner.algorithm"] = "sft"
-    template = values.get("model.chat_template", "none")
-    if template != "none" and not storage.exists(template):
-        del values["model.chat_template"]  # The checkpoint has a copy of the template.
-    values |= {"run_dir": named.run_dir, "model.name": name} | overrides
-    return Experiment(values)
-
-
 def describe(result: Record) -> str:
     """Returns a result of `evaluate` as text for the terminal."""
     lines = [describe_evaluation(result)]
@@ -129,6 +82,7 @@ def describe(result: Record) -> str:
 def _run_evaluation(found: Findings) -> Record:
     assert found.job and found.env is not None
     config = found.job.config
+    remember_secrets(config.env.task_args)
     problems = found.problems["eval"]
     # The sampler is sized by the batch, and here the batch is the whole evaluation.
     size = max(2, config.eval.samples)
@@ -138,9 +92,7 @@ def _run_evaluation(found: Findings) -> Record:
         config, sampling=sampling, learner=LearnerConfig(), profile_steps=[]
     )
     source = found.job.source
-    name = without_secrets(
-        str(source.origin) if isinstance(source, RunModel) else config.model.name
-    )
+    name = str(source.origin) if isinstance(source, RunModel) else config.model.name
     about = {"model": name, "basis": basis(found.job, found.env, problems)}
     log.info("Evaluating %s on %d problems.", name, len(problems))
     job = dataclasses.replace(found.job, config=config, has_sampler=True, teacher=None)
@@ -148,7 +100,7 @@ def _run_evaluation(found: Findings) -> Record:
         record = run_blocking(runtime.evaluate(job, found.env, problems))
     warn_of_no_pass(config, record)
     kept = {key: record[key] for key in ("sets", "by_problem", "examples") if key in record}
-    return record["scores"] | about | kept
+    return redacted(record["scores"] | about | kept)
 
 
 def _read_result(path: str, found: Findings) -> Record:

@@ -7,7 +7,7 @@ from typing import Literal
 from slicerl import storage
 from slicerl.checkpoints import store
 from slicerl.checkpoints.store import Best
-from slicerl.errors import without_secrets
+from slicerl.redaction import without_secrets
 from slicerl.rundir.history import History
 from slicerl.rundir.records import Record
 

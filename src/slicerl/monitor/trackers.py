@@ -27,6 +27,7 @@ from slicerl.monitor.text import (
     speaker,
     truncate_middle,
 )
+from slicerl.redaction import redacted
 from slicerl.rundir.history import incarnation_folder, incarnations
 from slicerl.rundir.records import Record, read_record
 from slicerl.types import Episode, Group, Message
@@ -142,7 +143,7 @@ def _numbers(prefix: str, record: Record) -> dict[str, float]:
 
 def _table(samples: Sequence[Record]) -> _Table:
     rows = []
-    for sample in samples:
+    for sample in map(redacted, samples):
         messages = sample["messages"]
         roles = [message.get("role") for message in messages]
         first_reply = roles.index("assistant") if "assistant" in roles else len(roles)
@@ -240,7 +241,8 @@ def _log_to_wandb(config: Config, entries: Iterator[_Entry]) -> None:
         resume="allow",
         config=as_record(config),
         dir=config.run_dir if storage.is_local(config.run_dir) else None,
-        settings=wandb.Settings(silent=True, console="off"),
+        # W&B's own metadata has the command line and git's remote URL, with any secrets in them.
+        settings=wandb.Settings(silent=True, console="off", x_disable_meta=True, disable_git=True),
     ) as run:
         # W&B's own step counter cannot go back, as ours does in a rollback.
         run.define_metric("*", step_metric="step")

@@ -16,7 +16,7 @@ import numpy as np
 
 from slicerl import storage
 from slicerl.config import settings
-from slicerl.errors import DamageError, InputError, without_secrets
+from slicerl.errors import DamageError, InputError
 from slicerl.rundir.records import (
     Record,
     read_record,
@@ -25,6 +25,7 @@ from slicerl.rundir.records import (
     read_records,
     write_listing,
 )
+from slicerl.rundir.untrusted import check_links, is_safe_to_read
 from slicerl.types import Demonstration, Group, Problem, Split, Version
 
 _SUFFIXES = {
@@ -64,6 +65,8 @@ class History:
     def open(run_dir: str, cache: Cache | None = None) -> "History":
         """Opens a run. Histories that share a `cache` read each step's file once between them."""
         run_dir = storage.absolute(run_dir)
+        if storage.is_local(run_dir):
+            check_links(run_dir)
         run = read_record_if_any(f"{run_dir}/run.json")
         if run is None:
             raise InputError(
@@ -78,11 +81,22 @@ class History:
                 starts[number] = start
         return History(run_dir, run, starts, {} if cache is None else cache)
 
+    def initial_model_name(self) -> str:
+        """Returns where to read the model that the run started from."""
+        name = str(self.run["model_name"])
+        if not is_safe_to_read(name, self.run_dir):
+            raise InputError(
+                f"The run in {self.run_dir} started from {name}, a web address or a private "
+                "folder, which is not read on the word of a run directory.",
+                "If you trust it, copy that model to a folder or a bucket, and write the copy's "
+                "path as model_name in run.json.",
+            )
+        return name
+
     def settings_of_start(self, incarnation: int) -> settings.Flat:
         """Returns the settings that an incarnation began with, or none if they are not known."""
         start = self.starts.get(incarnation)
-        # The first release stored URLs with their secrets.
-        return settings.flatten(settings.redacted(start["config"])) if start else {}
+        return settings.flatten(start["config"]) if start else {}
 
     def last_version(self, incarnation: int) -> float:
         """Returns the newest version of an incarnation's weights that the run went on from."""
@@ -264,6 +278,7 @@ def _with_group_fields(sequences: list[Record]) -> list[Record]:
         own = {name: sequence.get(name) for name in _GROUP_FIELDS}
         sequence |= shared.setdefault(sequence["index"], own)
         sequence.setdefault("advantage", None)
+        sequence.setdefault("other_transcripts", [])
     return sequences
 
 
@@ -288,6 +303,8 @@ def _sequence_records(step: int, groups: Sequence[Group]) -> Iterator[Record]:
                     "metrics": dict(episode.metrics),
                     "error": episode.error,
                     "messages": episode.messages,
+                    "other_transcripts": [] if part else list(episode.other_transcripts),
+                    **({"extra": dict(episode.extra)} if episode.extra else {}),
                     "tokens": trace.tokens,
                     "sampled": trace.sampled,
                     "logprobs": trace.logprobs,
@@ -304,7 +321,7 @@ def _group_fields(problem: Problem) -> Record:
         answer = repr(problem.answer)
     return {
         "answer": answer,
-        "row": without_secrets(problem.origin) or None,
+        "row": problem.origin or None,
         "lesson": problem.lesson or None,
         "set": problem.eval_set or None,
     }

@@ -1,4 +1,8 @@
-"""The JSON files of a run directory. Each carries the format version that wrote it."""
+"""The JSON files of a run directory. Each carries the format version that wrote it.
+
+Every record passes through here. It loses its secrets when it is written, and also when it is read,
+since earlier releases stored some. One that names a file outside its folder is refused.
+"""
 
 import gzip
 import io
@@ -13,6 +17,8 @@ import numpy as np
 
 from slicerl import storage
 from slicerl.errors import DamageError, InputError
+from slicerl.redaction import redacted
+from slicerl.rundir.untrusted import check_names
 
 FORMAT = 1
 _NUMBERS_AT_A_TIME = 2048
@@ -100,14 +106,23 @@ def _warn_of_damage(url: str) -> None:
 
 
 def _json(record: object) -> str:
-    return json.dumps(_finite(record), default=repr)
+    cleaned = _finite(redacted(record))
+    return json.dumps(cleaned, default=lambda value: redacted(repr(value)))
 
 
 def _parse(url: str, data: bytes, needs: Sequence[str]) -> Record:
     try:
         record = json.loads(gzip.decompress(data) if url.endswith(".gz") else data)
         is_newer = record["format"] > FORMAT
-    except (ValueError, OSError, EOFError, KeyError, TypeError, zlib.error) as error:
+    except (
+        ValueError,
+        OSError,
+        EOFError,
+        KeyError,
+        TypeError,
+        RecursionError,
+        zlib.error,
+    ) as error:
         raise _damaged(url) from error
     if is_newer:
         raise InputError(
@@ -116,8 +131,9 @@ def _parse(url: str, data: bytes, needs: Sequence[str]) -> Record:
         )
     if not all(key in record for key in needs):
         raise _damaged(url)
+    check_names(url, record)
     del record["format"]
-    return record
+    return redacted(record)
 
 
 def _damaged(url: str) -> DamageError:

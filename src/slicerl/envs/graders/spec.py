@@ -33,19 +33,33 @@ def load_grader(spec: str) -> Grader:
 
     A spec that starts with a weight is a sum, whose parts are logged under their functions' names.
     """
-    spec = spec.strip()
-    if not re.match(rf"-?{_WEIGHT}", spec):
-        return _load_one(spec)
-    signed = spec if spec.startswith("-") else f"+{spec}"
-    terms = re.split(rf"(?:^|\s)([+-])\s*{_WEIGHT}", signed)[1:]
+    terms = _terms(spec)
+    if not terms:
+        return _load_one(spec.strip())
     parts: dict[str, tuple[float, Grader]] = {}
-    for sign, weight, text in itertools.batched(terms, 3):
-        grader = _load_one(text.strip())
+    for weight, text in terms:
+        grader = _load_one(text)
         name = name_of(grader)
         if name in parts:
             name = f"{name}_{len(parts) + 1}"
-        parts[name] = (float(sign + weight), grader)
+        parts[name] = (weight, grader)
     return weighted_sum(**parts)
+
+
+def names_code(spec: str) -> bool:
+    """Whether loading `spec` may import a module or run a file."""
+    texts = [text for _, text in _terms(spec)] or [spec.strip()]
+    return not all(text in _BUILT_IN or text.startswith("regex:") for text in texts)
+
+
+def _terms(spec: str) -> list[tuple[float, str]]:
+    """Returns the weight and the spec of each term of a sum. Any other spec has none."""
+    spec = spec.strip()
+    if not re.match(rf"-?{_WEIGHT}", spec):
+        return []
+    signed = spec if spec.startswith("-") else f"+{spec}"
+    pieces = re.split(rf"(?:^|\s)([+-])\s*{_WEIGHT}", signed)[1:]
+    return [(float(sign + size), text.strip()) for sign, size, text in itertools.batched(pieces, 3)]
 
 
 def _load_one(spec: str) -> Grader:

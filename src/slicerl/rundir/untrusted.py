@@ -1,0 +1,88 @@
+"""Keeps a run directory, which may come from someone else, from leading a reader out of it.
+
+`records.py` checks the names in each record that it reads, and `History.open` checks the links.
+"""
+
+import os
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from slicerl.errors import InputError
+
+_LISTS_OF_FILES = ("base_files", "files")
+# A name may have one subfolder. To fsspec, a colon may begin another URL.
+_PART = r"(?!\.\.?(?:/|$))[^/\\:\x00-\x1f]{1,255}"
+_FILE_NAME = re.compile(rf"(?:{_PART}/)?{_PART}")
+_COMMIT = re.compile(r"\w+")
+# What slicerl reads. Users keep files of their own beside these, and W&B makes links.
+_ENTRIES = ("run.json", "report.html", "base", "origins", "checkpoints", "incarnations", "losses")
+_BUCKETS = ("gs", "gcs", "s3", "s3a")
+
+
+def check_names(url: str, record: Mapping[str, object]) -> None:
+    """Raises InputError if the record at `url` names a file outside its folder."""
+    wrong = []
+    for key in _LISTS_OF_FILES:
+        names = record.get(key, [])
+        if isinstance(names, list):
+            wrong += [name for name in names if not _matches(_FILE_NAME, name)]
+        else:
+            wrong.append(names)
+    commit = record.get("model_commit")
+    if commit is not None and not _matches(_COMMIT, commit):
+        wrong.append(commit)
+    if wrong:
+        raise InputError(
+            f"{url} names {wrong[0]!r:.200}, which is no name within its folder.",
+            "slicerl did not write that. Restore the file from a copy that you trust.",
+        )
+
+
+def check_links(run_dir: str) -> None:
+    """Raises InputError if a local run directory has a link that leads out of it, or a device."""
+    for path in _irregular_files(run_dir, _ENTRIES):
+        target = Path(os.path.realpath(path))
+        if not (target.is_relative_to(run_dir) and target.is_file()):
+            raise InputError(
+                f"{path} is no plain file or folder of its run: it leads to {target}.",
+                "Remove it. If you made that link yourself, put what it leads to in its place.",
+            )
+
+
+def is_safe_to_read(location: str, run_dir: str) -> bool:
+    """Whether data or a model may be read from a place that only the run in `run_dir` names.
+
+    The Hub and buckets are services of the user's choice, but a web address is the writer's.
+    Hidden folders and the system's own hold credentials.
+    """
+    if "::" in location:
+        return False
+    if "://" in location:
+        protocol = location.partition("://")[0]
+        if protocol not in ("file", "local"):
+            return protocol in _BUCKETS or location.startswith(f"{run_dir}/")
+    path = Path(os.path.realpath(os.path.expanduser(re.sub("^(file|local):(//)?", "", location))))
+    if path.parts[1:2] in (("dev",), ("etc",), ("proc",), ("sys",)):
+        return path.is_relative_to("/dev/shm")
+    known = {*Path.cwd().parts, *Path(run_dir).parts}
+    return not any(part.startswith(".") and part not in known for part in path.parts)
+
+
+def _matches(pattern: re.Pattern[str], name: object) -> bool:
+    return isinstance(name, str) and pattern.fullmatch(name) is not None
+
+
+def _irregular_files(folder: str, names: tuple[str, ...] | None = None) -> Iterator[str]:
+    """Yields all below a folder that is neither a folder nor a plain file. It follows no link."""
+    try:
+        entries = list(os.scandir(folder))
+    except OSError:  # A live run removes checkpoints. Other faults are reported by the read.
+        return
+    for entry in entries:
+        if names is not None and entry.name not in names:
+            continue
+        if entry.is_dir(follow_symlinks=False):
+            yield from _irregular_files(entry.path)
+        elif not entry.is_file(follow_symlinks=False):
+            yield entry.path
