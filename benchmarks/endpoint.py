@@ -32,11 +32,11 @@ from slicerl.weights.source import resolve
 from slicerl.worker.job import Job
 
 WORKLOAD = WORKLOADS["reference"]
-FRONTS = ("policy.reply", "shared client", "own client")
+ROUTES = ("policy.reply", "shared client", "own client")
 
 
-class Fronts:
-    """An environment whose problems say which front to use."""
+class Routes:
+    """An environment whose problems say how to reach the sampler."""
 
     @functools.cached_property
     def shared(self) -> openai.AsyncOpenAI:
@@ -81,14 +81,14 @@ async def measure(job: Job, process: Process, problems: Sequence[Problem], round
             if not await sampler.dispatch():
                 await wake.wait()
 
-    async def tokens_per_second(player: Player, front: str) -> float:
+    async def tokens_per_second(player: Player, route: str) -> float:
         version = Version(0, next(versions))  # A new version finds no prompt in the cache.
         await sampler.stage(Manifest(version, ()))
         await sampler.swap(version)
         began = time.perf_counter()
         groups = []
         for index, problem in enumerate(problems):
-            ticket = Ticket("train", 0, index, dataclasses.replace(problem, answer=front))
+            ticket = Ticket("train", 0, index, dataclasses.replace(problem, answer=route))
             specs = [EpisodeSpec(ticket, n, sampler.open()) for n in range(WORKLOAD.samples)]
             groups.append(player.play(specs))
         episodes = itertools.chain(*await asyncio.gather(*groups))
@@ -97,14 +97,14 @@ async def measure(job: Job, process: Process, problems: Sequence[Problem], round
         return tokens / (time.perf_counter() - began)
 
     async def compare() -> None:
-        speeds: dict[str, list[float]] = {front: [] for front in FRONTS}
-        async with Player(job, job.chat(), Fronts(), sampler) as player:
+        speeds: dict[str, list[float]] = {route: [] for route in ROUTES}
+        async with Player(job, job.chat(), Routes(), sampler) as player:
             await tokens_per_second(player, "own client")  # Compiles and imports.
-            for _, front in itertools.product(range(rounds), FRONTS):
-                speeds[front].append(await tokens_per_second(player, front))
-        for front, found in speeds.items():
+            for _, route in itertools.product(range(rounds), ROUTES):
+                speeds[route].append(await tokens_per_second(player, route))
+        for route, found in speeds.items():
             share = statistics.median(found) / statistics.median(speeds["policy.reply"])
-            print(f"{front}: {[round(speed) for speed in found]} tokens/s, {share:.1%}")
+            print(f"{route}: {[round(speed) for speed in found]} tokens/s, {share:.1%}")
 
     await until_done(compare(), dispatch())
 
