@@ -35,7 +35,7 @@ class Journal:
     def __init__(
         self, job: Job, claim: Claim, identity: Record, basis: Record | None = None
     ) -> None:
-        """Writes run.json. `basis` says what evaluations measure, and is stored with each."""
+        """Writes run.json. `basis` is the fingerprint, which starts and evaluations store."""
         self._basis = {"basis": basis} if basis else {}
         self._config = job.config
         self._is_graded = job.is_graded
@@ -49,7 +49,7 @@ class Journal:
         config = job.config
         remember_secrets(config.env.task_args)
         self._manager = CheckpointManager(
-            self._run_dir, config.keep_checkpoints, config.keep_best, config.keep_every
+            self._run_dir, config.keep_checkpoints, config.keep_best, config.keep_every, basis
         )
         # A copy of the model's small files, so that an export needs nothing but the run directory.
         for name, data in job.source.files.items():

@@ -36,10 +36,15 @@ class CheckpointManager:
     """The checkpoints of a live run."""
 
     def __init__(
-        self, run_dir: str, keep: int, best: str | None = None, every: int | None = None
+        self,
+        run_dir: str,
+        keep: int,
+        best: str | None = None,
+        every: int | None = None,
+        basis: Record | None = None,
     ) -> None:
         self._run_dir = run_dir
-        self.retention = RetentionPolicy(keep, best, every)
+        self.retention = RetentionPolicy(keep, best, every, basis)
         self.health = WeightsHealth()
         self.being_written: str | None = None
         """The folder of a save that is under way."""
@@ -149,10 +154,20 @@ class RetentionPolicy:
     One that was kept as an n-th or as the best stays, even if a resume no longer asks for it.
     """
 
-    def __init__(self, newest: int, best: str | None = None, every: int | None = None) -> None:
+    def __init__(
+        self,
+        newest: int,
+        best: str | None = None,
+        every: int | None = None,
+        basis: Record | None = None,
+    ) -> None:
+        """`basis` is the fingerprint under which this start makes its steps."""
+        self._basis = basis
         self._newest = newest
         self._metric = best
         self._every = every
+        self._pinned: set[int] = set()
+        """The steps that `keep_every` covered at earlier starts."""
         self._rankings: dict[str, Ranking] = {}
         """One for each metric that `keep_best` has named, at this start or an earlier one."""
         self._is_metric_checked = False
@@ -166,6 +181,10 @@ class RetentionPolicy:
         """Reads the stored scores of a run that goes on from this version."""
         metrics = {self._metric, *ranked_metrics(history)}
         self._rankings = {name: Ranking.of(history, name, version) for name in metrics if name}
+        for number in history.starts:
+            if every := history.settings_of_start(number).get("keep_every"):
+                last = int(min(history.last_version(number), version))
+                self._pinned.update(range(every, last + 1, every))
 
     def add_step(self, metrics: Record) -> None:
         self._check_metric(metrics, of_evaluation=False)
@@ -194,8 +213,9 @@ class RetentionPolicy:
         step = checkpoint.step
         if checkpoint.state.get(FOR_GOOD) or (self._every and step and step % self._every == 0):
             return True
-        ranking = self.ranking
-        return bool(ranking and checkpoint.state.get(TO_BE_SCORED) and step > ranking.newest)
+        rankings = [one for one in self._rankings.values() if is_of_evaluation(one.metric)]
+        is_unscored = any(step > ranking.newest for ranking in rankings)
+        return step in self._pinned or bool(is_unscored and checkpoint.state.get(TO_BE_SCORED))
 
     def _check_metric(self, metrics: Record, *, of_evaluation: bool) -> None:
         metric = self._metric

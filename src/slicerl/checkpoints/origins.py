@@ -8,20 +8,25 @@ that a check stays quick. `export.own_weights` makes the copies.
 import dataclasses
 import logging
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
+
+import numpy as np
 
 from slicerl import storage
 from slicerl.checkpoints import store
+from slicerl.checkpoints.basis import start_of
 from slicerl.checkpoints.store import Choice
-from slicerl.checkpoints.trained import MASTER_DTYPE, model_files
-from slicerl.config import ModelConfig
+from slicerl.checkpoints.trained import MASTER_DTYPE, TrainedModel, model_files
+from slicerl.config import ModelConfig, settings
 from slicerl.errors import InputError, without_secrets
 from slicerl.rundir.history import History, base_folder, copy_folder
 from slicerl.rundir.records import Record, read_record_if_sound
 from slicerl.weights.source import ModelSource, read_architecture, resolve
 
 type Role = Literal["model", "teacher"]
+
+_COMPARED_ROWS = 8
 
 log = logging.getLogger(__name__)
 
@@ -44,6 +49,8 @@ class Origin:
     step: int
     began: float
     """When that run first started. It tells the run from a later one in the same directory."""
+    prompting: Record = field(default_factory=dict)
+    """The `model` settings of that run which shape a prompt, and which its files cannot hold."""
 
     def __str__(self) -> str:
         return f"{self.run_dir}@{self.step}"
@@ -51,7 +58,8 @@ class Origin:
     def as_record(self) -> Record:
         return dataclasses.asdict(self) | {"run_dir": without_secrets(self.run_dir)}
 
-    def has_weights_of(self, other: "Origin") -> bool:
+    def is_like(self, other: "Origin") -> bool:
+        """Whether both are one step of one run, or of its copies, which may have gone apart."""
         return (self.began, self.step) == (other.began, other.step)
 
     def is_named(self, name: str) -> bool:
@@ -75,12 +83,18 @@ class RunModel(ModelSource):
 
     @staticmethod
     def of(source: ModelSource, origin: Origin) -> "RunModel":
-        values = {field.name: getattr(source, field.name) for field in dataclasses.fields(source)}
+        values = {own.name: getattr(source, own.name) for own in dataclasses.fields(source)}
         return RunModel(**values, origin=origin)
 
     @property
     def is_copied(self) -> bool:
         return bool(self.weights)
+
+    def prompted_as_trained(self, config: ModelConfig) -> ModelConfig:
+        """Returns `config` with the format that the model was trained in, where it gives none."""
+        given = settings.written(config)
+        kept = {name: value for name, value in self.origin.prompting.items() if name not in given}
+        return dataclasses.replace(config, **kept)
 
 
 def find_model(
@@ -101,16 +115,19 @@ def find_model(
             f"model.base is set, but {config.name} is a run, and no Levanter checkpoint.",
             "Remove it. A run has its own config and tokenizer.",
         )
-    if run_dir and recorded and recorded.has_weights_of(origin) and _has_copy(run_dir, role):
-        copy = dataclasses.replace(config, name=copy_folder(run_dir, role))
-        return RunModel.of(resolve(copy, streams=streams), origin)
+    if run_dir and recorded and has_copy(run_dir, role):
+        copy = resolve(
+            dataclasses.replace(config, name=copy_folder(run_dir, role)), streams=streams
+        )
+        if origin is recorded or _has_same_weights(copy, origin):
+            return RunModel.of(copy, origin)
     return _uncopied_model(origin, streams)
 
 
 def config_holder(config: ModelConfig, run_dir: str) -> ModelConfig:
     """Returns settings from which `read_architecture` can read the model's, a run's too."""
     recorded = _recorded_origin(run_dir, "model")
-    if recorded and recorded.is_named(config.name) and _has_copy(run_dir, "model"):
+    if recorded and recorded.is_named(config.name) and has_copy(run_dir, "model"):
         return dataclasses.replace(config, name=copy_folder(run_dir, "model"))
     if named := reference(config.name):
         return dataclasses.replace(config, name=base_folder(named.run_dir))
@@ -138,6 +155,10 @@ def reference(name: str) -> RunReference | None:
     )
 
 
+def has_copy(run_dir: str, role: Role) -> bool:
+    return storage.exists(f"{copy_folder(run_dir, role)}/config.json")
+
+
 def marker_url(run_dir: str, role: Role) -> str:
     """Returns where a copy's `Origin` is stored. That file is written last."""
     return f"{copy_folder(run_dir, role)}.json"
@@ -157,13 +178,27 @@ def _holds_run(folder: str) -> bool:
 
 
 def _recorded_origin(run_dir: str, role: Role) -> Origin | None:
-    names = [field.name for field in dataclasses.fields(Origin)]
+    names = ("name", "run_dir", "step", "began")
     record = read_record_if_sound(marker_url(run_dir, role), needs=names)
-    return Origin(**{name: record[name] for name in names}) if record else None
+    if not record:
+        return None
+    return Origin(**{name: record[name] for name in names}, prompting=record.get("prompting", {}))
 
 
-def _has_copy(run_dir: str, role: Role) -> bool:
-    return storage.exists(f"{copy_folder(run_dir, role)}/config.json")
+def _has_same_weights(copy: ModelSource, origin: Origin) -> bool:
+    """Compares some rows from the middle of every tensor, as a model's fingerprint does."""
+    history = History.open(origin.run_dir)
+    trained = TrainedModel(history, store.choose(history, origin.step), streams=copy.streams)
+    if trained.architecture.tensor_shapes() != copy.architecture.tensor_shapes():
+        return False
+    copied = copy.tensors()
+    for name, tensor in trained.tensors().items():
+        first = max(tensor.shape[0] - _COMPARED_ROWS, 0) // 2
+        rows = (slice(first, first + _COMPARED_ROWS),) if len(tensor.shape) > 1 else (slice(None),)
+        # Merging an adapter may round the last bit in another way on another machine.
+        if not np.allclose(tensor[rows].astype(MASTER_DTYPE), copied[name][rows], 3e-7, 1e-9):
+            return False
+    return True
 
 
 def _find_origin(name: str, recorded: Origin | None, run_dir: str | None) -> Origin | None:
@@ -191,7 +226,18 @@ def _current_origin(name: str, own_run_dir: str | None) -> Origin | None:
         )
     history = History.open(named.run_dir)
     step = store.choose(history, named.choice, form=f"{_split(name)[0]}@{{}}").step
-    return Origin(without_secrets(name), named.run_dir, step, _first_start_time(history))
+    began = _first_start_time(history)
+    return Origin(without_secrets(name), named.run_dir, step, began, _prompting(history, step))
+
+
+def _prompting(history: History, step: int) -> Record:
+    stored = history.settings_of_start(start_of(history, step))
+    found = {}
+    if stored.get("model.chat_template") == "none":
+        found["chat_template"] = "none"
+    if arguments := stored.get("model.template_args"):
+        found["template_args"] = arguments
+    return found
 
 
 def _first_start_time(history: History) -> float:

@@ -1,21 +1,21 @@
 """Decides whether an experiment may resume the run in its directory, and names what has changed.
 
 A run's identity is its model, data, seed and the tensors that it trains. A resume that differs in
-any of that is refused. Other settings may change, unless the run has finished.
+any of that is refused. Its settings and its fingerprint may change, unless it has finished.
 """
 
-import hashlib
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from slicerl import storage
-from slicerl.checkpoints import store
+from slicerl.checkpoints import released, store
+from slicerl.checkpoints.basis import EARLIER_DEFAULTS, PARTS, compared_parts, stored_value
+from slicerl.checkpoints.fingerprint import content_hash
 from slicerl.checkpoints.manager import check_no_work_is_lost
-from slicerl.checkpoints.origins import Origin, RunModel
+from slicerl.checkpoints.origins import Origin, RunModel, has_copy
 from slicerl.config import Config, settings
-from slicerl.envs.data.prompts import with_parts_joined
 from slicerl.errors import InputError, without_secrets
 from slicerl.rundir.history import History, checkpoint_versions, incarnations
 from slicerl.rundir.records import Record, as_stored
@@ -27,6 +27,7 @@ from slicerl.worker.job import Job
 _IDENTITY_WORDS = {
     "model": "another model ({model_name}, commit {model_commit})",
     "data": "other training data or prompts",
+    "content": "other training data or prompts",
     "seed": "seed {seed}",
     "prompts_per_step": (
         "sampling.prompts_per_step {prompts_per_step}, which decides the order of the data"
@@ -46,24 +47,48 @@ _NEUTRAL_SETTINGS = re.compile(
     r"|learner\.(sequence_parallel|expert_parallel|offload_activations)"
 )
 _EVALUATION_SETTINGS = re.compile(r"eval\.\w+|env\.eval|alarms\.top_reward|the evaluation set")
-# For each hash of `monitor.comparison.basis`, what it stands for and the setting that says more.
-_BASIS = {"grader": ("the grader", "env.grader"), "problems": ("the evaluation set", "env.eval")}
+# Releases stored each URL in a setting without these, even inside a prompt.
+_LOGIN_OR_QUERY = re.compile(r"(?<=://)[^/\s]*@|(?<=\S)[?#][^\s\"']*")
+_GRADER = ("the grader", "env.grader", "env.grader_timeout")
 _LONGEST_VALUE = 120
 
 
 @dataclass(frozen=True)
 class SettingChange:
-    """A setting, the grader or the evaluation set, which differs between two starts of a run."""
+    """A setting or a part of the fingerprint, which differs between two starts of a run."""
 
     name: str
     values: tuple[object, object] | None = None
     """The old and the new value, or None where only a hash shows the change."""
+    is_same_content: bool = False
+    """Whether the setting only points to something that is as it was, such as a moved file."""
 
     def __str__(self) -> str:
         if self.values is None:
             return f"{self.name} has changed"
         old, new = map(_abbreviated, self.values)
         return f"{self.name} was {old}, and is now {new}"
+
+
+def kept_settings(run_dir: str) -> settings.Flat:
+    """Returns the settings that a resume takes from its run, unless it gives them.
+
+    The default of `keep_checkpoints` would delete checkpoints, and a default that has changed since
+    the run began would change what it learns.
+    """
+    if not storage.exists(f"{run_dir}/run.json"):
+        return {}
+    history = History.open(run_dir)
+    known = [number for number, start in history.starts.items() if start["config"]]
+    if not known:
+        return {}
+    last = history.settings_of_start(known[-1])
+    kept = {"keep_checkpoints": stored_value(last, "keep_checkpoints")}
+    if _is_of_a_release(history, known[0]):
+        for name, default in EARLIER_DEFAULTS.items():
+            if stored_value(last, name) == default:
+                kept[name] = default
+    return kept
 
 
 def check_resume(config: Config, identity: Record, basis: Record) -> list[InputError]:
@@ -79,7 +104,7 @@ def check_resume(config: Config, identity: Record, basis: Record) -> list[InputE
         remedy += f" To start the new one from this one's weights, set model.name: {run_dir}"
     errors = [
         InputError(f"The run in {run_dir} was started with {difference}.", remedy)
-        for difference in _identity_differences(history.run, identity)
+        for difference in _identity_differences(history, identity)
     ]
     if errors:
         return errors
@@ -93,18 +118,14 @@ def check_resume(config: Config, identity: Record, basis: Record) -> list[InputE
     return _check_finished(history, config, basis) if made == config.steps else []
 
 
-def identity(job: Job, problems: Iterable[Problem]) -> Record:
+def identity(job: Job, problems: Sequence[Problem]) -> Record:
     """Returns what makes a run the same run, as run.json stores it."""
-    data = hashlib.sha256()
-    for problem in problems:
-        # Stored runs hold the hash of text parts with nothing between them.
-        content = [with_parts_joined(problem.messages, ""), problem.answer, problem.lesson]
-        data.update(json.dumps(content, default=_reproducible_form).encode())
     learner = job.config.learner
     return {
         **model_identity(job.source),
         "model_base": job.config.model.base and without_secrets(job.config.model.base),
-        "data": data.hexdigest(),
+        "data": released.problems_hash(problems),
+        "content": content_hash(problems),
         "seed": job.config.seed,
         "prompts_per_step": job.config.sampling.prompts_per_step,
         "lora": job.lora and list(job.lora),
@@ -136,7 +157,9 @@ def changes_between(history: History, earlier: int, later: int) -> list[SettingC
 
 
 def is_evaluated(history: History, version: int) -> bool:
-    return any(record["version"] == version for record in history.evaluations())
+    """Whether a version has an evaluation. One that tripped an alarm is made again."""
+    records = history.evaluations()
+    return any(record["version"] == version and not record.get("alarm") for record in records)
 
 
 def _check_is_unused(run_dir: str) -> list[InputError]:
@@ -155,10 +178,14 @@ def _check_is_unused(run_dir: str) -> list[InputError]:
 def _check_finished(history: History, config: Config, basis: Record) -> list[InputError]:
     """Refuses changed settings for a finished run, whose results would pass for theirs."""
     found = changes(history, config, basis)
-    unmet = [change for change in found if not _NEUTRAL_SETTINGS.fullmatch(change.name)]
+    unmet = [change for change in found if not change.is_same_content]
+    unmet = [change for change in unmet if not _NEUTRAL_SETTINGS.fullmatch(change.name)]
     if unmet and not is_evaluated(history, config.steps):
         # The evaluation is still to come, and follows the new settings.
         unmet = [change for change in unmet if not _EVALUATION_SETTINGS.fullmatch(change.name)]
+        if any(record["version"] == config.steps for record in history.evaluations()):
+            # It tripped the alarm for ungraded replies, whose remedy is another grader.
+            unmet = [change for change in unmet if change.name not in _GRADER]
     if not unmet:
         return []
     cause = (
@@ -168,20 +195,22 @@ def _check_finished(history: History, config: Config, basis: Record) -> list[Inp
     return [InputError(cause, "Use a new run_dir, or a larger `steps` to go on with them.")]
 
 
-def _identity_differences(stored: Record, wanted: Record) -> list[str]:
+def _identity_differences(history: History, wanted: Record) -> list[str]:
     """Describes what the stored run was started with, wherever `wanted` has something else."""
-    stored = _IDENTITY_DEFAULTS | stored
+    stored = _IDENTITY_DEFAULTS | {"content": wanted["content"]} | history.run
     if stored["origin"]:
         origin = Origin(**stored["origin"])
         stored["model_name"] = str(origin)
         is_to_be_copied = wanted["origin"] and not wanted["model"]  # So it has no fingerprint.
-        if is_to_be_copied and origin.has_weights_of(Origin(**wanted["origin"])):
-            stored["model"] = wanted["model"]
-    return [
+        is_namesake = is_to_be_copied and origin.is_like(Origin(**wanted["origin"]))
+        if is_namesake and not has_copy(history.run_dir, "model"):
+            stored["model"] = wanted["model"]  # It is compared once the copy is made again.
+    found = [
         change.format(**stored).replace(", commit None", "")
         for name, change in _IDENTITY_WORDS.items()
         if stored[name] != wanted[name]
     ]
+    return list(dict.fromkeys(found))
 
 
 def _changes(
@@ -190,32 +219,37 @@ def _changes(
     before = history.settings_of_start(incarnation)
     if not before:
         return []
+    compared = compared_parts(history.starts[incarnation].get("basis", {}), basis or {})
+    changed = [PARTS[name] for name in compared if not compared[name]]
+    is_released = _is_of_a_release(history, incarnation)
+    # A release's hashes see too little to vouch for a setting.
+    vouched = {name for part in compared for name in PARTS[part].settings if not is_released}
+    vouched -= {name for part in changed for name in part.settings}
     found = []
     for name, new in now.items():
-        # A setting that is newer than the run had its default.
-        default = settings.SETTINGS[name].default if name in settings.SETTINGS else None
-        old = before.get(name, default)
-        if old != new and name != "run_dir":
-            found.append(SettingChange(name, (old, new)))
+        old = stored_value(before, name)
+        is_same = old == new or (is_released and _without_queries(old) == _without_queries(new))
+        if not is_same and name != "run_dir":
+            found.append(SettingChange(name, (old, new), is_same_content=name in vouched))
     named = {change.name for change in found}
-    hashes = history.starts[incarnation].get("basis")
-    for key, (words, setting) in _BASIS.items():
-        if hashes and basis and hashes[key] != basis[key] and setting not in named:
-            found.append(SettingChange(words))
-    return found
+    unnamed = [part.words for part in changed if named.isdisjoint(part.settings)]
+    return found + list(map(SettingChange, dict.fromkeys(unnamed)))
+
+
+def _is_of_a_release(history: History, incarnation: int) -> bool:
+    """Whether release 0.1.0 or an earlier one made this start."""
+    return "hashes" not in history.starts[incarnation].get("basis", {})
+
+
+def _without_queries(value: object) -> object:
+    if isinstance(value, dict):
+        return {key: _without_queries(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_without_queries, value))
+    return _LOGIN_OR_QUERY.sub("", value) if isinstance(value, str) and "://" in value else value
 
 
 def _abbreviated(value: object) -> str:
     text = json.dumps(value, ensure_ascii=False)
     half = _LONGEST_VALUE // 2
     return text if len(text) <= _LONGEST_VALUE else f"{text[:half]} [...] {text[-half:]}"
-
-
-def _reproducible_form(value: object) -> object:
-    """Stands in for what JSON cannot hold, with nothing that differs between processes."""
-    if isinstance(value, set | frozenset):
-        return sorted(map(repr, value))
-    if hasattr(value, "tolist"):
-        return value.tolist()
-    text = repr(value)
-    return type(value).__name__ if " at 0x" in text else text

@@ -12,6 +12,7 @@ from types import ModuleType
 
 from slicerl.checkpoints import resume
 from slicerl.checkpoints.export import own_weights
+from slicerl.checkpoints.fingerprint import with_weights
 from slicerl.checkpoints.journal import Journal
 from slicerl.cluster.connection import connect, warn_if_a_stop_cannot_save
 from slicerl.concurrency import run_blocking, until_done
@@ -49,7 +50,10 @@ def train(experiment: Experiment) -> Run:
         with Claim(config.run_dir) as claim:
             found.job = own_weights(found.job)
             identity = found.identity | resume.model_identity(found.job.source)
-            journal = Journal(found.job, claim, identity, found.basis)
+            basis = with_weights(found.basis, found.job)
+            if basis != found.basis:  # A copy was just made, and only now can its weights be told.
+                raise_all(resume.check_resume(config, identity, basis))
+            journal = Journal(found.job, claim, identity, basis)
             journal.choose_checkpoint()
             if _is_finished(journal, config, bool(found.problems["eval"])):
                 log.info(
@@ -60,7 +64,7 @@ def train(experiment: Experiment) -> Run:
                 log.info(describe(found))
                 warn_if_a_stop_cannot_save()
                 history = journal.history()
-                for change in resume.changes(history, config, found.basis):
+                for change in resume.changes(history, config, basis):
                     log.info("Since the last start: %s.", change)
                 history.steps()  # This fills the cache now, while no slice is being paid for.
                 _train(found, journal, experiment.on_step)

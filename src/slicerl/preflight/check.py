@@ -17,9 +17,10 @@ from itertools import chain
 from slicerl import storage
 from slicerl.chat.conversation import Chat, read_template
 from slicerl.chat.template import Tools
-from slicerl.checkpoints.origins import config_holder, find_model
+from slicerl.checkpoints.fingerprint import fingerprint
+from slicerl.checkpoints.origins import RunModel, config_holder, find_model
 from slicerl.checkpoints.ranking import check_keep_best
-from slicerl.checkpoints.resume import check_resume, identity
+from slicerl.checkpoints.resume import check_resume, identity, kept_settings
 from slicerl.concurrency import run_blocking
 from slicerl.config import Config, settings
 from slicerl.config.settings import Flat
@@ -28,7 +29,6 @@ from slicerl.envs.protocol import Environment
 from slicerl.envs.tasks import make_env
 from slicerl.envs.tools import tool_schema
 from slicerl.errors import InputError, raise_all
-from slicerl.monitor.comparison import basis
 from slicerl.plan.fit import check_fit
 from slicerl.preflight import recipes
 from slicerl.preflight.episode import check_episodes
@@ -94,6 +94,8 @@ def check(
         with found.collecting():
             run_dir = _check_run_dir(config.run_dir)
             config = dataclasses.replace(config, run_dir=run_dir)
+            kept = kept_settings(run_dir)
+            config = settings.build(recipes.with_defaults(kept | values | {"run_dir": run_dir}))
     # If the setting of the rows was refused, the task would only be reported to have none.
     if all(name in values for name in ("env", "env.train") if name in given):
         with found.collecting():
@@ -138,7 +140,9 @@ def check(
         found.errors += run_blocking(trial)
     if trains and found.job and found.env is not None and not found.errors:
         found.identity = identity(found.job, found.problems["train"])
-        found.basis = basis(found.job, found.env, found.problems["eval"])
+        found.basis = fingerprint(
+            found.job, found.env, found.problems["eval"], found.problems["train"]
+        )
         with found.collecting():
             found.errors += check_resume(config, found.identity, found.basis)
     return found
@@ -176,6 +180,8 @@ def check_model(found: Findings, config: Config, run_dir: str | None = None) -> 
     cluster = config.cluster
     streams = bool(cluster.learner_slice or cluster.rollout_slice)
     source = find_model(config.model, run_dir=run_dir, streams=streams)
+    if isinstance(source, RunModel):
+        config = dataclasses.replace(config, model=source.prompted_as_trained(config.model))
     if ignored := " and ".join(source.architecture.ignored):
         found.warnings.append(
             f"config.json has {ignored} in its rope. As in transformers, it is ignored."
