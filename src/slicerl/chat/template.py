@@ -22,6 +22,7 @@ from slicerl.chat.messages import (
     PART_SEPARATOR,
     THINK,
     THINKING_FIELDS,
+    ConversationError,
     is_continued,
     with_text_content,
 )
@@ -199,7 +200,7 @@ class ChatTemplate:
             [*earlier, {**last, "content": _MARK}], tools, open_reply=False
         )
         if _MARK not in marked:
-            raise InputError(
+            raise ConversationError(
                 "The chat template changes the last assistant message, so it cannot be continued.",
                 f"End with a user's message, or {_USE_ANOTHER_TEMPLATE}",
             )
@@ -216,7 +217,7 @@ class ChatTemplate:
         if key not in self._fold_starts:
             fold_start = self._find_fold_start(messages, tools)
             if not self._is_rendered(messages, tools, fold_start, len(roles) - 1):
-                raise InputError(
+                raise ConversationError(
                     f"The chat template drops the last message, whose role is {roles[-1]!r}.",
                     f"Use a role that the template knows, or {_USE_ANOTHER_TEMPLATE}",
                 )
@@ -274,7 +275,7 @@ class ChatTemplate:
         except Exception as error:  # A template is a program, and can fail in any way.
             line = f" in line {error.lineno}" if hasattr(error, "lineno") else ""
             roles = ", ".join(message["role"] for message in messages[:8])
-            raise InputError(
+            raise ConversationError(
                 f"The chat template fails{line} on a conversation with the roles {roles}: {error}",
                 f"Give it messages that it accepts, or {_USE_ANOTHER_TEMPLATE}",
             ) from error
