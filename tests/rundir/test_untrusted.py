@@ -82,11 +82,14 @@ def test_eval_does_not_run_the_file_that_the_run_names(given, capsys):
         {"env.eval": {"a": ["eval.jsonl", "http://127.0.0.1:1/eval.jsonl"]}},
         {"env.eval": "simplecache::gs://bucket/eval.jsonl"},
         {"env.eval": ".config/credentials.json"},
+        {"env.eval": "?config/*.json"},
         {"model.template_args": {"api_key": "[redacted]"}},
         {"env.system_prompt": "That release cut http://a.b/search"},
     ],
 )
 def test_eval_names_the_flags_for_what_it_does_not_take_from_the_run(given, values):
+    Path(".config").mkdir()
+    Path(".config/credentials.json").write_text("{}")
     store_settings(given, values)
     with pytest.raises(slicerl.InputError) as refused:
         of_run(str(given), {})

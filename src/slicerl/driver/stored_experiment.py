@@ -18,7 +18,7 @@ from slicerl.errors import InputError
 from slicerl.redaction import REDACTED
 from slicerl.rundir.history import History
 from slicerl.rundir.records import Record
-from slicerl.rundir.untrusted import is_safe_to_read
+from slicerl.rundir.untrusted import is_foreign_address, is_private
 
 _INHERITED_SETTINGS = re.compile(
     r"seed|(env|sampling|eval|alarms|cluster)\.\w+|model\.(?!revision|base|name)\w+"
@@ -113,8 +113,11 @@ def _why_not_used(
         return _RUNS_CODE
     if name == "env.task_args" and env_type == "verifiers":
         return "can name code and addresses"
-    if name == "env.eval" and not all(is_safe_to_read(one, run_dir) for one in _locations(value)):
-        return "names a web address or a private folder"
+    for location in _locations(value) if name == "env.eval" else ():
+        if is_foreign_address(location, run_dir):
+            return "names a web address"
+        if is_private(location, run_dir):
+            return "reads a hidden or a system folder"
     return None
 
 

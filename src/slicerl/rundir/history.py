@@ -25,7 +25,7 @@ from slicerl.rundir.records import (
     read_records,
     write_listing,
 )
-from slicerl.rundir.untrusted import check_links, is_safe_to_read
+from slicerl.rundir.untrusted import check_links, is_foreign_address
 from slicerl.types import Demonstration, Group, Problem, Split, Version
 
 _SUFFIXES = {
@@ -82,12 +82,12 @@ class History:
         return History(run_dir, run, starts, {} if cache is None else cache)
 
     def initial_model_name(self) -> str:
-        """Returns where to read the model that the run started from."""
+        """Returns where to read the model that the run started from. Check its fingerprint."""
         name = str(self.run["model_name"])
-        if not is_safe_to_read(name, self.run_dir):
+        if is_foreign_address(name, self.run_dir):
             raise InputError(
-                f"The run in {self.run_dir} started from {name}, a web address or a private "
-                "folder, which is not read on the word of a run directory.",
+                f"The run in {self.run_dir} started from {name}, an address that is not read on "
+                "the word of a run directory.",
                 "If you trust it, copy that model to a folder or a bucket, and write the copy's "
                 "path as model_name in run.json.",
             )

@@ -112,7 +112,7 @@ def _json(record: object) -> str:
 
 def _parse(url: str, data: bytes, needs: Sequence[str]) -> Record:
     try:
-        record = json.loads(gzip.decompress(data) if url.endswith(".gz") else data)
+        record = redacted(json.loads(gzip.decompress(data) if url.endswith(".gz") else data))
         is_newer = record["format"] > FORMAT
     except (
         ValueError,
@@ -133,7 +133,7 @@ def _parse(url: str, data: bytes, needs: Sequence[str]) -> Record:
         raise _damaged(url)
     check_names(url, record)
     del record["format"]
-    return redacted(record)
+    return record
 
 
 def _damaged(url: str) -> DamageError:

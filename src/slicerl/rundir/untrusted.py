@@ -3,9 +3,11 @@
 `records.py` checks the names in each record that it reads, and `History.open` checks the links.
 """
 
+import glob
 import os
 import re
 from collections.abc import Iterator, Mapping
+from itertools import chain
 from pathlib import Path
 
 from slicerl.errors import InputError
@@ -17,7 +19,8 @@ _FILE_NAME = re.compile(rf"(?:{_PART}/)?{_PART}")
 _COMMIT = re.compile(r"\w+")
 # What slicerl reads. Users keep files of their own beside these, and W&B makes links.
 _ENTRIES = ("run.json", "report.html", "base", "origins", "checkpoints", "incarnations", "losses")
-_BUCKETS = ("gs", "gcs", "s3", "s3a")
+_OWN_PROTOCOLS = ("file", "local", "gs", "gcs", "s3", "s3a")
+_SYSTEM_PATH = re.compile(r"/(dev(?!/shm/)|etc|proc|sys)(/|$)")
 
 
 def check_names(url: str, record: Mapping[str, object]) -> None:
@@ -50,23 +53,29 @@ def check_links(run_dir: str) -> None:
             )
 
 
-def is_safe_to_read(location: str, run_dir: str) -> bool:
-    """Whether data or a model may be read from a place that only the run in `run_dir` names.
+def is_foreign_address(location: str, run_dir: str) -> bool:
+    """Whether reading `location` may contact a host that the writer of a run directory chose.
 
-    The Hub and buckets are services of the user's choice, but a web address is the writer's.
-    Hidden folders and the system's own hold credentials.
+    The Hub and the services that hold buckets are this user's choice.
     """
-    if "::" in location:
+    if location.startswith(f"{run_dir}/") and ":" not in location.removeprefix(run_dir):
         return False
-    if "://" in location:
-        protocol = location.partition("://")[0]
-        if protocol not in ("file", "local"):
-            return protocol in _BUCKETS or location.startswith(f"{run_dir}/")
-    path = Path(os.path.realpath(os.path.expanduser(re.sub("^(file|local):(//)?", "", location))))
-    if path.parts[1:2] in (("dev",), ("etc",), ("proc",), ("sys",)):
-        return path.is_relative_to("/dev/shm")
-    known = {*Path.cwd().parts, *Path(run_dir).parts}
-    return not any(part.startswith(".") and part not in known for part in path.parts)
+    protocol, is_url, _ = location.partition("://")
+    return "::" in location or bool(is_url and protocol not in _OWN_PROTOCOLS)
+
+
+def is_private(location: str, run_dir: str) -> bool:
+    """Whether a path or a pattern reaches a hidden or a system folder, where credentials are."""
+    pattern = os.path.expanduser(re.sub("^(file|local):(//)?", "", location))
+    if "://" in pattern:
+        return False
+    in_use = {*Path.cwd().parts, *Path(run_dir).parts}
+    for name in chain([pattern], glob.iglob(pattern, recursive=True, include_hidden=True)):
+        path = Path(os.path.realpath(name))
+        is_hidden = any(part.startswith(".") and part not in in_use for part in path.parts)
+        if is_hidden or _SYSTEM_PATH.match(str(path)):
+            return True
+    return False
 
 
 def _matches(pattern: re.Pattern[str], name: object) -> bool:
