@@ -8,6 +8,7 @@ from collections.abc import Mapping
 
 from slicerl import storage
 from slicerl.checkpoints.export import borrowed_weights
+from slicerl.checkpoints.fingerprint import fingerprint
 from slicerl.checkpoints.origins import RunModel
 from slicerl.concurrency import run_blocking
 from slicerl.config import LearnerConfig
@@ -16,7 +17,6 @@ from slicerl.driver.launch import check_or_raise, open_runtime
 from slicerl.errors import InputError
 from slicerl.monitor import comparison
 from slicerl.monitor.alarms import warn_of_no_pass
-from slicerl.monitor.comparison import basis
 from slicerl.monitor.metrics import mean_of_sets, set_name, stderr_of_sets
 from slicerl.monitor.progress import describe_evaluation, showing_logs
 from slicerl.monitor.text import format_number
@@ -93,7 +93,7 @@ def _run_evaluation(found: Findings) -> Record:
     )
     source = found.job.source
     name = str(source.origin) if isinstance(source, RunModel) else config.model.name
-    about = {"model": name, "basis": basis(found.job, found.env, problems)}
+    about = {"model": name, "basis": fingerprint(found.job, found.env, problems)}
     log.info("Evaluating %s on %d problems.", name, len(problems))
     job = dataclasses.replace(found.job, config=config, has_sampler=True, teacher=None)
     with borrowed_weights(job) as job, open_runtime(config) as runtime:
@@ -122,11 +122,7 @@ def _read_result(path: str, found: Findings) -> Record:
             f"{path} has none of this experiment's evaluation problems.",
             "Evaluate both models on the same set, under the same name.",
         )
-    own = basis(found.job, found.env, problems)
-    if result["basis"].get("problems") != own["problems"]:
-        log.warning("%s is of another set of problems. Those with the same id are compared.", path)
-    if result["basis"].get("grader") != own["grader"]:
-        log.warning("%s was made with another grader, which is part of the difference.", path)
+    comparison.check_comparable(path, result["basis"], fingerprint(found.job, found.env, problems))
     return result
 
 

@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 from slicerl.chat.conversation import Chat, read_template
 from slicerl.checkpoints.export import borrowed_weights
-from slicerl.checkpoints.origins import find_model
+from slicerl.checkpoints.origins import RunModel, find_model
 from slicerl.concurrency import until_done
 from slicerl.config import Config, settings
 from slicerl.devices.backend import keep_freed_memory, local_platform
@@ -48,6 +48,8 @@ def serve(
 def _job(given: Config) -> Job:
     """Returns the job for serving: an experiment's model and sampling, with longer sequences."""
     source = find_model(given.model, streams=False)
+    if isinstance(source, RunModel):
+        given = dataclasses.replace(given, model=source.prompted_as_trained(given.model))
     template = read_template(given.model)
     chat = Chat(source.files, given.model, template)
     errors, warnings = check_template(chat, [])

@@ -11,12 +11,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from slicerl.checkpoints.basis import PARTS, score_differences, score_settings, start_of
-from slicerl.checkpoints.fingerprint import fingerprint
 from slicerl.errors import InputError
 from slicerl.rundir.history import History
 from slicerl.rundir.records import Record
-
-basis = fingerprint
 
 _PROBLEMS = PARTS["problems"].words
 # The first release stored no basis, so these settings stand in for it.
