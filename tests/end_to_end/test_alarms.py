@@ -128,12 +128,12 @@ def capped(top, response, answer):
 
 
 @pytest.mark.parametrize(
-    ("grader", "steps"), [(functools.partial(capped, 7), 50), (lambda response, answer: 1, 7)]
+    ("grader", "top", "steps"),
+    [(functools.partial(capped, 7), None, 50), (lambda response, answer: 1, 1, 7)],
 )
-def test_a_solved_task_only_warns(model, tmp_path, capsys, grader, steps):
-    assert (
-        len(train(model, tmp_path, grader, steps=steps, alarms__no_signal_steps=2).steps()) == steps
-    )
+def test_a_solved_task_only_warns(model, tmp_path, capsys, grader, top, steps):
+    limits = {"alarms__no_signal_steps": 2, "alarms__top_reward": top}
+    assert len(train(model, tmp_path, grader, steps=steps, **limits).steps()) == steps
     assert "The task looks solved" in capsys.readouterr().err
 
 

@@ -25,7 +25,7 @@ def test_eval_repeats_a_runs_own_evaluation_and_its_greedy_replies_are_the_likel
     flags = runs.flags(given | {"env.train": None, "run_dir": "/no/such/folder"})
     scores = json.loads(command(capsys, "eval", *flags, "--json"))
     assert {name: scores[name] for name in before} == before
-    assert "pass@4" in command(capsys, "eval", *flags)
+    assert "pass@4" in command(capsys, "eval", *flags, "--alarms.top_reward", 1)
 
     job = engines.make_job(model)
     chat = job.chat()

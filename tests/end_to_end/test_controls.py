@@ -115,7 +115,12 @@ def test_resampling_gives_up_at_its_limit(model, tmp_path):
 def test_solved_problems_are_dealt_no_more_also_after_a_resume(model, tmp_path):
     grader = f"{__file__}:solved_below_five"
     given = runs.values(
-        model, tmp_path, env__grader=grader, env__eval=None, replay__drop_solved=0.9
+        model,
+        tmp_path,
+        env__grader=grader,
+        env__eval=None,
+        replay__drop_solved=0.9,
+        alarms__top_reward=1,
     )
     runs.train(given | {"steps": 3})
     history = runs.train(given | {"steps": 5})

@@ -12,7 +12,7 @@ from slicerl.monitor.metrics import evaluation, step_metrics
 from slicerl.types import Episode, Group, Problem, Ticket, Trace
 from tests.rundir import stored
 
-CONFIG = settings.build({})
+CONFIG = settings.build({"alarms.top_reward": 1})
 TIMES = {"step_seconds": 10.0, "train_seconds": 3.0, "learner_wait_seconds": 6.5}
 TIMES |= {"rollout_wait_seconds": 0.1, "checkpoint_wait_seconds": 0.0}
 

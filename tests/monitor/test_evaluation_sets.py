@@ -29,7 +29,7 @@ def played(sets, rewards):
 
 def test_each_set_counts_the_same_whatever_its_size_and_may_share_rows():
     groups = played({"easy": rows(1, 2, 3, 4), "hard": rows(4, 5)}, [1, 1, 1, 0, 0, 0])
-    metrics = evaluation_metrics(evaluation(0, groups, settings.build({})))
+    metrics = evaluation_metrics(evaluation(0, groups, settings.build({"alarms.top_reward": 1})))
     assert (metrics["eval/easy/reward"], metrics["eval/hard/reward"]) == (0.75, 0)
     assert metrics["eval_reward"] == metrics["eval_pass@1"] == 0.375
     assert metrics["eval_stderr"] == pytest.approx(stats.sem([1, 1, 1, 0]) / 2)
@@ -38,7 +38,9 @@ def test_each_set_counts_the_same_whatever_its_size_and_may_share_rows():
 
 def test_a_set_with_no_grade_leaves_the_whole_without_a_score():
     groups = played({"easy": rows(1), "hard": rows(2)}, [1, None])
-    assert evaluation(0, groups, settings.build({}))["scores"]["reward"] is None
+    assert (
+        evaluation(0, groups, settings.build({"alarms.top_reward": 1}))["scores"]["reward"] is None
+    )
 
 
 def test_copies_in_a_set_are_one_problem():

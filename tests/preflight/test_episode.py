@@ -153,12 +153,29 @@ def test_what_no_reply_explains_is_an_error(given, here, play, said):
     assert found.warnings == []
 
 
+def by_level(completions, level, **others):
+    return [1] * len(completions)
+
+
+@pytest.mark.parametrize(
+    ("env", "said"),
+    [
+        (Task(after_a_reply(lambda reply: [1.0])), "[1.0], which is not a number"),
+        (Task(after_a_reply(str)), "'seven', which is not a number"),
+        (slicerl.Dataset(train=[{"prompt": "hi"}], reward_funcs=[by_level]), "needs level"),
+        (slicerl.Dataset(train=[{"prompt": "hi"}], reward_funcs=[lambda: [1]]), "returned 1 score"),
+    ],
+)
+def test_taking_or_returning_the_wrong_kind_of_thing_is_an_error(given, here, env, said):
+    (error,) = check(given, env).errors
+    assert said in str(error)
+
+
 @pytest.mark.parametrize(
     ("play", "changes", "said"),
     [
         (after_a_reply(int), {}, "The canned reply 'seven' may be the cause"),
         (after_a_reply(lambda reply: re.search(r"\d", reply).group()), {}, "'NoneType' object"),
-        (after_a_reply(str), {}, "'seven', which is not a number"),
         (after_a_reply(lambda reply: None), {}, "got no grade"),
         (two_turns, {}, "attribute max_turns"),
         (silent, {}, "without a reply"),

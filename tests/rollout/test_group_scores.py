@@ -8,6 +8,9 @@ import pytest
 
 import slicerl
 from slicerl import Dataset, InputError, Score
+from slicerl.config import settings
+from slicerl.envs.graders import weighted_sum
+from slicerl.envs.tasks import top_rewards
 from tests import tiny
 from tests.rollout.scripted import PROBLEM, played_group
 
@@ -51,6 +54,8 @@ def test_each_function_is_called_once_for_a_group_and_the_parts_are_weighted(mod
         {"length": 4, "longest": 1},
     )
     texts = ["a", "bb", "ccc", "dddd"]
+    assert all(callable(calls[0].pop(name)) for name in ("log_metric", "log_extra"))
+    assert calls[0].pop("trainer_state").global_step == 3
     assert calls == [
         {
             "prompts": ["hi"] * 4,
@@ -164,3 +169,47 @@ def test_an_environment_in_a_mixture_ranks_the_episodes_that_returned(model):
     episodes = scored(model, slicerl.Mixture({"only": slicerl.Lesson(Ranked())}))
     assert [episode.reward for episode in episodes] == [2, None, 1, 0]
     assert (episodes[0].metrics, episodes[1].error) == ({"own": 1}, "the tool is down")
+
+
+@pytest.mark.parametrize("bad", [-np.inf, np.inf, np.nan, np.float32("nan")])
+def test_only_none_leaves_a_part_out(model, bad):
+    def penalty(completions):
+        return [bad, -0.5, None, -0.5]
+
+    episodes = scored(model, Dataset(train=ROWS, reward_funcs=[length, penalty]))
+    assert [episode.reward for episode in episodes] == [None, 1.5, 3, 3.5]
+    assert episodes[0].error == f"The reward function penalty returned {bad}."
+
+
+@pytest.mark.parametrize("processes", [0, 1])
+def test_a_function_can_follow_the_run_and_log_as_in_trl(model, processes):
+    def annealed(completions, trainer_state, log_metric, log_extra):
+        log_metric("seen", 1)
+        log_metric("seen", 2)
+        log_extra("upper", [text.upper() for text in completions])
+        return [trainer_state.global_step / trainer_state.max_steps] * len(completions)
+
+    env = Dataset(train=ROWS, reward_funcs=[annealed])
+    episode = scored(model, env, {"steps": 6, "env.grader_processes": processes})[1]
+    assert (episode.metrics, episode.extra) == ({"seen": 1.5, "annealed": 0.5}, {"upper": "BB"})
+
+
+def own_grader(response, answer):
+    return 1.0
+
+
+@pytest.mark.parametrize(
+    ("env", "top"),
+    [
+        (Dataset(), 1),
+        (Dataset(grader="2*math_answer + 0.5*regex:boxed - 1*regex:sorry"), 2.5),
+        (slicerl.make_env(slicerl.EnvConfig(type="guessing")), 1),
+        (Dataset(grader=own_grader), None),
+        (Dataset(grader=weighted_sum(own=(1, own_grader))), None),
+        (Dataset(reward_funcs=[length]), None),
+    ],
+)
+def test_only_built_in_graders_and_tasks_know_their_top_reward(env, top):
+    mixture = slicerl.Mixture({"a": slicerl.Lesson(env), "b": slicerl.Lesson(env, top_reward=0)})
+    assert top_rewards(settings.build({}), mixture) == {"a": top, "b": 0}
+    assert top_rewards(settings.build({"alarms.top_reward": 7}), mixture) == {"a": 7, "b": 0}

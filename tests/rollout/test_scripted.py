@@ -92,3 +92,10 @@ def test_an_exception_in_play_keeps_its_traceback(config):
     with pytest.raises(ValueError, match="bye") as raised:
         slicerl.play_scripted(Broken(), ["bye"], config=config)
     assert raised.traceback[-1].name == "ask"
+
+
+def test_by_default_a_limit_is_no_better_than_the_worst_finished_episode(model):
+    problem = slicerl.Problem("costly", HI, -2)
+    config = {"model.name": model, "env.grader_processes": 0}
+    episodes = slicerl.play_scripted(Echo(), ["bye", ["a"] * 4], config=config, problem=problem)
+    assert [(one.finish, one.reward) for one in episodes] == [("stop", -2), ("turn_limit", -2)]

@@ -17,13 +17,7 @@ def step_advantages(
     groups: Sequence[Group], config: LearnerConfig, max_new_tokens: int
 ) -> list[np.ndarray]:
     """Returns the advantages of each group's episodes, after length penalty and batch scaling."""
-
-    def reward_of(episode: Episode) -> float | None:
-        if episode.reward is None:
-            return None
-        return episode.reward - length_penalty(episode, config, max_new_tokens)
-
-    rewards = [[reward_of(episode) for episode in group.episodes] for group in groups]
+    rewards = [_penalized(group.episodes, config, max_new_tokens) for group in groups]
     found = [advantages(in_group, config) for in_group in rewards]
     algorithm = Algorithm.of(config)
     has_signal = any(in_group.any() for in_group in found)
@@ -59,6 +53,22 @@ def length_penalty(episode: Episode, config: LearnerConfig, max_new_tokens: int)
         return 0.0
     excess = _longest_reply(episode) - (max_new_tokens - config.overlong_tokens)
     return config.overlong_penalty * min(max(excess / config.overlong_tokens, 0.0), 1.0)
+
+
+def _penalized(
+    episodes: Sequence[Episode], config: LearnerConfig, max_new_tokens: int
+) -> list[float | None]:
+    """Returns the rewards less the length penalty, which must not make a limit the better end."""
+    rewards = {
+        index: episode.reward - length_penalty(episode, config, max_new_tokens)
+        for index, episode in enumerate(episodes)
+        if episode.reward is not None
+    }
+    finished = [rewards[index] for index in rewards if not episodes[index].takes_worst_reward]
+    for index, reward in rewards.items():
+        if episodes[index].takes_worst_reward:
+            rewards[index] = min([reward, *finished])
+    return [rewards.get(index) for index in range(len(episodes))]
 
 
 def _relative(rewards: np.ndarray, algorithm: Algorithm) -> np.ndarray:

@@ -38,9 +38,9 @@ from typing import Any
 import numpy as np
 
 from slicerl.checkpoints import bytecode
-from slicerl.config import settings
 from slicerl.config.schema import Section
 from slicerl.envs.dataset import Dataset
+from slicerl.redaction import redacted
 
 type _State = set[tuple[int, str, bool]]
 """Each write to a variable: the id of its holder, its name, and whether it is in place."""
@@ -274,9 +274,7 @@ class _Hasher:
             is_changed = (holder, name, True) in self._state and isinstance(value, _CONTAINERS)
             if not is_changed and (holder, name, False) not in self._state:
                 is_named_text = isinstance(name, str) and isinstance(value, str)
-                found.append(
-                    (name, settings.redacted({name: value})[name] if is_named_text else value)
-                )
+                found.append((name, redacted({name: value})[name] if is_named_text else value))
         return found
 
     def _enter(self, module: str) -> None:

@@ -1,13 +1,13 @@
 """Ranks a run's weights by the metric that `keep_best` names."""
 
 import difflib
-import json
 import logging
 import math
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 
+from slicerl.checkpoints.basis import Bases, basis_of_step
 from slicerl.config import Config
 from slicerl.errors import InputError
 from slicerl.rundir.history import History, evaluation_metrics
@@ -23,12 +23,45 @@ _RANKABLE = re.compile(
     r"|(eval_|eval/[^/]+/)pass@(?P<k>\d+)"
 )
 
+_OF_GRADES = re.compile(
+    r"(?P<scope>(eval_|eval/[^/]+/)?(lesson/[^/]*/)?)(reward|reward_std|pass@\d+|env/.+)"
+)
+
 log = logging.getLogger(__name__)
 
 
 def is_of_evaluation(metric: str) -> bool:
     """Whether evaluations give this metric. If not, steps do."""
     return metric.startswith(("eval_", "eval/"))
+
+
+def is_lower_better(metric: str) -> bool:
+    return bool(_LOWER_IS_BETTER.fullmatch(metric))
+
+
+def scope_of_grades(metric: str) -> str | None:
+    """Returns what starts the names of the counts that a metric of grades rests on, or None."""
+    match = _OF_GRADES.fullmatch(metric)
+    return match["scope"] if match else None
+
+
+def is_mostly_ungraded(metrics: Record, scope: str = "") -> bool:
+    """Whether most replies or problems have no grade. The counts' names start with `scope`."""
+    ungraded = metrics.get(f"{scope}ungraded", 0)
+    problems: int = metrics.get(f"{scope}problems", 0)
+    graded_problems: int = metrics.get(f"{scope}graded_problems", problems)
+    return 2 * ungraded > metrics.get(f"{scope}episodes", 0) or 2 * graded_problems < problems
+
+
+def _rests_on_too_few(metric: str, metrics: Record) -> bool:
+    scope = scope_of_grades(metric)
+    if scope is None:
+        return False
+    scopes = [scope]
+    if scope == "eval_":  # Each named set has an equal say in it.
+        sets = filter(None, (re.fullmatch("(eval/[^/]+/)ungraded", name) for name in metrics))
+        scopes += [match[1] for match in sets]
+    return any(is_mostly_ungraded(metrics, own) for own in scopes)
 
 
 class Ranking:
@@ -42,9 +75,10 @@ class Ranking:
         self.metric = metric
         self.newest = -1
         """The last version that was measured."""
-        self._sign = -1 if _LOWER_IS_BETTER.fullmatch(metric) else 1
-        self._scores: dict[str, dict[int, float]] = defaultdict(dict)
-        self._basis = ""
+        self._sign = -1 if is_lower_better(metric) else 1
+        self._scores: dict[int, dict[int, float]] = defaultdict(dict)
+        self._bases = Bases(metric)
+        self._basis = 0
 
     @staticmethod
     def of(history: History, metric: str, until: float = math.inf) -> "Ranking":
@@ -57,8 +91,13 @@ class Ranking:
         else:
             for metrics in history.steps():
                 if metrics["step"] < until:
+                    ranking.measure_by(basis_of_step(history, metrics["step"]))
                     ranking.add_step(metrics)
         return ranking
+
+    def measure_by(self, basis: Record | None) -> None:
+        """Says under which fingerprint the next scores are made."""
+        self._basis = self._bases.number(basis)
 
     def add_step(self, metrics: Record) -> None:
         if not is_of_evaluation(self.metric):
@@ -66,7 +105,7 @@ class Ranking:
 
     def add_evaluation(self, evaluation: Record) -> None:
         if is_of_evaluation(self.metric):
-            self._basis = json.dumps(evaluation.get("basis"), sort_keys=True)
+            self.measure_by(evaluation.get("basis"))
             self._add(evaluation["version"], evaluation_metrics(evaluation))
 
     def _add(self, version: int, metrics: Record) -> None:
@@ -75,7 +114,9 @@ class Ranking:
             self._scores[self._basis][version] = score
 
     def score_in(self, metrics: Record) -> float | None:
-        """Returns the metric's value among these, or None if it is missing or not finite."""
+        """Returns the metric's value, or None if it is missing, not finite or mostly ungraded."""
+        if _rests_on_too_few(self.metric, metrics):
+            return None
         score = as_stored({"score": metrics.get(self.metric)})["score"]
         return score if isinstance(score, int | float) else None
 

@@ -65,7 +65,7 @@ class ModelConfig(Section):
     dtype: str = setting(
         "auto",
         "Precision of compute. auto: bfloat16 on accelerators, float32 on CPU. "
-        "Master weights are always float32.",
+        "In float32 no matmul is rounded, on any device. Master weights are always float32.",
         choices=("auto", "float32", "bfloat16"),
     )
     kernels: str = setting(
@@ -133,8 +133,15 @@ class EnvConfig(Section):
         "What to do with rows that cannot be used. drop: leave them out, and list them.",
         choices=("refuse", "drop"),
     )
-    limit_reward: float | None = setting(
-        0.0, "The reward of an episode that runs out of turns or tokens. null: it gets no grade."
+    prefill: bool = setting(
+        False,
+        "Whether a prompt may end with a message of the assistant, which the model then continues.",
+    )
+    limit_reward: float | str | None = setting(
+        "auto",
+        "The reward of an episode that runs out of turns or tokens. auto: 0, or the worst reward "
+        "of the episodes that finished, if that is lower. null: it gets no grade.",
+        words=("auto",),
     )
     episode_timeout: float = setting(
         1800.0,
@@ -218,7 +225,7 @@ class EvalConfig(Section):
     )
     samples: int = setting(1, "Replies to each problem. pass@k is given up to this k.", ge=1)
     pass_metric: str | None = setting(
-        None, "A reply passes if this part of its reward is 1. null: if it gets alarms.top_reward."
+        None, "A reply passes if this part of its reward is 1. null: if it gets the top reward."
     )
     max_new_tokens: int | None = setting(None, "Longest reply. null: as in training.", ge=1)
     temperature: float | None = setting(None, "0: greedy. null: as in training.", ge=0)
@@ -418,12 +425,15 @@ class AlarmConfig(Section):
         "twice as many if one ever has. 0: off.",
         ge=0,
     )
-    top_reward: float = setting(
-        1.0, "The grader's top score. Steps with no signal at this reward only warn."
+    top_reward: float | None = setting(
+        None,
+        "The best reward that a reply can get. A reply that gets it passes, and steps with no "
+        "signal at it only warn. null: that of a built-in grader or task, or else unknown.",
     )
     ungraded_share: float = setting(
         0.5,
-        "Stop if more than this share of three steps' episodes has no grade. 0: off.",
+        "Stop if more than this share of the episodes of three steps, or of an evaluation, has no "
+        "grade. 0: off.",
         ge=0,
         lt=1,
     )
@@ -433,7 +443,7 @@ class AlarmConfig(Section):
     mismatch_kl: float | None = setting(
         None,
         "Stop if the KL between sampler and learner on the same weights is above this. null: 1e-4 "
-        "in float32 on CPU, else 0.02. 0: off.",
+        "in float32, else 0.02. 0: off.",
         ge=0,
     )
 

@@ -24,7 +24,8 @@ from typing import Any, SupportsFloat
 from slicerl.config import parsing
 from slicerl.config.schema import SECTIONS, Config, Section
 from slicerl.config.suggestions import suggest
-from slicerl.errors import InputError, raise_all, without_secrets
+from slicerl.errors import InputError, raise_all
+from slicerl.redaction import redacted
 
 type Flat = dict[str, Any]
 """Values by dotted name, such as {"learner.kl_coef": 0.04}."""
@@ -58,6 +59,8 @@ class Setting:
     default: object
     help: str
     choices: tuple[str, ...] = ()
+    words: tuple[str, ...] = ()
+    """What it takes in place of a number."""
     ge: float | None = None
     gt: float | None = None
     le: float | None = None
@@ -80,7 +83,7 @@ class Setting:
         draccus caches a union's decoder whatever the order of its members, so decoding our
         `str | list[str]` would turn Levanter's `list[str] | str` into text.
         """
-        return not (self.python_only or self.sources or self.name == OPTIMIZER)
+        return not (self.python_only or self.sources or self.words or self.name == OPTIMIZER)
 
     def decode(self, value: object) -> object:
         """Returns `value` in this setting's type, or raises an InputError that says what to do."""
@@ -88,6 +91,8 @@ class Setting:
             return self._decode_optimizer(value)
         if value is None and self.nullable:
             return None
+        if isinstance(value, str) and value in self.words:
+            return value
         if self.python_only:
             if isinstance(value, str | int | float | list | dict):
                 raise self._error(value, "Give it as a Python object, in an experiment script.")
@@ -111,9 +116,9 @@ class Setting:
             given = parsing.parse(self.name, given)
         decoded = _decode(self.kind, given)
         if decoded is None:
-            or_null = ", or null" if self.nullable else ""
+            others = "".join(f", or {word}" for word in self.words + ("null",) * self.nullable)
             quotes = " In YAML, put text in quotes." if self.is_text else ""
-            raise self._error(value, f"Make it {_TYPE_NAMES[self.kind]}{or_null}.{quotes}")
+            raise self._error(value, f"Make it {_TYPE_NAMES[self.kind]}{others}.{quotes}")
         return decoded
 
     def _check_range(self, number: float) -> None:
@@ -290,22 +295,13 @@ def written(section: Section) -> dict[str, Any]:
 
 
 def as_record(config: Config) -> dict[str, Any]:
-    """Returns the settings as JSON data to store: objects by name, and URLs without secrets."""
+    """Returns the settings as JSON data to store: objects by name, and no secrets."""
     flat = flatten(config)
     for name, value in flat.items():
         may_be_object = SETTINGS[name].python_only or name == OPTIMIZER
         if may_be_object and not isinstance(value, dict | None):
             flat[name] = getattr(value, "__qualname__", type(value).__name__)
     return _nest(redacted(flat))
-
-
-def redacted(value: Any) -> Any:
-    """Returns a copy of nested data, with the secrets removed from each URL in it."""
-    if isinstance(value, dict):
-        return {key: redacted(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [redacted(item) for item in value]
-    return without_secrets(value) if isinstance(value, str) else value
 
 
 def optimizer_fields(value: object) -> dict[str, Any] | None:

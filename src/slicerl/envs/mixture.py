@@ -7,6 +7,7 @@ import dataclasses
 import graphlib
 import itertools
 import math
+import numbers
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -20,12 +21,14 @@ class Lesson:
     """One environment of a mixture, with its weight and the conditions under which it starts.
 
     `after` maps the names of other lessons to rewards. This lesson opens once the recent mean
-    reward of each of them has reached its value.
+    reward of each of them has reached its value. `top_reward` takes the place of
+    `alarms.top_reward` for this lesson.
     """
 
     env: Environment
     weight: float = 1.0
     after: Mapping[str, float] = field(default_factory=dict)
+    top_reward: float | None = None
 
 
 @dataclass(frozen=True)
@@ -52,6 +55,10 @@ class Mixture:
         if not 0 < lesson.weight < math.inf:
             cause = f"The weight of lesson {name} is {lesson.weight}."
             raise InputError(cause, "Make it a number above 0.")
+        for reward in [*lesson.after.values(), lesson.top_reward or 0]:
+            if not isinstance(reward, numbers.Real) or not math.isfinite(reward):
+                cause = f"Lesson {name} names the reward {reward!r:.60}."
+                raise InputError(cause, "Give finite numbers in `after` and `top_reward`.")
         if isinstance(lesson.env, Mixture):
             cause = f"Lesson {name} is a mixture itself."
             raise InputError(cause, "List its lessons in the outer mixture.")

@@ -54,6 +54,15 @@ def whole_reply(policy: Policy, reply: str) -> str:
     return policy.lead_in + reply
 
 
+@dataclass(frozen=True)
+class TrainerState:
+    """How far the run has come when a group is trained on, under transformers' names."""
+
+    global_step: int = 0
+    max_steps: int = 1
+    epoch: float = 0.0
+
+
 @dataclass(frozen=True, kw_only=True)
 class Outcome:
     """An episode whose `play` has returned, as `score_group` gets it."""
@@ -67,6 +76,9 @@ class Outcome:
     truncated: bool
     score: Score
     """What `play` returned."""
+    parsed_messages: list[Message] | None = None
+    """The conversation with the model's calls as `tool_calls`, and not as the text it wrote."""
+    trainer_state: TrainerState = TrainerState()
 
 
 class Environment(Protocol):

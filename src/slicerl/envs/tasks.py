@@ -11,11 +11,13 @@ from types import ModuleType
 from typing import Any, ClassVar
 
 from slicerl.chat.messages import after_thinking
-from slicerl.config import EnvConfig, settings
+from slicerl.config import Config, EnvConfig, settings
 from slicerl.envs.data.prompts import conversation
 from slicerl.envs.dataset import Dataset
+from slicerl.envs.graders.builtin import reward_range
 from slicerl.envs.graders.maths import math_answer
 from slicerl.envs.graders.notation import Number, find_numbers
+from slicerl.envs.mixture import lessons_of
 from slicerl.envs.protocol import Environment, Policy
 from slicerl.envs.tools import Tool, reply_with_tools
 from slicerl.envs.verifiers.env import Verifiers
@@ -42,6 +44,7 @@ _SETTINGS_OF_EVERY_TYPE = (
     "grader_timeout",
     "grader_processes",
     "bad_rows",
+    "prefill",
     "limit_reward",
     "episode_timeout",
     "max_open_episodes",
@@ -94,6 +97,23 @@ def make_env(config: EnvConfig) -> Environment:
         arguments["prompt_template"] = f"{{{config.prompt_field}}}{_THINK_AND_BOX}"
     arguments |= {name: written[name] for name in written if name in accepted}
     return task(**arguments)
+
+
+def top_rewards(config: Config, env: Environment) -> dict[str, float | None]:
+    """Returns the best reward of each lesson, or None where nothing says what that is."""
+    tops = {}
+    for name, lesson in lessons_of(env).items():
+        named = config.alarms.top_reward if lesson.top_reward is None else lesson.top_reward
+        tops[name] = _built_in_top_reward(lesson.env) if named is None else named
+    return tops
+
+
+def _built_in_top_reward(env: Environment) -> float | None:
+    """A subclass may reward in its own way, so only the built-in classes themselves count."""
+    if type(env) is Dataset and not env.reward_funcs:
+        known = reward_range(env.grade)
+        return known[1] if known else None
+    return 1.0 if type(env) in (Arithmetic, Guessing, Calculator, ReasoningGym) else None
 
 
 def _would_be_ignored(config: EnvConfig, name: str) -> bool:

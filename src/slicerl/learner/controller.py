@@ -102,7 +102,8 @@ class Learner:
         if self._saver.is_due_at_start:
             await self._saver.begin_save(None)
         while self._version < self._training.steps:
-            if self._is_synchronous:  # Then a stop cannot cut an evaluation off.
+            # A resume can repeat an evaluation only while no later weights have been saved.
+            if self._is_synchronous or self._version == 0:
                 await self._finish_evaluation()
             await self._call_on_step(await self._step())
         if self._training.stopped_at:
@@ -132,7 +133,8 @@ class Learner:
         self._version = self._first_step = checkpoint.step if checkpoint else 0
         self._schedule = training.schedule(checkpoint.state["schedule"] if checkpoint else None)
         history = await asyncio.to_thread(self._journal.history)
-        evaluated = {record["version"] for record in await asyncio.to_thread(history.evaluations)}
+        evaluations = await asyncio.to_thread(history.evaluations)
+        evaluated = {record["version"] for record in evaluations if not record.get("alarm")}
         if checkpoint:
             log.info("Resuming from the checkpoint at step %d.", checkpoint.step)
         await self._buffer.reset(self._journal.incarnation)

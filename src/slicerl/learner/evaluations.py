@@ -5,9 +5,12 @@ import time
 from collections import defaultdict
 from collections.abc import Sequence
 
+from slicerl.algorithms.limits import rewarded_within_run
 from slicerl.config import Config
+from slicerl.errors import AlarmError
 from slicerl.learner.recipes import Recipe, TokenScore
 from slicerl.learner.training import Dispatcher, Training
+from slicerl.monitor.alarms import check_evaluation
 from slicerl.monitor.metrics import evaluation, mean_of_sets, rewards_by_problem, set_name
 from slicerl.replay.service import BufferService
 from slicerl.rundir.async_writer import AsyncWriter
@@ -47,7 +50,8 @@ class Evaluations:
         if not is_due or version in self._begun:
             return []
         problems = enumerate(self._training.held_out)
-        return [Ticket("eval", version, index, problem) for index, problem in problems]
+        epoch = self._dispatcher.schedule.epoch_at(version)
+        return [Ticket("eval", version, index, problem, epoch) for index, problem in problems]
 
     async def begin(self, tickets: Sequence[Ticket]) -> None:
         """Starts an evaluation. Call it after publishing its tickets and before any update."""
@@ -91,10 +95,15 @@ class Evaluations:
         if score:
             _add_score(record, score, training.held_out)
         record |= {"seconds": time.monotonic() - began, "time": time.time()}
+        diagnosis = check_evaluation(training.job.config, version, played)
+        if diagnosis:
+            record["alarm"] = True  # So that a resume with these weights repeats it.
         self._writer.add(training.journal.write_evaluation, record, played)
         self.unfinished = None
         self._new_metrics = evaluation_metrics(record) | {"eval_version": version}
         training.on_evaluation(record | {"incarnation": training.journal.incarnation})
+        if diagnosis:
+            raise AlarmError(diagnosis)
 
 
 async def evaluate(problems: Sequence[Problem], config: Config, buffer: BufferService) -> Record:
@@ -104,8 +113,9 @@ async def evaluate(problems: Sequence[Problem], config: Config, buffer: BufferSe
     await buffer.publish(Manifest(Version(1, 0), chunks=()), tickets)
     while (batch := await buffer.take(1, "eval", 0)) is None:
         pass
-    record = evaluation(0, batch.groups, config, examples=len(problems))
-    return record | {"by_problem": rewards_by_problem(batch.groups)}
+    groups = rewarded_within_run(batch.groups, {})
+    record = evaluation(0, groups, config, examples=len(problems))
+    return record | {"by_problem": rewards_by_problem(groups)}
 
 
 def _add_score(record: Record, score: TokenScore, problems: Sequence[Problem]) -> None:

@@ -175,7 +175,7 @@ class RlRecipe(Recipe):
             return {}
         solved = []
         for group in groups:
-            passed = sum(is_pass(episode, self._config) for episode in group.episodes)
+            passed = sum(bool(is_pass(episode, self._config)) for episode in group.episodes)
             if passed and passed / len(group.episodes) >= share:
                 solved.append(group.ticket.problem)
         self._dispatcher.schedule.drop(solved)

@@ -7,8 +7,9 @@ import asyncio
 import threading
 import traceback
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
+from slicerl.algorithms.limits import rewarded_within_run
 from slicerl.checkpoints.journal import Journal
 from slicerl.errors import RunError
 from slicerl.learner.client import LearnerClient
@@ -114,7 +115,8 @@ class Dispatcher:
         while True:
             self.check()
             if batch := await self._buffer.take(self._incarnation, split, step):
-                return batch
+                groups = rewarded_within_run(batch.groups, self.schedule.worst_rewards)
+                return replace(batch, groups=groups)
 
     async def take_more(self, step: int, indices: range) -> Batch:
         """Opens more tickets for a step that was already taken, and waits for their groups."""

@@ -4,12 +4,14 @@ import logging
 import math
 import shlex
 import statistics
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from itertools import chain
 
+from slicerl.checkpoints.ranking import is_mostly_ungraded
 from slicerl.config import Config, SamplingConfig
 from slicerl.errors import AlarmError
+from slicerl.monitor.metrics import reaches, top_reward
 from slicerl.monitor.text import (
     format_number,
     format_transcript,
@@ -17,6 +19,7 @@ from slicerl.monitor.text import (
     message_text,
     speaker,
     truncate_middle,
+    ungraded_note,
 )
 from slicerl.rundir.records import Record
 from slicerl.types import Episode, Group
@@ -24,9 +27,16 @@ from slicerl.types import Episode, Group
 _MOSTLY = 0.8
 """The share of replies that must show a symptom for it to be named as a cause."""
 _GRADING_STEPS = 3
+_FEWEST_FAILURES = 3
+"""Fewer failed gradings in an evaluation may be chance, and do not stop a run."""
 _EARLY_STEPS = 5
 _SHOWN_EPISODES = 3
 _SHOWN_CHARACTERS = 600
+_FIX_GRADER = (
+    "  Fix: Correct the grader, or raise env.grader_timeout. "
+    "alarms.ungraded_share tunes this alarm."
+)
+_UNKNOWN_TOP = "If no reward is higher, the task is solved: set alarms.top_reward to this one."
 _DEFAULT_CAUSE = (
     "Every reply to a problem got the same reward. The task may be too hard, or the grader may "
     "want another format: compare the replies below with their answers."
@@ -43,11 +53,12 @@ class Alarms:
     """
 
     def __init__(self, config: Config, is_exact: bool, earlier: Sequence[Record]) -> None:
+        self._config = config
         self._sampling = config.sampling
         self._limits = config.alarms
         self._limit_reward = config.env.limit_reward
         self._has_warned_of_limits = False
-        self._learns_from_rewards = config.learner.algorithm not in ("sft", "distill")
+        self._learns_from_rewards = _learns_from_rewards(config)
         if self._limits.mismatch_kl is None:
             self.mismatch_limit = 1e-4 if is_exact else 0.02
         else:
@@ -56,7 +67,7 @@ class Alarms:
         self._early_rewards = rewards[:_EARLY_STEPS]
         self._had_signal = any(row.get("signal") for row in earlier)
         self._recent: deque[Record] = deque(maxlen=_GRADING_STEPS)
-        self._rewards_without_signal: list[float] = []
+        self._rewards_without_signal: list[float | None] = []
         self._not_finite = 0
 
     def watch(self, metrics: Record, groups: Sequence[Group], mismatch_limit: float) -> None:
@@ -84,7 +95,7 @@ class Alarms:
 
     def _warn_if_limits_are_rewarded(self, step: int, groups: Sequence[Group]) -> None:
         reward = self._limit_reward
-        if reward is None or self._has_warned_of_limits:
+        if not isinstance(reward, float) or self._has_warned_of_limits:
             return
         for group in groups:
             got_limit_reward = any(e.hit_a_limit and e.reward == reward for e in group.episodes)
@@ -94,7 +105,7 @@ class Alarms:
                 log.warning(
                     "Step %d: an episode that ran into a limit of turns or tokens got %s, and so "
                     "beat one that was graded %s. That teaches the model never to finish. Set "
-                    "env.limit_reward to your lowest reward, or to null for no grade.",
+                    "env.limit_reward to auto, or to your lowest reward.",
                     step,
                     format_number(reward),
                     format_number(min(graded)),
@@ -138,18 +149,15 @@ class Alarms:
         error = next((episode.error for episode in episodes if episode.error), None)
         if error is None or failed <= self._limits.ungraded_share * total:
             return None
-        return (
-            f"{failed} of the last {total} gradings failed, for example: {error}\n"
-            "  Fix: Correct the grader, or raise env.grader_timeout. "
-            "alarms.ungraded_share tunes this alarm."
-        )
+        return f"{failed} of the last {total} gradings failed, for example: {error}\n{_FIX_GRADER}"
 
     def _check_signal(self, metrics: Record, groups: Sequence[Group]) -> str | None:
         if metrics["signal"]:
             self._had_signal = True
             self._rewards_without_signal.clear()
             return None
-        if metrics["reward"] is None:
+        episodes = [episode for group in groups for episode in group.episodes]
+        if metrics["reward"] is None and not any(one.takes_worst_reward for one in episodes):
             return None
         self._rewards_without_signal.append(metrics["reward"])
         steps = len(self._rewards_without_signal)
@@ -157,17 +165,17 @@ class Alarms:
         patience = self._limits.no_signal_steps * (2 if self._had_signal else 1)
         if not 0 < patience <= steps:
             return None
-        reward = statistics.fmean(self._rewards_without_signal[-patience:])
+        rewards = [one for one in self._rewards_without_signal[-patience:] if one is not None]
+        tops = [top_reward(episode, self._config) for episode in episodes]
         is_masked = metrics["flat_groups"] < metrics["groups"] - metrics["failed_groups"]
-        if not is_masked and self._is_solved(reward):
+        if rewards and not is_masked and (verdict := self._good_end(rewards, tops)):
             if steps == patience:
-                log.warning(
-                    "The task looks solved: %d steps had only flat groups, at a reward of %s.",
-                    steps,
-                    format_number(reward),
-                )
+                warning = "%s: %d steps had only flat groups, at a reward of %s."
+                log.warning(warning, verdict, steps, format_number(statistics.fmean(rewards)))
             return None
         causes = list(_causes_of_no_signal(self._sampling, groups, is_masked)) or [_DEFAULT_CAUSE]
+        if rewards and None in tops:
+            causes.append(_UNKNOWN_TOP)
         lines = [
             f"{steps} steps in a row had no signal: "
             "no reply did better than another to the same problem.",
@@ -177,24 +185,52 @@ class Alarms:
         ]
         return "\n".join(lines)
 
-    def _is_solved(self, reward: float) -> bool:
-        """Whether `reward` is the top reward, or has risen by a tenth since the first steps."""
+    def _good_end(self, rewards: list[float], tops: list[float | None]) -> str | None:
+        """Says why there is no need to stop: the reward is at its top, or has risen by a tenth."""
+        reward = statistics.fmean(rewards)
+        known = [top for top in tops if top is not None]
+        if known and known == tops and reaches(reward, statistics.fmean(known)):
+            return "The task looks solved"
         early = statistics.fmean(self._early_rewards)
-        has_risen = self._had_signal and reward - early > 0.1 * max(abs(early), abs(reward))
-        return has_risen or math.isclose(reward, self._limits.top_reward)
+        if self._had_signal and reward - early > 0.1 * max(abs(early), abs(reward)):
+            return "The task looks solved, or else the model has stopped exploring"
+        return None
+
+
+def check_evaluation(config: Config, version: int, groups: Sequence[Group]) -> str | None:
+    """Returns a diagnosis if too many gradings of an evaluation failed, or of one of its sets."""
+    limit = config.alarms.ungraded_share
+    if not limit or not _learns_from_rewards(config):
+        return None
+    sets: dict[str, list[Episode]] = defaultdict(list)
+    for group in groups:
+        sets[group.ticket.problem.eval_set] += group.episodes
+    for name, episodes in sets.items():
+        errors = [episode.error for episode in episodes if episode.error]
+        if len(errors) >= _FEWEST_FAILURES and len(errors) > limit * len(episodes):
+            where = f" on {name}" if name else ""
+            return (
+                f"An alarm stopped the run at the evaluation after {version} steps.\n"
+                f"{len(errors)} of its {len(episodes)} gradings failed{where}, "
+                f"for example: {errors[0]}\n{_FIX_GRADER}"
+            )
+    return None
 
 
 def warn_of_no_pass(config: Config, evaluation: Record) -> None:
-    """Warns if pass@k is 0 only because of how a pass is defined.
+    """Warns if a score rests on few grades, or pass@k suffers from how a pass is defined.
 
     A shaped reward may never reach its top, however often the answer is right.
     """
+    for scores in evaluation.get("sets", {}).values() or [evaluation["scores"]]:
+        if is_mostly_ungraded(scores) and (note := ungraded_note(scores)):
+            log.warning("This score says little, and cannot count as the best: %s.", note)
     parts = evaluation.get("top_parts")
     named = config.eval.pass_metric
     if named and f"env/{named.removeprefix('env/')}" not in evaluation["scores"]:
         known = [name[4:] for name in evaluation["scores"] if name.startswith("env/")]
         log.warning(
-            "pass@k is 0, since no reward has the part %r that eval.pass_metric names. Parts: %s.",
+            "There is no pass@k: no reward has the part %r that eval.pass_metric names. Parts: %s.",
             named,
             ", ".join(known) or "none",
         )
@@ -205,6 +241,10 @@ def warn_of_no_pass(config: Config, evaluation: Record) -> None:
             " and for ".join(parts),
             shlex.quote(parts[0]),
         )
+
+
+def _learns_from_rewards(config: Config) -> bool:
+    return config.learner.algorithm not in ("sft", "distill")
 
 
 def _example_transcript(episode: Episode) -> str:
@@ -240,6 +280,11 @@ def _causes_of_no_signal(
             "All or nearly all replies were truncated at sampling.max_new_tokens "
             f"({sampling.max_new_tokens}){masked}. "
             "Raise it, or check that the chat template is the model's own."
+        )
+    if _mostly([episode.hit_a_limit for episode in episodes]):
+        yield (
+            "All or nearly all episodes ran into a limit. "
+            "Raise sampling.max_turns or sampling.max_episode_tokens."
         )
     if _mostly([_is_repetitive(episode) for episode in episodes]):
         yield (

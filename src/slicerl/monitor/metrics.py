@@ -9,6 +9,7 @@ import numpy as np
 
 from slicerl.config import Config
 from slicerl.monitor.text import format_answer
+from slicerl.redaction import redacted
 from slicerl.rundir.records import Record
 from slicerl.types import Episode, Group, Problem
 
@@ -51,7 +52,8 @@ def evaluation(version: int, groups: Sequence[Group], config: Config, examples: 
     sets = {}
     for name, own in named.items():
         sets[name] = evaluation_record(version, own, config, examples=0)["scores"]
-    return record | {"scores": record["scores"] | _average_sets(list(sets.values())), "sets": sets}
+    scores = {name: value for name, value in record["scores"].items() if not _is_pass_rate(name)}
+    return record | {"scores": scores | _average_sets(list(sets.values())), "sets": sets}
 
 
 def evaluation_record(
@@ -70,6 +72,7 @@ def evaluation_record(
         "stderr": statistics.stdev(means) / math.sqrt(len(means)) if len(means) > 1 else None,
         **_pass_rates(problems, config),
         "problems": len(problems),
+        "graded_problems": len(means),
     }
     played = [group for group in groups[:examples] if group.episodes]
     shown = [episode_record(group.ticket.problem, group.episodes[0]) for group in played]
@@ -105,11 +108,29 @@ def rewards_by_problem(groups: Sequence[Group]) -> dict[str, float | None]:
     return {name: _mean(graded) for name, graded in rewards.items()}
 
 
-def is_pass(episode: Episode, config: Config) -> bool:
-    """Whether the episode has the top reward, or 1 in the part that eval.pass_metric names."""
+def is_pass(episode: Episode, config: Config) -> bool | None:
+    """Whether the episode has the top reward, or 1 in the part that eval.pass_metric names.
+
+    Returns None if that cannot be told: it has no grade, or the top reward is not known.
+    """
+    if episode.reward is None:
+        return None
     if part := config.eval.pass_metric:
-        return _reaches(episode.metrics.get(part.removeprefix("env/"), 0), 1)
-    return episode.reward is not None and _reaches(episode.reward, config.alarms.top_reward)
+        return reaches(episode.metrics.get(part.removeprefix("env/"), 0), 1)
+    top = top_reward(episode, config)
+    if top is None:
+        return None
+    return reaches(episode.reward, top) and not episode.takes_worst_reward
+
+
+def top_reward(episode: Episode, config: Config) -> float | None:
+    """Returns the best reward that the episode could have had, if that is known."""
+    return config.alarms.top_reward if episode.top_reward is None else episode.top_reward
+
+
+def reaches(value: float, top: float) -> bool:
+    """Whether `value` reaches `top`, allowing for rounding: 0.7 + 0.2 + 0.1 is less than 1."""
+    return value >= top or math.isclose(value, top, rel_tol=1e-6, abs_tol=1e-9)
 
 
 def pass_at(k: int, samples: int, passed: int) -> float:
@@ -119,6 +140,7 @@ def pass_at(k: int, samples: int, passed: int) -> float:
 
 def episode_record(problem: Problem, episode: Episode) -> Record:
     """Returns an episode in the shape of a stored one, without its tokens."""
+    answer = redacted(problem.answer, "answer")  # Once it is text, its columns have no names.
     return {
         "problem": problem.id,
         "messages": episode.messages,
@@ -127,7 +149,7 @@ def episode_record(problem: Problem, episode: Episode) -> Record:
         "metrics": dict(episode.metrics),
         "error": episode.error,
         "advantage": episode.advantage,
-        "answer": None if problem.answer is None else format_answer(problem.answer),
+        "answer": None if answer is None else format_answer(answer),
         "row": problem.origin or None,
     }
 
@@ -141,11 +163,15 @@ def tokens_per_second(steps: Collection[Record]) -> float:
 
 def _average_sets(sets: Sequence[Record]) -> Record:
     scores: Record = {"problems": sum(own["problems"] for own in sets)}
-    names = {name for own in sets for name in own if name.startswith("pass@")}
+    names = [name for name in sets[0] if _is_pass_rate(name) and all(name in own for own in sets)]
     for name in ["reward", *names]:
         scores[name] = mean_of_sets([own.get(name) for own in sets])
     scores["stderr"] = stderr_of_sets([own["stderr"] for own in sets])
     return scores
+
+
+def _is_pass_rate(name: str) -> bool:
+    return name.startswith("pass@")
 
 
 def _by_problem(groups: Sequence[Group]) -> list[list[Episode]]:
@@ -162,31 +188,34 @@ def _problem_key(problem: Problem) -> str:
     return repr((problem.eval_set, problem.lesson, problem.messages, problem.answer))
 
 
-def _reaches(value: float, top: float) -> bool:
-    """Whether `value` reaches `top`, allowing for rounding: 0.7 + 0.2 + 0.1 is less than 1."""
-    return value >= top or math.isclose(value, top, rel_tol=1e-6, abs_tol=1e-9)
-
-
 def _top_parts(episodes: Iterable[Episode]) -> list[str]:
     """Returns the parts of the reward that reached 1 in some episode."""
     names = set()
     for episode in episodes:
-        names |= {name for name, value in episode.metrics.items() if _reaches(value, 1)}
+        names |= {name for name, value in episode.metrics.items() if reaches(value, 1)}
     return sorted(names)
 
 
 def _pass_rates(problems: list[list[Episode]], config: Config) -> Record:
-    """Returns pass@k for each power of two, and for the largest number of graded replies."""
+    """Returns pass@k for each power of two and the number of samples, if passes can be told.
+
+    Every k is over the problems that have a graded reply. One with fewer than k counts with those.
+    """
+    graded = [episodes for episodes in problems if _rewards(episodes)]
     verdicts = []
-    for episodes in problems:
-        graded = [episode for episode in episodes if episode.reward is not None]
-        verdicts.append([is_pass(episode, config) for episode in graded])
-    most = max(map(len, verdicts), default=0)
+    for episodes in graded:
+        verdicts.append([is_pass(one, config) for one in episodes if one.reward is not None])
+    part = (config.eval.pass_metric or "").removeprefix("env/")
+    lacks_part = part and not any(part in one.metrics for own in graded for one in own)
+    if lacks_part or any(None in passes for passes in verdicts):
+        return {}
+    samples = min(map(len, graded), default=0)
     rates = {}
-    for k in range(1, most + 1):
-        if k.bit_count() == 1 or k == most:
-            enough = [passes for passes in verdicts if len(passes) >= k]
-            rates[f"pass@{k}"] = _mean(pass_at(k, len(passes), sum(passes)) for passes in enough)
+    for k in range(1, samples + 1):
+        if k.bit_count() == 1 or k == samples:
+            rates[f"pass@{k}"] = _mean(
+                pass_at(min(k, len(passes)), len(passes), passes.count(True)) for passes in verdicts
+            )
     return rates
 
 

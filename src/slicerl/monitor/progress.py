@@ -19,10 +19,12 @@ from rich.text import Text
 
 from slicerl import storage
 from slicerl.checkpoints import store
+from slicerl.checkpoints.ranking import is_of_evaluation, scope_of_grades
 from slicerl.config import Config
 from slicerl.errors import without_secrets
 from slicerl.monitor.metrics import episode_record, tokens_per_second
 from slicerl.monitor.text import (
+    NO_PASS_RATE,
     escape_controls,
     format_number,
     format_outcome,
@@ -34,8 +36,9 @@ from slicerl.monitor.text import (
     plural,
     speaker,
     truncate_middle,
+    ungraded_suffix,
 )
-from slicerl.rundir.history import History
+from slicerl.rundir.history import History, evaluation_metrics
 from slicerl.rundir.records import Record
 from slicerl.types import Group
 
@@ -105,7 +108,8 @@ class Progress:
         done = metrics["step"] + 1
         main = main_score(metrics)
         line = (
-            f"step {done}/{self._steps}  {main} {format_number(metrics.get(main))}  "
+            f"step {done}/{self._steps}  {main} {format_number(metrics.get(main))}"
+            f"{ungraded_suffix(metrics)}  "
             f"{tokens_per_second(self._recent):,.0f} tokens/s  {self._time_left(done)} left"
         )
         figures = escape_controls("  ".join(_figures(metrics, main)))
@@ -169,7 +173,7 @@ def print_summary(history: History, report: str) -> None:
         f"Export the model with:\n  {_export_command(history.run_dir, str(len(steps)))}",
     ]
     if best:
-        score = f"{best.metric} {format_number(best.score)}"
+        score = f"{best.metric} {format_number(best.score)}{_ungraded_in_best(history, best)}"
         lines += [
             f"Best: {score}, after {plural(best.step, 'step')}. Export those weights with:",
             f"  {_export_command(history.run_dir, 'best', '--step', 'best')}",
@@ -178,22 +182,28 @@ def print_summary(history: History, report: str) -> None:
 
 
 def describe_evaluation(scores: Record) -> str:
-    """Returns the scores of an evaluation as two lines of text."""
+    """Returns the scores of an evaluation as a few lines of text."""
     shares = []
     for name, value in scores.items():
         if name.startswith("pass@") or name == "truncated":
             shares.append(f"{name} {format_number(value)}")
     shares.append(f"{scores['ungraded']} not graded")
-    return f"{format_scores(scores)} on {scores['problems']} problems\n{', '.join(shares)}"
+    lines = [f"{format_scores(scores)} on {scores['problems']} problems", ", ".join(shares)]
+    if "pass@1" not in scores and scores["reward"] is not None:
+        lines.append(NO_PASS_RATE)
+    return "\n".join(lines)
 
 
 class _ConsoleHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        text = escape_controls(without_secrets(record.getMessage()))
+        text = record.getMessage()
         if record.levelno >= logging.WARNING:
-            _console.print(f"Warning: {text}", style="yellow")
-        else:
-            _console.print(text)
+            _console.print(f"Warning: {escape_controls(without_secrets(text))}", style="yellow")
+            return
+        # A quoted prompt or reply is shown as the model saw it.
+        lines = text.split("\n")
+        lines = [line if line.startswith("  | ") else without_secrets(line) for line in lines]
+        _console.print(escape_controls("\n".join(lines)))
 
 
 class _BarWithFigures(Bar):
@@ -226,7 +236,7 @@ def _figures(metrics: Record, main: str) -> Iterator[str]:
 
 def _sample_lines(row: Record) -> Iterator[str]:
     parts = f" ({format_values(row['metrics'])})" if row["metrics"] else ""
-    yield _one_line(f"A reply, with {format_outcome(row)}{parts}")
+    yield _one_line(f"A reply, with {without_secrets(format_outcome(row))}{parts}")
     messages = [message for message in row["messages"] if message.get("role") != "system"]
     if len(messages) > _SAMPLE_MESSAGES:
         yield f"[... {len(messages) - _SAMPLE_MESSAGES} messages left out ...]"
@@ -278,6 +288,15 @@ def _before_and_after(history: History) -> Iterator[str]:
             result = f"{grade}finish: {example['finish']}"
             yield f"\nA reply {label.lower()} ({result}):"
             yield format_transcript(example["messages"])
+
+
+def _ungraded_in_best(history: History, best: store.Best) -> str:
+    scope = scope_of_grades(best.metric)
+    if is_of_evaluation(best.metric):
+        by_version = {one["version"]: evaluation_metrics(one) for one in history.evaluations()}
+    else:
+        by_version = {one["step"] + 1: one for one in history.steps()}
+    return "" if scope is None else ungraded_suffix(by_version[best.step], scope)
 
 
 def _export_command(run_dir: str, name: str, *flags: str) -> str:

@@ -19,6 +19,10 @@ from slicerl.types import Message
 # Control characters, and those that reorder the text around them.
 _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _MAX_ANSWER_CHARACTERS = 1000
+NO_PASS_RATE = (
+    "There is no pass rate, since the top reward is not known. Name it with alarms.top_reward, "
+    "or name the part that says whether a reply is right with eval.pass_metric."
+)
 _DEFAULT_KEYS = (
     "reward",
     "env/*",
@@ -95,11 +99,16 @@ def format_episode(row: Record, when: str) -> str:
         lines.append(_labelled("gold answer", format_answer(row["answer"])))
     if row.get("metrics"):
         lines.append(_labelled("parts", format_values(row["metrics"])))
+    lines += [_labelled(name, text) for name, text in (row.get("extra") or {}).items()]
     if row.get("advantage") is not None:
         lines.append(_labelled("advantage", f"{row['advantage']:+.3f}"))
     for name in ("set", "lesson", "row"):
         if row.get(name):
             lines.append(_labelled(name, row[name]))
+    others = row.get("other_transcripts") or []
+    for count, messages in enumerate(others, 1):
+        lines.append(f"-- also trained in this episode ({count} of {len(others)})")
+        lines.append(format_transcript(messages))
     return "\n".join(lines)
 
 
@@ -118,7 +127,8 @@ def format_values(values: Mapping[str, float | None]) -> str:
 
 def main_score(scores: Record) -> str:
     """Returns the name of the score to report: the reward, or with no grader, the KL or loss."""
-    if scores.get("reward") is None:
+    is_rl_step = scores.get("sampled_tokens") and "teacher_kl" not in scores
+    if scores.get("reward") is None and not is_rl_step:
         for name in ("teacher_kl", "loss"):
             if scores.get(name) is not None:
                 return name
@@ -137,8 +147,33 @@ def format_scores(scores: Record) -> str:
         elif name in ("loss", "teacher_kl") and name != main:
             parts.append(f"{name} {format_number(value)}")
         elif (lesson := lesson_name(name)) is not None:
-            lessons.append(f"{lesson} {format_number(value)}")
-    return ", ".join([f"{main} {format_number(scores.get(main))}{error}", *parts, *lessons])
+            note = ungraded_suffix(scores, f"lesson/{lesson}/")
+            lessons.append(f"{lesson} {format_number(value)}{note}")
+    head = f"{main} {format_number(scores.get(main))}{error}{ungraded_suffix(scores)}"
+    return ", ".join([head, *parts, *lessons])
+
+
+def ungraded_note(scores: Record, scope: str = "") -> str:
+    """Says how many replies a reward leaves out, as in "5 of 6 replies not graded", if any.
+
+    The names of the counts start with `scope`, such as "eval_".
+    """
+    if main_score(scores) != "reward":  # The run has no grader.
+        return ""
+    notes = []
+    if ungraded := scores.get(f"{scope}ungraded"):
+        notes.append(f"{ungraded:,} of {scores[f'{scope}episodes']:,} replies not graded")
+    problems = scores.get(f"{scope}problems", 0)
+    left_out = problems - scores.get(f"{scope}graded_problems", problems)
+    if left_out and left_out != ungraded:
+        notes.append(f"{plural(left_out, 'problem')} left out")
+    return ", ".join(notes)
+
+
+def ungraded_suffix(scores: Record, scope: str = "") -> str:
+    """Returns `ungraded_note` in brackets, to follow a score."""
+    note = ungraded_note(scores, scope)
+    return f" ({note})" if note else ""
 
 
 def lesson_name(metric: str) -> str | None:
@@ -158,7 +193,9 @@ def truncate_middle(text: object, limit: int) -> str:
 
 
 def format_number(value: float | None) -> str:
-    return "n/a" if value is None else f"{value:.3f}"
+    if value is None:
+        return "n/a"
+    return f"{value:.3g}" if 0 < abs(value) < 0.01 else f"{value:.3f}"
 
 
 def plural(count: int, noun: str) -> str:
@@ -175,7 +212,12 @@ def default_keys(rows: Sequence[Record]) -> list[str]:
     """Returns the few keys that a table shows by default, less those that never have a value."""
     known = all_keys(rows)
     keys = chain.from_iterable(_matches(pattern, known) for pattern in _DEFAULT_KEYS)
-    return ["step", *(key for key in keys if any(row.get(key) is not None for row in rows))]
+    shown = [key for key in keys if any(row.get(key) is not None for row in rows)]
+    for scope in ("", "eval_"):
+        if f"{scope}reward" in shown and any(row.get(f"{scope}ungraded") for row in rows):
+            after = shown.index(f"{scope}reward") + 1
+            shown[after:after] = [f"{scope}ungraded", f"{scope}episodes"]
+    return ["step", *shown]
 
 
 def matching_keys(rows: Sequence[Record], patterns: Sequence[str]) -> list[str]:

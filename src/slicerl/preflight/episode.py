@@ -16,6 +16,7 @@ from types import ModuleType
 import cloudpickle
 
 from slicerl.config import LearnerConfig
+from slicerl.envs.graders.calls import ContractError
 from slicerl.envs.graders.notation import as_text
 from slicerl.envs.mixture import lessons_of, unmixed
 from slicerl.envs.protocol import Environment
@@ -162,7 +163,7 @@ def _raised(error: Exception, job: Job, problem: Problem, reply: str | None) -> 
     if isinstance(error, InputError):
         what, remedy = f"the episode failed. {error.cause}", error.remedy
     cause = f"On problem {problem.id}, {what}"
-    if _is_typo(error):
+    if isinstance(error, ContractError) or _is_typo(error):
         return Fault(cause, remedy, is_certain=True)
     if reply is not None:
         caveat = f"The canned reply {reply!r:.80} may be the cause."

@@ -7,6 +7,7 @@ import re
 import time
 from collections.abc import Sequence
 
+from slicerl.config import Config
 from slicerl.envs.dataset import Dataset
 from slicerl.envs.graders.builtin import Regex, WeightedSum, exact_match, score_reply
 from slicerl.envs.graders.calls import (
@@ -21,7 +22,9 @@ from slicerl.envs.graders.maths import is_maths, math_answer
 from slicerl.envs.graders.notation import as_text
 from slicerl.envs.protocol import Environment
 from slicerl.envs.resident import Resident
+from slicerl.envs.tasks import top_rewards
 from slicerl.errors import GradingError, InputError
+from slicerl.monitor.text import NO_PASS_RATE
 from slicerl.types import Problem
 
 _BUDGET_SECONDS = 1.0
@@ -60,6 +63,25 @@ async def check_grader(
     if parts == [math_answer] and errors[0]:
         errors[0] = _not_maths(problems) or errors[0]
     return [error for error in errors if error]
+
+
+def has_pass_rate(config: Config, env: Environment) -> bool:
+    """Whether the run can tell which replies pass."""
+    try:
+        return bool(config.eval.pass_metric) or None not in top_rewards(config, env).values()
+    except InputError:  # `check_grader` reports a grader that cannot be loaded.
+        return True
+
+
+def check_passes(config: Config, env: Environment, warnings: list[str]) -> list[InputError]:
+    """Returns an error, or appends a warning, for settings that need passes that cannot be told."""
+    if has_pass_rate(config, env):
+        return []
+    if config.replay.drop_solved is not None:
+        warnings.append(f"replay.drop_solved retires no problem of your own task. {NO_PASS_RATE}")
+    if "pass@" in (config.keep_best or ""):
+        return [InputError(f"keep_best is {config.keep_best}.", NO_PASS_RATE)]
+    return []
 
 
 def _parts(grader: Grader) -> list[Grader]:

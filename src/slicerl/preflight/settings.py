@@ -49,7 +49,14 @@ _SAMPLED_REPLY_SETTINGS = (
     "learner.mask_truncated",
 )
 _TEACHER_SETTINGS = tuple(name for name in settings.SETTINGS if name.startswith("teacher."))
-_ANY_ENV_PREFIXES = ("grader_", "bad_rows", "limit_reward", "episode_timeout", "max_open_episodes")
+_ANY_ENV_PREFIXES = (
+    "grader_",
+    "bad_rows",
+    "prefill",
+    "limit_reward",
+    "episode_timeout",
+    "max_open_episodes",
+)
 """Of the `env.` settings that also apply to an environment that a script brings."""
 _RAY_JOB_FILES = "/runtime_resources/working_dir_files/"
 """Where Ray unpacks the files of `ray job submit --working-dir`."""

@@ -14,6 +14,7 @@ from dataclasses import asdict, dataclass, field
 
 import numpy as np
 
+from slicerl.algorithms.limits import worst_rewards
 from slicerl.envs.mixture import Mixture, lessons_of
 from slicerl.envs.protocol import Environment
 from slicerl.rundir.records import Record
@@ -71,12 +72,15 @@ class Schedule:
         # For each open step, the lesson of each ticket and how many that lesson had dealt before.
         self._untrained: dict[str, list[tuple[str, int]]] = {}
         self._solved: dict[str, set[str]] = {name: set() for name in self._lessons}
+        self.worst_rewards: dict[str, float] = {}
+        """What an episode that runs into a limit may get in each lesson, by the steps so far."""
         if state:
             state = copy.deepcopy(state)
             self._progress = {
                 name: _LessonProgress(**kept) for name, kept in state["lessons"].items()
             }
             self._untrained = state["steps"]
+            self.worst_rewards = state.get("worst_rewards", {})
             self._solved |= {name: set(ids) for name, ids in state.get("solved", {}).items()}
         self._unlock()
 
@@ -92,7 +96,12 @@ class Schedule:
         dealt = self._untrained.setdefault(str(step), [])
         while len(dealt) < indices.stop:
             dealt.append(self._next_problem())
-        return [Ticket("train", step, index, self._problem(*dealt[index])) for index in indices]
+        epoch = self.epoch_at(step)
+        return [Ticket("train", step, n, self._problem(*dealt[n]), epoch) for n in indices]
+
+    def epoch_at(self, step: int) -> float:
+        """Returns the passes that so many steps make, if no problem is added or left out."""
+        return step * self._width / sum(map(len, self._problems.values()))
 
     @property
     def epoch(self) -> float:
@@ -124,6 +133,7 @@ class Schedule:
     def observe(self, step: int, groups: Sequence[Group]) -> list[str]:
         """Records a trained step's rewards, and returns the lessons that they unlocked."""
         del self._untrained[str(step)]
+        self.worst_rewards = worst_rewards(groups, self.worst_rewards)
         for group in groups:
             rewards = [episode.reward for episode in group.episodes if episode.reward is not None]
             if rewards:
@@ -135,7 +145,8 @@ class Schedule:
     def state(self) -> Record:
         """Returns what a checkpoint must store for the schedule to go on from here."""
         lessons = {name: asdict(progress) for name, progress in self._progress.items()}
-        state = {"lessons": lessons, "steps": copy.deepcopy(self._untrained)}
+        state: Record = {"lessons": lessons, "steps": copy.deepcopy(self._untrained)}
+        state["worst_rewards"] = dict(self.worst_rewards)
         solved = {name: sorted(ids) for name, ids in self._solved.items() if ids}
         return state | {"solved": solved} if solved else state
 

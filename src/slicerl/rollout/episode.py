@@ -13,13 +13,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, Self
 
+from slicerl.algorithms.limits import rewarded_within_group
 from slicerl.chat.conversation import Chat
 from slicerl.chat.messages import with_reply
 from slicerl.envs.dataset import Dataset
 from slicerl.envs.graders.builtin import WeightedSum
 from slicerl.envs.graders.calls import is_async
 from slicerl.envs.mixture import Mixture, lessons_of, unmixed
-from slicerl.envs.protocol import Environment, Outcome
+from slicerl.envs.protocol import Environment, Outcome, TrainerState
+from slicerl.envs.tasks import top_rewards
 from slicerl.errors import GradingError, LimitError
 from slicerl.rollout.completions import Completion, Prompt
 from slicerl.rollout.grading import GraderClient, GradingPool
@@ -110,6 +112,7 @@ class Player(contextlib.AsyncExitStack):
         self._on_end = on_end
         self._graders = GradingPool(self._settings.grader_processes, self._settings.grader_timeout)
         self._placements = placements(env)
+        self._top_rewards = top_rewards(job.config, env)
         self._servers: dict[str, EpisodeServer] = {}
         """The open episodes, by the keys in their URLs."""
         self._places = asyncio.Semaphore(self._settings.max_open_episodes or 2**62)
@@ -145,16 +148,15 @@ class Player(contextlib.AsyncExitStack):
             raise errors.exceptions[0] from errors.exceptions[0].__cause__
         episodes, outcomes = map(list, zip(*(task.result() for task in tasks), strict=True))
 
+        problem = specs[0].ticket.problem
         # An episode that a limit or a failure ended has no outcome, and keeps what that gave it.
         scored = {index: outcome for index, outcome in enumerate(outcomes) if outcome}
         if scored:
-            grades = await self._score_group(specs[0].ticket.problem, list(scored.values()))
-            for index, (score, error) in zip(scored, grades, strict=True):
-                metrics = {**episodes[index].metrics, **score.metrics}
-                episodes[index] = dataclasses.replace(
-                    episodes[index], reward=score.reward, metrics=metrics, error=error
-                )
-        return tuple(episodes)
+            grades = await self._score_group(problem, list(scored.values()))
+            for index, grade in zip(scored, grades, strict=True):
+                episodes[index] = _graded(episodes[index], grade)
+        top = self._top_rewards[self._lesson_of(problem)]
+        return rewarded_within_group([dataclasses.replace(e, top_reward=top) for e in episodes])
 
     def count_started(self) -> int:
         """Returns how many of the open episodes have asked for something."""
@@ -185,9 +187,7 @@ class Player(contextlib.AsyncExitStack):
         except Exception as error:
             cause = server.cause_of(error)
             if isinstance(cause, LimitError):
-                return _episode(
-                    spec, recorder, Grade(Score(self._settings.limit_reward), None)
-                ), None
+                return self._ended_by_limit(spec, recorder), None
             if isinstance(cause, GradingError):
                 return _episode(spec, recorder, Grade(Score(None), str(cause))), None
             if cause is error:
@@ -200,10 +200,22 @@ class Player(contextlib.AsyncExitStack):
         if sessions is not None:
             recorder.keep_only(sessions)
         if not recorder.completions:
-            grade = Grade(dataclasses.replace(grade.score, reward=None), server.why_no_reply())
+            grade = Grade(Score(None, grade.score.metrics), server.why_no_reply())
         elif self._scores_groups(problem):
-            return _episode(spec, recorder, grade), _outcome(self._chat, recorder, grade.score)
+            state = TrainerState(spec.ticket.step, self._job.config.steps, spec.ticket.epoch)
+            outcome = _outcome(self._chat, recorder, grade.score, state)
+            return _episode(spec, recorder, grade), outcome
         return _episode(spec, recorder, grade), None
+
+    def _ended_by_limit(self, spec: EpisodeSpec, recorder: Recorder) -> Episode:
+        reward = self._settings.limit_reward
+        if not isinstance(reward, str):
+            return _episode(spec, recorder, Grade(Score(reward), None))
+        episode = _episode(spec, recorder, Grade(Score(None), None))
+        return dataclasses.replace(episode, takes_worst_reward=True)
+
+    def _lesson_of(self, problem: Problem) -> str:
+        return problem.lesson if isinstance(self._env, Mixture) else ""
 
     def _scores_groups(self, problem: Problem) -> bool:
         return bool(getattr(unmixed(self._env, problem)[0], "score_group", None))
@@ -221,7 +233,7 @@ class Player(contextlib.AsyncExitStack):
         self, method: str, args: tuple[object, ...], problem: Problem, server: GraderServer
     ) -> Any:
         """Calls a method of the `EnvCaller`, wherever the code of the problem's lesson runs."""
-        where = self._placements[problem.lesson if isinstance(self._env, Mixture) else ""]
+        where = self._placements[self._lesson_of(problem)]
         if where == "worker":
             return await self._call_here(method, args, server)
         if where == "own process" and self._thread is None:
@@ -293,20 +305,31 @@ def _episode(spec: EpisodeSpec, recorder: Recorder, grade: Grade) -> Episode:
     counts: dict[str, float] = {}
     if any(completion.request.tools for completion in completions):
         counts["broken_calls"] = sum(completion.said.broken_calls for completion in completions)
-    return Episode(
+    episode = Episode(
         sample=spec.sample,
         traces=recorder.traces(),
         messages=_transcript(completions[-1]) if completions else spec.ticket.problem.messages,
         finish=recorder.finish,
-        reward=grade.score.reward,
-        metrics={**counts, **grade.score.metrics},
-        error=grade.error,
+        reward=None,
+        metrics=counts,
         prefilled_tokens=sum(reply.prefilled_tokens for reply in replies),
         preempted=sum(reply.preempted for reply in replies),
     )
+    return _graded(episode, grade)
 
 
-def _outcome(chat: Chat, recorder: Recorder, score: Score) -> Outcome:
+def _graded(episode: Episode, grade: Grade) -> Episode:
+    score = grade.score
+    return dataclasses.replace(
+        episode,
+        reward=score.reward,
+        metrics={**episode.metrics, **score.metrics},
+        error=grade.error,
+        extra={**episode.extra, **score.extra},
+    )
+
+
+def _outcome(chat: Chat, recorder: Recorder, score: Score, state: TrainerState) -> Outcome:
     last = recorder.completions[-1]
     bodies = [chat.split_stop(one.turn.reply.tokens)[0] for one in recorder.completions]
     return Outcome(
@@ -315,6 +338,7 @@ def _outcome(chat: Chat, recorder: Recorder, score: Score) -> Outcome:
         tokens=[token for body in bodies for token in body],
         truncated=last.turn.reply.finish == "length",
         score=score,
+        trainer_state=state,
     )
 
 

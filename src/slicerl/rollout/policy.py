@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from slicerl.chat.tool_calls import CallSyntax
-from slicerl.envs.graders.calls import as_score
+from slicerl.envs.graders.calls import ContractError, as_score
 from slicerl.envs.mixture import unmixed
 from slicerl.envs.protocol import Environment, Outcome
 from slicerl.envs.reward_funcs import one_for_each
@@ -154,9 +154,8 @@ def _checked(result: object, source: Callable[..., object]) -> Grade:
     try:
         score = as_score(result, source)
     except GradingError as error:
-        raise InputError(
+        raise ContractError(
             f"The environment's {error}.",
             "Return a number, None for no grade, or a slicerl.Score whose parts are numbers.",
         ) from None
-    given = result.reward if isinstance(result, Score) else result
-    return Grade(score, f"The grader returned {given}." if score.reward is None else None)
+    return Grade(score, score.error)

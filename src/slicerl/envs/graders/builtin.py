@@ -20,6 +20,7 @@ from slicerl.envs.graders.calls import (
     as_score,
     context_names,
 )
+from slicerl.envs.graders.maths import math_answer
 from slicerl.envs.graders.notation import as_text
 from slicerl.envs.resident import Resident
 from slicerl.errors import InputError
@@ -105,8 +106,8 @@ class WeightedSum:
                 weight, _ = self.parts[name]
                 reward += weight * score.reward
                 metrics[name] = score.reward
-        graded = all(score.reward is not None for score in scores)
-        return Score(reward if graded else None, metrics)
+        ungraded = next((score for score in scores if score.reward is None), None)
+        return Score(None, metrics, error=ungraded.error) if ungraded else Score(reward, metrics)
 
 
 def weighted_sum(**parts: tuple[float, Grader]) -> WeightedSum:
@@ -123,6 +124,21 @@ def weighted_sum(**parts: tuple[float, Grader]) -> WeightedSum:
                 continue
         raise InputError(f"The part {name} of weighted_sum is not a weight and a function.", usage)
     return WeightedSum(parts)
+
+
+def reward_range(grader: Grader) -> tuple[float, float] | None:
+    """Returns the lowest and highest reward of a grader whose parts are all built in, or None."""
+    if grader in (math_answer, exact_match) or isinstance(grader, Regex):
+        return 0.0, 1.0
+    if not isinstance(grader, WeightedSum):
+        return None
+    lowest = highest = 0.0
+    for weight, part in grader.parts.values():
+        if (bounds := reward_range(part)) is None:
+            return None
+        lowest += min(weight * bound for bound in bounds)
+        highest += max(weight * bound for bound in bounds)
+    return lowest, highest
 
 
 async def score_reply(

@@ -12,7 +12,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from slicerl.errors import GradingError
+from slicerl.errors import GradingError, InputError
 from slicerl.types import Message, Score
 
 type Grader = Callable[..., Any]
@@ -29,6 +29,10 @@ _NAMED = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONL
 
 class GradingTimeout(GradingError):
     """A grader or tool ran out of time."""
+
+
+class ContractError(InputError):
+    """A user's function takes or returns the wrong kind of thing, which no reply can excuse."""
 
 
 @dataclass(frozen=True)
@@ -71,8 +75,8 @@ class WithKeywords:
 def as_score(result: Any, source: Callable[..., object]) -> Score:
     """Validates what the function `source` returned, and converts it to a Score of floats.
 
-    NaN and infinity mean the same as None: the reply has no grade, or the part has no value in this
-    episode. Raises GradingError for anything that is not a number.
+    A reward of NaN or infinity leaves the reply with no grade, and the score's `error` says so. A
+    part with such a value is not logged. Raises GradingError for anything that is not a number.
     """
     score = result if isinstance(result, Score) else Score(result)
     returned = f"{name_of(source)} returned"
@@ -91,7 +95,8 @@ def as_score(result: Any, source: Callable[..., object]) -> Score:
         number = _finite(_number_from_text(value), f"{returned} a Score whose part {name!r} is")
         if number is not None:
             parts[str(name)] = number
-    return Score(reward, parts)
+    error = (score.error or f"The grader returned {score.reward}.") if reward is None else None
+    return Score(reward, parts, error=error, extra=score.extra)
 
 
 def is_async(function: Callable[..., object]) -> bool:
