@@ -100,8 +100,9 @@ def check(flags: Flags, as_json: bool) -> None:
         findings = summary.as_json(found)
         print(json.dumps(findings | {"warnings": redacted(findings["warnings"])}))
     else:
-        if description := summary.describe(found):
-            _say(description)
+        for line in filter(None, summary.describe(found).split("\n")):
+            # The quoted lines are the prompt, exactly as the model sees it.
+            _say(line, is_verbatim=line.startswith("  | "))
         for warning in found.warnings:
             _say(f"Warning: {warning}")
         if not found.errors:
@@ -387,11 +388,11 @@ def _print_traceback(_kind: object, error: BaseException, _traceback: object) ->
     _say("".join(traceback.format_exception(error)).rstrip(), sys.stderr)
 
 
-def _say(text: str, file: TextIO | None = None) -> None:
+def _say(text: str, file: TextIO | None = None, *, is_verbatim: bool = False) -> None:
     """Prints `text` without secrets, and with control characters escaped."""
     from slicerl.monitor.text import escape_controls
 
-    print(escape_controls(without_secrets(text)), file=file, flush=True)
+    print(escape_controls(text if is_verbatim else without_secrets(text)), file=file, flush=True)
 
 
 def _at_most_one(**flags: object) -> None:

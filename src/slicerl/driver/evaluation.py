@@ -19,7 +19,7 @@ from slicerl.monitor import comparison
 from slicerl.monitor.alarms import warn_of_no_pass
 from slicerl.monitor.metrics import mean_of_sets, set_name, stderr_of_sets
 from slicerl.monitor.progress import describe_evaluation, showing_logs
-from slicerl.monitor.text import format_number
+from slicerl.monitor.text import format_number, ungraded_note
 from slicerl.preflight.check import Findings
 from slicerl.redaction import redacted, remember_secrets
 from slicerl.rundir.records import Record
@@ -66,7 +66,10 @@ def describe(result: Record) -> str:
         return "\n".join(lines)
     other = result["against"]
     difference = result["difference"]
-    lines.append(f"\nAgainst {other['model']}, with reward {format_number(other['reward'])}:")
+    reward = format_number(other["reward"])
+    if note := ungraded_note(other):
+        reward += f" ({note})"
+    lines.append(f"\nAgainst {other['model']}, with reward {reward}:")
     lines.append(f"  {_difference_line(difference)}")
     for name, own in difference.get("sets", {}).items():
         lines.append(f"  {name}: {_difference_line(own)}")
@@ -128,6 +131,7 @@ def _read_result(path: str, found: Findings) -> Record:
 
 def _is_result(result: object) -> bool:
     kinds = {"model": str, "basis": dict, "by_problem": dict, "reward": int | float | None}
+    kinds |= dict.fromkeys(("problems", "episodes", "ungraded"), int)
     if not isinstance(result, dict) or not result.keys() >= kinds.keys():
         return False
     if not all(isinstance(result[key], kind) for key, kind in kinds.items()):
