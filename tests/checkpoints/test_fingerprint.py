@@ -283,3 +283,10 @@ def test_a_releases_scores_rank_with_new_ones_until_something_changes(of):
     released = {name: first[name] for name in ("problems", "grader")}
     bases = Bases("eval_reward")
     assert [bases.number(one) for one in (released, first, second, first)] == [0, 0, 1, 0]
+
+
+def test_a_renewed_key_changes_nothing_and_a_games_secret_does():
+    script = "API_KEY, SECRET = 'a1' * 20, 'pear'\ndef grade(): return API_KEY, SECRET"
+    edits = [("", ""), ("a1", "b2"), ("pear", "fig")]
+    first, renewed, other = (hash_of(defined(script.replace(*edit))) for edit in edits)
+    assert first == renewed != other

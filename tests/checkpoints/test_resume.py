@@ -144,3 +144,36 @@ def test_a_start_and_its_rollbacks_read_each_step_once(run, monkeypatch):
             journal.begin()
             assert len(journal.history().steps()) == 100
     assert reads.total() == 100
+
+
+def rewrite_start(run, edit):
+    path = run.folder / "incarnations/000001/start.json"
+    start = json.loads(path.read_text())
+    edit(start)
+    path.write_text(json.dumps(start))
+
+
+def test_a_finished_run_takes_a_moved_grader_and_refuses_other_code(finished):
+    basis = BASIS | {"hashes": {"grader": "g", "optimizer": "o"}}
+    rewrite_start(finished, lambda start: start.update(basis=basis))
+    assert finished.errors({"env.grader": "moved.py:grade"}, basis=basis) == []
+    other = BASIS | {"hashes": {"grader": "g", "optimizer": "other"}}
+    assert "learner.optimizer has changed" in finished.errors(basis=other)[0]
+
+
+def test_a_releases_run_is_not_changed_by_what_it_did_not_store(finished):
+    stored = {"system_prompt": "See http://a.b/search now"}
+    rewrite_start(finished, lambda start: start["config"]["env"].update(stored))
+    basis = BASIS | {"hashes": {"grader": "new"}}
+    whole = {"env.system_prompt": "See http://a.b/search?q=term now"}
+    assert finished.errors(whole, basis=basis) == []
+    assert finished.errors(whole, basis=basis | {"grader": "other"}) != []
+
+
+def test_a_resume_keeps_the_number_of_checkpoints_and_a_releases_defaults(run):
+    run.train(range(2), saves=[2], changes={"keep_checkpoints": 10, "alarms.top_reward": 5})
+    rewrite_start(run, lambda start: start["config"]["env"].pop("limit_reward"))
+    kept = resume.kept_settings(str(run.folder))
+    assert kept == {"keep_checkpoints": 10, "env.limit_reward": 0.0}
+    rewrite_start(run, lambda start: start["basis"].update(hashes={}))
+    assert resume.kept_settings(str(run.folder)) == {"keep_checkpoints": 10}

@@ -137,3 +137,14 @@ def test_a_metric_that_the_run_will_not_have_is_refused(metric, sets, said):
     held_out = [Problem(name, [], eval_set=name) for name in sets]
     errors = list(map(str, check_keep_best(config, held_out)))
     assert [said in error for error in errors] == ([] if said is None else [True])
+
+
+def test_forgotten_settings_remove_neither_an_unmarked_nor_an_unscored_checkpoint(run):
+    run.train(range(2), saves=[2])
+    with run.opened(BEST | {"keep_every": 2}) as journal:
+        journal.begin()
+        for version in (3, 4, 5):
+            step(journal, version, {TO_BE_SCORED: version == 3})
+    with run.opened({"keep_checkpoints": 1}) as journal:
+        journal.begin()
+    assert run.on_disk() == [2, 3, 4, 5]

@@ -47,11 +47,13 @@ type _State = set[tuple[int, str, bool]]
 
 _ANY_OBJECT = 0
 _DEEPEST = 100
+_SHORTEST_KEY = 12  # A shorter "secret" is more likely the word that a game hides.
 _FRAMEWORKS = {"slicerl", "jax", "numpy", "optax", "equinox", "haliax", "levanter"}
 _FRAMEWORKS |= sys.stdlib_module_names
-_LIBRARY_FOLDERS = (sysconfig.get_path("stdlib"), str(Path(__file__).parents[1]), "<frozen")
+_LIBRARY_FOLDERS = (f"{sysconfig.get_path('stdlib')}/", f"{Path(__file__).parents[1]}/", "<frozen")
 _CONSTRUCTORS = {"__init__", "__post_init__", "__new__"}
 _BOOKKEEPING = {"__repr__", "__getstate__", "__setstate__", "__reduce__", "__del__"}
+_BOOKKEEPING |= {"__eq__", "__hash__", "__setattr__", "__delattr__"}  # A dataclass is given these.
 # Code that uses one of these can read an attribute without naming it.
 _REFLECTION = {"getattr", "vars", "asdict", "astuple", "__dict__"}
 _KNOWN_BY_REPR = (
@@ -143,6 +145,7 @@ class _Hasher:
                 return self._function(value)
             case functools.partial() | functools.partialmethod():
                 self._hash(value.func)  # First, to learn which of its arguments it writes to.
+                self._is_inside_code = True
                 return value.func, value.args, self._constants(value.keywords, id(value.func))
             case types.MethodType():
                 return value.__func__, value.__self__
@@ -273,8 +276,7 @@ class _Hasher:
         for name, value in values.items():
             is_changed = (holder, name, True) in self._state and isinstance(value, _CONTAINERS)
             if not is_changed and (holder, name, False) not in self._state:
-                is_named_text = isinstance(name, str) and isinstance(value, str)
-                found.append((name, redacted({name: value})[name] if is_named_text else value))
+                found.append((name, _without_key(name, value)))
         return found
 
     def _enter(self, module: str) -> None:
@@ -299,6 +301,12 @@ class _Hasher:
         package = kind.__module__.partition(".")[0]
         is_plain = package == "slicerl" or package in sys.stdlib_module_names
         return not is_plain and self._is_library_class(kind)
+
+
+def _without_key(name: object, value: object) -> object:
+    if isinstance(name, str) and isinstance(value, str) and len(value) >= _SHORTEST_KEY:
+        return redacted({name: value}, "template_args")[name]  # This goes by the name alone.
+    return value
 
 
 def _attributes(value: object) -> dict[str, object]:

@@ -6,7 +6,7 @@ that a check stays quick. `export.own_weights` makes the copies.
 """
 
 import dataclasses
-import logging
+import json
 import re
 from dataclasses import dataclass, field
 from typing import Literal
@@ -19,7 +19,8 @@ from slicerl.checkpoints.basis import start_of
 from slicerl.checkpoints.store import Choice
 from slicerl.checkpoints.trained import MASTER_DTYPE, TrainedModel, model_files
 from slicerl.config import ModelConfig, settings
-from slicerl.errors import InputError, without_secrets
+from slicerl.errors import InputError
+from slicerl.redaction import REDACTED, without_secrets
 from slicerl.rundir.history import History, base_folder, copy_folder
 from slicerl.rundir.records import Record, read_record_if_sound
 from slicerl.weights.source import ModelSource, read_architecture, resolve
@@ -27,8 +28,6 @@ from slicerl.weights.source import ModelSource, read_architecture, resolve
 type Role = Literal["model", "teacher"]
 
 _COMPARED_ROWS = 8
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -56,7 +55,7 @@ class Origin:
         return f"{self.run_dir}@{self.step}"
 
     def as_record(self) -> Record:
-        return dataclasses.asdict(self) | {"run_dir": without_secrets(self.run_dir)}
+        return dataclasses.asdict(self)
 
     def is_like(self, other: "Origin") -> bool:
         """Whether both are one step of one run, or of its copies, which may have gone apart."""
@@ -94,6 +93,11 @@ class RunModel(ModelSource):
         """Returns `config` with the format that the model was trained in, where it gives none."""
         given = settings.written(config)
         kept = {name: value for name, value in self.origin.prompting.items() if name not in given}
+        if REDACTED in json.dumps(kept):
+            raise InputError(
+                f"{self.origin} was trained with a secret in model.template_args.",
+                "Give that setting again, since secrets are not stored.",
+            )
         return dataclasses.replace(config, **kept)
 
 
@@ -102,7 +106,11 @@ def find_model(
 ) -> ModelSource:
     """Resolves any model's name, a run's too. `run_dir` is that of the run which wants it."""
     recorded = _recorded_origin(run_dir, role) if run_dir else None
-    origin = _find_origin(config.name, recorded, run_dir)
+    copy = None
+    if run_dir and recorded and has_copy(run_dir, role):
+        own = dataclasses.replace(config, name=copy_folder(run_dir, role), revision=None, base=None)
+        copy = resolve(own, streams=streams)
+    origin = _find_origin(config.name, recorded, run_dir, copy)
     if origin is None:
         return resolve(config, streams=streams)
     if config.revision is not None:
@@ -115,12 +123,8 @@ def find_model(
             f"model.base is set, but {config.name} is a run, and no Levanter checkpoint.",
             "Remove it. A run has its own config and tokenizer.",
         )
-    if run_dir and recorded and has_copy(run_dir, role):
-        copy = resolve(
-            dataclasses.replace(config, name=copy_folder(run_dir, role)), streams=streams
-        )
-        if origin is recorded or _has_same_weights(copy, origin):
-            return RunModel.of(copy, origin)
+    if copy and (origin is recorded or _has_same_weights(copy, origin)):
+        return RunModel.of(copy, origin)
     return _uncopied_model(origin, streams)
 
 
@@ -201,17 +205,27 @@ def _has_same_weights(copy: ModelSource, origin: Origin) -> bool:
     return True
 
 
-def _find_origin(name: str, recorded: Origin | None, run_dir: str | None) -> Origin | None:
-    """Returns the checkpoint that `name` means. Once a run has trained, that no longer changes."""
+def _find_origin(
+    name: str, recorded: Origin | None, run_dir: str | None, copy: ModelSource | None
+) -> Origin | None:
+    """Returns the checkpoint that `name` means.
+
+    Once a run has trained, that changes only if other weights are put in the source's place.
+    """
     if not (run_dir and recorded and recorded.is_named(name)):
         return _current_origin(name, run_dir)
-    if storage.names(f"{run_dir}/checkpoints"):
-        _warn_if_replaced(recorded)
-        return recorded
     try:
+        if storage.names(f"{run_dir}/checkpoints") and not _is_replaced(recorded, copy):
+            return recorded
         return _current_origin(name, run_dir) or recorded
-    except InputError:
+    except InputError:  # The other run is gone, out of reach or pruned, and is not needed.
         return recorded
+
+
+def _is_replaced(origin: Origin, copy: ModelSource | None) -> bool:
+    if _first_start_time(History.open(origin.run_dir)) != origin.began:
+        return True
+    return copy is not None and not _has_same_weights(copy, origin)
 
 
 def _current_origin(name: str, own_run_dir: str | None) -> Origin | None:
@@ -244,25 +258,8 @@ def _first_start_time(history: History) -> float:
     return next((start["time"] for start in history.starts.values()), 0.0)
 
 
-def _warn_if_replaced(origin: Origin) -> None:
-    try:
-        is_replaced = _first_start_time(History.open(origin.run_dir)) != origin.began
-    except InputError:  # The other run is gone or out of reach, and is not needed.
-        return
-    if is_replaced:
-        log.warning(
-            "%s now holds another run. This one goes on with its copy of the earlier one.",
-            origin.run_dir,
-        )
-
-
 def _uncopied_model(origin: Origin, streams: bool) -> RunModel:
     history = History.open(origin.run_dir)
-    if _first_start_time(history) != origin.began:
-        raise InputError(
-            f"This run's copy of {origin} is missing, and {origin.run_dir} holds another run.",
-            "Restore the folder origins/ in run_dir from a copy.",
-        )
     store.choose(history, origin.step, form=f"{origin.run_dir}@{{}}")  # It may have been removed.
     return RunModel(
         name=origin.run_dir,

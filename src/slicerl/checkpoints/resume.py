@@ -16,8 +16,9 @@ from slicerl.checkpoints.fingerprint import content_hash
 from slicerl.checkpoints.manager import check_no_work_is_lost
 from slicerl.checkpoints.origins import Origin, RunModel, has_copy
 from slicerl.config import Config, settings
-from slicerl.errors import InputError, without_secrets
-from slicerl.rundir.history import History, checkpoint_versions, incarnations
+from slicerl.errors import InputError
+from slicerl.redaction import without_secrets
+from slicerl.rundir.history import History, checkpoint_versions, copy_folder, incarnations
 from slicerl.rundir.records import Record, as_stored
 from slicerl.types import Problem
 from slicerl.weights.source import ModelSource
@@ -47,8 +48,6 @@ _NEUTRAL_SETTINGS = re.compile(
     r"|learner\.(sequence_parallel|expert_parallel|offload_activations)"
 )
 _EVALUATION_SETTINGS = re.compile(r"eval\.\w+|env\.eval|alarms\.top_reward|the evaluation set")
-# Releases stored each URL in a setting without these, even inside a prompt.
-_LOGIN_OR_QUERY = re.compile(r"(?<=://)[^/\s]*@|(?<=\S)[?#][^\s\"']*")
 _GRADER = ("the grader", "env.grader", "env.grader_timeout")
 _LONGEST_VALUE = 120
 
@@ -102,6 +101,8 @@ def check_resume(config: Config, identity: Record, basis: Record) -> list[InputE
     remedy = "Set it back to resume that run, or use a new run_dir."
     if checkpoint_versions(run_dir):
         remedy += f" To start the new one from this one's weights, set model.name: {run_dir}"
+    if history.run.get("origin") and has_copy(run_dir, "model"):
+        remedy += f"\nThe weights that it began with are kept in {copy_folder(run_dir, 'model')}."
     errors = [
         InputError(f"The run in {run_dir} was started with {difference}.", remedy)
         for difference in _identity_differences(history, identity)
@@ -123,7 +124,7 @@ def identity(job: Job, problems: Sequence[Problem]) -> Record:
     learner = job.config.learner
     return {
         **model_identity(job.source),
-        "model_base": job.config.model.base and without_secrets(job.config.model.base),
+        "model_base": job.config.model.base,
         "data": released.problems_hash(problems),
         "content": content_hash(problems),
         "seed": job.config.seed,
@@ -138,7 +139,7 @@ def model_identity(source: ModelSource) -> Record:
     """Returns the part of an identity that changes once another run's checkpoint is copied."""
     return {
         "model": source.fingerprint,
-        "model_name": without_secrets(source.name),
+        "model_name": source.name,
         "model_commit": source.commit,
         "origin": source.origin.as_record() if isinstance(source, RunModel) else None,
     }
@@ -242,11 +243,12 @@ def _is_of_a_release(history: History, incarnation: int) -> bool:
 
 
 def _without_queries(value: object) -> object:
+    """The releases cut the login and the query off every URL, even one inside a prompt."""
     if isinstance(value, dict):
         return {key: _without_queries(item) for key, item in value.items()}
     if isinstance(value, list):
         return list(map(_without_queries, value))
-    return _LOGIN_OR_QUERY.sub("", value) if isinstance(value, str) and "://" in value else value
+    return without_secrets(value) if isinstance(value, str) else value
 
 
 def _abbreviated(value: object) -> str:

@@ -21,7 +21,7 @@ from slicerl.devices.backend import keep_freed_memory, local_platform
 from slicerl.driver.experiment import Experiment, OnStep
 from slicerl.driver.run import Run
 from slicerl.envs.protocol import Environment
-from slicerl.errors import AlarmError, InputError, RunError, raise_all, without_secrets
+from slicerl.errors import AlarmError, InputError, RunError, raise_all
 from slicerl.learner.training import StoppedError, Training
 from slicerl.monitor.alarms import warn_of_no_pass
 from slicerl.monitor.progress import Progress, print_summary, show_sample, showing_logs
@@ -29,6 +29,7 @@ from slicerl.monitor.report.page import write_report
 from slicerl.monitor.trackers import Trackers
 from slicerl.preflight.check import Findings, check
 from slicerl.preflight.summary import describe
+from slicerl.redaction import without_secrets
 from slicerl.replay.schedule import Schedule
 from slicerl.rundir.claim import Claim
 from slicerl.storage import StorageError
