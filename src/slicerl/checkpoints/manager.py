@@ -181,6 +181,9 @@ class RetentionPolicy:
         """Reads the stored scores of a run that goes on from this version."""
         metrics = {self._metric, *ranked_metrics(history)}
         self._rankings = {name: Ranking.of(history, name, version) for name in metrics if name}
+        for ranking in self._rankings.values():
+            if not is_of_evaluation(ranking.metric):  # An evaluation brings its own basis.
+                ranking.measure_by(self._basis)
         for number in history.starts:
             if every := history.settings_of_start(number).get("keep_every"):
                 last = int(min(history.last_version(number), version))
