@@ -9,6 +9,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from tests import tiny
 
+TRL_TEMPLATES = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
 # No installed package has a template with Mistral's older form, so this one only imitates it.
 OLDER_MISTRAL = (
     "{{ bos_token }}"
@@ -60,8 +61,7 @@ class Family:
             name = "ibm-granite/granite-3.1-1b-a400m-instruct"
             settings = Path(hf_hub_download(name, "tokenizer_config.json")).read_text()
             return json.loads(settings)["chat_template"]
-        trl = Path(importlib.util.find_spec("trl").origin).parent
-        return (trl / "chat_templates" / f"{self.file}.jinja").read_text()
+        return (TRL_TEMPLATES / f"{self.file}.jinja").read_text()
 
 
 FAMILIES = {

@@ -2,7 +2,8 @@ import time
 
 import pytest
 
-from slicerl.chat.tool_calls import BrokenCall, ToolCall, find_calls
+from slicerl.chat.messages import after_thinking
+from slicerl.chat.tool_calls import ANY_SYNTAX, BrokenCall, CallSyntax, ToolCall, find_calls
 
 TYPES = {
     "x": {"type": "string"},
@@ -14,8 +15,26 @@ TYPES = {
     "maybe": {"type": "integer", "nullable": True},
     "either": {"anyOf": [{"type": "array"}, {"type": "string"}]},
     "anything": {},
+    "berth": {"$ref": "#/$defs/Berth"},
+    "ship": {"allOf": [{"$ref": "#/$defs/Ship"}]},
+    "maybe_ship": {"anyOf": [{"$ref": "#/$defs/Ship"}, {"type": "null"}]},
+    "one_of": {"oneOf": [{"type": "string"}, {"type": "null"}]},
+    "code": {"enum": ["14", "true", 15]},
+    "fixed": {"const": "7"},
+    "loop": {"$ref": "#/$defs/Loop"},
 }
-TOOLS = [{"type": "function", "function": {"name": "f", "parameters": {"properties": TYPES}}}]
+DEFINED = {
+    "Berth": {"type": "string"},
+    "Ship": {
+        "type": "object",
+        "properties": {"berth": {"$ref": "#/$defs/Berth"}, "tug": {"$ref": "#/$defs/Ship"}},
+    },
+    "Loop": {"$ref": "#/$defs/Loop"},
+}
+PARAMETERS = {"properties": TYPES, "$defs": DEFINED}
+PYTHON = CallSyntax(frozenset({"python"}), "<function_calls>")
+PAIRS = CallSyntax(frozenset({"pairs"}), "<tool_call>")
+TOOLS = [{"type": "function", "function": {"name": "f", "parameters": PARAMETERS}}]
 CALL = '{"name": "f", "arguments": {"x": "}"}}'
 
 
@@ -36,6 +55,10 @@ def xml(key, text):
         f'<think>{{"name": "g", "arguments": {{}}}}</think>{CALL} {{"name": "g", "argu',
         r'{"type": "function", "function": {"name": "f", "arguments": "{\"x\": \"}\"}"}}',
         xml("x", "}"),
+        f"I need no <think> block. {CALL}",
+        f"<think>a</think>Write:\n<think>\n{CALL}",
+        f"{CALL} and no `</think>`",
+        f"<think>a</thinking>{CALL}</think>{CALL}\n</think>",
         "<tool_call>\n<function=f>\n<parameter=x>\n}\n</parameter>\n</function>\n</tool_call>",
         '<function=f>{"x": "}"}</function>',
         '[TOOL_CALLS]f[ARGS]{"x": "}"}',
@@ -78,6 +101,11 @@ def test_what_is_no_call(reply):
         "<function=f><parameter=x>1</function>",
         "<function=f><parameter=x>1</parameter>",
         xml("count", "many"),
+        xml("ratio", "nan"),
+        xml("x", "1\n<parameter=count>2"),
+        "<function= ></function>",
+        '{"name": "f", "arguments": {"ratio": 1e999}}',
+        '{"name": "f", "arguments": {"x": ' + "[" * 100 + "]" * 100 + "}}",
         xml("count", "true"),
         "[TOOL_CALLS]f[ARGS]{x: 1}",
     ],
@@ -111,6 +139,15 @@ def test_a_call_that_is_cut_off_is_broken(whole):
         ("either", "1", "1"),
         ("anything", "1", 1),
         ("anything", "a", "a"),
+        ("berth", "14", "14"),
+        ("ship", '{"tug": {"berth": 14}}', {"tug": {"berth": "14"}}),
+        ("maybe_ship", '{"berth": "a"}', {"berth": "a"}),
+        ("one_of", "14", "14"),
+        ("code", "14", "14"),
+        ("code", "true", "true"),
+        ("code", "15", 15),
+        ("fixed", "7", "7"),
+        ("loop", "1", 1),
     ],
 )
 def test_xml_arguments_get_their_declared_types(key, text, value):
@@ -139,13 +176,19 @@ def test_json_arguments_get_their_declared_types():
         "[TOOL_CALLS]f",
         "[TOOL_CALLS]f[ARGS]{",
         "<think>",
+        "<function=f><parameter=x></parameter> ",
+        "<function_calls>f(x=[",
+        "<function_calls>f(x='",
+        "<tool_call>f<arg_key>x</arg_key><arg_value>",
     ],
 )
 def test_reading_takes_linear_time(piece):
+    syntax = PYTHON if "(" in piece else PAIRS if "arg_key" in piece else ANY_SYNTAX
+
     def seconds(characters):
         reply = piece * (characters // len(piece))
         start = time.process_time()
-        find_calls(reply, TOOLS)
+        find_calls(reply, TOOLS, syntax)
         return time.process_time() - start
 
     # Quadratic work would take 100 times as long. The slack is for a busy machine.
@@ -161,7 +204,31 @@ def test_reading_takes_linear_time(piece):
         ("counts", '["1", 2]', [1, 2]),
         ("x", "<think>", "<think>"),
         ("x", "a</think>b", "a</think>b"),
+        ("x", "End with </parameter>.", "End with </parameter>."),
+        ("x", "</parameter>", "</parameter>"),
+        ("x", "<parameter=y>1</parameter> </function", "<parameter=y>1</parameter> </function"),
+        ("x", "a </function> b", "a </function> b"),
     ],
 )
 def test_an_argument_need_not_be_spelt_as_json(key, text, value):
     assert find_calls(xml(key, text), TOOLS) == [ToolCall("f", {key: value})]
+
+
+def test_calls_in_python_s_form_are_read_after_their_marker_only():
+    calls = """f(x="a, b)\\n", flag=true, items=['c', None])\nf()\nf(count='2',)"""
+    assert find_calls(f"<function_calls>{calls}</function_calls> f(x=1)", TOOLS, PYTHON) == [
+        ToolCall("f", {"x": "a, b)\n", "flag": True, "items": ["c", None]}),
+        ToolCall("f", {}),
+        ToolCall("f", {"count": 2}),
+    ]
+
+
+@pytest.mark.parametrize("call", ["f(1)", "f(x=a)", "f(x=1", "f(x={1})", "f(x=9**9**9)", "f", ""])
+def test_a_broken_call_in_python_s_form(call):
+    (found,) = find_calls(f"<function_calls>{call}</function_calls>", TOOLS, PYTHON)
+    assert isinstance(found, BrokenCall)
+
+
+@pytest.mark.parametrize("answer", ["With no <think> tag, 4", "4, after `</think>`"])
+def test_a_grader_sees_an_answer_that_mentions_a_tag(answer):
+    assert after_thinking(answer) == after_thinking(f"<think>a </think>{answer}") == answer

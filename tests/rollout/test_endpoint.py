@@ -231,8 +231,8 @@ def test_bad_requests_are_refused_and_the_episode_goes_on(model):
         (b"[" * 100_000, 400, "too deeply"),
         (chat(metadata=json.loads("[" * 70 + "]" * 70)), 400, "64 levels"),
         (chat(messages=[]), 400, "messages"),
-        (chat(messages=[{"role": "user"}]), 400, "no content"),
-        (chat(messages=image), 400, "Only text"),
+        (chat(messages=[{"role": "user"}]), 400, "not a message"),
+        (chat(messages=image), 400, "is not text"),
         (chat(max_tokens=0), 400, "max_tokens"),
         (chat(n=129), 400, "128"),
         (chat(stop=""), 400, "stop"),
@@ -244,6 +244,9 @@ def test_bad_requests_are_refused_and_the_episode_goes_on(model):
         (chat(tool_choice="required"), 400, "not in tools"),
         (chat(messages=[{"role": "user", "content": "a" * 200}]), 400, "context_length_exceeded"),
         (chat(messages=[{"role": "user", "content": "a" * 10**6}], stream=True), 400, "context"),
+        (chat(messages=[{}] * 2**20), 400, "values"),
+        (chat(messages=[{}] * 2**17), 400, "context"),
+        (chat(tools=[{}] * 2**17), 400, "tools.0"),
         (b" " * (MOST_BODY_BYTES + 1), 413, "16 MiB"),
     ]
 
@@ -252,7 +255,10 @@ def test_bad_requests_are_refused_and_the_episode_goes_on(model):
             for body, status, words in cases:
                 url = f"{client.base_url}chat/completions"
                 async with session.post(url, data=io.BytesIO(body)) as got:
-                    assert (got.status, words in str((await got.json())["error"])) == (status, True)
+                    assert got.status == status
+                    assert words in str((await got.json())["error"])
+            async with session.post(url, data=b"{}", headers={"Content-Encoding": "gzip"}) as got:
+                assert (got.status, "not encoded" in await got.text()) == (400, True)
         with pytest.raises(openai.NotFoundError, match="OpenAIChatCompletionsModel"):
             await client.responses.create(model="", input="hi")
         with pytest.raises(openai.BadRequestError, match="no token"):

@@ -211,7 +211,7 @@ def test_what_an_episode_does_to_its_problem_or_messages_reaches_nothing_else(mo
 
     episodes, _ = played_together(model, [play] * 3)
     assert [episode.reward for episode in episodes] == [3] * 3
-    assert episodes[0].messages[1]["content"][0]["text"] == "more"
+    assert episodes[0].messages[1]["content"] == "more"
     assert before == PROBLEM
 
 

@@ -12,9 +12,11 @@ from itertools import batched, chain
 
 from slicerl import storage
 from slicerl.chat import harmony
+from slicerl.chat.arguments import Schema
 from slicerl.chat.messages import (
     CLOSING,
     OPENING,
+    ConversationError,
     is_continued,
     prefill,
     text_of,
@@ -23,7 +25,7 @@ from slicerl.chat.messages import (
 )
 from slicerl.chat.template import CallFormat, ChatTemplate, Tools, probe_call_format
 from slicerl.chat.tokenizer import load_tokenizer, read_json, read_stop_ids
-from slicerl.chat.tool_calls import ParsedReply, Schema
+from slicerl.chat.tool_calls import ParsedReply
 from slicerl.config import ModelConfig
 from slicerl.errors import InputError
 from slicerl.types import Message, well_formed
@@ -124,7 +126,7 @@ class Chat:
             texts = [self.render(messages, tools) for messages in batch]
             encoded += self._check_in_vocabulary(self.tokenize(texts))
         if not all(encoded):
-            raise InputError(
+            raise ConversationError(
                 "A prompt has no tokens, so there is nothing to continue.",
                 "Remove the empty prompt.",
             )
@@ -260,7 +262,7 @@ class Chat:
             return encoded
         highest = max(chain.from_iterable(encoded), default=0)
         if highest >= self.vocab_size:
-            raise InputError(
+            raise ConversationError(
                 f"A prompt holds the token {self._decode_all([highest])!r}, for which the model "
                 "has no embedding.",
                 "Remove it, or use the tokenizer that the model was trained with.",

@@ -6,8 +6,8 @@ Replies are rewritten with the tags that other families use, so graders and agen
 import json
 import re
 
-from slicerl.chat.messages import split_thinking
-from slicerl.chat.tool_calls import Schema
+from slicerl.chat.arguments import Schema
+from slicerl.chat.messages import END_THINK, OPENING, THINK, THINKING_TAGS, split_thinking
 from slicerl.types import Message
 
 STOP_TOKENS = ("<|return|>", "<|call|>")
@@ -27,21 +27,32 @@ def as_tagged(reply: str) -> str:
     """Returns a reply with its analysis in <think> tags and its calls in <tool_call> tags."""
     if BODY not in reply:
         return reply
+    thoughts: list[str] = []
     pieces: list[str] = []
-    *ended, last = _END.split(reply)
-    for number, message in enumerate([*ended, last]):
+    is_thinking = False
+    for message in _END.split(reply):
         header, has_body, body = message.partition(BODY)
-        if not has_body:
-            continue
-        if recipient := _RECIPIENT.search(header):
+        recipient = _RECIPIENT.search(header)
+        is_thinking = bool(has_body) and not recipient and "<|channel|>analysis" in header
+        if is_thinking:
+            thoughts.append(body)
+        elif has_body and recipient:
             call = f'{{"name": {json.dumps(recipient[1])}, "arguments": {body}}}'
             pieces.append(f"<tool_call>{call}</tool_call>")
-        elif "<|channel|>analysis" in header:
-            closing = "</think>" if number < len(ended) else ""
-            pieces.append(f"<think>{body}{closing}")
-        else:
+        elif has_body:
             pieces.append(body)
-    return "".join(pieces).replace("</think><think>", "\n")
+    rest = "".join(pieces)
+    if not thoughts and not OPENING.match(rest.lstrip()):
+        return rest
+    return _in_tags("\n".join(thoughts), is_closed=bool(rest) or not is_thinking) + rest
+
+
+def _in_tags(thinking: str, is_closed: bool) -> str:
+    """Returns thinking in a pair of tags that it does not itself close."""
+    for opening, closing in THINKING_TAGS.items():
+        if closing not in thinking:
+            return opening + thinking + closing * is_closed
+    return THINK + thinking.replace(END_THINK, "</ think>") + END_THINK * is_closed
 
 
 def with_thinking_field(message: Message) -> Message:
@@ -62,11 +73,25 @@ def with_thinking_field(message: Message) -> Message:
 
 
 def with_description(tool: Schema) -> Schema:
-    """Returns a tool's schema with a description, which may be empty.
+    """Returns a tool's schema as the template needs it.
 
-    The template needs that field, while OpenAI's API makes it optional.
+    It needs a description, which OpenAI's API makes optional. It also adds the default of an `enum`
+    or a `oneOf` to a string, so that must be text.
     """
     function = tool.get("function")
     if not isinstance(function, dict):
         return tool
-    return {**tool, "function": {"description": "", **function}}
+    function = {"description": "", **function}
+    parameters = function.get("parameters")
+    if isinstance(parameters, dict) and isinstance(given := parameters.get("properties"), dict):
+        properties = {name: _with_text_default(schema) for name, schema in given.items()}
+        function["parameters"] = {**parameters, "properties": properties}
+    return {**tool, "function": function}
+
+
+def _with_text_default(schema: object) -> object:
+    if not isinstance(schema, dict) or isinstance(schema.get("default", ""), str):
+        return schema
+    if schema.get("enum") or schema.get("oneOf"):
+        return {**schema, "default": json.dumps(schema["default"], ensure_ascii=False)}
+    return schema

@@ -4,37 +4,24 @@ The model can write anything, so parsing takes time linear in the reply's length
 call becomes a `BrokenCall` rather than an exception.
 """
 
-import contextlib
 import functools
-import json
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from slicerl.chat.messages import CLOSING, OPENING, split_thinking
+from slicerl.chat.arguments import Schema, ValueType, parse_json, parse_python
+from slicerl.chat.messages import CLOSING, OPENING, THINKING_TAGS, is_mention, split_thinking
 from slicerl.types import well_formed
 
-type Schema = dict[str, Any]
-"""A JSON schema, of a tool or of one of its parameters."""
-
-_CONSTANTS = {"true": True, "false": False, "none": None, "null": None}
-_JSON_TYPES: dict[str, tuple[type, ...]] = {
-    "string": (str,),
-    "integer": (int,),
-    "number": (float, int),
-    "boolean": (bool,),
-    "array": (list,),
-    "object": (dict,),
-    "null": (type(None),),
-}
-
-SYNTAXES = {
+_STARTS = {
     "xml": r"<function=(?P<xml>[^<>\n]{1,200})>",
     "named": r"\[TOOL_CALLS\]\s*+(?P<named>[\w.-]++)\s*+(?:\[CALL_ID\]\w++)?\[ARGS\]\s*+",
     "json": r"""(?=\{\s*+(?:["']|name\b))""",
 }
-"""The start of a call in each syntax: Qwen3.5's XML, Mistral's newer form, and a JSON object."""
+"""The start of a call in each syntax that shows by itself: Qwen3.5's, Mistral's, and JSON."""
+SYNTAXES = (*_STARTS, "python", "pairs")
+"""All kinds of call. OLMo 3's `f(x=1)` and GLM's pairs of tags count only after their marker."""
 _COMMON_MARKERS = ("<tool_call>", "[TOOL_CALLS]")
 # These tokens are looser than JSON's, so that the parser can skip a whole broken call.
 _TOKEN = re.compile(
@@ -44,11 +31,30 @@ _TOKEN = re.compile(
 _NAME = re.compile(r"""\bname["']?\s*+:\s*+["']?([\w.-]*)""")
 _ARGUMENTS_KEY = re.compile(r"""\b(?:arguments|parameters)["']?\s*+:""")
 _PARAMETER = re.compile(r"\s*+<parameter=([^<>\n]{1,200})>")
-_PARAMETER_TAG = re.compile(r"</parameter>|<parameter=|</function>")
+# A tag inside a value is text. Only these can end one: the first rightly, and the others too soon.
+_VALUE_END = re.compile(
+    r"(?P<closed></parameter>(?=\s*+(?:<parameter=[^<>\n]{1,200}>|</function>|</?tool_call>|\Z)))"
+    r"|</function>(?=\s*+(?:</?tool_call>|<function=|\Z))"
+    r"|<parameter=(?P<key>[^<>\n]{1,200})>"
+)
 _FUNCTION_END = re.compile(r"\s*+</function>")
 _COMMA = re.compile(r"\s*+,\s*+")
 _OBJECT_START = re.compile(r"\s*+(?=\{)")
 
+_PYTHON_CALL = re.compile(r"[\s,\[]*+([\w.-]++)\(")
+_KEYWORD = re.compile(r"\s*+([\w.-]++)\s*+=")
+_PYTHON_TOKEN = re.compile(
+    r"""(?P<open>[(\[{])|(?P<close>[)\]}])|(?P<comma>,)|[^"'()\[\]{},<]++"""
+    r"""|"(?:[^"\\]|\\.)*+"?|'(?:[^'\\]|\\.)*+'?""",
+    re.DOTALL,
+)
+_PYTHON_CALL_END = re.compile(r"\s*+\)")
+_PAIRS_CALL = re.compile(r"\s*+([\w.-]++)\s*+(?=<arg_key>|</tool_call>)")
+_PAIR_KEY = re.compile(r"\s*+<arg_key>([^<>\n]{1,200})</arg_key>\s*+<arg_value>")
+_PAIR_END = re.compile(r"(?P<closed></arg_value>(?=\s*+(?:<arg_key>|</tool_call>)))|\Z")
+_PAIRS_CALL_END = re.compile(r"\s*+</tool_call>")
+
+_LEADING_OPENING = re.compile(rf"\s*+({OPENING.pattern})")
 _TAG_START = re.compile(r"[<\[{]")
 _LONGEST_TAG = 32
 # Llama 3 may write this before a call, though its template does not.
@@ -90,7 +96,7 @@ class ParsedReply:
 class CallSyntax:
     """The forms of text that count as a tool call.
 
-    `kinds` are keys of `SYNTAXES`. `marker` is the text that announces a call, such as <tool_call>.
+    `kinds` are among `SYNTAXES`. `marker` is the text that announces a call, such as <tool_call>.
     """
 
     kinds: frozenset[str]
@@ -100,8 +106,8 @@ class CallSyntax:
 
     @property
     def is_strict(self) -> bool:
-        """Whether only some of the known syntaxes count."""
-        return len(self.kinds) < len(SYNTAXES)
+        """Whether only the forms of one family count."""
+        return not self.kinds.issuperset(_STARTS)
 
     @property
     def needs_marker(self) -> bool:
@@ -114,23 +120,23 @@ class CallSyntax:
     def earliest_call(self, text: str) -> int:
         """Returns the first position in `text` at which a call could begin."""
         for start in self.start.finditer(text):
-            if start.lastgroup or not self.needs_marker:
+            if not start["closing"] and (start.lastgroup or not self.needs_marker):
                 return start.start()
         return len(text)
 
     @functools.cached_property
     def start(self) -> re.Pattern[str]:
-        """The pattern that finds the next call, marker or tag of thinking."""
+        """The pattern that finds the next call, marker or end of thinking."""
         markers = [self.marker] if self.is_strict else [self.marker, *_COMMON_MARKERS]
         if "xml" in self.kinds:
             markers.append("<function=")
         marker = "|".join(re.escape(marker) for marker in markers if marker) or "(?!)"
-        starts = [f"(?P<opening>{OPENING.pattern})", f"(?P<closing>{CLOSING.pattern})"]
-        starts += [pattern for kind, pattern in SYNTAXES.items() if kind in self.kinds]
+        starts = [f"(?P<closing>{CLOSING.pattern})"]
+        starts += [pattern for kind, pattern in _STARTS.items() if kind in self.kinds]
         return re.compile("|".join([*starts, f"(?P<marker>{marker})"]))
 
 
-ANY_SYNTAX = CallSyntax(frozenset(SYNTAXES))
+ANY_SYNTAX = CallSyntax(frozenset(_STARTS))
 
 
 def read_reply(text: str, tools: Sequence[Schema] | None, syntax: CallSyntax) -> ParsedReply:
@@ -138,10 +144,11 @@ def read_reply(text: str, tools: Sequence[Schema] | None, syntax: CallSyntax) ->
     thinking, content = split_thinking(text)
     if not tools:
         return ParsedReply(content, thinking)
-    found = _CallParser(content, tools, syntax).read()
+    found = _CallParser(text, tools, syntax).read()
     calls = tuple(call for call in found.calls if isinstance(call, ToolCall))
     if calls:
-        content = content[: found.start].rstrip().removesuffix(_PYTHON_TAG).rstrip()
+        content = text[len(text) - len(content) : found.start]
+        content = content.rstrip().removesuffix(_PYTHON_TAG).rstrip()
     return ParsedReply(content, thinking, calls, len(found.calls) - len(calls))
 
 
@@ -181,18 +188,6 @@ def find_calls(
     return _CallParser(reply, schemas, syntax).read().calls
 
 
-def parse_json(source: str) -> Any:
-    """Parses JSON that the model wrote, and replaces lone surrogates. Raises ValueError."""
-    try:
-        # The value is serialized again, since an escape such as \ud83d hides a lone surrogate.
-        spelled_out = json.dumps(json.loads(source), ensure_ascii=False)
-        return json.loads(well_formed(spelled_out))
-    except RecursionError:
-        raise ValueError("its JSON is nested too deeply") from None
-    except ValueError as error:
-        raise ValueError(f"its JSON is not valid ({error})") from None
-
-
 def _partial_stop_length(text: str, stop: str) -> int:
     """Returns how many characters at the end of `text` could be the start of `stop`."""
     sizes = range(min(len(stop), len(text)), 0, -1)
@@ -214,16 +209,15 @@ class _CallParser:
     def __init__(self, text: str, schemas: Sequence[Schema], syntax: CallSyntax) -> None:
         self._text = text
         self._syntax = syntax
-        self._position = 0
-        self._parameters: dict[str, Schema] = {}
-        for schema in schemas:
-            function = schema.get("function", schema)
-            declared = function.get("parameters", {}).get("properties", {})
-            self._parameters[function["name"]] = declared if isinstance(declared, dict) else {}
+        self._position = _after_leading_thinking(text)
+        self._has_value_end = True
+        functions = (schema.get("function", schema) for schema in schemas)
+        self._parameters = {function["name"]: function.get("parameters") for function in functions}
 
     def read(self) -> _FoundCalls:
         found = _FoundCalls([])
         no_call = BrokenCall("", "no complete call follows its opening tag")
+        may_be_thinking = self._position == 0
         after_marker = False
         next_in_list = -1
         while start := self._syntax.start.search(self._text, self._position):
@@ -231,17 +225,17 @@ class _CallParser:
             if not (found.calls or after_marker):
                 found.start = start.start()
             is_expected = after_marker or start.start() == next_in_list
-            if start["opening"]:
-                closing = CLOSING.search(self._text, self._position)
-                self._position = closing.end() if closing else len(self._text)
-            elif start["closing"]:
-                # The prompt opened this block, so everything up to here was thinking.
-                found.calls.clear()
-                after_marker = False
+            if start["closing"]:
+                if may_be_thinking and not is_mention(start):
+                    # The opening tag is missing, and everything up to here was thinking.
+                    found.calls.clear()
+                    may_be_thinking = after_marker = False
             elif start["marker"]:
                 if after_marker:
                     found.calls.append(no_call)
-                after_marker = True
+                calls = self._calls_after_marker()
+                found.calls += calls
+                after_marker = not calls
             elif call := self._call(start, is_expected):
                 found.calls.append(call)
                 after_marker = False
@@ -251,10 +245,24 @@ class _CallParser:
             found.calls.append(no_call)
         return found
 
+    def _calls_after_marker(self) -> list[ToolCall | BrokenCall]:
+        """Parses the calls that follow a marker, in the forms that have no start of their own."""
+        calls: list[ToolCall | BrokenCall] = []
+        try:
+            while "python" in self._syntax.kinds and (start := self._take(_PYTHON_CALL)):
+                calls.append(self._python_call(start[1]))
+            if "pairs" in self._syntax.kinds and (start := self._take(_PAIRS_CALL)):
+                calls.append(self._pairs_call(start[1]))
+        except ValueError as error:
+            calls.append(BrokenCall(start[1] if start else "", str(error)))
+        return calls
+
     def _call(self, start: re.Match[str], after_marker: bool) -> ToolCall | BrokenCall | None:
         """Parses the call that begins at `start`. Returns None if the text is not a call."""
         name = start[start.lastgroup].strip("\"' ") if start.lastgroup else ""
         try:
+            if start.lastgroup and not name:
+                raise ValueError("it names no function")
             if start.lastgroup == "xml":
                 return self._xml_call(name)
             if start.lastgroup == "named":
@@ -282,7 +290,7 @@ class _CallParser:
             value = value["function"]
         name = value.get("name")
         arguments = value.get("arguments", value.get("parameters"))
-        if not isinstance(name, str):
+        if not isinstance(name, str) or not name:
             return None
         if (
             after_marker
@@ -302,31 +310,78 @@ class _CallParser:
         arguments = {}
         while parameter := self._take(_PARAMETER):
             key = parameter[1].strip("\"' ")
-            tag = _PARAMETER_TAG.search(self._text, self._position)
-            self._position = tag.end() if tag else len(self._text)
-            if tag is None or tag[0] != "</parameter>":
-                raise ValueError(f"the parameter {key} is not closed")
-            text = self._text[parameter.end() : tag.start()]
-            text = well_formed(text.removeprefix("\n").removesuffix("\n"))
-            try:
-                arguments[key] = _parse_argument(text, self._schema(name, key))
-            except ValueError as error:
-                raise ValueError(f"the parameter {key} {error}") from None
+            text = self._take_xml_value(name, key).removeprefix("\n").removesuffix("\n")
+            arguments[key] = self._argument(name, key, text)
         if not self._take(_FUNCTION_END):
             raise ValueError("the function is not closed")
         return ToolCall(name, arguments)
+
+    def _take_xml_value(self, name: str, key: str) -> str:
+        """Consumes a parameter's text and its closing tag."""
+        begin = self._position
+        declared = self._type_of(name)
+        for end in _VALUE_END.finditer(self._text, begin) if self._has_value_end else ():
+            if end["key"] and (end["key"] == key or not declared.declares(end["key"])):
+                continue
+            self._position = end.end()
+            if end["closed"]:
+                return self._text[begin : end.start()]
+            break
+        else:
+            self._has_value_end = False  # To search again for each call would take quadratic time.
+        raise ValueError(f"the parameter {key} is not closed")
+
+    def _pairs_call(self, name: str) -> ToolCall:
+        arguments = {}
+        while pair := self._take(_PAIR_KEY):
+            end = _PAIR_END.search(self._text, self._position)
+            assert end is not None
+            self._position = end.end()
+            arguments[pair[1]] = self._argument(name, pair[1], self._text[pair.end() : end.start()])
+        if not self._take(_PAIRS_CALL_END):
+            raise ValueError("the call is not closed")
+        return ToolCall(name, arguments)
+
+    def _python_call(self, name: str) -> ToolCall:
+        arguments = {}
+        while keyword := self._take(_KEYWORD):
+            try:
+                arguments[keyword[1]] = parse_python(self._take_python_value())
+            except ValueError as error:
+                raise ValueError(f"the parameter {keyword[1]} {error}") from None
+            self._take(_COMMA)
+        if not self._take(_PYTHON_CALL_END):
+            raise ValueError("its arguments are not a closed list of name=value")
+        return self._typed_call(name, arguments)
+
+    def _take_python_value(self) -> str:
+        """Consumes the text up to the comma or the parenthesis that ends an argument."""
+        begin = self._position
+        depth = 0
+        while token := _PYTHON_TOKEN.match(self._text, self._position):
+            if depth == 0 and (token["close"] or token["comma"]):
+                break
+            depth += bool(token["open"]) - bool(token["close"])
+            self._position = token.end()
+        return self._text[begin : self._position]
 
     def _typed_call(self, name: str, arguments: object) -> ToolCall:
         if isinstance(arguments, str):  # OpenAI's API holds them as JSON in a string.
             arguments = parse_json(arguments)
         if not isinstance(arguments, dict):
             raise ValueError('its "arguments" are not an object')
-        typed = {key: _coerce(arguments[key], self._schema(name, key)) for key in arguments}
-        return ToolCall(name, typed)
+        return ToolCall(name, self._type_of(name).coerce(arguments))
 
-    def _schema(self, name: str, key: str) -> Schema:
-        schema = self._parameters.get(name, {}).get(key)
-        return schema if isinstance(schema, dict) else {}
+    def _argument(self, name: str, key: str, text: str) -> object:
+        """Returns the value that the bare text of an argument spells."""
+        try:
+            return self._type_of(name).field(key).parse(well_formed(text))
+        except ValueError as error:
+            raise ValueError(f"the parameter {key} {error}") from None
+
+    def _type_of(self, name: str) -> ValueType:
+        parameters = self._parameters.get(name)
+        return ValueType([parameters], parameters)
 
     def _take(self, pattern: re.Pattern[str]) -> re.Match[str] | None:
         """Consumes the text that `pattern` matches at the current position, if it does."""
@@ -346,62 +401,11 @@ class _CallParser:
         return self._text[start : self._position]
 
 
-def _coerce(value: object, schema: Schema) -> object:
-    """Converts a JSON value to a type that `schema` declares, such as "1" to 1, if it can."""
-    if isinstance(value, list) and isinstance(schema.get("items"), dict):
-        return [_coerce(item, schema["items"]) for item in value]
-    types = _declared_types(schema)
-    if not types or any(type(value) in _JSON_TYPES[name] for name in types):
-        return value
-    if not isinstance(value, str | int | float):
-        return value
-    try:
-        return _parse_argument(str(value), schema)
-    except ValueError:
-        return value
-
-
-def _parse_argument(text: str, schema: Schema) -> object:
-    """Returns the value that `text` spells, in a type that `schema` declares.
-
-    With no declared type, the text is read as JSON if it is valid JSON.
-    """
-    types = _declared_types(schema)
-    value = _parse_literal(text, is_number=bool({"integer", "number"} & set(types)))
-    if not types:
-        return value
-    if isinstance(value, float) and value.is_integer() and "integer" in types:
-        return int(value)
-    if type(value) is int and "number" in types and "integer" not in types:
-        return float(text)
-    if not isinstance(value, str) and any(type(value) in _JSON_TYPES[name] for name in types):
-        return _coerce(value, schema)
-    if "string" in types:
-        return text
-    raise ValueError(f"is not of the type {' or '.join(types)}")
-
-
-def _parse_literal(text: str, is_number: bool) -> object:
-    """Returns the value that `text` spells, or else `text` itself.
-
-    Beyond JSON it accepts `True` and `None`, and with `is_number` also `007` and `.5`.
-    """
-    if (word := text.strip().lower()) in _CONSTANTS:
-        return _CONSTANTS[word]
-    for read in (parse_json, int, float) if is_number else (parse_json,):
-        with contextlib.suppress(ValueError):
-            return read(text)
-    return text
-
-
-def _declared_types(schema: object) -> list[str]:
-    if not isinstance(schema, dict):  # `true` is a schema too.
-        return []
-    declared = schema.get("type", [])
-    types = list(declared) if isinstance(declared, list | tuple) else [declared]
-    options = schema.get("anyOf")
-    for option in options if isinstance(options, list | tuple) else ():
-        types += _declared_types(option)
-    if schema.get("nullable"):
-        types.append("null")
-    return [name for name in types if isinstance(name, str) and name in _JSON_TYPES]
+def _after_leading_thinking(text: str) -> int:
+    """Returns where the blocks of thinking that start a text end. Later opening tags are text."""
+    position = 0
+    while opening := _LEADING_OPENING.match(text, position):
+        closing = THINKING_TAGS[opening[1]]
+        end = text.find(closing, opening.end())
+        position = len(text) if end < 0 else end + len(closing)
+    return position

@@ -5,10 +5,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from slicerl.chat.tool_calls import BrokenCall, Schema, ToolCall, find_calls
+from slicerl.chat.arguments import Schema
+from slicerl.chat.tool_calls import BrokenCall, ToolCall, find_calls
 from slicerl.envs.graders.calls import GradingTimeout, is_async
 from slicerl.envs.protocol import Policy, whole_reply
 from slicerl.errors import GradingError, InputError
+from slicerl.redaction import without_secrets
 from slicerl.types import Message, well_formed
 
 type Tool = Callable[..., Any]
@@ -145,12 +147,17 @@ async def _call(policy: Policy, tool: Tool, arguments: dict[str, object]) -> str
 def _called(tool: Tool, arguments: dict[str, object]) -> str:
     try:
         return str(tool(**arguments))
-    except Exception as error:
-        return f"Error: {error}"
+    except (Exception, SystemExit) as error:
+        return _failure(error)
+
+
+def _failure(error: BaseException) -> str:
+    """Returns what the model is told of an exception. It is stored as the model saw it."""
+    return f"Error: {without_secrets(str(error))}"
 
 
 async def _awaited(tool: Tool, arguments: dict[str, object]) -> str:
     try:
         return str(await tool(**arguments))
-    except Exception as error:
-        return f"Error: {error}"
+    except (Exception, SystemExit) as error:
+        return _failure(error)

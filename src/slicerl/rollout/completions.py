@@ -10,19 +10,20 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from slicerl.chat import harmony
+from slicerl.chat.arguments import Schema
 from slicerl.chat.conversation import Chat, ids_after_calls
-from slicerl.chat.messages import CLOSING, is_continued, prefill, text_of
-from slicerl.chat.tool_calls import (
-    CallSyntax,
-    ParsedReply,
-    Schema,
-    ToolCall,
-    read_reply,
-    read_unfinished,
-)
-from slicerl.errors import InputError
+from slicerl.chat.messages import CLOSING, ConversationError, is_continued, prefill, text_of
+from slicerl.chat.tool_calls import CallSyntax, ParsedReply, ToolCall, read_reply, read_unfinished
+from slicerl.errors import GradingError, InputError
 from slicerl.sampler.requests import Reply
 from slicerl.types import Message
+
+
+class HistoryError(ConversationError, GradingError):
+    """A conversation cannot be shown to the model, which may have written a part of it.
+
+    Left uncaught, it costs the episode its grade, and the run goes on.
+    """
 
 
 @dataclass(frozen=True, eq=False)
@@ -120,6 +121,27 @@ class Completion:
             ]
         return message
 
+    def is_sent_back_in(self, messages: list[Message]) -> bool:
+        """Returns whether `messages` go on from this reply, as a client may have respelt it."""
+        before = self.request.messages
+        count = len(before)
+        if len(messages) <= count or messages[:count] != before or is_continued(before):
+            return False
+        message = messages[count]
+        if message["role"] != "assistant":
+            return False
+        text = text_of(message)
+        if message.get("tool_calls"):
+            return self.has_calls_of(message) and text.strip() in ("", self.said.content.strip())
+        if self.request.is_parsed and not self.said.calls:
+            return text.strip() in (self.said.content.strip(), self.text.strip())
+        return text == self.text
+
+    def has_calls_of(self, message: Message) -> bool:
+        """Returns whether a message has tool calls, and they are the ones of this reply."""
+        functions = [call["function"] for call in message.get("tool_calls", ())]
+        return bool(functions) and functions == [vars(call) for call in self.said.calls]
+
 
 def make_prompt(chat: Chat, request: CompletionRequest, earlier: Sequence[Completion]) -> Prompt:
     """Returns the prompt for a request, given the episode's `earlier` completions."""
@@ -133,10 +155,14 @@ def make_prompt(chat: Chat, request: CompletionRequest, earlier: Sequence[Comple
     parent = _parent(request, comparable)
     prompt = _continued(chat, request, parent) if parent else None
     if prompt is None:
-        messages = _for_template(chat, request, request.messages)
-        if comparable and not parent:  # Its text may still go on from the last reply.
-            ids = _extend(chat, comparable[-1], messages)
-        else:
+        # With no parent, the text may still go on from the last reply.
+        last = comparable[-1] if comparable and not parent else None
+        try:
+            messages = _for_template(chat, request, request.messages)
+            ids = _extend(chat, last, messages) if last else chat.encode(messages, request.tools)
+        except ConversationError:
+            messages = [_as_sampled(message, earlier) for message in request.messages]
+            messages = _for_template(chat, request, messages)
             ids = chat.encode(messages, request.tools)
         prompt = Prompt(ids=ids, messages=messages, parent=parent)
     opening = chat.opened_thinking(prompt.messages, request.tools)
@@ -205,26 +231,9 @@ def _parent(request: CompletionRequest, earlier: Sequence[Completion]) -> Comple
     sent_back = [
         completion
         for completion in reversed(earlier)
-        if _is_sent_back(completion, request.messages)
+        if completion.is_sent_back_in(request.messages)
     ]
     return max(sent_back, key=closeness, default=None)
-
-
-def _is_sent_back(completion: Completion, messages: list[Message]) -> bool:
-    before = completion.request.messages
-    if len(messages) <= len(before) or messages[: len(before)] != before or is_continued(before):
-        return False
-    message = messages[len(before)]
-    if message.get("role") != "assistant":
-        return False
-    text = text_of(message)
-    if calls := message.get("tool_calls"):
-        functions = [call.get("function") for call in calls]
-        is_same = functions == [vars(call) for call in completion.said.calls]
-        return is_same and text.strip() in ("", completion.said.content.strip())
-    if completion.request.is_parsed and not completion.said.calls:
-        return text.strip() in (completion.said.content.strip(), completion.text.strip())
-    return text == completion.text
 
 
 def _continued(chat: Chat, request: CompletionRequest, parent: Completion) -> Prompt | None:
@@ -257,6 +266,14 @@ def _continued(chat: Chat, request: CompletionRequest, parent: Completion) -> Pr
                 return None
             return Prompt(ids=parent.turn.tokens + rest, messages=messages, parent=parent)
     return None
+
+
+def _as_sampled(message: Message, earlier: Sequence[Completion]) -> Message:
+    """Returns a message whose calls the template may refuse as the text that the model wrote."""
+    for completion in reversed(earlier):
+        if completion.has_calls_of(message):
+            return {"role": "assistant", "content": completion.text}
+    return message
 
 
 def _extend(chat: Chat, completion: Completion, messages: list[Message]) -> list[int]:
@@ -326,7 +343,7 @@ def _text(chat: Chat, request: CompletionRequest, prompt: Prompt, tokens: Sequen
 
 def _with_broken_call(said: ParsedReply, name: str, sampled: str) -> ParsedReply:
     """Returns a call of the forced tool anyway. As with OpenAI, its arguments may be no JSON."""
-    return ParsedReply("", said.thinking, (ToolCall(name, sampled.strip()),), broken_calls=1)
+    return ParsedReply("", said.thinking, (ToolCall(name, sampled.strip() or {}),), broken_calls=1)
 
 
 def _call_id(seed: tuple[int, int], number: int) -> str:

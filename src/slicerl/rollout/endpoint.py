@@ -260,6 +260,8 @@ async def _with_errors(request: web.Request, handler: _Handler) -> web.StreamRes
         refusal = ApiError.of(error)
     except web.HTTPRequestEntityTooLarge:
         refusal = ApiError(f"The body is over {MOST_BODY_BYTES // 2**20} MiB.", status=413)
+    except web.RequestPayloadError:
+        refusal = ApiError("The body is not encoded as its headers say.")
     except web.HTTPClientError as error:
         routes = "The routes are POST chat/completions, POST completions and GET models."
         message = _USE_CHAT if request.path.endswith("/responses") else f"{error.reason}. {routes}"

@@ -3,9 +3,9 @@
 A request may have only the fields that are declared here, so that none is ignored in silence.
 """
 
-import contextlib
 import dataclasses
 import json
+import re
 import time
 import uuid
 from collections.abc import Mapping, Sequence
@@ -13,22 +13,24 @@ from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
 import pydantic
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, FailFast, Field
 
-from slicerl.chat.tool_calls import ParsedReply, parse_json
+from slicerl.chat.arguments import parse_json
+from slicerl.chat.tool_calls import ParsedReply
 from slicerl.errors import InputError, LimitError
 from slicerl.rollout.completions import Completion, CompletionRequest
 from slicerl.rollout.policy import ContextError, LongPromptError
-from slicerl.types import Message, well_formed
+from slicerl.types import well_formed
 
 MOST_CHOICES = 128
-MOST_LEVELS = 64
+MOST_VALUES = 2**19
+"""The most values in a body. Once it is parsed, each takes many times its size in the text."""
+_STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
 _REMEDIES = {
     "response_format": "Replies are not constrained. Ask for the format in the prompt.",
     "reasoning_effort": "Set it for the whole run, in model.template_args.",
     "chat_template_kwargs": "Set them for the whole run, in model.template_args.",
     "functions": "Use tools.",
-    "content": "Only text is taken.",
 }
 NEUTRAL: dict[str, object] = {
     "min_p": 0,
@@ -41,6 +43,8 @@ NEUTRAL: dict[str, object] = {
 
 type Json = dict[str, Any]
 type Stop = Annotated[str, Field(min_length=1, max_length=256)]
+type Items[Item] = Annotated[list[Item], FailFast()]
+"""A list of which only the first fault is reported, since each report takes a kilobyte."""
 type Count = Annotated[int, Field(ge=1)]
 
 
@@ -56,32 +60,8 @@ class _Closed(BaseModel):
     model_config = ConfigDict(strict=True, extra="forbid", allow_inf_nan=False)
 
 
-class _TextPart(_Open):
-    type: Literal["text"]
-    text: str
-
-
 class _Named(_Open):
     name: str = Field(min_length=1, max_length=200)
-
-
-class _CalledFunction(_Named):
-    arguments: str | dict[str, Any] = "{}"
-
-
-class _CallPart(_Open):
-    id: str | None = None
-    function: _CalledFunction
-
-
-class _MessagePart(_Open):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: list[_TextPart] | str | None = None
-    name: str | None = None
-    tool_call_id: str | None = None
-    tool_calls: list[_CallPart] | None = None
-    reasoning_content: str | None = None
-    reasoning: str | None = None
 
 
 class _ToolFunction(_Named):
@@ -102,7 +82,7 @@ class _StreamOptions(_Open):
     include_usage: bool | None = None
 
 
-class _TextFormat(_Closed):
+class _TextFormat(_Open):
     type: Literal["text"]
 
 
@@ -117,7 +97,7 @@ class SamplingFields(_Closed):
     frequency_penalty: float | None = None
     presence_penalty: float | None = None
     repetition_penalty: float | None = None
-    logit_bias: dict[str, float] | None = None
+    logit_bias: dict[str, Any] | None = None
 
 
 class Body(SamplingFields):
@@ -125,7 +105,7 @@ class Body(SamplingFields):
 
     model: str = ""
     max_tokens: Count | None = None
-    stop: Stop | Annotated[list[Stop], Field(max_length=16)] | None = None
+    stop: Stop | Annotated[list[Stop], Field(max_length=16, fail_fast=True)] | None = None
     n: int = Field(1, ge=1, le=MOST_CHOICES)
     stream: bool = False
     stream_options: _StreamOptions = _StreamOptions()
@@ -143,9 +123,10 @@ class Body(SamplingFields):
 class ChatBody(Body):
     """The body of POST chat/completions."""
 
-    messages: list[_MessagePart] = Field(min_length=1)
+    messages: list[Any] = Field(min_length=1)
+    """The recorder checks them, as it does those of `policy.reply`."""
     max_completion_tokens: Count | None = None
-    tools: list[_ToolPart] = []
+    tools: Items[_ToolPart] = []
     tool_choice: Literal["none", "auto", "required"] | _NamedTool = "auto"
     parallel_tool_calls: bool = True
     response_format: _TextFormat | None = None
@@ -154,7 +135,7 @@ class ChatBody(Body):
 class CompletionBody(Body):
     """The body of POST completions."""
 
-    prompt: list[str] | list[list[int]] | list[int] | str
+    prompt: Items[str] | Items[Items[int]] | Items[int] | str
     echo: Literal[False] = False
     best_of: Literal[1] = 1
 
@@ -200,9 +181,13 @@ class ApiRequest:
 def read_request(data: bytes, headers: Mapping[str, str], *, is_chat: bool) -> ApiRequest:
     """Parses and checks the body of a request, or raises ApiError."""
     fields = _fields(data)
-    body: ChatBody | CompletionBody
+    kind: type[ChatBody | CompletionBody] = ChatBody if is_chat else CompletionBody
+    known = kind.model_fields
+    if (unknown := next((name[:80] for name in fields if name not in known), None)) is not None:
+        message = f"The field {unknown} is not supported. {_REMEDIES.get(unknown, '')}"
+        raise ApiError(message.rstrip(), param=unknown, code="unsupported_parameter")
     try:
-        body = (ChatBody if is_chat else CompletionBody).model_validate(fields)
+        body = kind.model_validate(fields)
     except pydantic.ValidationError as error:
         raise _invalid(error) from None
     request = _chat(body, fields) if isinstance(body, ChatBody) else _completion(body)
@@ -220,30 +205,31 @@ def read_request(data: bytes, headers: Mapping[str, str], *, is_chat: bool) -> A
 
 def _fields(data: bytes) -> dict[str, Any]:
     """Returns the fields of a JSON body. One that is null counts as left out."""
+    if _has_too_many_values(data):
+        raise ApiError(f"The body holds more than {MOST_VALUES:,} values.")
     try:
-        fields = parse_json(data.decode())
+        fields = parse_json(data.decode(), allow_nan=True)
     except ValueError as error:
         raise ApiError(f"The body cannot be read, because {error}.") from None
     if not isinstance(fields, dict):
         raise ApiError("The body is not a JSON object.")
-    level: list[Any] = [fields]
-    for _ in range(MOST_LEVELS):
-        inside = (value.values() if isinstance(value, dict) else value for value in level)
-        level = [item for items in inside for item in items if isinstance(item, dict | list)]
-    if level:
-        raise ApiError(f"The body is nested more than {MOST_LEVELS} levels deep.")
     return {name: value for name, value in fields.items() if value is not None}
+
+
+def _has_too_many_values(data: bytes) -> bool:
+    """Counts the values of a JSON text without parsing it, by the marks that come before one."""
+    if sum(map(data.count, b",[{")) <= MOST_VALUES:
+        return False
+    outside_strings = _STRING.sub(b"", data, count=2 * MOST_VALUES)
+    return sum(map(outside_strings.count, b",[{")) > MOST_VALUES
 
 
 def _invalid(error: pydantic.ValidationError) -> ApiError:
     first = error.errors(include_input=False, include_url=False)[0]
-    # pydantic also puts in the name of the type that it tried, as list[_TextPart].
+    # pydantic also puts in the name of the type that it tried, as list[int].
     path = [str(part)[:80] for part in first["loc"] if "[" not in str(part)]
     param = ".".join(path)
     remedy = next((f" {_REMEDIES[part]}" for part in path if part in _REMEDIES), "")
-    if first["type"] == "extra_forbidden":
-        message = f"The field {param} is not supported.{remedy}"
-        return ApiError(message, param=param, code="unsupported_parameter")
     return ApiError(f"{param}: {first['msg']}.{remedy}", param=param, code="invalid_value")
 
 
@@ -257,48 +243,14 @@ def _chat(body: ChatBody, fields: dict[str, Any]) -> CompletionRequest:
     if must_call and (not names or (forced and forced not in names)):
         raise ApiError("tool_choice asks for a tool that is not in tools.", param="tool_choice")
     return CompletionRequest(
-        messages=[_message(message) for message in body.messages],
-        tools=[_tool(tool) for tool in fields.get("tools", ())] or None,
+        messages=body.messages,
+        tools=fields.get("tools"),
         may_call=choice != "none",
         must_call=must_call,
         forced_name=forced,
         one_call=not body.parallel_tool_calls,
         max_tokens=body.max_completion_tokens,
     )
-
-
-def _tool(tool: dict[str, Any]) -> dict[str, Any]:
-    """Returns a tool's schema without nulls, in the client's order, since templates print it."""
-    function = {key: value for key, value in tool["function"].items() if value is not None}
-    return {**tool, "function": function}
-
-
-def _message(given: _MessagePart) -> Message:
-    """Returns a message in one form, however the client has spelt it."""
-    message: Message = {"role": "system" if given.role == "developer" else given.role}
-    if isinstance(given.content, list):
-        message["content"] = [part.model_dump() for part in given.content]
-    elif given.content is None and given.role != "assistant":
-        raise ApiError(f"A message of the role {given.role} has no content.", param="messages")
-    else:
-        message["content"] = given.content or ""
-    optional = {
-        "name": given.name,
-        "tool_call_id": given.tool_call_id,
-        "reasoning_content": given.reasoning_content or given.reasoning,
-        "tool_calls": [_call(call) for call in given.tool_calls or ()],
-    }
-    return message | {key: value for key, value in optional.items() if value}
-
-
-def _call(call: _CallPart) -> Message:
-    arguments = call.function.arguments
-    if isinstance(arguments, str):
-        with contextlib.suppress(ValueError):
-            parsed = parse_json(arguments)
-            arguments = parsed if isinstance(parsed, dict) else arguments
-    function = {"name": call.function.name, "arguments": arguments}
-    return {"id": call.id or "call00000", "type": "function", "function": function}
 
 
 def _completion(body: CompletionBody) -> CompletionRequest:

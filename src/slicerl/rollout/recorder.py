@@ -14,12 +14,15 @@ from typing import Literal
 
 import numpy as np
 
+from slicerl.chat.arguments import is_too_deep
 from slicerl.chat.conversation import Chat
+from slicerl.chat.messages import ConversationError, make_messages, make_tools
 from slicerl.chat.tool_calls import ParsedReply
 from slicerl.errors import InputError, LimitError
 from slicerl.rollout.completions import (
     Completion,
     CompletionRequest,
+    HistoryError,
     Prompt,
     Turn,
     make_completion,
@@ -128,11 +131,16 @@ class Recorder:
 
         If this is cancelled, nothing is trained and no turn is used.
         """
-        request = exchange.request
+        self._check_size(exchange.request)
+        try:
+            request = exchange.request = _in_one_form(exchange.request)
+            prompt = self._prompt(request)
+        except ConversationError as error:
+            if not any(other.completions for other in self._exchanges):
+                raise  # The model has had no part in it.
+            raise HistoryError(error.cause, error.remedy) from error
         if request.is_retry:
             self._drop_first_try(request)
-        self._check_size(request)
-        prompt = self._prompt(request)
         if prompt.parent:
             self._go_on_from(prompt.parent)
         turns = self._check_turn()
@@ -307,6 +315,15 @@ class Recorder:
             f"The episode has used its {self.sampling.context} tokens. That is the maximum "
             f"context length, and the prompt has {tokens}."
         )
+
+
+def _in_one_form(request: CompletionRequest) -> CompletionRequest:
+    """Returns a request with its messages and tools in the one form, however they were spelt."""
+    messages = make_messages(request.messages)
+    calls = [call for message in messages for call in message.get("tool_calls", ())]
+    if any(is_too_deep(call["function"]["arguments"]) for call in calls):
+        raise ConversationError("A call's arguments are nested too deeply.", "Leave it out.")
+    return dataclasses.replace(request, messages=messages, tools=make_tools(request.tools))
 
 
 @dataclass
