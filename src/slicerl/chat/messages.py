@@ -36,6 +36,9 @@ OPENING = re.compile(r"<think(?:ing)?>|\[THINK\]")
 """Matches a tag that opens a block of thinking."""
 CLOSING = re.compile(r"</think(?:ing)?>|\[/THINK\]")
 """Matches a tag that closes a block of thinking."""
+THINKING_TAGS = {THINK: END_THINK, "<thinking>": "</thinking>", "[THINK]": "[/THINK]"}
+"""Each tag that opens a block of thinking, with the only one that closes it."""
+_BEFORE_MENTION = re.compile(r"""(?:[^\s.!?>\]] |[`'"(])\Z""")
 
 _CALL_ROLES = ("function_call", "tool_call")
 """The roles of ShareGPT under which a message's text is the JSON of its calls."""
@@ -280,15 +283,32 @@ def split_thinking(text: str) -> tuple[str | None, str]:
     opening = OPENING.match(text.lstrip())
     if opening is None:
         return None, text
-    thinking, *rest = CLOSING.split(text.lstrip()[opening.end() :], maxsplit=1)
-    return thinking.strip(), "".join(rest).lstrip()
+    thinking, _, rest = text.lstrip()[opening.end() :].partition(THINKING_TAGS[opening[0]])
+    return thinking.strip(), rest.lstrip()
 
 
 def is_still_thinking(reply: str) -> bool:
     """Returns whether the reply ends inside a block of thinking."""
-    return bool(OPENING.search(CLOSING.split(reply)[-1]))
+    return _end_of_thinking(reply) is None
 
 
 def after_thinking(reply: str) -> str:
     """Returns the text after the last block of thinking, or "" if that block is still open."""
-    return "" if is_still_thinking(reply) else CLOSING.split(reply)[-1]
+    end = _end_of_thinking(reply)
+    return "" if end is None else reply[end:]
+
+
+def is_mention(tag: re.Match[str]) -> bool:
+    """Returns whether a tag is quoted or stands inside a sentence, which makes it plain text."""
+    return bool(_BEFORE_MENTION.search(tag.string[max(0, tag.start() - 2) : tag.start()]))
+
+
+def _end_of_thinking(reply: str) -> int | None:
+    """Returns where the last block of thinking ends: 0 if there is none, and None if it is open."""
+    end = 0
+    closing = None
+    for tag in re.finditer(f"{OPENING.pattern}|{CLOSING.pattern}", reply):
+        if tag[0] == closing or not (closing or is_mention(tag)):
+            closing = THINKING_TAGS.get(tag[0])
+            end = tag.end()
+    return None if closing else end
