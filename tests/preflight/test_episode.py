@@ -198,8 +198,18 @@ def test_each_lesson_is_played_and_reward_functions_get_a_whole_group(given, her
         "broken": Task(before_a_reply),
     }
     found = check(given, slicerl.Mixture({k: slicerl.Lesson(v) for k, v in lessons.items()}))
-    assert ["On problem broken/train" in error.cause for error in found.errors] == [True]
-    assert ["1 score for 8 replies" in warning for warning in found.warnings] == [True]
+    short, broken = found.errors
+    assert "1 score for 8 replies" in short.cause and "On problem broken/train" in broken.cause
+
+
+def test_what_needs_a_pass_says_how_to_name_the_top_reward(given, here):
+    env = Task(after_a_reply(len))
+    given |= {"replay.drop_solved": 0.9, "keep_best": "eval_pass@1"}
+    found = check(given, env)
+    assert ["alarms.top_reward" in error.remedy for error in found.errors] == [True]
+    assert ["retires no problem" in warning for warning in found.warnings] == [True]
+    found = check(given | {"alarms.top_reward": 5}, env)
+    assert (found.errors, found.warnings) == ([], [])
 
 
 def test_an_evaluation_plays_a_held_out_problem(given, here):

@@ -32,7 +32,7 @@ from slicerl.errors import InputError, raise_all
 from slicerl.plan.fit import check_fit
 from slicerl.preflight import recipes
 from slicerl.preflight.episode import check_episodes
-from slicerl.preflight.grader import check_grader
+from slicerl.preflight.grader import check_grader, check_passes
 from slicerl.preflight.pickling import check_travels
 from slicerl.preflight.problems import check_overlap, join_text_parts, read_problems, within_limit
 from slicerl.preflight.settings import (
@@ -106,6 +106,8 @@ def check(
         _explain_misplaced_files(found.errors, values, folder)
     if trains and "eval" in found.problems:
         found.errors += check_keep_best(config, found.problems["eval"])
+    if trains and found.env is not None:
+        found.errors += check_passes(config, found.env, found.warnings)
 
     if found.job and found.chat:
         if trains:
