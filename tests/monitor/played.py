@@ -67,7 +67,9 @@ def metrics(step, groups, incarnation=1, **changes):
     return {"step": step} | step_metrics(step, groups) | learned | TIMES | when | changes
 
 
-def write(model, folder, steps, evaluations=None, settings=None, cause=None, **changes):
+def write(
+    model, folder, steps, evaluations=None, settings=None, cause=None, config=CONFIG, **changes
+):
     """One start of a run. `steps` and `evaluations` hold the groups, by step and by version."""
     run = stored.Run(model, folder)
     with run.opened(settings) as journal:
@@ -78,9 +80,38 @@ def write(model, folder, steps, evaluations=None, settings=None, cause=None, **c
             journal.observe(record)
             journal.write_step(record, groups)
         for version, groups in (evaluations or {}).items():
-            journal.write_evaluation(evaluation(version, groups, CONFIG), groups)
+            journal.write_evaluation(evaluation(version, groups, config), groups)
         if steps:
             stored.commit(journal, stored.write(journal, max(steps) + 1))
+    return folder
+
+
+def sweep(model, folder, rates=(0.0101, 0.0103, 0.0102), steps=20):
+    """Runs with negative rewards, of which the one with the highest learning rate ends best."""
+    folders = []
+    for rate in rates:
+        level = (rate - 0.0104) * 1e4
+        groups = {
+            step: [group(problem(step), [level + step / 100, level])] for step in range(steps)
+        }
+        evaluations = {
+            0: held_out({1: [-5.0], 2: [-4.0]}),
+            steps: held_out({1: [level], 2: [level]}),
+        }
+        values = {"steps": steps, "learner.learning_rate": rate}
+        folders.append(
+            str(write(model, folder / f"sweep-of-rates-{rate}", groups, evaluations, values))
+        )
+    return folders
+
+
+def ranked(model, folder):
+    """30 steps with `keep_best`. The best checkpoint is at 20, and some replies lack a grade."""
+    values = {"steps": 30, "keep_best": "eval_reward", "keep_checkpoints": 3}
+    for end, reward in ((10, 2.0), (20, 7.5), (30, 4.0)):
+        steps = {step: [group(problem(step), [step, -3.0, None])] for step in range(end - 10, end)}
+        evaluations = {end: held_out({1: [reward, None], 10: [reward, reward]})}
+        write(model, folder, steps, evaluations, values, config=settings.build({}))
     return folder
 
 

@@ -18,6 +18,7 @@ from tests.monitor.played import group, held_out, problem
 pytestmark = pytest.mark.slow
 expect.set_options(timeout=30_000)
 ERROR = "The slice was lost: " + "x" * 3000
+PHONE = {"has_touch": True, "is_mobile": True, "viewport": {"width": 390, "height": 800}}
 
 
 @pytest.fixture(scope="module")
@@ -71,6 +72,17 @@ def report(run):
     return write_report(str(run))
 
 
+@pytest.fixture(scope="module")
+def ranked(model, tmp_path_factory):
+    return write_report(str(played.ranked(model, tmp_path_factory.mktemp("ranked") / "run")))
+
+
+@pytest.fixture(scope="module")
+def sweep(model, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("sweep")
+    return report_on(played.sweep(model, folder), str(folder / "sweep.html"))
+
+
 def chart(page, title):
     figure = page.locator("figure").filter(has=page.get_by_role("heading", name=title, exact=True))
     figure.scroll_into_view_if_needed()
@@ -88,20 +100,199 @@ def place_of(page, figure, step):
 
 @pytest.mark.parametrize("how", ["pointer", "tap", "keyboard"])
 def test_step_37_can_be_read(visit, run, report, how):
-    narrow = {"has_touch": True, "is_mobile": True, "viewport": {"width": 390, "height": 800}}
-    page = visit(report, **(narrow if how == "tap" else {}))
+    page = visit(report, **(PHONE if how == "tap" else {}))
     reward = chart(page, "Reward")
     plot = reward.locator(".plot")
     if how == "keyboard":
         for key in ["Home", *["PageUp"] * 4, *["ArrowLeft"] * 3]:
             plot.press(key)
     else:
-        (plot.tap if how == "tap" else plot.hover)(position=place_of(page, reward, 37))
+        (plot.tap if how == "tap" else plot.click)(position=place_of(page, reward, 37))
     exact = History.open(str(run)).steps()[37]["reward"]
     expect(reward.locator("figcaption")).to_have_text(f"step 37 training {exact:.6g}")
     expect(chart(page, "Entropy").locator("figcaption")).to_have_text("step 37 0.5")
     page.get_by_role("link", name="Transcripts of step 37").click()
     expect(page.locator(".summary")).to_contain_text("Step 37:")
+
+
+def test_a_chosen_step_stays_while_the_pointer_moves_on(visit, report):
+    page = visit(report)
+    reward = chart(page, "Reward")
+    plot = reward.locator(".plot")
+    chosen, other = (place_of(page, reward, step) for step in (47, 56))
+    page.reload()
+    chart(page, "Reward")
+    plot.hover(position=other)
+    expect(page.locator("#open-step")).to_have_text("Transcripts of step 56")
+    plot.click(position=chosen)
+    plot.hover(position=other)
+    expect(reward.locator("figcaption")).to_contain_text("step 56")
+    page.get_by_role("link", name="Transcripts of step 47").hover()
+    expect(reward.locator("figcaption")).to_contain_text("step 47")
+    expect(page.get_by_label("Read step")).to_have_value("47")
+
+
+def test_a_finger_chooses_by_moving_sideways_and_not_by_scrolling(visit, report):
+    page = visit(report, **PHONE)
+    reward = chart(page, "Reward")
+    start, end = (place_of(page, reward, step)["x"] for step in (17, 47))
+    device = page.context.new_cdp_session(page)
+
+    def swipe(right, up):
+        box = reward.locator(".plot").bounding_box()
+        for part in range(11):
+            point = {"x": box["x"] + start + right * part / 10, "y": box["y"] + 90 - up * part / 10}
+            kind = "touchMove" if part else "touchStart"
+            device.send("Input.dispatchTouchEvent", {"type": kind, "touchPoints": [point]})
+        device.send("Input.dispatchTouchEvent", {"type": "touchEnd", "touchPoints": []})
+
+    swipe(end - start, 0)
+    expect(page.get_by_label("Read step")).to_have_value("47")
+    top = page.evaluate("scrollY")
+    swipe(3, 100)
+    expect(page.locator("h1")).not_to_be_in_viewport()
+    assert page.evaluate("scrollY") > top
+    expect(page.get_by_label("Read step")).to_have_value("47")
+    expect(reward.locator("figcaption")).to_contain_text("step 47")
+
+
+def test_only_steps_that_exist_can_be_chosen(visit, report):
+    page = visit(report)
+    box = page.get_by_label("Read step")
+    for typed, step, link in [
+        ("9999", "60", "Evaluation 60"),
+        ("-3", "0", "Transcripts of step 0"),
+        ("2.4", "2", "Transcripts of step 2"),
+        ("", "2", "Transcripts of step 2"),
+    ]:
+        box.fill(typed)
+        box.blur()
+        expect(box).to_have_value(step)
+        expect(page.locator("#open-step")).to_have_text(link)
+
+
+def test_the_keyboard_alone_does_everything_and_keeps_the_focus(visit, report):
+    page = visit(report)
+    reward = chart(page, "Reward")
+    plot = reward.locator(".plot")
+
+    def press(*keys):
+        for key in keys:
+            page.keyboard.press(key)
+
+    def tab_to(target):
+        for _ in range(40):
+            press("Tab")
+            if target.evaluate("node => node === document.activeElement"):
+                return
+        pytest.fail("The Tab key does not reach it.")
+
+    tab_to(page.get_by_label("Read step"))
+    press("3", "0", "Enter")
+    expect(page.locator(".summary")).to_contain_text("Step 30:")
+    expect(page.get_by_role("heading", name="Transcripts")).to_be_focused()
+    press("Escape")
+    expect(page.get_by_label("Read step")).to_be_focused()
+
+    tab_to(plot)
+    press("+")
+    expect(plot).to_have_attribute("data-drawn", "15 to 45")
+    press("Home")
+    expect(plot).to_have_attribute("data-drawn", "0 to 30")
+    press("Tab", "Enter", "Escape")
+    expect(plot).to_have_attribute("data-drawn", "0 to 60")
+    expect(reward.locator(".key")).to_be_focused()
+    expect(reward.locator(".key")).to_have_attribute("aria-pressed", "false")
+    press("Enter", "Shift+Tab", "+", "Shift+Tab", "Enter")
+    expect(plot).to_have_attribute("data-drawn", "0 to 60")
+    expect(page.get_by_role("button", name="Zoom out")).to_be_focused()
+
+    press("Tab", "ArrowRight", "Enter")
+    expect(page.locator(".summary")).to_contain_text("Step 1:")
+    press("Tab", "ArrowDown")
+    expect(page.locator(".summary")).to_contain_text("Step 2:")
+    expect(page.locator("#step")).to_be_focused()
+    tab_to(page.get_by_role("button", name="24 replies left").first)
+    press("Enter")
+    expect(page.locator(".reply").nth(8)).to_be_focused()
+    page.go_back()
+    expect(page.locator(".summary")).to_be_focused()
+    press("Escape")
+    expect(plot).to_be_focused()
+    expect(plot).to_be_in_viewport()
+
+
+@pytest.mark.parametrize("how", ["menu", "chart"])
+def test_a_link_to_a_problem_does_not_filter_the_next_step(visit, ranked, how):
+    page = visit(f"{ranked}#eval=30")
+    page.get_by_role("link", name="2 at step 10").first.press("Enter")
+    expect(page.locator("section h3")).to_have_text(["Group 0, problem p1: mean reward 2"])
+    expect(page.get_by_role("heading", name="Transcripts")).to_be_focused()
+    if how == "menu":
+        page.locator("#step").select_option("25")
+    else:
+        page.get_by_label("Show").select_option("cut")
+        page.get_by_label("Read step").fill("25")
+        page.locator("#open-step").click()
+    expect(page.locator(".summary")).to_contain_text("Step 25: 1 group and 3 replies")
+    expect(page.locator(".reply")).to_have_count(3)
+
+
+def test_checkpoints_and_ungraded_replies_show_with_the_scores(visit, ranked):
+    page = visit(ranked, **PHONE)
+    expect(page.get_by_text("best checkpoint: eval_reward 7.500")).to_be_in_viewport(ratio=1)
+    expect(page.locator("#checkpoints")).to_be_in_viewport(ratio=1)
+    expect(page.get_by_role("heading", name="Pass rate")).to_have_count(0)
+    expect(page.locator(".summary")).to_contain_text("mean reward 13 (1 of 3 replies not graded)")
+    for title, step in (("Reward", 19), ("Evaluation", 20)):
+        figure = chart(page, title)
+        expect(figure.locator(".flag")).to_have_text(["▲", "★", "▲"])
+        x = figure.locator(".best").evaluate("flag => flag.offsetLeft")
+        figure.locator(".plot").tap(position={"x": x, "y": 80})
+        caption = figure.locator("figcaption")
+        expect(caption).to_contain_text(f"step {step} ")
+        expect(caption).to_contain_text("(1 not graded) ★ Checkpoint 20 is the best")
+
+
+def test_three_runs_fit_a_phone_and_the_best_is_marked(visit, sweep):
+    page = visit(sweep, **PHONE)
+    for rate, score in ((0.0101, "-3.000"), (0.0103, "-1.000"), (0.0102, "-2.000")):
+        row = page.locator("#runs tr", has_text=f"rates-{rate}")
+        for text in (f"rates-{rate}", f"-4.500 → {score}", f"learning_rate {rate}"):
+            expect(row.get_by_text(text)).to_be_in_viewport(ratio=1)
+        expect(row.locator("mark")).to_have_count(int(rate == 0.0103))
+    assert page.evaluate("document.documentElement.scrollWidth") <= 390
+
+
+def test_a_line_of_a_sweep_opens_its_own_run(visit, sweep):
+    page = visit(sweep)
+    reward = chart(page, "Reward: training")
+    x = place_of(page, reward, 10)["x"]
+    for y, number, rate in ((25, 1, 0.0103), (145, 0, 0.0101), (85, 2, 0.0102)):
+        reward.locator(".plot").dblclick(position={"x": x, "y": y})
+        expect(page.locator(".summary code")).to_contain_text(f"rates-{rate} --step 10")
+        expect(page.locator("[name=run]")).to_have_value(str(number))
+    for key in ("Escape", "ArrowUp", "Enter"):
+        page.keyboard.press(key)
+    expect(page.locator(".summary code")).to_contain_text("rates-0.0103 --step 10")
+
+
+def test_every_trained_reply_of_an_episode_is_shown_as_text(visit, model, tmp_path):
+    asked = problem(1)
+    call = {"function": {"name": "multiply", "arguments": '{"a": <b>1'}}
+    dropped = [*asked.messages, {"role": "assistant", "content": "", "tool_calls": [call]}]
+    judge = [{"role": "user", "content": "Check it."}, {"role": "assistant", "content": "<i>Fine"}]
+    both = group(asked, [1.0, 0.0])
+    first, second = both.episodes
+    first = dataclasses.replace(first, traces=first.traces * 3, other_transcripts=(dropped, judge))
+    played.write(model, tmp_path, {0: [dataclasses.replace(both, episodes=(first, second))]})
+    page = visit(f"{write_report(str(tmp_path))}#find=fine", **PHONE)
+    expect(page.locator(".reply")).to_have_count(1)
+    expect(page.locator(".reply")).to_contain_text("It is 7.")
+    expect(page.locator(".other h4").last).to_have_text("Also trained in this episode (2 of 2)")
+    expect(page.locator(".other .text")).to_have_text(
+        ['[calls] multiply({"a": <b>1)', "Check it.", "<i>Fine"]
+    )
 
 
 def test_the_address_and_the_page_agree(visit, report):
@@ -218,6 +409,7 @@ def test_runs_are_compared_on_shared_axes(visit, model, tmp_path):
         values = {"learner.learning_rate": speed}
         folders.append(str(played.write(model, tmp_path / name / "run", steps, settings=values)))
     page = visit(report_on(folders, str(tmp_path / "both.html")))
+    page.get_by_text("Settings that differ").click()
     expect(page.locator("#differences tr")).to_have_text(
         ["slow/run fast/run", "learner.learning_rate 0.5 2.0"], use_inner_text=True
     )

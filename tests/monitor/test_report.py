@@ -12,7 +12,7 @@ import pytest
 
 from slicerl import cli
 from slicerl.monitor.progress import print_summary
-from slicerl.monitor.report.page import write_report
+from slicerl.monitor.report.page import report_on, write_report
 from slicerl.rundir.history import History, entry_name
 from slicerl.rundir.records import read_record, write_record
 from tests.monitor import played
@@ -44,6 +44,47 @@ def words(page):
     """What the page says before any script has run."""
     body = page[page.index("<body>") : page.index("<script")]
     return " ".join(html.unescape(re.sub("<[^>]*>", " ", body)).split())
+
+
+def winners(page):
+    return re.findall(r">([^<>]*)</span>\s*<mark>best", page)
+
+
+def test_the_best_and_the_kept_checkpoints_are_named_with_what_they_rest_on(model, tmp_path):
+    said = words(Path(write_report(str(played.ranked(model, tmp_path)))).read_text())
+    assert "step 20 best checkpoint: eval_reward 7.500 1 of 4 replies not graded" in said
+    assert "Checkpoints are kept at steps 10, 20 and 30." in said
+    assert "First: 1 of 4 replies not graded. Last: 1 of 4 replies not graded." in said
+
+
+def test_with_no_evaluation_the_training_reward_stands_in(model, tmp_path):
+    def write(name, slope, **settings):
+        steps = {step: [group(problem(1), [slope * step, None])] for step in range(20)}
+        for groups in steps.values():
+            groups.append(group(problem(2), [groups[0].episodes[0].reward] * 2))
+        return str(played.write(model, tmp_path / name, steps, settings=settings))
+
+    def compared(*runs):
+        return Path(report_on(runs, str(tmp_path / "page.html"))).read_text()
+
+    up, down = write("up", 10.0), write("down", -10.0)
+    assert (
+        "-5.000 → -185.000 training reward, first and last 2 steps "
+        "First: 2 of 8 replies not graded. Last: 2 of 8 replies not graded."
+    ) in words(compared(down))
+    assert winners(compared(down, up)) == ["up"]
+    page = compared(down, write("other", 1.0, **{"env.limit_reward": -7.0}))
+    assert "training scores of down and other are not comparable" in words(page)
+    assert winners(page) == []
+
+
+def test_a_mostly_ungraded_run_does_not_win_a_comparison(model, tmp_path):
+    runs = []
+    for name, rewards in (("low", [-3.0] * 3), ("high", [-2.0] * 3), ("lucky", [9.0, None, None])):
+        evaluations = {1: held_out({n: [reward] for n, reward in enumerate(rewards)})}
+        steps = {0: [group(problem(1), [0.0, 1.0])]}
+        runs.append(str(played.write(model, tmp_path / name, steps, evaluations)))
+    assert winners(Path(report_on(runs, str(tmp_path / "page.html"))).read_text()) == ["high"]
 
 
 def test_text_stays_text_in_the_page_and_in_the_terminal(tmp_path, capsys):
@@ -118,9 +159,10 @@ def test_runs_are_compared_with_the_settings_that_differ(model, run, tmp_path, c
     page = Path("comparison-2.html").read_text()
     assert charts(page)["Reward: training"] == {"a": [0.125], "b": [0.25]}
     assert charts(page)["Evaluation: easy"] == {"a": [0.25], "b": [0.5]}
-    differences = "a b learner.learning_rate 0.25 0.5 eval.temperature 0.25 0.5 Read step"
+    differences = "a b learner.learning_rate 0.25 0.5 eval.temperature 0.25 0.5 All settings"
     assert f"Settings that differ {differences}" in words(page)
     assert "a and b are not comparable: they differ in eval.temperature" in words(page)
+    assert winners(page) == []
 
     command(capsys, "report", run, "a", "--out", "new/page.html")
     assert len(charts(Path("new/page.html").read_text())["Reward: training"]["run"]) == 3
@@ -133,6 +175,16 @@ def test_runs_are_compared_with_the_settings_that_differ(model, run, tmp_path, c
 @pytest.fixture
 def run(tmp_path):
     return shutil.copytree(STORED, tmp_path / "run")
+
+
+@pytest.mark.parametrize("folder", sorted(STORED.parents[1].glob("*/*run")))
+def test_the_report_of_a_released_run_names_its_newest_checkpoint(folder, tmp_path):
+    page = Path(report_on([str(folder)], str(tmp_path / "page.html"))).read_text()
+    newest = int(max(folder.glob("checkpoints/step-*")).name[5:13])
+    assert re.search(
+        rf"(at step {newest} is kept|kept at steps [\d, ]+ and {newest})\.", words(page)
+    )
+    assert "not comparable" not in words(page)
 
 
 def test_a_report_replaces_its_own_kind_and_nothing_else(run):

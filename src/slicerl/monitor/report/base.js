@@ -7,6 +7,8 @@ const PALETTE = [
   "#8c6d3f", "#7d8794", "#9aa520", "#6a6fe0", "#e0603a", "#5fb0f0",
 ];
 
+const NO_FILTERS = { show: "", find: "", group: "" };
+
 function element(tag, className, ...children) {
   const node = Object.assign(document.createElement(tag), { className });
   node.append(...children);
@@ -27,6 +29,18 @@ function counted(count, one, many = `${one}s`) {
   return `${count.toLocaleString("en")} ${count === 1 ? one : many}`;
 }
 
+function clamp(value, low, high) {
+  return Math.min(Math.max(value, low), high);
+}
+
+function hasModifier(event) {
+  return event.altKey || event.ctrlKey || event.metaKey;
+}
+
+function sortedUnion(lists) {
+  return lists.length === 1 ? lists[0] : Float64Array.from(new Set(lists.flat())).sort();
+}
+
 // Returns the index of the first of these sorted numbers that is at least `value`.
 function firstFrom(numbers, value) {
   let low = 0;
@@ -43,6 +57,10 @@ function nearestIndex(numbers, value) {
   const above = Math.min(firstFrom(numbers, value), numbers.length - 1);
   const below = Math.max(above - 1, 0);
   return value - numbers[below] <= numbers[above] - value ? below : above;
+}
+
+function nearest(numbers, value) {
+  return numbers[nearestIndex(numbers, value)];
 }
 
 // Reads the JSON that `pack_json` of transcripts.py wrote into a script element.
@@ -74,13 +92,26 @@ const address = {
     const entries = Object.entries({ ...address.read(), ...changes });
     return `#${new URLSearchParams(entries.filter(([, value]) => value !== ""))}`;
   },
-  ofStep(split, step) {
-    return address.with(split === "eval" ? { step: "", eval: step } : { step, eval: "" });
+  // Another step has other problems, so a link to one problem does not carry over.
+  ofStep(split, step, changes) {
+    const steps = split === "eval" ? { step: "", eval: step } : { step, eval: "" };
+    return address.with({ ...steps, group: "", ...changes });
   },
+  // A step that is opened from a chart is shown whole.
+  ofPlace: ({ run, split, step }) => address.ofStep(split, step, { ...NO_FILTERS, run: run || "" }),
 };
 
-function scrollToTranscripts() {
-  document.getElementById("transcripts").scrollIntoView();
+// Focuses an element that the Tab key does not stop at.
+function focusOn(node, options) {
+  node.tabIndex = -1;
+  node.focus(options);
+}
+
+function openTranscripts(hash) {
+  location.hash = hash;
+  const heading = document.querySelector("#transcripts h2");
+  heading.scrollIntoView();
+  focusOn(heading, { preventScroll: true });
 }
 
 const report = unpack(document.getElementById("data"));

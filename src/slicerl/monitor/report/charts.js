@@ -1,5 +1,5 @@
-// Makes the charts interactive. They share one cursor and one range of steps, and each is drawn
-// when it comes into view.
+// One interactive chart: its pointer, its keys, its caption and its checkpoints. It is drawn when
+// it comes into view. board.js holds what all charts share.
 
 const MIN_DRAG_PIXELS = 8;
 const KEY_MOVES = {
@@ -10,7 +10,7 @@ const KEY_MOVES = {
 function unpackLine(line, place) {
   let step = 0;
   const steps = line.gaps.map((gap) => (step += gap));
-  return { ...line, steps, color: line.color ?? place, isShown: true };
+  return { ...line, steps, color: line.run ?? place, isShown: true };
 }
 
 function shownValue(value) {
@@ -18,109 +18,155 @@ function shownValue(value) {
   return isTiny ? value.toExponential() : String(value);
 }
 
+// Returns the distance from a pixel to the path through some others.
+function distanceToPath([x, y], xs, ys) {
+  const toSegment = (_, end) => {
+    const start = Math.max(end - 1, 0);
+    const [dx, dy] = [xs[end] - xs[start], ys[end] - ys[start]];
+    const along = ((x - xs[start]) * dx + (y - ys[start]) * dy) / (dx * dx + dy * dy || 1);
+    const share = clamp(along, 0, 1);
+    return Math.hypot(xs[start] + share * dx - x, ys[start] + share * dy - y);
+  };
+  return Math.min(...xs.map(toSegment));
+}
+
 class Chart {
-  constructor(board, figure, data, marks) {
+  constructor(board, figure, data) {
     this.board = board;
-    this.split = data.isHeldOut ? "eval" : "train";
     this.lines = data.lines.map(unpackLine);
-    this.marks = marks.filter((mark) => data.isHeldOut || !mark.isHeldOut);
+    const hasHeldOut = this.lines.some((line) => line.split === "eval");
+    const hasTraining = this.lines.some((line) => line.split === "train");
+    this.marks = board.marks.filter((mark) => !hasTraining || !mark.isHeldOut);
+    // Step s makes the weights that are evaluated, and saved, at s + 1.
+    const lag = hasHeldOut ? 0 : 1;
+    this.checkpoints = (data.isScore ? board.checkpoints : [])
+      .filter((checkpoint) => checkpoint.step >= lag)
+      .map((checkpoint) => ({ ...checkpoint, step: checkpoint.step - lag }));
+
     this.plot = figure.querySelector(".plot");
-    this.caption = figure.querySelector("figcaption");
     this.canvas = element("div", "canvas");
+    this.canvas.inert = true; // Bokeh's own elements would take the focus, and drop it at a redraw.
+    this.flags = element("div", "flags");
     this.cursor = element("div", "cursor");
     this.span = element("div", "span");
     this.cursor.hidden = this.span.hidden = true;
-    this.plot.append(this.canvas, this.cursor, this.span);
+    this.plot.append(this.canvas, this.flags, this.cursor, this.span);
+
+    // The caption's buttons are made once, since replacing one would drop the focus.
+    this.caption = figure.querySelector("figcaption");
+    this.stepLabel = element("span", "soft");
+    this.keys = this.lines.map((line) => this.key(line));
+    this.notes = element("div", "notes");
+    this.caption.append(this.stepLabel, " ", ...this.keys, this.notes);
+
     this.drawing = Promise.resolve();
     this.listen();
-    this.updateCaption();
   }
 
   // The steps at which any line of this chart has a value.
   get steps() {
-    if (this.lines.length === 1) return this.lines[0].steps;
-    this.allSteps ??= Float64Array.from(new Set(this.lines.flatMap((line) => line.steps))).sort();
-    return this.allSteps;
+    return (this.allSteps ??= sortedUnion(this.lines.map((line) => line.steps)));
   }
 
   // The step of this chart that is nearest to the cursor.
   get step() {
-    return this.steps[nearestIndex(this.steps, this.board.step)];
+    return nearest(this.steps, this.board.cursor.step);
+  }
+
+  // Returns a step of this chart as a place, in the chosen run if that has the step.
+  placeAt(step) {
+    const lines = this.lines.filter((line) => nearest(line.steps, step) === step);
+    const { run, split } = lines.find((line) => line.run === this.board.place.run) ?? lines[0];
+    return { run: run ?? 0, split, step };
   }
 
   listen() {
     const on = (name, listener) => this.plot.addEventListener(name, listener);
-    on("pointerdown", (event) => {
-      this.point(event);
-      if (event.pointerType !== "mouse" || event.button !== 0) return;
-      this.dragFrom = event.offsetX;
-      this.plot.setPointerCapture(event.pointerId);
-    });
-    on("pointermove", (event) => this.point(event));
+    on("pointerdown", (event) => this.grab(event));
+    on("pointermove", (event) => this.move(event));
     on("pointerup", (event) => this.drop(event));
-    on("dblclick", () => this.board.openTranscripts(this.split, this.step));
+    on("pointercancel", () => this.release());
+    on("pointerleave", () => this.board.point(null));
+    on("dblclick", () => this.board.open());
     on("keydown", (event) => this.press(event));
   }
 
   stepAt(pixel) {
-    return this.view.frame.x_scale.invert(pixel);
+    return clamp(this.view.frame.x_scale.invert(pixel), ...this.board.range);
   }
 
-  point({ offsetX }) {
-    if (!this.view) return;
-    const [first, last] = this.board.range;
-    const step = Math.min(Math.max(this.stepAt(offsetX), first), last);
-    this.board.moveTo(this.steps[nearestIndex(this.steps, step)], this.split);
-    if (this.dragFrom === undefined) return;
-    this.span.hidden = false;
-    this.span.style.left = `${Math.min(this.dragFrom, offsetX)}px`;
-    this.span.style.width = `${Math.abs(offsetX - this.dragFrom)}px`;
-  }
-
-  drop({ offsetX }) {
-    if (this.view && Math.abs(offsetX - this.dragFrom) >= MIN_DRAG_PIXELS) {
-      const ends = [this.stepAt(this.dragFrom), this.stepAt(offsetX)];
-      this.board.zoom([Math.floor(Math.min(...ends)), Math.ceil(Math.max(...ends))]);
+  // Returns the place that a click means. Among several runs, it is on the nearest run's line.
+  placeUnder({ offsetX, offsetY }) {
+    const step = this.stepAt(offsetX);
+    if (!this.board.isComparison || !this.drawn.length) {
+      return this.placeAt(nearest(this.steps, step));
     }
+    const { x_scale, y_scale } = this.view.frame;
+    const distances = this.drawn.map(({ points: { x, y } }) =>
+      distanceToPath([offsetX, offsetY], x_scale.v_compute(x), y_scale.v_compute(y)),
+    );
+    const { run, split, steps } = this.drawn[distances.indexOf(Math.min(...distances))];
+    return { run, split, step: nearest(steps, step) };
+  }
+
+  grab(event) {
+    if (!this.view || event.button !== 0) return;
+    this.dragFrom = event.offsetX;
+    this.plot.setPointerCapture(event.pointerId);
+  }
+
+  isDragged({ offsetX }) {
+    return Math.abs(offsetX - this.dragFrom) >= MIN_DRAG_PIXELS;
+  }
+
+  move(event) {
+    const isMouse = event.pointerType === "mouse";
+    // A finger that has not moved sideways may be starting to scroll the page.
+    if (!this.view || !(isMouse || this.isDragged(event))) return;
+    this.board.point(this.placeAt(nearest(this.steps, this.stepAt(event.offsetX))));
+    this.span.hidden = !(isMouse && this.isDragged(event));
+    this.span.style.left = `${Math.min(this.dragFrom, event.offsetX)}px`;
+    this.span.style.width = `${Math.abs(event.offsetX - this.dragFrom)}px`;
+  }
+
+  drop(event) {
+    if (event.pointerType === "mouse" && this.isDragged(event)) {
+      const ends = [this.stepAt(this.dragFrom), this.stepAt(event.offsetX)];
+      this.board.zoom([Math.floor(Math.min(...ends)), Math.ceil(Math.max(...ends))]);
+    } else if (this.dragFrom !== undefined) {
+      this.board.choose(this.placeUnder(event));
+    }
+    this.release();
+  }
+
+  release() {
     this.dragFrom = undefined;
     this.span.hidden = true;
   }
 
   press(event) {
-    if (event.altKey || event.ctrlKey || event.metaKey) return;
-    if (event.key === "Enter") this.board.openTranscripts(this.split, this.step);
-    if (event.key === "Escape") this.board.zoom(this.board.whole);
-    if (!(event.key in KEY_MOVES)) return;
+    if (hasModifier(event) || !(event.key === "Enter" || event.key in KEY_MOVES)) return;
     event.preventDefault();
-    const wanted = nearestIndex(this.steps, this.board.step) + KEY_MOVES[event.key];
-    const index = Math.min(Math.max(wanted, 0), this.steps.length - 1);
-    this.board.moveTo(this.steps[index], this.split);
+    const move = KEY_MOVES[event.key] ?? 0;
+    if (this.board.isComparison && ["ArrowUp", "ArrowDown"].includes(event.key)) {
+      return this.chooseLine(-move);
+    }
+    const index = nearestIndex(this.steps, this.board.place.step) + move;
+    this.board.choose(this.placeAt(this.steps[clamp(index, 0, this.steps.length - 1)]));
+    if (event.key === "Enter") this.board.open();
   }
 
-  // Writes each line's value at the cursor into the caption. A line with no value there shows its
-  // nearest one, with that one's step.
-  updateCaption() {
-    const step = this.step;
-    const keys = this.lines.map((line) => this.key(line, step));
-    const marks = this.marks.filter((mark) => mark.step === step);
-    const texts = [...new Set(marks.map((mark) => mark.text))].slice(0, 3);
-    const notes = texts.map((text) => element("span", "mark", text));
-    this.caption.replaceChildren(element("span", "soft", `step ${step}`), " ", ...keys, ...notes);
-    this.plot.ariaValueNow = step;
-    this.plot.ariaValueText = this.caption.textContent;
-    this.placeCursor(step);
+  // Chooses the run whose line comes `move` places after the chosen run's.
+  chooseLine(move) {
+    const index = this.lines.findIndex((line) => line.run === this.board.place.run) + move;
+    const { run, split, steps } = this.lines[clamp(index, 0, this.lines.length - 1)];
+    this.board.choose({ run, split, step: nearest(steps, this.board.place.step) });
   }
 
-  key(line, step) {
-    const index = nearestIndex(line.steps, step);
-    const error = line.errors?.[index];
-    let text = shownValue(line.values[index]);
-    if (error != null) text += ` ± ${Number(error.toPrecision(2))}`;
-    const value = element("b", "", text);
-    const key = button("key", () => this.toggle(line), `${line.name} `, value, " ");
-    if (line.steps[index] !== step) key.append(element("small", "", `at ${line.steps[index]} `));
+  key(line) {
+    const parts = [`${line.name} `, element("b", ""), " ", element("small", "")];
+    const key = button("key", () => this.toggle(line), ...parts);
     key.style.setProperty("--color", colorOf(line.color));
-    key.ariaPressed = line.isShown;
     key.title = "Hide or show this line";
     return key;
   }
@@ -129,13 +175,53 @@ class Chart {
     line.isShown = !line.isShown;
     this.redraw();
     this.updateCaption();
-    this.caption.querySelectorAll(".key")[this.lines.indexOf(line)].focus();
   }
 
-  placeCursor(step) {
+  // Writes each line's value at the cursor into the caption, and what happened at that step.
+  updateCaption() {
+    const step = this.step;
+    this.stepLabel.textContent = `step ${step}`;
+    this.lines.forEach((line, place) => this.updateKey(this.keys[place], line, step));
+    const notes = (items, className) => {
+      const texts = new Set(items.filter((item) => item.step === step).map((item) => item.text));
+      return [...texts].slice(0, 3).map((text) => element("div", className, text));
+    };
+    this.notes.replaceChildren(...notes(this.checkpoints, "saved"), ...notes(this.marks, "mark"));
+    this.plot.ariaValueMax = this.steps.at(-1);
+    this.plot.ariaValueNow = step;
+    this.plot.ariaValueText = this.caption.textContent;
+    this.cursor.hidden = !this.board.hasCursor || !this.placeOver(this.cursor, step);
+  }
+
+  // A line with no value at the step shows its nearest one, with that one's step.
+  updateKey(key, line, step) {
+    const index = nearestIndex(line.steps, step);
+    const [value, remarks] = key.children;
+    const error = line.errors?.[index];
+    value.textContent = shownValue(line.values[index]);
+    if (error != null) value.append(` ± ${Number(error.toPrecision(2))}`);
+    remarks.textContent = line.steps[index] === step ? "" : `at ${line.steps[index]} `;
+    if (line.ungraded?.[index]) remarks.append(`(${line.ungraded[index]} not graded) `);
+    key.ariaPressed = line.isShown;
+  }
+
+  // Moves an element to a step of the plot, and returns whether that step is in view.
+  placeOver(node, step) {
     const [first, last] = this.board.range;
-    this.cursor.hidden = !this.view || !this.board.isPointing || step < first || step > last;
-    if (!this.cursor.hidden) this.cursor.style.left = `${this.view.frame.x_scale.compute(step)}px`;
+    if (!this.view || step < first || step > last) return false;
+    node.style.left = `${Math.round(this.view.frame.x_scale.compute(step))}px`;
+    return true;
+  }
+
+  placeFlags() {
+    const flags = [];
+    for (const { step, isBest, color } of this.checkpoints) {
+      const flag = element("div", isBest ? "flag best" : "flag", isBest ? "★" : "▲");
+      flag.style.color = color ?? "";
+      flag.dataset.step = step;
+      if (this.placeOver(flag, step)) flags.push(flag);
+    }
+    this.flags.replaceChildren(...flags);
   }
 
   redraw() {
@@ -145,96 +231,19 @@ class Chart {
 
   refresh() {
     if (!this.isInView) return;
-    this.updateCaption();
     this.drawing = this.drawing.then(async () => {
       if (!this.isStale) return;
       this.isStale = false;
-      const old = this.view;
-      const lines = this.lines.filter((line) => line.isShown);
-      const view = await drawPlot(this.canvas, lines, this.marks, this.board.range);
-      old?.model.document.clear();
+      const { range } = this.board;
+      const shown = this.lines.filter((line) => line.isShown);
+      const drawn = shown.map((line) => ({ ...line, ...visiblePoints(line, range) }));
+      const view = await drawPlot(this.canvas, drawn, this.marks, range);
+      this.view?.model.document.clear();
       await view.ready;
-      this.view = view;
-      this.plot.dataset.drawn = this.board.range.join(" to ");
+      Object.assign(this, { view, drawn });
+      this.placeFlags();
+      this.plot.dataset.drawn = range.join(" to ");
       this.updateCaption();
     });
   }
 }
-
-// All the charts, with the cursor, the zoom and the controls that they share.
-class Board {
-  constructor({ runs, charts }) {
-    const lastOf = (line) => line.gaps.reduce((sum, gap) => sum + gap);
-    this.whole = [0, Math.max(1, ...charts.flatMap((chart) => chart.lines.map(lastOf)))];
-    this.range = this.whole;
-    this.step = this.whole[1];
-    this.input = document.getElementById("cursor");
-    this.link = document.getElementById("open-step");
-    this.zoomOut = document.getElementById("zoom-out");
-
-    const marks = runs.flatMap((run, number) => {
-      if (runs.length === 1) return run.marks;
-      const color = colorOf(number);
-      return run.marks.map((mark) => ({ ...mark, color, text: `${run.name}: ${mark.text}` }));
-    });
-    const figures = document.querySelectorAll("figure");
-    this.charts = charts.map((data, place) => new Chart(this, figures[place], data, marks));
-    this.listen();
-  }
-
-  listen() {
-    const byPlot = new Map(this.charts.map((chart) => [chart.plot, chart]));
-    const visibility = new IntersectionObserver((entries) => {
-      for (const { target, isIntersecting } of entries) {
-        byPlot.get(target).isInView = isIntersecting;
-        byPlot.get(target).refresh();
-      }
-    });
-    const sizes = new ResizeObserver((entries) => {
-      for (const { target } of entries) byPlot.get(target).redraw();
-    });
-    for (const plot of byPlot.keys()) {
-      sizes.observe(plot);
-      visibility.observe(plot);
-    }
-    matchMedia("(prefers-color-scheme: dark)").addEventListener("change", () => this.redraw());
-    this.input.max = this.whole[1];
-    this.input.addEventListener("input", () => {
-      if (this.input.value !== "") this.moveTo(Math.round(this.input.valueAsNumber), "train");
-    });
-    this.zoomOut.addEventListener("click", () => this.zoom(this.whole));
-    this.link.addEventListener("click", (event) => {
-      event.preventDefault();
-      this.openTranscripts(this.split, this.step);
-    });
-  }
-
-  moveTo(step, split) {
-    if (this.isPointing && step === this.step && split === this.split) return;
-    Object.assign(this, { step, split, isPointing: true });
-    if (this.input.valueAsNumber !== step) this.input.value = step;
-    this.link.style.visibility = "visible";
-    this.link.href = address.ofStep(split, step);
-    this.link.textContent = `${split === "eval" ? "Evaluation" : "Transcripts of step"} ${step}`;
-    for (const chart of this.charts) chart.updateCaption();
-  }
-
-  zoom([first, last]) {
-    const range = [Math.max(first, 0), Math.min(last, this.whole[1])];
-    if (range[0] >= range[1]) return;
-    this.range = range;
-    this.zoomOut.disabled = String(range) === String(this.whole);
-    this.redraw();
-  }
-
-  redraw() {
-    for (const chart of this.charts) chart.redraw();
-  }
-
-  openTranscripts(split, step) {
-    location.hash = address.ofStep(split, step);
-    scrollToTranscripts();
-  }
-}
-
-report.then((data) => data.charts.length && new Board(data));

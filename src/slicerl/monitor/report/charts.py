@@ -8,10 +8,12 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import batched, chain, pairwise
 
+from slicerl.checkpoints.ranking import scope_of_grades
 from slicerl.monitor.metrics import tokens_per_second
 from slicerl.monitor.report.run import ShownRun
 from slicerl.monitor.text import lesson_name
 from slicerl.rundir.records import Record
+from slicerl.types import Split
 
 _MAX_LINES = 12
 # Compressed, a value takes up to 5 bytes of the page.
@@ -28,8 +30,11 @@ class Line:
     steps: Sequence[int]
     values: Sequence[float]
     errors: Sequence[float | None] | None = None
-    color: int | None = None
-    """An index into the palette, which a run keeps in every chart. None: the line's position."""
+    ungraded: Sequence[int] = ()
+    """If the values are scores, how many replies had no grade at each step."""
+    split: Split = "train"
+    run: int | None = None
+    """The number of the line's run in a comparison, which gives it one colour in every chart."""
 
     @staticmethod
     def of(name: str, points: Iterable[tuple[int, object]]) -> "Line":
@@ -38,18 +43,22 @@ class Line:
         return Line(name, list(known), list(known.values()))
 
     def averaged(self, window: int) -> "Line":
-        """Returns a line with the mean of each `window` points."""
+        """Returns a line with the mean of each `window` steps. Evaluations stay as they are."""
+        if self.split == "eval":
+            return self
         steps = self.steps[::window]
         values = [statistics.fmean(some) for some in batched(self.values, window)]
-        return Line(self.name, steps, values, color=self.color)
+        ungraded = [sum(some) for some in batched(self.ungraded, window)]
+        return dataclasses.replace(self, steps=steps, values=values, ungraded=ungraded)
 
     def as_json(self) -> Record:
         # The gaps between steps repeat, so they compress far better than the steps.
         gaps = [later - earlier for earlier, later in pairwise([0, *self.steps])]
         errors = self.errors and [_rounded(error) for error in self.errors]
         values = [_rounded(value) for value in self.values]
-        shown = {"name": self.name, "color": self.color}
-        return shown | {"gaps": gaps, "values": values, "errors": errors}
+        ungraded = self.ungraded if any(self.ungraded) else None
+        shown = {"name": self.name, "split": self.split, "run": self.run}
+        return shown | {"gaps": gaps, "values": values, "errors": errors, "ungraded": ungraded}
 
 
 @dataclass(frozen=True)
@@ -61,8 +70,8 @@ class Chart:
     lines: Sequence[Line]
     is_main: bool = True
     """Whether it is shown at once. The other charts are in a collapsed section."""
-    is_held_out: bool = False
-    """Whether its points are evaluations, not training steps."""
+    is_score: bool = False
+    """Whether it shows how good the weights are. Such a chart marks the checkpoints."""
 
     @property
     def size(self) -> int:
@@ -75,14 +84,14 @@ class Chart:
         return dataclasses.replace(self, note=note, lines=self.lines[:_MAX_LINES])
 
     def averaged(self, window: int) -> "Chart":
-        if window == 1 or self.is_held_out:
+        if window == 1 or all(line.split == "eval" for line in self.lines):
             return self
         note = f"{self.note}. Each point is the mean of {window} steps"
         lines = [line.averaged(window) for line in self.lines]
         return dataclasses.replace(self, note=note, lines=lines)
 
     def as_json(self) -> Record:
-        return {"isHeldOut": self.is_held_out, "lines": [line.as_json() for line in self.lines]}
+        return {"isScore": self.is_score, "lines": [line.as_json() for line in self.lines]}
 
 
 def fit_to_page(charts: Sequence[Chart]) -> list[Chart]:
@@ -110,14 +119,14 @@ def run_charts(run: ShownRun) -> list[Chart]:
 def comparison_charts(runs: Sequence[ShownRun]) -> list[Chart]:
     """Returns a chart for each line of the runs' own charts, with a line for each run."""
     charts: dict[tuple[str, str], Chart] = {}
-    for color, run in enumerate(runs):
+    for number, run in enumerate(runs):
         for own in run_charts(run):
             for place, line in enumerate(own.lines):
                 title = f"{own.title}: {line.name}" if line.name else own.title
                 is_main = own.is_main and (place == 0 or line.name == "held out")
                 empty = dataclasses.replace(own, title=title, lines=[], is_main=is_main)
                 chart = charts.get((own.title, line.name), empty)
-                lines = [*chart.lines, dataclasses.replace(line, name=run.name, color=color)]
+                lines = [*chart.lines, dataclasses.replace(line, name=run.name, run=number)]
                 charts[own.title, line.name] = dataclasses.replace(chart, lines=lines)
     return list(charts.values())
 
@@ -127,6 +136,7 @@ class _ChartBuilder:
 
     def __init__(self, run: ShownRun) -> None:
         self._steps = run.steps
+        self._rows = {row["step"]: row for row in run.steps}
         self._evaluations = run.evaluations
         self._is_sampling = run.settings.get("learner.algorithm") != "sft"
         self._keys = list(dict.fromkeys(chain.from_iterable(run.steps)))
@@ -152,29 +162,31 @@ class _ChartBuilder:
 
     def _loss(self) -> Chart:
         lines = [self._line("training", "loss"), self._held_out("held out", "loss")]
-        return Chart("Loss", "Of each step's first pass over its batch", lines)
+        note = "Of each step's first pass over its batch"
+        return Chart("Loss", note, lines, is_score=not self._is_sampling)
 
     def _rewards(self) -> Iterator[Chart]:
         lessons = {name: key for key in self._keys if (name := lesson_name(key))}
         lines = [self._line("training", "teacher_kl"), self._held_out("held out", "teacher_kl")]
-        yield Chart("KL from the teacher", "Nats a token", lines)
-        yield self._chart("Reward", "Mean of the graded episodes", {"training": "reward"} | lessons)
+        yield Chart("KL from the teacher", "Nats a token", lines, is_score=True)
+        lines = [self._line(name, key) for name, key in ({"training": "reward"} | lessons).items()]
+        yield Chart("Reward", "Mean of the graded episodes", lines, is_score=True)
 
         sets = dict.fromkeys(chain(*(record.get("sets", ()) for record in self._evaluations)))
         lines = [self._held_out("held out", "reward")]
         lines += [self._held_out(name, "reward", eval_set=name) for name in sets]
-        yield Chart("Evaluation", "Mean reward, with its standard error", lines, is_held_out=True)
+        yield Chart("Evaluation", "Mean reward, with its standard error", lines, is_score=True)
 
         scores = dict.fromkeys(chain(*(record["scores"] for record in self._evaluations)))
         lines = [self._held_out(key, key) for key in scores if key.startswith("pass@")]
-        yield Chart("Pass rate", "On held-out problems", lines, is_held_out=True)
+        yield Chart("Pass rate", "On held-out problems", lines, is_score=True)
         yield self._chart(
             "Parts of the reward", "Mean of those that have it", self._keys_under("env/")
         )
         for key in scores:
             if key.startswith(("env/", "truncated", "reply_tokens")) or lesson_name(key):
                 lines = [self._held_out("", key)]
-                yield Chart(f"eval_{key}", "", lines, is_main=False, is_held_out=True)
+                yield Chart(f"eval_{key}", "", lines, is_main=False)
 
     def _replies(self) -> Iterator[Chart]:
         spreads = {"in the step": "reward_std", "within a group": "group_reward_std"}
@@ -210,7 +222,9 @@ class _ChartBuilder:
 
     def _line(self, name: str, key: str) -> Line:
         self._drawn.add(key)
-        return Line.of(name, ((row["step"], row.get(key)) for row in self._steps))
+        line = Line.of(name, ((row["step"], row.get(key)) for row in self._steps))
+        ungraded = _ungraded(key, (self._rows[step] for step in line.steps))
+        return dataclasses.replace(line, ungraded=ungraded)
 
     def _share(self, name: str, part: str, whole: str) -> Line:
         self._drawn.add(part)
@@ -225,7 +239,7 @@ class _ChartBuilder:
                 scored[record["version"]] = scores
         values = [scores[key] for scores in scored.values()]
         errors = [scores.get("stderr") for scores in scored.values()] if key == "reward" else None
-        return Line(name, list(scored), values, errors)
+        return Line(name, list(scored), values, errors, _ungraded(key, scored.values()), "eval")
 
     def _throughput(self) -> Line:
         """Returns a moving average, since a step that was waiting in the buffer takes no time."""
@@ -241,6 +255,12 @@ class _ChartBuilder:
         lags = sorted(set(chain.from_iterable(by_step.values())), key=int)
         for lag in lags if len(lags) > 1 else ():
             yield Line.of(f"lag {lag}", ((step, kls.get(lag)) for step, kls in by_step.items()))
+
+
+def _ungraded(metric: str, records: Iterable[Record]) -> list[int]:
+    """Returns how many replies each record's value of a metric leaves out, if that is a score."""
+    scope = scope_of_grades(metric)
+    return [] if scope is None else [record.get(f"{scope}ungraded", 0) for record in records]
 
 
 def _rounded(value: float | None) -> float | None:

@@ -19,9 +19,8 @@ import jinja2
 from slicerl import storage
 from slicerl.config import settings
 from slicerl.errors import InputError
-from slicerl.monitor.comparison import differences
 from slicerl.monitor.report.charts import comparison_charts, fit_to_page, run_charts
-from slicerl.monitor.report.run import ShownRun, name_runs
+from slicerl.monitor.report.run import ShownRun, caveats, name_runs, winners
 from slicerl.monitor.report.transcripts import choose_sheets, pack_json
 from slicerl.monitor.text import truncate_middle
 from slicerl.rundir.history import Cache, History
@@ -33,7 +32,7 @@ _MAX_EVENTS = 100
 _MAX_VALUE_CHARACTERS = 2000
 _PAGE_BYTES = 9_000_000
 _TRANSCRIPT_BYTES = 6_000_000
-_SCRIPTS = ("base.js", "plot.js", "charts.js", "replies.js", "transcripts.js")
+_SCRIPTS = ("base.js", "plot.js", "charts.js", "board.js", "replies.js", "transcripts.js")
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader(str(__package__), "."),
     autoescape=True,
@@ -114,7 +113,8 @@ def _render(runs: Sequence[ShownRun]) -> str:
     return _TEMPLATES.get_template("page.html").render(
         format=FORMAT,
         runs=runs,
-        caveats=list(_caveats(runs)),
+        caveats=caveats(runs),
+        winners=winners(runs),
         charts=charts,
         charts_left_out=len(all_charts) - len(charts),
         max_events=_MAX_EVENTS // len(runs),
@@ -124,19 +124,6 @@ def _render(runs: Sequence[ShownRun]) -> str:
         scripts=scripts,
         script_hashes=[_hash(script) for script in scripts],
     )
-
-
-def _caveats(runs: Sequence[ShownRun]) -> Iterator[str]:
-    """Yields a warning for each run whose held-out scores cannot be compared with the first's."""
-    evaluated = [run for run in runs if run.evaluations]
-    for run in evaluated[1:]:
-        first = evaluated[0]
-        found = differences(first.history, first.evaluations[-1], run.history, run.evaluations[-1])
-        if found:
-            yield (
-                f"The held-out scores of {first.name} and {run.name} are not comparable: "
-                f"they differ in {' and '.join(found)}."
-            )
 
 
 def _setting_rows(runs: Sequence[ShownRun]) -> Iterator[_SettingRow]:

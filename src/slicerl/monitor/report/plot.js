@@ -26,8 +26,8 @@ function visiblePoints(line, [first, last]) {
   return { points, isThinned: count < end - start };
 }
 
-function addLine(figure, line, range) {
-  const { points, isThinned } = visiblePoints(line, range);
+function addLine(figure, line) {
+  const { points, isThinned } = line;
   const source = new Bokeh.ColumnDataSource({ data: points });
   const [x, y, low, high] = ["x", "y", "low", "high"].map((field) => ({ field }));
   const color = colorOf(line.color);
@@ -75,7 +75,17 @@ function applyTheme(figure, theme) {
   figure.ygrid.grid_line_color = theme.getPropertyValue("--line");
 }
 
-// Resolves to Bokeh's view of the plot, which knows where on it each step lies.
+// Bokeh would centre a level line in a span of 2, which puts a pass rate of 1 on an axis up to 2.
+function levelRange(lines) {
+  const values = new Set(lines.flatMap(({ points }) => [...points.low, ...points.high]));
+  if (values.size !== 1) return {};
+  const [level] = values;
+  const [low, high] = level < 0 ? [level, 0] : [0, level || 1];
+  return { y_range: [low - 0.06 * (high - low), high + 0.06 * (high - low)] };
+}
+
+// Draws lines that have their `visiblePoints`. Resolves to Bokeh's view of the plot, which knows
+// where on it each step lies.
 async function drawPlot(target, lines, marks, range) {
   const theme = getComputedStyle(target);
   const margin = Math.max(range[1] - range[0], 1) * 0.02;
@@ -83,6 +93,7 @@ async function drawPlot(target, lines, marks, range) {
     width: target.clientWidth,
     height: target.clientHeight,
     x_range: [range[0] - margin, range[1] + margin],
+    ...levelRange(lines),
     tools: [],
     toolbar_location: null,
     background_fill_color: null,
@@ -90,11 +101,11 @@ async function drawPlot(target, lines, marks, range) {
     outline_line_color: null,
     min_border_left: 44,
     min_border_right: 14,
-    min_border_top: 8,
+    min_border_top: 14,
     min_border_bottom: 26,
   });
   applyTheme(figure, theme);
-  for (const line of lines.toReversed()) addLine(figure, line, range);
+  for (const line of lines.toReversed()) addLine(figure, line);
   if (marks.length) addMarks(figure, marks, theme.getPropertyValue("--bad"));
   const holder = new Bokeh.Document();
   holder.config.notifications = null; // Bokeh's notification element would outlast the plot.

@@ -4,11 +4,17 @@ const FIRST_REPLIES = 8;
 const countReplies = (count) => counted(count, "reply", "replies");
 
 function rounded(value) {
-  return value == null ? "none" : String(Number(value.toFixed(3)));
+  if (value == null) return "none";
+  return String(Number(Math.abs(value) < 0.1 ? value.toPrecision(3) : value.toFixed(3)));
 }
 
 function rewardsOf(replies) {
   return replies.map((reply) => reply.reward).filter((reward) => reward !== null);
+}
+
+// Names a held-out problem in the URL. Two sets may use the same id.
+function groupKey(group) {
+  return group.set ? `${group.set}/${group.problem}` : group.problem;
 }
 
 function hasSignal(group) {
@@ -24,7 +30,11 @@ function gainOf(group) {
 // Appends the first `count` items to `list`, and returns a button that shows more.
 function showFirst(list, items, render, count, describe) {
   let shown = 0;
-  const more = button("more", () => show(Math.max(count, 64)));
+  const more = button("more", () => {
+    const first = shown;
+    show(Math.max(count, 64));
+    focusOn(list.children[first]);
+  });
   function show(added) {
     list.append(...items.slice(shown, shown + added).map(render));
     shown += added;
@@ -60,6 +70,11 @@ function replyCard(reply, group) {
   const card = element("div", `reply ${rank}`, header);
   if (reply.error) card.append(element("div", "error text", reply.error));
   card.append(...messageElements(reply.messages ?? [["", "[Its text is left out of this page.]"]]));
+  card.append(...messageElements(reply.extra ?? []));
+  reply.others?.forEach((messages, place, all) => {
+    const title = `Also trained in this episode (${place + 1} of ${all.length})`;
+    card.append(element("div", "other", element("h4", "", title), ...messageElements(messages)));
+  });
   return card;
 }
 
@@ -75,8 +90,9 @@ function groupFacts(group, sheet) {
   const line = element("div", "soft", facts.join(" · "));
   if (group.before !== null) {
     const link = element("a", "", `${rounded(group.before)} at step ${sheet.against}`);
-    link.href = address.with({ eval: sheet.against, show: "", find: group.problem });
+    link.href = address.ofStep("eval", sheet.against, { ...NO_FILTERS, group: groupKey(group) });
     line.append(" · mean reward was ", link);
+    if (group.ungraded_before) line.append(`, with ${group.ungraded_before} not graded`);
   }
   return line;
 }

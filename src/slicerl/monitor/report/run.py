@@ -6,27 +6,30 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import pairwise
 
+from slicerl.checkpoints import store
+from slicerl.checkpoints.ranking import Ranking
 from slicerl.checkpoints.resume import changes_between
 from slicerl.config import settings
-from slicerl.errors import without_secrets
-from slicerl.monitor.comparison import incomparable
+from slicerl.monitor.comparison import differences, incomparable
 from slicerl.monitor.metrics import tokens_per_second
-from slicerl.monitor.text import format_number, main_score, truncate_middle
+from slicerl.monitor.report.scores import (
+    Headline,
+    Score,
+    best_headline,
+    held_out_score,
+    step_differences,
+    training_score,
+)
+from slicerl.monitor.text import truncate_middle
+from slicerl.redaction import without_secrets
 from slicerl.rundir.history import History
 from slicerl.rundir.records import Record
 
 _MAX_CAUSE_CHARACTERS = 4000
 _MAX_MARK_CHARACTERS = 300
+_MAX_NAMED_CHECKPOINTS = 12
 # Sampling overlaps with training, so a learner that waits for this share of its time is held up.
 _BOTTLENECK_SHARE = 0.2
-
-
-@dataclass(frozen=True)
-class Headline:
-    """A headline figure with its label."""
-
-    value: str
-    label: str
 
 
 @dataclass(frozen=True)
@@ -67,7 +70,7 @@ class ShownRun:
 
     @property
     def model(self) -> str:
-        return without_secrets(self.settings.get("model.name") or self.history.run["model_name"])
+        return self.settings.get("model.name") or self.history.run["model_name"]
 
     @property
     def progress(self) -> str:
@@ -81,28 +84,49 @@ class ShownRun:
         return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"
 
     @cached_property
-    def held_out(self) -> Headline | None:
-        """The held-out scores of the first and the last evaluation, if there is one."""
-        if not self.evaluations:
-            return None
-        ends = [self.evaluations[0], *self.evaluations[1:][-1:]]
-        last = ends[-1]["scores"]
-        main = main_score(last)
-        values = [format_number(record["scores"].get(main)) for record in ends]
-        if why := incomparable(self.history, ends[0], ends[-1]):
-            return Headline(" and ".join(values), f"held-out {main}, not comparable: {why}")
-        stderr = last.get("stderr")
-        error = "" if stderr is None else f", ± {format_number(stderr)} at the last"
-        return Headline(" → ".join(values), f"held-out {main}{error}")
+    def held_out(self) -> Score | None:
+        return held_out_score(self.history, self.evaluations)
+
+    @cached_property
+    def training(self) -> Score | None:
+        return training_score(self.history, self.steps)
+
+    @property
+    def score(self) -> Score | None:
+        """The held-out score of trained weights, or if there is none, the training score."""
+        is_evaluated = any(record["version"] for record in self.evaluations)
+        return self.held_out if is_evaluated else self.training or self.held_out
+
+    @cached_property
+    def kept(self) -> list[int]:
+        """The step of each checkpoint that the run has."""
+        return sorted(checkpoint.step for checkpoint in store.kept(self.history))
+
+    @property
+    def kept_sentence(self) -> str:
+        if len(self.kept) == 1:
+            return f"The checkpoint at step {self.kept[0]} is kept."
+        *earlier, last = map(str, self.kept[-_MAX_NAMED_CHECKPOINTS:])
+        unnamed = len(self.kept) - _MAX_NAMED_CHECKPOINTS
+        others = f", and at {unnamed:,} earlier" if unnamed > 0 else ""
+        return f"Checkpoints are kept at steps {', '.join(earlier)} and {last}{others}."
+
+    @cached_property
+    def best(self) -> store.Best | None:
+        return store.best(self.history)
+
+    @property
+    def best_headline(self) -> Headline | None:
+        return best_headline(self.best, self.steps, self.evaluations) if self.best else None
 
     @property
     def tiles(self) -> list[Headline]:
-        tiles = [Headline(self.progress, "steps")]
-        if self.held_out:
-            tiles.append(self.held_out)
+        # Without two evaluations, only the training score can show a before and an after.
+        training = self.training if len(self.evaluations) < 2 else None
+        scores = filter(None, [self.held_out, training, self.best_headline])
+        tiles = [Headline(self.progress, f"steps, in {self.duration}"), *scores]
         if self.steps:
             tiles.append(Headline(f"{tokens_per_second(self.steps):,.0f}", "tokens a second"))
-            tiles.append(Headline(self.duration, "in its steps"))
         return tiles
 
     @property
@@ -128,9 +152,19 @@ class ShownRun:
         return {
             "name": self.name,
             "folder": without_secrets(self.history.run_dir),
-            "stored": {"train": len(self.steps), "eval": len(self.evaluations)},
+            "stored": {
+                "train": [row["step"] for row in self.steps],
+                "eval": [record["version"] for record in self.evaluations],
+            },
             "marks": marks,
+            "checkpoints": [self._checkpoint_as_json(step) for step in self.kept],
         }
+
+    def _checkpoint_as_json(self, step: int) -> Record:
+        if self.best and self.best.step == step:
+            text = f"★ Checkpoint {step} is the best by {self.best.metric}"
+            return {"step": step, "text": text, "isBest": True}
+        return {"step": step, "text": f"▲ Checkpoint {step} is kept", "isBest": False}
 
     def _restarts(self) -> Iterator[RunEvent]:
         last_known, *later = self.history.starts
@@ -142,7 +176,7 @@ class ShownRun:
                 self._minute(start["time"]),
                 f"Restarted from step {start['step']}",
                 _format_cause(start["cause"] or "The command was run again."),
-                [without_secrets(str(change)) for change in changes],
+                [str(change) for change in changes],
             )
             # A start whose settings were lost is skipped, or it would hide what changed across it.
             if start["config"]:
@@ -170,6 +204,49 @@ def name_runs(histories: Sequence[History]) -> list[ShownRun]:
         if len(set(names)) == len(names):
             break
     return [ShownRun(name, history) for name, history in zip(names, histories, strict=True)]
+
+
+def winners(runs: Sequence[ShownRun]) -> list[str]:
+    """Returns the names of the runs that end with the best score, if the scores can be compared."""
+    rivals = _rivals(runs)
+    if len(rivals) < 2 or caveats(runs):
+        return []
+    ranking = Ranking(rivals[0][1].metric)
+    values = {run.name: ranking.score_in(score.last) for run, score in rivals}
+    known = {name: value for name, value in values.items() if value is not None}
+    return [
+        name
+        for name, value in known.items()
+        if not any(ranking.beats(other, value) for other in known.values())
+    ]
+
+
+def caveats(runs: Sequence[ShownRun]) -> list[str]:
+    """Returns a sentence on each run whose last score cannot be compared with the first run's."""
+    sentences = []
+    rivals = _rivals(runs)
+    for run, score in rivals[1:]:
+        first, first_score = rivals[0]
+        if score.metric != first_score.metric:
+            found = ["what they measure"]
+        elif score.is_held_out:
+            before, after = first.evaluations[-1], run.evaluations[-1]
+            found = differences(first.history, before, run.history, after)
+        else:
+            before, after = first.steps[-1], run.steps[-1]
+            found = step_differences(first.history, before, run.history, after)
+        if found:
+            sentences.append(
+                f"The {'held-out' if score.is_held_out else 'training'} scores of {first.name} "
+                f"and {run.name} are not comparable: they differ in {' and '.join(found)}."
+            )
+    return sentences
+
+
+def _rivals(runs: Sequence[ShownRun]) -> list[tuple[ShownRun, Score]]:
+    """Returns the runs with a held-out score, or if there are none, those with a training score."""
+    scored = [(run, run.score) for run in runs if run.score]
+    return [(run, score) for run, score in scored if score.is_held_out] or scored
 
 
 def bottleneck(steps: Sequence[Record], max_lag: int) -> str | None:
@@ -204,7 +281,7 @@ def bottleneck(steps: Sequence[Record], max_lag: int) -> str | None:
 
 
 def _format_cause(text: str) -> str:
-    return truncate_middle(without_secrets(text), _MAX_CAUSE_CHARACTERS)
+    return truncate_middle(text, _MAX_CAUSE_CHARACTERS)
 
 
 @dataclass

@@ -20,7 +20,7 @@ const REPLY_FILTERS = {
 // Returns the view that the URL asks for, with defaults for whatever is missing or invalid.
 function wantedView() {
   const asked = address.read();
-  const view = { find: asked.find ?? "" };
+  const view = { find: asked.find ?? "", group: asked.group };
   for (const name of ["run", "show", "order"]) {
     const choices = [...form.elements[name].options].map((option) => option.value);
     view[name] = choices.includes(asked[name]) ? asked[name] : choices[0];
@@ -37,8 +37,8 @@ function setControls(view, run) {
   for (const [split, label] of [["train", "Training"], ["eval", "Evaluation"]]) {
     const steps = new Set(sheetsOf(view.run, split).keys());
     const menu = element("optgroup", "");
-    menu.label = `${label}: ${steps.size} of ${run.stored[split]} are in this page`;
-    if (split === view.split && view.step !== undefined) steps.add(view.step);
+    menu.label = `${label}: ${steps.size} of ${run.stored[split].length} are in this page`;
+    if (split === view.split && run.stored[split].includes(view.step)) steps.add(view.step);
     for (const step of [...steps].sort((a, b) => a - b)) {
       const isTraining = split === "train";
       const text = isTraining ? step : `evaluation ${step}`;
@@ -55,11 +55,13 @@ function mentions(texts, words) {
 
 function wantedReplies(group, view) {
   if (!(GROUP_FILTERS[view.show]?.(group) ?? true)) return [];
+  if (view.group && view.group !== groupKey(group)) return [];
   const replies = group.replies.filter(REPLY_FILTERS[view.show] ?? (() => true));
   const about = [group.problem, group.row, group.set, group.lesson];
   const spoken = (messages) => (messages ?? []).map(([, text]) => text);
   if (mentions([...about, ...spoken(group.prompt)], view.find)) return replies;
-  return replies.filter((reply) => mentions([reply.error, ...spoken(reply.messages)], view.find));
+  const textsOf = (reply) => [reply.messages, ...(reply.others ?? [])].flatMap(spoken);
+  return replies.filter((reply) => mentions([reply.error, ...textsOf(reply)], view.find));
 }
 
 // Returns the groups that pass the filters, in display order. Groups are sorted by their first
@@ -92,7 +94,8 @@ function summary(sheet, found, view, run) {
   const sizes = `${countGroups(sheet.groups.length)} and ${countReplies(replies.length)}`;
   const mean = sheet.reward === null ? "" : `, mean reward ${rounded(sheet.reward)}`;
   const name = view.split === "train" ? "Step" : "Evaluation at step";
-  const sentences = [`${name} ${view.step}: ${sizes}${mean}.`];
+  const ungraded = sheet.ungraded ? ` (${sheet.ungraded})` : "";
+  const sentences = [`${name} ${view.step}: ${sizes}${mean}${ungraded}.`];
   const missing = sheet.episodes - replies.length;
   if (missing > 0) sentences.push(`${counted(missing, "more episode")} left no transcript.`);
   if (sheet.failed_groups) sentences.push(`${countGroups(sheet.failed_groups)} failed.`);
@@ -103,26 +106,39 @@ function summary(sheet, found, view, run) {
     sentences.push(`Since step ${sheet.against}, ${worse} got worse and ${better} got better.`);
   }
   if (sheet.incomparable) sentences.push(`They cannot be compared: ${sheet.incomparable}.`);
-  const matches = found.reduce((sum, one) => sum + one.replies.length, 0);
-  if (matches < replies.length) sentences.push(`The filters leave ${countReplies(matches)}.`);
   const withoutText = replies.filter((reply) => !reply.messages).length;
   if (withoutText) sentences.push(`The text of ${countReplies(withoutText)} is left out.`);
-  const whole = element("div", "soft", "In full: ", command(view, run));
-  return element("p", "summary", sentences.join(" "), whole);
+  const note = element("p", "summary", sentences.join(" "));
+  const matches = found.reduce((sum, one) => sum + one.replies.length, 0);
+  if (matches < replies.length) {
+    const link = element("a", "", "Show all");
+    link.href = address.ofStep(view.split, view.step, NO_FILTERS);
+    const filter = view.group ? `Problem ${view.group} has` : "The filters leave";
+    note.append(` ${filter} ${countReplies(matches)}. `, link);
+  }
+  note.append(element("div", "soft", "In full: ", command(view, run)));
+  return note;
 }
 
 function missingStepNote(view, run) {
   const steps = [...sheetsOf(view.run, view.split).keys()];
   if (view.step === undefined) return element("p", "", "There are no such transcripts.");
-  const text = `This page does not hold ${NAMES[view.split]} ${view.step}. Try `;
-  const note = element("p", "summary", text, command(view, run));
+  const note = element("p", "summary", `This page does not hold ${NAMES[view.split]} ${view.step}`);
+  if (run.stored[view.split].includes(view.step)) note.append(". Try ", command(view, run), ".");
+  else note.append(", and nor does the run.");
   if (steps.length) {
-    const nearest = steps[nearestIndex(steps, view.step)];
-    const link = element("a", "", `${NAMES[view.split]} ${nearest}`);
-    link.href = address.ofStep(view.split, nearest);
-    note.append(", or the nearest that it holds: ", link);
+    const step = nearest(steps, view.step);
+    const link = element("a", "", `${NAMES[view.split]} ${step}`);
+    link.href = address.ofStep(view.split, step);
+    note.append(" The nearest that it holds is ", link, ".");
   }
   return note;
+}
+
+function replaceGroups(note, ...others) {
+  const hadFocus = groupList.contains(document.activeElement);
+  groupList.replaceChildren(note, ...others);
+  if (hadFocus) focusOn(note, { preventScroll: true });
 }
 
 async function showTranscripts() {
@@ -133,24 +149,31 @@ async function showTranscripts() {
   const sheet = script && (await unpack(script));
   if (hash !== location.hash) return; // The URL has changed again, and a newer call shows it.
   setControls(view, run);
-  if (!sheet) return groupList.replaceChildren(missingStepNote(view, run));
+  if (!sheet) return replaceGroups(missingStepNote(view, run));
   const found = arranged(sheet, view);
   const sections = element("div", "");
   const render = (one) => groupSection(one, sheet);
   const more = showFirst(sections, found, render, FIRST_GROUPS, countGroups);
-  groupList.replaceChildren(summary(sheet, found, view, run), sections, more);
+  replaceGroups(summary(sheet, found, view, run), sections, more);
 }
 
 form.addEventListener("submit", (event) => event.preventDefault());
 form.addEventListener("change", ({ target: { name, value } }) => {
   if (name === "show" && value === "worse") {
-    location.hash = address.with({ show: value, step: "" });
+    location.hash = address.with({ show: value, step: "", group: "" });
   } else if (name) {
-    location.hash = address.with({ [name]: value });
+    location.hash = address.with({ [name]: value, ...(name !== "order" && { group: "" }) });
   } else {
-    const [version] = value.match(/\d+/);
-    location.hash = address.ofStep(value.startsWith("eval") ? "eval" : "train", version);
+    const split = value.startsWith("eval") ? "eval" : "train";
+    // Only held-out problems can have got worse.
+    const changes = split === "train" && wantedView().show === "worse" ? { show: "" } : {};
+    location.hash = address.ofStep(split, value.match(/\d+/)[0], changes);
   }
 });
+groupList.addEventListener("click", (event) => {
+  if (!event.target.matches("a") || hasModifier(event)) return;
+  event.preventDefault();
+  openTranscripts(event.target.hash);
+});
 addEventListener("hashchange", showTranscripts);
-showTranscripts().then(() => location.hash && scrollToTranscripts());
+showTranscripts().then(() => location.hash && openTranscripts(location.hash));

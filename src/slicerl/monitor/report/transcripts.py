@@ -9,7 +9,7 @@ import gzip
 import json
 import statistics
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -29,6 +29,7 @@ from slicerl.monitor.text import (
     plural,
     speaker,
     truncate_middle,
+    ungraded_note,
 )
 from slicerl.rundir.records import Record
 from slicerl.types import Message, Split
@@ -114,7 +115,7 @@ class _SheetBuilder:
         replies = self._read(split, step)
         if not replies:
             return None
-        before = self._earlier_means(step) if split == "eval" else {}
+        before = self._earlier_scores(step) if split == "eval" else {}
         logged = self._logged_metrics(split, step)
         characters = _SHEET_CHARACTERS
         while True:
@@ -134,20 +135,30 @@ class _SheetBuilder:
         """Returns the metrics as they were logged, which cover episodes with no transcript too."""
         if split == "train":
             logged = self._steps.get(step, {})
-            return {name: logged.get(name) for name in ("reward", "episodes", "failed_groups")}
+            return _counts(logged) | {"failed_groups": logged.get("failed_groups")}
         evaluations = self._replies["eval"].evaluations
         first = min(evaluations)
-        logged = {name: evaluations[step]["scores"].get(name) for name in ("reward", "episodes")}
+        logged = _counts(evaluations[step]["scores"])
         why = incomparable(self._run.history, evaluations[first], evaluations[step])
         return logged | {"against": first, "incomparable": why}
 
-    def _earlier_means(self, version: int) -> dict[ProblemKey, float]:
-        return self._first_means if version > self._replies["eval"].steps[0] else {}
+    def _earlier_scores(self, version: int) -> dict[ProblemKey, Record]:
+        return self._first_scores if version > self._replies["eval"].steps[0] else {}
 
     @cached_property
-    def _first_means(self) -> dict[ProblemKey, float]:
+    def _first_scores(self) -> dict[ProblemKey, Record]:
         first = self._read("eval", self._replies["eval"].steps[0])
-        return {key: attempts.mean for key, attempts in by_problem(first).items()}
+        sizes = Counter(ProblemKey.of(reply[0]) for reply in first)
+        return {
+            key: {"before": graded.mean, "ungraded_before": sizes[key] - len(graded.replies)}
+            for key, graded in by_problem(first).items()
+        }
+
+
+def _counts(metrics: Record) -> Record:
+    """Returns the mean reward with what it rests on."""
+    counts = {name: metrics.get(name) for name in ("reward", "episodes")}
+    return counts | {"ungraded": ungraded_note(metrics)}
 
 
 def _coarse_to_fine(steps: Sequence[int]) -> Iterator[int]:
@@ -163,11 +174,11 @@ def _coarse_to_fine(steps: Sequence[int]) -> Iterator[int]:
 
 
 def _sheet_groups(
-    replies: Sequence[Reply], characters: int, before: Mapping[ProblemKey, float]
+    replies: Sequence[Reply], characters: int, before: Mapping[ProblemKey, Record]
 ) -> list[Record]:
     """Returns the groups of a sheet, with about `characters` of text in all.
 
-    `before` has each problem's mean reward in the first evaluation.
+    `before` has each problem's mean reward and number of ungraded replies in the first evaluation.
     """
     rows = [reply[0] | {"length": _length(reply)} for reply in replies]
     groups = [list(own) for _, own in groupby(rows, itemgetter("index"))]
@@ -176,7 +187,7 @@ def _sheet_groups(
     count = len(rows) if budget > _MIN_BUDGET else characters // (2 * budget)
     for row in _extremes(rows, count):
         row["has_text"] = True
-    return [_group(own, budget, before.get(ProblemKey.of(own[0]))) for own in groups]
+    return [_group(own, budget) | before.get(ProblemKey.of(own[0]), {}) for own in groups]
 
 
 def _length(reply: Reply) -> int | None:
@@ -191,7 +202,7 @@ def _extremes(rows: Sequence[Record], count: int) -> Sequence[Record]:
     return ranked[: count // 2] + ranked[len(rows) - count // 2 :]
 
 
-def _group(rows: Sequence[Record], budget: int, before: float | None) -> Record:
+def _group(rows: Sequence[Record], budget: int) -> Record:
     """Returns one group. The messages that all its episodes share are held once, as the prompt."""
     first = rows[0]
     shared = _prompt_length([row["messages"] for row in rows])
@@ -200,7 +211,7 @@ def _group(rows: Sequence[Record], budget: int, before: float | None) -> Record:
         "index": first["index"],
         "problem": _label(first["problem"]),
         "mean": statistics.fmean(rewards) if rewards else None,
-        "before": before,
+        "before": None,
         "replies": [_reply(row, shared, budget) for row in rows],
     }
     group |= {name: _label(first[name]) for name in ("set", "lesson", "row") if first.get(name)}
@@ -215,10 +226,29 @@ def _reply(row: Record, shared: int, budget: int) -> Record:
     reply = {name: row.get(name) for name in ("sample", "reward", "advantage", "finish", "length")}
     if row.get("has_text"):
         reply["parts"] = {_label(name): value for name, value in row.get("metrics", {}).items()}
-        reply["messages"] = _fit_messages(row["messages"][shared:], budget)
+        others = row.get("other_transcripts") or []
+        reply["messages"] = _fit_messages(row["messages"][shared:], budget // (2 if others else 1))
+        if others:
+            reply["others"] = _other_transcripts(others, row["messages"], budget // 2)
+        if extra := row.get("extra"):
+            reply["extra"] = [
+                [_label(name), _label(text, _MAX_NOTE)] for name, text in extra.items()
+            ]
         if row.get("error"):
             reply["error"] = _label(row["error"], _MAX_NOTE)
     return reply
+
+
+def _other_transcripts(
+    others: Sequence[Sequence[Message]], main: Sequence[Message], budget: int
+) -> list[list[list[str]]]:
+    """Returns an episode's other conversations, each from where it parts from the main one."""
+    shown = []
+    for other in others:
+        same = _shared_prefix([other, main])
+        note = [["", f"[... {plural(same, 'message')} as above ...]"]] if same else []
+        shown.append(note + _fit_messages(other[same:], budget // len(others)))
+    return shown
 
 
 def _shared_prefix(conversations: Sequence[Sequence[Message]]) -> int:
