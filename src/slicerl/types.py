@@ -48,6 +48,8 @@ class Problem:
     """Where it came from, as in "train.csv, line 3"."""
     row: Mapping[str, Any] | None = field(default=None, compare=False, repr=False)
     """The row that it was made from. A dataset keeps it only for a grader that asks for it."""
+    tools: list[dict[str, Any]] | None = field(default=None, repr=False)
+    """The schemas of the tools that its row offers."""
 
 
 class Example(NamedTuple):

@@ -6,7 +6,7 @@ import pytest
 
 import slicerl
 from slicerl.chat.conversation import Chat
-from slicerl.checkpoints.resume import identity
+from slicerl.checkpoints.released import problems_hash
 from slicerl.config import ModelConfig
 from slicerl.preflight.check import check
 from tests import runs, tiny
@@ -73,12 +73,15 @@ def test_text_parts_are_joined_as_the_template_would(given, tmp_path, content, p
     # A stored run knows the row as the parts with nothing between them.
     (stored,) = slicerl.Dataset(train=[GOOD | {"question": "ab"}]).problems("train")
     assert found.problems["train"][0].id == stored.id
-    assert identity(found.job, found.problems["train"]) == identity(found.job, [stored])
+    assert problems_hash(found.problems["train"]) == problems_hash([stored])
 
 
 def test_a_rows_last_assistant_message_is_left_open(given):
     messages = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "it is"}]
-    found = check(given, slicerl.Dataset(train=[GOOD | {"question": messages}]))
+    env = slicerl.Dataset(train=[GOOD | {"question": messages}])
+    (error,) = check(given, env).errors
+    assert "train[0]" in error.cause and "env.prefill" in error.remedy
+    found = check(given | {"env.prefill": True}, env)
     assert found.errors == []
     assert found.first_prompt_tokens[-6:] == [tiny.ASSISTANT, *tiny.ids("it is")]
 

@@ -8,7 +8,7 @@ from slicerl.preflight.check import check
 ROWS = """
 import slicerl
 
-rows = [{"question": f"row {n}", "answer": n, "system": "be brief"} for n in range(99)]
+rows = [{"question": f"row {n}", "answer": n, "persona": "be brief"} for n in range(99)]
 """
 JUDGE = """
 import threading
@@ -51,7 +51,7 @@ def test_a_client_in_a_global_is_named_and_works_from_a_file(checked, tmp_path):
 
 
 def test_an_unread_template_argument_and_a_field_in_the_system_prompt_are_named(checked):
-    script = "config = {}\nenv = slicerl.Dataset(train=rows, system_prompt='{system}')"
+    script = "config = {}\nenv = slicerl.Dataset(train=rows, system_prompt='{persona}')"
     first, second = checked(script, {"model.template_args": {"bos_tokn": 1}}).warnings
-    assert "{system}" in first
+    assert "{persona}" in first
     assert "bos_tokn, which the chat template never reads. Did you mean bos_token?" in second

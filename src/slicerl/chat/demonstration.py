@@ -6,16 +6,29 @@ thinking of earlier turns therefore gives several sequences.
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from slicerl.chat.conversation import Chat
-from slicerl.chat.messages import END_THINK, THINK, THINKING_FIELDS, is_continued, text_of
+from slicerl.chat.coverage import USE_ANOTHER_TEMPLATE, MarkedConversation, Piece
+from slicerl.chat.messages import (
+    END_THINK,
+    TEMPLATE_ARGS,
+    THINK,
+    ConversationError,
+    is_continued,
+    thinking_of,
+    with_text_content,
+)
 from slicerl.chat.template import Tools
 from slicerl.errors import InputError
 from slicerl.types import Example, Message
+
+_THINKING_TAG = re.compile(r"</?think(?:ing)?>|\[/?THINK\]")
+# The names of fields with which other trainers choose what to learn, such as `train_detail`.
+_TRAINING_MARK = re.compile(r"(^|_)(train(ing)?|loss|masks?|learn|weights)(_|$)|_weight$")
 
 
 @dataclass(frozen=True)
@@ -51,16 +64,19 @@ class DemonstrationEncoder:
         usual = eos if eos in chat.stop_tokens else longest_first[0]
         self._end_of_turn = self.written_end or usual
 
-    def encode_conversation(self, messages: Sequence[Message], tools: Tools) -> tuple[Example, ...]:
-        """Returns the examples that train on every reply of the assistant."""
+    def encode_conversation(
+        self, messages: Sequence[Message], tools: Tools, start: int = 1
+    ) -> tuple[Example, ...]:
+        """Returns the examples that train on the assistant's replies from index `start` on."""
+        messages = with_text_content(messages, self._chat.template.part_separator)
         turns = []
-        for index in reply_positions(messages):
+        for index in reply_positions(messages, start):
             if is_continued(messages[:index]):
                 cause = "The assistant has two messages in a row, which no model would write."
-                raise InputError(cause, "Join them into one.")
-            turns.append(self._render_turn(messages[:index], messages[index], tools))
+                raise ConversationError(cause, "Join them into one.")
+            turns.append(self._whole_turn(messages[:index], messages[index], tools))
         if not turns:
-            raise InputError(
+            raise ConversationError(
                 "There is no reply of the assistant to learn.",
                 "End the conversation with one, or name its field in env.answer_field.",
             )
@@ -72,19 +88,49 @@ class DemonstrationEncoder:
         If the prompt ends with a message of the assistant, the reply continues that message.
         """
         if not is_continued(prompt):
-            return self._tokenize([self._render_turn(prompt, reply, tools)])
-        written = self._reply_text(reply)
+            (example,) = self.encode_conversation([*prompt, reply], tools, start=len(prompt))
+            return example
+        (reply,) = with_text_content([reply], self._chat.template.part_separator)
+        if "tool_calls" in reply or thinking_of(reply) or not _is_learned(reply):
+            cause = "The reply continues a prefill, and has tool calls, thinking or a weight of 0."
+            raise ConversationError(cause, "Give it as plain text.")
+        self._check_reply(reply)
+        self._chat.template.check_whole(prompt, tools)
         context = self._chat.render(prompt, tools)
-        return self._tokenize([_RenderedTurn(context, written + self._end_of_turn)])
+        return self._tokenize([_RenderedTurn(context, reply["content"] + self._end_of_turn)])
+
+    def _whole_turn(self, before: list[Message], message: Message, tools: Tools) -> _RenderedTurn:
+        """Returns a reply's turn, and refuses it if a piece of the reply or its prompt is lost."""
+        self._check_reply(message)
+        self._chat.template.check_whole(before, tools)
+        turn = self._render_turn(before, message, tools)
+
+        lost = []
+        if "tool_calls" in message:
+            marked = MarkedConversation([message])
+            lost = marked.missing_from(self._render_turn(before, marked.messages[0], tools).reply)
+        if thinking := thinking_of(message).strip():
+            is_shown = self._chat.template.shows_thinking and _holds(turn.reply, thinking)
+            lost += [] if is_shown else [Piece("thinking", 0, "assistant")]
+        if not _holds(turn.reply, message["content"]):
+            lost.append(Piece("text", 0, "assistant"))
+        if lost:
+            raise ConversationError(
+                f"The chat template drops the {lost[0].kind} of message {len(before) + 1}, "
+                "which is a reply to learn.",
+                f"Take that out of the row, check model.template_args, or {USE_ANOTHER_TEMPLATE}",
+            )
+        return turn
 
     def _render_turn(
         self, before: Sequence[Message], message: Message, tools: Tools
     ) -> _RenderedTurn:
-        content = self._reply_text(message)
+        message = self._chat.template.with_own_thinking(message)
+        content = message["content"]
         context = self._chat.render(before, tools)
         closed = self._chat.render([*before, message], tools, open_reply=False)
         thinking, closing_tag, _ = content.partition(END_THINK)
-        has_thinking = bool(closing_tag) or any(message.get(field) for field in THINKING_FIELDS)
+        has_thinking = bool(closing_tag) or bool(thinking_of(message))
         reply = closed.removeprefix(context)
         if closed.startswith(context) and closing_tag in reply:
             return _RenderedTurn(context, self._through_stop(reply), has_thinking)
@@ -93,13 +139,17 @@ class DemonstrationEncoder:
         # after `context`, for example without its thinking. So the reply is reconstructed.
         opened = self._chat.opened_thinking(before, tools)
         stem = context.removesuffix(opened)
+        alone = [{"role": "user", "content": "a", TEMPLATE_ARGS: before[0].get(TEMPLATE_ARGS, {})}]
         if closed.startswith(stem):
             reply = closed.removeprefix(stem)
             reply = reply if closing_tag in reply else thinking + closing_tag + reply
+        elif len(before) > 1 and self._chat.opened_thinking(alone, tools) == opened:
+            # The reply makes the template rewrite earlier turns, so it is rendered without them.
+            return replace(self._render_turn(alone, message, tools), context=context)
         elif not message.get("tool_calls"):
             reply = content
         else:
-            raise InputError(
+            raise ConversationError(
                 "The chat template writes a call of a tool where no reply could have begun.",
                 "Set model.chat_template to a file with another template.",
             )
@@ -109,13 +159,16 @@ class DemonstrationEncoder:
             reply = f"{END_THINK}\n\n{reply}"
         return _RenderedTurn(context, self._through_stop(reply), has_thinking)
 
-    def _reply_text(self, message: Message) -> str:
-        """Returns a reply's content, and refuses one that holds a stop token."""
-        content = text_of(message, self._chat.template.part_separator)
-        if stop := self._stop_pattern.search(content):
+    def _check_reply(self, message: Message) -> None:
+        """Refuses a reply that is empty, or that holds a stop token."""
+        calls = message.get("tool_calls")
+        if not calls and not message["content"].rpartition(END_THINK)[2].strip():
+            cause = "A reply of the assistant is empty, so the model would learn to say nothing."
+            raise ConversationError(cause, 'Fill it in, or give it "weight": 0.')
+        written = f"{message['content']} {thinking_of(message)} {calls}"
+        if stop := self._stop_pattern.search(written):
             cause = f"A reply holds {stop[0]}, at which sampling would stop."
-            raise InputError(cause, "Remove it: the end of each turn is added.")
-        return content
+            raise ConversationError(cause, "Remove it: the end of each turn is added.")
 
     def _through_stop(self, text: str) -> str:
         """Returns `text` up to and including its first stop token, which is added if missing."""
@@ -167,9 +220,38 @@ class DemonstrationEncoder:
         return Example(np.array(tokens, np.int32), np.array(trained))
 
 
-def reply_positions(messages: Sequence[Message]) -> list[int]:
-    """Returns the indices of the messages to train on: those of the assistant.
+def reply_positions(messages: Sequence[Message], start: int = 1) -> list[int]:
+    """Returns the indices of the messages to train on, from `start` on.
 
     A greeting that opens the conversation answers nothing, so it is only context.
     """
-    return [index for index in range(1, len(messages)) if messages[index]["role"] == "assistant"]
+    return [index for index in range(start, len(messages)) if _is_learned(messages[index])]
+
+
+def check_no_training_marks(fields: Iterable[str], what: str) -> None:
+    """Refuses a field with which another trainer would choose the tokens to learn."""
+    if marks := [name for name in fields if _TRAINING_MARK.search(str(name))]:
+        raise ConversationError(
+            f"{what} has the field {marks[0]!r:.40}, which seems to say what to learn, and is not "
+            "read.",
+            'Remove it. To keep a reply from being learned, give its message "weight": 0.',
+        )
+
+
+def _is_learned(message: Message) -> bool:
+    """Returns whether a message is trained on, and refuses a mark that cannot be honoured."""
+    check_no_training_marks(message, "A message")
+    is_reply = message["role"] == "assistant"
+    weight = message.get("weight", is_reply)
+    if weight not in (0, is_reply):
+        raise ConversationError(
+            f"A message of the role {message['role']} has the weight {weight!r:.40}.",
+            "Give 0 or 1 to the assistant's messages, and 0 or none to the others.",
+        )
+    return bool(weight)
+
+
+def _holds(rendered: str, text: str) -> bool:
+    """Returns whether `text` is in `rendered`. Templates change spaces and tags of thinking."""
+    squeezed = "".join(rendered.split())
+    return all("".join(part.split()) in squeezed for part in _THINKING_TAG.split(text))

@@ -97,7 +97,7 @@ def make_tools(given: object) -> list[dict[str, Any]] | None:
     They may be JSON text, or bare functions. Fields keep their order, since templates print them.
     Raises ConversationError.
     """
-    tools = _from_json(given)
+    tools = from_json(given)
     if tools is None or tools == "":
         return None
     if not isinstance(tools, list | tuple):
@@ -126,6 +126,8 @@ def _make_message(given: object) -> Message:
     _read_calls(message)
     _read_content(message, given)
     _read_weight(message)
+    if not isinstance(message.get(TEMPLATE_ARGS, {}), dict):
+        raise ConversationError(f"{TEMPLATE_ARGS} is not an object.", "Give names and values.")
     if message["role"] != "assistant" and (message.get("tool_calls") or thinking_of(message)):
         cause = f"A message of the role {role} has tool calls or thinking."
         raise ConversationError(cause, "Move them to a message of the assistant.")
@@ -134,7 +136,7 @@ def _make_message(given: object) -> Message:
 
 def _read_calls(message: Message) -> None:
     """Puts a message's calls into `tool_calls`, with their arguments as objects."""
-    calls = _from_json(message.pop("tool_calls", None) or message.pop("function_call", None))
+    calls = from_json(message.pop("tool_calls", None) or message.pop("function_call", None))
     if not calls:
         return
     message["tool_calls"] = []
@@ -157,7 +159,7 @@ def _with_function(given: object, what: str, json_field: str) -> dict[str, Any]:
 
     The function's `json_field` is parsed if it is the text of a JSON object.
     """
-    outer = _from_json(given)
+    outer = from_json(given)
     outer = _without_nulls(outer) if isinstance(outer, Mapping) else {}
     if "function" not in outer:
         ids = {"id": outer.pop("id")} if "id" in outer else {}
@@ -170,7 +172,7 @@ def _with_function(given: object, what: str, json_field: str) -> dict[str, Any]:
             f'Give {{"type": "function", "function": {{"name": "...", "{json_field}": {{}}}}}}.',
         )
     function = _without_nulls(function)
-    if isinstance(parsed := _from_json(function.get(json_field)), dict):
+    if isinstance(parsed := from_json(function.get(json_field)), dict):
         function[json_field] = parsed
     return {**outer, "function": function}
 
@@ -228,7 +230,7 @@ def _without_nulls(fields: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in fields.items() if value is not None}
 
 
-def _from_json(value: object) -> object:
+def from_json(value: object) -> object:
     """Returns the value that a text of JSON spells, and anything else unchanged."""
     if isinstance(value, str):
         with contextlib.suppress(ValueError, RecursionError):

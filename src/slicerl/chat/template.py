@@ -1,7 +1,8 @@
 """Renders messages with a Jinja chat template, and probes how that template behaves.
 
-Many templates drop messages in silence. Here a system message that would be dropped is folded into
-a user turn, and a dropped last message is an error.
+Many templates drop things in silence. Here thinking and calls are given to a template in the form
+that it reads, and a system message that would be dropped is folded into a user turn. Any other loss
+is an error, except that in an episode a template may shorten what the model itself wrote.
 """
 
 import functools
@@ -16,14 +17,17 @@ from datetime import datetime
 from typing import Any
 
 from slicerl.chat import harmony
+from slicerl.chat.coverage import USE_ANOTHER_TEMPLATE, MarkedConversation, Piece
 from slicerl.chat.messages import (
     CLOSING,
     END_THINK,
     PART_SEPARATOR,
+    TEMPLATE_ARGS,
     THINK,
     THINKING_FIELDS,
     ConversationError,
     is_continued,
+    thinking_of,
     with_text_content,
 )
 from slicerl.chat.tool_calls import ANY_SYNTAX, SYNTAXES, CallSyntax, ToolCall, find_calls
@@ -36,7 +40,7 @@ type Tools = Sequence[dict[str, Any]] | None
 
 # The date is fixed, since a template that prints today's would change a resumed run's prompts.
 _DEFAULT_DATE = "2025-01-01"
-_USE_ANOTHER_TEMPLATE = "set model.chat_template to a file with another template."
+_MOST_FITS = 4096
 _RESERVED_VARIABLES = (
     "messages",
     "conversations",
@@ -73,6 +77,15 @@ _GRANITE_MARKER = "<|tool_call|>"
 log = logging.getLogger(__name__)
 
 
+@dataclass(frozen=True)
+class _Fit:
+    """How a template takes conversations of one shape."""
+
+    fold_start: int
+    """The index from which system messages must be folded into user turns."""
+    lost: list[Piece]
+
+
 class ChatTemplate:
     """A Jinja chat template, with the variables that it is rendered with.
 
@@ -103,7 +116,7 @@ class ChatTemplate:
         self.is_harmony = harmony.is_harmony(text)
         self._tool_text = tool_text or text
         self._variables = {**special_tokens, **config.template_args, "strftime_now": now.strftime}
-        self._fold_starts: dict[tuple[bool, tuple[str, ...]], int] = {}
+        self._fits: dict[str, _Fit] = {}
 
     def render(
         self, messages: Sequence[Message], tools: Tools = None, *, open_reply: bool = True
@@ -117,11 +130,47 @@ class ChatTemplate:
         if tools and not self.supports_tools:
             raise InputError(
                 "The task offers tools, but the chat template does not show them.",
-                f"Drop the tools, or {_USE_ANOTHER_TEMPLATE}",
+                f"Drop the tools, or {USE_ANOTHER_TEMPLATE}",
             )
         if open_reply and is_continued(plain):
+            plain[-1] = self.with_own_thinking(plain[-1])
             return well_formed(self._render_up_to_last(plain, tools) + plain[-1]["content"])
         return well_formed(self._render_folded(plain, tools, open_reply))
+
+    def check_whole(self, messages: Sequence[Message], tools: Tools = None) -> None:
+        """Raises ConversationError unless all that a prompt holds is in its text.
+
+        Only the thinking of finished turns may be missing, since templates drop that by design.
+        """
+        plain = with_text_content(messages, self.part_separator)
+        if not self.shows_thinking:
+            for index, message in enumerate(plain):
+                if thinking_of(message).strip():
+                    raise Piece("thinking", index, "assistant").refusal(len(plain))
+        is_open = is_continued(plain)
+        for piece in self._fit(plain, tools, open_reply=not is_open).lost:
+            # Harmony shows the text beside a call as thinking.
+            is_aside = self.is_harmony and "tool_calls" in plain[piece.index]
+            is_thinking = piece.kind == "thinking" or (is_aside and piece.kind == "text")
+            if not is_thinking or (is_open and piece.index == len(plain) - 1):
+                raise piece.refusal(len(plain))
+        if tools:
+            _check_tools_are_shown(tools, self.render(plain, tools))
+
+    def with_own_thinking(self, message: Message) -> Message:
+        """Returns a message with its thinking in the field that the template reads, or in tags."""
+        thinking = thinking_of(message)
+        if not thinking:
+            return message
+        shown = {name: value for name, value in message.items() if name not in THINKING_FIELDS}
+        if self._thinking_field:
+            return shown | {self._thinking_field: thinking}
+        tagged = f"{THINK}\n{thinking.strip()}\n{END_THINK}\n\n"
+        return shown | {"content": tagged + message["content"]}
+
+    def reads(self, variable: str) -> bool:
+        """Returns whether the template's source mentions a variable."""
+        return variable in re.findall(r"\w+", f"{self.text or ''} {self._tool_text or ''}")
 
     def opened_thinking(self, messages: Sequence[Message], tools: Tools = None) -> str:
         """Returns the prompt from its last <think> on if that block is still open, or else "".
@@ -147,7 +196,7 @@ class ChatTemplate:
     def folds_system_message(self, messages: Sequence[Message]) -> bool:
         """Returns whether rendering moves a system message into a user turn."""
         plain = with_text_content(messages, self.part_separator)
-        foldable = plain[self._fold_start(plain, None) :]
+        foldable = plain[self._fit(plain, None, open_reply=not is_continued(plain)).fold_start :]
         return any(message["role"] == "system" for message in foldable)
 
     @functools.cached_property
@@ -160,6 +209,35 @@ class ChatTemplate:
             tools = [{"type": "function", "function": function}]
             texts.add(self._run_jinja([_PROBE_QUESTION], tools, open_reply=True))
         return len(texts) == 2
+
+    @functools.cached_property
+    def shows_thinking(self) -> bool:
+        """Whether the template has a form of its own for thinking. Raw text takes any."""
+        return self.text is None or "think>" in self.text or self._thinking_field is not None
+
+    @functools.cached_property
+    def _thinking_field(self) -> str | None:
+        """The field of a message from which the template takes its thinking, if any."""
+        # Some templates show thinking only beside a call.
+        for reply in ({"content": "b"}, _probe_call({})):
+            for name in THINKING_FIELDS:
+                if _MARK in self._try_reply({**reply, name: _MARK}):
+                    return name
+        return None
+
+    @functools.cached_property
+    def _takes_arguments_as_text(self) -> bool:
+        """Whether the template wants a call's arguments as JSON text, as DeepSeek's do."""
+        as_object = self._try_reply(_probe_call({_MARK: "b"}))
+        is_written = _MARK in as_object and f"{{'{_MARK}'" not in as_object
+        return not is_written and _MARK in self._try_reply(_probe_call(json.dumps({_MARK: "b"})))
+
+    def _try_reply(self, fields: Message) -> str:
+        """Returns the text of a made-up question and reply, or "" if the template refuses them."""
+        messages = [{"role": "user", "content": "a"}, {"role": "assistant", **fields}]
+        with suppress(InputError):
+            return self._run_jinja(messages, None, open_reply=False)
+        return ""
 
     @functools.cached_property
     def part_separator(self) -> str:
@@ -183,8 +261,13 @@ class ChatTemplate:
         return text.lstrip().startswith("\0")
 
     def _render_folded(self, messages: list[Message], tools: Tools, open_reply: bool) -> str:
-        folded = _fold_system_messages(messages, self._fold_start(messages, tools))
-        return self._run_jinja(folded, tools, open_reply)
+        """Returns the text, and refuses to lose a message that the model did not write."""
+        fit = self._fit(messages, tools, open_reply)
+        for piece in fit.lost:
+            is_last = piece.index == len(messages) - 1 and is_continued(messages)
+            if piece.role != "assistant" or (is_last and piece.kind == "text"):
+                raise piece.refusal(len(messages))
+        return self._run_jinja(self._adapt(messages, fit.fold_start), tools, open_reply)
 
     def _render_up_to_last(self, messages: list[Message], tools: Tools) -> str:
         """Returns the text up to the content of the last message, which is the assistant's."""
@@ -202,57 +285,43 @@ class ChatTemplate:
         if _MARK not in marked:
             raise ConversationError(
                 "The chat template changes the last assistant message, so it cannot be continued.",
-                f"End with a user's message, or {_USE_ANOTHER_TEMPLATE}",
+                f"End with a user's message, or {USE_ANOTHER_TEMPLATE}",
             )
         return marked.rpartition(_MARK)[0]
 
-    def _fold_start(self, messages: list[Message], tools: Tools) -> int:
-        """Returns the index from which system messages must be folded into user turns.
+    def _fit(self, messages: list[Message], tools: Tools, open_reply: bool) -> _Fit:
+        """Returns how the template takes a conversation. The result is cached for its shape."""
+        marked = MarkedConversation(messages)
+        shape = repr((marked.messages, bool(tools), open_reply))
+        if (fit := self._fits.get(shape)) is None:
+            if len(self._fits) >= _MOST_FITS:
+                self._fits.clear()
+            fit = self._fits[shape] = self._find_fit(marked, tools, open_reply)
+        return fit
 
-        The result is cached for each order of roles. Raises InputError if the template drops the
-        last message.
-        """
-        roles = tuple(message["role"] for message in messages)
-        key = bool(tools), roles
-        if key not in self._fold_starts:
-            fold_start = self._find_fold_start(messages, tools)
-            if not self._is_rendered(messages, tools, fold_start, len(roles) - 1):
-                raise ConversationError(
-                    f"The chat template drops the last message, whose role is {roles[-1]!r}.",
-                    f"Use a role that the template knows, or {_USE_ANOTHER_TEMPLATE}",
-                )
-            self._fold_starts[key] = fold_start
-        return self._fold_starts[key]
-
-    def _find_fold_start(self, messages: list[Message], tools: Tools) -> int:
-        """Returns the latest of three starts at which no system message is lost.
+    def _find_fit(self, marked: MarkedConversation, tools: Tools, open_reply: bool) -> _Fit:
+        """Returns the fit that folds the fewest system messages and loses none.
 
         Some templates take a system message anywhere, many only as the first, and some never.
         """
-        systems = [index for index, message in enumerate(messages) if message["role"] == "system"]
-        for fold_start in (len(messages), 1):
+
+        def fit_from(fold_start: int) -> _Fit:
+            text = self._run_jinja(self._adapt(marked.messages, fold_start), tools, open_reply)
+            return _Fit(fold_start, marked.missing_from(text))
+
+        for fold_start in (len(marked.messages), 1):
             with suppress(InputError):
-                if all(self._is_rendered(messages, tools, fold_start, index) for index in systems):
-                    return fold_start
-        return 0
+                fit = fit_from(fold_start)
+                if all(piece.role != "system" for piece in fit.lost):
+                    return fit
+        return fit_from(0)
 
-    def _is_rendered(
-        self, messages: list[Message], tools: Tools, fold_start: int, index: int
-    ) -> bool:
-        """Returns whether the message at `index` affects the text.
-
-        It renders two different contents, since escapes or repeats would mislead a search.
-        """
-        texts = set()
-        for content in ("a", "b"):
-            probe = list(messages)
-            probe[index] = {**messages[index], "content": content}
-            if probe[index].get("tool_calls"):  # Many templates write these in place of the text.
-                call = {"id": "probe0000", "function": {"name": content, "arguments": {}}}
-                probe[index]["tool_calls"] = [call | {"type": "function"}]
-            folded = _fold_system_messages(probe, fold_start)
-            texts.add(self._run_jinja(folded, tools, open_reply=True))
-        return len(texts) == 2
+    def _adapt(self, messages: list[Message], fold_start: int) -> list[Message]:
+        """Returns the messages in the form that this template reads."""
+        adapted = _with_call_ids(list(map(self.with_own_thinking, messages)))
+        if any("tool_calls" in message for message in adapted) and self._takes_arguments_as_text:
+            adapted = list(map(_with_arguments_as_text, adapted))
+        return _fold_system_messages(adapted, fold_start)
 
     def _run_jinja(
         self, messages: list[Message], tools: Tools, open_reply: bool, **variables: object
@@ -264,22 +333,80 @@ class ChatTemplate:
         if self.is_harmony:
             messages = list(map(harmony.with_thinking_field, messages))
             tools = list(map(harmony.with_description, tools or ()))
+        own_variables = messages[0].get(TEMPLATE_ARGS, {})
+        if reserved := [name for name in _RESERVED_VARIABLES if name in own_variables]:
+            cause = f"{TEMPLATE_ARGS} sets {reserved[0]}, which the run itself sets."
+            raise ConversationError(cause, "Remove it.")
         try:
             texts, _ = render_jinja_template(
                 [messages],
                 tools=list(tools) if tools else None,
                 chat_template=self._tool_text if tools else self.text,
                 add_generation_prompt=open_reply,
-                **self._variables | variables,
+                **self._variables | own_variables | variables,
             )
         except Exception as error:  # A template is a program, and can fail in any way.
             line = f" in line {error.lineno}" if hasattr(error, "lineno") else ""
             roles = ", ".join(message["role"] for message in messages[:8])
             raise ConversationError(
                 f"The chat template fails{line} on a conversation with the roles {roles}: {error}",
-                f"Give it messages that it accepts, or {_USE_ANOTHER_TEMPLATE}",
+                f"Give it messages that it accepts, or {USE_ANOTHER_TEMPLATE}",
             ) from error
         return texts[0]
+
+
+def _probe_call(arguments: object) -> Message:
+    function = {"name": "a", "arguments": arguments}
+    call = {"id": "probe0000", "type": "function", "function": function}
+    return {"content": "", "tool_calls": [call]}
+
+
+def _check_tools_are_shown(tools: Sequence[dict[str, Any]], text: str) -> None:
+    """Refuses a text that lacks the name of a tool, or of one of its parameters."""
+    for tool in tools:
+        function = tool.get("function", tool)
+        parameters = function.get("parameters")
+        properties = parameters.get("properties") if isinstance(parameters, Mapping) else None
+        for name in (function["name"], *(properties or ())):
+            if name not in text and json.dumps(name) not in text:
+                raise ConversationError(
+                    f"The chat template drops {name!r:.60} from the tools on offer.",
+                    f"Remove the tools, or {USE_ANOTHER_TEMPLATE}",
+                )
+
+
+def _with_call_ids(messages: list[Message]) -> list[Message]:
+    """Gives each call an id and each result its call's id, where they have none.
+
+    Some templates need them, and ShareGPT's and TRL's rows have none. Results are taken to be in
+    the order of their calls.
+    """
+    linked = []
+    unanswered: list[str] = []
+    count = 0
+    for message in messages:
+        if "tool_calls" in message:
+            calls = [
+                call if "id" in call else {**call, "id": f"call{number:05}"}
+                for number, call in enumerate(message["tool_calls"], count)
+            ]
+            count += len(calls)
+            unanswered = [call["id"] for call in calls]
+            message = {**message, "tool_calls": calls}
+        elif message["role"] == "tool" and unanswered:
+            message = {"tool_call_id": unanswered.pop(0), **message}
+        linked.append(message)
+    return linked
+
+
+def _with_arguments_as_text(message: Message) -> Message:
+    calls = []
+    for call in message.get("tool_calls", ()):
+        arguments = call["function"]["arguments"]
+        if not isinstance(arguments, str):
+            arguments = json.dumps(arguments, ensure_ascii=False)
+        calls.append({**call, "function": {**call["function"], "arguments": arguments}})
+    return {**message, "tool_calls": calls} if calls else message
 
 
 def _raw_text(messages: list[Message]) -> str:

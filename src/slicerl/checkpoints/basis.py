@@ -11,7 +11,11 @@ from slicerl.config import settings
 from slicerl.rundir.history import History
 from slicerl.rundir.records import Record
 
-EARLIER_DEFAULTS: settings.Flat = {"env.limit_reward": 0.0, "alarms.top_reward": 1.0}
+EARLIER_DEFAULTS: settings.Flat = {
+    "env.limit_reward": 0.0,
+    "alarms.top_reward": 1.0,
+    "env.prefill": True,
+}
 """The defaults up to release 0.1.0 that have changed since. A run from then keeps them."""
 
 

@@ -13,7 +13,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from types import CodeType, FunctionType
 
-from slicerl.envs.data.prompts import with_parts_joined
+from slicerl.envs.data.problems import hashed_content
 from slicerl.envs.mixture import lessons_of
 from slicerl.envs.protocol import Environment
 from slicerl.types import Problem
@@ -23,9 +23,7 @@ def problems_hash(problems: Iterable[Problem]) -> str:
     """Hashes the problems' prompts, answers and lessons."""
     data = hashlib.sha256()
     for problem in problems:
-        # Stored runs hold the hash of text parts with nothing between them.
-        content = [with_parts_joined(problem.messages, ""), problem.answer, problem.lesson]
-        data.update(json.dumps(content, default=reproducible_form).encode())
+        data.update(json.dumps(hashed_content(problem), default=reproducible_form).encode())
     return data.hexdigest()
 
 

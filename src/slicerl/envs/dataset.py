@@ -19,7 +19,13 @@ from slicerl.envs.graders.calls import Grader, GraderCall, GraderContext, needs_
 from slicerl.envs.graders.maths import math_answer
 from slicerl.envs.graders.spec import load_grader
 from slicerl.envs.protocol import Outcome, Policy, whole_reply
-from slicerl.envs.reward_funcs import RewardFunc, RewardFuncs, check_reward_funcs, columns_of
+from slicerl.envs.reward_funcs import (
+    RewardFunc,
+    RewardFuncs,
+    check_reward_funcs,
+    columns_of,
+    with_every_column,
+)
 from slicerl.envs.tools import Tool, reply_with_tools
 from slicerl.errors import InputError, raise_all
 from slicerl.types import Problem, Score, Split
@@ -149,12 +155,14 @@ class Dataset:
         if not problems and isinstance(source, str | os.PathLike):
             cause = f"env.{split}: {source} is empty: it has no rows."
             raise InputError(cause, "Name a file that has some.")
-        return problems
+        return with_every_column(problems) if self.reward_funcs else problems
 
     async def play(self, problem: Problem, policy: Policy) -> Score:
         """Samples one reply, after any tool calls, and grades it."""
         if self.tools:
             reply = await reply_with_tools(policy, problem.messages, self.tools)
+        elif problem.tools:  # They are only shown. The grader gets the reply that calls them.
+            reply = await policy.reply(problem.messages, problem.tools)
         else:
             reply = await policy.reply(problem.messages)
         if self.reward_funcs:

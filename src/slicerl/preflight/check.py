@@ -34,7 +34,14 @@ from slicerl.preflight import recipes
 from slicerl.preflight.episode import check_episodes
 from slicerl.preflight.grader import check_grader, check_passes
 from slicerl.preflight.pickling import check_travels
-from slicerl.preflight.problems import check_overlap, join_text_parts, read_problems, within_limit
+from slicerl.preflight.problems import (
+    check_overlap,
+    first_prompt,
+    join_text_parts,
+    read_problems,
+    whole_prompts,
+    within_limit,
+)
 from slicerl.preflight.settings import (
     check_cluster,
     check_job,
@@ -266,19 +273,23 @@ def _check_prompts(found: Findings, job: Job, chat: Chat) -> None:
     tools: dict[str, Tools] = {}
     for name, lesson in lessons.items():
         tools[name] = [tool_schema(tool) for tool in getattr(lesson.env, "tools", ())] or None
-    if job.is_supervised:
-        for split, problems in found.problems.items():
-            with found.collecting():
-                found.problems[split] = recipes.demonstrations(
+    usable: dict[Split, Sequence[Problem]] = {}
+    for split, problems in found.problems.items():
+        with found.collecting():
+            if job.is_supervised:
+                usable[split] = recipes.demonstrations(
                     problems, split, job, chat, tools, found.warnings
                 )
+            else:
+                usable[split] = whole_prompts(
+                    problems, split, job.config, chat, tools, found.warnings
+                )
+    found.problems |= usable
 
-    if training := found.problems.get("train"):
-        first = training[0]
+    if training := usable.get("train"):
         with found.collecting():
-            found.first_prompt_tokens = chat.encode(first.messages, tools.get(first.lesson))
-            found.first_prompt = chat.render(first.messages, tools.get(first.lesson))
-    for split, problems in found.problems.items():
+            found.first_prompt, found.first_prompt_tokens = first_prompt(training[0], chat, tools)
+    for split, problems in usable.items():
         if job.is_supervised and (split == "train" or not job.has_sampler):
             continue
         with found.collecting():

@@ -3,22 +3,25 @@
 import contextlib
 import json
 import logging
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import batched
+from typing import Any
 
 from slicerl.chat.conversation import Chat
 from slicerl.chat.template import Tools
 from slicerl.config import Config, SamplingConfig
-from slicerl.envs.data.problems import RowFormat
+from slicerl.envs.data.fields import Fields
+from slicerl.envs.data.problems import BadRows, RowFormat
 from slicerl.envs.data.prompts import with_parts_joined
 from slicerl.envs.data.sources import check_not_splits
 from slicerl.envs.dataset import Dataset, first_of_each
+from slicerl.envs.graders.notation import as_text
 from slicerl.envs.mixture import Mixture
 from slicerl.envs.protocol import Environment
 from slicerl.errors import InputError
-from slicerl.types import Problem, Split
+from slicerl.types import Demonstration, Problem, Split
 
 _TOKENS_A_TOKENIZER_MAY_ADD = 8
 
@@ -78,6 +81,75 @@ def join_text_parts(problems: Sequence[Problem], chat: Chat) -> Sequence[Problem
         is_same = messages is problem.messages
         joined.append(problem if is_same else replace(problem, messages=messages))
     return joined
+
+
+def usable[Made](
+    problems: Sequence[Problem],
+    make: Callable[[Problem], Made],
+    split: Split,
+    config: Config,
+    warnings: list[str],
+) -> list[Made]:
+    """Applies `make` to each problem. One for which it raises InputError is a bad row."""
+    bad = BadRows()
+    made = []
+    for problem in problems:
+        try:
+            made.append(make(problem))
+        except InputError as error:
+            where = problem.origin or f"Problem {problem.id}"
+            bad.add(where, InputError(f"{where}: {error.cause}", error.remedy))
+    if bad.count and (config.env.bad_rows == "refuse" or not made):
+        raise bad.refusal(split, good=len(made))
+    if bad.count:
+        warnings.append(bad.notice(split, good=len(made)))
+    return made
+
+
+def whole_prompts(
+    problems: Sequence[Problem],
+    split: Split,
+    config: Config,
+    chat: Chat,
+    tools: Mapping[str, Tools],
+    warnings: list[str],
+) -> list[Problem]:
+    """Returns the problems whose prompts reach the model whole, and do not give the reply away."""
+
+    def checked(problem: Problem) -> Problem:
+        runnable = tools.get(problem.lesson)
+        if runnable and problem.tools and _names(runnable) != _names(problem.tools):
+            raise InputError(
+                f"The row offers the tools {_names(problem.tools)}, and the dataset runs "
+                f"{_names(runnable)}.",
+                "Remove the column 'tools', or give the dataset the same tools.",
+            )
+        chat.template.check_whole(problem.messages, runnable or problem.tools)
+        if problem.messages[-1]["role"] == "assistant" and not is_meant_as_prefill(problem, config):
+            raise InputError(
+                "The prompt ends with a reply of the assistant, which the model would be shown.",
+                "Remove it. If the model is meant to continue it, set env.prefill to true.",
+            )
+        return problem
+
+    return usable(problems, checked, split, config, warnings)
+
+
+def is_meant_as_prefill(problem: Problem, config: Config) -> bool:
+    """Returns whether the user means a prompt's last reply to be continued.
+
+    Only a row is in doubt, since datasets often hold their worked solutions there.
+    """
+    return config.env.prefill or not problem.origin
+
+
+def first_prompt(problem: Problem, chat: Chat, tools: Mapping[str, Tools]) -> tuple[str, list[int]]:
+    """Returns the text and the ids that the model sees first. To fine-tune, that is a whole row."""
+    if isinstance(problem, Demonstration):
+        ids = problem.examples[0].tokens.tolist()
+        return chat.tokenizer.decode(ids), ids
+    offered = tools.get(problem.lesson) or problem.tools
+    return chat.render(problem.messages, offered), chat.encode(problem.messages, offered)
 
 
 def within_limit(
@@ -147,24 +219,49 @@ def _check_unique_ids(problems: Sequence[Problem], split: Split) -> None:
             raise InputError(cause, "Give each problem an id of its own.")
 
 
+def _names(tools: Sequence[Mapping[str, Any]]) -> list[str]:
+    return sorted(tool["function"]["name"] for tool in tools)
+
+
 def _leaked(train: Sequence[Problem], held_out: Sequence[Problem]) -> list[Problem]:
-    """Returns the held-out problems that have the prompt and the answer of a training problem."""
+    """Returns the held-out problems that have the prompt of a training problem."""
     if not held_out:
         return []
-    by_prompt = defaultdict(list)
-    for problem in held_out:
-        by_prompt[_prompt_key(problem)].append(problem)
-    leaked = {}
+    same_prompt: dict[str, list[Problem]] = {_prompt_key(problem): [] for problem in held_out}
     for problem in train:
-        for held in by_prompt.get(_prompt_key(problem), ()):
-            # A game may open every episode with the same words, and differ only in its answer.
-            if repr(held.answer) == repr(problem.answer):
-                leaked[held.id] = held
-    return list(leaked.values())
+        same_prompt.get(_prompt_key(problem), []).append(problem)
+    sizes = Counter(problem.lesson for problem in train)
+    leaked = []
+    for held in held_out:
+        twins = same_prompt[_prompt_key(held)]
+        # A game may open every episode with the same words, and differ only in its answer.
+        opens_all = len(twins) > 1 and len(twins) >= sizes[twins[0].lesson]
+        if opens_all or not held.origin:
+            twins = [twin for twin in twins if _answer_key(twin) == _answer_key(held)]
+        if twins:
+            leaked.append(held)
+    return leaked
 
 
 def _prompt_key(problem: Problem) -> str:
-    return json.dumps(problem.messages, default=str)
+    """Returns what a problem asks, without its spacing, its ids and any reply that it ends with."""
+    messages = problem.messages
+    if problem.origin and len(messages) > 1 and messages[-1]["role"] == "assistant":
+        messages = messages[:-1] if isinstance(problem.answer, Fields) else messages
+    said = [
+        [message.get("role"), str(message.get("content")).split(), _functions(message)]
+        for message in messages
+    ]
+    return json.dumps([said, problem.tools], default=str)
+
+
+def _functions(message: Mapping[str, Any]) -> list[object]:
+    return [call.get("function") for call in message.get("tool_calls") or ()]
+
+
+def _answer_key(problem: Problem) -> str:
+    answer = problem.answer
+    return as_text(answer) if isinstance(answer, str | int | float) else repr(answer)
 
 
 def _lengths_over_limit(
@@ -174,7 +271,7 @@ def _lengths_over_limit(
     # No token is shorter than a byte, so most prompts need not be tokenised.
     maybe_too_long = {}
     for problem in problems:
-        text = chat.render(problem.messages, tools.get(problem.lesson))
+        text = chat.render(problem.messages, tools.get(problem.lesson) or problem.tools)
         if len(text.encode(errors="replace")) + _TOKENS_A_TOKENIZER_MAY_ADD > limit:
             maybe_too_long[problem.id] = text
     if not maybe_too_long:

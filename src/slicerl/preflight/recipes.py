@@ -4,7 +4,6 @@ A recipe decides some defaults, and whether replies are sampled and graded. Fine
 problems into demonstrations, and distillation needs a teacher that shares the student's tokens.
 """
 
-import contextlib
 import dataclasses
 import json
 import math
@@ -12,13 +11,16 @@ import re
 from collections.abc import Mapping, Sequence
 
 from slicerl.chat.conversation import Chat
-from slicerl.chat.demonstration import DemonstrationEncoder, reply_positions
-from slicerl.chat.messages import is_continued, text_of, with_reply
+from slicerl.chat.demonstration import (
+    DemonstrationEncoder,
+    check_no_training_marks,
+    reply_positions,
+)
+from slicerl.chat.messages import is_continued, make_messages, text_of, with_reply
 from slicerl.chat.template import Tools
 from slicerl.checkpoints.origins import find_model
 from slicerl.config import Config, LearnerConfig, ModelConfig, TeacherConfig, settings
 from slicerl.envs.data.fields import Fields
-from slicerl.envs.data.problems import BadRows
 from slicerl.envs.data.prompts import holds_messages, to_messages
 from slicerl.envs.dataset import Dataset
 from slicerl.envs.graders.maths import is_maths
@@ -26,6 +28,7 @@ from slicerl.envs.graders.notation import as_text
 from slicerl.envs.mixture import Mixture, lessons_of
 from slicerl.envs.protocol import Environment
 from slicerl.errors import InputError, raise_all
+from slicerl.preflight.problems import is_meant_as_prefill, usable
 from slicerl.types import Demonstration, Message, Problem, Split
 from slicerl.weights.source import ModelSource
 from slicerl.worker.job import Job
@@ -235,37 +238,41 @@ def demonstrations(
 
     A row that is malformed or too long is refused or dropped, and never cut.
     """
-    demonstrator = DemonstrationEncoder(chat)
-    bad = BadRows()
-    found = []
-    for problem in problems:
-        where = problem.origin or f"Problem {problem.id}"
-        try:
-            found.append(_demonstration(problem, demonstrator, tools.get(problem.lesson)))
-        except InputError as error:
-            bad.add(where, InputError(f"{where}: {error.cause}", error.remedy))
-    if bad.count and (job.config.env.bad_rows == "refuse" or not found):
-        raise bad.refusal(split, good=len(found))
-    if bad.count:
-        warnings.append(bad.notice(split, good=len(found)))
+    encoder = DemonstrationEncoder(chat)
+
+    def demonstration(problem: Problem) -> Demonstration:
+        offered = problem.tools or tools.get(problem.lesson)
+        return _demonstration(problem, encoder, offered, job.config)
+
+    found = usable(problems, demonstration, split, job.config, warnings)
     return _within_limit(found, split, job, warnings)
 
 
 def _demonstration(
-    problem: Problem, demonstrator: DemonstrationEncoder, tools: Tools
+    problem: Problem, encoder: DemonstrationEncoder, tools: Tools, config: Config
 ) -> Demonstration:
     prompt = problem.messages
     if problem.answer is None or isinstance(problem.answer, Fields):
-        conversation = prompt
-        examples = demonstrator.encode_conversation(
-            conversation, _tools_of(problem.answer) or tools
-        )
-        prompt = conversation[: reply_positions(conversation)[-1]]
+        check_no_training_marks(problem.answer or (), "The row")
+        conversation = make_messages(prompt)
+        examples = encoder.encode_conversation(conversation, tools)
+        prompt = prompt[: reply_positions(conversation)[-1]]
+    elif is_continued(prompt):
+        if not is_meant_as_prefill(problem, config):
+            raise InputError(
+                "The prompt ends with a reply of the assistant, and env.answer_field gives "
+                "another, so it is not clear which to learn.",
+                "To learn the conversation's replies, set env.answer_field to null. If the answer "
+                "continues the last one, set env.prefill to true.",
+            )
+        reply, *others = _completion(problem.answer)
+        if others:
+            raise InputError("Several messages continue a prefill.", "Give the answer as text.")
+        examples = (encoder.encode_reply(prompt, reply, tools),)
+        conversation = with_reply(prompt, text_of(reply))
     else:
-        reply = _reply(problem.answer)
-        examples = (demonstrator.encode_reply(prompt, reply, tools),)
-        is_new_turn = not is_continued(prompt)
-        conversation = [*prompt, reply] if is_new_turn else with_reply(prompt, text_of(reply))
+        conversation = [*prompt, *_completion(problem.answer)]
+        examples = encoder.encode_conversation(conversation, tools, start=len(prompt))
     if any(example.trained[0] for example in examples):
         raise InputError("A reply has no prompt before it.", "Give it one.")
     given = {field.name: getattr(problem, field.name) for field in dataclasses.fields(Problem)}
@@ -273,33 +280,20 @@ def _demonstration(
     return Demonstration(**given, conversation=conversation, examples=examples)
 
 
-def _reply(answer: object) -> Message:
-    """Returns a row's answer as the assistant's message."""
+def _completion(answer: object) -> list[Message]:
+    """Returns a row's answer as messages, of which the first is the assistant's."""
     if not holds_messages(answer):
         if isinstance(answer, Mapping | list | tuple):
             cause = f"The reply to learn is {answer!r:.60}."
-            raise InputError(cause, "Give it as text, or as one message of the assistant.")
-        return {"role": "assistant", "content": as_text(answer)}
+            raise InputError(cause, "Give it as text, or as messages of the assistant.")
+        return [{"role": "assistant", "content": as_text(answer)}]
     messages = to_messages([answer] if isinstance(answer, Mapping) else answer, "the answer")
-    if [message["role"] for message in messages] != ["assistant"]:
+    if messages[0]["role"] != "assistant":
         raise InputError(
-            "The answer is not one message of the assistant.",
+            "The answer does not start with a message of the assistant.",
             "Put the whole conversation in env.prompt_field, and set env.answer_field to null.",
         )
-    return messages[0]
-
-
-def _tools_of(row: Fields | None) -> Tools:
-    """Returns the schemas in a row's field `tools`, which may have been saved as JSON text."""
-    tools = row.get("tools") if row else None
-    if not tools:
-        return None
-    if isinstance(tools, str):
-        with contextlib.suppress(ValueError, RecursionError):
-            tools = json.loads(tools)
-    if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
-        raise InputError(f"The field 'tools' is {tools!r:.60}.", "Give a list of JSON schemas.")
-    return tools
+    return messages
 
 
 def _within_limit(

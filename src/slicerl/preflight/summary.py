@@ -1,8 +1,10 @@
 """Presents the findings of `slicerl check` as text or as JSON."""
 
 from slicerl.config import Config
-from slicerl.monitor.text import plural
+from slicerl.monitor.text import NO_PASS_RATE, plural
 from slicerl.preflight.check import Findings
+from slicerl.preflight.grader import has_pass_rate
+from slicerl.redaction import without_secrets
 from slicerl.rundir.records import Record
 from slicerl.worker.job import Job
 
@@ -14,16 +16,19 @@ def describe(found: Findings) -> str:
         return ""
     size = f"{job.architecture.parameters:,} parameters"
     stops = ", ".join(map(str, job.stop_ids))
-    lines = [f"Model {job.config.model.name}: {size}, stop ids {stops}."]
+    lines = [f"Model {without_secrets(job.config.model.name)}: {size}, stop ids {stops}."]
     if training := found.problems.get("train"):
         lines.append(_describe_batch(job, len(training), len(found.problems.get("eval", ()))))
         if job.teacher:
             lines.append(_describe_teacher(job, job.teacher))
         if not job.is_supervised:
             lines += _describe_staleness(job.config)
+            if job.is_graded and found.env is not None and not has_pass_rate(job.config, found.env):
+                lines.append(NO_PASS_RATE)
     if found.first_prompt is not None:
         length = len(found.first_prompt_tokens or ())
-        lines.append(f"The first prompt, as the model sees it ({length} tokens):")
+        what = "row" if job.is_supervised else "prompt"
+        lines.append(f"The first {what}, as the model sees it ({length} tokens):")
         lines += [f"  | {line}" for line in found.first_prompt.split("\n")]
     return "\n".join(lines)
 
@@ -54,7 +59,7 @@ def _describe_batch(job: Job, training: int, held_out: int) -> str:
 def _describe_teacher(job: Job, teacher: Job) -> str:
     rewards = "Rewards are only logged" if job.is_graded else "Replies are not graded"
     size = f"{teacher.architecture.parameters:,} parameters"
-    return f"The teacher is {teacher.config.model.name}, with {size}. {rewards}."
+    return f"The teacher is {without_secrets(teacher.config.model.name)}, with {size}. {rewards}."
 
 
 def _describe_staleness(config: Config) -> list[str]:

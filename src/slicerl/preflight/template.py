@@ -40,7 +40,6 @@ _USE_OWN_TEMPLATE = (
 _WRITE_PLAIN = (
     "Write plain text or a list of messages: the chat template adds the model's own markers."
 )
-_MAX_RENDER_ERRORS = 3
 # Text that no tokenizer has a reason to change, and how much of it is tried.
 _PLAIN_TEXT = re.compile(r"[A-Za-z0-9]+(?: [A-Za-z0-9]+)*")
 _ROUND_TRIP_PROMPTS = 8
@@ -164,21 +163,25 @@ def _check_end_of_turn(chat: Chat, foreign: list[str]) -> _Finding | None:
 
 
 def _check_role_orders(chat: Chat, conversations: Sequence[list[Message]]) -> Iterator[_Finding]:
-    """Checks that one conversation with each order of roles can be rendered."""
+    """Tries one conversation with each order of roles.
+
+    An error means that the template renders nothing. Any other fault makes a bad row.
+    """
     examples = {}
     for messages in conversations or [[_QUESTION]]:
         roles = tuple(str(message.get("role")) for message in messages)
         examples[roles] = messages
 
-    errors: dict[str, InputError] = {}
+    errors = []
     folds = False
     for messages in examples.values():
         try:
             chat.render(messages)
             folds = folds or chat.template.folds_system_message(messages)
         except InputError as error:
-            errors[error.cause] = error
-    yield from list(errors.values())[:_MAX_RENDER_ERRORS]
+            errors.append(error)
+    if len(errors) == len(examples) and not _try_render(chat.template, [_QUESTION]):
+        yield errors[0]
     if folds:
         yield (
             "The chat template drops or refuses the system prompt, so it is folded into the "

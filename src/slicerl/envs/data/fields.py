@@ -7,11 +7,16 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from slicerl.chat.messages import JoinedParts
 from slicerl.errors import InputError
 
 PROMPT_FIELD = "env.prompt_field"
 PROMPT_TEMPLATE = "env.prompt_template"
 ANSWER_FIELD = "env.answer_field"
+
+SYSTEM_COLUMNS = ("system", "system_prompt")
+CHAT_COLUMNS = (*SYSTEM_COLUMNS, "tools", "chat_template_kwargs", "enable_thinking")
+"""The columns that belong to a row's conversation, unless a setting names them."""
 
 type RequiredFields = Mapping[str, str]
 """The fields that every row needs, each mapped to the setting that names it."""
@@ -41,6 +46,33 @@ class Fields(dict[str, object]):
             return self[name]
         except KeyError:
             return default
+
+
+class Cleaned(dict[str, Any]):
+    """An object that was changed while it was read, and that remembers how it was written.
+
+    Ids and the hash of a run's data are made from values as they were written. Stored runs hold
+    those, so they must not depend on how well a release cleans its rows.
+    """
+
+    written: object
+
+    @classmethod
+    def of(cls, fields: Mapping[str, Any], written: object) -> "Cleaned":
+        cleaned = cls(fields)
+        cleaned.written = written
+        return cleaned
+
+
+def as_written(value: Any) -> Any:
+    """Returns a value as it is hashed: not cleaned, and with nothing between parts of a text."""
+    if isinstance(value, str):
+        return "".join(value.parts) if isinstance(value, JoinedParts) else value
+    if isinstance(value, Cleaned):
+        return value.written
+    if isinstance(value, dict):
+        return {key: as_written(item) for key, item in value.items()}
+    return list(map(as_written, value)) if isinstance(value, list) else value
 
 
 def lookup(row: Mapping[str, object], name: str, where: str) -> object:

@@ -17,8 +17,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from slicerl.envs.data.arrow import rows_of_batches
 from slicerl.envs.data.fields import (
     ANSWER_FIELD,
+    CHAT_COLUMNS,
     RequiredFields,
     Row,
     missing_field,
@@ -178,8 +180,7 @@ def _as_input_error(name: str, kind: str) -> Iterator[None]:
 
 
 def _rows_of_batches(batches: Iterable[Any], name: str) -> Iterator[Row]:
-    rows = itertools.chain.from_iterable(batch.to_pylist() for batch in batches)
-    for number, row in enumerate(rows, 1):
+    for number, row in enumerate(rows_of_batches(batches), 1):
         yield Row(f"{name}, row {number}", row)
 
 
@@ -192,6 +193,8 @@ def _columns_to_read(names: list[str], required: RequiredFields) -> list[str] | 
     needed = required_columns(required)
     columns = [column for column in names if normalize_name(column) in needed]
     enough = ANSWER_FIELD in required.values() and len(columns) == len(needed)
+    optional = set(map(normalize_name, CHAT_COLUMNS)) - needed
+    columns += [column for column in names if normalize_name(column) in optional]
     return columns if enough else None
 
 

@@ -11,17 +11,23 @@ import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any
 
+from slicerl.chat.messages import TEMPLATE_ARGS, ConversationError, from_json, make_tools
 from slicerl.envs.data.fields import (
     ANSWER_FIELD,
+    CHAT_COLUMNS,
     PROMPT_FIELD,
     PROMPT_TEMPLATE,
+    SYSTEM_COLUMNS,
     Fields,
     RequiredFields,
     Row,
+    as_written,
     lookup,
     missing_field,
     normalize_name,
+    required_columns,
 )
 from slicerl.envs.data.formats import MAX_ROW_CHARACTERS, MAX_ROW_LEVELS, too_deep
 from slicerl.envs.data.prompts import (
@@ -30,7 +36,6 @@ from slicerl.envs.data.prompts import (
     holds_messages,
     named_fields,
     to_messages,
-    with_parts_joined,
 )
 from slicerl.envs.graders.maths import is_maths
 from slicerl.envs.graders.notation import as_text
@@ -74,6 +79,20 @@ class RowFormat:
     @cached_property
     def system_messages(self) -> list[Message]:
         return [{"role": "system", "content": self.system_prompt}] if self.system_prompt else []
+
+    @cached_property
+    def _chat_columns(self) -> dict[str, str]:
+        named = required_columns(self.required)
+        columns = {normalize_name(name): name for name in CHAT_COLUMNS}
+        return {key: name for key, name in columns.items() if key not in named}
+
+    def chat_columns(self, fields: Mapping[str, object]) -> dict[str, Any]:
+        """Returns those of a row's `CHAT_COLUMNS` that are filled, and that no setting names."""
+        return {
+            name: value
+            for key, value in fields.items()
+            if (name := self._chat_columns.get(normalize_name(key))) and not _is_blank(value)
+        }
 
     @property
     def fields_in_system_prompt(self) -> list[str]:
@@ -201,13 +220,68 @@ def _make_problem(row: Row, row_format: RowFormat) -> Problem | None:
         return None
     messages = row_format.messages(fields, row.where)
     answer = row_format.answer(fields, row.where)
+    whole = row_format.system_messages + messages
+    tools = None
+    added: list[object] = []
+    if columns := row_format.chat_columns(fields):
+        try:
+            tools = make_tools(columns.get("tools"))
+            with_columns = _with_template_args(_with_system(whole, columns), columns)
+        except ConversationError as error:
+            remedy = f"{error.remedy} If the column means something else, rename it."
+            raise InputError(f"{row.where}: {error.cause}", remedy) from None
+        if (tools or with_columns != whole) and not isinstance(answer, Fields):
+            added = [_canonical(columns)]
+        whole = with_columns
     return Problem(
-        _problem_id(messages, answer, row.where),
-        row_format.system_messages + messages,
+        _problem_id(messages, answer, added, row.where),
+        whole,
         answer,
         origin=row.where,
         row=Fields(fields) if row_format.keeps_rows else None,
+        tools=tools,
     )
+
+
+def hashed_content(problem: Problem) -> list[object]:
+    """Returns what the hash of a run's data takes from a problem. Stored runs hold that hash."""
+    content = [as_written(problem.messages), as_written(problem.answer), problem.lesson]
+    has_other_tools = problem.tools and not isinstance(problem.answer, Fields)
+    return [*content, problem.tools] if has_other_tools else content
+
+
+def _with_system(messages: list[Message], columns: Mapping[str, Any]) -> list[Message]:
+    """Returns the messages after the system prompt that a column gives."""
+    for name in filter(columns.__contains__, SYSTEM_COLUMNS):
+        text = columns[name]
+        if not isinstance(text, str):
+            raise ConversationError(f"the column {name!r} is {text!r:.60}.", "Give it text.")
+        if messages[0]["role"] != "system":
+            messages = [{"role": "system", "content": text}, *messages]
+        elif messages[0]["content"].strip() != text.strip():
+            raise ConversationError(
+                f"the column {name!r} gives a system prompt, and the row's messages or "
+                "env.system_prompt give another.",
+                "Remove one of them.",
+            )
+    return messages
+
+
+def _with_template_args(messages: list[Message], columns: Mapping[str, Any]) -> list[Message]:
+    """Returns the messages with the row's variables for the chat template in the first."""
+    variables = from_json(columns.get(TEMPLATE_ARGS, {}))
+    if not isinstance(variables, Mapping):
+        cause = f"the column {TEMPLATE_ARGS!r} is {variables!r:.60}."
+        raise ConversationError(cause, 'Give an object such as {"enable_thinking": false}.')
+    if (thinks := columns.get("enable_thinking")) is not None:  # As verl's rows have it.
+        thinks = from_json(str(thinks).lower())
+        if thinks not in (True, False):
+            cause = f"the column 'enable_thinking' is {thinks!r:.60}."
+            raise ConversationError(cause, "Give true or false.")
+        variables = {"enable_thinking": bool(thinks), **variables}
+    if not variables:
+        return messages
+    return [{**messages[0], TEMPLATE_ARGS: dict(variables)}, *messages[1:]]
 
 
 def _warn_of_fields_in_system_prompt(row_format: RowFormat, row: Row) -> None:
@@ -279,13 +353,13 @@ def _is_blank(value: object) -> bool:
     return value is None or (isinstance(value, float) and math.isnan(value))
 
 
-def _problem_id(messages: list[Message], answer: object, where: str) -> str:
-    """Returns a hash of the prompt and the answer, and refuses a row that is too long."""
+def _problem_id(messages: list[Message], answer: object, added: list[object], where: str) -> str:
+    """Returns a hash of the prompt, the answer and what columns add, and refuses too long a row."""
+    written = as_written(answer)
     if isinstance(answer, Fields):
-        filled = [key for key in answer if not _is_blank(answer[key])]
-        answer = {normalize_name(key): _canonical(answer[key]) for key in filled}
-    # Parts are joined with nothing, so that the id does not depend on the chat template.
-    text = _to_json([with_parts_joined(messages, ""), _canonical(answer)])
+        filled = [key for key in written if not _is_blank(written[key])]
+        written = {normalize_name(key): _canonical(written[key]) for key in filled}
+    text = _to_json([as_written(messages), _canonical(written), *added])
     if len(text) > MAX_ROW_CHARACTERS:
         raise InputError(
             f"{where}: the row is longer than the limit of {MAX_ROW_CHARACTERS:,} characters.",

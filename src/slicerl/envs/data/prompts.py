@@ -2,13 +2,17 @@
 
 import ast
 import contextlib
+import copy
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
+from slicerl.chat.messages import ConversationError, JoinedParts, make_messages, text_of
+from slicerl.envs.data.fields import Cleaned, as_written
 from slicerl.errors import InputError
 from slicerl.types import Message
 
@@ -18,12 +22,13 @@ _TEMPLATE_TOKEN = re.compile(r"\{\{|\{(?P<field>[^\W\d][\w .-]*)\}|[{}]|[^{}]+")
 _STARTS_AS_LIST = re.compile(r"""\s*(?:(?:array\()?\[|\()\s*\{\s*["']""")
 _ONE_MESSAGE = re.compile(r"""\s*\{\s*["'](?:role|content)["']\s*:.*\}\s*""", re.DOTALL)
 _END_OF_LIST = re.compile(r"\}[\])]")
-_MESSAGE_KEY = re.compile(r"""["'](role|content|from|value)["']\s*:""")
+_MESSAGE_KEY = re.compile(r"""["'](role|content|tool_calls|from|value)["']\s*:""")
 # NumPy prints "array(...)", a dtype and no commas. `text` matches strings, which stay as they are.
 _NUMPY_SYNTAX = re.compile(
     r"""(?P<text>"(?:[^"\\]|\\.)*+"?|'(?:[^'\\]|\\.)*+'?)"""
     r"|(?P<gap>(?<=\})\s+(?=\{))|\barray(?=\()|,\s*dtype=object"
 )
+_MESSAGE_KEYS = ({"role", "content"}, {"role", "tool_calls"}, {"from", "value"})
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
 _PROMPT_REMEDY = 'Give text, or a list such as [{"role": "user", "content": "..."}].'
 
@@ -45,7 +50,14 @@ def to_messages(prompt: object, where: str) -> list[Message]:
     prompt = _as_list(prompt)
     if not isinstance(prompt, list | tuple) or not prompt:
         raise InputError(f"{where}: the prompt is {prompt!r:.80}.", _PROMPT_REMEDY)
-    return [_to_message(entry, where) for entry in prompt]
+    entries = [_with_lists(entry) for entry in prompt]
+    try:
+        messages = make_messages(entries)
+        for message in messages:
+            _check_arguments(message)
+    except ConversationError as error:
+        raise InputError(f"{where}: {error.cause}", error.remedy) from None
+    return list(map(_remembering, messages, entries))
 
 
 def holds_messages(value: object) -> bool:
@@ -61,7 +73,7 @@ def holds_messages(value: object) -> bool:
         value = _as_list(value)
         first = value[0] if isinstance(value, list | tuple) and value else value
         keys = set(first) if isinstance(first, Mapping) else set()
-    return keys >= {"role", "content"} or keys >= {"from", "value"}
+    return any(keys >= pair for pair in _MESSAGE_KEYS)
 
 
 @dataclass(frozen=True)
@@ -115,22 +127,6 @@ def named_fields(text: str) -> list[str]:
     return [token["field"] for token in _TEMPLATE_TOKEN.finditer(text) if token["field"]]
 
 
-class JoinedParts(str):
-    """A message's text that was given as a list of parts.
-
-    It remembers the parts, so that they can be joined again once the chat template's separator is
-    known.
-    """
-
-    parts: tuple[str, ...]
-
-    @classmethod
-    def of(cls, parts: Sequence[str], separator: str = "\n") -> "JoinedParts":
-        joined = cls(separator.join(parts))
-        joined.parts = tuple(parts)
-        return joined
-
-
 def with_parts_joined(messages: list[Message], separator: str) -> list[Message]:
     """Returns the messages with their text parts joined by `separator`.
 
@@ -141,7 +137,8 @@ def with_parts_joined(messages: list[Message], separator: str) -> list[Message]:
     joined = []
     for message in messages:
         if isinstance(content := message.get("content"), JoinedParts):
-            message = {**message, "content": JoinedParts.of(content.parts, separator)}
+            message = copy.copy(message)
+            message["content"] = JoinedParts.of(content.parts, separator)
         joined.append(message)
     return joined
 
@@ -165,35 +162,29 @@ def _parse_saved_messages(text: str, where: str) -> object:
         ) from None
 
 
-def _to_message(entry: object, where: str) -> Message:
-    message = _with_role_and_content(entry) if isinstance(entry, Mapping) else {}
-    role = message.get("role")
-    content = _join_text_parts(_as_list(message.get("content")))
-    if not isinstance(role, str) or not isinstance(content, str):
-        cause = f"{where}: {entry!r:.80} is not a message with a role and text as its content."
-        raise InputError(cause, _PROMPT_REMEDY)
-    return {**message, "role": role.strip().lower(), "content": content}
+def _with_lists(entry: object) -> object:
+    if not isinstance(entry, Mapping) or not isinstance(entry.get("content"), np.ndarray):
+        return entry
+    return {**entry, "content": entry["content"].tolist()}
 
 
-def _with_role_and_content(entry: Mapping[str, object]) -> Message:
-    """Returns a message without its null fields, and converts one of ShareGPT's shape."""
-    # Parquet gives every message every key that any has, as null.
-    message = {key: value for key, value in entry.items() if value is not None}
-    if "from" in message and "value" in message:
-        role = _SHAREGPT_ROLES.get(str(message["from"]), message["from"])
-        return {"role": role, "content": message["value"]}
-    if "tool_calls" in message:
-        message.setdefault("content", "")
-    return message
+def _check_arguments(message: Message) -> None:
+    """Refuses a call whose arguments are no object, which a model must not be taught."""
+    for call in message.get("tool_calls", ()):
+        name, arguments = call["function"]["name"], call["function"]["arguments"]
+        if isinstance(arguments, str):
+            cause = f"The arguments of a call of {name} are no JSON object: {arguments!r:.60}."
+            raise ConversationError(cause, 'Give them as in {"city": "Brest"}.')
 
 
-def _join_text_parts(content: object) -> object:
-    """Returns a list of text parts as one string, and any other content unchanged."""
-    if not isinstance(content, list):
-        return content
-    texts = []
-    for part in content:
-        if not isinstance(part, Mapping) or not isinstance(part.get("text"), str):
-            return content
-        texts.append(part["text"])
-    return JoinedParts.of(texts) if len(texts) > 1 else "".join(texts)
+def _remembering(message: Message, entry: Any) -> Message:
+    """Returns a message that remembers the form in which stored runs have hashed its `entry`."""
+    written = {key: value for key, value in as_written(entry).items() if value is not None}
+    if "from" in written and "role" not in written:
+        role = _SHAREGPT_ROLES.get(written["from"], written["from"])
+        written = {"role": role, "content": written.get("value")}
+    written["role"] = written["role"].strip().lower()
+    if not isinstance(written.get("content"), str):
+        written["content"] = text_of(message, "")
+    is_same = list(written.items()) == list(message.items()) and "tool_calls" not in message
+    return message if is_same else Cleaned.of(message, written)

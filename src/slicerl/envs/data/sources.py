@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import cloudpickle
-import numpy as np
 
 from slicerl import storage
+from slicerl.envs.data.arrow import from_pandas, rows_of_batches, without_padding
 from slicerl.envs.data.fields import Row
 from slicerl.envs.data.formats import check_file_size, parse_rows
 from slicerl.envs.data.problems import RowFormat
@@ -75,9 +75,6 @@ class _PickledTable:
     """A table that stays pickled until its rows are read."""
 
     pickled: bytes
-
-    def __iter__(self) -> Iterator[object]:
-        return iter(pickle.loads(self.pickled))
 
 
 def _rows_of_files(source: str, split: Split, row_format: RowFormat) -> Iterator[Row]:
@@ -154,30 +151,20 @@ def _rows_in_memory(source: Any, split: Split) -> Iterable[object]:
     if isinstance(source, Mapping):
         return _rows_of_columns(source, split)
     if hasattr(source, "itertuples"):  # pandas
-        return map(_arrays_as_lists, source.to_dict("records"))
+        return map(from_pandas, source.to_dict("records"))
+    if isinstance(source, _PickledTable):
+        source = pickle.loads(source.pickled)
     if hasattr(source, "to_dicts"):  # Polars
-        return source.to_dicts()
+        source = source.to_arrow()
     if hasattr(source, "to_pylist"):  # Arrow
-        return source.to_pylist()
+        return rows_of_batches([source])
+    if schema := getattr(getattr(source, "features", None), "arrow_schema", None):  # datasets
+        return without_padding(source, schema, parses_json=False)
     if isinstance(source, Iterator):
         raise InputError(f"The {split} rows can be read only once.", "Give them as a list.")
     if not isinstance(source, Iterable) and not hasattr(source, "__getitem__"):
         raise InputError(f"The {split} rows are a {type(source).__name__}.", _FORMS)
     return source
-
-
-def _arrays_as_lists(value: object) -> object:
-    """Turns NumPy arrays into lists, at any depth.
-
-    pandas holds a Parquet file's lists as arrays, which a grader would compare as text.
-    """
-    if isinstance(value, np.ndarray):
-        value = value.tolist()
-    if isinstance(value, list):
-        return list(map(_arrays_as_lists, value))
-    if isinstance(value, dict):
-        return {key: _arrays_as_lists(item) for key, item in value.items()}
-    return value
 
 
 def _rows_of_columns(columns: Mapping[str, Sequence[object]], split: Split) -> Iterable[object]:
