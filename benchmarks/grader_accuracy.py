@@ -13,10 +13,8 @@ from dataclasses import dataclass
 
 import math_verify
 
-from slicerl.chat.messages import after_thinking
 from slicerl.envs.dataset import Dataset
 from slicerl.envs.graders import math_answer
-from slicerl.envs.graders.maths import final_answer, marked_answer
 from slicerl.envs.graders.notation import as_text
 from tests.envs.math_cases import RIGHT, WRONG
 
@@ -60,15 +58,6 @@ def math_verify_alone(reply: str, gold: object) -> float:
     return float(math_verify.verify(expected, math_verify.parse(reply)))
 
 
-def our_search_then_math_verify(reply: str, gold: object) -> float:
-    """Shows what our units, numbers and tolerance add to our search for the answer."""
-    expected = marked_answer(as_text(gold)) or as_text(gold)
-    parsed = math_verify.parse(rf"\boxed{{{expected}}}")
-    numeric = bool(parsed) and getattr(parsed[0], "is_Number", False)
-    given = final_answer(after_thinking(reply), numeric)
-    return math_verify_alone(rf"\boxed{{{given}}}", expected) if given else 0.0
-
-
 def report(grader: Grader, cases: list[Case]) -> bool:
     """Prints how many of each kind it gets right, and returns whether that is all."""
     totals = Counter(case.kind for case in cases)
@@ -93,7 +82,6 @@ def main() -> int:
 
     is_perfect = report(math_answer, [*gsm8k_cases(solutions), *hard_cases()])
     cases = [*gsm8k_cases(solutions[:: args.every]), *hard_cases()]
-    report(our_search_then_math_verify, cases)
     report(math_verify_alone, cases)
     return 0 if is_perfect else 1
 

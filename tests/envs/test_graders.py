@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from slicerl.envs.graders import exact_match, math_answer, regex, weighted_sum
+from slicerl.envs.graders.maths import is_gradable, is_maths
 from slicerl.errors import InputError
 from slicerl.types import Score
 from tests.envs.math_cases import RIGHT, WRONG
@@ -25,9 +26,31 @@ def test_a_gold_answer_is_accepted_as_it_is_written():
     assert [gold for gold in golds if math_answer(gold, gold) != 1] == []
 
 
-@pytest.mark.parametrize("gold", ["Paris", "", None, float("nan"), {"answer": 3}, [1, 2]])
-def test_a_gold_answer_that_is_not_maths_cannot_be_graded(gold):
+@pytest.mark.parametrize("gold", ["?", "", None, float("nan"), {"answer": 3}, [1, 2]])
+def test_a_gold_answer_that_is_not_one_answer_cannot_be_graded(gold):
     assert math_answer("3", gold) is None
+
+
+@pytest.mark.parametrize(
+    "gold",
+    [
+        "$" + " + ".join(f"x^{{{power}}}" for power in range(99)) + "$",
+        "It holds for 2 primes, but not for 3 or more.\n" * 20,
+        "The answer is that it never ends. " * 20,
+        "48 + 24 = 72\n#### 72",
+        r"Halve it, to get $\boxed{\pi/2}$.",
+    ],
+    ids=lambda gold: gold[:20],
+)
+def test_a_boxed_copy_of_any_gold_answer_is_right(gold):
+    assert math_answer(rf"So $\boxed{{ {gold.strip('$')} }}$.", gold) == 1
+    assert math_answer(rf"So $\boxed{{{gold[:4]}}}$.", gold) == 0
+
+
+def test_plain_words_can_be_graded_but_are_not_maths():
+    golds = ["diverges", True, r"\text{diverges}", "so it is 5 million", "No", [1, 2]]
+    assert list(map(is_gradable, golds)) == [True, True, True, True, True, False]
+    assert list(map(is_maths, golds)) == [False, False, True, True, True, False]
 
 
 def test_formulas_are_compared_off_the_main_thread():
@@ -56,6 +79,7 @@ def test_formulas_are_compared_off_the_main_thread():
             "<answer>" * 3_000,
             r"\boxed{" * 3_000,
             "answer: " * 3_000,
+            "answer is 1 or " * 3_000,
             "5" + r"\text{m}" * 60,
             "5" + " cats" * 95,
         ),
@@ -127,7 +151,7 @@ def test_a_weighted_sum_reports_its_parts_and_fails_with_any():
     grade = weighted_sum(right=(0.75, math_answer), boxed=(0.25, regex("boxed")))
     assert grade("3", 3) == Score(0.75, {"right": 1, "boxed": 0})
     assert grade(r"\boxed{4}", 3) == Score(0.25, {"right": 0, "boxed": 1})
-    assert grade("3", "Paris") == Score(None, {"boxed": 0})
+    assert grade("3", [1, 2]) == Score(None, {"boxed": 0})
     with pytest.raises(InputError, match="part right"):
         weighted_sum(right=math_answer)
 

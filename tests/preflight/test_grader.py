@@ -40,8 +40,8 @@ def test_the_check_passes_sound_graders(grader):
         ("math_answer", {"answer_field": None}, "does not accept the gold answer"),
         (
             weighted_sum(a=(1, math_answer)),
-            {"rows": [*ROWS, {"question": "a", "answer": "Paris"}]},
-            "'Paris'",
+            {"rows": [*ROWS, {"question": "a", "answer": "?"}]},
+            "'?'",
         ),
     ],
 )

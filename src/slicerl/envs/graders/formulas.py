@@ -94,10 +94,8 @@ def _repeat_different_values(given: str, gold: str) -> bool:
 
 def _are_decimals(*formulas: _Formula) -> bool:
     """Returns whether all are real numbers, and at least one is a decimal that may be rounded."""
-    for formula in formulas:
-        if not (isinstance(formula, sympy.Expr) and formula.is_number and formula.is_real):
-            return False
-    return any(formula.has(sympy.Float) for formula in formulas)
+    are_real = all(isinstance(f, sympy.Expr) and f.is_number and f.is_real for f in formulas)
+    return are_real and any(formula.has(sympy.Float) for formula in formulas)
 
 
 def _values(formula: _Formula) -> list[Fraction]:
@@ -107,10 +105,7 @@ def _values(formula: _Formula) -> list[Fraction]:
     if isinstance(formula, sympy.Interval):
         return _values(formula.start) + _values(formula.end)
     if isinstance(formula, sympy.MatrixBase | sympy.Tuple | sympy.FiniteSet):
-        values = []
-        for entry in formula:
-            values += _values(entry)
-        return values
+        return [value for entry in formula for value in _values(entry)]
     if not isinstance(formula, sympy.Expr) or formula.has(sympy.UnevaluatedExpr):  # A percentage.
         return []
     as_written = {number: sympy.Rational(str(number)) for number in formula.atoms(sympy.Float)}
@@ -144,8 +139,6 @@ def _too_large(expression: _Formula) -> bool:
 
     Inner parts are estimated first, so 9^{9^9} is found without being evaluated.
     """
-    if isinstance(expression, sympy.MatrixBase):
-        return any(map(_too_large, expression))
     return any(map(_grows_too_fast, sympy.postorder_traversal(expression)))
 
 

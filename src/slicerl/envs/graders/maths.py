@@ -7,19 +7,22 @@ or that is one of several candidates.
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from itertools import pairwise
 
 from slicerl.chat.messages import after_thinking
 from slicerl.envs.graders.notation import (
+    IN_TEXT,
+    QUALIFIER,
     FinalAnswer,
     Number,
     are_different_units,
     as_prose,
     as_text,
+    ends_with,
     find_numbers,
     has_words,
     in_plain_latex,
     is_attached_unit,
-    is_qualified,
     read_answer,
     same_number,
 )
@@ -49,7 +52,7 @@ _LATER_ANSWER = re.compile(r"\banswer(?: is|\**:)|\b(?:that|this) is wrong", re.
 
 # Marks: \boxed{5}, #### 5 and <answer>5</answer>.
 _BOX = re.compile(r"\\(?:boxed|fbox)\s*(?:\{|(?<=\s)([^\s${]+))")
-_BRACE = re.compile(r"\\.|[{}]")
+_BOX_OR_BRACE = re.compile(rf"{_BOX.pattern}|\\.|[{{}}]")
 _HASHES = re.compile(r"(?<!#)####(?!#)\s*(\S[^\n]*?)(?=####|\n|$)")
 _TAG = re.compile(r"<answer>((?:(?!</?answer>).)*+)(</answer>)?", re.DOTALL | re.IGNORECASE)
 # The words before an empty mark that is only mentioned, as in "I will put it in \boxed{}".
@@ -62,8 +65,8 @@ _RETRACTION = re.compile(
     re.IGNORECASE,
 )
 _CORRECTION = re.compile(
-    r"\b(?:actually|wait|no|correction|sorry|oops|mistake)\b.{0,80}?"
-    r"\banswer (?:is|should be):? *+(.+)",
+    r"\b(?:actually|wait|no|correction|sorry|oops|mistake)\b"
+    r"(?:.{0,80}?\banswer|\W{1,3}it)(?: is|'s| should be):? *+(.+)",
     re.IGNORECASE,
 )
 
@@ -75,6 +78,20 @@ _MATH_SPAN = re.compile(
 _LEAD_IN = re.compile(
     r"\b(?:answers?|option|choice)(?: is\b| are\b|\**:):?(?:\*\*(?=\s))?\s*+", re.IGNORECASE
 )
+# The words that state a number as the answer. A bare "Answer:" may also begin the working.
+_STATEMENT = re.compile(
+    r"(?<!if the )\b(?:(?:answer|final result)(?: is| =| (?:must|should|would) be)|final answer"
+    r"|answer(?=\**:[\s*]*+\S{0,20}\d\S{0,20}?(?: \w+)?\**(?:[.,;]\s|\n| \()))"
+    r"[*:]*+(?!\s*\n1\. )[\s*]*+(?=(?:about |approximately |exactly |\w ?=)?[^\w\n]{0,6}[\d\\])",
+    re.IGNORECASE,
+)
+# The text between a stated number and the next ends the statement, unless it only links the two.
+_ASIDE = re.compile(r"[.!;][\s*]|\n| \(|(?<![\\a-z])[a-z]{2}", re.IGNORECASE)
+_LINK = re.compile(
+    r"(?: \w+)?(?:(?:\W*+(?:or|maybe|perhaps|possibly))+\W*"
+    r"|[ $)]*(?:[-+*/=\u00d7÷]|and|times|plus|minus|by|to)[ $(]*)",
+    re.IGNORECASE,
+)
 # What may stand between two candidate answers, as in "4, or maybe 5".
 _GLUE = r"[\s,;$*?.()]|\\[()\[\]]|\\q?quad|\\text\{|\}|\b(?:and|or|maybe|perhaps|possibly)\b"
 _BETWEEN_CANDIDATES = re.compile(rf"(?:{_GLUE})*", re.IGNORECASE)
@@ -82,24 +99,18 @@ _JOINING_WORD = re.compile(r"\b(?:and|or|maybe|perhaps|possibly)\b", re.IGNORECA
 # The words before a number or a mark that deny it, as in "is not 5" and "less than 5".
 _DENIED_BEFORE = re.compile(
     r"(?:(?:\bnot|n't|\bnever)(?: be| equal(?: to)?)?|\b(?:less|greater) than|\bnegative"
-    r"|[≠≤≥±]|!=|\s[<>]=?)[\s*$]*$",
+    r"|\bminus|\b(?:half|root) of|[≠≤≥±]|!=|\s[<>]=?)[\s*$]*$",
     re.IGNORECASE,
 )
 _DENIED_MARK = re.compile(r"(?:\bis not|\bisn't|not be) [*$\\(]*$")
 # The text around a number that makes it only a part of the answer, as in \sqrt{2} and 2\pi.
 _FORMULA_BEFORE = re.compile(r"(?:\\sqrt\s*\{?|sqrt\(|√|\^[{(]?-?|\d\*\*|\\pm\s*)$")
-_FORMULA_AFTER = re.compile(r"\\pi|π|\^(?!\{?\\circ)| or (?:more|less|fewer)\b| is (?:not|wrong)\b")
+_FORMULA_AFTER = re.compile(
+    r"\\pi|π|\^(?!\{?\\circ)| or (?:more|less|fewer)\b| is (?:not|wrong)\b| factorial"
+    r"| (?:squared|cubed)(?! \w)|(?: \w+)? below zero| and \w+[ -](?:half|third|quarter|\w+ths?\b)"
+)
 _PROSE_UNIT = re.compile(r"[mgshlLAVW]|m[gsL]|[kKMGT][bB]")
 _LETTERS = re.compile(r"[a-zA-Z]+")
-
-
-@dataclass(frozen=True)
-class _GoldAnswer:
-    """The reference answer of a problem."""
-
-    answer: FinalAnswer
-    is_text: bool = False
-    """Whether it is words, such as a name, which are compared by their spelling."""
 
 
 @dataclass(frozen=True)
@@ -115,154 +126,131 @@ class _Mark:
 def math_answer(response: str, answer: object) -> float | None:
     r"""Returns 1 if the reply's final answer equals `answer`, and 0 if not.
 
-    The final answer is the content of the last \boxed{}, <answer> or ####, or else the last number.
-    `answer` may be a worked solution that marks its answer in the same ways.
+    The final answer is the content of the last \boxed{}, <answer> or ####, or else what the reply
+    states as its answer, or else its last number or formula. `answer` may be a number, a formula,
+    words, or a worked solution that gives its answer in the same ways.
 
-    Returns None, for no grade, if `answer` is not maths or the comparison runs out of time.
+    Returns None, for no grade, if `answer` is none of those or the comparison runs out of time.
     """
-    gold = _read_gold(answer)
-    if gold is None:
+    text = _gold_text(answer)
+    if not text:
         return None
-    choice = bool(gold.answer.choice)
-    numeric = gold.answer.number is not None and not choice
-    written = final_answer(in_plain_latex(after_thinking(response)), numeric, choice)
-    if written is None:
-        return 0.0
+    gold = _read_gold(text)
+    marked, rest = _marked_and_rest(in_plain_latex(after_thinking(response)))
+    if _spelling(as_prose(marked or rest)) == _spelling(as_prose(text)):
+        return 1.0
+    written = _final_answer(marked, rest, gold) or ""
     given = read_answer(written)
-    if gold.answer.number is not None and has_words(given.value) and not given.choice:
-        given = _number_in_words(written) or given
+    if gold.number and has_words(given.value) and not given.choice:
+        given = read_answer(_number_in_words(written) or written)
     same = _is_same(given, gold)
     return None if same is None else float(same)
 
 
-def is_maths(answer: object) -> bool:
+def is_gradable(answer: object) -> bool:
     """Returns whether `math_answer` can grade replies against this gold answer."""
-    return _read_gold(answer) is not None
+    return bool(_gold_text(answer))
 
 
-def _read_gold(answer: object) -> _GoldAnswer | None:
-    """Parses a row's answer. Returns None if it is not maths."""
+def is_maths(answer: object) -> bool:
+    """Returns whether a gold answer is a value or is marked as an answer, unlike plain prose."""
+    if isinstance(answer, bool) or not (text := _gold_text(answer)):
+        return False
+    gold = _read_gold(text)
+    is_value = gold.choice or gold.number or not has_words(gold.value)
+    return bool(is_value or _marks(text) or IN_TEXT.search(text))
+
+
+def _gold_text(answer: object) -> str:
+    """Returns a row's answer as text, or "" if it is empty or is not one answer."""
     if isinstance(answer, list | tuple) and len(answer) == 1:
         answer = answer[0]
-    if answer is None or isinstance(answer, bool | Mapping | list | tuple):
-        return None
+    if answer is None or answer != answer or isinstance(answer, Mapping | list | tuple):
+        return ""
     text = in_plain_latex(as_text(answer).strip())
-    marked = marked_answer(text)
+    return text if re.search(r"[\w∞∅]", text) else ""
+
+
+def _read_gold(text: str) -> FinalAnswer:
+    marked = _last_answers(text, _marks(text))
     written = marked or text
     gold = read_answer(written)
-    if gold.choice:
-        return _GoldAnswer(gold)
-    is_in_text = bool(re.search(r"\\(?:text|mbox)", written))
-    if not has_words(gold.value):
-        is_text = is_in_text and gold.value.isalpha()
-        return _GoldAnswer(gold, is_text) if re.search(r"[\w∞∅]", gold.value) else None
-    if is_in_text and len(find_numbers(written)) != 1:
-        return _GoldAnswer(gold, is_text=True)
-    if not marked and not is_in_text:
-        number = _last_number(written)  # It is a worked solution with no mark.
-        return _GoldAnswer(read_answer(number)) if number else None
-    stated = _number_in_words(written)
-    return _GoldAnswer(stated) if stated else _GoldAnswer(gold, is_text=True)
+    is_in_text = IN_TEXT.search(written)
+    if gold.choice or not has_words(gold.value) or (is_in_text and len(find_numbers(written)) != 1):
+        return gold
+    # Words with no mark may be a worked solution.
+    number = _number_in_words(written) if marked or is_in_text else _unmarked_number(written)
+    return read_answer(number) if number else gold
 
 
-def _number_in_words(written: str) -> FinalAnswer | None:
+def _number_in_words(written: str) -> str | None:
     """Returns the number that a phrase states: 5 for "She has 5 left", and None for "not 5"."""
     prose = as_prose(written)
-    number = None if is_qualified(prose) else _last_number(prose)
-    return read_answer(number) if number else None
+    return None if QUALIFIER.search(prose) else _unmarked_number(prose)
 
 
-def _is_same(given: FinalAnswer, gold: _GoldAnswer) -> bool | None:
+def _is_same(given: FinalAnswer, gold: FinalAnswer) -> bool | None:
     """Compares two answers, with the cheapest tests first. None means that time ran out."""
-    expected = gold.answer
-    if expected.choice:
-        letter = given.choice or given.value.strip("()").upper()
-        if len(letter) == 1 and letter.isalpha():
-            return letter == expected.choice
-    if given.choice and expected.value.strip("()") == given.choice.lower():
+    letter = given.choice or given.value.strip("()").upper()
+    if gold.choice and len(letter) == 1 and letter.isalpha():
+        return letter == gold.choice
+    if given.choice and gold.value.strip("()") == given.choice.lower():
         return True
 
-    if given.number and ", " in expected.value:  # The gold is a list, so 60,120 is two values.
+    if given.number and ", " in gold.value:  # The gold is a list, so 60,120 is two values.
         given = replace(given, value=given.value.replace(",", ", "))
-    if not given.value or not expected.value or are_different_units(given.unit, expected.unit):
+    if not given.value or not gold.value or are_different_units(given.unit, gold.unit):
         return False
-    if _without_spaces(given.value) == _without_spaces(expected.value):
+    # What looks like a unit may be a product: the km of 2km can be k times m.
+    readings = [(given.value, gold.value), (given.value + given.unit, gold.value + gold.unit)]
+    spell = (lambda text: _spelling(text).casefold()) if gold.is_text else _spelling
+    if any(spell(one) == spell(other) for one, other in readings):
         return True
-    if _without_spaces(_with_unit(given).value) == _without_spaces(_with_unit(expected).value):
-        return True
-    if gold.is_text:
-        return _without_spaces(given.value).casefold() == _without_spaces(expected.value).casefold()
-
-    if given.variable and expected.variable and given.variable != expected.variable:
-        return given.number is None and _is_same_formula(given, expected)
-    if given.number and expected.number:
-        return same_number(given.number, expected.number)
-    if has_words(given.value):
+    if given.number and gold.number:
+        variables = {given.variable, gold.variable} - {""}
+        return len(variables) < 2 and same_number(given.number, gold.number)
+    if has_words(given.value) or (gold.is_text and not gold.number):
         return False
-    same = _is_same_formula(given, expected)
-    if same is False and bool(given.unit) != bool(expected.unit):
-        # What looked like a unit may be a product: the km of 2km can be k times m.
-        return _is_same_formula(_with_unit(given), _with_unit(expected))
-    return same
 
-
-def _with_unit(answer: FinalAnswer) -> FinalAnswer:
-    """Returns the answer with its unit read as part of the value."""
-    return FinalAnswer(answer.value + answer.unit)
-
-
-def _without_spaces(value: str) -> str:
-    """Removes all spaces but those that separate two numbers."""
-    return re.sub(r"(?<![\d,]) | (?!\d)", "", value)
-
-
-def _is_same_formula(given: FinalAnswer, gold: FinalAnswer) -> bool | None:
     # SymPy takes a second to import, and numbers do not need it.
     from slicerl.envs.graders.formulas import same_formula
 
-    return same_formula(given.value, gold.value)
+    same = same_formula(*readings[0])
+    if same is False and bool(given.unit) != bool(gold.unit):
+        return same_formula(*readings[1])
+    return same
 
 
-def final_answer(reply: str, numeric: bool, choice: bool = False) -> str | None:
-    """Returns the text of the one answer that a reply commits to, or None.
+def _spelling(value: str) -> str:
+    """Removes a final full stop, and all spaces but those that separate two numbers."""
+    return re.sub(r"(?<![\d,]) | (?!\d)|\.$", "", value)
 
-    That is the marked answer, if there is one. Otherwise it is the last number if `numeric` is set,
-    or else the last formula. With `choice`, a letter that the reply picks takes precedence over a
-    formula.
-    """
-    marks = _marks(reply)
-    if marks:
-        last = marks[-1]
-        retraction = _RETRACTION.match(reply, last.end)
-        is_denied = _ends_with(_DENIED_MARK, reply, last.start)
-        if last.answer and not retraction and not is_denied:
-            marked = _correction(reply, last) or _last_answers(reply, marks)
-            is_sentence = not numeric and _LEAD_IN.search(marked)
-            return _stated_answer(marked, choice) if is_sentence else marked
+
+def _marked_and_rest(reply: str, marks: list[_Mark] | None = None) -> tuple[str, str]:
+    """Returns the marked answer that stands, or else "" and the text to look for one in."""
+    marks = marks or _marks(reply)
+    if not marks:
+        return "", reply
+    last = marks[-1]
+    retraction = _RETRACTION.match(reply, last.end)
+    if retraction or not last.answer or ends_with(_DENIED_MARK, reply, last.start):
         # An empty or unclosed box withdraws all before it, as "no, that is wrong" does.
-        reply = reply[retraction.end() if retraction else last.end :]
-    if not numeric:
-        return _stated_answer(reply, choice)
-    is_only_a_number = read_answer(reply).number is not None
-    return reply if is_only_a_number else _last_number(reply)
+        return "", reply[retraction.end() if retraction else last.end :]
+    for correction in _CORRECTION.findall(reply, last.end)[-1:]:
+        stated = _first_statement(correction)
+        if re.search(r"\d", stated) and not has_words(stated):
+            return stated, ""
+    return _last_answers(reply, marks), ""
 
 
-def marked_answer(text: str) -> str | None:
-    r"""Returns the content of the last \boxed{}, <answer> or ####, or None."""
-    marks = [mark for mark in _marks(text) if mark.answer]
-    return _last_answers(text, marks) if marks else None
-
-
-def _stated_answer(text: str, choice: bool) -> str | None:
-    letter = _picked_letter(text) if choice else None
-    return letter or _last_formula(text)
-
-
-def _correction(reply: str, mark: _Mark) -> str | None:
-    """Returns the answer that replaces a marked one, as in "Wait, the answer is 13", or None."""
-    corrections = _CORRECTION.findall(reply, mark.end)
-    stated = _first_statement(corrections[-1]) if corrections else ""
-    return stated if re.search(r"\d", stated) and not has_words(stated) else None
+def _final_answer(marked: str, rest: str, gold: FinalAnswer) -> str | None:
+    """Returns the text of the one answer that a reply commits to, of the gold's kind, or None."""
+    if gold.number and not gold.choice:
+        return marked or (rest if read_answer(rest).number else _unmarked_number(rest))
+    if marked and not _LEAD_IN.search(marked):
+        return marked
+    letter = _picked_letter(marked or rest) if gold.choice else None
+    return letter or _last_formula(marked or rest)
 
 
 def _picked_letter(text: str) -> str | None:
@@ -276,9 +264,7 @@ def _picked_letter(text: str) -> str | None:
     # After "Answer: C", "A is correct" may be about a statement in the question.
     pick = max(picks, key=lambda pick: (bool(pick["after"]), pick.start()))
     letter = pick["after"] or pick["before"]
-    if _DOUBT_BEFORE.search(text, max(pick.start() - 20, 0), pick.start()):
-        return None
-    if _LATER_ANSWER.search(text, pick.end()):
+    if ends_with(_DOUBT_BEFORE, text, pick.start()) or _LATER_ANSWER.search(text, pick.end()):
         return None
     if pick["before"]:
         return letter
@@ -286,17 +272,35 @@ def _picked_letter(text: str) -> str | None:
     return None if is_a_word or _ANOTHER_OR_A_FORMULA.match(text, pick.end()) else letter
 
 
-def _last_number(text: str) -> str | None:
-    """Returns the last number, or None if it is denied, one of several or part of a formula."""
+def _unmarked_number(text: str) -> str | None:
+    """Returns the number that the text last states as its answer, or else its last number."""
     numbers = find_numbers(text)
+    start = max((statement.end() for statement in _STATEMENT.finditer(text)), default=len(text))
+    stated = [number for number in numbers if number.start >= start]
+    if not stated:
+        return _last_number(text, numbers)
+    for count, (number, following) in enumerate(pairwise(stated), 1):
+        gap = text[number.end : following.start]
+        is_result = count > 1 and "which" in gap  # As in "3 times 4, which is 12".
+        if _ASIDE.search(gap) and not _LINK.fullmatch(gap) and not is_result:
+            del stated[count:]
+            break
+    # A statement can be withdrawn or corrected, as a box can.
+    mark = _Mark(start, stated[-1].end, _last_number(text, stated) or "")
+    answer, rest = _marked_and_rest(text, [mark]) if mark.answer else ("", "")
+    return answer or _last_number(rest, find_numbers(rest))
+
+
+def _last_number(text: str, numbers: list[Number]) -> str | None:
+    """Returns the last of `numbers`, or None if it is denied, one of several or in a formula."""
     if not numbers or _lists_candidates(text, numbers):
         return None
     last = numbers[-1]
-    for span in _math_spans(text)[-1:]:
-        if span.start <= last.start < span.end and not has_words(span.answer):
-            is_denied = _ends_with(_DENIED_BEFORE, text, span.start)
+    for span in _math_spans(text):
+        if span.start <= last.start and last.end <= span.end and not has_words(span.answer):
+            is_denied = ends_with(_DENIED_BEFORE, text, span.start)
             return None if is_denied else re.split(r"(?<![<>!])=|\\approx", span.answer)[-1]
-    if _ends_with(_DENIED_BEFORE, text, last.start) or _is_in_formula(text, last):
+    if ends_with(_DENIED_BEFORE, text, last.start) or _is_in_formula(text, last):
         return None
     return text[last.start : last.end]
 
@@ -307,33 +311,23 @@ def _is_in_formula(text: str, number: Number) -> bool:
     if letters and not _PROSE_UNIT.fullmatch(letters[0]):
         return not is_attached_unit(number.match[0], letters[0])
     follows = _FORMULA_AFTER.match(text, number.end)
-    return bool(follows) or _ends_with(_FORMULA_BEFORE, text, number.start)
+    return bool(follows) or ends_with(_FORMULA_BEFORE, text, number.start)
 
 
-def _ends_with(pattern: re.Pattern[str], text: str, end: int) -> bool:
-    """Returns whether `pattern`, which ends in $, matches the text just before `end`."""
-    return bool(pattern.search(text, max(end - 20, 0), end))
-
-
-def _last_formula(text: str) -> str | None:
+def _last_formula(text: str) -> str:
     """Returns what follows "the answer is", or else the last formula, or else the last line."""
-    lead_ins = list(_LEAD_IN.finditer(text))
-    if lead_ins:
-        stated, _, later = text[lead_ins[-1].end() :].partition("\n")
+    for lead_in in list(_LEAD_IN.finditer(text))[-1:]:
+        stated, _, later = text[lead_in.end() :].partition("\n")
         if stated and not _math_spans(later):
             return _first_statement(stated)
-    if spans := _math_spans(text):
-        return _last_answers(text, spans)
-    return text.strip().rpartition("\n")[2] or None
+    return _last_answers(text, _math_spans(text)) or text.strip().rpartition("\n")[2]
 
 
 def _first_statement(line: str) -> str:
     """Returns `line` up to the end of its first sentence, or up to the reason that it gives."""
     statement = re.split(r"(?<!\d)\. |\. (?=[A-Z])|,? (?:because|since|which|where)\b", line)[0]
-    spans = _math_spans(statement)
-    if spans and not statement.lstrip("*").startswith("("):
-        return _last_answers(statement, spans)
-    return statement
+    spans = [] if statement.lstrip("*").startswith("(") else _math_spans(statement)
+    return _last_answers(statement, spans) or statement
 
 
 def _last_answers(text: str, marks: list[_Mark]) -> str:
@@ -341,55 +335,42 @@ def _last_answers(text: str, marks: list[_Mark]) -> str:
 
     Several marks in a row make a list, which equals no single answer.
     """
-    run = marks[-1:]
-    for mark in reversed(marks[:-1]):
-        if not mark.answer or not _are_adjacent(text, mark.end, run[-1].start):
-            break
-        run.append(mark)
-    return ", ".join(dict.fromkeys(mark.answer for mark in reversed(run)))
+    run = _last_run(text, [mark for mark in marks if mark.answer])
+    return ", ".join(dict.fromkeys(mark.answer for mark in run))
 
 
-def _are_adjacent(text: str, end: int, next_start: int) -> bool:
-    return end <= next_start and bool(_BETWEEN_CANDIDATES.fullmatch(text, end, next_start))
+def _last_run[Item: (_Mark, Number)](text: str, items: list[Item]) -> list[Item]:
+    """Returns the last items, as far back as nothing but glue stands between them."""
+    for index in reversed(range(1, len(items))):
+        if not _BETWEEN_CANDIDATES.fullmatch(text, items[index - 1].end, items[index].start):
+            return items[index:]
+    return items
 
 
 def _marks(text: str) -> list[_Mark]:
     """Returns every box, #### line and <answer> tag, in the order in which they end."""
-    marks = []
-    for mark in _boxes(text) + _hashes(text) + _tags(text):
-        if mark.answer or not _ends_with(_MENTION_BEFORE, text, mark.start):
-            marks.append(mark)
-    return sorted(marks, key=lambda mark: (mark.end, mark.start))
+    marks = _boxes(text)
+    boxed = range(marks[-1].start, marks[-1].end) if marks else ()
+    marks += [mark for mark in _hashes(text) + _tags(text) if mark.start not in boxed]
+    made = (one for one in marks if one.answer or not ends_with(_MENTION_BEFORE, text, one.start))
+    return sorted(made, key=lambda mark: (mark.end, mark.start))
 
 
 def _boxes(text: str) -> list[_Mark]:
-    closing = _closing_braces(text)
+    """Returns the boxes in the order in which they end. An unclosed one ends with its line."""
     boxes = []
-    unclosed = []
-    for box in _BOX.finditer(text):
-        if box[1]:
-            boxes.append(_Mark(box.start(), box.end(), box[1].removesuffix(".")))
-        elif box.end() in closing:
-            end = closing[box.end()]
-            boxes.append(_Mark(box.start(), end + 1, text[box.end() : end].strip()))
-        else:
-            unclosed.append(box.start())
-    if unclosed and all(box.start < unclosed[-1] for box in boxes):
-        line_end = text.find("\n", unclosed[-1])
-        boxes.append(_Mark(unclosed[-1], len(text) if line_end < 0 else line_end, ""))
+    opened: list[re.Match[str]] = []
+    for token in _BOX_OR_BRACE.finditer(text):
+        if token[1]:
+            boxes.append(_Mark(*token.span(), token[1].removesuffix(".")))
+        elif token[0] == "{" or _BOX.match(token[0]):
+            opened.append(token)
+        elif token[0] == "}" and opened and (box := opened.pop())[0] != "{":
+            boxes.append(_Mark(box.start(), token.end(), text[box.end() : token.start()].strip()))
+    for start in [token.start() for token in opened if token[0] != "{"][-1:]:
+        if all(box.start < start for box in boxes):
+            boxes.append(_Mark(start, f"{text}\n".index("\n", start), ""))
     return boxes
-
-
-def _closing_braces(text: str) -> dict[int, int]:
-    """Maps the position after each opening brace to that of the brace that closes it."""
-    closing = {}
-    open_braces = []
-    for brace in _BRACE.finditer(text):
-        if brace[0] == "{":
-            open_braces.append(brace.end())
-        elif brace[0] == "}" and open_braces:
-            closing[open_braces.pop()] = brace.start()
-    return closing
 
 
 def _hashes(text: str) -> list[_Mark]:
@@ -431,19 +412,10 @@ def _lists_candidates(text: str, numbers: list[Number]) -> bool:
 
     "In 2020, 5 came" is not such a list.
     """
-    run = numbers[-1:]
-    for number in reversed(numbers[-3:-1]):
-        if not _are_adjacent(text, number.end, run[0].start):
-            break
-        run.insert(0, number)
-    if all(same_number(number, run[-1]) for number in run[:-1]):
-        return False
-    if len({number.value for number in run}) == 3:
-        return True
-
-    previous, last = run[-2:]
-    between = text[previous.end : last.start]
-    if _JOINING_WORD.search(between) and not same_number(previous, last):
-        return True
-    ends_a_list = between.strip(" $") in (",", ";") and not has_words(text[last.end :])
-    return ends_a_list and previous.value != last.value
+    run = _last_run(text, numbers[-3:])
+    values = {number.value for number in run}
+    if len(values) != 2 or same_number(*run[-2:]):
+        return len(values) == 3
+    between = text[run[-2].end : run[-1].start]
+    ends_a_list = between.strip(" $") in (",", ";") and not has_words(text[run[-1].end :])
+    return ends_a_list or bool(_JOINING_WORD.search(between))

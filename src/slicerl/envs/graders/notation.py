@@ -9,7 +9,7 @@ import operator
 import re
 import string
 import unicodedata
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from decimal import Decimal
 from fractions import Fraction
 from functools import cached_property
@@ -18,15 +18,21 @@ MAX_CHARACTERS = 500
 """The longest answer that is parsed. A longer one is only compared as it is written."""
 
 # Numbers.
-_SCALES = {
-    "%": Fraction(1, 100),
-    r"\%": Fraction(1, 100),
-    "percent": Fraction(1, 100),
-    "thousand": Fraction(10**3),
-    "million": Fraction(10**6),
-    "billion": Fraction(10**9),
-    "trillion": Fraction(10**12),
-}
+_PARTS = ["third", "fourth", "fifth", "sixth", "seventh", "eighth", "ninth", "tenth", "eleventh"]
+_POWERS = ["thousand", "million", "billion", "trillion", "quadrillion"]
+_MULTIPLES = {"hundred": 100} | {word: 1000**power for power, word in enumerate(_POWERS, 1)}
+_DIVISORS = {word: parts for parts, word in enumerate([*_PARTS, "twelfth"], 3)}
+_DIVISORS |= {f"{word}th": size for word, size in _MULTIPLES.items()}
+_DIVISORS |= {"half": 2, "halve": 2, "quarter": 4, "sixteenth": 16, "twentieth": 20}
+_MULTIPLES |= {"dozen": 12, "lakh": 10**5, "crore": 10**7, "mn": 10**6, "bn": 10**9}
+# A word that scales the number before it. The "third" of "5 third graders" does not.
+_SCALE = re.compile(
+    rf"(%|per ?cent\b)|({'|'.join(_MULTIPLES)})s?\b"
+    rf"|({'|'.join(_DIVISORS)})(?:s\b|\b(?![ -](?!of\b)[a-z]))",
+    re.IGNORECASE,
+)
+# "minus 5", though not in "7 minus 5" or "plus or minus 5".
+_SIGN = re.compile(r"(?i)(?<!\d )(?<!or )\b(?:minus|negative) ?(\}?)[ ~]?(?=[$*]*(?:\.?\d|\\))")
 # A separator of thousands: a comma or a non-breaking space, in plain text or in LaTeX.
 _THOUSANDS = r"(?:,\\![ ]?|\{,\}|\\,|[,\u00a0\u2009\u202f])"
 _DECIMAL = rf"(?:(?:[1-9]\d{{0,2}}(?:{_THOUSANDS}\d{{3}})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)"
@@ -46,15 +52,15 @@ _NUMBER = re.compile(
               | [ ]?/[ ]?(?P<divisor>{_DECIMAL})
             )?
     )
-    (?:[ ]?(?P<scale>\\?%|(?:percent|thousand|million|billion|trillion)\b))?
+    (?P<scale>(?:(?:-|(?:[ *$~]|\\text\{{|\\[,;)]?){{0,5}})(?-x:{_SCALE.pattern})){{0,3}})
     """,
     re.VERBOSE | re.IGNORECASE,
 )
 # The text before the exponent of a unit, such as the 2 of cm^2, which is not a number of its own.
 _UNIT_POWER = re.compile(r"(?:(?<![a-zA-Z])(?:[ck]?m|mm|ft|in|yd|units?)|[a-z]\})\^\{?$")
-# A repeating decimal, such as 0.1\overline{6}.
-_REPEATING = re.compile(
-    r"(?<![\d.])(?P<whole>\d{0,20})\.(?P<fixed>\d{0,20})"
+# A fraction in disguise: a sign such as ½, or a repeating decimal such as 0.1\overline{6}.
+_FRACTION = re.compile(
+    r"[¼-¾⅐-⅞]|(?<![\d.])(?P<whole>\d{0,20})\.(?P<fixed>\d{0,20})"
     r"\\(?:overline|bar|dot) ?(?:\{(?P<cycle>\d{1,50})\}|(?P<digit>\d))(?!\d|\\dot)"
 )
 _SUPERSCRIPTS = str.maketrans("⁻⁰¹²³⁴⁵⁶⁷⁸⁹", "-0123456789")
@@ -73,11 +79,12 @@ _MARK_UP = [
         (r"(?<!\\)\\[,;: ]|\\q?quad|~", " "),
         (r"\s+", " "),
         (r"(?<=\d) ?(?:\\Omega|Ω)$", r"\\text{Ω}"),
-        (r"\*\*(.+?)\*\*(?![\w(])|^ ?\*(.+)\*\.? ?$", r"\1\2"),
+        (r"\*\*(.{1,500}?)\*\*(?![\w(])|^ ?\*(.+)\*\.? ?$", r"\1\2"),
         (r"^ ?(?:\*\*|\\approx|≈)|\*\*\.? ?$", ""),
-        (r"(?<=\d) (?=\d{3}(?: \d{3})*$)", ","),
+        (r"(?<=\d) (?=\d{3}(?: \d{3}){0,9}$)", ","),
     ]
 ]
+IN_TEXT = re.compile(r"\\(?:text|mbox)")
 _TEXT = re.compile(r"\\text\{((?:[^{}]|\{[^{}]*\})*)\}")
 # What separates the values of a list, as in "3, 4 and 5".
 _SEPARATOR = re.compile(r",? ?(?:\\text\{ ?(?:and|or) ?\}|\b(?:and|or)\b) ?|, |; ?")
@@ -100,10 +107,11 @@ _PHYSICAL_UNIT_LETTERS = "ACJKNVW"
 _VARIABLES = re.compile(r"ab[a-z]|[a-z]{0,2}(?:xy|yz)[a-z]?")
 _FUNCTIONS = re.compile(r"(?:arc)?(?:sin|cos|tan|cot|csc)h?|log|exp|sqrt|inf|infinity")
 _RUN_OF_LETTERS = re.compile(r"(?<![^\s(\"*-])[a-zA-Z]{3,}(?![^\s.,:;!?)'\"*-])")
-# Words that deny a value or change it.
-_QUALIFIER = re.compile(
+# Words that deny a value or change it, as in "not 5" and "5 or more".
+QUALIFIER = re.compile(
     r"n't\b|\bthan\s*-?\d|\b(?:not|no|never|cannot|neither|or|except|wrong|incorrect|negative"
-    r"|but|plus|minus|root|factorial|hundred|at least|at most"
+    r"|but|plus|minus|root|factorial|at least|at most|below zero"
+    r"|and \w+[ -](?:half|\w+ths?|thirds?|quarters?)"
     r"|(?:over|under|above|below|between|twice|double|triple|half of)(?= -?\d))\b"
     r"|\d (?:squared|cubed)\s*$",
     re.IGNORECASE,
@@ -115,58 +123,60 @@ _CHOICE = re.compile(
     r"(?:\(([A-J])\)(?=$|[ .,:\d\\])|([A-J])(?=$|[).:,](?: |$)| (?:because|since)\b))[).:, ]*"
 )
 _LONE_CAPITAL = re.compile(r"(?<![\w\\°])[A-HJ](?!\w)")
-_ASSIGNMENT = re.compile(r"(?:([a-zA-Z]) ?= ?)?")
 
 
 @dataclass(frozen=True)
 class Number:
-    """A number that was found in a text. "50%" has the value 50 and the scale 1/100."""
+    """A number that was found in a text, together with any scale, as in "5 million"."""
 
     match: re.Match[str]
-
-    @property
-    def start(self) -> int:
-        return self.match.start()
-
-    @property
-    def end(self) -> int:
-        return self.match.end()
+    start: int
+    end: int
 
     @cached_property  # A reply has many numbers, and only the last few need a value.
     def value(self) -> Fraction | None:
         """The exact value, or None if there is none, as for 1/0."""
-        return _number_value(self.match)
+        try:
+            top = self._part("top", "short_top", "mixed_top", "plain")
+            bottom = self._part("bottom", "short_bottom", "mixed_bottom", "divisor", default="1")
+            power = Fraction(10) ** int(self._part("exponent"))
+            value = self._part("whole", "mixed") + top / bottom * power
+        except (ZeroDivisionError, ValueError):  # Python refuses to read more than 4,300 digits.
+            return None
+        for percent, times, part in _SCALE.findall(self.match["scale"].lower()):
+            value *= Fraction(_MULTIPLES.get(times, 1), 100 if percent else _DIVISORS.get(part, 1))
+        return -value if self.match["minus"] else value
 
     @property
     def may_be_rounded(self) -> bool:
         return "." in self.match[0]
 
-    @property
-    def scale(self) -> Fraction:
-        return _SCALES.get((self.match["scale"] or "").lower(), Fraction(1))
+    def _part(self, *names: str, default: str = "0") -> Fraction:
+        text = next(filter(None, map(self.match.group, names)), default)
+        return Fraction(re.sub(_THOUSANDS, "", text).replace("\u2212", "-"))
 
 
 def find_numbers(text: str) -> list[Number]:
     """Returns every number in the text, in order."""
-    numbers = []
-    for match in _NUMBER.finditer(text):
-        if not _UNIT_POWER.search(text, max(match.start() - 8, 0), match.start()):
-            numbers.append(Number(match))
-    return numbers
+    numbers = (Number(match, *match.span()) for match in _NUMBER.finditer(text))
+    return [number for number in numbers if not ends_with(_UNIT_POWER, text, number.start)]
+
+
+def ends_with(pattern: re.Pattern[str], text: str, end: int) -> bool:
+    """Returns whether `pattern`, which ends in $, matches the text just before `end`."""
+    return bool(pattern.search(text, max(end - 20, 0), end))
 
 
 def same_number(a: Number, b: Number) -> bool:
     """Returns whether two numbers are equal, allowing for the rounding of a decimal.
 
-    A question may ask "what percentage" or "how many million", so "50%" equals both 50 and 0.5.
+    A question may ask "what percentage", so "50%" equals both 50 and 0.5.
     """
     if a.value is None or b.value is None:
         return False
     equal = is_close if a.may_be_rounded or b.may_be_rounded else operator.eq
-    one_is_plain = 1 in (a.scale, b.scale)
-    if one_is_plain and equal(a.value, b.value):
-        return True
-    return equal(a.value * a.scale, b.value * b.scale)
+    a_factor, b_factor = (100 if re.search("(?i)%|cent", one.match[0]) else 1 for one in (a, b))
+    return equal(a.value, b.value) or equal(a.value * a_factor, b.value * b_factor)
 
 
 def is_close(a: Fraction, b: Fraction) -> bool:
@@ -185,49 +195,17 @@ def as_text(value: object) -> str:
 
 
 def in_plain_latex(text: str) -> str:
-    r"""Rewrites `x²` as `x^{2}`, and `½` and `0.\overline{3}` as LaTeX fractions."""
-    text = re.sub("⁻?[⁰¹²³⁴⁵⁶⁷⁸⁹]+", _latex_power, text)
-    text = re.sub("[¼-¾⅐-⅞]", _vulgar_fraction, text)
-    return _REPEATING.sub(_repeating_decimal, text)
+    r"""Rewrites `x²` as `x^{2}`, "minus 5" as -5, and `½` and `0.\overline{3}` as fractions."""
+    text = re.sub("⁻?[⁰¹²³⁴⁵⁶⁷⁸⁹]+", r"^{\g<0>}", text).translate(_SUPERSCRIPTS)
+    return _SIGN.sub(r"\1-", _FRACTION.sub(_latex_fraction, text))
 
 
-def _as_number(text: str) -> Number | None:
-    """Returns the number that is the whole of `text`, or None."""
-    match = _NUMBER.fullmatch(text)
-    return Number(match) if match else None
-
-
-def _number_value(match: re.Match[str]) -> Fraction | None:
-    def part(*names: str, default: int) -> Fraction:
-        text = next((match[name] for name in names if match[name]), None)
-        return Fraction(default) if text is None else Fraction(re.sub(_THOUSANDS, "", text))
-
-    try:
-        top = part("top", "short_top", "mixed_top", "plain", default=0)
-        bottom = part("bottom", "short_bottom", "mixed_bottom", "divisor", default=1)
-        power = Fraction(10) ** int((match["exponent"] or "0").replace("\u2212", "-"))
-        value = part("whole", "mixed", default=0) + top / bottom * power
-    except (ZeroDivisionError, ValueError):  # Python refuses to read more than 4,300 digits.
-        return None
-    return -value if match["minus"] else value
-
-
-def _latex_power(match: re.Match[str]) -> str:
-    return f"^{{{match[0].translate(_SUPERSCRIPTS)}}}"
-
-
-def _vulgar_fraction(match: re.Match[str]) -> str:
-    return _as_latex(Fraction(unicodedata.numeric(match[0])).limit_denominator(10))
-
-
-def _repeating_decimal(match: re.Match[str]) -> str:
-    cycle = match["cycle"] or match["digit"]
-    start = Fraction(f"0{match['whole']}.{match['fixed']}0")
-    rest = Fraction(int(cycle), (10 ** len(cycle) - 1) * 10 ** len(match["fixed"]))
-    return _as_latex(start + rest)
-
-
-def _as_latex(value: Fraction) -> str:
+def _latex_fraction(match: re.Match[str]) -> str:
+    if cycle := match["cycle"] or match["digit"]:
+        value = Fraction(f"0{match['whole']}.{match['fixed']}0")
+        value += Fraction(int(cycle), (10 ** len(cycle) - 1) * 10 ** len(match["fixed"]))
+    else:
+        value = Fraction(unicodedata.numeric(match[0])).limit_denominator(10)
     return rf"\frac{{{value.numerator}}}{{{value.denominator}}}"
 
 
@@ -242,12 +220,13 @@ class FinalAnswer:
     value: str
     unit: str = ""
     choice: str = ""
+    is_text: bool = False
+    """Whether it is words, such as a name, which are compared by their spelling."""
 
     @property
     def variable(self) -> str:
         """The variable that the value assigns to, such as the x of "x = 5", or ""."""
-        assignment = _ASSIGNMENT.match(self.value)
-        return (assignment and assignment[1]) or ""
+        return self.value[0] if re.match("[a-zA-Z] ?=", self.value) else ""
 
     @property
     def number(self) -> Number | None:
@@ -255,38 +234,31 @@ class FinalAnswer:
         text = self.value.partition("=")[2].strip() if self.variable else self.value
         if text.startswith("(") and text.endswith(")") and "," not in text:
             text = text[1:-1].strip()
-        return _as_number(text)
+        match = _NUMBER.fullmatch(text)
+        return Number(match, *match.span()) if match else None
 
 
-def read_answer(text: str) -> FinalAnswer:
+def read_answer(written: str) -> FinalAnswer:
     """Parses the text of an answer."""
-    if len(text) > MAX_CHARACTERS:
-        return FinalAnswer(text)
-    text = _without_mark_up(text)
-    if choice := _read_choice(text):
+    if len(written) > MAX_CHARACTERS:
+        return FinalAnswer(as_prose(written).removesuffix("."), is_text=has_words(written))
+    if choice := _read_choice(as_prose(written)):
         return choice
-    values = []
-    unit = ""
-    for part in _SEPARATOR.split(text):
-        value, unit = _split_unit(part.strip())
-        values.append(value)
+    parts = [_split_unit(part.strip()) for part in _SEPARATOR.split(_without_mark_up(written))]
+    values, units = zip(*parts, strict=True)
     value = _without_text_commands(", ".join(values)).replace("°", "").strip().removesuffix(".")
-    return FinalAnswer(value, unit)
+    is_short_word = value.lower() == "no" or (value.isalpha() and bool(IN_TEXT.search(written)))
+    return FinalAnswer(value, units[-1], is_text=is_short_word or has_words(value))
 
 
 def as_prose(text: str) -> str:
     """Returns `text` without its mark-up, and with its units and words."""
-    return _without_text_commands(_without_mark_up(text)) if len(text) <= MAX_CHARACTERS else text
+    return _without_text_commands(_without_mark_up(text))
 
 
 def has_words(text: str) -> bool:
     """Returns whether the text holds a word, as opposed to only numbers and formulas."""
     return any(_is_word(letters[0]) for letters in _RUN_OF_LETTERS.finditer(text))
-
-
-def is_qualified(text: str) -> bool:
-    """Returns whether words change or deny the value, as in "not 5" and "5 or more"."""
-    return bool(_QUALIFIER.search(text))
 
 
 def is_attached_unit(number: str, letters: str) -> bool:
@@ -332,9 +304,8 @@ def _without_text_commands(text: str) -> str:
     return " ".join(_TEXT.sub(r" \1 ", text).split())
 
 
-def _read_choice(text: str) -> FinalAnswer | None:
+def _read_choice(plain: str) -> FinalAnswer | None:
     """Parses an answer that starts with the letter of one choice, or returns None."""
-    plain = _without_text_commands(text)
     choice = _CHOICE.match(plain)
     if choice is None:
         return None
@@ -343,8 +314,7 @@ def _read_choice(text: str) -> FinalAnswer | None:
     names_another = set(_LONE_CAPITAL.findall(rest)) - {letter}
     if names_another or rest.startswith(("+", "=", "^", "/")):
         return None
-    answer = read_answer(rest)
-    return FinalAnswer(answer.value, answer.unit, letter)
+    return replace(read_answer(rest), choice=letter)
 
 
 def _split_unit(text: str) -> tuple[str, str]:
@@ -354,23 +324,21 @@ def _split_unit(text: str) -> tuple[str, str]:
     rest = value
     while (last := _LAST_LETTERS.search(rest)) and _is_unit(last, rest[: last.start()]):
         rest = re.sub(r"\s*(?:/|\\cdot)?\s*$", "", rest[: last.start()])
-        ends_in_value = rest.endswith((*string.digits, *"})%°π", "\\pi", *_SCALES))
+        ends_in_value = rest.endswith((*string.digits, *"})%°π", "\\pi"))
         if (ends_in_value or last[1]) and re.search(r"[\d\\π]", _TEXT.sub("", rest)):
             value = rest
             unit = (last[1] or last[2]).strip(" .")
-    return (text, "") if is_qualified(_without_text_commands(text)) else (value, unit)
+    return (text, "") if QUALIFIER.search(_without_text_commands(text)) else (value, unit)
 
 
 def _is_unit(last: re.Match[str], before: str) -> bool:
     """Returns whether a match of `_LAST_LETTERS` is a unit, given the text `before` it."""
     if last[1] is not None:
         letters = last[1].strip()
-        is_value = (
-            letters in ("i", "e", "pi", "x", "y", "z") or letters.partition(" ")[0] in _SCALES
-        )
+        is_value = letters in ("i", "e", "k", "pi", "x", "y", "z") or _SCALE.match(letters)
         return not is_value and bool(_UNIT_TEXT.fullmatch(letters))
     letters = last[2].partition("/")[0].rstrip(".")
-    if letters in _SCALES:
+    if _SCALE.fullmatch(letters):
         return False
     if before.endswith("°"):
         return True
