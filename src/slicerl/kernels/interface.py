@@ -294,9 +294,9 @@ class Kernels(abc.ABC):
         automatic = "float32" if self.platform == "cpu" else "bfloat16"
         return jnp.dtype(automatic if setting == "auto" else setting)
 
-    def is_exact(self, dtype: np.dtype) -> bool:
-        """Returns whether matmuls are in full float32. Accelerators round inputs of any type."""
-        return dtype == np.float32 and self.platform == "cpu"
+    def in_precision[F: Callable[..., Any]](self, dtype: np.dtype, program: F) -> F:
+        """Returns `program` with its matmuls as exact as `dtype`. A CPU's always are."""
+        return program if self.platform == "cpu" else unrounded(dtype, program)
 
     # Training.
 
@@ -479,3 +479,13 @@ class Kernels(abc.ABC):
         self, inputs: DeltaInputs, filters: DeltaFilters, pool: DeltaState, indices: StateIndices
     ) -> tuple[DeltaOutputs, DeltaState]:
         """Advances each sequence's state by one token, and returns the outputs and the new pool."""
+
+
+def unrounded[F: Callable[..., Any]](dtype: np.dtype, function: F) -> F:
+    """Returns `function` with no matmul's inputs rounded, if it computes in float32.
+
+    By default a TPU rounds them to bfloat16, and a GPU to TF32. The setting is read as each matmul
+    is traced, so it reaches into libraries and Pallas kernels. A custom derivative's backward pass
+    is covered only if `function` itself takes the gradient.
+    """
+    return jax.default_matmul_precision("highest")(function) if dtype == np.float32 else function

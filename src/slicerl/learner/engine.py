@@ -77,7 +77,7 @@ class LearnerEngine(Profiled, LearnerHost):
         """None while no gradient has been accumulated."""
 
     def facts(self) -> LearnerFacts:
-        return LearnerFacts(self._sizes, self._kernels.is_exact(self._programs.dtype))
+        return LearnerFacts(self._sizes, self._programs.dtype == np.float32)
 
     def restore(self, checkpoint: Checkpoint | None) -> None:
         # After a rollback on the same hosts, the chips have no room for two states.

@@ -186,15 +186,15 @@ class LearnerPrograms:
         self.cast = jax.jit(self._cast, out_shardings=weight_shardings)
         self.norm = jax.jit(optimizer.norm, out_shardings=everywhere(mesh))
         self.logprobs = jax.jit(
-            self._logprobs,
+            kernels.in_precision(self.dtype, self._logprobs),
             out_shardings=everywhere(mesh),
             compiler_options=kernels.training_options,
         )
         self.accumulate = kernels.jit_accumulate(
-            self._accumulate, (weight_shardings, everywhere(mesh))
+            kernels.in_precision(self.dtype, self._accumulate), (weight_shardings, everywhere(mesh))
         )
         self.update = jax.jit(
-            optimizer.update,
+            kernels.in_precision(self.dtype, optimizer.update),
             donate_argnums=(0, 1, 2),
             out_shardings=(weight_shardings, state_shardings, weight_shardings),
             compiler_options=kernels.training_options,

@@ -7,7 +7,7 @@ unrolls them for sampling, and Levanter's `activations` calls whichever suits th
 import dataclasses
 import functools
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol, cast
+from typing import Any, NamedTuple, Protocol, cast
 
 import equinox as eqx
 import haliax as hax
@@ -33,6 +33,7 @@ from slicerl.kernels.interface import (
     Mixers,
     Queries,
     Sinks,
+    unrounded,
 )
 from slicerl.kernels.xla import unsharded_kernels
 from slicerl.model.architecture import Architecture
@@ -176,6 +177,10 @@ class Decoder(LmHeadModel[DecoderConfig]):
             self, embed_tokens=embedding, lm_head=head, architecture=architecture
         )
 
+    def __call__(self, *args: Any, **kwargs: Any) -> hax.NamedArray:
+        """Returns the logits, as Levanter does, but with the head's matmul unrounded in float32."""
+        return unrounded(self.head_weight.dtype, super().__call__)(*args, **kwargs)
+
     def activations(
         self,
         input_ids: hax.NamedArray,
@@ -205,11 +210,12 @@ class Decoder(LmHeadModel[DecoderConfig]):
         mesh = jax.sharding.get_abstract_mesh()
         if mesh.empty:
             mesh = jax.typeof(self.head_weight).sharding.mesh
+        run_layers = unrounded(self.head_weight.dtype, Decoder._run_layers)
         if not mesh.explicit_axes:
-            return self._run_layers(inputs)
+            return run_layers(self, inputs)
         # The layers leave sharding to the compiler, so explicit axes become automatic for them.
         like_tokens = NamedSharding(mesh, jax.typeof(inputs.tokens.array).sharding.spec)
-        return jax.sharding.auto_axes(Decoder._run_layers, out_sharding=like_tokens)(self, inputs)
+        return jax.sharding.auto_axes(run_layers, out_sharding=like_tokens)(self, inputs)
 
     def _run_layers(self, inputs: LevanterInputs) -> hax.NamedArray:
         kernels = unsharded_kernels()

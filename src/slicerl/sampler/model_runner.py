@@ -134,8 +134,10 @@ class ModelRunner:
         jit = functools.partial(jax.jit, compiler_options=kernels.sampling_options)
         self.copy_pages = jit(self._copy_pages, donate_argnums=0, out_shardings=self.cache_sharding)
         results = self.cache_sharding, everywhere(kernels.mesh)
-        self.prefill = jit(self._prefill, donate_argnums=1, out_shardings=results)
-        self.decode = jit(self._decode, donate_argnums=1, out_shardings=results)
+        prefill = kernels.in_precision(self._dtype, self._prefill)
+        decode = kernels.in_precision(self._dtype, self._decode)
+        self.prefill = jit(prefill, donate_argnums=1, out_shardings=results)
+        self.decode = jit(decode, donate_argnums=1, out_shardings=results)
 
     def model_of(self, weights: Weights) -> Decoder:
         """Returns the model that has these arrays as its weights. Nothing is copied.
