@@ -34,7 +34,7 @@ from slicerl.weights.arrangement import Arrangement
 from slicerl.weights.levanter_layout import check_same_maths
 from slicerl.weights.pieces import layers_together
 from slicerl.weights.source import as_json, resolve
-from slicerl.weights.tensor_file import write_tensors
+from slicerl.weights.tensor_file import ModelTensor, write_tensors
 from slicerl.worker.job import Job
 
 FORMATS = ("huggingface", "levanter")
@@ -45,6 +45,7 @@ DTYPES = {
 }
 _FILE_BYTES = 2 * 2**30
 _WHOLE = (slice(None),)
+_BASE_FOLDER = "base"
 _CONFIGS = ("config.json", "adapter_config.json")
 
 log = logging.getLogger(__name__)
@@ -87,7 +88,7 @@ def export(
         elif adapter:
             _write_adapter(out_dir, model, files, DTYPES[dtype])
         else:
-            _write_weights(out_dir, _hugging_face_tensors(model, DTYPES[dtype]))
+            _write_weights(out_dir, _hugging_face_tensors(model, model.tensors(), DTYPES[dtype]))
             _write_files(out_dir, files)
     except (PermissionError, NotADirectoryError, FileExistsError) as error:
         raise InputError(
@@ -166,8 +167,10 @@ def _write_files(folder: str, files: Mapping[str, bytes]) -> None:
         storage.write(f"{folder}/{name}", files[name])
 
 
-def _hugging_face_tensors(model: TrainedModel, dtype: np.dtype) -> dict[str, _PendingTensor]:
-    """Returns the tensors as the initial model's files name and arrange them."""
+def _hugging_face_tensors(
+    model: TrainedModel, tensors: Mapping[str, ModelTensor], dtype: np.dtype
+) -> dict[str, _PendingTensor]:
+    """Returns `tensors` as the initial model's files name and arrange them."""
     needs_initial = bool(model.architecture.files.carried) or not model.is_saved_whole
     reads_levanter = needs_initial and model.initial_model.levanter is not None
     arrangement = Arrangement.of(model.architecture, ())
@@ -182,7 +185,6 @@ def _hugging_face_tensors(model: TrainedModel, dtype: np.dtype) -> dict[str, _Pe
             "So the export lacks any other part that its base has, such as a vision tower."
         )
 
-    tensors = model.tensors()
     makers = arrangement.to_files(lambda name: tensors[name][_WHOLE].astype(dtype, copy=False))
     pending = {}
     for name in layers_together(makers) if reads_levanter else makers:
@@ -211,19 +213,46 @@ def _write_weights(out_dir: str, tensors: dict[str, _PendingTensor]) -> None:
 def _write_adapter(
     out_dir: str, model: TrainedModel, files: Mapping[str, bytes], dtype: np.dtype
 ) -> None:
-    # PEFT names each module by its place in transformers' class.
-    text_model = model.architecture.files.text_model
-    adapters = {name.replace("model", text_model, 1): one for name, one in model.saved.items()}
+    base = _provide_base(out_dir, model, files, dtype)
+    # PEFT names each module by its place in transformers' class, and skips the names of another.
+    adapters = {
+        name.replace("model", place, 1): adapter
+        for place in model.architecture.files.text_models
+        for name, adapter in model.saved.items()
+    }
     write_tensors(
         f"{out_dir}/adapter_model.safetensors",
         {f"base_model.model.{name}": one[_WHOLE].astype(dtype) for name, one in adapters.items()},
     )
-    config = _adapter_config(model, modules={name.rsplit(".", 2)[0] for name in adapters})
+    config = _adapter_config(model, base, modules={name.rsplit(".", 2)[0] for name in adapters})
     tokenizer_files = {name: data for name, data in files.items() if name != "config.json"}
     _write_files(out_dir, tokenizer_files | {"adapter_config.json": as_json(config)})
 
 
-def _adapter_config(model: TrainedModel, modules: set[str]) -> Record:
+def _provide_base(
+    out_dir: str, model: TrainedModel, files: Mapping[str, bytes], dtype: np.dtype
+) -> str:
+    """Returns the name of an adapter's base, and says what PEFT needs before it can load that.
+
+    Another run's checkpoint or a Levanter one is no model that PEFT could find, so it is written
+    beside the adapter.
+    """
+    base = model.run["model_name"]
+    if model.run.get("origin") or model.run.get("model_base"):
+        base = f"{out_dir}/{_BASE_FOLDER}"
+        _write_weights(base, _hugging_face_tensors(model, model.initial_model.tensors(), dtype))
+        _write_files(base, files)
+        log.info("The adapter needs the model that the run started from. That is now in %s.", base)
+    if not storage.is_local(base) or (base.startswith("/") and not storage.exists(base)):
+        log.warning(
+            "The adapter needs the model %s, which PEFT cannot read there. Put it in a local "
+            "folder, and name that as base_model_name_or_path in adapter_config.json.",
+            base,
+        )
+    return base
+
+
+def _adapter_config(model: TrainedModel, base: str, modules: set[str]) -> Record:
     rank, alpha = model.run["lora"]
     # A last name such as q_proj stands for every module of that name, a vision tower's included.
     last_names = {module.rpartition(".")[2] for module in modules}
@@ -232,8 +261,8 @@ def _adapter_config(model: TrainedModel, modules: set[str]) -> Record:
     return {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
-        "base_model_name_or_path": model.run["model_name"],
-        "revision": model.run["model_commit"],
+        "base_model_name_or_path": base,
+        "revision": model.run["model_commit"] if base == model.run["model_name"] else None,
         "r": rank,
         "lora_alpha": alpha,
         "target_modules": sorted(last_names if namesakes == modules else modules),

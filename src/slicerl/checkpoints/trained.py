@@ -54,7 +54,8 @@ class TrainedModel:
         # The run has its own copy of a Levanter checkpoint's config and tokenizer.
         base = self._base_folder if run.get("model_base") else None
         config = ModelConfig(name=run["model_name"], revision=run["model_commit"], base=base)
-        remedy = "Restore it, or use --adapter." if run["lora"] else "Restore it."
+        can_do_without = run["lora"] and not base and not run.get("origin")
+        remedy = "Restore it, or use --adapter." if can_do_without else "Restore it."
         if base and not storage.exists(config.name):
             raise InputError(f"The run started from {config.name}, which is gone.", remedy)
         source = resolve(config, streams=self._streams)

@@ -237,8 +237,8 @@ class FileSpec:
     expert_formats: tuple[ExpertFormat, ...] = ("fused",)
     carried: tuple[str, ...] = ()
     """Prefixes of tensors outside the text model, such as a vision tower. Exports copy them."""
-    text_model: str = "model"
-    """The text model's place in transformers' class, by which an adapter names its modules."""
+    text_models: tuple[str, ...] = ("model",)
+    """The text model's place in each class of transformers that loads the files."""
 
 
 def under(prefix: str, shapes: Shapes) -> Shapes:

@@ -75,6 +75,6 @@ WRAPPER = replace(
             "model.vision_tower.",
             "model.multi_modal_projector.",
         ),
-        text_model="model.language_model",
+        text_models=("model.language_model",),
     ),
 )

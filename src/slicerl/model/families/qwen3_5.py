@@ -60,7 +60,9 @@ def _usual_type(config: ConfigJson, index: int) -> str:
 
 def wrapper(text: Family, causal_class: str) -> Family:
     """Returns the multimodal family that wraps the family `text`."""
-    files = replace(text.files, spellings=(_WRAPPED,), text_model="model.language_model")
+    # AutoModelForCausalLM loads a wrapper's files into the text model's own class.
+    places = ("model.language_model", "model")
+    files = replace(text.files, spellings=(_WRAPPED,), text_models=places)
     return replace(text, causal_classes=(causal_class,), wraps=True, files=files)
 
 
