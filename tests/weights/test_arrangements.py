@@ -107,6 +107,21 @@ def test_experts_export_without_their_base_model(tmp_path):
     np.testing.assert_equal(stored(tmp_path / "out"), original)
 
 
+def test_a_wrapped_qwens_adapter_names_its_modules_for_both_classes(tmp_path):
+    model = tiny.make_model(tmp_path / "model", "qwen3_5")
+    stem = "layers.0.mlp.up_proj"
+    outputs, inputs = stored(model)[f"model.language_model.{stem}.weight"].shape
+    down, up = np.ones((2, inputs), np.float32), np.ones((outputs, 2), np.float32)
+    adapters = {f"model.{stem}.lora_A.weight": down, f"model.{stem}.lora_B.weight": up}
+    run_dir = run_with(model, adapters, tmp_path, **{"learner.lora_rank": 2})
+    export(run_dir, f"{tmp_path}/out", adapter=True)
+    config = json.loads(Path(tmp_path, "out/adapter_config.json").read_text())
+    assert config["target_modules"] == [f"model.language_model.{stem}", f"model.{stem}"]
+    saved = load_file(tmp_path / "out/adapter_model.safetensors")
+    for module in config["target_modules"]:
+        np.testing.assert_equal(saved[f"base_model.model.{module}.lora_B.weight"], up)
+
+
 def test_a_wrappers_adapter_names_the_text_models_modules_alone(tmp_path):
     model = tiny.make_model(tmp_path / "model", "gemma3")
     stem = "layers.{}.self_attn.q_proj"

@@ -30,6 +30,7 @@ class TrainedModel:
 
     def __init__(self, history: History, checkpoint: Checkpoint, *, streams: bool = False) -> None:
         self.run = history.run
+        self._history = history
         self._base_folder = base_folder(history.run_dir)
         self._streams = streams
         self.architecture: Architecture = read_architecture(ModelConfig(name=self._base_folder))
@@ -53,7 +54,8 @@ class TrainedModel:
         run = self.run
         # The run has its own copy of a Levanter checkpoint's config and tokenizer.
         base = self._base_folder if run.get("model_base") else None
-        config = ModelConfig(name=run["model_name"], revision=run["model_commit"], base=base)
+        name = self._history.initial_model_name()
+        config = ModelConfig(name=name, revision=run["model_commit"], base=base)
         can_do_without = run["lora"] and not base and not run.get("origin")
         remedy = "Restore it, or use --adapter." if can_do_without else "Restore it."
         if base and not storage.exists(config.name):
