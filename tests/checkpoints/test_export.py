@@ -74,6 +74,31 @@ def test_stop_tokens_reach_the_export(run, model, tmp_path):
     assert sorted(stop_ids) == sorted([*tiny.STOP_IDS, tool])
 
 
+@pytest.mark.slow
+def test_an_adapter_over_another_run_comes_with_its_base(run, tmp_path):
+    given = runs.values(str(run), tmp_path / "second", steps=1, learner__lora_rank=2)
+    runs.train(given)
+    export.export(str(run), f"{tmp_path}/first")
+    export.export(given["run_dir"], f"{tmp_path}/merged")
+    export.export(given["run_dir"], f"{tmp_path}/adapter", adapter=True)
+    shutil.rmtree(given["run_dir"])
+
+    config = json.loads((tmp_path / "adapter/adapter_config.json").read_text())
+    base = Path(config["base_model_name_or_path"])
+    assert base == tmp_path / "adapter/base"
+    assert (base / "config.json").read_text() == (tmp_path / "first/config.json").read_text()
+    first = load_file(tmp_path / "first/model.safetensors")
+    np.testing.assert_equal(load_file(base / "model.safetensors"), first)
+
+
+def test_an_adapter_says_so_if_peft_will_not_find_its_base(tmp_path, caplog):
+    lora_run = shutil.copytree(STORED / "lora-run", tmp_path / "run")
+    record = json.loads((lora_run / "run.json").read_text())
+    (lora_run / "run.json").write_text(json.dumps(record | {"model_name": "gs://bucket/model"}))
+    export.export(str(lora_run), f"{tmp_path}/out", adapter=True)
+    assert "needs the model gs://bucket/model" in caplog.text
+
+
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
 
 

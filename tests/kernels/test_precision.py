@@ -74,11 +74,12 @@ def traced_programs(model, name, platform, dtype):
     ],
 )
 def test_no_matmul_is_rounded_in_float32(name, platform, variant, tmp_path):
-    for traced in traced_programs(tiny.make_model(tmp_path, variant), name, platform, "float32"):
-        assert set(matmuls(traced.jaxpr.jaxpr)) == {EXACT}
-        with jax.sharding.use_abstract_mesh(mesh_of(platform)):
+    model = tiny.make_model(tmp_path, variant)
+    with jax.sharding.use_abstract_mesh(mesh_of(platform)):
+        for traced in traced_programs(model, name, platform, "float32"):
+            assert set(matmuls(traced.jaxpr.jaxpr)) == {EXACT}
             text = traced.lower(lowering_platforms=(DEVICES[platform].platform,)).as_text()
-        assert bool(re.search("tpu_custom_call|xla.gpu.triton", text)) == (name != "xla")
+            assert bool(re.search("tpu_custom_call|xla.gpu.triton", text)) == (name != "xla")
 
 
 @pytest.mark.slow

@@ -239,8 +239,13 @@ def _provide_base(
     """
     base = model.run["model_name"]
     if model.run.get("origin") or model.run.get("model_base"):
+        try:
+            tensors = model.initial_model.tensors()
+        except InputError as error:  # The adapter is still worth having.
+            log.warning("The adapter needs %s as a Hugging Face model. %s", base, error.cause)
+            return base
         base = f"{out_dir}/{_BASE_FOLDER}"
-        _write_weights(base, _hugging_face_tensors(model, model.initial_model.tensors(), dtype))
+        _write_weights(base, _hugging_face_tensors(model, tensors, dtype))
         _write_files(base, files)
         log.info("The adapter needs the model that the run started from. That is now in %s.", base)
     if not storage.is_local(base) or (base.startswith("/") and not storage.exists(base)):

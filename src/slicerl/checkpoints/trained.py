@@ -56,8 +56,7 @@ class TrainedModel:
         base = self._base_folder if run.get("model_base") else None
         name = self._history.initial_model_name()
         config = ModelConfig(name=name, revision=run["model_commit"], base=base)
-        can_do_without = run["lora"] and not base and not run.get("origin")
-        remedy = "Restore it, or use --adapter." if can_do_without else "Restore it."
+        remedy = "Restore it, or use --adapter." if run["lora"] else "Restore it."
         if base and not storage.exists(config.name):
             raise InputError(f"The run started from {config.name}, which is gone.", remedy)
         source = resolve(config, streams=self._streams)
