@@ -276,6 +276,9 @@ def test_settings_that_an_evaluation_does_not_use_leave_it_comparable(of):
     first = of(values={"eval.temperature": 1.0, "sampling.temperature": 0.5, "eval.samples": 3})
     assert score_differences(first, of()) == []
     assert score_differences(first, of(), "reward") == ["sampling.temperature"]
+    other_top = of(values={"alarms.top_reward": 2.0})
+    assert score_differences(other_top, of()) == []
+    assert score_differences(other_top, of(), "eval_pass@1") == ["alarms.top_reward"]
 
 
 def test_a_releases_scores_rank_with_new_ones_until_something_changes(of):

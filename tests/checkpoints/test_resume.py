@@ -177,3 +177,21 @@ def test_a_resume_keeps_the_number_of_checkpoints_and_a_releases_defaults(run):
     assert kept == {"keep_checkpoints": 10, "env.limit_reward": 0.0}
     rewrite_start(run, lambda start: start["basis"].update(hashes={}))
     assert resume.kept_settings(str(run.folder)) == {"keep_checkpoints": 10}
+
+
+def test_a_start_that_made_no_step_does_not_lend_its_settings_to_the_old_results(finished):
+    changes = {"learner.algorithm": "rloo", "eval.samples": 3}
+    finished.train([], saves=[], changes=changes | {"steps": 9})
+    (error,) = finished.errors(changes)
+    assert "learner.algorithm was" in error and "eval.samples was" in error
+    assert finished.errors() == []
+
+
+def test_an_evaluation_that_tripped_an_alarm_may_be_made_again_with_another_grader(finished):
+    for changes, alarm in (({}, {"alarm": True}), ({"env.grader": "exact_match"}, {})):
+        assert finished.errors(changes) == []
+        with finished.opened(changes) as journal:
+            journal.begin()
+            journal.write_evaluation({"version": 4, "scores": {"reward": 1}} | alarm)
+    assert finished.errors({"env.grader": "exact_match"}) == []
+    assert "env.grader was" in finished.errors()[0]

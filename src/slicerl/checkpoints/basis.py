@@ -42,6 +42,7 @@ PARTS = {
 # An evaluation takes these from `sampling`, unless it has its own.
 _OVERRIDDEN = ("temperature", "max_new_tokens")
 _EVALUATION_SETTINGS = ("eval.temperature", "eval.max_new_tokens", "eval.top_p", "eval.top_k")
+_PASS_SETTINGS = ("alarms.top_reward", "eval.pass_metric")
 _EPISODE_SETTINGS = (
     *("sampling.temperature", "sampling.max_new_tokens", "sampling.thinking_tokens"),
     *("sampling.max_turns", "sampling.max_episode_tokens", "sampling.stop", "sampling.ignore_eos"),
@@ -90,12 +91,16 @@ def score_differences(before: Record, after: Record, metric: str = "eval_reward"
     found = [PARTS[name].words for name in compared if name in parts and not compared[name]]
     if before.get("settings") and after.get("settings"):
         found += _setting_differences(before["settings"], after["settings"], is_evaluation)
+        for name in _PASS_SETTINGS if "pass@" in metric else ():
+            if stored_value(before["settings"], name) != stored_value(after["settings"], name):
+                found.append(name)
     return list(dict.fromkeys(found))
 
 
 def score_settings(flat: Mapping[str, object]) -> settings.Flat:
     """Returns those of a start's stored settings that decide a score."""
-    return {name: stored_value(flat, name) for name in _EVALUATION_SETTINGS + _EPISODE_SETTINGS}
+    names = _EVALUATION_SETTINGS + _EPISODE_SETTINGS + _PASS_SETTINGS
+    return {name: stored_value(flat, name) for name in names}
 
 
 def stored_value(flat: Mapping[str, object], name: str) -> object:

@@ -33,7 +33,9 @@ def fingerprint(
     config = job.config
     lessons = lessons_of(env)
     tools = {name: list(getattr(one.env, "tools", ())) for name, one in lessons.items()}
-    shares = {name: (float(one.weight), dict(one.after)) for name, one in lessons.items()}
+    shares = {
+        name: (float(one.weight), dict(one.after), one.top_reward) for name, one in lessons.items()
+    }
     code = {
         "grader": {name: _rewarding(lesson.env) for name, lesson in lessons.items()},
         # The model reads a tool's name and docstring, so here they count.

@@ -11,14 +11,27 @@ from dataclasses import dataclass
 
 from slicerl import storage
 from slicerl.checkpoints import released, store
-from slicerl.checkpoints.basis import EARLIER_DEFAULTS, PARTS, compared_parts, stored_value
+from slicerl.checkpoints.basis import (
+    EARLIER_DEFAULTS,
+    PARTS,
+    compared_parts,
+    start_of,
+    stored_value,
+)
 from slicerl.checkpoints.fingerprint import content_hash
 from slicerl.checkpoints.manager import check_no_work_is_lost
 from slicerl.checkpoints.origins import Origin, RunModel, has_copy
 from slicerl.config import Config, settings
 from slicerl.errors import InputError
 from slicerl.redaction import without_secrets
-from slicerl.rundir.history import History, checkpoint_versions, copy_folder, incarnations
+from slicerl.rundir.history import (
+    History,
+    checkpoint_versions,
+    copy_folder,
+    entry_name,
+    incarnation_folder,
+    incarnations,
+)
 from slicerl.rundir.records import Record, as_stored
 from slicerl.types import Problem
 from slicerl.weights.source import ModelSource
@@ -178,15 +191,21 @@ def _check_is_unused(run_dir: str) -> list[InputError]:
 
 def _check_finished(history: History, config: Config, basis: Record) -> list[InputError]:
     """Refuses changed settings for a finished run, whose results would pass for theirs."""
-    found = changes(history, config, basis)
+    # The last start may have made nothing, so these are the starts whose results would be shown.
+    now = settings.flatten(as_stored(settings.as_record(config)))
+    found = _changes(history, start_of(history, config.steps), now, basis)
+    evaluator = _evaluator(history, config.steps)
+    # Without an evaluation, one is still to come and follows the new settings.
+    found = [change for change in found if not _EVALUATION_SETTINGS.fullmatch(change.name)]
+    if evaluator:
+        # The remedy for an evaluation that tripped an alarm is another grader.
+        found = [change for change in found if change.name not in _GRADER]
+    if evaluator and is_evaluated(history, config.steps):
+        found += [
+            change for change in _changes(history, evaluator, now, basis) if change not in found
+        ]
     unmet = [change for change in found if not change.is_same_content]
     unmet = [change for change in unmet if not _NEUTRAL_SETTINGS.fullmatch(change.name)]
-    if unmet and not is_evaluated(history, config.steps):
-        # The evaluation is still to come, and follows the new settings.
-        unmet = [change for change in unmet if not _EVALUATION_SETTINGS.fullmatch(change.name)]
-        if any(record["version"] == config.steps for record in history.evaluations()):
-            # It tripped the alarm for ungraded replies, whose remedy is another grader.
-            unmet = [change for change in unmet if change.name not in _GRADER]
     if not unmet:
         return []
     cause = (
@@ -194,6 +213,16 @@ def _check_finished(history: History, config: Config, basis: Record) -> list[Inp
         f"trained with these settings: {'; '.join(map(str, unmet))}."
     )
     return [InputError(cause, "Use a new run_dir, or a larger `steps` to go on with them.")]
+
+
+def _evaluator(history: History, version: int) -> int | None:
+    """Returns the incarnation that last evaluated this version of the weights, if any did."""
+    name = f"evals/{entry_name('evals', version)}"
+    for number in reversed(history.starts):
+        is_current = history.last_version(number) >= version
+        if is_current and storage.exists(f"{incarnation_folder(history.run_dir, number)}/{name}"):
+            return number
+    return None
 
 
 def _identity_differences(history: History, wanted: Record) -> list[str]:
