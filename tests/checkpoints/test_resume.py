@@ -7,10 +7,12 @@ from collections import Counter
 
 import pytest
 
+import slicerl
 from slicerl import storage
 from slicerl.checkpoints import resume
 from slicerl.checkpoints.journal import Journal
 from slicerl.checkpoints.resume import identity
+from slicerl.preflight.check import check
 from slicerl.rundir.claim import Claim
 from tests import runs
 from tests.rundir.stored import BASIS, advance
@@ -195,3 +197,10 @@ def test_an_evaluation_that_tripped_an_alarm_may_be_made_again_with_another_grad
             journal.write_evaluation({"version": 4, "scores": {"reward": 1}} | alarm)
     assert finished.errors({"env.grader": "exact_match"}) == []
     assert "env.grader was" in finished.errors()[0]
+
+
+def test_a_releases_run_still_drops_the_answers_in_words_that_it_dropped(finished, model):
+    rows = [{"question": "a", "answer": 4}, {"question": "b", "answer": "diverges"}]
+    given = finished.settings | {"model.name": model, "env.bad_rows": "drop"}
+    found = check(given | {"env.grader_processes": 0}, slicerl.Dataset(train=rows))
+    assert [problem.answer for problem in found.problems["train"]] == [4]

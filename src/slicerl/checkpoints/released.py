@@ -1,7 +1,7 @@
-"""The two hashes by which release 0.1.0 knew a run, so that its runs compare with newer starts.
+"""How release 0.1.0 knew a run, so that its runs compare with newer starts.
 
-They see less than a fingerprint does. They must never change, and the grader's counts only where
-one side of a comparison has nothing else.
+Its two hashes see less than a fingerprint does. They must never change, and the grader's counts
+only where one side of a comparison has nothing else.
 """
 
 import dataclasses
@@ -14,6 +14,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from types import CodeType, FunctionType
 
 from slicerl.envs.data.problems import hashed_content
+from slicerl.envs.graders.maths import is_maths, math_answer
 from slicerl.envs.mixture import lessons_of
 from slicerl.envs.protocol import Environment
 from slicerl.types import Problem
@@ -34,6 +35,20 @@ def grader_hash(env: Environment) -> str:
         graders[name] = getattr(lesson.env, "grade", None) or lesson.env.play
     code = "\n".join(_strings(graders, {}))
     return hashlib.sha256(code.encode(errors="replace")).hexdigest()
+
+
+def without_text_answers(
+    problems: Iterable[Problem], env: Environment, bad_rows: str
+) -> list[Problem]:
+    """Leaves out the rows that `bad_rows: drop` dropped while math_answer could not grade words."""
+    dropping = {
+        name
+        for name, lesson in lessons_of(env).items()
+        if getattr(lesson.env, "grader", None) in ("math_answer", math_answer)
+        and not getattr(lesson.env, "reward_funcs", None)
+        and "drop" in (bad_rows, getattr(lesson.env, "bad_rows", None))
+    }
+    return [one for one in problems if one.lesson not in dropping or is_maths(one.answer)]
 
 
 def reproducible_form(value: object) -> object:

@@ -88,19 +88,21 @@ def kept_settings(run_dir: str) -> settings.Flat:
     The default of `keep_checkpoints` would delete checkpoints, and a default that has changed since
     the run began would change what it learns.
     """
-    if not storage.exists(f"{run_dir}/run.json"):
+    starts = _starts_with_settings(run_dir)
+    if not starts:
         return {}
-    history = History.open(run_dir)
-    known = [number for number, start in history.starts.items() if start["config"]]
-    if not known:
-        return {}
-    last = history.settings_of_start(known[-1])
+    last = settings.flatten(starts[-1]["config"])
     kept = {"keep_checkpoints": stored_value(last, "keep_checkpoints")}
-    if _is_of_a_release(history, known[0]):
+    if _is_of_a_release(starts[0]):
         for name, default in EARLIER_DEFAULTS.items():
             if stored_value(last, name) == default:
                 kept[name] = default
     return kept
+
+
+def is_begun_by_a_release(run_dir: str) -> bool:
+    """Whether `run_dir` holds a run that release 0.1.0 or an earlier one began."""
+    return any(map(_is_of_a_release, _starts_with_settings(run_dir)[:1]))
 
 
 def check_resume(config: Config, identity: Record, basis: Record) -> list[InputError]:
@@ -251,7 +253,7 @@ def _changes(
         return []
     compared = compared_parts(history.starts[incarnation].get("basis", {}), basis or {})
     changed = [PARTS[name] for name in compared if not compared[name]]
-    is_released = _is_of_a_release(history, incarnation)
+    is_released = _is_of_a_release(history.starts[incarnation])
     # A release's hashes see too little to vouch for a setting.
     vouched = {name for part in compared for name in PARTS[part].settings if not is_released}
     vouched -= {name for part in changed for name in part.settings}
@@ -266,9 +268,15 @@ def _changes(
     return found + list(map(SettingChange, dict.fromkeys(unnamed)))
 
 
-def _is_of_a_release(history: History, incarnation: int) -> bool:
+def _starts_with_settings(run_dir: str) -> list[Record]:
+    if not storage.exists(f"{run_dir}/run.json"):
+        return []
+    return [start for start in History.open(run_dir).starts.values() if start["config"]]
+
+
+def _is_of_a_release(start: Record) -> bool:
     """Whether release 0.1.0 or an earlier one made this start."""
-    return "hashes" not in history.starts[incarnation].get("basis", {})
+    return "hashes" not in start.get("basis", {})
 
 
 def _without_queries(value: object) -> object:

@@ -20,7 +20,8 @@ from slicerl.chat.template import Tools
 from slicerl.checkpoints.fingerprint import fingerprint
 from slicerl.checkpoints.origins import RunModel, config_holder, find_model
 from slicerl.checkpoints.ranking import check_keep_best
-from slicerl.checkpoints.resume import check_resume, identity, kept_settings
+from slicerl.checkpoints.released import without_text_answers
+from slicerl.checkpoints.resume import check_resume, identity, is_begun_by_a_release, kept_settings
 from slicerl.concurrency import run_blocking
 from slicerl.config import Config, settings
 from slicerl.config.settings import Flat
@@ -107,6 +108,11 @@ def check(
     if all(name in values for name in ("env", "env.train") if name in given):
         with found.collecting():
             _check_task(found, config, env, ("train", "eval") if trains else ("eval",))
+            if run_dir and found.env is not None and is_begun_by_a_release(run_dir):
+                for own, problems in found.problems.items():
+                    found.problems[own] = without_text_answers(
+                        problems, found.env, config.env.bad_rows
+                    )
     with found.collecting():
         check_model(found, config, run_dir)
     if folder:
