@@ -11,6 +11,7 @@ from itertools import pairwise
 
 from slicerl.chat.messages import after_thinking
 from slicerl.envs.graders.notation import (
+    CHANGED_BY,
     IN_TEXT,
     QUALIFIER,
     FinalAnswer,
@@ -80,9 +81,11 @@ _LEAD_IN = re.compile(
 )
 # The words that state a number as the answer. A bare "Answer:" may also begin the working.
 _STATEMENT = re.compile(
-    r"(?<!if the )\b(?:(?:answer|final result)(?: is| =| (?:must|should|would) be)|final answer"
+    r"(?:(?<!if the )\b(?:(?:answer(?: to [\w ]{1,30}?)?|final result)"
+    r"(?: is| =| (?:must|should|would) be)|final answer"
     r"|answer(?=\**:[\s*]*+\S{0,20}\d\S{0,20}?(?: \w+)?\**(?:[.,;]\s|\n| \()))"
-    r"[*:]*+(?!\s*\n1\. )[\s*]*+(?=(?:about |approximately |exactly |\w ?=)?[^\w\n]{0,6}[\d\\])",
+    r"|(?:^|\. |\n|\bso )(?=\S{1,20} is the answer))[*:]*+(?!\s*\n1\. )[\s*]*+"
+    r"(?=(?:(?:about|just|thus|therefore|[a-z]+ly) |\w ?=)?[^\w\n]{0,6}[\d\\])",
     re.IGNORECASE,
 )
 # The text between a stated number and the next ends the statement, unless it only links the two.
@@ -99,15 +102,14 @@ _JOINING_WORD = re.compile(r"\b(?:and|or|maybe|perhaps|possibly)\b", re.IGNORECA
 # The words before a number or a mark that deny it, as in "is not 5" and "less than 5".
 _DENIED_BEFORE = re.compile(
     r"(?:(?:\bnot|n't|\bnever)(?: be| equal(?: to)?)?|\b(?:less|greater) than|\bnegative"
-    r"|\bminus|\b(?:half|root) of|[≠≤≥±]|!=|\s[<>]=?)[\s*$]*$",
+    r"|\b(?:minus|twice|one over|half of|root of)|[≠≤≥±]|!=|\s[<>]=?)[\s*$]*$",
     re.IGNORECASE,
 )
-_DENIED_MARK = re.compile(r"(?:\bis not|\bisn't|not be) [*$\\(]*$")
+_DENIED_MARK = re.compile(r"(?:\bis not |\bisn't |not be |(?<![-\w])-)[*$\\(]*$")
 # The text around a number that makes it only a part of the answer, as in \sqrt{2} and 2\pi.
 _FORMULA_BEFORE = re.compile(r"(?:\\sqrt\s*\{?|sqrt\(|√|\^[{(]?-?|\d\*\*|\\pm\s*)$")
 _FORMULA_AFTER = re.compile(
-    r"\\pi|π|\^(?!\{?\\circ)| or (?:more|less|fewer)\b| is (?:not|wrong)\b| factorial"
-    r"| (?:squared|cubed)(?! \w)|(?: \w+)? below zero| and \w+[ -](?:half|third|quarter|\w+ths?\b)"
+    rf"\\pi|π|\^(?!\{{?\\circ)| or (?:more|less|fewer)\b| is (?:not|wrong)\b|{CHANGED_BY}"
 )
 _PROSE_UNIT = re.compile(r"[mgshlLAVW]|m[gsL]|[kKMGT][bB]")
 _LETTERS = re.compile(r"[a-zA-Z]+")
@@ -318,7 +320,8 @@ def _last_formula(text: str) -> str:
     """Returns what follows "the answer is", or else the last formula, or else the last line."""
     for lead_in in list(_LEAD_IN.finditer(text))[-1:]:
         stated, _, later = text[lead_in.end() :].partition("\n")
-        if stated and not _math_spans(later):
+        is_complete = " is" in lead_in[0] and stated.rstrip(" *").endswith((".", "$", "\\)"))
+        if is_complete or (stated and not _math_spans(later)):
             return _first_statement(stated)
     return _last_answers(text, _math_spans(text)) or text.strip().rpartition("\n")[2]
 

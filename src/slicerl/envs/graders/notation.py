@@ -19,11 +19,10 @@ MAX_CHARACTERS = 500
 
 # Numbers.
 _PARTS = ["third", "fourth", "fifth", "sixth", "seventh", "eighth", "ninth", "tenth", "eleventh"]
-_POWERS = ["thousand", "million", "billion", "trillion", "quadrillion"]
+_POWERS = ["thousand", "million", "billion", "trillion", "quadrillion", "quintillion"]
 _MULTIPLES = {"hundred": 100} | {word: 1000**power for power, word in enumerate(_POWERS, 1)}
 _DIVISORS = {word: parts for parts, word in enumerate([*_PARTS, "twelfth"], 3)}
-_DIVISORS |= {f"{word}th": size for word, size in _MULTIPLES.items()}
-_DIVISORS |= {"half": 2, "halve": 2, "quarter": 4, "sixteenth": 16, "twentieth": 20}
+_DIVISORS |= {"half": 2, "halve": 2, "quarter": 4} | {f"{w}th": n for w, n in _MULTIPLES.items()}
 _MULTIPLES |= {"dozen": 12, "lakh": 10**5, "crore": 10**7, "mn": 10**6, "bn": 10**9}
 # A word that scales the number before it. The "third" of "5 third graders" does not.
 _SCALE = re.compile(
@@ -107,13 +106,17 @@ _PHYSICAL_UNIT_LETTERS = "ACJKNVW"
 _VARIABLES = re.compile(r"ab[a-z]|[a-z]{0,2}(?:xy|yz)[a-z]?")
 _FUNCTIONS = re.compile(r"(?:arc)?(?:sin|cos|tan|cot|csc)h?|log|exp|sqrt|inf|infinity")
 _RUN_OF_LETTERS = re.compile(r"(?<![^\s(\"*-])[a-zA-Z]{3,}(?![^\s.,:;!?)'\"*-])")
+# Words after a number that make it part of another value, as in "5 and a half".
+CHANGED_BY = (
+    r" (?:factorial|pi|(?:squared|cubed)(?! \w)|(?:\w+ )?below zero|\w+(?:teen|tie)ths?"
+    r"|and \w+[ -](?:half|thirds?|quarters?|\w+ths?)"
+    r"|(?:times|over|point) (?:one|two|three|four|five|six|seven|eight|nine|ten))\b"
+)
 # Words that deny a value or change it, as in "not 5" and "5 or more".
 QUALIFIER = re.compile(
     r"n't\b|\bthan\s*-?\d|\b(?:not|no|never|cannot|neither|or|except|wrong|incorrect|negative"
-    r"|but|plus|minus|root|factorial|at least|at most|below zero"
-    r"|and \w+[ -](?:half|\w+ths?|thirds?|quarters?)"
-    r"|(?:over|under|above|below|between|twice|double|triple|half of)(?= -?\d))\b"
-    r"|\d (?:squared|cubed)\s*$",
+    r"|but|plus|minus|root|factorial|at least|at most"
+    rf"|(?:over|under|above|below|between|twice|double|triple|half of)(?= -?\d))\b|\d{CHANGED_BY}",
     re.IGNORECASE,
 )
 
@@ -213,8 +216,7 @@ def _latex_fraction(match: re.Match[str]) -> str:
 class FinalAnswer:
     """An answer, split into its value, its unit and the letter of its choice.
 
-    `x = 5 cm` has the value `x = 5` and the unit `cm`. `(B) 5` has the choice `B` and the value
-    `5`.
+    `(B) x = 5 cm` has the choice `B`, the value `x = 5` and the unit `cm`.
     """
 
     value: str
@@ -333,21 +335,16 @@ def _split_unit(text: str) -> tuple[str, str]:
 
 def _is_unit(last: re.Match[str], before: str) -> bool:
     """Returns whether a match of `_LAST_LETTERS` is a unit, given the text `before` it."""
-    if last[1] is not None:
-        letters = last[1].strip()
-        is_value = letters in ("i", "e", "k", "pi", "x", "y", "z") or _SCALE.match(letters)
-        return not is_value and bool(_UNIT_TEXT.fullmatch(letters))
-    letters = last[2].partition("/")[0].rstrip(".")
-    if _SCALE.fullmatch(letters):
+    letters = last[2].partition("/")[0].rstrip(".") if last[2] else last[1].strip()
+    if _SCALE.match(letters) or (letters in ("i", "e", "k", "pi", "x", "y", "z") and not last[2]):
         return False
+    if not last[2]:
+        return bool(_UNIT_TEXT.fullmatch(letters))
     if before.endswith("°"):
         return True
     if not before.endswith(" "):
         return before[-1:].isdigit() and is_attached_unit(before, letters)
-    if len(letters) == 1:
-        number = FinalAnswer(before.strip()).number
-        if number is None:
-            return False
+    if len(letters) == 1 and (number := FinalAnswer(before.strip()).number):
         is_measured = number.may_be_rounded or bool(number.match["exponent"])
         return letters in _UNIT_LETTERS or (is_measured and letters in _PHYSICAL_UNIT_LETTERS)
     return _is_abbreviation(letters) or _is_word(letters)
