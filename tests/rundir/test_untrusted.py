@@ -47,7 +47,7 @@ def test_a_name_that_leads_out_of_its_folder_is_refused(given, record, key, name
     assert Path("outside.txt").read_text() == "mine" and not Path("out").exists()
 
 
-@pytest.mark.parametrize("name", ["base/tokenizer.json", "checkpoints", START, "run.json"])
+@pytest.mark.parametrize("name", ["base/tokenizer.json", "base", MARKER, START, "run.json"])
 def test_a_link_that_leads_out_is_refused(given, name):
     (given / name).rename("outside")
     (given / name).symlink_to(Path("outside").resolve())
@@ -58,6 +58,7 @@ def test_a_link_that_leads_out_is_refused(given, name):
 def test_a_link_to_the_run_and_a_users_own_links_in_it_are_allowed(given):
     (given / "data").symlink_to(given.parent)
     Path("latest").symlink_to(given)
+    (given / "checkpoints").symlink_to((given / "checkpoints").rename("large-disk").resolve())
     assert slicerl.open_run("latest").checkpoints() == [3]
     os.mkfifo(given / "base/vocab.txt")
     with pytest.raises(slicerl.InputError, match=r"vocab\.txt is no plain file"):

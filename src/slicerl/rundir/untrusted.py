@@ -18,7 +18,7 @@ _PART = r"(?!\.\.?(?:/|$))[^/\\:\x00-\x1f]{1,255}"
 _FILE_NAME = re.compile(rf"(?:{_PART}/)?{_PART}")
 _COMMIT = re.compile(r"\w+")
 # What slicerl reads. Users keep files of their own beside these, and W&B makes links.
-_ENTRIES = ("run.json", "report.html", "base", "origins", "checkpoints", "incarnations", "losses")
+_ENTRIES = ("run.json", "report.html", "base", "origins", "incarnations", "losses")
 _OWN_PROTOCOLS = ("file", "local", "gs", "gcs", "s3", "s3a")
 _SYSTEM_PATH = re.compile(r"/(dev(?!/shm/)|etc|proc|sys)(/|$)")
 
@@ -43,8 +43,14 @@ def check_names(url: str, record: Mapping[str, object]) -> None:
 
 
 def check_links(run_dir: str) -> None:
-    """Raises InputError if a local run directory has a link that leads out of it, or a device."""
-    for path in _irregular_files(run_dir, _ENTRIES):
+    """Raises InputError if a local run directory has a link that leads out of it, or a device.
+
+    `checkpoints` itself may be a link, since users put it on a larger disk. Only the folders of
+    checkpoints are read there.
+    """
+    checkpoints = f"{run_dir}/checkpoints"
+    steps = tuple(glob.iglob("step-*", root_dir=checkpoints))
+    for path in chain(_irregular_files(run_dir, _ENTRIES), _irregular_files(checkpoints, steps)):
         target = Path(os.path.realpath(path))
         if not (target.is_relative_to(run_dir) and target.is_file()):
             raise InputError(
