@@ -1,5 +1,6 @@
 """Reward functions as TRL writes them, and an environment's own `score_group`."""
 
+import json
 import os
 
 import datasets
@@ -10,7 +11,7 @@ import slicerl
 from slicerl import Dataset, InputError, Score
 from slicerl.config import settings
 from slicerl.envs.graders import weighted_sum
-from slicerl.envs.tasks import top_rewards
+from slicerl.envs.tasks import calculate, top_rewards
 from tests import tiny
 from tests.rollout.scripted import PROBLEM, played_group
 
@@ -213,3 +214,34 @@ def test_only_built_in_graders_and_tasks_know_their_top_reward(env, top):
     mixture = slicerl.Mixture({"a": slicerl.Lesson(env), "b": slicerl.Lesson(env, top_reward=0)})
     assert top_rewards(settings.build({}), mixture) == {"a": top, "b": 0}
     assert top_rewards(settings.build({"alarms.top_reward": 7}), mixture) == {"a": 7, "b": 0}
+
+
+def test_a_column_that_only_other_rows_have_is_none(model):
+    def by_name(completions, tests):
+        return [None if given is None else 9 for given in tests]
+
+    def by_key(completions, **columns):
+        return [float(given is None) for given in columns["tests"]]
+
+    rows = [{"prompt": "hi"}, {"prompt": "ho", "tests": "assert True"}]
+    episodes = scored(model, Dataset(train=rows, reward_funcs=[by_name, by_key]))
+    assert [episode.reward for episode in episodes] == [1] * 4
+
+
+def test_a_function_finds_the_calls_of_a_reply(tmp_path):
+    seen = []
+
+    def noting(completions):
+        seen.extend(completions)
+        return [0] * len(completions)
+
+    rows = [{"prompt": [{"role": "user", "content": "hi"}]}]
+    env = Dataset(train=rows, tools=[calculate], reward_funcs=[noting])
+    call = {"name": "calculate", "arguments": {"expression": "2*3"}}
+    written = f"<tool_call>{json.dumps(call)}</tool_call>"
+    config = {"model.name": tiny.make_model(tmp_path, special=[written]), "env.grader_processes": 0}
+    slicerl.play_scripted(env, [[written, "6"]], config=config)
+    calling, result, final = seen[0]
+    assert [one["function"] for one in calling["tool_calls"]] == [call]
+    assert (result["role"], result["content"]) == ("tool", "6")
+    assert final == {"role": "assistant", "content": "6"}

@@ -18,7 +18,7 @@ from slicerl.envs.graders.calls import (
     missing_parameters,
     name_of,
 )
-from slicerl.envs.graders.maths import is_maths, math_answer
+from slicerl.envs.graders.maths import is_gradable, math_answer
 from slicerl.envs.graders.notation import as_text
 from slicerl.envs.protocol import Environment
 from slicerl.envs.resident import Resident
@@ -172,8 +172,8 @@ def _failed(error: GradingError, reply: str, problem: Problem) -> InputError:
 def _rejects_gold(grader: Grader, problem: Problem) -> InputError:
     return InputError(
         f"The grader {name_of(grader)} does not accept the gold answer of {_describe(problem)}.",
-        "Check env.answer_field. math_answer needs a number or a formula, exact_match needs text, "
-        "and anything else needs a grader of your own.",
+        "Check env.answer_field. math_answer needs a number, a formula or a phrase, "
+        "exact_match needs text, and anything else needs a grader of your own.",
     )
 
 
@@ -182,16 +182,16 @@ def _not_maths(problems: Sequence[Problem]) -> InputError | None:
 
     Returns None if it can grade none of the first rows, since the setting is then the likely fault.
     """
-    if not any(is_maths(problem.answer) for problem in problems[:_BUILT_IN_PROBLEMS]):
+    if not any(is_gradable(problem.answer) for problem in problems[:_BUILT_IN_PROBLEMS]):
         return None
-    others = [problem for problem in problems if not is_maths(problem.answer)]
+    others = [problem for problem in problems if not is_gradable(problem.answer)]
     if not others:
         return None
     named = ", ".join(map(_describe, others[:_NAMED_ANSWERS]))
     return InputError(
         f"The grader math_answer does not accept the gold answer of {len(others):,} of "
         f"{len(problems):,} problems: {named}.",
-        "It needs a number, a formula, or words in \\text{}. "
+        "It needs one number, formula or phrase. "
         "To go on without such rows, set env.bad_rows to drop.",
     )
 

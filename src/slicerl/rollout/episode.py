@@ -15,7 +15,6 @@ from typing import Any, Literal, Self
 
 from slicerl.algorithms.limits import rewarded_within_group
 from slicerl.chat.conversation import Chat
-from slicerl.chat.messages import with_reply
 from slicerl.envs.dataset import Dataset
 from slicerl.envs.graders.builtin import WeightedSum
 from slicerl.envs.graders.calls import is_async
@@ -23,7 +22,7 @@ from slicerl.envs.mixture import Mixture, lessons_of, unmixed
 from slicerl.envs.protocol import Environment, Outcome, TrainerState
 from slicerl.envs.tasks import top_rewards
 from slicerl.errors import GradingError, LimitError
-from slicerl.rollout.completions import Completion, Prompt
+from slicerl.rollout.completions import Prompt
 from slicerl.rollout.grading import GraderClient, GradingPool
 from slicerl.rollout.policy import EnvCaller, Grade
 from slicerl.rollout.processes import (
@@ -36,9 +35,10 @@ from slicerl.rollout.recorder import EpisodeSampling, Recorder
 from slicerl.rollout.runner import LoopThread, TaskRunner
 from slicerl.rollout.server import EpisodeServer, GraderServer
 from slicerl.rollout.tracebacks import awaiting_at
+from slicerl.rollout.transcripts import parsed_transcript, transcripts
 from slicerl.sampler.client import SamplerClient
 from slicerl.sampler.requests import SamplingParams
-from slicerl.types import Episode, Message, Problem, Score, Ticket
+from slicerl.types import Episode, Problem, Score, Ticket
 from slicerl.worker.job import Job
 
 type Placement = Literal["worker", "shared process", "own process"]
@@ -305,10 +305,12 @@ def _episode(spec: EpisodeSpec, recorder: Recorder, grade: Grade) -> Episode:
     counts: dict[str, float] = {}
     if any(completion.request.tools for completion in completions):
         counts["broken_calls"] = sum(completion.said.broken_calls for completion in completions)
+    *others, last = transcripts(completions) or [spec.ticket.problem.messages]
     episode = Episode(
         sample=spec.sample,
         traces=recorder.traces(),
-        messages=_transcript(completions[-1]) if completions else spec.ticket.problem.messages,
+        messages=last,
+        other_transcripts=tuple(others),
         finish=recorder.finish,
         reward=None,
         metrics=counts,
@@ -333,18 +335,11 @@ def _outcome(chat: Chat, recorder: Recorder, score: Score, state: TrainerState) 
     last = recorder.completions[-1]
     bodies = [chat.split_stop(one.turn.reply.tokens)[0] for one in recorder.completions]
     return Outcome(
-        messages=_transcript(last),
+        messages=transcripts(recorder.completions)[-1],
+        parsed_messages=parsed_transcript(recorder.completions),
         reply=last.lead_in + last.text,
         tokens=[token for body in bodies for token in body],
         truncated=last.turn.reply.finish == "length",
         score=score,
         trainer_state=state,
     )
-
-
-def _transcript(last: Completion) -> list[Message]:
-    """Returns the conversation of an episode's last completion, with that completion."""
-    messages = last.request.messages
-    if last.request.is_parsed and (last.said.calls or last.said.thinking):
-        return [*messages, last.message]
-    return with_reply(messages, last.text)
