@@ -110,7 +110,7 @@ def _ungraded(metric: str, ends: Sequence[Record]) -> str:
     if len(notes) < 2:
         return "".join(notes)
     named = zip(("First", "Last"), notes, strict=True)
-    return " ".join(f"{end}: {note}." for end, note in named if note)
+    return "\n".join(f"{end}: {note}." for end, note in named if note)
 
 
 def _mean(metric: str, rows: Sequence[Record]) -> float | None:
