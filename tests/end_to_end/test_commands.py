@@ -114,7 +114,7 @@ def test_a_run_outlives_a_closed_output_and_says_what_its_scores_do_not_show(
     grader = tmp_path / "shaped.py"
     grader.write_text(SHAPED.replace("WEIGHT", "0.8"))
     given = runs.values(model, tmp_path, env__grader=f"{grader}:grade", env__grader_processes=0)
-    train = ["train", *runs.flags(given), "--steps"]
+    train = ["train", *runs.flags(given), "--alarms.top_reward", "1", "--steps"]
 
     reader, writer = os.pipe()
     os.close(reader)

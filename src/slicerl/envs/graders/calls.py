@@ -96,7 +96,10 @@ def as_score(result: Any, source: Callable[..., object]) -> Score:
         if number is not None:
             parts[str(name)] = number
     error = (score.error or f"The grader returned {score.reward}.") if reward is None else None
-    return Score(reward, parts, error=error, extra=score.extra)
+    if not isinstance(score.extra, Mapping):
+        raise GradingError(f"{returned} a Score whose extra is {score.extra!r:.80}, not a dict")
+    extra = {str(name): str(text) for name, text in score.extra.items()}
+    return Score(reward, parts, error=error and str(error), extra=extra)
 
 
 def is_async(function: Callable[..., object]) -> bool:
