@@ -143,6 +143,25 @@ def test_arrows_padding_is_no_data(tmp_path, kind):
         assert [problem.answer for problem in problems] == [row["answer"] for row in PADDED]
 
 
+def test_padding_that_was_exported_as_json_is_known_by_the_tools():
+    def offering(**properties):
+        function = {"name": "tide", "parameters": {"properties": properties}}
+        return [{"type": "function", "function": function}]
+
+    messages = [user("a"), calling({"port": "Brest", "word": None})]
+    row = {"question": messages, "answer": 1, "tools": offering(port={}, word=None)}
+    (problem,) = Dataset(train=[row]).problems("train")
+    assert (problem.messages[1], problem.tools) == (calling({"port": "Brest"}), offering(port={}))
+    (problem,) = Dataset(train=[row | {"tools": offering(port={}, word={})}]).problems("train")
+    assert problem.messages == messages
+
+
+@pytest.mark.parametrize("column", [{"loss_mask": [0, 1]}, {"weight": 0}, {"label": False}])
+def test_a_column_that_says_not_to_learn_refuses_its_row(checked, column):
+    (error,) = checked({"messages": [user("a"), assistant("b")], **column}).errors
+    assert "seems to say what to learn" in error.cause
+
+
 def test_a_null_in_arrows_json_type_is_data():
     column = pyarrow.array([json.dumps([user("a"), calling({"port": None})])], pyarrow.json_())
     dataset = Dataset(train=pyarrow.table({"question": column, "answer": [1]}))

@@ -6,7 +6,7 @@ thinking of earlier turns therefore gives several sequences.
 """
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -228,19 +228,13 @@ def reply_positions(messages: Sequence[Message], start: int = 1) -> list[int]:
     return [index for index in range(start, len(messages)) if _is_learned(messages[index])]
 
 
-def check_no_training_marks(fields: Iterable[str], what: str) -> None:
-    """Refuses a field with which another trainer would choose the tokens to learn."""
-    if marks := [name for name in fields if _TRAINING_MARK.search(str(name))]:
-        raise ConversationError(
-            f"{what} has the field {marks[0]!r:.40}, which seems to say what to learn, and is not "
-            "read.",
-            'Remove it. To keep a reply from being learned, give its message "weight": 0.',
-        )
-
-
 def _is_learned(message: Message) -> bool:
     """Returns whether a message is trained on, and refuses a mark that cannot be honoured."""
-    check_no_training_marks(message, "A message")
+    if marks := [name for name in message if _TRAINING_MARK.search(str(name))]:
+        raise ConversationError(
+            f"A message has the field {marks[0]!r:.40}, which seems to say what to learn.",
+            'Remove it. To keep a reply from being learned, give its message "weight": 0.',
+        )
     is_reply = message["role"] == "assistant"
     weight = message.get("weight", is_reply)
     if weight not in (0, is_reply):

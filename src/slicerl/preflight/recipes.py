@@ -13,7 +13,6 @@ from collections.abc import Mapping, Sequence
 from slicerl.chat.conversation import Chat
 from slicerl.chat.demonstration import (
     DemonstrationEncoder,
-    check_no_training_marks,
     reply_positions,
 )
 from slicerl.chat.messages import is_continued, make_messages, text_of, with_reply
@@ -37,6 +36,7 @@ from slicerl.worker.job import Job
 _SHARE_FOR_THINKING = 6 / 7
 # How many answers decide whether the default grader can read a dataset.
 _ANSWERS_TRIED = 64
+_MASK_COLUMNS = ("loss_mask", "completion_mask", "assistant_masks", "train_on_what")
 
 
 def with_defaults(values: settings.Flat) -> settings.Flat:
@@ -253,7 +253,7 @@ def _demonstration(
 ) -> Demonstration:
     prompt = problem.messages
     if problem.answer is None or isinstance(problem.answer, Fields):
-        check_no_training_marks(problem.answer or (), "The row")
+        _check_no_training_marks(problem.answer or {})
         conversation = make_messages(prompt)
         examples = encoder.encode_conversation(conversation, tools)
         prompt = prompt[: reply_positions(conversation)[-1]]
@@ -278,6 +278,17 @@ def _demonstration(
     given = {field.name: getattr(problem, field.name) for field in dataclasses.fields(Problem)}
     given["messages"] = prompt
     return Demonstration(**given, conversation=conversation, examples=examples)
+
+
+def _check_no_training_marks(row: Mapping[str, object]) -> None:
+    """Refuses a row whose columns would keep another trainer from learning all its replies."""
+    marks = [name for name in _MASK_COLUMNS if row.get(name) is not None]
+    marks += ["weight"] * (row.get("weight") == 0) + ["label"] * (row.get("label") is False)
+    if marks:
+        raise InputError(
+            f"The column {marks[0]!r} seems to say what to learn.",
+            'Remove it. To keep a reply from being learned, give its message "weight": 0.',
+        )
 
 
 def _completion(answer: object) -> list[Message]:

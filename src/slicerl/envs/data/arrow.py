@@ -7,7 +7,7 @@ value as it was written, so its nulls stay.
 
 import contextlib
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -33,19 +33,37 @@ def without_padding(rows: Iterable[Any], schema: Any, *, parses_json: bool) -> I
         yield row
 
 
-def from_pandas(value: object, is_from_arrow: bool = False) -> object:
-    """Turns NumPy arrays into lists, at any depth.
+def as_plain(value: object, is_padded: bool = False) -> object:
+    """Turns NumPy arrays into lists at any depth, and removes the nulls of a padded value.
 
-    pandas holds Arrow's lists as arrays, so the nulls in the objects inside one are padding.
+    pandas holds Arrow's lists as arrays, so whatever is inside an array is padded.
     """
     if isinstance(value, np.ndarray):
-        return from_pandas(value.tolist(), is_from_arrow=True)
+        return as_plain(value.tolist(), is_padded=True)
     if isinstance(value, list):
-        return [from_pandas(item, is_from_arrow) for item in value]
+        return [as_plain(item, is_padded) for item in value]
     if not isinstance(value, dict):
         return value
-    fields = {key: from_pandas(item, is_from_arrow) for key, item in value.items()}
-    return _without_nulls(fields, padded=fields) if is_from_arrow else fields
+    fields = {key: as_plain(item, is_padded) for key, item in value.items()}
+    return _without_nulls(fields, padded=fields) if is_padded else fields
+
+
+def without_exported_padding(row: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Returns a row without its nested nulls, if it was exported from a table as JSON.
+
+    The sign of that is a tool's parameter whose schema is null, which nothing else writes.
+    """
+    tools = row.get("tools")
+    if not isinstance(tools, list) or not any(map(_has_null_parameter, tools)):
+        return row
+    return {name: as_plain(value, is_padded=True) for name, value in row.items()}
+
+
+def _has_null_parameter(tool: Any) -> bool:
+    match tool.get("function", tool) if isinstance(tool, dict) else None:
+        case {"parameters": {"properties": dict(properties)}}:
+            return None in properties.values()
+    return False
 
 
 def _needs_cleaning(kind: Any) -> bool:

@@ -14,6 +14,7 @@ from functools import cached_property
 from typing import Any
 
 from slicerl.chat.messages import TEMPLATE_ARGS, ConversationError, from_json, make_tools
+from slicerl.envs.data.arrow import without_exported_padding
 from slicerl.envs.data.fields import (
     ANSWER_FIELD,
     CHAT_COLUMNS,
@@ -218,6 +219,7 @@ def _make_problem(row: Row, row_format: RowFormat) -> Problem | None:
         )
     if all(map(_is_blank, fields.values())):
         return None
+    fields = without_exported_padding(fields)
     messages = row_format.messages(fields, row.where)
     answer = row_format.answer(fields, row.where)
     whole = row_format.system_messages + messages
