@@ -57,7 +57,7 @@ def learned(found):
     return found.chat.tokenizer.decode(tokens[trained])
 
 
-@pytest.mark.parametrize("mark", [{"weight": 0}, {"train": False}, {"masked": True}, {"loss": 0}])
+@pytest.mark.parametrize("mark", [{"weight": 0}, {"train": False}, {"masked": True}, {"loss": "0"}])
 def test_a_marked_reply_is_only_context(checked, mark):
     found = checked({"messages": [user("a"), assistant("bad", **mark), user("b"), assistant("c")]})
     assert learned(found) == "c<|end|>"
@@ -95,6 +95,7 @@ def test_columns_are_used_and_the_preview_is_the_very_tokens(checked, algorithm,
         (calling({}), "drops the tool call"),
         (calling('{"port": '), "no JSON object"),
         (assistant("b", weight=0.5), "the weight 0.5"),
+        (assistant("b", masked="no"), "the weight 'no'"),
         (assistant("b", weight=0), "no reply"),
         (assistant("b", weight=1, train=False), "disagree"),
         (assistant("b", train_detail=[]), "train_detail"),

@@ -143,14 +143,15 @@ def _read_calls(message: Message) -> None:
     for given in calls if isinstance(calls, list | tuple) else [calls]:
         call = _with_function(given, "tool call", "arguments")
         function = call["function"]
-        arguments = function.pop("arguments", function.pop("parameters", ""))
+        arguments = function.get("arguments", from_json(function.get("parameters", "")))
         if isinstance(arguments, Mapping):
             arguments = dict(arguments)
         elif not isinstance(arguments, str):
             arguments = json.dumps(arguments, default=str)
         elif not arguments.strip():
             arguments = {}
-        function["arguments"] = arguments
+        # Templates may print the whole function, so it holds nothing else.
+        call["function"] = {"name": function["name"], "arguments": arguments}
         message["tool_calls"].append(call)
 
 
@@ -216,9 +217,11 @@ def _join_parts(message: Message, parts: Any) -> str | None:
 
 def _read_weight(message: Message) -> None:
     """Puts another trainer's mark of whether to learn a message into `weight`."""
-    weights = [message.pop(name) for name in ("weight", *_WEIGHT_FIELDS) if name in message]
+    names = [name for name in ("weight", *_WEIGHT_FIELDS) if name in message]
+    weights = [from_json(message.pop(name)) for name in names]
     if "masked" in message:
-        weights.append(not message.pop("masked"))
+        masked = from_json(message.pop("masked"))
+        weights.append(not masked if masked in (0, 1) else masked)
     if any(weight != weights[0] for weight in weights[1:]):
         cause = f"A message has marks that disagree on whether to learn it: {weights!r:.60}."
         raise ConversationError(cause, 'Keep only "weight", as 0 or 1.')
