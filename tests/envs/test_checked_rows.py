@@ -86,10 +86,10 @@ def test_a_rows_last_assistant_message_is_left_open(given):
     assert found.first_prompt_tokens[-6:] == [tiny.ASSISTANT, *tiny.ids("it is")]
 
 
-def test_gold_answers_that_are_not_maths_are_named_at_once_or_dropped(given):
+def test_gold_answers_that_cannot_be_graded_are_named_at_once_or_dropped(given):
     given["env.grader_processes"] = 0
-    env = slicerl.Dataset(train=[GOOD, GOOD | {"answer": "No solution"}, GOOD | {"answer": "Yes"}])
+    env = slicerl.Dataset(train=[GOOD, GOOD | {"answer": "?"}, GOOD | {"answer": [1, 2]}])
     (error,) = check(given, env).errors
-    assert all(text in str(error) for text in ("2 of 3", "'No solution'", "'Yes'", "env.bad_rows"))
+    assert all(text in str(error) for text in ("2 of 3", "'?'", "[1, 2]", "env.bad_rows"))
     found = check(given | {"env.bad_rows": "drop"}, env)
     assert (found.errors, len(found.problems["train"])) == ([], 1)

@@ -38,7 +38,7 @@ from slicerl.envs.data.prompts import (
     named_fields,
     to_messages,
 )
-from slicerl.envs.graders.maths import is_maths
+from slicerl.envs.graders.maths import is_gradable
 from slicerl.envs.graders.notation import as_text
 from slicerl.errors import InputError
 from slicerl.types import Message, Problem
@@ -125,7 +125,7 @@ class RowFormat:
         if self.answer_field is None:
             return Fields(fields)
         answer = _filled_field(fields, where, self.answer_field, "answer")
-        if self.needs_maths and not is_maths(answer):
+        if self.needs_maths and not is_gradable(answer):
             cause = f"{where}: math_answer cannot grade the answer {answer!r:.80}."
             raise InputError(cause, "Check env.answer_field, or choose another env.grader.")
         return answer
