@@ -1,6 +1,7 @@
 """`slicerl rollouts` and `slicerl metrics`."""
 
 import csv
+import dataclasses
 import io
 import json
 import statistics
@@ -48,6 +49,16 @@ def test_a_transcript_says_why_it_got_its_reward(run, capsys):
         "  advantage: -1.155\n"
         "  row: sums.jsonl, line 4\n\n"
     )
+
+
+def test_replies_outside_the_last_conversation_are_shown(model, tmp_path, capsys):
+    dropped = [{"role": "user", "content": "3 * 7?"}, {"role": "assistant", "content": "Mumble."}]
+    whole = group(problem(1), [1.0, 0.0])
+    first = dataclasses.replace(whole.episodes[0], other_transcripts=(dropped,))
+    steps = {0: [dataclasses.replace(whole, episodes=(first, whole.episodes[1]))]}
+    run = played.write(model, tmp_path / "run", steps, {})
+    assert command(capsys, "rollouts", run).count("assistant: Mumble.") == 1
+    assert found(capsys, run, "", "other_transcripts") == [([dropped],), ([],)]
 
 
 def test_filters_combine(run, capsys):

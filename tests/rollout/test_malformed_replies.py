@@ -3,6 +3,7 @@
 import asyncio
 import dataclasses
 import functools
+import io
 import json
 import random
 import sys
@@ -13,6 +14,7 @@ import pytest
 from slicerl import InputError, reply_with_tools
 from slicerl.chat import harmony
 from slicerl.chat.tool_calls import ToolCall, read_reply
+from slicerl.rollout.endpoint import MOST_BODY_BYTES
 from slicerl.rollout.scripted import ScriptedSampler
 from slicerl.types import Ticket
 from tests import engines
@@ -23,7 +25,9 @@ from tests.rollout.scripted import PROBLEM, Playing
 QUESTION = {"role": "user", "content": "1 + 2?"}
 TURNS = 3
 QUICK = ["gptoss", "llama3_1", "mistral_medium_3_5", "olmo3_instruct", "qwen3", "qwen3_5_think"]
-ALL = sorted(path.stem for path in TRL_TEMPLATES.glob("*.jinja") if "training" not in path.stem)
+SHIPPED = {path.stem for path in TRL_TEMPLATES.glob("*.jinja") if "training" not in path.stem}
+# These are for images, and show no message of plain text. The first prompt is refused.
+ALL = sorted(SHIPPED - {"idefics2", "idefics3", "llava_next", "smolvlm"})
 DEBRIS = ["<think>", "</think>", "<tool_call>", "</parameter>", "<function= >", "[TOOL_CALLS]"]
 DEBRIS += ["<|channel|>final<|message|>", "<|channel|>analysis<|message|>", "<|end|>", "<s>"]
 DEBRIS += ['"', "{", "}", "(", "\\ud83d", "NaN", "1e999", "[" * 80 + "]" * 80, "9" * 30, "\0"]
@@ -66,9 +70,10 @@ def play(setup, agent, *scripts):
 
 async def post(policy, **body):
     """The first choice's message. A refusal is raised, as clients do."""
+    data = io.BytesIO(json.dumps(body).encode())
     async with (
         aiohttp.ClientSession() as session,
-        session.post(f"{policy.base_url}/chat/completions", json=body) as response,
+        session.post(f"{policy.base_url}/chat/completions", data=data) as response,
     ):
         answer = await response.json()
     if "error" in answer:
@@ -123,7 +128,7 @@ def test_no_reply_ends_the_run(setup_of, name):
     generator = random.Random(name)
     agents = [with_text]
     call = JSON
-    if chat.supports_tools:
+    if chat.supports_tools and not chat.call_format.syntax.unknown_form:
         agents += [with_tools, over_http("auto", False), over_http("auto", True)]
         agents += [over_http("required", False), over_http("required", True)]
         call = own_call(chat, {"a": 1, "b": 2})
@@ -163,6 +168,38 @@ def test_a_history_that_cannot_be_shown_costs_its_episode_alone(setup_of):
     bad, good = play(setup_of("gptoss"), with_text, [spoilt], ["3"] * TURNS)
     assert (bad.reward, good.reward) == (None, 1)
     assert "chat template" in bad.error
+
+
+@pytest.mark.parametrize("fault", ["no content", "endless output"])
+def test_an_agent_whose_error_hides_the_refusal_costs_its_episode_alone(setup_of, fault):
+    async def agent(problem, policy):
+        reply = await post(policy, messages=[QUESTION], tools=TOOLS)
+        content = reply["content"] if fault == "no content" else "y" * MOST_BODY_BYTES
+        try:
+            await post(policy, messages=[{"role": "user", "content": content}])
+        except RuntimeError:
+            raise ChildProcessError("exit status 1") from None
+
+    (episode,) = play(setup_of("qwen3"), agent, [f"<tool_call>{JSON}</tool_call>"])
+    assert episode.hit_a_limit if fault == "endless output" else "not a message" in episode.error
+
+
+def test_fields_that_a_client_adds_to_its_history_leave_it_one_trace(setup_of):
+    async def agent(problem, policy):
+        reply = await post(policy, messages=[QUESTION | {"cache_control": {}}], tools=TOOLS)
+        reply["tool_calls"][0]["function"]["parsed_arguments"] = {}
+        result = {"role": "tool", "content": "3"}
+        await post(policy, messages=[QUESTION, reply, result], tools=TOOLS)
+        return 1
+
+    (episode,) = play(setup_of("qwen3"), agent, [f"<tool_call>{JSON}</tool_call>", "3"])
+    assert len(episode.traces) == 1
+
+
+@pytest.mark.parametrize("agent", [with_tools, over_http("auto", False)])
+def test_tools_are_refused_if_the_model_s_calls_would_pass_for_answers(setup_of, agent):
+    with pytest.raises(InputError, match="unknown form"):
+        play(setup_of("gemma4"), agent, ["3"])
 
 
 def test_a_bad_conversation_in_which_the_model_had_no_part_ends_the_run(setup_of):
@@ -210,3 +247,38 @@ def test_tags_in_harmony_s_channels_are_text(setup_of, thinking, final):
     reply = analysis * bool(thinking) + harmony.FINAL_HEADER + final
     said = read_reply(harmony.as_tagged(reply), TOOLS, setup_of("gptoss")[1].call_format.syntax)
     assert (said.thinking or "", said.content) == (thinking, final)
+
+
+def replies_shown(episode):
+    return [
+        [m.get("reasoning_content", "") + m["content"] for m in shown if m["role"] == "assistant"]
+        for shown in (*episode.other_transcripts, episode.messages)
+    ]
+
+
+def test_replies_that_an_agent_drops_or_gives_to_another_role_are_shown(setup_of):
+    async def drops(problem, policy):
+        for _ in range(TURNS):
+            await policy.reply([QUESTION])
+        return 1
+
+    async def has_two_roles(problem, policy):
+        draft = await post(policy, messages=[QUESTION])
+        critique = await post(policy, messages=[{"role": "user", "content": draft["content"]}])
+        del draft["reasoning_content"]
+        await post(policy, messages=[QUESTION, draft, critique | {"role": "user"}])
+        return 1
+
+    async def continues(problem, policy):
+        text = await policy.reply([QUESTION])
+        for _ in range(2):
+            text += await policy.reply([QUESTION, {"role": "assistant", "content": text}])
+        return 1
+
+    def shown(agent, *script):
+        return replies_shown(play(setup_of("qwen3"), agent, script)[0])
+
+    assert shown(drops, "a", "a", "c") == [["a"], ["a"], ["c"]]
+    assert shown(has_two_roles, "<think>t</think>a", "b", "c") == [["b"], ["ta", "c"]]
+    assert shown(continues, "a", "b", "c") == [["abc"]]
+    assert shown(with_text, "a", "b", "c") == [["a", "b", "c"]]

@@ -7,7 +7,6 @@ is an error, except that in an episode a template may shorten what the model its
 
 import functools
 import json
-import logging
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -73,8 +72,6 @@ _PROBE_CALL = ToolCall(_PROBE_NAME, {_PROBE_KEY: "b"})
 
 # Granite's template renders no calls. It only tells the model to start a list of them with this.
 _GRANITE_MARKER = "<|tool_call|>"
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -524,12 +521,9 @@ def _syntax_of(reply: str) -> CallSyntax:
         syntax = CallSyntax(frozenset({kind}), marker)
         if find_calls(content, _PROBE_TOOLS, syntax) == [_PROBE_CALL]:
             return syntax
-    log.warning(
-        "The chat template writes tool calls in a form that is not read, so they will count as "
-        "plain text: %r",
-        content[:200],
-    )
-    return ANY_SYNTAX
+    if _PROBE_CALL in find_calls(content, _PROBE_TOOLS):
+        return ANY_SYNTAX
+    return CallSyntax(ANY_SYNTAX.kinds, unknown_form=content[:200])
 
 
 def _thinking_key(template: ChatTemplate, prompt: str) -> str | None:

@@ -7,11 +7,12 @@ call becomes a `BrokenCall` rather than an exception.
 import functools
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from slicerl.chat.arguments import Schema, ValueType, parse_json, parse_python
 from slicerl.chat.messages import CLOSING, OPENING, THINKING_TAGS, is_mention, split_thinking
+from slicerl.errors import InputError
 from slicerl.types import well_formed
 
 _STARTS = {
@@ -103,6 +104,17 @@ class CallSyntax:
     marker: str = ""
     takes_bare_json: bool = False
     """Whether a JSON object counts without the marker. With no marker, it always does."""
+    unknown_form: str = ""
+    """A call as the template writes it, if that is in none of the known syntaxes."""
+
+    def require_known(self) -> None:
+        """Raises InputError if the model's calls cannot be read, and would pass for answers."""
+        if self.unknown_form:
+            raise InputError(
+                f"The chat template writes tool calls in an unknown form: {self.unknown_form!r}.",
+                "Read them in your own `play`, from `policy.reply(messages, tools)`, or set "
+                "model.chat_template to a file with another template.",
+            )
 
     @property
     def is_strict(self) -> bool:
@@ -115,7 +127,7 @@ class CallSyntax:
 
     def with_bare_json(self) -> "CallSyntax":
         """Returns this syntax, extended to JSON objects that no marker announces."""
-        return CallSyntax(self.kinds | {"json"}, self.marker, takes_bare_json=True)
+        return replace(self, kinds=self.kinds | {"json"}, takes_bare_json=True)
 
     def earliest_call(self, text: str) -> int:
         """Returns the first position in `text` at which a call could begin."""

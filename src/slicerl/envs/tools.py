@@ -96,6 +96,7 @@ class _ToolUse:
         self._tools = {tool.__name__: tool for tool in tools}
         self._schemas = [tool_schema(tool) for tool in tools]
         self._syntax = policy.call_syntax
+        self._syntax.require_known()
         self._turns: list[_ToolTurn] = []
         self._calls = 0
 

@@ -147,6 +147,8 @@ def make_prompt(chat: Chat, request: CompletionRequest, earlier: Sequence[Comple
     """Returns the prompt for a request, given the episode's `earlier` completions."""
     if request.raw is not None:
         return _raw_prompt(chat, request, earlier)
+    if request.is_parsed and request.callable_tools:
+        chat.call_format.syntax.require_known()
     comparable = [
         completion
         for completion in earlier

@@ -28,6 +28,7 @@ from slicerl.rollout.openai_api import (
     ApiResponse,
     Body,
     Json,
+    LargeBodyError,
     SamplingFields,
     read_request,
 )
@@ -86,7 +87,17 @@ async def serve_episodes(job: Job, servers: Mapping[str, EpisodeServer]) -> Asyn
     async def status(http: web.Request) -> web.Response:
         return web.json_response(server_of(http).status())
 
+    @web.middleware
+    async def noting_overflow(request: web.Request, handler: _Handler) -> web.StreamResponse:
+        try:
+            return await handler(request)
+        except (LargeBodyError, web.HTTPRequestEntityTooLarge):
+            if server := servers.get(request.match_info["key"]):
+                server.refuse_as_too_long()
+            raise
+
     app = make_app(find, "/{key}")
+    app.middlewares.append(noting_overflow)
     app.router.add_get("/{key}/status", status)
     with socket.create_server(("127.0.0.1", 0), backlog=BACKLOG) as listening:
         async with serving(app, listening):

@@ -166,6 +166,10 @@ class ApiError(Exception):
         return ApiError(message, code="turn_limit_exceeded" if is_limit else None)
 
 
+class LargeBodyError(ApiError):
+    """A body is too large to be read."""
+
+
 @dataclass(frozen=True)
 class ApiRequest:
     """A request's body, and what it asks of the model."""
@@ -206,7 +210,7 @@ def read_request(data: bytes, headers: Mapping[str, str], *, is_chat: bool) -> A
 def _fields(data: bytes) -> dict[str, Any]:
     """Returns the fields of a JSON body. One that is null counts as left out."""
     if _has_too_many_values(data):
-        raise ApiError(f"The body holds more than {MOST_VALUES:,} values.")
+        raise LargeBodyError(f"The body holds more than {MOST_VALUES:,} values.")
     try:
         fields = parse_json(data.decode(), allow_nan=True)
     except ValueError as error:

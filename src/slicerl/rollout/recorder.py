@@ -16,7 +16,7 @@ import numpy as np
 
 from slicerl.chat.arguments import is_too_deep
 from slicerl.chat.conversation import Chat
-from slicerl.chat.messages import ConversationError, make_messages, make_tools
+from slicerl.chat.messages import ConversationError, make_messages, make_tools, thinking_of
 from slicerl.chat.tool_calls import ParsedReply
 from slicerl.errors import InputError, LimitError
 from slicerl.rollout.completions import (
@@ -32,7 +32,7 @@ from slicerl.rollout.completions import (
 from slicerl.rollout.policy import ContextError, LongPromptError
 from slicerl.sampler.client import SamplerClient
 from slicerl.sampler.requests import Reply, SamplingParams, join_routing
-from slicerl.types import Finish, Trace
+from slicerl.types import Finish, Message, Trace
 from slicerl.worker.job import Job
 
 type Listener = Callable[[int, ParsedReply], None]
@@ -40,6 +40,7 @@ type Listener = Callable[[int, ParsedReply], None]
 
 _STREAMED_GROWTH = 1.01
 """A reply is read again only when it has grown by this factor, so streaming takes linear time."""
+_OPENAI_FIELDS = ("role", "content", "name", "tool_call_id")
 _TIME_IS_UP = "\nOkay, time is up. Let me stop thinking and formulate a final answer now.\n</think>"
 
 
@@ -294,7 +295,7 @@ class Recorder:
         most = self.sampling.context
         characters = len(str(request.messages)) + len(str(request.tools))
         if len(request.messages) > most or characters > most * self._chat.longest_token + 2**16:
-            raise self._no_room("more")
+            raise self.no_room("more")
 
     def _room(self, prompt: Prompt, is_first: bool) -> int:
         """Returns how many tokens a reply to this prompt may have, or raises if none."""
@@ -306,10 +307,11 @@ class Recorder:
                 f"Raise sampling.max_prompt_tokens from {most}.",
             )
         if tokens >= self.sampling.context:
-            raise self._no_room(str(tokens))
+            raise self.no_room(str(tokens))
         return self.sampling.context - tokens
 
-    def _no_room(self, tokens: str) -> ContextError:
+    def no_room(self, tokens: str) -> ContextError:
+        """Notes that the episode has run out of tokens, and returns the error that says so."""
         self.finish = "token_limit"
         return ContextError(
             f"The episode has used its {self.sampling.context} tokens. That is the maximum "
@@ -323,7 +325,21 @@ def _in_one_form(request: CompletionRequest) -> CompletionRequest:
     calls = [call for message in messages for call in message.get("tool_calls", ())]
     if any(is_too_deep(call["function"]["arguments"]) for call in calls):
         raise ConversationError("A call's arguments are nested too deeply.", "Leave it out.")
+    if request.is_parsed:
+        messages = list(map(_without_client_fields, messages))
     return dataclasses.replace(request, messages=messages, tools=make_tools(request.tools))
+
+
+def _without_client_fields(message: Message) -> Message:
+    """Drops the fields that clients add and change between requests, such as `cache_control`."""
+    kept = {name: message[name] for name in _OPENAI_FIELDS if name in message}
+    if thinking := thinking_of(message):
+        kept["reasoning_content"] = thinking
+    for call in message.get("tool_calls", ()):
+        function = {name: call["function"][name] for name in ("name", "arguments")}
+        own = {"id": call.get("id") or "call00000", "type": "function", "function": function}
+        kept.setdefault("tool_calls", []).append(own)
+    return kept
 
 
 @dataclass

@@ -5,7 +5,7 @@ from collections.abc import Awaitable
 from typing import Any
 
 from slicerl.errors import GradingError, InputError, LimitError
-from slicerl.rollout.completions import Completion, CompletionRequest
+from slicerl.rollout.completions import Completion, CompletionRequest, HistoryError
 from slicerl.rollout.grading import GradingPool, PickledCall
 from slicerl.rollout.policy import EpisodeStatus, LongPromptError
 from slicerl.rollout.processes import Clock, UnfinishedError
@@ -69,6 +69,11 @@ class EpisodeServer(GraderServer):
         self._refusal = None
         return completions
 
+    def refuse_as_too_long(self) -> None:
+        """Notes a request that was too large to read, as after a tool's endless output."""
+        self._has_used_endpoint = True
+        self._refusal = self.recorder.no_room("more")
+
     def status(self) -> EpisodeStatus:
         replies = [completion.turn.reply for completion in self.recorder.completions]
         return EpisodeStatus(
@@ -87,7 +92,7 @@ class EpisodeServer(GraderServer):
                 return error
             case LongPromptError(cause=cause, remedy=remedy):
                 return GradingError(f"{cause} {remedy}")
-            case LimitError() as refusal:
+            case LimitError() | HistoryError() as refusal:
                 return refusal
             case InputError() as refusal if refusal.cause in str(error):
                 return refusal
