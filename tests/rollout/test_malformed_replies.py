@@ -211,17 +211,16 @@ def test_a_bad_conversation_in_which_the_model_had_no_part_ends_the_run(setup_of
 
 
 def test_a_tool_that_exits_or_leaks_a_key_only_fails(setup_of):
-    def add(a: int, b: int) -> int:
+    def leave() -> None:
+        """Exits."""
         sys.exit("https://me:hunter2@host/")
 
-    add.__doc__ = globals()["add"].__doc__
-
     async def agent(problem, policy):
-        return float(await reply_with_tools(policy, [QUESTION], [add]) == "3")
+        return float(await reply_with_tools(policy, [QUESTION], [leave]) == "3")
 
-    (episode,) = play(setup_of("qwen3"), agent, [JSON, "3"])
+    (episode,) = play(setup_of("qwen3"), agent, ['{"name": "leave", "arguments": {}}', "3"])
     result = episode.messages[2]["content"]
-    assert (episode.reward, result[:6], "hunter2" in result) == (1, "Error:", False)
+    assert (episode.reward, "host" in result, "hunter2" in result) == (1, True, False)
 
 
 @pytest.mark.parametrize("name", ["olmo3_instruct", "lfm2_2_5_v4", "glm4moe", "glm5_1"])

@@ -84,7 +84,7 @@ class Chat:
 
     @functools.cached_property
     def call_format(self) -> CallFormat:
-        """How the template writes tool calls and thinking."""
+        """How the template writes tool calls."""
         return probe_call_format(self.template)
 
     @functools.cached_property

@@ -55,7 +55,6 @@ _RESERVED_VARIABLES = (
 _MARK = "probe0mark"
 _PROBE_NAME = "probe0name"
 _PROBE_KEY = "probe0key"
-_PROBE_THINKING = "probe0thought"
 _PROBE_PARAMETERS = {
     "type": "object",
     "properties": {_PROBE_KEY: {"type": "string", "description": "A key."}},
@@ -437,7 +436,7 @@ def _fold_system_messages(messages: list[Message], fold_start: int) -> list[Mess
 
 @dataclass(frozen=True, kw_only=True)
 class CallFormat:
-    """How a chat template writes tool calls and thinking.
+    """How a chat template writes tool calls.
 
     The defaults describe a template that writes no calls.
     """
@@ -449,22 +448,13 @@ class CallFormat:
     """The text between the tool's name and its arguments."""
     is_written: bool = False
     """Whether the template writes a message's `tool_calls`."""
-    thinking_key: str | None = None
-    """The field of a message from which the template takes its thinking."""
 
     def for_template(self, message: Message) -> Message:
-        """Adapts a message of OpenAI's shape to the template.
-
-        Calls and thinking that the template would ignore are written into the content.
-        """
+        """Returns a message with its calls in its content, if the template would ignore them."""
+        if self.is_written or not message.get("tool_calls"):
+            return message
         shown = dict(message)
-        thinking = shown.pop("reasoning_content", None)
-        if shown.get("tool_calls") and not self.is_written:
-            shown["content"] += self._calls_as_text(shown.pop("tool_calls"))
-        if thinking and self.thinking_key:
-            shown[self.thinking_key] = thinking
-        elif thinking:
-            shown["content"] = f"<think>{thinking}</think>{shown['content']}"
+        shown["content"] += self._calls_as_text(shown.pop("tool_calls"))
         return shown
 
     def _calls_as_text(self, calls: list[Message]) -> str:
@@ -480,7 +470,7 @@ def probe_call_format(template: ChatTemplate) -> CallFormat:
         prompt = template.render([_PROBE_QUESTION], _PROBE_TOOLS)
     except InputError:
         return CallFormat()
-    reply = _render_probe_call(template, prompt, {})
+    reply = _render_probe_call(template, prompt)
     if _PROBE_NAME not in reply:
         if _GRANITE_MARKER in prompt:
             syntax = CallSyntax(ANY_SYNTAX.kinds, _GRANITE_MARKER)
@@ -494,14 +484,13 @@ def probe_call_format(template: ChatTemplate) -> CallFormat:
         before_name=before_name,
         after_name=between.partition("{")[0].partition("<parameter=")[0].rstrip(" "),
         is_written=True,
-        thinking_key=_thinking_key(template, prompt),
     )
 
 
-def _render_probe_call(template: ChatTemplate, prompt: str, extra_fields: Message) -> str:
+def _render_probe_call(template: ChatTemplate, prompt: str) -> str:
     """Returns what the template writes after `prompt` for the made-up call, or ""."""
     call = {"id": "probe0000", "type": "function", "function": vars(_PROBE_CALL)}
-    message = {"role": "assistant", "content": "", "tool_calls": [call], **extra_fields}
+    message = {"role": "assistant", "content": "", "tool_calls": [call]}
     with suppress(InputError):
         text = template.render([_PROBE_QUESTION, message], _PROBE_TOOLS, open_reply=False)
         start = len(os.path.commonprefix([prompt, text]))  # noqa: RUF071 (these are not paths)
@@ -524,11 +513,3 @@ def _syntax_of(reply: str) -> CallSyntax:
     if _PROBE_CALL in find_calls(content, _PROBE_TOOLS):
         return ANY_SYNTAX
     return CallSyntax(ANY_SYNTAX.kinds, unknown_form=content[:200])
-
-
-def _thinking_key(template: ChatTemplate, prompt: str) -> str | None:
-    """Returns the field of a message from which the template takes its thinking, if any."""
-    for key in THINKING_FIELDS:
-        if _PROBE_THINKING in _render_probe_call(template, prompt, {key: _PROBE_THINKING}):
-            return key
-    return None

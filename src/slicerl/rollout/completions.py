@@ -256,8 +256,7 @@ def _continued(chat: Chat, request: CompletionRequest, parent: Completion) -> Pr
 
     as_calls = {**parent.message, "tool_calls": sent_back["tool_calls"]}
     _, stop = chat.split_stop(parent.turn.reply.tokens)
-    form = chat.call_format
-    for reply in [form.for_template(as_calls), as_text] if form.is_written else [as_text]:
+    for reply in [as_calls, as_text] if chat.call_format.is_written else [as_text]:
         messages = [*before, reply, *new]
         # Llama 3's template, for one, refuses two calls in a message.
         with contextlib.suppress(InputError):
