@@ -184,6 +184,22 @@ def test_an_agent_whose_error_hides_the_refusal_costs_its_episode_alone(setup_of
     assert episode.hit_a_limit if fault == "endless output" else "not a message" in episode.error
 
 
+async def trusting(problem, policy):
+    reply = await post(policy, messages=[QUESTION], tools=TOOLS)
+    function = reply["tool_calls"][0]["function"]
+    return 1 / {"add": add}[function["name"]](**json.loads(function["arguments"]))
+
+
+def test_an_agent_that_trips_over_a_malformed_call_costs_its_episode_alone(setup_of):
+    calls = [JSON, JSON[:-3], JSON.replace("add", "sum"), JSON.replace('"b"', '"c"')]
+    calls.append(JSON.replace("2", '"two"'))
+    good, *bad = play(setup_of("qwen3"), trusting, *([f"<tool_call>{call}"] for call in calls))
+    assert good.reward == 1 / 3
+    assert all(one.reward is None and "malformed tool call" in one.error for one in bad)
+    with pytest.raises(ZeroDivisionError):  # After a sound call, it is the agent's own bug.
+        play(setup_of("qwen3"), trusting, [f"<tool_call>{JSON.replace('2', '-1')}"])
+
+
 def test_fields_that_a_client_adds_to_its_history_leave_it_one_trace(setup_of):
     async def agent(problem, policy):
         reply = await post(policy, messages=[QUESTION | {"cache_control": {}}], tools=TOOLS)

@@ -85,6 +85,17 @@ class ValueType:
         """Returns whether an object of this type has a property of this name."""
         return any(key in _properties(option) for option in self._options)
 
+    def fits(self, arguments: object) -> bool:
+        """Returns whether a call's arguments are an object with the keys and types of this one."""
+        if not isinstance(arguments, dict):
+            return False
+        required = [key for option in self._options for key in _as_list(option.get("required"))]
+        is_open = any(option.get("additionalProperties") for option in self._options)
+        return all(key in arguments for key in map(str, required)) and all(
+            (is_open or self.declares(key)) and self.field(key)._accepts(value)
+            for key, value in arguments.items()
+        )
+
     def field(self, key: str) -> "ValueType":
         """Returns the type of one property of an object of this type."""
         schemas = [
@@ -102,7 +113,7 @@ class ValueType:
         if isinstance(value, list):
             items = ValueType([option.get("items") for option in self._options], self._root)
             return list(map(items.coerce, value))
-        if self._names and not self._allows(value) and value is not None:
+        if value is not None and not self._accepts(value):
             with contextlib.suppress(ValueError):
                 return self.parse(str(value))
         return value
@@ -127,6 +138,9 @@ class ValueType:
         if "string" in names:
             return text
         raise ValueError(f"is not of the type {' or '.join(names)}")
+
+    def _accepts(self, value: object) -> bool:
+        return not self._names or self._allows(value)
 
     def _allows(self, value: object) -> bool:
         name = _TYPE_NAMES[type(value)]

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from slicerl.chat import harmony
-from slicerl.chat.arguments import Schema
+from slicerl.chat.arguments import Schema, ValueType
 from slicerl.chat.conversation import Chat, ids_after_calls
 from slicerl.chat.messages import CLOSING, ConversationError, is_continued, prefill, text_of
 from slicerl.chat.tool_calls import CallSyntax, ParsedReply, ToolCall, read_reply, read_unfinished
@@ -120,6 +120,17 @@ class Completion:
                 for call_id, call in zip(self.call_ids, self.said.calls, strict=True)
             ]
         return message
+
+    @property
+    def has_bad_call(self) -> bool:
+        """Whether a call is broken, names no tool on offer, or does not fit its tool's schema."""
+        functions = [tool["function"] for tool in self.request.tools or ()]
+        schemas = {function["name"]: function.get("parameters") for function in functions}
+        return bool(self.said.broken_calls) or not all(
+            call.name in schemas
+            and ValueType([schemas[call.name]], schemas[call.name]).fits(call.arguments)
+            for call in self.said.calls
+        )
 
     def is_sent_back_in(self, messages: list[Message]) -> bool:
         """Returns whether `messages` go on from this reply, as a client may have respelt it."""

@@ -5,6 +5,7 @@ from collections.abc import Awaitable
 from typing import Any
 
 from slicerl.errors import GradingError, InputError, LimitError
+from slicerl.redaction import without_secrets
 from slicerl.rollout.completions import Completion, CompletionRequest, HistoryError
 from slicerl.rollout.grading import GradingPool, PickledCall
 from slicerl.rollout.policy import EpisodeStatus, LongPromptError
@@ -85,7 +86,8 @@ class EpisodeServer(GraderServer):
     def cause_of(self, error: Exception) -> Exception:
         """Returns the refusal that made `play` raise `error`, or else `error` itself.
 
-        A refused request reaches `play` as an error of its client, or of a child process.
+        A refused request reaches `play` as an error of its client, or of a child process. An
+        error that follows a malformed tool call is put down to the model, and costs the grade.
         """
         match self._refusal:
             case _ if isinstance(error, UnfinishedError):
@@ -96,6 +98,10 @@ class EpisodeServer(GraderServer):
                 return refusal
             case InputError() as refusal if refusal.cause in str(error):
                 return refusal
+        is_own = isinstance(error, InputError | LimitError | GradingError)
+        if not is_own and any(last.has_bad_call for last in self.recorder.completions[-1:]):
+            what = without_secrets(f"{type(error).__name__}: {error}")
+            return GradingError(f"play raised after a malformed tool call. {what:.500}")
         return error
 
     def why_no_reply(self) -> str:
