@@ -51,6 +51,16 @@ def shared_programs():
     gc.freeze()  # pytest collects several times at its end.
 
 
+@pytest.fixture(scope="module", autouse=True)
+def room_for_programs():
+    """Frees compiled programs before they use up Linux's 65,530 memory maps, which crashes XLA."""
+    if len(Path("/proc/self/maps").read_bytes().splitlines()) > 30_000:
+        import jax
+
+        jax.clear_caches()
+        gc.collect()
+
+
 @pytest.fixture(autouse=True)
 def devices_of_a_run(request, monkeypatch):
     """A run in this process takes one device, unless the test is marked `mesh`."""

@@ -4,7 +4,7 @@ import pytest
 
 from slicerl.checkpoints.ranking import Ranking
 from slicerl.config import settings
-from slicerl.monitor.alarms import Alarms, check_evaluation, warn_of_no_pass
+from slicerl.monitor.alarms import Alarms, check_evaluation, warn_of_weak_scores
 from slicerl.monitor.metrics import evaluation, evaluation_record, is_pass, pass_at, step_metrics
 from slicerl.monitor.progress import Progress, describe_evaluation
 from slicerl.monitor.text import default_keys, format_scores
@@ -24,7 +24,7 @@ def group(episodes, name, question="?", answer=None, **where):
 def scores(groups, values=None):
     config = settings.build({"alarms.top_reward": 1} | (values or {}))
     record = evaluation_record(0, groups, config)
-    warn_of_no_pass(config, record)
+    warn_of_weak_scores(config, record)
     return record["scores"]
 
 

@@ -23,7 +23,8 @@ from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 import numpy as np
 
 from slicerl import storage
-from slicerl.errors import DamageError, without_secrets
+from slicerl.errors import DamageError
+from slicerl.redaction import without_secrets
 from slicerl.types import Piece
 from slicerl.weights.pieces import FileTensors, Loader, ReadAheadFile, Shards, Tensors, batched
 from slicerl.weights.tensor_file import StorageFile, StoredTensor, encode, read_header

@@ -15,7 +15,7 @@ import jax
 from slicerl import storage
 from slicerl.concurrency import in_background
 from slicerl.devices import jax_compat
-from slicerl.errors import without_secrets
+from slicerl.redaction import without_secrets
 
 _READ_SECONDS = 30.0
 _BACKOFF_SECONDS = 300.0

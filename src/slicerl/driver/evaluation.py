@@ -16,7 +16,7 @@ from slicerl.driver.experiment import Experiment
 from slicerl.driver.launch import check_or_raise, open_runtime
 from slicerl.errors import InputError
 from slicerl.monitor import comparison
-from slicerl.monitor.alarms import warn_of_no_pass
+from slicerl.monitor.alarms import warn_of_weak_scores
 from slicerl.monitor.metrics import mean_of_sets, set_name, stderr_of_sets
 from slicerl.monitor.progress import describe_evaluation, showing_logs
 from slicerl.monitor.text import format_number, ungraded_note
@@ -101,7 +101,7 @@ def _run_evaluation(found: Findings) -> Record:
     job = dataclasses.replace(found.job, config=config, has_sampler=True, teacher=None)
     with borrowed_weights(job) as job, open_runtime(config) as runtime:
         record = run_blocking(runtime.evaluate(job, found.env, problems))
-    warn_of_no_pass(config, record)
+    warn_of_weak_scores(config, record)
     kept = {key: record[key] for key in ("sets", "by_problem", "examples") if key in record}
     return redacted(record["scores"] | about | kept)
 

@@ -23,7 +23,7 @@ from slicerl.driver.run import Run
 from slicerl.envs.protocol import Environment
 from slicerl.errors import AlarmError, InputError, RunError, raise_all
 from slicerl.learner.training import StoppedError, Training
-from slicerl.monitor.alarms import warn_of_no_pass
+from slicerl.monitor.alarms import warn_of_weak_scores
 from slicerl.monitor.progress import Progress, print_summary, show_sample, showing_logs
 from slicerl.monitor.report.page import write_report
 from slicerl.monitor.trackers import Trackers
@@ -124,7 +124,7 @@ def _train(found: Findings, journal: Journal, on_step: OnStep | None) -> None:
         journal,
         on_step=_call_all(progress.step, trackers.step),
         on_evaluation=_call_all(
-            progress.evaluation, trackers.evaluation, functools.partial(warn_of_no_pass, config)
+            progress.evaluation, trackers.evaluation, functools.partial(warn_of_weak_scores, config)
         ),
         on_groups=_call_all(functools.partial(show_sample, config), trackers.samples),
         should_stop=on_step,

@@ -217,7 +217,7 @@ def check_evaluation(config: Config, version: int, groups: Sequence[Group]) -> s
     return None
 
 
-def warn_of_no_pass(config: Config, evaluation: Record) -> None:
+def warn_of_weak_scores(config: Config, evaluation: Record) -> None:
     """Warns if a score rests on few grades, or pass@k suffers from how a pass is defined.
 
     A shaped reward may never reach its top, however often the answer is right.

@@ -21,7 +21,6 @@ from slicerl import storage
 from slicerl.checkpoints import store
 from slicerl.checkpoints.ranking import is_of_evaluation, scope_of_grades
 from slicerl.config import Config
-from slicerl.errors import without_secrets
 from slicerl.monitor.metrics import episode_record, tokens_per_second
 from slicerl.monitor.text import (
     NO_PASS_RATE,
@@ -38,6 +37,7 @@ from slicerl.monitor.text import (
     truncate_middle,
     ungraded_suffix,
 )
+from slicerl.redaction import without_secrets
 from slicerl.rundir.history import History, evaluation_metrics
 from slicerl.rundir.records import Record
 from slicerl.types import Group

@@ -20,9 +20,10 @@ from slicerl.envs.graders.calls import ContractError
 from slicerl.envs.graders.notation import as_text
 from slicerl.envs.mixture import lessons_of, unmixed
 from slicerl.envs.protocol import Environment
-from slicerl.errors import GradingError, InputError, without_secrets
+from slicerl.errors import GradingError, InputError
 from slicerl.preflight.grader import PATIENCE_SECONDS
 from slicerl.preflight.pickling import find_instance
+from slicerl.redaction import without_secrets
 from slicerl.rollout.episode import placements
 from slicerl.rollout.grading import GradingPool
 from slicerl.rollout.policy import EpisodePolicy

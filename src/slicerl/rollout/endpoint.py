@@ -19,7 +19,8 @@ from typing import Protocol
 from aiohttp import web
 
 from slicerl.chat.tool_calls import ParsedReply
-from slicerl.errors import InputError, LimitError, without_secrets
+from slicerl.errors import InputError, LimitError
+from slicerl.redaction import without_secrets
 from slicerl.rollout.completions import Completion
 from slicerl.rollout.openai_api import (
     NEUTRAL,

@@ -16,7 +16,8 @@ from slicerl.envs.data.fields import Row
 from slicerl.envs.data.formats import check_file_size, parse_rows
 from slicerl.envs.data.problems import RowFormat
 from slicerl.envs.data.splits import data_files, files_in_folder
-from slicerl.errors import InputError, without_secrets
+from slicerl.errors import InputError
+from slicerl.redaction import without_secrets
 from slicerl.types import Split
 
 type Source = str | os.PathLike[str] | Iterable[Any]
