@@ -4,6 +4,7 @@ These names are the public API, with the graders in `slicerl.envs.graders`.
 """
 
 import importlib
+import os
 from typing import TYPE_CHECKING, Any
 
 from slicerl.config import (
@@ -38,6 +39,9 @@ if TYPE_CHECKING:
     from slicerl.envs.tools import reply_with_tools as reply_with_tools
     from slicerl.types import Problem as Problem
     from slicerl.types import Score as Score
+
+# Levanter imports GitPython, which by default refuses to be imported on a host that has no git.
+os.environ.setdefault("GIT_PYTHON_REFRESH", "quiet")
 
 # Imported on first use, since the command line and every grader process pass through this file.
 _LAZY = {

@@ -1,6 +1,9 @@
 """What each kind of optimiser sees, against the same update made by hand on each tensor."""
 
 import dataclasses
+import os
+import subprocess
+import sys
 from types import SimpleNamespace
 
 import jax
@@ -268,3 +271,11 @@ def test_each_levanter_optimiser_descends_and_resumes_on_another_mesh(model, tmp
     state = batches.saved_state(resumed, tmp_path / "resumed")
     np.testing.assert_equal(state, batches.saved_state(learner, tmp_path / "first"))
     assert all(np.isfinite(value).all() for value in state.values())
+
+
+@pytest.mark.slow
+def test_levanter_s_optimizers_load_on_a_host_without_git():
+    variables = {name: value for name, value in os.environ.items() if "GIT_PYTHON" not in name}
+    program = [sys.executable, "-c", "import slicerl.learner.levanter_optimizers"]
+    ended = subprocess.run(program, env=variables | {"PATH": ""}, capture_output=True, text=True)
+    assert ended.returncode == 0, ended.stderr
