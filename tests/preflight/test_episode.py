@@ -1,11 +1,14 @@
 """`check` plays a user's environment once. A fault that a reply may explain is only a warning."""
 
 import asyncio
+import itertools
 import json
+import random
 import re
 import threading
 from dataclasses import dataclass
 
+import numpy as np
 import pytest
 
 import slicerl
@@ -55,11 +58,12 @@ def here(monkeypatch):
 
     async def run(self, function, *args):
         if function is episode.trial_episode:
-            return await episode._play(*args)
+            return await asyncio.to_thread(function, *args)
         return await usual(self, function, *args)
 
     usual = episode.GradingPool.run
     monkeypatch.setattr(episode.GradingPool, "run", run)
+    monkeypatch.setattr(episode, "has_threads", lambda: False)
 
 
 def test_a_typo_in_play_stops_train_before_anything_starts(given, tmp_path):
@@ -84,26 +88,50 @@ def test_what_play_does_to_its_environment_does_not_reach_the_run(given, tmp_pat
     assert not hasattr(Opening, "client")
 
 
+NOTES = {}
+
+
+def set_state(value):
+    return lambda env: setattr(env, "state", value)
+
+
+async def score_by_notes(problem, outcomes, run):
+    return [1] * len(outcomes)
+
+
 @pytest.mark.parametrize(
-    ("state", "shared", "said"),
+    ("attributes", "act", "said"),
     [
-        (list, {}, "play changes the attribute `state`"),
-        (lambda: asyncio.Semaphore(2), {}, "`state` of Stateful, a Semaphore"),
-        (list, {"shared_process": True}, None),
-        (list, {"shared_process": False}, None),
+        ({"state": []}, lambda env: env.state.append(1), "changes the attribute `state`"),
+        ({"state": itertools.count()}, lambda env: next(env.state), "changes the attribute"),
+        ({}, set_state(1), "changes the attribute `state`"),
+        ({}, lambda env: NOTES.update(calls=NOTES.get("calls", 0) + 1), "the global `NOTES`"),
+        ({"state": None, "score_group": score_by_notes}, set_state("a note"), "changes the"),
+        ({"state": asyncio.Semaphore(2)}, id, "a Semaphore in the attribute `state` of Stateful"),
+        ({"state": None}, lambda env: set_state(asyncio.Lock())(env), "a Lock in"),
+        ({"state": random.Random(0)}, id, "a Random in"),
+        ({"state": np.random.default_rng()}, id, "a Generator in"),
+        ({"state": None}, set_state({"a": "cache"}), None),
+        ({"state": [1, {"a": 2}]}, lambda env: (env.state[0], random.random()), None),
+        ({"state": random.choice}, lambda env: env.state("ab"), None),
+        ({"state": [], "shared_process": True}, lambda env: env.state.append(1), None),
+        ({"state": [], "shared_process": False}, lambda env: env.state.append(1), None),
     ],
 )
-def test_state_that_episodes_would_not_share_is_a_warning(given, here, state, shared, said):
-    class Stateful(slicerl.Dataset):
+@pytest.mark.filterwarnings("ignore:Pickle, copy, and deepcopy support")
+def test_episodes_that_share_state_share_a_process(given, here, attributes, act, said):
+    class Stateful:
+        problems = Task.problems
+
         async def play(self, problem, policy):
-            if isinstance(self.state, list):
-                self.state.append(problem.id)
+            act(self)
             return len(await policy.reply(problem.messages))
 
-    env = Stateful(train=[{"question": "hi", "answer": 7}])
-    vars(env).update(state=state(), **shared)
-    warnings = check(given, env).warnings
-    assert [said in warning for warning in warnings] == [True] * bool(said)
+    env = Stateful()
+    vars(env).update(attributes)
+    found = check(given, env)
+    assert [said in warning for warning in found.warnings] == [True] * bool(said)
+    assert found.job.shared_lessons == ({""} if said else set())
 
 
 def test_a_play_that_blocks_on_the_endpoint_is_played_once(given, here, tmp_path):

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import ctypes
+import multiprocessing
 import os
 import re
 import subprocess
@@ -146,6 +147,21 @@ async def with_programs(folder, policy):
 
 async def with_programs_in_a_thread(folder, policy):
     await asyncio.to_thread(lambda: start_programs(folder).wait())
+
+
+async def with_system(folder, policy):
+    assert os.system("exit 3") == 3 << 8
+    await asyncio.to_thread(os.system, PROGRAMS.format(folder / "programs"))
+
+
+async def with_multiprocessing(folder, policy):
+    def work():
+        note(folder / "programs", os.getpid())
+        note(folder / "programs", os.spawnlp(os.P_NOWAIT, "sleep", "sleep", "600"))
+        time.sleep(600)
+
+    multiprocessing.get_context("fork").Process(target=work).start()
+    await asyncio.Event().wait()
 
 
 async def with_thread(folder, policy):

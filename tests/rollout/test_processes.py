@@ -7,6 +7,7 @@ import time
 import pytest
 
 from slicerl import Dataset, RunError
+from slicerl.rundir.history import History
 from tests import runs, tiny
 from tests.rollout import plays
 from tests.rollout.plays import noted
@@ -65,7 +66,10 @@ def test_episodes_that_overrun_have_no_grade_and_the_others_keep_theirs(model, t
 
 
 @pytest.mark.parametrize("place", PLACES)
-@pytest.mark.parametrize("name", ["with_programs", "with_programs_in_a_thread"])
+@pytest.mark.parametrize(
+    "name", ["with_programs", "with_programs_in_a_thread", "with_system", "with_multiprocessing"]
+)
+@pytest.mark.filterwarnings("ignore:.*fork")
 def test_a_time_out_ends_the_episode_s_programs(model, tmp_path, place, name):
     after = programs_are_gone(tmp_path, 2)
     episodes = played(model, tmp_path, [[name, "prompt"]], place=place, after=after)
@@ -239,3 +243,42 @@ def test_nothing_outlives_the_run(model, tmp_path, mode, ending):
         driver.kill()
     assert driver.returncode == {"time-out": 0, "SIGKILL": -9}.get(ending, 1), err
     assert all(gone(pid, 30) for name in ("programs", "played") for pid in noted(tmp_path / name))
+
+
+STATEFUL = """
+import random
+import jax.numpy as jnp
+import slicerl
+
+SCALE = jnp.ones(4)  # This starts JAX, which does not survive a fork.
+
+class Notes:
+    def __init__(self):
+        self.random = random.Random(0)
+        self.notes = []
+
+    def problems(self, split):
+        return [slicerl.Problem("p", [{"role": "user", "content": "hi"}])] * (split == "train")
+
+    async def play(self, problem, policy):
+        await policy.reply(problem.messages)
+        self.notes.append(self.random.random())
+        return float((SCALE @ jnp.ones((4, 4))).sum())
+
+    async def score_group(self, problem, outcomes, run):
+        return [one.score.reward + len(set(self.notes)) for one in outcomes]
+
+env = Notes()
+config = slicerl.Config()
+"""
+
+
+@pytest.mark.slow
+def test_an_environment_with_state_and_jax_works_as_in_one_process(model, tmp_path):
+    values = runs.values(model, tmp_path, steps=1, cluster__mode="local")
+    values = {name: value for name, value in values.items() if not name.startswith("env.")}
+    values |= {"sampling.prompts_per_step": 1, "sampling.group_size": 4, "eval.problems": 0}
+    (tmp_path / "notes.py").write_text(STATEFUL)
+    runs.finish(runs.start("train", tmp_path / "notes.py", *runs.flags(values)))
+    rewards = [one["reward"] for one in History.open(values["run_dir"]).rollouts(0)]
+    assert rewards == [16 + 4] * 4

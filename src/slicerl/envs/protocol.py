@@ -89,8 +89,9 @@ class Environment(Protocol):
     `async score_group(problem, outcomes, run)`, which returns what `play` does for each `Outcome`.
     `run` is as `Policy.run`.
 
-    Each open episode runs in a process of its own, on a copy of the environment. With the attribute
-    `shared_process = True`, all episodes of a worker share one process and one event loop.
+    Each open episode runs in a process of its own, on a copy of the environment, unless episodes
+    are seen to share state. The attribute `shared_process` settles it: with True, all episodes of a
+    worker share one process and one event loop.
     """
 
     def problems(self, split: Split) -> Sequence[Problem]:

@@ -152,7 +152,9 @@ def check(
     if found.job and found.job.has_sampler and found.env is not None and not found.errors:
         split: Split = "train" if trains and not found.job.is_supervised else "eval"
         trial = check_episodes(found.job, found.env, split, found.problems[split], found.warnings)
-        found.errors += run_blocking(trial)
+        errors, shared_lessons = run_blocking(trial)
+        found.errors += errors
+        found.job = dataclasses.replace(found.job, shared_lessons=shared_lessons)
     if trains and found.job and found.env is not None and not found.errors:
         found.identity = identity(found.job, found.problems["train"])
         found.basis = fingerprint(

@@ -5,15 +5,12 @@ hangs on thus never reaches the run.
 """
 
 import asyncio
-import contextlib
 import dataclasses
 import difflib
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from types import ModuleType
-
-import cloudpickle
 
 from slicerl.config import LearnerConfig
 from slicerl.envs.graders.calls import ContractError
@@ -22,9 +19,10 @@ from slicerl.envs.mixture import lessons_of, unmixed
 from slicerl.envs.protocol import Environment
 from slicerl.errors import GradingError, InputError
 from slicerl.preflight.grader import PATIENCE_SECONDS
-from slicerl.preflight.pickling import find_instance
+from slicerl.preflight.shared_state import SharedState
 from slicerl.redaction import without_secrets
 from slicerl.rollout.episode import placements
+from slicerl.rollout.fork_server import has_threads
 from slicerl.rollout.grading import GradingPool
 from slicerl.rollout.policy import EpisodePolicy
 from slicerl.rollout.scripted import ScriptedSampler
@@ -35,6 +33,11 @@ from slicerl.worker.job import Job
 _PROCESS_SECONDS = 60.0
 """The time-out of the trial's process, for native code that holds up the episode's own."""
 _WITHOUT_ANSWER = "I do not know."
+_SHARING = (
+    "The environment{of} plays all episodes of a worker in one process, since {why}. Give it "
+    "`shared_process = True` to confirm that, or `shared_process = False` to give each open "
+    "episode a process of its own, with its own copy."
+)
 
 
 @dataclass(frozen=True)
@@ -49,12 +52,14 @@ class Fault:
 
 async def check_episodes(
     job: Job, env: Environment, split: Split, problems: Sequence[Problem], warnings: list[str]
-) -> list[InputError]:
+) -> tuple[list[InputError], frozenset[str]]:
     """Plays the first problem of each lesson whose `play` or `score_group` is the user's.
 
-    Returns the faults that are certain, and appends the others to `warnings`.
+    Returns the faults that are certain, and the lessons whose episodes must share a process. It
+    appends the other faults to `warnings`.
     """
     errors = []
+    shared = set()
     job = _for_trial(job)
     pool = GradingPool(1, _PROCESS_SECONDS)
     try:
@@ -63,16 +68,20 @@ async def check_episodes(
             if problem is None or not _is_users(lesson.env):
                 continue
             try:
-                fault = await pool.run(trial_episode, job, env, Ticket(split, 0, 0, problem))
+                ticket = Ticket(split, 0, 0, problem)
+                fault, evidence = await pool.run(trial_episode, job, env, ticket)
             except GradingError as error:
-                fault = Fault(f"The environment is not checked, since {error}.")
+                fault, evidence = Fault(f"The environment is not checked, since {error}."), None
+            if evidence:
+                shared.add(name)
+                warnings.append(_SHARING.format(of=f" of {name}" if name else "", why=evidence))
             if fault and fault.is_certain:
                 errors.append(InputError(fault.cause, fault.remedy))
             elif fault:
                 warnings.append(without_secrets(f"{fault.cause} {fault.remedy}".rstrip()))
     finally:
         await pool.close()
-    return errors
+    return errors, frozenset(shared)
 
 
 def _is_users(env: Environment) -> bool:
@@ -89,9 +98,19 @@ def _for_trial(job: Job) -> Job:
     return dataclasses.replace(job, config=config, teacher=None)
 
 
-def trial_episode(job: Job, env: Environment, ticket: Ticket) -> Fault | None:
-    """Plays the ticket with canned replies. It is called in a process of its own."""
-    return asyncio.run(_play(job, env, ticket))
+def trial_episode(job: Job, env: Environment, ticket: Ticket) -> tuple[Fault | None, str | None]:
+    """Plays the ticket with canned replies. It is called in a process of its own.
+
+    Returns any fault, and why the episodes must share a process if they must.
+    """
+    lesson, _ = unmixed(env, ticket.problem)
+    where = placements(env)[ticket.problem.lesson if lesson is not env else ""]
+    is_apart = where == "own process" and job.config.cluster.mode != "debug"
+    if not is_apart or getattr(lesson, "shared_process", None) is not None:
+        return asyncio.run(_play(job, env, ticket)), None
+    threads = "loading it starts JAX or a thread" if has_threads() else None
+    state = SharedState(lesson)
+    return asyncio.run(_play(job, env, ticket)), state.evidence() or threads
 
 
 async def _play(job: Job, env: Environment, ticket: Ticket) -> Fault | None:
@@ -102,59 +121,19 @@ async def _play(job: Job, env: Environment, ticket: Ticket) -> Fault | None:
         config = job.config
         size = config.sampling.group_size if ticket.split == "train" else config.eval.samples
     sampler = ScriptedSampler(job.chat(), [itertools.repeat(reply) for _ in range(size)])
-    state = _SharedState(job, env, ticket.problem)
     try:
         episodes = await sampler.play(job, env, ticket)
     except Exception as error:
         return _raised(error, job, ticket.problem, reply if any(sampler.replies) else None)
     errors = [episode.error for episode in episodes if episode.reward is None and episode.error]
     if not errors:
-        return state.fault()
+        return None
     canned = f"With the canned reply {reply!r:.80}, problem" if any(sampler.replies) else "Problem"
     if errors[0].startswith("play ran out of env.episode_timeout"):
         _, _, where = errors[0].partition(") ")
         seconds = job.config.env.episode_timeout
         return Fault(f"The check gave up on play after {seconds:g} s, {where}")
     return Fault(f"{canned} {ticket.problem.id} got no grade: {errors[0]}")
-
-
-class _SharedState:
-    """Notices state that `play` seems to share between episodes, which have a process each."""
-
-    def __init__(self, job: Job, env: Environment, problem: Problem) -> None:
-        self._env, _ = unmixed(env, problem)
-        is_apart = placements(env)[problem.lesson if self._env is not env else ""] == "own process"
-        is_chosen = hasattr(self._env, "shared_process")
-        self._matters = is_apart and not is_chosen and job.config.cluster.mode != "debug"
-        self._before = self._attributes() if self._matters else {}
-
-    def fault(self) -> Fault | None:
-        """Returns a warning if the episode changed an attribute, or there is a semaphore."""
-        if not self._matters:
-            return None
-        after = self._attributes()
-        changed = [name for name, value in self._before.items() if after.get(name, value) != value]
-        if changed:
-            cause = f"play changes the attribute `{changed[0]}` of the environment."
-        elif limiter := find_instance(self._env, (asyncio.Semaphore, asyncio.Barrier)):
-            cause = f"The environment keeps {limiter}."
-        else:
-            return None
-        return Fault(
-            f"{cause} Each open episode has a process of its own, with its own copy of that.",
-            "If episodes must share it, give the environment `shared_process = True`. If not, "
-            "`shared_process = False` ends this warning. env.max_open_episodes limits how many "
-            "episodes run at once.",
-        )
-
-    def _attributes(self) -> dict[str, bytes]:
-        """Returns the pickle of each attribute. One that is None may be set on first use."""
-        pickles = {}
-        for name, value in getattr(self._env, "__dict__", {}).items():
-            if value is not None and not callable(value):
-                with contextlib.suppress(Exception):
-                    pickles[name] = cloudpickle.dumps(value)
-        return pickles
 
 
 def _raised(error: Exception, job: Job, problem: Problem, reply: str | None) -> Fault:

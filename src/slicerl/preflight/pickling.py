@@ -4,13 +4,15 @@ import contextlib
 import functools
 import sys
 from collections.abc import Iterator, Mapping
-from types import CodeType, FunctionType, MethodType
+from itertools import chain
+from types import CodeType, FunctionType, MethodType, ModuleType
 
 import cloudpickle
 
 from slicerl.config import Config
 from slicerl.envs.protocol import Environment
 from slicerl.errors import InputError
+from slicerl.rollout.tracebacks import is_library
 
 type _Part = tuple[str | None, object]
 """Something that is pickled with an object, and what the user would call it."""
@@ -34,19 +36,31 @@ def check_travels(env: Environment, config: Config) -> None:
     ) from error
 
 
-def find_instance(root: object, kinds: tuple[type, ...]) -> str | None:
-    """Describes a variable of the user's that holds one of `kinds` and is reached from `root`."""
+def variables(root: object) -> Iterator[tuple[str, object]]:
+    """Yields the name and the value of each variable of the user's that is reached from `root`."""
     seen = {id(root): root}
-    waiting: list[_Part] = [(None, root)]
+    waiting = [root]
     while waiting:
-        where, value = waiting.pop()
-        if isinstance(value, kinds):
-            return f"{where}, a {type(value).__name__}"
-        for name, part in _parts(value):
-            if id(part) not in seen:
+        value = waiting.pop()
+        if isinstance(value, FunctionType) and is_library(value.__code__.co_filename):
+            if hasattr(value, "__wrapped__"):  # A library's decorator, around the user's function.
+                waiting.append(value.__wrapped__)
+            continue
+        for name, part in chain(_parts(value), _globals_of(value)):
+            if name:
+                yield name, part
+            if id(part) not in seen and not isinstance(part, str | int | float):
                 seen[id(part)] = part
-                waiting.append((name or where, part))
-    return None
+                waiting.append(part)
+
+
+def _globals_of(value: object) -> Iterator[_Part]:
+    """Yields the globals of a module of the user's. They are not pickled, but imported."""
+    file = vars(value).get("__file__") if isinstance(value, ModuleType) else None
+    if file and not is_library(file):
+        for name, part in list(vars(value).items()):
+            if not name.startswith("__"):
+                yield f"the global `{name}` of {file}", part
 
 
 def _pickling_error(value: object) -> Exception | None:
@@ -116,5 +130,5 @@ def _is_users_class(kind: type) -> bool:
     """Returns whether a class is the user's or slicerl's. A library's insides tell them nothing."""
     package = kind.__module__.partition(".")[0]
     file = getattr(sys.modules.get(package), "__file__", None) or ""
-    is_library = package in sys.stdlib_module_names or "site-packages" in file
-    return package == "slicerl" or not is_library
+    is_installed = package in sys.stdlib_module_names or "site-packages" in file
+    return package == "slicerl" or not is_installed

@@ -233,15 +233,25 @@ class Player(contextlib.AsyncExitStack):
         self, method: str, args: tuple[object, ...], problem: Problem, server: GraderServer
     ) -> Any:
         """Calls a method of the `EnvCaller`, wherever the code of the problem's lesson runs."""
-        where = self._placements[self._lesson_of(problem)]
+        lesson = self._lesson_of(problem)
+        where = self._placements[lesson]
         if where == "worker":
             return await self._call_here(method, args, server)
-        if where == "own process" and self._thread is None:
+        is_apart = self._thread is None and lesson not in self._job.shared_lessons
+        if where == "own process" and is_apart:
             return await self._processes.call(method, args, server, server.clock)
         connection = await self._shared_connection()
-        if where == "own process" and connection.has_blocking_client:
-            return await self._call_on_own_thread(method, args, server)
-        return await connection.call(method, args, server, server.clock, is_shared=True)
+        # Episodes that block on the sampler would otherwise sample one by one.
+        has_own_thread = where == "own process" and connection.has_blocking_client
+        if has_own_thread and not self._has_warned:
+            self._has_warned = True
+            log.warning(
+                "play waits for policy.base_url with a blocking call. From now on each episode has "
+                "a thread and an event loop of its own, so episodes can share no async client."
+            )
+        return await connection.call(
+            method, args, server, server.clock, is_shared=True, has_own_thread=has_own_thread
+        )
 
     async def _call_here(self, method: str, args: tuple[object, ...], server: GraderServer) -> Any:
         def ask(name: str, *arguments: object) -> Any:
@@ -254,25 +264,6 @@ class Player(contextlib.AsyncExitStack):
             return task.result()
         finally:
             task.cancel()
-
-    async def _call_on_own_thread(
-        self, method: str, args: tuple[object, ...], server: GraderServer
-    ) -> Any:
-        """In debug mode, episodes that block on the sampler would otherwise sample one by one."""
-        if not self._has_warned:
-            self._has_warned = True
-            log.warning(
-                "play waits for policy.base_url with a blocking call. From now on each episode has "
-                "a thread and an event loop of its own, so episodes can share no async client."
-            )
-        assert self._thread is not None
-        thread = LoopThread(self._thread.programs)
-        connection = ThreadConnection(self._caller, thread)
-        try:
-            return await connection.call(method, args, server, server.clock, is_shared=True)
-        finally:
-            connection.close()
-            thread.close(wait=False)
 
     async def _shared_connection(self) -> Connection:
         async with self._sharing:

@@ -3,6 +3,9 @@
 The server loads a `Service` once, so that a child costs a fork and no imports. The worker asks for
 a child by sending one end of a socket pair, and has the child killed by closing the other end.
 
+Threads do not survive a fork, and JAX hangs without its own. If loading starts any, the server
+therefore starts afresh, and leaves the loading to each child.
+
 The server and each child are subreapers. A program whose parent dies therefore stays a descendant
 of the child that started it, even in a session of its own, and passes to the server when that
 child dies. The server kills every child of its own that it did not fork. It runs no code of users'
@@ -11,6 +14,7 @@ after loading, and is no child of the worker, so it outlives a killed worker lon
 
 import contextlib
 import ctypes
+import functools
 import gc
 import importlib
 import os
@@ -22,7 +26,7 @@ import struct
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NoReturn
 
 import cloudpickle
@@ -36,10 +40,7 @@ from slicerl.rollout.tracebacks import describe_error, format_traceback
 HEADER = struct.Struct("!Q")
 """Comes before each pickled message, and holds its length."""
 
-_THREADS_ARE_LOST = (
-    "Warning: importing the environment started a thread. Episodes run in forked processes, which "
-    "will not have it. If play needs that thread, start it on first use."
-)
+_LOAD_IN_CHILDREN = "--load-in-children"
 _POLL_SECONDS = 0.5
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
@@ -91,6 +92,13 @@ def ending_forks() -> Iterator[None]:
             os._exit(status)
 
 
+def has_threads() -> bool:
+    """Returns whether this process runs threads that a fork of it would miss."""
+    # JAX has no public way to ask whether it has started, and this process must not import it.
+    backends = sys.modules.get("jax._src.xla_bridge")
+    return threading.active_count() > 1 or bool(backends and backends.backends_are_initialized())
+
+
 def main() -> NoReturn:
     """Serves the socket whose descriptor is the argument. Standard input holds the service."""
     control = socket.socket(fileno=int(sys.argv[1]))
@@ -99,27 +107,45 @@ def main() -> NoReturn:
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGCHLD):
         signal.signal(number, lambda *_: None)  # Programs would inherit SIG_IGN.
     with ignoring_output_errors():
-        _ForkServer(control).run()
+        pickled = sys.stdin.buffer.read()
+        if _LOAD_IN_CHILDREN in sys.argv:
+            _ForkServer(control, functools.partial(_load, pickled)).run()
+        else:
+            service = _load(pickled)
+            if has_threads():
+                _start_afresh(control)
+            _ForkServer(control, lambda: service).run()
     os._exit(0)
+
+
+def _load(pickled: bytes) -> Service | ExitMessage:
+    try:
+        return pickle.loads(pickled)
+    except BaseException as error:
+        return ExitMessage(f"loading raised {describe_error(error)}")
+
+
+def _start_afresh(control: socket.socket) -> NoReturn:
+    """Replaces this program with a server that leaves the loading to its children."""
+    _kill_children()
+    os.lseek(0, 0, os.SEEK_SET)
+    control.set_inheritable(True)
+    program = f"import {__name__} as server; server.main()"
+    arguments = ["-P", "-u", "-c", program, str(control.fileno()), _LOAD_IN_CHILDREN]
+    os.execv(sys.executable, [sys.executable, *arguments])
 
 
 class _ForkServer:
     """Forks a child for each socket that the worker sends, and reaps and kills processes."""
 
-    def __init__(self, control: socket.socket) -> None:
+    def __init__(self, control: socket.socket, load: Callable[[], Service | ExitMessage]) -> None:
         self._control = control
+        self._load = load
         self._channels: dict[int, int] = {}
         """The descriptor of each living child's socket, by its process id."""
         self._poll = select.poll()
         self._wakeups, self._waker = socket.socketpair()
         self._waker.setblocking(False)
-        self._service: Service | ExitMessage
-        try:
-            self._service = pickle.loads(sys.stdin.buffer.read())
-        except BaseException as error:
-            self._service = ExitMessage(f"loading raised {describe_error(error)}")
-        if threading.active_count() > 1:
-            print(_THREADS_ARE_LOST, file=sys.stderr)
         self._own_programs = {child.pid for child in psutil.Process().children()}
         """Programs that the user's modules started on import. They last as long as the run."""
 
@@ -131,7 +157,7 @@ class _ForkServer:
             while self._handle_events():
                 pass
         finally:
-            self._kill_everything()
+            _kill_children()
 
     def _handle_events(self) -> bool:
         """Waits for events and handles them. Returns False once the worker has gone."""
@@ -149,13 +175,13 @@ class _ForkServer:
         if not header:
             return False
         (size,) = HEADER.unpack(header)
-        _import_all(pickle.loads(self._control.recv(size, socket.MSG_WAITALL)))
+        modules = pickle.loads(self._control.recv(size, socket.MSG_WAITALL))
+        if _LOAD_IN_CHILDREN not in sys.argv:  # Else one of these may be what starts the threads.
+            _import_all(modules)
         self._fork(channels[0])
         return True
 
     def _fork(self, channel: int) -> None:
-        if isinstance(self._service, ExitMessage):
-            return _report_exit(channel, self._service)
         gc.freeze()  # A collection in the child would copy every page that holds an object.
         try:
             pid = os.fork()
@@ -164,14 +190,18 @@ class _ForkServer:
         if pid == 0:
             try:
                 self._become_child(channel)
-                _Child(self._service, socket.socket(fileno=channel)).run()
+                service = self._load()
+                if isinstance(service, ExitMessage):
+                    return _report_exit(channel, service)
+                _seed_afresh()
+                _Child(service, socket.socket(fileno=channel)).run()
             finally:
                 os._exit(1)
         self._channels[pid] = channel
         self._poll.register(channel, 0)  # A hang-up is reported whatever the mask.
 
     def _become_child(self, channel: int) -> None:
-        """Drops what a new child has inherited of the server's sockets, signals and seeds."""
+        """Drops what a new child has inherited of the server's sockets and signals."""
         _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         _prctl(_PR_SET_CHILD_SUBREAPER, 1)
         os.setsid()
@@ -183,8 +213,6 @@ class _ForkServer:
         for other in self._channels.values():
             os.close(other)
         os.set_inheritable(channel, False)
-        if random := sys.modules.get("numpy.random"):
-            random.seed()  # Python's own generator does this by itself.
 
     def _reap(self) -> None:
         """Collects the children that have died, and kills the programs that they left."""
@@ -203,10 +231,11 @@ class _ForkServer:
             cause = signal.strsignal(-code) if code < 0 else f"exit status {code}"
             _report_exit(channel, ExitMessage(str(cause)))
 
-    def _kill_everything(self) -> None:
-        while killed := [one.pid for one in psutil.Process().children() if _kill(one.pid)]:
-            for pid in killed:
-                os.waitpid(pid, 0)
+
+def _kill_children() -> None:
+    while killed := [one.pid for one in psutil.Process().children() if _kill(one.pid)]:
+        for pid in killed:
+            os.waitpid(pid, 0)
 
 
 def _kill(pid: int) -> bool:
@@ -223,6 +252,13 @@ def _kill(pid: int) -> bool:
 def _report_exit(channel: int, message: ExitMessage) -> None:
     with socket.socket(fileno=channel) as to_worker, contextlib.suppress(OSError):
         to_worker.send(encode(message), socket.MSG_DONTWAIT)
+
+
+def _seed_afresh() -> None:
+    """Seeds the global generators anew, so that no two children draw the same numbers."""
+    for name in ("random", "numpy.random", "torch.random"):
+        if module := sys.modules.get(name):
+            module.seed()
 
 
 def _import_all(modules: list[str]) -> None:

@@ -21,6 +21,7 @@ import cloudpickle
 from slicerl.errors import GradingError, LimitError, LostError
 from slicerl.rollout import fork_server
 from slicerl.rollout.fork_server import HEADER, MessageDecoder, encode
+from slicerl.rollout.programs import child_environment
 from slicerl.rollout.runner import (
     AskMessage,
     CancelMessage,
@@ -31,7 +32,6 @@ from slicerl.rollout.runner import (
     Service,
     StartMessage,
     TaskRunner,
-    child_environment,
 )
 from slicerl.rollout.tracebacks import is_library
 
@@ -127,7 +127,13 @@ class Connection:
         return self._request(InvokeMessage(next(self._numbers), method, args))
 
     async def call(
-        self, method: str, args: tuple[object, ...], server: object, clock: Clock, is_shared: bool
+        self,
+        method: str,
+        args: tuple[object, ...],
+        server: object,
+        clock: Clock,
+        is_shared: bool,
+        has_own_thread: bool = False,
     ) -> Any:
         """Runs an async method of the runner's target, whose asks are methods of `server`.
 
@@ -138,9 +144,9 @@ class Connection:
         self._calls[number] = server, clock
         if is_shared and self._watcher is None:
             self._watcher = asyncio.create_task(self._watch_loop(clock.tick))
-        result = self._request(StartMessage(number, method, args, is_shared))
+        result = self._request(StartMessage(number, method, args, is_shared, has_own_thread))
         try:
-            is_late = await clock.runs_out_before(result, self)
+            is_late = await clock.runs_out_before(result, None if has_own_thread else self)
         except asyncio.CancelledError:
             await self._stop(number, result, is_shared)
             raise

@@ -11,21 +11,18 @@ import contextvars
 import functools
 import itertools
 import os
-import secrets
-import subprocess
 import sys
 import threading
 import time
 import traceback
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NamedTuple
-
-import psutil
 
 from slicerl.concurrency import in_background
 from slicerl.errors import RunError
+from slicerl.rollout.programs import ProgramReaper, Programs
 from slicerl.rollout.tracebacks import awaiting_at, format_traceback, is_library, running_at
 
 _SETTLE_SECONDS = 0.05
@@ -34,10 +31,6 @@ _CLOSE_SECONDS = 5.0
 """How long the tasks that are left on a closing loop may take to clean up."""
 _MONITORING_TOOL = 4
 """An id of `sys.monitoring` that Python reserves for no debugger or profiler."""
-_TAG_VARIABLE = "SLICERL_EPISODE"
-_REAPER = (
-    f"import sys, {__name__} as runner; sys.stdin.read(); runner.kill_tagged_programs(sys.argv[1])"
-)
 
 _ask_numbers = itertools.count()
 _frozen: set[threading.Thread] = set()
@@ -53,7 +46,9 @@ class StartMessage(NamedTuple):
     method: str
     args: tuple[object, ...]
     is_shared: bool
-    """Whether other calls may run on the same event loop meanwhile."""
+    """Whether other calls may run in the same process meanwhile."""
+    has_own_thread: bool
+    """Whether it then gets a thread and an event loop of its own."""
 
 
 class InvokeMessage(NamedTuple):
@@ -124,13 +119,13 @@ class Service:
 class _RunningCall:
     runner: "TaskRunner"
     start: StartMessage
+    thread: "LoopThread"
+    programs: Programs
     task: asyncio.Task[None] | None = None
     is_cancelled: bool = False
     is_abandoned: bool = False
     """Whether the worker has stopped waiting for it."""
     has_ended: bool = False
-    programs: list[subprocess.Popen[Any]] = field(default_factory=list)
-    """The programs that it has started, if it shares its process with other calls."""
 
 
 _CALL: contextvars.ContextVar[_RunningCall | None] = contextvars.ContextVar("call", default=None)
@@ -148,10 +143,13 @@ class TaskRunner(Service):
 
     def receive(self, message: object) -> None:
         if isinstance(message, StartMessage):
-            call = self._calls[message.number] = _RunningCall(self, message)
+            reaper = self._thread.reaper
+            thread = LoopThread(reaper) if message.has_own_thread else self._thread
+            call = _RunningCall(self, message, thread, Programs(reaper))
+            self._calls[message.number] = call
             if not message.is_shared:
                 self.own_loop = self._thread.loop
-            _call_on(self._thread.loop, self._begin, call)
+            _call_on(thread.loop, self._begin, call)
         elif not isinstance(message, ResultMessage):
             super().receive(message)
         elif waiter := self._asks.get(message.number):
@@ -177,17 +175,21 @@ class TaskRunner(Service):
         call.is_cancelled = True
         if call.task is None:
             return "its start", False
-        is_blocking = self.running_call() == number
-        location = running_at(self._thread.frame()) if is_blocking else awaiting_at(call.task)
-        self._thread.loop.call_soon_threadsafe(call.task.cancel)
+        task = asyncio.current_task(call.thread.loop)
+        is_blocking = task is not None and task.get_context().get(_CALL) is call
+        location = running_at(call.thread.frame()) if is_blocking else awaiting_at(call.task)
+        with contextlib.suppress(RuntimeError):  # It has just ended, and closed its own loop.
+            call.thread.loop.call_soon_threadsafe(call.task.cancel)
         return location, is_blocking
 
     def abandon(self, number: int) -> None:
         """Ends what can be ended of a cancelled call whose process must live on."""
         if call := self._calls.pop(number, None):
-            self._thread.programs.kill(call)
+            call.programs.kill(with_workers=True)
             call.is_abandoned = True
-            self._thread.loop.call_soon_threadsafe(_close_coroutine, call.task)
+            call.thread.loop.call_soon_threadsafe(_close_coroutine, call.task)
+            if call.start.has_own_thread:
+                call.thread.close(wait=False)
 
     def _begin(self, call: _RunningCall) -> None:
         context = contextvars.copy_context()
@@ -195,10 +197,10 @@ class TaskRunner(Service):
         call.task = asyncio.create_task(self._run(call), context=context)
 
     async def _run(self, call: _RunningCall) -> None:
-        number, method, args, is_shared = call.start
+        number, method, args, is_shared, has_own_thread = call.start
         result = ResultMessage(number)
         if is_shared:
-            _tag_programs()
+            call.programs.track()
         try:
             if not call.is_cancelled:
                 ask = functools.partial(self._ask, number)
@@ -212,12 +214,12 @@ class TaskRunner(Service):
             result = ResultMessage(number, error=RunError(f"{cause}\n{format_traceback(error)}"))
         if not is_shared:
             result = result._replace(is_reusable=await _settles())
-        elif call.programs:
-            await asyncio.wrap_future(
-                in_background("slicerl-kill", self._thread.programs.kill, call)
-            )
+        elif call.programs.started or call.is_cancelled:
+            kill = functools.partial(call.programs.kill, with_workers=call.is_cancelled)
+            await asyncio.wrap_future(in_background("slicerl-kill", kill))
         call.has_ended = not call.is_abandoned
-        self._calls.pop(number, None)
+        if self._calls.pop(number, None) and has_own_thread:
+            call.thread.close(wait=False)
         self.send(result)
 
     async def _ask(self, call: int, method: str, *args: object) -> object:
@@ -284,11 +286,11 @@ class LoopThread(contextlib.AbstractContextManager["LoopThread"]):
     """An event loop for users' code, started on first use.
 
     All its threads are daemons, so none that is stuck can delay the exit of the process.
-    `programs` keeps track of what its calls start, and may be that of another `LoopThread`.
+    `reaper` ends the programs that its calls leave, and may be that of another `LoopThread`.
     """
 
-    def __init__(self, programs: "_ProgramTracker | None" = None) -> None:
-        self.programs = programs or _ProgramTracker()
+    def __init__(self, reaper: ProgramReaper | None = None) -> None:
+        self.reaper = reaper or ProgramReaper()
 
     @functools.cached_property
     def loop(self) -> asyncio.AbstractEventLoop:
@@ -321,7 +323,7 @@ class LoopThread(contextlib.AbstractContextManager["LoopThread"]):
 
     def __exit__(self, *_: object) -> None:
         self.close(wait=True)
-        self.programs.close()
+        self.reaper.close()
 
     def close(self, *, wait: bool) -> None:
         """Cancels the remaining tasks and ends the loop. A blocked loop is never waited for."""
@@ -389,81 +391,3 @@ class _DaemonExecutor(ThreadPoolExecutor):
     def submit(self, work: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
         job = functools.partial(work, *args, **kwargs)
         return in_background("slicerl-to-thread", contextvars.copy_context().run, job)
-
-
-class _ProgramTracker:
-    """Finds the programs of one call, in a process that several calls share.
-
-    Each program gets a tag in its environment, which all its descendants inherit.
-    """
-
-    def __init__(self) -> None:
-        self._prefix = secrets.token_hex(8)
-        self._reaper: subprocess.Popen[bytes] | None = None
-
-    def tag(self, call: _RunningCall) -> str:
-        if self._reaper is None:
-            # It kills the programs once its input closes, which it also does if we are killed.
-            self._reaper = contextvars.Context().run(
-                subprocess.Popen,
-                [sys.executable, "-P", "-c", _REAPER, self._prefix],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.DEVNULL,
-                env=child_environment(),
-                start_new_session=True,
-            )
-        return f"{self._prefix}/{id(call.runner)}/{call.start.number}/"
-
-    def kill(self, call: _RunningCall) -> None:
-        if call.programs:
-            kill_tagged_programs(self.tag(call))
-        for program in call.programs:  # One that is only just starting shows no tag yet.
-            with contextlib.suppress(PermissionError):
-                program.kill()
-
-    def close(self) -> None:
-        if self._reaper:
-            self._reaper.communicate()
-
-
-@functools.cache
-def _tag_programs() -> None:
-    """Wraps `subprocess.Popen`, which asyncio uses too. Outside a call, it behaves as before."""
-    start_program = subprocess.Popen.__init__
-
-    @functools.wraps(start_program)
-    def start_tagged(program: subprocess.Popen[Any], *args: Any, **options: Any) -> None:
-        if (call := _CALL.get()) is None:
-            return start_program(program, *args, **options)
-        given = os.environ if options.get("env") is None else options["env"]
-        options["env"] = {**given, _TAG_VARIABLE: call.runner._thread.programs.tag(call)}
-        start_program(program, *args, **options)
-        call.programs.append(program)
-
-    subprocess.Popen.__init__ = start_tagged  # type: ignore[method-assign, assignment]
-
-
-def kill_tagged_programs(prefix: str) -> None:
-    """Kills every process whose tag starts with `prefix`, and all its descendants."""
-    killed: set[psutil.Process] = set()
-    while tagged := {one for one in psutil.process_iter() if _has_tag(one, prefix)} - killed:
-        for process in list(tagged):
-            with contextlib.suppress(psutil.Error):
-                tagged.update(process.children(recursive=True))
-        for process in tagged:
-            with contextlib.suppress(psutil.Error):
-                process.kill()
-        killed |= tagged
-
-
-def _has_tag(process: psutil.Process, prefix: str) -> bool:
-    try:
-        return process.environ().get(_TAG_VARIABLE, "").startswith(prefix)
-    except psutil.Error:
-        return False
-
-
-def child_environment() -> dict[str, str]:
-    """Returns variables with which a new Python finds our modules, and claims no accelerator."""
-    path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
-    return {**os.environ, "PYTHONPATH": path, "JAX_PLATFORMS": "cpu"}

@@ -70,6 +70,8 @@ class Job:
     teacher: "Job | None" = None
     """The job of a distillation's teacher."""
     is_teacher: bool = False
+    shared_lessons: frozenset[str] = frozenset()
+    """The lessons whose episodes were seen to share state, and so must share a process."""
 
     @property
     def architecture(self) -> Architecture:
