@@ -1,5 +1,6 @@
 """Whatever `play` does, it runs once, costs only its own episode, and leaves nothing behind."""
 
+import dataclasses
 import os
 import signal
 import time
@@ -8,7 +9,7 @@ import pytest
 
 from slicerl import Dataset, RunError
 from slicerl.rundir.history import History
-from tests import runs, tiny
+from tests import engines, runs, tiny
 from tests.rollout import plays
 from tests.rollout.plays import noted
 from tests.rollout.scripted import gone, play_groups, played_group, played_together
@@ -175,6 +176,22 @@ def test_in_debug_mode_episodes_get_threads_once_one_has_blocked_on_a_reply(
     episodes, _ = play_groups(model, env, [[0], range(4)], values, **options)
     assert [episode.reward for episode in episodes] == [300] * 5
     assert len(noted(tmp_path / "played")) == 5
+    assert caplog.text.count("a thread and an event loop of its own") == 1
+
+
+@pytest.mark.slow
+def test_episodes_that_share_state_get_threads_too(model, tmp_path, caplog, monkeypatch):
+    make_job = engines.make_job
+
+    def sharing(*given):
+        return dataclasses.replace(make_job(*given), shared_lessons=frozenset({""}))
+
+    monkeypatch.setattr(engines, "make_job", sharing)
+    values = {"env.episode_timeout": 2, "sampling.max_new_tokens": 300}
+    options = {"says": tiny.ids("z") * 300, "in_processes": True}
+    episodes, _ = play_groups(model, plays.Blocking(tmp_path), [[0], range(4)], values, **options)
+    assert [episode.reward for episode in episodes] == [300] * 5
+    assert len(set(noted(tmp_path / "played")) - {os.getpid()}) == 1
     assert caplog.text.count("a thread and an event loop of its own") == 1
 
 
