@@ -63,16 +63,14 @@ def _compare(given: str, gold: str) -> bool:
         return bases[0].groups() == bases[1].groups()
     if _repeat_different_values(given, gold):
         return False
-    expected = _parse(gold, is_real)
-    found = _parse(given, is_real)
+    expected, found = _parse(gold, is_real), _parse(given, is_real)
     if expected is None or found is None:
         return False
     if _too_large(expected) or _too_large(found):
         return bool(expected == found)
 
     # math-verify rounds to six decimals, so it takes any two tiny numbers for equal.
-    expected_values = sorted(_values(expected))
-    found_values = sorted(_values(found))
+    expected_values, found_values = sorted(_values(expected)), sorted(_values(found))
     if expected_values and len(expected_values) == len(found_values):
         if not all(map(is_close, found_values, expected_values)):
             return False

@@ -79,13 +79,19 @@ _MATH_SPAN = re.compile(
 _LEAD_IN = re.compile(
     r"\b(?:answers?|option|choice)(?: is\b| are\b|\**:):?(?:\*\*(?=\s))?\s*+", re.IGNORECASE
 )
+_SPELLED_NUMBER = re.compile(
+    r"(?i:(?:(?:zero|one|two|three|four|five|six|seven|eight|nine|ten|eleven|twelve|hundred"
+    r"|thousand|million|\w{3,5}teen|(?:twen|thir|for|fif|six|seven|eigh|nine)ty)(?: and)?[ -]?)"
+    r"{1,9}+(?:[a-z]+)?\**(?:[.,;!]\s|\n))"
+)
 # The words that state a number as the answer. A bare "Answer:" may also begin the working.
 _STATEMENT = re.compile(
     r"(?:(?<!if the )\b(?:(?:answer(?: to [\w ]{1,30}?)?|final result)"
     r"(?: is| =| (?:must|should|would) be)|final answer"
     r"|answer(?=\**:[\s*]*+\S{0,20}\d\S{0,20}?(?: \w+)?\**(?:[.,;]\s|\n| \()))"
     r"|(?:^|\. |\n|\bso )(?=\S{1,20} is the answer))[*:]*+(?!\s*\n1\. )[\s*]*+"
-    r"(?=(?:(?:about|just|thus|therefore|[a-z]+ly) |\w ?=)?[^\w\n]{0,6}[\d\\])",
+    r"(?=(?:(?:about|just|thus|therefore|[a-z]+ly) |\w ?=)?[^\w\n]{0,6}[\d\\]"
+    rf"|{_SPELLED_NUMBER.pattern})",
     re.IGNORECASE,
 )
 # The text between a stated number and the next ends the statement, unless it only links the two.
@@ -256,10 +262,7 @@ def _final_answer(marked: str, rest: str, gold: FinalAnswer) -> str | None:
 
 
 def _picked_letter(text: str) -> str | None:
-    """Returns the C of "I pick C" or "C is correct".
-
-    Returns None if the letter is denied, withdrawn or one of several.
-    """
+    """Returns the C of "I pick C" or "C is correct", unless it is denied or one of several."""
     picks = list(_PICK.finditer(text))
     if not picks:
         return None
@@ -278,6 +281,8 @@ def _unmarked_number(text: str) -> str | None:
     """Returns the number that the text last states as its answer, or else its last number."""
     numbers = find_numbers(text)
     start = max((statement.end() for statement in _STATEMENT.finditer(text)), default=len(text))
+    if _SPELLED_NUMBER.match(text, start):  # It is not read, but it outranks a later number.
+        return None
     stated = [number for number in numbers if number.start >= start]
     if not stated:
         return _last_number(text, numbers)
@@ -334,10 +339,7 @@ def _first_statement(line: str) -> str:
 
 
 def _last_answers(text: str, marks: list[_Mark]) -> str:
-    """Returns the last mark's answer, together with those of the marks right before it.
-
-    Several marks in a row make a list, which equals no single answer.
-    """
+    """Returns the last mark's answer. Marks in a row make a list, which equals no single answer."""
     run = _last_run(text, [mark for mark in marks if mark.answer])
     return ", ".join(dict.fromkeys(mark.answer for mark in run))
 

@@ -104,6 +104,7 @@ _PHYSICAL_UNIT_LETTERS = "ACJKNVW"
 
 # Words. Some runs of letters are products of variables, or names of functions.
 _VARIABLES = re.compile(r"ab[a-z]|[a-z]{0,2}(?:xy|yz)[a-z]?")
+_SHORT_WORDS = {"no", "up", "on", "in", "go", "do", "to", "he", "we", "us", "ok"}
 _FUNCTIONS = re.compile(r"(?:arc)?(?:sin|cos|tan|cot|csc)h?|log|exp|sqrt|inf|infinity")
 _RUN_OF_LETTERS = re.compile(r"(?<![^\s(\"*-])[a-zA-Z]{3,}(?![^\s.,:;!?)'\"*-])")
 # Words after a number that make it part of another value, as in "5 and a half".
@@ -249,8 +250,8 @@ def read_answer(written: str) -> FinalAnswer:
     parts = [_split_unit(part.strip()) for part in _SEPARATOR.split(_without_mark_up(written))]
     values, units = zip(*parts, strict=True)
     value = _without_text_commands(", ".join(values)).replace("°", "").strip().removesuffix(".")
-    is_short_word = value.lower() == "no" or (value.isalpha() and bool(IN_TEXT.search(written)))
-    return FinalAnswer(value, units[-1], is_text=is_short_word or has_words(value))
+    is_word = value.lower() in _SHORT_WORDS or (value.isalpha() and bool(IN_TEXT.search(written)))
+    return FinalAnswer(value, units[-1], is_text=is_word or has_words(value))
 
 
 def as_prose(text: str) -> str:
@@ -321,9 +322,8 @@ def _read_choice(plain: str) -> FinalAnswer | None:
 
 def _split_unit(text: str) -> tuple[str, str]:
     """Splits an answer into its value and the unit that follows it, which may be ""."""
-    value = text.removesuffix(".")
+    rest = value = text.removesuffix(".")
     unit = ""
-    rest = value
     while (last := _LAST_LETTERS.search(rest)) and _is_unit(last, rest[: last.start()]):
         rest = re.sub(r"\s*(?:/|\\cdot)?\s*$", "", rest[: last.start()])
         ends_in_value = rest.endswith((*string.digits, *"})%°π", "\\pi"))
