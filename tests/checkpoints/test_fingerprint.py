@@ -293,3 +293,10 @@ def test_a_renewed_key_changes_nothing_and_a_games_secret_does():
     edits = [("", ""), ("a1", "b2"), ("pear", "fig")]
     first, renewed, other = (hash_of(defined(script.replace(*edit))) for edit in edits)
     assert first == renewed != other
+
+
+def test_columns_that_a_row_lacks_are_filled_in_one_order():
+    """The order of a set would differ between processes, and with it the hash of the rows."""
+    rows = [{"prompt": "a", name: 1} for name in "bcdefghij"]
+    problems = slicerl.Dataset(train=rows, reward_funcs=[lambda completions: []]).problems("train")
+    assert list(problems[0].row) == ["prompt", *"bcdefghij"]

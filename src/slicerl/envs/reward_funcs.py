@@ -122,7 +122,7 @@ def with_every_column(problems: Sequence[Problem]) -> list[Problem]:
     filled = []
     for problem in problems:
         row = dict(problem.row or {})
-        missing = dict.fromkeys(blank.keys() - row.keys())
+        missing = {name: None for name in blank if name not in row}
         filled.append(replace(problem, row=Fields(row | missing)) if missing else problem)
     return filled
 
