@@ -86,6 +86,7 @@ config = slicerl.Config(
     sampling=slicerl.SamplingConfig(max_prompt_tokens=128, max_new_tokens=48),
     learner=slicerl.LearnerConfig(learning_rate=1e-5),
     eval=slicerl.EvalConfig(samples=8),
+    alarms=slicerl.AlarmConfig(top_reward=1),
 )
 
 if __name__ == "__main__":

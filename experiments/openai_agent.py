@@ -86,6 +86,7 @@ config = slicerl.Config(
     ),
     learner=slicerl.LearnerConfig(learning_rate=1e-5),
     eval=slicerl.EvalConfig(samples=2),
+    alarms=slicerl.AlarmConfig(top_reward=1),
 )
 
 if __name__ == "__main__":

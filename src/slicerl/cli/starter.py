@@ -26,6 +26,7 @@ config = slicerl.Config(
     ),
     learner=slicerl.LearnerConfig(learning_rate=1e-5),
     eval=slicerl.EvalConfig(samples=4),
+    alarms=slicerl.AlarmConfig(top_reward=1),  # A reply with this reward counts as a pass.
 )
 
 if __name__ == "__main__":
