@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import json
+import signal
 
 import pytest
 
@@ -63,3 +65,60 @@ def test_a_baseline_that_a_stop_cuts_off_is_scored_on_the_resume(model, tmp_path
         patch.setattr(Evaluations, "_evaluate", stopped_meanwhile)
         runs.train(given)
     assert [one["version"] for one in runs.train(given).evaluations()] == [0, 2]
+
+
+def test_a_sigterm_during_the_first_evaluation_loses_no_baseline(model, tmp_path):
+    began = tmp_path / "began"
+    (tmp_path / "slow.py").write_text(
+        "import pathlib, time\n"
+        "def grade(response, answer):\n"
+        f"    began = pathlib.Path({str(began)!r})\n"
+        "    if not began.exists() and (began.parent / 'run/run.json').exists():\n"
+        "        began.touch()\n"
+        "        time.sleep(4)\n"
+        "    return len(response)\n"
+    )
+    given = runs.values(model, tmp_path, steps=2, replay__max_lag=2)
+    given["env.grader"] = f"{tmp_path}/slow.py:grade"
+    process = runs.start("train", *runs.flags(given))
+    runs.wait_for(began.exists, process)
+    process.send_signal(signal.SIGTERM)
+    assert "Stopped. No step was saved." in runs.finish(process, status=1)[1]
+    assert not History.open(given["run_dir"]).evaluations()
+    assert [one["version"] for one in runs.train(given).evaluations()] == [0, 2]
+
+
+def test_a_later_evaluation_that_a_stop_cuts_off_is_made_up_for(model, tmp_path, monkeypatch):
+    evaluate = Evaluations._evaluate
+
+    async def endless(self, tickets, *arguments):
+        if tickets[0].step:
+            await asyncio.Future()
+        await evaluate(self, tickets, *arguments)
+
+    def stop_at_four(self, version):
+        if version == 4:
+            self._training.stop.set()
+        return tickets(self, version)
+
+    tickets = Evaluations.tickets
+    given = runs.values(model, tmp_path, steps=7, replay__max_lag=2, eval__every=3)
+    with monkeypatch.context() as patch, pytest.raises(slicerl.RunError, match="Stopped"):
+        patch.setattr(Evaluations, "_evaluate", endless)
+        patch.setattr(Evaluations, "tickets", stop_at_four)
+        runs.train(given)
+    saved = store.newest(History.open(given["run_dir"])).step
+    assert saved in (4, 5)
+    assert [one["version"] for one in runs.train(given).evaluations()] == [0, saved, 6, 7]
+
+
+def declining_on_held_out(response, answer):
+    """It grades the check's trial replies, which are the answers."""
+    return 1.0 if answer == 10 or response == str(answer) else None
+
+
+def test_eval_says_that_most_replies_had_no_grade(model, tmp_path, capsys):
+    given = runs.values(model, tmp_path, env__grader=f"{__file__}:declining_on_held_out")
+    assert "3 of 4 replies" in runs.command(capsys, "eval", *runs.flags(given))
+    result = json.loads(runs.command(capsys, "eval", "--json", *runs.flags(given)))
+    assert (result["ungraded"], result["graded_problems"], result["problems"]) == (3, 1, 4)

@@ -124,7 +124,8 @@ class Learner:
         await asyncio.gather(self._writer.finish(), return_exceptions=True)
         version = self._evaluations.unfinished
         if version is not None and version < self._journal.saved_step:
-            log.warning("The evaluation after %d steps is cut off, and not repeated.", version)
+            message = "The evaluation after %d steps is cut off. A resume makes one after %d."
+            log.warning(message, version, self._journal.saved_step)
 
     async def _begin(self, cause: str | None) -> None:
         """Restores the newest checkpoint, empties the buffer and makes this incarnation's parts."""

@@ -47,7 +47,9 @@ class Evaluations:
         """Returns the tickets of a version's evaluation, or an empty list if none is due."""
         every = self._training.job.config.eval.every
         is_due = version in (0, self._training.steps) or (every and version % every == 0)
-        if not is_due or version in self._begun:
+        # A stop cut the last one off, and its weights are gone. These are the nearest to them.
+        is_missed = every and max(self._begun, default=version) < version - version % every
+        if not (is_due or is_missed) or version in self._begun:
             return []
         problems = enumerate(self._training.held_out)
         epoch = self._dispatcher.schedule.epoch_at(version)
