@@ -1,3 +1,4 @@
+import functools
 import json
 import shutil
 from pathlib import Path
@@ -37,6 +38,28 @@ def test_a_large_model_is_exported_in_several_files(tmp_path, monkeypatch):
 @pytest.fixture
 def run(tmp_path):
     return shutil.copytree(STORED / "run", tmp_path / "run")
+
+
+@pytest.mark.parametrize("form", ["file", "text", "list"])
+def test_an_export_is_prompted_with_the_runs_template_args(run, tmp_path, form):
+    template = "\n{{ 'think' if enable_thinking is not false else 'tell' }} {{ who.name }}{{ day }}"
+    config = json.loads((run / "base/tokenizer_config.json").read_text())
+    named = [{"name": "default", "template": template}]
+    config["chat_template"] = named if form == "list" else template
+    (run / "base/tokenizer_config.json").write_text(json.dumps(config))
+    if form == "file":
+        record = json.loads((run / "run.json").read_text())
+        (run / "run.json").write_text(json.dumps(record | {"template": template}))
+    for path in run.glob("incarnations/*/start.json"):
+        start = json.loads(path.read_text())
+        variables = {"enable_thinking": False, "who": {"name": "'%}\n"}, "day": None}
+        start["config"]["model"]["template_args"] = variables
+        path.write_text(json.dumps(start))
+    export.export(str(run), f"{tmp_path}/out")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "out")
+    prompt = functools.partial(tokenizer.apply_chat_template, [{"role": "user"}], tokenize=False)
+    assert prompt() == "\ntell '%}\nNone"
+    assert prompt(enable_thinking=True, day=1) == "\nthink '%}\n1"
 
 
 def test_any_kept_checkpoint_is_exported_unless_it_is_damaged(run, tmp_path, capsys):

@@ -218,6 +218,12 @@ def test_eval_scores_a_run_and_compares_it_problem_by_problem(model, first, tmp_
     saved.write_text(json.dumps(result))
     text = command(capsys, "eval", f"{first.run_dir}@5", *words[3:], "--against", saved)
     assert "difference +0.000 ± 0.000 on 6 problems: 0 better, 0 worse" in text
+    assert "not comparable" not in text
+    refusal = command(capsys, *words, "--against", saved, "--eval.temperature", 0.3, status=2)
+    assert "not comparable" in refusal and "eval.temperature" in refusal
+    released = {name: result["basis"][name] for name in ("problems", "grader")}
+    saved.write_text(json.dumps(result | {"basis": released}))
+    assert "not comparable" in command(capsys, *words[:2], *words[3:], "--against", saved)
     for content, said in [("[]", "not a result"), (result | {"by_problem": {}}, "has none of")]:
         saved.write_text(json.dumps(content))
         assert said in command(capsys, *words, "--against", saved, status=2)

@@ -21,10 +21,10 @@ from huggingface_hub import split_state_dict_into_shards_factory
 
 from slicerl import storage
 from slicerl.checkpoints import store
-from slicerl.checkpoints.origins import Role, RunModel, marker_url
+from slicerl.checkpoints.origins import Role, RunModel, marker_url, prompting_of
 from slicerl.checkpoints.store import Checkpoint, Choice
 from slicerl.checkpoints.tensors import find_damage
-from slicerl.checkpoints.trained import MASTER_DTYPE, TrainedModel, model_files
+from slicerl.checkpoints.trained import MASTER_DTYPE, TrainedModel, model_files, with_defaults
 from slicerl.config import Config, ModelConfig
 from slicerl.errors import DamageError, InputError
 from slicerl.rundir.history import History, copy_folder
@@ -71,7 +71,10 @@ def export(
     history = History.open(run_dir)
     checkpoint = store.choose(history, step)
     _check_options(history, dtype, adapter, format)
-    files = model_files(history, dtype)
+    prompting = prompting_of(history, checkpoint.step)
+    files = with_defaults(model_files(history, dtype), prompting.get("template_args", {}))
+    if "chat_template" in prompting:  # The prompts may have been through the model's own already.
+        log.warning("The run's prompts were raw text, so prompt the export with no chat template.")
     if format == "levanter":
         check_same_maths(f"the model of {run_dir}", json.loads(files["config.json"]))
     out_dir = storage.absolute(out_dir)

@@ -241,10 +241,11 @@ def _current_origin(name: str, own_run_dir: str | None) -> Origin | None:
     history = History.open(named.run_dir)
     step = store.choose(history, named.choice, form=f"{_split(name)[0]}@{{}}").step
     began = _first_start_time(history)
-    return Origin(without_secrets(name), named.run_dir, step, began, _prompting(history, step))
+    return Origin(without_secrets(name), named.run_dir, step, began, prompting_of(history, step))
 
 
-def _prompting(history: History, step: int) -> Record:
+def prompting_of(history: History, step: int) -> Record:
+    """Returns the model settings, beyond its files, with which a checkpoint was prompted."""
     stored = history.settings_of_start(start_of(history, step))
     found = {}
     if stored.get("model.chat_template") == "none":

@@ -2,6 +2,7 @@
 
 import functools
 import json
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from slicerl.config import ModelConfig
 from slicerl.errors import InputError
 from slicerl.model.architecture import Architecture
 from slicerl.model.exported_config import exported_config
+from slicerl.redaction import REDACTED
 from slicerl.rundir.history import History, base_folder
 from slicerl.types import Box
 from slicerl.weights.source import ModelSource, as_json, read_architecture, resolve
@@ -121,3 +123,28 @@ def model_files(history: History, dtype: str) -> dict[str, bytes]:
         files["chat_template.jinja"] = run["template"].encode()
         edit("tokenizer_config.json", chat_template=run["template"])
     return files
+
+
+def with_defaults(files: dict[str, bytes], variables: Mapping[str, object]) -> dict[str, bytes]:
+    """Returns a model's files, with these variables as the defaults of each of its chat templates.
+
+    A secret was not stored, and `strftime_now` is a function to every other program.
+    """
+    defaults = "".join(
+        f"{{% set {name} = {name} if {name} is defined else {value!r} %}}\n"
+        for name, value in variables.items()
+        if name.isidentifier() and name != "strftime_now" and REDACTED not in repr(value)
+    )
+    changed = {}
+    for name, data in files.items() if defaults else ():
+        if name.endswith(".jinja"):
+            changed[name] = defaults.encode() + data
+        elif name in ("tokenizer_config.json", "chat_template.json"):
+            content = json.loads(data)
+            if isinstance(own := content.get("chat_template"), list):
+                for named in own:
+                    named["template"] = defaults + named["template"]
+            elif own:
+                content["chat_template"] = defaults + own
+            changed[name] = as_json(content)
+    return files | changed

@@ -30,6 +30,10 @@ type Rewards = Mapping[str, float | None]
 
 _MOST_RESULT_BYTES = 2**30
 _WORST_SHOWN = 5
+_NOT_COMPARABLE = (
+    "These scores are not comparable unless both were sampled alike, and the saved result does not "
+    "say how it was. To be sure, give --against that model's name."
+)
 
 log = logging.getLogger(__name__)
 
@@ -54,7 +58,10 @@ def evaluate(experiment: Experiment, against: str | None = None) -> Record:
             )
         result = _run_evaluation(found)
         other.pop("examples", None)
-        return result | {"against": other, "difference": _difference(other, result, found)}
+        difference = _difference(other, result, found)
+        # Release 0.1.0 did not store how it sampled.
+        difference["comparable"] = "settings" in other["basis"]
+        return result | {"against": other, "difference": difference}
 
 
 def describe(result: Record) -> str:
@@ -70,6 +77,8 @@ def describe(result: Record) -> str:
     if note := ungraded_note(other):
         reward += f" ({note})"
     lines.append(f"\nAgainst {other['model']}, with reward {reward}:")
+    if not difference["comparable"]:
+        lines.append(f"  {_NOT_COMPARABLE}")
     lines.append(f"  {_difference_line(difference)}")
     for name, own in difference.get("sets", {}).items():
         lines.append(f"  {name}: {_difference_line(own)}")

@@ -35,8 +35,6 @@ def check_comparable(path: str, saved: Record, own: Record) -> None:
         )
     if changed:
         log.warning("%s is of another set of problems. Those with the same id are compared.", path)
-    if "settings" not in saved:
-        log.warning("%s may not be comparable: its release did not store how it sampled.", path)
 
 
 def incomparable(history: History, before: Record, after: Record) -> str | None:
