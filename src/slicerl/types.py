@@ -47,7 +47,7 @@ class Problem:
     origin: str = field(default="", compare=False)
     """Where it came from, as in "train.csv, line 3"."""
     row: Mapping[str, Any] | None = field(default=None, compare=False, repr=False)
-    """The row that it was made from. A dataset keeps it only for a grader that asks for it."""
+    """The row that it was made from, if a grader asks for it or it says what not to learn."""
     tools: list[dict[str, Any]] | None = field(default=None, repr=False)
     """The schemas of the tools that its row offers."""
 

@@ -133,6 +133,14 @@ def test_missing_files_and_folders(tmp_path, monkeypatch):
         load("data")
 
 
+def test_the_total_under_a_spreadsheet_is_no_problem(tmp_path):
+    (tmp_path / "rows.csv").write_text("question,answer\nSum,1\nb,2\n\nTotal:,3\n,\n" * 2)
+    with pytest.raises(InputError, match=r"line 5: the last row looks like a spreadsheet's total"):
+        load(tmp_path / "rows.csv")
+    kept = load(tmp_path / "rows.csv", bad_rows="drop")
+    assert [problem.answer for problem in kept] == ["1", "2", "1", "2"]
+
+
 def test_size_limits(tmp_path, monkeypatch):
     monkeypatch.setattr(formats, "MAX_FILE_BYTES", 1000)
     monkeypatch.setattr(problems, "MAX_ROW_CHARACTERS", 100)

@@ -4,6 +4,7 @@ import hashlib
 import json
 
 import pyarrow
+import pyarrow.csv
 import pyarrow.parquet
 import pytest
 
@@ -140,8 +141,7 @@ def test_arrows_padding_is_no_data(tmp_path, kind):
         source = table.to_pandas()
     problems = Dataset(train=source, prompt_field="messages").problems("train")
     assert [problem.messages for problem in problems] == [row["messages"] for row in PADDED]
-    if kind != "pandas":  # Outside a list, pandas keeps no sign of Arrow.
-        assert [problem.answer for problem in problems] == [row["answer"] for row in PADDED]
+    assert [problem.answer for problem in problems] == [row["answer"] for row in PADDED]
 
 
 def test_padding_that_was_exported_as_json_is_known_by_the_tools():
@@ -161,6 +161,28 @@ def test_padding_that_was_exported_as_json_is_known_by_the_tools():
 def test_a_column_that_says_not_to_learn_refuses_its_row(checked, column):
     (error,) = checked({"messages": [user("a"), assistant("b")], **column}).errors
     assert "seems to say what to learn" in error.cause
+
+
+@pytest.mark.parametrize("name", ["rows.csv", "rows.parquet"])
+def test_a_completion_that_kto_calls_bad_is_not_learned(model, tmp_path, name):
+    rows = [{"question": "a", "answer": text, "Label": text == "good"} for text in ("bad", "good")]
+    write = pyarrow.csv.write_csv if name.endswith("csv") else pyarrow.parquet.write_table
+    write(pyarrow.Table.from_pylist(rows), tmp_path / name)
+    given = {"model.name": str(model), "run_dir": str(tmp_path / "run")}
+    given |= {"learner.algorithm": "sft", "env.train": str(tmp_path / name)}
+    given |= {"sampling.max_prompt_tokens": 32, "sampling.max_new_tokens": 8}
+    (error,) = check(given).errors
+    assert "'Label' seems to say what to learn" in error.cause
+
+    kept = check(given | {"env.bad_rows": "drop"}).problems["train"]
+    assert [problem.answer for problem in kept] == ["good"]
+    assert len(check(given | {"env.answer_field": "label"}).problems["train"]) == 2
+
+
+def test_a_null_in_a_frame_that_arrow_did_not_pad_is_data():
+    answers = [{"x": None}, {"y": 1}]
+    frame = pytest.importorskip("pandas").DataFrame({"question": ["a", "b"], "answer": answers})
+    assert [problem.answer for problem in Dataset(train=frame).problems("train")] == answers
 
 
 def test_a_null_in_arrows_json_type_is_data():

@@ -46,10 +46,14 @@ class _RenderedTurn:
 
 
 class DemonstrationEncoder:
-    """Turns conversations into fine-tuning examples: token ids, and which of them to train on."""
+    """Turns conversations into fine-tuning examples: token ids, and which of them to train on.
 
-    def __init__(self, chat: Chat) -> None:
+    Unless it `is_strict`, it takes an empty reply, and one of which the template loses a piece.
+    """
+
+    def __init__(self, chat: Chat, *, is_strict: bool = True) -> None:
         self._chat = chat
+        self._is_strict = is_strict
         longest_first = sorted(chat.stop_tokens, key=len, reverse=True)
         self._stop_pattern = re.compile("|".join(map(re.escape, longest_first)))
         probe = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "probe0reply"}]
@@ -95,13 +99,16 @@ class DemonstrationEncoder:
             cause = "The reply continues a prefill, and has tool calls, thinking or a weight of 0."
             raise ConversationError(cause, "Give it as plain text.")
         self._check_reply(reply)
-        self._chat.template.check_whole(prompt, tools)
+        if self._is_strict:
+            self._chat.template.check_whole(prompt, tools)
         context = self._chat.render(prompt, tools)
         return self._tokenize([_RenderedTurn(context, reply["content"] + self._end_of_turn)])
 
     def _whole_turn(self, before: list[Message], message: Message, tools: Tools) -> _RenderedTurn:
         """Returns a reply's turn, and refuses it if a piece of the reply or its prompt is lost."""
         self._check_reply(message)
+        if not self._is_strict:
+            return self._render_turn(before, message, tools)
         self._chat.template.check_whole(before, tools)
         turn = self._render_turn(before, message, tools)
 
@@ -162,7 +169,11 @@ class DemonstrationEncoder:
     def _check_reply(self, message: Message) -> None:
         """Refuses a reply that is empty, or that holds a stop token."""
         calls = message.get("tool_calls")
-        if not calls and not message["content"].rpartition(END_THINK)[2].strip():
+        if (
+            self._is_strict
+            and not calls
+            and not message["content"].rpartition(END_THINK)[2].strip()
+        ):
             cause = "A reply of the assistant is empty, so the model would learn to say nothing."
             raise ConversationError(cause, 'Fill it in, or give it "weight": 0.')
         written = f"{message['content']} {thinking_of(message)} {calls}"

@@ -11,7 +11,7 @@ from functools import cached_property
 from typing import Any
 
 from slicerl.envs.data.fields import normalize_name
-from slicerl.envs.data.problems import BadRows, RowFormat, make_problems
+from slicerl.envs.data.problems import ROW_FORMAT, BadRows, RowFormat, make_problems
 from slicerl.envs.data.prompts import PromptTemplate, parse_template
 from slicerl.envs.data.sources import Source, for_other_hosts, read_rows, rereadable
 from slicerl.envs.graders.builtin import as_resident, score_reply
@@ -201,7 +201,7 @@ class Dataset:
         if self.prompt_template is not None:
             prompt = parse_template(self.prompt_template)
             self._check_template(prompt)
-        return RowFormat(
+        return ROW_FORMAT.get()(
             prompt, self.answer_field, self.system_prompt, needs_maths, keeps_rows=self._keeps_rows
         )
 

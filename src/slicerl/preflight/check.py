@@ -17,10 +17,10 @@ from itertools import chain
 from slicerl import storage
 from slicerl.chat.conversation import Chat, read_template
 from slicerl.chat.template import Tools
+from slicerl.checkpoints import released
 from slicerl.checkpoints.fingerprint import fingerprint
 from slicerl.checkpoints.origins import RunModel, config_holder, find_model
 from slicerl.checkpoints.ranking import check_keep_best
-from slicerl.checkpoints.released import without_text_answers
 from slicerl.checkpoints.resume import check_resume, identity, is_begun_by_a_release, kept_settings
 from slicerl.concurrency import run_blocking
 from slicerl.config import Config, settings
@@ -98,21 +98,18 @@ def check(
     found = Findings(errors)
     config = settings.build(recipes.with_defaults(values))
     run_dir = None  # A run_dir that is refused is not read, or its fault would be reported again.
+    is_released = False
     if trains:
         with found.collecting():
             run_dir = _check_run_dir(config.run_dir)
             config = dataclasses.replace(config, run_dir=run_dir)
             kept = kept_settings(run_dir)
+            is_released = is_begun_by_a_release(run_dir)
             config = settings.build(recipes.with_defaults(kept | values | {"run_dir": run_dir}))
     # If the setting of the rows was refused, the task would only be reported to have none.
     if all(name in values for name in ("env", "env.train") if name in given):
-        with found.collecting():
+        with found.collecting(), released.rules_for_rows(is_released, found.warnings):
             _check_task(found, config, env, ("train", "eval") if trains else ("eval",))
-            if run_dir and found.env is not None and is_begun_by_a_release(run_dir):
-                for own, problems in found.problems.items():
-                    found.problems[own] = without_text_answers(
-                        problems, found.env, config.env.bad_rows
-                    )
     with found.collecting():
         check_model(found, config, run_dir)
     if folder:
@@ -128,7 +125,7 @@ def check(
             found.job = recipes.job_for_recipe(found.job, found.env, held_out)
             found.errors += check_recipe(found.job, bool(held_out))
         found.errors += check_job(found.job)
-        with found.collecting():
+        with found.collecting(), released.rules_for_rows(is_released, found.warnings):
             _check_prompts(found, found.job, found.chat)
         if run_dir:
             with found.collecting():

@@ -11,6 +11,7 @@ from typing import Any
 
 from slicerl.chat.conversation import Chat
 from slicerl.chat.template import Tools
+from slicerl.checkpoints import released
 from slicerl.config import Config, SamplingConfig
 from slicerl.envs.data.fields import Fields
 from slicerl.envs.data.problems import BadRows, RowFormat
@@ -69,6 +70,8 @@ def check_overlap(problems: Mapping[Split, Sequence[Problem]]) -> list[InputErro
     example = leaked[0].messages[-1].get("content")
     cause = f"{len(leaked)} evaluation problems are also in training, such as {example!r:.80}."
     remedy = "Take them out of one split, or the score will overstate what was learned."
+    if released.excuses(f"{cause} They stay, so the score may overstate what was learned."):
+        return []
     return [InputError(cause, remedy)]
 
 
@@ -124,7 +127,11 @@ def whole_prompts(
                 f"{_names(runnable)}.",
                 "Remove the column 'tools', or give the dataset the same tools.",
             )
-        chat.template.check_whole(problem.messages, runnable or problem.tools)
+        try:
+            chat.template.check_whole(problem.messages, runnable or problem.tools)
+        except InputError:
+            if not released.excuses("the chat template leaves a part of some prompts out."):
+                raise
         if problem.messages[-1]["role"] == "assistant" and not is_meant_as_prefill(problem, config):
             raise InputError(
                 "The prompt ends with a reply of the assistant, which the model would be shown.",

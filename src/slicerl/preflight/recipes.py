@@ -5,6 +5,7 @@ problems into demonstrations, and distillation needs a teacher that shares the s
 """
 
 import dataclasses
+import functools
 import json
 import math
 import re
@@ -17,9 +18,10 @@ from slicerl.chat.demonstration import (
 )
 from slicerl.chat.messages import is_continued, make_messages, text_of, with_reply
 from slicerl.chat.template import Tools
+from slicerl.checkpoints import released
 from slicerl.checkpoints.origins import find_model
 from slicerl.config import Config, LearnerConfig, ModelConfig, TeacherConfig, settings
-from slicerl.envs.data.fields import Fields
+from slicerl.envs.data.fields import Fields, training_mark
 from slicerl.envs.data.prompts import holds_messages, to_messages
 from slicerl.envs.dataset import Dataset
 from slicerl.envs.graders.maths import is_maths
@@ -36,7 +38,6 @@ from slicerl.worker.job import Job
 _SHARE_FOR_THINKING = 6 / 7
 # How many answers decide whether the default grader can read a dataset.
 _ANSWERS_TRIED = 64
-_MASK_COLUMNS = ("loss_mask", "completion_mask", "assistant_masks", "train_on_what")
 
 
 def with_defaults(values: settings.Flat) -> settings.Flat:
@@ -238,11 +239,15 @@ def demonstrations(
 
     A row that is malformed or too long is refused or dropped, and never cut.
     """
+    make = functools.partial(_demonstration, config=job.config)
+    if released.is_in_force():
+        rows = released.Demonstrations(make, chat, tools, job.episode_tokens)
+        found = usable(problems, rows.as_released, split, job.config, warnings)
+        return rows.corrected(_within_limit(found, split, job, warnings), problems, split)
     encoder = DemonstrationEncoder(chat)
 
     def demonstration(problem: Problem) -> Demonstration:
-        offered = problem.tools or tools.get(problem.lesson)
-        return _demonstration(problem, encoder, offered, job.config)
+        return make(problem, encoder, problem.tools or tools.get(problem.lesson))
 
     found = usable(problems, demonstration, split, job.config, warnings)
     return _within_limit(found, split, job, warnings)
@@ -251,9 +256,15 @@ def demonstrations(
 def _demonstration(
     problem: Problem, encoder: DemonstrationEncoder, tools: Tools, config: Config
 ) -> Demonstration:
+    row = problem.answer if isinstance(problem.answer, Fields) else problem.row
+    if mark := training_mark(row or {}, problem.answer):
+        raise InputError(
+            f"The column {mark!r} seems to say what to learn, or to leave this row out.",
+            'Remove the row, or give a reply\'s message "weight": 0. '
+            "If the column means something else, rename it.",
+        )
     prompt = problem.messages
     if problem.answer is None or isinstance(problem.answer, Fields):
-        _check_no_training_marks(problem.answer or {})
         conversation = make_messages(prompt)
         examples = encoder.encode_conversation(conversation, tools)
         prompt = prompt[: reply_positions(conversation)[-1]]
@@ -278,17 +289,6 @@ def _demonstration(
     given = {field.name: getattr(problem, field.name) for field in dataclasses.fields(Problem)}
     given["messages"] = prompt
     return Demonstration(**given, conversation=conversation, examples=examples)
-
-
-def _check_no_training_marks(row: Mapping[str, object]) -> None:
-    """Refuses a row whose columns would keep another trainer from learning all its replies."""
-    marks = [name for name in _MASK_COLUMNS if row.get(name) is not None]
-    marks += ["weight"] * (row.get("weight") == 0) + ["label"] * (row.get("label") is False)
-    if marks:
-        raise InputError(
-            f"The column {marks[0]!r} seems to say what to learn.",
-            'Remove it. To keep a reply from being learned, give its message "weight": 0.',
-        )
 
 
 def _completion(answer: object) -> list[Message]:

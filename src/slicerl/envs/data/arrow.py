@@ -21,6 +21,16 @@ def rows_of_batches(batches: Iterable[Any]) -> Iterator[dict[str, Any]]:
         yield from without_padding(batch.to_pylist(), batch.schema, parses_json=True)
 
 
+def rows_of_frame(frame: Any) -> Iterator[dict[str, Any]]:
+    """Yields the rows of a pandas DataFrame.
+
+    It has no schema, so a column is taken to be padded if all its objects have the same keys.
+    """
+    padded = {name for name, column in frame.items() if _is_padded(column)}
+    for row in frame.to_dict("records"):
+        yield {name: _as_plain(value, name in padded) for name, value in row.items()}
+
+
 def without_padding(rows: Iterable[Any], schema: Any, *, parses_json: bool) -> Iterator[Any]:
     """Yields rows that were stored with this Arrow schema. A null column stays.
 
@@ -33,18 +43,18 @@ def without_padding(rows: Iterable[Any], schema: Any, *, parses_json: bool) -> I
         yield row
 
 
-def as_plain(value: object, is_padded: bool = False) -> object:
+def _as_plain(value: object, is_padded: bool = False) -> object:
     """Turns NumPy arrays into lists at any depth, and removes the nulls of a padded value.
 
     pandas holds Arrow's lists as arrays, so whatever is inside an array is padded.
     """
     if isinstance(value, np.ndarray):
-        return as_plain(value.tolist(), is_padded=True)
+        return _as_plain(value.tolist(), is_padded=True)
     if isinstance(value, list):
-        return [as_plain(item, is_padded) for item in value]
+        return [_as_plain(item, is_padded) for item in value]
     if not isinstance(value, dict):
         return value
-    fields = {key: as_plain(item, is_padded) for key, item in value.items()}
+    fields = {key: _as_plain(item, is_padded) for key, item in value.items()}
     return _without_nulls(fields, padded=fields) if is_padded else fields
 
 
@@ -56,7 +66,14 @@ def without_exported_padding(row: Mapping[str, Any]) -> Mapping[str, Any]:
     tools = row.get("tools")
     if not isinstance(tools, list) or not any(map(_has_null_parameter, tools)):
         return row
-    return {name: as_plain(value, is_padded=True) for name, value in row.items()}
+    return {name: _as_plain(value, is_padded=True) for name, value in row.items()}
+
+
+def _is_padded(column: Any) -> bool:
+    if hasattr(column.dtype, "pyarrow_dtype"):
+        return True
+    keys = [tuple(value) for value in column if isinstance(value, dict)]
+    return len(keys) > 1 and len(set(keys)) == 1
 
 
 def _has_null_parameter(tool: Any) -> bool:

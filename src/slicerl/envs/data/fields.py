@@ -17,6 +17,12 @@ ANSWER_FIELD = "env.answer_field"
 SYSTEM_COLUMNS = ("system", "system_prompt")
 CHAT_COLUMNS = (*SYSTEM_COLUMNS, "tools", "chat_template_kwargs", "enable_thinking")
 """The columns that belong to a row's conversation, unless a setting names them."""
+TRAINING_COLUMNS = (
+    *("loss_mask", "completion_mask", "assistant_masks", "train_on_what"),
+    *("weight", "label"),
+)
+"""The columns with which other trainers choose what to learn of a row."""
+_MARKING_VALUES = {"weight": ("0", "0.0", "false"), "label": ("false",)}
 
 type RequiredFields = Mapping[str, str]
 """The fields that every row needs, each mapped to the setting that names it."""
@@ -30,6 +36,8 @@ class Row:
     """Its place, for messages, such as "train.csv, line 3"."""
     value: object
     """Its fields, if the row is well formed, or an InputError if it could not be parsed."""
+    is_total: bool = False
+    """Whether it looks like the line of sums that ends a spreadsheet."""
 
 
 class Fields(dict[str, object]):
@@ -103,6 +111,26 @@ def normalize_name(name: object) -> str:
 def required_columns(required: RequiredFields) -> set[str]:
     """Returns the normalized names of the columns to read. The field `a.b` is in the column `a`."""
     return {normalize_name(field.partition(".")[0]) for field in required}
+
+
+def training_mark(row: Mapping[str, object], answer: object) -> str | None:
+    """Returns a column that would keep another trainer from learning all of a row's replies.
+
+    That is a mask, a weight of 0, or the false label that KTO gives to a bad reply.
+    """
+    for key, value in row.items():
+        if not _is_training_column(key) or value is None or value is answer:
+            continue
+        text = str(value).strip().lower()  # A CSV has only text.
+        marking = _MARKING_VALUES.get(normalize_name(key))
+        if text in marking if marking else text not in ("", "nan"):
+            return key
+    return None
+
+
+@functools.lru_cache(maxsize=4096)
+def _is_training_column(name: object) -> bool:
+    return normalize_name(name) in map(normalize_name, TRAINING_COLUMNS)
 
 
 def missing_field(where: str, name: str, setting: str, present: Iterable[str]) -> InputError:

@@ -21,6 +21,7 @@ from slicerl.envs.data.arrow import rows_of_batches
 from slicerl.envs.data.fields import (
     ANSWER_FIELD,
     CHAT_COLUMNS,
+    TRAINING_COLUMNS,
     RequiredFields,
     Row,
     missing_field,
@@ -58,6 +59,7 @@ _QUOTING_REMEDY = (
 )
 # A number such as 0,5 or 1.234,5. One such as 1,000 is always read as a thousand.
 _DECIMAL_COMMA = re.compile(r"-?(?![1-9]\d{0,2},\d{3}$)\d+(\.\d{3})*,\d+")
+_TOTAL = re.compile(r"((grand )?(sub-?)?totals?|sum|average)\s*:?", re.IGNORECASE)
 
 # Byte-order marks are skipped, since files joined with `cat` have them in the middle.
 _VALUE_START = re.compile(r"[^\s\ufeff]")
@@ -193,7 +195,7 @@ def _columns_to_read(names: list[str], required: RequiredFields) -> list[str] | 
     needed = required_columns(required)
     columns = [column for column in names if normalize_name(column) in needed]
     enough = ANSWER_FIELD in required.values() and len(columns) == len(needed)
-    optional = set(map(normalize_name, CHAT_COLUMNS)) - needed
+    optional = set(map(normalize_name, CHAT_COLUMNS + TRAINING_COLUMNS)) - needed
     columns += [column for column in names if normalize_name(column) in optional]
     return columns if enough else None
 
@@ -228,8 +230,11 @@ def _csv_rows(text: str, name: str, required: RequiredFields) -> Iterator[Row]:
     _check_unique_columns(columns, settings, f"{name}, line {header.line}")
     answers = [key for key in columns if settings.get(normalize_name(key)) == ANSWER_FIELD]
 
-    for line, cells in _csv_records(text, name, header):
-        if not any(cells) or cells[:width] == columns:  # Joined files repeat their header.
+    records = (record for record in _csv_records(text, name, header) if any(record[1]))
+    # The last row is followed by a header too, as it would be if another file were joined on.
+    pairs = itertools.pairwise(itertools.chain(records, [(0, columns)]))
+    for (line, cells), (_, following) in pairs:
+        if cells[:width] == columns:  # Joined files repeat their header.
             continue
         where = f"{name}, line {line}"
         fields = dict(itertools.zip_longest(columns, cells[:width], fillvalue=""))
@@ -240,7 +245,8 @@ def _csv_rows(text: str, name: str, required: RequiredFields) -> Iterator[Row]:
             error = InputError(cause, _QUOTING_REMEDY)
         elif header.delimiter == ";" and answers:
             error = _decimal_comma_error([fields[key] for key in answers], where)
-        yield Row(where, error or fields)
+        is_total = following[:width] == columns and _TOTAL.fullmatch(next(filter(None, cells)))
+        yield Row(where, error or fields, bool(is_total))
 
 
 def _find_header(text: str, name: str, required: RequiredFields) -> _CsvHeader:

@@ -9,6 +9,7 @@ import json
 import logging
 import math
 from collections.abc import Iterable, Mapping
+from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -29,6 +30,7 @@ from slicerl.envs.data.fields import (
     missing_field,
     normalize_name,
     required_columns,
+    training_mark,
 )
 from slicerl.envs.data.formats import MAX_ROW_CHARACTERS, MAX_ROW_LEVELS, too_deep
 from slicerl.envs.data.prompts import (
@@ -105,13 +107,22 @@ class RowFormat:
         if isinstance(self.prompt, PromptTemplate):
             return conversation(_fill_template(self.prompt, fields, where))
         prompt = _filled_field(fields, where, self.prompt, "prompt")
-        messages = to_messages(prompt, where)
+        messages = self.to_messages(prompt, where)
         if messages[0]["content"] is not prompt:  # They may have been parsed from text.
             _check_depth(messages, where)
         if self.system_prompt and messages[0]["role"] == "system":
             cause = f"{where} has a system message, and env.system_prompt gives another."
             raise InputError(cause, "Remove one of them.")
         return messages
+
+    def to_messages(self, prompt: object, where: str) -> list[Message]:
+        return to_messages(prompt, where)
+
+    def refuse_total(self, where: str) -> None:
+        raise InputError(
+            f"{where}: the last row looks like a spreadsheet's total, not like a problem.",
+            "Remove it. If it is a problem, move it up.",
+        )
 
     def prompt_of(self, problem: Problem) -> str | list[Message]:
         """Returns the prompt as a grader gets it: text if the row gave text, or else messages."""
@@ -129,6 +140,10 @@ class RowFormat:
             cause = f"{where}: math_answer cannot grade the answer {answer!r:.80}."
             raise InputError(cause, "Check env.answer_field, or choose another env.grader.")
         return answer
+
+
+ROW_FORMAT = ContextVar("ROW_FORMAT", default=RowFormat)
+"""The class by which datasets read rows. A run that an earlier release began has its own."""
 
 
 @dataclass
@@ -222,6 +237,8 @@ def _make_problem(row: Row, row_format: RowFormat) -> Problem | None:
     fields = without_exported_padding(fields)
     messages = row_format.messages(fields, row.where)
     answer = row_format.answer(fields, row.where)
+    if row.is_total:
+        row_format.refuse_total(row.where)
     whole = row_format.system_messages + messages
     tools = None
     added: list[object] = []
@@ -240,7 +257,7 @@ def _make_problem(row: Row, row_format: RowFormat) -> Problem | None:
         whole,
         answer,
         origin=row.where,
-        row=Fields(fields) if row_format.keeps_rows else None,
+        row=Fields(fields) if row_format.keeps_rows or training_mark(fields, answer) else None,
         tools=tools,
     )
 

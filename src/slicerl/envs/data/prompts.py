@@ -5,7 +5,7 @@ import contextlib
 import copy
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -43,6 +43,11 @@ def conversation(question: str, system_prompt: str | None = None) -> list[Messag
 
 def to_messages(prompt: object, where: str) -> list[Message]:
     """Returns the messages of a row's prompt, which may be text, messages or saved messages."""
+    return [to_message(entry, where) for entry in entries_of(prompt, where)]
+
+
+def entries_of(prompt: object, where: str) -> Sequence[object]:
+    """Returns the messages of a row's prompt as they were given, not yet validated."""
     if isinstance(prompt, str) and holds_messages(prompt):
         prompt = _parse_saved_messages(prompt, where)
     if isinstance(prompt, str | int | float):
@@ -50,14 +55,30 @@ def to_messages(prompt: object, where: str) -> list[Message]:
     prompt = _as_list(prompt)
     if not isinstance(prompt, list | tuple) or not prompt:
         raise InputError(f"{where}: the prompt is {prompt!r:.80}.", _PROMPT_REMEDY)
-    entries = [_with_lists(entry) for entry in prompt]
+    return [_with_lists(entry) for entry in prompt]
+
+
+def to_message(entry: object, where: str) -> Message:
+    """Returns one message of a row, which remembers how it was written."""
     try:
-        messages = make_messages(entries)
-        for message in messages:
-            _check_arguments(message)
+        (message,) = make_messages([entry])
+        _check_arguments(message)
     except ConversationError as error:
         raise InputError(f"{where}: {error.cause}", error.remedy) from None
-    return list(map(_remembering, messages, entries))
+    written = written_message(entry)
+    if not isinstance(written.get("content"), str):
+        written["content"] = text_of(message, "")
+    is_same = list(written.items()) == list(message.items()) and "tool_calls" not in message
+    return message if is_same else Cleaned.of(message, written)
+
+
+def written_message(entry: object) -> dict[str, Any]:
+    """Returns a given message with the fields and the role by which stored runs have hashed it."""
+    written = {key: value for key, value in as_written(entry).items() if value is not None}
+    if "from" in written and "role" not in written:
+        role = _SHAREGPT_ROLES.get(written["from"], written["from"])
+        written = {"role": role, "content": written.get("value")}
+    return written | {"role": written["role"].strip().lower()}
 
 
 def holds_messages(value: object) -> bool:
@@ -175,16 +196,3 @@ def _check_arguments(message: Message) -> None:
         if isinstance(arguments, str):
             cause = f"The arguments of a call of {name} are no JSON object: {arguments!r:.60}."
             raise ConversationError(cause, 'Give them as in {"city": "Brest"}.')
-
-
-def _remembering(message: Message, entry: Any) -> Message:
-    """Returns a message that remembers the form in which stored runs have hashed its `entry`."""
-    written = {key: value for key, value in as_written(entry).items() if value is not None}
-    if "from" in written and "role" not in written:
-        role = _SHAREGPT_ROLES.get(written["from"], written["from"])
-        written = {"role": role, "content": written.get("value")}
-    written["role"] = written["role"].strip().lower()
-    if not isinstance(written.get("content"), str):
-        written["content"] = text_of(message, "")
-    is_same = list(written.items()) == list(message.items()) and "tool_calls" not in message
-    return message if is_same else Cleaned.of(message, written)

@@ -11,7 +11,7 @@ from typing import Any
 import cloudpickle
 
 from slicerl import storage
-from slicerl.envs.data.arrow import as_plain, rows_of_batches, without_padding
+from slicerl.envs.data.arrow import rows_of_batches, rows_of_frame, without_padding
 from slicerl.envs.data.fields import Row
 from slicerl.envs.data.formats import check_file_size, parse_rows
 from slicerl.envs.data.problems import RowFormat
@@ -152,7 +152,7 @@ def _rows_in_memory(source: Any, split: Split) -> Iterable[object]:
     if isinstance(source, Mapping):
         return _rows_of_columns(source, split)
     if hasattr(source, "itertuples"):  # pandas
-        return map(as_plain, source.to_dict("records"))
+        return rows_of_frame(source)
     if isinstance(source, _PickledTable):
         source = pickle.loads(source.pickled)
     if hasattr(source, "to_dicts"):  # Polars
