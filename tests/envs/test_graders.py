@@ -1,10 +1,13 @@
 import time
 from concurrent.futures import ThreadPoolExecutor
+from urllib.parse import urlsplit
 
+import cloudpickle
 import pytest
 
 from slicerl.envs.graders import exact_match, math_answer, regex, weighted_sum
 from slicerl.envs.graders.maths import is_gradable, is_maths
+from slicerl.envs.resident import Resident
 from slicerl.errors import InputError
 from slicerl.types import Score
 from tests.envs.math_cases import RIGHT, WRONG
@@ -160,3 +163,21 @@ def test_unfinished_thinking_is_no_answer():
     for grade in (math_answer, exact_match, regex(r"(\d+)")):
         assert grade("<think>7", 7) == 0
         assert grade("<think>6</think>7", 7) == 1
+
+
+@pytest.mark.parametrize("module", ["__main__", "__experiment__"])
+def test_a_scripts_cached_helper_travels_with_its_grader(module):
+    script = """
+import functools
+
+@functools.lru_cache(maxsize=7)
+def factorial(n):
+    return n * factorial(n - 1) if n else 1
+
+def grade(response, answer):
+    return factorial(answer), factorial.cache_info().maxsize
+"""
+    names = {"__name__": module}
+    exec(script, names)
+    assert cloudpickle.loads(cloudpickle.dumps(Resident(names["grade"])))("", 4) == (24, 7)
+    assert cloudpickle.loads(cloudpickle.dumps(urlsplit)) is urlsplit
