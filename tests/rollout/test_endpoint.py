@@ -259,6 +259,7 @@ def test_bad_requests_are_refused_and_the_episode_goes_on(model):
                     assert words in str((await got.json())["error"])
             async with session.post(url, data=b"{}", headers={"Content-Encoding": "gzip"}) as got:
                 assert (got.status, "not encoded" in await got.text()) == (400, True)
+                assert got.headers["Connection"] == "close"
         with pytest.raises(openai.NotFoundError, match="OpenAIChatCompletionsModel"):
             await client.responses.create(model="", input="hi")
         with pytest.raises(openai.BadRequestError, match="no token"):

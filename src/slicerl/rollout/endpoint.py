@@ -278,7 +278,10 @@ async def _with_errors(request: web.Request, handler: _Handler) -> web.StreamRes
         routes = "The routes are POST chat/completions, POST completions and GET models."
         message = _USE_CHAT if request.path.endswith("/responses") else f"{error.reason}. {routes}"
         refusal = ApiError(message, status=error.status)
-    return web.json_response(refusal.body, status=refusal.status)
+    response = web.json_response(refusal.body, status=refusal.status)
+    if request.content.exception():  # aiohttp drops the connection, so no client may reuse it.
+        response.force_close()
+    return response
 
 
 def _name(job: Job) -> str:
