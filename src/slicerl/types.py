@@ -7,11 +7,10 @@ the next `Version` of the weights with a `Manifest`.
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, NotRequired, TypedDict
 
 import numpy as np
 
-type Message = dict[str, Any]
 type Split = Literal["train", "eval"]
 type Finish = Literal["stop", "length", "turn_limit", "token_limit"]
 type Box = tuple[tuple[int, int], ...]
@@ -21,6 +20,44 @@ type Box = tuple[tuple[int, int], ...]
 def well_formed(text: str) -> str:
     """Replaces each lone surrogate, which JSON allows and no tokenizer takes, with U+FFFD."""
     return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+class CalledFunction(TypedDict):
+    """The function that a tool call names, and what to give it."""
+
+    name: str
+    arguments: dict[str, Any] | str
+    """Text only if it is no JSON object, which a model may well write."""
+
+
+class MessageCall(TypedDict):
+    """A message's call of a tool, in OpenAI's shape."""
+
+    type: Literal["function"]
+    function: CalledFunction
+    id: NotRequired[str]
+
+
+class Message(TypedDict):
+    """One message of a conversation, in the form that `chat.messages.make_messages` gives it.
+
+    It may have other fields too, which are kept for the templates that read them.
+    """
+
+    role: str
+    """One of "system", "user", "assistant" and "tool"."""
+    content: str
+    tool_calls: NotRequired[list[MessageCall]]
+    tool_call_id: NotRequired[str]
+    name: NotRequired[str]
+    # Thinking stays in the field that it came in, and `thinking_of` reads it.
+    reasoning_content: NotRequired[str]
+    thinking: NotRequired[str]
+    reasoning: NotRequired[str]
+    weight: NotRequired[float]
+    """0 marks a turn that fine-tuning must not learn."""
+    chat_template_kwargs: NotRequired[dict[str, Any]]
+    """In the first message, the conversation's own variables for the chat template."""
 
 
 class Version(NamedTuple):

@@ -220,8 +220,10 @@ class Chat:
             # The template ends the turn with other text than the sampled stop token. That is
             # acceptable, as long as `new` does not add to the reply itself.
             is_closed = new.startswith(tuple(self._decode_all([other]) for other in self.stop_ids))
-            answer = after[len(answered) - 1] if len(after) >= len(answered) else {}
-            is_unedited = answer.get("content") == answered[-1]["content"]
+            answer = (
+                after[len(answered) - 1].get("content") if len(after) >= len(answered) else None
+            )
+            is_unedited = answer == answered[-1]["content"]
             if not (is_closed or is_unedited) or new.lstrip().startswith(stop_text):
                 return self.encode(after, tools)
         return [*map(int, seen), *body, *stop, *self.tokenize_continuation(new, after_ids=stop)]
@@ -363,7 +365,7 @@ def _merge_continued_reply(
     reply = after[count]
     if reply.get("role") != "assistant":
         return after
-    whole = {**reply, "content": prefill(before) + text_of(reply)}
+    whole: Message = {**reply, "content": prefill(before) + text_of(reply)}
     return [*before[:-1], whole, *after[count + 1 :]]
 
 

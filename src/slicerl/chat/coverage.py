@@ -6,10 +6,10 @@ a "4" is found anywhere. So each piece is replaced by a mark of its own, and tha
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from slicerl.chat.messages import THINKING_FIELDS, ConversationError
-from slicerl.types import Message
+from slicerl.types import Message, MessageCall
 
 type PieceKind = Literal["text", "thinking", "tool call", "tool call's arguments"]
 
@@ -53,12 +53,14 @@ class MarkedConversation:
         def piece(kind: PieceKind) -> Piece:
             return Piece(kind, index, message["role"])
 
-        marked = dict(message)
+        marked = message.copy()
         if message["content"].strip():
             marked["content"] = self._mark(piece("text"))
-        if fields := [name for name in THINKING_FIELDS if message.get(name, "").strip()]:
-            marked |= dict.fromkeys(fields, self._mark(piece("thinking")))
-        calls = []
+        if fields := [field for field in THINKING_FIELDS if message.get(field, "").strip()]:
+            mark = self._mark(piece("thinking"))
+            for field in fields:
+                marked[field] = mark
+        calls: list[MessageCall] = []
         for call in message.get("tool_calls", ()):
             name = self._mark(piece("tool call"))
             arguments = self._mark_value(
@@ -67,7 +69,7 @@ class MarkedConversation:
             calls.append({**call, "function": {"name": name, "arguments": arguments}})
         return marked | {"tool_calls": calls} if calls else marked
 
-    def _mark_value(self, value: object, piece: Piece) -> object:
+    def _mark_value(self, value: object, piece: Piece) -> Any:
         """Marks the keys, strings and numbers in a JSON value. Each keeps its type."""
         if isinstance(value, Mapping):
             return {self._mark(piece): self._mark_value(item, piece) for item in value.values()}

@@ -56,7 +56,10 @@ class DemonstrationEncoder:
         self._is_strict = is_strict
         longest_first = sorted(chat.stop_tokens, key=len, reverse=True)
         self._stop_pattern = re.compile("|".join(map(re.escape, longest_first)))
-        probe = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "probe0reply"}]
+        probe: list[Message] = [
+            {"role": "user", "content": "a"},
+            {"role": "assistant", "content": "probe0reply"},
+        ]
         try:
             closing = chat.render(probe, open_reply=False).partition("probe0reply")[2]
         except InputError:  # A template may refuse a made-up conversation, and serve real ones.
@@ -146,7 +149,9 @@ class DemonstrationEncoder:
         # after `context`, for example without its thinking. So the reply is reconstructed.
         opened = self._chat.opened_thinking(before, tools)
         stem = context.removesuffix(opened)
-        alone = [{"role": "user", "content": "a", TEMPLATE_ARGS: before[0].get(TEMPLATE_ARGS, {})}]
+        alone: list[Message] = [
+            {"role": "user", "content": "a", TEMPLATE_ARGS: before[0].get(TEMPLATE_ARGS, {})}
+        ]
         if closed.startswith(stem):
             reply = closed.removeprefix(stem)
             reply = reply if closing_tag in reply else thinking + closing_tag + reply

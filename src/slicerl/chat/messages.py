@@ -1,15 +1,7 @@
 """The one form of a chat message, and the functions that make it from any wire format or file.
 
 `make_messages` is the only way in: rows, the endpoint, `policy.reply` and reward functions all use
-it. It knows no chat template. A message that it makes has these fields:
-
-    role          "system", "user", "assistant" or "tool"
-    content       Text, which is "" if there is none
-    tool_calls    If any: [{"type": "function", "function": {"name": ..., "arguments": {...}}}]
-    weight        If given: 0 marks a turn that fine-tuning must not learn
-
-Thinking stays in the field that it came in, and `thinking_of` reads it. Other fields, such as ids
-and names, are kept for the templates that read them.
+it. It knows no chat template.
 
 Grader processes import this module, so it must stay quick to import.
 """
@@ -18,19 +10,20 @@ import contextlib
 import json
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Final, Literal, cast
 
 from slicerl.errors import InputError
 from slicerl.types import Message
 
 PART_SEPARATOR = "\n"
 """The text that joins two parts of a message, unless the chat template has its own."""
-TEMPLATE_ARGS = "chat_template_kwargs"
+TEMPLATE_ARGS: Final = "chat_template_kwargs"
 """The field of a conversation's first message that holds variables for the chat template."""
 
 THINK = "<think>"
 END_THINK = "</think>"
-THINKING_FIELDS = ("reasoning_content", "thinking", "reasoning")
+type ThinkingField = Literal["reasoning_content", "thinking", "reasoning"]
+THINKING_FIELDS: tuple[ThinkingField, ...] = ("reasoning_content", "thinking", "reasoning")
 """The fields in which a message may hold its thinking apart from its content."""
 OPENING = re.compile(r"<think(?:ing)?>|\[THINK\]")
 """Matches a tag that opens a block of thinking."""
@@ -120,7 +113,9 @@ def _make_message(given: object) -> Message:
     message["role"] = _ROLES[role]
 
     if role in _CALL_ROLES:
-        thinking, calls = split_thinking(text_of(message))
+        thinking, calls = split_thinking(
+            text_of({"role": role, "content": message.get("content", "")})
+        )
         message |= {"content": "", "tool_calls": calls}
         message |= {"reasoning_content": thinking} if thinking else {}
     _read_calls(message)
@@ -128,13 +123,14 @@ def _make_message(given: object) -> Message:
     _read_weight(message)
     if not isinstance(message.get(TEMPLATE_ARGS, {}), dict):
         raise ConversationError(f"{TEMPLATE_ARGS} is not an object.", "Give names and values.")
-    if message["role"] != "assistant" and (message.get("tool_calls") or thinking_of(message)):
+    made = cast(Message, message)
+    if made["role"] != "assistant" and (made.get("tool_calls") or thinking_of(made)):
         cause = f"A message of the role {role} has tool calls or thinking."
         raise ConversationError(cause, "Move them to a message of the assistant.")
-    return message
+    return made
 
 
-def _read_calls(message: Message) -> None:
+def _read_calls(message: dict[str, Any]) -> None:
     """Puts a message's calls into `tool_calls`, with their arguments as objects."""
     calls = from_json(message.pop("tool_calls", None) or message.pop("function_call", None))
     if not calls:
@@ -178,7 +174,7 @@ def _with_function(given: object, what: str, json_field: str) -> dict[str, Any]:
     return {**outer, "function": function}
 
 
-def _read_content(message: Message, given: object) -> None:
+def _read_content(message: dict[str, Any], given: object) -> None:
     """Makes a message's content one string, and refuses what is not text."""
     content = message.get("content")
     if content is None and message["role"] == "assistant":
@@ -203,7 +199,7 @@ def _is_part(value: object) -> bool:
     return isinstance(value, Mapping) and ("type" in value or "text" in value)
 
 
-def _join_parts(message: Message, parts: Any) -> str | None:
+def _join_parts(message: dict[str, Any], parts: Any) -> str | None:
     """Returns the text of a list of parts, or None if one is not text. Thinking gets its field."""
     thoughts = [part for part in parts if part.get("type") in ("thinking", "reasoning")]
     thinking = [part.get("thinking") or part.get("text") for part in thoughts]
@@ -215,7 +211,7 @@ def _join_parts(message: Message, parts: Any) -> str | None:
     return JoinedParts.of(texts) if len(texts) > 1 else "".join(texts)
 
 
-def _read_weight(message: Message) -> None:
+def _read_weight(message: dict[str, Any]) -> None:
     """Puts another trainer's mark of whether to learn a message into `weight`."""
     names = [name for name in ("weight", *_WEIGHT_FIELDS) if name in message]
     weights = [from_json(message.pop(name)) for name in names]

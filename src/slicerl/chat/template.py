@@ -25,6 +25,7 @@ from slicerl.chat.messages import (
     THINK,
     THINKING_FIELDS,
     ConversationError,
+    ThinkingField,
     is_continued,
     thinking_of,
     with_text_content,
@@ -32,7 +33,7 @@ from slicerl.chat.messages import (
 from slicerl.chat.tool_calls import ANY_SYNTAX, SYNTAXES, CallSyntax, ToolCall, find_calls
 from slicerl.config import ModelConfig
 from slicerl.errors import InputError
-from slicerl.types import Message, well_formed
+from slicerl.types import Message, MessageCall, well_formed
 
 type Tools = Sequence[dict[str, Any]] | None
 """The JSON schemas of the tools on offer, or None."""
@@ -158,9 +159,12 @@ class ChatTemplate:
         thinking = thinking_of(message)
         if not thinking:
             return message
-        shown = {name: value for name, value in message.items() if name not in THINKING_FIELDS}
+        shown = message.copy()
+        for name in THINKING_FIELDS:
+            shown.pop(name, None)
         if self._thinking_field:
-            return shown | {self._thinking_field: thinking}
+            shown[self._thinking_field] = thinking
+            return shown
         tagged = f"{THINK}\n{thinking.strip()}\n{END_THINK}\n\n"
         return shown | {"content": tagged + message["content"]}
 
@@ -212,7 +216,7 @@ class ChatTemplate:
         return self.text is None or "think>" in self.text or self._thinking_field is not None
 
     @functools.cached_property
-    def _thinking_field(self) -> str | None:
+    def _thinking_field(self) -> ThinkingField | None:
         """The field of a message from which the template takes its thinking, if any."""
         # Some templates show thinking only beside a call.
         for reply in ({"content": "b"}, _probe_call({})):
@@ -228,9 +232,9 @@ class ChatTemplate:
         is_written = _MARK in as_object and f"{{'{_MARK}'" not in as_object
         return not is_written and _MARK in self._try_reply(_probe_call(json.dumps({_MARK: "b"})))
 
-    def _try_reply(self, fields: Message) -> str:
+    def _try_reply(self, fields: Mapping[str, object]) -> str:
         """Returns the text of a made-up question and reply, or "" if the template refuses them."""
-        messages = [{"role": "user", "content": "a"}, {"role": "assistant", **fields}]
+        messages: list[Any] = [{"role": "user", "content": "a"}, {"role": "assistant", **fields}]
         with suppress(InputError):
             return self._run_jinja(messages, None, open_reply=False)
         return ""
@@ -240,7 +244,7 @@ class ChatTemplate:
         """The text that the template writes between two parts of a message, if it takes parts."""
         if self.text is None:
             return PART_SEPARATOR
-        parts = [{"type": "text", "text": _MARK}] * 2
+        parts: Any = [{"type": "text", "text": _MARK}] * 2
         with suppress(InputError):
             text = self._run_jinja([{"role": "user", "content": parts}], None, open_reply=False)
             # Braces between the parts mean that the template printed the Python list.
@@ -351,7 +355,7 @@ class ChatTemplate:
         return texts[0]
 
 
-def _probe_call(arguments: object) -> Message:
+def _probe_call(arguments: object) -> Mapping[str, object]:
     function = {"name": "a", "arguments": arguments}
     call = {"id": "probe0000", "type": "function", "function": function}
     return {"content": "", "tool_calls": [call]}
@@ -382,7 +386,7 @@ def _with_call_ids(messages: list[Message]) -> list[Message]:
     count = 0
     for message in messages:
         if "tool_calls" in message:
-            calls = [
+            calls: list[MessageCall] = [
                 call if "id" in call else {**call, "id": f"call{number:05}"}
                 for number, call in enumerate(message["tool_calls"], count)
             ]
@@ -396,7 +400,7 @@ def _with_call_ids(messages: list[Message]) -> list[Message]:
 
 
 def _with_arguments_as_text(message: Message) -> Message:
-    calls = []
+    calls: list[MessageCall] = []
     for call in message.get("tool_calls", ()):
         arguments = call["function"]["arguments"]
         if not isinstance(arguments, str):
@@ -453,11 +457,11 @@ class CallFormat:
         """Returns a message with its calls in its content, if the template would ignore them."""
         if self.is_written or not message.get("tool_calls"):
             return message
-        shown = dict(message)
+        shown = message.copy()
         shown["content"] += self._calls_as_text(shown.pop("tool_calls"))
         return shown
 
-    def _calls_as_text(self, calls: list[Message]) -> str:
+    def _calls_as_text(self, calls: list[MessageCall]) -> str:
         written = [json.dumps(call["function"], ensure_ascii=False) for call in calls]
         if self.syntax.marker == _GRANITE_MARKER:
             return f"{_GRANITE_MARKER}[{', '.join(written)}]"
@@ -489,8 +493,11 @@ def probe_call_format(template: ChatTemplate) -> CallFormat:
 
 def _render_probe_call(template: ChatTemplate, prompt: str) -> str:
     """Returns what the template writes after `prompt` for the made-up call, or ""."""
-    call = {"id": "probe0000", "type": "function", "function": vars(_PROBE_CALL)}
-    message = {"role": "assistant", "content": "", "tool_calls": [call]}
+    message: Message = {
+        "role": "assistant",
+        "content": "",
+        "tool_calls": [_PROBE_CALL.in_message("probe0000")],
+    }
     with suppress(InputError):
         text = template.render([_PROBE_QUESTION, message], _PROBE_TOOLS, open_reply=False)
         start = len(os.path.commonprefix([prompt, text]))  # noqa: RUF071 (these are not paths)

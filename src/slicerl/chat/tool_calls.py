@@ -13,7 +13,7 @@ from typing import Any
 from slicerl.chat.arguments import Schema, ValueType, parse_json, parse_python
 from slicerl.chat.messages import CLOSING, OPENING, THINKING_TAGS, is_mention, split_thinking
 from slicerl.errors import InputError
-from slicerl.types import well_formed
+from slicerl.types import CalledFunction, MessageCall, well_formed
 
 _STARTS = {
     "xml": r"<function=(?P<xml>[^<>\n]{1,200})>",
@@ -69,6 +69,11 @@ class ToolCall:
     name: str
     arguments: Any
     """A dict. It can be text that is not JSON only if the request forced the call."""
+
+    def in_message(self, call_id: str) -> MessageCall:
+        """Returns the call as an entry of a message's `tool_calls`."""
+        function: CalledFunction = {"name": self.name, "arguments": self.arguments}
+        return {"id": call_id, "type": "function", "function": function}
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from types import CodeType, FunctionType
-from typing import Any
+from typing import Any, cast
 
 from slicerl.chat.conversation import Chat
 from slicerl.chat.demonstration import DemonstrationEncoder
@@ -197,7 +197,8 @@ def _message(entry: object, where: str) -> Message:
             "and counts as the user's if its role is unknown."
         )
         role = written["role"] if written["role"] in _ROLES else "user"
-        return _TextOnly.of({"role": role, "content": content}, written | {"content": content})
+        text_only = {"role": role, "content": content}
+        return cast(Message, _TextOnly.of(text_only, written | {"content": content}))
 
 
 def _has_role(entry: object) -> bool:
@@ -213,7 +214,7 @@ def _as_shown(message: Message) -> Message:
     written = as_written(message)
     if message["role"] == "assistant" != written["role"]:
         return {"role": "user", "content": written["content"]}
-    return {name: value for name, value in message.items() if name in _SHOWN_FIELDS}
+    return cast(Message, {name: message.get(name) for name in message if name in _SHOWN_FIELDS})
 
 
 def reproducible_form(value: object) -> object:

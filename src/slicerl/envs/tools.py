@@ -76,7 +76,7 @@ class _ToolTurn:
         calls = []
         for result in self.results:
             if isinstance(result.call, ToolCall):
-                calls.append({"id": result.id, "type": "function", "function": vars(result.call)})
+                calls.append(result.call.in_message(result.id))
         if not calls:
             faults = "\n".join(result.text for result in self.results)
             return [

@@ -22,7 +22,7 @@ from slicerl.monitor.text import (
     ungraded_note,
 )
 from slicerl.rundir.records import Record
-from slicerl.types import Episode, Group
+from slicerl.types import Episode, Group, Message
 
 _MOSTLY = 0.8
 """The share of replies that must show a symptom for it to be named as a cause."""
@@ -248,7 +248,7 @@ def _learns_from_rewards(config: Config) -> bool:
 
 
 def _example_transcript(episode: Episode) -> str:
-    messages = []
+    messages: list[Message] = []
     for message in episode.messages:
         content = truncate_middle(message_text(message), _SHOWN_CHARACTERS)
         messages.append({"role": speaker(message), "content": content})

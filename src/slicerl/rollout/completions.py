@@ -116,7 +116,7 @@ class Completion:
             message["reasoning_content"] = self.said.thinking
         if self.said.calls:
             message["tool_calls"] = [
-                {"id": call_id, "type": "function", "function": dict(vars(call))}
+                call.in_message(call_id)
                 for call_id, call in zip(self.call_ids, self.said.calls, strict=True)
             ]
         return message
@@ -258,14 +258,14 @@ def _continued(chat: Chat, request: CompletionRequest, parent: Completion) -> Pr
     sent_back, *new = request.messages[position:]
     new = _for_template(chat, request, new)
     before = parent.prompt.messages
-    as_text = {"role": "assistant", "content": parent.text}
+    as_text: Message = {"role": "assistant", "content": parent.text}
     if not sent_back.get("tool_calls"):
         messages = [*before, as_text if request.is_parsed else sent_back, *new]
         ids = _extend(chat, parent, messages)
         is_whole = parent.turn.is_continued_by(ids) or not request.is_parsed
         return Prompt(ids=ids, messages=messages, parent=parent) if is_whole else None
 
-    as_calls = {**parent.message, "tool_calls": sent_back["tool_calls"]}
+    as_calls: Message = {**parent.message, "tool_calls": sent_back["tool_calls"]}
     _, stop = chat.split_stop(parent.turn.reply.tokens)
     for reply in [as_calls, as_text] if chat.call_format.is_written else [as_text]:
         messages = [*before, reply, *new]

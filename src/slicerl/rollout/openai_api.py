@@ -20,7 +20,7 @@ from slicerl.chat.tool_calls import ParsedReply
 from slicerl.errors import InputError, LimitError
 from slicerl.rollout.completions import Completion, CompletionRequest
 from slicerl.rollout.policy import ContextError, LongPromptError
-from slicerl.types import well_formed
+from slicerl.types import MessageCall, well_formed
 
 MOST_CHOICES = 128
 MOST_VALUES = 2**19
@@ -334,13 +334,13 @@ def _finish_reason(completion: Completion) -> str:
 
 
 def _reply_message(completion: Completion) -> Json:
-    message = completion.message
+    message: Json = dict(completion.message)
     if completion.said.calls:
         message |= {"content": message["content"] or None, "tool_calls": _calls(completion)}
     return message
 
 
-def _calls(completion: Completion) -> list[Json]:
+def _calls(completion: Completion) -> list[MessageCall]:
     calls = completion.message.get("tool_calls", [])
     for call in calls:
         function = call["function"]

@@ -9,7 +9,7 @@ import functools
 import http.client
 import json
 import urllib.parse
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -22,7 +22,7 @@ from slicerl.errors import GradingError, InputError, LimitError
 from slicerl.rollout.fork_server import ending_forks
 from slicerl.rollout.grading import GraderClient
 from slicerl.rollout.runner import Ask
-from slicerl.types import Message, Problem, Score
+from slicerl.types import Problem, Score
 
 BY_MODEL = "by-model"
 """In a URL, this stands in place of an episode's key if the request's `model` holds the key."""
@@ -130,7 +130,7 @@ class EpisodePolicy:
         return await self._caller.graders.run(submit, function, *args)
 
     async def reply(
-        self, messages: Sequence[Message], tools: Sequence[dict[str, Any]] | None = None
+        self, messages: Sequence[Mapping[str, Any]], tools: Sequence[dict[str, Any]] | None = None
     ) -> str:
         if self.is_over:
             raise LimitError("The episode is over.")

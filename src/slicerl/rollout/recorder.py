@@ -10,7 +10,7 @@ import functools
 import itertools
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Final, Literal
 
 import numpy as np
 
@@ -40,7 +40,7 @@ type Listener = Callable[[int, ParsedReply], None]
 
 _STREAMED_GROWTH = 1.01
 """A reply is read again only when it has grown by this factor, so streaming takes linear time."""
-_OPENAI_FIELDS = ("role", "content", "name", "tool_call_id")
+_OPENAI_FIELDS: Final = ("role", "content", "name", "tool_call_id")
 _TIME_IS_UP = "\nOkay, time is up. Let me stop thinking and formulate a final answer now.\n</think>"
 
 
@@ -332,7 +332,7 @@ def _in_one_form(request: CompletionRequest) -> CompletionRequest:
 
 def _without_client_fields(message: Message) -> Message:
     """Drops the fields that clients add and change between requests, such as `cache_control`."""
-    kept = {name: message[name] for name in _OPENAI_FIELDS if name in message}
+    kept: Any = {name: message[name] for name in _OPENAI_FIELDS if name in message}
     if thinking := thinking_of(message):
         kept["reasoning_content"] = thinking
     for call in message.get("tool_calls", ()):

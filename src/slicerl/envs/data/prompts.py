@@ -7,7 +7,7 @@ import json
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -35,7 +35,7 @@ _PROMPT_REMEDY = 'Give text, or a list such as [{"role": "user", "content": "...
 
 def conversation(question: str, system_prompt: str | None = None) -> list[Message]:
     """Returns the messages for one question, after the system prompt if there is one."""
-    user = {"role": "user", "content": question}
+    user: Message = {"role": "user", "content": question}
     if system_prompt:
         return [{"role": "system", "content": system_prompt}, user]
     return [user]
@@ -69,7 +69,7 @@ def to_message(entry: object, where: str) -> Message:
     if not isinstance(written.get("content"), str):
         written["content"] = text_of(message, "")
     is_same = list(written.items()) == list(message.items()) and "tool_calls" not in message
-    return message if is_same else Cleaned.of(message, written)
+    return message if is_same else cast(Message, Cleaned.of(message, written))
 
 
 def written_message(entry: object) -> dict[str, Any]:

@@ -79,14 +79,14 @@ class ChatHarness(vf.Harness[vf.HarnessConfig]):
 
 
 def _messages(system: str | None, prompt: Any) -> list[Message]:
-    messages = [{"role": "system", "content": system}] if system else []
+    messages: list[Message] = [{"role": "system", "content": system}] if system else []
     if isinstance(prompt, str):
         return [*messages, {"role": "user", "content": prompt}]
     return messages + [message_to_wire(message) for message in prompt or ()]
 
 
 async def _result(
-    wanted: Message, call: Callable[[str, dict[str, Any]], Awaitable[object]]
+    wanted: dict[str, Any], call: Callable[[str, dict[str, Any]], Awaitable[Any]]
 ) -> Message:
     name = wanted["function"]["name"]
     content = await call(name, json.loads(wanted["function"]["arguments"]))
