@@ -8,6 +8,7 @@ import pytest
 import slicerl
 from slicerl.algorithms.advantages import step_advantages
 from slicerl.algorithms.limits import rewarded_within_group, rewarded_within_run
+from slicerl.checkpoints.ranking import Ranking
 from slicerl.config import LearnerConfig, settings
 from slicerl.replay.schedule import Schedule
 from slicerl.types import Group, Problem, Ticket
@@ -40,9 +41,15 @@ def test_a_limit_gets_0_or_the_worst_reward_of_its_group():
 
 def test_with_no_finished_episode_beside_it_a_limit_gets_the_worst_of_its_lesson():
     groups = [group([LIMIT] * 2), group([-2, -1]), group([LIMIT], lesson="other")]
-    assert rewards(groups) == [[-2, -2], [-2, -1], [None]]
+    assert rewards(groups) == [[-2, -2], [-2, -1], [0]]
     assert rewards(groups, {"": -5, "other": 0}) == [[-5, -5], [-2, -1], [0]]
-    assert rewards([group([LIMIT], top=1), group([LIMIT], top=0)]) == [[0], [None]]
+    assert rewards([group([LIMIT], "eval", top=1), group([LIMIT], "eval", top=0)]) == [[0], [None]]
+
+
+def test_a_step_in_which_nothing_has_finished_yet_is_not_the_best():
+    ranking = Ranking("reward")
+    assert ranking.score_in({"reward": 0, "turn_limit": 0.75, "truncated": 0.25}) is None
+    assert ranking.score_in({"reward": 0, "turn_limit": 0.75, "truncated": 0}) == 0
 
 
 def test_an_evaluation_does_not_gain_when_only_easy_problems_are_finished():

@@ -8,7 +8,6 @@ from slicerl.driver import debug
 from slicerl.rundir.history import History
 from tests import reference, runs, tiny
 from tests.end_to_end.recipes import HELD_OUT, on_conversations
-from tests.reference import updates
 from tests.runs import command
 
 
@@ -33,11 +32,14 @@ def test_the_loss_is_transformers_and_falls_with_no_sampler_and_through_a_resume
 
 def test_each_named_set_has_its_own_held_out_loss(model, tmp_path, capsys):
     given = on_conversations(model, tmp_path, steps=1, learner__learning_rate=0.0)
-    changed = [{"messages": messages, "copy": True} for messages in updates.conversations()]
-    (tmp_path / "same.jsonl").write_text("\n".join(map(json.dumps, changed)))
-    sets = {"same": str(tmp_path / "same.jsonl"), "other": given["env.eval"]}
-    (row,) = runs.train(given | {"env.eval": sets}).metrics()
-    assert row["eval/same/loss"] == pytest.approx(row["loss"], abs=1e-5)
+    (trained,) = runs.train(given | {"run_dir": str(tmp_path / "first")}).metrics()
+    # A run refuses to evaluate its own training rows, so a second one evaluates the first's.
+    messages = [{"role": "user", "content": "hi"}, {"role": "assistant", "content": "hello"}]
+    (tmp_path / "second.jsonl").write_text(json.dumps({"messages": messages}))
+    sets = {"same": given["env.train"], "other": given["env.eval"]}
+    given |= {"env.train": str(tmp_path / "second.jsonl"), "env.eval": sets}
+    (row,) = runs.train(given).metrics()
+    assert row["eval/same/loss"] == pytest.approx(trained["loss"], abs=1e-5)
     assert row["eval_loss"] == pytest.approx((row["eval/same/loss"] + row["eval/other/loss"]) / 2)
     assert row["eval_loss_before"] == row["eval_loss"]
     run_dir = given["run_dir"]

@@ -19,7 +19,7 @@ TIMINGS = ("seconds", "time", "incarnation", "tokens_per_second")
 
 def settings(model, folder):
     given = runs.values(model, folder, steps=STEPS, checkpoint_every=4, eval__every=8)
-    return given | {"env.grader_processes": 1}
+    return given | {"env.grader_processes": 1, "alarms.top_reward": 1}
 
 
 def start(given):

@@ -1,7 +1,6 @@
 """Whole runs whose scores would mislead: few grades, no known top, a baseline that is cut off."""
 
 import asyncio
-import contextlib
 import json
 import signal
 
@@ -48,23 +47,33 @@ def test_a_wrong_reply_in_the_right_format_is_not_solved(model, tmp_path):
     assert scores["reward"] == 1 and "pass@1" not in scores
 
 
-def test_a_baseline_that_a_stop_cuts_off_is_scored_on_the_resume(model, tmp_path, monkeypatch):
-    evaluate = Evaluations._evaluate
-
-    async def stopped_meanwhile(self, *arguments):
-        # The evaluation is slow: it outlasts step 0, unless the learner waits for it.
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(5):
-                while not self._training.unsaved.is_set():
-                    await asyncio.sleep(0.01)
+@pytest.mark.parametrize("rank", [0, 2])
+def test_a_baseline_that_a_stop_cuts_off_is_scored_on_the_resume(
+    model, tmp_path, monkeypatch, rank
+):
+    async def stopped_after_a_step(self, *arguments):
+        while not self._training.unsaved.is_set():
+            await asyncio.sleep(0.01)
         self._training.stop.set()
-        await evaluate(self, *arguments)
+        await asyncio.Future()
 
-    given = runs.values(model, tmp_path, steps=2, replay__max_lag=2)
+    given = runs.values(model, tmp_path, steps=4, replay__max_lag=2, learner__lora_rank=rank)
     with monkeypatch.context() as patch, pytest.raises(slicerl.RunError, match="Stopped"):
-        patch.setattr(Evaluations, "_evaluate", stopped_meanwhile)
+        patch.setattr(Evaluations, "_evaluate", stopped_after_a_step)
         runs.train(given)
-    assert [one["version"] for one in runs.train(given).evaluations()] == [0, 2]
+    saved = store.newest(History.open(given["run_dir"])).step
+    weights = runs.final_state(given["run_dir"])
+    assert saved > 0
+
+    # With a learning rate of 0, the weights that are saved next show which were trained on.
+    before, after = runs.train(given | {"learner.learning_rate": 0}).evaluations()
+    untrained, _ = runs.train(
+        given | {"run_dir": str(tmp_path / "other"), "steps": 1}
+    ).evaluations()
+    assert (before["version"], after["version"]) == (0, 4)
+    assert before["examples"] == untrained["examples"]
+    for name, value in runs.final_state(given["run_dir"]).items():
+        assert name.startswith("optimizer/") or value == weights[name]
 
 
 def test_a_sigterm_during_the_first_evaluation_loses_no_baseline(model, tmp_path):
@@ -83,7 +92,7 @@ def test_a_sigterm_during_the_first_evaluation_loses_no_baseline(model, tmp_path
     process = runs.start("train", *runs.flags(given))
     runs.wait_for(began.exists, process)
     process.send_signal(signal.SIGTERM)
-    assert "Stopped. No step was saved." in runs.finish(process, status=1)[1]
+    assert "Stopped." in runs.finish(process, status=1)[1]
     assert not History.open(given["run_dir"]).evaluations()
     assert [one["version"] for one in runs.train(given).evaluations()] == [0, 2]
 

@@ -29,8 +29,9 @@ def rewarded_within_run(groups: Sequence[Group], earlier: WorstRewards) -> list[
     for group in groups:
         episodes = group.episodes
         if episodes and (group.ticket.split == "eval" or not _finished_rewards(episodes)):
-            # With no reward to go by, 0 will do only if it is known not to be the best.
-            default = 0.0 if (episodes[0].top_reward or 0) > 0 else None
+            # If nothing has finished yet, 0 may be the top reward, and so is no held-out score.
+            is_zero_safe = group.ticket.split == "train" or (episodes[0].top_reward or 0) > 0
+            default = 0.0 if is_zero_safe else None
             episodes = _rewarded(episodes, worst.get(group.ticket.problem.lesson, default))
         rewarded.append(replace(group, episodes=episodes))
     return rewarded

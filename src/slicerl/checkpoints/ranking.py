@@ -57,6 +57,10 @@ def _rests_on_too_few(metric: str, metrics: Record) -> bool:
     scope = scope_of_grades(metric)
     if scope is None:
         return False
+    # Until an episode has finished, a limit gets 0, which may be above every real reward.
+    unfinished = (metrics.get("turn_limit") or 0) + (metrics.get("truncated") or 0)
+    if metric == "reward" and metrics.get(metric) == 0 and math.isclose(unfinished, 1):
+        return True
     scopes = [scope]
     if scope == "eval_":  # Each named set has an equal say in it.
         sets = filter(None, (re.fullmatch("(eval/[^/]+/)ungraded", name) for name in metrics))

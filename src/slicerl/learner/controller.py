@@ -98,12 +98,12 @@ class Learner:
                 part.cancel()
 
     async def _train(self) -> None:
+        await self._make_up_baseline()
         await self._publish()
         if self._saver.is_due_at_start:
             await self._saver.begin_save(None)
         while self._version < self._training.steps:
-            # A resume can repeat an evaluation only while no later weights have been saved.
-            if self._is_synchronous or self._version == 0:
+            if self._is_synchronous:
                 await self._finish_evaluation()
             await self._call_on_step(await self._step())
         if self._training.stopped_at:
@@ -123,15 +123,16 @@ class Learner:
         await asyncio.gather(self._saver.finish(), return_exceptions=True)
         await asyncio.gather(self._writer.finish(), return_exceptions=True)
         version = self._evaluations.unfinished
-        if version is not None and version < self._journal.saved_step:
+        if version and version < self._journal.saved_step:
             message = "The evaluation after %d steps is cut off. A resume makes one after %d."
             log.warning(message, version, self._journal.saved_step)
 
     async def _begin(self, cause: str | None) -> None:
         """Restores the newest checkpoint, empties the buffer and makes this incarnation's parts."""
         training = self._training
-        checkpoint = await asyncio.to_thread(self._journal.begin, cause)
+        checkpoint = self._checkpoint = await asyncio.to_thread(self._journal.begin, cause)
         self._version = self._first_step = checkpoint.step if checkpoint else 0
+        self._first_published = self._version
         self._schedule = training.schedule(checkpoint.state["schedule"] if checkpoint else None)
         history = await asyncio.to_thread(self._journal.history)
         evaluations = await asyncio.to_thread(history.evaluations)
@@ -163,6 +164,21 @@ class Learner:
         self._evaluations = Evaluations(
             training, self._dispatcher, self._recipe, self._writer, evaluated
         )
+        self._step_began = time.monotonic()
+
+    async def _make_up_baseline(self) -> None:
+        """Evaluates the run's first weights, if steps were saved before that evaluation ended."""
+        tickets = self._evaluations.tickets(0) if self._first_step else []
+        if not tickets:
+            return
+        log.info("The evaluation before training is missing, so it comes first.")
+        self._first_published = 0
+        await self._gang.call(LearnerHost.restore, None)
+        await self._dispatcher.publish(0, tickets)
+        await self._evaluations.begin(tickets)
+        await self._evaluations.finish()
+        await self._dispatcher.published()
+        await self._gang.call(LearnerHost.restore, self._checkpoint)
         self._step_began = time.monotonic()
 
     def _choose_recipe(self) -> Recipe:
@@ -241,7 +257,8 @@ class Learner:
         There is a limit only if the current weights sampled every token, with no older cache.
         """
         replay = self._config.replay
-        is_on_policy = self._version == self._first_step or not (replay.max_lag or replay.reuse_age)
+        is_first = self._version == self._first_published
+        is_on_policy = is_first or not (replay.max_lag or replay.reuse_age)
         return self._alarms.mismatch_limit if is_on_policy else math.inf
 
     async def _learn(self, prepared: PreparedStep, mismatch_limit: float) -> Record:

@@ -114,9 +114,9 @@ class History:
                 yield from self._records(folder, some, _NEEDS["steps"])
 
     def evaluations(self) -> list[Record]:
-        """Returns the last evaluation of each version that has one."""
+        """Returns the last evaluation of each version that has one, in order of version."""
         by_version = {record["version"]: record for record in self._read("evals")}
-        return list(by_version.values())
+        return [by_version[version] for version in sorted(by_version)]
 
     def failures(self) -> list[Record]:
         """Returns the `time` and `cause` of each lost rollout worker."""
