@@ -18,7 +18,7 @@ _FIRST_MARKED_NUMBER = 70_605_000_000
 
 
 @dataclass(frozen=True)
-class Piece:
+class GivenText:
     """One thing that a message holds, and that must reach the model."""
 
     kind: PieceKind
@@ -42,16 +42,16 @@ class MarkedConversation:
     """A copy of a conversation in which a unique mark stands for each piece."""
 
     def __init__(self, messages: Sequence[Message]) -> None:
-        self._pieces: dict[str, Piece] = {}
+        self._pieces: dict[str, GivenText] = {}
         self.messages = [self._mark_message(*numbered) for numbered in enumerate(messages)]
 
-    def missing_from(self, text: str) -> list[Piece]:
+    def missing_from(self, text: str) -> list[GivenText]:
         """Returns the pieces whose marks are not in `text`, which was rendered from `messages`."""
         return [piece for mark, piece in self._pieces.items() if mark not in text]
 
     def _mark_message(self, index: int, message: Message) -> Message:
-        def piece(kind: PieceKind) -> Piece:
-            return Piece(kind, index, message["role"])
+        def piece(kind: PieceKind) -> GivenText:
+            return GivenText(kind, index, message["role"])
 
         marked = message.copy()
         if message["content"].strip():
@@ -69,7 +69,7 @@ class MarkedConversation:
             calls.append({**call, "function": {"name": name, "arguments": arguments}})
         return marked | {"tool_calls": calls} if calls else marked
 
-    def _mark_value(self, value: object, piece: Piece) -> Any:
+    def _mark_value(self, value: object, piece: GivenText) -> Any:
         """Marks the keys, strings and numbers in a JSON value. Each keeps its type."""
         if isinstance(value, Mapping):
             return {self._mark(piece): self._mark_value(item, piece) for item in value.values()}
@@ -83,7 +83,7 @@ class MarkedConversation:
         self._pieces[str(number)] = piece
         return number
 
-    def _mark(self, piece: Piece) -> str:
+    def _mark(self, piece: GivenText) -> str:
         mark = f"probe{len(self._pieces)}piece"
         self._pieces[mark] = piece
         return mark

@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from slicerl.chat.conversation import Chat
-from slicerl.chat.coverage import USE_ANOTHER_TEMPLATE, MarkedConversation, Piece
+from slicerl.chat.coverage import USE_ANOTHER_TEMPLATE, GivenText, MarkedConversation
 from slicerl.chat.messages import (
     END_THINK,
     TEMPLATE_ARGS,
@@ -121,9 +121,9 @@ class DemonstrationEncoder:
             lost = marked.missing_from(self._render_turn(before, marked.messages[0], tools).reply)
         if thinking := thinking_of(message).strip():
             is_shown = self._chat.template.shows_thinking and _holds(turn.reply, thinking)
-            lost += [] if is_shown else [Piece("thinking", 0, "assistant")]
+            lost += [] if is_shown else [GivenText("thinking", 0, "assistant")]
         if not _holds(turn.reply, message["content"]):
-            lost.append(Piece("text", 0, "assistant"))
+            lost.append(GivenText("text", 0, "assistant"))
         if lost:
             raise ConversationError(
                 f"The chat template drops the {lost[0].kind} of message {len(before) + 1}, "

@@ -16,7 +16,7 @@ from datetime import datetime
 from typing import Any
 
 from slicerl.chat import harmony
-from slicerl.chat.coverage import USE_ANOTHER_TEMPLATE, MarkedConversation, Piece
+from slicerl.chat.coverage import USE_ANOTHER_TEMPLATE, GivenText, MarkedConversation
 from slicerl.chat.messages import (
     CLOSING,
     END_THINK,
@@ -80,7 +80,7 @@ class _Fit:
 
     fold_start: int
     """The index from which system messages must be folded into user turns."""
-    lost: list[Piece]
+    lost: list[GivenText]
 
 
 class ChatTemplate:
@@ -143,7 +143,7 @@ class ChatTemplate:
         if not self.shows_thinking:
             for index, message in enumerate(plain):
                 if thinking_of(message).strip():
-                    raise Piece("thinking", index, "assistant").refusal(len(plain))
+                    raise GivenText("thinking", index, "assistant").refusal(len(plain))
         is_open = is_continued(plain)
         for piece in self._fit(plain, tools, open_reply=not is_open).lost:
             # Harmony shows the text beside a call as thinking.

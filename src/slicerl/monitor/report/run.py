@@ -14,7 +14,7 @@ from slicerl.monitor.comparison import differences, incomparable
 from slicerl.monitor.metrics import tokens_per_second
 from slicerl.monitor.report.scores import (
     Headline,
-    Score,
+    ScoreHeadline,
     best_headline,
     held_out_score,
     step_differences,
@@ -84,15 +84,15 @@ class ShownRun:
         return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"
 
     @cached_property
-    def held_out(self) -> Score | None:
+    def held_out(self) -> ScoreHeadline | None:
         return held_out_score(self.history, self.evaluations)
 
     @cached_property
-    def training(self) -> Score | None:
+    def training(self) -> ScoreHeadline | None:
         return training_score(self.history, self.steps)
 
     @property
-    def score(self) -> Score | None:
+    def score(self) -> ScoreHeadline | None:
         """The held-out score of trained weights, or if there is none, the training score."""
         is_evaluated = any(record["version"] for record in self.evaluations)
         return self.held_out if is_evaluated else self.training or self.held_out
@@ -243,7 +243,7 @@ def caveats(runs: Sequence[ShownRun]) -> list[str]:
     return sentences
 
 
-def _rivals(runs: Sequence[ShownRun]) -> list[tuple[ShownRun, Score]]:
+def _rivals(runs: Sequence[ShownRun]) -> list[tuple[ShownRun, ScoreHeadline]]:
     """Returns the runs with a held-out score, or if there are none, those with a training score."""
     scored = [(run, run.score) for run in runs if run.score]
     return [(run, score) for run, score in scored if score.is_held_out] or scored

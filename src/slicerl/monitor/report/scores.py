@@ -27,7 +27,7 @@ class Headline:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Score(Headline):
+class ScoreHeadline(Headline):
     """A score at a run's start and at its end."""
 
     metric: str
@@ -39,7 +39,7 @@ class Score(Headline):
         return is_of_evaluation(self.metric)
 
 
-def held_out_score(history: History, evaluations: Sequence[Record]) -> Score | None:
+def held_out_score(history: History, evaluations: Sequence[Record]) -> ScoreHeadline | None:
     """Returns the scores of the first and the last evaluation, if there is one."""
     if not evaluations:
         return None
@@ -55,10 +55,12 @@ def held_out_score(history: History, evaluations: Sequence[Record]) -> Score | N
         label += f", ±\N{NO-BREAK SPACE}{format_number(stderr)}{' at the last' * (len(ends) > 1)}"
     value = (" and " if why else " → ").join(format_number(own.get(metric)) for own in scores)
     last = evaluation_metrics(ends[-1])
-    return Score(value, label, _ungraded(metric, scores), metric=f"eval_{metric}", last=last)
+    return ScoreHeadline(
+        value, label, _ungraded(metric, scores), metric=f"eval_{metric}", last=last
+    )
 
 
-def training_score(history: History, steps: Sequence[Record]) -> Score | None:
+def training_score(history: History, steps: Sequence[Record]) -> ScoreHeadline | None:
     """Returns the mean score of a run's first steps and of its last, if it has any."""
     if not steps:
         return None
@@ -75,7 +77,7 @@ def training_score(history: History, steps: Sequence[Record]) -> Score | None:
         label += ", first and last " + (f"{count:,} steps" if count > 1 else "step")
     if changed:
         label += f", not comparable: {' and '.join(changed)} changed"
-    return Score(value, label, _ungraded(metric, ends), metric=metric, last=ends[-1])
+    return ScoreHeadline(value, label, _ungraded(metric, ends), metric=metric, last=ends[-1])
 
 
 def step_differences(first: History, before: Record, second: History, after: Record) -> list[str]:
