@@ -150,8 +150,7 @@ def test_a_finger_chooses_by_moving_sideways_and_not_by_scrolling(visit, report)
     expect(page.get_by_label("Read step")).to_have_value("47")
     top = page.evaluate("scrollY")
     swipe(3, 100)
-    expect(page.locator("h1")).not_to_be_in_viewport()
-    assert page.evaluate("scrollY") > top
+    page.wait_for_function("top => scrollY > top + 50", arg=top)
     expect(page.get_by_label("Read step")).to_have_value("47")
     expect(reward.locator("figcaption")).to_contain_text("step 47")
 

@@ -84,6 +84,6 @@ class MarkedConversation:
         return number
 
     def _mark(self, piece: GivenText) -> str:
-        mark = f"probe{len(self._pieces)}piece"
+        mark = f"zqx{len(self._pieces)}xqz"  # Short, since a template may abridge a text.
         self._pieces[mark] = piece
         return mark
