@@ -62,7 +62,8 @@ def time_phases(model: str, bucket: slow_bucket.SlowBucket, rounds: int) -> Timi
     engine.restore(None)
 
     def copy_of_state() -> list[np.ndarray]:
-        return [np.array(array) for _, array in sorted((engine._trained | engine._moments).items())]
+        state = engine._trained | engine._optimizer_state
+        return [np.array(state[name]) for name in sorted(state)]
 
     expected = [xxhash.xxh3_64_digest(array.tobytes()) for array in copy_of_state()]
     folder = f"{bucket.url}/checkpoint"

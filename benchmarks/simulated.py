@@ -119,7 +119,7 @@ class SimulatedLearner(_Gang):
         tokens = sum(int((batch.sequence > 0).sum()) for batch in batches)
         await asyncio.sleep(tokens * self._costs.trained_token)
         zeros = dict.fromkeys(["loss", "grad_norm", "clipped", "kl", "mismatch_kl"], 0.0)
-        return PassMetrics(trained_tokens=tokens, mismatch_by_lag={}, **zeros)
+        return PassMetrics(trained_tokens=tokens, mismatch_by_lag={}, own={}, routing={}, **zeros)
 
     async def optim_step(self, _: float) -> bool:
         return True
