@@ -4,6 +4,7 @@ Nothing in here blocks the worker's event loop on users' code. A call that runs 
 cancelled, and a process that ran only that call is then killed.
 """
 
+import abc
 import asyncio
 import contextlib
 import contextvars
@@ -106,7 +107,7 @@ class Clock:
         )
 
 
-class Connection:
+class Connection(abc.ABC):
     """The worker's end of the messages to and from one `Service`. Use it from one event loop."""
 
     def __init__(self) -> None:
@@ -170,8 +171,9 @@ class Connection:
         for number in list(self._results):
             self._resolve(number, self._exit)
 
+    @abc.abstractmethod
     def _send(self, message: tuple[object, ...]) -> None:
-        raise NotImplementedError
+        """Passes a message to the service, without waiting for it."""
 
     def _receive(self, message: object) -> None:
         match message:
