@@ -211,6 +211,14 @@ class SamplingConfig(Section):
     tensor_parallel: int | None = setting(
         None, "Chips that each layer of the sampler is split over. null: chosen to fit.", ge=1
     )
+    quantize_weights: str | None = setting(
+        None,
+        "The sampler holds its matrices in this 8-bit type. The learner's stay as they are.",
+        choices=("int8", "float8"),
+    )
+    quantize_cache: str | None = setting(
+        None, "The KV cache holds keys and values in this 8-bit type.", choices=("int8", "float8")
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
