@@ -56,6 +56,15 @@ class Hardware:
     devices: int
     memory: int | None = None
     slices: int = 1
+    reserved: float = 0
+    """The bytes of each device that belong to other engines."""
+
+    def room(self, share: float = 1) -> float:
+        """Returns the bytes that an engine may take, if all engines are to stay within `share`.
+
+        It is infinite on a CPU, and negative if the others take more than that already.
+        """
+        return share * (self.memory or math.inf) - self.reserved
 
 
 @dataclass(frozen=True)
