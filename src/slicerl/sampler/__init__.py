@@ -8,7 +8,10 @@ Read it in this order:
     scheduler      Which sequences run, which are preempted, and what is prefilled.
     block_manager  Which pages each sequence holds, and the prefix cache.
     inputs         The scheduler's output as arrays of fixed shape.
-    model_runner   The compiled programs, and the cache's arrays.
+    model_runner   The compiled programs.
+    paged_cache    How attention layers write and read their pages.
+    delta_cache    How delta-rule layers read and write their states.
+    chips          How those arrays lie on the chips.
     sampling       From logits to a token: temperature, top-k and top-p.
     weights        Fetching a new version of the weights, and swapping it in.
     sizes          The mesh, the batch widths and the size of the cache.

@@ -1,9 +1,4 @@
-"""The sampler's compiled programs, and how their layers read and write the cache.
-
-All shapes are fixed, so nothing compiles once the sampler is warm. Each chip holds the cache of
-one data-parallel rank and of its own heads. Page numbers are therefore local to a chip, and no part
-of the cache ever moves between chips.
-"""
+"""The sampler's compiled programs. All shapes are fixed, so nothing compiles once it is warm."""
 
 import functools
 from collections.abc import Callable
@@ -15,30 +10,24 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
+from jax.stages import Wrapped
 from jaxtyping import Array, Float, Float32, Int, Integer, PyTree, Shaped
 
-from slicerl.devices.mesh import MODEL, ROWS, AnyMesh, by_rows, everywhere
+from slicerl.devices.mesh import ROWS, by_rows, everywhere
 from slicerl.kernels.interface import (
-    ZERO_STATE,
-    AttentionMetadata,
-    Contexts,
-    DeltaFilters,
-    DeltaInputs,
-    DeltaOutputs,
     DeltaState,
     Kernels,
-    Keys,
     KVCache,
-    NewTokens,
-    Queries,
-    Sinks,
-    StateIndices,
 )
 from slicerl.model.architecture import Architecture
 from slicerl.model.decoder import Decoder, PolicyLogits
 from slicerl.model.skeleton import Skeleton, Weights
 from slicerl.model.spec import AttentionSpec, DeltaSpec
+from slicerl.sampler import inputs
+from slicerl.sampler.chips import CACHE_LAYOUT, drop_rank_axis, per_chip
+from slicerl.sampler.delta_cache import CachedDeltaRule
 from slicerl.sampler.inputs import NO_TOKEN, CopyBatch, DecodeState, PrefillBatch
+from slicerl.sampler.paged_cache import PagedAttention
 from slicerl.sampler.sampling import Sampled, apply_top_k_top_p, sample
 from slicerl.sampler.sizes import SamplerSizes
 from slicerl.types import Lora
@@ -47,10 +36,6 @@ from slicerl.worker.job import Job, Trainable
 
 type LayerCache = KVCache | DeltaState
 """One layer's cache. Each array begins with [page or state, head]."""
-
-_CACHE_LAYOUT = P(ROWS, MODEL)
-_TOKEN_LAYOUT = P(ROWS, None, MODEL)
-"""The sharding of a layer's inputs and outputs, which begin with [dp_rank, token, head]."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -112,8 +97,8 @@ class ModelRunner:
     def __init__(self, spec: SamplerSpec, kernels: Kernels) -> None:
         self._spec = spec
         self._kernels = kernels
-        self._attention = _PagedAttention(spec.sizes, kernels)
-        self._delta = _CachedDeltaRule(spec.sizes, kernels)
+        self._attention = PagedAttention(spec.sizes, kernels)
+        self._delta = CachedDeltaRule(spec.sizes, kernels)
         self._mixers = [layer.mixer for layer in spec.architecture.layers]
         self._dtype = kernels.compute_dtype(spec.dtype)
         self._skeleton = Skeleton(spec.architecture, stacked=False, lora=spec.lora)
@@ -129,7 +114,7 @@ class ModelRunner:
                 part = self.published if is_trained else self.base
                 part.update(shards.abstract([leaf], kernels.mesh, self._dtype, fsdp=False))
 
-        self.cache_sharding = NamedSharding(kernels.mesh, _CACHE_LAYOUT)
+        self.cache_sharding = NamedSharding(kernels.mesh, CACHE_LAYOUT)
         self.new_caches = jax.jit(self._new_caches, out_shardings=self.cache_sharding)
         jit = functools.partial(jax.jit, compiler_options=kernels.sampling_options)
         self.copy_pages = jit(self._copy_pages, donate_argnums=0, out_shardings=self.cache_sharding)
@@ -147,14 +132,41 @@ class ModelRunner:
         """
         return self._skeleton.fill(weights)
 
+    def resident(self) -> dict[str, PyTree]:
+        """Returns the arrays that outlast a call, as abstract arrays with their shardings."""
+        caches = _abstract(self.new_caches.eval_shape(), self.cache_sharding)
+        return {"weights": self.base | self.published, "cache": caches}
+
+    def calls(self) -> dict[str, tuple[Wrapped, tuple]]:
+        """Returns each program with its abstract arguments. "decode" is the widest batch's."""
+        sizes = self._spec.sizes
+        weights, caches = self.resident().values()
+        by_rank = functools.partial(_abstract, sharding=by_rows(self._kernels.mesh))
+        calls: dict[str, tuple[Wrapped, tuple]] = {}
+        for width in reversed(sizes.widths):
+            state = by_rank(inputs.decode_state([], width, sizes))
+            calls[self.decode_name(width)] = self.decode, (weights, caches, state)
+        calls["prefill"] = self.prefill, (weights, caches, by_rank(inputs.prefill_batch([], sizes)))
+        calls["copy"] = self.copy_pages, (caches, by_rank(inputs.page_copies([], sizes)))
+        return calls
+
+    def decode_name(self, width: int) -> str:
+        """Returns the name that `calls` gives to the program for a batch of this width."""
+        return "decode" if width == self._spec.sizes.widths[-1] else f"decode_{width}"
+
     def _new_caches(self) -> list[LayerCache]:
-        return [_empty_cache(mixer, self._spec.sizes, self._dtype) for mixer in self._mixers]
+        return [
+            self._delta.empty_cache(mixer, self._dtype)
+            if isinstance(mixer, DeltaSpec)
+            else self._attention.empty_cache(mixer, self._dtype)
+            for mixer in self._mixers
+        ]
 
     def _copy_pages(self, caches: list[LayerCache], copies: CopyBatch[Array]) -> list[LayerCache]:
         """Copies one page after another, since a copy's target can be an earlier one's source."""
 
         def on_chip(caches: list[LayerCache], copies: CopyBatch[Array]) -> list[LayerCache]:
-            copies = _drop_rank_axis(copies)
+            copies = drop_rank_axis(copies)
 
             def in_layer(
                 mixer: AttentionSpec | DeltaSpec, cache: LayerCache, n: Array
@@ -164,7 +176,8 @@ class ModelRunner:
                 pairs = copies.window_pairs if self._spec.sizes.slides(mixer) else copies.pairs
                 assert pairs is not None
                 source, target = pairs[n]
-                return jax.lax.dynamic_update_index_in_dim(cache, cache[source], target, 0)
+                update = jax.lax.dynamic_update_index_in_dim
+                return jax.tree.map(lambda pool: update(pool, pool[source], target, 0), cache)
 
             def copy_nth(n: Array, caches: list[LayerCache]) -> list[LayerCache]:
                 return [in_layer(*layer, n) for layer in zip(self._mixers, caches, strict=True)]
@@ -172,7 +185,7 @@ class ModelRunner:
             return jax.lax.fori_loop(0, copies.live, copy_nth, caches)
 
         mesh = self._kernels.mesh
-        return _per_chip(on_chip, mesh, (_CACHE_LAYOUT, P(ROWS)), _CACHE_LAYOUT)(caches, copies)
+        return per_chip(on_chip, mesh, (CACHE_LAYOUT, P(ROWS)), CACHE_LAYOUT)(caches, copies)
 
     def _prefill(
         self, weights: Weights, caches: list[LayerCache], batch: PrefillBatch[Array]
@@ -280,191 +293,8 @@ def routing_dtype(architecture: Architecture) -> np.dtype:
     return np.min_scalar_type(architecture.experts.count - 1 if architecture.experts else 0)
 
 
-class _QKV(NamedTuple):
-    q: Float[Array, "token kv_head group size"]
-    k: Float[Array, "token kv_head size"]
-    v: Float[Array, "token kv_head size"]
-
-
-class _CacheAccess(NamedTuple):
-    """Where each token's key and value are stored, and which pages the token attends to."""
-
-    pages: Int[Array, " token"]
-    offsets: Int[Array, " token"]
-    reads: AttentionMetadata
-
-
-type _Attend = Callable[
-    [KVCache, AttentionSpec, Queries, Keys, Keys, Sinks | None], tuple[Queries, KVCache]
-]
-
-
-@dataclass(frozen=True)
-class _PagedAttention:
-    """Makes the function by which a layer stores new tokens in its cache and attends to that.
-
-    The attention metadata is computed once for a step, and all layers of a kind share it.
-    """
-
-    sizes: SamplerSizes
-    kernels: Kernels
-
-    def for_decode(self, state: DecodeState[Array]) -> _Attend:
-        return self._attend(self.kernels.append, self._accesses(self._decode_access, state))
-
-    def for_prefill(self, batch: PrefillBatch[Array]) -> _Attend:
-        return self._attend(self.kernels.write, self._accesses(self._prefill_access, batch))
-
-    def _decode_access(self, state: DecodeState[Array], window: int | None) -> _CacheAccess:
-        size = self.sizes.page_tokens
-        lengths = jnp.where(state.remaining > 0, state.position + 1, 0)
-        contexts = Contexts(state.pages, jnp.arange(len(lengths)), lengths)
-        most_shared = self.sizes.prompt_tokens // size
-        reads = self.kernels.decode_metadata(
-            contexts, size, state.shared_pages, most_shared, window
-        )
-        return self._access(contexts, reads)
-
-    def _prefill_access(self, batch: PrefillBatch[Array], window: int | None) -> _CacheAccess:
-        contexts = Contexts(batch.pages, batch.sequence, batch.lengths)
-        reads = self.kernels.prefill_metadata(contexts, self.sizes.page_tokens, window)
-        return self._access(contexts, reads)
-
-    def _access(self, contexts: Contexts, reads: AttentionMetadata) -> _CacheAccess:
-        number, offsets = jnp.divmod(jnp.maximum(contexts.lengths - 1, 0), self.sizes.page_tokens)
-        pages = jnp.where(contexts.lengths > 0, contexts.pages[contexts.sequence, number], 0)
-        return _CacheAccess(pages, offsets, reads)
-
-    def _accesses(
-        self, access_of: Callable[..., _CacheAccess], inputs: PyTree
-    ) -> dict[bool, _CacheAccess]:
-        """Returns the access of the sliding-window layers (True) and of the others (False)."""
-
-        def on_chip(inputs: PyTree) -> dict[bool, _CacheAccess]:
-            inputs = _drop_rank_axis(inputs)
-            accesses = {False: access_of(inputs, None)}
-            if window := self.sizes.window:
-                accesses[True] = access_of(inputs._replace(pages=inputs.window_pages), window)
-            return jax.tree.map(lambda array: array[None], accesses)
-
-        return _per_chip(on_chip, self.kernels.mesh, P(ROWS), P(ROWS))(inputs)
-
-    def _attend(
-        self, store: Callable[[KVCache, NewTokens], KVCache], accesses: dict[bool, _CacheAccess]
-    ) -> _Attend:
-        def pad_heads(array: Array) -> Array:
-            padding = (0, self.sizes.head_size - array.shape[-1])
-            return jnp.pad(array, [(0, 0)] * (array.ndim - 1) + [padding])
-
-        def on_chip(
-            cache: KVCache, new: _QKV, sinks: Sinks | None, access: _CacheAccess
-        ) -> tuple[Array, KVCache]:
-            access = _drop_rank_axis(access)
-            q, k, v = map(pad_heads, _drop_rank_axis(new))
-            cache = store(cache, NewTokens(jnp.stack([k, v], 2), access.pages, access.offsets))
-            attended = self.kernels.paged_attention(q, cache, access.reads, sinks)
-            return attended[None, ..., : new.q.shape[-1]], cache
-
-        in_specs = (_CACHE_LAYOUT, _TOKEN_LAYOUT, P(MODEL), P(ROWS))
-        attend = _per_chip(on_chip, self.kernels.mesh, in_specs, (_TOKEN_LAYOUT, _CACHE_LAYOUT))
-        return lambda cache, spec, q, k, v, sinks: attend(
-            cache, _QKV(q, k, v), sinks, accesses[self.sizes.slides(spec)]
-        )
-
-
-type _DeltaResult = tuple[DeltaOutputs, DeltaState]
-type _ApplyDelta = Callable[[DeltaState, DeltaSpec, DeltaInputs, DeltaFilters], _DeltaResult]
-
-
-@dataclass(frozen=True)
-class _CachedDeltaRule:
-    """Makes the function by which a delta-rule layer reads, advances and writes its states."""
-
-    sizes: SamplerSizes
-    kernels: Kernels
-
-    def for_decode(self, state: DecodeState[Array], step: Int[Array, ""]) -> _ApplyDelta:
-        return self._apply(self._decode, (state, jnp.full(self.sizes.dp_ranks, step)))
-
-    def for_prefill(self, batch: PrefillBatch[Array]) -> _ApplyDelta:
-        return self._apply(self._prefill, batch)
-
-    def _decode(
-        self,
-        inputs: DeltaInputs,
-        filters: DeltaFilters,
-        pool: DeltaState,
-        work: tuple[DecodeState[Array], Array],
-    ) -> _DeltaResult:
-        state, step = work
-        assert state.states is not None
-        first, own = jnp.unstack(state.states, axis=-1)
-        live = state.remaining > 0
-        source = jnp.where(
-            live & (state.position > 0), jnp.where(step == 0, first, own), ZERO_STATE
-        )
-        places = StateIndices(source, jnp.where(live, own, 0))
-        return self.kernels.decoding_delta(inputs, filters, pool, places)
-
-    def _prefill(
-        self,
-        inputs: DeltaInputs,
-        filters: DeltaFilters,
-        pool: DeltaState,
-        batch: PrefillBatch[Array],
-    ) -> _DeltaResult:
-        """Computes chunk after chunk, since one may fork the state that an earlier one leaves."""
-
-        def by_chunk(array: Array) -> Array:
-            return array.reshape(-1, self.sizes.delta_tokens, *array.shape[1:])
-
-        def advance(
-            pool: DeltaState, chunk: tuple[DeltaInputs, Array, Array]
-        ) -> tuple[DeltaState, DeltaOutputs]:
-            inputs, lengths, (source, target) = chunk
-            places = StateIndices(jnp.where(lengths[0] > 1, source, ZERO_STATE), target)
-            count = (lengths > 0).sum()
-            outputs, state = self.kernels.delta_chunk(inputs, filters, places.read(pool), count)
-            return places.write(pool, state), outputs
-
-        assert batch.states is not None
-        chunks = jax.tree.map(by_chunk, inputs), by_chunk(batch.lengths), batch.states
-        pool, outputs = jax.lax.scan(advance, pool, chunks)
-        return jax.lax.collapse(outputs, 0, 2), pool
-
-    def _apply(self, advance: Callable[..., _DeltaResult], work: PyTree) -> _ApplyDelta:
-        def on_chip(
-            inputs: DeltaInputs, filters: DeltaFilters, pool: DeltaState, work: PyTree
-        ) -> _DeltaResult:
-            outputs, pool = advance(_drop_rank_axis(inputs), filters, pool, _drop_rank_axis(work))
-            return outputs[None], pool
-
-        in_specs = (_TOKEN_LAYOUT, P(MODEL), _CACHE_LAYOUT, P(ROWS))
-        apply = _per_chip(on_chip, self.kernels.mesh, in_specs, (_TOKEN_LAYOUT, _CACHE_LAYOUT))
-        return lambda pool, _, inputs, filters: apply(inputs, filters, pool, work)
-
-
-def _empty_cache(
-    mixer: AttentionSpec | DeltaSpec, sizes: SamplerSizes, dtype: np.dtype
-) -> LayerCache:
-    """Returns a layer's cache. Each rank has an extra entry 0, to which idle slots write."""
-    if isinstance(mixer, DeltaSpec):
-        leading = (sizes.dp_ranks * (1 + sizes.states), mixer.key_heads)
-        return DeltaState(
-            recent=jnp.zeros((*leading, mixer.taps - 1, mixer.channels), dtype),
-            memory=jnp.zeros((*leading, mixer.group, mixer.key_dim, mixer.value_dim), jnp.float32),
-        )
-    pages = sizes.window_pages if sizes.slides(mixer) else sizes.pages
-    leading = (sizes.dp_ranks * (1 + pages), sizes.kv_heads)
-    return jnp.zeros((*leading, 2, sizes.page_tokens, sizes.head_size), dtype)
-
-
-def _per_chip(function: Callable, mesh: AnyMesh, in_specs: PyTree, out_specs: PyTree) -> Callable:
-    return jax.shard_map(
-        function, mesh=mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False
+def _abstract(tree: PyTree, sharding: NamedSharding) -> PyTree:
+    """Returns abstract arrays of the same shapes, with this sharding."""
+    return jax.tree.map(
+        lambda array: jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=sharding), tree
     )
-
-
-def _drop_rank_axis(tree: PyTree) -> PyTree:
-    """Removes the leading axis, which has length 1 on a chip, since a chip is in one rank."""
-    return jax.tree.map(lambda array: array[0], tree)

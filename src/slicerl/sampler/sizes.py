@@ -54,6 +54,8 @@ class SamplerSizes:
     """The most tokens that one dispatch decodes for each sequence."""
     repeatable: bool
     """Whether results must not depend on timing, to the last bit."""
+    quantize_cache: str | None = None
+    """The 8-bit type of the cached keys and values, if they have one."""
     window: int | None = None
     """The model's sliding window, if a sequence can outgrow it. Its layers have their own pool."""
     window_pages: int = 0
@@ -175,7 +177,7 @@ def _bytes_for_the_cache(job: Job, sizes: SamplerSizes, hardware: Hardware) -> f
     """Returns the bytes that the chips of one rank have left for their pools."""
     if not hardware.memory:
         return _POOL_IN_HOST_MEMORY
-    on_each_chip = _USABLE_MEMORY * hardware.memory - _bytes_beside_the_cache(job, sizes)
+    on_each_chip = hardware.room(_USABLE_MEMORY) - _bytes_beside_the_cache(job, sizes)
     return sizes.mesh.model * on_each_chip
 
 
@@ -231,6 +233,7 @@ def _sizes_for(job: Job, hardware: Hardware, chips: int) -> SamplerSizes:
         prefill_budget=shapes.prefill_budget,
         decode_steps=shapes.decode_steps,
         repeatable=job.is_repeatable,
+        quantize_cache=sampling.quantize_cache,
         window=model.window if model.window and model.window < job.eval_tokens else None,
         delta_tokens=delta_tokens if model.delta else 1,
     )
