@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float32, Int, PRNGKeyArray
+from jax.stages import Wrapped
+from jaxtyping import Array, Bool, Float32, Int, PRNGKeyArray, PyTree
 
 from slicerl.algorithms.losses import LossInputs, PerToken, is_clipped, kl_estimate, policy_loss
 from slicerl.algorithms.presets import Algorithm, Clipping
@@ -173,6 +174,8 @@ class LearnerPrograms:
         # One copy of the starting weights serves as LoRA's base and as the KL reference.
         base = self._base.leaves.values() if has_base or spec.has_reference else []
         self.frozen = shards.abstract(base, mesh, self.dtype, fsdp=True) | self.held
+        in_float32 = [leaves[name] for name in self.trained | self.held]
+        self._rounded = shards.abstract(in_float32, mesh, self.dtype, fsdp=True)
         optimizer = Optimizer(spec.optimizer, self._policy, trained, spec.trainable, mesh)
         self.optimizer = optimizer
         self.moments = optimizer.state
@@ -183,7 +186,7 @@ class LearnerPrograms:
         self.new_adapters = jax.jit(self._new_adapters, out_shardings=weight_shardings)
         self.new_moments = jax.jit(optimizer.init, out_shardings=state_shardings)
         self.new_gradient = jax.jit(self._zeros, out_shardings=weight_shardings)
-        self.cast = jax.jit(self._cast, out_shardings=weight_shardings)
+        self.cast = jax.jit(self._cast)
         self.norm = jax.jit(optimizer.norm, out_shardings=everywhere(mesh))
         self.logprobs = jax.jit(
             kernels.in_precision(self.dtype, self._logprobs),
@@ -199,6 +202,36 @@ class LearnerPrograms:
             out_shardings=(weight_shardings, state_shardings, weight_shardings),
             compiler_options=kernels.training_options,
         )
+
+    def rounded(self, trained: Weights, frozen: Weights) -> Weights:
+        """Returns the `trained` and the `held` weights in the compute dtype, once for each step.
+
+        `logprobs` and `accumulate` take these. In float32 they are the weights themselves.
+        """
+        weights = trained | {name: frozen[name] for name in self.held}
+        return weights if self.dtype == _MASTER_DTYPE else self.cast(weights)
+
+    def calls(self, batch: Microbatch[Any]) -> dict[str, tuple[Wrapped, tuple[PyTree, ...]]]:
+        """Returns each program of a step with its abstract arguments, for a `batch` that is cut."""
+        number = jax.ShapeDtypeStruct((), jnp.float32, sharding=everywhere(self._kernels.mesh))
+        gradient = self.trained
+        calls = {
+            "accumulate": (self.accumulate, (gradient, self._rounded, self.frozen, batch)),
+            "update": (self.update, (self.trained, self.moments, gradient, number, number)),
+        }
+        if self.dtype != _MASTER_DTYPE:
+            calls["cast"] = self.cast, (self.trained | self.held,)
+        return calls
+
+    def resident(self) -> dict[str, shards.Abstract]:
+        """Returns the arrays that outlast a call, by what they are."""
+        return {
+            "weights": self.trained,
+            "optimizer state": self.moments,
+            "gradient sum": self.trained,
+            "published snapshot": {} if self.dtype == _MASTER_DTYPE else self._rounded,
+            "base model" if self._spec.lora else "KL reference": self.frozen,
+        }
 
     def cut(self, batch: Microbatch[np.ndarray]) -> Microbatch[np.ndarray]:
         """Cuts each row into one stretch for each data shard, as the programs take it."""
@@ -242,6 +275,7 @@ class LearnerPrograms:
             lambda weights: self._loss(weights, frozen, batch, gradient_sum), trained, has_aux=True
         )
         (total,) = backward(jnp.ones_like(loss))
+        total = {name: total[name] for name in gradient}
         for name in total:
             if not (in_place and self.leaves[name].stacked):
                 total[name] = gradient[name] + total[name]

@@ -1,0 +1,27 @@
+"""`Keep`: how much of the forward pass the learner keeps for the backward pass.
+
+This module imports no JAX. The kernels and the memory estimates both read it, so they agree.
+"""
+
+import enum
+
+
+class Keep(enum.IntEnum):
+    """A level keeps what it names and all that the lower levels keep. The rest is recomputed.
+
+    A result joins a level with `checkpoint_name(result, level.name)`. Norms, rotations and
+    activation functions are always recomputed, which costs about as much as reading them back.
+    """
+
+    INPUTS = 0
+    """Each layer's input."""
+    ATTENTION = 1
+    """What the kernels of attention and the delta rule return, and the experts' routing."""
+    PROJECTIONS = 2
+    """The results of the linear layers before and after those kernels."""
+    GATE = 3
+    """The result of each MLP's gate projection."""
+    MATMULS = 4
+    """Those of its up and down projections. No matmul of a layer is recomputed."""
+    LOGITS = 5
+    """The head's logits."""
