@@ -53,7 +53,10 @@ _LOCATIONS = ("run_dir", "name", "base", "model_name", "model_base", "train", "e
 _USERS_MAPPINGS = {"task_args": False, "optimizer": False, "template_args": True, "answer": True}
 _PROMPT_NAME = re.compile(r"(?:.*_)?(?:prompt|template|instruction|message)s?")
 
+_NO_TEXT = int | float | None
+
 _remembered: set[str] = set()
+_is_verbatim = functools.lru_cache(maxsize=4096)(_VERBATIM.fullmatch)
 
 
 def without_secrets(text: str) -> str:
@@ -69,7 +72,7 @@ def without_secrets(text: str) -> str:
 def redacted(value: Any, name: str = "") -> Any:
     """Returns a record, or settings, with no secrets at any depth. `name` is the value's key."""
     name = name.rpartition(".")[2]
-    if _VERBATIM.fullmatch(name):
+    if _is_verbatim(name):
         return value
     if name in _USERS_MAPPINGS:
         return _redacted_by_name(value, "", keeps_text=_USERS_MAPPINGS[name])
@@ -77,7 +80,7 @@ def redacted(value: Any, name: str = "") -> Any:
         return _without_url_secrets(value) if name in _LOCATIONS else without_secrets(value)
     if isinstance(value, dict):
         return {
-            key: item if isinstance(item, int | float) else redacted(item, str(key))
+            key: item if isinstance(item, _NO_TEXT) else redacted(item, str(key))
             for key, item in value.items()
         }
     if isinstance(value, list | tuple) and value and not isinstance(value[0], int | float):
@@ -132,6 +135,8 @@ def _removed(given: Any, cleaned: Any) -> Iterator[str]:
 
 
 def _without_url_secrets(text: str) -> str:
+    if "://" not in text:
+        return text
     text = _URL_PASSWORD.sub("", text)
     text = _URL_TOKEN.sub(r"\1", text)
     return _URL_QUERY.sub(r"\1", text)

@@ -188,7 +188,7 @@ class Episode:
 
     @property
     def sampled_tokens(self) -> int:
-        return sum(int(trace.sampled.sum()) for trace in self.traces)
+        return sum(int(np.count_nonzero(trace.sampled)) for trace in self.traces)
 
     @property
     def truncated(self) -> bool:

@@ -135,7 +135,8 @@ class Player(contextlib.AsyncExitStack):
             self._shared = ThreadConnection(self._caller, self._thread)
             self.callback(self._shared.close)
         elif has_users_code:
-            self._processes = await self.enter_async_context(ProcessPool(TaskRunner(self._caller)))
+            runner = TaskRunner(dataclasses.replace(self._caller, is_in_child=True))
+            self._processes = await self.enter_async_context(ProcessPool(runner))
         return self
 
     async def play(self, specs: Sequence[EpisodeSpec]) -> tuple[Episode, ...]:

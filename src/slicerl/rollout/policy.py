@@ -61,6 +61,12 @@ class EnvCaller:
     call_syntax: CallSyntax
     endpoint_address: str
     """The server that has an endpoint for each episode. Empty if no lesson can use one."""
+    is_in_child: bool = False
+    """Whether it runs in a child process, so that all it gets and sends is pickled."""
+
+    def copied[Value](self, value: Value) -> Value:
+        """Returns a copy, so that what users' code does to a value stays within its episode."""
+        return value if self.is_in_child else copy.deepcopy(value)
 
     async def play(
         self, ask: Ask, problem: Problem, key: str
@@ -69,8 +75,7 @@ class EnvCaller:
         policy = EpisodePolicy(self, ask, key)
         try:
             with ending_forks():
-                # What one episode does to its problem must not reach the others of its group.
-                result = await self.env.play(copy.deepcopy(problem), policy)
+                result = await self.env.play(self.copied(problem), policy)
         finally:
             policy.is_over = True
         return _checked(result, self.env.play), policy.trained_sessions
@@ -80,7 +85,7 @@ class EnvCaller:
         score_group = env.score_group  # type: ignore[attr-defined]
         run = functools.partial(self.graders.run, functools.partial(ask, "submit"))
         with ending_forks():
-            results = await score_group(copy.deepcopy(problem), copy.deepcopy(outcomes), run)
+            results = await score_group(self.copied(problem), self.copied(outcomes), run)
         results = one_for_each(results, len(outcomes), "The environment's score_group")
         return [_checked(result, score_group) for result in results]
 
@@ -134,8 +139,8 @@ class EpisodePolicy:
     ) -> str:
         if self.is_over:
             raise LimitError("The episode is over.")
-        messages = copy.deepcopy([dict(message) for message in messages])
-        tools = copy.deepcopy(list(tools)) if tools else None
+        messages = self._caller.copied([dict(message) for message in messages])
+        tools = self._caller.copied(list(tools)) if tools else None
         text, self.lead_in, status = await self._ask("reply", messages, tools)
         self._last_status = EpisodeStatus(*status)
         return text

@@ -194,9 +194,11 @@ class TaskRunner(Service):
     def _begin(self, call: _RunningCall) -> None:
         context = contextvars.copy_context()
         context.run(_CALL.set, call)
-        call.task = asyncio.create_task(self._run(call), context=context)
+        # Starting at once spares a cheap episode a turn of the event loop.
+        asyncio.Task(self._run(call), loop=call.thread.loop, context=context, eager_start=True)
 
     async def _run(self, call: _RunningCall) -> None:
+        call.task = asyncio.current_task()
         number, method, args, is_shared, has_own_thread = call.start
         result = ResultMessage(number)
         if is_shared:

@@ -22,6 +22,7 @@ from slicerl.rundir.untrusted import check_names
 
 FORMAT = 1
 _NUMBERS_AT_A_TIME = 2048
+_ENCODER = json.JSONEncoder(allow_nan=False, default=lambda value: redacted(repr(value)))
 
 type Record = dict[str, Any]
 
@@ -42,8 +43,7 @@ def write_listing(url: str, name: str, items: Iterable[Record]) -> None:
     with gzip.GzipFile(fileobj=packed, mode="wb", compresslevel=3, mtime=0) as file:
         file.write(f'{{"format": {FORMAT}, "{name}": ['.encode())
         for number, item in enumerate(items):
-            file.write(b", " if number else b"")
-            file.writelines(text.encode() for text in _json_in_parts(item))
+            file.write(f"{', ' if number else ''}{''.join(_json_in_parts(item))}".encode())
         file.write(b"]}")
     storage.write(url, packed.getbuffer())
 
@@ -94,8 +94,9 @@ def _json_in_parts(item: Record) -> Iterator[str]:
     for key, array in arrays.items():
         yield f', "{key}": ['
         for start in range(0, len(array), _NUMBERS_AT_A_TIME):
-            part = array[start : start + _NUMBERS_AT_A_TIME]
-            text = json.dumps(part.tolist()) if np.isfinite(part).all() else _json(part.tolist())
+            text = json.dumps(array[start : start + _NUMBERS_AT_A_TIME].tolist())
+            for not_finite in "NaN", "-Infinity", "Infinity":
+                text = text.replace(not_finite, "null")
             yield (", " if start else "") + text[1:-1]
         yield "]"
     yield "}"
@@ -106,8 +107,11 @@ def _warn_of_damage(url: str) -> None:
 
 
 def _json(record: object) -> str:
-    cleaned = _finite(redacted(record))
-    return json.dumps(cleaned, default=lambda value: redacted(repr(value)))
+    cleaned = redacted(record)
+    try:
+        return _ENCODER.encode(cleaned)
+    except ValueError:  # Few records hold a number that is not finite.
+        return _ENCODER.encode(_finite(cleaned))
 
 
 def _parse(url: str, data: bytes, needs: Sequence[str]) -> Record:
@@ -146,7 +150,5 @@ def _finite(value: object) -> object:
     if isinstance(value, dict):
         return {key: _finite(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        if value and isinstance(value[0], int):
-            return value  # Long lists of ids and flags hold no floats.
         return [_finite(item) for item in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value
