@@ -22,8 +22,21 @@ os.environ["XLA_FLAGS"] = (
 os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.1"
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--platform",
+        choices=("cpu", "cuda", "tpu"),
+        default="cpu",
+        help="where engines compute. Use it with `-m accelerator`",
+    )
+
+
 def pytest_configure(config):
     gc.set_threshold(20_000, 20, 20)
+    if (platform := config.getoption("platform")) != "cpu":
+        os.environ["JAX_PLATFORMS"] = f"{platform},cpu"
+        os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+        os.environ.pop("XLA_FLAGS")
     if hasattr(config, "workerinput"):
         return
     startup = str(Path(__file__).with_name("startup"))

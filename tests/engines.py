@@ -27,7 +27,8 @@ SMALL = {"sampling.max_prompt_tokens": 128, "sampling.max_new_tokens": 40, "samp
 
 
 def make_job(model, values=None, turns=1):
-    config = settings.build({"model.name": model, **SMALL, **(values or {})})
+    exact = {} if jax.default_backend() == "cpu" else {"model.dtype": "float32"}
+    config = settings.build({"model.name": model, **SMALL, **exact, **(values or {})})
     return Job(config, resolve(config.model), None, tiny.STOP_IDS, tiny.TOKENS, turns)
 
 

@@ -22,9 +22,10 @@ def datums(stored):
 
 
 def case(variant, devices):
-    return pytest.param(
-        variant, devices, marks=() if (variant, devices) in QUICK else pytest.mark.slow
-    )
+    marks = [] if (variant, devices) in QUICK else [pytest.mark.slow]
+    if devices == 1:
+        marks.append(pytest.mark.accelerator)
+    return pytest.param(variant, devices, marks=marks)
 
 
 @pytest.mark.parametrize(
