@@ -26,7 +26,6 @@ from typing import Any, NamedTuple
 import numpy as np
 from harness import checked_job, request
 from random_model import write_random_model
-from workloads import length
 
 import slicerl
 from slicerl.devices.backend import start_devices
@@ -203,7 +202,7 @@ def time_sampler(case: Case, folder: Path, lists_kernels: bool) -> Iterator[Figu
 def time_step(case: Case, folder: Path, lists_kernels: bool) -> Iterator[Figures]:
     """Times whole steps of `slicerl.train`. The reward differs between any two replies."""
     text = np.random.default_rng(0).integers(ord("a"), ord("z"), (999, case.workload.prompt - 3))
-    rows = [{"question": bytes(letters).decode(), "answer": ""} for letters in text.tolist()]
+    rows = [{"question": bytes(letters).decode(), "answer": 0} for letters in text.tolist()]
     steps: list[Figures] = []
     began = time.perf_counter()
     with tempfile.TemporaryDirectory() as work:
@@ -212,7 +211,7 @@ def time_step(case: Case, folder: Path, lists_kernels: bool) -> Iterator[Figures
             "run_dir": f"{work}/run",
             "steps": STEPS,
             "env.train": f"{work}/rows.jsonl",
-            "env.grader": length,
+            "env.grader": f"{HERE}/workloads.py:length",
             "eval.problems": 0,
         }
 
