@@ -25,8 +25,8 @@ def compiled(monkeypatch):
 
     texts, compile_it = [], Lowered.compile
 
-    def recording(lowered):
-        program = compile_it(lowered)
+    def recording(lowered, *options):
+        program = compile_it(lowered, *options)
         texts.append(program.as_text())
         return program
 

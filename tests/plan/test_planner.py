@@ -92,19 +92,18 @@ def test_each_generation_has_the_devices_and_memory_that_the_compiler_knows(name
     with without_chips():
         import jax
 
-        from slicerl.devices.mesh import describe
+        from slicerl.devices.mesh import describe, everywhere
         from slicerl.plan.programs import Program, Workload
 
         kind = SliceType.existing(name)
         devices = absent_devices(kind, slices=2)
         assert describe(devices, 2) == kind.hardware(2)
-        huge = jax.ShapeDtypeStruct(
-            (64, 2**14, 2**14), "float32", sharding=jax.sharding.SingleDeviceSharding(devices[0])
-        )
-        lowered = jax.jit(lambda x: x + 1).lower(huge)
-        assert Workload({"huge": Program(lowered, 64 * GIB)}, {}).working_bytes() == 64 * GIB
+        mesh = jax.sharding.Mesh(devices[:1], ("data",))
+        huge = jax.ShapeDtypeStruct((64, 2**14, 2**14), "float32", sharding=everywhere(mesh))
+        program = Program(jax.jit(lambda x: x + 1), (huge,), mesh)
+        assert Workload({"huge": program}, {}).working_bytes() == 64 * GIB
         with pytest.raises(jax.errors.JaxRuntimeError) as error:
-            lowered.compile()
+            program.lowered.compile()
     available = float(re.search(r"available HBM \(([\d.]+)G", str(error.value))[1])
     assert available - 0.75 < kind.chip.memory / GIB < available + 0.02
 

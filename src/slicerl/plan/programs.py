@@ -1,15 +1,17 @@
-"""Lowers the engines' programs for a TPU on abstract values, and adds up a device's memory."""
+"""Lowers the engines' programs on abstract values, and adds up a device's memory."""
 
+import functools
 import itertools
 import math
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import NamedSharding
-from jax.stages import Lowered, Wrapped
+from jax.sharding import AbstractMesh, NamedSharding
+from jax.stages import Compiled, Lowered, Wrapped
 from jaxtyping import PyTree
 
 from slicerl.devices.mesh import AnyMesh, by_rows, everywhere
@@ -17,7 +19,7 @@ from slicerl.kernels.choice import choose
 from slicerl.learner.packing import empty_microbatch
 from slicerl.learner.programs import LearnerPrograms, LearnerSpec
 from slicerl.learner.sizes import LearnerSizes, recorded_choices
-from slicerl.sampler.inputs import decode_state, page_copies, prefill_batch
+from slicerl.plan.target import compiler_options, device_of, lowering_platform
 from slicerl.sampler.model_runner import ModelRunner, SamplerSpec
 from slicerl.sampler.sizes import SamplerSizes
 from slicerl.worker.job import Job
@@ -29,19 +31,45 @@ _OUT_OF_MEMORY = re.compile(
 )
 
 
-class Program(NamedTuple):
-    """A lowered program, and the bytes of its arguments on each device."""
+@dataclass(frozen=True)
+class Program:
+    """A jitted function with abstract arguments. It is lowered and compiled when first asked."""
 
-    lowered: Lowered
-    argument_bytes: int
+    function: Wrapped
+    arguments: tuple[PyTree, ...]
+    mesh: AnyMesh
+
+    @functools.cached_property
+    def lowered(self) -> Lowered:
+        # Outside a `shard_map`, Pallas would take this host's own device for the target.
+        only_device = AbstractMesh((), (), abstract_device=device_of(self.mesh))
+        with jax.sharding.use_abstract_mesh(only_device):
+            traced = self.function.trace(*self.arguments)
+            return traced.lower(lowering_platforms=(lowering_platform(self.mesh),))
+
+    @functools.cached_property
+    def compiled(self) -> Compiled:
+        return self.lowered.compile(compiler_options(self.mesh))
+
+    def working_bytes(self) -> int:
+        """Returns what a call needs on each device, beside its arguments and its code."""
+        memory: Any = self.compiled.memory_analysis()
+        padding = max(0, memory.argument_size_in_bytes - device_bytes(self.arguments))
+        results = memory.output_size_in_bytes - memory.alias_size_in_bytes
+        return memory.temp_size_in_bytes + results + padding
 
 
 @dataclass(frozen=True)
 class Workload:
-    """A worker's programs, and the bytes on each device of the arrays that outlast a call."""
+    """A worker's programs, and the abstract arrays that outlast a call."""
 
     programs: dict[str, Program]
-    resident: dict[str, int]
+    arrays: dict[str, PyTree]
+
+    @property
+    def resident(self) -> dict[str, int]:
+        """The bytes of `arrays` on each device."""
+        return {name: device_bytes(tree) for name, tree in self.arrays.items()}
 
     def kernels(self) -> list[str]:
         """Returns the names of the Pallas kernels in the lowered programs."""
@@ -61,67 +89,56 @@ class Workload:
         The code of all of them stays loaded, but only one has temporaries at a time.
         """
         code = most = 0
-        for lowered, argument_bytes in self.programs.values():
+        for program in self.programs.values():
             try:
-                memory: Any = lowered.compile().memory_analysis()
+                memory: Any = program.compiled.memory_analysis()
             except jax.errors.JaxRuntimeError as error:
                 if (match := _OUT_OF_MEMORY.search(str(error))) is None:
                     raise
                 number, unit = filter(None, match.groups())
-                return int(float(number) * 1024 ** ("KMGT".index(unit) + 1)) - argument_bytes
-            padding = max(0, memory.argument_size_in_bytes - argument_bytes)
-            results = memory.output_size_in_bytes - memory.alias_size_in_bytes
-            most = max(most, memory.temp_size_in_bytes + results + padding)
+                needed = int(float(number) * 1024 ** ("KMGT".index(unit) + 1))
+                return needed - device_bytes(program.arguments)
+            most = max(most, program.working_bytes())
             code += memory.generated_code_size_in_bytes
         return most + code
 
 
 def learner_workload(job: Job, sizes: LearnerSizes, mesh: AnyMesh) -> Workload:
     """Lowers the learner's programs, and sizes the arrays that it keeps."""
-    kernels = choose(job.config.model.kernels, mesh, "tpu")
+    kernels = choose(job.config.model.kernels, mesh, device_of(mesh).platform)
     programs = LearnerPrograms(LearnerSpec.of(job), kernels, sizes.layout)
     weights = gradient = programs.trained
     choices = 0 if job.is_supervised else recorded_choices(job.architecture)
     empty = empty_microbatch(sizes.rows, max(sizes.lengths), choices)
     batch = _placed(programs.cut(empty), by_rows(mesh))
     number = jax.ShapeDtypeStruct((), jnp.float32, sharding=everywhere(mesh))
-    lowered = {
-        "accumulate": _lower(programs.accumulate, gradient, weights, programs.frozen, batch),
-        "update": _lower(programs.update, weights, programs.moments, gradient, number, number),
+    calls = {
+        "accumulate": (programs.accumulate, (gradient, weights, programs.frozen, batch)),
+        "update": (programs.update, (weights, programs.moments, gradient, number, number)),
     }
     # In float32 the weights themselves are published.
-    snapshot_share = 0 if programs.dtype == jnp.float32 else programs.dtype.itemsize / 4
+    snapshot = {} if programs.dtype == jnp.float32 else weights
     resident = {
-        "weights": _device_bytes(weights),
-        "optimizer state": _device_bytes(programs.moments),
-        "gradient sum": _device_bytes(gradient),
-        "published snapshot": int(snapshot_share * _device_bytes(weights)),
-        "base model" if job.lora else "KL reference": _device_bytes(programs.frozen),
+        "weights": weights,
+        "optimizer state": programs.moments,
+        "gradient sum": gradient,
+        "published snapshot": jax.tree.map(lambda w: w.update(dtype=programs.dtype), snapshot),
+        "base model" if job.lora else "KL reference": programs.frozen,
     }
-    return Workload(lowered, resident)
+    return _workload(calls, resident, mesh)
 
 
 def sampler_workload(job: Job, sizes: SamplerSizes, mesh: AnyMesh) -> Workload:
     """Lowers the sampler's programs, and sizes the arrays that it keeps."""
-    kernels = choose(job.config.model.kernels, mesh, "tpu")
+    kernels = choose(job.config.model.kernels, mesh, device_of(mesh).platform)
     programs = ModelRunner(SamplerSpec.of(job, sizes), kernels)
-    weights = programs.base | programs.published
-    caches = _placed(programs.new_caches.eval_shape(), programs.cache_sharding)
-    batch = _placed(prefill_batch([], sizes), by_rows(mesh))
-    state = _placed(decode_state([], sizes.widths[-1], sizes), by_rows(mesh))
-    copies = _placed(page_copies([], sizes), by_rows(mesh))
-    lowered = {
-        "decode": _lower(programs.decode, weights, caches, state),
-        "prefill": _lower(programs.prefill, weights, caches, batch),
-        "copy": _lower(programs.copy_pages, caches, copies),
-    }
-    resident = {"weights": _device_bytes(weights), "cache": _device_bytes(caches)}
-    return Workload(lowered, resident)
+    return _workload(programs.calls(), programs.resident(), mesh)
 
 
-def _lower(function: Wrapped, *arguments: PyTree) -> Program:
-    traced = function.trace(*arguments)
-    return Program(traced.lower(lowering_platforms=("tpu",)), _device_bytes(arguments))
+def _workload(
+    calls: Mapping[str, tuple[Wrapped, tuple]], resident: dict[str, PyTree], mesh: AnyMesh
+) -> Workload:
+    return Workload({name: Program(*call, mesh) for name, call in calls.items()}, resident)
 
 
 def _placed(tree: PyTree, sharding: NamedSharding) -> PyTree:
@@ -131,7 +148,7 @@ def _placed(tree: PyTree, sharding: NamedSharding) -> PyTree:
     )
 
 
-def _device_bytes(tree: PyTree) -> int:
+def device_bytes(tree: PyTree) -> int:
     """Returns the bytes of one device's shards of these arrays."""
     total = 0
     for array in jax.tree.leaves(tree):

@@ -1,4 +1,4 @@
-"""Describes a TPU slice from its name alone, so that JAX can lower and compile for it."""
+"""Describes a TPU slice or some GPUs that are not here, so that JAX can compile for them."""
 
 import contextlib
 import importlib.util
@@ -51,7 +51,7 @@ def has_compiler() -> bool:
 
 @contextlib.contextmanager
 def without_chips() -> Iterator[None]:
-    """Lets JAX compile for a TPU without using one. Enter it before JAX is imported."""
+    """Lets JAX compile for a chip without using one. Enter it before JAX is imported."""
     with environment(_OFFLINE):
         configure_jax("cpu")
         with _no_compile_cache():
@@ -60,7 +60,7 @@ def without_chips() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _no_compile_cache() -> Iterator[None]:
-    """Turns off the compilation cache, which would warn that it cannot load TPU programs."""
+    """Turns off the compilation cache, which would warn that it cannot load the programs."""
     import jax
     from jax.experimental.compilation_cache.compilation_cache import reset_cache
 
@@ -102,3 +102,28 @@ def absent_devices(kind: SliceType, slices: int = 1) -> list["jax.Device"]:
         chips_per_host_bounds=(1, 1, 1) if kind.chips == 1 else (2, 2, 1),
         num_slices=slices,
     ).devices
+
+
+def absent_gpus(description: str, count: int) -> list["jax.Device"]:
+    """Returns one host's GPUs for JAX's CUDA plug-in to compile for, from XLA's text about one."""
+    from jax.experimental.topologies import get_topology_desc
+
+    topology = f"1x1x{count}"
+    return get_topology_desc(platform="cuda", target_config=description, topology=topology).devices
+
+
+def device_of(mesh: "AnyMesh") -> "jax.sharding.AbstractDevice":
+    """Returns the kind of device that a mesh has."""
+    device = mesh.abstract_mesh.abstract_device
+    assert device is not None
+    return device
+
+
+def lowering_platform(mesh: "AnyMesh") -> str:
+    platform = device_of(mesh).platform
+    return "cuda" if platform == "gpu" else platform
+
+
+def compiler_options(mesh: "AnyMesh") -> dict[str, str | int | bool]:
+    """Returns XLA's options for compiling with no chip. It would time a GPU's matmuls."""
+    return {"xla_gpu_autotune_level": 0} if device_of(mesh).platform == "gpu" else {}
