@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 from slicerl.devices.hardware import GIB, Hardware, MeshShape, host_memory
 from slicerl.errors import InputError
+from slicerl.kernels.keep import Keep
 from slicerl.kernels.shapes import (
     DELTA_CHUNK,
     DELTA_REMAT_CHUNKS,
@@ -48,6 +49,7 @@ class RowLayout:
     sequence_parallel: int = 1
     offload_activations: bool = False
     expert_parallel: int = 1
+    keep: Keep = Keep.INPUTS
 
 
 PLAIN = RowLayout()
