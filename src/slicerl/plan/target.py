@@ -3,7 +3,7 @@
 import contextlib
 import importlib.util
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from slicerl.devices.backend import configure_jax, environment
 from slicerl.devices.hardware import MeshShape, SliceType
@@ -124,6 +124,6 @@ def lowering_platform(mesh: "AnyMesh") -> str:
     return "cuda" if platform == "gpu" else platform
 
 
-def compiler_options(mesh: "AnyMesh") -> dict[str, str | int | bool]:
+def compiler_options(mesh: "AnyMesh") -> dict[str, Any]:
     """Returns XLA's options for compiling with no chip. It would time a GPU's matmuls."""
     return {"xla_gpu_autotune_level": 0} if device_of(mesh).platform == "gpu" else {}
