@@ -8,7 +8,7 @@ query heads that share one key-value head.
 """
 
 import abc
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, Protocol
 
@@ -19,6 +19,8 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Float32, Int, PyTree
 
 from slicerl.devices.mesh import AnyMesh, for_each_row
+from slicerl.kernels.accumulation import Weight
+from slicerl.kernels.keep import Keep
 from slicerl.kernels.shapes import SHAPES, Shapes
 
 MASK_VALUE = -1e30
@@ -216,23 +218,6 @@ class Mixers(NamedTuple):
     delta: Delta
 
 
-class LayerStack(NamedTuple):
-    """Layers of one kind, whose weights are stacked for a scan."""
-
-    step: Callable[[PyTree, hax.NamedArray, PyTree], tuple[hax.NamedArray, PyTree]]
-    """Takes a layer, hidden states and its `inputs`. Returns hidden states and integer outputs."""
-    layers: hax.nn.Stacked
-    inputs: PyTree
-    """Integer arrays with an entry for each layer."""
-    gradient_sum: hax.nn.Stacked | None
-    """If the set `sums_in_place`, the gradient of `layers` comes out added to this."""
-
-    def layer(self, arrays: Sequence[Array]) -> PyTree:
-        """Builds one layer from its slice of each array in `layers`."""
-        first = jax.eval_shape(lambda: self.layers.get_layer(0))
-        return jax.tree.unflatten(jax.tree.structure(first), arrays)
-
-
 class Targets(NamedTuple):
     """The tokens whose log-probs are wanted. They are at the front of each row."""
 
@@ -262,6 +247,8 @@ class Kernels(abc.ABC):
     platform: str
     expert_parallel: int = 1
     """The number of data shards that divide a layer's experts between them."""
+    keep: Keep = Keep.INPUTS
+    """What training's backward pass does not recompute."""
     name: ClassVar[str]
     """The set's name, which is also that of the platform that it is made for."""
 
@@ -365,7 +352,7 @@ class Kernels(abc.ABC):
     def head_logprobs(
         self,
         targets: Targets,
-        weight: Float[Array, "vocab embed"],
+        weight: Weight,
         to_logits: ToLogits,
         *,
         with_entropy: bool,
@@ -374,21 +361,6 @@ class Kernels(abc.ABC):
 
         The scores of padding, and the entropy if it is not asked for, may be any number.
         """
-
-    @abc.abstractmethod
-    def scan_stacks(
-        self, x: hax.NamedArray, stacks: Sequence[LayerStack], offload: bool = False
-    ) -> tuple[hax.NamedArray, list[PyTree]]:
-        """Applies the first layer of each stack, then the second of each, and so on.
-
-        It returns the hidden states and each stack's outputs, and decides what the backward pass
-        recomputes. With `offload`, only each layer's input is saved, and that in host memory.
-        """
-
-    @property
-    @abc.abstractmethod
-    def sums_in_place(self) -> bool:
-        """Whether `scan_stacks` can add each layer's gradient straight into a `gradient_sum`."""
 
     @abc.abstractmethod
     def jit_accumulate(

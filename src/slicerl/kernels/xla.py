@@ -5,19 +5,19 @@ overrides only what its device does better.
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import haliax as hax
 import jax
 import jax.numpy as jnp
-from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import AbstractMesh
 from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Bool, Float, Float32, Int, PyTree
 
 from slicerl.devices.mesh import AXES, MODEL, ROWS
 from slicerl.kernels import delta_rule
+from slicerl.kernels.accumulation import Weight, read
 from slicerl.kernels.experts import Routed, expert_parallel, sorted_experts
 from slicerl.kernels.interface import (
     MASK_VALUE,
@@ -37,7 +37,6 @@ from slicerl.kernels.interface import (
     Kernels,
     Keys,
     KVCache,
-    LayerStack,
     NewTokens,
     Queries,
     RoutingWeights,
@@ -52,13 +51,6 @@ from slicerl.kernels.interface import (
 from slicerl.kernels.matmul import matmul
 
 _QUERIES_AT_A_TIME = 256
-_LAYER_INPUT = "layer_input"
-_OFFLOAD_POLICY = jax.checkpoint_policies.save_and_offload_only_these_names(
-    names_which_can_be_saved=[],
-    names_which_can_be_offloaded=[_LAYER_INPUT],
-    offload_src="device",
-    offload_dst="pinned_host",
-)
 
 
 class XlaKernels(Kernels):
@@ -105,7 +97,7 @@ class XlaKernels(Kernels):
     ) -> Hidden:
         on_one_chip = functools.partial(self.chip_experts, activate)
         rows = Routed(x, expert_ids, routing_weights)
-        return expert_parallel(on_one_chip, rows, weights, self.mesh, self.expert_parallel)
+        return expert_parallel(on_one_chip, rows, read(weights), self.mesh, self.expert_parallel)
 
     def chip_experts(
         self, activate: Activate, routed: Routed, weights: ExpertWeights, chips: int
@@ -125,42 +117,17 @@ class XlaKernels(Kernels):
     def head_logprobs(
         self,
         targets: Targets,
-        weight: Float[Array, "vocab embed"],
+        weight: Weight,
         to_logits: ToLogits,
         *,
         with_entropy: bool,
     ) -> TokenScores:
-        logits = to_logits(matmul(targets.hidden, weight), jnp.arange(len(weight)))
+        logits = to_logits(matmul(targets.hidden, read(weight)), jnp.arange(weight.shape[0]))
         logprobs = jax.nn.log_softmax(logits)
         return TokenScores(
             logprobs=jnp.take_along_axis(logprobs, targets.ids[..., None], -1)[..., 0],
             entropy=-(jnp.exp(logprobs) * logprobs).sum(-1),
         )
-
-    def scan_stacks(
-        self, x: hax.NamedArray, stacks: Sequence[LayerStack], offload: bool = False
-    ) -> tuple[hax.NamedArray, list[PyTree]]:
-        policy = _OFFLOAD_POLICY if offload else self.remat_policy()
-        steps = [_with_remat(stack, policy) for stack in stacks]
-
-        def one_of_each(x: hax.NamedArray, entries: list) -> tuple[hax.NamedArray, list]:
-            outputs = []
-            for step, (layer, inputs) in zip(steps, entries, strict=True):
-                x, output = step(layer, x, inputs)
-                outputs.append(output)
-            return x, outputs
-
-        # Haliax's scan names its inputs, and JAX then keeps a second copy of all the weights.
-        entries = [(jax.tree.leaves(stack.layers), stack.inputs) for stack in stacks]
-        return jax.lax.scan(one_of_each, x, entries)
-
-    def remat_policy(self) -> Callable[..., bool]:
-        """Returns what a layer saves beside its input: nothing, as accelerators lack memory."""
-        return jax.checkpoint_policies.nothing_saveable
-
-    @property
-    def sums_in_place(self) -> bool:
-        return False
 
     def jit_accumulate(
         self, accumulate: Callable[..., tuple[PyTree, list[Array]]], out_shardings: PyTree
@@ -307,17 +274,6 @@ def _chunked_attention(
 
     queries = query_indices.swapaxes(0, 1), q.swapaxes(0, 1)
     return jax.lax.map(attend_one, queries, batch_size=_QUERIES_AT_A_TIME).swapaxes(0, 1)
-
-
-def _with_remat(stack: LayerStack, policy: Callable[..., Any]) -> Callable[..., Any]:
-    """Returns the stack's step, which recomputes in its backward pass all that `policy` drops."""
-
-    def step(
-        layer: list[Array], x: hax.NamedArray, inputs: PyTree
-    ) -> tuple[hax.NamedArray, PyTree]:
-        return stack.step(stack.layer(layer), checkpoint_name(x, _LAYER_INPUT), inputs)
-
-    return jax.checkpoint(step, policy=policy, prevent_cse=False)
 
 
 class _PagesToGather(NamedTuple):

@@ -20,6 +20,7 @@ from levanter.layers.attention_mask import AttentionMask
 from levanter.models.lm_model import LmConfig, LmHeadModel, resize_embeddings_and_lm_head
 
 from slicerl.devices.mesh import everywhere
+from slicerl.kernels.accumulation import read, take_rows
 from slicerl.kernels.interface import (
     MASK_VALUE,
     DeltaFilters,
@@ -29,12 +30,12 @@ from slicerl.kernels.interface import (
     Hidden,
     Kernels,
     Keys,
-    LayerStack,
     Mixers,
     Queries,
     Sinks,
     unrounded,
 )
+from slicerl.kernels.scan import LayerStack, scan_stacks
 from slicerl.kernels.xla import unsharded_kernels
 from slicerl.model.architecture import Architecture
 from slicerl.model.layers import TOKEN_AXES, ForwardContext, Layer, RotaryTable, new_norm, scaled
@@ -234,7 +235,6 @@ class Decoder(LmHeadModel[DecoderConfig]):
         positions: Ids,
         mixers: Mixers,
         kernels: Kernels,
-        gradient_sum: "Decoder | None" = None,
         *,
         offload: bool = False,
         routing: AllChoices | None = None,
@@ -242,9 +242,9 @@ class Decoder(LmHeadModel[DecoderConfig]):
     ) -> DecoderOutput:
         """Runs a model with stacked layers over whole rows, for training.
 
-        With a `gradient_sum`, the layers' gradient comes out added to that sum. `offload` keeps the
-        layers' inputs in host memory, and rules out a `gradient_sum`. Tokens go to the experts of
-        `routing`, except where those are negative, and to no expert unless they are `real`.
+        Its arrays may be `TrainingWeight`s. `offload` keeps the layers' inputs in host memory.
+        Tokens go to the experts of `routing`, except where those are negative, and to no expert
+        unless they are `real`.
         """
         context = ForwardContext(
             mesh=kernels.mesh,
@@ -254,9 +254,7 @@ class Decoder(LmHeadModel[DecoderConfig]):
             real=real,
         )
         step = functools.partial(Layer.__call__, mixers=mixers, context=context)
-        # Looked up in float32, so that the many gradients of a frequent token are summed in it.
-        table = self.embed_tokens.weight.astype(jnp.float32)
-        x = self._embed(dataclasses.replace(self.embed_tokens, weight=table), tokens)
+        x = self._embedded(take_rows(self.embed_tokens.weight.array, tokens))
 
         routed = _routed_indices(self.architecture)
         chosen = []
@@ -270,9 +268,8 @@ class Decoder(LmHeadModel[DecoderConfig]):
                     order += indices
                     if routing is not None:
                         forced = jnp.moveaxis(routing, 2, 0)[np.array(indices)]
-                summed = None if gradient_sum is None else gradient_sum._stack(index, place)
-                stacks.append(LayerStack(step, self._stack(index, place), forced, summed))
-            x, stack_choices = kernels.scan_stacks(x, stacks, offload=offload)
+                stacks.append(LayerStack(step, self._stack(index, place), forced))
+            x, stack_choices = scan_stacks(x, stacks, kernels.keep, offload)
             chosen += [choices for choices in stack_choices if choices is not None]
         choices = jnp.moveaxis(jnp.concatenate(chosen)[np.argsort(order)], 0, 2) if chosen else None
         return DecoderOutput(self._final_hidden(x), choices)
@@ -312,7 +309,7 @@ class Decoder(LmHeadModel[DecoderConfig]):
             x, choices = layer(x, forced, mixers=bound, context=context)
             return x, choices, cache
 
-        x = self._embed(self.embed_tokens, tokens)
+        x = self._embedded(self.embed_tokens.embed(hax.named(tokens, TOKEN_AXES)).array)
         routed = _routed_indices(self.architecture)
         chosen = []
         new_caches = []
@@ -335,15 +332,16 @@ class Decoder(LmHeadModel[DecoderConfig]):
         named = hax.named(positions, TOKEN_AXES)
         return {rope: RotaryTable.at(rope, named) for rope in ropes if rope}
 
-    def _embed(self, embedding: hax.nn.Embedding, tokens: Ids) -> hax.NamedArray:
-        x = embedding.embed(hax.named(tokens, TOKEN_AXES)).astype(self.embed_tokens.weight.dtype)
+    def _embedded(self, rows: Hidden) -> hax.NamedArray:
+        """Names and scales the tokens' rows of the embedding."""
+        x = hax.named(rows, (*TOKEN_AXES, "embed"))
         scale = self.architecture.embedding_scale
         # In bfloat16 the scale is rounded, as it was when Gemma was trained.
         return x if scale == 1 else x * scale
 
     def _final_hidden(self, x: hax.NamedArray) -> Hidden:
         """Applies the final norm and the logits' scale, so that no head has to know that scale."""
-        return scaled(self.norm(x), self.architecture.logit_scale).array
+        return scaled(read(self.norm)(x), self.architecture.logit_scale).array
 
 
 @dataclass(frozen=True)

@@ -16,11 +16,13 @@ import haliax as hax
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Bool, Float, Float32, Int, PRNGKeyArray
 from levanter.layers.normalization import RmsNormConfig
 from levanter.utils.activation import ActivationFunctionEnum
 
 from slicerl.devices.mesh import AnyMesh, by_rows
+from slicerl.kernels.accumulation import is_training_weight, read
 from slicerl.kernels.interface import (
     Activate,
     Attend,
@@ -35,6 +37,7 @@ from slicerl.kernels.interface import (
     Mixers,
     RoutingWeights,
 )
+from slicerl.kernels.keep import Keep
 from slicerl.model.rope import Rope
 from slicerl.model.spec import AttentionSpec, DeltaSpec, ExpertsSpec, LayerSpec, MlpSpec, NormSpec
 
@@ -142,23 +145,25 @@ class Layer(eqx.Module):
         context: ForwardContext,
     ) -> tuple[hax.NamedArray, ExpertIds | None]:
         """Returns the new hidden states, and the router's own choices if the layer has experts."""
-        mixer, mlp = _with_dense_kernel((self.mixer, self.mlp), context.dense)
+        layer = _ready(self, context.dense)
+        mixer, mlp = layer.mixer, layer.mlp
         x = context.shard(x)
 
-        normed = _normed(self.before_mixer, x)
+        normed = _normed(layer.before_mixer, x)
         if isinstance(mixer, Attention):
             rotary = context.rotary_tables[mixer.spec.rope] if mixer.spec.rope else None
             update = mixer(normed, rotary, mixers.attention[mixer.spec.window])
         else:
             update = mixer(normed, mixers.delta)
-        x = context.shard(x + scaled(_normed(self.after_mixer, update), self.residual_scale))
+        update = _kept(update, Keep.PROJECTIONS)
+        x = context.shard(x + scaled(_normed(layer.after_mixer, update), self.residual_scale))
 
-        normed = _normed(self.before_mlp, x)
+        normed = _normed(layer.before_mlp, x)
         if isinstance(mlp, MoE):
             update, choices = mlp(normed, forced, context.real, context.experts)
         else:
             update, choices = mlp(normed), None
-        x = context.shard(x + scaled(_normed(self.after_mlp, update), self.residual_scale))
+        x = context.shard(x + scaled(_normed(layer.after_mlp, update), self.residual_scale))
         return x, choices
 
 
@@ -211,9 +216,9 @@ class Attention(eqx.Module):
     def __call__(
         self, x: hax.NamedArray, rotary: RotaryTable | None, attend: Attend
     ) -> hax.NamedArray:
-        q = _tokens_first(self.q_proj(x))
-        k = _tokens_first(self.k_proj(x))
-        v = _tokens_first(self.v_proj(x))
+        q = _kept(_tokens_first(self.q_proj(x)), Keep.PROJECTIONS)
+        k = _kept(_tokens_first(self.k_proj(x)), Keep.PROJECTIONS)
+        v = _kept(_tokens_first(self.v_proj(x)), Keep.PROJECTIONS)
         gate = None
         if self.spec.gated:
             gate = q["head_size", self.spec.head_dim :]
@@ -291,7 +296,7 @@ class GatedDelta(eqx.Module):
 
     def __call__(self, x: hax.NamedArray, delta: Delta) -> hax.NamedArray:
         def projected(linear: hax.nn.Linear) -> Float[Array, "row token delta"]:
-            return _tokens_first(linear(x)).array
+            return _kept(_tokens_first(linear(x)).array, Keep.PROJECTIONS)
 
         def by_head(values: Array) -> Float32[Array, "row token key_head group"]:
             return values.reshape(*values.shape[:2], self.spec.key_heads, self.spec.group)
@@ -340,7 +345,9 @@ class GatedMlp(eqx.Module):
 
     def __call__(self, x: hax.NamedArray) -> hax.NamedArray:
         activate = ActivationFunctionEnum(self.activation).to_fn()
-        return self.down_proj(activate(self.gate_proj(x)) * self.up_proj(x))
+        gate = _kept(self.gate_proj(x), Keep.GATE)
+        up = _kept(self.up_proj(x), Keep.MATMULS)
+        return _kept(self.down_proj(activate(gate) * up), Keep.MATMULS)
 
 
 class RoutedMlps(eqx.Module):
@@ -353,7 +360,7 @@ class RoutedMlps(eqx.Module):
     @property
     def weights(self) -> ExpertWeights:
         def plain(projection: Parameters) -> ExpertLinear:
-            bias = None if projection.bias is None else projection.bias.array
+            bias = None if projection.bias is None else read(projection.bias.array)
             return ExpertLinear(projection.weight.array, bias)
 
         return ExpertWeights(plain(self.gate_proj), plain(self.up_proj), plain(self.down_proj))
@@ -403,8 +410,9 @@ class MoE(eqx.Module):
         expert unless it is `real`.
         """
         x = _tokens_first(x)
-        scores = _router_scores(self.router, x.array)
+        scores = _kept(_router_scores(self.router, x.array), Keep.ATTENTION)
         _, own = jax.lax.top_k(jax.lax.stop_gradient(scores), self.spec.chosen)
+        own = _kept(own, Keep.ATTENTION)
         used = own if forced is None else jnp.where(forced < 0, own, forced.astype(own.dtype))
         shares = self._shares(scores, used)
         if real is not None:
@@ -501,10 +509,23 @@ def is_linear(node: object) -> bool:
     return isinstance(node, hax.nn.Linear)
 
 
-def _with_dense_kernel[Modules](modules: Modules, dense: Dense) -> Modules:
-    """Replaces each linear layer by a function that applies it with the kernel `dense`."""
+def _kept[Result](result: Result, level: Keep) -> Result:
+    """Marks a result that the backward pass does not recompute at this level and above."""
+    return checkpoint_name(result, level.name)
 
-    def replaced(node: object) -> object:
-        return jax.tree_util.Partial(dense, node) if is_linear(node) else node
 
-    return jax.tree.map(replaced, modules, is_leaf=is_linear)
+def _ready(layer: Layer, dense: Dense) -> Layer:
+    """Reads a layer's weights, and replaces each linear layer by a call of the kernel `dense`.
+
+    The routed experts' weights are left for their kernel to read.
+    """
+
+    def is_unit(node: object) -> bool:
+        return is_linear(node) or is_training_weight(node) or isinstance(node, RoutedMlps)
+
+    def ready(node: object) -> object:
+        if isinstance(node, RoutedMlps):
+            return node
+        return jax.tree_util.Partial(dense, read(node)) if is_linear(node) else read(node)
+
+    return jax.tree.map(ready, layer, is_leaf=is_unit)

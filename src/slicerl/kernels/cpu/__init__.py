@@ -5,16 +5,16 @@ that the others recompute, and lays out its matmuls by hand.
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import haliax as hax
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Float32, Int, PyTree
 
 from slicerl.devices.mesh import everywhere
 from slicerl.kernels import matmul
+from slicerl.kernels.accumulation import Weight, read
 from slicerl.kernels.attention_metadata import (
     PagedKernels,
     PartialSoftmax,
@@ -32,7 +32,6 @@ from slicerl.kernels.interface import (
     ExpertWeights,
     Hidden,
     KVCache,
-    LayerStack,
     RoutingWeights,
     Targets,
     TokenScores,
@@ -69,31 +68,12 @@ class CpuKernels(PagedKernels):
     def head_logprobs(
         self,
         targets: Targets,
-        weight: Float[Array, "vocab embed"],
+        weight: Weight,
         to_logits: ToLogits,
         *,
         with_entropy: bool,
     ) -> TokenScores:
-        return tiled_logprobs(targets, weight, to_logits, with_entropy)
-
-    def scan_stacks(
-        self, x: hax.NamedArray, stacks: Sequence[LayerStack], offload: bool = False
-    ) -> tuple[hax.NamedArray, list[PyTree]]:
-        if stacks[0].gradient_sum is None:
-            return super().scan_stacks(x, stacks, offload)
-        return accumulation.scan_summing_gradients(x, stacks, self.remat_policy())
-
-    def remat_policy(self) -> Callable[..., bool]:
-        """Saves the results of matmuls, and those that attention and the experts mark."""
-        policies = jax.checkpoint_policies
-        return policies.save_from_both_policies(
-            policies.dots_with_no_batch_dims_saveable,
-            policies.save_only_these_names(accumulation.SAVE_FOR_BACKWARD),
-        )
-
-    @property
-    def sums_in_place(self) -> bool:
-        return True
+        return tiled_logprobs(targets, read(weight), to_logits, with_entropy)
 
     def jit_accumulate(
         self, accumulate: Callable[..., tuple[PyTree, list[Array]]], out_shardings: PyTree

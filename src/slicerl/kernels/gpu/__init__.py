@@ -3,6 +3,7 @@
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from slicerl.kernels.accumulation import Weight, read
 from slicerl.kernels.attention_metadata import (
     PagedKernels,
     PartialSoftmax,
@@ -48,13 +49,15 @@ class GpuKernels(PagedKernels):
     def head_logprobs(
         self,
         targets: Targets,
-        weight: Float[Array, "vocab embed"],
+        weight: Weight,
         to_logits: ToLogits,
         *,
         with_entropy: bool,
     ) -> TokenScores:
         chunk_tokens = self.shapes.tokens_with_logits(targets.ids.shape[1])
-        return chunked_logprobs(targets, weight, to_logits, with_entropy, chunk_tokens, self.mesh)
+        return chunked_logprobs(
+            targets, read(weight), to_logits, with_entropy, chunk_tokens, self.mesh
+        )
 
     def attend_items(
         self, q: TileQueries, cache: KVCache, items: WorkItems, tiling: Tiling

@@ -11,6 +11,7 @@ from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Float, Float32, Int
 
 from slicerl.devices.mesh import MODEL, ROWS
+from slicerl.kernels.accumulation import Weight, read
 from slicerl.kernels.attention_metadata import (
     PagedKernels,
     PartialSoftmax,
@@ -86,13 +87,13 @@ class TpuKernels(PagedKernels):
     def head_logprobs(
         self,
         targets: Targets,
-        weight: Float[Array, "vocab embed"],
+        weight: Weight,
         to_logits: ToLogits,
         *,
         with_entropy: bool,
     ) -> TokenScores:
         slices = self.shapes.vocabulary_slices(targets.ids.shape[1])
-        return sliced_logprobs(targets, weight, to_logits, slices, self.mesh)
+        return sliced_logprobs(targets, read(weight), to_logits, slices, self.mesh)
 
     # Prefill and decoding.
 
