@@ -19,7 +19,9 @@ from slicerl.algorithms.losses import LossInputs, PerToken, is_clipped, kl_estim
 from slicerl.algorithms.presets import Algorithm, Clipping
 from slicerl.devices.mesh import everywhere
 from slicerl.errors import InputError
+from slicerl.kernels.accumulation import TrainingWeight
 from slicerl.kernels.interface import Kernels, Mixers, Targets, TokenScores
+from slicerl.kernels.keep import Keep
 from slicerl.learner.optimizer import AdamW, OptaxOptimizer, Optimizer, OptimizerSpec
 from slicerl.learner.packing import Microbatch
 from slicerl.learner.sequence_parallel import RowParts, part_mixers
@@ -153,7 +155,9 @@ class LearnerPrograms:
     """
 
     def __init__(self, spec: LearnerSpec, kernels: Kernels, layout: RowLayout = PLAIN) -> None:
-        kernels = dataclasses.replace(kernels, expert_parallel=layout.expert_parallel)
+        keeps_all = kernels.name == "cpu" and not layout.offload_activations
+        keep = Keep.LOGITS if keeps_all else getattr(layout, "keep", Keep.INPUTS)
+        kernels = dataclasses.replace(kernels, expert_parallel=layout.expert_parallel, keep=keep)
         self._spec = spec
         self._kernels = kernels
         self._parts = RowParts(layout.sequence_parallel, kernels.shapes.row_unit, kernels.mesh)
@@ -251,34 +255,39 @@ class LearnerPrograms:
     def _cast(self, weights: Weights) -> Weights:
         return {name: weight.astype(self.dtype) for name, weight in weights.items()}
 
+    def _model(
+        self, skeleton: Skeleton, weights: Weights, gradient_sums: dict[str, jax.Ref]
+    ) -> Decoder:
+        """Returns a model of `TrainingWeight`s. Those with no gradient sum are frozen."""
+        names = (name for name in skeleton.leaves if name in weights)
+        return jax.tree.map(
+            lambda values: TrainingWeight(values, gradient_sums.get(next(names))),
+            skeleton.fill(self._cast(weights)),
+        )
+
     def _logprobs(
-        self, trained: Weights, frozen: Weights, batch: Microbatch[Array]
+        self, rounded: Weights, frozen: Weights, batch: Microbatch[Array]
     ) -> Float32[Array, "row token"]:
-        policy = self._policy.fill(self._cast(frozen | trained))
+        policy = self._model(self._policy, frozen | rounded, {})
         return self._score(policy, self._whole_rows(batch)).scores.logprobs[:: self._parts.count]
 
     def _accumulate(
-        self, gradient: Weights, trained: Weights, frozen: Weights, batch: Microbatch[Array]
+        self, gradient: Weights, rounded: Weights, frozen: Weights, batch: Microbatch[Array]
     ) -> tuple[tuple[Weights, MicrobatchSums], list[Array]]:
         """Adds a microbatch's gradient to `gradient`, and returns that with the metrics' sums.
 
         It also returns the activations that were kept for the backward pass, which
         `Kernels.jit_accumulate` asks for.
         """
-        # Summing in place needs float32, since a sum that passed through the cast would be rounded.
-        in_place = self._kernels.sums_in_place and self.dtype == jnp.float32 and not self._spec.lora
-        has_frozen_stack = any(self.leaves[name].stacked for name in self.held)
-        in_place = in_place and not self._offloads and not has_frozen_stack
         batch = self._whole_rows(batch)
-        gradient_sum = self._policy.fill(frozen | gradient) if in_place else None
+        trained = {name: rounded[name] for name in gradient}
+        frozen = frozen | {name: rounded[name] for name in self.held}
+        gradient_sums = jax.tree.map(jax.new_ref, gradient)
         loss, backward, sums = jax.vjp(
-            lambda weights: self._loss(weights, frozen, batch, gradient_sum), trained, has_aux=True
+            lambda trained: self._loss(trained, frozen, batch, gradient_sums), trained, has_aux=True
         )
-        (total,) = backward(jnp.ones_like(loss))
-        total = {name: total[name] for name in gradient}
-        for name in total:
-            if not (in_place and self.leaves[name].stacked):
-                total[name] = gradient[name] + total[name]
+        backward(jnp.ones_like(loss))  # It adds to the sums, and returns zeros.
+        total = jax.tree.map(jax.freeze, gradient_sums)
         kept = [] if self._offloads else jax.tree.leaves(backward)
         return (total, sums), list(filter(self._is_activation, kept))
 
@@ -290,14 +299,14 @@ class LearnerPrograms:
         trained: Weights,
         frozen: Weights,
         batch: Microbatch[Array],
-        gradient_sum: Decoder | None,
+        gradient_sums: dict[str, jax.Ref],
     ) -> tuple[Array, MicrobatchSums]:
-        policy = self._policy.fill(self._cast(frozen | trained))
-        scores, routing = self._score(policy, batch, gradient_sum)
+        policy = self._model(self._policy, frozen | trained, gradient_sums)
+        scores, routing = self._score(policy, batch)
         reference = None
         if self._spec.has_reference:
             # The recorded routing is the policy's, so the reference chooses its own experts.
-            base = self._base.fill(self._cast(frozen))
+            base = self._model(self._base, frozen, {})
             reference = self._score(base, batch._replace(routing=None)).scores.logprobs
         sums = _microbatch_loss(scores, reference, batch, self._spec)
         if self._parts.count > 1:
@@ -340,18 +349,14 @@ class _Scorer:
     parts: RowParts
     offload: bool
 
-    def __call__(
-        self, model: Decoder, batch: Microbatch[Array], gradient_sum: Decoder | None = None
-    ) -> _Scored:
+    def __call__(self, model: Decoder, batch: Microbatch[Array]) -> _Scored:
         """Scores a microbatch. The chips that share a row must each have a copy of it."""
         score_rows = self._score_whole_rows if self.parts.count == 1 else self._score_shared_rows
-        scores, routing = score_rows(model, batch, gradient_sum)
+        scores, routing = score_rows(model, batch)
         logprobs = jnp.where(batch.sequence > 0, scores.logprobs, 0)
         return _Scored(scores._replace(logprobs=logprobs), routing)
 
-    def _score_whole_rows(
-        self, model: Decoder, batch: Microbatch[Array], gradient_sum: Decoder | None
-    ) -> _Scored:
+    def _score_whole_rows(self, model: Decoder, batch: Microbatch[Array]) -> _Scored:
         mixers = self.kernels.packed_mixers(
             batch.visible_until,
             batch.positions,
@@ -359,11 +364,9 @@ class _Scorer:
             self.spec.architecture.windows,
         )
         targets = _ChipTargets(batch.source, batch.target, batch.sequence > 0)
-        return self._score(model, self._inputs(batch), mixers, targets, gradient_sum)
+        return self._score(model, self._inputs(batch), mixers, targets)
 
-    def _score_shared_rows(
-        self, model: Decoder, batch: Microbatch[Array], gradient_sum: Decoder | None
-    ) -> _Scored:
+    def _score_shared_rows(self, model: Decoder, batch: Microbatch[Array]) -> _Scored:
         parts = self.parts
         indices = parts.token_indices(*batch.tokens.shape)
         mixers = part_mixers(
@@ -372,7 +375,7 @@ class _Scorer:
         inputs = jax.tree.map(lambda array: _take_tokens(array, indices), self._inputs(batch))
         local = parts.local_targets(batch.source, batch.sequence > 0)
         targets = _ChipTargets(local.source, _take_tokens(batch.target, local.token), local.real)
-        scores, routing = self._score(model, inputs, mixers, targets, gradient_sum)
+        scores, routing = self._score(model, inputs, mixers, targets)
         scores = jax.tree.map(
             lambda part: _take_tokens(parts.all_gather(part), local.found_at), scores
         )
@@ -391,7 +394,6 @@ class _Scorer:
         inputs: _ChipInputs,
         mixers: Mixers,
         targets: _ChipTargets,
-        gradient_sum: Decoder | None,
     ) -> _Scored:
         spec = self.spec
         replayed = inputs.recorded if spec.replay_routing else None
@@ -400,7 +402,6 @@ class _Scorer:
             inputs.positions,
             mixers,
             self.kernels,
-            gradient_sum,
             offload=self.offload,
             routing=replayed,
             real=inputs.is_input,
