@@ -16,6 +16,9 @@ type Finish = Literal["stop", "length", "turn_limit", "token_limit"]
 type Box = tuple[tuple[int, int], ...]
 """A start and a stop for each dimension of a tensor."""
 
+SCALE_SUFFIX = "_scale"
+"""Follows the name of a weight that is in 8 bits, to name its scales."""
+
 
 def well_formed(text: str) -> str:
     """Replaces each lone surrogate, which JSON allows and no tokenizer takes, with U+FFFD."""

@@ -21,6 +21,7 @@ from jaxtyping import Array, Bool, Float, Float32, Int, PyTree
 from slicerl.devices.mesh import AnyMesh, for_each_row
 from slicerl.kernels.accumulation import Weight
 from slicerl.kernels.keep import Keep
+from slicerl.kernels.quantization import Matrix
 from slicerl.kernels.shapes import SHAPES, Shapes
 
 MASK_VALUE = -1e30
@@ -129,6 +130,8 @@ class ExpertLinear(NamedTuple):
 
     weight: Float[Array, "expert out inner"]
     bias: Float[Array, "expert out"] | None
+    scale: Float32[Array, "expert out"] | None = None
+    """Each output's scale, if the weight is in 8 bits. Only a sampler's can be."""
 
 
 class ExpertWeights(NamedTuple):
@@ -393,7 +396,7 @@ class Kernels(abc.ABC):
     def decoding_logits(
         self,
         hidden: Float[Array, "slot embed"],
-        weight: Float[Array, "vocab embed"],
+        weight: Matrix,
         to_logits: ToLogits,
     ) -> Float32[Array, "slot vocab"]:
         """Applies the language-model head, and returns all logits of each slot."""

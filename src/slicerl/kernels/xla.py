@@ -49,6 +49,7 @@ from slicerl.kernels.interface import (
     pages_spanned,
 )
 from slicerl.kernels.matmul import matmul
+from slicerl.kernels.quantization import Matrix, widening_matmul
 
 _QUERIES_AT_A_TIME = 256
 
@@ -160,10 +161,10 @@ class XlaKernels(Kernels):
     def decoding_logits(
         self,
         hidden: Float[Array, "slot embed"],
-        weight: Float[Array, "vocab embed"],
+        weight: Matrix,
         to_logits: ToLogits,
     ) -> Float32[Array, "slot vocab"]:
-        return to_logits(matmul(hidden, weight), jnp.arange(len(weight)))
+        return to_logits(widening_matmul(matmul, hidden, weight), jnp.arange(len(weight)))
 
     def prefill_metadata(
         self, contexts: Contexts, page_tokens: int, window: int | None = None

@@ -35,6 +35,7 @@ from slicerl.kernels.interface import (
     Sinks,
     unrounded,
 )
+from slicerl.kernels.quantization import Matrix, Quantized
 from slicerl.kernels.scan import LayerStack, scan_stacks
 from slicerl.kernels.xla import unsharded_kernels
 from slicerl.model.architecture import Architecture
@@ -159,8 +160,20 @@ class Decoder(LmHeadModel[DecoderConfig]):
 
     @property
     def head_weight(self) -> Float[Array, "vocab embed"]:
+        weight = self.decoding_head
+        return weight.widened(self.dtype) if isinstance(weight, Quantized) else weight
+
+    @property
+    def decoding_head(self) -> Matrix:
+        """The head's weight as it is held, which may be in 8 bits."""
         head = self.embed_tokens if self.lm_head is None else self.lm_head
-        return head.weight.array
+        scale = getattr(head, "weight_scale", None)
+        return head.weight.array if scale is None else Quantized(head.weight.array, scale.array)
+
+    @property
+    def dtype(self) -> np.dtype:
+        """The type that the model computes in."""
+        return self.norm.weight.dtype
 
     def get_lm_head(self) -> hax.NamedArray:
         """Returns the head's weight, on the active mesh. `activations` holds any logit scale."""
@@ -180,7 +193,7 @@ class Decoder(LmHeadModel[DecoderConfig]):
 
     def __call__(self, *args: Any, **kwargs: Any) -> hax.NamedArray:
         """Returns the logits, as Levanter does, but with the head's matmul unrounded in float32."""
-        return unrounded(self.head_weight.dtype, super().__call__)(*args, **kwargs)
+        return unrounded(self.dtype, super().__call__)(*args, **kwargs)
 
     def activations(
         self,
@@ -211,7 +224,7 @@ class Decoder(LmHeadModel[DecoderConfig]):
         mesh = jax.sharding.get_abstract_mesh()
         if mesh.empty:
             mesh = jax.typeof(self.head_weight).sharding.mesh
-        run_layers = unrounded(self.head_weight.dtype, Decoder._run_layers)
+        run_layers = unrounded(self.dtype, Decoder._run_layers)
         if not mesh.explicit_axes:
             return run_layers(self, inputs)
         # The layers leave sharding to the compiler, so explicit axes become automatic for them.
@@ -309,7 +322,8 @@ class Decoder(LmHeadModel[DecoderConfig]):
             x, choices = layer(x, forced, mixers=bound, context=context)
             return x, choices, cache
 
-        x = self._embedded(self.embed_tokens.embed(hax.named(tokens, TOKEN_AXES)).array)
+        rows = self.embed_tokens.embed(hax.named(tokens, TOKEN_AXES))
+        x = self._embedded(rows.array.astype(self.dtype))
         routed = _routed_indices(self.architecture)
         chosen = []
         new_caches = []

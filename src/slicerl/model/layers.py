@@ -243,6 +243,8 @@ class Parameters(eqx.Module):
 
     weight: hax.NamedArray
     bias: hax.NamedArray | None
+    weight_scale: hax.NamedArray | None = None
+    """Each output's scale, if the weight is in 8 bits."""
 
     @staticmethod
     def init(*axes: hax.Axis, key: PRNGKeyArray, bias: bool = False) -> "Parameters":
@@ -361,7 +363,8 @@ class RoutedMlps(eqx.Module):
     def weights(self) -> ExpertWeights:
         def plain(projection: Parameters) -> ExpertLinear:
             bias = None if projection.bias is None else read(projection.bias.array)
-            return ExpertLinear(projection.weight.array, bias)
+            scale = None if projection.weight_scale is None else projection.weight_scale.array
+            return ExpertLinear(projection.weight.array, bias, scale)
 
         return ExpertWeights(plain(self.gate_proj), plain(self.up_proj), plain(self.down_proj))
 

@@ -11,7 +11,7 @@ from slicerl.devices.hardware import Hardware
 from slicerl.errors import InputError
 from slicerl.kernels.shapes import SHAPES, Shapes, set_name
 from slicerl.model.architecture import Architecture
-from slicerl.types import Lora
+from slicerl.types import SCALE_SUFFIX, Lora
 from slicerl.weights.source import ModelSource
 
 
@@ -32,7 +32,7 @@ class Trainable:
         module, is_adapter, _ = name.partition(".lora_")
         if is_adapter:
             return self.adapts(f"{module}.weight")
-        return not self.has_lora and not matches(name, self.freeze)
+        return not self.has_lora and not matches(name.removesuffix(SCALE_SUFFIX), self.freeze)
 
     def adapts(self, name: str) -> bool:
         """Returns whether a matrix that can have an adapter gets one."""

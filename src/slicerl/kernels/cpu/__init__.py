@@ -38,6 +38,13 @@ from slicerl.kernels.interface import (
     ToLogits,
     Window,
 )
+from slicerl.kernels.quantization import (
+    Matrix,
+    Quantized,
+    QuantizedLinear,
+    when_needed,
+    widening_matmul,
+)
 
 
 class CpuKernels(PagedKernels):
@@ -86,6 +93,8 @@ class CpuKernels(PagedKernels):
     # Prefill and decoding.
 
     def decoding_dense(self, linear: hax.nn.Linear, x: hax.NamedArray) -> hax.NamedArray:
+        if isinstance(linear, QuantizedLinear):
+            return when_needed(linear, x).widening(matmul.cpu_decoding_dense, x)
         return matmul.cpu_decoding_dense(linear, x)
 
     def decoding_experts(
@@ -103,10 +112,15 @@ class CpuKernels(PagedKernels):
     def decoding_logits(
         self,
         hidden: Float[Array, "slot embed"],
-        weight: Float[Array, "vocab embed"],
+        weight: Matrix,
         to_logits: ToLogits,
     ) -> Float32[Array, "slot vocab"]:
-        return to_logits(matmul.matmul_tokens_last(weight, hidden.T).T, jnp.arange(len(weight)))
+        def tokens_last(x: Array, weight: Array) -> Array:
+            return matmul.matmul_tokens_last(weight, x.T).T
+
+        if isinstance(weight, Quantized):
+            weight = when_needed(weight, hidden)
+        return to_logits(widening_matmul(tokens_last, hidden, weight), jnp.arange(len(weight)))
 
     def prepare_items(self, items: WorkItems, tiling: Tiling) -> paged_attention.ItemBatches:
         return paged_attention.batch_items(items, tiling)

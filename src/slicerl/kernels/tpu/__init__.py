@@ -34,6 +34,7 @@ from slicerl.kernels.interface import (
     ToLogits,
     Window,
 )
+from slicerl.kernels.quantization import Matrix
 from slicerl.kernels.shapes import LANES
 from slicerl.kernels.tpu.delta_decoding import decode_in_place
 from slicerl.kernels.tpu.paged_attention import append_tokens, attend_items, skip_unread_pages
@@ -100,7 +101,7 @@ class TpuKernels(PagedKernels):
     def decoding_logits(
         self,
         hidden: Float[Array, "slot embed"],
-        weight: Float[Array, "vocab embed"],
+        weight: Matrix,
         to_logits: ToLogits,
     ) -> Float32[Array, "slot vocab"]:
         """Has each chip compute part of the vocabulary, then hold all logits of a few slots."""
