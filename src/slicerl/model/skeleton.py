@@ -11,12 +11,14 @@ from dataclasses import dataclass
 import equinox as eqx
 import haliax as hax
 import jax
+import numpy as np
 from jax.tree_util import KeyPath
 from jaxtyping import PRNGKeyArray
 
 from slicerl.model.architecture import Architecture
 from slicerl.model.decoder import Decoder, DecoderConfig
 from slicerl.model.lora import with_adapters, without_empty_adapters
+from slicerl.model.quantized import stored_dtype, with_scales
 from slicerl.model.spec import periodic_runs
 from slicerl.types import Box, Lora
 
@@ -36,6 +38,8 @@ class Leaf:
 
     name: str
     axes: tuple[tuple[str, int], ...]
+    dtype: np.dtype | None = None
+    """The type of a weight that is in 8 bits, or of its scales. None: whichever the engine uses."""
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -79,14 +83,21 @@ class Skeleton:
     """The structure of a `Decoder`, with a `Leaf` in place of each array.
 
     The learner's layers are `stacked` and the sampler's are not: see `DecoderConfig.scan_layers`.
+    `quantize` is a value of `sampling.quantize_weights`.
     """
 
     def __init__(
-        self, architecture: Architecture, *, stacked: bool, lora: Lora | None = None
+        self,
+        architecture: Architecture,
+        *,
+        stacked: bool,
+        lora: Lora | None = None,
+        quantize: str | None = None,
     ) -> None:
         self._architecture = architecture
         self._stacked = stacked
         self._lora = lora
+        self._quantize = quantize
         self._runs = periodic_runs(architecture.layers)
         template = eqx.filter_eval_shape(lambda: self._random_model(jax.random.key(0)))
         paths, self._structure = jax.tree.flatten_with_path(template, is_leaf=hax.is_named_array)
@@ -95,7 +106,9 @@ class Skeleton:
         self._contents: list[object] = []
         for path, value in paths:
             if hax.is_named_array(value):
-                value = Leaf(self._name(path), tuple((a.name, a.size) for a in value.axes))
+                name = self._name(path)
+                axes = tuple((axis.name, axis.size) for axis in value.axes)
+                value = Leaf(name, axes, stored_dtype(name, value.array))
                 self.leaves[value.name] = value
             self._contents.append(value)
 
@@ -125,6 +138,8 @@ class Skeleton:
         architecture = self._architecture
         config = DecoderConfig(architecture.context, architecture, scan_layers=self._stacked)
         model = config.build(hax.Axis("vocab", architecture.vocab_size), key=key)
+        if self._quantize:
+            model = with_scales(model, self._quantize)
         return with_adapters(model, self._lora, key) if self._lora else model
 
     def _name(self, path: KeyPath) -> str:

@@ -19,6 +19,7 @@ from slicerl.kernels.cpu.accumulation import SAVE_FOR_BACKWARD
 from slicerl.kernels.experts import Routed
 from slicerl.kernels.interface import Activate, ExpertLinear, ExpertWeights
 from slicerl.kernels.matmul import matmul, matmul_tokens_last, transposed
+from slicerl.kernels.quantization import when_needed
 
 TILE_SIZES = (256, 64)
 """Training's tiles. Each matmul repacks its weights, so large ones are quicker but waste more."""
@@ -81,7 +82,11 @@ def _batched_mlp(
     activate: Activate, weights: ExpertWeights, x: Float[Array, "expert token embed"]
 ) -> Float[Array, "expert token embed"]:
     def project(linear: ExpertLinear, x: Float[Array, "expert inner token"]) -> Array:
-        result = matmul_tokens_last(linear.weight, x)
+        if linear.scale is None:
+            result = matmul_tokens_last(linear.weight, x)
+        else:
+            weight = when_needed(linear.weight, x).astype(x.dtype)
+            result = matmul_tokens_last(weight, x) * linear.scale[..., None]
         return (result if linear.bias is None else result + linear.bias[..., None]).astype(x.dtype)
 
     active = activate(project(weights.gate, x.mT), project(weights.up, x.mT))

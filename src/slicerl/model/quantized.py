@@ -1,0 +1,65 @@
+"""The form of a decoder whose matrices are in 8 bits, as a sampler may hold it.
+
+Each such matrix has one more array beside it, `weight_scale`, whose axes are the matrix's outputs.
+So a scale is named, sharded and sent as a bias is. Routers, norms, biases, the delta rule's filters
+and LoRA's adapters are small, and stay as they are.
+"""
+
+import dataclasses
+
+import equinox as eqx
+import haliax as hax
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from slicerl.kernels.quantization import DTYPES, QuantizedLinear
+from slicerl.model.decoder import Decoder
+from slicerl.model.layers import Parameters, RoutedMlps
+from slicerl.types import SCALE_SUFFIX
+
+
+class _QuantizedEmbedding(hax.nn.Embedding):
+    """An embedding in 8 bits, with a scale for each token. It gives float32."""
+
+    weight_scale: hax.NamedArray = eqx.field(kw_only=True)
+
+    def embed(self, input_ids: hax.NamedArray) -> hax.NamedArray:
+        rows = self.weight.take(self.Vocab, input_ids).astype(jnp.float32)
+        return rows * self.weight_scale.take(self.Vocab, input_ids)
+
+
+def with_scales(model: Decoder, quantize: str) -> Decoder:
+    """Returns the model's structure in 8 bits, for a `Skeleton`. The new arrays hold zeros.
+
+    Call it before any adapter is added.
+    """
+
+    def zeros(weight: hax.NamedArray, inputs: hax.AxisSpec) -> dict[str, hax.NamedArray]:
+        outputs = hax.eliminate_axes(weight.axes, inputs)
+        return {
+            "weight": hax.zeros(weight.axes, DTYPES[quantize]),
+            "weight_scale": hax.zeros(outputs, jnp.float32),
+        }
+
+    def in_experts(projection: Parameters) -> Parameters:
+        weight = projection.weight
+        return dataclasses.replace(projection, **zeros(weight, weight.axes[-1]))
+
+    def visit(node: object) -> object:
+        if isinstance(node, hax.nn.Linear):
+            return QuantizedLinear(**vars(node) | zeros(node.weight, node.In))
+        if isinstance(node, hax.nn.Embedding):
+            return _QuantizedEmbedding(**vars(node) | zeros(node.weight, node.Embed))
+        if isinstance(node, RoutedMlps):
+            return RoutedMlps(*map(in_experts, (node.gate_proj, node.up_proj, node.down_proj)))
+        return node
+
+    kinds = hax.nn.Linear | hax.nn.Embedding | RoutedMlps | hax.NamedArray
+    return jax.tree.map(visit, model, is_leaf=lambda node: isinstance(node, kinds))
+
+
+def stored_dtype(name: str, array: Array) -> np.dtype | None:
+    """Returns the type of an array of `with_scales`, or None if it has that of the computation."""
+    return array.dtype if name.endswith(SCALE_SUFFIX) or array.dtype in DTYPES.values() else None

@@ -1,0 +1,66 @@
+"""Arrays and weights in 8 bits, against NumPy."""
+
+import jax
+import ml_dtypes
+import numpy as np
+import pytest
+
+from slicerl.kernels.quantization import DTYPES, quantize
+from slicerl.model.skeleton import Skeleton
+from slicerl.weights import loading, pieces, shards
+from slicerl.weights.quantized import load_quantized, quantize_weights
+from tests import engines, tiny
+from tests.kernels.helpers import slow
+
+BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
+
+
+@pytest.mark.parametrize(("name", "largest"), [("int8", 127), ("float8", 448)])
+def test_each_entry_goes_to_the_nearest_value_of_its_rows_scale(name, largest):
+    x = np.random.RandomState(0).normal(size=(5, 64)) * np.array([[1e-6], [1], [300], [0], [1]])
+    x[4, 3] = -1000
+    found = jax.jit(quantize, static_argnums=1)(x.astype(np.float32), DTYPES[name])
+    assert found.values.dtype == DTYPES[name]
+    scale = np.asarray(found.scale, np.float64)[:, None]
+    np.testing.assert_allclose(scale[:, 0] * largest, np.abs(x).max(1), rtol=1e-6, atol=1e-19)
+    grid = np.arange(256, dtype=np.uint8).view(DTYPES[name]).astype(np.float64)
+    nearest = np.nanmin(np.abs((x / scale)[..., None] - grid), -1)
+    np.testing.assert_allclose(np.abs(x - found.widened("float32")) / scale, nearest, atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("family", "name"), [("gpt_oss", "float8"), slow("qwen3_5_moe_text", "int8")]
+)
+def test_a_learners_mesh_and_a_samplers_files_give_the_same_bits(family, name, tmp_path):
+    job = engines.make_job(tiny.make_model(tmp_path, family))
+    files = pieces.from_model_files(job.source.tensors())
+
+    leaves = Skeleton(job.architecture, stacked=True, quantize=name).leaves
+    wide = Skeleton(job.architecture, stacked=True).leaves
+    mesh = engines.make_kernels("xla", 2, 2).mesh
+    masters = loading.load(
+        files, wide, shards.abstract(wide.values(), mesh, np.dtype("f"), fsdp=True)
+    )
+
+    def published(masters):
+        return quantize_weights(jax.tree.map(lambda w: w.astype(BFLOAT16), masters), leaves)
+
+    sent = jax.jit(published)(masters)
+
+    separate = Skeleton(job.architecture, stacked=False, quantize=name).leaves
+    mesh = engines.make_kernels("xla", 1, 2).mesh
+    targets = {}
+    for leaf in separate.values():
+        targets |= shards.abstract([leaf], mesh, leaf.dtype or BFLOAT16, fsdp=False)
+    loaded = load_quantized(files, separate, targets, BFLOAT16)
+
+    assert sum(len(leaf.tensor_names) for leaf in leaves.values()) == len(loaded)
+    for leaf in leaves.values():
+        layers = np.asarray(sent[leaf.name]) if leaf.stacked else [np.asarray(sent[leaf.name])]
+        for tensor, layer in zip(leaf.tensor_names, layers, strict=True):
+            assert loaded[tensor].dtype == layer.dtype == targets[tensor].dtype
+            assert np.asarray(loaded[tensor]).tobytes() == layer.tobytes(), tensor
+    narrow = {tensor for tensor, array in loaded.items() if array.dtype == DTYPES[name]}
+    matrices = {tensor for tensor in loaded if tensor.endswith("proj.weight")}
+    assert narrow >= matrices | {"model.embed_tokens.weight"}
+    assert not any("norm" in tensor or "router" in tensor for tensor in narrow)
