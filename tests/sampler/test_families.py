@@ -34,7 +34,7 @@ def forcing(logits, seeds, positions, greedy):
 class Sampler:
     """It is repeatable, and its pool holds little more than one sequence of the longest kind."""
 
-    def __init__(self, folder, family, kernels="cpu", devices=1, tensor=1, lag=0, **overrides):
+    def __init__(self, folder, family, kernels="auto", devices=1, tensor=1, lag=0, **overrides):
         values = {
             "model.kernels": kernels,
             "replay.max_lag": lag,
@@ -44,7 +44,7 @@ class Sampler:
             "sampling.max_prompt_tokens": 300,
             "sampling.max_new_tokens": 100,
         }
-        if kernels in ("cpu", "xla"):
+        if kernels in ("auto", "xla", "cpu"):
             values["sampling.cache_tokens"] = 400 * devices // tensor
         self.family = family
         self.job = engines.make_job(tiny.make_model(folder, family, **overrides), values)
@@ -121,14 +121,17 @@ def check_groups_and_turns(sampler, length, new):
         assert sum(map(len, join_routing([answers[0], later[0]]))) == len(goes_on.tokens) + new - 1
 
 
+@pytest.mark.accelerator
 def test_decoded_logprobs_are_transformers(sampler):
     check_against_transformers(sampler)
 
 
+@pytest.mark.accelerator
 def test_groups_and_later_turns_go_on_from_the_cache(sampler):
     check_groups_and_turns(sampler, length=90, new=30)
 
 
+@pytest.mark.accelerator
 def test_neither_neighbours_nor_a_prefix_hit_nor_a_preemption_changes_a_bit(sampler):
     system = prompt(37, 99)
     requests = [request(n, system + prompt(3 + 9 * (n // 2), n // 2), 100) for n in range(6)]

@@ -54,6 +54,7 @@ class SamplerEngine(Profiled, SamplerHost):
         self._weights: Weights = {}
         if base := self._runner.base:
             self._weights = self._load_from_files(base)
+            self._join()
 
     @property
     def model(self) -> Decoder:
@@ -76,7 +77,11 @@ class SamplerEngine(Profiled, SamplerHost):
         self._staged = {manifest.version: fetched}
 
     def swap(self, version: Version) -> None:
+        for name, parts in self._runner.joined.items():
+            if name in self._weights and parts[0] in self._runner.published:
+                self._weights.pop(name).delete()
         weights.swap_in(self._weights, self._staged.pop(version), self._runner.published)
+        self._join()
         self._version = version
 
     def run(self, command: Command) -> DispatchResult:
@@ -99,6 +104,12 @@ class SamplerEngine(Profiled, SamplerHost):
             width = min(width for width in self._sizes.widths if width >= needed)
             self._record(by_rank, self._decode(by_rank, width), result)
         return result
+
+    def _join(self) -> None:
+        for name, parts in self._runner.joined.items():
+            if parts[0] in self._weights:
+                arrays = [self._weights.pop(part) for part in parts]
+                self._weights[name] = self._runner.join(name, arrays).block_until_ready()
 
     def _load_from_files(self, targets: shards.Abstract) -> Weights:
         leaves = self._runner.leaves
@@ -141,6 +152,7 @@ class SamplerEngine(Profiled, SamplerHost):
         self, by_rank: list[list[Sequence]], decoded: DecodeOutput, result: DispatchResult
     ) -> None:
         """Hands each slot's new tokens to the scheduler, and adds what ended to `result`."""
+        result.steps += int(decoded.steps)
         result.slot_steps += int(decoded.steps) * decoded.tokens[0].size
         for dp_rank, seqs in enumerate(by_rank):
             for slot, seq in enumerate(seqs):

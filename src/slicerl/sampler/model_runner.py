@@ -21,6 +21,7 @@ from slicerl.kernels.interface import (
 )
 from slicerl.model.architecture import Architecture
 from slicerl.model.decoder import Decoder, PolicyLogits
+from slicerl.model.joining import JoinedSkeleton
 from slicerl.model.skeleton import Skeleton, Weights
 from slicerl.model.spec import AttentionSpec, DeltaSpec
 from slicerl.sampler import inputs
@@ -101,8 +102,8 @@ class ModelRunner:
         self._delta = CachedDeltaRule(spec.sizes, kernels)
         self._mixers = [layer.mixer for layer in spec.architecture.layers]
         self._dtype = kernels.compute_dtype(spec.dtype)
-        self._skeleton = Skeleton(spec.architecture, stacked=False, lora=spec.lora)
-        self.leaves = self._skeleton.leaves
+        skeleton = Skeleton(spec.architecture, stacked=False, lora=spec.lora)
+        self.leaves = skeleton.leaves
 
         self.published: shards.Abstract = {}
         """The shapes of the trained weights, which arrive from the learner with each version."""
@@ -113,6 +114,12 @@ class ModelRunner:
             if is_trained or not leaf.is_adapter:
                 part = self.published if is_trained else self.base
                 part.update(shards.abstract([leaf], kernels.mesh, self._dtype, fsdp=False))
+
+        tensors = self.base | self.published
+        self._skeleton = JoinedSkeleton(skeleton, tensors, self.published, kernels.mesh)
+        self.joined = self._skeleton.parts
+        """The tensors that `join` makes one array of, by that array's name."""
+        self.join = self._skeleton.join
 
         self.cache_sharding = NamedSharding(kernels.mesh, CACHE_LAYOUT)
         self.new_caches = jax.jit(self._new_caches, out_shardings=self.cache_sharding)
@@ -135,7 +142,7 @@ class ModelRunner:
     def resident(self) -> dict[str, PyTree]:
         """Returns the arrays that outlast a call, as abstract arrays with their shardings."""
         caches = _abstract(self.new_caches.eval_shape(), self.cache_sharding)
-        return {"weights": self.base | self.published, "cache": caches}
+        return {"weights": self._skeleton.arrays, "cache": caches}
 
     def calls(self) -> dict[str, tuple[Wrapped, tuple]]:
         """Returns each program with its abstract arguments. "decode" is the widest batch's."""

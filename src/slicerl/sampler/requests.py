@@ -86,6 +86,8 @@ class DispatchResult:
     streamed: dict[int, list[int]] = field(default_factory=dict)
     """The new tokens of each streaming request that has not ended, by its id."""
     sampled_tokens: int = 0
+    steps: int = 0
+    """How many decode steps it took."""
     slot_steps: int = 0
     """Decode steps times the batch's width, which is the most that `sampled_tokens` could be."""
     prefilled_tokens: int
