@@ -23,7 +23,8 @@ from slicerl.sampler.requests import Command, DispatchResult, PromptRoutingInter
 from slicerl.sampler.scheduler import PageCopy, Prefill, Scheduler
 from slicerl.sampler.sizes import SamplerSizes, sampler_sizes
 from slicerl.types import Manifest, Version
-from slicerl.weights import loading, pieces, published, shards
+from slicerl.weights import pieces, published, shards
+from slicerl.weights.quantized import load_quantized
 from slicerl.worker.job import Job
 
 
@@ -115,7 +116,7 @@ class SamplerEngine(Profiled, SamplerHost):
         leaves = self._runner.leaves
         files = pieces.from_model_files(self._source.tensors())
         files = weights.files_with_copied_heads(files, leaves, self._head_copies)
-        return loading.load(files, leaves, targets)
+        return load_quantized(files, leaves, targets, self._runner.dtype)
 
     def _warm_up(self) -> None:
         """Compiles the programs that may not be needed until much later, by giving them no work."""

@@ -19,6 +19,7 @@ from slicerl.kernels.interface import (
     Kernels,
     KVCache,
 )
+from slicerl.kernels.quantization import Matrix
 from slicerl.model.architecture import Architecture
 from slicerl.model.decoder import Decoder, PolicyLogits
 from slicerl.model.joining import JoinedSkeleton
@@ -47,6 +48,7 @@ class SamplerSpec:
     lora: Lora | None
     trainable: Trainable
     dtype: str
+    quantize_weights: str | None
     real_tokens: int
     stop_ids: tuple[int, ...]
     sizes: SamplerSizes
@@ -58,6 +60,7 @@ class SamplerSpec:
             lora=job.lora,
             trainable=job.trainable,
             dtype=job.config.model.dtype,
+            quantize_weights=job.config.sampling.quantize_weights,
             real_tokens=job.real_tokens,
             stop_ids=() if job.config.sampling.ignore_eos else job.stop_ids,
             sizes=sizes,
@@ -101,8 +104,10 @@ class ModelRunner:
         self._attention = PagedAttention(spec.sizes, kernels)
         self._delta = CachedDeltaRule(spec.sizes, kernels)
         self._mixers = [layer.mixer for layer in spec.architecture.layers]
-        self._dtype = kernels.compute_dtype(spec.dtype)
-        skeleton = Skeleton(spec.architecture, stacked=False, lora=spec.lora)
+        self.dtype = kernels.compute_dtype(spec.dtype)
+        skeleton = Skeleton(
+            spec.architecture, stacked=False, lora=spec.lora, quantize=spec.quantize_weights
+        )
         self.leaves = skeleton.leaves
 
         self.published: shards.Abstract = {}
@@ -113,7 +118,7 @@ class ModelRunner:
             is_trained = leaf.name in spec.trainable
             if is_trained or not leaf.is_adapter:
                 part = self.published if is_trained else self.base
-                part.update(shards.abstract([leaf], kernels.mesh, self._dtype, fsdp=False))
+                part.update(shards.abstract([leaf], kernels.mesh, self.dtype, fsdp=False))
 
         tensors = self.base | self.published
         self._skeleton = JoinedSkeleton(skeleton, tensors, self.published, kernels.mesh)
@@ -126,8 +131,8 @@ class ModelRunner:
         jit = functools.partial(jax.jit, compiler_options=kernels.sampling_options)
         self.copy_pages = jit(self._copy_pages, donate_argnums=0, out_shardings=self.cache_sharding)
         results = self.cache_sharding, everywhere(kernels.mesh)
-        prefill = kernels.in_precision(self._dtype, self._prefill)
-        decode = kernels.in_precision(self._dtype, self._decode)
+        prefill = kernels.in_precision(self.dtype, self._prefill)
+        decode = kernels.in_precision(self.dtype, self._decode)
         self.prefill = jit(prefill, donate_argnums=1, out_shardings=results)
         self.decode = jit(decode, donate_argnums=1, out_shardings=results)
 
@@ -163,9 +168,9 @@ class ModelRunner:
 
     def _new_caches(self) -> list[LayerCache]:
         return [
-            self._delta.empty_cache(mixer, self._dtype)
+            self._delta.empty_cache(mixer, self.dtype)
             if isinstance(mixer, DeltaSpec)
-            else self._attention.empty_cache(mixer, self._dtype)
+            else self._attention.empty_cache(mixer, self.dtype)
             for mixer in self._mixers
         ]
 
@@ -239,7 +244,7 @@ class ModelRunner:
         forward, caches = model.forward_cached(
             state.token, positions, mixers, self._kernels, caches, real=live
         )
-        sampled = self._sample(forward.hidden, model.head_weight, state, positions)
+        sampled = self._sample(forward.hidden, model.decoding_head, state, positions)
 
         known = state.known[..., step]
         tokens = jnp.where(known == NO_TOKEN, sampled.tokens, known)
@@ -263,7 +268,7 @@ class ModelRunner:
     def _sample(
         self,
         hidden: Float[Array, "dp_rank slot embed"],
-        head_weight: Float[Array, "vocab embed"],
+        head_weight: Matrix,
         state: DecodeState[Array],
         positions: Int[Array, "dp_rank slot"],
     ) -> Sampled:
