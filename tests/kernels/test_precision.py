@@ -17,7 +17,6 @@ from slicerl.kernels.choice import SETS
 from slicerl.learner.packing import empty_microbatch
 from slicerl.learner.programs import LearnerPrograms, LearnerSpec
 from slicerl.learner.sizes import learner_sizes, recorded_choices
-from slicerl.sampler.inputs import decode_state, prefill_batch
 from slicerl.sampler.model_runner import ModelRunner, SamplerSpec
 from slicerl.sampler.sizes import sampler_sizes
 from tests import engines, tiny
@@ -59,9 +58,9 @@ def traced_programs(model, name, platform, dtype):
 
     sizes = sampler_sizes(job, hardware)
     sampler = ModelRunner(SamplerSpec.of(job, sizes), kernels)
-    arrays = sampler.base | sampler.published, sampler.new_caches.eval_shape()
-    yield sampler.prefill.trace(*arrays, prefill_batch([], sizes))
-    yield sampler.decode.trace(*arrays, decode_state([], sizes.widths[-1], sizes))
+    calls = sampler.calls()
+    for program, arguments in calls["prefill"], calls["decode"]:
+        yield program.trace(*arguments)
 
 
 @pytest.mark.parametrize(

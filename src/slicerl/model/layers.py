@@ -9,7 +9,7 @@ Levanter's own `LlamaMlp` is not used, because importing its module loads Levant
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import equinox as eqx
 import haliax as hax
@@ -167,6 +167,39 @@ class Layer(eqx.Module):
         return x, choices
 
 
+class Joined(eqx.Module):
+    """Several projections of one input as a single one. The sampler's model has these."""
+
+    AXIS: ClassVar[str] = "mlp"
+    """The axis of all outputs. It has each of the `shards` in turn, with its share of each part."""
+
+    projection: Callable[[hax.NamedArray], hax.NamedArray]
+    parts: tuple[tuple[str, hax.AxisSpec], ...] = eqx.field(static=True)
+    """The field that each part replaces, and the axes of its output."""
+    shards: int = eqx.field(static=True)
+
+    def __call__(self, x: hax.NamedArray) -> dict[str, hax.NamedArray]:
+        joined = self.projection(x)
+        width = joined.axis_size(self.AXIS) // self.shards
+        by_shard = joined.unflatten_axis(self.AXIS, {"shard": self.shards, "own": width})
+        outputs = {}
+        start = 0
+        for field, axes in self.parts:
+            stop = start + hax.axis_size(axes) // self.shards
+            flat = by_shard["own", start:stop].flatten_axes(("shard", "own"), self.AXIS)
+            outputs[field] = flat.unflatten_axis(self.AXIS, axes)
+            start = stop
+        return outputs
+
+
+def _project(
+    module: "Attention | GatedDelta | GatedMlp", x: hax.NamedArray, *fields: str
+) -> list[hax.NamedArray]:
+    """Applies each of these projections of a module to `x`, whether or not they are joined."""
+    joined = {} if module.joined is None else module.joined(x)
+    return [joined[field] if field in joined else getattr(module, field)(x) for field in fields]
+
+
 class Attention(eqx.Module):
     """The projections, norms and rotary embedding around an attention kernel.
 
@@ -182,6 +215,7 @@ class Attention(eqx.Module):
     k_norm: hax.nn.RmsNorm | None
     sinks: hax.NamedArray | None
     spec: AttentionSpec = eqx.field(static=True)
+    joined: Joined | None = None
 
     @staticmethod
     def init(
@@ -216,9 +250,8 @@ class Attention(eqx.Module):
     def __call__(
         self, x: hax.NamedArray, rotary: RotaryTable | None, attend: Attend
     ) -> hax.NamedArray:
-        q = _kept(_tokens_first(self.q_proj(x)), Keep.PROJECTIONS)
-        k = _kept(_tokens_first(self.k_proj(x)), Keep.PROJECTIONS)
-        v = _kept(_tokens_first(self.v_proj(x)), Keep.PROJECTIONS)
+        projected = _project(self, x, "q_proj", "k_proj", "v_proj")
+        q, k, v = (_kept(_tokens_first(output), Keep.PROJECTIONS) for output in projected)
         gate = None
         if self.spec.gated:
             gate = q["head_size", self.spec.head_dim :]
@@ -269,6 +302,7 @@ class GatedDelta(eqx.Module):
     dt_bias: hax.NamedArray
     norm: hax.nn.RmsNorm
     spec: DeltaSpec = eqx.field(static=True)
+    joined: Joined | None = None
 
     @staticmethod
     def init(spec: DeltaSpec, norm: NormSpec, embed: hax.Axis, key: PRNGKeyArray) -> "GatedDelta":
@@ -297,23 +331,22 @@ class GatedDelta(eqx.Module):
         )
 
     def __call__(self, x: hax.NamedArray, delta: Delta) -> hax.NamedArray:
-        def projected(linear: hax.nn.Linear) -> Float[Array, "row token delta"]:
-            return _kept(_tokens_first(linear(x)).array, Keep.PROJECTIONS)
-
         def by_head(values: Array) -> Float32[Array, "row token key_head group"]:
             return values.reshape(*values.shape[:2], self.spec.key_heads, self.spec.group)
 
-        step = jax.nn.softplus(projected(self.in_proj_a).astype(jnp.float32) + self.dt_bias.array)
+        projected = _project(self, x, "in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a")
+        qkv, z, b, a = (_kept(_tokens_first(out).array, Keep.PROJECTIONS) for out in projected)
+        step = jax.nn.softplus(a.astype(jnp.float32) + self.dt_bias.array)
         log_decay = -jnp.exp(self.A_log.array.astype(jnp.float32)) * step
-        beta = jax.nn.sigmoid(projected(self.in_proj_b).astype(jnp.float32))
-        q, k, v = self._split(projected(self.in_proj_qkv))
+        beta = jax.nn.sigmoid(b.astype(jnp.float32))
+        q, k, v = self._split(qkv)
         taps = self._split(self.conv1d.weight.array[:, 0].T)
         filters = DeltaFilters(*(jnp.moveaxis(part, 0, -1) for part in taps))
         mixed = delta(DeltaInputs(q, k, v, by_head(log_decay), by_head(beta)), filters)
 
         axes = (*TOKEN_AXES, "key_head", "group", "value_size")
         normed = self.norm(hax.named(mixed.astype(x.dtype), axes)).rearrange(axes).array
-        gate = jax.nn.silu(projected(self.in_proj_z).astype(jnp.float32))
+        gate = jax.nn.silu(z.astype(jnp.float32))
         gated = (normed.reshape(gate.shape) * gate).astype(x.dtype)
         return self.out_proj(hax.named(gated, (*TOKEN_AXES, "delta")))
 
@@ -333,6 +366,7 @@ class GatedMlp(eqx.Module):
     up_proj: hax.nn.Linear
     down_proj: hax.nn.Linear
     activation: str = eqx.field(static=True)
+    joined: Joined | None = None
 
     @staticmethod
     def init(spec: MlpSpec, embed: hax.Axis, key: PRNGKeyArray) -> "GatedMlp":
@@ -347,9 +381,9 @@ class GatedMlp(eqx.Module):
 
     def __call__(self, x: hax.NamedArray) -> hax.NamedArray:
         activate = ActivationFunctionEnum(self.activation).to_fn()
-        gate = _kept(self.gate_proj(x), Keep.GATE)
-        up = _kept(self.up_proj(x), Keep.MATMULS)
-        return _kept(self.down_proj(activate(gate) * up), Keep.MATMULS)
+        gate, up = _project(self, x, "gate_proj", "up_proj")
+        inner = activate(_kept(gate, Keep.GATE)) * _kept(up, Keep.MATMULS)
+        return _kept(self.down_proj(inner), Keep.MATMULS)
 
 
 class RoutedMlps(eqx.Module):
