@@ -44,6 +44,16 @@ def test_every_trained_token_sees_exactly_its_own_past():
                 assert row.positions[seen].tolist() == list(range(index))
 
 
+def test_groups_of_over_half_a_row_are_split_to_fill_the_rows():
+    datums = [
+        engines.datum([1] * 32, [2] * 64, [0] * 64, group=group)
+        for group in range(32)
+        for _ in range(8)
+    ]
+    # Each group has 543 inputs. Kept whole, they would take 32 rows, and they fill 17.
+    assert len(pack(datums, rows=1, lengths=[1024]).microbatches) <= 19
+
+
 def test_a_length_between_the_round_ones_is_compiled_only_to_save_much_padding():
     def length_for(groups):
         datums = [engines.datum([1], [2] * 600, [0] * 600, group=n) for n in range(groups)]

@@ -110,6 +110,16 @@ class _PrefixTree:
         self.branches[number] = datum
         self.own_tokens += self.branch_size(datum)
 
+    def split(self, room: int) -> tuple["_PrefixTree", "_PrefixTree"]:
+        """Returns a tree of the longest branches that fit into `room`, and a tree of the rest."""
+        rest = _PrefixTree(self.shared)
+        if self.size <= room:
+            return self, rest
+        part = _PrefixTree(self.shared)
+        for number, datum in sorted(self.branches.items(), key=lambda item: -len(item[1].tokens)):
+            (part if part.size + self.branch_size(datum) <= room else rest).add(number, datum)
+        return part, rest
+
 
 def pack(datums: Sequence[Datum], rows: int, lengths: Sequence[int], sparsity: float = 1) -> Packed:
     """Packs datums into microbatches of `rows` rows, at the cheapest of the `lengths`.
@@ -169,7 +179,12 @@ def _prefix_trees(datums: Sequence[Datum]) -> list[_PrefixTree]:
     groups: dict[int, dict[int, Datum]] = defaultdict(dict)
     for number, datum in enumerate(datums):
         groups[datum.group][number] = datum
-    return [_PrefixTree(_shared_tokens(list(group.values())), group) for group in groups.values()]
+    trees = []
+    for group in groups.values():
+        trees.append(_PrefixTree(_shared_tokens(list(group.values()))))
+        for number, datum in group.items():
+            trees[-1].add(number, datum)
+    return trees
 
 
 def _shared_tokens(group: list[Datum]) -> int:
@@ -187,33 +202,27 @@ def _shared_tokens(group: list[Datum]) -> int:
     return int(differs.argmax()) if differs.any() else limit
 
 
-def _split(tree: _PrefixTree, length: int) -> Iterator[_PrefixTree]:
-    """Splits a tree that is longer than a row into several, each with a copy of the prefix."""
-    part = _PrefixTree(tree.shared)
-    for number, datum in tree.branches.items():
-        if part.size + part.branch_size(datum) > length:
-            yield part
-            part = _PrefixTree(tree.shared)
-        part.add(number, datum)
-    yield part
-
-
 def _fill_rows(trees: list[_PrefixTree], length: int) -> list[list[_PrefixTree]]:
-    """Assigns trees to rows: the largest first, each to the fullest row that has room for it."""
-    parts: list[_PrefixTree] = []
-    for tree in trees:
-        parts += _split(tree, length)
+    """Assigns trees to rows: the largest first, each to the fullest row that has room for it.
+
+    A tree that fits no row whole fills the gaps in several, each with a copy of its prefix.
+    """
     rows: list[list[_PrefixTree]] = []
     by_room: list[tuple[int, int]] = []
-    for part in sorted(parts, key=lambda part: -part.size):
-        fullest = bisect.bisect_left(by_room, (part.size, 0))
-        if fullest < len(by_room):
-            room, row = by_room.pop(fullest)
-        else:
-            room, row = length, len(rows)
-            rows.append([])
-        rows[row].append(part)
-        bisect.insort(by_room, (room - part.size, row))
+    for tree in sorted(trees, key=lambda tree: -tree.size):
+        while tree.branches:
+            fullest = bisect.bisect_left(by_room, (tree.size, 0))
+            if fullest == len(by_room):
+                longest = max(map(tree.branch_size, tree.branches.values()))
+                fullest = bisect.bisect_left(by_room, (tree.shared + longest, 0))
+            if fullest < len(by_room):
+                room, row = by_room.pop(fullest)
+            else:
+                room, row = length, len(rows)
+                rows.append([])
+            part, tree = tree.split(room)
+            rows[row].append(part)
+            bisect.insort(by_room, (room - part.size, row))
     return rows
 
 
