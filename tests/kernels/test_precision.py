@@ -9,6 +9,7 @@ import pytest
 from jax.extend.core import jaxprs_in_params
 from jax.sharding import AbstractDevice, AbstractMesh, AxisType
 from levanter.layers.attention import AttentionMask
+from slicerl.learner.memory import recorded_choices
 
 import slicerl
 from slicerl.devices.hardware import GIB, Hardware
@@ -16,7 +17,7 @@ from slicerl.devices.mesh import AXES
 from slicerl.kernels.choice import SETS
 from slicerl.learner.packing import empty_microbatch
 from slicerl.learner.programs import LearnerPrograms, LearnerSpec
-from slicerl.learner.sizes import learner_sizes, recorded_choices
+from slicerl.learner.sizes import learner_sizes
 from slicerl.sampler.model_runner import ModelRunner, SamplerSpec
 from slicerl.sampler.sizes import sampler_sizes
 from tests import engines, tiny

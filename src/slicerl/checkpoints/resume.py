@@ -58,7 +58,7 @@ _NEUTRAL_SETTINGS = re.compile(
     r"|alarms\.(?!top_reward)\w+|model\.(name|revision|base|trust_remote_code|kernels)"
     r"|env\.(train|grader_processes|max_open_episodes)|\w+\.(slots|tensor_parallel|microbatch_tokens)"
     r"|sampling\.cache_tokens|teacher\.slice"
-    r"|learner\.(sequence_parallel|expert_parallel|offload_activations)"
+    r"|learner\.(sequence_parallel|expert_parallel|offload_activations|keep_activations)"
 )
 _EVALUATION_SETTINGS = re.compile(r"eval\.\w+|env\.eval|alarms\.top_reward|the evaluation set")
 _GRADER = ("the grader", "env.grader", "env.grader_timeout")

@@ -364,6 +364,11 @@ class LearnerConfig(Section):
     offload_activations: bool | None = setting(
         None, "Keep each layer's input in host memory. null: only if needed to fit."
     )
+    keep_activations: str | None = setting(
+        None,
+        "How much of the forward pass is kept, and not recomputed. null: as much as fits.",
+        choices=("inputs", "attention", "projections", "gate", "matmuls", "logits"),
+    )
     loss: Callable[..., Any] | None = setting(
         None, "Your own loss for each token.", python_only=True
     )
