@@ -57,7 +57,13 @@ def make_job(folder: str, workload: str, settings: dict[str, Any], layers: int |
     if len(workload.split(",")) != len(names):
         raise InputError(f"{workload!r} is not a workload.", "Write GROUPS,SAMPLES,PROMPT,NEW.")
     sampling = {f"sampling.{n}": size for n, size in zip(names, workload.split(","), strict=True)}
-    job = job_from_config_json({"model.name": str(Path(folder).resolve())} | sampling | settings)
+    given = {"model.name": str(Path(folder).resolve())} | sampling | settings
+    # A group of one teaches nothing and is refused, but it has a cost like any other.
+    is_single = given["sampling.group_size"] == "1"
+    job = job_from_config_json(given | ({"sampling.group_size": 2} if is_single else {}))
+    if is_single:
+        single = dataclasses.replace(job.config.sampling, group_size=1)
+        job = dataclasses.replace(job, config=dataclasses.replace(job.config, sampling=single))
     model = dataclasses.replace(job.architecture, layers=job.architecture.layers[:layers])
     return dataclasses.replace(job, source=dataclasses.replace(job.source, architecture=model))
 
@@ -76,6 +82,7 @@ class Report:
         sizes = learner_sizes(job, hardware)
         workload = self._chosen(learner_workload(job, sizes, _mesh(sizes.mesh)))
         figures = {"row_tokens": max(sizes.lengths), "layout": dataclasses.asdict(sizes.layout)}
+        figures["layout"]["keep"] = sizes.layout.keep.name.lower()
         figures |= _memory(workload, learner_memory(job, hardware))
         rows = _Rows.of(job, sizes)
         for name, program in workload.programs.items():
@@ -129,7 +136,7 @@ class Report:
         kernels = [launch for launch in launches if launch.kind != "collective"]
         figures = {
             "working_gib": program.working_bytes() / GIB,
-            "launches": round(sum(launch.times for launch in kernels)),
+            "launches": sum(math.ceil(launch.times) for launch in kernels),
             "tflop": _flops(kernels) / 1e12,
             "gb": _bytes(kernels) / 1e9,
             "gb_outside_matmuls": _bytes_outside_matmuls(kernels) / 1e9,

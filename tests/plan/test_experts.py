@@ -30,11 +30,11 @@ pytestmark = pytest.mark.usefixtures("without_libtpu")
 
 
 def smallest(generation, job, memory):
-    """The first slice that leaves a tenth of its memory free, as a cell of the table."""
+    """The first slice that leaves a tenth of its memory free."""
     chip = SliceType.parse(f"{generation}-8").chip
     for kind in SliceType(chip, 0).larger():
-        if (needed := memory(job, kind.hardware())) <= 0.9 * chip.memory:
-            return f"{kind.name}, {needed / 2**30:.0f} GiB"
+        if memory(job, kind.hardware()) <= 0.9 * chip.memory:
+            return kind.name
     raise AssertionError
 
 
@@ -57,9 +57,7 @@ def test_the_manual_names_the_smallest_slices(experiment, name, generation):
 @pytest.mark.parametrize("generation", ["v5p", "v6e"])
 @pytest.mark.parametrize("name", MODELS)
 def test_they_are_lowered_for_those_slices_with_gmm(experiment, name, generation):
-    _, learner, _, rollout = (
-        cell.split(",")[0] for cell in table_row(experiment, name, generation)
-    )
+    _, learner, _, rollout = table_row(experiment, name, generation)
     planned = plan(experiment(MODELS[name], learner, rollout, sequences_of(8192)))
     assert planned.learner.fits and planned.rollout.fits
     assert set(planned.learner.kernels) == {*SPLASH, "gmm", "tgmm"}

@@ -45,7 +45,8 @@ def test_the_override_and_pretend_slices_are_not_refused(change):
 
 
 def test_an_optimiser_with_less_state_is_not_judged_as_adamw():
-    small = {"cluster.learner_slice": "v5litepod-8"}
+    small = {"cluster.learner_slice": "v5litepod-8", "learner.microbatch_tokens": 8192}
+    small |= {"learner.offload_activations": False, "learner.sequence_parallel": 1}
     assert len(errors(LLAMA_8B, small)) == 1
     assert errors(LLAMA_8B, small | {"learner.optimizer": optax.sgd(1e-3)}) == []
 

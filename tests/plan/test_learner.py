@@ -64,7 +64,8 @@ def test_llama_8b_leaves_room_on_v5e_by_default_whatever_the_batch(experiment, p
 def test_without_libtpu_llama_8b_is_lowered_with_its_kernels_and_estimated(
     experiment, compiled, generation
 ):
-    planned = plan(experiment(LLAMA_8B, f"{generation}-32", values=COMPILER["settings"]))
+    values = COMPILER["settings"] | {"learner.keep_activations": "inputs"}
+    planned = plan(experiment(LLAMA_8B, f"{generation}-32", values=values))
     planned.require_fit()
     found = json.loads(json.dumps(planned.as_json()))
     worker = found["learner"]
@@ -75,8 +76,10 @@ def test_without_libtpu_llama_8b_is_lowered_with_its_kernels_and_estimated(
     stored = COMPILER["learner"][worker["slice"]]
     assert stored["sizes"].items() <= (worker["sizes"] | worker["mesh"]).items()
     if "gib_per_chip" in stored:
+        # The program that was compiled also made a rounded copy of the weights, and its gradient.
+        compiled_gib = stored["gib_per_chip"] - 2 * stored["gib_resident"]["published snapshot"]
         # An estimate may be cautious, but a run that it lets through must fit.
-        assert 1 <= worker["gib_per_chip"] / stored["gib_per_chip"] < 1.1
+        assert 1 <= worker["gib_per_chip"] / compiled_gib < 1.1
         resident = {part: worker["gib_parts"][part] for part in stored["gib_resident"]}
         assert resident == pytest.approx(stored["gib_resident"], abs=0.006)
 

@@ -1,5 +1,6 @@
 """Rows that are too long for one chip: what is chosen, and what is lowered."""
 
+import dataclasses
 import math
 import re
 
@@ -7,6 +8,7 @@ import pytest
 
 from slicerl.devices.hardware import GIB, SliceType
 from slicerl.errors import InputError
+from slicerl.kernels.keep import Keep
 from slicerl.learner.sizes import PLAIN, learner_memory, learner_sizes
 from slicerl.plan import programs
 from slicerl.preflight.check import job_from_config_json
@@ -46,14 +48,17 @@ def test_long_runs_of_large_models_are_lowered_and_fit_untuned(
     assert learner.basis == "estimate" and learner.kernels == SPLASH
     chips = SliceType.parse(name).chips
     assert learner.mesh == {"replica": 1, "data": chips, "model": 1}
-    assert learner.sizes == {
-        "microbatch_rows": chips // sharing,
-        "microbatch_tokens": tokens,
-        "sequence_parallel": sharing,
-        "offload_activations": False,
-        "expert_parallel": 1,
-        "offloaded_bytes_per_chip": 0,
-    }
+    assert (
+        learner.sizes.items()
+        >= {
+            "microbatch_rows": chips // sharing,
+            "microbatch_tokens": tokens,
+            "sequence_parallel": sharing,
+            "offload_activations": False,
+            "expert_parallel": 1,
+            "offloaded_bytes_per_chip": 0,
+        }.items()
+    )
     assert re.search(
         f"sequence_parallel +{sharing}: {tokens // sharing:,} tokens", planned.as_text()
     )
@@ -70,16 +75,16 @@ def test_long_runs_of_large_models_are_lowered_and_fit_untuned(
 
 
 def test_offloading_is_chosen_where_it_decides_the_fit_and_reaches_the_program(experiment, lowered):
-    planned = plan(experiment(QWEN3_8B, "v6e-8", values=sequences_of(32768, sequence_parallel=2)))
+    planned = plan(experiment(QWEN3_8B, "v6e-8", values=sequences_of(65536, sequence_parallel=2)))
     assert planned.learner.fits and planned.learner.sizes["offload_activations"] is True
-    assert planned.learner.sizes["offloaded_bytes_per_chip"] == 2 * 36 * 16384 * 4096
-    assert "true: 4.50 GiB of host memory per chip" in planned.as_text()
+    assert planned.learner.sizes["offloaded_bytes_per_chip"] == 2 * 36 * 32768 * 4096
+    assert "true: 9.00 GiB of host memory per chip" in planned.as_text()
     to_host = re.findall(r'placement = "pinned_host".*-> tensor<(\w+)>', lowered[0])
-    assert {shape.removeprefix("36x") for shape in to_host} == {"8x16384x4096xbf16"}
+    assert {shape.removeprefix("36x") for shape in to_host} == {"8x32768x4096xbf16"}
 
 
 def test_what_was_ruled_out_is_offered_as_a_remedy(experiment):
-    values = sequences_of(16384, sequence_parallel=1, offload_activations=False)
+    values = sequences_of(20480, sequence_parallel=1, offload_activations=False)
     learner = plan(experiment(LLAMA_8B, "v5litepod-32", values=values)).learner
     assert not learner.fits
     assert learner.would_fit[:2] == [
@@ -99,11 +104,12 @@ def test_rows_stay_whole_while_they_fit_and_any_layout_that_fits_is_found(experi
         return learner_memory(job_with(tokens, **learner), hardware) <= hardware.memory
 
     layouts = set()
-    for tokens in 1024, 2048, 8192, 20000, 65536, 2**17, 2**18:
+    for tokens in 1024, 2048, 8192, 20000, 65536, 2**17, 2**18, 2**19:
         sizes = learner_sizes(job_with(tokens), hardware)
-        layouts.add(sizes.layout)
+        layout = dataclasses.replace(sizes.layout, keep=Keep.INPUTS)
+        layouts.add(layout)
         whole_rows_fit = fits(tokens, sequence_parallel=1, offload_activations=False)
-        assert (sizes.layout == PLAIN) == whole_rows_fit
+        assert (layout == PLAIN) == whole_rows_fit
         assert fits(tokens) or not fits(tokens, offload_activations=True)
         assert sizes.layout.offload_activations != fits(tokens, offload_activations=False)
         assert max(sizes.lengths) >= tokens

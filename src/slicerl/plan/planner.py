@@ -9,7 +9,7 @@ import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from slicerl.devices.backend import LIBTPU
 from slicerl.devices.hardware import GIB, MeshShape, SliceType
@@ -50,7 +50,7 @@ class WorkerPlan:
     """Where `gib_per_chip` comes from. If the resident arrays alone are too large, it counts only
     those, and nothing is compiled."""
     mesh: dict[str, int]
-    sizes: dict[str, int]
+    sizes: dict[str, Any]
     kernels: list[str]
     tokens_per_second_bound: int
     would_fit: list[str]
@@ -151,7 +151,10 @@ def _plan_learner(job: Job, kind: SliceType, announce: Announce) -> WorkerPlan:
         sizes={
             "microbatch_rows": sizes.rows,
             "microbatch_tokens": length,
-            **dataclasses.asdict(sizes.layout),
+            "sequence_parallel": sizes.layout.sequence_parallel,
+            "offload_activations": sizes.layout.offload_activations,
+            "expert_parallel": sizes.layout.expert_parallel,
+            "keep_activations": sizes.layout.keep.name.lower(),
             "offloaded_bytes_per_chip": math.ceil(offloaded),
         },
         bound=learner_bound(job, kind),
@@ -189,7 +192,7 @@ def _plan_worker(
     *,
     estimated_bytes: float,
     mesh: MeshShape,
-    sizes: dict[str, int],
+    sizes: dict[str, Any],
     bound: float,
     remedies: Callable[[float], list[str]],
 ) -> WorkerPlan:
@@ -249,6 +252,7 @@ def _learner_lines(plan: Plan) -> list[str]:
         "microbatch": "{microbatch_rows:,} x {microbatch_tokens:,} tokens".format(**sizes),
         "sequence_parallel": f"{chips_to_a_row}: {tokens_to_a_chip:,} tokens to a chip",
         "offload_activations": offloaded if sizes["offload_activations"] else "false",
+        "keep_activations": sizes["keep_activations"],
     }
     if sizes["expert_parallel"] > 1:
         facts["expert_parallel"] = str(sizes["expert_parallel"])

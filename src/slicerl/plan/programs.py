@@ -9,16 +9,16 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax.sharding import AbstractMesh, NamedSharding
 from jax.stages import Compiled, Lowered, Wrapped
 from jaxtyping import PyTree
 
-from slicerl.devices.mesh import AnyMesh, by_rows, everywhere
+from slicerl.devices.mesh import AnyMesh, by_rows
 from slicerl.kernels.choice import choose
+from slicerl.learner.memory import recorded_choices
 from slicerl.learner.packing import empty_microbatch
 from slicerl.learner.programs import LearnerPrograms, LearnerSpec
-from slicerl.learner.sizes import LearnerSizes, recorded_choices
+from slicerl.learner.sizes import LearnerSizes
 from slicerl.plan.target import compiler_options, device_of, lowering_platform
 from slicerl.sampler.model_runner import ModelRunner, SamplerSpec
 from slicerl.sampler.sizes import SamplerSizes
@@ -107,25 +107,10 @@ def learner_workload(job: Job, sizes: LearnerSizes, mesh: AnyMesh) -> Workload:
     """Lowers the learner's programs, and sizes the arrays that it keeps."""
     kernels = choose(job.config.model.kernels, mesh, device_of(mesh).platform)
     programs = LearnerPrograms(LearnerSpec.of(job), kernels, sizes.layout)
-    weights = gradient = programs.trained
     choices = 0 if job.is_supervised else recorded_choices(job.architecture)
     empty = empty_microbatch(sizes.rows, max(sizes.lengths), choices)
     batch = _placed(programs.cut(empty), by_rows(mesh))
-    number = jax.ShapeDtypeStruct((), jnp.float32, sharding=everywhere(mesh))
-    calls = {
-        "accumulate": (programs.accumulate, (gradient, weights, programs.frozen, batch)),
-        "update": (programs.update, (weights, programs.moments, gradient, number, number)),
-    }
-    # In float32 the weights themselves are published.
-    snapshot = {} if programs.dtype == jnp.float32 else weights
-    resident = {
-        "weights": weights,
-        "optimizer state": programs.moments,
-        "gradient sum": gradient,
-        "published snapshot": jax.tree.map(lambda w: w.update(dtype=programs.dtype), snapshot),
-        "base model" if job.lora else "KL reference": programs.frozen,
-    }
-    return _workload(calls, resident, mesh)
+    return _workload(programs.calls(batch), programs.resident(), mesh)
 
 
 def sampler_workload(job: Job, sizes: SamplerSizes, mesh: AnyMesh) -> Workload:
