@@ -9,12 +9,12 @@ import pytest
 from jax.extend.core import jaxprs_in_params
 from jax.sharding import AbstractDevice, AbstractMesh, AxisType
 from levanter.layers.attention import AttentionMask
-from slicerl.learner.memory import recorded_choices
 
 import slicerl
 from slicerl.devices.hardware import GIB, Hardware
 from slicerl.devices.mesh import AXES
 from slicerl.kernels.choice import SETS
+from slicerl.learner.memory import recorded_choices
 from slicerl.learner.packing import empty_microbatch
 from slicerl.learner.programs import LearnerPrograms, LearnerSpec
 from slicerl.learner.sizes import learner_sizes
