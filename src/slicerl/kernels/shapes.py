@@ -18,6 +18,7 @@ DELTA_REMAT_CHUNKS = 16
 
 _MIN_PAIRS_PER_ROUND = 4096
 _EXPERT_LOAD_MARGIN = 2
+_MIN_EXPERT_BLOCK = 16
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,6 +38,8 @@ class Shapes:
     """Whether the head goes through slices of the vocabulary, rather than chunks of tokens."""
     holds_all_scores: bool = False
     """Whether attention holds a score for every pair of a row's tokens."""
+    max_expert_block: int = _MIN_EXPERT_BLOCK
+    """The most rows in a block of the grouped matmul, in decoding too."""
 
     # Decoding.
     max_slots: int
@@ -132,6 +135,7 @@ SHAPES = {
         longest_row=8192,
         head_tokens=512,
         slices_vocabulary=True,
+        max_expert_block=256,
         max_slots=256,
         gains_from_width=True,
         decode_steps=32,
@@ -149,7 +153,8 @@ SHAPES = {
     "gpu": Shapes(
         row_unit=512,
         longest_row=8192,
-        head_tokens=512,
+        head_tokens=1024,
+        max_expert_block=128,
         max_slots=256,
         gains_from_width=True,
         decode_steps=32,
@@ -175,6 +180,16 @@ def pairs_per_round(pairs: int, chips: int) -> int:
     """
     with_margin = math.ceil(_EXPERT_LOAD_MARGIN * pairs / chips)
     return min(pairs, max(_MIN_PAIRS_PER_ROUND, with_margin))
+
+
+def expert_block_rows(pairs: int, experts: int, most: int) -> int:
+    """Returns the rows in a block of the grouped matmul: about an expert's even share."""
+    return min(most, max(_MIN_EXPERT_BLOCK, _next_power_of_two(pairs // experts)))
+
+
+def expert_blocks(pairs: int, experts: int, block_rows: int) -> int:
+    """Returns the most blocks that so many pairs can take, if no block has two experts."""
+    return min(pairs, (pairs + experts * (block_rows - 1)) // block_rows)
 
 
 def max_window_masks(window: int, block: int) -> int:

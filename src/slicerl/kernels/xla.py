@@ -19,6 +19,7 @@ from slicerl.devices.mesh import AXES, MODEL, ROWS
 from slicerl.kernels import delta_rule
 from slicerl.kernels.accumulation import Weight, read
 from slicerl.kernels.experts import Routed, expert_parallel, sorted_experts
+from slicerl.kernels.gmm import Gmm
 from slicerl.kernels.interface import (
     MASK_VALUE,
     Activate,
@@ -98,7 +99,7 @@ class XlaKernels(Kernels):
     ) -> Hidden:
         on_one_chip = functools.partial(self.chip_experts, activate)
         rows = Routed(x, expert_ids, routing_weights)
-        return expert_parallel(on_one_chip, rows, read(weights), self.mesh, self.expert_parallel)
+        return expert_parallel(on_one_chip, rows, weights, self.mesh, self.expert_parallel)
 
     def chip_experts(
         self, activate: Activate, routed: Routed, weights: ExpertWeights, chips: int
@@ -106,14 +107,10 @@ class XlaKernels(Kernels):
         """Computes one chip's share of `training_experts`, where `chips` divide the experts."""
         return sorted_experts(self.gmm, activate, routed, weights, chips)
 
-    def gmm(
-        self,
-        x: Float[Array, "pair inner"],
-        weight: Float[Array, "expert out inner"],
-        group_sizes: Int[Array, " expert"],
-    ) -> Float[Array, "pair out"]:
-        """Computes the grouped matmul that `experts.Gmm` describes."""
-        return jax.lax.ragged_dot(x, weight.mT, group_sizes)
+    @property
+    def gmm(self) -> Gmm:
+        """The grouped matmul."""
+        return Gmm(self.shapes.max_expert_block)
 
     def head_logprobs(
         self,

@@ -70,7 +70,7 @@ class CpuKernels(PagedKernels):
     def chip_experts(
         self, activate: Activate, routed: Routed, weights: ExpertWeights, chips: int
     ) -> Float[Array, "token embed"]:
-        return experts.training_experts(activate, experts.TILE_SIZES, routed, weights)
+        return experts.training_experts(activate, experts.TILE_SIZES, routed, read(weights))
 
     def head_logprobs(
         self,

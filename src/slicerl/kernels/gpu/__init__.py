@@ -1,9 +1,9 @@
 """The `gpu` set: Pallas kernels for Triton. On any other platform they run in the interpreter."""
 
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Int
 
-from slicerl.kernels.accumulation import Weight, read
+from slicerl.kernels.accumulation import Weight
 from slicerl.kernels.attention_metadata import (
     PagedKernels,
     PartialSoftmax,
@@ -12,10 +12,11 @@ from slicerl.kernels.attention_metadata import (
     WorkItems,
 )
 from slicerl.kernels.gpu.flash import flash_attention
-from slicerl.kernels.gpu.gmm import triton_gmm
+from slicerl.kernels.gpu.gmm import TritonGmm
 from slicerl.kernels.gpu.paged_attention import attend_items
 from slicerl.kernels.head import chunked_logprobs
 from slicerl.kernels.interface import Attend, KVCache, Targets, TokenScores, ToLogits, Window
+from slicerl.kernels.keep import Keep
 
 
 class GpuKernels(PagedKernels):
@@ -38,13 +39,9 @@ class GpuKernels(PagedKernels):
             visible_until, query_indices, window, self.mesh, interpret=self.interpret
         )
 
-    def gmm(
-        self,
-        x: Float[Array, "pair inner"],
-        weight: Float[Array, "expert out inner"],
-        group_sizes: Int[Array, " expert"],
-    ) -> Float[Array, "pair out"]:
-        return triton_gmm(x, weight, group_sizes, interpret=self.interpret)
+    @property
+    def gmm(self) -> TritonGmm:
+        return TritonGmm(self.shapes.max_expert_block, self.interpret)
 
     def head_logprobs(
         self,
@@ -55,8 +52,9 @@ class GpuKernels(PagedKernels):
         with_entropy: bool,
     ) -> TokenScores:
         chunk_tokens = self.shapes.tokens_with_logits(targets.ids.shape[1])
+        keep_logits = self.keep >= Keep.LOGITS
         return chunked_logprobs(
-            targets, read(weight), to_logits, with_entropy, chunk_tokens, self.mesh
+            targets, weight, to_logits, with_entropy, keep_logits, chunk_tokens, self.mesh
         )
 
     def attend_items(

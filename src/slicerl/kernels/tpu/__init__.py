@@ -1,11 +1,6 @@
 """The `tpu` set: Pallas kernels for TPUs. On any other platform they run in the interpreter."""
 
-import math
-from dataclasses import dataclass
-
 import jax
-import jax.numpy as jnp
-from jax.experimental.pallas.ops.tpu import megablox
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Float, Float32, Int
@@ -34,15 +29,12 @@ from slicerl.kernels.interface import (
     ToLogits,
     Window,
 )
+from slicerl.kernels.keep import Keep
 from slicerl.kernels.quantization import Matrix
-from slicerl.kernels.shapes import LANES
 from slicerl.kernels.tpu.delta_decoding import decode_in_place
+from slicerl.kernels.tpu.gmm import TpuGmm
 from slicerl.kernels.tpu.paged_attention import append_tokens, attend_items, skip_unread_pages
 from slicerl.kernels.tpu.splash import splash_attention
-
-_GMM_MAX_ROWS = 512
-# With two buffers for each block, and the sums, the kernels stay within 16 MiB of vector memory.
-_GMM_MAX_SIDE_BYTES = 2048
 
 
 class TpuKernels(PagedKernels):
@@ -67,23 +59,9 @@ class TpuKernels(PagedKernels):
             visible_until, self.mesh, query_indices, window, interpret=self.interpret
         )
 
-    def gmm(
-        self,
-        x: Float[Array, "pair inner"],
-        weight: Float[Array, "expert out inner"],
-        group_sizes: Int[Array, " expert"],
-    ) -> Float[Array, "pair out"]:
-        """Calls JAX's megablox kernels, which skip the rows that belong to no expert."""
-        # A tile is computed once for each expert that has rows in it, so it should not span many.
-        rows_per_expert = max(1, len(x) // len(weight))
-        rows = min(_GMM_MAX_ROWS, max(LANES, 2 ** int(math.log2(rows_per_expert))))
-        padded = jnp.pad(x, [(0, -len(x) % rows), (0, 0)])
-        tiling = _GmmTiling(rows, _GMM_MAX_SIDE_BYTES // x.dtype.itemsize)
-        # Its custom derivative takes arguments by position only. The True is `transpose_rhs`.
-        result = megablox.gmm(
-            padded, weight, group_sizes, x.dtype, tiling, None, None, True, self.interpret
-        )
-        return result[: len(x)]
+    @property
+    def gmm(self) -> TpuGmm:
+        return TpuGmm(self.shapes.max_expert_block, self.interpret)
 
     def head_logprobs(
         self,
@@ -94,7 +72,10 @@ class TpuKernels(PagedKernels):
         with_entropy: bool,
     ) -> TokenScores:
         slices = self.shapes.vocabulary_slices(targets.ids.shape[1])
-        return sliced_logprobs(targets, read(weight), to_logits, slices, self.mesh)
+        keep_logits = self.keep >= Keep.LOGITS
+        return sliced_logprobs(
+            targets, read(weight), to_logits, with_entropy, keep_logits, slices, self.mesh
+        )
 
     # Prefill and decoding.
 
@@ -125,19 +106,3 @@ class TpuKernels(PagedKernels):
         self, inputs: DeltaInputs, filters: DeltaFilters, pool: DeltaState, indices: StateIndices
     ) -> tuple[DeltaOutputs, DeltaState]:
         return decode_in_place(inputs, filters, pool, indices, interpret=self.interpret)
-
-
-@dataclass(frozen=True)
-class _GmmTiling:
-    """Megablox's tile sizes as a function of a matmul's shape, since the backward ones differ."""
-
-    rows: int
-    max_side: int
-
-    def __call__(self, pairs: int, inner: int, out: int) -> tuple[int, int, int]:
-        return self.rows, self._side(inner), self._side(out)
-
-    def _side(self, size: int) -> int:
-        """Returns the side of tiles that cut `size` as evenly as whole vectors allow."""
-        tiles = math.ceil(size / self.max_side)
-        return size if tiles == 1 else math.ceil(size / tiles / LANES) * LANES
