@@ -12,9 +12,15 @@ from jax.sharding import AbstractDevice, AbstractMesh, AxisType
 
 from slicerl.devices.mesh import AXES, by_rows, weight_sharding
 from slicerl.kernels import shapes
+from slicerl.kernels.accumulation import TrainingWeight
 from slicerl.kernels.cpu import experts as cpu_experts
+from slicerl.kernels.gmm import Blocks
 from slicerl.kernels.gpu import GpuKernels
+from slicerl.kernels.gpu.gmm import Tile, TritonGmm
 from slicerl.kernels.interface import ExpertLinear, ExpertWeights
+from slicerl.kernels.quantization import DTYPES, quantize
+from slicerl.kernels.tpu import TpuKernels
+from slicerl.kernels.tpu.gmm import TpuGmm
 from tests import engines
 from tests.kernels.helpers import assert_same, slow, value_and_gradients
 
@@ -86,6 +92,69 @@ def test_no_token_is_dropped_and_all_gradients_are_right(name, data, model, pool
     assert_same(results_of(kernels.training_experts), wanted())
 
 
+@pytest.mark.parametrize("name", ["xla", "tpu", "gpu"])
+def test_a_layers_gradient_is_added_to_its_own_part_of_a_stacks_sum(name):
+    ids, x, routing_weights, weights = case()
+    kernels = engines.make_kernels(name)
+
+    def stack(weight):
+        return jnp.stack([weight * np.nan, weight, weight * np.nan])
+
+    @jax.jit
+    def sums_after(x):
+        sums = [jax.new_ref(jnp.ones_like(stack(linear.weight))) for linear in weights]
+
+        def experts(x):
+            linears = [
+                linear._replace(weight=TrainingWeight(stack(linear.weight), total, jnp.int32(1)))
+                for linear, total in zip(weights, sums, strict=True)
+            ]
+            stacked = ExpertWeights(*linears)
+            return kernels.training_experts(x, ids, routing_weights, stacked, activate)
+
+        value, backward = jax.vjp(experts, x)
+        backward(jnp.cos(jnp.arange(value.size)).reshape(value.shape))
+        return [jax.freeze(total) for total in sums]
+
+    for total, gradient in zip(sums_after(x), wanted()[3::2], strict=True):
+        assert_same(total - 1, [0 * gradient, gradient, 0 * gradient])
+
+
+@pytest.mark.parametrize(
+    ("name", "model", "dtype"),
+    [("cpu", 1, "int8"), ("tpu", 2, "int8"), ("gpu", 1, "float8"), slow("xla", 3, "float8")],
+)
+def test_experts_in_8_bits_compute_what_their_weights_stand_for(name, model, dtype):
+    ids, x, routing_weights, weights = case(1, 20)
+    narrow, wide = [], []
+    for linear in weights:
+        quantized = quantize(linear.weight, DTYPES[dtype])
+        narrow.append(ExpertLinear(quantized.values, linear.bias, quantized.scale))
+        wide.append(ExpertLinear(quantized.widened("float32"), linear.bias))
+    decode = jax.jit(engines.make_kernels(name, 1, model).decoding_experts, static_argnums=4)
+    found = decode(x, ids, routing_weights, ExpertWeights(*narrow), activate)
+    assert_same([found], [all_experts(x, ids, routing_weights, ExpertWeights(*wide), activate)])
+
+
+@pytest.mark.parametrize("name", ["tpu", "gpu"])
+def test_tiles_that_do_not_divide_a_matrix_cover_it(name):
+    """Expert 1 has no rows, and the last block is spare."""
+    small = Tile(16, 32, 32, warps=1, stages=1)
+    sets = {"gpu": TritonGmm(32, True, small, small, small), "tpu": TpuGmm(32, True, 1, 128)}
+    random = np.random.RandomState(0)
+    x, weight = (random.normal(0, 0.1, s).astype("f") for s in [(128, 136), (3, 140, 136)])
+    blocks = Blocks.of(jnp.array([0, 2, 2, 3]), 4)
+
+    def plain(x, weight):
+        return jnp.concatenate([x[:64] @ weight[0].T, x[64:] @ weight[2].T])
+
+    def tiled(used, weight):
+        return sets[name](jnp.concatenate([used, x[96:] * np.nan]), weight, blocks)[:96]
+
+    found, expected = (value_and_gradients(f, x[:96], weight) for f in (tiled, plain))
+    assert_same(found, expected)
+
+
 @pytest.mark.parametrize(("rows", "tokens"), [(1, 3), (1, 40), (2, 150)])
 def test_the_cpu_decodes_each_token_to_the_same_bits_whatever_its_neighbours(rows, tokens):
     ids, x, routing_weights, weights = case(rows, tokens)
@@ -143,3 +212,21 @@ def test_the_gmm_is_lowered_for_cuda():
     text = traced.lower(lowering_platforms=("cuda",)).as_text()
     kernels = set(re.findall(r'xla.gpu.triton.*name = "(\w+)"', text))
     assert kernels == {"gmm_forward", "gmm_grad_x", "gmm_grad_weight"}
+
+
+@pytest.mark.parametrize(("chip", "dtype"), [("TPU v5 lite", "int8"), ("TPU v6 lite", "float8")])
+def test_the_gmm_is_lowered_for_a_tpu_with_a_sum_and_in_8_bits(chip, dtype):
+    device = AbstractDevice(chip, 1, "tpu")
+    mesh = AbstractMesh((1, 1, 1), AXES, (AxisType.Auto,) * 3, abstract_device=device)
+    gmm = TpuKernels(mesh, "tpu").gmm
+
+    def both(x, weight, sums, bounds):
+        blocks = Blocks.of(bounds, 64)
+        few = gmm(x[: 64 * 16], weight, blocks)
+        return few, gmm.add_grad_weight(x, x, blocks, sums, bounds[0])
+
+    shapes = (64 * 256, 2880), (32, 2880, 2880), (64, 2880, 2880), (33,)
+    inputs = map(jax.ShapeDtypeStruct, shapes, ["bfloat16", DTYPES[dtype], "float32", "int32"])
+    with jax.sharding.use_abstract_mesh(mesh):
+        text = jax.jit(both).trace(*inputs).lower(lowering_platforms=("tpu",)).as_text()
+    assert set(re.findall(r'kernel_name = "(\w+)"', text)) == {"gmm_forward", "gmm_grad_weight"}

@@ -8,12 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from slicerl.kernels.accumulation import TrainingWeight
 from slicerl.kernels.head import sliced_logprobs, tiled_logprobs
 from slicerl.kernels.interface import Targets
+from slicerl.kernels.keep import Keep
 from slicerl.learner.programs import LearnerSpec
 from slicerl.model.decoder import PolicyLogits
 from slicerl.model.families import FAMILIES
-from tests import engines, tiny
+from tests import engines, oracle, tiny
 from tests.kernels.helpers import (
     assert_same,
     value_and_gradients,
@@ -33,8 +35,8 @@ def head_results(head_logprobs, to_logits):
 
 
 @functools.cache
-def head_of(name, to_logits):
-    kernels = engines.make_kernels(name)
+def head_of(name, to_logits, keep=Keep.LOGITS):
+    kernels = dataclasses.replace(engines.make_kernels(name), keep=keep)
     return head_results(functools.partial(kernels.head_logprobs, with_entropy=True), to_logits)
 
 
@@ -42,7 +44,8 @@ def head_of(name, to_logits):
 def test_slices_of_the_vocabulary_give_the_whole_softmax_and_its_gradients(rows, real):
     mesh = engines.make_kernels("tpu", 2, 2).mesh
     to_logits = PolicyLogits(0.7, real, rows)
-    found = head_results(functools.partial(sliced_logprobs, slices=4, mesh=mesh), to_logits)
+    options = {"with_entropy": True, "keep_logits": real < rows, "slices": 4, "mesh": mesh}
+    found = head_results(functools.partial(sliced_logprobs, **options), to_logits)
     assert_same(found, head_of("xla", to_logits))
 
 
@@ -60,10 +63,47 @@ class ScaledAndCapped(PolicyLogits):
         return super().__call__(3 * jnp.tanh(raw / 6), ids)
 
 
-@pytest.mark.parametrize("kernels", ["cpu", "tpu"])
-def test_the_derivative_holds_under_a_scale_and_a_soft_cap(kernels):
+@pytest.mark.parametrize("keep", [Keep.INPUTS, Keep.LOGITS])
+@pytest.mark.parametrize("kernels", ["cpu", "tpu", "gpu"])
+def test_the_derivative_holds_under_a_scale_and_a_soft_cap(kernels, keep):
     to_logits = ScaledAndCapped(0.7, 60, 64)
-    assert_same(head_of(kernels, to_logits), head_of("xla", to_logits))
+    assert_same(head_of(kernels, to_logits, keep), head_of("xla", to_logits))
+
+
+@pytest.mark.parametrize("name", ["tpu", "gpu"])
+def test_what_is_kept_in_bfloat16_gives_a_nearly_certain_tokens_gradient(name):
+    """The targets' probabilities reach 0.9999, which bfloat16 cannot tell from 1."""
+    random = np.random.RandomState(0)
+    weight = jnp.asarray(random.normal(0, 0.125, (300, 64)), jnp.bfloat16)
+    ids = np.arange(12)[None]
+    hidden = (weight[ids] * np.linspace(2, 20, 12)[:, None]).astype(jnp.bfloat16)
+    kernels = dataclasses.replace(engines.make_kernels(name), keep=Keep.LOGITS)
+
+    def gradients(hidden):
+        total = jax.new_ref(jnp.ones(weight.shape))
+
+        def loss(hidden, values):
+            targets = Targets(hidden, ids, ids >= 0)
+            head = TrainingWeight(values, total)
+            to_logits = PolicyLogits(1, 300, 300)
+            return kernels.head_logprobs(
+                targets, head, to_logits, with_entropy=False
+            ).logprobs.sum()
+
+        return jax.grad(loss, (0, 1))(hidden, weight)[0], jax.freeze(total) - 1
+
+    compiled = jax.jit(gradients).lower(hidden).compile()
+    assert compiled.as_text().count(" dot(") == 3
+    grad_hidden, grad_weight = (np.asarray(found, float) for found in compiled(hidden))
+    wide_hidden, wide_weight = np.asarray(hidden[0], float), np.asarray(weight, float)
+    probs = oracle.softmax(wide_hidden @ wide_weight.T)
+    assert probs.max() > 0.9999
+    grad_logits = np.eye(300)[ids[0]] - probs
+    wanted = grad_logits @ wide_weight
+    errors = np.linalg.norm(grad_hidden[0] - wanted, axis=1) / np.linalg.norm(wanted, axis=1)
+    # Beyond this, float32's own rounding of the log-sum-exp outweighs 1 - p.
+    assert errors[probs.max(1) < 0.99995].max() < 0.05
+    np.testing.assert_allclose(grad_weight, grad_logits.T @ wide_hidden, atol=0.01)
 
 
 # The last slice overlaps the one before. With 30 real ids, it is also wholly excluded.

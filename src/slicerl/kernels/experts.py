@@ -17,13 +17,17 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import AbstractMesh, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Float, Float32, Int
 
 from slicerl.devices.mesh import DATA, MODEL, REPLICA, ROWS, AnyMesh, by_rows
+from slicerl.kernels.accumulation import read
+from slicerl.kernels.gmm import Blocks, Gmm
 from slicerl.kernels.interface import Activate, ExpertLinear, ExpertWeights, Hidden
-from slicerl.kernels.shapes import pairs_per_round
+from slicerl.kernels.keep import Keep
+from slicerl.kernels.shapes import expert_block_rows, expert_blocks, pairs_per_round
 
 _POOL = "pool"
 
@@ -40,13 +44,7 @@ class Routed(NamedTuple):
 type ChipExperts = Callable[[Routed, ExpertWeights, int], Float[Array, "token embed"]]
 """Computes one chip's share of the output. The integer is the number of chips that have a share."""
 
-type _Pairs = Float[Array, "pair width"]
-type Gmm = Callable[[_Pairs, Float[Array, "expert out inner"], Int[Array, " expert"]], _Pairs]
-"""A grouped matmul, `gmm(x, weight, group_sizes)`.
-
-It multiplies the first `group_sizes[0]` rows of `x` by `weight[0].T`, the next `group_sizes[1]` by
-`weight[1].T`, and so on. For rows after the last group it may return anything, even NaN.
-"""
+type _Rows = Float[Array, "row width"]
 
 
 def expert_parallel(
@@ -72,7 +70,8 @@ def expert_parallel(
         return own_share(rows, jax.tree.map(lambda array: array[0], weights), first_expert[0])
 
     layout = _PoolLayout(mesh, pool_size)
-    weights = layout.place_weights(weights)
+    # The gradient is reduced over the chips before it is added to its sum, so no kernel can add it.
+    weights = layout.place_weights(read(weights))
     first_experts = jnp.arange(chips) * (weights.gate.weight.shape[1] // chips)
     by_chip = P(ROWS, layout.expert_axes)
     shares = jax.shard_map(
@@ -90,86 +89,141 @@ def sorted_experts(
     gmm: Gmm, activate: Activate, routed: Routed, weights: ExpertWeights, chips: int
 ) -> Float[Array, "token embed"]:
     """Computes one chip's experts: it sorts the pairs by expert, and runs three grouped matmuls."""
-    ids = routed.expert_ids.ravel()
-    order = jnp.argsort(ids, stable=True)
+    x, ids, routing_weights = routed
+    experts = weights.experts
+    block_rows = expert_block_rows(ids.size // chips, experts, gmm.max_block_rows)
+    count = expert_blocks(ids.size, experts, block_rows)
+    round_blocks = expert_blocks(pairs_per_round(ids.size, chips), experts, block_rows)
+    rounds = math.ceil(count / round_blocks)
+    pairs, bounds = _sort(ids.ravel(), experts, rounds * round_blocks, block_rows)
     mlp = functools.partial(_grouped_mlp, gmm, activate, weights)
-    round_size = pairs_per_round(len(order), chips)
-    if round_size < len(order):
-        return _in_rounds(mlp, routed, order, weights.experts, round_size)
+    if rounds > 1:
+        return _in_rounds(mlp, routed, pairs.reshape(rounds, -1), bounds, round_blocks)
 
-    inverse = jnp.argsort(order)
-    x = _permute(jnp.repeat(routed.x, routed.expert_ids.shape[1], 0), order, inverse)
-    outputs = _permute(mlp(x, ids[order]), inverse, order)
-    outputs = outputs.reshape(*routed.routing_weights.shape, -1)
-    return (outputs * routed.routing_weights[..., None]).sum(1).astype(routed.x.dtype)
+    rows = jnp.where(ids < experts, jnp.argsort(pairs)[: ids.size].reshape(ids.shape), -1)
+    rows = checkpoint_name(rows, Keep.ATTENTION.name)
+    tokens = pairs // ids.shape[1]
+    shares = _spread(routing_weights.reshape(-1, 1), pairs, rows.reshape(-1, 1))
+    shares = jnp.where(pairs[:, None] < ids.size, shares, 0)
+    return _collect(mlp(_spread(x, tokens, rows), shares, Blocks.of(bounds, count)), tokens, rows)
+
+
+def _sort(
+    ids: Int[Array, " pair"], experts: int, blocks: int, block_rows: int
+) -> tuple[Int[Array, " row"], Int[Array, " expert+1"]]:
+    """Returns the pair in each row of the blocks, and `Blocks.bounds`.
+
+    Pairs past the last real one are made up, so that each expert's fill whole blocks.
+    """
+    loads = (ids[:, None] == jnp.arange(experts)).sum(0)
+    is_before = jnp.arange(experts) < jnp.arange(experts + 1)[:, None]
+    bounds = (is_before * -(-loads // block_rows)).sum(1)
+    made_up_until = (is_before[1:] * (-loads % block_rows)).sum(1)
+    made_up = (jnp.arange(blocks * block_rows - len(ids))[:, None] >= made_up_until).sum(1)
+    pairs = jnp.argsort(jnp.concatenate([ids, made_up]), stable=True)
+    return checkpoint_name((pairs, bounds), Keep.ATTENTION.name)
 
 
 def _in_rounds(
-    mlp: Callable[[_Pairs, Int[Array, " pair"]], _Pairs],
+    mlp: Callable[[_Rows, Float32[Array, "row 1"], Blocks], _Rows],
     routed: Routed,
-    order: Int[Array, " pair"],
-    no_expert: int,
-    round_size: int,
+    pairs: Int[Array, "round row"],
+    bounds: Int[Array, " expert+1"],
+    round_blocks: int,
 ) -> Float[Array, "token embed"]:
-    """Computes the sorted pairs `round_size` at a time, and skips the rounds that have no expert.
+    """Computes `round_blocks` blocks at a time, and skips the rounds that have only spare ones.
 
     Most pairs belong to other chips, and sort last. So only an uneven load takes a second round.
     """
-    rounds = math.ceil(len(order) / round_size)
-    padding = 0, rounds * round_size - len(order)
-    ids = jnp.pad(routed.expert_ids.ravel()[order], padding, constant_values=no_expert)
-    ids = ids.reshape(rounds, round_size)
-    pairs = jnp.pad(order, padding).reshape(rounds, round_size)
+    no_pair = routed.expert_ids.size
+    rows = jnp.arange(pairs.size).reshape(pairs.shape)
+    pairs = jnp.where(rows < bounds[-1] * (pairs.shape[1] // round_blocks), pairs, no_pair)
 
-    def add_round(total: Array, pairs: Array, ids: Array) -> Array:
-        tokens = pairs // routed.expert_ids.shape[1]
-        outputs = mlp(routed.x[tokens], ids) * routed.routing_weights.ravel()[pairs, None]
-        return total.at[tokens].add(outputs)
+    def add_round(total: Array, number: Array | int) -> Array:
+        own = pairs[number]
+        tokens = own // routed.expert_ids.shape[1]
+        x = routed.x.at[tokens].get(mode="fill", fill_value=0)
+        shares = routed.routing_weights.ravel().at[own].get(mode="fill", fill_value=0)
+        blocks = Blocks.of(jnp.clip(bounds - number * round_blocks, 0, round_blocks), round_blocks)
+        outputs = mlp(x, shares[:, None], blocks)
+        return total.at[tokens].add(outputs.astype(total.dtype), mode="drop")
 
     @jax.checkpoint
-    def add_round_if_needed(total: Array, one_round: tuple[Array, Array]) -> tuple[Array, None]:
-        pairs, ids = one_round
-        is_needed = ids[0] < no_expert
-        return jax.lax.cond(is_needed, add_round, lambda *_: total, total, pairs, ids), None
+    def add_round_if_needed(total: Array, number: Array) -> tuple[Array, None]:
+        is_needed = number * round_blocks < bounds[-1]
+        return jax.lax.cond(is_needed, add_round, lambda total, _: total, total, number), None
 
     @jax.checkpoint
     def add_later_rounds(total: Array) -> Array:
         def run(total: Array) -> Array:
-            return jax.lax.scan(add_round_if_needed, total, (pairs[1:], ids[1:]))[0]
+            return jax.lax.scan(add_round_if_needed, total, jnp.arange(1, len(pairs)))[0]
 
-        return jax.lax.cond(ids[1, 0] < no_expert, run, lambda total: total, total)
+        return jax.lax.cond(round_blocks < bounds[-1], run, lambda total: total, total)
 
-    total = add_round(jnp.zeros(routed.x.shape, jnp.float32), pairs[0], ids[0])
+    total = add_round(jnp.zeros(routed.x.shape, jnp.float32), 0)
     return add_later_rounds(total).astype(routed.x.dtype)
 
 
 def _grouped_mlp(
-    gmm: Gmm, activate: Activate, weights: ExpertWeights, x: _Pairs, ids: Int[Array, " pair"]
-) -> _Pairs:
-    """Applies each sorted pair's expert. Pairs with no expert give zeros, and get no gradient."""
-    one_hot = ids[:, None] == jnp.arange(weights.experts)
-    group_sizes = one_hot.sum(0, dtype=jnp.int32)
-    has_expert = ids[:, None] < weights.experts
+    gmm: Gmm,
+    activate: Activate,
+    weights: ExpertWeights,
+    x: _Rows,
+    shares: Float32[Array, "row 1"],
+    blocks: Blocks,
+) -> _Rows:
+    """Applies each block's expert, and multiplies each row by its routing weight in `shares`.
 
-    def project(linear: ExpertLinear, x: _Pairs) -> _Pairs:
-        result = gmm(jnp.where(has_expert, x, 0), linear.weight, group_sizes)
+    That happens before the down projection, whose result the backward pass therefore never needs.
+    """
+
+    def by_row(by_block: Float32[Array, "block out"]) -> Float32[Array, "row out"]:
+        return jnp.repeat(by_block, len(x) // len(by_block), 0)
+
+    def project(linear: ExpertLinear, x: _Rows, bias_factor: Array | int = 1) -> _Rows:
+        result = gmm(x, linear.weight, blocks)
+        if linear.scale is not None:
+            result *= by_row(linear.scale[blocks.experts])
         if linear.bias is not None:
             # The gradient of a look-up would be a scatter, summed in bfloat16.
-            result += one_hot.astype(x.dtype) @ linear.bias
-        return jnp.where(has_expert, result, 0)
+            one_hot = jax.nn.one_hot(blocks.experts, weights.experts, dtype=x.dtype)
+            bias = jnp.matmul(one_hot, linear.bias, preferred_element_type=jnp.float32)
+            is_used = jnp.arange(len(bias))[:, None] < blocks.bounds[-1]
+            result += bias_factor * by_row(jnp.where(is_used, bias, 0))
+        return result.astype(x.dtype)
 
-    return project(weights.down, activate(project(weights.gate, x), project(weights.up, x)))
+    gate = checkpoint_name(project(weights.gate, x), Keep.GATE.name)
+    up = checkpoint_name(project(weights.up, x), Keep.MATMULS.name)
+    return project(weights.down, (activate(gate, up) * shares).astype(x.dtype), shares)
+
+
+# Each of these two is the other's gradient, so both passes gather. A scatter would be slower.
 
 
 @jax.custom_vjp
-def _permute(x: _Pairs, order: Int[Array, " pair"], inverse: Int[Array, " pair"]) -> _Pairs:
-    """Returns `x[order]`. Its gradient is a gather too, which a TPU runs faster than a scatter."""
-    return x[order]
+def _spread(
+    x: Float[Array, "token width"], tokens: Int[Array, " row"], rows: Int[Array, "token choice"]
+) -> _Rows:
+    """Copies each token into its `rows`. A made-up row gets the last token."""
+    return x.at[tokens].get(mode="clip")
 
 
-_permute.defvjp(
-    lambda x, order, inverse: (x[order], inverse),
-    lambda inverse, grad_out: (grad_out[inverse], None, None),
+@jax.custom_vjp
+def _collect(
+    y: _Rows, tokens: Int[Array, " row"], rows: Int[Array, "token choice"]
+) -> Float[Array, "token width"]:
+    """Sums each token's `rows`, except those that are negative."""
+    chosen = jnp.where(rows[..., None] < 0, 0, y.at[rows].get(mode="clip"))
+    return chosen.sum(1, dtype=jnp.float32).astype(y.dtype)
+
+
+_spread.defvjp(
+    lambda x, *places: (_spread(x, *places), places),
+    lambda places, grad: (_collect(grad, *places), None, None),
+)
+_collect.defvjp(
+    lambda y, *places: (_collect(y, *places), places),
+    lambda places, grad: (_spread(grad, *places), None, None),
 )
 
 
@@ -198,8 +252,8 @@ class _PoolLayout:
         )
 
     def _place_linear(self, linear: ExpertLinear, embed_axis: int) -> ExpertLinear:
-        bias = None if linear.bias is None else self._by_expert(linear.bias)
-        return ExpertLinear(self._by_expert(linear.weight, embed_axis), bias)
+        bias, scale = jax.tree.map(self._by_expert, (linear.bias, linear.scale))
+        return ExpertLinear(self._by_expert(linear.weight, embed_axis), bias, scale)
 
     def _by_expert(self, array: Array, embed_axis: int | None = None) -> Array:
         """Pads the experts to a multiple of the chips, and gives each chip whole experts."""

@@ -11,6 +11,10 @@ The last two skip the padding after the last real target. Their loops then have 
 known only at run time, which JAX cannot differentiate, so their backward passes are written out.
 Only the softmax's derivative is by hand: `to_logits` is differentiated by JAX.
 
+With `keep_logits`, the backward pass does not repeat the head's matmul. An accelerator then keeps
+each logit's exponential, in the type of the computation. Rounding that is as harmless as rounding
+the logit's gradient, which the backward matmuls need anyway. Rounding the logit itself is not.
+
 `raw` is the head's matmul before `to_logits`, and `lse` the log-sum-exp of a token's logits.
 """
 
@@ -22,12 +26,16 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Float, Float32, Int
 
 from slicerl.devices.mesh import MODEL, ROWS, AnyMesh, weight_sharding
+from slicerl.kernels.accumulation import TrainingWeight, Weight, read
 from slicerl.kernels.interface import MASK_VALUE, Hidden, Targets, TokenScores, ToLogits
+from slicerl.kernels.keep import Keep
 from slicerl.kernels.matmul import matmul, transposed
 from slicerl.kernels.shapes import LANES
 
@@ -66,7 +74,7 @@ class _Residuals(NamedTuple):
     """What a forward pass saves for a backward pass that is written out."""
 
     hidden: Hidden
-    weight: _Weight
+    weight: Weight
     ids: Int[Array, "row token"]
     real_tokens: Int[Array, ""]
     """The number of real targets in the fullest row."""
@@ -76,18 +84,17 @@ class _Residuals(NamedTuple):
     def grad_logits(
         self,
         chunk: _Chunk,
-        logits: _Logits,
+        probs: _Logits,
+        logprobs: _Logits,
         vocabulary: Int[Array, " id"],
         grad: TokenScores,
         with_entropy: bool,
     ) -> _Logits:
-        """Returns the gradient of a chunk's `logits`, which are those of the ids `vocabulary`."""
+        """Returns the gradient of a chunk's logits, which are those of the ids `vocabulary`."""
 
         def column(array: Array) -> Array:
             return chunk.take(array)[..., None]
 
-        logprobs = logits - column(self.lse)
-        probs = jnp.exp(logprobs)
         is_target = vocabulary == column(self.ids)
         grad_logits = column(grad.logprobs) * (is_target - probs)
         if with_entropy:
@@ -99,9 +106,15 @@ class _Residuals(NamedTuple):
 
 
 def sliced_logprobs(
-    targets: Targets, weight: _Weight, to_logits: ToLogits, slices: int, mesh: AnyMesh
+    targets: Targets,
+    weight: _Weight,
+    to_logits: ToLogits,
+    with_entropy: bool,
+    keep_logits: bool,
+    slices: int,
+    mesh: AnyMesh,
 ) -> TokenScores:
-    """Scans over slices of the vocabulary. The backward pass recomputes each slice's logits.
+    """Scans over slices of the vocabulary.
 
     Chunks of tokens would need the whole head on every chip, and a whole float32 gradient to add
     each chunk's to: 3 GiB for Llama-3.1-8B. A slice is gathered like a layer, and its gradient is
@@ -112,18 +125,18 @@ def sliced_logprobs(
     by_vocabulary = NamedSharding(mesh, P(ROWS, None, MODEL))
     # The scan sees it in float32, so that its gradient is summed over the slices in float32.
     hidden = targets.hidden.astype(jnp.float32)
+    kept = [Keep.LOGITS.name] if keep_logits else []
 
-    @jax.checkpoint
+    @functools.partial(jax.checkpoint, policy=jax.checkpoint_policies.save_only_these_names(*kept))
     def summarise(one_slice: tuple[Array, Array]) -> _SliceSummary:
         weight_slice, ids = one_slice
         logits = to_logits(matmul(hidden.astype(targets.hidden.dtype), weight_slice), ids)
         logits = jnp.where(ids < vocab_size, logits, MASK_VALUE)
         logits = jax.lax.with_sharding_constraint(logits, by_vocabulary)
         peak = jax.lax.stop_gradient(logits.max(-1))
-        shifted = logits - peak[..., None]
-        masses = jnp.exp(shifted)
+        total, moment = _sums(weight.dtype, with_entropy, logits - peak[..., None])
         target_only = jnp.where(ids == targets.ids[..., None], logits, 0)
-        return _SliceSummary(peak, masses.sum(-1), (masses * shifted).sum(-1), target_only.sum(-1))
+        return _SliceSummary(peak, total, moment, target_only.sum(-1))
 
     weight_slices = _in_slices(weight, slices, shards, filler=0)
     ids = _in_slices(jnp.arange(vocab_size), slices, shards, filler=vocab_size)
@@ -138,6 +151,39 @@ def sliced_logprobs(
         logprobs=summaries.target_logit.sum(0) - peak - jnp.log(total),
         entropy=jnp.log(total) - mean,
     )
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _sums(dtype: np.dtype, with_entropy: bool, shifted: _Logits) -> tuple[_PerToken, _PerToken]:
+    """Returns a slice's total and moment. The backward pass needs just one array, of `dtype`."""
+    masses = jnp.exp(shifted)
+    total = masses.sum(-1)
+    return total, (masses * shifted).sum(-1) if with_entropy else jnp.zeros_like(total)
+
+
+def _sums_forward(
+    dtype: np.dtype, with_entropy: bool, shifted: _Logits
+) -> tuple[tuple[_PerToken, _PerToken], Array]:
+    # The peak's is exactly 1, so nothing is lost where a likely target's two terms nearly cancel.
+    masses = checkpoint_name(jnp.exp(shifted).astype(dtype), Keep.LOGITS.name)
+    return _sums(dtype, with_entropy, shifted), masses
+
+
+def _sums_backward(
+    dtype: np.dtype, with_entropy: bool, masses: Array, grad: tuple[_PerToken, _PerToken]
+) -> tuple[_Logits]:
+    grad_total, grad_moment = (part[..., None] for part in grad)
+    masses = masses.astype(jnp.float32)
+    factor = grad_total + grad_moment * (1 + _log(masses)) if with_entropy else grad_total
+    return (masses * factor,)
+
+
+_sums.defvjp(_sums_forward, _sums_backward)
+
+
+def _log(masses: _Logits) -> _Logits:
+    """Returns the logarithm, which is finite for a mass of 0."""
+    return jnp.log(jnp.maximum(masses, jnp.finfo(jnp.float32).tiny))
 
 
 def _in_slices(array: Array, slices: int, shards: int, filler: int) -> Array:
@@ -159,24 +205,27 @@ def _in_slices(array: Array, slices: int, shards: int, filler: int) -> Array:
 
 def chunked_logprobs(
     targets: Targets,
-    weight: _Weight,
+    weight: Weight,
     to_logits: ToLogits,
     with_entropy: bool,
+    keep_logits: bool,
     chunk_tokens: int,
     mesh: AnyMesh,
 ) -> TokenScores:
-    """Loops over chunks of tokens. The backward pass recomputes each chunk's logits."""
-    # The weight is gathered once here, or FSDP would gather it again for every chunk.
-    axes = tuple(zip(("vocab", "embed"), weight.shape, strict=True))
-    weight = jax.lax.with_sharding_constraint(weight, weight_sharding(axes, mesh, fsdp=False))
+    """Loops over chunks of tokens. On one chip, each adds straight to the weight's gradient sum."""
+    if mesh.size > 1:
+        # The weight is gathered once here, or FSDP would gather it again for every chunk.
+        axes = tuple(zip(("vocab", "embed"), weight.shape, strict=True))
+        whole = weight_sharding(axes, mesh, fsdp=False)
+        weight = jax.lax.with_sharding_constraint(read(weight), whole)
     # Much of a short row is its prompt, so half of it can often be skipped.
     chunk_tokens = min(chunk_tokens, math.ceil(targets.ids.shape[1] / 2))
-    head = _ChunkedHead(to_logits, with_entropy, chunk_tokens)
+    head = _ChunkedHead(to_logits, with_entropy, keep_logits, chunk_tokens)
     return _on_padded_rows(functools.partial(_chunked, head), targets, weight, chunk_tokens)
 
 
 def _on_padded_rows(
-    score: Callable[..., TokenScores], targets: Targets, weight: _Weight, multiple: int
+    score: Callable[..., TokenScores], targets: Targets, weight: Weight, multiple: int
 ) -> TokenScores:
     """Calls `score(hidden, weight, ids, real_tokens)` on rows that are padded to whole chunks."""
     length = targets.ids.shape[1]
@@ -192,6 +241,7 @@ class _ChunkedHead(NamedTuple):
 
     to_logits: ToLogits
     with_entropy: bool
+    keep_logits: bool
     chunk_tokens: int
 
     def over_chunks[State](
@@ -206,54 +256,105 @@ class _ChunkedHead(NamedTuple):
         return jax.lax.fori_loop(0, (real_tokens + size - 1) // size, step, state)
 
 
+type _AllProbs = Float[Array, "row token vocab"] | None
+
+
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _chunked(
-    head: _ChunkedHead, hidden: Hidden, weight: _Weight, ids: Array, real_tokens: Array
+    head: _ChunkedHead, hidden: Hidden, weight: Weight, ids: Array, real_tokens: Array
 ) -> TokenScores:
-    return _chunked_forward(head, hidden, weight, ids, real_tokens)[0]
+    return _chunked_forward(head._replace(keep_logits=False), hidden, weight, ids, real_tokens)[0]
 
 
 def _chunked_forward(
-    head: _ChunkedHead, hidden: Hidden, weight: _Weight, ids: Array, real_tokens: Array
-) -> tuple[TokenScores, _Residuals]:
-    def score_chunk(chunk: _Chunk, results: Float32[Array, "row token 3"]) -> Array:
-        logits = head.to_logits(matmul(chunk.take(hidden), weight), jnp.arange(len(weight)))
-        lse = jax.nn.logsumexp(logits, -1, keepdims=True)
+    head: _ChunkedHead, hidden: Hidden, weight: Weight, ids: Array, real_tokens: Array
+) -> tuple[TokenScores, tuple[_Residuals, _PerToken, _AllProbs]]:
+    type State = tuple[Float32[Array, "row token 3"], _AllProbs]
+    matrix = read(weight)
+
+    def score_chunk(chunk: _Chunk, state: State) -> State:
+        results, all_probs = state
+        logits = head.to_logits(matmul(chunk.take(hidden), matrix), jnp.arange(len(matrix)))
+        lse = _logsumexp(logits)[..., None]
+        probs = jnp.exp(logits - lse)
         logprob = jnp.take_along_axis(logits, chunk.take(ids)[..., None], -1) - lse
         entropy = jnp.zeros_like(logprob)
         if head.with_entropy:
-            entropy = (jnp.exp(logits - lse) * (lse - logits)).sum(-1, keepdims=True)
-        return chunk.put(results, jnp.concatenate([logprob, entropy, lse], -1))
+            entropy = (probs * (lse - logits)).sum(-1, keepdims=True)
+        if all_probs is not None:
+            all_probs = chunk.put(all_probs, probs.astype(all_probs.dtype))
+        return chunk.put(results, jnp.concatenate([logprob, entropy, lse], -1)), all_probs
 
-    results = head.over_chunks(score_chunk, jnp.zeros((*ids.shape, 3), jnp.float32), real_tokens)
+    all_probs = jax.lax.empty((*ids.shape, len(matrix)), matrix.dtype) if head.keep_logits else None
+    start = jnp.zeros((*ids.shape, 3), jnp.float32), all_probs
+    results, all_probs = head.over_chunks(score_chunk, start, real_tokens)
     logprobs, entropy, lse = jnp.unstack(results, axis=-1)
     residuals = _Residuals(hidden, weight, ids, real_tokens, entropy, lse)
-    return TokenScores(logprobs, entropy), residuals
+    return TokenScores(logprobs, entropy), (residuals, logprobs, all_probs)
+
+
+def _logsumexp(logits: _Logits) -> _PerToken:
+    """Returns the log-sum-exp in one pass over the logits, where JAX's takes two."""
+
+    def merge(one: tuple[Array, Array], other: tuple[Array, Array]) -> tuple[Array, Array]:
+        (peak, total), (other_peak, other_total) = one, other
+        shrink = jnp.exp(-jnp.abs(peak - other_peak))
+        merged = jnp.where(
+            peak > other_peak, total + shrink * other_total, shrink * total + other_total
+        )
+        return jnp.maximum(peak, other_peak), merged
+
+    nothing = np.float32(MASK_VALUE), np.float32(0)
+    peak, total = jax.lax.reduce((logits, jnp.ones_like(logits)), nothing, merge, [logits.ndim - 1])
+    return peak + jnp.log(total)
 
 
 def _chunked_backward(
-    head: _ChunkedHead, residuals: _Residuals, grad: TokenScores
-) -> tuple[Hidden, _Weight, None, None]:
+    head: _ChunkedHead, saved: tuple[_Residuals, _PerToken, _AllProbs], grad: TokenScores
+) -> tuple[Hidden, _Weight | None, None, None]:
+    type Sums = tuple[Hidden, Float32[Array, "vocab embed"] | None]
+    residuals, target_logprobs, all_probs = saved
     weight = residuals.weight
-    vocabulary = jnp.arange(len(weight))
+    matrix = read(weight)
+    vocabulary = jnp.arange(len(matrix))
 
-    def add_chunk(chunk: _Chunk, sums: tuple[Array, Array]) -> tuple[Array, Array]:
+    def add_chunk(chunk: _Chunk, sums: Sums) -> Sums:
         hidden = chunk.take(residuals.hidden)
-        raw = matmul(hidden, weight)
+        # If the logits were kept, this matmul runs only if `to_logits` is not linear.
+        raw = matmul(hidden, matrix)
         logits, to_logits_vjp = jax.vjp(lambda raw: head.to_logits(raw, vocabulary), raw)
-        grad_logits = residuals.grad_logits(chunk, logits, vocabulary, grad, head.with_entropy)
-        grad_raw = to_logits_vjp(grad_logits)[0].astype(weight.dtype)
+        if all_probs is None:
+            logprobs = logits - chunk.take(residuals.lse)[..., None]
+            probs = jnp.exp(logprobs)
+        else:
+            # The target's gradient has the factor 1 - p, for which a rounded p would not do.
+            is_target = vocabulary == chunk.take(residuals.ids)[..., None]
+            exact = jnp.exp(chunk.take(target_logprobs))[..., None]
+            probs = jnp.where(is_target, exact, chunk.take(all_probs))
+            logprobs = _log(probs)
+        grad_logits = residuals.grad_logits(
+            chunk, probs, logprobs, vocabulary, grad, head.with_entropy
+        )
+        grad_raw = to_logits_vjp(grad_logits)[0].astype(matrix.dtype)
 
         grad_hidden, grad_weight = sums
-        grad_hidden = chunk.put(grad_hidden, grad_raw @ weight)
-        grad_weight += jnp.einsum(
-            "rte,rtv->ev", hidden, grad_raw, preferred_element_type=jnp.float32
-        )
-        return grad_hidden, grad_weight
+        if grad_weight is not None:
+            grad_weight += jnp.einsum(
+                "rtv,rte->ve", grad_raw, hidden, preferred_element_type=jnp.float32
+            )
+        return chunk.put(grad_hidden, grad_raw @ matrix), grad_weight
 
-    zeros = jnp.zeros_like(residuals.hidden), jnp.zeros(weight.shape[::-1], jnp.float32)
-    grad_hidden, grad_weight = head.over_chunks(add_chunk, zeros, residuals.real_tokens)
-    return grad_hidden, grad_weight.T.astype(weight.dtype), None, None
+    def gradients(grad_weight: Array | None) -> Sums:
+        start = jnp.zeros_like(residuals.hidden), grad_weight
+        return head.over_chunks(add_chunk, start, residuals.real_tokens)
+
+    if not isinstance(weight, TrainingWeight):
+        grad_hidden, grad_weight = gradients(jnp.zeros(matrix.shape, jnp.float32))
+        return grad_hidden, jnp.asarray(grad_weight, matrix.dtype), None, None
+    if weight.gradient_sum is None:
+        return gradients(None)[0], None, None, None
+    grad_hidden, weight.gradient_sum[...] = gradients(weight.gradient_sum[...])
+    return grad_hidden, None, None, None
 
 
 _chunked.defvjp(_chunked_forward, _chunked_backward)
@@ -387,7 +488,7 @@ def _tiled_backward(
     head: _TiledHead, saved: tuple[_Residuals, _AllRaw], grad: TokenScores
 ) -> tuple[Hidden, _Weight, None, None]:
     residuals, all_raw = saved
-    weight = residuals.weight
+    weight = read(residuals.weight)
     rows, _, embed = residuals.hidden.shape
     dot = functools.partial(jnp.dot, preferred_element_type=jnp.float32)
 
@@ -396,7 +497,9 @@ def _tiled_backward(
         raw = jax.lax.dynamic_slice(all_raw, corner, (1, rows, chunk.size, head.slice_ids))[0]
         logits, to_logits_vjp = jax.vjp(functools.partial(head.logits, number), raw)
         ids = head.ids(number)
-        grad_logits = residuals.grad_logits(chunk, logits, ids, grad, head.with_entropy)
+        logprobs = logits - chunk.take(residuals.lse)[..., None]
+        probs = jnp.exp(logprobs)
+        grad_logits = residuals.grad_logits(chunk, probs, logprobs, ids, grad, head.with_entropy)
         return to_logits_vjp(grad_logits)[0].astype(weight.dtype).reshape(-1, head.slice_ids)
 
     def add_slice(sums: tuple[Array, Array], number: Array) -> tuple[tuple[Array, Array], None]:

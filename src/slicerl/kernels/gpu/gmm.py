@@ -1,170 +1,188 @@
-"""The grouped matmul on a GPU and its two gradients, as Pallas kernels for Triton.
+"""The grouped matmul on a GPU and its gradients, as Pallas kernels for Triton.
 
-XLA's own `ragged_dot` would multiply every row by every expert there. Here a block of rows never
-spans two experts: each expert's blocks begin at its first row, and its last block is masked.
+XLA's own `ragged_dot` would multiply every row by every expert there. Here a program computes one
+tile of the result. The programs that start together have the same expert, so its weight comes from
+memory once, and from the cache after that.
 """
 
 import functools
-import math
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Float32, Int
 
+from slicerl.kernels.gmm import Blocks, Gmm, Stack
 from slicerl.kernels.shapes import TRITON_MIN_DOT_SIZE
 
-_BLOCK_ROWS = 64
-_MAX_BLOCK_OUT = 128
-_MAX_BLOCK_INNER = 64
 
-_triton_call = functools.partial(
-    pl.pallas_call, compiler_params=triton.CompilerParams(num_warps=4, num_stages=2)
-)
+@dataclass(frozen=True)
+class Tile:
+    """The part of a result that one program computes, `depth` terms at a time, in 16 bits."""
 
-type _Inputs = Float[Array, "pair inner"]
-type _Weight = Float[Array, "expert out inner"]
-type _GroupSizes = Int[Array, " expert"]
-type _Outputs = Float[Array, "pair out"]
+    height: int
+    width: int
+    depth: int
+    warps: int
+    stages: int
 
+    def fitted(self, height: int, width: int, depth: int, itemsize: int) -> "Tile":
+        """Returns the tile for a matmul that may be smaller than it, or have a wider type."""
 
-def triton_gmm(
-    x: _Inputs, weight: _Weight, group_sizes: _GroupSizes, *, interpret: bool
-) -> _Outputs:
-    """Computes the grouped matmul that `experts.Gmm` describes."""
-    _, out, inner = weight.shape
-    inner_padding = 0, -inner % TRITON_MIN_DOT_SIZE
-    # An expert's last block reaches past its rows.
-    padded = jnp.pad(x, [(0, _BLOCK_ROWS), inner_padding])
-    weight = jnp.pad(weight, [(0, 0), (0, -out % TRITON_MIN_DOT_SIZE), inner_padding])
-    return _gmm(interpret, padded, weight, group_sizes)[: len(x), :out]
+        def side(most: int, size: int) -> int:
+            return max(TRITON_MIN_DOT_SIZE, min(most, pl.next_power_of_2(size)))
 
+        return replace(
+            self,
+            height=side(self.height, height),
+            width=side(self.width * 2 // itemsize, width),
+            depth=side(self.depth * 2 // itemsize, depth),
+        )
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _gmm(interpret: bool, x: _Inputs, weight: _Weight, group_sizes: _GroupSizes) -> _Outputs:
-    return _over_row_blocks(gmm_forward, x, weight, group_sizes, weight.shape[1], interpret)
+    @property
+    def params(self) -> triton.CompilerParams:
+        return triton.CompilerParams(num_warps=self.warps, num_stages=self.stages)
 
 
-def _forward(interpret: bool, *inputs: Array) -> tuple[_Outputs, tuple[Array, ...]]:
-    return _gmm(interpret, *inputs), inputs
+@dataclass(frozen=True)
+class TritonGmm(Gmm):
+    """`Gmm` says what each method computes."""
+
+    interpret: bool
+    many_rows: Tile = Tile(128, 256, 64, warps=8, stages=3)
+    few_rows: Tile = Tile(64, 64, 128, warps=4, stages=3)
+    """For shorter blocks, whose matmuls wait for the weights."""
+    gradient: Tile = Tile(128, 128, 64, warps=4, stages=3)
+
+    def multiply(
+        self,
+        x: Float[Array, "row depth"],
+        stack: Stack,
+        first: Int[Array, ""],
+        blocks: Blocks,
+        *,
+        transpose: bool,
+    ) -> Float[Array, "row width"]:
+        rows = len(x) // len(blocks.experts)
+        width = stack.shape[1 if transpose else 2]
+        tile = self.few_rows if rows <= self.few_rows.height else self.many_rows
+        tile = tile.fitted(rows, width, x.shape[1], x.itemsize)
+        return pl.pallas_call(
+            functools.partial(_multiply_kernel, tile, transpose),
+            name="gmm_forward" if transpose else "gmm_grad_x",
+            grid=(pl.cdiv(width, tile.width), len(x) // tile.height),
+            out_shape=jax.ShapeDtypeStruct((len(x), width), x.dtype),
+            compiler_params=tile.params,
+            interpret=self.interpret,
+        )(blocks, first[None], x, stack)
+
+    def grad_weight(
+        self, grad_out: Float[Array, "row out"], x: Float[Array, "row inner"], blocks: Blocks
+    ) -> Float[Array, "expert out inner"]:
+        return self._gradient(grad_out, x, blocks, None, jnp.int32(0))
+
+    def add_grad_weight(
+        self,
+        grad_out: Float[Array, "row out"],
+        x: Float[Array, "row inner"],
+        blocks: Blocks,
+        sums: Float32[Array, "matrix out inner"],
+        first: Int[Array, ""],
+    ) -> Float32[Array, "matrix out inner"]:
+        return self._gradient(grad_out, x, blocks, sums, first)
+
+    def _gradient(
+        self, grad_out: Array, x: Array, blocks: Blocks, sums: Array | None, first: Array
+    ) -> Array:
+        rows = len(x) // len(blocks.experts)
+        shape = experts, out, inner = len(blocks.bounds) - 1, grad_out.shape[1], x.shape[1]
+        tile = self.gradient.fitted(out, inner, rows, x.itemsize)
+        return pl.pallas_call(
+            functools.partial(_gradient_kernel, tile, rows),
+            name="gmm_grad_weight",
+            grid=(pl.cdiv(inner, tile.width), pl.cdiv(out, tile.height), experts),
+            out_shape=jax.ShapeDtypeStruct(shape, x.dtype) if sums is None else sums,
+            input_output_aliases={} if sums is None else {4: 0},
+            compiler_params=tile.params,
+            interpret=self.interpret,
+        )(blocks.bounds, first[None], grad_out, x, sums)
 
 
-def _backward(
-    interpret: bool, residuals: tuple[Array, ...], grad_out: _Outputs
-) -> tuple[_Inputs, _Weight, None]:
-    x, weight, group_sizes = residuals
-    experts, out, inner = weight.shape
-    block_out = math.gcd(out, _MAX_BLOCK_OUT)
-    block_inner = math.gcd(inner, _MAX_BLOCK_INNER)
-    stops = group_sizes.cumsum()
-    grad_weight = _triton_call(
-        gmm_grad_weight,
-        grid=(experts, out // block_out, inner // block_inner),
-        out_specs=pl.BlockSpec((None, block_out, block_inner), lambda *index: index),
-        out_shape=jax.ShapeDtypeStruct(weight.shape, weight.dtype),
-        interpret=interpret,
-    )(stops - group_sizes, stops, grad_out, x)
-    grad_x = _over_row_blocks(gmm_grad_x, grad_out, weight, group_sizes, inner, interpret)
-    return grad_x, grad_weight, None
+# The kernels. Their arguments are references to whole arrays.
 
 
-_gmm.defvjp(_forward, _backward)
-
-
-class _RowBlocks(NamedTuple):
-    """The expert of each block of rows, the block's first row, and the end of that expert's rows.
-
-    There are as many blocks as the worst case needs. A spare one has `start >= stop`.
-    """
-
-    expert: Int[Array, " block"]
-    start: Int[Array, " block"]
-    stop: Int[Array, " block"]
-
-
-def _over_row_blocks(
-    kernel: Callable[..., None],
-    x: Float[Array, "pair depth"],
-    weight: _Weight,
-    group_sizes: _GroupSizes,
-    width: int,
-    interpret: bool,
-) -> Float[Array, "pair width"]:
-    """Launches a kernel with one program for each block of rows and block of output columns."""
-    counts = -(-group_sizes // _BLOCK_ROWS)
-    numbers = jnp.arange(len(x) // _BLOCK_ROWS + len(group_sizes))
-    expert = jnp.minimum((numbers[:, None] >= counts.cumsum()).sum(1), len(group_sizes) - 1)
-    within_expert = numbers - (counts.cumsum() - counts)[expert]
-    stop = group_sizes.cumsum()[expert]
-    blocks = _RowBlocks(expert, stop - group_sizes[expert] + within_expert * _BLOCK_ROWS, stop)
-    return _triton_call(
-        kernel,
-        grid=(len(numbers), width // math.gcd(width, _MAX_BLOCK_OUT)),
-        out_shape=jax.ShapeDtypeStruct((len(x), width), x.dtype),
-        interpret=interpret,
-    )(blocks, x, weight)
-
-
-# The kernels. Their arguments are references to arrays of the shapes that are given.
-
-
-def gmm_forward(blocks: _RowBlocks, x: _Inputs, weight: _Weight, result: _Outputs) -> None:
-    """Computes one block of `x @ weight[expert].T`."""
-    _matmul_block(blocks, x, lambda expert, inner, out: weight[expert, out, inner].T, result)
-
-
-def gmm_grad_x(blocks: _RowBlocks, grad_out: _Outputs, weight: _Weight, grad_x: _Inputs) -> None:
-    """Computes one block of `grad_out @ weight[expert]`."""
-    _matmul_block(blocks, grad_out, lambda expert, out, inner: weight[expert, out, inner], grad_x)
-
-
-def _matmul_block(
-    blocks: _RowBlocks,
-    x: Float[Array, "pair depth"],
-    load_weight: Callable[[Array, Any, Any], Float[Array, "block_depth block_width"]],
-    result: Float[Any, "pair width"],
+def _multiply_kernel(
+    tile: Tile,
+    transpose: bool,
+    blocks: Blocks,
+    first: Int[Array, " 1"],
+    x: Float[Array, "row depth"],
+    stack: Stack,
+    result: Float[Array, "row width"],
 ) -> None:
-    """Sums one block of the result over `depth`, and stores the rows that are its expert's own."""
-    expert, start, stop = (ref[pl.program_id(0)] for ref in blocks)
-    width = math.gcd(result.shape[1], _MAX_BLOCK_OUT)
-    depth = math.gcd(x.shape[1], _MAX_BLOCK_INNER)
-    rows = pl.ds(start, _BLOCK_ROWS)
-    columns = pl.ds(pl.program_id(1) * width, width)
+    block = jax.lax.div(pl.program_id(1), len(x) // len(blocks.experts) // tile.height)
+    rows = pl.ds(pl.program_id(1) * tile.height, tile.height)
+    columns = pl.ds(pl.program_id(0) * tile.width, tile.width)
+
+    @pl.when(block < blocks.bounds[len(blocks.bounds) - 1])
+    def compute() -> None:
+        matrix = first[0] + blocks.experts[block]
+
+        def add(step: Array, total: Array) -> Array:
+            terms = pl.ds(step * tile.depth, tile.depth)
+            weight = _load(stack, matrix, *((columns, terms) if transpose else (terms, columns)))
+            weight = weight.astype(x.dtype)
+            return total + triton.dot(_load(x, rows, terms), weight, trans_b=transpose)
+
+        zeros = jnp.zeros((tile.height, tile.width), jnp.float32)
+        total = jax.lax.fori_loop(0, pl.cdiv(x.shape[1], tile.depth), add, zeros)
+        _store(result, total, rows, columns)
+
+
+def _gradient_kernel(
+    tile: Tile,
+    block_rows: int,
+    bounds: Int[Array, " expert+1"],
+    first: Int[Array, " 1"],
+    grad_out: Float[Array, "row out"],
+    x: Float[Array, "row inner"],
+    sums: Float32[Array, "matrix out inner"] | None,
+    result: Float[Array, "matrix out inner"],
+) -> None:
+    expert = pl.program_id(2)
+    out = pl.ds(pl.program_id(1) * tile.height, tile.height)
+    inner = pl.ds(pl.program_id(0) * tile.width, tile.width)
+    start, stop = (bounds[n] * (block_rows // tile.depth) for n in (expert, expert + 1))
 
     def add(step: Array, total: Array) -> Array:
-        summed = pl.ds(step * depth, depth)
-        return total + triton.dot(x[rows, summed], load_weight(expert, summed, columns))
+        rows = pl.ds(step * tile.depth, tile.depth)
+        return total + triton.dot(_load(grad_out, rows, out), _load(x, rows, inner), trans_a=True)
 
-    @pl.when(start < stop)
-    def store() -> None:
-        total = jax.lax.fori_loop(0, x.shape[1] // depth, add, jnp.zeros((_BLOCK_ROWS, width)))
-        is_own = jnp.broadcast_to(start + jnp.arange(_BLOCK_ROWS)[:, None] < stop, total.shape)
-        triton.store(result.at[rows, columns], total.astype(result.dtype), mask=is_own)
+    @pl.when(sums is None or start < stop)
+    def compute() -> None:
+        index = first[0] + expert, out, inner
+        zeros = jnp.zeros((tile.height, tile.width), jnp.float32)
+        total = jax.lax.fori_loop(start, stop, add, zeros)
+        _store(result, total if sums is None else total + _load(sums, *index), *index)
 
 
-def gmm_grad_weight(
-    starts: Int[Array, " expert"],
-    stops: Int[Array, " expert"],
-    grad_out: _Outputs,
-    x: _Inputs,
-    grad_weight: Float[Array, "block_out block_inner"],
-) -> None:
-    """Computes one block of an expert's `grad_out.T @ x`, in a loop over that expert's rows."""
-    start = starts[pl.program_id(0)]
-    stop = stops[pl.program_id(0)]
-    block_out, block_inner = grad_weight.shape
-    out = pl.ds(pl.program_id(1) * block_out, block_out)
-    inner = pl.ds(pl.program_id(2) * block_inner, block_inner)
+def _load(array: Any, *index: Any) -> Array:
+    """Reads a tile, with zeros where it reaches past the array."""
+    mask = _is_inside(array, *index[-2:])
+    return triton.load(array.at[index], mask=mask, other=None if mask is None else 0)
 
-    def add(step: Array, total: Array) -> Array:
-        first = start + step * _BLOCK_ROWS
-        rows = pl.ds(first, _BLOCK_ROWS)
-        is_own = first + jnp.arange(_BLOCK_ROWS)[:, None] < stop
-        return total + triton.dot(jnp.where(is_own, grad_out[rows, out], 0).T, x[rows, inner])
 
-    steps = pl.cdiv(stop - start, _BLOCK_ROWS)
-    total = jax.lax.fori_loop(0, steps, add, jnp.zeros(grad_weight.shape))
-    grad_weight[...] = total.astype(grad_weight.dtype)
+def _store(array: Any, tile: Array, *index: Any) -> None:
+    triton.store(array.at[index], tile.astype(array.dtype), mask=_is_inside(array, *index[-2:]))
+
+
+def _is_inside(array: Any, rows: pl.Slice, columns: pl.Slice) -> Array | None:
+    """Returns the mask of a tile of the last two axes, or None if such tiles divide them evenly."""
+    height, width = array.shape[-2:]
+    if height % rows.size == 0 and width % columns.size == 0:
+        return None
+    inside_rows = rows.start + jnp.arange(rows.size) < height
+    return inside_rows[:, None] & (columns.start + jnp.arange(columns.size) < width)
