@@ -111,7 +111,7 @@ class SimulatedLearner(_Gang):
     async def facts(self) -> LearnerFacts:
         return LearnerFacts(LearnerSizes(MeshShape(1, 1, 1), (8192,)), is_exact=False)
 
-    async def upload(self) -> tuple:
+    async def upload(self, *_: Any) -> tuple:
         await asyncio.sleep(self._costs.transfer)
         return ()
 

@@ -27,6 +27,7 @@ class Host:
 
     def add_tpu(self, functions=1):
         self._write("sys/bus/pci/devices/0000:00:04.0/vendor", "0x1ae0\n")
+        self._write("sys/bus/pci/devices/0000:00:04.0/device", "0x0063\n")
         for group in range(4 * functions):
             chip, function = divmod(group, functions)
             self._write(f"dev/vfio/{group}")
@@ -90,12 +91,13 @@ def test_a_host_of_a_slice_checks_itself_and_the_driver_does_not(host):
         backend.configure_jax("auto")
 
 
-def test_a_tpu_with_libtpu_is_used_and_divided(host):
+def test_a_tpu_with_libtpu_is_used(host):
     host.add_tpu()
     host.install_libtpu()
     assert backend.local_platform("auto") == "tpu"
-    assert errors(rollout_workers=3) == errors(rollout_workers=4, mode="debug") == []
-    assert "This host has 4 TPU chips" in errors(rollout_workers=4)[0]
+    assert errors(rollout_workers=3) == errors(rollout_workers=4) == []
+    assert backend.local_accelerators("auto") == ["0", "1", "2", "3"]
+    assert backend.local_tpu_generation() == "v5litepod"
 
 
 @pytest.mark.parametrize("plugin", ["jax-cuda12-plugin", "jax-cuda13-plugin"])

@@ -7,9 +7,10 @@ import pytest
 from slicerl.devices.hardware import MeshShape
 from slicerl.devices.mesh import build_mesh
 from slicerl.driver.debug import LocalStore
-from slicerl.learner.engine import LearnerEngine, tensor_parallel_cuts
+from slicerl.learner.engine import LearnerEngine
+from slicerl.learner.publisher import tensor_parallel_cuts
 from slicerl.model.skeleton import Skeleton
-from slicerl.types import TPShard
+from slicerl.types import TPShard, Version
 from slicerl.weights import loading, pieces, published, shards
 from tests import engines
 
@@ -77,9 +78,10 @@ def test_an_upload_and_a_save_at_once_each_get_every_shard(job):
     renew = jax.jit(lambda weights: jax.tree.map(jax.numpy.negative, weights))
     with ThreadPoolExecutor(1) as thread:
         for _ in range(100):
-            engine._trained = renew(engine._trained)  # JAX lists an array's shards only once.
+            # JAX lists an array's shards only once.
+            engine._trained = engine._rounded = renew(engine._trained)
             engine.snapshot()
-            uploading = thread.submit(engine.upload)
+            uploading = thread.submit(engine.upload, Version(1, 0))
             engine.set_aside()
             sent = [array for chunk in uploading.result() for array in chunk.handle]
             kept = [array for piece, array in engine._set_aside if "/" not in piece.name]

@@ -6,6 +6,7 @@ slices         Reserves whole TPU slices, and asks the autoscaler for missing on
 inventory      Works out a cluster's slices from its nodes.
 gang           Sends one call to all hosts of a worker, and notices when they fail or hang.
 host           The actor that owns one host's devices, and holds an engine.
+colocated      The engines that share one host's devices. Debug mode uses it too.
 rollout_actor  The actor that holds a rollout worker's controller.
 buffer         The replay buffer's actor, and its clients.
 object_store   Carries published weights from host to host.

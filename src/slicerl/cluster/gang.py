@@ -20,11 +20,12 @@ import ray
 
 from slicerl.cluster.calls import HungError, diagnose, outcome
 from slicerl.cluster.handshake import Handshake
-from slicerl.cluster.host import EngineCall, HostSpec, Role
+from slicerl.cluster.host import EngineCall, HostSpec
 from slicerl.cluster.watchdog import watch
 from slicerl.config import ClusterConfig
 from slicerl.errors import InputError, LostError, RunError, StaleWeightsError
 from slicerl.worker.gang import LARGE_ARGUMENTS
+from slicerl.worker.memory import Role
 
 PACED = frozenset({"forward", "teacher_forward", "forward_backward", "optim_step", "run"})
 """The methods that are watched for hangs. Others may wait for storage or the Hub, for any time."""
@@ -85,7 +86,7 @@ class RayGang[Engine]:
         self, method: Callable[Concatenate[Engine, P], Result], *args: P.args, **kwargs: P.kwargs
     ) -> list[Result]:
         self.check()
-        call = EngineCall(method.__name__, args, kwargs)
+        call = EngineCall(method.__name__, args, kwargs, self._members[0].spec.worker)
         sent = ray.put(call) if method in LARGE_ARGUMENTS and len(self._members) > 1 else call
         calls = [member.actor.call.remote(sent) for member in self._members]
         size = _argument_bytes(call) if call.method in PACED else None
@@ -168,7 +169,8 @@ class RayGang[Engine]:
 
     async def _busy_seconds(self) -> list[float]:
         asked = [
-            outcome(member.actor.busy_seconds.remote(), member.who) for member in self._members
+            outcome(member.actor.busy_seconds.remote(member.spec.worker), member.who)
+            for member in self._members
         ]
         return await asyncio.gather(*asked)
 

@@ -9,7 +9,7 @@ import threading
 import time
 from dataclasses import dataclass, field
 from types import ModuleType
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any
 
 import ray
 from ray.util.tpu import get_tpu_coordinator_env_vars
@@ -27,8 +27,10 @@ from slicerl.devices.backend import (
     start_devices,
 )
 from slicerl.errors import InputError, LostError
+from slicerl.worker.memory import Role, explaining_memory
 
-type Role = Literal["learner", "sampler"]
+if TYPE_CHECKING:
+    from slicerl.worker.job import Job
 
 _COMPILE_EVENTS = "/jax/core/compile/"
 """The prefix of JAX's events for tracing, lowering and compiling, cache look-ups included."""
@@ -48,6 +50,8 @@ class HostSpec:
     """The environment variables that give a process its share of the driver's own host."""
     compile_cache: str | None = None
     """The folder in which the run's slices share compiled programs."""
+    worker: int = 0
+    """Which of a `ColocatedHost`'s engines the gang calls."""
 
 
 @dataclass(frozen=True)
@@ -57,10 +61,13 @@ class EngineCall:
     method: str
     args: tuple[object, ...]
     kwargs: dict[str, object]
+    worker: int = 0
 
 
 class Host(Watched):
     """One host of a gang. The gang calls `shake_hands` and `start` once, and then `call`."""
+
+    _role: Role = "learner"
 
     def shake_hands(self, who: str, handshake: Handshake) -> tuple[str, int]:
         """Adopts the handshake. Returns an address and a free port at which it could be leader."""
@@ -79,17 +86,9 @@ class Host(Watched):
         leader: tuple[str, int],
     ) -> None:
         """Claims the devices, joins the gang's other hosts, and builds the engine."""
-        with reporting(self._who):
-            devices = self._claim_devices(cluster, spec, leader)
-            import jax
-
-            from slicerl.devices.compile_cache import share_compile_cache
-
-            self._busy_clock = BusyClock(jax)
-            if spec.compile_cache:
-                share_compile_cache(spec.compile_cache)
-            # The job is unpickled only now, since a JAX array in it would start a back end.
-            job = unpack(pickled_job, self._who)
+        self._role = role
+        with reporting(self._who), explaining_memory(role, "start"):
+            job, devices = self._prepare(pickled_job, cluster, spec, leader)
             self._engine: object
             if role == "learner":
                 from slicerl.learner.engine import LearnerEngine
@@ -101,13 +100,28 @@ class Host(Watched):
                 self._engine = SamplerEngine(job, devices, ObjectStore())
 
     def call(self, call: EngineCall) -> object:
-        with reporting(self._who):
+        with reporting(self._who), explaining_memory(self._role, call.method):
             return getattr(self._engine, call.method)(*call.args, **call.kwargs)
 
     @ray.method(concurrency_group="watch")
-    def busy_seconds(self) -> float:
+    def busy_seconds(self, worker: int) -> float:
         """Returns the `BusyClock`'s time, also while a call is under way."""
         return self._busy_clock.seconds()
+
+    def _prepare(
+        self, pickled_job: bytes, cluster: ClusterConfig, spec: HostSpec, leader: tuple[str, int]
+    ) -> tuple["Job", list[Any]]:
+        """Starts JAX, and returns the job and the devices."""
+        devices = self._claim_devices(cluster, spec, leader)
+        import jax
+
+        from slicerl.devices.compile_cache import share_compile_cache
+
+        self._busy_clock = BusyClock(jax)
+        if spec.compile_cache:
+            share_compile_cache(spec.compile_cache)
+        # The job is unpickled only now, since a JAX array in it would start a back end.
+        return unpack(pickled_job, self._who), devices
 
     def _claim_devices(
         self, cluster: ClusterConfig, spec: HostSpec, leader: tuple[str, int]
@@ -138,6 +152,43 @@ class Host(Watched):
             return jax.devices()
         except RuntimeError as error:
             raise LostError(f"{self._who} could not start its devices: {error}") from error
+
+
+class ColocatedHost(Host):
+    """The one host of all workers, if they share the devices. Each worker's gang starts it."""
+
+    def __init__(self, trains: bool) -> None:
+        self._trains = trains
+        self._starting = threading.Lock()
+        self._started: set[int] = set()
+
+    def start(
+        self,
+        role: Role,
+        pickled_job: bytes,
+        cluster: ClusterConfig,
+        spec: HostSpec,
+        leader: tuple[str, int],
+    ) -> None:
+        """Builds all the engines for the first gang, and a new one for a gang's replacement."""
+        with self._starting, reporting(self._who):
+            if not self._started:
+                job, devices = self._prepare(pickled_job, cluster, spec, leader)
+                from slicerl.cluster.colocated import ColocatedEngines
+
+                self._engines = ColocatedEngines(job, devices, trains=self._trains)
+            elif spec.worker in self._started:
+                self._engines.renew(spec.worker)
+            self._started.add(spec.worker)
+
+    def call(self, call: EngineCall) -> object:
+        with reporting(self._who):
+            return self._engines.submit(call.worker, call.method, call.args, call.kwargs).result()
+
+    @ray.method(concurrency_group="watch")
+    def busy_seconds(self, worker: int) -> float:
+        """Also counts the other workers' turns, since a call that waits for one is not hung."""
+        return self._busy_clock.seconds() + self._engines.others_seconds(worker)
 
 
 def _join_gang(spec: HostSpec, leader: tuple[str, int], watchdog_seconds: float) -> None:

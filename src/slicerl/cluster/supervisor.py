@@ -24,13 +24,15 @@ from slicerl.cluster.buffer import DriverBufferClient
 from slicerl.cluster.calls import HungError, Options, on_node, outcome
 from slicerl.cluster.gang import FailoverGang, Member, RayGang
 from slicerl.cluster.handshake import Handshake
-from slicerl.cluster.host import Host, HostSpec
+from slicerl.cluster.host import ColocatedHost, Host, HostSpec
 from slicerl.cluster.rollout_actor import Controller
 from slicerl.cluster.slices import NoSliceError, Reservation, SliceAllocator
 from slicerl.cluster.watchdog import watch
 from slicerl.concurrency import until_done
 from slicerl.config import ClusterConfig
-from slicerl.devices.hardware import SliceType, local_shares
+from slicerl.devices.backend import local_accelerators
+from slicerl.devices.hardware import SliceType
+from slicerl.devices.shares import is_colocated, local_shares, variables_for
 from slicerl.envs.protocol import Environment
 from slicerl.errors import LostError, RunError
 from slicerl.learner import evaluations
@@ -48,7 +50,10 @@ type _Spawn = Callable[[str, HostSpec, Options], Member]
 _LEARNER = 0
 """Workers are known by number: the learner is 0, and the rollout workers count from 1."""
 _TEACHER = -1
+_SHARED_HOST = "the process of the engines"
 _PULSE_SECONDS = 5.0
+_CALLS_AT_ONCE = 4
+"""For each engine: weights move and a checkpoint is written while a program runs."""
 
 log = logging.getLogger(__name__)
 
@@ -97,7 +102,12 @@ class _Supervisor:
         # An evaluation writes nothing.
         compile_cache = f"{job.config.run_dir}/compiled" if journal else None
         teacher_slice = job.config.teacher.slice if job.teacher else None
-        self._placement = _Placement(self._cluster, compile_cache, teacher_slice)
+        trains = journal is not None
+        self._placement: _Placement | _SharedPlacement
+        if is_colocated(job.config, job.rollout_workers, trains=trains):
+            self._placement = _SharedPlacement(self._cluster, trains)
+        else:
+            self._placement = _Placement(self._cluster, compile_cache, teacher_slice)
         self._teacher = FailoverGang[LearnerHost]() if teacher_slice else None
         self._teacher_job = job.teacher
         self.buffer = DriverBufferClient(job.config)
@@ -255,6 +265,11 @@ class _Placement:
         self._hangs: Counter[int] = Counter()
         self._slices = SliceAllocator(cluster.slice_timeout_minutes)
         self._attempts = itertools.count()
+        self._variables: list[dict[str, str]] = []
+        if not (cluster.learner_slice or cluster.rollout_slice):
+            # Now, since a lost process may still hold its GPU's memory when the next one starts.
+            shares = local_shares(cluster.platform, cluster.rollout_workers)
+            self._variables = [variables_for(cluster.platform, share) for share in shares]
 
     async def run(self) -> None:
         if self._cluster.learner_slice:
@@ -268,8 +283,8 @@ class _Placement:
         stack = contextlib.AsyncExitStack()
 
         def spawn(who: str, spec: HostSpec, options: Options) -> Member:
-            # Calls overlap: weights move and a checkpoint is written while a program runs.
-            actor = Host.spawn(name=f"{prefix}/host-{spec.rank}", max_concurrency=4, **options)
+            label = f"{prefix}/host-{spec.rank}"
+            actor = Host.spawn(name=label, max_concurrency=_CALLS_AT_ONCE, **options)
             stack.callback(ray.kill, actor)
             # A call that seemed to hang may only be slow, and comes again after the rollback.
             return Member(who, actor, spec, patience=2 ** self._hangs[worker])
@@ -291,10 +306,8 @@ class _Placement:
             raise
 
     def _on_this_host(self, worker: int, name: str, spawn: _Spawn) -> _PlacedWorker:
-        cluster = self._cluster
-        workers = cluster.rollout_workers
-        share = local_shares(cluster.platform, workers)[worker] if workers else {}
-        member = spawn(f"the engine of {name}", HostSpec(variables=share), on_node())
+        spec = HostSpec(variables=self._variables[worker] if self._variables else {})
+        member = spawn(f"the engine of {name}", spec, on_node())
         return _PlacedWorker("this host", [member], on_node(), _never_lost)
 
     def _on_slices(self, reservation: Reservation, name: str, spawn: _Spawn) -> _PlacedWorker:
@@ -318,6 +331,49 @@ class _Placement:
         where = f"slice{'s' * (len(slices) > 1)} {names} ({plural(hosts, 'host')})"
         first_host = _in_bundle(reservation, 0)
         return _PlacedWorker(where, members, first_host, lambda: self._slices.watch(reservation))
+
+
+class _SharedPlacement:
+    """Gives every worker the one actor that holds all engines, and replaces it once it is lost."""
+
+    def __init__(self, cluster: ClusterConfig, trains: bool) -> None:
+        self._cluster = cluster
+        self._trains = trains
+        self._variables = variables_for(cluster.platform, local_accelerators(cluster.platform))
+        self._actor: ActorHandle | None = None
+        self._attempts = itertools.count()
+        self._hangs = 0
+
+    async def run(self) -> None:
+        try:
+            await asyncio.Future()
+        finally:
+            self._discard(self._actor)
+
+    @contextlib.asynccontextmanager
+    async def hosts(self, worker: int, name: str) -> AsyncIterator[_PlacedWorker]:
+        """Yields the actor. It outlives a rollout worker that has lost only its controller."""
+        actor = self._actor = self._actor or ColocatedHost.spawn(
+            self._trains,
+            name=f"slicerl/engines/{next(self._attempts)}/host-0",
+            max_concurrency=_CALLS_AT_ONCE * (1 + self._cluster.rollout_workers),
+            **on_node(),
+        )
+        spec = HostSpec(variables=self._variables, worker=worker)
+        member = Member(_SHARED_HOST, actor, spec, patience=2**self._hangs)
+        try:
+            yield _PlacedWorker("this host", [member], on_node(), _never_lost)
+        except LostError as error:
+            self._hangs += isinstance(error, HungError)
+            # A gang names the member that it blames.
+            if worker == _LEARNER or _SHARED_HOST in str(error):
+                self._discard(actor)
+            raise
+
+    def _discard(self, actor: ActorHandle | None) -> None:
+        if actor is not None and actor is self._actor:
+            self._actor = None
+            ray.kill(actor)
 
 
 def _in_bundle(reservation: Reservation, index: int) -> Options:

@@ -8,13 +8,15 @@ import ctypes
 import glob
 import importlib.metadata
 import importlib.util
+import math
 import os
 import platform
 import re
-from collections.abc import Iterator, Mapping
+import subprocess
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 from slicerl.errors import InputError
 
@@ -22,6 +24,19 @@ LIBTPU = "libtpu==0.0.46"
 
 _ROOT = Path("/")
 _GOOGLE_PCI_VENDOR = "0x1ae0"
+_TPU_PCI_DEVICES = {
+    "0x005e": "v4",
+    "0x0062": "v5p",
+    "0x0063": "v5litepod",
+    "0x006f": "v6e",
+    "0x0076": "v7x",
+}
+_FRACTION_VARIABLES = ("XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION")
+_MIB = 2**20
+# CUDA's context, kernels and graphs lie outside JAX's pool, and so do NCCL's buffers.
+_CUDA_BYTES = 1024 * _MIB
+_CUDA_SHARE = 0.04
+_NCCL_BYTES = 2048 * _MIB
 _CUDA_PLUGINS = ("jax-cuda13-plugin", "jax-cuda12-plugin")
 _OR_CPU = "To run on the CPU instead, set cluster.platform to cpu, or JAX_PLATFORMS=cpu."
 _INSTALL_CUDA = "Run `uv sync --extra gpu` or `pip install '.[gpu]'` in the checkout."
@@ -50,8 +65,10 @@ def configure_jax(setting: str) -> ModuleType:
 def start_devices(setting: str) -> list[Any]:
     """Starts and returns the JAX devices of a process that computes without other hosts."""
     jax = configure_jax(setting)
+    on_gpus = "cuda" in local_platform(setting)
     try:
-        devices = jax.devices()
+        with environment(gpu_variables(local_accelerators(setting)) if on_gpus else {}):
+            devices = jax.devices()
         # The one platform that JAX skips in silence is CUDA, where it sees no GPU.
         if devices[0].platform == "cpu" and "cpu" not in local_platform(setting).split(","):
             raise RuntimeError("it finds none, and would use the CPU")
@@ -112,6 +129,29 @@ def _check_cuda_plugin(who: str) -> None:
     )
 
 
+def local_accelerators(setting: str) -> list[str]:
+    """Returns the ids of the TPU chips or GPUs that this process may use. A CPU has none."""
+    platforms = local_platform(setting)
+    if "tpu" in platforms:
+        return _visible("TPU_VISIBLE_CHIPS", local_tpu_chips())
+    return _visible("CUDA_VISIBLE_DEVICES", local_gpus()) if "cuda" in platforms else []
+
+
+def _visible(variable: str, count: int) -> list[str]:
+    """Returns the ids of the devices that `variable` allows, or of all if it is not set."""
+    named = [name.strip() for name in os.environ.get(variable, "").split(",") if name.strip()]
+    return named[:count] or [str(number) for number in range(count)]
+
+
+def local_tpu_generation() -> str | None:
+    """Returns the generation of this host's TPU chips by their PCI ids, if it is a known one."""
+    for file in map(Path, _files("sys/bus/pci/devices/*/device")):
+        generation = _TPU_PCI_DEVICES.get(file.read_text().strip())
+        if generation and file.with_name("vendor").read_text().strip() == _GOOGLE_PCI_VENDOR:
+            return generation
+    return None
+
+
 def local_tpu_chips() -> int:
     """Counts this host's TPU chips by their device files. Asking libtpu would claim them."""
     vendors = [Path(file).read_text().strip() for file in _files("sys/bus/pci/devices/*/vendor")]
@@ -138,6 +178,63 @@ def local_gpus() -> int:
     # CUDA stops reading the list at a negative number, which is how people hide every GPU.
     usable = re.split(r"(?:^|,)\s*-", visible)[0]
     return min(present, len(usable.replace(",", " ").split()))
+
+
+class GpuMemory(NamedTuple):
+    """The bytes of each of a process's GPUs, and how many of them no program holds."""
+
+    total: int
+    free: int
+    gpus: int = 1
+
+    @property
+    def fraction(self) -> float:
+        """The part that JAX gets: what the user has set, or else all that CUDA can spare.
+
+        It is a whole percentage, so that a few megabytes more or less seldom change a run's sizes.
+        """
+        if asked := _asked_fraction():
+            return asked
+        outside = _CUDA_BYTES + _CUDA_SHARE * self.total + _NCCL_BYTES * (self.gpus > 1)
+        return max(1, math.floor(100 * (self.free - outside) / self.total)) / 100
+
+    @property
+    def for_jax(self) -> int:
+        return min(int(self.fraction * self.total), max(self.free, _MIB))
+
+
+def gpu_memory(gpus: Sequence[str]) -> GpuMemory | None:
+    """Asks the driver about these GPUs. Returns None if it cannot tell, as for a MIG instance."""
+    query = "--query-gpu=index,uuid,memory.used,memory.free", "--format=csv,noheader,nounits"
+    try:
+        listed = subprocess.run(["nvidia-smi", *query], capture_output=True, text=True, timeout=30)
+    except (OSError, subprocess.TimeoutExpired):
+        return None
+    found = []
+    for index, uuid, used, free in re.findall(r"(?m)^(\d+), (\S+), (\d+), (\d+)$", listed.stdout):
+        if index in gpus or uuid.startswith(tuple(gpus)):
+            # Its own total also counts what the driver keeps for itself, and CUDA's does not.
+            found.append(GpuMemory((int(used) + int(free)) * _MIB, int(free) * _MIB))
+    if not found or len(found) != len(gpus):
+        return None
+    return GpuMemory(min(one.total for one in found), min(one.free for one in found), len(gpus))
+
+
+def gpu_variables(gpus: Sequence[str]) -> dict[str, str]:
+    """Returns the variables that give JAX these GPUs' free memory, and not its usual 75%."""
+    memory = None if _asked_fraction() else gpu_memory(gpus)
+    return {_FRACTION_VARIABLES[0]: str(memory.fraction)} if memory else {}
+
+
+def _asked_fraction() -> float | None:
+    for name in _FRACTION_VARIABLES:
+        if value := os.environ.get(name):
+            try:
+                return float(value)
+            except ValueError:
+                cause = f"{name} is {value!r}, which is not a number."
+                raise InputError(cause, "Give a part of the GPU, as in 0.5, or unset it.") from None
+    return None
 
 
 def _files(pattern: str) -> list[str]:

@@ -1,18 +1,14 @@
 """What is known about accelerators without touching one. It imports no JAX.
 
-That is the table of TPU generations, the types of slice, and how the processes of a local run
-divide one host's chips.
+That is the table of TPU generations, and the types of slice.
 """
 
 import itertools
 import math
-import os
 import re
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from slicerl.devices.backend import local_gpus, local_platform, local_tpu_chips
 from slicerl.errors import InputError
 
 GIB = 2**30
@@ -21,14 +17,6 @@ _SMALL_TOPOLOGIES_3D = ((2, 2, 1), (2, 2, 2), (2, 2, 4), (2, 4, 4))
 """Each side of a larger three-dimensional slice is a multiple of 4."""
 _HOST_BYTES_PER_CHIP = {"v4": 100e9, "v5litepod": 48e9, "v5p": 112e9, "v6e": 176e9, "v7x": 240e9}
 _GENERATION_ALIASES = {"v5e": "v5litepod", "tpu7x": "v7x"}
-
-_CHIP_GRIDS = {1: "1,1,1", 2: "1,2,1", 4: "2,2,1"}
-"""libtpu's bounds for a process that has so many of a host's chips."""
-_FIRST_TPU_PORT = 8476
-_SHARED_GPU_MEMORY = 0.85
-"""The part of a shared GPU's memory that is divided. The rest is for the CUDA contexts."""
-_LEARNER_GPU_MEMORY = 0.6
-"""The part of a GPU's memory that the learner gets if the rollout workers are on it too."""
 
 
 class MeshShape(NamedTuple):
@@ -173,84 +161,3 @@ class SliceType:
 
     def hardware(self, slices: int = 1) -> Hardware:
         return Hardware("tpu", self.chips * self.chip.devices * slices, self.chip.memory, slices)
-
-
-def local_shares(platform_setting: str, rollout_workers: int) -> list[dict[str, str]]:
-    """Divides this host's accelerators between the learner and the rollout workers.
-
-    Returns the environment variables that confine each process to its share, the learner's first.
-    """
-    platform = local_platform(platform_setting)
-    if "tpu" in platform:
-        return divide_tpu_chips(_visible("TPU_VISIBLE_CHIPS", local_tpu_chips()), rollout_workers)
-    if "cuda" in platform and local_gpus():
-        return divide_gpus(_visible("CUDA_VISIBLE_DEVICES", local_gpus()), rollout_workers)
-    return [{} for _ in range(1 + rollout_workers)]
-
-
-def _visible(variable: str, count: int) -> list[str]:
-    """Returns the ids of the devices that `variable` allows, or of all if it is not set."""
-    named = [name.strip() for name in os.environ.get(variable, "").split(",") if name.strip()]
-    return named[:count] or [str(number) for number in range(count)]
-
-
-def divide_tpu_chips(chips: Sequence[str], rollout_workers: int) -> list[dict[str, str]]:
-    """Returns each process's environment variables. No two processes can share a TPU chip."""
-    if len(chips) <= rollout_workers:
-        raise InputError(
-            f"This host has {len(chips)} TPU chip{'s' * (len(chips) != 1)}, but the learner and "
-            f"each of cluster.rollout_workers ({rollout_workers}) need one of their own.",
-            "Use fewer workers, or set cluster.mode to debug, where they share the chips in one "
-            "process.",
-        )
-    return [
-        {
-            "TPU_VISIBLE_CHIPS": ",".join(share),
-            # libtpu knows the bounds under two names, and a TPU VM or GKE may have set either.
-            "TPU_CHIPS_PER_HOST_BOUNDS": _CHIP_GRIDS[len(share)],
-            "TPU_CHIPS_PER_PROCESS_BOUNDS": _CHIP_GRIDS[len(share)],
-            "TPU_HOST_BOUNDS": "1,1,1",
-            "TPU_PROCESS_BOUNDS": "1,1,1",
-            "TPU_PROCESS_ADDRESSES": f"localhost:{port}",
-            "TPU_PROCESS_PORT": str(port),
-            "CLOUD_TPU_TASK_ID": "0",
-            "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",
-        }
-        for port, share in enumerate(_shares(chips, rollout_workers), _FIRST_TPU_PORT)
-    ]
-
-
-def divide_gpus(gpus: Sequence[str], rollout_workers: int) -> list[dict[str, str]]:
-    """Returns each process's environment variables. With too few GPUs, some share one."""
-    if len(gpus) > rollout_workers:
-        return [
-            {"CUDA_VISIBLE_DEVICES": ",".join(share)} for share in _shares(gpus, rollout_workers)
-        ]
-    if len(gpus) == 1:
-        for_worker = (_SHARED_GPU_MEMORY - _LEARNER_GPU_MEMORY) / rollout_workers
-        workers = [_gpu_fraction(gpus[0], for_worker) for _ in range(rollout_workers)]
-        return [_gpu_fraction(gpus[0], _LEARNER_GPU_MEMORY), *workers]
-    assigned = list(itertools.islice(itertools.cycle(gpus[1:]), rollout_workers))
-    workers = [_gpu_fraction(gpu, _SHARED_GPU_MEMORY / assigned.count(gpu)) for gpu in assigned]
-    return [_gpu_fraction(gpus[0], _SHARED_GPU_MEMORY), *workers]
-
-
-def _gpu_fraction(gpu: str, memory: float) -> dict[str, str]:
-    return {"CUDA_VISIBLE_DEVICES": gpu, "XLA_PYTHON_CLIENT_MEM_FRACTION": f"{memory:.3f}"}
-
-
-def _shares(devices: Sequence[str], workers: int) -> list[Sequence[str]]:
-    """Gives the learner up to half of the devices, and each rollout worker an equal share.
-
-    The sizes are powers of two, largest first, so that each share is a block of the chips' grid.
-    """
-    learner = _power_of_two_within(min(len(devices) // 2, len(devices) - workers))
-    each = min(learner, _power_of_two_within((len(devices) - learner) // workers))
-    shares = [devices[:learner]]
-    for start in range(learner, learner + workers * each, each):
-        shares.append(devices[start : start + each])
-    return shares
-
-
-def _power_of_two_within(limit: int) -> int:
-    return 1 << (limit.bit_length() - 1)

@@ -3,8 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import Callable, Coroutine, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import Concatenate
+from typing import TYPE_CHECKING, Concatenate
 
 import numpy as np
 
@@ -22,24 +21,24 @@ from slicerl.rundir.records import Record
 from slicerl.sampler.client import SamplerHost
 from slicerl.types import Problem
 from slicerl.weights.pieces import empty_aligned
-from slicerl.worker.gang import LONG_RUNNING
 from slicerl.worker.job import Job
+
+if TYPE_CHECKING:
+    from slicerl.cluster.colocated import ColocatedEngines
 
 
 class LocalGang[Engine]:
-    """A gang of one engine in this process. Engines share one thread, as they do devices."""
+    """A gang of one engine in this process."""
 
-    def __init__(self, engine: Engine, thread: ThreadPoolExecutor) -> None:
-        self._engine = engine
-        self._thread = thread
+    def __init__(self, engines: "ColocatedEngines", worker: int) -> None:
+        self._engines = engines
+        self._worker = worker
 
     async def call[**P, Result](
         self, method: Callable[Concatenate[Engine, P], Result], *args: P.args, **kwargs: P.kwargs
     ) -> list[Result]:
-        bound = getattr(self._engine, method.__name__)
-        if method in LONG_RUNNING:
-            return [await asyncio.to_thread(bound, *args, **kwargs)]
-        return [await asyncio.wrap_future(self._thread.submit(bound, *args, **kwargs))]
+        call = self._engines.submit(self._worker, method.__name__, args, kwargs)
+        return [await asyncio.wrap_future(call)]
 
 
 class LocalStore:
@@ -60,7 +59,7 @@ def _aligned_copy(array: np.ndarray) -> np.ndarray:
 
 async def run(training: Training, env: Environment) -> None:
     """Trains until the run ends."""
-    with Process(training.job) as process:
+    with Process(training.job, trains=True) as process:
         learner = Learner(training, process.learner(), process.buffer)
         workers = map(training.beside, process.rollout_workers(env))
         await until_done(learner.run(), *workers)
@@ -74,36 +73,30 @@ async def evaluate(job: Job, env: Environment, problems: Sequence[Problem]) -> R
 
 
 class Process(contextlib.ExitStack):
-    """Makes the workers of debug mode, and holds what they share.
+    """Makes the workers of debug mode, and holds what they share."""
 
-    Engines are imported late, once JAX has a platform.
-    """
-
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, *, trains: bool = False) -> None:
         super().__init__()
         self._job = job
-        self._store = LocalStore()
-        self._devices = start_devices(job.config.cluster.platform)
-        self._thread = self.enter_context(ThreadPoolExecutor(1, "slicerl-engines"))
+        devices = start_devices(job.config.cluster.platform)
+        from slicerl.cluster.colocated import ColocatedEngines  # Only once JAX has a platform.
+
+        self._engines = ColocatedEngines(job, devices, trains=trains)
+        self.callback(self._engines.close)
         self._episodes = self.enter_context(LoopThread())
         self.buffer = BufferService(job.config)
 
     def learner(self) -> LocalGang[LearnerHost]:
-        from slicerl.learner.engine import LearnerEngine
+        return LocalGang(self._engines, 0)
 
-        return LocalGang(LearnerEngine(self._job, self._devices, self._store), self._thread)
-
-    def sampler(self) -> LocalGang[SamplerHost]:
-        from slicerl.sampler.engine import SamplerEngine
-
-        return LocalGang(SamplerEngine(self._job, self._devices, self._store), self._thread)
+    def sampler(self, number: int = 0) -> LocalGang[SamplerHost]:
+        return LocalGang(self._engines, 1 + number)
 
     def rollout_workers(self, env: Environment) -> list[Coroutine[None, None, None]]:
         workers = []
         for number in range(self._job.rollout_workers):
+            gang = self.sampler(number)
             name = f"rollout-{number}"
-            worker = RolloutWorker(
-                name, self._job, env, self.sampler(), self.buffer, self._episodes
-            )
+            worker = RolloutWorker(name, self._job, env, gang, self.buffer, self._episodes)
             workers.append(worker.run())
         return workers

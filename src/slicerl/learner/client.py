@@ -78,9 +78,13 @@ class LearnerHost(Protocol):
     def snapshot(self) -> None:
         """Keeps the current weights for `upload`, in the dtype that the forward pass uses."""
 
-    def upload(self) -> list[WeightChunk]:
-        """Puts this host's shards of the snapshot into the store. No update may overlap it."""
+    def upload(self, version: Version, evaluated: Version | None = None) -> list[WeightChunk]:
+        """Puts this host's shards of the snapshot into the store. No update may overlap it.
 
+        Of the earlier versions, only the `evaluated` one may still be asked for.
+        """
+
+    @long_running
     def set_aside(self) -> None:
         """Copies this host's shards of the weights and the optimiser's state to its memory."""
 
@@ -155,10 +159,15 @@ class LearnerClient:
     async def zero_grad(self) -> None:
         await self._gang.call(LearnerHost.zero_grad)
 
-    async def publish(self, version: Version) -> asyncio.Task[Manifest]:
-        """Starts to upload the current weights. The next gradient can be computed meanwhile."""
+    async def publish(
+        self, version: Version, evaluated: Version | None = None
+    ) -> asyncio.Task[Manifest]:
+        """Starts to upload the current weights. The next gradient can be computed meanwhile.
+
+        The version that is still being `evaluated` stays available beside them.
+        """
         await self._gang.call(LearnerHost.snapshot)
-        self._upload = asyncio.create_task(self._uploaded(version))
+        self._upload = asyncio.create_task(self._uploaded(version, evaluated))
         return self._upload
 
     async def set_aside(self) -> None:
@@ -173,8 +182,9 @@ class LearnerClient:
         """Ends and stores the profile under way, if any. With a `folder`, starts the next."""
         await self._gang.call(LearnerHost.profile, folder)
 
-    async def _uploaded(self, version: Version) -> Manifest:
-        return Manifest(version, _concatenated(await self._gang.call(LearnerHost.upload)))
+    async def _uploaded(self, version: Version, evaluated: Version | None) -> Manifest:
+        chunks = await self._gang.call(LearnerHost.upload, version, evaluated)
+        return Manifest(version, _concatenated(chunks))
 
 
 class TeacherClient:

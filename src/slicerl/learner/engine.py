@@ -5,71 +5,75 @@ Every host of a slice gets the same calls in the same order, and so runs the sam
 
 import logging
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import jax
 import numpy as np
-from jax.sharding import AbstractMesh
 
 from slicerl.checkpoints.store import Checkpoint
 from slicerl.checkpoints.tensors import from_folder, to_folder
-from slicerl.devices.hardware import SliceType
+from slicerl.devices.hardware import Hardware
 from slicerl.devices.mesh import (
-    AXES,
-    MODEL,
     build_mesh,
     by_rows,
     collect,
     describe,
     distribute,
-    weight_sharding,
 )
 from slicerl.devices.profiling import Profiled
 from slicerl.errors import InputError
 from slicerl.kernels.choice import choose
+from slicerl.learner.budget import for_teacher
 from slicerl.learner.client import LearnerFacts, LearnerHost, PassMetrics
 from slicerl.learner.optimizer import OptaxOptimizer
 from slicerl.learner.packing import Microbatch
 from slicerl.learner.programs import LearnerPrograms, LearnerSpec, MicrobatchSums
+from slicerl.learner.publisher import Publisher
 from slicerl.learner.sizes import learner_sizes
-from slicerl.model.skeleton import Leaf, Weights
-from slicerl.sampler.sizes import sampler_sizes
-from slicerl.types import Piece, WeightChunk
+from slicerl.model.skeleton import Weights
+from slicerl.types import Piece, Version, WeightChunk
 from slicerl.weights import loading, pieces, published, shards
-from slicerl.weights.loading import tensor_shape
-from slicerl.weights.pieces import extent
-from slicerl.weights.published import Cut
+from slicerl.weights.device_store import DeviceStore
 from slicerl.worker.job import Job
 
 log = logging.getLogger(__name__)
 
 
 class LearnerEngine(Profiled, LearnerHost):
-    """One host's part of the learner. A distillation's teacher is one that trains nothing."""
+    """One host's part of the learner. A distillation's teacher is one that trains nothing.
+
+    `hardware` is its budget, if other engines share the devices.
+    """
 
     def __init__(
-        self, job: Job, devices: Sequence[jax.Device], store: published.Store, slices: int = 1
+        self,
+        job: Job,
+        devices: Sequence[jax.Device],
+        store: published.Store | DeviceStore,
+        slices: int = 1,
+        hardware: Hardware | None = None,
     ) -> None:
         self._job = job
-        self._store = store
-        hardware = describe(devices, slices)
+        hardware = hardware or describe(devices, slices)
         self._sizes = learner_sizes(job, hardware)
         mesh = build_mesh(devices, self._sizes.mesh)
         self._kernels = choose(job.config.model.kernels, mesh, hardware.platform)
         self._spec = LearnerSpec.of(job)
         self._programs = LearnerPrograms(self._spec, self._kernels, self._sizes.layout)
-        published_leaves = [self._programs.leaves[name] for name in self._programs.trained]
-        self._cuts = tensor_parallel_cuts(published_leaves, _sampler_tensor_parallel(job))
+        self._publisher = Publisher(job, self._programs, mesh, store)
         self._set_aside: list[tuple[Piece, np.ndarray]] = []
         self._drop_state()
         self._teacher = self
         if job.teacher and job.config.teacher.slice is None:
-            self._teacher = LearnerEngine(job.teacher, devices, store, slices)
+            beside = for_teacher(job, hardware)
+            self._teacher = LearnerEngine(job.teacher, devices, store, slices, beside)
 
     def _drop_state(self) -> None:
         self._frozen: Weights = {}
         self._trained: Weights = {}
+        self._rounded: Weights = {}
+        """The weights that the forward pass uses, which are also those that are published."""
         self._optimizer_state: Weights = {}
         self._gradient: Weights = {}
         self._snapshot: Weights = {}
@@ -92,6 +96,7 @@ class LearnerEngine(Profiled, LearnerHost):
             programs = self._programs = self._programs_for(saved.shapes(), checkpoint)
             self._trained = loading.load(saved, programs.leaves, programs.trained)
             self._optimizer_state = loading.load(saved, programs.leaves, programs.moments)
+        self._rounded = programs.rounded(self._trained, self._frozen)
         self.zero_grad()
         if self._teacher is not self:
             self._teacher.restore(None)
@@ -104,14 +109,14 @@ class LearnerEngine(Profiled, LearnerHost):
 
     def forward(self, microbatches: list[Microbatch[np.ndarray]]) -> list[np.ndarray]:
         def logprobs(batch: Microbatch[jax.Array]) -> jax.Array:
-            return self._programs.logprobs(self._trained, self._frozen, batch)
+            return self._programs.logprobs(self._rounded, self._frozen, batch)
 
         return collect(self._for_each(logprobs, microbatches))
 
     def forward_backward(self, microbatches: list[Microbatch[np.ndarray]]) -> PassMetrics:
         def accumulate(batch: Microbatch[jax.Array]) -> MicrobatchSums:
             self._gradient, sums = self._programs.accumulate(
-                self._gradient, self._trained, self._frozen, batch
+                self._gradient, self._rounded, self._frozen, batch
             )
             return sums
 
@@ -127,6 +132,7 @@ class LearnerEngine(Profiled, LearnerHost):
         if norm is None or not math.isfinite(norm):
             self.zero_grad()
             return False
+        self._rounded = {}
         updated = self._programs.update(
             self._trained,
             self._optimizer_state,
@@ -135,6 +141,7 @@ class LearnerEngine(Profiled, LearnerHost):
             np.float32(learning_rate),
         )
         self._trained, self._optimizer_state, self._gradient = jax.block_until_ready(updated)
+        self._rounded = self._programs.rounded(self._trained, self._frozen)
         return True
 
     def zero_grad(self) -> None:
@@ -143,16 +150,11 @@ class LearnerEngine(Profiled, LearnerHost):
         self._grad_norm = None
 
     def snapshot(self) -> None:
-        needs_cast = self._programs.dtype != np.float32
-        self._snapshot = self._programs.cast(self._trained) if needs_cast else self._trained
+        self._snapshot = self._publisher.prepare(self._rounded)
 
-    def upload(self) -> list[WeightChunk]:
+    def upload(self, version: Version, evaluated: Version | None = None) -> list[WeightChunk]:
         snapshot, self._snapshot = self._snapshot, {}
-        held = shards.local_shards(snapshot, self._programs.leaves)
-        # Samplers read the frozen layers of a stack from the model's files, once.
-        trainable = self._job.trainable
-        changed = ((piece, array) for piece, array in held if piece.name in trainable)
-        return published.to_store(changed, self._store, self._cuts)
+        return self._publisher.put(snapshot, version, evaluated)
 
     def set_aside(self) -> None:
         held = {name: self._frozen[name] for name in self._programs.held}
@@ -236,38 +238,3 @@ def _pass_metrics(sums: MicrobatchSums, grad_norm: float) -> PassMetrics:
         own={name: float(total) / tokens for name, total in sums.own.items()},
         routing=sums.routing.metrics(tokens) if sums.routing else {},
     )
-
-
-def tensor_parallel_cuts(leaves: Iterable[Leaf], chips: int) -> dict[str, Cut]:
-    """Returns where a sampler's `chips` TP shards divide each tensor, by the tensor's name.
-
-    The learner publishes a tensor in those parts, so that a sampler's host fetches only its own.
-    """
-    cuts = {}
-    for leaf in leaves:
-        if cut := _cut(leaf, chips):
-            cuts.update(dict.fromkeys(leaf.tensor_names, cut))
-    return cuts
-
-
-def _cut(leaf: Leaf, chips: int) -> Cut | None:
-    one_chip = AbstractMesh((1,) * len(AXES), AXES)
-    spec = weight_sharding(leaf.axes, one_chip, fsdp=False).spec
-    if MODEL not in spec:
-        return None
-    axis = list(spec).index(MODEL)
-    # An empty slice of that axis shows which dimension of the tensor it is folded into.
-    everything = [slice(None)] * len(leaf.axes)
-    nothing = [*everything[:axis], slice(0), *everything[axis + 1 :]]
-    dimension = extent(leaf.tensor_box(tuple(nothing))).index(0)
-    size = tensor_shape(leaf)[dimension]
-    # No head is split. With more chips than heads, several chips hold the same one.
-    head_size = dict(leaf.axes).get("head_size", 1)
-    parts = math.gcd(size // head_size, chips)
-    return Cut(dimension, size, parts) if parts > 1 else None
-
-
-def _sampler_tensor_parallel(job: Job) -> int:
-    """Returns the TP size of a rollout slice, or 1 for a lone host, which needs every part."""
-    kind = job.config.cluster.rollout_slice
-    return sampler_sizes(job, SliceType.parse(kind).hardware()).mesh.model if kind else 1

@@ -92,6 +92,8 @@ class Dispatcher:
         self._next_step = first
         self._check_others = check
         self._publishing: asyncio.Task[None] | None = None
+        self._evaluated: Version | None = None
+        """The version whose evaluation is still being sampled."""
 
     async def publish(self, version: int, evaluation: list[Ticket]) -> None:
         """Starts to publish the current weights, with the tickets that they make playable."""
@@ -100,7 +102,10 @@ class Dispatcher:
             return
         await self.published()
         tickets = evaluation if job.is_supervised else self._open_steps(version) + evaluation
-        upload = await self._client.publish(Version(self._incarnation, version))
+        current = Version(self._incarnation, version)
+        if evaluation:
+            self._evaluated = current
+        upload = await self._client.publish(current, self._evaluated)
         self._publishing = asyncio.create_task(self._announce(upload, tickets))
 
     async def published(self) -> None:
@@ -115,6 +120,8 @@ class Dispatcher:
         while True:
             self.check()
             if batch := await self._buffer.take(self._incarnation, split, step):
+                if split == "eval":
+                    self._evaluated = None
                 groups = rewarded_within_run(batch.groups, self.schedule.worst_rewards)
                 return replace(batch, groups=groups)
 

@@ -1,14 +1,18 @@
-"""Judges by estimate whether each worker fits its slice, and finds changes that would make it fit.
+"""Judges by estimate whether the workers fit their devices, and finds changes that would help.
 
 The estimates are those that also choose the default sizes. Nothing here imports JAX.
 """
 
 import dataclasses
-from collections.abc import Callable, Iterable, Iterator
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from slicerl.devices.hardware import CHIPS, GIB, SliceType
+from slicerl.devices.backend import gpu_memory, local_accelerators, local_platform
+from slicerl.devices.hardware import CHIPS, GIB, Hardware, SliceType
+from slicerl.devices.shares import hardware_of, is_colocated, local_shares
 from slicerl.errors import InputError
+from slicerl.learner.budget import divide
 from slicerl.learner.sizes import (
     expert_parallel_sizes,
     learner_memory,
@@ -27,11 +31,77 @@ _MARGIN_FOR_OWN_OPTIMIZER = 2.3
 _REMEDY_SHARE = 0.95
 
 
-def check_fit(job: Job) -> Iterator[InputError]:
-    """Yields an error for each worker that clearly cannot fit. Close calls are left to `plan`."""
+def check_fit(job: Job, *, trains: bool = True) -> Iterator[InputError]:
+    """Yields an error for each worker that cannot fit this host, or clearly cannot fit its slice.
+
+    Close calls on slices are left to `plan`.
+    """
     cluster = job.config.cluster
     if not cluster.check_fit or cluster.platform == "cpu":
         return
+    if not (cluster.learner_slice or cluster.rollout_slice):
+        yield from _check_this_host(job, trains)
+    elif trains:
+        yield from _check_slices(job)
+
+
+def check_shared_fit(job: Job, hardware: Hardware, *, trains: bool = True) -> Iterator[InputError]:
+    """Yields an error if the job's engines cannot all fit these devices of this host together."""
+    if hardware.memory is None or not job.config.cluster.check_fit:
+        return
+
+    def estimate(changed: Job) -> float:
+        return divide(changed, hardware, trains=trains).total / hardware.room()
+
+    share = estimate(job)
+    has_adamw = job.config.learner.optimizer is None
+    if share <= (1 if has_adamw or not trains else _MARGIN_FOR_OWN_OPTIMIZER / _MARGIN):
+        return
+    budget = divide(job, hardware, trains=trains)
+    engines, remedies = [], []
+    if trains:
+        engines += ["the learner", "its teacher"] if job.teacher else ["the learner"]
+        remedies += _for_learner(job, budget.learner)
+    if workers := job.rollout_workers:
+        engines.append("the sampler" if workers == 1 else f"{workers} samplers")
+        remedies += _for_sampler(job, budget.sampler)
+        remedies.append(_Remedy("fewer workers", "cluster.rollout_workers", _halvings(workers, 1)))
+    fitting = _those_that_fit(job, [*remedies, _shorter_replies(job)], estimate, share)
+    where = f"{hardware.devices} {hardware.platform.upper()}{'s' * (hardware.devices > 1)}"
+    yield InputError(
+        f"{' and '.join(engines).capitalize()} cannot fit {where} of this host: by estimate that "
+        f"takes {share * hardware.room() / GIB:.1f} GiB a device, and JAX gets "
+        f"{hardware.room() / GIB:.1f}.",
+        _advice(list(fitting), "a smaller model"),
+    )
+
+
+def _check_this_host(job: Job, trains: bool) -> Iterator[InputError]:
+    cluster = job.config.cluster
+    on_gpus = "cuda" in local_platform(cluster.platform)
+    if on_gpus and cluster.mode == "debug" and "jax" in sys.modules:
+        return  # What is held may be this process's own. The engines check as they start.
+
+    def check(engines: Job, share: Sequence[str], trains: bool) -> Iterator[InputError]:
+        hardware = hardware_of(cluster.platform, share)
+        for error in check_shared_fit(engines, hardware, trains=trains) if hardware else ():
+            memory = gpu_memory(share) if on_gpus else None
+            held = (memory.total - memory.free) / GIB if memory else 0
+            others = f" Other programs hold {held:.1f} GiB." if held >= 1 else ""
+            yield InputError(error.cause + others, error.remedy)
+
+    if is_colocated(job.config, job.rollout_workers, trains=trains):
+        yield from check(job, local_accelerators(cluster.platform), trains)
+        return
+    learner, *samplers = local_shares(cluster.platform, job.rollout_workers)
+    if trains:
+        yield from check(dataclasses.replace(job, has_sampler=False), learner, True)
+    if samplers:
+        yield from check(_with_setting(job, "cluster.rollout_workers", 1), samplers[0], False)
+
+
+def _check_slices(job: Job) -> Iterator[InputError]:
+    cluster = job.config.cluster
     if cluster.learner_slice:
         share = _learner_share(job)
         has_adamw = job.config.learner.optimizer is None
@@ -48,14 +118,18 @@ def check_fit(job: Job) -> Iterator[InputError]:
 
 def _refusal(who: str, kind: SliceType, share: float, remedies: list[str]) -> InputError:
     available = kind.chip.memory * kind.chip.devices / GIB
-    change = f"Any one of these would fit: {'; '.join(remedies)}."
-    if not remedies:
-        change = "No single change would fit. Combine a larger slice, LoRA and shorter sequences."
     return InputError(
         f"{who} cannot fit {kind.name}: by estimate it needs {share * available:.1f} GiB on each "
         f"chip, which has {available:.1f}.",
-        f"{change} To try it as it is, set cluster.check_fit to false.",
+        _advice(remedies, "a larger slice"),
     )
+
+
+def _advice(remedies: list[str], last_resort: str) -> str:
+    change = f"Any one of these would fit: {'; '.join(remedies)}."
+    if not remedies:
+        change = f"No single change would fit. Combine {last_resort}, LoRA and shorter sequences."
+    return f"{change} To try it as it is, set cluster.check_fit to false."
 
 
 class _Remedy(NamedTuple):
@@ -69,18 +143,8 @@ class _Remedy(NamedTuple):
 def learner_remedies(job: Job, share: float) -> list[str]:
     """Returns single changes that would fit a learner that needs `share` of a device's memory."""
     kind = _learner_slice(job)
-    hardware = kind.hardware(job.config.cluster.learner_slices)
-    sizes = learner_sizes(job, hardware)
-    microbatches = _halvings(max(sizes.lengths), job.episode_tokens)
-    for_experts = _above(sizes.layout.expert_parallel, expert_parallel_sizes(job, sizes.mesh))
-    for_rows = _above(sizes.layout.sequence_parallel, sequence_parallel_sizes(hardware, sizes.mesh))
     remedies = [
-        _Remedy("a smaller microbatch", "learner.microbatch_tokens", microbatches),
-        _Remedy("more chips to a layer's experts", "learner.expert_parallel", for_experts),
-        _Remedy("more chips to a row", "learner.sequence_parallel", for_rows),
-        _Remedy("activations in host memory", "learner.offload_activations", [True]),
-        _Remedy("LoRA", "learner.lora_rank", [16]),
-        _more_tensor_parallel("learner.tensor_parallel", sizes.mesh.model),
+        *_for_learner(job, kind.hardware(job.config.cluster.learner_slices)),
         _Remedy("a larger slice", "cluster.learner_slice", _larger_slices(kind)),
         _shorter_replies(job),
     ]
@@ -90,17 +154,38 @@ def learner_remedies(job: Job, share: float) -> list[str]:
 def sampler_remedies(job: Job, share: float) -> list[str]:
     """Returns single changes that would fit a sampler that needs `share` of a device's memory."""
     kind = _rollout_slice(job)
-    sizes = sampler_sizes(job, kind.hardware())
-    ranks = sizes.dp_ranks
-    caches = _halvings(sizes.pool_tokens * ranks, sizes.sequence_tokens * ranks)
     remedies = [
-        _Remedy("a smaller cache", "sampling.cache_tokens", caches),
-        _Remedy("fewer slots", "sampling.slots", _halvings(sizes.slots * ranks, ranks)),
-        _more_tensor_parallel("sampling.tensor_parallel", sizes.mesh.model),
+        *_for_sampler(job, kind.hardware()),
         _Remedy("a larger slice", "cluster.rollout_slice", _larger_slices(kind)),
         _shorter_replies(job),
     ]
     return list(_those_that_fit(job, remedies, _sampler_share, share))
+
+
+def _for_learner(job: Job, hardware: Hardware) -> list[_Remedy]:
+    sizes = learner_sizes(job, hardware)
+    microbatches = _halvings(max(sizes.lengths), job.episode_tokens)
+    for_experts = _above(sizes.layout.expert_parallel, expert_parallel_sizes(job, sizes.mesh))
+    for_rows = _above(sizes.layout.sequence_parallel, sequence_parallel_sizes(hardware, sizes.mesh))
+    return [
+        _Remedy("a smaller microbatch", "learner.microbatch_tokens", microbatches),
+        _Remedy("more chips to a layer's experts", "learner.expert_parallel", for_experts),
+        _Remedy("more chips to a row", "learner.sequence_parallel", for_rows),
+        _Remedy("activations in host memory", "learner.offload_activations", [True]),
+        _Remedy("LoRA", "learner.lora_rank", [16]),
+        _more_tensor_parallel("learner.tensor_parallel", sizes.mesh.model),
+    ]
+
+
+def _for_sampler(job: Job, hardware: Hardware) -> list[_Remedy]:
+    sizes = sampler_sizes(job, hardware)
+    ranks = sizes.dp_ranks
+    caches = _halvings(sizes.pool_tokens * ranks, sizes.sequence_tokens * ranks)
+    return [
+        _Remedy("a smaller cache", "sampling.cache_tokens", caches),
+        _Remedy("fewer slots", "sampling.slots", _halvings(sizes.slots * ranks, ranks)),
+        _more_tensor_parallel("sampling.tensor_parallel", sizes.mesh.model),
+    ]
 
 
 def _those_that_fit(

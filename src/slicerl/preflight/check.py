@@ -141,9 +141,9 @@ def check(
     with found.collecting():
         errors = list(check_cluster(config))
         raise_all(error for error in errors if trains or not error.cause.startswith("run_dir"))
-    if trains and found.job:
+    if found.job:
         with found.collecting():
-            raise_all(check_fit(found.job))
+            raise_all(check_fit(found.job, trains=trains))
 
     # The last checks need everything else to be sound.
     if found.job and found.job.has_sampler and found.env is not None and not found.errors:

@@ -12,9 +12,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from slicerl import storage
 from slicerl.algorithms.presets import Algorithm
 from slicerl.checkpoints.origins import is_run
-from slicerl.config import ClusterConfig, Config, settings
+from slicerl.config import Config, settings
 from slicerl.devices.backend import check_platform, cpu_devices, local_platform
-from slicerl.devices.hardware import Hardware, SliceType, local_shares
+from slicerl.devices.hardware import Hardware, SliceType
 from slicerl.envs.protocol import Environment
 from slicerl.errors import InputError
 from slicerl.learner.sizes import learner_sizes
@@ -326,7 +326,10 @@ def check_cluster(config: Config) -> Iterator[InputError]:
         )
         yield InputError(cause, "Set cluster.learner_slice, or remove cluster.learner_slices.")
     if not named:
-        yield from _check_this_host(cluster, needs_sampler)
+        try:
+            check_platform(cluster.platform)
+        except InputError as error:
+            yield error
         return
     for setting, name in named.items():
         try:
@@ -346,15 +349,6 @@ def check_cluster(config: Config) -> Iterator[InputError]:
             f"{min(named)} is set, but {setting} is not.", "Name both slices, or neither."
         )
     yield from _check_storage(config)
-
-
-def _check_this_host(cluster: ClusterConfig, needs_sampler: bool) -> Iterator[InputError]:
-    try:
-        check_platform(cluster.platform)
-        if needs_sampler and cluster.mode != "debug":
-            local_shares(cluster.platform, cluster.rollout_workers)
-    except InputError as error:
-        yield error
 
 
 def _check_storage(config: Config) -> Iterator[InputError]:

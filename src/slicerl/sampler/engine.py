@@ -9,32 +9,38 @@ import functools
 import jax
 import numpy as np
 
+from slicerl.devices.hardware import Hardware
 from slicerl.devices.mesh import build_mesh, by_rows, collect, describe, distribute
 from slicerl.devices.profiling import Profiled
 from slicerl.kernels.choice import choose
 from slicerl.model.architecture import Architecture
 from slicerl.model.decoder import Decoder
-from slicerl.model.skeleton import Weights
-from slicerl.sampler import inputs, weights
+from slicerl.sampler import inputs
 from slicerl.sampler.block_manager import Sequence
 from slicerl.sampler.client import SamplerHost
 from slicerl.sampler.model_runner import DecodeOutput, ModelRunner, SamplerSpec, routing_dtype
 from slicerl.sampler.requests import Command, DispatchResult, PromptRoutingInterner
 from slicerl.sampler.scheduler import PageCopy, Prefill, Scheduler
 from slicerl.sampler.sizes import SamplerSizes, sampler_sizes
+from slicerl.sampler.weights import Receiver
 from slicerl.types import Manifest, Version
-from slicerl.weights import pieces, published, shards
-from slicerl.weights.quantized import load_quantized
+from slicerl.weights import published
+from slicerl.weights.device_store import DeviceStore
 from slicerl.worker.job import Job
 
 
 class SamplerEngine(Profiled, SamplerHost):
     """One host's part of the sampler. `SamplerHost` documents its public methods."""
 
-    def __init__(self, job: Job, devices: list[jax.Device], store: published.Store) -> None:
-        self._source = job.source
-        self._store = store
-        hardware = describe(devices)
+    def __init__(
+        self,
+        job: Job,
+        devices: list[jax.Device],
+        store: published.Store | DeviceStore,
+        hardware: Hardware | None = None,
+    ) -> None:
+        """`hardware` is its budget, if other engines share the devices."""
+        hardware = hardware or describe(devices)
         self._sizes = sampler_sizes(job, hardware)
         mesh = build_mesh(devices, self._sizes.mesh)
         self._by_rank = by_rows(mesh)
@@ -48,14 +54,10 @@ class SamplerEngine(Profiled, SamplerHost):
         self._routing = None
         if job.architecture.experts:
             self._routing = _RoutingCache(job.architecture, self._sizes)
-        self._staged: dict[Version, dict[str, weights.HostShards]] = {}
         self._version = Version(-1, -1)
         self._is_warm = False
-        self._head_copies = self._sizes.kv_heads // job.architecture.kv_heads
-        self._weights: Weights = {}
-        if base := self._runner.base:
-            self._weights = self._load_from_files(base)
-            self._join()
+        self._receiver = Receiver(job, self._runner, store)
+        self._weights = self._receiver.arrays
 
     @property
     def model(self) -> Decoder:
@@ -66,23 +68,10 @@ class SamplerEngine(Profiled, SamplerHost):
         return self._sizes.dp_ranks * self._sizes.slots
 
     def stage(self, manifest: Manifest) -> None:
-        self._staged = {}  # A version that another host failed to stage must not take room.
-        runner = self._runner
-        if manifest.chunks:
-            tensors = published.from_store(manifest.chunks, self._store)
-            tensors = weights.with_copied_heads(tensors, runner.leaves, self._head_copies)
-            fetched = weights.fetch(tensors, runner.leaves, runner.published)
-        else:
-            # Loading files runs programs on the mesh. Only `slicerl eval` does, before it decodes.
-            fetched = weights.by_device(self._load_from_files(runner.published))
-        self._staged = {manifest.version: fetched}
+        self._receiver.stage(manifest)
 
     def swap(self, version: Version) -> None:
-        for name, parts in self._runner.joined.items():
-            if name in self._weights and parts[0] in self._runner.published:
-                self._weights.pop(name).delete()
-        weights.swap_in(self._weights, self._staged.pop(version), self._runner.published)
-        self._join()
+        self._receiver.swap(version)
         self._version = version
 
     def run(self, command: Command) -> DispatchResult:
@@ -105,18 +94,6 @@ class SamplerEngine(Profiled, SamplerHost):
             width = min(width for width in self._sizes.widths if width >= needed)
             self._record(by_rank, self._decode(by_rank, width), result)
         return result
-
-    def _join(self) -> None:
-        for name, parts in self._runner.joined.items():
-            if parts[0] in self._weights:
-                arrays = [self._weights.pop(part) for part in parts]
-                self._weights[name] = self._runner.join(name, arrays).block_until_ready()
-
-    def _load_from_files(self, targets: shards.Abstract) -> Weights:
-        leaves = self._runner.leaves
-        files = pieces.from_model_files(self._source.tensors())
-        files = weights.files_with_copied_heads(files, leaves, self._head_copies)
-        return load_quantized(files, leaves, targets, self._runner.dtype)
 
     def _warm_up(self) -> None:
         """Compiles the programs that may not be needed until much later, by giving them no work."""

@@ -1,23 +1,32 @@
-"""Brings a new version of the weights onto the sampler's chips, in two steps.
+"""Brings the weights onto the sampler's chips, in the form that its programs take.
 
-`fetch` reads this host's shards into host memory, while decoding goes on. `swap_in` then replaces
-the old weights between two dispatches, a tensor at a time, so a chip never holds two versions.
+A version from another process comes in two steps. `fetch` reads this host's shards into host
+memory, while decoding goes on. `swap_in` then replaces the old weights between two dispatches, a
+tensor at a time, so a chip never holds two versions. A learner on the same devices has its weights
+converted there.
 
 If a layer is spread over more chips than it has key-value heads, each head is copied to several.
 """
 
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh, NamedSharding
 
 from slicerl.model.skeleton import Leaf, Weights
-from slicerl.types import Box, Piece
-from slicerl.weights.pieces import FileTensors, Tensors, whole
+from slicerl.sampler.model_runner import ModelRunner
+from slicerl.types import Box, Manifest, Piece, Version
+from slicerl.weights import published
+from slicerl.weights.device_store import DeviceStore
+from slicerl.weights.pieces import FileTensors, Tensors, from_model_files, whole
+from slicerl.weights.quantized import load_quantized
 from slicerl.weights.shards import Abstract
 from slicerl.weights.tensor_file import ModelTensor
+from slicerl.worker.job import Job
 
 type HostShards = Mapping[jax.Device, np.ndarray | jax.Array]
 """The shard of one tensor that each of this host's devices is to hold."""
@@ -25,7 +34,112 @@ type HostShards = Mapping[jax.Device, np.ndarray | jax.Array]
 _READER_THREADS = 4
 
 
-def with_copied_heads(tensors: Tensors, leaves: Mapping[str, Leaf], copies: int) -> Tensors:
+class Receiver:
+    """Holds a sampler's weights, and replaces the trained ones with each version."""
+
+    def __init__(self, job: Job, runner: ModelRunner, store: published.Store | DeviceStore) -> None:
+        self._source = job.source
+        self._runner = runner
+        self._store = store
+        heads = [dict(leaf.axes).get("kv_head", 0) for leaf in runner.leaves.values()]
+        self._head_copies = max(1, max(heads) // job.architecture.kv_heads)
+        self._staged: dict[Version, Callable[[], None]] = {}
+        """The function that puts the staged version in place."""
+        if isinstance(store, DeviceStore):
+            store.convert = _Converter(runner, self._head_copies)
+        self.arrays: Weights = {}
+        """What the programs take. A swap changes it in place."""
+        if runner.base:
+            self._swap_in(_by_device(self._load_from_files(runner.base)), runner.base)
+
+    def stage(self, manifest: Manifest) -> None:
+        self._staged = {}  # A version that another host failed to stage must not take room.
+        runner = self._runner
+        if not manifest.chunks:
+            # Loading files runs programs on the mesh. Only `slicerl eval` does, before it decodes.
+            fetched = _by_device(self._load_from_files(runner.published))
+        elif isinstance(self._store, DeviceStore):
+            ready = self._store.get(manifest.version)
+            self._staged = {manifest.version: functools.partial(self.arrays.update, ready)}
+            return
+        else:
+            tensors = published.from_store(manifest.chunks, self._store)
+            tensors = _with_copied_heads(tensors, runner.leaves, self._head_copies)
+            fetched = fetch(tensors, runner.leaves, runner.published)
+        self._staged = {manifest.version: lambda: self._swap_in(fetched, runner.published)}
+
+    def swap(self, version: Version) -> None:
+        self._staged.pop(version)()
+
+    def _swap_in(self, fetched: dict[str, HostShards], targets: Abstract) -> None:
+        runner = self._runner
+        joined = {name: parts for name, parts in runner.joined.items() if parts[0] in targets}
+        alone = dict(targets)
+        for name, parts in joined.items():
+            if name in self.arrays:
+                self.arrays.pop(name).delete()
+            placed: Weights = {}
+            swap_in(placed, fetched, {part: alone.pop(part) for part in parts})
+            self.arrays[name] = runner.join(name, list(placed.values()))
+        swap_in(self.arrays, fetched, alone)
+
+    def _load_from_files(self, targets: Abstract) -> Weights:
+        leaves = self._runner.leaves
+        files = from_model_files(self._source.tensors())
+        files = _files_with_copied_heads(files, leaves, self._head_copies)
+        return load_quantized(files, leaves, targets, self._runner.dtype)
+
+
+class _Converter:
+    """Makes a sampler's arrays from the stacks of a learner on the same devices, in one program."""
+
+    def __init__(self, runner: ModelRunner, head_copies: int) -> None:
+        self._runner = runner
+        self._head_copies = head_copies
+        arrays, _ = runner.resident().values()
+        shardings = {
+            name: array.sharding
+            for name, array in arrays.items()
+            if runner.joined.get(name, [name])[0] in runner.published
+        }
+        self._program = jax.jit(self._convert, static_argnums=0, out_shardings=shardings)
+
+    def __call__(self, weights: Weights, leaves: Mapping[str, Leaf]) -> Weights:
+        mesh = next(iter(self._runner.published.values())).sharding.mesh
+        stacks = [_in_order_of(mesh, stack) for stack in weights.values()]
+        return jax.block_until_ready(self._program(tuple(map(leaves.get, weights)), stacks))
+
+    def _convert(self, leaves: tuple[Leaf, ...], stacks: list[jax.Array]) -> Weights:
+        targets = self._runner.published
+        tensors = {}
+        for leaf, stack in zip(leaves, stacks, strict=True):
+            for layer, name in enumerate(leaf.tensor_names):
+                if name not in targets:  # A frozen layer of a stack.
+                    continue
+                tensor = stack[layer] if leaf.stacked else jnp.copy(stack)
+                if _has_kv_heads(leaf):
+                    tensor = jnp.repeat(tensor, self._head_copies, axis=0)
+                tensors[name] = tensor.reshape(targets[name].shape)
+        for name, parts in self._runner.joined.items():
+            if parts[0] in targets:
+                tensors[name] = self._runner.join(name, [tensors.pop(part) for part in parts])
+        return tensors
+
+
+def _in_order_of(mesh: Mesh, array: jax.Array) -> jax.Array:
+    """Moves an array's shards so that its devices are in the mesh's order, as one program needs."""
+    assert isinstance(array.sharding, NamedSharding)
+    own = array.sharding.mesh
+    reordered = Mesh(mesh.devices.reshape(own.axis_sizes), own.axis_names)
+    return jax.device_put(array, NamedSharding(reordered, array.sharding.spec))
+
+
+def _has_kv_heads(leaf: Leaf) -> bool:
+    axes = dict(leaf.axes)
+    return "kv_head" in axes and "q_heads_per_group" not in axes
+
+
+def _with_copied_heads(tensors: Tensors, leaves: Mapping[str, Leaf], copies: int) -> Tensors:
     """Returns a view of the tensors in which each key-value head is repeated `copies` times."""
     if copies == 1:
         return tensors
@@ -39,10 +153,10 @@ def with_copied_heads(tensors: Tensors, leaves: Mapping[str, Leaf], copies: int)
     return Tensors((piece, functools.partial(load, piece.name, box)) for piece, box in sources)
 
 
-def files_with_copied_heads(
+def _files_with_copied_heads(
     files: FileTensors, leaves: Mapping[str, Leaf], copies: int
 ) -> FileTensors:
-    """Like `with_copied_heads`, for a model's files. Each host still reads only its own share."""
+    """Like `_with_copied_heads`, for a model's files. Each host still reads only its own share."""
     if copies == 1:
         return files
 
@@ -59,11 +173,11 @@ def _pieces_with_copied_heads(
 ) -> Iterator[tuple[Piece, Box]]:
     """Yields each piece of the model with copied heads, and the box of the original to read."""
     for name, shape in tensors.shapes().items():
-        axes = dict(leaves[name].axes) if name in leaves else {}
         box = whole(shape)
-        if "kv_head" not in axes or "q_heads_per_group" in axes:
+        if name not in leaves or not _has_kv_heads(leaves[name]):
             yield Piece(name, box), box
             continue
+        axes = dict(leaves[name].axes)
         size = axes["head_size"]
         for head in range(axes["kv_head"]):
             copy, original = (
@@ -90,7 +204,7 @@ def fetch(tensors: Tensors, leaves: Mapping[str, Leaf], targets: Abstract) -> di
         return dict(zip(targets, pool.map(fetch_leaf, targets), strict=True))
 
 
-def by_device(weights: Weights) -> dict[str, HostShards]:
+def _by_device(weights: Weights) -> dict[str, HostShards]:
     """Returns weights that are on the chips already in the form that `swap_in` takes."""
     return {
         name: {shard.device: shard.data for shard in array.addressable_shards}

@@ -20,6 +20,12 @@ from slicerl.weights.pieces import Loader, Shards, Tensors, batched, within
 
 CHUNK_BYTES = 128 * 2**20
 _UNDIVIDED = TPShard(0, 1)
+_CARRIERS: dict[np.dtype, np.dtype] = {
+    np.dtype(ml_dtypes.bfloat16): np.dtype(np.uint16),
+    np.dtype(ml_dtypes.float8_e4m3fn): np.dtype(np.uint8),
+}
+"""Ray shares an array without copying only if its type is NumPy's own. No weight is unsigned."""
+_CARRIED = {carrier: dtype for dtype, carrier in _CARRIERS.items()}
 
 
 class Store(Protocol):
@@ -85,7 +91,7 @@ class _LazyTPShard:
             if not self._arrays:
                 self._arrays = list(itertools.chain.from_iterable(self._store.get(self._handles)))
         array = self._arrays[position][index]
-        return array.view(ml_dtypes.bfloat16) if array.dtype == np.uint16 else array
+        return array.view(_CARRIED.get(array.dtype, array.dtype))
 
 
 def _split_piece(piece: Piece, cut: Cut | None) -> Iterator[tuple[TPShard, Piece]]:
@@ -102,6 +108,6 @@ def _split_piece(piece: Piece, cut: Cut | None) -> Iterator[tuple[TPShard, Piece
 
 
 def _shareable(array: np.ndarray) -> np.ndarray:
-    """Ray shares an array without copying only if it is contiguous, and bfloat16 only as uint16."""
+    """Ray shares an array without copying only if it is contiguous."""
     array = np.asarray(array, order="C")
-    return array.view(np.uint16) if array.dtype == ml_dtypes.bfloat16 else array
+    return array.view(_CARRIERS.get(array.dtype, array.dtype))

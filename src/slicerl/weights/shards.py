@@ -19,11 +19,12 @@ _LISTING = threading.Lock()
 
 
 def abstract(leaves: Iterable[Leaf], mesh: AnyMesh, dtype: np.dtype, *, fsdp: bool) -> Abstract:
-    """Returns the leaves as abstract arrays of this type, with their shardings on the mesh."""
+    """Returns the leaves as abstract arrays on the mesh, of this type unless they have one."""
     described = {}
     for leaf in leaves:
         sharding = weight_sharding(leaf.axes, mesh, fsdp=fsdp)
-        described[leaf.name] = jax.ShapeDtypeStruct(leaf.shape, dtype, sharding=sharding)
+        own = leaf.dtype or dtype
+        described[leaf.name] = jax.ShapeDtypeStruct(leaf.shape, own, sharding=sharding)
     return described
 
 
