@@ -110,7 +110,9 @@ def learner_workload(job: Job, sizes: LearnerSizes, mesh: AnyMesh) -> Workload:
     choices = 0 if job.is_supervised else recorded_choices(job.architecture)
     empty = empty_microbatch(sizes.rows, max(sizes.lengths), choices)
     batch = _placed(programs.cut(empty), by_rows(mesh))
-    return _workload(programs.calls(batch), programs.resident(), mesh)
+    calls = programs.calls(batch)
+    calls.pop("cast", None)  # Its result is one of the resident arrays, and it needs no others.
+    return _workload(calls, programs.resident(), mesh)
 
 
 def sampler_workload(job: Job, sizes: SamplerSizes, mesh: AnyMesh) -> Workload:
