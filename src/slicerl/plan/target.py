@@ -22,6 +22,12 @@ _OFFLINE = {
     "TPU_WORKER_ID": "0",
     "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",
 }
+# With no GPU there is nothing to time matmuls on, and the machine code will never run.
+_UNTUNED = {
+    "xla_gpu_autotune_level": 0,
+    "xla_backend_optimization_level": 0,
+    "xla_gpu_disable_gpuasm_optimizations": True,
+}
 
 
 class TpuGeneration(NamedTuple):
@@ -125,5 +131,5 @@ def lowering_platform(mesh: "AnyMesh") -> str:
 
 
 def compiler_options(mesh: "AnyMesh") -> dict[str, Any]:
-    """Returns XLA's options for compiling with no chip. It would time a GPU's matmuls."""
-    return {"xla_gpu_autotune_level": 0} if device_of(mesh).platform == "gpu" else {}
+    """Returns XLA's options for compiling with no chip."""
+    return _UNTUNED if device_of(mesh).platform == "gpu" else {}
