@@ -28,6 +28,7 @@ from hlo_costs import Launch, Pool, Work
 from slicerl.cli.flags import Flags, SettingsCommand
 from slicerl.devices.hardware import GIB, Hardware, MeshShape
 from slicerl.errors import InputError
+from slicerl.learner.budget import Budget, divide
 from slicerl.learner.packing import pack
 from slicerl.learner.sizes import LearnerSizes, learner_memory, learner_sizes
 from slicerl.plan.target import absent_gpus, without_chips
@@ -76,7 +77,15 @@ class Report:
     top: int = 0
     hlo_folder: Path | None = None
 
-    def learner(self, job: Job, hardware: Hardware) -> Figures:
+    def both(
+        self, job: Job, hardware: Hardware, live: int | None = None, shared: bool = False
+    ) -> Figures:
+        """Each engine has the chips to itself, unless they are `shared`, as on one host."""
+        budget = divide(job, hardware) if shared else Budget(hardware, hardware, 0)
+        figures = {"available_gib": hardware.room() / GIB, **self._learner(job, budget.learner)}
+        return figures | {"sampler": self._sampler(job, budget.sampler, live)}
+
+    def _learner(self, job: Job, hardware: Hardware) -> Figures:
         from slicerl.plan.programs import learner_workload
 
         sizes = learner_sizes(job, hardware)
@@ -92,7 +101,7 @@ class Report:
             figures[name] = self._costs(name, program, work, more)
         return figures
 
-    def sampler(self, job: Job, hardware: Hardware, live: int | None = None) -> Figures:
+    def _sampler(self, job: Job, hardware: Hardware, live: int | None) -> Figures:
         """`decode` is the widest. With fewer replies `live`, `decode_live` is the one they get."""
         from slicerl.plan.programs import sampler_workload
 
@@ -349,7 +358,8 @@ def _rounded(figures: Any) -> Any:
 @click.option("--chips", default=1, help="The H100s of each engine.")
 @click.option("--layers", type=int, help="Keep only the model's first layers.")
 @click.option("--live", type=int, help="Also cost a step of decoding with so few replies left.")
-@click.option("--gib", default=H100_GIB, help="The memory that an engine may use on each chip.")
+@click.option("--shared", is_flag=True, help="Put both engines on the same chips.")
+@click.option("--gib", default=H100_GIB, help="The memory that JAX has on each chip.")
 @click.option("--top", default=15, help="How many launches to list for each program.")
 def main(
     flags: Flags,
@@ -360,6 +370,7 @@ def main(
     chips: int,
     layers: int | None,
     live: int | None,
+    shared: bool,
     gib: float,
     top: int,
 ) -> None:
@@ -373,8 +384,7 @@ def main(
         flags.paths(at_most=0)
         job = make_job(folder, workload, flags.overrides(), layers)
         with without_chips():
-            figures = report.learner(job, hardware)
-            figures["sampler"] = report.sampler(job, hardware, live)
+            figures = report.both(job, hardware, live, shared)
     except InputError as error:
         sys.exit(str(error))
     if unknown := set(report.programs) - {*figures, *figures["sampler"]}:

@@ -24,6 +24,7 @@ MODELS = {
     | {"num_local_experts": 32, "num_experts_per_tok": 4, "sliding_window": 128}
     | {"attention_bias": True},
 }
+GMM = ["gmm_forward", "gmm_grad_x", "gmm_grad_weight"]
 PLANNING = Path(__file__).parents[2] / "docs" / "planning.md"
 
 pytestmark = pytest.mark.usefixtures("without_libtpu")
@@ -60,8 +61,8 @@ def test_they_are_lowered_for_those_slices_with_gmm(experiment, name, generation
     _, learner, _, rollout = table_row(experiment, name, generation)
     planned = plan(experiment(MODELS[name], learner, rollout, sequences_of(8192)))
     assert planned.learner.fits and planned.rollout.fits
-    assert set(planned.learner.kernels) == {*SPLASH, "gmm", "tgmm"}
-    assert {"gmm", "paged_attention"} <= set(planned.rollout.kernels)
+    assert set(planned.learner.kernels) == {*SPLASH, *GMM}
+    assert {"gmm_forward", "paged_attention"} <= set(planned.rollout.kernels)
     billions = int(re.search(r"(\d+)b", name.lower())[1])
     assert planned.job.architecture.parameters / 1e9 == pytest.approx(billions, abs=1)
 
@@ -72,7 +73,7 @@ def test_a_pool_and_a_shared_row_are_lowered_for_a_hybrid(experiment):
     values = sequences_of(8192, expert_parallel=4, sequence_parallel=2)
     learner = plan(experiment(model, "v6e-16", values=values)).learner
     assert learner.sizes["expert_parallel"] == 4
-    assert {"gmm", "tgmm"} <= set(learner.kernels)
+    assert set(GMM) <= set(learner.kernels)
 
 
 def test_experts_are_divided_where_that_decides_the_fit(experiment):

@@ -1,7 +1,6 @@
 """Lowers the engines' programs on abstract values, and adds up a device's memory."""
 
 import functools
-import itertools
 import math
 import re
 from collections.abc import Mapping
@@ -25,7 +24,6 @@ from slicerl.sampler.sizes import SamplerSizes
 from slicerl.worker.job import Job
 
 _KERNEL = re.compile(r'@tpu_custom_call.*?kernel_name = "(\w+)"')
-_FUNCTION = re.compile(r"func\.func \w+ @(\w+?)(?:_\d+)?\(")
 _OUT_OF_MEMORY = re.compile(
     r"\(([\d.]+)([KMGT])\) exceeds available HBM|Used ([\d.]+)([KMGT]) of [\d.]+\w hbm"
 )
@@ -73,15 +71,8 @@ class Workload:
 
     def kernels(self) -> list[str]:
         """Returns the names of the Pallas kernels in the lowered programs."""
-        names: set[str] = set()
-        for program in self.programs.values():
-            _, *parts = _FUNCTION.split(program.lowered.as_text())
-            for function, body in itertools.batched(parts, 2):
-                # JAX calls both gmm and tgmm "kernel", so their functions' names are used.
-                names.update(
-                    function if name == "kernel" else name for name in _KERNEL.findall(body)
-                )
-        return sorted(names)
+        texts = (program.lowered.as_text() for program in self.programs.values())
+        return sorted({name for text in texts for name in _KERNEL.findall(text)})
 
     def working_bytes(self) -> int:
         """Compiles the programs, and returns the bytes that they need beside the resident arrays.
