@@ -77,6 +77,10 @@ class Sequence:
     pages: list[Page] = field(default_factory=list)
     cached: int = 0
     """How many of its tokens the pages hold."""
+    in_flight: int = 0
+    """How many decode steps beyond those have been launched, and not yet recorded."""
+    slot: int = 0
+    """Its place in the batch that was launched last."""
     in_window: range = range(0)
     """The positions in `pages` of those whose window block it holds."""
     state: Block = field(default_factory=Block)
@@ -108,9 +112,11 @@ class Sequence:
 
     @property
     def can_decode(self) -> bool:
-        """Whether it is prefilled, and has the pages for one dispatch of decoding."""
+        """Whether it is prefilled, has steps left to launch, and has the pages for a dispatch."""
+        if self.to_prefill or self.in_flight >= self.remaining:
+            return False
         held = self.in_window.stop if self.sizes.window else len(self.pages)
-        return held >= self.pages_after(self.sizes.decode_steps) and not self.to_prefill
+        return held >= self.pages_after(self.sizes.decode_steps)
 
     @property
     def page_table(self) -> list[int]:
@@ -145,8 +151,9 @@ class Sequence:
         return tokens[:prefilled] + [~token for token in tokens[prefilled:]]
 
     def pages_after(self, steps: int) -> int:
-        """Returns how many pages it needs to be prefilled and then decoded for `steps` steps."""
-        return self.sizes.pages_for(self.cached + min(self.to_prefill + steps, self.remaining))
+        """Returns how many pages it needs to be prefilled and then decoded for `steps` more."""
+        more = self.to_prefill + self.in_flight + steps
+        return self.sizes.pages_for(self.cached + min(more, self.remaining))
 
     def advance(self, cached: int) -> list[Page]:
         """Notes that the cache holds its first `cached` tokens. Returns the pages that changed."""
@@ -438,8 +445,11 @@ class StateManager:
         seq.state = Block() if went_too_far else self.pool.share(seq.own_state)
 
     def free(self, seq: Sequence) -> None:
-        """Frees a sequence's states, and keeps its last one as a snapshot for its next turn."""
-        is_written = seq.state is seq.own_state
+        """Frees a sequence's states, and keeps its last one as a snapshot for its next turn.
+
+        It keeps none if steps are in flight, since those overwrite it.
+        """
+        is_written = seq.state is seq.own_state and not seq.in_flight
         if is_written:
             self._keep_snapshot(seq)
         self.pool.free(seq.state)

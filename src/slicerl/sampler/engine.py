@@ -2,9 +2,14 @@
 
 Every host of a slice gets the same commands and has its own copy of the scheduler, so all of them
 run the same programs in the same order.
+
+On an accelerator, `run` launches its dispatch and then waits for the one before. So the device has
+work queued while the host records tokens, answers the controller and schedules again.
 """
 
 import functools
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -20,13 +25,34 @@ from slicerl.sampler.block_manager import Sequence
 from slicerl.sampler.client import SamplerHost
 from slicerl.sampler.model_runner import DecodeOutput, ModelRunner, SamplerSpec, routing_dtype
 from slicerl.sampler.requests import Command, DispatchResult, PromptRoutingInterner
-from slicerl.sampler.scheduler import PageCopy, Prefill, Scheduler
+from slicerl.sampler.scheduler import PageCopy, Scheduler, SchedulerOutput
 from slicerl.sampler.sizes import SamplerSizes, sampler_sizes
 from slicerl.sampler.weights import Receiver
 from slicerl.types import Manifest, Version
 from slicerl.weights import published
 from slicerl.weights.device_store import DeviceStore
 from slicerl.worker.job import Job
+
+
+class _DecodeBatch(NamedTuple):
+    """Each rank's sequences in the order of their slots, and what the device makes of them."""
+
+    by_rank: list[list[Sequence]]
+    output: DecodeOutput
+
+
+@dataclass
+class _Dispatch:
+    """Work that has been launched, with the arrays that the device is still filling."""
+
+    scheduled: list[SchedulerOutput]
+    version: Version
+    result: DispatchResult
+    prefills: list[tuple[inputs.PrefillBatch[np.ndarray], jax.Array | None]] = field(
+        default_factory=list
+    )
+    """Each batch with its routing."""
+    decodes: list[_DecodeBatch] = field(default_factory=list)
 
 
 class SamplerEngine(Profiled, SamplerHost):
@@ -46,6 +72,7 @@ class SamplerEngine(Profiled, SamplerHost):
         self._by_rank = by_rows(mesh)
         spec = SamplerSpec.of(job, self._sizes)
         self._runner = ModelRunner(spec, choose(job.config.model.kernels, mesh, hardware.platform))
+        self._programs = self._runner.compiled  # They compile while the weights arrive.
         chat = functools.cache(job.chat)  # Only stop strings need the tokenizer.
         self._scheduler = Scheduler(
             self._sizes, spec.stop_ids, lambda ids: chat().decode(ids, continues=True)
@@ -56,6 +83,8 @@ class SamplerEngine(Profiled, SamplerHost):
             self._routing = _RoutingCache(job.architecture, self._sizes)
         self._version = Version(-1, -1)
         self._is_warm = False
+        self._in_flight: _Dispatch | None = None
+        self._last_tokens: jax.Array | None = None
         self._receiver = Receiver(job, self._runner, store)
         self._weights = self._receiver.arrays
 
@@ -71,6 +100,7 @@ class SamplerEngine(Profiled, SamplerHost):
         self._receiver.stage(manifest)
 
     def swap(self, version: Version) -> None:
+        jax.block_until_ready(self._caches)  # The dispatch in flight holds on to the old weights.
         self._receiver.swap(version)
         self._version = version
 
@@ -80,69 +110,95 @@ class SamplerEngine(Profiled, SamplerHost):
         self._scheduler.cancel(command.cancel)
         for request in command.admit:
             self._scheduler.submit(request)
-        outputs = self._scheduler.schedule(self._version)
-        self._copy_pages([output.early_copies for output in outputs])
-        self._prefill([output.prefills for output in outputs])
-        self._copy_pages([output.late_copies for output in outputs])
-
-        # Sequences that outnumber the widest batch take turns.
-        result = self._scheduler.progress()
-        widest = self._sizes.widths[-1]
-        for start in range(0, max(len(output.decodes) for output in outputs), widest):
-            by_rank = [output.decodes[start : start + widest] for output in outputs]
-            needed = max(map(len, by_rank))
-            width = min(width for width in self._sizes.widths if width >= needed)
-            self._record(by_rank, self._decode(by_rank, width), result)
+        dispatch = self._launch(self._scheduler.schedule(self._version))
+        if not self._sizes.overlaps:
+            return self._finish(dispatch)
+        result = self._finish(self._in_flight) if self._in_flight else DispatchResult()
+        result.is_in_flight = bool(dispatch.prefills or dispatch.decodes)
+        self._in_flight = dispatch
         return result
 
     def _warm_up(self) -> None:
-        """Compiles the programs that may not be needed until much later, by giving them no work."""
-        no_copies = distribute(inputs.page_copies([], self._sizes), self._by_rank)
-        self._caches = self._runner.copy_pages(self._caches, no_copies)
+        """Gives no work to the programs that may not be needed until much later, to load them."""
+        self._copy_pages([])
         for width in self._sizes.widths:
             self._decode([], width)
+        self._programs["prefill"].result()
         self._is_warm = True
 
-    def _copy_pages(self, by_rank: list[list[PageCopy]]) -> None:
-        if any(by_rank):
-            copies = distribute(inputs.page_copies(by_rank, self._sizes), self._by_rank)
-            self._caches = self._runner.copy_pages(self._caches, copies)
-            if self._routing:
-                self._routing.copy_pages(by_rank)
-
-    def _prefill(self, by_rank: list[list[Prefill]]) -> None:
-        launched = []
-        for batch in inputs.prefill_batches(by_rank, self._sizes):
+    def _launch(self, scheduled: list[SchedulerOutput]) -> _Dispatch:
+        """Queues a dispatch's programs on the device, and waits for none of them."""
+        dispatch = _Dispatch(scheduled, self._version, self._scheduler.progress())
+        if any(copies := [rank.early_copies for rank in scheduled]):
+            self._copy_pages(copies)
+        for batch in inputs.prefill_batches([rank.prefills for rank in scheduled], self._sizes):
             on_devices = distribute(batch, self._by_rank)
-            self._caches, routing = self._runner.prefill(self._weights, self._caches, on_devices)
-            launched.append((batch, routing))
-        # Reading a result waits for the device, so every batch is launched first.
-        if self._routing:
-            for batch, routing in launched:
-                self._routing.store_prefill(batch, collect(routing))
+            self._caches, routing = self._call("prefill", self._weights, self._caches, on_devices)
+            dispatch.prefills.append((batch, routing))
+        if any(copies := [rank.late_copies for rank in scheduled]):
+            self._copy_pages(copies)
+
+        # Sequences that outnumber the widest batch take turns.
+        widest = self._sizes.widths[-1]
+        for start in range(0, max(len(rank.decodes) for rank in scheduled), widest):
+            by_rank = [rank.decodes[start : start + widest] for rank in scheduled]
+            needed = max(map(len, by_rank))
+            width = min(width for width in self._sizes.widths if width >= needed)
+            dispatch.decodes.append(_DecodeBatch(by_rank, self._decode(by_rank, width)))
+            for seqs in by_rank:
+                self._scheduler.launch(seqs)
+        return dispatch
+
+    def _call(self, program: str, *arguments: object) -> Any:
+        return self._programs[program].result()(*arguments)
+
+    def _copy_pages(self, by_rank: list[list[PageCopy]]) -> None:
+        copies = distribute(inputs.page_copies(by_rank, self._sizes), self._by_rank)
+        self._caches = self._call("copy", self._caches, copies)
 
     def _decode(self, by_rank: list[list[Sequence]], width: int) -> DecodeOutput:
         state = distribute(inputs.decode_state(by_rank, width, self._sizes), self._by_rank)
-        self._caches, decoded = self._runner.decode(self._weights, self._caches, state)
-        return collect(decoded)
+        if self._last_tokens is not None:
+            state = state._replace(previous_tokens=self._last_tokens)
+        program = self._runner.decode_name(width)
+        results = self._call(program, self._weights, self._caches, state)
+        self._caches, output, self._last_tokens = results
+        return jax.copy_to_host_async(output)
+
+    def _finish(self, dispatch: _Dispatch) -> DispatchResult:
+        """Waits for a dispatch, and records what it computed."""
+        if self._routing:
+            self._routing.copy_pages([rank.early_copies for rank in dispatch.scheduled])
+            for batch, routing in dispatch.prefills:
+                self._routing.store_prefill(batch, collect(routing))
+            self._routing.copy_pages([rank.late_copies for rank in dispatch.scheduled])
+        for by_rank, output in dispatch.decodes:
+            self._record(by_rank, collect(output), dispatch)
+        return dispatch.result
 
     def _record(
-        self, by_rank: list[list[Sequence]], decoded: DecodeOutput, result: DispatchResult
+        self, by_rank: list[list[Sequence]], decoded: DecodeOutput, dispatch: _Dispatch
     ) -> None:
-        """Hands each slot's new tokens to the scheduler, and adds what ended to `result`."""
+        """Hands each slot's new tokens to the scheduler, and adds what ended to the result."""
+        result = dispatch.result
         result.steps += int(decoded.steps)
         result.slot_steps += int(decoded.steps) * decoded.tokens[0].size
+        counts = (decoded.tokens != inputs.NO_TOKEN).sum(0).tolist()
         for dp_rank, seqs in enumerate(by_rank):
+            tokens = decoded.tokens[:, dp_rank].T.tolist()
+            logprobs = decoded.logprobs[:, dp_rank].T.tolist()
             for slot, seq in enumerate(seqs):
-                live_steps = decoded.tokens[:, dp_rank, slot] != inputs.NO_TOKEN
-                at = live_steps, dp_rank, slot
-                tokens = decoded.tokens[at].tolist()
-                logprobs = decoded.logprobs[at].tolist()
-                result.sampled_tokens += len(tokens)
+                if not seq.pages:
+                    continue  # It ended, or was cancelled or preempted, after the launch.
+                count = counts[dp_rank][slot]
+                result.sampled_tokens += count
                 if self._routing and decoded.routing is not None:
-                    self._routing.store_decode(seq, np.asarray(decoded.routing[at]))
+                    self._routing.store_decode(
+                        seq, np.asarray(decoded.routing[:count, dp_rank, slot])
+                    )
                 known = len(seq.reply.tokens)
-                if reply := self._scheduler.record(seq, tokens, logprobs, self._version):
+                new = tokens[slot][:count], logprobs[slot][:count]
+                if reply := self._scheduler.record(seq, *new, dispatch.version):
                     if self._routing:
                         self._routing.add_to_reply(seq)
                     result.replies.append(reply)

@@ -25,7 +25,12 @@ class DecodeState[A](NamedTuple):
     """A batch of sequences to decode. Each array begins with [dp_rank, slot]."""
 
     token: A
-    """The input of the next step."""
+    """The input of the next step, or NO_TOKEN if the dispatch in flight has yet to sample it."""
+    previous_slot: A
+    """The slot that the sequence has in that dispatch."""
+    previous_tokens: A
+    """The last token of each slot of that dispatch, or NO_TOKEN if its reply ended. It stays on the
+    device, and is as wide as the widest batch."""
     position: A
     remaining: A
     """How many more steps the sequence may take. A slot with 0 is idle."""
@@ -76,6 +81,8 @@ def decode_state(
     shape = (sizes.dp_ranks, width)
     state = DecodeState(
         token=np.zeros(shape, np.int32),
+        previous_slot=np.zeros(shape, np.int32),
+        previous_tokens=np.zeros((sizes.dp_ranks, sizes.widths[-1]), np.int32),
         position=np.zeros(shape, np.int32),
         remaining=np.zeros(shape, np.int32),
         pages=np.zeros((*shape, sizes.sequence_pages), np.int32),
@@ -89,24 +96,31 @@ def decode_state(
         states=np.zeros((*shape, 2), np.int32) if sizes.states else None,
     )
     for dp_rank, seqs in enumerate(by_rank):
+        if not seqs:
+            continue
+        used = dp_rank, slice(len(seqs))
+        params = [seq.request.params for seq in seqs]
+        state.token[used] = NO_TOKEN
+        state.previous_slot[used] = [seq.slot for seq in seqs]
+        state.position[used] = [seq.cached + seq.in_flight for seq in seqs]
+        state.remaining[used] = [seq.remaining - seq.in_flight for seq in seqs]
+        state.shared_pages[used] = [seq.shared // sizes.page_tokens for seq in seqs]
+        state.seed[used] = [each.seed for each in params]
+        state.temperature[used] = [each.temperature for each in params]
+        state.top_p[used] = [each.top_p for each in params]
+        state.top_k[used] = [min(each.top_k or 0, _MOST_TOP_K) for each in params]
         for slot, seq in enumerate(seqs):
             at = dp_rank, slot
-            params = seq.request.params
-            token, *known = seq.tokens(seq.cached, seq.cached + 1 + sizes.decode_steps)
-            state.token[at] = token
-            state.position[at] = seq.cached
-            state.remaining[at] = seq.remaining
+            position = seq.cached + seq.in_flight
+            if position < seq.length:
+                state.token[at], *known = seq.tokens(position, position + 1 + sizes.decode_steps)
+                state.known[at][: len(known)] = known
             state.pages[at][: len(seq.pages)] = seq.page_table
-            state.shared_pages[at] = seq.shared // sizes.page_tokens
-            state.known[at][: len(known)] = known
-            state.seed[at] = params.seed
-            state.temperature[at] = params.temperature
-            state.top_p[at] = params.top_p
-            state.top_k[at] = min(params.top_k or 0, _MOST_TOP_K)
             if state.window_pages is not None:
                 state.window_pages[at][: seq.in_window.stop] = seq.window_table
             if state.states is not None:
-                state.states[at] = seq.state.index, seq.own_state.index
+                first = seq.own_state if seq.in_flight else seq.state
+                state.states[at] = first.index, seq.own_state.index
     return state
 
 

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -10,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
-from jax.stages import Wrapped
+from jax.stages import Compiled, Wrapped
 from jaxtyping import Array, Float, Float32, Int, Integer, PyTree, Shaped
 
 from slicerl.devices.mesh import ROWS, by_rows, everywhere
@@ -134,7 +135,18 @@ class ModelRunner:
         prefill = kernels.in_precision(self.dtype, self._prefill)
         decode = kernels.in_precision(self.dtype, self._decode)
         self.prefill = jit(prefill, donate_argnums=1, out_shardings=results)
-        self.decode = jit(decode, donate_argnums=1, out_shardings=results)
+        self.decode = jit(decode, donate_argnums=1, out_shardings=(*results, by_rows(kernels.mesh)))
+
+    @functools.cached_property
+    def compiled(self) -> dict[str, Future[Compiled]]:
+        """Each program of `calls`. The first use traces them, and threads then compile them."""
+        calls = self.calls()
+        pool = ThreadPoolExecutor(len(calls), "compile")
+        futures = {}
+        for name, (program, arguments) in calls.items():
+            futures[name] = pool.submit(program.lower(*arguments).compile)
+        pool.shutdown(wait=False)
+        return futures
 
     def model_of(self, weights: Weights) -> Decoder:
         """Returns the model that has these arrays as its weights. Nothing is copied.
@@ -213,9 +225,16 @@ class ModelRunner:
 
     def _decode(
         self, weights: Weights, caches: list[LayerCache], state: DecodeState[Array]
-    ) -> tuple[list[LayerCache], DecodeOutput]:
-        """Decodes for `decode_steps` steps, or until every slot is done."""
+    ) -> tuple[list[LayerCache], DecodeOutput, Int[Array, "dp_rank slot"]]:
+        """Decodes for `decode_steps` steps, or until every slot is done.
+
+        The last result is the next dispatch's `previous_tokens`.
+        """
         model = self.model_of(weights)
+        previous = jnp.take_along_axis(state.previous_tokens, state.previous_slot, 1)
+        token = jnp.where(state.token == NO_TOKEN, previous, state.token)
+        remaining = jnp.where(token == NO_TOKEN, 0, state.remaining)
+        state = state._replace(token=jnp.maximum(token, 0), remaining=remaining)
         most_steps = self._spec.sizes.decode_steps
 
         def is_unfinished(carry: _DecodeCarry) -> Array:
@@ -231,7 +250,9 @@ class ModelRunner:
         no_output = DecodeOutput(jnp.int32(0), no_tokens, jnp.zeros(shape), routing)
         step = functools.partial(self._decode_step, model)
         carry = jax.lax.while_loop(is_unfinished, step, _DecodeCarry(caches, state, no_output))
-        return carry.caches, carry.output
+        last = jnp.where(carry.state.remaining > 0, carry.state.token, NO_TOKEN)
+        unused = self._spec.sizes.widths[-1] - last.shape[1]
+        return carry.caches, carry.output, jnp.pad(last, ((0, 0), (0, unused)))
 
     def _decode_step(self, model: Decoder, carry: _DecodeCarry) -> _DecodeCarry:
         caches, state, output = carry
@@ -284,9 +305,14 @@ class ModelRunner:
         greedy = slots.temperature == 0
         temperature = jnp.where(greedy, 1, slots.temperature)[:, None]
         to_logits = PolicyLogits(temperature, self._spec.real_tokens, len(head_weight))
-        logits = self._kernels.decoding_logits(merge_ranks(hidden), head_weight, to_logits)
+        raw = self._kernels.decoding_logits(merge_ranks(hidden), head_weight, lambda raw, _: raw)
         live = slots.remaining > 0
-        logits = apply_top_k_top_p(logits, live * slots.top_k, jnp.where(live, slots.top_p, 1))
+        logits = apply_top_k_top_p(
+            raw,
+            live * slots.top_k,
+            jnp.where(live, slots.top_p, 1),
+            lambda raw: to_logits(raw, jnp.arange(len(head_weight))),
+        )
         return jax.tree.map(split_ranks, sample(logits, slots.seed, merge_ranks(positions), greedy))
 
     def _flat_routing(

@@ -80,7 +80,10 @@ class Command:
 
 @dataclass(kw_only=True)
 class DispatchResult:
-    """The output of one dispatch: the replies that ended in it, and its counters."""
+    """The output of one dispatch: the replies that ended in it, and its counters.
+
+    An engine that overlaps dispatches answers each command with the output of the one before.
+    """
 
     replies: list[Reply] = field(default_factory=list)
     streamed: dict[int, list[int]] = field(default_factory=dict)
@@ -90,15 +93,17 @@ class DispatchResult:
     """How many decode steps it took."""
     slot_steps: int = 0
     """Decode steps times the batch's width, which is the most that `sampled_tokens` could be."""
-    prefilled_tokens: int
-    waiting: int
+    prefilled_tokens: int = 0
+    waiting: int = 0
     """How many requests found no room to run."""
-    live_tokens: int
+    live_tokens: int = 0
     """The tokens in running requests' pages when decoding began. A shared page counts once."""
+    is_in_flight: bool = False
+    """Whether the device has further work, whose output the next command brings."""
 
     @property
     def has_worked(self) -> bool:
-        return bool(self.sampled_tokens or self.prefilled_tokens)
+        return bool(self.sampled_tokens or self.prefilled_tokens or self.is_in_flight)
 
 
 class PromptRoutingInterner:

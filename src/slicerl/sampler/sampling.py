@@ -42,7 +42,8 @@ def sample(
     blocks = padded.reshape(slots, -1, _BLOCK)
     peaks = blocks.max(-1)
     peak = peaks.max(-1, keepdims=True)
-    masses = jnp.exp(blocks - peak[..., None]).sum(-1)
+    # Each block is summed against its own peak, so that one pass over the logits can give both.
+    masses = jnp.exp(blocks - peaks[..., None]).sum(-1) * jnp.exp(peaks - peak)
     block = jnp.where(greedy, peaks.argmax(-1), _inverse_cdf(masses, uniform[:, 0]))
     within = jnp.take_along_axis(blocks, block[:, None, None], 1)[:, 0] - peak
     offset = jnp.where(greedy, within.argmax(-1), _inverse_cdf(jnp.exp(within), uniform[:, 1]))
@@ -65,17 +66,22 @@ def _inverse_cdf(
 
 
 def apply_top_k_top_p(
-    logits: Logits, top_k: Int[Array, " slot"], top_p: Float32[Array, " slot"]
+    raw: Logits,
+    top_k: Int[Array, " slot"],
+    top_p: Float32[Array, " slot"],
+    to_logits: Callable[[Logits], Logits] = lambda raw: raw,
 ) -> Logits:
     """Keeps each slot's `top_k` tokens, and of those the fewest that make up `top_p` of the mass.
 
     A `top_k` of 0 and a `top_p` of 1 are no limit. If no slot has a limit, the search is skipped.
+    It calls `to_logits` itself, since XLA would have to store logits that were passed in to it.
     """
-    no_threshold = jnp.full(len(logits), MASK_VALUE, jnp.float32)
+    no_threshold = jnp.full(len(raw), MASK_VALUE, jnp.float32)
     is_limited = ((top_k > 0) | (top_p < 1)).any()
     threshold = jax.lax.cond(
-        is_limited, lambda: _threshold(logits, top_k, top_p), lambda: no_threshold
+        is_limited, lambda: _threshold(to_logits(raw), top_k, top_p), lambda: no_threshold
     )
+    logits = to_logits(raw)
     return jnp.where(logits < threshold[:, None], MASK_VALUE, logits)
 
 
@@ -83,23 +89,24 @@ def _threshold(
     logits: Logits, top_k: Int[Array, " slot"], top_p: Float32[Array, " slot"]
 ) -> Float32[Array, " slot"]:
     """Returns the lowest logit that each slot keeps."""
-    slots, vocab = logits.shape
-    count = jnp.where(top_k > 0, jnp.minimum(top_k, vocab), vocab)
-    by_count = _bisect(lambda threshold: (logits >= threshold[:, None]).sum(-1) >= count, slots)
+    count = jnp.minimum(top_k, logits.shape[1])
+    by_count = _search(lambda threshold: (logits >= threshold[:, None]).sum(-1) >= count, top_k > 0)
     masses = jnp.exp(logits - logits.max(-1, keepdims=True))
 
     def mass_from(threshold: Array) -> Array:
         return jnp.where(logits >= threshold[:, None], masses, 0).sum(-1)
 
     wanted = top_p * mass_from(by_count)
-    by_mass = _bisect(lambda threshold: mass_from(threshold) >= wanted, slots)
-    return jnp.where(top_p < 1, jnp.fmax(by_count, by_mass), by_count)
+    return jnp.fmax(by_count, _search(lambda threshold: mass_from(threshold) >= wanted, top_p < 1))
 
 
-def _bisect(holds: Callable[[Array], Array], slots: int) -> Float32[Array, " slot"]:
-    """Returns, for each slot, the highest float32 of which `holds` is true.
+def _search(
+    holds: Callable[[Array], Array], is_wanted: Bool[Array, " slot"]
+) -> Float32[Array, " slot"]:
+    """Returns the highest float32 of which `holds` is true, or MASK_VALUE where it is not wanted.
 
-    It fixes one bit at a time, so 32 passes over the logits take the place of a sort.
+    It fixes two bits at a time, so 16 passes over the logits take the place of a sort. It makes
+    none if no slot wants them.
     """
     sign = jnp.uint32(_SIGN_BIT)
 
@@ -108,8 +115,13 @@ def _bisect(holds: Callable[[Array], Array], slots: int) -> Float32[Array, " slo
         bits = jnp.where(rank >= sign, rank ^ sign, ~rank)
         return jax.lax.bitcast_convert_type(bits, jnp.float32)
 
-    def try_bit(bit: Array, rank: Array) -> Array:
-        higher = rank | (sign >> bit.astype(jnp.uint32))
-        return jnp.where(holds(to_float(higher)), higher, rank)
+    def fix_two_bits(done: Array, rank: Array) -> Array:
+        unit = sign >> (2 * done + 1).astype(jnp.uint32)
+        best = rank
+        for higher in rank + unit, rank + 2 * unit, rank + 3 * unit:
+            best = jnp.where(holds(to_float(higher)), higher, best)
+        return best
 
-    return to_float(jax.lax.fori_loop(0, 32, try_bit, jnp.zeros(slots, jnp.uint32)))
+    passes = jnp.where(is_wanted.any(), 16, 0)
+    rank = jax.lax.fori_loop(0, passes, fix_two_bits, jnp.zeros(len(is_wanted), jnp.uint32))
+    return jnp.where(is_wanted, to_float(rank), MASK_VALUE)

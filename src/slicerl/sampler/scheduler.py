@@ -5,6 +5,11 @@ The scheduler is plain Python and reads no clock, so every host of a slice makes
 A request's priority is its episode's number. The oldest starts first and the youngest is preempted
 first, so the oldest always reaches its end. A preempted sequence gives back its pages, keeps what
 it has sampled, and waits to be computed again.
+
+A dispatch may be scheduled while the one before it is in flight, on the guess that no reply ends in
+that one. The device leaves idle the slot of a reply that did meet a stop token. Any other sequence
+that leaves with steps in flight just drops them. Its pages are free at once, since the device runs
+all work in order.
 """
 
 from __future__ import annotations
@@ -105,6 +110,8 @@ class Scheduler:
 
     def cancel(self, request_ids: Collection[int]) -> None:
         """Drops these requests, whether they wait or run. Unknown ids are ignored."""
+        if not request_ids:
+            return
         cancelled = set(request_ids)
         self._waiting = sorted(entry for entry in self._waiting if entry[0] not in cancelled)
         for rank in self._ranks:
@@ -114,7 +121,8 @@ class Scheduler:
     def schedule(self, version: Version) -> list[SchedulerOutput]:
         """Returns each rank's work for the next dispatch, under this version of the weights.
 
-        Call `record` for every sequence that it decodes before scheduling again.
+        Call `launch` or `record` for every sequence that it decodes before scheduling again. At
+        most one dispatch may then be in flight.
         """
         # A long prefill delays the sequences that decode. If there are none, it needs no limit.
         is_decoding = any(rank.running for rank in self._ranks)
@@ -126,6 +134,8 @@ class Scheduler:
             self._grow_or_preempt(rank)
             for seq in rank.oldest_first():
                 rank.prefill(seq)
+            if self._waiting:
+                rank.count_headroom()
         self._version = version
         while self._waiting and self._try_to_start(self._waiting[0][1]):
             heapq.heappop(self._waiting)
@@ -142,10 +152,17 @@ class Scheduler:
             live_tokens=sum(rank.pool.live_tokens for rank in self._ranks),
         )
 
+    def launch(self, seqs: list[Sequence]) -> None:
+        """Notes that these sequences are in flight, in the slots of one batch."""
+        for slot, seq in enumerate(seqs):
+            seq.slot = slot
+            seq.in_flight = min(seq.in_flight + self._sizes.decode_steps, seq.remaining)
+
     def record(
         self, seq: Sequence, tokens: list[int], logprobs: list[float], version: Version
     ) -> Reply | None:
         """Appends the token of each decoded step to a sequence. Returns its reply if it ended."""
+        seq.in_flight = max(0, seq.in_flight - len(tokens))
         reply = seq.reply
         known = len(reply.tokens)
         # After a preemption in the repeatable mode, the first steps decode tokens that it has.
@@ -161,6 +178,7 @@ class Scheduler:
             reply.finish = "stop"
         elif reply.tokens[-1] in self._stop_ids:
             reply.finish = "stop"
+            seq.in_flight = 0  # The device has seen the token too.
 
         rank = self._ranks[seq.dp_rank]
         rank.after_decode(seq, len(tokens))
@@ -186,7 +204,9 @@ class Scheduler:
     def _preempt(self, seq: Sequence) -> None:
         self._ranks[seq.dp_rank].free(seq)
         seq.reply.preempted += 1
-        heapq.heappush(self._waiting, (seq.request.episode, seq))
+        # The old sequence stays without pages, so its steps in flight are not recorded.
+        again = Sequence(seq.request, seq.reply, self._sizes, routing=seq.routing)
+        heapq.heappush(self._waiting, (seq.request.episode, again))
 
     def _try_to_start(self, seq: Sequence) -> bool:
         """Starts a sequence on the rank that has its group's prompt, or else on the emptiest."""
@@ -220,6 +240,9 @@ class _RankScheduler:
         self.output = SchedulerOutput()
         self.prefill_budget = 0
         """How many more tokens this dispatch may prefill."""
+        self._pages_for_headroom = 0
+        self._blocks_for_headroom = 0
+        """The pages and window blocks that the running sequences need for their headroom."""
 
     def oldest_first(self) -> list[Sequence]:
         return [self.running[request_id] for request_id in sorted(self.running)]
@@ -243,22 +266,24 @@ class _RankScheduler:
 
         return self.pool.find(keys, seq.request.scope, can_resume)
 
+    def count_headroom(self) -> None:
+        """Prepares `has_room`. Call it once the running sequences have grown."""
+        self._pages_for_headroom = self._blocks_for_headroom = 0
+        for seq in self.running.values():
+            self._add_headroom(seq)
+
     def has_room(self, seq: Sequence, prefix: Prefix) -> bool:
         """Returns whether `seq` can start here, and leave all running sequences some headroom."""
         started = dataclasses.replace(seq, cached=prefix.length)
         steps = self._steps_with_headroom(self._sizes.pages)
         needed = started.pages_after(steps) - sum(page.ref_count > 0 for page in prefix.pages)
-        for other in self.running.values():
-            needed += other.pages_after(steps) - len(other.pages)
-        if needed > self.pool.available:
+        if needed + self._pages_for_headroom > self.pool.available:
             return False
         if not self.windows:
             return True
         steps = self._steps_with_headroom(self._sizes.window_pages)
         needed = self.windows.needed_to_start(started, prefix, steps)
-        for other in self.running.values():
-            needed += self.windows.needed_to_grow(other, steps)
-        return needed <= self.windows.pool.available
+        return needed + self._blocks_for_headroom <= self.windows.pool.available
 
     def start(self, seq: Sequence, prefix: Prefix) -> None:
         """Shares the prefix, allocates the other pages, and schedules the sequence's prefill."""
@@ -285,6 +310,7 @@ class _RankScheduler:
             else:
                 self.output.early_copies.append(copy)
         self.prefill(seq)
+        self._add_headroom(seq)
 
     def try_to_grow(self, seq: Sequence) -> bool:
         """Allocates a sequence's pages for this dispatch. Returns False if there are too few."""
@@ -330,6 +356,13 @@ class _RankScheduler:
         self.pool.free(seq.pages)
         seq.pages = []
         seq.cached = 0
+
+    def _add_headroom(self, seq: Sequence) -> None:
+        steps = self._steps_with_headroom(self._sizes.pages)
+        self._pages_for_headroom += seq.pages_after(steps) - len(seq.pages)
+        if self.windows:
+            steps = self._steps_with_headroom(self._sizes.window_pages)
+            self._blocks_for_headroom += self.windows.needed_to_grow(seq, steps)
 
     def _steps_with_headroom(self, pages: int) -> int:
         tokens_per_slot = pages * self._sizes.page_tokens / self._sizes.slots

@@ -52,6 +52,8 @@ class SamplerSizes:
     """The most tokens that one dispatch prefills while other sequences decode."""
     decode_steps: int
     """The most tokens that one dispatch decodes for each sequence."""
+    overlaps: bool = False
+    """Whether a dispatch is scheduled and launched while the one before it still runs."""
     repeatable: bool
     """Whether results must not depend on timing, to the last bit."""
     quantize_cache: str | None = None
@@ -81,7 +83,8 @@ class SamplerSizes:
         """The most window pages that a sequence needs for a dispatch of decoding."""
         if self.window is None:
             return 0
-        return min(self.sequence_pages, 1 + self.pages_for(self.window + self.decode_steps - 2))
+        steps = self.decode_steps * (1 + self.overlaps)
+        return min(self.sequence_pages, 1 + self.pages_for(self.window + steps - 2))
 
     def pages_for(self, tokens: int) -> int:
         """Returns how many pages hold this many tokens."""
@@ -232,6 +235,7 @@ def _sizes_for(job: Job, hardware: Hardware, chips: int) -> SamplerSizes:
         prefill_sequences=shapes.prefill_sequences,
         prefill_budget=shapes.prefill_budget,
         decode_steps=shapes.decode_steps,
+        overlaps=shapes.overlaps_dispatches,
         repeatable=job.is_repeatable,
         quantize_cache=sampling.quantize_cache,
         window=model.window if model.window and model.window < job.eval_tokens else None,
@@ -302,16 +306,17 @@ def _widths(job: Job, shapes: Shapes, slots: int) -> tuple[int, ...]:
     """Returns the batch widths to compile decoding for.
 
     Short replies do not repay the compiling of narrower batches. The repeatable mode has a single
-    width, since two widths may round differently.
+    width, since two widths may round differently. An idle slot then still takes its part of the
+    matmuls, but none of attention or of the delta rule.
     """
     widest = min(slots, shapes.widest_batch or slots)
     narrower = tuple(width for width in shapes.narrower_widths if width < widest)
     if job.config.sampling.max_new_tokens < shapes.long_reply or not narrower:
         return (widest,)
-    if job.is_repeatable:
-        # The last long replies of a step would leave most of the widest batch idle.
-        return (min(widest, max(shapes.narrower_widths)),)
-    return (*narrower, widest)
+    if not job.is_repeatable:
+        return (*narrower, widest)
+    # The last long replies of a step would leave most of the widest batch idle.
+    return (widest if shapes.gains_from_width else min(widest, max(shapes.narrower_widths)),)
 
 
 def _holds_a_sequence(job: Job, sizes: SamplerSizes) -> bool:
