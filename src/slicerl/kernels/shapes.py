@@ -54,6 +54,9 @@ class Shapes:
     """The `narrower_widths` are compiled only if a reply can be this long."""
     decode_steps: int
     """The number of steps in one dispatch. Requests come and go between dispatches."""
+    overlaps_dispatches: bool = False
+    """Whether the host schedules a dispatch while the device runs the one before. All slots must
+    then fit one batch."""
 
     # Prefill.
     prefill_tokens: int
@@ -138,7 +141,10 @@ SHAPES = {
         max_expert_block=256,
         max_slots=256,
         gains_from_width=True,
-        decode_steps=32,
+        narrower_widths=(8, 32, 128),
+        long_reply=64,
+        decode_steps=16,
+        overlaps_dispatches=True,
         prefill_tokens=1024,
         prefill_sequences=16,
         prefill_budget=16384,
@@ -157,7 +163,10 @@ SHAPES = {
         max_expert_block=128,
         max_slots=256,
         gains_from_width=True,
-        decode_steps=32,
+        narrower_widths=(8, 32, 128),
+        long_reply=64,
+        decode_steps=16,
+        overlaps_dispatches=True,
         prefill_tokens=1024,
         prefill_sequences=16,
         prefill_budget=8192,
