@@ -108,12 +108,13 @@ LAYERS = {
 }
 
 
+@pytest.mark.parametrize("overlaps", [False, True])
 @pytest.mark.parametrize("repeatable", [False, True])
 @pytest.mark.parametrize(
     ("layers", "seed"), [(name, n) for name in LAYERS for n in range(12 if name == "full" else 4)]
 )
 def test_each_request_sees_its_own_tokens_ends_once_and_every_page_comes_back(
-    layers, seed, repeatable
+    layers, seed, repeatable, overlaps
 ):
     chance = random.Random(seed)
     pages = chance.choice([12, 14, 16])
@@ -123,6 +124,7 @@ def test_each_request_sees_its_own_tokens_ends_once_and_every_page_comes_back(
         dp_ranks=1 + seed % 2,
         prefill_budget=9,
         repeatable=repeatable,
+        overlaps=overlaps,
         **LAYERS[layers],
     )
     asked = {}
@@ -136,7 +138,8 @@ def test_each_request_sees_its_own_tokens_ends_once_and_every_page_comes_back(
         return STOP if number < 0.03 else 1 + (number < 0.2)
 
     def ask(episode, tokens):
-        asked[episode] = request(episode, tokens, chance.randint(1, 48 - len(tokens)))
+        stop = ("</ans</ans",) if episode % 3 == 0 else ()
+        asked[episode] = request(episode, tokens, chance.randint(1, 48 - len(tokens)), stop=stop)
         world.scheduler.submit(asked[episode])
 
     for dispatch in range(2000):
@@ -160,12 +163,14 @@ def test_each_request_sees_its_own_tokens_ends_once_and_every_page_comes_back(
                 prefilled = len(seq.request.tokens) - 1
                 ways = ["prefill"] * prefilled + ["decode"] * (len(entries) - prefilled)
                 assert [how for _, how, _, _ in entries] == ways
-        world.decode(choose)
+        (world.decode_ahead if overlaps else world.decode)(choose)
         while world.replies:
             episode, reply = world.replies.popitem()
             ended = asked.pop(episode)
             assert reply.tokens == [choose(episode, index) for index in range(len(reply.tokens))]
-            assert reply.tokens[-1] == STOP or len(reply.tokens) == ended.params.max_new_tokens
+            is_cut = ended.params.stop and reply.tokens[-2:] == [2, 2]
+            is_full = len(reply.tokens) == ended.params.max_new_tokens
+            assert reply.tokens[-1] == STOP or is_cut or is_full
             preempted += reply.preempted
             history = [*ended.tokens, *reply.tokens]
             if len(history) < 30 and episode not in continued:

@@ -91,6 +91,8 @@ class World:
         self.version = OLD
         self.decoding = {}
         self.replies = {}
+        self.in_flight = []
+        self.last_tokens = {}
 
     def schedule(self, *requests):
         """Returns the start and the tokens of each prefill."""
@@ -142,6 +144,41 @@ class World:
             steps = min(self.sizes.decode_steps, seq.remaining)
             tokens = [choose(episode, first + step) for step in range(steps)]
             self.say(episode, *(tokens[: tokens.index(STOP) + 1] if STOP in tokens else tokens))
+
+    def decode_ahead(self, choose):
+        """Launches a dispatch as the device would run it, and then records the one before."""
+        by_rank = [
+            [seq for seq in self.decoding.values() if seq.dp_rank == rank]
+            for rank in range(self.sizes.dp_ranks)
+        ]
+        state = inputs.decode_state(by_rank, self.sizes.slots, self.sizes)
+        launched, last_tokens = [], {}
+        for rank, seqs in enumerate(by_rank):
+            for slot, seq in enumerate(seqs):
+                at = rank, slot
+                token = state.token[at]
+                if token == inputs.NO_TOKEN:
+                    token = self.last_tokens[rank, state.previous_slot[at]]
+                    if token == STOP:
+                        launched.append((seq, [], self.version))
+                        continue
+                first = state.position[at] + 1 - len(seq.request.tokens)
+                steps = range(min(self.sizes.decode_steps, state.remaining[at]))
+                tokens = [choose(seq.request.episode, first + step) for step in steps]
+                tokens = tokens[: tokens.index(STOP) + 1] if STOP in tokens else tokens
+                window = state.window_pages[at] if self.sizes.window else None
+                states = state.states[at] if self.sizes.states else (0, 0)
+                fed = [token, *tokens[:-1]]
+                work = Prefill(state.pages[at], window, state.position[at], fed, *states)
+                self.caches[rank].compute([work], "decode", self.version)
+                launched.append((seq, tokens, self.version))
+                last_tokens[at] = tokens[-1]
+            self.scheduler.launch(seqs)
+        for seq, tokens, version in self.in_flight:
+            logprobs = [-1.0] * len(tokens)
+            if seq.pages and (reply := self.scheduler.record(seq, tokens, logprobs, version)):
+                assert self.replies.setdefault(reply.episode, reply) is reply
+        self.in_flight, self.last_tokens = launched, last_tokens
 
     def finish(self):
         while self.schedule() or self.decoding:

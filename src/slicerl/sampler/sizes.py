@@ -18,6 +18,7 @@ _USABLE_MEMORY = 0.85
 """The part of a chip's memory that the weights, the working arrays and the cache may fill."""
 _POOL_IN_HOST_MEMORY = 4 * GIB
 """The bytes of each rank's cache on a CPU."""
+_SCALE_BYTES = 4
 _MOST_DELTA_TOKENS = 64
 _MOST_SLOTS_PER_FULL_SEQUENCE = 32
 """Further slots would only wait for pages, and hold tickets that another worker could play."""
@@ -42,6 +43,8 @@ class SamplerSizes:
     """The length of the longest prompt that a group shares."""
     kv_heads: int
     """The key-value heads in the cache, copies included."""
+    group: int = 1
+    """The query heads for each of those."""
     head_size: int
     """The size of a head in the cache, padding included."""
     prefill_tokens: int
@@ -109,7 +112,7 @@ class CacheBytes:
     @staticmethod
     def of(job: Job, sizes: SamplerSizes) -> "CacheBytes":
         model = job.architecture
-        entry = 2 * job.item_bytes * sizes.kv_heads * sizes.head_size
+        entry = _entry_bytes(job, sizes)
         sliding = sum(map(sizes.slides, model.attentions))
         state = sum(
             4 * delta.state_values + job.item_bytes * delta.history_values for delta in model.deltas
@@ -132,7 +135,7 @@ def sampler_sizes(job: Job, hardware: Hardware) -> SamplerSizes:
     feasible = [sizes for sizes in options if _holds_a_sequence(job, sizes)]
     if not feasible:
         raise _pool_too_small(job, options[-1].dp_ranks)
-    weight_bytes = job.item_bytes * job.architecture.parameters
+    weight_bytes = bytes_per_weight(job) * job.architecture.parameters
     uncopied = [sizes for sizes in feasible if sizes.kv_heads == job.architecture.kv_heads]
     for sizes in uncopied:
         if weight_bytes / sizes.mesh.model <= (hardware.memory or math.inf) / 8:
@@ -152,8 +155,21 @@ def sampler_memory(job: Job, hardware: Hardware) -> float:
 
 def cache_bytes_per_token(job: Job, sizes: SamplerSizes) -> int:
     """Returns the bytes of one token's keys and values, over all attention layers."""
-    heads = len(job.architecture.attentions) * sizes.kv_heads
-    return 2 * job.item_bytes * heads * sizes.head_size
+    return len(job.architecture.attentions) * _entry_bytes(job, sizes)
+
+
+def _entry_bytes(job: Job, sizes: SamplerSizes) -> int:
+    """Returns the bytes of one token's keys and values in one layer."""
+    if sizes.quantize_cache:
+        return 2 * sizes.kv_heads * (sizes.head_size + _SCALE_BYTES)
+    return 2 * sizes.kv_heads * sizes.head_size * job.item_bytes
+
+
+def bytes_per_weight(job: Job) -> float:
+    """Returns the bytes that a weight takes on average. In 8 bits, each row also has a scale."""
+    if job.config.sampling.quantize_weights:
+        return 1 + _SCALE_BYTES / job.architecture.hidden
+    return job.item_bytes
 
 
 def _bytes_beside_the_cache(job: Job, sizes: SamplerSizes) -> float:
@@ -165,7 +181,8 @@ def _bytes_beside_the_cache(job: Job, sizes: SamplerSizes) -> float:
         # XLA also keeps a copy of the output projections, in the layout that its loop needs.
         weights += (copied_heads + attention.heads) * attention.head_dim * model.hidden
     logits = 3 * 4 * sizes.widths[-1] * model.vocab_size
-    sharded = job.item_bytes * weights + CacheBytes.of(job, sizes).held(1, 1, 1, sizes.page_tokens)
+    sharded = bytes_per_weight(job) * weights
+    sharded += CacheBytes.of(job, sizes).held(1, 1, 1, sizes.page_tokens)
     if model.delta:
         # A step takes one layer's states out of their pool, and makes new ones.
         sharded += 2 * 4 * sizes.widths[-1] * model.delta.state_values
@@ -230,6 +247,7 @@ def _sizes_for(job: Job, hardware: Hardware, chips: int) -> SamplerSizes:
         sequence_tokens=job.eval_tokens,
         prompt_tokens=sampling.max_prompt_tokens,
         kv_heads=max(model.kv_heads, chips),
+        group=model.attention.heads // max(model.kv_heads, chips),
         head_size=shapes.head_size(model.attention.head_dim),
         prefill_tokens=shapes.prefill_tokens,
         prefill_sequences=shapes.prefill_sequences,
