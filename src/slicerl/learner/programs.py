@@ -156,7 +156,7 @@ class LearnerPrograms:
 
     def __init__(self, spec: LearnerSpec, kernels: Kernels, layout: RowLayout = PLAIN) -> None:
         keeps_all = kernels.name == "cpu" and not layout.offload_activations
-        keep = Keep.LOGITS if keeps_all else getattr(layout, "keep", Keep.INPUTS)
+        keep = Keep.LOGITS if keeps_all else layout.keep
         kernels = dataclasses.replace(kernels, expert_parallel=layout.expert_parallel, keep=keep)
         self._spec = spec
         self._kernels = kernels
