@@ -35,6 +35,13 @@ _TRAINING_OPTIONS: dict[str, dict[str, str | int]] = {
         "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
         "xla_cpu_prefer_vector_width": 512,
     },
+    "gpu": {
+        # cuBLAS then reads a layer's weights in their stack, and adds their gradient into its sum.
+        "xla_gpu_enable_dynamic_slice_fusion": True,
+        "xla_gpu_enable_triton_gemm": False,
+        # Joining the matmuls that share an input would copy their weights and their results.
+        "xla_gpu_dot_merger_threshold_mb": 0,
+    },
     # XLA would split a large matmul over its weight's shards, and add up the parts in bfloat16.
     "tpu": {"xla_jf_spmd_threshold_for_windowed_einsum_mib": "1000000"},
 }
@@ -338,7 +345,7 @@ class Kernels(abc.ABC):
 
     @abc.abstractmethod
     def training_dense(self, linear: hax.nn.Linear, x: hax.NamedArray) -> hax.NamedArray:
-        """Applies a linear layer to whole rows of tokens."""
+        """Applies a linear layer, whose arrays are each a `Weight`, to whole rows of tokens."""
 
     @abc.abstractmethod
     def training_experts(

@@ -49,7 +49,7 @@ from slicerl.kernels.interface import (
     Window,
     pages_spanned,
 )
-from slicerl.kernels.matmul import matmul
+from slicerl.kernels.matmul import matmul, training_dense
 from slicerl.kernels.quantization import Matrix, widening_matmul
 
 _QUERIES_AT_A_TIME = 256
@@ -87,7 +87,7 @@ class XlaKernels(Kernels):
         return functools.partial(on_each_chip, positions)
 
     def training_dense(self, linear: hax.nn.Linear, x: hax.NamedArray) -> hax.NamedArray:
-        return linear(x)
+        return training_dense(linear, x) if self.mesh.size == 1 else read(linear)(x)
 
     def training_experts(
         self,

@@ -155,8 +155,11 @@ class Layer(eqx.Module):
             update = mixer(normed, rotary, mixers.attention[mixer.spec.window])
         else:
             update = mixer(normed, mixers.delta)
-        update = _kept(update, Keep.PROJECTIONS)
-        x = context.shard(x + scaled(_normed(layer.after_mixer, update), self.residual_scale))
+        if layer.after_mixer is None:
+            x = _kept(context.shard(x + scaled(update, self.residual_scale)), Keep.PROJECTIONS)
+        else:
+            update = layer.after_mixer(_kept(update, Keep.PROJECTIONS))
+            x = context.shard(x + scaled(update, self.residual_scale))
 
         normed = _normed(layer.before_mlp, x)
         if isinstance(mlp, MoE):
@@ -554,7 +557,7 @@ def _kept[Result](result: Result, level: Keep) -> Result:
 def _ready(layer: Layer, dense: Dense) -> Layer:
     """Reads a layer's weights, and replaces each linear layer by a call of the kernel `dense`.
 
-    The routed experts' weights are left for their kernel to read.
+    The weights of linear layers and routed experts are left for their kernels to read.
     """
 
     def is_unit(node: object) -> bool:
@@ -563,6 +566,6 @@ def _ready(layer: Layer, dense: Dense) -> Layer:
     def ready(node: object) -> object:
         if isinstance(node, RoutedMlps):
             return node
-        return jax.tree_util.Partial(dense, read(node)) if is_linear(node) else read(node)
+        return jax.tree_util.Partial(dense, node) if is_linear(node) else read(node)
 
     return jax.tree.map(ready, layer, is_leaf=is_unit)

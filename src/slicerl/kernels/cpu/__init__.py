@@ -65,7 +65,7 @@ class CpuKernels(PagedKernels):
         return attention.blocked_attention(visible_until, longest, window)
 
     def training_dense(self, linear: hax.nn.Linear, x: hax.NamedArray) -> hax.NamedArray:
-        return matmul.cpu_training_dense(linear, x)
+        return matmul.training_dense(linear, x, matmul.transposed)
 
     def chip_experts(
         self, activate: Activate, routed: Routed, weights: ExpertWeights, chips: int
