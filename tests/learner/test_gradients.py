@@ -14,6 +14,14 @@ from tests.reference.cases import CASES
 SHORT_ROWS = {"learner.microbatch_tokens": 168}
 
 
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+def own_set(*values):
+    return pytest.param(*values, marks=pytest.mark.accelerator)
+
+
 def found_gradient(learner, case, datums):
     metrics = learner.train(datums, 1.0)
     after = learner.weights()
@@ -35,9 +43,9 @@ def assert_torchs_gradient(learner, case, datums):
 @pytest.mark.parametrize(
     ("devices", "values", "shared"),
     [
-        (1, {}, True),
-        (1, SHORT_ROWS, True),
-        (1, SHORT_ROWS, False),
+        own_set(1, {}, True),
+        own_set(1, SHORT_ROWS, True),
+        own_set(1, SHORT_ROWS, False),
         (4, {}, True),
         (4, {"learner.tensor_parallel": 2, **SHORT_ROWS}, True),
     ],
@@ -61,6 +69,8 @@ def test_it_depends_on_neither_packing_nor_microbatches_nor_mesh(tmp_path, devic
         ("tpu", "lora", 2),
         ("gpu", "regularised", 1),
         ("gpu", "lora", 1),
+        pytest.param("auto", "regularised", 1, marks=[pytest.mark.slow, pytest.mark.accelerator]),
+        pytest.param("auto", "lora", 1, marks=[pytest.mark.slow, pytest.mark.accelerator]),
     ],
 )
 def test_every_set_gives_it_with_kl_entropy_and_lora(tmp_path, kernels, case, devices):
@@ -87,10 +97,6 @@ def longer_than_a_block(case):
     datums = batches.datums(case)
     apart = [dataclasses.replace(d, group=n) for n, d in enumerate(datums[8:], 8)]
     return datums[:8] + apart
-
-
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 @pytest.mark.parametrize(

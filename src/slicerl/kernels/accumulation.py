@@ -45,11 +45,15 @@ class TrainingWeight:
         return dataclasses.replace(self, layer=layer)
 
     def add_gradient(self, gradient: Float[Array, "..."]) -> None:
-        """Adds to the sum in place. It is for a backward rule to call."""
+        """Adds to the sum in place. It is for a backward rule to call.
+
+        The gradient may have any shape of the weight's size, such as that of the matmul it is from.
+        """
         if self.gradient_sum is None:
             return
         whole = self.gradient_sum[...]
-        total = _layer_of(whole, self.layer) + gradient.astype(jnp.float32)
+        before = _layer_of(whole, self.layer).reshape(gradient.shape)
+        total = (before + gradient.astype(jnp.float32)).reshape(self.shape)
         if self.layer is not None:
             total = jax.lax.dynamic_update_index_in_dim(
                 whole, total, self.layer, 0, allow_negative_indices=False

@@ -7,6 +7,7 @@ import equinox as eqx
 import haliax as hax
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Int, PyTree
 
@@ -54,8 +55,10 @@ def scan_stacks(
             outputs.append(output)
         return x, outputs
 
+    # XLA sees the loop's counter in this constant, as it does not in `jnp.arange`. A GPU's matmuls
+    # then work on a layer where it lies in its stack.
+    numbers = jnp.asarray(np.arange(stacks[0].layers.Block.size, dtype=np.int32))
     # Haliax's scan names its inputs, and JAX then keeps a second copy of all the weights.
-    numbers = jnp.arange(stacks[0].layers.Block.size)
     return jax.lax.scan(one_of_each, x, (numbers, sliced, [stack.inputs for stack in stacks]))
 
 

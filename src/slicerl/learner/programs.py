@@ -21,7 +21,6 @@ from slicerl.devices.mesh import everywhere
 from slicerl.errors import InputError
 from slicerl.kernels.accumulation import TrainingWeight
 from slicerl.kernels.interface import Kernels, Mixers, Targets, TokenScores
-from slicerl.kernels.keep import Keep
 from slicerl.learner.optimizer import AdamW, OptaxOptimizer, Optimizer, OptimizerSpec
 from slicerl.learner.packing import Microbatch
 from slicerl.learner.sequence_parallel import RowParts, part_mixers
@@ -155,9 +154,9 @@ class LearnerPrograms:
     """
 
     def __init__(self, spec: LearnerSpec, kernels: Kernels, layout: RowLayout = PLAIN) -> None:
-        keeps_all = kernels.name == "cpu" and not layout.offload_activations
-        keep = Keep.LOGITS if keeps_all else layout.keep
-        kernels = dataclasses.replace(kernels, expert_parallel=layout.expert_parallel, keep=keep)
+        kernels = dataclasses.replace(
+            kernels, expert_parallel=layout.expert_parallel, keep=layout.keep
+        )
         self._spec = spec
         self._kernels = kernels
         self._parts = RowParts(layout.sequence_parallel, kernels.shapes.row_unit, kernels.mesh)
