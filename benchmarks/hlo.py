@@ -160,7 +160,8 @@ def launches(
         elif opcode in ("call", "async-start"):
             (inner,) = instruction.called.values()
         else:
-            if opcode not in _LAUNCHES_NOTHING and not opcode.endswith("-done"):
+            is_free = opcode in _LAUNCHES_NOTHING or instruction.kernel == "AllocateBuffer"
+            if not is_free and not opcode.endswith("-done"):
                 yield instruction, 1
             continue
         for launched, count in launches(inner, trips, branch):

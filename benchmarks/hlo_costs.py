@@ -159,13 +159,12 @@ def _gmm_costs(instruction: hlo.Instruction, work: Work) -> tuple[float, float]:
 
 def _head_chunks(loop: hlo.Instruction, work: Work) -> float:
     """Returns the trips of a loop over the head's chunks of tokens. Any other is counted once."""
-    vocabulary = work.model.vocab_size
-    sizes = {vocabulary, vocabulary // work.model_chips}
+    whole = work.model.vocab_size
     for inner in loop.within() if work.targets else ():
-        if hlo.matmul_flops(inner) and not inner.called:
-            made = inner.results[0]
-            if (columns := sizes & set(made.shape)) and work.model.hidden in inner.inputs[0].shape:
-                return math.ceil(work.targets / (made.size / max(columns)))
+        sides = {side for array in inner.inputs + inner.results for side in array.shape}
+        vocabulary = min(sides & {whole, whole // work.model_chips}, default=0)
+        if vocabulary and not inner.called and (flops := hlo.matmul_flops(inner)):
+            return math.ceil(work.targets / round(flops / (2 * vocabulary * work.model.hidden)))
     return 1
 
 
