@@ -6,6 +6,7 @@ Every host of a slice gets the same calls in the same order, and so runs the sam
 import logging
 import math
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import replace
 
 import jax
@@ -14,20 +15,15 @@ import numpy as np
 from slicerl.checkpoints.store import Checkpoint
 from slicerl.checkpoints.tensors import from_folder, to_folder
 from slicerl.devices.hardware import Hardware
-from slicerl.devices.mesh import (
-    build_mesh,
-    by_rows,
-    collect,
-    describe,
-    distribute,
-)
+from slicerl.devices.mesh import build_mesh, by_rows, collect, describe, distribute, everywhere
 from slicerl.devices.profiling import Profiled
 from slicerl.errors import InputError
 from slicerl.kernels.choice import choose
 from slicerl.learner.budget import for_teacher
 from slicerl.learner.client import LearnerFacts, LearnerHost, PassMetrics
+from slicerl.learner.memory import recorded_choices
 from slicerl.learner.optimizer import OptaxOptimizer
-from slicerl.learner.packing import Microbatch
+from slicerl.learner.packing import Microbatch, empty_microbatch
 from slicerl.learner.programs import LearnerPrograms, LearnerSpec, MicrobatchSums
 from slicerl.learner.publisher import Publisher
 from slicerl.learner.sizes import learner_sizes
@@ -64,6 +60,9 @@ class LearnerEngine(Profiled, LearnerHost):
         self._publisher = Publisher(job, self._programs, mesh, store)
         self._set_aside: list[tuple[Piece, np.ndarray]] = []
         self._drop_state()
+        # A CPU has no idle cores to compile on, and its batches choose among many row lengths.
+        compiles_ahead = hardware.platform != "cpu" and not job.is_teacher
+        self._compiling = self._compile_ahead() if compiles_ahead else []
         self._teacher = self
         if job.teacher and job.config.teacher.slice is None:
             beside = for_teacher(job, hardware)
@@ -120,6 +119,7 @@ class LearnerEngine(Profiled, LearnerHost):
             )
             return sums
 
+        wait(self._compiling)
         parts = collect(self._for_each(accumulate, microbatches))
         self._grad_norm = float(collect(self._programs.norm(self._gradient)))
         return _pass_metrics(jax.tree.map(lambda *values: sum(values), *parts), self._grad_norm)
@@ -133,12 +133,12 @@ class LearnerEngine(Profiled, LearnerHost):
             self.zero_grad()
             return False
         self._rounded = {}
+        numbers = np.asarray(self._clipping_scale(norm)), np.asarray(learning_rate, np.float32)
         updated = self._programs.update(
             self._trained,
             self._optimizer_state,
             self._gradient,
-            self._clipping_scale(norm),
-            np.float32(learning_rate),
+            *distribute(numbers, everywhere(self._kernels.mesh)),
         )
         self._trained, self._optimizer_state, self._gradient = jax.block_until_ready(updated)
         self._rounded = self._programs.rounded(self._trained, self._frozen)
@@ -165,6 +165,26 @@ class LearnerEngine(Profiled, LearnerHost):
     def save(self, folder: str) -> list[str]:
         held, self._set_aside = self._set_aside, []
         return to_folder(held, folder, f"host-{jax.process_index():04d}")
+
+    def _compile_ahead(self) -> list[Future[object]]:
+        """Starts to compile a step's programs, while weights load and the first batch is sampled.
+
+        JAX keeps the results for the first calls. Those also raise any error again.
+        """
+        job, sizes = self._job, self._sizes
+        choices = 0 if job.is_supervised else recorded_choices(job.architecture)
+        batch = self._programs.cut(empty_microbatch(sizes.rows, max(sizes.lengths), choices))
+        calls = self._programs.calls(distribute(batch, by_rows(self._kernels.mesh)))
+        calls["norm"] = self._programs.norm, (self._programs.trained,)
+
+        def compile_one(name: str) -> object:
+            program, arguments = calls[name]
+            return program.lower(*arguments).compile()
+
+        pool = ThreadPoolExecutor(len(calls), "slicerl-compile")
+        compiling = [pool.submit(compile_one, name) for name in ("accumulate", "norm", "update")]
+        pool.shutdown(wait=False)
+        return compiling
 
     def _clipping_scale(self, norm: float) -> np.float32:
         """Returns the factor that brings a gradient of this norm within `max_grad_norm`."""

@@ -168,6 +168,7 @@ def _for_learner(job: Job, hardware: Hardware) -> list[_Remedy]:
     for_experts = _above(sizes.layout.expert_parallel, expert_parallel_sizes(job, sizes.mesh))
     for_rows = _above(sizes.layout.sequence_parallel, sequence_parallel_sizes(hardware, sizes.mesh))
     return [
+        _Remedy("more recomputation", "learner.keep_activations", ["inputs"]),
         _Remedy("a smaller microbatch", "learner.microbatch_tokens", microbatches),
         _Remedy("more chips to a layer's experts", "learner.expert_parallel", for_experts),
         _Remedy("more chips to a row", "learner.sequence_parallel", for_rows),
@@ -184,6 +185,7 @@ def _for_sampler(job: Job, hardware: Hardware) -> list[_Remedy]:
     return [
         _Remedy("a smaller cache", "sampling.cache_tokens", caches),
         _Remedy("fewer slots", "sampling.slots", _halvings(sizes.slots * ranks, ranks)),
+        _Remedy("weights in 8 bits", "sampling.quantize_weights", ["int8"]),
         _more_tensor_parallel("sampling.tensor_parallel", sizes.mesh.model),
     ]
 

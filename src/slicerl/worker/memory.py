@@ -16,8 +16,8 @@ _OUT_OF_MEMORY = re.compile(
     re.IGNORECASE,
 )
 _REMEDIES = {
-    "learner": "Lower learner.microbatch_tokens or sampling.max_new_tokens, or set "
-    "learner.offload_activations or learner.lora_rank.",
+    "learner": "Set learner.keep_activations to inputs, and lower learner.microbatch_tokens. If "
+    "that is not enough, use learner.lora_rank or shorter sequences.",
     "sampler": "Lower sampling.cache_tokens or sampling.slots.",
 }
 
