@@ -41,7 +41,7 @@ def test_the_engines_fill_one_gpu_together_and_no_more(model, values):
     budget = divide(job, H100)
     samplers = job.rollout_workers * sampler_memory(job, budget.sampler)
     assert learner_memory(job, budget.learner) + samplers <= budget.total
-    assert 0.75 * H100.memory < budget.total < 0.95 * H100.memory
+    assert 0.85 * H100.memory < budget.total <= 0.9 * H100.memory
     assert sampler_sizes(job, budget.sampler).pool_tokens >= 8 * job.episode_tokens
 
 

@@ -45,14 +45,13 @@ class Hardware:
     memory: int | None = None
     slices: int = 1
     reserved: float = 0
-    """The bytes of each device that belong to other engines."""
+    budget: float | None = None
+    """The bytes of each device that one engine may take, if others share the devices."""
 
     def room(self, share: float = 1) -> float:
-        """Returns the bytes that an engine may take, if all engines are to stay within `share`.
-
-        It is infinite on a CPU, and negative if the others take more than that already.
-        """
-        return share * (self.memory or math.inf) - self.reserved
+        """Returns an engine's budget, or with none this `share` of a device. A CPU has no limit."""
+        whole = share * (self.memory or math.inf) - self.reserved
+        return whole if self.budget is None else self.budget
 
 
 @dataclass(frozen=True)

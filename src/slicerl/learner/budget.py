@@ -1,7 +1,7 @@
 """Divides the memory of devices between the engines that share them.
 
-Each engine is told how much the others hold, and sizes itself for the rest. The division follows
-from the job and the hardware alone, so `slicerl check` and the run agree.
+Each engine sizes itself for its budget. The division follows from the job and the hardware alone,
+so `slicerl check` and the run agree.
 """
 
 from dataclasses import dataclass, replace
@@ -11,7 +11,8 @@ from slicerl.learner.sizes import learner_memory, learner_sizes, memory_estimate
 from slicerl.sampler.sizes import sampler_memory, sampler_sizes
 from slicerl.worker.job import Job
 
-_USABLE_MEMORY = 0.9
+_USABLE_MEMORY = {"gpu": 0.9, "tpu": 0.85, "cpu": 1}
+"""The rest is for gaps between arrays, and for errors of the estimates."""
 _LEARNERS_SHARE_OF_SPARE = 1 / 3
 """Longer rows and kept activations soon stop paying, and a larger cache does not."""
 
@@ -35,12 +36,11 @@ def divide(job: Job, hardware: Hardware, *, trains: bool = True) -> Budget:
     if hardware.memory is None:
         return Budget(hardware, hardware, 0)
     workers = job.rollout_workers
-    usable = hardware.room(_USABLE_MEMORY)
-    no_room = replace(hardware, reserved=hardware.memory)
+    usable = _usable(hardware)
+    no_room = replace(hardware, budget=0)
 
     def for_sampler(held: float) -> Hardware:
-        others = max(0, usable - held) * (1 - 1 / max(1, workers))
-        return replace(hardware, reserved=held + others)
+        return replace(hardware, budget=(usable - held) / max(1, workers))
 
     def samplers_take(each: Hardware) -> float:
         return workers * sampler_memory(job, each) if workers else 0
@@ -51,7 +51,8 @@ def divide(job: Job, hardware: Hardware, *, trains: bool = True) -> Budget:
     least = _learner_peak(job, no_room, next_version)
     spare = max(0, usable - least - samplers_take(no_room))
     promised = samplers_take(for_sampler(least + _LEARNERS_SHARE_OF_SPARE * spare))
-    learner = replace(hardware, reserved=promised + (0 if _takes_turns(job) else next_version))
+    waiting = 0 if _takes_turns(job) else next_version
+    learner = replace(hardware, budget=usable - promised - waiting)
     peak = _learner_peak(job, learner, next_version)
     return Budget(learner, for_sampler(peak), peak + samplers_take(for_sampler(peak)))
 
@@ -61,7 +62,11 @@ def for_teacher(job: Job, hardware: Hardware) -> Hardware:
 
     The two run one program at a time, so the teacher may use the room of the learner's activations.
     """
-    return replace(hardware, reserved=hardware.reserved + _state_without_teacher(job, hardware))
+    return replace(hardware, budget=_usable(hardware) - _state_without_teacher(job, hardware))
+
+
+def _usable(hardware: Hardware) -> float:
+    return hardware.room(_USABLE_MEMORY[hardware.platform])
 
 
 def _learner_peak(job: Job, hardware: Hardware, next_version: float) -> float:
