@@ -220,6 +220,11 @@ class SamplingConfig(Section):
         None, "The KV cache holds keys and values in this 8-bit type.", choices=("int8", "float8")
     )
 
+    @property
+    def is_quantized(self) -> bool:
+        """Whether the sampler holds anything in 8 bits."""
+        return bool(self.quantize_weights or self.quantize_cache)
+
 
 @dataclass(frozen=True, kw_only=True)
 class EvalConfig(Section):
@@ -286,7 +291,8 @@ class LearnerConfig(Section):
     clip_against: str | None = setting(
         None,
         "Whose log-probs are the denominator of the clipped ratio. learner: its own from before "
-        "the step, with a truncated importance weight for their gap to the sampler's.",
+        "the step, with a truncated importance weight for their gap to the sampler's. null: "
+        "the preset's, but learner if clip is ppo and the sampler uses 8 bits.",
         choices=("sampler", "learner"),
     )
     clip_low: float | None = setting(None, "The ratio's lower bound is 1 - clip_low.", ge=0, le=1)
@@ -456,7 +462,7 @@ class AlarmConfig(Section):
     mismatch_kl: float | None = setting(
         None,
         "Stop if the KL between sampler and learner on the same weights is above this. null: 1e-4 "
-        "in float32, else 0.02. 0: off.",
+        "in float32, 0.02 in bfloat16, and 0.1 if the sampler uses 8 bits. 0: off.",
         ge=0,
     )
 
