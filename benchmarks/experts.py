@@ -116,10 +116,9 @@ def _written_replies(job: Job, gsm8k: Path) -> list[Datum]:
 def _sampled_replies(job: Job, gsm8k: Path) -> list[Datum]:
     import jax
 
-    from slicerl.driver.debug import LocalStore
     from slicerl.sampler.engine import SamplerEngine
 
-    sampler = SamplerEngine(job, jax.devices(), LocalStore())
+    sampler = SamplerEngine(job, jax.devices(), None)
     sampler.stage(Manifest(Version(1, 0), ()))
     sampler.swap(Version(1, 0))
     prompts = job.chat().encode_many(WORKLOAD.conversations(gsm8k))
@@ -145,10 +144,9 @@ def _sampled_replies(job: Job, gsm8k: Path) -> list[Datum]:
 def _mismatch(job: Job, datums: list[Datum]) -> dict[str, float]:
     import jax
 
-    from slicerl.driver.debug import LocalStore
     from slicerl.learner.engine import LearnerEngine
 
-    learner = LearnerEngine(job, jax.devices(), LocalStore())
+    learner = LearnerEngine(job, jax.devices(), None)
     learner.restore(None)
     sizes = learner.facts().sizes
     packed = pack(datums, sizes.rows, sizes.lengths, sizes.sparsity)

@@ -8,7 +8,8 @@ from slicerl import InputError, LearnerConfig
 from slicerl.algorithms.advantages import advantages, step_advantages
 from slicerl.algorithms.datums import rl_datums
 from slicerl.algorithms.losses import LossInputs, kl_estimate, policy_loss
-from slicerl.algorithms.presets import Algorithm, scheduled_rate
+from slicerl.algorithms.presets import PRESETS, Algorithm, Clipping, scheduled_rate
+from slicerl.config import Config, SamplingConfig
 from slicerl.learner.packing import pack
 from slicerl.types import Group, Problem, Ticket
 from tests.engines import episode
@@ -183,6 +184,30 @@ def test_what_a_ratio_beyond_its_bounds_does(clip, wanted):
         return policy_loss(tokens, None, Algorithm.of(LearnerConfig(clip=clip)).clipping).sum()
 
     np.testing.assert_allclose(jax.grad(loss)(np.log([0.5, 1.0, 2.0])), wanted, atol=1e-6)
+
+
+@pytest.mark.parametrize("setting", ["quantize_weights", "quantize_cache"])
+@pytest.mark.parametrize("name", [name for name in PRESETS if name != "sft"])
+def test_tokens_that_8_bits_sampled_give_the_learners_own_policy_gradient(name, setting):
+    learners, samplers = np.array([0.5, 0.3, 0.15, 0.05]), np.array([0.35, 0.45, 0.1, 0.1])
+    rewards = np.array([1.0, -1.0, 0.5, 2.0])
+    config = Config(
+        learner=LearnerConfig(algorithm=name), sampling=SamplingConfig(**{setting: "int8"})
+    )
+
+    def expected_loss(logprobs):
+        tokens = LossInputs(logprobs, np.log(samplers), rewards, None, None, np.arange(4))
+        old = jax.lax.stop_gradient(logprobs)
+        return samplers @ policy_loss(tokens, old, Clipping.of(config))
+
+    found = jax.grad(expected_loss)(np.log(learners))
+    np.testing.assert_allclose(found, -learners * rewards, rtol=1e-5)
+
+
+def test_8_bits_leave_a_choice_of_clipping_alone():
+    sampling = SamplingConfig(quantize_weights="int8")
+    chosen = Config(learner=LearnerConfig(clip_against="sampler"), sampling=sampling)
+    assert Clipping.of(chosen).against == Clipping.of(Config()).against == "sampler"
 
 
 def test_the_kl_estimate_averages_to_the_kl():

@@ -62,5 +62,6 @@ def test_a_learners_mesh_and_a_samplers_files_give_the_same_bits(family, name, t
             assert np.asarray(loaded[tensor]).tobytes() == layer.tobytes(), tensor
     narrow = {tensor for tensor, array in loaded.items() if array.dtype == DTYPES[name]}
     matrices = {tensor for tensor in loaded if tensor.endswith("proj.weight")}
-    assert narrow >= matrices | {"model.embed_tokens.weight"}
+    assert narrow >= matrices
+    assert loaded["model.embed_tokens.weight"].dtype == np.int8
     assert not any("norm" in tensor or "router" in tensor for tensor in narrow)

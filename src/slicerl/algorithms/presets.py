@@ -4,7 +4,7 @@ import dataclasses
 import math
 from dataclasses import dataclass
 
-from slicerl.config import LearnerConfig
+from slicerl.config import Config, LearnerConfig
 
 
 @dataclass(frozen=True)
@@ -16,6 +16,20 @@ class Clipping:
     against: str
     low: float
     high: float
+
+    @staticmethod
+    def of(config: Config) -> "Clipping":
+        """Returns a run's clipping: its algorithm's, unless that would clip a sampler's rounding.
+
+        In 8 bits, the sampler's probabilities are often a fifth from the learner's. PPO would give
+        those tokens no gradient, so it then clips against the learner, and weighs them instead.
+        """
+        learner = config.learner
+        clipping = Algorithm.of(learner).clipping
+        is_ours_to_choose = learner.clip_against is None and learner.loss is None
+        if config.sampling.is_quantized and clipping.kind == "ppo" and is_ours_to_choose:
+            return dataclasses.replace(clipping, against="learner")
+        return clipping
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,9 @@
 Each such matrix has one more array beside it, `weight_scale`, whose axes are the matrix's outputs.
 So a scale is named, sharded and sent as a bias is. Routers, norms, biases, the delta rule's filters
 and LoRA's adapters are small, and stay as they are.
+
+The embedding and the head are int8 with either type. Their errors go straight into the logits, and
+in float8 they alone would nearly double the gap between the sampler and the learner.
 """
 
 import dataclasses
@@ -38,8 +41,9 @@ def with_scales(model: Decoder, quantize: str) -> Decoder:
 
     def zeros(weight: hax.NamedArray, inputs: hax.AxisSpec) -> dict[str, hax.NamedArray]:
         outputs = hax.eliminate_axes(weight.axes, inputs)
+        dtype = DTYPES["int8" if weight.has_axis("vocab") else quantize]
         return {
-            "weight": hax.zeros(weight.axes, DTYPES[quantize]),
+            "weight": hax.zeros(weight.axes, dtype),
             "weight_scale": hax.zeros(outputs, jnp.float32),
         }
 

@@ -59,10 +59,12 @@ class Alarms:
         self._limit_reward = config.env.limit_reward
         self._has_warned_of_limits = False
         self._learns_from_rewards = _learns_from_rewards(config)
-        if self._limits.mismatch_kl is None:
-            self.mismatch_limit = 1e-4 if is_exact else 0.02
-        else:
+        if self._limits.mismatch_kl is not None:
             self.mismatch_limit = self._limits.mismatch_kl or math.inf
+        elif self._sampling.is_quantized:
+            self.mismatch_limit = 0.1
+        else:
+            self.mismatch_limit = 1e-4 if is_exact else 0.02
         rewards = [row["reward"] for row in earlier if row["reward"] is not None]
         self._early_rewards = rewards[:_EARLY_STEPS]
         self._had_signal = any(row.get("signal") for row in earlier)
@@ -130,12 +132,15 @@ class Alarms:
     def _check_mismatch(self, metrics: Record, limit: float) -> str | None:
         if not (metrics.get("mismatch_kl") or 0) > limit:
             return None
+        remedy = "model.dtype float32"
+        if self._sampling.is_quantized:
+            remedy = "int8 or null for sampling.quantize_weights and sampling.quantize_cache"
         return (
             "Sampler and learner disagree on the log-probs of the same weights: the mismatch KL at "
             f"lag 0 is {metrics['mismatch_kl']:.2g}, and {limit:.2g} is allowed. The weights were "
             "not updated. The fault lies in rounding, decoding, packing or the transfer of "
             "weights, and not in the task.\n"
-            "  Fix: Try model.dtype float32. If the mismatch stays, report it as a bug. "
+            f"  Fix: Try {remedy}. If the mismatch stays, report it as a bug. "
             "alarms.mismatch_kl tunes this alarm."
         )
 
