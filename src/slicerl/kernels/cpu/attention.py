@@ -20,8 +20,8 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.lax import optimization_barrier as barrier
 from jaxtyping import Array, Float, Float32, Int
 
-from slicerl.kernels.cpu.accumulation import SAVE_FOR_BACKWARD
 from slicerl.kernels.interface import MASK_VALUE, Attend, Keys, Queries, Sinks, Window
+from slicerl.kernels.keep import Keep
 from slicerl.kernels.matmul import transposed
 
 # Smaller blocks skip more keys, but each block gathers its own.
@@ -50,12 +50,12 @@ def blocked_attention(
         group = q.shape[3]
         # Without the barriers, XLA repeats the rotary embedding in every copy that it makes.
         q, k, v = barrier((q, k, v))
-        k = checkpoint_name(k, SAVE_FOR_BACKWARD)
+        k = checkpoint_name(k, Keep.ATTENTION.name)
         outputs = []
         for band, bias in zip(bands, biases, strict=True):
             keys = band.gather_keys(k).swapaxes(2, 3)
             values = band.gather_keys(v).swapaxes(2, 3)
-            queries = checkpoint_name(band.split_queries(q), SAVE_FOR_BACKWARD)
+            queries = checkpoint_name(band.split_queries(q), Keep.ATTENTION.name)
             block_sinks = None if sinks is None else jnp.repeat(sinks, bias.shape[2], 1)
             out = _attention(queries, keys, values, bias, block_sinks)
             outputs.append(band.join_queries(out, group))
@@ -170,8 +170,8 @@ def _forward(
     if sinks is not None:
         total += jnp.exp(sinks[..., None] - peak)
     out = jnp.matmul(weights.astype(v.dtype), v, preferred_element_type=jnp.float32) / total
-    out = checkpoint_name(out.astype(v.dtype), SAVE_FOR_BACKWARD)
-    lse = checkpoint_name((peak + jnp.log(total))[..., 0], SAVE_FOR_BACKWARD)
+    out = checkpoint_name(out.astype(v.dtype), Keep.ATTENTION.name)
+    lse = checkpoint_name((peak + jnp.log(total))[..., 0], Keep.ATTENTION.name)
     return out, _BandResiduals(q, k, v, bias, sinks, out, lse)
 
 
