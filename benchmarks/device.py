@@ -107,11 +107,10 @@ def time_learner(case: Case, folder: Path, lists_kernels: bool) -> Iterator[Figu
     """Times the forward and backward pass over a step's batch, and then the update."""
     job = checked_job(case.all_settings(folder))
     devices = start_devices(job.config.cluster.platform)
-    from slicerl.driver.debug import LocalStore
     from slicerl.learner.engine import LearnerEngine
     from slicerl.learner.packing import pack
 
-    engine = LearnerEngine(job, devices, LocalStore())
+    engine = LearnerEngine(job, devices, None)
     engine.restore(None)
     sizes = engine.facts().sizes
     batches = pack(random_datums(job, case), sizes.rows, sizes.lengths, sizes.sparsity).microbatches

@@ -9,7 +9,6 @@ from slicerl.algorithms.datums import episode_datums
 from slicerl.config import settings
 from slicerl.devices.hardware import MeshShape
 from slicerl.devices.mesh import build_mesh
-from slicerl.driver.debug import LocalStore
 from slicerl.kernels.choice import SETS
 from slicerl.learner.client import LearnerClient
 from slicerl.learner.engine import LearnerEngine
@@ -21,6 +20,17 @@ from slicerl.weights import pieces, published
 from slicerl.weights.source import resolve
 from slicerl.worker.job import Job
 from tests import tiny
+
+
+class LocalStore:
+    """Stands in for Ray's object store."""
+
+    def put(self, arrays):
+        return [array.copy() for array in arrays]
+
+    def get(self, handles):
+        return list(handles)
+
 
 STORE = LocalStore()
 SMALL = {"sampling.max_prompt_tokens": 128, "sampling.max_new_tokens": 40, "sampling.group_size": 4}

@@ -166,8 +166,7 @@ class RolloutWorker:
             return
         await self._sampler.swap(version)
         self._loaded = version
-        # In debug mode there is one process, and the learner's profile covers it.
-        if self._job.config.profile_steps and self._job.config.cluster.mode != "debug":
+        if self._job.config.profile_steps:
             await self._sampler.profile(self._job.profile_folder(version.step, self._name))
 
     def _begin_ticket(self, ticket: Ticket, incarnation: int) -> None:
