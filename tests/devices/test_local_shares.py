@@ -11,19 +11,22 @@ from slicerl.errors import InputError
 FRACTION = "XLA_PYTHON_CLIENT_MEM_FRACTION"
 
 
-def pretend(monkeypatch, platform, count, used=0):
-    """A host with so many TPU chips or H100s, of which other programs hold `used` MiB."""
+def pretend(monkeypatch, platform, count, used=0, capability=9.0):
+    """A host with so many TPU chips or GPUs of 80 GB, of which other programs hold `used` MiB."""
     monkeypatch.setenv("JAX_PLATFORMS", platform)
     for name in ("CUDA_VISIBLE_DEVICES", "TPU_VISIBLE_CHIPS", FRACTION, "XLA_CLIENT_MEM_FRACTION"):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setattr(backend, "local_tpu_chips", lambda: count)
     monkeypatch.setattr(backend, "local_gpus", lambda: count)
     monkeypatch.setattr(shares, "local_tpu_generation", lambda: "v5litepod")
-    listed = "".join(f"{n}, GPU-{n}abc, {used}, {81_080 - used}\n" for n in range(count))
-    driver = SimpleNamespace(
-        run=lambda *_, **__: SimpleNamespace(stdout=listed),
-        TimeoutExpired=subprocess.TimeoutExpired,
-    )
+
+    def run(command, **_):
+        numbers = capability if "compute_cap" in command[1] else f"{used}, {81_080 - used}"
+        return SimpleNamespace(
+            stdout="".join(f"{n}, GPU-{n}abc, {numbers}\n" for n in range(count))
+        )
+
+    driver = SimpleNamespace(run=run, TimeoutExpired=subprocess.TimeoutExpired)
     monkeypatch.setattr(backend, "subprocess", driver)
 
 

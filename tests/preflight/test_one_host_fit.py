@@ -4,6 +4,7 @@ from dataclasses import replace
 import pytest
 
 from slicerl.devices.hardware import GIB, Hardware
+from slicerl.errors import InputError
 from slicerl.learner.budget import divide
 from slicerl.learner.sizes import learner_memory
 from slicerl.plan.fit import check_fit
@@ -72,3 +73,16 @@ def test_a_refusal_names_what_other_programs_hold(monkeypatch):
     pretend(monkeypatch, "cuda", 1, used=50 * 1024)
     (refusal,) = check_fit(job)
     assert "Other programs hold 50.0 GiB" in refusal.cause
+
+
+@pytest.mark.parametrize("setting", ["sampling.quantize_weights", "sampling.quantize_cache"])
+def test_float8_is_refused_on_chips_that_lack_it(monkeypatch, setting):
+    job_of("qwen3-1.7b", {setting: "float8", "cluster.rollout_slice": "v6e-8"})
+    job_of("qwen3-1.7b", {setting: "int8", "cluster.rollout_slice": "v5litepod-8"})
+    with pytest.raises(InputError, match="a TPU v5litepod does not have"):
+        job_of("qwen3-1.7b", {setting: "float8", "cluster.rollout_slice": "v5litepod-8"})
+    pretend(monkeypatch, "cuda", 1)
+    job_of("qwen3-1.7b", {setting: "float8"})
+    pretend(monkeypatch, "cuda", 1, capability=8.0)
+    with pytest.raises(InputError, match=r"compute capability 8\.0"):
+        job_of("qwen3-1.7b", {setting: "float8"})

@@ -204,20 +204,32 @@ class GpuMemory(NamedTuple):
 
 
 def gpu_memory(gpus: Sequence[str]) -> GpuMemory | None:
-    """Asks the driver about these GPUs. Returns None if it cannot tell, as for a MIG instance."""
-    query = "--query-gpu=index,uuid,memory.used,memory.free", "--format=csv,noheader,nounits"
+    """Returns the memory of the smallest and of the fullest of these GPUs, if the driver tells."""
+    # The driver's own total also counts what it keeps for itself, and CUDA's does not.
+    found = _ask_driver(gpus, "memory.used", "memory.free")
+    if not found:
+        return None
+    total, free = min(map(sum, found)), min(free for _, free in found)
+    return GpuMemory(int(total * _MIB), int(free * _MIB), len(gpus))
+
+
+def gpu_capability(gpus: Sequence[str]) -> float | None:
+    """Returns the lowest compute capability of these GPUs, if the driver tells."""
+    return min((capability for (capability,) in _ask_driver(gpus, "compute_cap")), default=None)
+
+
+def _ask_driver(gpus: Sequence[str], *fields: str) -> list[list[float]]:
+    """Returns numbers for each GPU, or nothing if it lacks some, as for a MIG instance."""
+    query = f"--query-gpu=index,uuid,{','.join(fields)}", "--format=csv,noheader,nounits"
     try:
         listed = subprocess.run(["nvidia-smi", *query], capture_output=True, text=True, timeout=30)
     except (OSError, subprocess.TimeoutExpired):
-        return None
+        return []
     found = []
-    for index, uuid, used, free in re.findall(r"(?m)^(\d+), (\S+), (\d+), (\d+)$", listed.stdout):
+    for index, uuid, numbers in re.findall(r"(?m)^(\d+), (\S+), ([\d., ]+)$", listed.stdout):
         if index in gpus or uuid.startswith(tuple(gpus)):
-            # Its own total also counts what the driver keeps for itself, and CUDA's does not.
-            found.append(GpuMemory((int(used) + int(free)) * _MIB, int(free) * _MIB))
-    if not found or len(found) != len(gpus):
-        return None
-    return GpuMemory(min(one.total for one in found), min(one.free for one in found), len(gpus))
+            found.append([float(number) for number in numbers.split(",")])
+    return found if len(found) == len(gpus) else []
 
 
 def gpu_variables(gpus: Sequence[str]) -> dict[str, str]:

@@ -11,10 +11,11 @@ from slicerl.chat.conversation import Chat, read_template
 from slicerl.checkpoints.export import borrowed_weights
 from slicerl.checkpoints.origins import RunModel, find_model
 from slicerl.concurrency import until_done
-from slicerl.config import Config, settings
+from slicerl.config import ClusterConfig, Config, settings
 from slicerl.devices.backend import keep_freed_memory, local_platform
 from slicerl.driver.debug import Process
 from slicerl.errors import InputError, raise_all
+from slicerl.preflight.settings import check_8_bit_types
 from slicerl.preflight.template import check_template
 from slicerl.rollout.endpoint import BACKLOG, ServedModel, is_loopback, make_app, serving
 from slicerl.worker.job import Job
@@ -67,8 +68,11 @@ def _job(given: Config) -> Job:
         max_episode_tokens=context,
         max_turns=1,
     )
-    cluster = dataclasses.replace(Config().cluster, mode="debug", platform=given.cluster.platform)
+    cluster = ClusterConfig(
+        mode="debug", platform=given.cluster.platform, check_fit=given.cluster.check_fit
+    )
     config = Config(model=given.model, sampling=sampling, cluster=cluster)
+    raise_all(check_8_bit_types(config))
     return Job(config, source, template, chat.stop_ids, chat.vocab_size, 1)
 
 

@@ -13,7 +13,14 @@ from slicerl import storage
 from slicerl.algorithms.presets import Algorithm
 from slicerl.checkpoints.origins import is_run
 from slicerl.config import Config, settings
-from slicerl.devices.backend import check_platform, cpu_devices, local_platform
+from slicerl.devices.backend import (
+    check_platform,
+    cpu_devices,
+    gpu_capability,
+    local_accelerators,
+    local_platform,
+    local_tpu_generation,
+)
 from slicerl.devices.hardware import Hardware, SliceType
 from slicerl.envs.protocol import Environment
 from slicerl.errors import InputError
@@ -58,6 +65,8 @@ _ANY_ENV_PREFIXES = (
     "max_open_episodes",
 )
 """Of the `env.` settings that also apply to an environment that a script brings."""
+_TPUS_WITHOUT_FLOAT8 = ("v4", "v5litepod", "v5p")
+_LEAST_CAPABILITY_FOR_FLOAT8 = 8.9
 _RAY_JOB_FILES = "/runtime_resources/working_dir_files/"
 """Where Ray unpacks the files of `ray job submit --working-dir`."""
 
@@ -157,6 +166,38 @@ def check_job(job: Job) -> Iterator[InputError]:
             sizes(job, SliceType.parse(name).hardware() if name else this_host)
         except InputError as error:
             yield error
+    if job.has_sampler:
+        yield from check_8_bit_types(job.config)
+
+
+def check_8_bit_types(config: Config) -> Iterator[InputError]:
+    """Yields an error for each 8-bit type that the sampler's chips lack."""
+    for name in "quantize_weights", "quantize_cache":
+        if getattr(config.sampling, name) == "float8" and (chip := _chip_without_float8(config)):
+            yield InputError(
+                f"sampling.{name} is float8, which {chip} does not have.",
+                f"Set sampling.{name} to int8, which every chip has and is no less exact.",
+            )
+
+
+def _chip_without_float8(config: Config) -> str | None:
+    """Names the sampler's chip if it lacks float8. A CPU emulates the type."""
+    cluster = config.cluster
+    platform = local_platform(cluster.platform)
+    if cluster.rollout_slice:
+        try:
+            generation: str | None = SliceType.parse(cluster.rollout_slice).chip.generation
+        except InputError:  # It is reported elsewhere.
+            return None
+    else:
+        generation = local_tpu_generation() if "tpu" in platform else None
+    if generation in _TPUS_WITHOUT_FLOAT8:
+        return f"a TPU {generation}"
+    if "cuda" in platform and not cluster.rollout_slice:
+        capability = gpu_capability(local_accelerators(cluster.platform))
+        if capability and capability < _LEAST_CAPABILITY_FOR_FLOAT8:
+            return f"a GPU of compute capability {capability}"
+    return None
 
 
 def check_own_env(config: Config, env: Environment) -> Iterator[InputError]:
