@@ -16,9 +16,9 @@ from collections.abc import Awaitable, Sequence
 import numpy as np
 
 from slicerl.algorithms.datums import episode_datums
-from slicerl.algorithms.presets import Algorithm, scheduled_rate
+from slicerl.algorithms.presets import Clipping, scheduled_rate
 from slicerl.checkpoints.saver import Saver
-from slicerl.config import LearnerConfig
+from slicerl.config import Config
 from slicerl.errors import LostError
 from slicerl.learner.client import LearnerClient, LearnerHost, PassMetrics, TeacherClient
 from slicerl.learner.evaluations import Evaluations
@@ -351,7 +351,7 @@ async def learn(
         await learner.zero_grad()
         return _summary(passes, job) | metrics | {"updated": False}
 
-    later = await _later_updates(learner, minibatches, config)
+    later = await _later_updates(learner, minibatches, job.config)
     metrics["updated"] = is_finite = await learner.optim_step(rate)
     for datums in later:
         if not is_finite:
@@ -363,15 +363,15 @@ async def learn(
 
 
 async def _later_updates(
-    learner: LearnerClient, minibatches: list[list[Datum]], config: LearnerConfig
+    learner: LearnerClient, minibatches: list[list[Datum]], config: Config
 ) -> list[list[Datum]]:
     """Returns the datums of each update after the first.
 
     Call it before the first update, since it may record the log-probs of the unchanged weights.
     """
-    order = (list(range(len(minibatches))) * config.updates_per_step)[1:]
+    order = (list(range(len(minibatches))) * config.learner.updates_per_step)[1:]
     ready = dict(enumerate(minibatches))
-    if Algorithm.of(config).clip_against == "learner":
+    if Clipping.of(config).against == "learner":
         for number in sorted(set(order)):
             datums = minibatches[number]
             ready[number] = [
