@@ -20,7 +20,9 @@ from jaxtyping import Array, Bool, Float, Float32, Int, PyTree
 
 from slicerl.devices.mesh import AnyMesh, for_each_row
 from slicerl.kernels.accumulation import Weight
+from slicerl.kernels.attention_metadata import Contexts
 from slicerl.kernels.keep import Keep
+from slicerl.kernels.kv_cache import KVCache, NewTokens
 from slicerl.kernels.quantization import Matrix
 from slicerl.kernels.shapes import SHAPES, Shapes
 
@@ -90,36 +92,10 @@ def windows_by_size(
 
 # The paged KV cache, as one chip holds it.
 
-type KVCache = Float[Array, "page kv_head 2 token head_dim"]
-"""One layer's pool of pages, with keys and then values. Page 0 belongs to no sequence."""
 type ChipQueries = Float[Array, "token kv_head group head_dim"]
-"""The scaled queries of one chip's batch in prefill or decoding."""
+"""Attention's output for one chip's batch in prefill or decoding, in the type of its queries."""
 type AttentionMetadata = PyTree
-"""What a batch's attention reads, in a form of the set's own. All layers share it."""
-
-
-class NewTokens(NamedTuple):
-    """Keys and values to store, each with its page and offset in it. Padding goes to page 0."""
-
-    entries: Float[Array, "token kv_head 2 head_dim"]
-    pages: Int[Array, " token"]
-    offsets: Int[Array, " token"]
-
-
-class Contexts(NamedTuple):
-    """The cached tokens that each token of a batch attends to."""
-
-    pages: Int[Array, "sequence page"]
-    """The block table: the pages of each sequence, in order."""
-    sequence: Int[Array, " token"]
-    """Each token's row of that table."""
-    lengths: Int[Array, " token"]
-    """A token attends to this many tokens from its sequence's start. It is 0 for padding."""
-
-
-def pages_spanned(tokens: int, page_tokens: int) -> int:
-    """Returns the most pages that so many consecutive tokens can lie in."""
-    return (tokens - 2) // page_tokens + 2
+"""What a batch's attention reads and writes, in a form of the set's own. All layers share it."""
 
 
 # Routed experts.
@@ -409,46 +385,18 @@ class Kernels(abc.ABC):
         """Applies the language-model head, and returns all logits of each slot."""
 
     @abc.abstractmethod
-    def prefill_metadata(
-        self, contexts: Contexts, page_tokens: int, window: int | None = None
-    ) -> AttentionMetadata:
-        """Returns the metadata for a batch that has each sequence's tokens side by side, in order.
-
-        With a `window`, a token sees only so many tokens, and no page before those is read.
-        """
-
-    @abc.abstractmethod
-    def decode_metadata(
-        self,
-        contexts: Contexts,
-        page_tokens: int,
-        shared_pages: Int[Array, " token"],
-        max_shared_pages: int,
-        window: int | None = None,
-    ) -> AttentionMetadata:
-        """Returns the metadata for a batch that has one token of each sequence.
-
-        `shared_pages` counts the pages of each sequence's prompt, which its neighbours in the batch
-        are likely to have too. A set may read those once for all of them.
-        """
+    def attention_metadata(self, contexts: Contexts) -> AttentionMetadata:
+        """Returns what `paged_attention` needs to know of a batch, once for all layers."""
 
     @abc.abstractmethod
     def paged_attention(
         self,
-        q: ChipQueries,
+        new: NewTokens,
         cache: KVCache,
         metadata: AttentionMetadata,
         sinks: Sinks | None = None,
-    ) -> Float32[Array, "token kv_head group head_dim"]:
-        """Computes paged attention. The batch's own keys and values are in the cache already."""
-
-    @abc.abstractmethod
-    def write(self, cache: KVCache, new: NewTokens) -> KVCache:
-        """Stores the keys and values of a prefill batch."""
-
-    @abc.abstractmethod
-    def append(self, cache: KVCache, new: NewTokens) -> KVCache:
-        """Stores those of a decode step, in which no two tokens share a page other than page 0."""
+    ) -> tuple[ChipQueries, KVCache]:
+        """Stores a batch's keys and values in the cache, and has its queries attend to that."""
 
     @abc.abstractmethod
     def delta_chunk(

@@ -71,13 +71,6 @@ class Shapes:
     min_page_tokens: int
     max_sequence_pages: float = math.inf
     """The page size is doubled until the longest sequence has no more pages than this."""
-    block_pages: int = 8
-    max_block_tokens: int = 4096
-    """The most pages and the most tokens in a block, which is what attention reads at once."""
-    prefill_tile: int = 16
-    """The number of neighbouring tokens that read a block together in prefill."""
-    shared_tile: int = 8
-    """The number of neighbouring slots that read a block of a shared prompt together."""
 
     def tokens_with_logits(self, row_length: int) -> int:
         """Returns how many tokens' worth of logits the learner holds at a time."""
@@ -130,8 +123,6 @@ SHAPES = {
         prefill_sequences=8,
         prefill_budget=1024,
         min_page_tokens=16,
-        block_pages=4,
-        prefill_tile=32,
     ),
     "tpu": Shapes(
         row_unit=512,
@@ -151,10 +142,8 @@ SHAPES = {
         # With heads padded to whole vectors, XLA has no cause to transpose the cache.
         min_head_size=LANES,
         min_page_tokens=LANES,
-        # The kernel's lists of pages must fit into scalar memory.
+        # Longer sequences are fetched in larger pieces, and their block tables stay short.
         max_sequence_pages=160,
-        prefill_tile=64,
-        shared_tile=16,
     ),
     "gpu": Shapes(
         row_unit=512,
@@ -172,7 +161,6 @@ SHAPES = {
         prefill_budget=8192,
         min_head_size=TRITON_MIN_DOT_SIZE,
         min_page_tokens=64,
-        block_pages=4,
     ),
 }
 

@@ -18,6 +18,7 @@ from jaxtyping import Array, Bool, Float, Float32, Int, PyTree
 from slicerl.devices.mesh import AXES, MODEL, ROWS
 from slicerl.kernels import delta_rule
 from slicerl.kernels.accumulation import Weight, read
+from slicerl.kernels.attention_metadata import Contexts, is_visible
 from slicerl.kernels.experts import Routed, expert_parallel, sorted_experts
 from slicerl.kernels.gmm import Gmm
 from slicerl.kernels.interface import (
@@ -26,7 +27,6 @@ from slicerl.kernels.interface import (
     Attend,
     AttentionMetadata,
     ChipQueries,
-    Contexts,
     Delta,
     DeltaFilters,
     DeltaInputs,
@@ -37,8 +37,6 @@ from slicerl.kernels.interface import (
     Hidden,
     Kernels,
     Keys,
-    KVCache,
-    NewTokens,
     Queries,
     RoutingWeights,
     Sinks,
@@ -47,8 +45,8 @@ from slicerl.kernels.interface import (
     TokenScores,
     ToLogits,
     Window,
-    pages_spanned,
 )
+from slicerl.kernels.kv_cache import KVCache, NewTokens
 from slicerl.kernels.matmul import matmul, training_dense
 from slicerl.kernels.quantization import Matrix, widening_matmul
 
@@ -163,49 +161,34 @@ class XlaKernels(Kernels):
     ) -> Float32[Array, "slot vocab"]:
         return to_logits(widening_matmul(matmul, hidden, weight), jnp.arange(len(weight)))
 
-    def prefill_metadata(
-        self, contexts: Contexts, page_tokens: int, window: int | None = None
-    ) -> AttentionMetadata:
-        return _pages_to_gather(contexts, page_tokens, window)
-
-    def decode_metadata(
-        self,
-        contexts: Contexts,
-        page_tokens: int,
-        shared_pages: Int[Array, " token"],
-        max_shared_pages: int,
-        window: int | None = None,
-    ) -> AttentionMetadata:
-        return _pages_to_gather(contexts, page_tokens, window)
+    def attention_metadata(self, contexts: Contexts) -> AttentionMetadata:
+        return _pages_to_gather(contexts)
 
     def paged_attention(
         self,
-        q: ChipQueries,
+        new: NewTokens,
         cache: KVCache,
         metadata: AttentionMetadata,
         sinks: Sinks | None = None,
-    ) -> Float32[Array, "token kv_head group head_dim"]:
+    ) -> tuple[ChipQueries, KVCache]:
         """Gathers a copy of each token's pages, and computes one masked softmax over them."""
-        pages = cache[metadata.pages]
-        tokens, _, kv_heads, _, _, head_dim = pages.shape
-        k, v = pages.transpose(3, 0, 2, 1, 4, 5).reshape(2, tokens, kv_heads, -1, head_dim)
-        scores = jnp.einsum("qhgd,qhtd->qhgt", q, k, preferred_element_type=jnp.float32)
+        q = new.q
+        cache = cache.scatter(new, *metadata.destinations)
+
+        def gathered(pool: Array) -> Array:
+            return jax.lax.collapse(jnp.moveaxis(pool[metadata.pages], (3, 1), (0, 3)), 3, 5)
+
+        k, v = gathered(cache.entries).astype(q.dtype)
+        k_scales, v_scales = (
+            (1, 1) if cache.scales is None else gathered(cache.scales)[..., None, :]
+        )
+        scores = jnp.einsum("qhgd,qhtd->qhgt", q, k, preferred_element_type=jnp.float32) * k_scales
         scores = jnp.where(metadata.is_visible[:, None, None], scores, MASK_VALUE)
         if sinks is not None:
             scores = jnp.append(scores, jnp.broadcast_to(sinks, q.shape[:-1])[..., None], -1)
-        probs = jax.nn.softmax(scores)[..., : k.shape[2]].astype(v.dtype)
-        return jnp.einsum("qhgt,qhtd->qhgd", probs, v, preferred_element_type=jnp.float32)
-
-    def write(self, cache: KVCache, new: NewTokens) -> KVCache:
-        """Scatters rows into a flat view of the cache, so XLA has no cause to transpose it."""
-        _, kv_heads, _, page_tokens, head_dim = cache.shape
-        matrices = new.pages[:, None] * 2 * kv_heads + jnp.arange(2 * kv_heads)
-        rows = matrices * page_tokens + new.offsets[:, None]
-        flat = cache.reshape(-1, head_dim).at[rows].set(new.entries.reshape(*rows.shape, head_dim))
-        return flat.reshape(cache.shape)
-
-    def append(self, cache: KVCache, new: NewTokens) -> KVCache:
-        return self.write(cache, new)
+        probs = (jax.nn.softmax(scores)[..., : k.shape[2]] * v_scales).astype(v.dtype)
+        outputs = jnp.einsum("qhgt,qhtd->qhgd", probs, v, preferred_element_type=jnp.float32)
+        return outputs.astype(q.dtype), cache
 
     def delta_chunk(
         self, inputs: DeltaInputs, filters: DeltaFilters, state: DeltaState, count: Int[Array, ""]
@@ -279,17 +262,15 @@ class _PagesToGather(NamedTuple):
 
     pages: Int[Array, "token page"]
     is_visible: Bool[Array, "token key"]
+    destinations: tuple[Int[Array, " token"], Int[Array, " token"]]
 
 
-def _pages_to_gather(contexts: Contexts, page_tokens: int, window: int | None) -> _PagesToGather:
-    count = contexts.pages.shape[1]
-    lengths = contexts.lengths[:, None]
-    first_key = jnp.zeros_like(lengths)
-    if window:
-        count = min(count, pages_spanned(window, page_tokens))
-        first_key = jnp.maximum(lengths - window, 0)
-    first_page = first_key // page_tokens
+def _pages_to_gather(contexts: Contexts) -> _PagesToGather:
+    count, page_tokens = contexts.pages_in_view(), contexts.page_tokens
+    first_page = contexts.first_pages()[:, None]
     numbers = first_page + jnp.arange(count)
     keys = first_page * page_tokens + jnp.arange(count * page_tokens)
     pages = contexts.pages.at[contexts.sequence[:, None], numbers].get(mode="clip")
-    return _PagesToGather(pages, (first_key <= keys) & (keys < lengths))
+    mask = is_visible(keys, contexts.lengths[:, None], contexts.window)
+    pages = jnp.where(numbers * page_tokens < contexts.lengths[:, None], pages, 0)
+    return _PagesToGather(pages, mask, contexts.destinations())

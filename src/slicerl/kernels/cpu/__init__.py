@@ -15,29 +15,26 @@ from jaxtyping import Array, Float, Float32, Int, PyTree
 from slicerl.devices.mesh import everywhere
 from slicerl.kernels import matmul
 from slicerl.kernels.accumulation import Weight, read
-from slicerl.kernels.attention_metadata import (
-    PagedKernels,
-    PartialSoftmax,
-    TileQueries,
-    Tiling,
-    WorkItems,
-)
+from slicerl.kernels.attention_metadata import Contexts
 from slicerl.kernels.cpu import accumulation, attention, experts, paged_attention
 from slicerl.kernels.experts import Routed, expert_parallel
 from slicerl.kernels.head import tiled_logprobs
 from slicerl.kernels.interface import (
     Activate,
     Attend,
+    AttentionMetadata,
+    ChipQueries,
     ExpertIds,
     ExpertWeights,
     Hidden,
-    KVCache,
     RoutingWeights,
+    Sinks,
     Targets,
     TokenScores,
     ToLogits,
     Window,
 )
+from slicerl.kernels.kv_cache import KVCache, NewTokens
 from slicerl.kernels.quantization import (
     Matrix,
     Quantized,
@@ -45,9 +42,10 @@ from slicerl.kernels.quantization import (
     when_needed,
     widening_matmul,
 )
+from slicerl.kernels.xla import XlaKernels
 
 
-class CpuKernels(PagedKernels):
+class CpuKernels(XlaKernels):
     """The set for CPUs. `Kernels` says what each method computes."""
 
     name = "cpu"
@@ -122,10 +120,14 @@ class CpuKernels(PagedKernels):
             weight = when_needed(weight, hidden)
         return to_logits(widening_matmul(tokens_last, hidden, weight), jnp.arange(len(weight)))
 
-    def prepare_items(self, items: WorkItems, tiling: Tiling) -> paged_attention.ItemBatches:
-        return paged_attention.batch_items(items, tiling)
+    def attention_metadata(self, contexts: Contexts) -> AttentionMetadata:
+        return paged_attention.attention_metadata(contexts)
 
-    def attend_items(
-        self, q: TileQueries, cache: KVCache, items: paged_attention.ItemBatches, tiling: Tiling
-    ) -> PartialSoftmax:
-        return paged_attention.attend_items(q, cache, items, tiling)
+    def paged_attention(
+        self,
+        new: NewTokens,
+        cache: KVCache,
+        metadata: AttentionMetadata,
+        sinks: Sinks | None = None,
+    ) -> tuple[ChipQueries, KVCache]:
+        return paged_attention.paged_attention(new, cache, metadata, sinks)

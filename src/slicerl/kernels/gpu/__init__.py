@@ -4,22 +4,27 @@ import jax.numpy as jnp
 from jaxtyping import Array, Int
 
 from slicerl.kernels.accumulation import Weight
-from slicerl.kernels.attention_metadata import (
-    PagedKernels,
-    PartialSoftmax,
-    TileQueries,
-    Tiling,
-    WorkItems,
-)
+from slicerl.kernels.attention_metadata import Contexts
+from slicerl.kernels.gpu import paged_attention
 from slicerl.kernels.gpu.flash import flash_attention
 from slicerl.kernels.gpu.gmm import TritonGmm
-from slicerl.kernels.gpu.paged_attention import attend_items
 from slicerl.kernels.head import chunked_logprobs
-from slicerl.kernels.interface import Attend, KVCache, Targets, TokenScores, ToLogits, Window
+from slicerl.kernels.interface import (
+    Attend,
+    AttentionMetadata,
+    ChipQueries,
+    Sinks,
+    Targets,
+    TokenScores,
+    ToLogits,
+    Window,
+)
 from slicerl.kernels.keep import Keep
+from slicerl.kernels.kv_cache import KVCache, NewTokens
+from slicerl.kernels.xla import XlaKernels
 
 
-class GpuKernels(PagedKernels):
+class GpuKernels(XlaKernels):
     """The set for NVIDIA GPUs. `Kernels` says what each method computes."""
 
     name = "gpu"
@@ -57,7 +62,16 @@ class GpuKernels(PagedKernels):
             targets, weight, to_logits, with_entropy, keep_logits, chunk_tokens, self.mesh
         )
 
-    def attend_items(
-        self, q: TileQueries, cache: KVCache, items: WorkItems, tiling: Tiling
-    ) -> PartialSoftmax:
-        return attend_items(q, cache, items, tiling, interpret=self.interpret)
+    def attention_metadata(self, contexts: Contexts) -> AttentionMetadata:
+        return paged_attention.attention_metadata(contexts)
+
+    def paged_attention(
+        self,
+        new: NewTokens,
+        cache: KVCache,
+        metadata: AttentionMetadata,
+        sinks: Sinks | None = None,
+    ) -> tuple[ChipQueries, KVCache]:
+        return paged_attention.paged_attention(
+            new, cache, metadata, sinks, interpret=self.interpret
+        )

@@ -7,22 +7,17 @@ from jaxtyping import Array, Float, Float32, Int
 
 from slicerl.devices.mesh import MODEL, ROWS
 from slicerl.kernels.accumulation import Weight, read
-from slicerl.kernels.attention_metadata import (
-    PagedKernels,
-    PartialSoftmax,
-    TileQueries,
-    Tiling,
-    WorkItems,
-)
+from slicerl.kernels.attention_metadata import Contexts
 from slicerl.kernels.head import sliced_logprobs
 from slicerl.kernels.interface import (
     Attend,
+    AttentionMetadata,
+    ChipQueries,
     DeltaFilters,
     DeltaInputs,
     DeltaOutputs,
     DeltaState,
-    KVCache,
-    NewTokens,
+    Sinks,
     StateIndices,
     Targets,
     TokenScores,
@@ -30,14 +25,16 @@ from slicerl.kernels.interface import (
     Window,
 )
 from slicerl.kernels.keep import Keep
+from slicerl.kernels.kv_cache import KVCache, NewTokens
 from slicerl.kernels.quantization import Matrix
+from slicerl.kernels.tpu import paged_attention
 from slicerl.kernels.tpu.delta_decoding import decode_in_place
 from slicerl.kernels.tpu.gmm import TpuGmm
-from slicerl.kernels.tpu.paged_attention import append_tokens, attend_items, skip_unread_pages
 from slicerl.kernels.tpu.splash import splash_attention
+from slicerl.kernels.xla import XlaKernels
 
 
-class TpuKernels(PagedKernels):
+class TpuKernels(XlaKernels):
     """The set for TPUs. `Kernels` says what each method computes."""
 
     name = "tpu"
@@ -91,16 +88,19 @@ class TpuKernels(PagedKernels):
             logits = jax.lax.with_sharding_constraint(logits, NamedSharding(self.mesh, layout))
         return logits
 
-    def prepare_items(self, items: WorkItems, tiling: Tiling) -> WorkItems:
-        return skip_unread_pages(items)
+    def attention_metadata(self, contexts: Contexts) -> AttentionMetadata:
+        return paged_attention.attention_metadata(contexts, interpret=self.interpret)
 
-    def attend_items(
-        self, q: TileQueries, cache: KVCache, items: WorkItems, tiling: Tiling
-    ) -> PartialSoftmax:
-        return attend_items(q, cache, items, tiling, interpret=self.interpret)
-
-    def append(self, cache: KVCache, new: NewTokens) -> KVCache:
-        return append_tokens(cache, new, interpret=self.interpret)
+    def paged_attention(
+        self,
+        new: NewTokens,
+        cache: KVCache,
+        metadata: AttentionMetadata,
+        sinks: Sinks | None = None,
+    ) -> tuple[ChipQueries, KVCache]:
+        return paged_attention.paged_attention(
+            new, cache, metadata, sinks, interpret=self.interpret
+        )
 
     def decoding_delta(
         self, inputs: DeltaInputs, filters: DeltaFilters, pool: DeltaState, indices: StateIndices
