@@ -4,16 +4,24 @@ Which items share a batch depends on a token's neighbours, and its bits must not
 softmax keeps its peaks as whole exponents of two, which makes rescaling a sum exact.
 """
 
+import functools
 import math
 from typing import Any, NamedTuple
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Float32, Int
 
-from slicerl.kernels.attention_metadata import PartialSoftmax, TileQueries, Tiling, WorkItems
-from slicerl.kernels.interface import MASK_VALUE, KVCache
+from slicerl.kernels.attention_metadata import Contexts, Spans, in_tiles, is_visible
+from slicerl.kernels.interface import MASK_VALUE, Sinks
+from slicerl.kernels.kv_cache import KVCache, NewTokens
 
+_BLOCK_PAGES = 4
+"""The pages of one work item."""
+_PREFILL_TILE = 32
+_SHARED_TILE = 8
+"""How many neighbours read a block together: in prefill, and of a shared prompt in decoding."""
 # One work item is too little to repay the overhead of an XLA operation.
 _MAX_ITEMS_PER_BATCH = 16
 _TOKENS_PER_BATCH = 32
@@ -22,8 +30,8 @@ _LN_2 = math.log(2)
 _UNCHECKED: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
 
 
-class ItemBatches(NamedTuple):
-    """The `WorkItems` of one pass, in equal batches."""
+class _ItemBatches(NamedTuple):
+    """The work items of one pass over the cache, in equal batches."""
 
     tile: Int[Array, "batch item"]
     pages: Int[Array, "batch item page"]
@@ -33,61 +41,143 @@ class ItemBatches(NamedTuple):
     """The number of batches that are not just padding."""
 
 
-def batch_items(items: WorkItems, tiling: Tiling) -> ItemBatches:
-    size = min(_MAX_ITEMS_PER_BATCH, max(2, _TOKENS_PER_BATCH // tiling.tile_tokens))
+class BatchedWork(eqx.Module):
+    """This set's attention metadata. Decoding makes a second pass, over the shared prompts."""
 
-    def in_batches(array: Array) -> Array:
-        padding = [(0, -len(array) % size)] + [(0, 0)] * (array.ndim - 1)
-        return jnp.pad(array, padding).reshape(-1, size, *array.shape[1:])
-
-    first, stop, kv_length = (
-        in_batches(array)[..., None] for array in (items.first, items.stop, items.kv_length)
-    )
-    return ItemBatches(
-        tile=in_batches(items.tile),
-        pages=in_batches(items.pages),
-        kv_length=tiling.kv_length_of(jnp.arange(tiling.tile_tokens), first, stop, kv_length),
-        live=-(-items.tile_bounds[-1] // size),
-    )
+    passes: list[_ItemBatches]
+    destinations: tuple[Int[Array, " token"], Int[Array, " token"]]
+    window: int | None = eqx.field(static=True)
 
 
-def attend_items(
-    q: TileQueries, cache: KVCache, batches: ItemBatches, tiling: Tiling
-) -> PartialSoftmax:
-    """Runs one pass of paged attention.
+class _PartialSoftmax(NamedTuple):
+    """The running state of an online softmax: attention over some keys, not yet normalised."""
 
-    Each turn of the loop gathers the pages of one batch of items, attends to them with two batched
-    matmuls, and scatter-adds the results into the sums of the items' tiles.
+    weighted: Float32[Array, "*query head_dim"]
+    """The sum of `exp(score - peak) * value`."""
+    peak: Float32[Array, "*query 1"]
+    total: Float32[Array, "*query 1"]
+    """The sum of `exp(score - peak)`."""
+
+    def merge(self, other: "_PartialSoftmax") -> "_PartialSoftmax":
+        peak = jnp.maximum(self.peak, other.peak)
+        own_scale = jnp.exp(self.peak - peak)
+        other_scale = jnp.exp(other.peak - peak)
+        return _PartialSoftmax(
+            weighted=self.weighted * own_scale + other.weighted * other_scale,
+            peak=peak,
+            total=self.total * own_scale + other.total * other_scale,
+        )
+
+
+def attention_metadata(contexts: Contexts) -> BatchedWork:
+    tile = 1 if contexts.is_decoding else _PREFILL_TILE
+    passes = [_batch(contexts, contexts.own_spans(tile), tile, contexts.pages_in_view(tile))]
+    if contexts.shares_prompts:
+        shared = contexts.shared_spans(_SHARED_TILE)
+        passes.append(_batch(contexts, shared, _SHARED_TILE, contexts.max_shared_pages))
+    return BatchedWork(passes, contexts.destinations(), contexts.window)
+
+
+def _batch(contexts: Contexts, spans: Spans, tile_tokens: int, max_pages: int) -> _ItemBatches:
+    """Cuts spans of up to `max_pages` into blocks, and lists those in batches."""
+    page_tokens = contexts.page_tokens
+    size = min(_MAX_ITEMS_PER_BATCH, max(2, _TOKENS_PER_BATCH // tile_tokens))
+    block_pages = min(_BLOCK_PAGES, max_pages)
+    blocks = spans
+    if contexts.window and not contexts.is_decoding:
+        blocks = spans.aligned(block_pages * page_tokens)
+        max_pages += block_pages - 1
+    most = contexts.most_runs(tile_tokens) * math.ceil(max_pages / block_pages)
+    work = blocks.split(block_pages * page_tokens, most + -most % size)
+    first, stop, sequence, start, end = (array[:, None] for array in work.items)
+
+    page_start = start + page_tokens * jnp.arange(block_pages)
+    pages = contexts.pages.at[sequence, page_start // page_tokens].get(mode="clip")
+    pages = jnp.where((spans.start[work.span, None] <= page_start) & (page_start < end), pages, 0)
+    tile = work.items.first // tile_tokens
+    token = tile[:, None] * tile_tokens + jnp.arange(tile_tokens)
+    lengths = in_tiles(contexts.lengths, tile_tokens)[tile]
+    if not contexts.window:
+        lengths = jnp.minimum(lengths, end)
+    kv_length = jnp.where((first <= token) & (token < stop) & (start < end), lengths - start, 0)
+    tile, pages, kv_length = (in_tiles(array, size) for array in (tile, pages, kv_length))
+    return _ItemBatches(tile, pages, kv_length, live=-(-work.live // size))
+
+
+def paged_attention(
+    new: NewTokens, cache: KVCache, work: BatchedWork, sinks: Sinks | None
+) -> tuple[Float[Array, "token kv_head group head_dim"], KVCache]:
+    """Stores a batch's tokens, makes each pass over the cache, and merges the passes' softmaxes."""
+    cache = cache.scatter(new, *work.destinations)
+    parts = [_run_pass(new.q, cache, batches, work.window) for batches in work.passes]
+    if sinks is not None:
+        peak = sinks.astype(jnp.float32)[None, ..., None]
+        parts.append(_PartialSoftmax(jnp.zeros_like(peak), peak, jnp.ones_like(peak)))
+    weighted, _, total = functools.reduce(_PartialSoftmax.merge, parts)
+    return (weighted / jnp.where(total > 0, total, 1)).astype(new.q.dtype), cache
+
+
+def _run_pass(
+    q: Float[Array, "token kv_head group head_dim"],
+    cache: KVCache,
+    batches: _ItemBatches,
+    window: int | None,
+) -> _PartialSoftmax:
+    """Cuts `q` into tiles for the loop, and gives the result the axes of `q` again."""
+    tokens, kv_heads, group, _ = q.shape
+    tiles = in_tiles(q, batches.kv_length.shape[-1]).swapaxes(1, 2)
+
+    def by_token(array: Array) -> Array:
+        split = array.reshape(*tiles.shape[:-1], -1).swapaxes(1, 2)
+        return split.reshape(-1, kv_heads, group, split.shape[-1])[:tokens]
+
+    return jax.tree.map(by_token, _attend(jax.lax.collapse(tiles, 2, 4), cache, batches, window))
+
+
+def _attend(
+    q: Float[Array, "tile kv_head query head_dim"],
+    cache: KVCache,
+    batches: _ItemBatches,
+    window: int | None,
+) -> _PartialSoftmax:
+    """Attends to one batch of items after another.
+
+    Each turn of the loop gathers the pages of one batch, attends to them with two batched matmuls,
+    and scatter-adds the results into the sums of the items' tiles.
     """
-    _, kv_heads, queries, head_dim = q.shape
-    items = batches.tile.shape[1]
-    group = queries // tiling.tile_tokens
-    # One row of this holds the keys, or the values, of one head in one page.
-    flat_cache = cache.reshape(-1, cache.shape[3] * head_dim)
+    _, kv_heads, queries, _ = q.shape
+    _, items, tile_tokens = batches.kv_length.shape
+    group = queries // tile_tokens
 
-    def gather(rows: Int[Array, "item kv_head page"]) -> Float[Array, "item kv_head key head_dim"]:
+    def gather(pool: Array, rows: Int[Array, "item kv_head page"]) -> Array:
+        """Returns [item, kv_head, key, ...]. A row is the keys, or the values, of a page's head."""
+        flat_pool = pool.reshape(-1, math.prod(pool.shape[3:]))
         # A gather of flat rows is three times as fast as one into the shape that is wanted.
-        flat = jax.lax.optimization_barrier(_take(flat_cache, rows.reshape(-1)))
-        return flat.reshape(items, kv_heads, -1, head_dim)
+        flat = jax.lax.optimization_barrier(_take(flat_pool, rows.reshape(-1)))
+        return flat.reshape(items, kv_heads, -1, *pool.shape[4:])
 
-    def add_batch(number: Int[Array, ""], sums: PartialSoftmax) -> PartialSoftmax:
+    def scaled(array: Array, rows: Int[Array, "item kv_head page"]) -> Array:
+        return array if cache.scales is None else array * gather(cache.scales, rows)[:, :, None]
+
+    def add_batch(number: Int[Array, ""], sums: _PartialSoftmax) -> _PartialSoftmax:
         tile, pages, kv_length = (
             jax.lax.dynamic_index_in_dim(array, number, 0, False, allow_negative_indices=False)
             for array in (batches.tile, batches.pages, batches.kv_length)
         )
         key_rows = 2 * (pages[:, None] * kv_heads + jnp.arange(kv_heads)[:, None])
-        k = gather(key_rows)
-        v = gather(key_rows + 1)
+        k = gather(cache.entries, key_rows).astype(q.dtype)
+        v = gather(cache.entries, key_rows + 1).astype(q.dtype)
         kv_length = jnp.repeat(kv_length, group, 1)[:, None, :, None]
-        mask = tiling.is_visible(jnp.arange(k.shape[2]), kv_length)
+        mask = is_visible(jnp.arange(k.shape[2]), kv_length, window)
 
         scores = jnp.einsum(
             "ihqd,ihkd->ihqk", _take(q, tile), k, preferred_element_type=jnp.float32
         )
-        scores = jnp.where(mask, scores, -jnp.inf)
+        scores = jnp.where(mask, scaled(scores, key_rows), -jnp.inf)
         item_peak = jnp.maximum(jnp.ceil(scores.max(-1, keepdims=True) / _LN_2), MASK_VALUE)
         weights = jnp.exp(scores - item_peak * _LN_2)
-        weighted = jnp.matmul(weights.astype(q.dtype), v, preferred_element_type=jnp.float32)
+        value_weights = scaled(weights, key_rows + 1).astype(q.dtype)
+        weighted = jnp.matmul(value_weights, v, preferred_element_type=jnp.float32)
 
         peak = sums.peak.at[tile].max(item_peak, **_UNCHECKED)
         old_scale = _exact_exp2(sums.peak - peak)
@@ -97,9 +187,11 @@ def attend_items(
             return (old * old_scale).at[tile].add(new * item_scale, **_UNCHECKED)
 
         total = added(sums.total, weights.sum(-1, keepdims=True))
-        return PartialSoftmax(added(sums.weighted, weighted), peak, total)
+        return _PartialSoftmax(added(sums.weighted, weighted), peak, total)
 
-    sums = jax.lax.fori_loop(0, batches.live, add_batch, PartialSoftmax.empty(q.shape))
+    column = (*q.shape[:-1], 1)
+    empty = _PartialSoftmax(jnp.zeros(q.shape), jnp.full(column, MASK_VALUE), jnp.zeros(column))
+    sums = jax.lax.fori_loop(0, batches.live, add_batch, empty)
     return sums._replace(peak=sums.peak * _LN_2)
 
 

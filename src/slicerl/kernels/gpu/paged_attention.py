@@ -1,100 +1,297 @@
-"""Paged attention on a GPU, as a Pallas kernel for Triton.
+"""Paged attention on a GPU, as two Pallas kernels for Triton.
 
-JAX's own paged kernel for GPUs is deprecated, and takes only one token of each sequence.
+The first attends to the cache. As in flash-decoding, it cuts a long sequence into parts, so that a
+few sequences can fill the GPU. The second merges each slot's parts with its new token, and stores
+that token. JAX's own paged kernel for GPUs is deprecated, and cannot prefill.
 """
 
 import functools
+from typing import Any, NamedTuple
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
+from jax import Ref
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton
 from jaxtyping import Array, Float, Float32, Int
 
-from slicerl.kernels.attention_metadata import PartialSoftmax, TileQueries, Tiling, WorkItems
-from slicerl.kernels.interface import MASK_VALUE, KVCache
+from slicerl.kernels.attention_metadata import Contexts, Spans, is_visible
+from slicerl.kernels.interface import MASK_VALUE, Sinks
+from slicerl.kernels.kv_cache import KVCache, NewTokens
 from slicerl.kernels.shapes import TRITON_MIN_DOT_SIZE
 
 
-def attend_items(
-    q: TileQueries, cache: KVCache, items: WorkItems, tiling: Tiling, *, interpret: bool
-) -> PartialSoftmax:
-    """Runs one pass, on a grid of (tile, kv_head, split). Page size and `head_dim` are powers of 2.
+class TritonPagedBlocks(NamedTuple):
+    """The sizes by which the attention kernel cuts its work."""
 
-    Decoding has too few tiles to fill a GPU. So, as in flash-decoding, the keys are split too: each
-    page of a block goes to another program, and the programs' softmaxes are merged afterwards.
-    """
-    tiles, kv_heads, queries, head_dim = q.shape
-    rows = max(TRITON_MIN_DOT_SIZE, pl.next_power_of_2(queries))
-    padded = jnp.pad(q, ((0, 0), (0, 0), (0, rows - queries), (0, 0)))
-    splits = 1 if tiling.is_causal else tiling.block_pages
-    tables = (items.tile_bounds, items.first, items.stop, items.kv_length, items.pages)
+    rows: int
+    """The queries that read keys together: neighbouring tokens times the heads of a group."""
+    keys: int = 64
+    """The keys of one turn of the loop. The next turns' keys are on their way meanwhile."""
+    max_key_bytes: int = 2**14
+    warps: int = 4
+    stages: int = 3
+    part_keys: int = 512
+    max_parts: int = 16
+    """A span is cut into equal parts of up to `part_keys`, or into `max_parts` longer ones."""
+    programs: int = 512
+    """The most programs for each head. Further work items take turns in them."""
 
-    def out_spec(*shape: int) -> pl.BlockSpec:
-        zeros = (0,) * len(shape)
-        return pl.BlockSpec((None, None, None, *shape), lambda *program: (*program, *zeros))
 
-    def out_shape(*shape: int) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct((tiles, kv_heads, splits, *shape), jnp.float32)
+DECODING = TritonPagedBlocks(rows=16)
+PREFILL = TritonPagedBlocks(rows=64, max_parts=1)
 
-    q_spec = pl.BlockSpec((None, None, rows, head_dim), lambda tile, head, _: (tile, head, 0, 0))
-    group = queries // tiling.tile_tokens
+
+class TritonWork(eqx.Module):
+    """This set's attention metadata."""
+
+    contexts: Contexts
+    items: Int[Array, "6 item"]
+    """The fields of `Spans`, and which of its tokens' partial results each item is."""
+    live: Int[Array, " 1"]
+    """The number of items that are not just padding."""
+    slots: Int[Array, "3 token"]
+    """Each token's page, its offset there, and the number of its partial results."""
+    blocks: TritonPagedBlocks = eqx.field(static=True)
+    max_parts: int = eqx.field(static=True)
+
+
+class _Partials(NamedTuple):
+    """Attention over each part of each token's keys. Parts that a token lacks are not written."""
+
+    outputs: Float32[Any, "token kv_head part group head_size"]
+    logsumexp: Float32[Any, "token kv_head part group"]
+
+
+def attention_metadata(contexts: Contexts, blocks: TritonPagedBlocks | None = None) -> TritonWork:
+    blocks = blocks or (DECODING if contexts.is_decoding else PREFILL)
+    page_tokens, tokens = contexts.page_tokens, len(contexts.lengths)
+    tile_tokens = max(1, blocks.rows // contexts.group)
+    part_pages = pl.cdiv(blocks.part_keys, page_tokens)
+
+    def most_parts(pages: int) -> int:
+        return min(blocks.max_parts, pl.cdiv(pages, part_pages))
+
+    def part_keys(spans: Spans) -> Array:
+        pages = spans.parts(page_tokens)
+        parts = jnp.clip(pl.cdiv(pages, part_pages), 1, blocks.max_parts)
+        return jnp.maximum(pl.cdiv(pages, parts), 1) * page_tokens
+
+    spans = own = contexts.own_spans(tile_tokens)
+    max_parts = most_parts(contexts.pages_in_view())
+    if contexts.is_decoding:
+        # The new token is not in the cache yet.
+        spans = own = own._replace(end=jnp.maximum(own.end - 1, own.start))
+    parts = own.parts(part_keys(own))
+    first_part = jnp.zeros_like(parts)
+    if contexts.shares_prompts:
+        shared = contexts.shared_spans(tile_tokens)
+        spans = jax.tree.map(jnp.append, shared, own)
+        prompts = shared._replace(end=own.start)
+        first_part = jnp.append(first_part, prompts.parts(part_keys(prompts)))
+        parts += first_part[tokens:]
+        max_parts += most_parts(contexts.max_shared_pages)
+
+    work = spans.split(part_keys(spans), contexts.most_runs(tile_tokens) * max_parts)
+    items = jnp.stack([*work.items, first_part[work.span] + work.part])
+    slots = jnp.stack([*contexts.destinations(), parts])
+    return TritonWork(contexts, items, work.live[None], slots, blocks, max_parts)
+
+
+def paged_attention(
+    new: NewTokens, cache: KVCache, work: TritonWork, sinks: Sinks | None, *, interpret: bool
+) -> tuple[Float[Array, "token kv_head group head_dim"], KVCache]:
+    """Stores a batch's tokens and attends. The sizes of pages and heads are powers of two."""
+    head_dim = new.q.shape[-1]
+    new = new.padded(cache.head_size)
+    if work.contexts.is_decoding:
+        partials = _attend(new.q, cache, work, interpret)
+        outputs, cache = _merge_and_store(new, cache, partials, work, sinks, interpret)
+        return outputs[..., :head_dim], cache
+
+    cache = cache.scatter(new, *work.slots[:2])
+    outputs, logsumexp = (array[:, :, 0] for array in _attend(new.q, cache, work, interpret))
+    if sinks is not None:
+        outputs *= jax.nn.sigmoid(logsumexp - sinks)[..., None]
+    is_real = work.contexts.lengths[:, None, None, None] > 0
+    return jnp.where(is_real, outputs[..., :head_dim], 0).astype(new.q.dtype), cache
+
+
+def _attend(
+    q: Float[Array, "token kv_head group head_size"],
+    cache: KVCache,
+    work: TritonWork,
+    interpret: bool,
+) -> _Partials:
+    tokens, kv_heads, group, head_size = q.shape
+    blocks, contexts = work.blocks, work.contexts
+    shape = (tokens, kv_heads, work.max_parts, group)
+    shapes = _Partials(
+        *(jax.ShapeDtypeStruct(s, jnp.float32) for s in [(*shape, head_size), shape])
+    )
     kernel = pl.pallas_call(
-        functools.partial(_paged_attention_kernel, tiling=tiling, group=group, splits=splits),
-        grid=(tiles, kv_heads, splits),
-        in_specs=[q_spec, *[pl.no_block_spec] * (1 + len(tables))],
-        out_specs=[out_spec(rows, head_dim), out_spec(rows), out_spec(rows)],
-        out_shape=[out_shape(rows, head_dim), out_shape(rows), out_shape(rows)],
-        compiler_params=triton.CompilerParams(num_warps=4, num_stages=2),
+        functools.partial(_attention_kernel, blocks=blocks, window=contexts.window),
+        grid=(kv_heads, min(blocks.programs, work.items.shape[1])),
+        out_shape=[shapes],
+        compiler_params=triton.CompilerParams(num_warps=blocks.warps, num_stages=blocks.stages),
         name="paged_attention",
         interpret=interpret,
     )
-    weighted, peak, total = (array[:, :, :, :queries] for array in kernel(padded, cache, *tables))
-    parts = [
-        PartialSoftmax(weighted[:, :, i], peak[:, :, i, :, None], total[:, :, i, :, None])
-        for i in range(splits)
-    ]
-    return functools.reduce(PartialSoftmax.merge, parts)
+    (partials,) = kernel(work.items, work.live, contexts.pages, contexts.lengths, q, cache)
+    return partials
 
 
-def _paged_attention_kernel(
-    q_ref: Float[Array, "query head_dim"],
+def _attention_kernel(
+    items: Int[Ref, "6 item"],
+    live: Int[Ref, " 1"],
+    block_table: Int[Ref, "sequence page"],
+    lengths: Int[Ref, " token"],
+    q_ref: Float[Ref, "token kv_head group head_size"],
     cache: KVCache,
-    tile_bounds: Int[Array, " tile+1"],
-    first: Int[Array, " item"],
-    stop: Int[Array, " item"],
-    kv_length: Int[Array, " item"],
-    pages: Int[Array, "item page"],
-    weighted_ref: Float32[Array, "query head_dim"],
-    peak_ref: Float32[Array, " query"],
-    total_ref: Float32[Array, " query"],
+    partials: _Partials,
     *,
-    tiling: Tiling,
-    group: int,
-    splits: int,
+    blocks: TritonPagedBlocks,
+    window: int | None,
 ) -> None:
-    """Computes an online softmax over this split's pages of all work items of one tile and head."""
-    tile, head, split = map(pl.program_id, range(3))
-    q = q_ref[...]
-    page_tokens = cache.shape[3]
-    token = jax.lax.div(jnp.arange(len(q)), group)[:, None]
-    steps_per_item = tiling.block_pages // splits
+    """Computes an online softmax for one head of each work item that falls to this program."""
+    head, program, programs = pl.program_id(0), pl.program_id(1), pl.num_programs(1)
+    group, dtype = q_ref.shape[2], q_ref.dtype
+    page_tokens = cache.page_tokens
+    rows = max(blocks.rows, pl.next_power_of_2(group))
+    keys = min(
+        blocks.keys, blocks.max_key_bytes // (cache.head_size * cache.entries.dtype.itemsize)
+    )
+    keys = max(keys, TRITON_MIN_DOT_SIZE)
 
-    def add_page(step: Array, sums: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        weighted, peak, total = sums
-        item = jax.lax.div(step, steps_per_item)
-        in_block = jax.lax.rem(step, steps_per_item) * splits + split
-        page = pages[item, in_block]
-        key = in_block * page_tokens + jnp.arange(page_tokens)[None]
-        own_length = tiling.kv_length_of(token, first[item], stop[item], kv_length[item])
-        mask = tiling.is_visible(key, own_length)
-        scores = jnp.where(mask, triton.dot(q, cache[page, head, 0], trans_b=True), MASK_VALUE)
-        new_peak = jnp.maximum(peak, scores.max(-1))
-        weights = jnp.where(mask, jnp.exp(scores - new_peak[:, None]), 0)
-        scale = jnp.exp(peak - new_peak)
-        more = triton.dot(weights.astype(q.dtype), cache[page, head, 1])
-        return weighted * scale[:, None] + more, new_peak, total * scale + weights.sum(-1)
+    @pl.loop(0, jax.lax.div(live[0] - program + programs - 1, programs))
+    def attend_item(turn: Array) -> None:
+        item = program + turn * programs
+        first, stop, sequence, start, end, part = (items[field, item] for field in range(6))
+        token = first + jax.lax.div(jnp.arange(rows), group)
+        in_group = jax.lax.rem(jnp.arange(rows), group)
+        is_real = token < stop
+        q = triton.load(_vectors(q_ref, token, head, in_group), mask=is_real[:, None], other=0)
+        length = triton.load(lengths.at[token], mask=is_real, other=0)
 
-    empty = jnp.zeros(q.shape), jnp.full(len(q), MASK_VALUE, jnp.float32), jnp.zeros(len(q))
-    steps = tile_bounds[tile] * steps_per_item, tile_bounds[tile + 1] * steps_per_item
-    weighted_ref[...], peak_ref[...], total_ref[...] = jax.lax.fori_loop(*steps, add_page, empty)
+        def add_keys(step: Array, sums: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+            weighted, peak, total = sums
+            first_key = start + step * keys
+            key = first_key + jnp.arange(keys)
+            is_read = key < end
+            if keys > page_tokens:
+                number = jax.lax.div(key, page_tokens)
+                page = triton.load(block_table.at[sequence, number], mask=is_read, other=0)
+                offset = jax.lax.rem(key, page_tokens)
+            else:
+                page = block_table[sequence, jax.lax.div(first_key, page_tokens)]
+                offset = pl.multiple_of(jax.lax.rem(first_key, page_tokens), keys) + jnp.arange(
+                    keys
+                )
+
+            def entries(side: int) -> Array:
+                at = _vectors(cache.entries, page, head, side, offset)
+                return triton.load(at, mask=is_read[:, None], other=0.0).astype(dtype)
+
+            def scaled(array: Array, side: int) -> Array:
+                if cache.scales is None:
+                    return array
+                at: Any = cache.scales.at[page, head, side, offset]
+                return array * triton.load(at, mask=is_read, other=0)[None]
+
+            mask = is_read[None] & is_visible(key[None], length[:, None], window)
+            scores = jnp.where(mask, scaled(triton.dot(q, entries(0), trans_b=True), 0), MASK_VALUE)
+            new_peak = jnp.maximum(peak, scores.max(-1))
+            weights = jnp.where(mask, jnp.exp(scores - new_peak[:, None]), 0)
+            decay = jnp.exp(peak - new_peak)
+            more = triton.dot(scaled(weights, 1).astype(dtype), entries(1))
+            return weighted * decay[:, None] + more, new_peak, total * decay + weights.sum(-1)
+
+        empty = jnp.zeros(q.shape), jnp.full(rows, MASK_VALUE, jnp.float32), jnp.zeros(rows)
+        steps = jax.lax.div(end - start + keys - 1, keys)
+        weighted, peak, total = jax.lax.fori_loop(0, steps, add_keys, empty)
+        total = jnp.where(total > 0, total, 1)
+        at = token, head, part, in_group
+        triton.store(
+            _vectors(partials.outputs, *at), weighted / total[:, None], mask=is_real[:, None]
+        )
+        triton.store(partials.logsumexp.at[at], peak + jnp.log(total), mask=is_real)
+
+
+def _merge_and_store(
+    new: NewTokens,
+    cache: KVCache,
+    partials: _Partials,
+    work: TritonWork,
+    sinks: Sinks | None,
+    interpret: bool,
+) -> tuple[Float[Array, "token kv_head group head_size"], KVCache]:
+    kernel = pl.pallas_call(
+        _merge_kernel,
+        grid=new.k.shape[:2],
+        out_shape=jax.eval_shape(lambda: (cache, new.q)),
+        input_output_aliases={index: index for index in range(len(jax.tree.leaves(cache)))},
+        compiler_params=triton.CompilerParams(num_warps=1, num_stages=1),
+        name="paged_merge",
+        interpret=interpret,
+    )
+    cache, outputs = kernel(cache, work.slots, new, partials, sinks)
+    return outputs, cache
+
+
+def _merge_kernel(
+    _old_cache: KVCache,
+    slots: Int[Ref, "3 token"],
+    new: NewTokens,
+    partials: _Partials,
+    sinks: Float32[Ref, "kv_head group"] | None,
+    cache: KVCache,
+    outputs: Float[Ref, "token kv_head group head_size"],
+) -> None:
+    """Stores one head of one slot's new token, and merges attention to it with the other parts."""
+    slot, head = pl.program_id(0), pl.program_id(1)
+    page, offset, parts = (slots[field, slot] for field in range(3))
+    group = outputs.shape[2]
+    rows = jnp.arange(pl.next_power_of_2(group))
+    is_real = rows < group
+
+    def of_group(ref: Any, *at: Array) -> Array:
+        if len(ref.shape) == len(at) + 1:
+            return triton.load(ref.at[*at, rows], mask=is_real, other=0)
+        return triton.load(_vectors(ref, *at, rows), mask=is_real[:, None], other=0)
+
+    def store(side: int, vector: Array) -> Array:
+        """Returns the vector as later steps will read it."""
+        entry, scale = cache.encode(vector)
+        cache.entries[page, head, side, offset] = entry
+        if cache.scales is None or scale is None:
+            return entry.astype(jnp.float32)
+        cache.scales[page, head, side, offset] = scale
+        return entry.astype(jnp.float32) * scale
+
+    def add_part(part: Array, merged: tuple[Array, Array]) -> tuple[Array, Array]:
+        output, logsumexp = merged
+        own_output, own_logsumexp = (of_group(ref, slot, head, part) for ref in partials)
+        peak = jnp.maximum(logsumexp, own_logsumexp)
+        old, own = jnp.exp(logsumexp - peak), jnp.exp(own_logsumexp - peak)
+        share = (own / (old + own))[:, None]
+        return output + share * (own_output - output), peak + jnp.log(old + own)
+
+    def attend() -> Array:
+        k, v = store(0, new.k[slot, head]), store(1, new.v[slot, head])
+        q = of_group(new.q, slot, head).astype(jnp.float32)
+        to_itself = jnp.broadcast_to(v, q.shape), (q * k).sum(-1)
+        output, logsumexp = jax.lax.fori_loop(0, parts, add_part, to_itself)
+        if sinks is None:
+            return output
+        return output / (1 + jnp.exp(of_group(sinks, head) - logsumexp))[:, None]
+
+    output = jax.lax.cond(page > 0, attend, lambda: jnp.zeros((rows.size, cache.head_size)))
+    at = _vectors(outputs, slot, head, rows)
+    triton.store(at, output.astype(outputs.dtype), mask=is_real[:, None])
+
+
+def _vectors(ref: Any, *indices: Any) -> Any:
+    """Returns `ref.at[indices]` with no slice beside an array, which the interpreter cannot do."""
+    columns = (index[:, None] if jnp.ndim(index) else index for index in indices)
+    return ref.at[*columns, jnp.arange(ref.shape[-1])[None]]

@@ -1,13 +1,20 @@
-"""Pallas kernels for the paged KV cache on a TPU: attention to it, and appending to it.
+"""Paged attention on a TPU, as a Pallas kernel that also stores a decode step's tokens.
+
+A step of the grid takes a tile of neighbouring tokens. The pages of all their spans form one list,
+which the kernel fetches in rounds of a few MiB, each during the matmuls of the round before. Every
+page meets all queries of the tile, under a mask, so a shared prompt is no special case.
 
 JAX's ragged paged attention runs in neither of Pallas's interpreters, so it could not be tested
-without a TPU. It also reads a shared prompt once for each sequence. The blocks here have the sizes
-that it is tuned to.
+without a TPU. It also reads a shared prompt once for each sequence.
 """
 
 import functools
-from typing import Any
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple, cast
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import Ref
@@ -15,201 +22,473 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Array, Float, Float32, Int
 
-from slicerl.kernels.attention_metadata import PartialSoftmax, TileQueries, Tiling, WorkItems
-from slicerl.kernels.interface import MASK_VALUE, KVCache, NewTokens
+from slicerl.errors import InputError
+from slicerl.kernels.attention_metadata import Contexts, in_tiles, is_visible
+from slicerl.kernels.interface import MASK_VALUE, Sinks
+from slicerl.kernels.kv_cache import KVCache, NewTokens
+from slicerl.kernels.paged_blocks import TPU_DECODING, TPU_PREFILL, TpuPagedBlocks
 from slicerl.kernels.shapes import LANES
+from slicerl.kernels.tpu.paged_write import (
+    Interpret,
+    PageWrites,
+    hbm_output,
+    list_page_writes,
+    pinned_to_hbm,
+    write_pages,
+)
 
 _SUBLANES = 8
-_APPEND_TOKENS = 16
-"""The tokens in one hardware tile of bfloat16, which is the least that a kernel can rewrite."""
-# These limit one step of the grid to the 16 MiB of vector memory that a kernel may always have.
-_MAX_BLOCK_BYTES = 2 * 2**20
-_MAX_QUERIES = 512
-_MAX_SCORES = 2**17
-_MAX_KEYS_PER_MATMUL = 1024
-
-type Interpret = bool | pltpu.InterpretParams
+_DEFAULT_VMEM_BYTES = 16 * 2**20
 
 
-def skip_unread_pages(items: WorkItems) -> WorkItems:
-    """Prepares the work items for `attend_items`, with `pages` as one flat list.
+class _Span(NamedTuple):
+    """A span as the kernel reads it from scalar memory."""
 
-    Each page that no token sees is replaced by the page that the item before has in that position.
-    Pallas does not fetch a block again if its index is unchanged, so such pages cost no traffic.
-    """
-    item = jnp.arange(len(items.pages))[:, None]
-    last_read = jax.lax.cummax(jnp.where(items.pages > 0, item, 0))
-    # Scalar memory would pad each row of a table with two axes.
-    return items._replace(pages=jnp.take_along_axis(items.pages, last_read, 0).reshape(-1))
+    first_row: Any
+    stop_row: Any
+    """Its tokens' queries, among those of the tile."""
+    sequence: Any
+    """Its row of the tile's block table."""
+    first_page: Any
+    begin: Any
+    end: Any
+    """Where its pages are in the tile's list."""
+    new_offset: Any
+    """Where in its last page a decoded token is stored."""
 
 
-def attend_items(
-    q: TileQueries, cache: KVCache, items: WorkItems, tiling: Tiling, *, interpret: Interpret
-) -> PartialSoftmax:
-    """Runs one pass, on a grid of (block of heads, live work item).
+class _Tile(NamedTuple):
+    """What scalar memory holds of each tile. It holds two tiles, however many slots there are."""
 
-    The cache is passed once for each page of a block, and each of those operands has an index map
-    that looks its page up in `items`. So Pallas's pipeline fetches the next item's pages during
-    this one's matmuls. The page size and `head_dim` are multiples of `LANES`.
-    """
-    tiles, kv_heads, queries, head_dim = q.shape
-    page_tokens = cache.shape[3]
-    block_pages = tiling.block_pages
-    padded = jnp.pad(q, ((0, 0), (0, 0), (0, -queries % _SUBLANES), (0, 0)))
-    rows = padded.shape[2]
-    head_bytes = block_pages * 2 * page_tokens * head_dim * cache.dtype.itemsize
-    max_heads = max(1, min(_MAX_BLOCK_BYTES // head_bytes, _MAX_QUERIES // rows))
-    heads = max(count for count in range(1, max_heads + 1) if kv_heads % count == 0)
+    spans: Int[Any, "*tile field span"]
+    """In decoding, the slots' own spans come last."""
+    block_table: Int[Any, "*tile sequence page"]
 
-    def tile_spec(width: int) -> pl.BlockSpec:
-        return pl.BlockSpec(
-            (None, heads, rows, width), lambda head, item, tile, *_: (tile[item], head, 0, 0)
-        )
+    def span(self, number: Array | int) -> _Span:
+        return _Span(*(self.spans[field, number] for field in range(len(_Span._fields))))
 
-    def page_spec(number: int) -> pl.BlockSpec:
-        return pl.BlockSpec(
-            (None, heads, 2, page_tokens, head_dim),
-            lambda head, item, *tables: (tables[-1][item * block_pages + number], head, 0, 0, 0),
-        )
 
-    def out_shape(width: int) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct((tiles, kv_heads, rows, width), jnp.float32)
+class TileWork(eqx.Module):
+    """This set's attention metadata."""
 
-    tables = (items.tile, items.first, items.stop, items.kv_length, items.pages)
-    group = queries // tiling.tile_tokens
-    kernel = pl.pallas_call(
-        functools.partial(_paged_attention_kernel, tiling=tiling, group=group),
-        grid_spec=pltpu.PrefetchScalarGridSpec(
-            num_scalar_prefetch=len(tables),
-            grid=(kv_heads // heads, jnp.maximum(items.tile_bounds[-1], 1)),
-            in_specs=[tile_spec(head_dim), [page_spec(number) for number in range(block_pages)]],
-            out_specs=[tile_spec(head_dim), tile_spec(LANES), tile_spec(LANES)],
+    tiles: _Tile
+    lengths: Int[Array, "tile query lane"]
+    """The length of each query's token, in every lane."""
+    writes: PageWrites | None
+    """None in decoding."""
+    blocks: TpuPagedBlocks = eqx.field(static=True)
+    tile_tokens: int = eqx.field(static=True)
+    window: int | None = eqx.field(static=True)
+
+
+def attention_metadata(
+    contexts: Contexts, blocks: TpuPagedBlocks | None = None, *, interpret: Interpret
+) -> TileWork:
+    blocks = blocks or (TPU_DECODING if contexts.is_decoding else TPU_PREFILL)
+    cores = _chip(interpret).num_cores
+    group, page_tokens = contexts.group, contexts.page_tokens
+    tile_tokens = blocks.tokens_in_tile(len(contexts.lengths), group, cores)
+    by_tile = functools.partial(in_tiles, tile_tokens=tile_tokens, multiple=cores)
+
+    kinds = [contexts.shared_spans(tile_tokens)] if contexts.shares_prompts else []
+    kinds.append(contexts.own_spans(tile_tokens))
+    spans = jax.tree.map(lambda *arrays: jnp.concatenate([*map(by_tile, arrays)], 1), *kinds)
+    pages = spans.parts(page_tokens)
+    first = spans.first % tile_tokens
+    end = jnp.cumsum(pages, 1)
+    fields = _Span(
+        first_row=first * group,
+        stop_row=(first + spans.stop - spans.first) * group,
+        sequence=first if contexts.is_decoding else spans.sequence,
+        first_page=spans.start // page_tokens,
+        begin=end - pages,
+        end=end,
+        new_offset=(spans.end - 1) % page_tokens,
+    )
+    if contexts.is_decoding:
+        block_table, writes = by_tile(contexts.pages), None
+    else:
+        block_table = jnp.broadcast_to(contexts.pages, (len(end), *contexts.pages.shape))
+        writes = list_page_writes(contexts)
+    lengths = _pad_rows(jnp.repeat(by_tile(contexts.lengths), group, 1)[..., None])
+    lengths = jnp.broadcast_to(lengths, (*lengths.shape[:2], LANES))
+    tiles = _Tile(jnp.stack(fields, 1), block_table)
+    return TileWork(tiles, lengths, writes, blocks, tile_tokens, contexts.window)
+
+
+class _Inputs(NamedTuple):
+    """The kernel's inputs for one step, but for the cache."""
+
+    tile: _Tile
+    next_tile: _Tile
+    lengths: Int[Any, "query lane"]
+    q: Float[Any, "head query head_size"]
+    sinks: Float32[Any, "head query lane"] | None
+    new: KVCache | None
+    """What decoding stores, in float32: [token, head, 2, 1, head_size], [token, head, 2, key]."""
+
+
+class _Scratch(NamedTuple):
+    """What the kernel keeps from step to step. It has two buffers, which take turns."""
+
+    pages: Any
+    """A `KVCache` whose arrays begin with [buffer, page]."""
+    labels: Int[Any, " buffer*page*3"]
+    """The first key of each of those pages, and the `first_row` and `stop_row` of its span."""
+    buffer: Int[Any, " 1"]
+    """The buffer of the next round."""
+    fetched: Any
+    stored: Any
+    """The semaphores of each buffer's fetches, and that of the writes."""
+    weighted: Float32[Any, "head query head_size"]
+    peak: Float32[Any, "head query lane"]
+    """The highest score so far, in every lane."""
+    total: Float32[Any, "head query lane"]
+    """The sum over the lanes is the softmax's denominator."""
+
+
+def paged_attention(
+    new: NewTokens, cache: KVCache, work: TileWork, sinks: Sinks | None, *, interpret: Interpret
+) -> tuple[Float[Array, "token kv_head group head_dim"], KVCache]:
+    """Stores a batch's tokens and attends. Pages and heads are multiples of `LANES` in size."""
+    tokens, kv_heads, group, head_dim = new.q.shape
+    new = new.padded(cache.head_size)
+    tiles, tile_rows = len(work.lengths), work.tile_tokens * group
+    by_tile = functools.partial(in_tiles, tile_tokens=work.tile_tokens, multiple=tiles)
+    q = _pad_rows(jax.lax.collapse(by_tile(new.q).swapaxes(1, 2), 2, 4))
+    if sinks is not None:
+        sinks = _pad_rows(jnp.tile(sinks.astype(jnp.float32), (1, work.tile_tokens))[..., None])
+        sinks = jnp.broadcast_to(sinks, (*sinks.shape[:2], LANES))
+
+    stored = None
+    if work.writes is None:
+        entries, scales = cache.encode(by_tile(jnp.stack([new.k, new.v], 2)))
+        if scales is not None:
+            scales = jnp.broadcast_to(scales[..., None], (*scales.shape, cache.page_tokens))
+        stored = KVCache(entries[..., None, :].astype(jnp.float32), scales)
+    else:
+        cache = write_pages(cache, new, work.writes, interpret=interpret)
+
+    inputs = _Inputs(work.tiles, work.tiles, work.lengths, q, sinks, stored)
+    outputs, cache = _attend(inputs, cache, work, interpret)
+    outputs = outputs[:, :, :tile_rows, :head_dim].reshape(tiles, kv_heads, -1, group, head_dim)
+    return jax.lax.collapse(outputs.swapaxes(1, 2), 0, 2)[:tokens], cache
+
+
+def _attend(
+    inputs: _Inputs, cache: KVCache, work: TileWork, interpret: Interpret
+) -> tuple[Float[Array, "tile kv_head query head_size"], KVCache]:
+    """Runs the kernel on a grid of (core, block of heads, tile). The cores take tiles in turn."""
+    tiles, kv_heads, rows, head_size = inputs.q.shape
+    chip = _chip(interpret)
+    cores = chip.num_cores
+    head_bytes = 2 * cache.page_tokens * head_size * cache.entries.dtype.itemsize
+    scores = rows * cache.page_tokens
+    heads = work.blocks.heads_in_step(kv_heads, head_bytes, scores)
+    unrolled = work.blocks.unrolled(scores) // heads
+    most_pages = work.tile_tokens * inputs.tile.block_table.shape[-1]
+    pages = min(work.blocks.pages_in_fetch(heads, head_bytes), most_pages)
+
+    def tile_spec(array: Array, head_axis: int = 0, ahead: int = 0, **space: Any) -> pl.BlockSpec:
+        def index(core: Array, head: Array, step: Array) -> tuple[Array | int, ...]:
+            tile = jnp.minimum((step + ahead) * cores + core, tiles - 1)
+            return tile, *(head if axis == head_axis else 0 for axis in range(1, array.ndim))
+
+        shape = [heads if axis == head_axis else size for axis, size in enumerate(array.shape)]
+        return pl.BlockSpec((None, *shape[1:]), index, **space)
+
+    in_smem = functools.partial(tile_spec, memory_space=pltpu.SMEM)
+    sinks_spec = pl.BlockSpec((heads, rows, LANES), lambda _, head, __: (head, 0, 0))
+    specs = _Inputs(
+        tile=jax.tree.map(in_smem, inputs.tile),
+        next_tile=jax.tree.map(functools.partial(in_smem, ahead=1), inputs.tile),
+        lengths=tile_spec(inputs.lengths),
+        q=tile_spec(inputs.q, head_axis=1),
+        sinks=None if inputs.sinks is None else sinks_spec,
+        new=jax.tree.map(functools.partial(tile_spec, head_axis=2), inputs.new),
+    )
+    scratch = _Scratch(
+        pages=jax.tree.map(
+            lambda pool: pltpu.VMEM((2, pages, heads, *pool.shape[2:]), pool.dtype), cache
         ),
-        out_shape=[out_shape(head_dim), out_shape(LANES), out_shape(LANES)],
-        compiler_params=pltpu.CompilerParams(dimension_semantics=("parallel", "arbitrary")),
+        labels=pltpu.SMEM((2 * pages * 3,), jnp.int32),
+        buffer=pltpu.SMEM((1,), jnp.int32),
+        fetched=pltpu.SemaphoreType.DMA((2,)),
+        stored=pltpu.SemaphoreType.DMA((1,)),
+        weighted=pltpu.VMEM((heads, rows, head_size), jnp.float32),
+        peak=pltpu.VMEM((heads, rows, LANES), jnp.float32),
+        total=pltpu.VMEM((heads, rows, LANES), jnp.float32),
+    )
+    in_hbm = jax.tree.map(lambda _: pl.BlockSpec(memory_space=pl.ANY), cache)
+    new_cache = None
+    if inputs.new is not None:
+        new_cache = jax.tree.map(lambda pool: hbm_output(pool, interpret), cache)
+
+    kernel = pl.pallas_call(
+        lambda *refs: _Step(unrolled, work.window, *refs).run(),
+        grid=(cores, kv_heads // heads, tiles // cores),
+        in_specs=[in_hbm, specs],
+        out_specs=[new_cache and in_hbm, specs.q],
+        out_shape=[new_cache, jax.ShapeDtypeStruct(inputs.q.shape, inputs.q.dtype)],
+        scratch_shapes=cast(Any, [scratch]),
+        input_output_aliases={index: index for index in range(len(jax.tree.leaves(new_cache)))},
+        compiler_params=pltpu.CompilerParams(
+            dimension_semantics=("parallel", "parallel", "arbitrary"),
+            vmem_limit_bytes=_vmem_limit(specs, scratch, unrolled, chip),
+        ),
         name="paged_attention",
         interpret=interpret,
     )
-    weighted, peak, total = kernel(*tables, padded, [pinned_to_hbm(cache, interpret)] * block_pages)
-    found = PartialSoftmax(
-        weighted[:, :, :queries], peak[:, :, :queries, :1], total[:, :, :queries, :1]
-    )
-
-    # The output of a tile with no work item is whatever the memory held.
-    has_items = jnp.diff(items.tile_bounds) > 0
-    if_written = functools.partial(jnp.where, has_items[:, None, None, None])
-    return jax.tree.map(if_written, found, PartialSoftmax.empty(q.shape))
+    pinned = jax.tree.map(lambda pool: pinned_to_hbm(pool, interpret), cache)
+    new_cache, outputs = kernel(pinned, inputs)
+    return outputs, new_cache or cache
 
 
-def _paged_attention_kernel(
-    tiles: Int[Ref, " item"],
-    firsts: Int[Ref, " item"],
-    stops: Int[Ref, " item"],
-    kv_lengths: Int[Ref, " item"],
-    _page_numbers: Int[Ref, " item*page"],
-    q: Float[Ref, "head query head_dim"],
-    pages: list[Float[Ref, "head 2 token head_dim"]],
-    weighted: Float32[Ref, "head query head_dim"],
-    peak: Float32[Ref, "head query lane"],
-    total: Float32[Ref, "head query lane"],
-    *,
-    tiling: Tiling,
-    group: int,
-) -> None:
-    """Adds one work item's block of keys to the online softmax of its tile.
+@dataclass
+class _Step:
+    """One step of the kernel's grid: a block of heads of one tile."""
 
-    A tile's items are consecutive, so its sums stay in vector memory from the first to the last.
-    `peak` and `total` repeat each query's number in every lane.
-    """
-    heads, rows, head_dim = q.shape
-    page_tokens = pages[0].shape[2]
-    item = pl.program_id(1)
-    first, stop, kv_length = firsts[item], stops[item], kv_lengths[item]
+    unrolled: int
+    """The pages in one turn of the innermost loop."""
+    window: int | None
+    cache: KVCache
+    inputs: _Inputs
+    new_cache: KVCache | None
+    outputs: Float[Ref, "head query head_size"]
+    scratch: _Scratch
 
-    @pl.when((item == 0) | (tiles[item] != tiles[jnp.maximum(item - 1, 0)]))
-    def begin_tile() -> None:
-        weighted[...] = jnp.zeros(weighted.shape, jnp.float32)
-        peak[...] = jnp.full(peak.shape, MASK_VALUE, jnp.float32)
-        total[...] = jnp.zeros(total.shape, jnp.float32)
+    def __post_init__(self) -> None:
+        heads = self.outputs.shape[0]
+        self.heads = pl.ds(pl.program_id(1) * heads, heads)
+        self.buffer_pages = self.scratch.pages.entries.shape[1]
 
-    def widened(column: Float32[Array, "query lane"], width: int) -> Array:
-        return jnp.tile(column, (1, width // LANES))
+    def run(self) -> None:
+        tile, scratch = self.inputs.tile, self.scratch
+        step, steps = pl.program_id(2), pl.num_programs(2)
 
-    def add_pages(some_pages: list[Ref], first_key: int) -> None:
-        shape = (rows, len(some_pages) * page_tokens)
-        token = jax.lax.div(jax.lax.broadcasted_iota(jnp.int32, shape, 0), group)
-        key = first_key + jax.lax.broadcasted_iota(jnp.int32, shape, 1)
-        mask = tiling.is_visible(key, tiling.kv_length_of(token, first, stop, kv_length))
-        for head in range(heads):
-            k = jnp.concatenate([page[head, 0] for page in some_pages])
-            v = jnp.concatenate([page[head, 1] for page in some_pages])
-            scores = jax.lax.dot_general(
-                q[head], k, (((1,), (1,)), ((), ())), preferred_element_type=jnp.float32
+        @pl.when(step == 0)
+        def fetch_first_round() -> None:
+            scratch.buffer[0] = 0
+            self.start_fetching(tile, 0, 0)
+
+        self.begin_softmax()
+        rounds = self.rounds(tile)
+
+        @pl.loop(0, rounds)
+        def run_round(number: Array) -> None:
+            buffer = scratch.buffer[0]
+            scratch.buffer[0] = 1 - buffer
+            is_last = number + 1 == rounds
+            pl.when(~is_last)(lambda: self.start_fetching(tile, number + 1, 1 - buffer))
+            pl.when(is_last & (step + 1 < steps))(
+                lambda: self.start_fetching(self.inputs.next_tile, 0, 1 - buffer)
             )
-            scores = jnp.where(mask, scores, MASK_VALUE)
-            new_peak = jnp.maximum(peak[head], scores.max(-1)[:, None])
-            weights = jnp.where(mask, jnp.exp(scores - widened(new_peak, shape[1])), 0)
-            scale = jnp.exp(peak[head] - new_peak)
-            more = jnp.dot(weights.astype(q.dtype), v, preferred_element_type=jnp.float32)
-            weighted[head] = weighted[head] * widened(scale, head_dim) + more
-            total[head] = total[head] * scale + weights.sum(-1)[:, None]
-            peak[head] = new_peak
+            begin, end = self.bounds(tile, number)
 
-    max_kv_length = kv_length + stop - 1 - first if tiling.is_causal else kv_length
-    at_once = max(1, min(_MAX_SCORES // rows, _MAX_KEYS_PER_MATMUL) // page_tokens)
-    for number in range(0, len(pages), at_once):
-        first_key = number * page_tokens
-        add = functools.partial(add_pages, pages[number : number + at_once], first_key)
-        pl.when(first_key < max_kv_length)(add)
+            @pl.loop(0, end - begin)
+            def wait_for_page(place: Array) -> None:
+                for copy in self.fetches(0, buffer, place):
+                    copy.wait()
+
+            self.for_new_tokens(begin, end, functools.partial(self.start_storing, buffer))
+            self.attend(buffer, end - begin)
+            self.for_new_tokens(begin, end, functools.partial(self.finish_storing, buffer))
+
+        total = scratch.total[...].sum(-1, keepdims=True)
+        outputs = scratch.weighted[...] / jnp.where(total > 0, total, 1)
+        self.outputs[...] = outputs.astype(self.outputs.dtype)
+
+    # Fetching.
+
+    def rounds(self, tile: _Tile) -> Array:
+        """Returns a tile's number of rounds. An idle tile has one, to fetch for the next tile."""
+        listed = tile.span(tile.spans.shape[1] - 1).end
+        return jnp.maximum(jax.lax.div(listed + self.buffer_pages - 1, self.buffer_pages), 1)
+
+    def bounds(self, tile: _Tile, number: Array | int) -> tuple[Array, Array]:
+        """Returns a round's part of the list. Equal rounds hide each other's fetches best."""
+        listed, rounds = tile.span(tile.spans.shape[1] - 1).end, self.rounds(tile)
+        return jax.lax.div(listed * number, rounds), jax.lax.div(listed * (number + 1), rounds)
+
+    def fetches(self, page: Array | int, buffer: Array | int, place: Array) -> list[Any]:
+        semaphore = self.scratch.fetched.at[buffer]
+        return [
+            pltpu.make_async_copy(pool.at[page, self.heads], held.at[buffer, place], semaphore)
+            for pool, held in zip(self.cache, self.scratch.pages, strict=True)
+            if pool is not None
+        ]
+
+    def start_fetching(self, tile: _Tile, number: Array | int, buffer: Array | int) -> None:
+        begin, end = self.bounds(tile, number)
+
+        @pl.loop(0, tile.spans.shape[1])
+        def fetch_span(span_number: Array) -> None:
+            span = tile.span(span_number)
+
+            @pl.loop(jnp.maximum(span.begin, begin), jnp.minimum(span.end, end))
+            def fetch_page(listed: Array) -> None:
+                in_sequence, place = span.first_page + listed - span.begin, listed - begin
+                page = tile.block_table[span.sequence, in_sequence]
+                for copy in self.fetches(page, buffer, place):
+                    copy.start()
+                label = in_sequence * self.cache.page_tokens, span.first_row, span.stop_row
+                for field, value in enumerate(label):
+                    self.scratch.labels[self.label_index(buffer, place) + field] = value
+
+    def label_index(self, buffer: Array | int, place: Array) -> Array:
+        return (buffer * self.buffer_pages + place) * 3
+
+    # Storing. A slot's last page is in the buffer anyway, so its new token is put in there.
+
+    def for_new_tokens(
+        self, begin: Array, end: Array, action: Callable[[Array, _Span, Array], None]
+    ) -> None:
+        """Calls `action(token, span, place)` for each live slot whose last page is in the round."""
+        if self.inputs.new is None:
+            return
+        tile, tokens = self.inputs.tile, self.inputs.new.entries.shape[0]
+
+        @pl.loop(0, tokens)
+        def for_token(token: Array) -> None:
+            span = tile.span(tile.spans.shape[1] - tokens + token)
+            ends_here = (span.begin < span.end) & (begin < span.end) & (span.end <= end)
+            pl.when(ends_here)(lambda: action(token, span, span.end - 1 - begin))
+
+    def rewritten(self, span: _Span) -> pl.Slice:
+        """Returns the hardware tile of tokens around the new one: the least that can be written."""
+        size = _SUBLANES * 4 // self.cache.entries.dtype.itemsize
+        return pl.ds(pl.multiple_of(jax.lax.div(span.new_offset, size) * size, size), size)
+
+    def stores(self, buffer: Array, span: _Span, place: Array) -> list[Any]:
+        assert self.new_cache is not None
+        in_sequence = span.first_page + span.end - span.begin - 1
+        page = self.inputs.tile.block_table[span.sequence, in_sequence]
+        parts = (slice(None), self.rewritten(span)), ()
+        return [
+            pltpu.make_async_copy(
+                held.at[buffer, place, :, *part],
+                pool.at[page, self.heads, *part],
+                self.scratch.stored.at[0],
+            )
+            for pool, held, part in zip(self.new_cache, self.scratch.pages, parts, strict=True)
+            if pool is not None
+        ]
+
+    def start_storing(self, buffer: Array, token: Array, span: _Span, place: Array) -> None:
+        def put(held: Ref, at: tuple[Any, ...], new: Array, offset: Array) -> None:
+            old = held[at].astype(jnp.float32)
+            is_new = jax.lax.broadcasted_iota(jnp.int32, old.shape, 2) == offset
+            held[at] = jnp.where(is_new, new, old).astype(held.dtype)
+
+        held, new, tokens = self.scratch.pages, self.inputs.new, self.rewritten(span)
+        assert new is not None
+        at = buffer, place, slice(None), slice(None), tokens
+        put(held.entries, at, new.entries[token], span.new_offset - tokens.start)
+        if held.scales is not None and new.scales is not None:
+            put(held.scales, (buffer, place), new.scales[token], span.new_offset)
+        for copy in self.stores(buffer, span, place):
+            copy.start()
+
+    def finish_storing(self, buffer: Array, _token: Array, span: _Span, place: Array) -> None:
+        for copy in self.stores(buffer, span, place):
+            copy.wait()
+
+    # The online softmax. It advances page by page, so the rounds' bounds do not change its bits.
+
+    def begin_softmax(self) -> None:
+        scratch, sinks = self.scratch, self.inputs.sinks
+        shape = scratch.peak.shape
+        scratch.weighted[...] = jnp.zeros(scratch.weighted.shape, jnp.float32)
+        scratch.peak[...] = jnp.full(shape, MASK_VALUE) if sinks is None else sinks[...]
+        scratch.total[...] = jnp.full(shape, 0 if sinks is None else 1 / LANES, jnp.float32)
+
+    def attend(self, buffer: Array, pages: Array) -> None:
+        @pl.loop(0, jax.lax.div(pages + self.unrolled - 1, self.unrolled))
+        def add_pages(turn: Array) -> None:
+            def add_page(number: Array, _: None) -> None:
+                place = turn * self.unrolled + number
+                # A turn that runs past the last page takes that again, with every key masked.
+                self.add_page(buffer, jnp.minimum(place, pages - 1), place < pages)
+
+            jax.lax.fori_loop(0, self.unrolled, add_page, None, unroll=True)
+
+    def add_page(self, buffer: Array, place: Array, is_real: Array) -> None:
+        scratch, q = self.scratch, self.inputs.q
+        heads, rows, head_size = q.shape
+        page_tokens = self.cache.page_tokens
+        label = self.label_index(buffer, place)
+        first_key, first_row, stop_row = (scratch.labels[label + field] for field in range(3))
+        row = jax.lax.broadcasted_iota(jnp.int32, (rows, LANES), 0)
+        in_span = (first_row <= row) & (row < jnp.where(is_real, stop_row, 0))
+        lengths = _widened(jnp.where(in_span, self.inputs.lengths[...], 0), page_tokens)
+        key = first_key + jax.lax.broadcasted_iota(jnp.int32, lengths.shape, 1)
+        mask = is_visible(key, lengths, self.window)
+
+        def add_head(head: Array, _: None) -> None:
+            def entries(side: int) -> Array:
+                held = scratch.pages.entries[buffer, place, head, side]
+                return held if held.dtype == q.dtype else held.astype(jnp.float32).astype(q.dtype)
+
+            def scaled(array: Array, side: int) -> Array:
+                if scratch.pages.scales is None:
+                    return array
+                return array * scratch.pages.scales[buffer, place, head, pl.ds(side, 1)]
+
+            scores = jax.lax.dot_general(
+                q[head], entries(0), (((1,), (1,)), ((), ())), preferred_element_type=jnp.float32
+            )
+            scores = jnp.where(mask, scaled(scores, 0), MASK_VALUE)
+            peak = jnp.maximum(scratch.peak[head], scores.max(-1)[:, None])
+            weights = jnp.where(mask, jnp.exp(scores - _widened(peak, page_tokens)), 0)
+            decay = jnp.exp(scratch.peak[head] - peak)
+            more = jnp.dot(
+                scaled(weights, 1).astype(q.dtype), entries(1), preferred_element_type=jnp.float32
+            )
+            by_lane = functools.reduce(jnp.add, jnp.split(weights, page_tokens // LANES, 1))
+            scratch.weighted[head] = scratch.weighted[head] * _widened(decay, head_size) + more
+            scratch.total[head] = scratch.total[head] * decay + by_lane
+            scratch.peak[head] = peak
+
+        jax.lax.fori_loop(0, heads, add_head, None, unroll=True)
 
 
-def append_tokens(cache: KVCache, new: NewTokens, *, interpret: Interpret) -> KVCache:
-    """Stores a decode step's tokens in place. Each step of the grid rewrites one token's tile."""
-    _, kv_heads, _, _, head_dim = cache.shape
-    tiles, offsets = jnp.divmod(new.offsets, _APPEND_TOKENS)
-    token_spec = pl.BlockSpec(
-        (None, kv_heads, 2, 1, head_dim), lambda token, *_: (token, 0, 0, 0, 0)
-    )
-    cache_spec = pl.BlockSpec(
-        (None, kv_heads, 2, _APPEND_TOKENS, head_dim),
-        lambda token, pages, tiles, _: (pages[token], 0, 0, tiles[token], 0),
-    )
-    kernel = pl.pallas_call(
-        _append_kernel,
-        grid_spec=pltpu.PrefetchScalarGridSpec(
-            num_scalar_prefetch=3,
-            grid=(len(new.pages),),
-            in_specs=[token_spec, cache_spec],
-            out_specs=cache_spec,
-        ),
-        out_shape=hbm_output(cache, interpret),
-        input_output_aliases={4: 0},
-        compiler_params=pltpu.CompilerParams(dimension_semantics=("arbitrary",)),
-        name="cache_append",
-        interpret=interpret,
-    )
-    entries = new.entries[:, :, :, None].astype(jnp.float32)
-    return kernel(new.pages, tiles, offsets, entries, pinned_to_hbm(cache, interpret))
+def _chip(interpret: Interpret) -> pltpu.TpuInfo:
+    """Describes the chip. The interpreter plays a v4, which has two cores and the least memory."""
+    if interpret:
+        return pltpu.get_tpu_info_for_chip(pltpu.ChipVersion.TPU_V4, 2)
+    return pltpu.get_tpu_info()
 
 
-def _append_kernel(
-    _pages: Int[Ref, " token"],
-    _tiles: Int[Ref, " token"],
-    offsets: Int[Ref, " token"],
-    entry: Float32[Ref, "kv_head 2 1 head_dim"],
-    old: Float[Ref, "kv_head 2 tile_token head_dim"],
-    new: Float[Ref, "kv_head 2 tile_token head_dim"],
-) -> None:
-    """Copies one tile of the cache, with one token's key and value put in at its offset."""
-    is_token = jax.lax.broadcasted_iota(jnp.int32, old.shape, 2) == offsets[pl.program_id(0)]
-    new[...] = jnp.where(is_token, entry[...], old[...].astype(jnp.float32)).astype(new.dtype)
+def _vmem_limit(specs: _Inputs, scratch: _Scratch, unrolled: int, chip: pltpu.TpuInfo) -> int:
+    """Returns the vector memory to ask for, or refuses a step that the chip cannot hold."""
+
+    def padded_bytes(shape: tuple[int | None, ...], item_bytes: int = 4) -> int:
+        *leading, rows, columns = (size or 1 for size in shape)
+        return item_bytes * math.prod(leading) * (rows + -rows % _SUBLANES) * columns
+
+    heads, rows, head_size = scratch.weighted.shape
+    page_tokens = scratch.pages.page_tokens
+    kept = jax.tree.leaves((scratch.pages, scratch.weighted, scratch.peak, scratch.total))
+    blocks = jax.tree.leaves((specs.lengths, specs.q, specs.q, specs.sinks, specs.new))
+    # The matmuls that overlap have a few arrays of scores each, and one has its page in float32.
+    temporaries = 4 * page_tokens * (4 * heads * unrolled * rows + 2 * head_size)
+    needed = temporaries + 2 * sum(padded_bytes(spec.block_shape) for spec in blocks)
+    needed += sum(padded_bytes(array.shape, jnp.dtype(array.dtype).itemsize) for array in kept)
+    if needed > chip.vmem_capacity_bytes:
+        raise InputError(
+            f"Attention to pages of {page_tokens:,} tokens with heads of {head_size} needs "
+            f"{needed / 2**20:.0f} MiB of vector memory, and this TPU has "
+            f"{chip.vmem_capacity_bytes // 2**20}.",
+            "Lower sampling.max_new_tokens or sampling.max_prompt_tokens, or use a newer TPU.",
+        )
+    return min(chip.vmem_capacity_bytes, max(_DEFAULT_VMEM_BYTES, 2 * needed))
 
 
-def pinned_to_hbm(pool: Array, interpret: Interpret) -> Array:
-    """Keeps a kernel's input in HBM. XLA would copy all of a small pool into vector memory."""
-    return pool if interpret else pltpu.with_memory_space_constraint(pool, pltpu.HBM)
+def _pad_rows(array: Array) -> Array:
+    """Pads the last axis but one to whole vectors."""
+    return jnp.pad(array, [(0, 0)] * (array.ndim - 2) + [(0, -array.shape[-2] % _SUBLANES), (0, 0)])
 
 
-def hbm_output(pool: Array, interpret: Interpret) -> Any:
-    """Returns the `out_shape` of a kernel's output that replaces `pool` in HBM."""
-    return (jax.ShapeDtypeStruct if interpret else pltpu.HBM)(pool.shape, pool.dtype)
+def _widened(column: Array, width: int) -> Array:
+    """Repeats a vector of equal lanes to that width."""
+    return jnp.tile(column, (1, width // LANES))
