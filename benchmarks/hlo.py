@@ -89,7 +89,9 @@ class Instruction:
         """The name of the Pallas kernel or the library's function that it calls."""
         if self.opcode != "custom-call":
             return None
-        name = self.find(r'\b(?:kernel_)?name = "(\w+)"') or self.find(r"(\w+)/pallas_call")
+        name = self.find(r'\b(?:kernel_)?name = "(\w+)"') or self.find(
+            r"(\w+)/(?:pallas_call|mpmd)"
+        )
         return name or self.find(r'custom_call_target="([^"]*)"')
 
     @property
@@ -159,6 +161,8 @@ def launches(
             inner = branch(list(instruction.called.values()))
         elif opcode in ("call", "async-start"):
             (inner,) = instruction.called.values()
+        elif opcode == "fusion" and (calls := _library_calls(instruction)):
+            inner = calls  # XLA only points them at slices of their arrays.
         else:
             is_free = opcode in _LAUNCHES_NOTHING or instruction.kernel == "AllocateBuffer"
             if not is_free and not opcode.endswith("-done"):
@@ -166,6 +170,10 @@ def launches(
             continue
         for launched, count in launches(inner, trips, branch):
             yield launched, times * count
+
+
+def _library_calls(fusion: Instruction) -> Computation:
+    return [inner for inner in fusion.callee("calls") if inner.opcode == "custom-call"]
 
 
 def results_of(instruction: Instruction) -> list[Array]:

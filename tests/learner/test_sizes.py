@@ -32,12 +32,12 @@ def test_experts_get_long_rows_with_nothing_set():
 def test_more_memory_goes_to_longer_rows_and_then_to_each_level_of_keeping():
     job = job_for("qwen3-1.7b")
     chosen = []
-    for reserved in range(148, -1, -1):
-        hardware = dataclasses.replace(H100, reserved=reserved * GIB / 2)
+    for halves in range(1, 134):
+        hardware = dataclasses.replace(H100, budget=halves * GIB / 2)
         sizes = learner_sizes(job, hardware)
         chosen.append((sizes.lengths[-1], sizes.layout.keep))
         if chosen[-1] != (1024, Keep.INPUTS):
-            assert learner_memory(job, hardware) <= hardware.room(0.9)
+            assert learner_memory(job, hardware) <= hardware.budget
     lengths = [length for length, _ in chosen]
     assert lengths == sorted(lengths) and (lengths[0], lengths[-1]) == (1024, 8192)
     levels = [keep for length, keep in chosen if length == 8192]
