@@ -18,7 +18,7 @@ COMPILER = json.loads((Path(__file__).parent / "compiled.json").read_text())
 SPLASH = ["splash_mha_dkv_no_residuals", "splash_mha_dq_no_residuals", "splash_mha_fwd_residuals"]
 if importlib.util.find_spec("slicerl.kernels.flash"):
     SPLASH = ["flash_forward", "flash_grad_kv", "flash_grad_q"]
-FOR_CACHE = ["cache_append", "paged_attention"]
+FOR_CACHE = ["paged_attention", "paged_write"]
 
 
 def shapes(vocab, hidden, mlp, layers, heads, kv_heads, **more):
