@@ -235,7 +235,7 @@ class _Step:
             model=self.job.architecture,
             tokens=self.replies,
             model_chips=self.sizes.mesh.model,
-            pools=self._pools(self.sizes.page_tokens),
+            pools=self._pools(),
             steps=self.sizes.decode_steps,
         )
 
@@ -244,7 +244,7 @@ class _Step:
         model = self.job.architecture
         used = model.layer_weights(self.replies) + model.vocab_size * model.hidden
         weights = self.workload.resident["weights"] * min(1, used / model.parameters)
-        floor = weights + sum(pool.moved for pool in self._pools(1))
+        floor = weights + sum(pool.moved for pool in self._pools())
         moved = _bytes(launch for launch in launches if launch.kind != "collective")
         context = self.sizes.prompt_tokens + self.job.config.sampling.max_new_tokens / 2
         least = self.replies * 2 * (model.layer_weights() + model.vocab_size * model.hidden)
@@ -257,14 +257,12 @@ class _Step:
             "modelled_tokens_per_second": self.replies * self.sizes.dp_ranks / _seconds(launches),
         }
 
-    def _pools(self, unit: int) -> list[Pool]:
-        """Tokens are read `unit` at a time, and a group reads its prompt once."""
+    def _pools(self) -> list[Pool]:
+        """A group reads its prompt once."""
         sampling = self.job.config.sampling
         groups = math.ceil(self.replies / sampling.group_size)
-        # Over a reply, the last page is half empty on average.
-        own = sampling.max_new_tokens / 2 + (unit - 1) / 2
-        tokens = groups * sampling.max_prompt_tokens + self.replies * own
-        in_window = min(tokens, self.replies * ((self.sizes.window or 0) + unit - 1))
+        tokens = groups * sampling.max_prompt_tokens + self.replies * sampling.max_new_tokens / 2
+        in_window = min(tokens, self.replies * (self.sizes.window or 0))
         return _pools(self.workload, self.sizes, tokens, in_window, self.replies)
 
 

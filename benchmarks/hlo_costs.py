@@ -124,9 +124,8 @@ def _launch(instruction: hlo.Instruction, times: float, work: Work, uses: Counte
     if _ATTENTION.search(name) and work.attention_flops:
         flops = _attention_matmuls(instruction) * work.attention_flops
         return Launch(instruction, times, "attention", flops, _bytes(arrays))
-    pools = _pools_of(instruction, work)
-    others = [array for array in arrays if not any(_is_of(array, pool) for pool in pools)]
-    moved = _bytes(others) + sum(pool.moved / uses[pool] for pool in pools)
+    others = [array for array in arrays if not any(_is_of(array, pool) for pool in work.pools)]
+    moved = _bytes(others) + sum(pool.moved / uses[pool] for pool in _pools_of(instruction, work))
     return Launch(instruction, times, "kernel", 0, moved)
 
 
@@ -169,7 +168,9 @@ def _head_chunks(loop: hlo.Instruction, work: Work) -> float:
 
 
 def _pools_of(instruction: hlo.Instruction, work: Work) -> list[Pool]:
-    arrays = instruction.inputs if instruction.kernel else []
+    """Returns the pools that a kernel reads. One that only stores a token moves just that."""
+    reads = instruction.kernel not in (None, "paged_merge", "paged_write")
+    arrays = instruction.inputs if reads else []
     return [pool for pool in work.pools if any(_is_of(array, pool) for array in arrays)]
 
 

@@ -23,7 +23,10 @@ def test_a_model_that_is_too_large_gets_remedies_that_fit_and_no_compilation(exp
     assert not compiled and not planned.rollout.fits
     gib = 8_030_261_248 / GIB
     assert planned.rollout.gib_parts["weights"] == pytest.approx(2 * gib, abs=0.01)
-    assert planned.rollout.would_fit == ["a larger slice: --cluster.rollout_slice v5litepod-4"]
+    assert planned.rollout.would_fit == [
+        "weights in 8 bits: --sampling.quantize_weights int8",
+        "a larger slice: --cluster.rollout_slice v5litepod-4",
+    ]
     assert "DOES NOT FIT" in planned.as_text()
     with pytest.raises(InputError, match=r"rollout worker does not fit v5litepod-1"):
         planned.require_fit()
