@@ -109,7 +109,8 @@ class Report:
         whole = sampler_workload(job, sizes, _mesh(sizes.mesh))
         everyone = min(sizes.widths[-1], math.ceil(job.episodes_per_step / sizes.dp_ranks))
         replies = {"decode": everyone}
-        programs = {name: one for name, one in whole.programs.items() if "decode_" not in name}
+        # A name that ends in a width is that of a narrower copy.
+        programs = {name: one for name, one in whole.programs.items() if not name[-1].isdigit()}
         if live:
             replies["decode_live"] = min(everyone, math.ceil(live / sizes.dp_ranks))
             width = next(width for width in sizes.widths if width >= replies["decode_live"])
