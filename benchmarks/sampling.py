@@ -81,7 +81,7 @@ def play(engine: Any, requests: list[Any], step: int) -> tuple[list[Any], float]
     engine.swap(Version(1, step))
     began = time.perf_counter()
     dispatches = [engine.run(Command(admit=tuple(requests)))]
-    while dispatches[-1].sampled_tokens or dispatches[-1].prefilled_tokens:
+    while dispatches[-1].has_worked:
         dispatches.append(engine.run(Command()))
     return dispatches, time.perf_counter() - began
 

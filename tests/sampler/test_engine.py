@@ -273,6 +273,80 @@ def test_more_slots_than_the_widest_batch_take_turns_and_the_rest_go_in_a_narrow
     assert_true_logprobs(job, engines.file_weights(job), requests, replies)
 
 
+@pytest.fixture(scope="module")
+def overlapping(two_versions):
+    """A sampler that schedules as an accelerator's does, with the CPU's quick kernels."""
+    job, _, (old, _) = two_versions
+    job = engines.make_job(job.config.model.name, {"sampling.slots": 6})
+    changes = {"narrower_widths": (2,), "narrower_prefills": (16,), "long_reply": 1}
+    with pytest.MonkeyPatch.context() as patch:
+        shapes = dataclasses.replace(SHAPES["cpu"], overlaps_dispatches=True, **changes)
+        patch.setitem(SHAPES, "cpu", shapes)
+        return job, engines.make_sampler(job, old)
+
+
+def test_overlapped_dispatches_narrow_with_the_live_replies_and_change_no_token(
+    overlapping, world, caplog
+):
+    job, sampler = overlapping
+    requests = [request(n, prompt(5 + 9 * (n // 2), n // 2), 40 - 3 * n) for n in range(12)]
+    expected, _ = generate(world[-1], requests)
+    generate(sampler, [request(0, [1], 1)])
+    with jax.log_compiles():
+        replies, dispatches = generate(sampler, requests)
+    assert "Compiling" not in caplog.text
+    assert {reply.finish for reply in replies.values()} == {"stop", "length"}
+    assert [replies[n].tokens for n in range(12)] == [expected[n].tokens for n in range(12)]
+    assert_true_logprobs(job, world[1], requests, replies)
+    assert dispatches[0].is_in_flight and not dispatches[0].sampled_tokens
+    assert {done.slot_steps // done.steps for done in dispatches if done.steps} == {2, 6}
+
+
+def test_a_dispatch_in_flight_keeps_its_version_and_drops_a_cancelled_request(
+    overlapping, two_versions
+):
+    _, sampler = overlapping
+    _, _, (old, new) = two_versions
+    candidates = [request(0, prompt(9), 20, seed=(seed, 0)) for seed in range(20)]
+    replies = (generate(sampler, [asked])[0][0] for asked in candidates)
+    asked, alone = next(
+        pair for pair in zip(candidates, replies, strict=True) if len(pair[1].tokens) > 8
+    )
+    sampler.run(Command(admit=(asked, request(1, prompt(9), 5))))
+    engines.load(sampler, new)
+    assert not sampler.run(Command(cancel=(1,), admit=(request(1, prompt(7), 1),))).replies
+    replies, _ = generate(sampler, [])
+    engines.load(sampler, old)
+    assert replies[0].logprobs[:8] == alone.logprobs[:8]
+    assert replies[0].versions[:9] == [0] * 8 + [1]
+    assert replies[1].versions == [1]
+
+
+@pytest.mark.parametrize(
+    ("values", "joined"),
+    [
+        ({"learner.freeze": ["*.q_proj.*", "*.up_proj.*"]}, {"k_proj", "v_proj"}),
+        pytest.param(
+            {"learner.lora_rank": 2, "learner.lora_targets": ["*.q_proj.*", "*.v_proj.*"]},
+            {"q_proj", "v_proj", "gate_proj", "up_proj"},
+            marks=pytest.mark.slow,
+        ),
+    ],
+)
+def test_only_projections_that_are_trained_alike_are_joined(values, joined, tmp_path):
+    values = values | {"sampling.tensor_parallel": 2, "sampling.slots": 2}
+    job = engines.make_job(tiny.make_model(tmp_path, "qwen2"), values)
+    learner = engines.Learner(job)
+    asked = prompt(20)
+    learner.train([engines.datum(asked, prompt(9, 1), [-4.0] * 9)], 0.05)
+    sampler = engines.make_sampler(job, learner.publish(), devices=2)
+    parts = [part for parts in sampler._runner.joined.values() for part in parts]
+    assert {part.split(".")[4] for part in parts} == joined
+    reply = generate(sampler, [request(0, asked)])[0][0]
+    datum = engines.datum(asked, reply.tokens, reply.logprobs)
+    np.testing.assert_allclose(learner.forward([datum])[0], reply.logprobs, atol=2e-5)
+
+
 def test_a_cancelled_request_frees_its_slot_and_never_replies(endless):
     sampler = endless[-1]
     sampler.run(Command(admit=tuple(request(n, prompt(9), 30) for n in range(6))))

@@ -119,11 +119,13 @@ class SamplerEngine(Profiled, SamplerHost):
         return result
 
     def _warm_up(self) -> None:
-        """Gives no work to the programs that may not be needed until much later, to load them."""
+        """Runs the programs with no work, so that none is compiled or loaded in mid-run."""
         self._copy_pages([])
         for width in self._sizes.widths:
             self._decode([], width)
-        self._programs["prefill"].result()
+        for width in self._sizes.narrower_prefills:
+            self._prefill(inputs.prefill_batch([], width, self._sizes))
+        self._programs["prefill"].result()  # It would take long, even with no work.
         self._is_warm = True
 
     def _launch(self, scheduled: list[SchedulerOutput]) -> _Dispatch:
@@ -132,9 +134,7 @@ class SamplerEngine(Profiled, SamplerHost):
         if any(copies := [rank.early_copies for rank in scheduled]):
             self._copy_pages(copies)
         for batch in inputs.prefill_batches([rank.prefills for rank in scheduled], self._sizes):
-            on_devices = distribute(batch, self._by_rank)
-            self._caches, routing = self._call("prefill", self._weights, self._caches, on_devices)
-            dispatch.prefills.append((batch, routing))
+            dispatch.prefills.append((batch, self._prefill(batch)))
         if any(copies := [rank.late_copies for rank in scheduled]):
             self._copy_pages(copies)
 
@@ -142,8 +142,7 @@ class SamplerEngine(Profiled, SamplerHost):
         widest = self._sizes.widths[-1]
         for start in range(0, max(len(rank.decodes) for rank in scheduled), widest):
             by_rank = [rank.decodes[start : start + widest] for rank in scheduled]
-            needed = max(map(len, by_rank))
-            width = min(width for width in self._sizes.widths if width >= needed)
+            width = inputs.narrowest(self._sizes.widths, max(map(len, by_rank)))
             dispatch.decodes.append(_DecodeBatch(by_rank, self._decode(by_rank, width)))
             for seqs in by_rank:
                 self._scheduler.launch(seqs)
@@ -156,11 +155,17 @@ class SamplerEngine(Profiled, SamplerHost):
         copies = distribute(inputs.page_copies(by_rank, self._sizes), self._by_rank)
         self._caches = self._call("copy", self._caches, copies)
 
+    def _prefill(self, batch: inputs.PrefillBatch[np.ndarray]) -> jax.Array | None:
+        program = self._runner.name_of("prefill", batch.tokens.shape[1])
+        on_devices = distribute(batch, self._by_rank)
+        self._caches, routing = self._call(program, self._weights, self._caches, on_devices)
+        return routing
+
     def _decode(self, by_rank: list[list[Sequence]], width: int) -> DecodeOutput:
         state = distribute(inputs.decode_state(by_rank, width, self._sizes), self._by_rank)
         if self._last_tokens is not None:
             state = state._replace(previous_tokens=self._last_tokens)
-        program = self._runner.decode_name(width)
+        program = self._runner.name_of("decode", width)
         results = self._call(program, self._weights, self._caches, state)
         self._caches, output, self._last_tokens = results
         return jax.copy_to_host_async(output)

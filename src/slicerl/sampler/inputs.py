@@ -129,8 +129,16 @@ def prefill_batches(
 ) -> Iterator[PrefillBatch[np.ndarray]]:
     """Yields as many batches as the busiest rank needs. They must run in this order."""
     chunked = [chunk_prefills(prefills, sizes) for prefills in by_rank]
-    for chunks in itertools.zip_longest(*chunked, fillvalue=[]):
-        yield prefill_batch(list(chunks), sizes)
+    for batch in itertools.zip_longest(*chunked, fillvalue=[]):
+        needed = max(
+            sum(sizes.pad_to_delta_chunks(len(chunk.tokens)) for chunk in chunks)
+            for chunks in batch
+        )
+        yield prefill_batch(list(batch), narrowest(sizes.prefill_widths, needed), sizes)
+
+
+def narrowest(widths: tuple[int, ...], needed: int) -> int:
+    return min(width for width in widths if width >= needed)
 
 
 def chunk_prefills(prefills: list[Prefill], sizes: SamplerSizes) -> Iterator[list[Prefill]]:
@@ -152,11 +160,13 @@ def chunk_prefills(prefills: list[Prefill], sizes: SamplerSizes) -> Iterator[lis
         yield chunks
 
 
-def prefill_batch(by_rank: list[list[Prefill]], sizes: SamplerSizes) -> PrefillBatch[np.ndarray]:
-    """Lays each rank's chunks end to end. They must fit one batch."""
-    shape = (sizes.dp_ranks, sizes.prefill_tokens)
+def prefill_batch(
+    by_rank: list[list[Prefill]], width: int, sizes: SamplerSizes
+) -> PrefillBatch[np.ndarray]:
+    """Lays each rank's chunks end to end. They must fit into `width` tokens."""
+    shape = (sizes.dp_ranks, width)
     tables = (sizes.dp_ranks, sizes.prefill_sequences, sizes.sequence_pages)
-    delta_chunks = sizes.prefill_tokens // sizes.delta_tokens
+    delta_chunks = width // sizes.delta_tokens
     batch = PrefillBatch(
         tokens=np.zeros(shape, np.int32),
         lengths=np.zeros(shape, np.int32),

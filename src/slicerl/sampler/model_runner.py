@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -162,21 +162,25 @@ class ModelRunner:
         return {"weights": self._skeleton.arrays, "cache": caches}
 
     def calls(self) -> dict[str, tuple[Wrapped, tuple]]:
-        """Returns each program with its abstract arguments. "decode" is the widest batch's."""
+        """Returns each program with its abstract arguments, by the name that `name_of` gives."""
         sizes = self._spec.sizes
         weights, caches = self.resident().values()
         by_rank = functools.partial(_abstract, sharding=by_rows(self._kernels.mesh))
         calls: dict[str, tuple[Wrapped, tuple]] = {}
         for width in reversed(sizes.widths):
             state = by_rank(inputs.decode_state([], width, sizes))
-            calls[self.decode_name(width)] = self.decode, (weights, caches, state)
-        calls["prefill"] = self.prefill, (weights, caches, by_rank(inputs.prefill_batch([], sizes)))
+            calls[self.name_of("decode", width)] = self.decode, (weights, caches, state)
+        for width in reversed(sizes.prefill_widths):
+            batch = by_rank(inputs.prefill_batch([], width, sizes))
+            calls[self.name_of("prefill", width)] = self.prefill, (weights, caches, batch)
         calls["copy"] = self.copy_pages, (caches, by_rank(inputs.page_copies([], sizes)))
         return calls
 
-    def decode_name(self, width: int) -> str:
-        """Returns the name that `calls` gives to the program for a batch of this width."""
-        return "decode" if width == self._spec.sizes.widths[-1] else f"decode_{width}"
+    def name_of(self, kind: Literal["decode", "prefill"], width: int) -> str:
+        """Returns a name such as "decode_8". The widest program of each kind has no number."""
+        sizes = self._spec.sizes
+        widest = sizes.widths[-1] if kind == "decode" else sizes.prefill_tokens
+        return kind if width == widest else f"{kind}_{width}"
 
     def _new_caches(self) -> list[LayerCache]:
         return [

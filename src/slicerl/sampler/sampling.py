@@ -40,10 +40,10 @@ def sample(
     uniform = jax.vmap(_two_uniforms)(seeds, positions)
     padded = jnp.pad(logits, ((0, 0), (0, -vocab % _BLOCK)), constant_values=MASK_VALUE)
     blocks = padded.reshape(slots, -1, _BLOCK)
-    peaks = blocks.max(-1)
+    # Without the barrier, XLA would find the overall peak in another pass over all logits.
+    peaks = jax.lax.optimization_barrier(blocks.max(-1))
     peak = peaks.max(-1, keepdims=True)
-    # Each block is summed against its own peak, so that one pass over the logits can give both.
-    masses = jnp.exp(blocks - peaks[..., None]).sum(-1) * jnp.exp(peaks - peak)
+    masses = jnp.exp(blocks - peak[..., None]).sum(-1)
     block = jnp.where(greedy, peaks.argmax(-1), _inverse_cdf(masses, uniform[:, 0]))
     within = jnp.take_along_axis(blocks, block[:, None, None], 1)[:, 0] - peak
     offset = jnp.where(greedy, within.argmax(-1), _inverse_cdf(jnp.exp(within), uniform[:, 1]))

@@ -49,6 +49,8 @@ class SamplerSizes:
     """The size of a head in the cache, padding included."""
     prefill_tokens: int
     """The tokens in one prefill batch."""
+    narrower_prefills: tuple[int, ...] = ()
+    """The smaller numbers of tokens that prefill is also compiled for, in rising order."""
     prefill_sequences: int
     """The most sequences in one prefill batch."""
     prefill_budget: int
@@ -72,6 +74,10 @@ class SamplerSizes:
     @property
     def dp_ranks(self) -> int:
         return self.mesh.rows
+
+    @property
+    def prefill_widths(self) -> tuple[int, ...]:
+        return (*self.narrower_prefills, self.prefill_tokens)
 
     @property
     def pool_tokens(self) -> int:
@@ -238,6 +244,7 @@ def _sizes_for(job: Job, hardware: Hardware, chips: int) -> SamplerSizes:
     model = job.architecture
     page_tokens = shapes.page_tokens(job.eval_tokens)
     delta_tokens = math.gcd(_MOST_DELTA_TOKENS, page_tokens, shapes.prefill_tokens)
+    is_long = sampling.max_new_tokens >= shapes.long_reply
     sizes = SamplerSizes(
         mesh=mesh,
         slots=slots,
@@ -250,6 +257,7 @@ def _sizes_for(job: Job, hardware: Hardware, chips: int) -> SamplerSizes:
         group=model.attention.heads // max(model.kv_heads, chips),
         head_size=shapes.head_size(model.attention.head_dim),
         prefill_tokens=shapes.prefill_tokens,
+        narrower_prefills=shapes.narrower_prefills if is_long and not job.is_repeatable else (),
         prefill_sequences=shapes.prefill_sequences,
         prefill_budget=shapes.prefill_budget,
         decode_steps=shapes.decode_steps,
