@@ -51,7 +51,7 @@ class Shapes:
     narrower_widths: tuple[int, ...] = ()
     """Smaller batch sizes to compile, for a device on which idle slots cost time."""
     long_reply: int = 256
-    """The `narrower_widths` are compiled only if a reply can be this long."""
+    """Narrower batches are compiled only if a reply can be this long."""
     decode_steps: int
     """The number of steps in one dispatch. Requests come and go between dispatches."""
     overlaps_dispatches: bool = False
@@ -62,6 +62,8 @@ class Shapes:
     prefill_tokens: int
     prefill_sequences: int
     """The most tokens and the most sequences in one prefill batch."""
+    narrower_prefills: tuple[int, ...] = ()
+    """Smaller numbers of tokens to compile, for the few prompts that arrive during decoding."""
     prefill_budget: int
     """The most tokens that one dispatch prefills while other requests are decoding."""
 
@@ -132,11 +134,12 @@ SHAPES = {
         max_expert_block=256,
         max_slots=256,
         gains_from_width=True,
-        narrower_widths=(8, 32, 128),
+        narrower_widths=(8, 32, 128, 256, 512),
         long_reply=64,
         decode_steps=16,
         overlaps_dispatches=True,
         prefill_tokens=1024,
+        narrower_prefills=(256,),
         prefill_sequences=16,
         prefill_budget=16384,
         # With heads padded to whole vectors, XLA has no cause to transpose the cache.
@@ -152,11 +155,12 @@ SHAPES = {
         max_expert_block=128,
         max_slots=256,
         gains_from_width=True,
-        narrower_widths=(8, 32, 128),
+        narrower_widths=(8, 32, 128, 256, 512),
         long_reply=64,
         decode_steps=16,
         overlaps_dispatches=True,
         prefill_tokens=1024,
+        narrower_prefills=(256,),
         prefill_sequences=16,
         prefill_budget=8192,
         min_head_size=TRITON_MIN_DOT_SIZE,
