@@ -344,7 +344,7 @@ def test_only_projections_that_are_trained_alike_are_joined(values, joined, tmp_
     assert {part.split(".")[4] for part in parts} == joined
     reply = generate(sampler, [request(0, asked)])[0][0]
     datum = engines.datum(asked, reply.tokens, reply.logprobs)
-    np.testing.assert_allclose(learner.forward([datum])[0], reply.logprobs, atol=2e-5)
+    np.testing.assert_allclose(learner.forward([datum])[0], datum.sampler_logprobs, atol=2e-5)
 
 
 def test_a_cancelled_request_frees_its_slot_and_never_replies(endless):
