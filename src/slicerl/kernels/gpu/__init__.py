@@ -1,13 +1,16 @@
 """The `gpu` set: Pallas kernels for Triton. On any other platform they run in the interpreter."""
 
+import haliax as hax
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
+from slicerl.devices.mesh import MODEL
 from slicerl.kernels.accumulation import Weight
 from slicerl.kernels.attention_metadata import Contexts
 from slicerl.kernels.gpu import paged_attention
 from slicerl.kernels.gpu.flash import flash_attention
 from slicerl.kernels.gpu.gmm import TritonGmm
+from slicerl.kernels.gpu.quantized import quantized_dense
 from slicerl.kernels.head import chunked_logprobs
 from slicerl.kernels.interface import (
     Attend,
@@ -21,6 +24,7 @@ from slicerl.kernels.interface import (
 )
 from slicerl.kernels.keep import Keep
 from slicerl.kernels.kv_cache import KVCache, NewTokens
+from slicerl.kernels.quantization import QuantizedLinear
 from slicerl.kernels.xla import XlaKernels
 
 
@@ -61,6 +65,11 @@ class GpuKernels(XlaKernels):
         return chunked_logprobs(
             targets, weight, to_logits, with_entropy, keep_logits, chunk_tokens, self.mesh
         )
+
+    def decoding_dense(self, linear: hax.nn.Linear, x: hax.NamedArray) -> hax.NamedArray:
+        if isinstance(linear, QuantizedLinear):
+            return quantized_dense(linear, x, self.mesh.shape[MODEL])
+        return linear(x)
 
     def attention_metadata(self, contexts: Contexts) -> AttentionMetadata:
         return paged_attention.attention_metadata(contexts)
