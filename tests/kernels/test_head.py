@@ -57,6 +57,13 @@ def test_each_familys_head_has_the_derivative_that_autodiff_gives(family, kernel
     assert_same(head_of(kernels, to_logits), head_of("xla", to_logits))
 
 
+def test_chunks_of_tokens_give_the_same_on_several_chips():
+    kernels = dataclasses.replace(engines.make_kernels("gpu", 2, 2), keep=Keep.LOGITS)
+    to_logits = PolicyLogits(0.7, 60, 64)
+    found = head_results(functools.partial(kernels.head_logprobs, with_entropy=True), to_logits)
+    assert_same(found, head_of("xla", to_logits))
+
+
 @dataclasses.dataclass(frozen=True)
 class ScaledAndCapped(PolicyLogits):
     def __call__(self, raw, ids):

@@ -1,11 +1,13 @@
 """Arrays and weights in 8 bits, against NumPy."""
 
+import haliax as hax
 import jax
 import ml_dtypes
 import numpy as np
 import pytest
 
-from slicerl.kernels.quantization import DTYPES, quantize
+from slicerl.kernels.gpu import quantized as gpu_quantized
+from slicerl.kernels.quantization import DTYPES, QuantizedLinear, quantize
 from slicerl.model.skeleton import Skeleton
 from slicerl.weights import loading, pieces, shards
 from slicerl.weights.quantized import load_quantized, quantize_weights
@@ -26,6 +28,29 @@ def test_each_entry_goes_to_the_nearest_value_of_its_rows_scale(name, largest):
     grid = np.arange(256, dtype=np.uint8).view(DTYPES[name]).astype(np.float64)
     nearest = np.nanmin(np.abs((x / scale)[..., None] - grid), -1)
     np.testing.assert_allclose(np.abs(x - found.widened("float32")) / scale, nearest, atol=1e-3)
+
+
+def test_a_gpu_multiplies_many_tokens_in_float8(monkeypatch):
+    monkeypatch.setattr(gpu_quantized, "_LEAST_WEIGHTS", 1)
+    random = np.random.RandomState(0)
+    x = random.normal(size=(2, 64, 2, 16)) * random.lognormal(0, 3, (2, 64, 1, 1))
+    weight = quantize(random.normal(size=(48, 32)), DTYPES["float8"])
+    bias = random.normal(size=48)
+    inner, out = hax.make_axes(heads=2, size=16), hax.Axis("embed", 48)
+    linear = QuantizedLinear(
+        hax.named(weight.values.reshape(48, 2, 16), (out, *inner)),
+        hax.named(bias, out),
+        inner,
+        out,
+        weight_scale=hax.named(weight.scale, out),
+    )
+    inputs = hax.named(x, ("batch", "position", *inner))
+    found = jax.jit(engines.make_kernels("gpu").decoding_dense)(linear, inputs).array
+    flat = x.reshape(2, 64, 32)
+    scale = np.abs(flat).max(-1, keepdims=True) / 448
+    rounded = (flat / scale).astype(ml_dtypes.float8_e4m3fn).astype(float)
+    wanted = rounded @ np.asarray(weight.widened("float32")).T + bias / scale
+    np.testing.assert_allclose(found / scale, wanted, atol=0.1)
 
 
 @pytest.mark.parametrize(

@@ -74,7 +74,7 @@ class _Residuals(NamedTuple):
     """What a forward pass saves for a backward pass that is written out."""
 
     hidden: Hidden
-    weight: Weight
+    weight: _Weight
     ids: Int[Array, "row token"]
     real_tokens: Int[Array, ""]
     """The number of real targets in the fullest row."""
@@ -213,14 +213,9 @@ def chunked_logprobs(
     mesh: AnyMesh,
 ) -> TokenScores:
     """Loops over chunks of tokens. On one chip, each adds straight to the weight's gradient sum."""
-    if mesh.size > 1:
-        # The weight is gathered once here, or FSDP would gather it again for every chunk.
-        axes = tuple(zip(("vocab", "embed"), weight.shape, strict=True))
-        whole = weight_sharding(axes, mesh, fsdp=False)
-        weight = jax.lax.with_sharding_constraint(read(weight), whole)
     # Much of a short row is its prompt, so half of it can often be skipped.
     chunk_tokens = min(chunk_tokens, math.ceil(targets.ids.shape[1] / 2))
-    head = _ChunkedHead(to_logits, with_entropy, keep_logits, chunk_tokens)
+    head = _ChunkedHead(to_logits, with_entropy, keep_logits, chunk_tokens, mesh)
     return _on_padded_rows(functools.partial(_chunked, head), targets, weight, chunk_tokens)
 
 
@@ -243,6 +238,14 @@ class _ChunkedHead(NamedTuple):
     with_entropy: bool
     keep_logits: bool
     chunk_tokens: int
+    mesh: AnyMesh
+
+    def placed(self, matrix: _Weight, *, fsdp: bool) -> _Weight:
+        """Shards an array as the head's weight is, with or without FSDP."""
+        if self.mesh.size == 1:
+            return matrix
+        axes = tuple(zip(("vocab", "embed"), matrix.shape, strict=True))
+        return jax.lax.with_sharding_constraint(matrix, weight_sharding(axes, self.mesh, fsdp=fsdp))
 
     def over_chunks[State](
         self, body: Callable[[_Chunk, State], State], state: State, real_tokens: Int[Array, ""]
@@ -259,6 +262,15 @@ class _ChunkedHead(NamedTuple):
 type _AllProbs = Float[Array, "row token vocab"] | None
 
 
+class _ChunkedResiduals(NamedTuple):
+    """What `_chunked` saves. `weight` is as it was given, and the `common` one is gathered."""
+
+    common: _Residuals
+    weight: Weight
+    logprobs: _PerToken
+    all_probs: _AllProbs
+
+
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _chunked(
     head: _ChunkedHead, hidden: Hidden, weight: Weight, ids: Array, real_tokens: Array
@@ -268,9 +280,10 @@ def _chunked(
 
 def _chunked_forward(
     head: _ChunkedHead, hidden: Hidden, weight: Weight, ids: Array, real_tokens: Array
-) -> tuple[TokenScores, tuple[_Residuals, _PerToken, _AllProbs]]:
+) -> tuple[TokenScores, _ChunkedResiduals]:
     type State = tuple[Float32[Array, "row token 3"], _AllProbs]
-    matrix = read(weight)
+    # The weight is gathered once here, or FSDP would gather it again for every chunk.
+    matrix = head.placed(read(weight), fsdp=False)
 
     def score_chunk(chunk: _Chunk, state: State) -> State:
         results, all_probs = state
@@ -285,12 +298,14 @@ def _chunked_forward(
             all_probs = chunk.put(all_probs, probs.astype(all_probs.dtype))
         return chunk.put(results, jnp.concatenate([logprob, entropy, lse], -1)), all_probs
 
-    all_probs = jax.lax.empty((*ids.shape, len(matrix)), matrix.dtype) if head.keep_logits else None
+    # XLA cannot shard an array that it leaves unfilled.
+    allocate = jax.lax.empty if head.mesh.size == 1 else jnp.zeros
+    all_probs = allocate((*ids.shape, len(matrix)), matrix.dtype) if head.keep_logits else None
     start = jnp.zeros((*ids.shape, 3), jnp.float32), all_probs
     results, all_probs = head.over_chunks(score_chunk, start, real_tokens)
     logprobs, entropy, lse = jnp.unstack(results, axis=-1)
-    residuals = _Residuals(hidden, weight, ids, real_tokens, entropy, lse)
-    return TokenScores(logprobs, entropy), (residuals, logprobs, all_probs)
+    common = _Residuals(hidden, matrix, ids, real_tokens, entropy, lse)
+    return TokenScores(logprobs, entropy), _ChunkedResiduals(common, weight, logprobs, all_probs)
 
 
 def _logsumexp(logits: _Logits) -> _PerToken:
@@ -310,12 +325,11 @@ def _logsumexp(logits: _Logits) -> _PerToken:
 
 
 def _chunked_backward(
-    head: _ChunkedHead, saved: tuple[_Residuals, _PerToken, _AllProbs], grad: TokenScores
+    head: _ChunkedHead, saved: _ChunkedResiduals, grad: TokenScores
 ) -> tuple[Hidden, _Weight | None, None, None]:
-    type Sums = tuple[Hidden, Float32[Array, "vocab embed"] | None]
-    residuals, target_logprobs, all_probs = saved
-    weight = residuals.weight
-    matrix = read(weight)
+    type Sums = tuple[Hidden, Float32[Array, "*row vocab embed"] | None]
+    residuals, weight, target_logprobs, all_probs = saved
+    matrix = residuals.weight
     vocabulary = jnp.arange(len(matrix))
 
     def add_chunk(chunk: _Chunk, sums: Sums) -> Sums:
@@ -339,22 +353,28 @@ def _chunked_backward(
 
         grad_hidden, grad_weight = sums
         if grad_weight is not None:
-            grad_weight += jnp.einsum(
-                "rtv,rte->ve", grad_raw, hidden, preferred_element_type=jnp.float32
-            )
+            terms = "rtv,rte->rve" if grad_weight.ndim == 3 else "rtv,rte->ve"
+            grad_weight += jnp.einsum(terms, grad_raw, hidden, preferred_element_type=jnp.float32)
         return chunk.put(grad_hidden, grad_raw @ matrix), grad_weight
 
     def gradients(grad_weight: Array | None) -> Sums:
         start = jnp.zeros_like(residuals.hidden), grad_weight
         return head.over_chunks(add_chunk, start, residuals.real_tokens)
 
-    if not isinstance(weight, TrainingWeight):
-        grad_hidden, grad_weight = gradients(jnp.zeros(matrix.shape, jnp.float32))
-        return grad_hidden, jnp.asarray(grad_weight, matrix.dtype), None, None
-    if weight.gradient_sum is None:
-        return gradients(None)[0], None, None, None
-    grad_hidden, weight.gradient_sum[...] = gradients(weight.gradient_sum[...])
-    return grad_hidden, None, None, None
+    if isinstance(weight, TrainingWeight):
+        if weight.gradient_sum is None:
+            return gradients(None)[0], None, None, None
+        if head.mesh.size == 1:
+            grad_hidden, weight.gradient_sum[...] = gradients(weight.gradient_sum[...])
+            return grad_hidden, None, None, None
+    # Each chip sums its own row's chunks, so the chips exchange the gradient only once.
+    grad_hidden, by_row = gradients(jnp.zeros((len(residuals.hidden), *matrix.shape), jnp.float32))
+    total = jax.lax.reduce_sum(jnp.asarray(by_row, matrix.dtype), [0])
+    grad_weight = head.placed(total, fsdp=True)
+    if isinstance(weight, TrainingWeight):
+        weight.add_gradient(grad_weight)
+        return grad_hidden, None, None, None
+    return grad_hidden, grad_weight, None, None
 
 
 _chunked.defvjp(_chunked_forward, _chunked_backward)
@@ -488,7 +508,7 @@ def _tiled_backward(
     head: _TiledHead, saved: tuple[_Residuals, _AllRaw], grad: TokenScores
 ) -> tuple[Hidden, _Weight, None, None]:
     residuals, all_raw = saved
-    weight = read(residuals.weight)
+    weight = residuals.weight
     rows, _, embed = residuals.hidden.shape
     dot = functools.partial(jnp.dot, preferred_element_type=jnp.float32)
 

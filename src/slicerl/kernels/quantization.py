@@ -73,7 +73,11 @@ class QuantizedLinear(hax.nn.Linear):
     ) -> hax.NamedArray:
         """Applies the layer with `dense`, which is given the weight's values in the type of `x`."""
         unscaled = dense(hax.nn.Linear(self.weight.astype(x.dtype), None, self.In, self.Out), x)
-        outputs = (unscaled * self.weight_scale).astype(x.dtype)
+        return self.finished(unscaled, x.dtype)
+
+    def finished(self, unscaled: hax.NamedArray, dtype: DTypeLike) -> hax.NamedArray:
+        """Returns the layer's output, given the product with the weight's 8-bit values."""
+        outputs = (unscaled * self.weight_scale).astype(dtype)
         return outputs if self.bias is None else outputs + self.bias
 
 

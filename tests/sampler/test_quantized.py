@@ -1,0 +1,72 @@
+"""The real sampler with 8-bit weights, against the NumPy pass on weights that NumPy rounded."""
+
+import jax
+import ml_dtypes
+import numpy as np
+import pytest
+
+from slicerl.types import Manifest, Version
+from tests import engines, oracle, tiny
+from tests.kernels.helpers import slow
+from tests.reference.cases import prompt
+
+NOT_ROUNDED = ("router", "mlp.gate.", "shared_expert_gate", "conv1d", ".lora_")
+
+
+def rounded(weights, name):
+    """Returns what the weights stand for once their matrices are in 8 bits."""
+    found = dict(weights)
+    for tensor, weight in weights.items():
+        if weight.ndim < 2 or "bias" in tensor or any(part in tensor for part in NOT_ROUNDED):
+            continue
+        is_integer = name == "int8" or "layers" not in tensor
+        scale = np.abs(weight).max(-1, keepdims=True) * np.float32(1 / (127 if is_integer else 448))
+        values = weight / scale
+        values = np.floor(values + 0.5) if is_integer else values.astype(ml_dtypes.float8_e4m3fn)
+        found[tensor] = values.astype(np.float32) * scale
+    return found
+
+
+def assert_samples_from(sampler, job, weights):
+    requests = [engines.request(number, prompt(9 + number), 6) for number in range(3)]
+    replies, _ = engines.generate(sampler, requests)
+    for asked in requests:
+        reply = replies[asked.episode]
+        expected = oracle.logprobs(job, weights, asked.tokens, reply.tokens)
+        np.testing.assert_allclose(reply.logprobs, expected, atol=2e-4)
+
+
+@pytest.mark.parametrize(
+    ("family", "name", "kernels", "chips"),
+    [
+        ("qwen3_moe", "float8", "cpu", 1),
+        slow("gpt_oss", "int8", "tpu", 2),
+        slow("qwen3_5_moe_text", "float8", "gpu", 2),
+        slow("qwen2", "int8", "xla", 4),
+        *(slow(family, "int8", "cpu", 1) for family in tiny.FAMILIES),
+    ],
+)
+def test_it_samples_from_the_rounded_weights(family, name, kernels, chips, tmp_path):
+    values = {"model.kernels": kernels, "sampling.tensor_parallel": chips, "sampling.slots": 4}
+    values["sampling.quantize_weights"] = name
+    job = engines.make_job(tiny.make_model(tmp_path, family), values)
+    sampler = engines.make_sampler(job, Manifest(Version(1, 0), ()), chips)
+    assert_samples_from(sampler, job, rounded(engines.file_weights(job), name))
+    assert np.dtype("int8") in {array.dtype for array in jax.tree.leaves(sampler.model)}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("learner", [{"lora_rank": 4}, {"freeze": ["*.0.*", "*.k_proj.weight"]}])
+def test_trained_weights_meet_a_rounded_base(learner, tmp_path):
+    values = {f"learner.{name}": value for name, value in learner.items()}
+    model = tiny.make_model(tmp_path, "qwen2")
+    job = engines.make_job(model, values | {"sampling.quantize_weights": "float8"})
+    datums = [engines.datum(prompt(5), prompt(7), [-1.0] * 7)]
+    learners = engines.Learner(job, 2), engines.Learner(engines.make_job(model, values), 2)
+    for one in learners:
+        one.train(datums, 0.01)
+    weights = rounded(engines.file_weights(job) | learners[1].weights(), "float8")
+    for name in [name for name in weights if ".lora_A." in name]:
+        update = weights[name.replace("lora_A", "lora_B")] @ weights[name]
+        weights[name.replace(".lora_A", "")] += update * job.lora.alpha / job.lora.rank
+    assert_samples_from(engines.make_sampler(job, learners[0].publish(1)), job, weights)
