@@ -1,31 +1,31 @@
-"""Each set's attention in training, against the plain set and against masks written out."""
+"""Each set's attention in training, against its definition with the mask written out."""
 
 import functools
 import math
 import re
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.experimental.pallas import tpu as pltpu
+from jax.extend.core import jaxprs_in_params
 from jax.sharding import AbstractDevice, AbstractMesh, AxisType
 
 from slicerl.devices.mesh import AXES, by_rows
+from slicerl.errors import InputError
+from slicerl.kernels import flash
+from slicerl.kernels.choice import SETS
 from slicerl.kernels.cpu import attention
-from slicerl.kernels.gpu import GpuKernels
-from slicerl.kernels.gpu.flash import (
-    block_mask,
-    key_blocks,
-    query_blocks,
-    window_block_mask,
-)
+from slicerl.kernels.gpu import flash_tiles
+from slicerl.kernels.gpu.flash import HOPPER_KERNELS
 from slicerl.kernels.interface import Window
-from slicerl.kernels.tpu.splash import (
-    describe_mask,
-    describe_part_mask,
-    describe_window_mask,
-    splash_attention,
-)
+from slicerl.kernels.keep import Keep
+from slicerl.kernels.tpu import splash
+from slicerl.kernels.tpu.splash import SplashBlocks, splash_attention
 from tests import engines
 from tests.kernels.helpers import (
     assert_same,
@@ -36,233 +36,415 @@ from tests.kernels.helpers import (
     value_and_gradients,
 )
 
-WHOLE_ROW = np.arange(256)
-ODD_BLOCKS = WHOLE_ROW.reshape(32, 8)[1::2].ravel()
+KERNELS = ["flash_forward", "flash_grad_q", "flash_grad_kv"]
+GROUPS = [(130, 90, 5, 70, 10, 60), (20, 30, 9), (70, 100, 130)]
+ODD_TILES = np.arange(256).reshape(32, 8)[1::2].ravel()
+MIB = 2**20
+TPUS = {
+    "v4": (AbstractDevice("TPU v4", 2, "tpu"), 16 * MIB),
+    "v5e": (AbstractDevice("TPU v5 lite", 1, "tpu"), 128 * MIB),
+    "v5p": (AbstractDevice("TPU v5", 2, "tpu"), 64 * MIB),
+    "v6e": (AbstractDevice("TPU v6 lite", 1, "tpu"), 128 * MIB),
+}
+"""Each chip with one core's vector memory."""
 
 
-def masks_of(shapes, rows, length):
-    """Returns each microbatch's `visible_until`."""
-    return [batch.visible_until for batch in packed(shapes, rows, length)]
+def defined(sees, q, k, v, sinks=None):
+    scores = jnp.where(sees[:, None, None], jnp.einsum("rqhgd,rthd->rhgqt", q, k), -jnp.inf)
+    sunk = -jnp.inf if sinks is None else sinks[..., None, None]
+    scores = jnp.concatenate([scores, jnp.broadcast_to(sunk, (*scores.shape[:-1], 1))], -1)
+    return jnp.einsum("rhgqt,rthd->rqhgd", jax.nn.softmax(scores)[..., :-1], v)
 
 
-def assert_plain_attention(attend, until, kv_heads, group, size):
-    random = np.random.RandomState(0)
-    q = random.normal(0, size**-0.5, (*until.shape, kv_heads, group, size)).astype(np.float32)
-    k, v = random.normal(size=(2, *until.shape, kv_heads, size)).astype(np.float32)
-    plain = engines.make_kernels("xla").packed_attention(until, until.shape[1])
-    # These arrays are large enough for optimised code to pay.
-    options = {"xla_backend_optimization_level": 2}
-    found = value_and_gradients(attend, q, k, v, options=options)
-    assert_same(found, value_and_gradients(plain, q, k, v, options=options))
+class Case(NamedTuple):
+    """Packed rows with random inputs, and the definition's result and gradients for them."""
+
+    until: np.ndarray
+    window: Window | None
+    indices: np.ndarray
+    inputs: list[np.ndarray]
+    wanted: list[np.ndarray]
+
+    @staticmethod
+    def of(groups, rows, length, heads, window=None, part=slice(None), sinks=False):
+        batch, *_ = packed(groups, rows, length)
+        each_row = [jax.tree.map(lambda array, r=row: array[r], batch) for row in range(rows)]
+        sees = np.stack([full_mask(row, window)[part] for row in each_row])
+        kv_heads, group, size = heads
+        random = np.random.RandomState(0)
+        inputs = [random.normal(0, size**-0.5, (*sees.shape[:2], *heads))]
+        inputs += [*random.normal(size=(2, rows, length, kv_heads, size))]
+        inputs += [random.normal(1, 1, (kv_heads, group))] * sinks
+        inputs = [array.astype(np.float32) for array in inputs]
+        return Case(
+            jnp.asarray(batch.visible_until),
+            window and Window(window, jnp.asarray(batch.positions)),
+            jnp.tile(np.arange(length)[part], (rows, 1)),
+            inputs,
+            value_and_gradients(functools.partial(defined, sees), *inputs),
+        )
+
+    def check(self, make_attend):
+        found = value_and_gradients(lambda *inputs: make_attend()(*inputs), *self.inputs)
+        assert_same(found, self.wanted)
 
 
-@functools.cache
-def random_masks():
-    """The `visible_until` of rows of 256 tokens, each with its whole mask."""
-    random = np.random.RandomState(0)
-    query, key = np.indices((256, 256))
-    rows = []
-    for _ in range(30):
-        longest = random.choice([4, 30, 100], 5)
-        shapes = [random.randint(1, most, random.randint(2, 8)) for most in longest]
-        rows += [until for (until,) in masks_of(shapes, 1, 256)]
-    return [(until, (key <= query) & (query < until)) for until in rows]
+def abstract_mesh(device):
+    return AbstractMesh((1, 1, 1), AXES, (AxisType.Auto,) * 3, abstract_device=device)
 
 
-def in_blocks_of_8(mask):
-    return mask.reshape(-1, 8, 32, 8).any((1, 3))
+def traced_gradients(device, keys, heads, dtype, window=None, queries=None, policy=None):
+    """Traces attention with sinks and its backward pass, for a chip that is not here."""
+    mesh = abstract_mesh(device)
+    name = "tpu" if device.platform == "tpu" else "gpu"
+    until = jax.ShapeDtypeStruct((1, keys), "int32", sharding=by_rows(mesh))
+    q = jax.ShapeDtypeStruct((1, queries or keys, *heads), dtype, sharding=by_rows(mesh))
+    k = jax.ShapeDtypeStruct((1, keys, heads[0], heads[2]), dtype, sharding=by_rows(mesh))
+
+    def gradients(until, q, k, v):
+        indices = until[:, : q.shape[1]]
+        attend = SETS[name](mesh, name).part_attention(
+            until, indices, window and Window(window, until)
+        )
+        attend = jax.checkpoint(attend, policy=policy) if policy else attend
+        out, backward = jax.vjp(attend, q, k, v, q[0, 0, :, :, 0])
+        return backward(out)
+
+    with jax.sharding.use_abstract_mesh(mesh):
+        return jax.jit(gradients).trace(until, q, k, k)
 
 
-@pytest.mark.parametrize(
-    ("describe", "places", "kept"),
-    [
-        (lambda until: describe_mask(until, 8), WHOLE_ROW, 5),
-        (lambda until: describe_part_mask(until, ODD_BLOCKS, 8), ODD_BLOCKS, 6),
-    ],
-)
-def test_the_few_listed_blocks_give_the_whole_mask_of_any_packing(describe, places, kept):
-    describe = jax.jit(describe)
-
-    def whole_mask(info, blocks):
-        kind = info.block_mask[0, :, :, None, None]
-        tiles = np.where(kind == 1, blocks[info.mask_next[0]], kind == 2)
-        return tiles.swapaxes(1, 2).reshape(-1, 256)
-
-    most_used = 0
-    for until, mask in random_masks():
-        by_query, by_key = jax.device_get(describe(until))
-        wanted = mask[places]
-        assert (whole_mask(by_query, by_query.partial_mask_blocks) == wanted).all()
-        assert (whole_mask(by_key, by_key.partial_mask_blocks.mT) == wanted).all()
-        np.testing.assert_array_equal(by_query.block_mask[0] > 0, in_blocks_of_8(wanted))
-        most_used = max(most_used, 1 + (by_query.mask_next % kept).max())
-    assert most_used == kept
-    assert len(by_query.partial_mask_blocks) == kept * len(places) // 8
+def kernel_calls(jaxpr):
+    """Yields the parameters of each Pallas call."""
+    for equation in jaxpr.eqns:
+        if equation.primitive.name == "pallas_call":
+            yield equation.params
+        else:
+            for inner in jaxprs_in_params(equation.params):
+                yield from kernel_calls(inner)
 
 
-@pytest.mark.parametrize("places", [WHOLE_ROW, ODD_BLOCKS])
-def test_flash_reads_the_blocks_that_the_mask_leaves_and_no_others(places):
-    @jax.jit
-    def describe(until):
-        seen = block_mask(until, places, 8)
-        return key_blocks(seen, places, 8), query_blocks(seen)
-
-    query, key = np.indices((len(places) // 8, 32))
-    for until, mask in random_masks():
-        keys_read, queries_read = jax.device_get(describe(until))
-        first, count, gap_start, gap_size = (column[:, None] for column in keys_read)
-        in_gap = (gap_start <= key) & (key < gap_start + gap_size)
-        wanted = in_blocks_of_8(mask[places])
-        assert (wanted == (first <= key) & (key < first + count + gap_size) & ~in_gap).all()
-        assert (wanted == (queries_read.first <= query) & (query < queries_read.stop)).all()
-
-
-@pytest.mark.parametrize("longest", [120, 640])
-def test_attention_in_blocks_is_the_plain_one_with_its_gradients(longest):
-    shapes = [*np.random.RandomState(0).randint(1, 61, (6, 8)), [60] * 9]
-    until = jnp.asarray(masks_of(shapes, 4, 640)[0])
-    attend = engines.make_kernels("cpu").packed_attention(until, longest)
-    assert_plain_attention(attend, until, kv_heads=1, group=2, size=4)
-
-
-def test_attention_in_several_bands_is_the_plain_one_with_its_gradients(monkeypatch):
-    monkeypatch.setattr(attention, "_MIN_BLOCK", 8)
-    monkeypatch.setattr(attention, "_MIN_CAUSAL_BAND", 16)
-    monkeypatch.setattr(attention, "_SCORES_PER_BAND", 2000)
-    shapes = [*np.random.RandomState(0).randint(1, 17, (6, 5)), (30, 2, 2), (1, 31, 31)]
-    until = jnp.asarray(masks_of(shapes, 3, 107)[0])
-    assert [band.blocks for band in attention._bands(until, 31)] == [1, 1, 4, 5]
-    attend = attention.blocked_attention(until, 31)
-    assert_plain_attention(attend, until, kv_heads=2, group=3, size=4)
+# Every set.
 
 
 @pytest.mark.parametrize(
-    ("kv_heads", "group", "size", "data", "model"), [(3, 3, 64, 1, 1), (2, 2, 128, 2, 2)]
+    ("name", "chips"), [*((name, 1) for name in SETS), slow("tpu", 2), slow("gpu", 2)]
 )
-def test_splash_is_the_plain_attention_with_its_gradients(kv_heads, group, size, data, model):
-    mesh = engines.make_kernels("tpu", data, model).mesh
-    shapes = [(270, 150, 5, 140, 130), (20, 30, 9), (140, 200, 260)]
-    until = jnp.asarray(masks_of(shapes, data, 768)[0])
-
-    def splash(q, k, v):
-        return splash_attention(until, mesh, block=128, interpret=True)(q, k, v)
-
-    assert_plain_attention(splash, until, kv_heads, group, size)
-
-
-@pytest.mark.parametrize("chips", [1, pytest.param(2, marks=pytest.mark.slow)])
-def test_flash_is_the_plain_attention_with_its_gradients(chips):
-    shapes = [(150, 140, 5, 70, 10), (20, 30, 9), (70, 100, 130)]
-    until = jnp.asarray(masks_of(shapes, chips, 384)[0])
-    attend = engines.make_kernels("gpu", chips, chips).packed_attention(until, 384)
-    assert_plain_attention(attend, until, kv_heads=2, group=3, size=24)
+def test_a_window_goes_by_position_and_sinks_get_their_gradient(name, chips):
+    case = Case.of(GROUPS, chips, 384, (chips, 2, 16), window=40, sinks=True)
+    kernels = engines.make_kernels(name, chips, chips)
+    case.check(lambda: kernels.packed_attention(case.until, 220, case.window))
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("window", [None, 100])
 @pytest.mark.parametrize("name", ["xla", "tpu", "gpu"])
-def test_a_parts_attention_is_its_share_of_the_whole_rows(name):
-    until = jnp.asarray(masks_of([(600, 700, 30, 500), (90, 100)], 1, 2048)[0])
-    places = np.r_[512:1024, 1536:2048]
-    random = np.random.RandomState(0)
-    q = random.normal(0, 0.25, (1, 2048, 1, 2, 16)).astype(np.float32)
-    k, v = random.normal(size=(2, 1, 2048, 1, 16)).astype(np.float32)
-    part = engines.make_kernels(name).part_attention(until, jnp.asarray(places[None]))
-    whole = engines.make_kernels("xla").packed_attention(until, 2048)
-    found = value_and_gradients(lambda q, k, v: part(q[:, places], k, v), q, k, v)
-    assert_same(found, value_and_gradients(lambda q, k, v: whole(q, k, v)[:, places], q, k, v))
+def test_a_part_of_a_rows_queries_attends_to_all_of_its_keys(name, window):
+    part = np.r_[512:1024, 1536:2048]
+    case = Case.of([(600, 700, 30, 500), (90, 100)], 1, 2048, (1, 2, 16), window, part)
+    kernels = engines.make_kernels(name)
+    case.check(lambda: kernels.part_attention(case.until, case.indices, case.window))
+
+
+# The cpu set.
+
+
+@pytest.mark.parametrize("longest", [120, 640])
+def test_attention_in_blocks_is_the_defined_one(longest):
+    groups = [*np.random.RandomState(0).randint(1, 61, (6, 8)), [60] * 9]
+    case = Case.of(groups, 4, 640, (1, 2, 4))
+    case.check(lambda: engines.make_kernels("cpu").packed_attention(case.until, longest))
+
+
+def test_attention_in_several_bands_is_the_defined_one(monkeypatch):
+    monkeypatch.setattr(attention, "_MIN_BLOCK", 8)
+    monkeypatch.setattr(attention, "_MIN_CAUSAL_BAND", 16)
+    monkeypatch.setattr(attention, "_SCORES_PER_BAND", 2000)
+    groups = [*np.random.RandomState(0).randint(1, 17, (6, 5)), (30, 2, 2), (1, 31, 31)]
+    case = Case.of(groups, 3, 107, (2, 3, 4))
+    assert [band.blocks for band in attention._bands(case.until, 31)] == [1, 1, 4, 5]
+    case.check(lambda: attention.blocked_attention(case.until, 31))
+
+
+# What the gpu and tpu sets share.
 
 
 @pytest.mark.parametrize(
-    ("group", "size", "dtype"), [(4, 128, "bfloat16"), (3, 80, "float32"), (1, 256, "float32")]
-)
-def test_flash_is_lowered_for_cuda_with_no_scores_in_memory(group, size, dtype):
-    h100 = AbstractDevice("NVIDIA H100 80GB HBM3", None, "cuda")
-    mesh = AbstractMesh((1, 2, 2), AXES, (AxisType.Auto,) * 3, abstract_device=h100)
-    until = jax.ShapeDtypeStruct((2, 32768), "int32", sharding=by_rows(mesh))
-    q = jax.ShapeDtypeStruct((2, 32768, 8, group, size), dtype, sharding=by_rows(mesh))
-    k = jax.ShapeDtypeStruct((2, 32768, 8, size), dtype, sharding=by_rows(mesh))
-
-    def gradients(until, q, k, v):
-        attend = GpuKernels(mesh, "gpu").packed_attention(until, 32768)
-        return jax.vjp(attend, q, k, v)[1](q)
-
-    text = jax.jit(gradients).trace(until, q, k, k).lower(lowering_platforms=("cuda",)).as_text()
-    kernels = re.findall(r'xla.gpu.triton.*name = "(\w+)"', text)
-    assert kernels == ["flash_forward", "flash_grad_q", "flash_grad_kv"]
-    arrays = [map(int, dims.split("x")) for dims in re.findall(r"<([\dx]+)x\w+>", text)]
-    assert max(map(math.prod, arrays)) < 2 * math.prod(q.shape), "the padded queries"
-
-
-@pytest.mark.parametrize("size", [1, 7, 21, 90])
-def test_the_blocks_that_splash_and_flash_read_hold_the_whole_window(size):
-    @jax.jit
-    def describe(positions):
-        seen = window_block_mask(positions, ODD_BLOCKS, size, 8)
-        flash = key_blocks(seen, ODD_BLOCKS, 8), query_blocks(seen)
-        return describe_window_mask(positions, ODD_BLOCKS, size, 8).by_query, *flash
-
-    query, key = np.indices((16, 32))
-    for row in random_rows(256, longest=(4, 30, 128), steps=40):
-        wanted = full_mask(row, size)[ODD_BLOCKS]
-        splash, keys_read, queries_read = jax.device_get(describe(row.positions))
-        kind = splash.block_mask[0, :, :, None, None]
-        tiles = np.where(kind == 1, splash.partial_mask_blocks[splash.mask_next[0]], kind == 2)
-        assert (tiles.swapaxes(1, 2).reshape(-1, 256) == wanted).all()
-        needed = in_blocks_of_8(wanted)
-        assert (needed == (splash.block_mask[0] > 0)).all()
-
-        first, count, gap_start, gap_size = (column[:, None] for column in keys_read)
-        in_gap = (gap_start <= key) & (key < gap_start + gap_size)
-        assert (needed == (first <= key) & (key < first + count + gap_size) & ~in_gap).all()
-        assert (needed <= (queries_read.first <= query) & (query < queries_read.stop)).all()
-
-
-def defined(sees, q, k, v, sinks):
-    scores = jnp.where(sees[:, None, None], jnp.einsum("rqhgd,rthd->rhgqt", q, k), -jnp.inf)
-    sunk = jnp.broadcast_to(sinks[..., None, None], (*scores.shape[:-1], 1))
-    weights = jax.nn.softmax(jnp.concatenate([scores, sunk], -1))[..., :-1]
-    return jnp.einsum("rhgqt,rthd->rqhgd", weights, v)
-
-
-@pytest.mark.parametrize(
-    ("name", "chips", "length"),
+    ("window", "places"),
     [
-        ("xla", 1, 384),
-        ("cpu", 1, 384),
-        ("tpu", 1, 384),
-        ("gpu", 1, 384),
-        slow("tpu", 2, 384),
-        slow("gpu", 2, 384),
+        (None, np.arange(256)),
+        (None, ODD_TILES),
+        (21, np.arange(256)),
+        (1, ODD_TILES),
+        (90, ODD_TILES),
     ],
 )
-def test_a_window_goes_by_position_and_sinks_get_their_gradient(name, chips, length):
-    batch, *_ = packed([(130, 90, 5, 70, 10, 60), (20, 30, 9), (70, 100, 130)], chips, length)
-    sees = np.stack(
-        [full_mask(jax.tree.map(lambda x, r=row: x[r], batch), 40) for row in range(chips)]
-    )
-    random = np.random.RandomState(0)
-    q = random.normal(0, 0.25, (chips, length, chips, 2, 16)).astype(np.float32)
-    k, v = random.normal(size=(2, chips, length, chips, 16)).astype(np.float32)
-    sinks = random.normal(1, 1, (chips, 2)).astype(np.float32)
-    kernels = engines.make_kernels(name, chips, chips)
+def test_the_lists_name_just_the_tiles_that_the_mask_leaves(window, places):
+    @jax.jit
+    def lists_of(until, positions):
+        def both(*kinds):
+            return zip(flash_tiles.list_tiles(*kinds), splash.list_tiles(*kinds), strict=True)
+
+        windows = window and Window(window, positions[None])
+        mask = flash.row_masks(until[None], places[None], windows, 8, both)
+        return jax.tree.map(lambda array: array[0], (mask.by_query, mask.by_key))
+
+    for row in random_rows(256, longest=(4, 30, 128), steps=40):
+        tiled = full_mask(row, window)[places].reshape(-1, 8, 32, 8)
+        seen, full = tiled.any((1, 3)), tiled.all((1, 3))
+        wanted = 1 * seen + full
+        both = jax.device_get(lists_of(row.visible_until, row.positions))
+        assert both[1][0].total.max() <= seen.sum() / 32 + 1, "no program has many tiles"
+        for (lists, flat), kinds in zip(both, (wanted, wanted.T), strict=True):
+            rank = np.arange(kinds.shape[1])
+            is_listed, is_partial = rank < lists.total[:, None], rank < lists.partial[:, None]
+            found = np.zeros_like(kinds)
+            np.add.at(found, (lists.row[:, None], lists.tiles), 2 * is_listed - is_partial)
+            assert (found == kinds).all() and is_listed.sum() == np.count_nonzero(kinds)
+
+            entries = flat.entries[: flat.bounds[2]]
+            found = np.zeros_like(kinds)
+            found[entries >> 16, (entries & 0xFFFF) >> 1] = 2 - (entries & 1)
+            assert len(entries) == flat.bounds[2] == np.count_nonzero(found)
+            assert (found == kinds)[kinds.any(1)].all() and (found != kinds).sum() <= 2
+            assert entries[flat.bounds[1] - 1] >> 16 < entries[flat.bounds[1]] >> 16
+
+
+def test_the_forward_kernel_runs_once_if_its_results_are_kept():
+    def kernels(*kept):
+        policy = jax.checkpoint_policies.save_only_these_names(*kept)
+        traced = traced_gradients(TPUS["v5e"][0], 512, (1, 1, 128), "bfloat16", policy=policy)
+        return [call["name"] for call in kernel_calls(traced.jaxpr.jaxpr)]
+
+    assert kernels(Keep.ATTENTION.name) == KERNELS
+    assert kernels() == ["flash_forward", *KERNELS]
+
+
+# The gpu set.
+
+
+@pytest.mark.parametrize("chips", [1, slow(2)])
+def test_the_triton_kernels_are_the_defined_attention(chips):
+    case = Case.of([(260, 140, 5, 70, 10), *GROUPS], chips, 512, (2, 3, 24))
+    case.check(lambda: engines.make_kernels("gpu", chips, chips).packed_attention(case.until, 512))
+
+
+@pytest.fixture
+def mosaic_gpu_interpreter(monkeypatch):
+    """JAX's interpreter, which has the warpgroups, barriers and copies, but lacks some operations.
+
+    It has no layouts, and multiplies only references that are not transposed.
+    """
+    wgmma = plgpu.wgmma
+
+    def in_reference(value, use):
+        def run(ref):
+            jax.ref.set(ref, ..., value)
+            return use(ref)
+
+        return pl.run_scoped(run, plgpu.ACC(value.shape, value.dtype))
+
+    def multiply(total, a, b):
+        in_reference(a[...], lambda a: in_reference(b[...], lambda b: wgmma(total, a, b)))
+
+    def run_state(change):
+        return lambda value: in_reference(value, lambda ref: (change(ref), ref[...])[1])
+
+    monkeypatch.setattr(plgpu, "wgmma", multiply)
+    monkeypatch.setattr(plgpu, "transpose_ref", lambda ref, _: ref[...].T)
+    monkeypatch.setattr(plgpu, "layout_cast", lambda value, _: value)
+    monkeypatch.setattr(plgpu, "load", lambda ref, **_: ref[...])
+    monkeypatch.setattr(plgpu.ACC, "init", lambda value: value)
+    monkeypatch.setattr(pl, "run_state", run_state)
+    with plgpu.force_gpu_interpret_mode():
+        yield
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("size", "window"), [(64, 300), (128, None), (256, None)])
+def test_the_hopper_kernels_are_the_defined_attention(size, window, mosaic_gpu_interpreter):
+    case = Case.of([(150, 120, 100)], 1, 384, (1, 2, size), window, sinks=True)
+    mesh = engines.make_kernels("gpu").mesh
 
     def attend(*inputs):
-        until, positions = jnp.asarray(batch.visible_until), jnp.asarray(batch.positions)
-        return kernels.packed_mixers(until, positions, 220, {40}).attention[40](*inputs)
+        masks = flash.row_masks(case.until, case.indices, case.window, 128, flash_tiles.list_tiles)
+        return flash.attention_by(lambda *_: (HOPPER_KERNELS[size], size), masks, mesh)(*inputs)
 
-    wanted = value_and_gradients(functools.partial(defined, sees), q, k, v, sinks)
-    assert_same(value_and_gradients(attend, q, k, v, sinks), wanted)
+    rounded = [array.astype(jnp.bfloat16) for array in case.inputs]
+    found = value_and_gradients(lambda *inputs: attend(*inputs).astype("float32"), *rounded)
+    for one, other in zip(found, case.wanted, strict=True):
+        assert np.linalg.norm(np.float32(one) - other) < 0.02 * np.linalg.norm(other)
 
 
-def test_flash_with_a_window_is_lowered_for_cuda():
-    h100 = AbstractDevice("NVIDIA H100 80GB HBM3", None, "cuda")
-    mesh = AbstractMesh((1, 1, 1), AXES, (AxisType.Auto,) * 3, abstract_device=h100)
-    until = jax.ShapeDtypeStruct((1, 4096), "int32", sharding=by_rows(mesh))
-    q = jax.ShapeDtypeStruct((1, 4096, 8, 8, 64), "bfloat16", sharding=by_rows(mesh))
+@pytest.mark.parametrize(
+    ("gpu", "heads", "dtype", "window", "back_end"),
+    [
+        ("H100 80GB HBM3", (8, 2, 128), "bfloat16", None, "mosaic_gpu"),
+        slow("H200", (8, 8, 64), "bfloat16", 128, "mosaic_gpu"),
+        slow("GH200 480GB", (2, 4, 256), "bfloat16", 1024, "mosaic_gpu"),
+        ("H100 80GB HBM3", (8, 3, 80), "float32", 128, "xla.gpu.triton"),
+        ("A100-SXM4-80GB", (8, 1, 256), "bfloat16", None, "xla.gpu.triton"),
+    ],
+)
+def test_flash_is_lowered_for_cuda_with_no_scores_in_memory(gpu, heads, dtype, window, back_end):
+    device = AbstractDevice(f"NVIDIA {gpu}", None, "cuda")
+    traced = traced_gradients(device, 32768, heads, dtype, window)
+    text = traced.lower(lowering_platforms=("cuda",)).as_text()
+    assert len(re.findall(rf"custom_call @\S*{back_end}", text)) == len(KERNELS)
+    assert all(name in text for name in KERNELS)
+    arrays = [map(int, dims.split("x")) for dims in re.findall(r"<([\dx]+)x\w+>", text)]
+    assert max(map(math.prod, arrays)) < 2 * 32768 * math.prod(heads), "the padded queries"
 
-    def gradients(until, q):
-        attend = GpuKernels(mesh, "gpu").packed_attention(until, 4096, Window(128, until))
-        return jax.vjp(attend, q, q[:, :, :, 0], q[:, :, :, 1], q[0, 0, :, :, 0])[1](q)
 
-    text = jax.jit(gradients).trace(until, q).lower(lowering_platforms=("cuda",)).as_text()
-    assert text.count("xla.gpu.triton") == 3
+# The tpu set.
+
+
+@pytest.mark.parametrize(
+    ("heads", "step_heads", "cores", "window", "part"),
+    [
+        ((1, 2, 64), 1, 2, None, slice(None)),
+        slow((3, 3, 80), 8, 2, 40, slice(None)),
+        slow((4, 1, 256), 2, 1, None, slice(None)),
+        slow((4, 2, 128), 4, 2, 300, slice(None)),
+        slow((1, 2, 128), 2, 2, 40, np.r_[0:128]),
+        slow((1, 4, 128), 2, 2, None, np.r_[128:256, 384:512]),
+    ],
+)
+def test_splash_is_the_defined_attention_on_one_core_and_on_two(
+    heads, step_heads, cores, window, part
+):
+    """This interpreter fills memory with NaN, and refuses two cores that write the same block."""
+    case = Case.of([(260, 140, 5, 70, 10)], 1, 512, heads, window, part, sinks=True)
+    mesh = engines.make_kernels("tpu").mesh
+    interpret = pltpu.InterpretParams(num_cores_or_threads=cores)
+    blocks = SplashBlocks(tile=128, window_tile=128, heads=step_heads)
+    arguments = case.until, mesh, case.indices, case.window
+    case.check(lambda: splash_attention(*arguments, interpret=interpret, blocks=blocks))
+
+
+class Launch(NamedTuple):
+    """The blocks that a kernel's grid names for each argument, as [argument][share, step, axis]."""
+
+    specs: list[pl.BlockSpec]
+    indices: list[np.ndarray]
+
+    def fetched(self, argument, item_bytes):
+        """Returns an argument's bytes. Pallas fetches a block if it is not the last step's."""
+        blocks = self.indices[argument]
+        fetches = len(blocks) + (blocks[:, 1:] != blocks[:, :-1]).any(-1).sum()
+        return fetches * math.prod(self.specs[argument].block_shape) * item_bytes
+
+
+def launches(monkeypatch, row, heads, window, cores):
+    """Runs attention and its backward pass up to the kernels, and follows their grids."""
+    found = []
+
+    def record(_, *, grid_spec, out_shape, **__):
+        shares, steps, passes = grid_spec.grid
+        vectors, q, k, *_ = grid_spec.in_specs
+        specs = [q, k, *jax.tree.leaves(vectors)]
+
+        def call(entries, bounds, *_):
+            places = jnp.indices((shares, len(entries), passes))
+            indices = [
+                jnp.broadcast_arrays(*spec.index_map(*places, entries, bounds)) for spec in specs
+            ]
+            jax.debug.callback(keep, steps, [jnp.stack(index, -1) for index in indices])
+            return [jnp.zeros(like.shape, like.dtype) for like in out_shape]
+
+        def keep(steps, indices):
+            taken = [np.asarray(index)[:, : int(steps)] for index in indices]
+            found.append(Launch(specs, [x.reshape(shares, -1, x.shape[-1]) for x in taken]))
+
+        return call
+
+    def run(until, positions):
+        attend = splash_attention(
+            until,
+            engines.make_kernels("tpu").mesh,
+            window=window and Window(window, positions),
+            interpret=pltpu.InterpretParams(num_cores_or_threads=cores),
+        )
+        q = jnp.zeros((*until.shape, *heads), jnp.bfloat16)
+        jax.vjp(attend, q, q[:, :, :, 0], q[:, :, :, 0])[1](q)
+
+    monkeypatch.setattr(pl, "pallas_call", record)
+    jax.jit(run)(row.visible_until[None], row.positions[None])
+    jax.effects_barrier()
+    return found
+
+
+def tiles_with_work(row, window, tile):
+    """Returns the (query tile, key tile) of each tile in which some query sees some key."""
+    found = set()
+    for first in range(0, len(row.tokens), tile):
+        query = np.arange(first, first + tile)[:, None]
+        near = row.positions > row.positions[query].min() - (window or np.inf)
+        (key,) = np.nonzero((near & (row.visible_until > first))[: first + tile])
+        sees = (key <= query) & (query < row.visible_until[key])
+        sees &= row.positions[query] - row.positions[key] < (window or np.inf)
+        found |= {(first // tile, int(column)) for column in np.unique(key[sees.any(0)] // tile)}
+    return found
+
+
+@pytest.mark.parametrize(
+    ("groups", "length", "heads", "window", "cores"),
+    [
+        ([(512, 32256)], 32768, (1, 8, 64), 128, 2),
+        ([(1000, *[1024] * 7)], 8192, (2, 4, 128), None, 1),
+        slow([(512, *[4000] * 8)], 32768, (8, 8, 64), 128, 1),
+        slow([(256, *[768] * 4), (100, 700, 2000, 50, 1500)], 8192, (3, 1, 128), None, 2),
+    ],
+)
+def test_splashs_steps_and_bytes_follow_the_work(groups, length, heads, window, cores, monkeypatch):
+    row = jax.tree.map(lambda array: array[0], packed(groups, 1, length)[0])
+    found = launches(monkeypatch, row, heads, window, cores)
+    assert len(found) == len(KERNELS)
+    step_heads, tile, _ = found[0].specs[0].block_shape
+    tiles = tiles_with_work(row, window, tile)
+    for launch in found:
+        step_heads = launch.specs[0].block_shape[0]
+        work = {(h, *pair) for h in range(heads[0] * heads[1] // step_heads) for pair in tiles}
+        queries, keys, *vectors = launch.indices
+        steps = np.concatenate([queries[..., :2], keys[..., 1:2]], -1)
+        assert set(map(tuple, steps.reshape(-1, 3).tolist())) == work
+        assert steps[..., 0].size <= (1 if cores == 1 else 1.2) * len(work)
+        assert len(steps) % cores == 0, "every core has as many shares"
+        mask_bytes = sum(launch.fetched(2 + number, 4) for number in range(len(vectors)))
+        assert mask_bytes < launch.fetched(1, 2) / 2
+
+
+@pytest.mark.parametrize(
+    ("chip", "heads", "dtype", "window", "queries"),
+    [
+        ("v4", (2, 4, 256), "float32", None, None),
+        ("v5e", (8, 8, 64), "bfloat16", 128, None),
+        ("v5p", (1, 7, 128), "bfloat16", None, 16384),
+        ("v6e", (2, 8, 256), "bfloat16", None, None),
+        *(slow(chip, (3, 3, 80), "bfloat16", 1024, 8192) for chip in TPUS),
+    ],
+)
+def test_splash_is_lowered_within_the_chips_memories(chip, heads, dtype, window, queries):
+    device, vector_memory = TPUS[chip]
+    traced = traced_gradients(device, 131072, heads, dtype, window, queries)
+    text = traced.lower(lowering_platforms=("tpu",)).as_text()
+    assert sorted(re.findall(r'kernel_name = "(\w+)"', text)) == sorted(KERNELS)
+
+    for call in kernel_calls(traced.jaxpr.jaxpr):
+        sizes = []
+        for ref in call["jaxpr"].invars:
+            *leading, rows, columns = 1, *ref.aval.shape
+            is_scalar = "smem" in str(ref.aval.memory_space).lower()
+            padded = rows * columns if is_scalar else -(-rows // 8) * 8 * -(-columns // 128) * 128
+            sizes.append((is_scalar, math.prod(leading) * padded * ref.aval.dtype.itemsize))
+        assert sum(size for is_scalar, size in sizes if is_scalar) < 0.8 * MIB
+        buffers = 2 * sum(size for is_scalar, size in sizes if not is_scalar)
+        assert buffers + 6 * MIB < call["compiler_params"].vmem_limit_bytes <= vector_memory
+
+
+@pytest.mark.parametrize(
+    ("length", "size", "remedy"), [(2**19, 128, "sequence_parallel"), (512, 1024, "v5e or newer")]
+)
+def test_splash_refuses_what_a_chips_memories_cannot_hold(length, size, remedy):
+    with pytest.raises(InputError, match=remedy):
+        traced_gradients(TPUS["v4"][0], length, (1, 1, size), "float32")

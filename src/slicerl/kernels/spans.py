@@ -26,18 +26,6 @@ class Span(NamedTuple):
     def contains(self, indices: Int[Array, "*token key"]) -> Bool[Array, "*token key"]:
         return (self.start[..., None] <= indices) & (indices < self.stop[..., None])
 
-    def overlaps_blocks(self, blocks: int, block: int) -> Bool[Array, "*token block"]:
-        """Returns whether the span reaches into each of a row's `blocks`, of `block` tokens."""
-        within = self.within_blocks(blocks, block)
-        return within.start < within.stop
-
-    def within_blocks(self, blocks: int, block: int) -> "Span":
-        """Returns the span's part of each block, from the block's start. It is (0, 0) if empty."""
-        starts = block * jnp.arange(blocks)
-        start = jnp.clip(self.start[..., None] - starts, 0, block)
-        stop = jnp.clip(self.stop[..., None] - starts, 0, block)
-        return Span(jnp.where(start < stop, start, 0), jnp.where(start < stop, stop, 0))
-
 
 class SequenceSpans(NamedTuple):
     """Where in the row each token's sequence lies, up to and including the token."""
@@ -67,6 +55,16 @@ class SequenceSpans(NamedTuple):
 
     def contains(self, indices: Int[Array, "*token key"]) -> Bool[Array, "*token key"]:
         return self.prompt.contains(indices) | self.own.contains(indices)
+
+    def overlaps(
+        self, starts: Int[Array, " range"], stops: Int[Array, " range"]
+    ) -> Bool[Array, "*token range"]:
+        """Returns whether each token's sequence reaches into each of some ranges of indices."""
+        prompt, own = (
+            jnp.maximum(span.start[..., None], starts) < jnp.minimum(span.stop[..., None], stops)
+            for span in self
+        )
+        return prompt | own
 
     def at(self, indices: Int[Array, "..."]) -> "SequenceSpans":
         """Returns the spans of the tokens at these indices."""
