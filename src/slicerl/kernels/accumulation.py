@@ -14,6 +14,8 @@ from dataclasses import dataclass
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Float, Int, PyTree
 
 
@@ -28,6 +30,8 @@ class TrainingWeight:
     """A float32 array of the same shape. None if the weight is frozen."""
     layer: Int[Array, ""] | None = None
     """Which layer of the stack is meant."""
+    sharding: NamedSharding | None = dataclasses.field(default=None, metadata={"static": True})
+    """That of `values` and of the sum, if there are several chips."""
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -52,6 +56,8 @@ class TrainingWeight:
         if self.gradient_sum is None:
             return
         whole = self.gradient_sum[...]
+        if self.sharding is not None:  # The chips exchange the gradient before it is widened.
+            gradient = _as_stored(self, gradient.reshape(self.shape))
         before = _layer_of(whole, self.layer).reshape(gradient.shape)
         total = (before + gradient.astype(jnp.float32)).reshape(self.shape)
         if self.layer is not None:
@@ -92,9 +98,17 @@ def _layer_of(stack: Array, layer: Int[Array, ""] | None) -> Array:
     return jax.lax.dynamic_index_in_dim(stack, layer, keepdims=False, allow_negative_indices=False)
 
 
+def _as_stored(weight: TrainingWeight, array: Array) -> Array:
+    """Shards one layer like its stack. XLA might otherwise move the whole stack for each layer."""
+    if weight.sharding is None:
+        return array
+    spec = weight.sharding.spec if weight.layer is None else P(*weight.sharding.spec[1:])
+    return jax.lax.with_sharding_constraint(array, weight.sharding.update(spec=spec))
+
+
 @jax.custom_vjp
 def _read(weight: TrainingWeight) -> Array:
-    return _layer_of(weight.values, weight.layer)
+    return _as_stored(weight, _layer_of(weight.values, weight.layer))
 
 
 def _read_backward(weight: TrainingWeight, gradient: Array) -> tuple[None]:

@@ -258,11 +258,16 @@ class LearnerPrograms:
         self, skeleton: Skeleton, weights: Weights, gradient_sums: dict[str, jax.Ref]
     ) -> Decoder:
         """Returns a model of `TrainingWeight`s. Those with no gradient sum are frozen."""
+        stored = self.frozen | self.trained
+        is_sharded = self._kernels.mesh.size > 1
         names = (name for name in skeleton.leaves if name in weights)
-        return jax.tree.map(
-            lambda values: TrainingWeight(values, gradient_sums.get(next(names))),
-            skeleton.fill(self._cast(weights)),
-        )
+
+        def training_weight(values: Array) -> TrainingWeight:
+            name = next(names)
+            sharding = stored[name].sharding if is_sharded else None
+            return TrainingWeight(values, gradient_sums.get(name), sharding=sharding)
+
+        return jax.tree.map(training_weight, skeleton.fill(self._cast(weights)))
 
     def _logprobs(
         self, rounded: Weights, frozen: Weights, batch: Microbatch[Array]
