@@ -15,9 +15,7 @@ needs_libtpu = pytest.mark.skipif(
 )
 EXPERIMENTS = Path(__file__).parents[2] / "experiments"
 COMPILER = json.loads((Path(__file__).parent / "compiled.json").read_text())
-SPLASH = ["splash_mha_dkv_no_residuals", "splash_mha_dq_no_residuals", "splash_mha_fwd_residuals"]
-if importlib.util.find_spec("slicerl.kernels.flash"):
-    SPLASH = ["flash_forward", "flash_grad_kv", "flash_grad_q"]
+FLASH = ["flash_forward", "flash_grad_kv", "flash_grad_q"]
 FOR_CACHE = ["paged_attention", "paged_write"]
 
 

@@ -10,7 +10,7 @@ from slicerl.errors import InputError
 from slicerl.learner.sizes import learner_memory, learner_sizes
 from slicerl.preflight.check import job_from_config_json
 from slicerl.sampler.sizes import sampler_memory
-from tests.plan.cases import LLAMA_8B, SPLASH, plan, sequences_of, shapes
+from tests.plan.cases import FLASH, LLAMA_8B, plan, sequences_of, shapes
 
 MODELS = {
     "Qwen3-30B-A3B": shapes(151936, 2048, 6144, 48, 32, 4, model_type="qwen3_moe", head_dim=128)
@@ -61,7 +61,7 @@ def test_they_are_lowered_for_those_slices_with_gmm(experiment, name, generation
     _, learner, _, rollout = table_row(experiment, name, generation)
     planned = plan(experiment(MODELS[name], learner, rollout, sequences_of(8192)))
     assert planned.learner.fits and planned.rollout.fits
-    assert set(planned.learner.kernels) == {*SPLASH, *GMM}
+    assert set(planned.learner.kernels) == {*FLASH, *GMM}
     assert {"gmm_forward", "paged_attention"} <= set(planned.rollout.kernels)
     billions = int(re.search(r"(\d+)b", name.lower())[1])
     assert planned.job.architecture.parameters / 1e9 == pytest.approx(billions, abs=1)

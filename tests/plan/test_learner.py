@@ -6,7 +6,7 @@ from slicerl.devices.hardware import GIB, SliceType
 from slicerl.errors import InputError
 from slicerl.learner.sizes import learner_memory
 from slicerl.preflight.check import job_from_config_json
-from tests.plan.cases import COMPILER, LLAMA_8B, ODD_HEADS_OF_64, SPLASH, needs_libtpu, plan, shapes
+from tests.plan.cases import COMPILER, FLASH, LLAMA_8B, ODD_HEADS_OF_64, needs_libtpu, plan, shapes
 
 
 def test_a_model_that_is_too_large_gets_remedies_that_fit_and_no_compilation(experiment, compiled):
@@ -70,7 +70,7 @@ def test_without_libtpu_llama_8b_is_lowered_with_its_kernels_and_estimated(
     found = json.loads(json.dumps(planned.as_json()))
     worker = found["learner"]
     assert not compiled and not found["compiled"] and not worker["compiled"]
-    assert worker["kernels"] == SPLASH
+    assert worker["kernels"] == FLASH
     assert "not compiled" in planned.as_text()
 
     stored = COMPILER["learner"][worker["slice"]]
@@ -88,4 +88,4 @@ def test_without_libtpu_llama_8b_is_lowered_with_its_kernels_and_estimated(
 def test_odd_heads_lora_and_later_turns_are_lowered_too(experiment):
     values = {"learner.lora_rank": 4, "sampling.max_turns": 2}
     planned = plan(experiment(ODD_HEADS_OF_64, "v6e-1", values=values))
-    assert planned.learner.fits and planned.learner.kernels == SPLASH
+    assert planned.learner.fits and planned.learner.kernels == FLASH

@@ -12,7 +12,7 @@ from slicerl.kernels.keep import Keep
 from slicerl.learner.sizes import PLAIN, learner_memory, learner_sizes
 from slicerl.plan import programs
 from slicerl.preflight.check import job_from_config_json
-from tests.plan.cases import LLAMA_8B, LLAMA_70B, QWEN3_8B, QWEN3_32B, SPLASH, plan, sequences_of
+from tests.plan.cases import FLASH, LLAMA_8B, LLAMA_70B, QWEN3_8B, QWEN3_32B, plan, sequences_of
 
 pytestmark = pytest.mark.usefixtures("without_libtpu")
 
@@ -45,7 +45,7 @@ def test_long_runs_of_large_models_are_lowered_and_fit_untuned(
     planned = plan(experiment(model, name, values=sequences_of(tokens)))
     learner = planned.learner
     assert learner.fits and learner.gib_per_chip < 0.81 * learner.gib_available
-    assert learner.basis == "estimate" and learner.kernels == SPLASH
+    assert learner.basis == "estimate" and learner.kernels == FLASH
     chips = SliceType.parse(name).chips
     assert learner.mesh == {"replica": 1, "data": chips, "model": 1}
     assert (

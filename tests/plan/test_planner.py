@@ -13,13 +13,13 @@ from slicerl.errors import InputError
 from slicerl.plan.target import absent_devices, without_chips
 from tests.plan.cases import (
     EXPERIMENTS,
+    FLASH,
     FOR_CACHE,
     HEADS_OF_128,
     LLAMA_8B,
     LLAMA_70B,
     ODD_HEADS_OF_64,
     QWEN3_1_7B,
-    SPLASH,
     needs_libtpu,
     plan,
     results,
@@ -44,7 +44,7 @@ def test_a_small_model_compiles_for_v5e_with_the_kernels_and_moves_no_cache_or_w
 
     found = json.loads(json.dumps(planned.as_json()))
     assert found["compiled"]
-    assert found["learner"]["kernels"] == SPLASH
+    assert found["learner"]["kernels"] == FLASH
     assert found["rollout"]["kernels"] == FOR_CACHE
     for worker in found["learner"], found["rollout"]:
         assert worker["fits"] and 0 < worker["gib_per_chip"] < worker["gib_available"] == 15.75
@@ -81,7 +81,7 @@ def test_odd_heads_lora_and_later_turns_compile_for_v6e(experiment, compiled):
     planned = plan(
         experiment(ODD_HEADS_OF_64, "v6e-1", "v6e-1", values | {"learner.microbatch_tokens": 512})
     )
-    assert planned.learner.fits and planned.learner.kernels == SPLASH
+    assert planned.learner.fits and planned.learner.kernels == FLASH
     assert planned.rollout.fits and planned.rollout.kernels == FOR_CACHE
     assert ["tpu_custom_call" in text for text in compiled] == [True, False, True, True, False]
 
@@ -135,7 +135,7 @@ def test_the_other_generations_compile_with_a_learner_on_two_slices(experiment, 
     planned = plan(experiment(HEADS_OF_128, name, name, values))
     assert (
         planned.learner.fits
-        and planned.learner.kernels == SPLASH
+        and planned.learner.kernels == FLASH
         and planned.learner.mesh["replica"] == 2
     )
     assert planned.rollout.fits and planned.rollout.kernels == FOR_CACHE
@@ -163,5 +163,5 @@ def test_the_experiments_fit_their_slices(experiment, script, model):
     planned = plan(
         load(str(EXPERIMENTS / script), {"model.name": experiment(model)["model.name"]}).values
     )
-    assert planned.learner.fits and planned.learner.kernels == SPLASH
+    assert planned.learner.fits and planned.learner.kernels == FLASH
     assert planned.rollout.fits and planned.rollout.kernels == FOR_CACHE
