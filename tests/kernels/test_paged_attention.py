@@ -1,6 +1,8 @@
 """Each set's attention to the paged cache, against NumPy's. Pallas kernels are interpreted."""
 
 import functools
+import json
+import math
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +11,7 @@ import pytest
 from jax.experimental.pallas import tpu as pltpu
 from jax.sharding import AbstractDevice, AbstractMesh
 
+from slicerl.devices.hardware import SliceType
 from slicerl.errors import InputError
 from slicerl.kernels.attention_metadata import Contexts
 from slicerl.kernels.choice import SETS
@@ -17,8 +20,12 @@ from slicerl.kernels.kv_cache import KVCache, NewTokens
 from slicerl.kernels.quantization import DTYPES
 from slicerl.kernels.tpu import TpuKernels
 from slicerl.kernels.tpu import paged_attention as tpu
+from slicerl.plan.bounds import attention_steps
+from slicerl.preflight.check import job_from_config_json
+from slicerl.sampler.sizes import sampler_sizes
 from tests import engines
 from tests.kernels.helpers import slow
+from tests.plan.cases import QWEN3_8B
 
 # Simulates the TPU's cores, memories and copies, and fills what is not written with NaN.
 LIKE_A_TPU = pltpu.InterpretParams(
@@ -300,6 +307,22 @@ def test_both_cores_of_a_tpu_get_tiles_and_scalar_memory_holds_two(kind):
     refs = [each.aval for each in call["jaxpr"].invars]
     scalars = sum(ref.size for ref in refs if ref.memory_space == pltpu.SMEM)
     assert 2 * 4 * scalars < 2**15
+
+
+def test_qwen3_8b_on_a_v5litepod_8_takes_few_steps_and_plan_counts_them(tmp_path, monkeypatch):
+    """With a step to attend and one to write for each slot, a token took 36 x 513 steps."""
+    monkeypatch.undo()
+    (tmp_path / "config.json").write_text(json.dumps(QWEN3_8B))
+    lengths = {"sampling.max_prompt_tokens": 256, "sampling.max_new_tokens": 768}
+    job = job_from_config_json({"model.name": str(tmp_path), "sampling.slots": 256} | lengths)
+    sizes = sampler_sizes(job, SliceType.parse("v5litepod-8").hardware())
+    heads = sizes.kv_heads // sizes.mesh.model, sizes.group
+    page, pages = sizes.page_tokens, sizes.pages_for(1000)
+    call = attention_call(traced("TPU v5 lite", sizes.slots, heads, 128, page, pages)[0])
+    steps = 36 * math.prod(call["grid_mapping"].grid)
+    assert steps == attention_steps(job, sizes, 256, 1000) <= 36 * 513 / 10
+    # No step loops over smaller fetches: each of two buffers holds all pages of its eight slots.
+    assert (2, 8 * pages, 1, 2, page, 128) in [each.aval.shape for each in call["jaxpr"].invars]
 
 
 @pytest.mark.slow

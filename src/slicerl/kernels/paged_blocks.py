@@ -30,6 +30,19 @@ class TpuPagedBlocks(NamedTuple):
     def pages_in_fetch(self, heads: int, head_bytes: int) -> int:
         return max(1, self.fetch_bytes // (heads * head_bytes))
 
+    def steps(
+        self, tokens: int, pages: float, heads: tuple[int, int], page_tokens: int, head_bytes: int
+    ) -> int:
+        """Returns the steps of one layer for so many tokens, which read so many `pages` each.
+
+        `heads` is the KV heads and their group. Each further fetch for a tile counts as a step.
+        """
+        kv_heads, group = heads
+        tile_tokens = self.tokens_in_tile(tokens, group, cores=1)
+        in_step = self.heads_in_step(kv_heads, head_bytes, tile_tokens * group * page_tokens)
+        fetches = math.ceil(tile_tokens * pages / self.pages_in_fetch(in_step, head_bytes))
+        return kv_heads // in_step * math.ceil(tokens / tile_tokens) * fetches
+
     def unrolled(self, scores: int) -> int:
         return max(1, min(self.unrolled_heads, self.unrolled_scores // scores))
 

@@ -4,15 +4,20 @@ They leave out all traffic between chips. Every prompt and reply is taken to be 
 be, so on average a running sequence is halfway through its reply.
 """
 
+import math
+
 from slicerl.devices.hardware import SliceType
+from slicerl.kernels.paged_blocks import TPU_DECODING
 from slicerl.model.spec import MlpSpec
 from slicerl.plan.target import GENERATIONS
-from slicerl.sampler.sizes import CacheBytes, SamplerSizes
+from slicerl.sampler.sizes import CacheBytes, SamplerSizes, bytes_per_weight
 from slicerl.worker.job import Job
 
 SPLASH_MATMULS = 11
 """The matmuls of splash attention in a training step: two forward, two recomputed, four for the
 gradients of keys and values, and three for that of the queries."""
+_GRID_STEP_SECONDS = 0.35e-6
+"""What a step of a kernel's grid is taken to cost, beside its bytes. It has not been measured."""
 
 
 def learner_bound(job: Job, kind: SliceType) -> float:
@@ -41,7 +46,8 @@ def learner_bound(job: Job, kind: SliceType) -> float:
 def sampler_bound(job: Job, sizes: SamplerSizes, kind: SliceType) -> float:
     """Returns how many tokens a second a rollout worker could sample, with its slots or cache full.
 
-    A decode step takes as long as reading the weights and the cache, or as its arithmetic.
+    A decode step takes as long as reading the weights and the cache, or as its arithmetic. The
+    steps of attention's grid are added to that.
     """
     model = job.architecture
     chip = GENERATIONS[kind.chip.generation]
@@ -55,11 +61,28 @@ def sampler_bound(job: Job, sizes: SamplerSizes, kind: SliceType) -> float:
 
     costs = CacheBytes.of(job, sizes)
     cache_bytes = cached * costs.token + in_window * costs.window_token + 2 * costs.state
-    weight_bytes = job.item_bytes * (model.layer_weights(running) + model.vocab_size * model.hidden)
-    read_seconds = (weight_bytes + running * cache_bytes) / chip.bandwidth
+    weights = model.layer_weights(running) + model.vocab_size * model.hidden
+    read_seconds = (bytes_per_weight(job) * weights + running * cache_bytes) / chip.bandwidth
     decode_seconds = running * model.forward_flops(prompt + reply / 2) / chip.flops
     prefill_seconds = running * 2 * model.layer_weights() * prompt / (group * reply) / chip.flops
-    return kind.chips * running / (max(read_seconds, decode_seconds) + prefill_seconds)
+    # These are all seconds of one chip. Each chip of a rank takes all steps, which its cores share.
+    cores = 2 if chip.chip_config == "megacore" else kind.chip.devices
+    steps = attention_steps(job, sizes, math.ceil(running), cached)
+    grid_seconds = sizes.mesh.model / cores * steps * _GRID_STEP_SECONDS
+    seconds = max(read_seconds, decode_seconds) + grid_seconds + prefill_seconds
+    return kind.chips * running / seconds
+
+
+def attention_steps(job: Job, sizes: SamplerSizes, running: int, cached: float) -> int:
+    """Returns a device's grid steps for a token of each sequence, if each reads `cached` tokens."""
+    heads = sizes.kv_heads // sizes.mesh.model, sizes.group
+    item_bytes = 1 if sizes.quantize_cache else job.item_bytes
+    head_bytes = 2 * sizes.page_tokens * sizes.head_size * item_bytes
+    steps = 0
+    for attention in job.architecture.attentions:
+        pages = math.ceil(min(cached, attention.window or cached) / sizes.page_tokens)
+        steps += TPU_DECODING.steps(running, pages, heads, sizes.page_tokens, head_bytes)
+    return steps
 
 
 def _full_lengths(job: Job) -> tuple[int, int]:
