@@ -193,14 +193,5 @@ def expert_blocks(pairs: int, experts: int, block_rows: int) -> int:
     return min(pairs, (pairs + experts * (block_rows - 1)) // block_rows)
 
 
-def max_window_masks(window: int, block: int) -> int:
-    """Returns the most distinct blocks of a sliding-window mask that one block of queries meets."""
-    # The window reaches into the prompt and into the reply.
-    in_view = 2 * (math.ceil(window / block) + 1)
-    # The queries' spans begin and end in at most eight blocks. Between those lie four runs of
-    # equal blocks.
-    return min(in_view, 8 + 4)
-
-
 def _next_power_of_two(number: int) -> int:
     return 1 << max(0, number - 1).bit_length()
