@@ -6,13 +6,13 @@ import pytest
 
 from slicerl.devices.hardware import MeshShape
 from slicerl.devices.mesh import build_mesh
-from slicerl.driver.debug import LocalStore
 from slicerl.learner.engine import LearnerEngine
 from slicerl.learner.publisher import tensor_parallel_cuts
 from slicerl.model.skeleton import Skeleton
 from slicerl.types import TPShard, Version
 from slicerl.weights import loading, pieces, published, shards
 from tests import engines
+from tests.engines import LocalStore
 
 
 class Counting(LocalStore):
@@ -56,6 +56,22 @@ def test_a_host_fetches_exactly_the_bytes_that_its_chip_holds(job, learner_mesh)
             np.testing.assert_array_equal(part, files.read(name, box))
             needed += part.nbytes
         assert store.fetched == needed < 0.6 * 4 * job.architecture.parameters
+
+
+def test_the_store_gets_the_very_memory_that_the_devices_were_copied_to(model):
+    class Uncopied(LocalStore):
+        def put(self, arrays):
+            assert not any(array.flags.owndata for array in arrays)
+            return arrays
+
+    job = engines.make_job(model, {"cluster.rollout_slice": "v6e-4", "sampling.tensor_parallel": 2})
+    engine = LearnerEngine(job, jax.devices(), Uncopied())
+    engine.restore(None)
+    engine.snapshot()
+    chunks = engine.upload(Version(1, 0))
+    assert TPShard(1, 2) in {chunk.tp_shard for chunk in chunks}
+    found = engines.read_all(published.from_store(chunks, LocalStore()))
+    np.testing.assert_equal(found, engines.file_weights(job))
 
 
 def test_a_key_value_head_is_never_split_between_tp_shards(job):

@@ -44,14 +44,12 @@ class Hardware:
     devices: int
     memory: int | None = None
     slices: int = 1
-    reserved: float = 0
     budget: float | None = None
     """The bytes of each device that one engine may take, if others share the devices."""
 
     def room(self, share: float = 1) -> float:
         """Returns an engine's budget, or with none this `share` of a device. A CPU has no limit."""
-        whole = share * (self.memory or math.inf) - self.reserved
-        return whole if self.budget is None else self.budget
+        return share * (self.memory or math.inf) if self.budget is None else self.budget
 
 
 @dataclass(frozen=True)

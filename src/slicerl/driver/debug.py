@@ -5,8 +5,6 @@ import contextlib
 from collections.abc import Callable, Coroutine, Sequence
 from typing import TYPE_CHECKING, Concatenate
 
-import numpy as np
-
 from slicerl.concurrency import until_done
 from slicerl.devices.backend import start_devices
 from slicerl.envs.protocol import Environment
@@ -20,7 +18,6 @@ from slicerl.rollout.runner import LoopThread
 from slicerl.rundir.records import Record
 from slicerl.sampler.client import SamplerHost
 from slicerl.types import Problem
-from slicerl.weights.pieces import empty_aligned
 from slicerl.worker.job import Job
 
 if TYPE_CHECKING:
@@ -39,22 +36,6 @@ class LocalGang[Engine]:
     ) -> list[Result]:
         call = self._engines.submit(self._worker, method.__name__, args, kwargs)
         return [await asyncio.wrap_future(call)]
-
-
-class LocalStore:
-    """Passes published weights between engines in this process, as copies in host memory."""
-
-    def put(self, arrays: list[np.ndarray]) -> list[np.ndarray]:
-        return [_aligned_copy(array) for array in arrays]
-
-    def get(self, handles: Sequence[list[np.ndarray]]) -> list[list[np.ndarray]]:
-        return list(handles)
-
-
-def _aligned_copy(array: np.ndarray) -> np.ndarray:
-    copy = empty_aligned(array.shape, array.dtype)
-    np.copyto(copy, array)
-    return copy
 
 
 async def run(training: Training, env: Environment) -> None:

@@ -25,7 +25,7 @@ from slicerl.learner.memory import recorded_choices
 from slicerl.learner.optimizer import OptaxOptimizer
 from slicerl.learner.packing import Microbatch, empty_microbatch
 from slicerl.learner.programs import LearnerPrograms, LearnerSpec, MicrobatchSums
-from slicerl.learner.publisher import Publisher
+from slicerl.learner.publisher import Publisher, Upload
 from slicerl.learner.sizes import learner_sizes
 from slicerl.model.skeleton import Weights
 from slicerl.types import Piece, Version, WeightChunk
@@ -75,7 +75,7 @@ class LearnerEngine(Profiled, LearnerHost):
         """The weights that the forward pass uses, which are also those that are published."""
         self._optimizer_state: Weights = {}
         self._gradient: Weights = {}
-        self._snapshot: Weights = {}
+        self._upload: Upload | None = None
         self._grad_norm: float | None = None
         """None while no gradient has been accumulated."""
 
@@ -150,11 +150,12 @@ class LearnerEngine(Profiled, LearnerHost):
         self._grad_norm = None
 
     def snapshot(self) -> None:
-        self._snapshot = self._publisher.prepare(self._rounded)
+        self._upload = self._publisher.prepare(self._rounded)
 
     def upload(self, version: Version, evaluated: Version | None = None) -> list[WeightChunk]:
-        snapshot, self._snapshot = self._snapshot, {}
-        return self._publisher.put(snapshot, version, evaluated)
+        upload, self._upload = self._upload, None
+        assert upload, "No snapshot was taken."
+        return upload(version, evaluated)
 
     def set_aside(self) -> None:
         held = {name: self._frozen[name] for name in self._programs.held}

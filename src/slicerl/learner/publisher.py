@@ -2,24 +2,28 @@
 
 import functools
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import jax
-from jax.sharding import AbstractMesh, Mesh
+from jax.sharding import AbstractMesh, Mesh, SingleDeviceSharding
 
 from slicerl.devices.hardware import SliceType
 from slicerl.devices.mesh import AXES, MODEL, weight_sharding
 from slicerl.learner.programs import LearnerPrograms
 from slicerl.model.skeleton import Leaf, Skeleton, Weights
 from slicerl.sampler.sizes import sampler_sizes
-from slicerl.types import SCALE_SUFFIX, Version, WeightChunk
+from slicerl.types import SCALE_SUFFIX, Box, Version, WeightChunk
 from slicerl.weights import published, shards
 from slicerl.weights.device_store import DeviceStore
 from slicerl.weights.loading import tensor_shape
-from slicerl.weights.pieces import extent
+from slicerl.weights.pieces import extent, within
 from slicerl.weights.published import Cut
 from slicerl.weights.quantized import quantize_weights
+from slicerl.weights.shards import DeviceShard
 from slicerl.worker.job import Job
+
+type Upload = Callable[[Version, Version | None], list[WeightChunk]]
+"""Stores a version, given its name and that of the one being evaluated."""
 
 
 class Publisher:
@@ -50,21 +54,52 @@ class Publisher:
                 out_shardings={name: target.sharding for name, target in targets.items()},
             )
 
-    def prepare(self, rounded: Weights) -> Weights:
-        """Returns the arrays to publish. It may run a program on the mesh."""
-        trained = {name: rounded[name] for name in self._trained}
-        return self._quantize(trained) if self._quantize else trained
+    def prepare(self, rounded: Weights) -> Upload:
+        """Runs the programs that publishing needs, and returns the function that does the rest."""
+        arrays = {name: rounded[name] for name in self._trained}
+        if self._quantize:
+            arrays = self._quantize(arrays)
+        store = self._store
+        if isinstance(store, DeviceStore):
+            return functools.partial(store.put, arrays, self._leaves)
+        held = []
+        for shard in shards.device_shards(arrays, self._leaves):
+            held += _in_columns(shard, self._cuts.get(shard.tensor_names[0]))
 
-    def put(
-        self, arrays: Weights, version: Version, evaluated: Version | None
-    ) -> list[WeightChunk]:
-        """Puts this host's part of the prepared arrays in the store."""
-        if isinstance(self._store, DeviceStore):
-            return self._store.put(version, arrays, self._leaves, evaluated)
-        held = shards.local_shards(arrays, self._leaves)
-        # Samplers read the frozen layers of a stack from the model's files, once.
-        changed = ((piece, array) for piece, array in held if piece.name in self._trainable)
-        return published.to_store(changed, self._store, self._cuts)
+        def upload(_version: Version, _evaluated: Version | None) -> list[WeightChunk]:
+            arriving = shards.to_host(list(map(_page_locked, held)))
+            # Samplers read the frozen layers of a stack from the model's files, once.
+            changed = ((piece, array) for piece, array in arriving if piece.name in self._trainable)
+            return published.to_store(changed, store, self._cuts)
+
+        return upload
+
+
+def _page_locked(shard: DeviceShard) -> DeviceShard:
+    """Starts to move a GPU's shard to host memory that the GPU can write to directly.
+
+    JAX never gives such memory back, and reuses it for each version. So checkpoints do without.
+    """
+    (device,) = shard.data.devices()
+    if device.platform != "gpu":
+        return shard
+    on_host = SingleDeviceSharding(device, memory_kind="pinned_host")
+    return shard._replace(data=jax.device_put(shard.data, on_host))
+
+
+def _in_columns(shard: DeviceShard, cut: Cut | None) -> list[DeviceShard]:
+    """Cuts a shard between columns on its device. On the host, that would take a second copy."""
+    boxes = tuple(box for _, box in cut.divide(shard.box)) if cut and cut.dimension else ()
+    if len(boxes) < 2:
+        return [shard]
+    parts = zip(boxes, _slices(shard.data, shard.box, boxes), strict=True)
+    return [DeviceShard(shard.tensor_names, box, data) for box, data in parts]
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _slices(data: jax.Array, held: Box, boxes: tuple[Box, ...]) -> list[jax.Array]:
+    layers = data.reshape(-1, *extent(held))
+    return [layers[:, *within(box, held)] for box in boxes]
 
 
 def tensor_parallel_cuts(leaves: Iterable[Leaf], chips: int) -> dict[str, Cut]:

@@ -24,9 +24,9 @@ class DeviceStore:
 
     def put(
         self,
-        version: Version,
         weights: Weights,
         leaves: Mapping[str, Leaf],
+        version: Version,
         evaluated: Version | None,
     ) -> list[WeightChunk]:
         """Keeps a copy of the learner's weights, and returns the chunks for its manifest."""

@@ -130,7 +130,7 @@ def batched(shards: Shards, limit: int) -> Iterator[dict[Piece, np.ndarray]]:
     """Gathers shards into batches of at most `limit` bytes. A larger shard is cut by rows."""
     batch: dict[Piece, np.ndarray] = {}
     size = 0
-    for piece, array in _cut_by_rows(shards, limit):
+    for piece, array in cut_by_rows(shards, limit):
         if batch and size + array.nbytes > limit:
             yield batch
             batch = {}
@@ -233,7 +233,8 @@ def _far_corner(box: Box) -> tuple[int, ...]:
     return tuple(stop for _, stop in box)
 
 
-def _cut_by_rows(shards: Shards, limit: int) -> Shards:
+def cut_by_rows(shards: Shards, limit: int) -> Shards:
+    """Yields the shards, with any of more than `limit` bytes in several runs of rows."""
     for piece, array in shards:
         if array.nbytes <= limit:
             yield piece, array

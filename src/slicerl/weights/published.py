@@ -8,18 +8,19 @@ import functools
 import itertools
 import math
 import threading
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, Protocol
 
 import ml_dtypes
 import numpy as np
 
-from slicerl.types import Piece, TPShard, WeightChunk
-from slicerl.weights.pieces import Loader, Shards, Tensors, batched, within
+from slicerl.types import Box, Piece, TPShard, WeightChunk
+from slicerl.weights.pieces import Loader, Shards, Tensors, cut_by_rows, within
 
 CHUNK_BYTES = 128 * 2**20
-_UNDIVIDED = TPShard(0, 1)
+_WRITER_THREADS = 4
 _CARRIERS: dict[np.dtype, np.dtype] = {
     np.dtype(ml_dtypes.bfloat16): np.dtype(np.uint16),
     np.dtype(ml_dtypes.float8_e4m3fn): np.dtype(np.uint8),
@@ -29,10 +30,10 @@ _CARRIED = {carrier: dtype for dtype, carrier in _CARRIERS.items()}
 
 
 class Store(Protocol):
-    """Where published chunks are kept: Ray's object store, or this process in debug mode."""
+    """Where published chunks are kept: Ray's object store."""
 
     def put(self, arrays: list[np.ndarray]) -> Any:
-        """Keeps a copy of the arrays, and returns a handle to it."""
+        """Keeps a copy of the arrays, and returns a handle to it. Threads may call it at once."""
 
     def get(self, handles: Sequence[Any]) -> list[list[np.ndarray]]:
         """Fetches the chunks of one TP shard, side by side."""
@@ -46,21 +47,47 @@ class Cut(NamedTuple):
     """The length of that dimension."""
     parts: int
 
+    def divide(self, box: Box) -> Iterator[tuple[TPShard, Box]]:
+        """Yields each TP shard that a box reaches into, with the part of the box that it has."""
+        if self.parts == 1:
+            yield TPShard(0, 1), box
+            return
+        width = self.size // self.parts
+        start, stop = box[self.dimension]
+        for part in range(start // width, math.ceil(stop / width)):
+            sides = list(box)
+            sides[self.dimension] = max(start, part * width), min(stop, (part + 1) * width)
+            yield TPShard(part, self.parts), tuple(sides)
+
+
+_UNCUT = Cut(0, 0, 1)
+
 
 def to_store(
     shards: Shards, store: Store, cuts: Mapping[str, Cut] | None = None, limit: int = CHUNK_BYTES
 ) -> list[WeightChunk]:
-    """Puts this host's shards in the store. A tensor that `cuts` lacks is whole on every chip."""
-    by_tp_shard = defaultdict(list)
-    for piece, array in shards:
-        for tp_shard, part in _split_piece(piece, (cuts or {}).get(piece.name)):
-            by_tp_shard[tp_shard].append((part, array[within(part.box, piece.box)]))
-    chunks = []
-    for tp_shard, held in by_tp_shard.items():
-        for batch in batched(held, limit):
-            arrays = [_shareable(array) for array in batch.values()]
-            chunks.append(WeightChunk(tp_shard, tuple(batch), store.put(arrays)))
-    return chunks
+    """Puts this host's shards in the store. A tensor that `cuts` lacks is whole on every chip.
+
+    Chunks are stored side by side, each as soon as its shards have come.
+    """
+    filling: dict[TPShard, dict[Piece, np.ndarray]] = defaultdict(dict)
+    sizes: Counter[TPShard] = Counter()
+
+    def put(tp_shard: TPShard, batch: dict[Piece, np.ndarray]) -> WeightChunk:
+        return WeightChunk(tp_shard, tuple(batch), store.put(list(map(_shareable, batch.values()))))
+
+    with ThreadPoolExecutor(_WRITER_THREADS) as pool:
+        chunks = []
+        for piece, array in cut_by_rows(shards, limit):
+            for tp_shard, box in (cuts or {}).get(piece.name, _UNCUT).divide(piece.box):
+                part = array[within(box, piece.box)]
+                if filling[tp_shard] and sizes[tp_shard] + part.nbytes > limit:
+                    chunks.append(pool.submit(put, tp_shard, filling.pop(tp_shard)))
+                    del sizes[tp_shard]
+                filling[tp_shard][Piece(piece.name, box)] = part
+                sizes[tp_shard] += part.nbytes
+        chunks += [pool.submit(put, *last) for last in filling.items()]
+        return [chunk.result() for chunk in chunks]
 
 
 def from_store(chunks: Sequence[WeightChunk], store: Store) -> Tensors:
@@ -94,20 +121,7 @@ class _LazyTPShard:
         return array.view(_CARRIED.get(array.dtype, array.dtype))
 
 
-def _split_piece(piece: Piece, cut: Cut | None) -> Iterator[tuple[TPShard, Piece]]:
-    """Yields each TP shard that a piece reaches into, with the part of the piece that it has."""
-    if cut is None:
-        yield _UNDIVIDED, piece
-        return
-    width = cut.size // cut.parts
-    start, stop = piece.box[cut.dimension]
-    for part in range(start // width, math.ceil(stop / width)):
-        box = list(piece.box)
-        box[cut.dimension] = max(start, part * width), min(stop, (part + 1) * width)
-        yield TPShard(part, cut.parts), Piece(piece.name, tuple(box))
-
-
 def _shareable(array: np.ndarray) -> np.ndarray:
     """Ray shares an array without copying only if it is contiguous."""
     array = np.asarray(array, order="C")
-    return array.view(_CARRIERS.get(array.dtype, array.dtype))
+    return array.view(_CARRIERS[array.dtype]) if array.dtype in _CARRIERS else array

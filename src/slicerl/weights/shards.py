@@ -1,14 +1,15 @@
 """Where each leaf lies on a mesh, and which pieces of it this host holds."""
 
 import threading
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 import jax
 import numpy as np
 
 from slicerl.devices.mesh import AnyMesh, weight_sharding
 from slicerl.model.skeleton import Leaf
-from slicerl.types import Piece
+from slicerl.types import Box, Piece
 from slicerl.weights.pieces import Shards, extent
 
 type Abstract = dict[str, jax.ShapeDtypeStruct]
@@ -28,17 +29,39 @@ def abstract(leaves: Iterable[Leaf], mesh: AnyMesh, dtype: np.dtype, *, fsdp: bo
     return described
 
 
+class DeviceShard(NamedTuple):
+    """An array on one device, which holds the same box of each of some tensors."""
+
+    tensor_names: list[str]
+    box: Box
+    data: jax.Array
+
+
 def local_shards(arrays: Mapping[str, jax.Array], leaves: Mapping[str, Leaf]) -> Shards:
     """Yields this host's pieces of the arrays. Over all hosts, each element appears once."""
+    return to_host(device_shards(arrays, leaves))
+
+
+def device_shards(arrays: Mapping[str, jax.Array], leaves: Mapping[str, Leaf]) -> list[DeviceShard]:
+    """Returns this host's shards of the arrays, without those that are replicas of others."""
     own = []
     with _LISTING:
         for name, array in arrays.items():
-            shards = array.addressable_shards
-            own += [(leaves[name], shard) for shard in shards if shard.replica_id == 0]
-    for _, shard in own:
-        shard.data.copy_to_host_async()
-    for leaf, shard in own:
-        box = leaf.tensor_box(shard.index)
-        layers = np.asarray(shard.data).reshape(-1, *extent(box))
-        for tensor_name, layer in zip(leaf.tensor_names, layers, strict=True):
+            leaf = leaves[name]
+            for shard in array.addressable_shards:
+                if shard.replica_id == 0:
+                    own.append(
+                        DeviceShard(leaf.tensor_names, leaf.tensor_box(shard.index), shard.data)
+                    )
+    return own
+
+
+def to_host(held: Sequence[DeviceShard]) -> Shards:
+    """Starts to copy all the shards to the host, and yields their pieces as they arrive."""
+    for shard in held:
+        if shard.data.sharding.memory_kind != "pinned_host":
+            shard.data.copy_to_host_async()
+    for tensor_names, box, data in held:
+        layers = np.asarray(data).reshape(-1, *extent(box))
+        for tensor_name, layer in zip(tensor_names, layers, strict=True):
             yield Piece(tensor_name, box), np.asarray(layer)
