@@ -70,6 +70,8 @@ class Shapes:
     # The KV cache, and attention to it.
     min_head_size: int | None = None
     """If it is set, the cache pads each head to a power of two, and to at least this."""
+    joins_small_heads: bool = False
+    """Whether a key and its value share that padded size, if both fit."""
     min_page_tokens: int
     max_sequence_pages: float = math.inf
     """The page size is doubled until the longest sequence has no more pages than this."""
@@ -85,10 +87,15 @@ class Shapes:
         return math.ceil(row_length / self.tokens_with_logits(row_length))
 
     def head_size(self, head_dim: int) -> int:
-        """Returns the size that a head of the model has in the cache."""
+        """Returns the size to which kernels pad a head of the model."""
         if self.min_head_size is None:
             return head_dim
         return max(self.min_head_size, _next_power_of_two(head_dim))
+
+    def cache_head_size(self, head_dim: int) -> int:
+        """Returns the size of a head in the cache, where a key and its value may share a vector."""
+        size = self.head_size(head_dim)
+        return size // 2 if self.joins_small_heads and 2 * head_dim <= size else size
 
     def page_tokens(self, sequence_tokens: int) -> int:
         """Returns the page size for a run whose longest sequence has `sequence_tokens`."""
@@ -144,6 +151,7 @@ SHAPES = {
         prefill_budget=16384,
         # With heads padded to whole vectors, XLA has no cause to transpose the cache.
         min_head_size=LANES,
+        joins_small_heads=True,
         min_page_tokens=LANES,
         # Longer sequences are fetched in larger pieces, and their block tables stay short.
         max_sequence_pages=160,
