@@ -93,7 +93,7 @@ class Case:
     def cache(self, contexts):
         """Returns a cache with NaN in each page that no token of the batch sees."""
         shape = (1 + 5 * PAGES, HEADS, 2, self.page)
-        entries = np.zeros((*shape, self.kernels.shapes.head_size(self.head_dim)), np.float32)
+        entries = np.zeros((*shape, self.kernels.shapes.cache_head_size(self.head_dim)), np.float32)
         entries[..., : self.head_dim] = self.random.normal(size=(*shape, self.head_dim))
         unseen = set(range(1, len(entries)))
         for sequence, length in zip(contexts.sequence, contexts.lengths, strict=True):
@@ -101,10 +101,15 @@ class Case:
             unseen -= set(contexts.pages[sequence, first : None if length else 0])
         if not self.bits:
             entries[list(unseen)] = np.nan
-            return KVCache(jnp.asarray(entries, self.dtype), None)
+            return KVCache(self.laid_out(entries, self.dtype), None)
         scales = np.float32(self.random.uniform(0.03, 0.06, shape))
         scales[list(unseen)] = np.nan
-        return KVCache(jnp.asarray(20 * entries, DTYPES[self.bits]), jnp.asarray(scales))
+        return KVCache(self.laid_out(20 * entries, DTYPES[self.bits]), jnp.asarray(scales))
+
+    def laid_out(self, entries, dtype):
+        if entries.shape[-1] < (self.kernels.shapes.min_head_size or 0):
+            entries = np.concatenate(np.split(entries, 2, 2), -1)
+        return jnp.asarray(entries, dtype)
 
     def attend(self, new, cache, contexts):
         metadata = self.kernels.attention_metadata(contexts)
@@ -128,7 +133,8 @@ class Case:
             np.testing.assert_allclose(found[token], expected, atol=tolerance)
 
     def widened(self, cache):
-        entries = np.array(cache.entries, np.float32)[..., : self.head_dim]
+        sides = np.split(np.array(cache.entries, np.float32), 2 // cache.sides, -1)
+        entries = np.concatenate(sides, 2)[..., : self.head_dim]
         return entries if cache.scales is None else entries * np.array(cache.scales)[..., None]
 
     def check_stored(self, held, expected, new, contexts):
@@ -190,7 +196,7 @@ def test_large_heads_and_pages(name, phase):
 @pytest.mark.parametrize("bits", [None, slow("int8")])
 def test_the_tpus_kernel_waits_for_its_copies(phase, bits, monkeypatch, capfd):
     monkeypatch.setattr(TpuKernels, "interpret", LIKE_A_TPU)
-    case = Case("tpu", "bfloat16", bits=bits)
+    case = Case("tpu", "bfloat16", bits=bits, head_dim=128)
     case.check(phase(case))
     assert "RACE DETECTED" not in capfd.readouterr().out
 
@@ -239,7 +245,7 @@ def test_the_cpus_attention_is_right_at_every_length():
 
 
 def test_on_a_cpu_scores_far_apart_give_exact_zeros_and_a_nan_is_passed_on():
-    cache = KVCache.empty(2, 1, 16, 1, np.float32)
+    cache = KVCache.empty((2, 1, 16, 1), np.float32)
     q = np.broadcast_to(np.float32([1e4, -1e7, np.nan])[:, None], (3, 1, 3, 1))
     k, v = np.float32([[1, 0.5, -1], [2, 3, 4]]).reshape(2, 3, 1, 1)
     contexts = Contexts(np.int32([[1]]), np.int32([0, 0, 0]), np.int32([1, 2, 3]), 16, 3)
@@ -261,8 +267,10 @@ def traced(kind, tokens, heads, head_dim, page, pages, bits=None, window=None, d
         ints = functools.partial(jnp.zeros, dtype=jnp.int32)
         k = jnp.zeros((tokens, heads[0], head_dim), jnp.bfloat16)
         new = NewTokens(jnp.zeros((tokens, *heads, head_dim), k.dtype), k, k)
-        size = kernels.shapes.head_size(head_dim)
-        cache = KVCache.empty(1000, heads[0], page, size, DTYPES.get(bits, k.dtype))
+        size = kernels.shapes.cache_head_size(head_dim)
+        cache = KVCache.empty(
+            (1000, heads[0], page, size), DTYPES.get(bits, k.dtype), kernels.shapes.min_head_size
+        )
         table, shared = (
             ints((tokens if decoding else 16, pages)),
             ints(tokens) if decoding else None,
@@ -290,6 +298,7 @@ def attention_call(program):
         slow("NVIDIA H100", (2, 1), 256, None, None),
         slow("TPU v4", (8, 2), 128, "int8", None),
         slow("TPU v5p", (3, 3), 64, None, 128),
+        slow("TPU v5 lite", (1, 8), 64, "int8", 128),
         slow("TPU v6 lite", (2, 7), 256, "float8", None),
     ],
 )

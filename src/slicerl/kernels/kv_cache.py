@@ -32,19 +32,27 @@ class NewTokens(NamedTuple):
 
 
 class KVCache(NamedTuple):
-    """One layer's pool of pages, with keys and then values. Page 0 belongs to no sequence."""
+    """One layer's pool of pages. Page 0 belongs to no sequence."""
 
-    entries: Shaped[Array, "page kv_head 2 token head_size"]
+    entries: Shaped[Array, "page kv_head side token width"]
+    """It has a side for keys and one for values, or one whose rows hold a key and its value."""
     scales: Float32[Array, "page kv_head 2 token"] | None
     """None unless the entries are in 8 bits."""
 
     @staticmethod
     def empty(
-        pages: int, kv_heads: int, page_tokens: int, head_size: int, dtype: DTypeLike
+        shape: tuple[int, int, int, int], dtype: DTypeLike, min_width: int | None = None
     ) -> "KVCache":
-        shape = (pages, kv_heads, 2, page_tokens)
-        scales = jnp.zeros(shape, jnp.float32) if dtype in DTYPES.values() else None
-        return KVCache(jnp.zeros((*shape, head_size), dtype), scales)
+        """Returns zeros for (pages, KV heads, page size, head size).
+
+        Heads that are narrower than the set's `min_width` share their rows, and need no padding.
+        """
+        pages, kv_heads, page_tokens, head_size = shape
+        sides = 1 if head_size < (min_width or 0) else 2
+        entries = jnp.zeros((pages, kv_heads, sides, page_tokens, 2 * head_size // sides), dtype)
+        if dtype not in DTYPES.values():
+            return KVCache(entries, None)
+        return KVCache(entries, jnp.zeros((pages, kv_heads, 2, page_tokens), jnp.float32))
 
     @property
     def page_tokens(self) -> int:
@@ -52,7 +60,11 @@ class KVCache(NamedTuple):
 
     @property
     def head_size(self) -> int:
-        return self.entries.shape[-1]
+        return self.sides * self.entries.shape[-1] // 2
+
+    @property
+    def sides(self) -> int:
+        return self.entries.shape[-3]
 
     def encode(
         self, vectors: Float[Array, "*vector head_size"]
@@ -63,15 +75,20 @@ class KVCache(NamedTuple):
         rounded = quantize(vectors, self.entries.dtype)
         return rounded.values, rounded.scale
 
+    def rows(self, new: NewTokens) -> "KVCache":
+        """Returns what is stored for new tokens: [token, kv_head, side, width], and its scales."""
+        entries, scales = self.encode(jnp.stack([new.k, new.v], 2))
+        return KVCache(entries.reshape(*new.k.shape[:2], self.sides, -1), scales)
+
     def scatter(
         self, new: NewTokens, pages: Int[Array, " token"], offsets: Int[Array, " token"]
     ) -> "KVCache":
         """Stores keys and values through flat views, so XLA has no cause to transpose the cache."""
-        _, kv_heads, _, page_tokens, _ = self.entries.shape
-        matrices = pages[:, None] * 2 * kv_heads + jnp.arange(2 * kv_heads)
-        rows = (matrices * page_tokens + offsets[:, None]).reshape(-1, kv_heads, 2)
 
-        def store(pool: Array, array: Array) -> Array:
-            return jax.lax.collapse(pool, 0, 4).at[rows].set(array).reshape(pool.shape)
+        def store(pool: Array, new_rows: Array) -> Array:
+            per_page = pool.shape[1] * pool.shape[2]
+            matrices = pages[:, None] * per_page + jnp.arange(per_page)
+            at = (matrices * self.page_tokens + offsets[:, None]).reshape(new_rows.shape[:3])
+            return jax.lax.collapse(pool, 0, 4).at[at].set(new_rows).reshape(pool.shape)
 
-        return jax.tree.map(store, self, KVCache(*self.encode(jnp.stack([new.k, new.v], 2))))
+        return jax.tree.map(store, self, self.rows(new))

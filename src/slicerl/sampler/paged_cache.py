@@ -40,8 +40,8 @@ class PagedAttention:
         pages = sizes.window_pages if sizes.slides(mixer) else sizes.pages
         if sizes.quantize_cache:
             dtype = DTYPES[sizes.quantize_cache]
-        all_pages = sizes.dp_ranks * (1 + pages)
-        return KVCache.empty(all_pages, sizes.kv_heads, sizes.page_tokens, sizes.head_size, dtype)
+        shape = sizes.dp_ranks * (1 + pages), sizes.kv_heads, sizes.page_tokens, sizes.head_size
+        return KVCache.empty(shape, dtype, self.kernels.shapes.min_head_size)
 
     def for_decode(self, state: DecodeState[Array]) -> _Attend:
         return self._attend(self._metadata(self._decode_contexts, state))

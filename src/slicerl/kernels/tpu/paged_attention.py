@@ -122,10 +122,10 @@ class _Inputs(NamedTuple):
     tile: _Tile
     next_tile: _Tile
     lengths: Int[Any, "query lane"]
-    q: Float[Any, "head query head_size"]
+    q: Float[Any, "head query width"]
     sinks: Float32[Any, "head query lane"] | None
     new: KVCache | None
-    """What decoding stores, in float32: [token, head, 2, 1, head_size], [token, head, 2, key]."""
+    """What decoding stores, in float32: [token, head, side, 1, width], [token, head, 2, key]."""
 
 
 class _Scratch(NamedTuple):
@@ -140,7 +140,7 @@ class _Scratch(NamedTuple):
     fetched: Any
     stored: Any
     """The semaphores of each buffer's fetches, and that of the writes."""
-    weighted: Float32[Any, "head query head_size"]
+    weighted: Float32[Any, "head query width"]
     peak: Float32[Any, "head query lane"]
     """The highest score so far, in every lane."""
     total: Float32[Any, "head query lane"]
@@ -150,19 +150,22 @@ class _Scratch(NamedTuple):
 def paged_attention(
     new: NewTokens, cache: KVCache, work: TileWork, sinks: Sinks | None, *, interpret: Interpret
 ) -> tuple[Float[Array, "token kv_head group head_dim"], KVCache]:
-    """Stores a batch's tokens and attends. Pages and heads are multiples of `LANES` in size."""
+    """Stores a batch's tokens and attends. Pages and their rows are multiples of `LANES` in size."""
     tokens, kv_heads, group, head_dim = new.q.shape
     new = new.padded(cache.head_size)
     tiles, tile_rows = len(work.lengths), work.tile_tokens * group
     by_tile = functools.partial(in_tiles, tile_tokens=work.tile_tokens, multiple=tiles)
-    q = _pad_rows(jax.lax.collapse(by_tile(new.q).swapaxes(1, 2), 2, 4))
+    # Where a row holds a key and its value, zeros in q skip the value, which ends the output.
+    value_start = cache.entries.shape[-1] - cache.head_size
+    q = jnp.pad(new.q, [(0, 0)] * 3 + [(0, value_start)])
+    q = _pad_rows(jax.lax.collapse(by_tile(q).swapaxes(1, 2), 2, 4))
     if sinks is not None:
         sinks = _pad_rows(jnp.tile(sinks.astype(jnp.float32), (1, work.tile_tokens))[..., None])
         sinks = jnp.broadcast_to(sinks, (*sinks.shape[:2], LANES))
 
     stored = None
     if work.writes is None:
-        entries, scales = cache.encode(by_tile(jnp.stack([new.k, new.v], 2)))
+        entries, scales = jax.tree.map(by_tile, cache.rows(new))
         if scales is not None:
             scales = jnp.broadcast_to(scales[..., None], (*scales.shape, cache.page_tokens))
         stored = KVCache(entries[..., None, :].astype(jnp.float32), scales)
@@ -171,18 +174,19 @@ def paged_attention(
 
     inputs = _Inputs(work.tiles, work.tiles, work.lengths, q, sinks, stored)
     outputs, cache = _attend(inputs, cache, work, interpret)
-    outputs = outputs[:, :, :tile_rows, :head_dim].reshape(tiles, kv_heads, -1, group, head_dim)
+    outputs = outputs[:, :, :tile_rows, value_start : value_start + head_dim]
+    outputs = outputs.reshape(tiles, kv_heads, -1, group, head_dim)
     return jax.lax.collapse(outputs.swapaxes(1, 2), 0, 2)[:tokens], cache
 
 
 def _attend(
     inputs: _Inputs, cache: KVCache, work: TileWork, interpret: Interpret
-) -> tuple[Float[Array, "tile kv_head query head_size"], KVCache]:
+) -> tuple[Float[Array, "tile kv_head query width"], KVCache]:
     """Runs the kernel on a grid of (core, block of heads, tile). The cores take tiles in turn."""
-    tiles, kv_heads, rows, head_size = inputs.q.shape
+    tiles, kv_heads, rows, width = inputs.q.shape
     chip = _chip(interpret)
     cores = chip.num_cores
-    head_bytes = 2 * cache.page_tokens * head_size * cache.entries.dtype.itemsize
+    head_bytes = 2 * cache.page_tokens * cache.head_size * cache.entries.dtype.itemsize
     scores = rows * cache.page_tokens
     heads = work.blocks.heads_in_step(kv_heads, head_bytes, scores)
     unrolled = work.blocks.unrolled(scores) // heads
@@ -215,7 +219,7 @@ def _attend(
         buffer=pltpu.SMEM((1,), jnp.int32),
         fetched=pltpu.SemaphoreType.DMA((2,)),
         stored=pltpu.SemaphoreType.DMA((1,)),
-        weighted=pltpu.VMEM((heads, rows, head_size), jnp.float32),
+        weighted=pltpu.VMEM((heads, rows, width), jnp.float32),
         peak=pltpu.VMEM((heads, rows, LANES), jnp.float32),
         total=pltpu.VMEM((heads, rows, LANES), jnp.float32),
     )
@@ -254,7 +258,7 @@ class _Step:
     cache: KVCache
     inputs: _Inputs
     new_cache: KVCache | None
-    outputs: Float[Ref, "head query head_size"]
+    outputs: Float[Ref, "head query width"]
     scratch: _Scratch
 
     def __post_init__(self) -> None:
@@ -414,7 +418,7 @@ class _Step:
 
     def add_page(self, buffer: Array, place: Array, is_real: Array) -> None:
         scratch, q = self.scratch, self.inputs.q
-        heads, rows, head_size = q.shape
+        heads, rows, width = q.shape
         page_tokens = self.cache.page_tokens
         label = self.label_index(buffer, place)
         first_key, first_row, stop_row = (scratch.labels[label + field] for field in range(3))
@@ -426,7 +430,7 @@ class _Step:
 
         def add_head(head: Array, _: None) -> None:
             def entries(side: int) -> Array:
-                held = scratch.pages.entries[buffer, place, head, side]
+                held = scratch.pages.entries[buffer, place, head, side % self.cache.sides]
                 return held if held.dtype == q.dtype else held.astype(jnp.float32).astype(q.dtype)
 
             def scaled(array: Array, side: int) -> Array:
@@ -445,7 +449,7 @@ class _Step:
                 scaled(weights, 1).astype(q.dtype), entries(1), preferred_element_type=jnp.float32
             )
             by_lane = functools.reduce(jnp.add, jnp.split(weights, page_tokens // LANES, 1))
-            scratch.weighted[head] = scratch.weighted[head] * _widened(decay, head_size) + more
+            scratch.weighted[head] = scratch.weighted[head] * _widened(decay, width) + more
             scratch.total[head] = scratch.total[head] * decay + by_lane
             scratch.peak[head] = peak
 
@@ -466,17 +470,17 @@ def _vmem_limit(specs: _Inputs, scratch: _Scratch, unrolled: int, chip: pltpu.Tp
         *leading, rows, columns = (size or 1 for size in shape)
         return item_bytes * math.prod(leading) * (rows + -rows % _SUBLANES) * columns
 
-    heads, rows, head_size = scratch.weighted.shape
+    heads, rows, width = scratch.weighted.shape
     page_tokens = scratch.pages.page_tokens
     kept = jax.tree.leaves((scratch.pages, scratch.weighted, scratch.peak, scratch.total))
     blocks = jax.tree.leaves((specs.lengths, specs.q, specs.q, specs.sinks, specs.new))
     # The matmuls that overlap have a few arrays of scores each, and one has its page in float32.
-    temporaries = 4 * page_tokens * (4 * heads * unrolled * rows + 2 * head_size)
+    temporaries = 4 * page_tokens * (4 * heads * unrolled * rows + 2 * width)
     needed = temporaries + 2 * sum(padded_bytes(spec.block_shape) for spec in blocks)
     needed += sum(padded_bytes(array.shape, jnp.dtype(array.dtype).itemsize) for array in kept)
     if needed > chip.vmem_capacity_bytes:
         raise InputError(
-            f"Attention to pages of {page_tokens:,} tokens with heads of {head_size} needs "
+            f"Attention to pages of {page_tokens:,} tokens with heads of {width} needs "
             f"{needed / 2**20:.0f} MiB of vector memory, and this TPU has "
             f"{chip.vmem_capacity_bytes // 2**20}.",
             "Lower sampling.max_new_tokens or sampling.max_prompt_tokens, or use a newer TPU.",

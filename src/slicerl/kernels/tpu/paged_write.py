@@ -50,10 +50,10 @@ def write_pages(
     cache: KVCache, new: NewTokens, writes: PageWrites, *, interpret: Interpret
 ) -> KVCache:
     """Stores the batch's keys and values in place, on a grid of (block of heads, written block)."""
-    entries, scales = cache.encode(jnp.stack([new.k, new.v]).transpose(2, 0, 1, 3))
+    entries, scales = jax.tree.map(lambda array: jnp.moveaxis(array, 0, 2), cache.rows(new))
     # The model's type holds every 8-bit value.
     batch = KVCache(entries.astype(new.k.dtype), scales)
-    kv_heads, _, tokens, head_size = entries.shape
+    tokens, kv_heads, head_size = new.k.shape
     head_bytes = 2 * tokens * head_size * new.k.dtype.itemsize
     heads = largest_divisor(kv_heads, _MAX_NEW_BYTES // head_bytes)
     per_page = cache.page_tokens // _BLOCK_TOKENS
@@ -67,7 +67,7 @@ def write_pages(
             page, in_page = jax.lax.div(blocks[step], per_page), jax.lax.rem(blocks[step], per_page)
             return (page, head, 0, in_page, 0)[: pool.ndim]
 
-        return pl.BlockSpec((None, heads, 2, _BLOCK_TOKENS, *pool.shape[4:]), index)
+        return pl.BlockSpec((None, heads, pool.shape[2], _BLOCK_TOKENS, *pool.shape[4:]), index)
 
     pool_specs = jax.tree.map(pool_spec, cache)
     places_spec = pl.BlockSpec((1, tokens), lambda *_: (0, 0))
@@ -97,8 +97,8 @@ def _write_kernel(
     batch: KVCache,
     block: KVCache,
 ) -> None:
-    """Copies one block, [head, 2, token, ...], with the batch's tokens put in."""
-    heads, _, tokens, _ = batch.entries.shape
+    """Copies one block, [head, side, token, ...], with the batch's tokens put in."""
+    heads, sides, tokens, _ = batch.entries.shape
     first_place = blocks[pl.program_id(1)] * _BLOCK_TOKENS
     place = first_place + jax.lax.broadcasted_iota(jnp.int32, (_BLOCK_TOKENS, tokens), 0)
     moves = jnp.where(places[...] == place, 1.0, 0.0)
@@ -106,7 +106,7 @@ def _write_kernel(
 
     @pl.loop(0, heads)
     def write_head(head: Array) -> None:
-        for side in range(2):
+        for side in range(sides):
             new = batch.entries[head, side]
             moved = jnp.dot(moves.astype(new.dtype), new, preferred_element_type=jnp.float32)
             merged = jnp.where(is_written, moved, old.entries[head, side].astype(jnp.float32))
