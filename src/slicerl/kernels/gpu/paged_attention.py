@@ -6,6 +6,7 @@ that token. JAX's own paged kernel for GPUs is deprecated, and cannot prefill.
 """
 
 import functools
+import math
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -21,6 +22,8 @@ from slicerl.kernels.interface import MASK_VALUE, Sinks
 from slicerl.kernels.kv_cache import KVCache, NewTokens
 from slicerl.kernels.shapes import TRITON_MIN_DOT_SIZE
 
+_LOG2_E = math.log2(math.e)
+
 
 class TritonPagedBlocks(NamedTuple):
     """The sizes by which the attention kernel cuts its work."""
@@ -28,10 +31,11 @@ class TritonPagedBlocks(NamedTuple):
     rows: int
     """The queries that read keys together: neighbouring tokens times the heads of a group."""
     keys: int = 64
-    """The keys of one turn of the loop. The next turns' keys are on their way meanwhile."""
     max_key_bytes: int = 2**14
+    """The most keys in one turn of the loop. The next turns' keys are on their way meanwhile."""
     warps: int = 4
-    stages: int = 3
+    stages: int = 5
+    """Triton gives half of them to looking up the page. Five leave two buffers for the keys."""
     part_keys: int = 512
     max_parts: int = 16
     """A span is cut into equal parts of up to `part_keys`, or into `max_parts` longer ones."""
@@ -175,7 +179,7 @@ def _attention_kernel(
         length = triton.load(lengths.at[token], mask=is_real, other=0)
 
         def add_keys(step: Array, sums: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-            weighted, peak, total = sums
+            weighted, peak, totals = sums
             first_key = start + step * keys
             key = first_key + jnp.arange(keys)
             is_read = key < end
@@ -200,16 +204,19 @@ def _attention_kernel(
                 return array * triton.load(at, mask=is_read, other=0)[None]
 
             mask = is_read[None] & is_visible(key[None], length[:, None], window)
-            scores = jnp.where(mask, scaled(triton.dot(q, entries(0), trans_b=True), 0), MASK_VALUE)
+            scores = jnp.where(mask, scaled(triton.dot(q, entries(0), trans_b=True), 0), -jnp.inf)
             new_peak = jnp.maximum(peak, scores.max(-1))
-            weights = jnp.where(mask, jnp.exp(scores - new_peak[:, None]), 0)
-            decay = jnp.exp(peak - new_peak)
+            weights = jnp.exp2((scores - new_peak[:, None]) * _LOG2_E)
+            decay = jnp.exp2((peak - new_peak) * _LOG2_E)[:, None]
             more = triton.dot(scaled(weights, 1).astype(dtype), entries(1))
-            return weighted * decay[:, None] + more, new_peak, total * decay + weights.sum(-1)
+            return weighted * decay + more, new_peak, totals * decay + weights
 
-        empty = jnp.zeros(q.shape), jnp.full(rows, MASK_VALUE, jnp.float32), jnp.zeros(rows)
+        # The peak is finite, so a masked key's weight is 0. The weights are summed over a turn's
+        # keys only at the end, since that makes the warps wait for each other.
+        empty = jnp.zeros(q.shape), jnp.full(rows, MASK_VALUE, jnp.float32), jnp.zeros((rows, keys))
         steps = jax.lax.div(end - start + keys - 1, keys)
-        weighted, peak, total = jax.lax.fori_loop(0, steps, add_keys, empty)
+        weighted, peak, totals = jax.lax.fori_loop(0, steps, add_keys, empty)
+        total = totals.sum(-1)
         total = jnp.where(total > 0, total, 1)
         at = token, head, part, in_group
         triton.store(

@@ -142,7 +142,7 @@ class _Scratch(NamedTuple):
     """The semaphores of each buffer's fetches, and that of the writes."""
     weighted: Float32[Any, "head query width"]
     peak: Float32[Any, "head query lane"]
-    """The highest score so far, in every lane."""
+    """The highest score so far, in every lane. It is finite, so a masked key's weight is 0."""
     total: Float32[Any, "head query lane"]
     """The sum over the lanes is the softmax's denominator."""
 
@@ -150,12 +150,12 @@ class _Scratch(NamedTuple):
 def paged_attention(
     new: NewTokens, cache: KVCache, work: TileWork, sinks: Sinks | None, *, interpret: Interpret
 ) -> tuple[Float[Array, "token kv_head group head_dim"], KVCache]:
-    """Stores a batch's tokens and attends. Pages and their rows are multiples of `LANES` in size."""
+    """Stores a batch's tokens and attends. A page's sides are multiples of `LANES`."""
     tokens, kv_heads, group, head_dim = new.q.shape
     new = new.padded(cache.head_size)
     tiles, tile_rows = len(work.lengths), work.tile_tokens * group
     by_tile = functools.partial(in_tiles, tile_tokens=work.tile_tokens, multiple=tiles)
-    # Where a row holds a key and its value, zeros in q skip the value, which ends the output.
+    # If a row holds a key and its value, zeros in q skip the value, and the output is its half.
     value_start = cache.entries.shape[-1] - cache.head_size
     q = jnp.pad(new.q, [(0, 0)] * 3 + [(0, value_start)])
     q = _pad_rows(jax.lax.collapse(by_tile(q).swapaxes(1, 2), 2, 4))
@@ -441,9 +441,9 @@ class _Step:
             scores = jax.lax.dot_general(
                 q[head], entries(0), (((1,), (1,)), ((), ())), preferred_element_type=jnp.float32
             )
-            scores = jnp.where(mask, scaled(scores, 0), MASK_VALUE)
+            scores = jnp.where(mask, scaled(scores, 0), -jnp.inf)
             peak = jnp.maximum(scratch.peak[head], scores.max(-1)[:, None])
-            weights = jnp.where(mask, jnp.exp(scores - _widened(peak, page_tokens)), 0)
+            weights = jnp.exp(scores - _widened(peak, page_tokens))
             decay = jnp.exp(scratch.peak[head] - peak)
             more = jnp.dot(
                 scaled(weights, 1).astype(q.dtype), entries(1), preferred_element_type=jnp.float32
