@@ -39,8 +39,9 @@ from slicerl.kernels.quantization import Matrix, Quantized
 from slicerl.kernels.scan import LayerStack, scan_stacks
 from slicerl.kernels.xla import unsharded_kernels
 from slicerl.model.architecture import Architecture
-from slicerl.model.layers import TOKEN_AXES, ForwardContext, Layer, RotaryTable, new_norm, scaled
+from slicerl.model.layers import TOKEN_AXES, ForwardContext, Layer, RotaryTable, scaled
 from slicerl.model.levanter_inputs import LevanterInputs
+from slicerl.model.norm import Norm
 from slicerl.model.rope import Rope
 from slicerl.model.spec import AttentionSpec, DeltaSpec, ExpertsSpec, periodic_runs
 
@@ -115,7 +116,7 @@ class Decoder(LmHeadModel[DecoderConfig]):
     embed_tokens: hax.nn.Embedding
     layers: list[list[hax.nn.Stacked]] | list[Layer]
     """Separate layers, or for each of the `periodic_runs` a stack for each place in its period."""
-    norm: hax.nn.RmsNorm
+    norm: Norm
     lm_head: hax.nn.Linear | None
     """None if the head is tied to the embedding."""
     architecture: Architecture = eqx.field(static=True)
@@ -144,7 +145,7 @@ class Decoder(LmHeadModel[DecoderConfig]):
         return cls(
             embed_tokens=hax.nn.Embedding.init(Vocab, config.Embed, key=embedding_key),
             layers=layers,
-            norm=new_norm(architecture.norm, config.Embed),
+            norm=Norm.of(architecture.norm, config.Embed),
             lm_head=head,
             architecture=architecture,
         )

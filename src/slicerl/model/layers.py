@@ -1,6 +1,6 @@
 """The modules of one decoder layer, built from its `LayerSpec`.
 
-Linear layers, norms and activation functions are Haliax's and Levanter's. Whatever looks across
+Linear layers and activation functions are Haliax's and Levanter's. Whatever looks across
 tokens is passed in as `Mixers`, so training, prefill and decoding run the same `Layer`.
 
 Levanter's own `LlamaMlp` is not used, because importing its module loads Levanter's trainer.
@@ -18,7 +18,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Bool, Float, Float32, Int, PRNGKeyArray
-from levanter.layers.normalization import RmsNormConfig
 from levanter.utils.activation import ActivationFunctionEnum
 
 from slicerl.devices.mesh import AnyMesh, by_rows
@@ -38,6 +37,7 @@ from slicerl.kernels.interface import (
     RoutingWeights,
 )
 from slicerl.kernels.keep import Keep
+from slicerl.model.norm import Norm
 from slicerl.model.rope import Rope
 from slicerl.model.spec import AttentionSpec, DeltaSpec, ExpertsSpec, LayerSpec, MlpSpec, NormSpec
 
@@ -69,15 +69,20 @@ class RotaryTable(NamedTuple):
         return RotaryTable(hax.named(cos, names), hax.named(sin, names))
 
     def rotate(self, x: hax.NamedArray, factor: float = 1) -> hax.NamedArray:
-        """Multiplies each head by `factor`, and rotates as many of its entries as the table has."""
+        """Multiplies each head by `factor`, and rotates as many of its entries as the table has.
+
+        `x` has the table's axes in their order, and perhaps others before the last.
+        """
         width = self.cos.axis_size("head_size")
         if width < x.axis_size("head_size"):
             rotated = self.rotate(x["head_size", :width], factor)
             rest = scaled(x["head_size", width:], factor)
             return hax.named(jnp.concatenate([rotated.array, rest.array], -1), x.axes)
-        cos, sin = self if factor == 1 else (self.cos * factor, self.sin * factor)
-        swapped = hax.roll(x, width // 2, "head_size")
-        return (x * cos + swapped * sin).astype(x.dtype).rearrange(x.axes)
+        # Haliax would broadcast the tables over the heads, and a scan would then hold those copies.
+        shape = [axis.size if self.cos.has_axis(axis.name) else 1 for axis in x.axes]
+        cos, sin = ((table.array * factor).reshape(shape) for table in self)
+        swapped = jnp.roll(x.array, width // 2, -1)
+        return hax.named((x.array * cos + swapped * sin).astype(x.dtype), x.axes)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -104,16 +109,16 @@ class Layer(eqx.Module):
 
     mixer: "Attention | GatedDelta"
     mlp: "GatedMlp | MoE"
-    before_mixer: hax.nn.RmsNorm | None
-    before_mlp: hax.nn.RmsNorm | None
-    after_mixer: hax.nn.RmsNorm | None
-    after_mlp: hax.nn.RmsNorm | None
+    before_mixer: Norm | None
+    before_mlp: Norm | None
+    after_mixer: Norm | None
+    after_mlp: Norm | None
     residual_scale: float = eqx.field(static=True)
 
     @staticmethod
     def init(spec: LayerSpec, embed: hax.Axis, *, key: PRNGKeyArray) -> "Layer":
-        def norm(name: str | None) -> hax.nn.RmsNorm | None:
-            return new_norm(spec.norm, embed) if name else None
+        def norm(name: str | None) -> Norm | None:
+            return Norm.of(spec.norm, embed) if name else None
 
         mixer_key, mlp_key = jax.random.split(key)
         mixer: Attention | GatedDelta
@@ -200,7 +205,13 @@ def _project(
 ) -> list[hax.NamedArray]:
     """Applies each of these projections of a module to `x`, whether or not they are joined."""
     joined = {} if module.joined is None else module.joined(x)
-    return [joined[field] if field in joined else getattr(module, field)(x) for field in fields]
+    apart = {field: getattr(module, field) for field in fields if field not in joined}
+    # With adapters first, the backward pass sums the wide layers' gradients of `x` before theirs.
+    # Tensor-parallel chips then exchange that sum once, and not each of its terms.
+    updates = {field: one.update(x) for field, one in apart.items() if hasattr(one, "update")}
+    for field, one in apart.items():
+        joined[field] = updates[field] + one.wrapped(x) if field in updates else one(x)
+    return [joined[field] for field in fields]
 
 
 class Attention(eqx.Module):
@@ -214,8 +225,8 @@ class Attention(eqx.Module):
     k_proj: hax.nn.Linear
     v_proj: hax.nn.Linear
     o_proj: hax.nn.Linear
-    q_norm: hax.nn.RmsNorm | None
-    k_norm: hax.nn.RmsNorm | None
+    q_norm: Norm | None
+    k_norm: Norm | None
     sinks: hax.NamedArray | None
     spec: AttentionSpec = eqx.field(static=True)
     joined: Joined | None = None
@@ -234,10 +245,10 @@ class Attention(eqx.Module):
         def projection(axes: hax.AxisSpec, key: PRNGKeyArray) -> hax.nn.Linear:
             return hax.nn.Linear.init(embed, axes, key=key, use_bias=spec.qkv_bias)
 
-        def qk_norm(*head_axes: hax.Axis) -> hax.nn.RmsNorm | None:
+        def qk_norm(*head_axes: hax.Axis) -> Norm | None:
             if spec.qk_norm is None:
                 return None
-            return new_norm(norm, (*head_axes, size) if spec.qk_norm == "whole" else size)
+            return Norm.of(norm, (*head_axes, size) if spec.qk_norm == "whole" else size)
 
         return Attention(
             q_proj=projection((kv_head, group, query_size), q_key),
@@ -303,7 +314,7 @@ class GatedDelta(eqx.Module):
     conv1d: Parameters
     A_log: hax.NamedArray
     dt_bias: hax.NamedArray
-    norm: hax.nn.RmsNorm
+    norm: Norm
     spec: DeltaSpec = eqx.field(static=True)
     joined: Joined | None = None
 
@@ -329,7 +340,7 @@ class GatedDelta(eqx.Module):
             A_log=hax.zeros(head),
             dt_bias=hax.zeros(head),
             # This norm multiplies by its weight alone, even where the model's others add one to it.
-            norm=new_norm(NormSpec(eps=norm.eps), hax.Axis("value_size", spec.value_dim)),
+            norm=Norm.of(NormSpec(eps=norm.eps), hax.Axis("value_size", spec.value_dim)),
             spec=spec,
         )
 
@@ -516,23 +527,7 @@ class _ExpertActivation:
         return gate * jax.nn.sigmoid(clamp.slope * gate) * (up + 1)
 
 
-def new_norm(spec: NormSpec, axes: hax.AxisSpec) -> hax.nn.RmsNorm:
-    """Returns an RMS norm whose weight does not yet change its output."""
-    if spec.plus_one:
-        return _PlusOneNorm(axes, weight=hax.zeros(axes), bias=None, eps=spec.eps)
-    return RmsNormConfig(eps=spec.eps).build(axes)
-
-
-class _PlusOneNorm(hax.nn.RmsNorm):
-    """An RMS norm that multiplies by one more than its weight, in float32."""
-
-    def __call__(self, x: hax.NamedArray) -> hax.NamedArray:
-        wide = x.astype(jnp.float32)
-        normed = wide * hax.rsqrt(hax.mean(hax.square(wide), axis=self.axis) + self.eps)
-        return (normed * (1 + self.weight.astype(jnp.float32))).astype(x.dtype)
-
-
-def _normed(norm: hax.nn.RmsNorm | None, x: hax.NamedArray) -> hax.NamedArray:
+def _normed(norm: Norm | None, x: hax.NamedArray) -> hax.NamedArray:
     return x if norm is None else norm(x)
 
 
