@@ -82,6 +82,21 @@ def test_every_set_gives_it_with_kl_entropy_and_lora(tmp_path, kernels, case, de
     assert_torchs_gradient(learner, case, datums)
 
 
+@pytest.mark.parametrize(
+    ("kernels", "case", "keep"),
+    [
+        ("cpu", "grpo", "inputs"),
+        slow("tpu", "regularised", "attention"),
+        slow("tpu", "lora", "projections"),
+        slow("gpu", "regularised", "gate"),
+        slow("gpu", "lora", "inputs"),
+    ],
+)
+def test_it_does_not_depend_on_what_is_kept(tmp_path, kernels, case, keep):
+    values = {"model.kernels": kernels, "learner.keep_activations": keep, **SHORT_ROWS}
+    assert_torchs_gradient(batches.learner_of(case, tmp_path, values), case, batches.datums(case))
+
+
 def laid_out(kernels, sharing, offload=False, model=1):
     return {
         "model.kernels": kernels,

@@ -1,11 +1,29 @@
-"""What the pass through the layers leaves for the backward pass."""
+"""What the pass through the layers leaves for the backward pass, and what that pass makes."""
 
 import jax
 import pytest
+from jax.extend.core import jaxprs_in_params
+from jax.interpreters import partial_eval
 
+from slicerl.kernels.keep import Keep
+from slicerl.learner.memory import RowLayout
 from slicerl.learner.packing import empty_microbatch
 from slicerl.learner.programs import LearnerPrograms, LearnerSpec
 from tests import engines, tiny
+
+
+def traced(programs):
+    """The program of one microbatch, without what is never used."""
+    _, arguments = programs.calls(empty_microbatch(1, 512))["accumulate"]
+    program = jax.make_jaxpr(lambda *given: programs._accumulate(*given)[0])(*arguments).jaxpr
+    return partial_eval.dce_jaxpr(program, [True] * len(program.outvars))[0]
+
+
+def operations(program):
+    for step in program.eqns:
+        yield step
+        for inner in jaxprs_in_params(step.params):
+            yield from operations(inner)
 
 
 @pytest.mark.parametrize(
@@ -20,8 +38,7 @@ from tests import engines, tiny
 def test_no_second_copy_of_the_layers_weights_is_kept(tmp_path, kernels, values):
     job = engines.make_job(tiny.make_model(tmp_path, "qwen3_moe"), values)
     programs = LearnerPrograms(LearnerSpec.of(job), engines.make_kernels(kernels))
-    weights = programs.trained, programs.trained, programs.frozen
-    program = jax.make_jaxpr(programs._accumulate)(*weights, empty_microbatch(1, 512))
+    program = traced(programs)
     matrices = {leaf.shape for leaf in programs.leaves.values() if leaf.stacked}
     matrices = {shape for shape in matrices if len(shape) > 2}
     layers = next(iter(matrices))[0]
@@ -32,3 +49,31 @@ def test_no_second_copy_of_the_layers_weights_is_kept(tmp_path, kernels, values)
     kept = {whole.aval.shape for whole, step in pairs if whole.aval.ndim > step.aval.ndim}
     assert kept
     assert not kept & matrices
+
+
+def dense_programs(folder, keep, values=None):
+    job = engines.make_job(tiny.make_model(folder, "qwen3"), values or {})
+    return LearnerPrograms(LearnerSpec.of(job), engines.make_kernels("gpu"), RowLayout(keep=keep))
+
+
+def test_each_level_spares_the_backward_pass_more_matmuls(tmp_path):
+    def matmuls(keep):
+        steps = operations(traced(dense_programs(tmp_path / keep.name, keep)))
+        return sum(step.primitive.name == "dot_general" for step in steps)
+
+    # Of a layer's seven, the backward pass never needs the result of the MLP's down projection.
+    least = matmuls(Keep.MATMULS)
+    levels = Keep.ATTENTION, Keep.PROJECTIONS, Keep.GATE
+    assert [matmuls(keep) - least for keep in levels] == [6, 2, 1]
+
+
+def test_no_whole_weight_is_cast_zeroed_or_added(tmp_path):
+    programs = dense_programs(tmp_path, Keep.MATMULS, {"model.dtype": "bfloat16"})
+    whole = {weight.shape for weight in programs.trained.values() if weight.ndim > 2}
+    made_by = {
+        step.primitive.name
+        for step in operations(traced(programs))
+        if any(getattr(result.aval, "shape", None) in whole for result in step.outvars)
+    }
+    assert "dynamic_update_slice" in made_by
+    assert not made_by & {"convert_element_type", "broadcast_in_dim", "add", "add_any"}

@@ -14,6 +14,7 @@ from dataclasses import dataclass
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental.layout import Layout, with_layout_constraint
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Float, Int, PyTree
@@ -99,11 +100,16 @@ def _layer_of(stack: Array, layer: Int[Array, ""] | None) -> Array:
 
 
 def _as_stored(weight: TrainingWeight, array: Array) -> Array:
-    """Shards one layer like its stack. XLA might otherwise move the whole stack for each layer."""
+    """Lays out one layer like its stack. XLA might otherwise move the whole stack for each."""
     if weight.sharding is None:
         return array
     spec = weight.sharding.spec if weight.layer is None else P(*weight.sharding.spec[1:])
-    return jax.lax.with_sharding_constraint(array, weight.sharding.update(spec=spec))
+    array = jax.lax.with_sharding_constraint(array, weight.sharding.update(spec=spec))
+    device = weight.sharding.mesh.abstract_mesh.abstract_device
+    if device is None or device.platform != "gpu":
+        return array
+    # A GPU gathers along the outermost axis, for which XLA would transpose a copy of the stack.
+    return with_layout_constraint(array, Layout(tuple(range(array.ndim))))
 
 
 @jax.custom_vjp

@@ -16,7 +16,7 @@ class Keep(enum.IntEnum):
     INPUTS = 0
     """Each layer's input."""
     ATTENTION = 1
-    """What the kernels of attention and the delta rule return, and the experts' routing."""
+    """What the kernels of attention and the delta rule return, the routing, and norms' factors."""
     PROJECTIONS = 2
     """The results of the linear layers before and after those kernels."""
     GATE = 3
