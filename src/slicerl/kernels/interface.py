@@ -257,9 +257,11 @@ class Kernels(abc.ABC):
         """XLA's options for the learner's programs."""
         return _TRAINING_OPTIONS.get(self.platform, {})
 
-    @property
-    def sampling_options(self) -> dict[str, str | int]:
-        """XLA's options for the sampler's programs."""
+    def sampling_options(self, *, has_8_bit_weights: bool) -> dict[str, str | int]:
+        """Returns XLA's options for the sampler's programs."""
+        if self.platform == "gpu" and not has_8_bit_weights:
+            # cuBLAS adds the residual itself, and compiles at once. It cannot widen 8 bits.
+            return {"xla_gpu_enable_triton_gemm": False}
         return _SAMPLING_OPTIONS.get(self.platform, {})
 
     def compute_dtype(self, setting: str) -> np.dtype:

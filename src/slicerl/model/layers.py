@@ -179,22 +179,24 @@ class Joined(eqx.Module):
     """Several projections of one input as a single one. The sampler's model has these."""
 
     AXIS: ClassVar[str] = "mlp"
-    """The axis of all outputs. It has each of the `shards` in turn, with its share of each part."""
+    """The axis of all outputs. Each of its `blocks` has an equal share of each part, in order."""
 
     projection: Callable[[hax.NamedArray], hax.NamedArray]
     parts: tuple[tuple[str, hax.AxisSpec], ...] = eqx.field(static=True)
     """The field that each part replaces, and the axes of its output."""
-    shards: int = eqx.field(static=True)
+    blocks: int = eqx.field(static=True)
 
     def __call__(self, x: hax.NamedArray) -> dict[str, hax.NamedArray]:
-        joined = self.projection(x)
-        width = joined.axis_size(self.AXIS) // self.shards
-        by_shard = joined.unflatten_axis(self.AXIS, {"shard": self.shards, "own": width})
+        widths = [hax.axis_size(axes) // self.blocks for _, axes in self.parts]
+        # Attention's rows are its heads, so XLA can tell when `_norm_at_once` undoes this split.
+        row = math.gcd(*widths)
+        shape = {"block": self.blocks, "row": sum(widths) // row, "entry": row}
+        joined = self.projection(x).unflatten_axis(self.AXIS, shape)
         outputs = {}
         start = 0
-        for field, axes in self.parts:
-            stop = start + hax.axis_size(axes) // self.shards
-            flat = by_shard["own", start:stop].flatten_axes(("shard", "own"), self.AXIS)
+        for (field, axes), width in zip(self.parts, widths, strict=True):
+            stop = start + width // row
+            flat = joined["row", start:stop].flatten_axes(tuple(shape), self.AXIS)
             outputs[field] = flat.unflatten_axis(self.AXIS, axes)
             start = stop
         return outputs
@@ -270,7 +272,9 @@ class Attention(eqx.Module):
         if self.spec.gated:
             gate = q["head_size", self.spec.head_dim :]
             q = q["head_size", : self.spec.head_dim]
-        if self.q_norm is not None and self.k_norm is not None:
+        if self.joined is not None and self.spec.qk_norm == "head":
+            q, k = self._norm_at_once(q, k, v)
+        elif self.q_norm is not None and self.k_norm is not None:
             q = self.q_norm(q).rearrange(q.axes)
             k = self.k_norm(k).rearrange(k.axes)
         if rotary is None:
@@ -283,6 +287,19 @@ class Attention(eqx.Module):
         if gate is not None:
             attended *= hax.nn.sigmoid(gate)
         return self.o_proj(attended.flatten_axes(("kv_head", "q_heads_per_group"), "heads"))
+
+    def _norm_at_once(
+        self, q: hax.NamedArray, k: hax.NamedArray, v: hax.NamedArray
+    ) -> tuple[hax.NamedArray, hax.NamedArray]:
+        """Norms queries and keys in one launch, over all heads as they left a joined projection."""
+        assert self.q_norm is not None and self.k_norm is not None
+        group = "q_heads_per_group"
+        queries = q.axis_size(group)
+        together = jnp.concatenate([q.array, k.array[..., None, :], v.array[..., None, :]], -2)
+        heads = hax.named(together, q.axis_names)
+        is_query = hax.arange(heads.resolve_axis(group)) < queries
+        normed = hax.where(is_query, self.q_norm(heads), self.k_norm(heads)).rearrange(heads.axes)
+        return normed[group, :queries], normed[group, queries]
 
 
 class Parameters(eqx.Module):
