@@ -1,8 +1,8 @@
 """Joins the projections that share an input, so that a layer of the sampler takes fewer matmuls.
 
 Those are the queries, keys and values, an MLP's gate and up, and the delta rule's four inputs.
-Their arrays are joined once, when they arrive. Each chip joins its own shards, so no weight and no
-output moves between chips.
+Their arrays are joined once, when they arrive. The parts are interleaved in blocks, one for each
+key-value head or else for each chip, so no weight and no output moves between chips.
 """
 
 import dataclasses
@@ -52,7 +52,7 @@ class _Recipe:
     """How to make a joined array. Layers of one kind have equal recipes, and share a program."""
 
     sharding: NamedSharding
-    shards: int
+    blocks: int
     inputs: int
     """How many trailing axes are inputs: one for a weight, and none for a bias or a scale."""
     is_diagonal: bool
@@ -66,8 +66,8 @@ class _Recipe:
                 for n, part in enumerate(parts)
             ]
         inputs = parts[0].shape[parts[0].ndim - self.inputs :]
-        by_shard = [part.reshape(self.shards, -1, *inputs) for part in parts]
-        return jnp.concatenate(by_shard, 1).reshape(-1, *inputs)
+        by_block = [part.reshape(self.blocks, -1, *inputs) for part in parts]
+        return jnp.concatenate(by_block, 1).reshape(-1, *inputs)
 
 
 @functools.cache
@@ -131,20 +131,20 @@ class JoinedSkeleton:
 
         parts = [getattr(module, field) for field in fields]
         linears = [part.wrapped if isinstance(part, Adapted) else part for part in parts]
-        shards = self._mesh.shape[MODEL]
-        projection: hax.nn.Linear | Adapted = self._joined_linear(linears, shards)
+        blocks = module.spec.kv_heads if isinstance(module, Attention) else self._mesh.shape[MODEL]
+        projection: hax.nn.Linear | Adapted = self._joined_linear(linears, blocks)
         if isinstance(parts[0], Adapted):
             down = self._joined_linear([part.lora_A for part in parts], 1, "LORA_R")
-            up = self._joined_linear([part.lora_B for part in parts], shards, In=down.Out)
+            up = self._joined_linear([part.lora_B for part in parts], blocks, In=down.Out)
             projection = dataclasses.replace(parts[0], wrapped=projection, lora_A=down, lora_B=up)
         outputs = tuple(zip(fields, (linear.Out for linear in linears), strict=True))
-        joined = Joined(projection, outputs, shards)
+        joined = Joined(projection, outputs, blocks)
         return dataclasses.replace(module, joined=joined, **dict.fromkeys(fields))
 
     def _joined_linear(
         self,
         linears: Sequence[hax.nn.Linear],
-        shards: int,
+        blocks: int,
         out_name: str = Joined.AXIS,
         In: Any = None,
     ) -> hax.nn.Linear:
@@ -152,12 +152,12 @@ class JoinedSkeleton:
         first = linears[0]
         inner = In or first.In
         Out = hax.Axis(out_name, sum(hax.axis_size(linear.Out) for linear in linears))
-        sharding = NamedSharding(self._mesh, P(MODEL) if shards > 1 else P())
+        sharding = NamedSharding(self._mesh, P(MODEL) if blocks > 1 else P())
         arrays = {}
         for field, array in vars(first).items():
             if hax.is_named_array(array):
                 axes = (Out, inner) if field == "weight" else (Out,)
-                recipe = _Recipe(sharding, shards, len(axes) - 1, is_diagonal=In is not None)
+                recipe = _Recipe(sharding, blocks, len(axes) - 1, is_diagonal=In is not None)
                 names = tuple(getattr(linear, field).array.name for linear in linears)
                 stored: Any = self._joined_array(names, tuple(a.size for a in axes), recipe)
                 arrays[field] = hax.NamedArray(stored, axes)

@@ -129,7 +129,8 @@ class ModelRunner:
 
         self.cache_sharding = NamedSharding(kernels.mesh, CACHE_LAYOUT)
         self.new_caches = jax.jit(self._new_caches, out_shardings=self.cache_sharding)
-        jit = functools.partial(jax.jit, compiler_options=kernels.sampling_options)
+        options = kernels.sampling_options(has_8_bit_weights=bool(spec.quantize_weights))
+        jit = functools.partial(jax.jit, compiler_options=options)
         self.copy_pages = jit(self._copy_pages, donate_argnums=0, out_shardings=self.cache_sharding)
         results = self.cache_sharding, everywhere(kernels.mesh)
         prefill = kernels.in_precision(self.dtype, self._prefill)

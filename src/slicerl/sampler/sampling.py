@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.lax import optimization_barrier as barrier
 from jaxtyping import Array, Bool, Float32, Int, UInt32
 
 from slicerl.kernels.interface import MASK_VALUE
@@ -40,10 +41,10 @@ def sample(
     uniform = jax.vmap(_two_uniforms)(seeds, positions)
     padded = jnp.pad(logits, ((0, 0), (0, -vocab % _BLOCK)), constant_values=MASK_VALUE)
     blocks = padded.reshape(slots, -1, _BLOCK)
-    # Without the barrier, XLA would find the overall peak in another pass over all logits.
-    peaks = jax.lax.optimization_barrier(blocks.max(-1))
+    # Without the barriers, XLA would pass over all logits again for the overall peak and mass.
+    peaks = barrier(blocks.max(-1))
     peak = peaks.max(-1, keepdims=True)
-    masses = jnp.exp(blocks - peak[..., None]).sum(-1)
+    masses = barrier(jnp.exp(blocks - peak[..., None]).sum(-1))
     block = jnp.where(greedy, peaks.argmax(-1), _inverse_cdf(masses, uniform[:, 0]))
     within = jnp.take_along_axis(blocks, block[:, None, None], 1)[:, 0] - peak
     offset = jnp.where(greedy, within.argmax(-1), _inverse_cdf(jnp.exp(within), uniform[:, 1]))
