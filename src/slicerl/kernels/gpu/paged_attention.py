@@ -110,8 +110,10 @@ def paged_attention(
     head_dim = new.q.shape[-1]
     new = new.padded(cache.head_size)
     if work.contexts.is_decoding:
-        partials = _attend(new.q, cache, work, interpret)
-        outputs, cache = _merge_and_store(new, cache, partials, work, sinks, interpret)
+        # As one array, all three come out of one launch, which also applies the rotary embedding.
+        qkv = jnp.concatenate([new.q, new.k[:, :, None], new.v[:, :, None]], 2)
+        partials = _attend(qkv, cache, work, interpret)
+        outputs, cache = _merge_and_store(qkv, cache, partials, work, sinks, interpret)
         return outputs[..., :head_dim], cache
 
     cache = cache.scatter(new, *work.slots[:2])
@@ -128,9 +130,10 @@ def _attend(
     work: TritonWork,
     interpret: bool,
 ) -> _Partials:
-    tokens, kv_heads, group, head_size = q.shape
+    """Whatever follows a group's queries in `q` is ignored."""
+    tokens, kv_heads, _, head_size = q.shape
     blocks, contexts = work.blocks, work.contexts
-    shape = (tokens, kv_heads, work.max_parts, group)
+    shape = (tokens, kv_heads, work.max_parts, contexts.group)
     shapes = _Partials(
         *(jax.ShapeDtypeStruct(s, jnp.float32) for s in [(*shape, head_size), shape])
     )
@@ -160,7 +163,7 @@ def _attention_kernel(
 ) -> None:
     """Computes an online softmax for one head of each work item that falls to this program."""
     head, program, programs = pl.program_id(0), pl.program_id(1), pl.num_programs(1)
-    group, dtype = q_ref.shape[2], q_ref.dtype
+    group, dtype = partials.logsumexp.shape[-1], q_ref.dtype
     page_tokens = cache.page_tokens
     rows = max(blocks.rows, pl.next_power_of_2(group))
     keys = min(
@@ -226,7 +229,7 @@ def _attention_kernel(
 
 
 def _merge_and_store(
-    new: NewTokens,
+    qkv: Float[Array, "token kv_head group+2 head_size"],
     cache: KVCache,
     partials: _Partials,
     work: TritonWork,
@@ -235,21 +238,21 @@ def _merge_and_store(
 ) -> tuple[Float[Array, "token kv_head group head_size"], KVCache]:
     kernel = pl.pallas_call(
         _merge_kernel,
-        grid=new.k.shape[:2],
-        out_shape=jax.eval_shape(lambda: (cache, new.q)),
+        grid=qkv.shape[:2],
+        out_shape=jax.eval_shape(lambda: (cache, qkv[:, :, :-2])),
         input_output_aliases={index: index for index in range(len(jax.tree.leaves(cache)))},
         compiler_params=triton.CompilerParams(num_warps=1, num_stages=1),
         name="paged_merge",
         interpret=interpret,
     )
-    cache, outputs = kernel(cache, work.slots, new, partials, sinks)
+    cache, outputs = kernel(cache, work.slots, qkv, partials, sinks)
     return outputs, cache
 
 
 def _merge_kernel(
     _old_cache: KVCache,
     slots: Int[Ref, "3 token"],
-    new: NewTokens,
+    qkv: Float[Ref, "token kv_head group+2 head_size"],
     partials: _Partials,
     sinks: Float32[Ref, "kv_head group"] | None,
     cache: KVCache,
@@ -285,8 +288,8 @@ def _merge_kernel(
         return output + share * (own_output - output), peak + jnp.log(old + own)
 
     def attend() -> Array:
-        k, v = store(0, new.k[slot, head]), store(1, new.v[slot, head])
-        q = of_group(new.q, slot, head).astype(jnp.float32)
+        k, v = store(0, qkv[slot, head, group]), store(1, qkv[slot, head, group + 1])
+        q = of_group(qkv, slot, head).astype(jnp.float32)
         to_itself = jnp.broadcast_to(v, q.shape), (q * k).sum(-1)
         output, logsumexp = jax.lax.fori_loop(0, parts, add_part, to_itself)
         if sinks is None:
