@@ -47,7 +47,17 @@ _TRAINING_OPTIONS: dict[str, dict[str, str | int]] = {
     # XLA would split a large matmul over its weight's shards, and add up the parts in bfloat16.
     "tpu": {"xla_jf_spmd_threshold_for_windowed_einsum_mib": "1000000"},
 }
-_SAMPLING_OPTIONS: dict[str, dict[str, str | int]] = {"cpu": {"xla_cpu_prefer_vector_width": 512}}
+_SAMPLING_OPTIONS: dict[str, dict[str, str | int]] = {
+    "cpu": {"xla_cpu_prefer_vector_width": 512},
+    # These are XLA's defaults and WHILE. Without it, the host waits for each step of a loop.
+    "gpu": {
+        "xla_gpu_enable_command_buffer": (
+            "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,DYNAMIC_SLICE_FUSION,CONDITIONAL,WHILE"
+        )
+    },
+}
+# cuBLAS adds the residual itself, and its first choice is as fast as a tuned one, and repeatable.
+_ONLY_CUBLAS = {"xla_gpu_enable_triton_gemm": False, "xla_gpu_autotune_level": 0}
 
 type Hidden = Float[Array, "row token embed"]
 type Dense = Callable[[hax.nn.Linear, hax.NamedArray], hax.NamedArray]
@@ -259,10 +269,10 @@ class Kernels(abc.ABC):
 
     def sampling_options(self, *, has_8_bit_weights: bool) -> dict[str, str | int]:
         """Returns XLA's options for the sampler's programs."""
-        if self.platform == "gpu" and not has_8_bit_weights:
-            # cuBLAS adds the residual itself, and compiles at once. It cannot widen 8 bits.
-            return {"xla_gpu_enable_triton_gemm": False}
-        return _SAMPLING_OPTIONS.get(self.platform, {})
+        options = _SAMPLING_OPTIONS.get(self.platform, {})
+        # Only XLA's own matmuls widen 8 bits as they read them.
+        uses_cublas = self.platform == "gpu" and not has_8_bit_weights
+        return options | _ONLY_CUBLAS if uses_cublas else options
 
     def compute_dtype(self, setting: str) -> np.dtype:
         """Returns the type that the setting `model.dtype` means on this platform."""
