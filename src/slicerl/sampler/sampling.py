@@ -93,12 +93,16 @@ def _threshold(
     count = jnp.minimum(top_k, logits.shape[1])
     by_count = _search(lambda threshold: (logits >= threshold[:, None]).sum(-1) >= count, top_k > 0)
     masses = jnp.exp(logits - logits.max(-1, keepdims=True))
+    masses = jnp.where(logits >= by_count[:, None], masses, 0)
 
-    def mass_from(threshold: Array) -> Array:
-        return jnp.where(logits >= threshold[:, None], masses, 0).sum(-1)
+    def mass_from(least: Array) -> Array:
+        return jnp.where(masses >= least[:, None], masses, 0).sum(-1)
 
-    wanted = top_p * mass_from(by_count)
-    return jnp.fmax(by_count, _search(lambda threshold: mass_from(threshold) >= wanted, top_p < 1))
+    wanted = top_p * masses.sum(-1)
+    least_mass = _search(lambda least: mass_from(least) >= wanted, top_p < 1)
+    # Written so that all is kept if rounding leaves the search with no answer, which is NaN.
+    by_mass = jnp.where(masses < least_mass[:, None], jnp.inf, logits).min(-1)
+    return jnp.maximum(by_count, by_mass)
 
 
 def _search(
