@@ -10,8 +10,10 @@ from collections.abc import Iterator
 import equinox as eqx
 import haliax as hax
 import jax
+from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import PRNGKeyArray
 
+from slicerl.kernels.keep import Keep
 from slicerl.model.decoder import Decoder
 from slicerl.model.layers import is_linear
 from slicerl.types import Lora
@@ -34,7 +36,11 @@ class Adapted(eqx.Module):
         return Adapted(wrapped, down, up, lora.alpha / lora.rank)
 
     def __call__(self, x: hax.NamedArray) -> hax.NamedArray:
-        return self.lora_B(self.lora_A(x)) * self.scale + self.wrapped(x)
+        return self.update(x) + self.wrapped(x)
+
+    def update(self, x: hax.NamedArray) -> hax.NamedArray:
+        """Returns what the adapter adds. It is scaled and kept where it is narrow."""
+        return self.lora_B(checkpoint_name(self.lora_A(x) * self.scale, Keep.PROJECTIONS.name))
 
 
 def with_adapters(model: Decoder, lora: Lora, key: PRNGKeyArray) -> Decoder:
