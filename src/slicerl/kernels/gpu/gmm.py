@@ -49,12 +49,16 @@ class Tile:
 
 @dataclass(frozen=True)
 class TritonGmm(Gmm):
-    """`Gmm` says what each method computes."""
+    """`Gmm` says what each method computes.
+
+    The tiles were timed on an H100. Each takes at most 96 KiB of shared memory, which every GPU
+    since Ampere has. Tiles of twice that multiply up to an eighth faster on the H100.
+    """
 
     interpret: bool
-    many_rows: Tile = Tile(128, 256, 64, warps=8, stages=3)
-    few_rows: Tile = Tile(64, 64, 128, warps=4, stages=3)
-    """For shorter blocks, whose matmuls wait for the weights."""
+    many_rows: Tile = Tile(128, 128, 64, warps=4, stages=3)
+    few_rows: Tile = Tile(32, 64, 128, warps=4, stages=3)
+    """For blocks no taller than it, whose matmuls wait for the weights."""
     gradient: Tile = Tile(128, 128, 64, warps=4, stages=3)
 
     def multiply(
@@ -68,7 +72,12 @@ class TritonGmm(Gmm):
     ) -> Float[Array, "row width"]:
         rows = len(x) // len(blocks.experts)
         width = stack.shape[1 if transpose else 2]
-        tile = self.few_rows if rows <= self.few_rows.height else self.many_rows
+        tile = self.many_rows
+        if rows <= self.few_rows.height:
+            # A step reads as many bytes of an 8-bit weight as of any other.
+            tile = replace(
+                self.few_rows, depth=self.few_rows.depth * max(1, 2 // stack.dtype.itemsize)
+            )
         tile = tile.fitted(rows, width, x.shape[1], x.itemsize)
         return pl.pallas_call(
             functools.partial(_multiply_kernel, tile, transpose),
