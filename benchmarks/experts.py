@@ -16,6 +16,7 @@ from pathlib import Path
 
 import numpy as np
 from harness import checked_job
+from mismatch import datum, sampled_replies
 from workloads import WORKLOADS
 
 from slicerl.devices.backend import configure_jax, keep_freed_memory
@@ -23,8 +24,7 @@ from slicerl.learner.packing import pack
 from slicerl.learner.sizes import learner_sizes
 from slicerl.model.architecture import Architecture
 from slicerl.model.spec import MlpSpec
-from slicerl.sampler.requests import Command, Request, SamplingParams, join_routing
-from slicerl.types import Datum, Manifest, Version
+from slicerl.types import Datum
 from slicerl.worker.job import Job
 
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
@@ -41,7 +41,7 @@ def cost(gsm8k: Path, layers: int | None, passes: int) -> dict[str, float]:
 
 
 def replay(gsm8k: Path) -> dict[str, dict[str, float]]:
-    datums = _sampled_replies(_job({"model.dtype": "bfloat16"}), gsm8k)
+    datums = sampled_replies(_job({"model.dtype": "bfloat16"}), WORKLOAD, gsm8k)
     # New adapters change nothing, and spare the memory of the optimiser.
     settings = {"model.dtype": "bfloat16", "learner.lora_rank": 8}
     return {
@@ -109,35 +109,7 @@ def _written_replies(job: Job, gsm8k: Path) -> list[Datum]:
     replies = np.reshape(text[-WORKLOAD.sampled_tokens :], (WORKLOAD.prompts, WORKLOAD.samples, -1))
     datums = []
     for group, prompt in enumerate(chat.encode_many(WORKLOAD.conversations(gsm8k))):
-        datums += [_datum(prompt, reply, np.zeros(len(reply)), group) for reply in replies[group]]
-    return datums
-
-
-def _sampled_replies(job: Job, gsm8k: Path) -> list[Datum]:
-    import jax
-
-    from slicerl.sampler.engine import SamplerEngine
-
-    sampler = SamplerEngine(job, jax.devices(), None)
-    sampler.stage(Manifest(Version(1, 0), ()))
-    sampler.swap(Version(1, 0))
-    prompts = job.chat().encode_many(WORKLOAD.conversations(gsm8k))
-    requests = []
-    for number in range(WORKLOAD.prompts * WORKLOAD.samples):
-        prompt = tuple(prompts[number // WORKLOAD.samples])
-        params = SamplingParams(max_new_tokens=WORKLOAD.new_tokens, seed=(0, number))
-        requests.append(
-            Request(episode=number, tokens=prompt, params=params, shared=len(prompt) - 1)
-        )
-
-    datums = []
-    command = Command(admit=tuple(requests))
-    while len(datums) < len(requests):
-        for reply in sampler.run(command).replies:
-            group = reply.episode // WORKLOAD.samples
-            datum = _datum(prompts[group], reply.tokens, reply.logprobs, group)
-            datums.append(dataclasses.replace(datum, routing=join_routing([reply])))
-        command = Command()
+        datums += [datum(prompt, reply, np.zeros(len(reply)), group) for reply in replies[group]]
     return datums
 
 
@@ -152,19 +124,6 @@ def _mismatch(job: Job, datums: list[Datum]) -> dict[str, float]:
     packed = pack(datums, sizes.rows, sizes.lengths, sizes.sparsity)
     metrics = learner.forward_backward(packed.microbatches)
     return {"mismatch_kl": metrics.mismatch_kl, "tokens": metrics.trained_tokens, **metrics.routing}
-
-
-def _datum(prompt: list[int], reply: np.ndarray, logprobs: np.ndarray, group: int) -> Datum:
-    tokens = np.array([*prompt, *reply], np.int32)
-    return Datum(
-        tokens=tokens,
-        trained=np.arange(len(tokens)) >= len(prompt),
-        weights=np.full(len(tokens), 1 / WORKLOAD.sampled_tokens),
-        advantages=np.ones(len(tokens)),
-        sampler_logprobs=np.concatenate([np.zeros(len(prompt)), logprobs]),
-        lag=np.zeros_like(tokens),
-        group=group,
-    )
 
 
 if __name__ == "__main__":
