@@ -1,5 +1,6 @@
 """Engines that share one host's devices, with and without Ray."""
 
+import json
 import os
 import signal
 
@@ -67,3 +68,16 @@ def test_running_out_of_memory_gives_cause_and_remedy(model, tmp_path, monkeypat
     assert "The learner ran out of device memory" in cause
     assert "9.5GiB" in cause
     assert "learner.microbatch_tokens" in remedy
+
+
+@pytest.mark.slow
+def test_an_evaluation_alone_has_two_samplers_in_one_process(model, tmp_path, monkeypatch, capsys):
+    colocate(monkeypatch)
+    given = runs.values(model, tmp_path, cluster__rollout_workers=2, eval__temperature=0)
+    expected, found = (
+        json.loads(
+            runs.command(capsys, "eval", "--json", *runs.flags(given | {"cluster.mode": mode}))
+        )
+        for mode in ("debug", "local")
+    )
+    assert found["by_problem"] == expected["by_problem"]
