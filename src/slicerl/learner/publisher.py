@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Iterable
 
 import jax
-from jax.sharding import AbstractMesh, Mesh, SingleDeviceSharding
+from jax.sharding import AbstractMesh, Mesh
 
 from slicerl.devices.hardware import SliceType
 from slicerl.devices.mesh import AXES, MODEL, weight_sharding
@@ -67,24 +67,12 @@ class Publisher:
             held += _in_columns(shard, self._cuts.get(shard.tensor_names[0]))
 
         def upload(_version: Version, _evaluated: Version | None) -> list[WeightChunk]:
-            arriving = shards.to_host(list(map(_page_locked, held)))
+            arriving = shards.to_host(held)
             # Samplers read the frozen layers of a stack from the model's files, once.
             changed = ((piece, array) for piece, array in arriving if piece.name in self._trainable)
             return published.to_store(changed, store, self._cuts)
 
         return upload
-
-
-def _page_locked(shard: DeviceShard) -> DeviceShard:
-    """Starts to move a GPU's shard to host memory that the GPU can write to directly.
-
-    JAX never gives such memory back, and reuses it for each version. So checkpoints do without.
-    """
-    (device,) = shard.data.devices()
-    if device.platform != "gpu":
-        return shard
-    on_host = SingleDeviceSharding(device, memory_kind="pinned_host")
-    return shard._replace(data=jax.device_put(shard.data, on_host))
 
 
 def _in_columns(shard: DeviceShard, cut: Cut | None) -> list[DeviceShard]:

@@ -2,10 +2,12 @@
 
 import threading
 from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import jax
 import numpy as np
+from jax.sharding import SingleDeviceSharding
 
 from slicerl.devices.mesh import AnyMesh, weight_sharding
 from slicerl.model.skeleton import Leaf
@@ -15,6 +17,7 @@ from slicerl.weights.pieces import Shards, extent
 type Abstract = dict[str, jax.ShapeDtypeStruct]
 """The shape, type and placement of each leaf."""
 
+_COPYING_THREADS = 8
 # An upload and a save can list one array's shards at once, and JAX would then give too few.
 _LISTING = threading.Lock()
 
@@ -38,8 +41,21 @@ class DeviceShard(NamedTuple):
 
 
 def local_shards(arrays: Mapping[str, jax.Array], leaves: Mapping[str, Leaf]) -> Shards:
-    """Yields this host's pieces of the arrays. Over all hosts, each element appears once."""
-    return to_host(device_shards(arrays, leaves))
+    """Yields this host's pieces of the arrays. Over all hosts, each element appears once.
+
+    They may be many and be kept for long, so a GPU's are copied out of page-locked memory in turn.
+    """
+    held = device_shards(arrays, leaves)
+    if not held or _device(held[0].data).platform != "gpu":
+        yield from to_host(held)
+        return
+    with ThreadPoolExecutor(_COPYING_THREADS) as pool:
+        for shard in held:
+            locked = np.asarray(_start_moving(shard.data)).reshape(-1)
+            values = np.empty_like(locked)
+            parts = (np.array_split(array, _COPYING_THREADS) for array in (values, locked))
+            list(pool.map(np.copyto, *parts))
+            yield from _pieces(shard, values)
 
 
 def device_shards(arrays: Mapping[str, jax.Array], leaves: Mapping[str, Leaf]) -> list[DeviceShard]:
@@ -57,11 +73,30 @@ def device_shards(arrays: Mapping[str, jax.Array], leaves: Mapping[str, Leaf]) -
 
 
 def to_host(held: Sequence[DeviceShard]) -> Shards:
-    """Starts to copy all the shards to the host, and yields their pieces as they arrive."""
-    for shard in held:
-        if shard.data.sharding.memory_kind != "pinned_host":
-            shard.data.copy_to_host_async()
-    for tensor_names, box, data in held:
-        layers = np.asarray(data).reshape(-1, *extent(box))
-        for tensor_name, layer in zip(tensor_names, layers, strict=True):
-            yield Piece(tensor_name, box), np.asarray(layer)
+    """Starts to copy all the shards to the host, and yields their pieces as they arrive.
+
+    For GPUs these lie in page-locked memory, which JAX reuses but never gives back to the system.
+    """
+    moving = [_start_moving(shard.data) for shard in held]
+    for shard, data in zip(held, moving, strict=True):
+        yield from _pieces(shard, np.asarray(data))
+
+
+def _start_moving(data: jax.Array) -> jax.Array:
+    device = _device(data)
+    if device.platform == "gpu":
+        # A GPU writes to ordinary memory at a twentieth of the speed.
+        return jax.device_put(data, SingleDeviceSharding(device, memory_kind="pinned_host"))
+    data.copy_to_host_async()
+    return data
+
+
+def _device(data: jax.Array) -> jax.Device:
+    (device,) = data.devices()
+    return device
+
+
+def _pieces(shard: DeviceShard, values: np.ndarray) -> Shards:
+    layers = values.reshape(-1, *extent(shard.box))
+    for tensor_name, layer in zip(shard.tensor_names, layers, strict=True):
+        yield Piece(tensor_name, shard.box), np.asarray(layer)
