@@ -21,7 +21,7 @@ from slicerl.kernels import flash
 from slicerl.kernels.choice import SETS
 from slicerl.kernels.cpu import attention
 from slicerl.kernels.gpu import flash_tiles
-from slicerl.kernels.gpu.flash import HOPPER_KERNELS
+from slicerl.kernels.gpu.flash_hopper import HOPPER_KERNELS
 from slicerl.kernels.interface import Window
 from slicerl.kernels.keep import Keep
 from slicerl.kernels.tpu import splash
@@ -36,7 +36,7 @@ from tests.kernels.helpers import (
     value_and_gradients,
 )
 
-KERNELS = ["flash_forward", "flash_grad_q", "flash_grad_kv"]
+GPU_KERNELS = ["flash_forward", "flash_grad_q", "flash_grad_kv"]
 GROUPS = [(130, 90, 5, 70, 10, 60), (20, 30, 9), (70, 100, 130)]
 ODD_TILES = np.arange(256).reshape(32, 8)[1::2].ravel()
 MIB = 2**20
@@ -216,8 +216,8 @@ def test_the_forward_kernel_runs_once_if_its_results_are_kept():
         traced = traced_gradients(TPUS["v5e"][0], 512, (1, 1, 128), "bfloat16", policy=policy)
         return [call["name"] for call in kernel_calls(traced.jaxpr.jaxpr)]
 
-    assert kernels(Keep.ATTENTION.name) == KERNELS
-    assert kernels() == ["flash_forward", *KERNELS]
+    assert kernels(Keep.ATTENTION.name) == ["flash_forward", "flash_backward"]
+    assert kernels() == ["flash_forward", "flash_forward", "flash_backward"]
 
 
 # The gpu set.
@@ -290,8 +290,8 @@ def test_flash_is_lowered_for_cuda_with_no_scores_in_memory(gpu, heads, dtype, w
     device = AbstractDevice(f"NVIDIA {gpu}", None, "cuda")
     traced = traced_gradients(device, 32768, heads, dtype, window)
     text = traced.lower(lowering_platforms=("cuda",)).as_text()
-    assert len(re.findall(rf"custom_call @\S*{back_end}", text)) == len(KERNELS)
-    assert all(name in text for name in KERNELS)
+    assert len(re.findall(rf"custom_call @\S*{back_end}", text)) == len(GPU_KERNELS)
+    assert all(name in text for name in GPU_KERNELS)
     arrays = [map(int, dims.split("x")) for dims in re.findall(r"<([\dx]+)x\w+>", text)]
     assert max(map(math.prod, arrays)) < 2 * 32768 * math.prod(heads), "the padded queries"
 
@@ -308,18 +308,20 @@ def test_flash_is_lowered_for_cuda_with_no_scores_in_memory(gpu, heads, dtype, w
         slow((4, 2, 128), 4, 2, 300, slice(None)),
         slow((1, 2, 128), 2, 2, 40, np.r_[0:128]),
         slow((1, 4, 128), 2, 2, None, np.r_[128:256, 384:512]),
+        slow((2, 3, 64), 2, 2, 40, np.r_[128:256, 384:512]),
     ],
 )
 def test_splash_is_the_defined_attention_on_one_core_and_on_two(
-    heads, step_heads, cores, window, part
+    heads, step_heads, cores, window, part, capsys
 ):
-    """This interpreter fills memory with NaN, and refuses two cores that write the same block."""
+    """The interpreter fills memory with NaN. Odd KV heads on two cores divide the lists."""
     case = Case.of([(260, 140, 5, 70, 10)], 1, 512, heads, window, part, sinks=True)
     mesh = engines.make_kernels("tpu").mesh
-    interpret = pltpu.InterpretParams(num_cores_or_threads=cores)
+    interpret = pltpu.InterpretParams(num_cores_or_threads=cores, detect_races=True)
     blocks = SplashBlocks(tile=128, window_tile=128, heads=step_heads)
     arguments = case.until, mesh, case.indices, case.window
     case.check(lambda: splash_attention(*arguments, interpret=interpret, blocks=blocks))
+    assert "RACE" not in capsys.readouterr().out
 
 
 class Launch(NamedTuple):
@@ -399,9 +401,8 @@ def tiles_with_work(row, window, tile):
 def test_splashs_steps_and_bytes_follow_the_work(groups, length, heads, window, cores, monkeypatch):
     row = jax.tree.map(lambda array: array[0], packed(groups, 1, length)[0])
     found = launches(monkeypatch, row, heads, window, cores)
-    assert len(found) == len(KERNELS)
-    step_heads, tile, _ = found[0].specs[0].block_shape
-    tiles = tiles_with_work(row, window, tile)
+    assert len(found) >= 2
+    tiles = tiles_with_work(row, window, tile=found[0].specs[0].block_shape[1])
     for launch in found:
         step_heads = launch.specs[0].block_shape[0]
         work = {(h, *pair) for h in range(heads[0] * heads[1] // step_heads) for pair in tiles}
@@ -415,20 +416,26 @@ def test_splashs_steps_and_bytes_follow_the_work(groups, length, heads, window, 
 
 
 @pytest.mark.parametrize(
-    ("chip", "heads", "dtype", "window", "queries"),
+    ("chip", "keys", "heads", "dtype", "window", "queries", "backward_kernels"),
     [
-        ("v4", (2, 4, 256), "float32", None, None),
-        ("v5e", (8, 8, 64), "bfloat16", 128, None),
-        ("v5p", (1, 7, 128), "bfloat16", None, 16384),
-        ("v6e", (2, 8, 256), "bfloat16", None, None),
-        *(slow(chip, (3, 3, 80), "bfloat16", 1024, 8192) for chip in TPUS),
+        ("v4", 131072, (2, 4, 256), "float32", None, None, 2),
+        ("v5e", 32768, (8, 8, 64), "bfloat16", 128, None, 1),
+        ("v5p", 131072, (1, 7, 128), "bfloat16", None, 16384, 2),
+        ("v5p", 8192, (8, 4, 128), "bfloat16", None, None, 1),
+        ("v6e", 32768, (8, 4, 128), "bfloat16", None, None, 1),
+        ("v6e", 131072, (2, 8, 256), "bfloat16", None, None, 2),
+        *(slow(chip, 131072, (3, 3, 80), "bfloat16", 1024, 8192, 2) for chip in TPUS),
     ],
 )
-def test_splash_is_lowered_within_the_chips_memories(chip, heads, dtype, window, queries):
+def test_splash_is_lowered_within_the_chips_memories(
+    chip, keys, heads, dtype, window, queries, backward_kernels
+):
     device, vector_memory = TPUS[chip]
-    traced = traced_gradients(device, 131072, heads, dtype, window, queries)
+    traced = traced_gradients(device, keys, heads, dtype, window, queries)
     text = traced.lower(lowering_platforms=("tpu",)).as_text()
-    assert sorted(re.findall(r'kernel_name = "(\w+)"', text)) == sorted(KERNELS)
+    assert sorted(re.findall(r'kernel_name = "(\w+)"', text)) == [
+        "flash_backward"
+    ] * backward_kernels + ["flash_forward"]
 
     for call in kernel_calls(traced.jaxpr.jaxpr):
         sizes = []
@@ -438,7 +445,9 @@ def test_splash_is_lowered_within_the_chips_memories(chip, heads, dtype, window,
             padded = rows * columns if is_scalar else -(-rows // 8) * 8 * -(-columns // 128) * 128
             sizes.append((is_scalar, math.prod(leading) * padded * ref.aval.dtype.itemsize))
         assert sum(size for is_scalar, size in sizes if is_scalar) < 0.8 * MIB
-        buffers = 2 * sum(size for is_scalar, size in sizes if not is_scalar)
+        # Arguments and results have two buffers. The scratch arrays come last, and have one.
+        scratch = sum(size for _, size in sizes[-call["grid_mapping"].num_scratch_operands :])
+        buffers = 2 * sum(size for is_scalar, size in sizes if not is_scalar) - scratch
         assert buffers + 6 * MIB < call["compiler_params"].vmem_limit_bytes <= vector_memory
 
 

@@ -1,10 +1,10 @@
 """Flash attention over packed rows: all that the kernels for GPUs and for TPUs have in common.
 
 The libraries' kernels can mask segments, but not a prompt that several replies share. Ours follow
-FlashAttention-2, with one kernel for the output, one for the queries' gradient, and one for the
-keys' and values' gradients. Each visits just the tiles of the mask that are not empty, and computes
-the mask itself in those that are not full. No two programs add to the same memory, so the bits are
-the same in every run.
+FlashAttention-2. Each visits just the tiles of the mask that are not empty, and computes the mask
+itself in those that are not full. No two programs add to the same memory, so the bits are the same
+in every run. For that, the backward pass may take one kernel for the queries' gradient, and one for
+the keys' and values'.
 
 The softmax is taken in base 2, which the hardware computes. So `lse`, the log-sum-exp of a query's
 scores, is in base 2 too. `delta` is the sum of a query's `grad_out * out`.
@@ -72,20 +72,17 @@ class Backward(NamedTuple):
 
 
 class FlashKernels(Protocol):
-    """The three kernels for one kind of chip. They take one chip's heads of one row."""
+    """The kernels for one kind of chip. They take one chip's heads of one row."""
 
     def forward(
         self, q: RowQueries, k: RowKeys, v: RowKeys, sinks: Float32[Array, " head"], mask: RowMask
     ) -> tuple[RowQueries, PerQuery]:
         """Returns the output and `lse`. The sinks are in base 2."""
 
-    def grad_q(
+    def backward(
         self, q: RowQueries, k: RowKeys, v: RowKeys, backward: Backward, mask: RowMask
-    ) -> RowQueries: ...
-
-    def grad_kv(
-        self, q: RowQueries, k: RowKeys, v: RowKeys, backward: Backward, mask: RowMask
-    ) -> tuple[RowKeys, RowKeys]: ...
+    ) -> tuple[RowQueries, RowKeys, RowKeys]:
+        """Returns the gradients of `q`, `k` and `v`."""
 
 
 def row_masks(
@@ -186,9 +183,7 @@ def _backward(
 ) -> tuple[RowQueries, RowKeys, RowKeys, Array, None]:
     q, k, v, sinks, mask, out, lse = residuals
     delta = (grad_out.astype(jnp.float32) * out).sum(-1).T
-    backward = Backward(grad_out, lse, delta)
-    grad_q = kernels.grad_q(q, k, v, backward, mask)
-    grad_k, grad_v = kernels.grad_kv(q, k, v, backward, mask)
+    grad_q, grad_k, grad_v = kernels.backward(q, k, v, Backward(grad_out, lse, delta), mask)
     grad_sinks = -(jnp.exp2(sinks[:, None] * LOG2_E - lse) * delta).sum(-1)
     return grad_q, grad_k, grad_v, grad_sinks, None
 

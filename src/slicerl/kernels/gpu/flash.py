@@ -1,6 +1,6 @@
 """Chooses flash attention's kernels and their blocks for a GPU.
 
-A Hopper GPU (H100, H200) gets those in Mosaic GPU for 16-bit heads of up to 256. Any other GPU,
+A Hopper GPU (H100, H200) gets those in Mosaic GPU for 16-bit heads of 33 to 256. Any other GPU,
 type or head gets those in Triton, and so does the interpreter.
 """
 
@@ -13,18 +13,10 @@ from jaxtyping import Array, Int
 
 from slicerl.devices.mesh import AnyMesh
 from slicerl.kernels.flash import FlashKernels, attention_by, row_masks
-from slicerl.kernels.gpu.flash_hopper import TILE, HopperFlash, Stream
-from slicerl.kernels.gpu.flash_tiles import list_tiles
+from slicerl.kernels.gpu.flash_tiles import TILE, list_tiles
 from slicerl.kernels.gpu.flash_triton import Blocks, TritonFlash
 from slicerl.kernels.interface import Attend, Window
 from slicerl.kernels.shapes import TRITON_MIN_DOT_SIZE
-
-HOPPER_KERNELS = {
-    64: HopperFlash(Stream(128, 2), Stream(64, 4), Stream(64, 4)),
-    128: HopperFlash(Stream(128, 2), Stream(64, 4), Stream(64, 3)),
-    256: HopperFlash(Stream(64, 2), Stream(32, 3), Stream(32, 3)),
-}
-"""The kernels for each size of head."""
 
 _TRITON_MAX_BLOCK = 64
 # A kernel keeps up to six blocks in shared memory, of which the smaller GPUs have 99 KiB.
@@ -45,8 +37,12 @@ def flash_attention(
 
     def kernels_for(head_dim: int, dtype: jnp.dtype) -> tuple[FlashKernels, int]:
         padded_dim = max(TRITON_MIN_DOT_SIZE, pl.next_power_of_2(head_dim))
-        if suits_hopper and dtype.itemsize == 2 and padded_dim in HOPPER_KERNELS:
-            return HOPPER_KERNELS[padded_dim], padded_dim
+        if suits_hopper and dtype.itemsize == 2:
+            # Mosaic GPU takes a quarter of a second to import, which other devices are spared.
+            from slicerl.kernels.gpu.flash_hopper import HOPPER_KERNELS
+
+            if padded_dim in HOPPER_KERNELS:
+                return HOPPER_KERNELS[padded_dim], padded_dim
         fitting = max(TRITON_MIN_DOT_SIZE, _TRITON_BLOCK_BYTES // (padded_dim * dtype.itemsize))
         block = math.gcd(tile, fitting, _TRITON_MAX_BLOCK)
         blocks = Blocks(held=block, streamed=block)

@@ -28,9 +28,8 @@ from slicerl.kernels.flash import (
     RowQueries,
     masked,
 )
-from slicerl.kernels.gpu.flash_tiles import TileLists
+from slicerl.kernels.gpu.flash_tiles import TILE, TileLists
 
-TILE = 128
 _ROWS = 64
 """The rows of one warpgroup's matmul, which the hardware fixes."""
 _WORKERS = TILE // _ROWS
@@ -55,6 +54,7 @@ class HopperFlash:
     grad_q_keys: Stream
     grad_kv_queries: Stream
     take_turns: bool = True
+    """Whether the forward kernel's workers alternate between matmuls and softmax."""
 
     def forward(
         self, q: RowQueries, k: RowKeys, v: RowKeys, sinks: Float32[Array, " head"], mask: RowMask
@@ -74,6 +74,11 @@ class HopperFlash:
                 *[_Ring.of(_matrices(slots, block, q, block))] * 2,
             ),
         )(q, k, v, sinks, mask)
+
+    def backward(
+        self, q: RowQueries, k: RowKeys, v: RowKeys, backward: Backward, mask: RowMask
+    ) -> tuple[RowQueries, RowKeys, RowKeys]:
+        return self.grad_q(q, k, v, backward, mask), *self.grad_kv(q, k, v, backward, mask)
 
     def grad_q(
         self, q: RowQueries, k: RowKeys, v: RowKeys, backward: Backward, mask: RowMask
@@ -115,6 +120,14 @@ class HopperFlash:
             ),
         )(q, k, v, backward, mask)
         return mask.by_key.sum_by_row(grad_k, keys), mask.by_key.sum_by_row(grad_v, keys)
+
+
+HOPPER_KERNELS = {
+    64: HopperFlash(Stream(128, 2), Stream(64, 4), Stream(64, 4)),
+    128: HopperFlash(Stream(128, 2), Stream(64, 4), Stream(64, 3)),
+    256: HopperFlash(Stream(64, 2), Stream(32, 3), Stream(32, 3)),
+}
+"""The kernels for each size of head."""
 
 
 def _launch(

@@ -7,6 +7,8 @@ from jaxtyping import Array, Bool, Float, Int
 
 from slicerl.kernels.flash import Ref
 
+TILE = 128
+"""The number of queries, and of keys, in a tile."""
 _SPARE_PROGRAMS = 64
 
 

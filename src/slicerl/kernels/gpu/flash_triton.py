@@ -56,6 +56,11 @@ class TritonFlash:
         lse = jax.ShapeDtypeStruct((q.shape[1], len(q)), jnp.float32)
         return self._launch(flash_forward, self.forward_blocks, q, lse)(q, k, v, sinks, mask)
 
+    def backward(
+        self, q: RowQueries, k: RowKeys, v: RowKeys, backward: Backward, mask: RowMask
+    ) -> tuple[RowQueries, RowKeys, RowKeys]:
+        return self.grad_q(q, k, v, backward, mask), *self.grad_kv(q, k, v, backward, mask)
+
     def grad_q(
         self, q: RowQueries, k: RowKeys, v: RowKeys, backward: Backward, mask: RowMask
     ) -> RowQueries:

@@ -12,7 +12,7 @@ import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -50,13 +50,20 @@ class SplashBlocks(NamedTuple):
     """The most query heads in one step."""
     vector_memory: int = 24 * 2**20
     """The most bytes that a step of several heads may need."""
+    one_backward_kernel: bool = True
+    """Whether the backward pass takes one kernel where it can: 5 matmuls in place of 7."""
 
 
 _LEAST_VECTOR_MEMORY = 16 * 2**20
+# The count of vector memory is rough, so a kernel leaves this much room and asks for a margin.
+_MOST_OF_VECTOR_MEMORY = 0.65
+_MARGIN = 12 * 2**20
 # Every chip has 1 MiB of scalar memory, of which the compiler needs some.
 _MAX_LISTED_TILES = 768 * 2**10 // 4
 # The compiler holds about this many float32 arrays of a tile's scores at once.
 _SCORE_ARRAYS = 6
+
+type _Inputs = tuple[RowQueries, RowKeys, RowKeys, RowMask]
 
 
 def splash_attention(
@@ -147,7 +154,9 @@ class _Step(NamedTuple):
     """False where the shorter half of a list waits for the longer one."""
     is_first: Array
     is_last: Array
-    """Whether it is the first and the last step that adds to its block of the results."""
+    """Whether it is the first and the last step of its row of tiles."""
+    begins_share: Array
+    ends_share: Array
 
 
 @dataclass(frozen=True)
@@ -162,8 +171,18 @@ class _Grid:
     heads: int
     """The query heads in a step. They are a part of one group, or whole groups."""
     group: int
-    by_key: bool
+    results: Literal["out", "q", "kv", "qkv"]
+    """The output, or the arrays whose gradients the kernel computes."""
     halves: int = 1
+
+    @property
+    def by_key(self) -> bool:
+        return self.results == "kv"
+
+    @property
+    def key_axis(self) -> int:
+        """Which axis of the scores has the keys. Their gradients need them first."""
+        return 0 if "kv" in self.results else 1
 
     @property
     def kv_heads(self) -> int:
@@ -191,6 +210,8 @@ class _Grid:
             is_live=is_live,
             is_first=is_live & starts_row & (pass_ == 0),
             is_last=is_live & ends_row & (pass_ == self.passes - 1),
+            begins_share=at == start,
+            ends_share=at == stop - 1,
         )
 
     def spec(self, shape: tuple[int, ...], index: Callable[[_Step], Any]) -> pl.BlockSpec:
@@ -220,7 +241,7 @@ class _Blocks(NamedTuple):
 
 @dataclass(frozen=True)
 class _Splash:
-    """The three kernels. They take heads first, which XLA can fold into the layout of an array."""
+    """The kernels. They take heads first, which XLA can fold into the layout of an array."""
 
     blocks: SplashBlocks
     cores: int
@@ -230,86 +251,115 @@ class _Splash:
     def forward(
         self, q: RowQueries, k: RowKeys, v: RowKeys, sinks: Float32[Array, " head"], mask: RowMask
     ) -> tuple[RowQueries, PerQuery]:
-        grid, specs = self._grid(q, k, by_key=False)
+        grid = self._grid(q, k, "out")
+        specs = _Blocks.of(grid, q.shape[2])
         lse = jax.ShapeDtypeStruct((q.shape[1], 1, len(q)), jnp.float32)
         out, lse = self._launch(
             flash_forward,
             grid,
-            specs,
             (q, k, v, mask),
             more=(sinks[None], pl.BlockSpec(memory_space=pltpu.SMEM)),
-            results=((_heads_first(q), specs.queries), (lse, specs.per_query)),
+            results=[(_heads_first(q), specs.queries), (lse, specs.per_query)],
             sums=[(grid.heads, grid.tile, width) for width in (q.shape[2], LANES, LANES)],
         )
         return _heads_first(out), lse[:, 0]
 
-    def grad_q(
+    def backward(
         self, q: RowQueries, k: RowKeys, v: RowKeys, backward: Backward, mask: RowMask
-    ) -> RowQueries:
-        grid, specs = self._grid(q, k, by_key=False)
-        (grad_q,) = self._launch(
-            flash_grad_q,
-            grid,
-            specs,
-            (q, k, v, mask),
-            more=_with_specs(backward, specs),
-            results=((_heads_first(q), specs.queries),),
-            sums=[(grid.heads, grid.tile, q.shape[2])],
-        )
-        return _heads_first(grad_q)
+    ) -> tuple[RowQueries, RowKeys, RowKeys]:
+        def gradients(grid: _Grid) -> list[Array]:
+            return self._gradients(grid, (q, k, v, mask), backward)
 
-    def grad_kv(
-        self, q: RowQueries, k: RowKeys, v: RowKeys, backward: Backward, mask: RowMask
-    ) -> tuple[RowKeys, RowKeys]:
-        grid, specs = self._grid(q, k, by_key=True)
-        grad_k, grad_v = self._launch(
-            flash_grad_kv,
-            grid,
-            specs,
-            (q, k, v, mask),
-            more=_with_specs(backward, specs),
-            results=((_heads_first(k), specs.keys),) * 2,
-            sums=[(grid.kv_heads, grid.tile, k.shape[2])] * 2,
-        )
+        if grid := self._grid_for_all_gradients(q, k):
+            grad_q, grad_k, grad_v = gradients(grid)
+            return grad_q, grad_k, grad_v
+        (grad_q,) = gradients(self._grid(q, k, "q"))
+        grad_k, grad_v = gradients(self._grid(q, k, "kv"))
         if len(q) < len(k):
             # No step has written the keys that none of a part's queries sees.
-            is_written = jnp.repeat(mask.by_key.has_row, grid.tile)[:, None]
+            is_written = jnp.repeat(mask.by_key.has_row, self.blocks.tile)[:, None, None]
             grad_k, grad_v = jnp.where(is_written, grad_k, 0), jnp.where(is_written, grad_v, 0)
-        return _heads_first(grad_k), _heads_first(grad_v)
+        return grad_q, grad_k, grad_v
 
-    def _grid(self, q: RowQueries, k: RowKeys, by_key: bool) -> tuple[_Grid, _Blocks]:
+    def _gradients(self, grid: _Grid, inputs: _Inputs, backward: Backward) -> list[Array]:
+        """Returns those that the grid names. The kernel writes them as [head, tile, token, dim]."""
+        q, k, *_ = inputs
+        specs = _Blocks.of(grid, q.shape[2])
+
+        def in_tiles(like: Array, heads: int, index: Callable[[_Step], Any], tiles: int = 1) -> Any:
+            shape = like.shape[1], len(like) // grid.tile, grid.tile, like.shape[2]
+            spec = grid.spec((heads, tiles, *shape[2:]), lambda step: (*index(step), 0, 0))
+            return jax.ShapeDtypeStruct(shape, like.dtype), spec
+
+        of_q = in_tiles(q, grid.heads, lambda s: (s.head_block, s.query_tile))
+        of_k = in_tiles(k, grid.kv_heads, lambda s: (s.kv_block, s.key_tile))
+        if grid.results == "qkv":
+            of_k = in_tiles(k, grid.kv_heads, lambda s: (s.kv_block, 0), len(k) // grid.tile)
+        results = [of_q if name == "q" else of_k for name in grid.results]
+        grad_out, lse, delta = backward
+        gradients = self._launch(
+            flash_backward,
+            grid,
+            inputs,
+            more=(
+                Backward(_heads_first(grad_out), lse[:, None], delta[:, None]),
+                Backward(specs.queries, specs.per_query, specs.per_query),
+            ),
+            results=results,
+            sums=[spec.block_shape for _, spec in results],
+        )
+        return [_heads_first(array.reshape(len(array), -1, q.shape[2])) for array in gradients]
+
+    def _grid(self, q: RowQueries, k: RowKeys, results: Literal["out", "q", "kv"]) -> _Grid:
         """Gives a step as many heads as fit, and every core a share."""
         tile, all_heads = self.blocks.tile, q.shape[1]
         group = all_heads // k.shape[1]
         room = min(self.blocks.vector_memory, self.vector_memory // 2)
         for heads in range(self.blocks.heads, 0, -1):
-            grid = _Grid(tile, heads, group, by_key)
+            grid = _Grid(tile, heads, group, results)
             divides = all_heads % heads == 0 and (heads % group == 0 or group % heads == 0)
-            if divides and _step_bytes(grid, q) <= room:
+            if divides and _step_bytes(grid, q, k) <= room:
                 break
-        if _step_bytes(grid, q) > self.vector_memory:
+        if _step_bytes(grid, q, k) > self.vector_memory:
             raise InputError(
                 f"Attention with {q.dtype} heads of {q.shape[2]} does not fit this TPU's vector "
                 f"memory of {self.vector_memory >> 20} MiB.",
                 "Use bfloat16, or a TPU v5e or newer.",
             )
         is_odd = all_heads // grid.heads // grid.passes % self.cores != 0
-        if is_odd and len(k if by_key else q) > tile:
-            grid = _Grid(tile, grid.heads, group, by_key, halves=2)
-        return grid, _Blocks.of(grid, q.shape[2])
+        if is_odd and len(k if grid.by_key else q) > tile:
+            return _Grid(tile, grid.heads, group, results, halves=2)
+        return grid
+
+    def _grid_for_all_gradients(self, q: RowQueries, k: RowKeys) -> _Grid | None:
+        """Returns the grid of a single backward kernel, if there is room for it.
+
+        Its steps take whole groups, and it holds the gradients of all their keys and values.
+        """
+        group = q.shape[1] // k.shape[1]
+        for kv_heads in range(max(1, self.blocks.heads // group), 0, -1):
+            grid = _Grid(self.blocks.tile, kv_heads * group, group, "qkv")
+            fits = _step_bytes(grid, q, k) <= _MOST_OF_VECTOR_MEMORY * self.vector_memory
+            if (
+                self.blocks.one_backward_kernel
+                and fits
+                and k.shape[1] % (kv_heads * self.cores) == 0
+            ):
+                return grid
+        return None
 
     def _launch(
         self,
         kernel: Callable[..., None],
         grid: _Grid,
-        specs: _Blocks,
-        inputs: tuple[RowQueries, RowKeys, RowKeys, RowMask],
+        inputs: _Inputs,
         more: tuple[Any, Any],
-        results: tuple[tuple[Any, pl.BlockSpec], ...],
-        sums: list[tuple[int, int, int]],
+        results: list[tuple[Any, pl.BlockSpec]],
+        sums: list[tuple[int, ...]],
     ) -> Any:
         """Calls `kernel(step, q, k, v, more, *results, *sums)`."""
         q, k, v, mask = inputs
+        specs = _Blocks.of(grid, q.shape[2])
         entries, bounds, _ = mask.by_key if grid.by_key else mask.by_query
         steps = bounds[2] if grid.halves == 1 else jnp.diff(bounds).max()
         shares = q.shape[1] // grid.heads // grid.passes * grid.halves
@@ -323,8 +373,7 @@ class _Splash:
             step = grid.step(*map(pl.program_id, range(3)), entries, bounds)  # type: ignore[call-arg]
             kernel(_Work(grid, step, *vectors), *refs)
 
-        # The count is rough, so the compiler gets twice as much where the chip has it.
-        limit = min(self.vector_memory, max(_LEAST_VECTOR_MEMORY, 2 * _step_bytes(grid, q)))
+        limit = min(self.vector_memory, _step_bytes(grid, q, k) + _MARGIN)
         return pl.pallas_call(
             run_step,
             name=kernel.__name__,
@@ -343,26 +392,21 @@ class _Splash:
         )(entries, bounds, vectors, *map(_heads_first, (q, k, v)), more[0])
 
 
-def _step_bytes(grid: _Grid, q: RowQueries) -> int:
-    """Returns the vector memory that a step of any of the kernels needs at most."""
-    head = grid.tile * math.ceil(q.shape[2] / LANES) * LANES
-    per_query = 2 * 4 * grid.tile * LANES * grid.heads
+def _step_bytes(grid: _Grid, q: RowQueries, k: RowKeys) -> int:
+    """Returns the vector memory that a step needs at most."""
+    width = math.ceil(q.shape[2] / LANES) * LANES
+    queries, keys = grid.heads * grid.tile * width, grid.kv_heads * grid.tile * width
+    all_keys = grid.kv_heads * len(k) * width
+    results = {"kv": 2 * keys, "qkv": queries + 2 * all_keys}.get(grid.results, queries)
     # Each block has two buffers, and each result a sum in float32.
-    queries, keys = grid.heads * head, grid.kv_heads * head
-    results = 2 * keys if grid.by_key else queries
     blocks = 2 * q.dtype.itemsize * (2 * queries + 2 * keys + results) + 4 * results
+    per_query = 2 * 4 * grid.tile * LANES * grid.heads
     return blocks + per_query + _SCORE_ARRAYS * 4 * grid.tile**2
 
 
 def _heads_first(array: Array) -> Array:
     """Swaps the axes of tokens and heads, so it also undoes itself."""
     return array.swapaxes(0, 1)
-
-
-def _with_specs(backward: Backward, specs: _Blocks) -> tuple[Backward, Backward]:
-    grad_out, lse, delta = backward
-    arrays = Backward(_heads_first(grad_out), lse[:, None], delta[:, None])
-    return arrays, Backward(specs.queries, specs.per_query, specs.per_query)
 
 
 # The kernels.
@@ -383,7 +427,7 @@ class _Work(NamedTuple):
             @pl.loop(0, self.grid.heads)
             def _(head: Array) -> None:
                 kv_head = lax.div(head, self.grid.group)
-                pair = (k[kv_head], q[head]) if self.grid.by_key else (q[head], k[kv_head])
+                pair = (k[kv_head], q[head]) if self.grid.key_axis == 0 else (q[head], k[kv_head])
                 scores = _times_transposed(*pair) * LOG2_E
                 body(head, kv_head, self._masked(scores) if is_partial else scores)
 
@@ -394,7 +438,7 @@ class _Work(NamedTuple):
         def spread(vectors: Any, axis: int) -> Any:
             return jax.tree.map(lambda ref: ref[...] if axis else ref[0][:, None], vectors)
 
-        key_axis = 0 if self.grid.by_key else 1
+        key_axis = self.grid.key_axis
         offsets = lax.broadcasted_iota(jnp.int32, scores.shape, key_axis)
         key_indices = self.step.key_tile * self.grid.tile + offsets
         queries = spread(self.query_mask, 1 - key_axis)
@@ -441,58 +485,43 @@ def flash_forward(
             lse[head] = (peak[head] + jnp.log(total[head]) * LOG2_E).T[:1]
 
 
-def flash_grad_q(
-    work: _Work, q: Ref, k: Ref, v: Ref, backward: Backward, grad_q: Ref, total: Ref
-) -> None:
-    """Adds a tile of keys to the gradient of a tile of queries."""
+def flash_backward(work: _Work, q: Ref, k: Ref, v: Ref, backward: Backward, *refs: Ref) -> None:
+    """Adds a tile to the gradients that the grid names. `refs` are those, and then their sums."""
+    step, names = work.step, work.grid.results
     grad_out, lse, delta = backward
+    results = dict(zip(names, refs[: len(names)], strict=True))
+    sums = dict(zip(names, refs[len(names) :], strict=True))
+    holds_all_keys = names == "qkv"
 
-    def add_keys(head: Array, kv_head: Array, scores: Array) -> None:
-        probs = jnp.exp2(scores - lse[head, 0][:, None])
-        grad_probs = _times_transposed(grad_out[head], v[kv_head])
-        total[head] += _times(probs * (grad_probs - delta[head, 0][:, None]), k[kv_head])
-
-    _sum_into(work.step, [(grad_q, total)], lambda: work.each_head(q, k, add_keys))
-
-
-def flash_grad_kv(
-    work: _Work,
-    q: Ref,
-    k: Ref,
-    v: Ref,
-    backward: Backward,
-    grad_k: Ref,
-    grad_v: Ref,
-    k_sum: Ref,
-    v_sum: Ref,
-) -> None:
-    """Adds a tile of queries to the gradients of a tile of keys. Its scores are transposed."""
-    grad_out, lse, delta = backward
-
-    def add_queries(head: Array, kv_head: Array, scores: Array) -> None:
+    def add(head: Array, kv_head: Array, scores: Array) -> None:
+        if names == "q":
+            probs = jnp.exp2(scores - lse[head, 0][:, None])
+            grad_probs = _times_transposed(grad_out[head], v[kv_head])
+            sums["q"][head, 0] += _times(probs * (grad_probs - delta[head, 0][:, None]), k[kv_head])
+            return
         probs = jnp.exp2(scores - lse[head])
-        v_sum[kv_head] += _times(probs, grad_out[head])
-        grad_probs = _times_transposed(v[kv_head], grad_out[head])
-        k_sum[kv_head] += _times(probs * (grad_probs - delta[head]), q[head])
+        grad_scores = probs * (_times_transposed(v[kv_head], grad_out[head]) - delta[head])
+        keys = kv_head, step.key_tile if holds_all_keys else 0
+        sums["v"][keys] += _times(probs, grad_out[head])
+        sums["k"][keys] += _times(grad_scores, q[head])
+        if holds_all_keys:
+            sums["q"][head, 0] += _times(grad_scores.T, k[kv_head])
 
-    sums = [(grad_k, k_sum), (grad_v, v_sum)]
-    _sum_into(work.step, sums, lambda: work.each_head(q, k, add_queries))
+    def clear(name: str, tile: Array) -> None:
+        sums[name][:, tile] = jnp.zeros_like(sums[name].at[:, tile])
 
+    def store(name: str, tile: Array) -> None:
+        results[name][:, tile] = sums[name][:, tile].astype(q.dtype)
 
-def _sum_into(step: _Step, results: list[tuple[Ref, Ref]], add: Callable[[], None]) -> None:
-    """Runs `add`. Each result's sum is cleared before its first step, and stored after its last."""
+    def for_each_tile(action: Callable[[str, Array], None], of_row: Array, of_share: Array) -> None:
+        for name, total in sums.items():
+            is_due = of_share if holds_all_keys and name != "q" else of_row
+            loop = pl.loop(0, total.shape[1])
+            pl.when(is_due)(functools.partial(loop, functools.partial(action, name)))
 
-    @pl.when(step.is_first)
-    def _() -> None:
-        for _, total in results:
-            total[...] = jnp.zeros_like(total)
-
-    add()
-
-    @pl.when(step.is_last)
-    def _() -> None:
-        for result, total in results:
-            result[...] = total[...].astype(result.dtype)
+    for_each_tile(clear, step.is_first, step.begins_share)
+    work.each_head(q, k, add)
+    for_each_tile(store, step.is_last, step.ends_share)
 
 
 def _times(a: Array, b: Array) -> Array:
