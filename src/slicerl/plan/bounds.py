@@ -7,15 +7,17 @@ be, so on average a running sequence is halfway through its reply.
 import math
 
 from slicerl.devices.hardware import SliceType
+from slicerl.kernels.keep import Keep
 from slicerl.kernels.paged_blocks import TPU_DECODING
+from slicerl.learner.sizes import learner_sizes
+from slicerl.model.architecture import Architecture
 from slicerl.model.spec import MlpSpec
 from slicerl.plan.target import GENERATIONS
 from slicerl.sampler.sizes import CacheBytes, SamplerSizes, bytes_per_weight
 from slicerl.worker.job import Job
 
-SPLASH_MATMULS = 11
-"""The matmuls of splash attention in a training step: two forward, two recomputed, four for the
-gradients of keys and values, and three for that of the queries."""
+_ATTENTION_MATMULS = 7
+"""The least matmuls of attention in training: two forward, and five in one backward kernel."""
 _GRID_STEP_SECONDS = 0.35e-6
 """What a step of a kernel's grid is taken to cost, beside its bytes. It has not been measured."""
 
@@ -25,15 +27,15 @@ def learner_bound(job: Job, kind: SliceType) -> float:
     model = job.architecture
     config = job.config
     prompt, reply = _full_lengths(job)
-    # The passes are forward, recomputed, the gradient of the inputs, and that of the weights.
-    passes = (3 if job.lora else 4) + job.has_reference
-    dense_mlps = [layer.mlp for layer in model.layers if isinstance(layer.mlp, MlpSpec)]
-    not_recomputed = sum(model.hidden * mlp.width for mlp in dense_mlps)
-    layers = 2 * (passes * model.layer_weights() - not_recomputed)
+    keep = learner_sizes(job, kind.hardware(config.cluster.learner_slices)).layout.keep
+    # The passes are forward, the gradient of the inputs, and that of the weights.
+    passes = (2 if job.lora else 3) + job.has_reference
+    layers = 2 * (passes * model.layer_weights() + _recomputed_weights(model, keep))
     # The delta rule reads its state twice, and writes to it once.
-    deltas = passes * 3 * 2 * sum(delta.state_values for delta in model.deltas)
-    head = 2 * passes * model.vocab_size * model.hidden
-    attention_matmuls = SPLASH_MATMULS + 2 * job.has_reference
+    delta_passes = passes + (keep < Keep.ATTENTION)
+    deltas = delta_passes * 3 * 2 * sum(delta.state_values for delta in model.deltas)
+    head = 2 * (passes + (keep < Keep.LOGITS)) * model.vocab_size * model.hidden
+    attention_matmuls = _ATTENTION_MATMULS + 2 * (keep < Keep.ATTENTION) + 2 * job.has_reference
     attention = attention_matmuls * model.attention_matmul_flops(prompt + reply / 2)
 
     group = job.episodes_per_step / config.sampling.prompts_per_step
@@ -83,6 +85,17 @@ def attention_steps(job: Job, sizes: SamplerSizes, running: int, cached: float) 
         pages = math.ceil(min(cached, attention.window or cached) / sizes.page_tokens)
         steps += TPU_DECODING.steps(running, pages, heads, sizes.page_tokens, head_bytes)
     return steps
+
+
+def _recomputed_weights(model: Architecture, keep: Keep) -> float:
+    """Returns how many of the layers' weights multiply a token again for the backward pass."""
+    mlps = [layer.mlp for layer in model.layers]
+    widths = [mlp.width * (1 if isinstance(mlp, MlpSpec) else mlp.chosen) for mlp in mlps]
+    gate = up = down = model.hidden * sum(widths)
+    mixers = model.layer_weights() - gate - up - down
+    return (
+        (keep < Keep.PROJECTIONS) * mixers + (keep < Keep.GATE) * gate + (keep < Keep.MATMULS) * up
+    )
 
 
 def _full_lengths(job: Job) -> tuple[int, int]:
