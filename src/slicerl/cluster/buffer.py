@@ -46,6 +46,8 @@ class GroupHeader(NamedTuple):
     worker: str
     incarnation: int
     group: Group
+    frames: int
+    """How many of the call's frames hold its episodes."""
 
 
 class BufferActor(BufferService, Watched):
@@ -79,8 +81,10 @@ class BufferActor(BufferService, Watched):
             self._last_lease[worker] = lease
         return self._last_lease[worker]
 
-    async def submit_serialized(self, header: GroupHeader, *frames: bytes) -> None:
-        await self.submit(header.worker, header.incarnation, attach_episodes(header.group, frames))
+    async def submit_serialized(self, headers: list[GroupHeader], *frames: bytes) -> None:
+        for worker, incarnation, group, count in headers:
+            await self.submit(worker, incarnation, attach_episodes(group, frames[:count]))
+            frames = frames[count:]
 
     async def retire(self, workers: Sequence[str]) -> None:
         """Takes back these workers' tickets, and leases them no more."""
@@ -96,6 +100,8 @@ class WorkerBufferClient:
     def __init__(self, actor: ActorHandle) -> None:
         self._actor = actor
         self._numbers = itertools.count()
+        self._unsent: list[tuple[GroupHeader, bytes]] = []
+        self._sending = asyncio.Lock()
 
     async def lease(self, worker: str, status: WorkerStatus) -> Lease:
         request = LeaseRequest(next(self._numbers), worker, status)
@@ -105,10 +111,17 @@ class WorkerBufferClient:
         await _call_with_retries(self._actor.wait_for_news, revision)
 
     async def submit(self, worker: str, incarnation: int, group: Group) -> None:
-        header = GroupHeader(worker, incarnation, replace(group, episodes=()))
-        await _call_with_retries(
-            self._actor.submit_serialized, header, *serialize_episodes(group.episodes)
-        )
+        """Small groups that end during one call share the next, which costs more than they do."""
+        frames = serialize_episodes(group.episodes)
+        header = GroupHeader(worker, incarnation, replace(group, episodes=()), len(frames))
+        if len(frames) > 1:
+            return await _call_with_retries(self._actor.submit_serialized, [header], *frames)
+        self._unsent.append((header, frames[0]))
+        async with self._sending:
+            if self._unsent:
+                headers, frames = map(list, zip(*self._unsent, strict=True))
+                self._unsent = []
+                await _call_with_retries(self._actor.submit_serialized, headers, *frames)
 
 
 class DriverBufferClient:

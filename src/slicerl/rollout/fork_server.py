@@ -52,7 +52,9 @@ class RemoteError(RunError):
 
 def encode(message: tuple[object, ...]) -> bytes:
     """Returns a message with its header. Its class goes as a number, which pickles faster."""
-    body = cloudpickle.dumps((MESSAGES.index(type(message)), *message))
+    # A result holds none of users' own types, which only the slower cloudpickle can take.
+    is_plain = isinstance(message, ResultMessage) and message.error is None
+    body = (pickle if is_plain else cloudpickle).dumps((MESSAGES.index(type(message)), *message))
     return HEADER.pack(len(body)) + body
 
 

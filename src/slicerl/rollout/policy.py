@@ -128,7 +128,7 @@ class EpisodePolicy:
         return f"{self._caller.endpoint_address}/{BY_MODEL}/v1", self._key
 
     def train_only(self, sessions: Collection[str]) -> None:
-        self.trained_sessions = frozenset(sessions)
+        self.trained_sessions = frozenset(map(str, sessions))
 
     async def run(self, function: Callable[..., Any], *args: Any) -> Any:
         submit = functools.partial(self._ask, "submit")
