@@ -185,6 +185,14 @@ def test_a_window_with_sinks_reads_no_page_before_it(name, window_pages, phase):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("phase", PHASES)
+@pytest.mark.parametrize("name", SETS)
+def test_attention_in_bfloat16(name, phase):
+    case = Case(name, "bfloat16", window_pages=5)
+    case.check(phase(case))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("phase", PHASES)
 @pytest.mark.parametrize("name", ["tpu", "gpu"])
 def test_large_heads_and_pages(name, phase):
     case = Case(name, head_dim=192)

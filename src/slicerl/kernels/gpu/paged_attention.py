@@ -64,7 +64,7 @@ class TritonWork(eqx.Module):
 class _Partials(NamedTuple):
     """Attention over each part of each token's keys. Parts that a token lacks are not written."""
 
-    outputs: Float32[Any, "token kv_head part group head_size"]
+    outputs: Float[Any, "token kv_head part group head_size"]
     logsumexp: Float32[Any, "token kv_head part group"]
 
 
@@ -134,13 +134,11 @@ def _attend(
     tokens, kv_heads, _, head_size = q.shape
     blocks, contexts = work.blocks, work.contexts
     shape = (tokens, kv_heads, work.max_parts, contexts.group)
-    shapes = _Partials(
-        *(jax.ShapeDtypeStruct(s, jnp.float32) for s in [(*shape, head_size), shape])
-    )
+    outputs = jax.ShapeDtypeStruct((*shape, head_size), q.dtype)
     kernel = pl.pallas_call(
         functools.partial(_attention_kernel, blocks=blocks, window=contexts.window),
         grid=(kv_heads, min(blocks.programs, work.items.shape[1])),
-        out_shape=[shapes],
+        out_shape=[_Partials(outputs, jax.ShapeDtypeStruct(shape, jnp.float32))],
         compiler_params=triton.CompilerParams(num_warps=blocks.warps, num_stages=blocks.stages),
         name="paged_attention",
         interpret=interpret,
@@ -222,9 +220,8 @@ def _attention_kernel(
         total = totals.sum(-1)
         total = jnp.where(total > 0, total, 1)
         at = token, head, part, in_group
-        triton.store(
-            _vectors(partials.outputs, *at), weighted / total[:, None], mask=is_real[:, None]
-        )
+        outputs = (weighted / total[:, None]).astype(partials.outputs.dtype)
+        triton.store(_vectors(partials.outputs, *at), outputs, mask=is_real[:, None])
         triton.store(partials.logsumexp.at[at], peak + jnp.log(total), mask=is_real)
 
 
@@ -268,7 +265,8 @@ def _merge_kernel(
     def of_group(ref: Any, *at: Array) -> Array:
         if len(ref.shape) == len(at) + 1:
             return triton.load(ref.at[*at, rows], mask=is_real, other=0)
-        return triton.load(_vectors(ref, *at, rows), mask=is_real[:, None], other=0)
+        vectors = triton.load(_vectors(ref, *at, rows), mask=is_real[:, None], other=0)
+        return vectors.astype(jnp.float32)
 
     def store(side: int, vector: Array) -> Array:
         """Returns the vector as later steps will read it."""
@@ -289,7 +287,7 @@ def _merge_kernel(
 
     def attend() -> Array:
         k, v = store(0, qkv[slot, head, group]), store(1, qkv[slot, head, group + 1])
-        q = of_group(qkv, slot, head).astype(jnp.float32)
+        q = of_group(qkv, slot, head)
         to_itself = jnp.broadcast_to(v, q.shape), (q * k).sum(-1)
         output, logsumexp = jax.lax.fori_loop(0, parts, add_part, to_itself)
         if sinks is None:
