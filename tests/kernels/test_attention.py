@@ -1,5 +1,6 @@
 """Each set's attention in training, against its definition with the mask written out."""
 
+import dataclasses
 import functools
 import math
 import re
@@ -230,10 +231,11 @@ def test_the_triton_kernels_are_the_defined_attention(chips):
 
 
 @pytest.fixture
-def mosaic_gpu_interpreter(monkeypatch):
-    """JAX's interpreter, which has the warpgroups, barriers and copies, but lacks some operations.
+def stand_ins(monkeypatch):
+    """Supplies the operations that JAX's interpreter for Mosaic GPU lacks.
 
-    It has no layouts, and multiplies only references that are not transposed.
+    It has warpgroups, barriers and copies. It has no layouts, and
+    multiplies only references that are not transposed.
     """
     wgmma = plgpu.wgmma
 
@@ -256,19 +258,18 @@ def mosaic_gpu_interpreter(monkeypatch):
     monkeypatch.setattr(plgpu, "load", lambda ref, **_: ref[...])
     monkeypatch.setattr(plgpu.ACC, "init", lambda value: value)
     monkeypatch.setattr(pl, "run_state", run_state)
-    with plgpu.force_gpu_interpret_mode():
-        yield
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("size", "window"), [(64, 300), (128, None), (256, None)])
-def test_the_hopper_kernels_are_the_defined_attention(size, window, mosaic_gpu_interpreter):
+def test_the_hopper_kernels_are_the_defined_attention(size, window, stand_ins):
     case = Case.of([(150, 120, 100)], 1, 384, (1, 2, size), window, sinks=True)
     mesh = engines.make_kernels("gpu").mesh
+    kernels = dataclasses.replace(HOPPER_KERNELS[size], interpret=True)
 
     def attend(*inputs):
         masks = flash.row_masks(case.until, case.indices, case.window, 128, flash_tiles.list_tiles)
-        return flash.attention_by(lambda *_: (HOPPER_KERNELS[size], size), masks, mesh)(*inputs)
+        return flash.attention_by(lambda *_: (kernels, size), masks, mesh)(*inputs)
 
     rounded = [array.astype(jnp.bfloat16) for array in case.inputs]
     found = value_and_gradients(lambda *inputs: attend(*inputs).astype("float32"), *rounded)
@@ -290,8 +291,8 @@ def test_flash_is_lowered_for_cuda_with_no_scores_in_memory(gpu, heads, dtype, w
     device = AbstractDevice(f"NVIDIA {gpu}", None, "cuda")
     traced = traced_gradients(device, 32768, heads, dtype, window)
     text = traced.lower(lowering_platforms=("cuda",)).as_text()
-    assert len(re.findall(rf"custom_call @\S*{back_end}", text)) == len(GPU_KERNELS)
-    assert all(name in text for name in GPU_KERNELS)
+    calls = "\n".join(re.findall(rf"custom_call @\S*{back_end}.*", text))
+    assert [name for name in GPU_KERNELS if name in calls] == GPU_KERNELS
     arrays = [map(int, dims.split("x")) for dims in re.findall(r"<([\dx]+)x\w+>", text)]
     assert max(map(math.prod, arrays)) < 2 * 32768 * math.prod(heads), "the padded queries"
 

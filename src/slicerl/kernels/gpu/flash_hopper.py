@@ -33,6 +33,8 @@ from slicerl.kernels.gpu.flash_tiles import TILE, TileLists
 _ROWS = 64
 """The rows of one warpgroup's matmul, which the hardware fixes."""
 _WORKERS = TILE // _ROWS
+_WIDEST_FOR_TWO_SUMS = 128
+"""The widest head for which a worker's registers hold the gradients of both keys and values."""
 
 type _Mask = Callable[[Array], Array]
 """Masks a block of scores."""
@@ -53,8 +55,7 @@ class HopperFlash:
     forward_keys: Stream
     grad_q_keys: Stream
     grad_kv_queries: Stream
-    take_turns: bool = True
-    """Whether the forward kernel's workers alternate between matmuls and softmax."""
+    interpret: bool = False
 
     def forward(
         self, q: RowQueries, k: RowKeys, v: RowKeys, sinks: Float32[Array, " head"], mask: RowMask
@@ -62,7 +63,7 @@ class HopperFlash:
         queries, heads, _ = q.shape
         block, slots = self.forward_keys
         return _launch(
-            functools.partial(_forward, self.take_turns),
+            _forward,
             "flash_forward",
             grid=(k.shape[1], queries // TILE, heads // k.shape[1]),
             out=(_like(q), jax.ShapeDtypeStruct((heads, queries), jnp.float32)),
@@ -73,6 +74,7 @@ class HopperFlash:
                 plgpu.Barrier(num_arrivals=_WORKERS),
                 *[_Ring.of(_matrices(slots, block, q, block))] * 2,
             ),
+            interpret=self.interpret,
         )(q, k, v, sinks, mask)
 
     def backward(
@@ -92,46 +94,54 @@ class HopperFlash:
             out=(_like(q),),
             scratch=(
                 *[_matrices(_WORKERS, _ROWS, q, block)] * 2,
-                plgpu.Barrier(num_arrivals=2, num_barriers=_WORKERS),
+                plgpu.Barrier(num_barriers=2 * _WORKERS),
                 _Ring.of(*[_matrices(slots, block, q, block)] * 2),
             ),
+            interpret=self.interpret,
         )(q, k, v, backward, mask)[0]
 
     def grad_kv(
         self, q: RowQueries, k: RowKeys, v: RowKeys, backward: Backward, mask: RowMask
     ) -> tuple[RowKeys, RowKeys]:
-        keys, kv_heads, head_dim = k.shape
+        _, kv_heads, head_dim = k.shape
         programs = len(mask.by_key.row)
         block, slots = self.grad_kv_queries
-        # The registers hold 256 columns of sums. So with wide heads, a program sums one gradient.
-        parts = ("kv",) if head_dim <= 128 else ("k", "v")
-        grad_k, grad_v = _launch(
-            functools.partial(_grad_kv, parts),
+        is_wide = head_dim > _WIDEST_FOR_TWO_SUMS
+        pieces = _launch(
+            _grad_kv,
             "flash_grad_kv",
-            grid=(kv_heads, programs, len(parts)),
+            grid=(kv_heads, programs, _WORKERS if is_wide else 1),
             out=(jax.ShapeDtypeStruct((programs * TILE, kv_heads, head_dim), k.dtype),) * 2,
             scratch=(
-                *[_matrices(_WORKERS, _ROWS, q, block)] * 2,
-                plgpu.Barrier(num_arrivals=2, num_barriers=_WORKERS),
+                _matrices(_WORKERS, _ROWS, q, block),
+                _matrices(1 if is_wide else _WORKERS, _ROWS, q, block),
+                plgpu.Barrier(num_barriers=2 * _WORKERS),
                 _Ring.of(
                     *[_matrices(slots, block, q, block)] * 2,
                     *[plgpu.SMEM((slots, block), jnp.float32)] * 2,
                 ),
             ),
+            interpret=self.interpret,
         )(q, k, v, backward, mask)
-        return mask.by_key.sum_by_row(grad_k, keys), mask.by_key.sum_by_row(grad_v, keys)
+        grad_k, grad_v = mask.by_key.sum_by_row(pieces, interpret=self.interpret)
+        return grad_k, grad_v
 
 
 HOPPER_KERNELS = {
     64: HopperFlash(Stream(128, 2), Stream(64, 4), Stream(64, 4)),
     128: HopperFlash(Stream(128, 2), Stream(64, 4), Stream(64, 3)),
-    256: HopperFlash(Stream(64, 2), Stream(32, 3), Stream(32, 3)),
+    256: HopperFlash(Stream(64, 2), Stream(32, 3), Stream(64, 2)),
 }
 """The kernels for each size of head."""
 
 
 def _launch(
-    kernel: Callable[..., None], name: str, grid: tuple[int, int, int], out: Any, scratch: Any
+    kernel: Callable[..., None],
+    name: str,
+    grid: tuple[int, int, int],
+    out: Any,
+    scratch: Any,
+    interpret: bool,
 ) -> Callable[..., Any]:
     """Neighbours in the grid read the same keys and values, so those stay in the L2 cache."""
     return plgpu.kernel(
@@ -143,7 +153,10 @@ def _launch(
         num_threads=_WORKERS + 1,
         thread_name="warpgroup",
         kernel_name=name,
-        compiler_params=plgpu.CompilerParams(approx_math=True, unsafe_no_auto_barriers=True),
+        interpret=plgpu.InterpretGPUParams() if interpret else None,
+        compiler_params=plgpu.CompilerParams(
+            approx_math=True, unsafe_no_auto_barriers=True, reduction_scratch_bytes=0
+        ),
     )
 
 
@@ -259,7 +272,6 @@ def _query_program(q: Ref, k: Ref) -> tuple[Array, Array, Array]:
 
 
 def _forward(
-    take_turns: bool,
     q: RowQueries,
     k: RowKeys,
     v: RowKeys,
@@ -290,14 +302,13 @@ def _forward(
 
     def swap_turns() -> None:
         """One worker multiplies while the other takes its softmax. Here they change places."""
-        if take_turns:
-            plgpu.barrier_arrive(turn)
-            plgpu.barrier_wait(turn)
+        plgpu.barrier_arrive(turn)
+        plgpu.barrier_wait(turn)
 
     def work(worker: Array) -> None:
         own = pl.ds(tile * TILE + worker * _ROWS, _ROWS)
         rows = own_rows.at[worker]
-        _fetch(arrived.at[worker], (q.at[own, head], rows))
+        _fetch(arrived, worker, (q.at[own, head], rows))
 
         def add_keys(hide: _Mask, step: Array, sums: tuple[Array, ...]) -> tuple[Array, ...]:
             weighted, peak, total = sums
@@ -373,7 +384,8 @@ def _grad_q(
         queries, grad_out = own_q.at[worker], own_grad_out.at[worker]
         lse, delta = _load(backward.lse.at[head, own], 0), _load(backward.delta.at[head, own], 0)
         _fetch(
-            arrived.at[worker],
+            arrived,
+            worker,
             (q.at[own, head], queries),
             (backward.grad_out.at[own, head], grad_out),
         )
@@ -401,7 +413,6 @@ def _grad_q(
 
 
 def _grad_kv(
-    parts: tuple[str, ...],
     q: RowQueries,
     k: RowKeys,
     v: RowKeys,
@@ -414,9 +425,10 @@ def _grad_kv(
     arrived: Ref,
     ring: _Ring,
 ) -> None:
-    """Computes the gradients of one tile of one head's keys and values, as its part names them.
+    """Computes the gradients of one tile of one head's keys and values.
 
     It loops over the queries that see them, in all heads of the group. Its scores are transposed.
+    With wide heads it takes half a tile, and each worker computes one of the two gradients.
     """
     kv_head, program = lax.axis_index("kv_head"), lax.axis_index("program")
     steps = _Steps(mask.by_key, program, ring.block, heads=q.shape[1] // k.shape[1])
@@ -432,38 +444,44 @@ def _grad_kv(
 
         ring.drain(steps.total)
 
-    def work(worker: Array) -> None:
-        own = pl.ds(mask.by_key.row[program] * TILE + worker * _ROWS, _ROWS)
-        place = pl.ds(program * TILE + worker * _ROWS, _ROWS), kv_head
-        keys, values = own_k.at[worker], own_v.at[worker]
-        _fetch(arrived.at[worker], (k.at[own, kv_head], keys), (v.at[own, kv_head], values))
+    def compute(worker: Array, half: Array, values: Ref, names: str) -> None:
+        own = pl.ds(mask.by_key.row[program] * TILE + half * _ROWS, _ROWS)
+        place = pl.ds(program * TILE + half * _ROWS, _ROWS), kv_head
+        keys = own_k.at[worker]
+        copies = [(k.at[own, kv_head], keys)] + [(v.at[own, kv_head], values)] * ("k" in names)
+        _fetch(arrived, worker, *copies)
 
-        def sum_over_queries(**sums: Ref) -> None:
+        def sum_over_queries(*sums: Ref) -> None:
             def add_queries(hide: _Mask, step: Array, _: None) -> None:
                 queries, grad_out, lse, delta = ring.read(step)
 
                 def probs_of(scores: Array) -> Array:
                     return jnp.exp2(hide(scores) * LOG2_E - _along(1, _load(lse, 1), scores))
 
-                pairs = [(keys, queries)] + [(values, grad_out)] * ("k" in sums)
+                pairs = [(keys, queries)] + [(values, grad_out)] * ("k" in names)
                 probs, *grad_probs = _products(pairs, probs_of)
                 terms = {"v": (probs.astype(q.dtype), grad_out)}
                 if grad_probs:
                     grad_scores = probs * (grad_probs[0] - _along(1, _load(delta, 1), probs))
                     terms["k"] = grad_scores.astype(q.dtype), queries
-                for name, total in sums.items():
+                for name, total in zip(names, sums, strict=True):
                     plgpu.wgmma(total, *terms[name])
                 plgpu.wgmma_wait(0)
                 ring.release(step)
 
             steps.run(lambda queries: _load_mask(mask, queries, own, 1), add_queries, None)
-            to = {"k": (keys, grad_k.at[place]), "v": (values, grad_v.at[place])}
-            _store(*((total[...], *to[name]) for name, total in sums.items()))
+            targets = [(grad_k if name == "k" else grad_v).at[place] for name in names]
+            _store(*zip([total[...] for total in sums], (keys, values), targets, strict=False))
 
-        for number, part in enumerate(parts):
-            sums = {name: plgpu.ACC(keys.shape) for name in part}
-            run = functools.partial(pl.run_scoped, sum_over_queries, **sums)
-            pl.when(lax.axis_index("part") == number)(run)
+        pl.run_scoped(sum_over_queries, *[plgpu.ACC(keys.shape)] * len(names))
+
+    def work(worker: Array) -> None:
+        if k.shape[2] <= _WIDEST_FOR_TWO_SUMS:
+            compute(worker, worker, own_v.at[worker], "kv")
+        else:
+            half = lax.axis_index("part")
+            pl.when(worker == 0)(lambda: compute(worker, half, own_v.at[0], "k"))
+            pl.when(worker == 1)(lambda: compute(worker, half, None, "v"))
 
     _specialise(work, copy)
 
@@ -513,10 +531,13 @@ def _transposed(matrix: Ref) -> Ref:
     return plgpu.transpose_ref(matrix, (1, 0))
 
 
-def _fetch(arrived: Ref, *copies: tuple[Ref, Ref]) -> None:
-    for source, buffer in copies:
-        plgpu.copy_gmem_to_smem(source, buffer, arrived)
-    plgpu.barrier_wait(arrived)
+def _fetch(arrived: Ref, worker: Array, *copies: tuple[Ref, Ref]) -> None:
+    """Copies each source into its buffer in shared memory, and waits for them."""
+    barriers = [arrived.at[number * _WORKERS + worker] for number in range(len(copies))]
+    for (source, buffer), barrier in zip(copies, barriers, strict=True):
+        plgpu.copy_gmem_to_smem(source, buffer, barrier)
+    for barrier in barriers:
+        plgpu.barrier_wait(barrier)
 
 
 def _store(*results: tuple[Array, Ref, Ref]) -> None:

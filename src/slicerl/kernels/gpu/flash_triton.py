@@ -72,8 +72,9 @@ class TritonFlash:
         lists = mask.by_key
         like = jax.ShapeDtypeStruct((len(lists.row) * self.tile, *k.shape[1:]), k.dtype)
         launch = self._launch(flash_grad_kv, self.grad_kv_blocks, like, like)
-        grad_k, grad_v = launch(q, k, v, backward, mask)
-        return lists.sum_by_row(grad_k, len(k)), lists.sum_by_row(grad_v, len(k))
+        pieces = launch(q, k, v, backward, mask)
+        grad_k, grad_v = lists.sum_by_row(pieces, interpret=self.interpret)
+        return grad_k, grad_v
 
     def _launch(self, kernel: Callable[..., None], blocks: Blocks, *like: Any) -> Any:
         """Gives a program to each block of each head of the first result."""
