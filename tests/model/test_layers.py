@@ -52,7 +52,7 @@ def chosen(router, x, dtype):
         cast = Parameters(hax.named(router.astype(dtype), ("route", "embed")), None)
         x = hax.named(x.astype(dtype)[None, None], ("batch", "position", "embed"))
         mixture = eqx.tree_at(lambda part: part.router, mixture, cast)
-        return mixture(x, None, None, lambda x, *_: x)[1]
+        return mixture(x, None, None, lambda x, *_: x, engines.make_kernels("xla").mesh)[1]
 
     return route(np.float32(router), np.float32(x)).item()
 

@@ -17,10 +17,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.ad_checkpoint import checkpoint_name
+from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Bool, Float, Float32, Int, PRNGKeyArray
 from levanter.utils.activation import ActivationFunctionEnum
 
-from slicerl.devices.mesh import AnyMesh, by_rows
+from slicerl.devices.mesh import ROWS, AnyMesh, by_rows
 from slicerl.kernels.accumulation import is_training_weight, read
 from slicerl.kernels.interface import (
     Activate,
@@ -168,7 +169,7 @@ class Layer(eqx.Module):
 
         normed = _normed(layer.before_mlp, x)
         if isinstance(mlp, MoE):
-            update, choices = mlp(normed, forced, context.real, context.experts)
+            update, choices = mlp(normed, forced, context.real, context.experts, context.mesh)
         else:
             update, choices = mlp(normed), None
         x = context.shard(x + scaled(_normed(layer.after_mlp, update), self.residual_scale))
@@ -471,6 +472,7 @@ class MoE(eqx.Module):
         forced: Int[Array, "row token choice"] | None,
         real: Bool[Array, "row token"] | None,
         apply_experts: ApplyExperts,
+        mesh: AnyMesh,
     ) -> tuple[hax.NamedArray, ExpertIds]:
         """Returns the output, and the router's own choices, whether or not they were followed.
 
@@ -479,8 +481,7 @@ class MoE(eqx.Module):
         """
         x = _tokens_first(x)
         scores = _kept(_router_scores(self.router, x.array), Keep.ATTENTION)
-        _, own = jax.lax.top_k(jax.lax.stop_gradient(scores), self.spec.chosen)
-        own = _kept(own, Keep.ATTENTION)
+        own = _kept(_highest(jax.lax.stop_gradient(scores), self.spec.chosen, mesh), Keep.ATTENTION)
         used = own if forced is None else jnp.where(forced < 0, own, forced.astype(own.dtype))
         shares = self._shares(scores, used)
         if real is not None:
@@ -512,10 +513,20 @@ def _router_scores(router: Parameters, x: Hidden) -> Float32[Array, "row token r
         "rte,ne->rtn",
         _rounded(x),
         _rounded(router.weight.array),
-        precision=jax.lax.Precision.HIGHEST,
         preferred_element_type=jnp.float32,
     )
     return scores if router.bias is None else scores + _rounded(router.bias.array)
+
+
+def _highest(scores: Float32[Array, "row token expert"], count: int, mesh: AnyMesh) -> ExpertIds:
+    """Has each chip choose for its own rows. Under tensor parallelism, XLA would gather all."""
+
+    def choose(scores: Array) -> Array:
+        return jax.lax.top_k(scores, count)[1]
+
+    if mesh.size == 1:
+        return choose(scores)
+    return jax.shard_map(choose, mesh=mesh, in_specs=P(ROWS), out_specs=P(ROWS))(scores)
 
 
 def _rounded(array: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
