@@ -16,7 +16,7 @@ from jax.stages import Wrapped
 from jaxtyping import Array, Bool, Float32, Int, PRNGKeyArray, PyTree
 
 from slicerl.algorithms.losses import LossInputs, PerToken, is_clipped, kl_estimate, policy_loss
-from slicerl.algorithms.presets import Algorithm, Clipping
+from slicerl.algorithms.presets import Clipping
 from slicerl.devices.mesh import everywhere
 from slicerl.errors import InputError
 from slicerl.kernels.accumulation import TrainingWeight
@@ -78,7 +78,7 @@ class LearnerSpec:
             to_logits=_to_logits(job),
             longest_sequence=job.episode_tokens,
             lags=max(_LEAST_LAGS, config.replay.max_lag + config.replay.reuse_age + 1),
-            clipping=Algorithm.of(learner).clipping,
+            clipping=Clipping.of(config),
             own_loss=learner.loss,
             kl_coef=learner.kl_coef,
             entropy_coef=learner.entropy_coef,
