@@ -80,7 +80,7 @@ class Receiver:
                 self.arrays.pop(name).delete()
             placed: Weights = {}
             swap_in(placed, fetched, {part: alone.pop(part) for part in parts})
-            self.arrays[name] = runner.join(name, list(placed.values()))
+            self.arrays[name] = runner.join(name, [placed.pop(part) for part in parts])
         swap_in(self.arrays, fetched, alone)
 
     def _load_from_files(self, targets: Abstract) -> Weights:
