@@ -7,7 +7,6 @@ from pathlib import Path
 
 import pytest
 
-from slicerl.kernels.tpu import splash
 from slicerl.plan.planner import make_plan
 from slicerl.preflight.check import job_from_config_json
 
@@ -16,9 +15,7 @@ needs_libtpu = pytest.mark.skipif(
 )
 EXPERIMENTS = Path(__file__).parents[2] / "experiments"
 COMPILER = json.loads((Path(__file__).parent / "compiled.json").read_text())
-FLASH = ["flash_forward", "flash_grad_kv", "flash_grad_q"]
-if hasattr(splash, "flash_backward"):
-    FLASH = ["flash_backward", "flash_forward"]
+FLASH = ["flash_backward", "flash_forward"]
 FOR_CACHE = ["paged_attention", "paged_write"]
 
 

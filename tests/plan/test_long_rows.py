@@ -44,7 +44,7 @@ def test_long_runs_of_large_models_are_lowered_and_fit_untuned(
 ):
     planned = plan(experiment(model, name, values=sequences_of(tokens)))
     learner = planned.learner
-    assert learner.fits and learner.gib_per_chip < 0.81 * learner.gib_available
+    assert learner.fits and learner.gib_per_chip < 0.9 * learner.gib_available
     assert learner.basis == "estimate" and learner.kernels == FLASH
     chips = SliceType.parse(name).chips
     assert learner.mesh == {"replica": 1, "data": chips, "model": 1}

@@ -10,11 +10,23 @@ from dataclasses import dataclass
 
 from slicerl.devices.hardware import MeshShape
 from slicerl.kernels.keep import Keep
-from slicerl.kernels.shapes import DELTA_CHUNK, LANES, Shapes, pairs_per_round
+from slicerl.kernels.shapes import (
+    DELTA_CHUNK,
+    LANES,
+    SHAPES,
+    Shapes,
+    expert_block_rows,
+    expert_blocks,
+    pairs_per_round,
+)
 from slicerl.model.architecture import Architecture
 from slicerl.model.spec import AttentionSpec, DeltaSpec, ExpertsSpec, LayerSpec, MlpSpec
 from slicerl.worker.job import Job
 
+_MARGIN = 1.05
+"""XLA lays all temporaries out in one buffer, which is about this much larger than they are."""
+_TPU_MARGIN = 1.15
+"""More, since the terms were not fitted to a TPU's compiler."""
 _INPUTS_IN_TRANSIT = 3
 """How many layers' inputs are on a chip while they are offloaded."""
 _STATE_BYTES = {"kron": 12, "mars": 12, "soap": 25}
@@ -44,16 +56,12 @@ class MemoryEstimate:
     def on_device(self, length: int) -> float:
         """Returns the peak on the device, with rows of `length` tokens."""
         tokens = length / self.layout.sequence_parallel
-        layers = set(self._model.layers)
         # These never run at the same time.
-        working = max(
-            self._lookup(tokens),
-            self._head(tokens),
-            *(self._layer(layer, tokens) for layer in layers),
-        )
-        return self.state + max(
-            self._kept(tokens) + self._routing(length) + working, self._update()
-        )
+        layers = (self._layer(layer, tokens) for layer in set(self._model.layers))
+        working = max(self._lookup(tokens), self._head(tokens), *layers)
+        backward_pass = self._kept(tokens) + self._routing(length) + self._rearranged() + working
+        margin = _TPU_MARGIN if self._is_for_tpu else _MARGIN
+        return self.state + max(margin * backward_pass, self._update())
 
     def on_host(self, length: int) -> float:
         """Returns the activations that are offloaded to the host, with rows of `length` tokens."""
@@ -90,6 +98,14 @@ class MemoryEstimate:
         return self.job.architecture
 
     @property
+    def _is_for_tpu(self) -> bool:
+        return self.shapes is SHAPES["tpu"]
+
+    @property
+    def _trains_all(self) -> bool:
+        return not (self.job.lora or self.job.is_teacher)
+
+    @property
     def _levanter_optimizer(self) -> str:
         """The lower-case name of `learner.optimizer`, if that is one of Levanter's configs."""
         optimizer = self.job.config.learner.optimizer
@@ -102,8 +118,7 @@ class MemoryEstimate:
 
         Levanter keeps two Gram matrices for each layer, whole on every chip.
         """
-        job = self.job
-        if self._levanter_optimizer not in _ORTHOGONALIZING or job.lora or job.is_teacher:
+        if self._levanter_optimizer not in _ORTHOGONALIZING or not self._trains_all:
             return 0
         model = self._model
         grams = model.hidden**2
@@ -112,44 +127,51 @@ class MemoryEstimate:
             grams = max(grams, experts.count * side**2 // self.mesh.model)
         return 2 * 4 * len(model.layers) * grams
 
-    # What the forward pass keeps for the backward pass.
+    # What stays from the forward pass until the backward pass.
 
     def _kept(self, tokens: float) -> float:
         model = self._model
         inputs = _INPUTS_IN_TRANSIT if self.layout.offload_activations else len(model.layers)
         inputs = 1 if self.job.is_teacher else min(inputs, len(model.layers))
-        values: float = inputs * model.hidden
-        for layer in model.layers:
-            by_level = self._results(layer)
-            values += sum(size for level, size in by_level.items() if level <= self.layout.keep)
-        return self.job.item_bytes * values * tokens
+        results = sum(self._kept_results(layer, tokens) for layer in model.layers)
+        return self.job.item_bytes * (inputs * model.hidden * tokens + results)
 
-    def _results(self, layer: LayerSpec) -> dict[Keep, float]:
-        """Returns how many values of a layer's results each level keeps for one token."""
+    def _kept_results(self, layer: LayerSpec, tokens: float) -> float:
+        """Returns how many values of a layer's results the layout's level keeps."""
         hidden = self._model.hidden
         mixer = layer.mixer
+        chips = self.mesh.model
         shapes = mixer.projections(hidden).values()
         *inward, (_, mixed) = [shape for shape in shapes if len(shape) == 2]
         if isinstance(mixer, AttentionSpec):
             # Each head also has its softmax's normaliser, in float32.
             mixed = mixer.heads * (self.shapes.head_size(mixer.head_dim) + 4 // self.job.item_bytes)
-        width = layer.mlp.width
+        dense = _dense_mlp(layer)
+        gates = tokens * dense.width / chips if dense else 0
         if isinstance(layer.mlp, ExpertsSpec):
-            width = layer.mlp.chosen * width + (layer.mlp.shared.width if layer.mlp.shared else 0)
-        chips = self.mesh.model
-        return {
-            Keep.ATTENTION: mixed / chips,
-            Keep.PROJECTIONS: sum(outputs for outputs, _ in inward) / chips + hidden,
-            Keep.GATE: width / chips,
-            Keep.MATMULS: width / chips + (hidden if layer.names.after_mlp else 0),
+            gates += self._expert_rows(layer.mlp, tokens) * layer.mlp.width
+        levels = {
+            Keep.ATTENTION: tokens * mixed / chips,
+            Keep.PROJECTIONS: tokens * (sum(outputs for outputs, _ in inward) / chips + hidden),
+            Keep.GATE: gates,
+            Keep.MATMULS: gates + (tokens * hidden if layer.names.after_mlp else 0),
         }
+        return sum(values for level, values in levels.items() if level <= self.layout.keep)
 
     def _routing(self, length: int) -> float:
         """Returns the row's recorded routing, and the router's choices for this chip's tokens."""
         tokens = length / self.layout.sequence_parallel
         return recorded_choices(self._model) * (2 * length + 2 * 4 * tokens)
 
-    # The working arrays of each part of the model.
+    def _rearranged(self) -> float:
+        """Returns a GPU's copy of its shards of the layers, with the gathered axis first."""
+        if self.mesh.data == 1 or self._is_for_tpu:
+            return 0
+        model = self._model
+        weights = model.parameters - (1 if model.tied else 2) * model.vocab_size * model.hidden
+        return self.job.item_bytes * weights / (self.mesh.data * self.mesh.model)
+
+    # The working arrays of each part of the model. The multiples are those of compiled programs.
 
     def _lookup(self, tokens: float) -> float:
         """Returns the embedding lookup, in which a chip looks up its columns for all rows."""
@@ -157,63 +179,83 @@ class MemoryEstimate:
         return 2 * 4 * self.mesh.data * tokens * columns
 
     def _head(self, tokens: float) -> float:
-        """Returns the logits, and the head's weight and hidden states, each with a gradient."""
+        """Returns the logits, the hidden states, and the weight if it is gathered."""
         model = self._model
         item_bytes = self.job.item_bytes
         vocabulary = model.vocab_size / self.mesh.model
-        logits = 2 * 4 * self.shapes.tokens_with_logits(math.ceil(tokens)) * vocabulary
-        if self.layout.keep >= Keep.LOGITS:
-            logits += item_bytes * tokens * vocabulary
-        gathered = vocabulary * model.hidden / self.shapes.vocabulary_slices(math.ceil(tokens))
-        return logits + (item_bytes + 4) * (gathered + 2 * tokens * model.hidden)
+        chunk = self.shapes.tokens_with_logits(math.ceil(tokens))
+        # A chunk is in float32. Beside it is its gradient, or what is kept of all chunks.
+        rounded = math.ceil(tokens / chunk) * chunk if self.layout.keep == Keep.LOGITS else chunk
+        total = (4 * chunk + item_bytes * rounded) * vocabulary
+        if math.prod(self.mesh) > 1:
+            slices = self.shapes.vocabulary_slices(math.ceil(tokens))
+            total += (item_bytes + 4 * self._trains_all) * vocabulary * model.hidden / slices
+        return total + 4 * item_bytes * tokens * model.hidden
 
     def _layer(self, layer: LayerSpec, tokens: float) -> float:
-        """Returns a layer's gathered weights and its activations, each with their gradient."""
+        """Returns what a layer's backward pass recomputes, its gradients, and gathered weights."""
         hidden = self._model.hidden
-        weights = sum(map(math.prod, layer.tensor_shapes(hidden).values()))
-        total = self.job.item_bytes * tokens * 16 * hidden
+        values = 6 * hidden * tokens
         if isinstance(layer.mixer, DeltaSpec):
-            total += self._delta(layer.mixer, tokens)
+            values += self._delta(layer.mixer, tokens)
         else:
-            total += self._attention(layer.mixer, tokens)
+            values += self._attention(layer.mixer, tokens)
+        if dense := _dense_mlp(layer):
+            # The gate, the up projection and their product, and gradients in two more arrays.
+            values += 5 * dense.width * tokens / self.mesh.model
         if isinstance(layer.mlp, ExpertsSpec):
-            weights -= sum(map(math.prod, layer.mlp.routed(hidden).values()))
-            total += self._experts(layer.mlp, tokens) + self._mlp(layer.mlp.shared, tokens)
-        else:
-            total += self._mlp(layer.mlp, tokens)
-        return total + self.job.item_bytes * 2 * weights / self.mesh.model
+            widths = 8 if layer.mlp.bias else 6
+            values += self._expert_rows(layer.mlp, tokens) * (
+                widths * layer.mlp.width + 3.5 * hidden
+            )
+        values -= self._kept_results(layer, tokens)
+        return self.job.item_bytes * (values + self._gathered(layer))
+
+    def _gathered(self, layer: LayerSpec) -> float:
+        """Returns how many values of a layer's whole weights and their gradients a chip holds."""
+        if math.prod(self.mesh) == 1:
+            return 0
+        hidden = self._model.hidden
+        weights: float = sum(map(math.prod, layer.tensor_shapes(hidden).values()))
+        if isinstance(layer.mlp, ExpertsSpec):
+            routed = sum(map(math.prod, layer.mlp.routed(hidden).values()))
+            weights -= routed - routed / self.layout.expert_parallel
+        # A TPU computes one layer while the next one's weights are on their way.
+        layers = 2 if self._is_for_tpu else 1
+        return layers * (1 + self._trains_all) * weights / self.mesh.model
 
     def _attention(self, attention: AttentionSpec, tokens: float) -> float:
+        """Returns how many values attention holds: queries, keys, values and results."""
         length = tokens * self.layout.sequence_parallel
-        total = 3 * 4 * attention.heads * tokens * length if self.shapes.holds_all_scores else 0
-        if self.layout.sequence_parallel > 1:
-            # The row's keys and values are whole on every chip, with gradients summed in float32.
-            values = 2 * attention.kv_heads * attention.head_dim * length
-            total += (2 * self.job.item_bytes + 4) * values
-        return total / self.mesh.model
+        head_size = self.shapes.head_size(attention.head_dim)
+        values = 3 * attention.heads * (1 + attention.gated) * head_size * tokens
+        # The whole row's keys and values are on every chip that shares it.
+        values += 5 * attention.kv_heads * head_size * length
+        if self.shapes.holds_all_scores:
+            values += 3 * attention.heads * tokens * length * 4 / self.job.item_bytes
+        return values / self.mesh.model
 
     def _delta(self, delta: DeltaSpec, tokens: float) -> float:
-        """Returns the delta rule's arrays. A chip runs the whole row, for some of the heads."""
+        """Returns how many values the delta rule holds. A chip runs some heads of the whole row."""
         sharing = self.layout.sequence_parallel
         chips = self.mesh.model * math.gcd(sharing, delta.key_heads // self.mesh.model)
         # The convolution's inputs and outputs, and two memories for each chunk, with gradients.
         values = 4 * (delta.key_heads * delta.channels + delta.state_values / DELTA_CHUNK)
         values += delta.value_heads * (4 * DELTA_CHUNK + 2 * delta.key_dim + 2 * delta.value_dim)
-        return self.job.item_bytes * values * tokens * sharing / chips
+        return values * tokens * sharing / chips
 
-    def _mlp(self, mlp: MlpSpec | None, tokens: float) -> float:
-        return self.job.item_bytes * tokens * 8 * mlp.width / self.mesh.model if mlp else 0
-
-    def _experts(self, experts: ExpertsSpec, tokens: float) -> float:
-        hidden = self._model.hidden
+    def _expert_rows(self, experts: ExpertsSpec, tokens: float) -> int:
+        """Returns the rows of a chip's grouped matmuls, with each expert's in whole blocks."""
         chips = self.layout.expert_parallel * self.mesh.model
-        pooled = math.ceil(tokens * self.layout.expert_parallel)
-        pairs = pairs_per_round(pooled * experts.chosen, chips)
-        # The gradient is transposed after the gmm, and with several rounds each adds to a sum.
-        copies = (1 if self.job.lora else 3) + (pairs < pooled * experts.chosen)
-        weights = copies * sum(map(math.prod, experts.routed(hidden).values())) / chips
-        activations = pairs * (6 * experts.width + 3 * hidden)
-        return self.job.item_bytes * (weights + activations) + 3 * 4 * pooled * hidden
+        pairs = math.ceil(tokens * self.layout.expert_parallel) * experts.chosen
+        own = math.ceil(experts.count / chips)
+        block = expert_block_rows(pairs // chips, own, self.shapes.max_expert_block)
+        return block * expert_blocks(pairs_per_round(pairs, chips), own, block)
+
+
+def _dense_mlp(layer: LayerSpec) -> MlpSpec | None:
+    """Returns the MLP that all of a layer's tokens go through."""
+    return layer.mlp.shared if isinstance(layer.mlp, ExpertsSpec) else layer.mlp
 
 
 def recorded_choices(model: Architecture) -> int:
