@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 from slicerl.devices.hardware import Hardware
 from slicerl.learner.sizes import learner_memory, learner_sizes, memory_estimate
-from slicerl.sampler.sizes import sampler_memory, sampler_sizes
+from slicerl.sampler.sizes import bytes_per_weight, sampler_memory, sampler_sizes
 from slicerl.worker.job import Job
 
 _USABLE_MEMORY = {"gpu": 0.9, "tpu": 0.85, "cpu": 1}
@@ -98,6 +98,5 @@ def _published_bytes(job: Job, hardware: Hardware) -> float:
     model = job.architecture
     if job.lora:
         return job.item_bytes * job.lora.rank * sum(map(sum, model.layer_matrices()))
-    item_bytes = 1 if job.config.sampling.quantize_weights else job.item_bytes
     trained = model.parameters - job.trainable.frozen_parameters(model)
-    return item_bytes * trained / sampler_sizes(job, hardware).mesh.model
+    return bytes_per_weight(job) * trained / sampler_sizes(job, hardware).mesh.model

@@ -19,7 +19,7 @@ from slicerl.learner.sizes import (
     learner_sizes,
     sequence_parallel_sizes,
 )
-from slicerl.sampler.sizes import sampler_memory, sampler_sizes
+from slicerl.sampler.sizes import bytes_per_weight, sampler_memory, sampler_sizes
 from slicerl.worker.job import Job
 
 # A run is refused if its estimate is above this multiple of a chip's memory. Estimates have been up
@@ -111,7 +111,7 @@ def _check_slices(job: Job) -> Iterator[InputError]:
         kind = _rollout_slice(job)
         share = _sampler_share(job)
         tensor_parallel = sampler_sizes(job, kind.hardware()).mesh.model
-        weight_bytes = job.item_bytes * job.architecture.parameters / tensor_parallel
+        weight_bytes = bytes_per_weight(job) * job.architecture.parameters / tensor_parallel
         if share > _MARGIN or weight_bytes > kind.chip.memory:
             yield _refusal("A rollout worker", kind, share, sampler_remedies(job, share))
 
