@@ -270,8 +270,8 @@ class Kernels(abc.ABC):
     def sampling_options(self, *, has_8_bit_weights: bool) -> dict[str, str | int]:
         """Returns XLA's options for the sampler's programs."""
         options = _SAMPLING_OPTIONS.get(self.platform, {})
-        # Only XLA's own matmuls widen 8 bits as they read them.
-        uses_cublas = self.platform == "gpu" and not has_8_bit_weights
+        # cuBLAS cannot widen 8 bits as it reads them, and only the `gpu` set has a kernel for that.
+        uses_cublas = self.platform == "gpu" and (self.name == "gpu" or not has_8_bit_weights)
         return options | _ONLY_CUBLAS if uses_cublas else options
 
     def compute_dtype(self, setting: str) -> np.dtype:

@@ -2,15 +2,14 @@
 
 import haliax as hax
 import jax.numpy as jnp
-from jaxtyping import Array, Int
+from jaxtyping import Array, Float, Float32, Int
 
-from slicerl.devices.mesh import MODEL
 from slicerl.kernels.accumulation import Weight
 from slicerl.kernels.attention_metadata import Contexts
 from slicerl.kernels.gpu import paged_attention
 from slicerl.kernels.gpu.flash import flash_attention
 from slicerl.kernels.gpu.gmm import TritonGmm
-from slicerl.kernels.gpu.quantized import quantized_dense
+from slicerl.kernels.gpu.quantized import QuantizedMatmuls
 from slicerl.kernels.head import chunked_logprobs
 from slicerl.kernels.interface import (
     Attend,
@@ -24,7 +23,7 @@ from slicerl.kernels.interface import (
 )
 from slicerl.kernels.keep import Keep
 from slicerl.kernels.kv_cache import KVCache, NewTokens
-from slicerl.kernels.quantization import QuantizedLinear
+from slicerl.kernels.quantization import Matrix, Quantized, QuantizedLinear
 from slicerl.kernels.xla import XlaKernels
 
 
@@ -68,8 +67,16 @@ class GpuKernels(XlaKernels):
 
     def decoding_dense(self, linear: hax.nn.Linear, x: hax.NamedArray) -> hax.NamedArray:
         if isinstance(linear, QuantizedLinear):
-            return quantized_dense(linear, x, self.mesh.shape[MODEL])
+            return QuantizedMatmuls(self.mesh, self.interpret).dense(linear, x)
         return linear(x)
+
+    def decoding_logits(
+        self, hidden: Float[Array, "slot embed"], weight: Matrix, to_logits: ToLogits
+    ) -> Float32[Array, "slot vocab"]:
+        if not isinstance(weight, Quantized):
+            return super().decoding_logits(hidden, weight, to_logits)
+        raw = QuantizedMatmuls(self.mesh, self.interpret).head(hidden, weight)
+        return to_logits(raw, jnp.arange(len(weight)))
 
     def attention_metadata(self, contexts: Contexts) -> AttentionMetadata:
         return paged_attention.attention_metadata(contexts)
