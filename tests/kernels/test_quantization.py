@@ -5,9 +5,11 @@ import jax
 import ml_dtypes
 import numpy as np
 import pytest
+from jax.sharding import AbstractDevice, AbstractMesh, AxisType
 
-from slicerl.kernels.gpu import quantized as gpu_quantized
-from slicerl.kernels.quantization import DTYPES, QuantizedLinear, quantize
+from slicerl.devices.mesh import AXES
+from slicerl.kernels.gpu.quantized import QuantizedMatmuls
+from slicerl.kernels.quantization import DTYPES, Quantized, QuantizedLinear, quantize
 from slicerl.model.skeleton import Skeleton
 from slicerl.weights import loading, pieces, shards
 from slicerl.weights.quantized import load_quantized, quantize_weights
@@ -30,27 +32,44 @@ def test_each_entry_goes_to_the_nearest_value_of_its_rows_scale(name, largest):
     np.testing.assert_allclose(np.abs(x - found.widened("float32")) / scale, nearest, atol=1e-3)
 
 
-def test_a_gpu_multiplies_many_tokens_in_float8(monkeypatch):
-    monkeypatch.setattr(gpu_quantized, "_LEAST_WEIGHTS", 1)
+@pytest.mark.parametrize(
+    ("name", "tokens", "chips"),
+    [("int8", 3, 1), ("int8", 70, 2), ("float8", 3, 2), ("float8", 70, 1)],
+)
+def test_a_gpus_linear_layer_rounds_its_tokens_only_if_they_are_many_and_in_float8(
+    name, tokens, chips
+):
     random = np.random.RandomState(0)
-    x = random.normal(size=(2, 64, 2, 16)) * random.lognormal(0, 3, (2, 64, 1, 1))
-    weight = quantize(random.normal(size=(48, 32)), DTYPES["float8"])
+    # Each entry is near a value of float8, so that none lies between two.
+    rounded = random.normal(0, 60, (2, tokens, 288)).astype(ml_dtypes.float8_e4m3fn).astype(float)
+    scaled = rounded * random.uniform(0.98, 1.02, rounded.shape)
+    rounded[..., 0] = scaled[..., 0] = 448
+    scale = random.lognormal(0, 3, (2, tokens, 1))
+    x = scaled * scale
+    weight = quantize(random.normal(size=(48, 288)), DTYPES[name])
     bias = random.normal(size=48)
-    inner, out = hax.make_axes(heads=2, size=16), hax.Axis("embed", 48)
-    linear = QuantizedLinear(
-        hax.named(weight.values.reshape(48, 2, 16), (out, *inner)),
-        hax.named(bias, out),
-        inner,
-        out,
-        weight_scale=hax.named(weight.scale, out),
-    )
-    inputs = hax.named(x, ("batch", "position", *inner))
-    found = jax.jit(engines.make_kernels("gpu").decoding_dense)(linear, inputs).array
-    flat = x.reshape(2, 64, 32)
-    scale = np.abs(flat).max(-1, keepdims=True) / 448
-    rounded = (flat / scale).astype(ml_dtypes.float8_e4m3fn).astype(float)
-    wanted = rounded @ np.asarray(weight.widened("float32")).T + bias / scale
-    np.testing.assert_allclose(found / scale, wanted, atol=0.1)
+    inner, out = hax.make_axes(heads=2, head_size=144), hax.Axis("embed", 48)
+    values = hax.named(weight.values.reshape(48, 2, 144), (out, *inner))
+    scales = hax.named(weight.scale, out)
+    linear = QuantizedLinear(values, hax.named(bias, out), inner, out, weight_scale=scales)
+    inputs = hax.named(x.reshape(2, tokens, 2, 144), ("batch", "position", *inner))
+    mesh = engines.make_kernels("gpu", chips, chips).mesh
+    matmuls = QuantizedMatmuls(mesh, interpret=True, least_float8_weights=1)
+    found = jax.jit(matmuls.dense)(linear, inputs).array
+
+    seen = rounded if (name, tokens) == ("float8", 70) else scaled
+    wanted = seen @ np.asarray(weight.widened("float32")).T + bias / scale
+    np.testing.assert_allclose(found / scale, wanted, rtol=1e-5, atol=0.1)
+
+
+@pytest.mark.parametrize("name", DTYPES)
+def test_a_head_that_no_tile_divides_is_lowered_for_cuda(name):
+    h100 = AbstractDevice("NVIDIA H100 80GB HBM3", None, "cuda")
+    mesh = AbstractMesh((1, 1, 2), AXES, (AxisType.Auto,) * 3, abstract_device=h100)
+    shapes = (8, 2880), (49155, 2880), (49155,)
+    hidden, *weight = map(jax.ShapeDtypeStruct, shapes, ["bfloat16", DTYPES[name], "float32"])
+    traced = jax.jit(QuantizedMatmuls(mesh, interpret=False).head).trace(hidden, Quantized(*weight))
+    assert "widening_matmul" in traced.lower(lowering_platforms=("cuda",)).as_text()
 
 
 @pytest.mark.parametrize(

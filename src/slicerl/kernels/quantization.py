@@ -2,8 +2,8 @@
 
 Quantisation is symmetric: each row is divided by a scale of its own, which takes its largest entry
 to the type's largest value. The scale of a weight's row belongs to one output, so a matmul reads
-the 8-bit values as they are, and scales its result. An accelerator's compiler widens the values
-inside the matmul.
+the 8-bit values as they are, and scales its result. A TPU's compiler widens the values inside
+the matmul.
 """
 
 from collections.abc import Callable
@@ -73,11 +73,7 @@ class QuantizedLinear(hax.nn.Linear):
     ) -> hax.NamedArray:
         """Applies the layer with `dense`, which is given the weight's values in the type of `x`."""
         unscaled = dense(hax.nn.Linear(self.weight.astype(x.dtype), None, self.In, self.Out), x)
-        return self.finished(unscaled, x.dtype)
-
-    def finished(self, unscaled: hax.NamedArray, dtype: DTypeLike) -> hax.NamedArray:
-        """Returns the layer's output, given the product with the weight's 8-bit values."""
-        outputs = (unscaled * self.weight_scale).astype(dtype)
+        outputs = (unscaled * self.weight_scale).astype(x.dtype)
         return outputs if self.bias is None else outputs + self.bias
 
 

@@ -142,13 +142,15 @@ def _multiply_kernel(
 
         def add(step: Array, total: Array) -> Array:
             terms = pl.ds(step * tile.depth, tile.depth)
-            weight = _load(stack, matrix, *((columns, terms) if transpose else (terms, columns)))
+            weight = load_tile(
+                stack, matrix, *((columns, terms) if transpose else (terms, columns))
+            )
             weight = weight.astype(x.dtype)
-            return total + triton.dot(_load(x, rows, terms), weight, trans_b=transpose)
+            return total + triton.dot(load_tile(x, rows, terms), weight, trans_b=transpose)
 
         zeros = jnp.zeros((tile.height, tile.width), jnp.float32)
         total = jax.lax.fori_loop(0, pl.cdiv(x.shape[1], tile.depth), add, zeros)
-        _store(result, total, rows, columns)
+        store_tile(result, total, rows, columns)
 
 
 def _gradient_kernel(
@@ -168,23 +170,27 @@ def _gradient_kernel(
 
     def add(step: Array, total: Array) -> Array:
         rows = pl.ds(step * tile.depth, tile.depth)
-        return total + triton.dot(_load(grad_out, rows, out), _load(x, rows, inner), trans_a=True)
+        return total + triton.dot(
+            load_tile(grad_out, rows, out), load_tile(x, rows, inner), trans_a=True
+        )
 
     @pl.when(sums is None or start < stop)
     def compute() -> None:
         index = first[0] + expert, out, inner
         zeros = jnp.zeros((tile.height, tile.width), jnp.float32)
         total = jax.lax.fori_loop(start, stop, add, zeros)
-        _store(result, total if sums is None else total + _load(sums, *index), *index)
+        store_tile(result, total if sums is None else total + load_tile(sums, *index), *index)
 
 
-def _load(array: Any, *index: Any) -> Array:
+def load_tile(array: Any, *index: Any) -> Array:
     """Reads a tile, with zeros where it reaches past the array."""
     mask = _is_inside(array, *index[-2:])
-    return triton.load(array.at[index], mask=mask, other=None if mask is None else 0)
+    zero = 0 if jnp.issubdtype(array.dtype, jnp.integer) else 0.0
+    return triton.load(array.at[index], mask=mask, other=None if mask is None else zero)
 
 
-def _store(array: Any, tile: Array, *index: Any) -> None:
+def store_tile(array: Any, tile: Array, *index: Any) -> None:
+    """Writes the part of a tile that lies within the array."""
     triton.store(array.at[index], tile.astype(array.dtype), mask=_is_inside(array, *index[-2:]))
 
 
