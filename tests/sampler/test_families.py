@@ -23,8 +23,8 @@ QUICK = ("gpt_oss", "qwen3_5_moe_text")
 _STEPS = itertools.count()
 
 
-def forcing(logits, seeds, positions, greedy):
-    free = sample(logits, seeds, positions, greedy)
+def forcing(logits, seeds, positions, *others):
+    free = sample(logits, seeds, positions, *others)
     tokens = jnp.asarray(STORED["tokens"]).at[positions + 1].get(mode="clip")
     logprobs = jnp.take_along_axis(jax.nn.log_softmax(logits), tokens[:, None], 1)[:, 0]
     is_forced = seeds[:, 0] == FORCED

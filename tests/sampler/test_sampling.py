@@ -8,10 +8,11 @@ from slicerl.model.decoder import PolicyLogits
 from slicerl.sampler.sampling import apply_top_k_top_p, sample
 
 
-def samples(logits, count=1000):
+def samples(logits, count=1000, shards=1):
     seeds = np.stack([np.zeros(count), np.arange(count)], 1).astype(np.uint32)
     rows = jnp.broadcast_to(logits, (count, len(logits)))
-    found = jax.jit(sample)(rows, seeds, np.zeros(count, np.int32), np.zeros(count, bool))
+    positions, greedy = np.zeros(count, np.int32), np.zeros(count, bool)
+    found = jax.jit(sample, static_argnums=4)(rows, seeds, positions, greedy, shards)
     return map(np.asarray, found)
 
 
@@ -31,11 +32,12 @@ def test_equal_logits_are_sampled_equally():
     np.testing.assert_allclose(np.bincount(tokens), 250, atol=45)
 
 
-def test_frequencies_are_right_across_blocks_of_the_vocabulary():
+@pytest.mark.parametrize("shards", [1, 2])
+def test_frequencies_are_right_across_blocks_of_the_vocabulary(shards):
     chances = {0: 0.1, 127: 0.2, 128: 0.3, 299: 0.4}
     logits = np.full(300, -200.0, np.float32)
     logits[list(chances)] = np.log(list(chances.values()))
-    tokens, logprobs = samples(logits, 4000)
+    tokens, logprobs = samples(logits, 4000, shards)
     assert {token: (tokens == token).mean() for token in set(tokens.tolist())} == pytest.approx(
         chances, abs=0.025
     )

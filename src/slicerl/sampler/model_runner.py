@@ -318,7 +318,10 @@ class ModelRunner:
             jnp.where(live, slots.top_p, 1),
             lambda raw: to_logits(raw, jnp.arange(len(head_weight))),
         )
-        return jax.tree.map(split_ranks, sample(logits, slots.seed, merge_ranks(positions), greedy))
+        chips = self._spec.sizes.mesh.model
+        shards = 1 if len(head_weight) % chips else chips
+        sampled = sample(logits, slots.seed, merge_ranks(positions), greedy, shards)
+        return jax.tree.map(split_ranks, sampled)
 
     def _flat_routing(
         self, choices: Shaped[Array, "*batch layer choice"]

@@ -32,14 +32,18 @@ def sample(
     seeds: UInt32[Array, "slot 2"],
     positions: Int[Array, " slot"],
     greedy: Bool[Array, " slot"],
+    shards: int = 1,
 ) -> Sampled:
     """Draws a token for each slot by inverse CDF: first a block of the vocabulary, then a token.
 
     That takes two random numbers for each slot, where the Gumbel trick takes one for every logit.
+    No block spans two of the vocabulary's `shards`, so the logits stay on their own chips.
     """
     slots, vocab = logits.shape
     uniform = jax.vmap(_two_uniforms)(seeds, positions)
-    padded = jnp.pad(logits, ((0, 0), (0, -vocab % _BLOCK)), constant_values=MASK_VALUE)
+    own_ids = vocab // shards
+    padding = ((0, 0), (0, 0), (0, -own_ids % _BLOCK))
+    padded = jnp.pad(logits.reshape(slots, shards, own_ids), padding, constant_values=MASK_VALUE)
     blocks = padded.reshape(slots, -1, _BLOCK)
     # Without the barriers, XLA would pass over all logits again for the overall peak and mass.
     peaks = barrier(blocks.max(-1))
@@ -49,7 +53,8 @@ def sample(
     within = jnp.take_along_axis(blocks, block[:, None, None], 1)[:, 0] - peak
     offset = jnp.where(greedy, within.argmax(-1), _inverse_cdf(jnp.exp(within), uniform[:, 1]))
     logprobs = jnp.take_along_axis(within, offset[:, None], 1)[:, 0] - jnp.log(masses.sum(-1))
-    return Sampled(block * _BLOCK + offset, logprobs)
+    shard, own_id = jnp.divmod(block * _BLOCK + offset, padded.shape[-1])
+    return Sampled(shard * own_ids + own_id, logprobs)
 
 
 def _two_uniforms(seed: Array, position: Array) -> Array:
