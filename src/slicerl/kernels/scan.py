@@ -1,5 +1,6 @@
 """Scans over stacks of layers, and keeps for the backward pass what a level of `Keep` names."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -35,7 +36,14 @@ def scan_stacks(
     It returns the hidden states and each stack's outputs. With `offload`, each layer's input waits
     for the backward pass in host memory.
     """
+    depth = stacks[0].layers.Block.size
+    # A loop's steps keep their recomputations apart. Within one step only a barrier does, without
+    # which XLA holds the activations of all of that step's layers at once.
+    needs_barrier = keep < Keep.MATMULS and (len(stacks) > 1 or depth == 1)
+    # As a tuple it covers the hidden states, and not the stacks that the step closes over.
+    prevent_cse = (True,) if needs_barrier else False
     policy = _remat_policy(keep, offload)
+    with_remat = functools.partial(jax.checkpoint, policy=policy, prevent_cse=prevent_cse)
     # The scan slices plain arrays. A `TrainingWeight` stays whole, and is told its layer.
     whole, sliced = eqx.partition(
         [stack.layers.stacked for stack in stacks], is_training_weight, is_leaf=is_training_weight
@@ -48,16 +56,15 @@ def scan_stacks(
             layer = _layer(whole[place], slices[place], number)
             return stacks[place].step(layer, checkpoint_name(x, Keep.INPUTS.name), inputs[place])
 
-        with_remat = jax.checkpoint(step, policy=policy, prevent_cse=False, static_argnums=0)
         outputs = []
         for place in range(len(stacks)):
-            x, output = with_remat(place, x)
+            x, output = with_remat(functools.partial(step, place))(x)
             outputs.append(output)
         return x, outputs
 
     # XLA sees the loop's counter in this constant, as it does not in `jnp.arange`. A GPU's matmuls
     # then work on a layer where it lies in its stack.
-    numbers = jnp.asarray(np.arange(stacks[0].layers.Block.size, dtype=np.int32))
+    numbers = jnp.asarray(np.arange(depth, dtype=np.int32))
     # Haliax's scan names its inputs, and JAX then keeps a second copy of all the weights.
     return jax.lax.scan(one_of_each, x, (numbers, sliced, [stack.inputs for stack in stacks]))
 
