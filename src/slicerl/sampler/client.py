@@ -46,7 +46,10 @@ class SamplerHost(Protocol):
         """Replaces the weights on the chips with the staged version."""
 
     def run(self, command: Command) -> DispatchResult:
-        """Carries out a command, prefills, and decodes for a few steps."""
+        """Carries out a command, prefills, and decodes for a few steps.
+
+        On an accelerator it leaves that work running, and returns the previous command's result.
+        """
 
     def profile(self, folder: str | None) -> None:
         """Ends and stores any profile under way. With a `folder`, starts the next."""

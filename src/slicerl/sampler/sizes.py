@@ -255,7 +255,7 @@ def _sizes_for(job: Job, hardware: Hardware, chips: int) -> SamplerSizes:
         prompt_tokens=sampling.max_prompt_tokens,
         kv_heads=max(model.kv_heads, chips),
         group=model.attention.heads // max(model.kv_heads, chips),
-        head_size=shapes.head_size(model.attention.head_dim),
+        head_size=shapes.cache_head_size(model.attention.head_dim),
         prefill_tokens=shapes.prefill_tokens,
         narrower_prefills=shapes.narrower_prefills if is_long and not job.is_repeatable else (),
         prefill_sequences=shapes.prefill_sequences,
