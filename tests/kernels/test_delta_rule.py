@@ -1,17 +1,36 @@
 """The delta rule's three forms, against its definition for one sequence at a time."""
 
+import dataclasses
 import functools
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
+from jax.experimental.pallas import tpu as pltpu
 
-from slicerl.kernels import delta_rule
-from slicerl.kernels.interface import DeltaFilters, DeltaInputs, DeltaState
+from slicerl.kernels.delta_chunks import packed_row
+from slicerl.kernels.interface import (
+    ZERO_STATE,
+    DeltaFilters,
+    DeltaInputs,
+    DeltaState,
+    StateIndices,
+)
+from slicerl.kernels.tpu import TpuKernels
 from tests import engines
 from tests.kernels.helpers import assert_same, full_mask, random_rows, value_and_gradients
 
 HEADS, GROUP, KEY, VALUE, TAPS = 2, 2, 4, 3, 4
+LIKE_A_TPU = pltpu.InterpretParams(uninitialized_memory="nan", num_cores_or_threads=2)
+
+
+@pytest.fixture(params=["xla", "gpu", "tpu", pytest.param("two cores", marks=pytest.mark.slow)])
+def kernels(request, monkeypatch):
+    if request.param != "two cores":
+        return engines.make_kernels(request.param)
+    monkeypatch.setattr(TpuKernels, "interpret", LIKE_A_TPU)
+    return engines.make_kernels("tpu")
 
 
 def case(tokens):
@@ -55,43 +74,78 @@ def each_by_itself(mask, inputs, filters):
     return outputs[jnp.arange(len(mask)), mask.sum(1) - 1]
 
 
-def test_a_packed_row_gives_each_sequence_what_it_would_get_alone(monkeypatch):
-    monkeypatch.setattr(delta_rule, "DELTA_REMAT_CHUNKS", 3)
-    inputs, filters = case(75)
-    in_chunks = functools.partial(delta_rule.packed_row, chunk=8)
-    found, wanted = jax.jit(in_chunks), jax.jit(each_by_itself)
-    rows = random_rows(75, longest=(3, 9, 30))
-    for row in rows:
-        assert_same(
-            [found(row.positions, inputs, filters)], [wanted(full_mask(row), inputs, filters)]
-        )
-
-    forked = max(rows, key=lambda row: (np.diff(row.positions) < 0).sum())
-    gradients = value_and_gradients(functools.partial(in_chunks, forked.positions), inputs, filters)
-    alone = functools.partial(each_by_itself, full_mask(forked))
-    assert_same(gradients, value_and_gradients(alone, inputs, filters))
+@functools.cache
+def rows_and_their_outputs():
+    rows = random_rows(75, longest=(3, 9, 30), steps=6)
+    return rows, [jax.jit(each_by_itself)(full_mask(row), *case(75)) for row in rows]
 
 
-def test_a_long_run_of_one_token_stays_accurate():
+@functools.cache
+def a_forked_row_and_its_gradients():
+    rows, _ = rows_and_their_outputs()
+    row = max(rows, key=lambda row: (np.diff(row.positions) < 0).sum())
+    return row, value_and_gradients(functools.partial(each_by_itself, full_mask(row)), *case(75))
+
+
+def test_a_packed_row_gives_each_sequence_what_it_would_get_alone(kernels):
+    launcher = dataclasses.replace(kernels.delta_launcher(np.dtype("float32")), chunk=16)
+
+    @jax.jit
+    def found(positions):
+        return value_and_gradients(functools.partial(packed_row, launcher, positions), *case(75))
+
+    forked, gradients = a_forked_row_and_its_gradients()
+    assert_same(found(forked.positions), gradients)
+    if kernels.interpret is not LIKE_A_TPU:  # That interpreter takes seconds for a row.
+        for row, outputs in zip(*rows_and_their_outputs(), strict=True):
+            assert_same(found(row.positions)[:1], [outputs])
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "error"),
+    [("xla", "float32", 1e-5), ("gpu", "float32", 1e-5), ("tpu", "bfloat16", 0.03)],
+)
+def test_a_long_run_of_one_token_stays_accurate(name, dtype, error):
     inputs, filters = case(1)
     inputs = jax.tree.map(lambda x: np.repeat(x, 128, 0), inputs._replace(beta=inputs.beta * 0 + 1))
-    found = jax.jit(delta_rule.packed_row)(np.arange(128), inputs, filters)
-    assert_same([found], [jax.jit(defined)(inputs, filters)])
+    inputs = DeltaInputs(*(jnp.asarray(x, dtype) for x in inputs[:3]), *inputs[3:])
+    launcher = engines.make_kernels(name).delta_launcher(jnp.dtype(dtype))
+    found = packed_row(launcher, np.arange(128), inputs, filters)
+    wanted = jax.jit(defined)(inputs, filters)
+    assert np.linalg.norm(np.float32(found) - wanted) < error * np.linalg.norm(wanted)
 
 
-def test_chunks_and_steps_go_on_from_each_others_states():
-    kernels = engines.make_kernels("xla")
-    chunk, step = jax.jit(kernels.delta_chunk), jax.jit(delta_rule.decode_step)
-    inputs, filters = case(48)
-    recent = np.zeros((HEADS, TAPS - 1, 2 * KEY + GROUP * VALUE), np.float32)
-    state = DeltaState(recent, np.zeros((HEADS, GROUP, KEY, VALUE), np.float32))
-    outputs = []
-    for count in 2, 16, 0, 1, 9:
-        start = len(outputs)
-        found, state = chunk(DeltaInputs(*(x[start:][:16] for x in inputs)), filters, state, count)
-        outputs += list(np.asarray(found)[:count])
-        token = DeltaInputs(*(x[start + count, None] for x in inputs))
-        found, states = step(token, filters, DeltaState(*(x[None] for x in state)))
-        state = DeltaState(*(x[0] for x in states))
-        outputs.append(found[0])
-    assert_same([np.stack(outputs)], [jax.jit(defined)(inputs, filters)[: len(outputs)]])
+def test_chunks_and_steps_go_on_from_each_others_states(kernels):
+    inputs, filters = case(128)
+    pool = DeltaState(
+        np.full((6, HEADS, TAPS - 1, 2 * KEY + GROUP * VALUE), np.nan, np.float32),
+        np.full((6, HEADS, GROUP, KEY, VALUE), np.nan, np.float32),
+    )
+    prefill, decode = jax.jit(kernels.prefill_delta), jax.jit(kernels.decoding_delta)
+    idle = ZERO_STATE, 0, 0
+    # Each entry is a source, a target and a number of tokens.
+    batches = [
+        (prefill, [(ZERO_STATE, 1, 16), (1, 1, 1), (1, 2, 2), (1, 3, 9), idle]),
+        (decode, [(1, 4, 1), idle, (2, 2, 1), (ZERO_STATE, 5, 1), idle]),
+        (prefill, [(5, 5, 1), (4, 4, 16), (5, 5, 1), (2, 1, 3), (ZERO_STATE, 2, 1)]),
+        (decode, [(5, 5, 1), (4, 4, 1), (3, 3, 1), (2, 2, 1), (1, 1, 1)]),
+        (decode, [idle] * 5),
+        (decode, [idle, (3, 1, 1), (3, 2, 1), idle, (5, 5, 1)]),
+    ]
+    tokens_in_state = {ZERO_STATE: []}
+    random = np.random.RandomState(0)
+    alone = jax.jit(defined)
+    for advance, entries in batches:
+        sources, targets, counts = np.int32(entries).T
+        tokens = random.randint(128, size=(5, 16 if advance is prefill else 1))
+        batch = jax.tree.map(lambda x, tokens=tokens: x[tokens.reshape(-1)], inputs)
+        arguments = batch, filters, pool, StateIndices(sources, targets)
+        outputs, pool = prefill(*arguments, counts) if advance is prefill else decode(*arguments)
+        by_entry = np.split(np.asarray(outputs), 5)
+        assert np.isfinite(outputs).all()
+        for (source, target, count), new, found in zip(entries, tokens, by_entry, strict=True):
+            before = tokens_in_state[source]
+            tokens_in_state[target] = sequence = [*before, *new[:count]]
+            padded = np.int32([*sequence, *[0] * (48 - len(sequence))])
+            wanted = np.asarray(alone(DeltaInputs(*(x[padded] for x in inputs)), filters))
+            assert_same([found[:count]], [wanted[len(before) : len(sequence)]])

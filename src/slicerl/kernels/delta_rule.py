@@ -1,4 +1,4 @@
-"""The gated delta rule (Yang and others, "Gated Delta Networks", 2024), as array operations.
+"""The arithmetic of the gated delta rule (Yang and others, "Gated Delta Networks", 2024).
 
 First q, k and v go through a short causal convolution and a SiLU, and q and k are normalised. Each
 head then keeps a memory S of shape [key_dim, value_dim], and computes for each token
@@ -7,235 +7,215 @@ head then keeps a memory S of shape [key_dim, value_dim], and computes for each 
     S = S + outer(k, beta * (v - k @ S))
     output = q @ S
 
-`decode_step` does just that. `prefill_chunk` and `packed_row` solve a chunk of tokens at once: what
-a token writes depends linearly on what the tokens before it wrote, so one triangular system gives
-all of it. Here "before it" is any mask of ancestors, and each token starts from one of several
-memories. So a chunk of a packed row may hold the ends and the beginnings of many sequences.
+`advance_token` does just that, for decoding. `advance_chunk` does it for a chunk of tokens at once:
+what a token writes depends linearly on what the tokens before it wrote, so one triangular system
+gives all of it. Here "before it" is any mask of ancestors, and each token starts from one of
+several memories. So a chunk of a packed row may hold the ends and beginnings of many sequences.
+
+All sets run these functions, in float32: as array operations, or inside their Pallas kernels.
 """
 
+import functools
 import math
-from collections.abc import Sequence
-from typing import NamedTuple
+import operator
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Float32, Int, PyTree
+from jaxtyping import Array, Float, Float32
 
-from slicerl.kernels.interface import DeltaFilters, DeltaInputs, DeltaOutputs, DeltaState
-from slicerl.kernels.shapes import DELTA_CHUNK, DELTA_REMAT_CHUNKS
-from slicerl.kernels.spans import SequenceSpans
+from slicerl.kernels.interface import (
+    DeltaFilters,
+    DeltaInputs,
+    DeltaOutputs,
+    DeltaState,
+    StateIndices,
+)
 
 _NORM_EPSILON = 1e-6
 
-type _Memories = Float32[Array, "memory key_head group key_dim value_dim"]
-type _Channels = Float[Array, "*batch key_head channel"]
+type Memory = Float32[Array, "*head key_dim value_dim"]
+type Pairs = Float32[Array, "token ancestor"]
+"""A number for each token of a chunk and each of its ancestors there. All others are 0."""
 
 
-def decode_step(
-    inputs: DeltaInputs, filters: DeltaFilters, states: DeltaState
-) -> tuple[DeltaOutputs, DeltaState]:
-    """Advances a batch of sequences by one token each.
+class Dot(Protocol):
+    """A matmul with a float32 result. `axes` names the axis of each operand that is summed over."""
 
-    It uses no matmul, so an accelerator does not round the memories.
-    """
-    history = jnp.concatenate([states.recent, channels(inputs)[:, :, None]], 2)
-    q, k, v, log_decay, beta = convolve(inputs, filters, jnp.unstack(history, axis=2))
-    q = q[:, :, None, :, None]
-    k = k[:, :, None, :, None]
-    memory = states.memory * jnp.exp(log_decay)[..., None, None]
-    written = beta[..., None] * (v - (k * memory).sum(-2))
-    # The output is computed from the old memory, so that one pass over it gives both sums.
-    outputs = (q * memory).sum(-2) + (q * k).sum(-2) * written
-    new_states = DeltaState(history[:, :, 1:], memory + k * written[..., None, :])
-    return outputs.astype(inputs.v.dtype), new_states
+    def __call__(self, a: Array, b: Array, axes: tuple[int, int] = (1, 0), /) -> Array: ...
 
 
-def prefill_chunk(
-    inputs: DeltaInputs, filters: DeltaFilters, state: DeltaState, count: Int[Array, ""]
-) -> tuple[DeltaOutputs, DeltaState]:
-    """Advances one sequence by the first `count` tokens of a chunk. The others are padding."""
-    tokens = len(inputs.q)
-    taps = filters.q.shape[-1]
-    is_real = jnp.arange(tokens)[:, None, None] < count
-    history = jnp.concatenate(
-        [state.recent.swapaxes(0, 1), jnp.where(is_real, channels(inputs), 0)]
-    )
-    # Padding neither decays the memory nor writes to it.
-    inputs = inputs._replace(
-        log_decay=jnp.where(is_real, inputs.log_decay, 0), beta=jnp.where(is_real, inputs.beta, 0)
-    )
-    convolved = convolve(inputs, filters, [history[tap : tap + tokens] for tap in range(taps)])
-    terms = _ChunkTerms.of(convolved, ancestors=jnp.tri(tokens, dtype=bool))
-    outputs, (memory,) = terms.apply(
-        state.memory[None], starts_from=jnp.ones((1, tokens), bool), ends=jnp.array([tokens - 1])
-    )
-    recent = jax.lax.dynamic_slice_in_dim(history, count, taps - 1).swapaxes(0, 1)
-    return outputs.astype(inputs.v.dtype), DeltaState(recent, memory)
+# The convolution.
 
 
-def packed_row(
-    positions: Int[Array, " token"],
-    inputs: DeltaInputs,
-    filters: DeltaFilters,
-    chunk: int = DELTA_CHUNK,
-) -> DeltaOutputs:
-    """Computes the rule over one packed row for training, as a scan over chunks of tokens.
-
-    The scan carries two memories: the one after the last token, and the one after the last shared
-    prompt, from which each later reply starts. The chunks are grouped into segments of up to
-    `DELTA_REMAT_CHUNKS`, and the backward pass recomputes one segment at a time.
-    """
-    length = len(positions)
-    segments = math.ceil(length / (chunk * DELTA_REMAT_CHUNKS))
-    grid = segments, math.ceil(length / (chunk * segments)), chunk
-
-    def padded(array: Array) -> Array:
-        return jnp.pad(array, [(0, math.prod(grid) - length)] + [(0, 0)] * (array.ndim - 1))
-
-    def in_chunks(tree: PyTree) -> PyTree:
-        return jax.tree.map(lambda array: array.reshape(*grid, *array.shape[1:]), tree)
-
-    spans = SequenceSpans.of(padded(positions))
-    convolved = _convolve_row(jax.tree.map(padded, inputs), filters, spans.previous)
-    indices = jnp.arange(math.prod(grid))
-    is_fork = jnp.zeros(len(indices), bool).at[spans.fork].set(True, wrap_negative_indices=False)
-    masks = jax.vmap(jax.vmap(_chunk_masks))(*in_chunks((spans, indices, is_fork)))
-
-    _, heads, group, value_dim = inputs.v.shape
-    empty = jnp.zeros((2, heads, group, inputs.k.shape[-1], value_dim))
-    _, outputs = jax.lax.scan(jax.checkpoint(_scan_segment), empty, (in_chunks(convolved), masks))
-    return outputs.reshape(-1, heads, group, value_dim)[:length].astype(inputs.v.dtype)
+def convolve(
+    history: Sequence[Float32[Array, "*batch dim"]], taps: Sequence[Float32[Array, "*#batch dim"]]
+) -> Float32[Array, "*batch dim"]:
+    """Returns the SiLU of the convolution. `history` has what each tap multiplies, oldest first."""
+    total = _total(earlier * tap for earlier, tap in zip(history, taps, strict=True))
+    return total * jax.lax.logistic(total)
 
 
-def channels(inputs: DeltaInputs) -> _Channels:
-    """Returns q, k and v side by side, as the convolution takes them."""
+def normalise(q: Float[Array, "... dim"], k: Array, key_dim: int) -> tuple[Array, Array]:
+    """Scales the convolved q and k to their lengths. `dim` is `key_dim` and any padding."""
+
+    def scaled(x: Array, length: float) -> Array:
+        wide = x.astype(jnp.float32)
+        squares = (wide * wide).sum(-1, keepdims=True)
+        return (wide * (length * jax.lax.rsqrt(squares + _NORM_EPSILON))).astype(x.dtype)
+
+    return scaled(q, 1 / math.sqrt(key_dim)), scaled(k, 1)
+
+
+def channels(inputs: DeltaInputs) -> Float[Array, "*batch key_head channel"]:
+    """Returns q, k and v side by side, as `DeltaState.recent` holds them."""
     values = inputs.v.reshape(*inputs.q.shape[:-1], -1)
     return jnp.concatenate([inputs.q, inputs.k, values], -1)
 
 
-def convolve(
-    inputs: DeltaInputs, filters: DeltaFilters, history: Sequence[_Channels]
-) -> DeltaInputs:
-    """Returns the inputs after the convolution, the SiLU and the normalisation, in float32.
+def channel_taps(filters: DeltaFilters) -> Float32[Array, "key_head tap channel"]:
+    """Returns the filters for the `channels`."""
+    heads, _, taps = filters.q.shape
+    joined = jnp.concatenate([filters.q, filters.k, filters.v.reshape(heads, -1, taps)], 1)
+    return joined.mT.astype(jnp.float32)
 
-    `history` has the channels that each tap multiplies, oldest first.
+
+def split_channels(joined: Float[Array, "... channel"], key_dim: int) -> list[Array]:
+    """Returns the parts of q, of k and of v. That of v has the whole group in one axis."""
+    return jnp.split(joined, [key_dim, 2 * key_dim], -1)
+
+
+# One token.
+
+
+def advance_token(
+    memory: Memory,
+    q: Float32[Array, "*#head key_dim 1"],
+    k: Float32[Array, "*#head key_dim 1"],
+    v: Float32[Array, "*head 1 value_dim"],
+    log_decay: Float32[Array, "*head 1 #value_dim"],
+    beta: Float32[Array, "*head 1 #value_dim"],
+) -> tuple[Float32[Array, "*head 1 value_dim"], Memory]:
+    """Returns a token's output and the new memory. It has no matmul, which would round that."""
+
+    def read(x: Array, memory: Array) -> Array:
+        return (x * memory).sum(-2, keepdims=True)
+
+    memory *= jnp.exp(log_decay)
+    written = beta * (v - read(k, memory))
+    # The output is computed from the old memory, so that one pass over it gives both sums.
+    return read(q, memory) + read(q, k) * written, memory + k * written
+
+
+def decode_step(
+    inputs: DeltaInputs, filters: DeltaFilters, pool: DeltaState, indices: StateIndices
+) -> tuple[DeltaOutputs, DeltaState]:
+    """Computes `Kernels.decoding_delta` as array operations, on a copy of each slot's state."""
+    recent, memory = indices.read(pool)
+    key_dim = inputs.k.shape[-1]
+    history = jnp.concatenate([recent, channels(inputs)[:, :, None]], 2)
+    convolved = convolve(jnp.unstack(history, axis=2), jnp.unstack(channel_taps(filters), axis=1))
+    q, k, v = split_channels(convolved, key_dim)
+    q, k = normalise(q, k, key_dim)
+    outputs, memory = advance_token(
+        memory,
+        q[:, :, None, :, None],
+        k[:, :, None, :, None],
+        v.reshape(inputs.v.shape)[..., None, :],
+        inputs.log_decay[..., None, None],
+        inputs.beta[..., None, None],
+    )
+    pool = indices.write(pool, DeltaState(history[:, :, 1:], memory))
+    return outputs[..., 0, :].astype(inputs.v.dtype), pool
+
+
+# One head's chunk of tokens.
+
+
+class ChunkKeys(NamedTuple):
+    """All that decides how the tokens of a chunk act on each other."""
+
+    q: Float32[Array, "token key_dim"]
+    k: Float32[Array, "token key_dim"]
+    ancestors: Pairs
+    """1 for each token of its sequence in the chunk, up to and including itself."""
+    log_decay: Float32[Array, " token"]
+    """The sum over the token's `ancestors`."""
+    beta: Float32[Array, " token"]
+
+
+def token_pairs(dot: Dot, keys: ChunkKeys) -> tuple[Pairs, Pairs]:
+    """Returns how much of what each ancestor wrote a token unwrites, and how much it outputs."""
+    q, k, ancestors, log_decay, beta = keys
+    decay = ancestors * jnp.exp(ancestors * (log_decay[:, None] - log_decay[None, :]))
+    token, ancestor = _indices(len(q))
+    overlap = jnp.where(ancestor < token, beta[:, None] * decay * dot(k, k, (1, 1)), 0)
+    return overlap, decay * dot(q, k, (1, 1))
+
+
+def invert_by_blocks(dot: Dot, overlap: Pairs) -> Pairs:
+    """Returns the inverse of `1 + overlap` by matmuls alone, for a power of two of tokens.
+
+    Each round joins the inverses of two neighbouring diagonal blocks. A power series would take as
+    many matmuls, but its terms grow exponentially when a token repeats.
     """
-    heads, key_dim, taps = filters.q.shape
-    weights = jnp.concatenate([filters.q, filters.k, filters.v.reshape(heads, -1, taps)], 1)
-    weights = weights.astype(jnp.float32)
-    total = sum(earlier * weights[..., tap] for tap, earlier in enumerate(history))
-    q, k, v = jnp.split(jax.nn.silu(total), [key_dim, 2 * key_dim], -1)
-    return inputs._replace(
-        q=_normalised(q) / math.sqrt(key_dim), k=_normalised(k), v=v.reshape(inputs.v.shape)
-    )
+    token, ancestor = _indices(len(overlap))
+    apart = token ^ ancestor
+    inverse = jnp.where(apart == 0, 1, jnp.where(apart == 1, -overlap, 0))
+    for level in range(1, len(overlap).bit_length() - 1):
+        corners = jnp.where(apart >> level == 1, overlap, 0)
+        inverse -= dot(dot(inverse, corners), inverse)
+    return inverse
 
 
-def _normalised(x: Array) -> Array:
-    return x * jax.lax.rsqrt((x * x).sum(-1, keepdims=True) + _NORM_EPSILON)
+class ChunkTerms(NamedTuple):
+    """The terms of a chunk that depend on no memory. Each tuple has an entry for each memory."""
 
-
-@jax.checkpoint
-def _convolve_row(
-    inputs: DeltaInputs, filters: DeltaFilters, previous: Int[Array, " token"]
-) -> DeltaInputs:
-    """Convolves a packed row, where `previous` is the token before each in its sequence, or -1."""
-    history = [channels(inputs)]
-    while len(history) < filters.q.shape[-1]:
-        earlier = history[0].at[previous]
-        history.insert(0, earlier.get(mode="fill", fill_value=0, wrap_negative_indices=False))
-    return convolve(inputs, filters, history)
-
-
-class _ChunkTerms(NamedTuple):
-    """The terms of a chunk that depend on no memory, so that many chunks compute them at once."""
-
-    q: Float32[Array, "token key_head key_dim"]
-    k: Float32[Array, "token key_head key_dim"]
-    v: Float32[Array, "key_head group token value_dim"]
-    memory_decay: Float32[Array, "key_head group token"]
-    """The share of its starting memory that is left at each token."""
-    decay: Float32[Array, "key_head group token ancestor"]
-    """The share of what an ancestor wrote that is left at each token."""
-    solver: Float32[Array, "key_head group token ancestor"]
+    q: Float32[Array, "token key_dim"]
+    k: Float32[Array, "token key_dim"]
+    beta: Float32[Array, " token"]
+    solver: Pairs
     """Maps the starting memories' errors on v to what each token writes."""
-    attention: Float32[Array, "key_head group token ancestor"]
+    attention: Pairs
     """Maps what the tokens write to their outputs."""
-
-    @staticmethod
-    def of(inputs: DeltaInputs, ancestors: Bool[Array, "token ancestor"]) -> "_ChunkTerms":
-        """Computes the terms of convolved inputs. A token counts as one of its own `ancestors`."""
-        q, k, v, log_decay, beta = inputs
-        log_total = jnp.einsum(
-            "ta,ahg->hgt", ancestors.astype(jnp.float32), log_decay, precision="highest"
-        )
-        log_between = log_total[..., None] - log_total[..., None, :]
-        decay = jnp.exp(jnp.where(ancestors, log_between, -jnp.inf))
-        beta = jnp.moveaxis(beta, 0, -1)[..., None]
-        overlap = beta * decay * jnp.einsum("thk,ahk->hta", k, k)[:, None]
-        solver = jax.scipy.linalg.solve_triangular(
-            overlap, beta * jnp.eye(len(q)), lower=True, unit_diagonal=True
-        )
-        attention = decay * jnp.einsum("thk,ahk->hta", q, k)[:, None]
-        v = jnp.moveaxis(v, 0, 2)
-        return _ChunkTerms(q, k, v, jnp.exp(log_total), decay, solver, attention)
-
-    def apply(
-        self,
-        memories: _Memories,
-        starts_from: Bool[Array, "memory token"],
-        ends: Int[Array, " end"],
-    ) -> tuple[Float32[Array, "token key_head group value_dim"], _Memories]:
-        """Returns the chunk's outputs, and the memory after each of the tokens `ends`."""
-        left = starts_from[:, None, None] * self.memory_decay
-
-        def read_memory(x: Float32[Array, "token key_head key_dim"]) -> Array:
-            return (left[..., None] * jnp.einsum("thk,mhgkv->mhgtv", x, memories)).sum(0)
-
-        written = self.solver @ (self.v - read_memory(self.k))
-        outputs = read_memory(self.q) + self.attention @ written
-        # This is not a matmul, because an accelerator would round the memories in one.
-        old = (jnp.moveaxis(left[..., ends], -1, 0)[..., None, None] * memories).sum(1)
-        written_at_ends = self.decay[:, :, ends, :, None] * written[:, :, None]
-        new = jnp.einsum("thk,hgetv->ehgkv", self.k, written_at_ends)
-        return jnp.moveaxis(outputs, 2, 0), old + new
+    left: tuple[Float32[Array, " token"], ...]
+    """The share of the old memory that is left at each token. It is 0 unless it starts from it."""
+    kept: tuple[Float32[Array, " token"], ...]
+    """The share of what each token writes that is in the new memory."""
 
 
-class _ChunkMasks(NamedTuple):
-    """How the tokens of a packed row's chunk depend on each other and on the two memories."""
+class ChunkValues(NamedTuple):
+    """The terms that run along `value_dim`. A kernel may take any block of that axis by itself."""
 
-    ancestors: Bool[Array, "token ancestor"]
-    starts_from: Bool[Array, "memory token"]
-    """A token whose sequence begins within the chunk starts from neither memory."""
-    ends: Int[Array, " memory"]
-    """The token after which each memory is replaced, or -1 to keep the memory."""
+    v: Float32[Array, "token value_dim"]
+    carried: tuple[tuple[Float32[Array, " value_dim"], ...], ...]
+    """For each new memory, the share of each old one that is in it. It is the same all along."""
 
 
-def _chunk_masks(
-    spans: SequenceSpans, indices: Int[Array, " token"], is_fork: Bool[Array, " token"]
-) -> _ChunkMasks:
-    first = indices[0]
-    from_last_token = spans.contains(first[None] - 1)[:, 0]
-    from_prompt = ~from_last_token & (spans.fork >= 0) & (spans.prompt.start < first)
-    last_fork = jnp.where(is_fork, indices - first, -1).max()
-    return _ChunkMasks(
-        ancestors=spans.contains(indices),
-        starts_from=jnp.stack([from_last_token, from_prompt]),
-        ends=jnp.stack([len(indices) - 1, last_fork]),
-    )
+def advance_chunk(
+    dot: Dot, terms: ChunkTerms, values: ChunkValues, memories: tuple[Memory, ...]
+) -> tuple[Float32[Array, "token value_dim"], tuple[Memory, ...]]:
+    """Returns a chunk's outputs and the new memories."""
+
+    def read(x: Float32[Array, "token key_dim"]) -> Array:
+        pairs = zip(terms.left, memories, strict=True)
+        return _total(left[:, None] * dot(x, memory) for left, memory in pairs)
+
+    written = dot(terms.solver, terms.beta[:, None] * (values.v - read(terms.k)))
+    new_memories = []
+    for kept, shares in zip(terms.kept, values.carried, strict=True):
+        old = _total(share[None] * memory for share, memory in zip(shares, memories, strict=True))
+        new_memories.append(old + dot(terms.k, kept[:, None] * written, (0, 0)))
+    return read(terms.q) + dot(terms.attention, written), tuple(new_memories)
 
 
-def _scan_segment(
-    memories: _Memories, segment: tuple[DeltaInputs, _ChunkMasks]
-) -> tuple[_Memories, Float32[Array, "chunk token key_head group value_dim"]]:
-    """Computes the terms of all chunks of a segment at once, and carries the memories through."""
+def _indices(tokens: int) -> tuple[Array, Array]:
+    """Returns the row and the column of each entry of `Pairs`."""
+    iota = functools.partial(jax.lax.broadcasted_iota, jnp.int32, (tokens, tokens))
+    return iota(0), iota(1)
 
-    def advance(
-        memories: _Memories, chunk: tuple[_ChunkTerms, _ChunkMasks]
-    ) -> tuple[_Memories, Array]:
-        terms, masks = chunk
-        outputs, after = terms.apply(memories, masks.starts_from, masks.ends)
-        return jnp.where(masks.ends.reshape(-1, 1, 1, 1, 1) >= 0, after, memories), outputs
 
-    inputs, masks = segment
-    terms = jax.vmap(_ChunkTerms.of)(inputs, masks.ancestors)
-    return jax.lax.scan(advance, memories, (terms, masks))
+def _total(terms: Iterable[Array]) -> Array:
+    """Adds the terms with no 0 in front, which a compiler must not drop from a sum of floats."""
+    return functools.reduce(operator.add, terms)

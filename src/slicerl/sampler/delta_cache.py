@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import PartitionSpec as P
@@ -73,24 +72,11 @@ class CachedDeltaRule:
         pool: DeltaState,
         batch: PrefillBatch[Array],
     ) -> _DeltaResult:
-        """Computes chunk after chunk, since one may fork the state that an earlier one leaves."""
-
-        def by_chunk(array: Array) -> Array:
-            return array.reshape(-1, self.sizes.delta_tokens, *array.shape[1:])
-
-        def advance(
-            pool: DeltaState, chunk: tuple[DeltaInputs, Array, Array]
-        ) -> tuple[DeltaState, DeltaOutputs]:
-            inputs, lengths, (source, target) = chunk
-            places = StateIndices(jnp.where(lengths[0] > 1, source, ZERO_STATE), target)
-            count = (lengths > 0).sum()
-            outputs, state = self.kernels.delta_chunk(inputs, filters, places.read(pool), count)
-            return places.write(pool, state), outputs
-
         assert batch.states is not None
-        chunks = jax.tree.map(by_chunk, inputs), by_chunk(batch.lengths), batch.states
-        pool, outputs = jax.lax.scan(advance, pool, chunks)
-        return jax.lax.collapse(outputs, 0, 2), pool
+        lengths = batch.lengths.reshape(-1, self.sizes.delta_tokens)
+        source, target = jnp.unstack(batch.states, axis=-1)
+        places = StateIndices(jnp.where(lengths[:, 0] > 1, source, ZERO_STATE), target)
+        return self.kernels.prefill_delta(inputs, filters, pool, places, (lengths > 0).sum(1))
 
     def _apply(self, advance: Callable[..., _DeltaResult], work: PyTree) -> _ApplyDelta:
         def on_chip(

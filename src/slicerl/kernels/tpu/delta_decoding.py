@@ -1,16 +1,20 @@
-"""The delta rule's decode step as a Pallas kernel, which updates the memories in their pool.
+"""The delta rule's decode step as one Pallas kernel for TPUs.
 
-It reads and writes each memory once. Gathering them and scattering them back would triple that.
+It reads and writes each live slot's state once, in its pool, and the convolution's inputs too.
 """
+
+import functools
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Ref
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
-from jaxtyping import Array, Float32, Int
+from jaxtyping import Array, Float, Float32, Int
 
-from slicerl.kernels.delta_rule import channels, convolve
+from slicerl.kernels.delta_launcher import decoding_cost
+from slicerl.kernels.delta_rule import advance_token, channel_taps, channels, convolve, normalise
 from slicerl.kernels.interface import (
     ZERO_STATE,
     DeltaFilters,
@@ -19,13 +23,28 @@ from slicerl.kernels.interface import (
     DeltaState,
     StateIndices,
 )
-from slicerl.kernels.tpu.paged_attention import Interpret, hbm_output, pinned_to_hbm
-
-_MAX_BLOCK_BYTES = 2**20
-
-type _MemoryPool = Float32[Array, "state key_head group key_dim value_dim"]
+from slicerl.kernels.tpu.delta_launcher import CORES, DeltaBlocks, buffer_bytes
+from slicerl.kernels.tpu.paged_write import Interpret, hbm_output, pinned_to_hbm
 
 
+class _LiveSlots(NamedTuple):
+    """The live slots and their states, in order. Spare entries after them write state 0."""
+
+    slot: Int[Array, " turn"]
+    source: Int[Array, " turn"]
+    target: Int[Array, " turn"]
+
+    @staticmethod
+    def of(indices: StateIndices) -> "_LiveSlots":
+        """The spare entries have a slot of their own, which follows the batch's."""
+        slots = len(indices.target)
+        live_until = jnp.cumsum(indices.target != 0)
+        slot = (live_until <= jnp.arange(slots + CORES)[:, None]).sum(1)
+        source = indices.source.at[slot].get(mode="fill", fill_value=ZERO_STATE)
+        return _LiveSlots(slot, source, indices.target.at[slot].get(mode="fill", fill_value=0))
+
+
+@functools.partial(jax.jit, static_argnames=("interpret", "blocks"), inline=True)
 def decode_in_place(
     inputs: DeltaInputs,
     filters: DeltaFilters,
@@ -33,87 +52,86 @@ def decode_in_place(
     indices: StateIndices,
     *,
     interpret: Interpret,
+    blocks: DeltaBlocks = DeltaBlocks(),  # noqa: B008
 ) -> tuple[DeltaOutputs, DeltaState]:
-    """Computes `Kernels.decoding_delta`. The convolution's state is small, and left to XLA."""
-    history = jnp.concatenate([indices.read(pool.recent), channels(inputs)[:, :, None]], 2)
-    convolved = convolve(inputs, filters, jnp.unstack(history, axis=2))
-    outputs, memory = _update_memories(convolved, pool.memory, indices, interpret)
-    recent = indices.write(pool.recent, history[:, :, 1:])
-    return outputs.astype(inputs.v.dtype), DeltaState(recent, memory)
+    """Computes `Kernels.decoding_delta`, on a grid of (core, block of heads, live slot).
 
-
-def _update_memories(
-    inputs: DeltaInputs, pool: _MemoryPool, indices: StateIndices, interpret: Interpret
-) -> tuple[Float32[Array, "slot key_head group value_dim"], _MemoryPool]:
-    """Launches the kernel on a grid of (block of heads, slot), with the pool aliased in and out."""
+    The two cores of a v4 or v5p take every other live slot. Other chips run both shares.
+    """
     slots, key_heads, group, value_dim = inputs.v.shape
-    key_dim = inputs.k.shape[-1]
-    max_heads = max(1, _MAX_BLOCK_BYTES // (4 * group * key_dim * value_dim))
-    heads = max(count for count in range(1, max_heads + 1) if key_heads % count == 0)
-    blocks = key_heads // heads
+    is_live = indices.target != 0
+    gates = jnp.concatenate([inputs.log_decay, inputs.beta], -1)
+    # Each head's inputs are rows of float32, which a kernel can slice at will.
+    x = channels(inputs).astype(jnp.float32)[:, :, None]
+    gates = jnp.broadcast_to(gates[..., None], (*gates.shape, value_dim))
+    taps = channel_taps(filters)[None]
+    outputs = jax.ShapeDtypeStruct((slots + 1, key_heads, group, value_dim), jnp.float32)
 
-    # `key_dim` runs down a memory's rows, so each query and each key is passed as a column.
-    columns = jnp.stack([inputs.q, inputs.k], 2).reshape(slots, blocks, 2 * heads, key_dim).mT
-    gates = jnp.exp(inputs.log_decay)[..., None], inputs.beta[..., None]
-    rows = jnp.stack(jnp.broadcast_arrays(inputs.v, *gates), 3)
+    arrays: list[Any] = [x, gates, taps, outputs, *pool, *pool]
+    each = sum(buffer_bytes(array.shape[2:], array.dtype) for array in arrays)
+    most = max(1, blocks.buffer_bytes // each)
+    heads = max(count for count in range(1, most + 1) if key_heads % count == 0)
 
-    def slot_spec(*shape: int) -> pl.BlockSpec:
-        return pl.BlockSpec(
-            (None, heads, group, *shape), lambda block, slot, *_: (slot, block, 0, 0, 0)
-        )
+    def spec(array: Array | jax.ShapeDtypeStruct, table: str) -> pl.BlockSpec:
+        """Picks the entry of `array` that a field of `_LiveSlots` names, or the nearest one."""
 
-    def pool_spec(table: int) -> pl.BlockSpec:
-        """Picks each slot's state from the sources (table 0) or from the targets (table 1)."""
-        return pl.BlockSpec(
-            (None, heads, group, key_dim, value_dim),
-            lambda block, slot, *tables: (jnp.maximum(tables[table][slot], 0), block, 0, 0, 0),
-        )
+        def index(core: Array, block: Array, turn: Array, live: _LiveSlots) -> tuple:
+            entry = jnp.clip(getattr(live, table)[turn * CORES + core], 0, array.shape[0] - 1)
+            return entry, block, *[0] * (array.ndim - 2)
 
-    columns_spec = pl.BlockSpec(
-        (None, None, key_dim, 2 * heads), lambda block, slot, *_: (slot, block, 0, 0)
-    )
+        return pl.BlockSpec((None, heads, *array.shape[2:]), index)
+
+    def pool_specs(table: str) -> DeltaState:
+        return jax.tree.map(lambda array: spec(array, table), pool)
+
     kernel = pl.pallas_call(
-        _delta_step_kernel,
+        _step_kernel,
         grid_spec=pltpu.PrefetchScalarGridSpec(
-            num_scalar_prefetch=2,
-            grid=(blocks, slots),
-            in_specs=[columns_spec, slot_spec(3, value_dim), pool_spec(0)],
-            out_specs=[slot_spec(1, value_dim), pool_spec(1)],
+            num_scalar_prefetch=1,
+            grid=(CORES, key_heads // heads, jnp.maximum(1, pl.cdiv(is_live.sum(), CORES))),
+            in_specs=[pool_specs("source"), *(spec(array, "slot") for array in (x, gates, taps))],
+            out_specs=[pool_specs("target"), spec(outputs, "slot")],
         ),
-        out_shape=[
-            jax.ShapeDtypeStruct((slots, key_heads, group, 1, value_dim), jnp.float32),
-            hbm_output(pool, interpret),
-        ],
-        input_output_aliases={4: 1},
-        compiler_params=pltpu.CompilerParams(dimension_semantics=("parallel", "arbitrary")),
+        out_shape=[DeltaState(*(hbm_output(array, interpret) for array in pool)), outputs],
+        input_output_aliases={3: 0, 4: 1},
+        compiler_params=pltpu.CompilerParams(
+            dimension_semantics=("parallel", "arbitrary", "arbitrary")
+        ),
+        cost_estimate=decoding_cost(pool, slots),
         name="delta_step",
         interpret=interpret,
     )
-    outputs, pool = kernel(*indices, columns, rows, pinned_to_hbm(pool, interpret))
-    return outputs.reshape(inputs.v.shape), pool
+    pool = DeltaState(*(pinned_to_hbm(array, interpret) for array in pool))
+    pool, outputs = kernel(_LiveSlots.of(indices), pool, x, gates, taps)
+    return jnp.where(is_live[:, None, None, None], outputs[:slots], 0).astype(inputs.v.dtype), pool
 
 
-def _delta_step_kernel(
-    sources: Int[Ref, " slot"],
-    _targets: Int[Ref, " slot"],
-    columns: Float32[Ref, "key_dim 2*head"],
-    rows: Float32[Ref, "head group 3 value_dim"],
-    old: Float32[Ref, "head group key_dim value_dim"],
-    outputs: Float32[Ref, "head group 1 value_dim"],
-    new: Float32[Ref, "head group key_dim value_dim"],
+def _step_kernel(
+    live: _LiveSlots,
+    old: DeltaState,
+    x: Float32[Ref, "head 1 channel"],
+    gates: Float32[Ref, "head 2*group value_dim"],
+    taps: Float32[Ref, "head tap channel"],
+    new: DeltaState,
+    outputs: Float[Ref, "head group value_dim"],
 ) -> None:
-    """Advances one slot's memories for a block of heads by one token.
+    """Advances one slot's state for a block of key heads. `gates` has log-decays, then betas."""
+    heads, group, key_dim, value_dim = old.memory.shape
+    reach = old.recent.shape[1]
+    has_state = live.source[pl.program_id(2) * CORES + pl.program_id(0)] != ZERO_STATE
 
-    `columns` holds each head's q and k. `rows` holds v, the decay and beta.
-    """
-    heads, group, *_ = old.shape
-    starts_at_zero = sources[pl.program_id(1)] == ZERO_STATE
-    for head in range(heads):
-        q = columns[:, pl.ds(2 * head, 1)]
-        k = columns[:, pl.ds(2 * head + 1, 1)]
-        for member in range(group):
-            v, decay, beta = (rows[head, member, pl.ds(row, 1)] for row in range(3))
-            memory = jnp.where(starts_at_zero, 0, old[head, member]) * decay
-            memory += k * (beta * (v - (k * memory).sum(0, keepdims=True)))
-            new[head, member] = memory
-            outputs[head, member] = (q * memory).sum(0, keepdims=True)
+    @pl.loop(0, heads)
+    def _(head: Array) -> None:
+        recent = jnp.where(has_state, old.recent[head].astype(jnp.float32), 0)
+        history = [*jnp.split(recent, reach), x[head]]
+        new.recent[head] = jnp.concatenate(history[1:]).astype(new.recent.dtype)
+        convolved = convolve(history, jnp.split(taps[head], reach + 1))
+        q, k, *values = jnp.split(
+            convolved, [key_dim, *range(2 * key_dim, x.shape[2], value_dim)], 1
+        )
+        q, k = (row[0][:, None] for row in normalise(q, k, key_dim))
+        for member, v in enumerate(values):
+            log_decay, beta = (gates[head, pl.ds(row, 1)] for row in (member, group + member))
+            memory = jnp.where(has_state, old.memory[head, member], 0)
+            output, new.memory[head, member] = advance_token(memory, q, k, v, log_decay, beta)
+            outputs[head, pl.ds(member, 1)] = output
