@@ -178,7 +178,8 @@ type Delta = Callable[[DeltaInputs, DeltaFilters], DeltaOutputs]
 class StateIndices(NamedTuple):
     """Where in a pool each sequence's state is read from, and where its next state is written.
 
-    No sequence reads what another writes. Index 0 belongs to no sequence, so idle slots write it.
+    In decoding, no sequence reads what another writes. Index 0 belongs to no sequence, and a
+    `target` of 0 marks an idle slot.
     """
 
     source: Int[Array, "*sequence"]
@@ -411,10 +412,18 @@ class Kernels(abc.ABC):
         """Stores a batch's keys and values in the cache, and has its queries attend to that."""
 
     @abc.abstractmethod
-    def delta_chunk(
-        self, inputs: DeltaInputs, filters: DeltaFilters, state: DeltaState, count: Int[Array, ""]
+    def prefill_delta(
+        self,
+        inputs: DeltaInputs,
+        filters: DeltaFilters,
+        pool: DeltaState,
+        indices: StateIndices,
+        counts: Int[Array, " chunk"],
     ) -> tuple[DeltaOutputs, DeltaState]:
-        """Advances one sequence's state by the first `count` tokens of a chunk, for prefill."""
+        """Advances a state by the first `counts` tokens of each of a batch's chunks, in order.
+
+        A chunk may read the state that an earlier one writes. One with no tokens writes index 0.
+        """
 
     @abc.abstractmethod
     def decoding_delta(

@@ -12,9 +12,7 @@ TRITON_MIN_DOT_SIZE = 16
 """The least that Triton allows for each side of a matmul."""
 
 DELTA_CHUNK = 64
-"""The number of tokens for which the delta rule is solved at once in training."""
-DELTA_REMAT_CHUNKS = 16
-"""The delta rule's backward pass recomputes this many chunks at a time, and holds their states."""
+"""The usual `Shapes.delta_chunk`."""
 
 _MIN_PAIRS_PER_ROUND = 4096
 _EXPERT_LOAD_MARGIN = 2
@@ -40,6 +38,8 @@ class Shapes:
     """Whether attention holds a score for every pair of a row's tokens."""
     max_expert_block: int = _MIN_EXPERT_BLOCK
     """The most rows in a block of the grouped matmul, in decoding too."""
+    delta_chunk: int = DELTA_CHUNK
+    """The number of tokens for which the delta rule is solved at once. It is a power of two."""
 
     # Decoding.
     max_slots: int
@@ -139,6 +139,7 @@ SHAPES = {
         head_tokens=512,
         slices_vocabulary=True,
         max_expert_block=256,
+        delta_chunk=LANES,
         max_slots=256,
         gains_from_width=True,
         narrower_widths=(8, 32, 128, 256, 512),

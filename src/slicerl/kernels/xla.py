@@ -11,14 +11,16 @@ from typing import Any, NamedTuple
 import haliax as hax
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import AbstractMesh
 from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Bool, Float, Float32, Int, PyTree
 
 from slicerl.devices.mesh import AXES, MODEL, ROWS
-from slicerl.kernels import delta_rule
+from slicerl.kernels import delta_chunks, delta_rule
 from slicerl.kernels.accumulation import Weight, read
 from slicerl.kernels.attention_metadata import Contexts, is_visible
+from slicerl.kernels.delta_launcher import Launcher
 from slicerl.kernels.experts import Routed, expert_parallel, sorted_experts
 from slicerl.kernels.gmm import Gmm
 from slicerl.kernels.interface import (
@@ -75,14 +77,22 @@ class XlaKernels(Kernels):
         return functools.partial(_chunked_attention, visible_until, window, query_indices)
 
     def packed_delta(self, positions: Int[Array, "row token"]) -> Delta:
+        def row(positions: Array, inputs: DeltaInputs, filters: DeltaFilters) -> DeltaOutputs:
+            launcher = self.delta_launcher(inputs.v.dtype)
+            return delta_chunks.packed_row(launcher, positions, inputs, filters)
+
         on_each_chip = jax.shard_map(
-            jax.vmap(delta_rule.packed_row),
+            jax.vmap(row),
             mesh=self.mesh,
             in_specs=(P(ROWS), P(ROWS, None, MODEL), P(ROWS, MODEL)),
             out_specs=P(ROWS, None, MODEL),
             check_vma=False,
         )
         return functools.partial(on_each_chip, positions)
+
+    def delta_launcher(self, dtype: np.dtype) -> Launcher:
+        """Returns what runs the delta rule's chunked form, for a model that computes in `dtype`."""
+        return Launcher(self.shapes.delta_chunk)
 
     def training_dense(self, linear: hax.nn.Linear, x: hax.NamedArray) -> hax.NamedArray:
         return training_dense(linear, x) if self.mesh.size == 1 else read(linear)(x)
@@ -190,16 +200,21 @@ class XlaKernels(Kernels):
         outputs = jnp.einsum("qhgt,qhtd->qhgd", probs, v, preferred_element_type=jnp.float32)
         return outputs.astype(q.dtype), cache
 
-    def delta_chunk(
-        self, inputs: DeltaInputs, filters: DeltaFilters, state: DeltaState, count: Int[Array, ""]
+    def prefill_delta(
+        self,
+        inputs: DeltaInputs,
+        filters: DeltaFilters,
+        pool: DeltaState,
+        indices: StateIndices,
+        counts: Int[Array, " chunk"],
     ) -> tuple[DeltaOutputs, DeltaState]:
-        return delta_rule.prefill_chunk(inputs, filters, state, count)
+        launcher = self.delta_launcher(inputs.v.dtype)
+        return delta_chunks.prefill(launcher, inputs, filters, pool, indices, counts)
 
     def decoding_delta(
         self, inputs: DeltaInputs, filters: DeltaFilters, pool: DeltaState, indices: StateIndices
     ) -> tuple[DeltaOutputs, DeltaState]:
-        outputs, states = delta_rule.decode_step(inputs, filters, indices.read(pool))
-        return outputs, indices.write(pool, states)
+        return delta_rule.decode_step(inputs, filters, pool, indices)
 
 
 def unsharded_kernels() -> XlaKernels:

@@ -14,7 +14,8 @@ from levanter.layers.attention import dot_product_attention
 from levanter.layers.attention_mask import AttentionMask
 
 from slicerl.errors import InputError
-from slicerl.kernels.delta_rule import packed_row
+from slicerl.kernels.delta_chunks import packed_row
+from slicerl.kernels.delta_launcher import Launcher
 from slicerl.kernels.interface import (
     DeltaFilters,
     DeltaInputs,
@@ -24,6 +25,7 @@ from slicerl.kernels.interface import (
     Queries,
     Sinks,
 )
+from slicerl.kernels.shapes import DELTA_CHUNK
 from slicerl.model.architecture import Architecture
 from slicerl.model.spec import AttentionSpec, DeltaSpec
 
@@ -155,7 +157,8 @@ def _delta_by_segment(
     order = jnp.argsort(segments, stable=True)
     in_order = segments[order]
     positions = jnp.arange(len(order)) - jnp.searchsorted(in_order, in_order)
-    outputs = packed_row(positions, jax.tree.map(lambda array: array[order], inputs), filters)
+    inputs = jax.tree.map(lambda array: array[order], inputs)
+    outputs = packed_row(Launcher(DELTA_CHUNK), positions, inputs, filters)
     return outputs[jnp.argsort(order)]
 
 

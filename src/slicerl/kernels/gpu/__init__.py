@@ -2,11 +2,14 @@
 
 import haliax as hax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, Float32, Int
 
 from slicerl.kernels.accumulation import Weight
 from slicerl.kernels.attention_metadata import Contexts
 from slicerl.kernels.gpu import paged_attention
+from slicerl.kernels.gpu.delta_decoding import decode_in_place
+from slicerl.kernels.gpu.delta_launcher import TritonLauncher
 from slicerl.kernels.gpu.flash import flash_attention
 from slicerl.kernels.gpu.gmm import TritonGmm
 from slicerl.kernels.gpu.quantized import QuantizedMatmuls
@@ -15,7 +18,12 @@ from slicerl.kernels.interface import (
     Attend,
     AttentionMetadata,
     ChipQueries,
+    DeltaFilters,
+    DeltaInputs,
+    DeltaOutputs,
+    DeltaState,
     Sinks,
+    StateIndices,
     Targets,
     TokenScores,
     ToLogits,
@@ -46,6 +54,9 @@ class GpuKernels(XlaKernels):
         return flash_attention(
             visible_until, query_indices, window, self.mesh, interpret=self.interpret
         )
+
+    def delta_launcher(self, dtype: np.dtype) -> TritonLauncher:
+        return TritonLauncher(self.shapes.delta_chunk, dtype, interpret=self.interpret)
 
     @property
     def gmm(self) -> TritonGmm:
@@ -91,3 +102,8 @@ class GpuKernels(XlaKernels):
         return paged_attention.paged_attention(
             new, cache, metadata, sinks, interpret=self.interpret
         )
+
+    def decoding_delta(
+        self, inputs: DeltaInputs, filters: DeltaFilters, pool: DeltaState, indices: StateIndices
+    ) -> tuple[DeltaOutputs, DeltaState]:
+        return decode_in_place(inputs, filters, pool, indices, interpret=self.interpret)

@@ -1,6 +1,7 @@
 """The `tpu` set: Pallas kernels for TPUs. On any other platform they run in the interpreter."""
 
 import jax
+import numpy as np
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Float, Float32, Int
@@ -29,6 +30,7 @@ from slicerl.kernels.kv_cache import KVCache, NewTokens
 from slicerl.kernels.quantization import Matrix
 from slicerl.kernels.tpu import paged_attention
 from slicerl.kernels.tpu.delta_decoding import decode_in_place
+from slicerl.kernels.tpu.delta_launcher import MosaicLauncher
 from slicerl.kernels.tpu.gmm import TpuGmm
 from slicerl.kernels.tpu.splash import splash_attention
 from slicerl.kernels.xla import XlaKernels
@@ -55,6 +57,9 @@ class TpuKernels(XlaKernels):
         return splash_attention(
             visible_until, self.mesh, query_indices, window, interpret=self.interpret
         )
+
+    def delta_launcher(self, dtype: np.dtype) -> MosaicLauncher:
+        return MosaicLauncher(self.shapes.delta_chunk, dtype, interpret=self.interpret)
 
     @property
     def gmm(self) -> TpuGmm:
