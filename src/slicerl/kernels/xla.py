@@ -50,7 +50,7 @@ from slicerl.kernels.interface import (
 )
 from slicerl.kernels.kv_cache import KVCache, NewTokens
 from slicerl.kernels.matmul import matmul, training_dense
-from slicerl.kernels.quantization import Matrix, widening_matmul
+from slicerl.kernels.quantization import Matrix, Quantized, widening_matmul
 
 _QUERIES_AT_A_TIME = 256
 
@@ -169,7 +169,12 @@ class XlaKernels(Kernels):
         weight: Matrix,
         to_logits: ToLogits,
     ) -> Float32[Array, "slot vocab"]:
-        return to_logits(widening_matmul(matmul, hidden, weight), jnp.arange(len(weight)))
+        raw = (
+            widening_matmul(hidden, weight)
+            if isinstance(weight, Quantized)
+            else matmul(hidden, weight)
+        )
+        return to_logits(raw, jnp.arange(len(weight)))
 
     def attention_metadata(self, contexts: Contexts) -> AttentionMetadata:
         return _pages_to_gather(contexts)

@@ -16,7 +16,7 @@ from slicerl.devices.mesh import everywhere
 from slicerl.kernels import matmul
 from slicerl.kernels.accumulation import Weight, read
 from slicerl.kernels.attention_metadata import Contexts
-from slicerl.kernels.cpu import accumulation, attention, experts, paged_attention
+from slicerl.kernels.cpu import accumulation, attention, experts, paged_attention, quantized
 from slicerl.kernels.experts import Routed, expert_parallel
 from slicerl.kernels.head import tiled_logprobs
 from slicerl.kernels.interface import (
@@ -39,8 +39,6 @@ from slicerl.kernels.quantization import (
     Matrix,
     Quantized,
     QuantizedLinear,
-    when_needed,
-    widening_matmul,
 )
 from slicerl.kernels.xla import XlaKernels
 
@@ -92,7 +90,7 @@ class CpuKernels(XlaKernels):
 
     def decoding_dense(self, linear: hax.nn.Linear, x: hax.NamedArray) -> hax.NamedArray:
         if isinstance(linear, QuantizedLinear):
-            return when_needed(linear, x).widening(matmul.cpu_decoding_dense, x)
+            return quantized.quantized_dense(linear, x)
         return matmul.cpu_decoding_dense(linear, x)
 
     def decoding_experts(
@@ -113,12 +111,11 @@ class CpuKernels(XlaKernels):
         weight: Matrix,
         to_logits: ToLogits,
     ) -> Float32[Array, "slot vocab"]:
-        def tokens_last(x: Array, weight: Array) -> Array:
-            return matmul.matmul_tokens_last(weight, x.T).T
-
         if isinstance(weight, Quantized):
-            weight = when_needed(weight, hidden)
-        return to_logits(widening_matmul(tokens_last, hidden, weight), jnp.arange(len(weight)))
+            raw = quantized.quantized_matmul(weight, hidden.T)
+        else:
+            raw = matmul.matmul_tokens_last(weight, hidden.T)
+        return to_logits(raw.T, jnp.arange(len(weight)))
 
     def attention_metadata(self, contexts: Contexts) -> AttentionMetadata:
         return paged_attention.attention_metadata(contexts)
