@@ -10,7 +10,9 @@ from slicerl.algorithms.datums import rl_datums
 from slicerl.algorithms.losses import LossInputs, kl_estimate, policy_loss
 from slicerl.algorithms.presets import PRESETS, Algorithm, Clipping, scheduled_rate
 from slicerl.config import Config, SamplingConfig
+from slicerl.errors import AlarmError
 from slicerl.learner.packing import pack
+from slicerl.monitor.alarms import Alarms
 from slicerl.types import Group, Problem, Ticket
 from tests.engines import episode
 
@@ -208,6 +210,17 @@ def test_8_bits_leave_a_choice_of_clipping_alone():
     sampling = SamplingConfig(quantize_weights="int8")
     chosen = Config(learner=LearnerConfig(clip_against="sampler"), sampling=sampling)
     assert Clipping.of(chosen).against == Clipping.of(Config()).against == "sampler"
+
+
+@pytest.mark.parametrize("setting", ["quantize_weights", "quantize_cache"])
+def test_the_mismatch_alarm_allows_for_8_bits_and_names_them(setting):
+    config = Config(sampling=SamplingConfig(**{setting: "float8"}))
+    alarms = Alarms(config, True, [])
+    metrics = {"step": 0, "reward": 0.5, "grad_norm": 1, "entropy": 1, "trained_tokens": 8}
+    metrics["signal"] = True
+    alarms.watch(metrics | {"mismatch_kl": 0.03}, [], alarms.mismatch_limit)
+    with pytest.raises(AlarmError, match="int8 or null"):
+        alarms.watch(metrics | {"mismatch_kl": 0.2}, [], alarms.mismatch_limit)
 
 
 def test_the_kl_estimate_averages_to_the_kl():

@@ -136,23 +136,26 @@ def test_experts_in_8_bits_compute_what_their_weights_stand_for(name, model, dty
     assert_same([found], [all_experts(x, ids, routing_weights, ExpertWeights(*wide), activate)])
 
 
-@pytest.mark.parametrize("name", ["tpu", "gpu"])
-def test_tiles_that_do_not_divide_a_matrix_cover_it(name):
+@pytest.mark.parametrize(("name", "dtype"), [("tpu", "f"), ("tpu", jnp.bfloat16), ("gpu", "f")])
+def test_tiles_that_do_not_divide_a_matrix_cover_it(name, dtype):
     """Expert 1 has no rows, and the last block is spare."""
     small = Tile(16, 32, 32, warps=1, stages=1)
-    sets = {"gpu": TritonGmm(32, True, small, small, small), "tpu": TpuGmm(32, True, 1, 128)}
+    sets = {"gpu": TritonGmm(32, True, small, small, small), "tpu": TpuGmm(32, True, 1, 1)}
     random = np.random.RandomState(0)
-    x, weight = (random.normal(0, 0.1, s).astype("f") for s in [(128, 136), (3, 140, 136)])
+    x, weight = (random.normal(0, 0.1, s).astype(dtype) for s in [(96, 136), (3, 140, 136)])
     blocks = Blocks.of(jnp.array([0, 2, 2, 3]), 4)
 
     def plain(x, weight):
-        return jnp.concatenate([x[:64] @ weight[0].T, x[64:] @ weight[2].T])
+        return jnp.concatenate([x[:64] @ weight[0].T, x[64:] @ weight[2].T]).astype("f")
 
     def tiled(used, weight):
-        return sets[name](jnp.concatenate([used, x[96:] * np.nan]), weight, blocks)[:96]
+        padded = jnp.pad(used, ((0, 32), (0, 0)), constant_values=np.nan)
+        return sets[name](padded, weight, blocks)[:96].astype("f")
 
-    found, expected = (value_and_gradients(f, x[:96], weight) for f in (tiled, plain))
-    assert_same(found, expected)
+    found, expected = (value_and_gradients(f, x, weight) for f in (tiled, plain))
+    for one, other in zip(found, expected, strict=True):
+        tolerance = 5e-5 if dtype == "f" else 0.02
+        np.testing.assert_allclose(np.float32(one), np.float32(other), atol=tolerance)
 
 
 @pytest.mark.parametrize(("rows", "tokens"), [(1, 3), (1, 40), (2, 150)])

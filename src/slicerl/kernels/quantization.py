@@ -10,11 +10,10 @@ from collections.abc import Callable
 
 import equinox as eqx
 import haliax as hax
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float, Float32, PRNGKeyArray, PyTree, Shaped
+from jaxtyping import Array, Float, Float32, PRNGKeyArray, Shaped
 
 DTYPES = {"int8": np.dtype(jnp.int8), "float8": np.dtype(jnp.float8_e4m3fn)}
 """The types that `sampling.quantize_weights` and `sampling.quantize_cache` name."""
@@ -66,29 +65,25 @@ class QuantizedLinear(hax.nn.Linear):
     def __call__(
         self, inputs: hax.NamedArray, *, key: PRNGKeyArray | None = None
     ) -> hax.NamedArray:
-        return self.widening(hax.nn.Linear.__call__, inputs)
+        return self.applied(lambda x, weight: widening_matmul(x, weight, x.dtype), inputs)
 
-    def widening(
-        self, dense: Callable[[hax.nn.Linear, hax.NamedArray], hax.NamedArray], x: hax.NamedArray
+    def applied(
+        self, matmul: Callable[[Array, Quantized], Array], x: hax.NamedArray
     ) -> hax.NamedArray:
-        """Applies the layer with `dense`, which is given the weight's values in the type of `x`."""
-        unscaled = dense(hax.nn.Linear(self.weight.astype(x.dtype), None, self.In, self.Out), x)
-        outputs = (unscaled * self.weight_scale).astype(x.dtype)
-        return outputs if self.bias is None else outputs + self.bias
+        """Applies the layer with `matmul`, which returns [token, inner] times the weight's rows."""
+        token_axes = hax.eliminate_axes(x.axes, self.In)
+        inner = hax.axis_size(self.In)
+        inputs = x.rearrange(hax.concat_axis_specs(token_axes, self.In)).array.reshape(-1, inner)
+        weight = Quantized(self.weight.array.reshape(-1, inner), self.weight_scale.array.ravel())
+        axes = (*token_axes, *self.weight_scale.axes)
+        outputs = matmul(inputs, weight).astype(x.dtype).reshape([axis.size for axis in axes])
+        named = hax.named(outputs, axes)
+        return named if self.bias is None else named + self.bias
 
 
 def widening_matmul(
-    matmul: Callable[[Array, Array], Array], x: Float[Array, "token inner"], weight: Matrix
+    x: Float[Array, "token inner"], weight: Quantized, dtype: DTypeLike = jnp.float32
 ) -> Float32[Array, "token out"]:
-    """Returns `matmul(x, weight)`, whether or not the weight is in 8 bits."""
-    if isinstance(weight, Quantized):
-        return matmul(x, weight.values.astype(x.dtype)) * weight.scale
-    return matmul(x, weight)
-
-
-def when_needed[Weight](weight: Weight, x: PyTree) -> Weight:
-    """Returns the weight, in such a way that XLA cannot widen it before `x` is computed.
-
-    XLA's CPU back end widens a matrix before it multiplies, and would do so for all of them first.
-    """
-    return jax.lax.optimization_barrier((weight, x))[0]
+    """Returns `x @ weight.T`. Chips that divide the sum between them exchange it in `dtype`."""
+    values = weight.values.astype(x.dtype)
+    return jnp.einsum("ti,oi->to", x, values, preferred_element_type=dtype) * weight.scale

@@ -16,10 +16,11 @@ from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float, Float32, Int, PyTree
 
 from slicerl.kernels.cpu.accumulation import SAVE_FOR_BACKWARD
+from slicerl.kernels.cpu.quantized import quantized_matmul
 from slicerl.kernels.experts import Routed
 from slicerl.kernels.interface import Activate, ExpertLinear, ExpertWeights
 from slicerl.kernels.matmul import matmul, matmul_tokens_last, transposed
-from slicerl.kernels.quantization import when_needed
+from slicerl.kernels.quantization import Quantized
 
 TILE_SIZES = (256, 64)
 """Training's tiles. Each matmul repacks its weights, so large ones are quicker but waste more."""
@@ -85,8 +86,7 @@ def _batched_mlp(
         if linear.scale is None:
             result = matmul_tokens_last(linear.weight, x)
         else:
-            weight = when_needed(linear.weight, x).astype(x.dtype)
-            result = matmul_tokens_last(weight, x) * linear.scale[..., None]
+            result = quantized_matmul(Quantized(linear.weight, linear.scale), x)
         return (result if linear.bias is None else result + linear.bias[..., None]).astype(x.dtype)
 
     active = activate(project(weights.gate, x.mT), project(weights.up, x.mT))

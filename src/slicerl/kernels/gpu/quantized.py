@@ -43,18 +43,10 @@ class QuantizedMatmuls:
 
     def dense(self, linear: QuantizedLinear, x: hax.NamedArray) -> hax.NamedArray:
         """Applies a linear layer."""
-        token_axes = hax.eliminate_axes(x.axes, linear.In)
-        inner = hax.axis_size(linear.In)
-        inputs = x.rearrange(hax.concat_axis_specs(token_axes, linear.In)).array.reshape(-1, inner)
-        weight = Quantized(
-            linear.weight.array.reshape(-1, inner), linear.weight_scale.array.ravel()
-        )
         spec = weight_sharding(tuple(linear.weight.shape.items()), self.mesh, fsdp=False).spec
         # Only the first axis of the outputs, or of the inputs, is ever sharded.
-        outputs = self._sharded(inputs, weight, P(spec[0], spec[linear.weight_scale.ndim]), x.dtype)
-        axes = (*token_axes, *linear.weight_scale.axes)
-        named = hax.named(outputs.reshape([axis.size for axis in axes]), axes)
-        return named if linear.bias is None else named + linear.bias
+        flat = P(spec[0], spec[linear.weight_scale.ndim])
+        return linear.applied(functools.partial(self._sharded, spec=flat, dtype=x.dtype), x)
 
     def head(
         self, hidden: Float[Array, "slot embed"], weight: Quantized

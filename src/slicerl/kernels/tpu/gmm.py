@@ -34,7 +34,7 @@ class TpuGmm(Gmm):
     interpret: bool
     weight_tile_bytes: int = 3 * 2**20
     """The most that a tile of a weight takes, in the type of the computation."""
-    gradient_tile_side: int = 768
+    gradient_tile_bytes: int = 9 * 2**18
 
     def multiply(
         self,
@@ -63,7 +63,7 @@ class TpuGmm(Gmm):
             ),
             out_shape=jax.ShapeDtypeStruct((len(x), width), x.dtype),
             compiler_params=pltpu.CompilerParams(
-                dimension_semantics=("parallel", "parallel"),
+                dimension_semantics=("parallel", "arbitrary"),
                 vmem_limit_bytes=_vector_memory(
                     x.itemsize * (2 * rows * depth + 2 * depth * columns + 4 * rows * columns)
                 ),
@@ -113,8 +113,9 @@ class TpuGmm(Gmm):
         """In each step, adds the gradient of the `visited` block to one of the `matrices`."""
         rows = len(x) // len(blocks.experts)
         _, out, inner = result.shape
-        height = _even_tile(out, self.gradient_tile_side)
-        width = _even_tile(inner, self.gradient_tile_side)
+        side = math.isqrt(self.gradient_tile_bytes // result.dtype.itemsize)
+        height, width = _even_tile(out, side), _even_tile(inner, side)
+        is_rounded = result.dtype != jnp.float32
         tile = pl.BlockSpec((None, height, width), lambda o, i, s, matrix, _: (matrix[s], o, i))
         return pl.pallas_call(
             _gradient_kernel,
@@ -128,7 +129,7 @@ class TpuGmm(Gmm):
                     None if sums is None else tile,
                 ],
                 out_specs=tile,
-                scratch_shapes=[pltpu.VMEM((height, width), jnp.float32)],
+                scratch_shapes=[pltpu.VMEM((height, width), jnp.float32)] if is_rounded else [],
             ),
             out_shape=jax.ShapeDtypeStruct(result.shape, result.dtype),
             input_output_aliases={} if sums is None else {4: 0},
@@ -174,8 +175,10 @@ def _gradient_kernel(
     x: Float[Array, "row inner"],
     sums: Float32[Array, "out inner"] | None,
     result: Float[Array, "out inner"],
-    total: Float32[Array, "out inner"],
+    scratch: Float32[Array, "out inner"] | None = None,
 ) -> None:
+    """Sums in the result itself if that is float32, and otherwise in `scratch`."""
+    total = result if scratch is None else scratch
     step, last = pl.program_id(2), pl.num_programs(2) - 1
     matrix = matrices[step]
 
@@ -190,6 +193,8 @@ def _gradient_kernel(
             grad_out[...], x[...], over_rows, preferred_element_type=jnp.float32
         )
 
-    @pl.when((step == last) | (matrices[jnp.minimum(step + 1, last)] != matrix))
-    def end() -> None:
-        result[...] = total[...].astype(result.dtype)
+    if scratch is not None:
+
+        @pl.when((step == last) | (matrices[jnp.minimum(step + 1, last)] != matrix))
+        def end() -> None:
+            result[...] = total[...].astype(result.dtype)
