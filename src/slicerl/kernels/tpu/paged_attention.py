@@ -325,8 +325,7 @@ class _Step:
     def start_fetching(self, tile: _Tile, number: Array | int, buffer: Array | int) -> None:
         begin, end = self.bounds(tile, number)
 
-        @pl.loop(0, tile.spans.shape[1])
-        def fetch_span(span_number: Array) -> None:
+        def fetch_span(span_number: Array) -> Array:
             span = tile.span(span_number)
 
             @pl.loop(jnp.maximum(span.begin, begin), jnp.minimum(span.end, end))
@@ -338,6 +337,15 @@ class _Step:
                 label = in_sequence * self.cache.page_tokens, span.first_row, span.stop_row
                 for field, value in enumerate(label):
                     self.scratch.labels[self.label_index(buffer, place) + field] = value
+
+            return span_number + 1
+
+        def has_more(span_number: Array) -> Array:
+            before = tile.span(jnp.maximum(span_number - 1, 0)).end
+            return (span_number == 0) | (before < end)
+
+        # Most spans of a tile in prefill are empty, and follow the others.
+        jax.lax.while_loop(has_more, fetch_span, jnp.int32(0))
 
     def label_index(self, buffer: Array | int, place: Array) -> Array:
         return (buffer * self.buffer_pages + place) * 3
