@@ -11,7 +11,6 @@ from dataclasses import dataclass
 from slicerl.devices.hardware import MeshShape
 from slicerl.kernels.keep import Keep
 from slicerl.kernels.shapes import (
-    DELTA_CHUNK,
     LANES,
     SHAPES,
     Shapes,
@@ -146,6 +145,11 @@ class MemoryEstimate:
         if isinstance(mixer, AttentionSpec):
             # Each head also has its softmax's normaliser, in float32.
             mixed = mixer.heads * (self.shapes.head_size(mixer.head_dim) + 4 // self.job.item_bytes)
+        else:
+            # Each chunk also has two matrices over its pairs of tokens, and two memories.
+            chunk = self.shapes.delta_chunk
+            mixed += 2 * (mixer.value_heads * chunk + mixer.state_values // chunk)
+            mixed *= self.mesh.model * self.layout.sequence_parallel // self._delta_chips(mixer)
         dense = _dense_mlp(layer)
         gates = tokens * dense.width / chips if dense else 0
         if isinstance(layer.mlp, ExpertsSpec):
@@ -237,12 +241,16 @@ class MemoryEstimate:
 
     def _delta(self, delta: DeltaSpec, tokens: float) -> float:
         """Returns how many values the delta rule holds. A chip runs some heads of the whole row."""
-        sharing = self.layout.sequence_parallel
-        chips = self.mesh.model * math.gcd(sharing, delta.key_heads // self.mesh.model)
+        chunk = self.shapes.delta_chunk
         # The convolution's inputs and outputs, and two memories for each chunk, with gradients.
-        values = 4 * (delta.key_heads * delta.channels + delta.state_values / DELTA_CHUNK)
-        values += delta.value_heads * (4 * DELTA_CHUNK + 2 * delta.key_dim + 2 * delta.value_dim)
-        return values * tokens * sharing / chips
+        values = 4 * (delta.key_heads * delta.channels + delta.state_values / chunk)
+        values += delta.value_heads * (4 * chunk + 2 * delta.key_dim + 2 * delta.value_dim)
+        return values * tokens * self.layout.sequence_parallel / self._delta_chips(delta)
+
+    def _delta_chips(self, delta: DeltaSpec) -> int:
+        """Returns among how many chips a row's heads are divided. Any further ones repeat work."""
+        heads = delta.key_heads // self.mesh.model
+        return self.mesh.model * math.gcd(self.layout.sequence_parallel, heads)
 
     def _expert_rows(self, experts: ExpertsSpec, tokens: float) -> int:
         """Returns the rows of a chip's grouped matmuls, with each expert's in whole blocks."""
