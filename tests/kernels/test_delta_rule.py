@@ -8,8 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.experimental.pallas import tpu as pltpu
+from jax.sharding import AbstractDevice, AbstractMesh
 
+from slicerl.kernels.choice import SETS
 from slicerl.kernels.delta_chunks import packed_row
+from slicerl.kernels.gpu.delta_launcher import DeltaProgram, TritonLauncher
 from slicerl.kernels.interface import (
     ZERO_STATE,
     DeltaFilters,
@@ -19,7 +22,7 @@ from slicerl.kernels.interface import (
 )
 from slicerl.kernels.tpu import TpuKernels
 from tests import engines
-from tests.kernels.helpers import assert_same, full_mask, random_rows, value_and_gradients
+from tests.kernels.helpers import assert_same, full_mask, random_rows, slow, value_and_gradients
 
 HEADS, GROUP, KEY, VALUE, TAPS = 2, 2, 4, 3, 4
 LIKE_A_TPU = pltpu.InterpretParams(uninitialized_memory="nan", num_cores_or_threads=2)
@@ -87,7 +90,9 @@ def a_forked_row_and_its_gradients():
     return row, value_and_gradients(functools.partial(each_by_itself, full_mask(row)), *case(75))
 
 
-def test_a_packed_row_gives_each_sequence_what_it_would_get_alone(kernels):
+def test_a_packed_row_gives_each_sequence_what_it_would_get_alone(kernels, monkeypatch):
+    # The GPU's kernels then divide their sums among launches, as they do for real heads.
+    monkeypatch.setattr(TritonLauncher, "program", lambda *_: DeltaProgram(8, large_sum=256))
     launcher = dataclasses.replace(kernels.delta_launcher(np.dtype("float32")), chunk=16)
 
     @jax.jit
@@ -103,7 +108,7 @@ def test_a_packed_row_gives_each_sequence_what_it_would_get_alone(kernels):
 
 @pytest.mark.parametrize(
     ("name", "dtype", "error"),
-    [("xla", "float32", 1e-5), ("gpu", "float32", 1e-5), ("tpu", "bfloat16", 0.03)],
+    [slow("xla", "float32", 1e-5), slow("gpu", "float32", 1e-5), ("tpu", "bfloat16", 0.01)],
 )
 def test_a_long_run_of_one_token_stays_accurate(name, dtype, error):
     inputs, filters = case(1)
@@ -149,3 +154,41 @@ def test_chunks_and_steps_go_on_from_each_others_states(kernels):
             padded = np.int32([*sequence, *[0] * (48 - len(sequence))])
             wanted = np.asarray(alone(DeltaInputs(*(x[padded] for x in inputs)), filters))
             assert_same([found[:count]], [wanted[len(before) : len(sequence)]])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+@pytest.mark.parametrize(
+    ("name", "device", "heads"),
+    [
+        ("tpu", AbstractDevice("TPU v5 lite", 1, "tpu"), (16, 2, 128, 128)),
+        ("tpu", AbstractDevice("TPU v5p", 2, "tpu"), (2, 3, 96, 192)),
+        ("gpu", AbstractDevice("NVIDIA H100 80GB HBM3", None, "cuda"), (2, 3, 96, 192)),
+    ],
+)
+def test_the_kernels_lower_for_their_chips(name, device, heads, dtype):
+    key_heads, group, key_dim, value_dim = heads
+    mesh = AbstractMesh((1,), ("x",), abstract_device=device)
+    kernels = SETS[name](mesh, name)
+
+    def all_forms():
+        keys, values = (key_heads, key_dim), (key_heads, group, value_dim)
+        k, gate = jnp.zeros((256, *keys), dtype), jnp.zeros((256, key_heads, group))
+        inputs = DeltaInputs(k, k, jnp.zeros((256, *values), dtype), gate, gate)
+        filters = DeltaFilters(*(jnp.zeros((*x, TAPS), dtype) for x in (keys, keys, values)))
+        pool = DeltaState(
+            jnp.zeros((9, key_heads, TAPS - 1, 2 * key_dim + group * value_dim), dtype),
+            jnp.zeros((9, key_heads, group, key_dim, value_dim)),
+        )
+        slots, chunks = jnp.arange(256), jnp.arange(4)
+        row = functools.partial(packed_row, kernels.delta_launcher(k.dtype), slots)
+        return (
+            jax.grad(lambda inputs: row(inputs, filters).sum())(inputs),
+            kernels.prefill_delta(inputs, filters, pool, StateIndices(chunks, chunks), chunks),
+            kernels.decoding_delta(inputs, filters, pool, StateIndices(slots, slots)),
+        )
+
+    with jax.sharding.use_abstract_mesh(mesh):
+        text = jax.jit(all_forms).trace().lower(lowering_platforms=(device.platform,)).as_text()
+    for kernel in "convolve_backward", "solve_backward", "terms_backward", "prefill", "step":
+        assert f"delta_{kernel}" in text

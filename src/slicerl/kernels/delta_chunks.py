@@ -10,7 +10,7 @@ Each step's backward pass is JAX's gradient of one chunk's function, run by the 
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -18,7 +18,7 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Bool, Float, Float32, Int, PyTree
 
-from slicerl.kernels.delta_launcher import Launcher, Memories, Operands
+from slicerl.kernels.delta_launcher import Launcher, Memories, Operands, Shortcut
 from slicerl.kernels.delta_rule import (
     ChunkKeys,
     ChunkTerms,
@@ -49,7 +49,8 @@ def packed_row(
     """Computes the rule over one packed row for training.
 
     The scan carries two memories: the one after the last token, and the one after the last shared
-    prompt, from which each later reply starts.
+    prompt, from which each later reply starts. Most chunks are *plain*: they neither read nor write
+    the second.
     """
     length = len(positions)
 
@@ -64,7 +65,8 @@ def packed_row(
     earlier = _earlier_tokens(spans.previous, halo, reach)
     halos = [_rows(x, halo, 0) for x in inputs[:3]]
     terms, values = _chunk_terms(launcher, inputs, filters, halos, earlier, masks)
-    return _by_token(_scan(launcher, terms, values), inputs.v)[:length]
+    is_plain = ~(masks.starts_from | masks.ends_at)[:, 1].any(-1)
+    return _by_token(_scan(launcher, terms, values, is_plain), inputs.v)[:length]
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -267,8 +269,9 @@ def _summed_like(gradients: Operands, operands: Operands) -> Operands:
     return jax.tree.map(summed, gradients, operands)
 
 
-def _kept(results: PyTree) -> PyTree:
+def _kept(step: Callable[..., PyTree], *operands: Operands) -> PyTree:
     """Names a step's results, so that a backward pass with room for them need not run it again."""
+    results = jax.jit(step)(*operands)  # JAX drops an unused `jit`, but no bare Pallas call.
     return jax.tree.map(lambda array: checkpoint_name(array, Keep.ATTENTION.name), results)
 
 
@@ -338,7 +341,7 @@ def _solve(launcher: Launcher, keys: ChunkKeys) -> tuple[Array, Array]:
 def _solve_forward(
     launcher: Launcher, keys: ChunkKeys
 ) -> tuple[tuple[Array, Array], tuple[ChunkKeys, Array]]:
-    solver, attention = _kept(_solve(launcher, keys))
+    solver, attention = _kept(functools.partial(_solve, launcher), keys)
     return (solver, attention), (keys, solver)
 
 
@@ -364,55 +367,88 @@ def _without_mask(keys: PyTree) -> PyTree:
 
 # Step 3: the scan.
 
+type _IsPlain = Bool[Array, " chunk"]
+type _ScanResiduals = tuple[ChunkTerms, ChunkValues, _IsPlain, Memories]
+
+
+def _advance(
+    plain: bool, dot: Dot, terms: ChunkTerms, values: ChunkValues, memories: Memories
+) -> tuple[Array, Memories]:
+    """Computes `advance_chunk`. For a `plain` chunk, it passes the second memory by."""
+    if not plain:
+        return advance_chunk(dot, terms, values, memories)
+    terms = terms._replace(left=terms.left[:1], kept=terms.kept[:1])
+    values = values._replace(carried=(values.carried[0][:1],))
+    outputs, (memory,) = advance_chunk(dot, terms, values, memories[:1])
+    return outputs, (memory, memories[1])
+
+
+def _both_ways(
+    function: Callable[..., PyTree], is_plain: _IsPlain
+) -> tuple[Callable[..., PyTree], Shortcut]:
+    """Returns a function for any chunk, and its shortcut. Its first argument is `plain`."""
+    return functools.partial(function, False), Shortcut(is_plain, functools.partial(function, True))
+
+
+def _in_use(plain: bool, memories: Memories) -> PyTree:
+    return (memories[0], None) if plain else memories
+
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _scan(launcher: Launcher, terms: ChunkTerms, values: ChunkValues) -> Array:
-    function = functools.partial(advance_chunk, launcher.dot)
-    return launcher.scan("scan", function, terms, values, _memories_of(terms))
+def _scan(launcher: Launcher, terms: ChunkTerms, values: ChunkValues, is_plain: _IsPlain) -> Array:
+    return _scan_chunks(launcher, False, terms, values, is_plain)[0]
+
+
+def _scan_chunks(
+    launcher: Launcher, saves: bool, terms: ChunkTerms, values: ChunkValues, is_plain: _IsPlain
+) -> tuple[Array, Memories]:
+    """Returns the outputs, and if it `saves` them, the memories that each chunk starts from."""
+
+    def step(plain: bool, terms: ChunkTerms, values: ChunkValues, memories: Memories) -> PyTree:
+        outputs, new_memories = _advance(plain, launcher.dot, terms, values, memories)
+        return (outputs, _in_use(plain, memories) if saves else ()), new_memories
+
+    function, shortcut = _both_ways(step, is_plain)
+    return launcher.scan("scan", function, terms, values, _memories_of(terms), shortcut)
 
 
 def _scan_forward(
-    launcher: Launcher, terms: ChunkTerms, values: ChunkValues
-) -> tuple[Array, tuple[ChunkTerms, ChunkValues, Memories]]:
-    def function(
-        terms: ChunkTerms, values: ChunkValues, memories: Memories
-    ) -> tuple[tuple[Array, Memories], Memories]:
-        outputs, new_memories = advance_chunk(launcher.dot, terms, values, memories)
-        return (outputs, memories), new_memories
-
-    results = launcher.scan("scan", function, terms, values, _memories_of(terms))
-    outputs, memories = _kept(results)
-    return outputs, (terms, values, memories)
+    launcher: Launcher, terms: ChunkTerms, values: ChunkValues, is_plain: _IsPlain
+) -> tuple[Array, _ScanResiduals]:
+    scan = functools.partial(_scan_chunks, launcher, True)
+    outputs, memories = _kept(scan, terms, values, is_plain)
+    return outputs, (terms, values, is_plain, memories)
 
 
 def _scan_backward(
-    launcher: Launcher, residuals: tuple[ChunkTerms, ChunkValues, Memories], grad_outputs: Array
-) -> tuple[ChunkTerms, ChunkValues]:
+    launcher: Launcher, residuals: _ScanResiduals, grad_outputs: Array
+) -> tuple[ChunkTerms, ChunkValues, None]:
     """Scans back for the memories' gradients alone. The others follow for all chunks at once."""
-    terms, values, memories = residuals
-    advance = functools.partial(advance_chunk, launcher.differentiable_dot)
+    terms, values, is_plain, memories = residuals
+    dot = launcher.differentiable_dot
 
-    def of_memories(
-        terms: ChunkTerms, columns: tuple, grad_new: Memories
-    ) -> tuple[Memories, Memories]:
+    def of_memories(plain: bool, terms: ChunkTerms, columns: tuple, grad_new: Memories) -> PyTree:
         carried, grad_outputs = columns
         # A chunk is linear in v and the memories, so any values of them give this gradient.
-        values = ChunkValues(grad_outputs, carried)
-        _, backward = jax.vjp(functools.partial(advance, terms, values), grad_new)
-        return grad_new, backward((grad_outputs, grad_new))[0]
+        advance = functools.partial(_advance, plain, dot, terms, ChunkValues(grad_outputs, carried))
+        _, backward = jax.vjp(advance, grad_new)
+        return _in_use(plain, grad_new), backward((grad_outputs, grad_new))[0]
 
-    def of_terms(terms: ChunkTerms, columns: tuple) -> tuple[ChunkTerms, ChunkValues]:
+    def of_terms(plain: bool, terms: ChunkTerms, columns: tuple) -> PyTree:
         values, memories, grads = columns
-        return jax.vjp(functools.partial(advance, memories=memories), terms, values)[1](grads)
+        advance = functools.partial(_advance, plain, dot, memories=memories)
+        return jax.vjp(advance, terms, values)[1](grads)
 
-    columns = values.carried, grad_outputs
+    function, shortcut = _both_ways(of_memories, is_plain)
+    columns: tuple = values.carried, grad_outputs
     grad_new = launcher.scan(
-        "scan_backward", of_memories, terms, columns, _memories_of(terms), reverse=True
+        "scan_backward", function, terms, columns, _memories_of(terms), shortcut, reverse=True
     )
-    gradients = launcher.map(
-        "terms_backward", of_terms, terms, (values, memories, (grad_outputs, grad_new))
-    )
-    return _summed_like(gradients, (terms, values))
+    function, shortcut = _both_ways(of_terms, is_plain)
+    columns = values, memories, (grad_outputs, grad_new)
+    gradients = launcher.map("terms_backward", function, terms, columns, shortcut)
+    grad_terms, grad_values = _summed_like(gradients, (terms, values))
+    return grad_terms, grad_values, None
 
 
 _scan.defvjp(_scan_forward, _scan_backward)

@@ -21,7 +21,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.experimental import pallas as pl
-from jaxtyping import Array, Float32, Int, PyTree
+from jaxtyping import Array, Bool, Float32, Int, PyTree
 
 from slicerl.kernels.delta_rule import Memory, Pairs, invert_by_blocks
 from slicerl.kernels.interface import DeltaState, StateIndices
@@ -33,6 +33,13 @@ type MapFunction = Callable[[Operands, Operands], tuple[PyTree, PyTree]]
 type ScanFunction = Callable[[Operands, Operands, Memories], tuple[PyTree, Memories]]
 """Takes `whole`, `columns` and the memories. Returns results for each column, and new memories."""
 type MemoryPool = Float32[Array, "state head key_dim value_dim"]
+
+
+class Shortcut(NamedTuple):
+    """A cheaper function for some chunks. It may give None for results that nothing will read."""
+
+    applies: Bool[Array, " chunk"]
+    function: Callable[..., Any]
 
 
 class Grid(NamedTuple):
@@ -49,7 +56,7 @@ class Grid(NamedTuple):
 
 @dataclass(frozen=True)
 class Launcher:
-    """Runs the functions as array operations, with `vmap` and `scan`."""
+    """Runs the functions as array operations, with `vmap` and `scan`. It takes no shortcuts."""
 
     chunk: int
     """The tokens in a chunk of a packed row. It is a power of two."""
@@ -85,7 +92,12 @@ class Launcher:
         return rows.get(mode="fill", fill_value=0, wrap_negative_indices=False)
 
     def map(
-        self, name: str, function: MapFunction, whole: Operands, columns: Operands = ()
+        self,
+        name: str,
+        function: MapFunction,
+        whole: Operands,
+        columns: Operands = (),
+        shortcut: Shortcut | None = None,
     ) -> tuple[Operands, Operands]:
         """Applies `function` to each chunk of each head."""
         return jax.vmap(jax.vmap(function))(*_spread((whole, columns)))
@@ -97,6 +109,7 @@ class Launcher:
         whole: Operands,
         columns: Operands,
         memories: tuple[int, int],
+        shortcut: Shortcut,
         reverse: bool = False,
     ) -> Operands:
         """Carries memories through each head's chunks. `memories` is their count and `key_dim`."""
@@ -188,6 +201,13 @@ def decoding_cost(pool: DeltaState, slots: int) -> pl.CostEstimate:
 def loaded_type(dtype: np.dtype) -> np.dtype:
     """Returns the type in which a function is given an operand of this type."""
     return np.dtype(np.float32) if jnp.issubdtype(dtype, jnp.floating) else dtype
+
+
+def stored(refs: PyTree, results: PyTree) -> list[tuple[Any, Array]]:
+    """Pairs each result with its reference, leaving out those that a shortcut gave as None."""
+    values, structure = jax.tree.flatten(results, is_leaf=lambda value: value is None)
+    pairs = zip(structure.flatten_up_to(refs), values, strict=True)  # type: ignore[attr-defined]
+    return [(ref, value) for ref, value in pairs if value is not None]
 
 
 def width_of(columns: Operands) -> int:

@@ -1,6 +1,7 @@
 """The launcher that runs the delta rule's chunked form as Pallas kernels for Triton."""
 
 import functools
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -19,8 +20,10 @@ from slicerl.kernels.delta_launcher import (
     Operands,
     PallasLauncher,
     ScanFunction,
+    Shortcut,
     Traced,
     loaded_type,
+    stored,
     width_of,
 )
 from slicerl.kernels.interface import ZERO_STATE, StateIndices
@@ -35,6 +38,8 @@ class DeltaProgram(NamedTuple):
     warps: int = 4
     stages: int = 1
     """A loop loads the operands of this many rounds ahead, counting its own."""
+    large_sum: int = 8192
+    """A sum of this many values takes so many registers that it gets a launch of its own."""
 
 
 class DeltaPrograms(NamedTuple):
@@ -46,8 +51,12 @@ class DeltaPrograms(NamedTuple):
     solve_backward: DeltaProgram = DeltaProgram(warps=8)
     scan: DeltaProgram = DeltaProgram(columns=16, stages=3)
     scan_backward: DeltaProgram = DeltaProgram(columns=16, stages=3)
-    terms_backward: DeltaProgram = DeltaProgram()
+    terms_backward: DeltaProgram = DeltaProgram(stages=2)
     prefill: DeltaProgram = DeltaProgram(columns=16, stages=3)
+
+
+_FLOAT32_PROGRAM = DeltaProgram(columns=16, warps=16)
+"""Exact matmuls use no tensor cores. With many warps, each has less code to compile and spill."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,31 +70,69 @@ class TritonLauncher(PallasLauncher):
         return triton_size(size)
 
     def map(
-        self, name: str, function: MapFunction, whole: Operands, columns: Operands = ()
+        self,
+        name: str,
+        function: MapFunction,
+        whole: Operands,
+        columns: Operands = (),
+        shortcut: Shortcut | None = None,
     ) -> tuple[Operands, Operands]:
         """Gives each head's chunk a program, which loops over the blocks of columns."""
-        traced = self.trace(function, whole, columns)
+        program = self.program(name)
+        sums, structure = jax.tree.flatten(self.trace(function, whole, columns).results[0])
+        numbers = range(len(sums))
+        large = [
+            n for n in numbers if columns and math.prod(sums[n].shape[2:]) >= program.large_sum
+        ]
+        others = [n for n in numbers if n not in large]
+
+        def launch(chosen: list[int], with_columns: bool) -> tuple[dict[int, Array], Operands]:
+            def only_chosen(function: MapFunction, *operands: Operands) -> tuple[dict, PyTree]:
+                terms, by_column = function(*operands)
+                leaves = jax.tree.leaves(terms)
+                return {n: leaves[n] for n in chosen}, by_column if with_columns else ()
+
+            functions = [function, shortcut.function] if shortcut else [function]
+            functions = [functools.partial(only_chosen, function) for function in functions]
+            return self._map(name, functions, whole, columns, shortcut and shortcut.applies)
+
+        found, by_column = launch(others, with_columns=True)
+        for n in large:
+            found |= launch([n], with_columns=False)[0]
+        return jax.tree.unflatten(structure, [found[n] for n in numbers]), by_column
+
+    def _map(
+        self, name: str, functions: list, whole: Operands, columns: Operands, applies: PyTree
+    ) -> tuple[Operands, Operands]:
+        """Launches one kernel. A second of the `functions` is the shortcut."""
+        traced = self.trace(functions[-1], whole, columns)
         width = width_of(columns) if columns else 1
-        block = min(width, getattr(self.programs, name).columns)
+        block = min(width, self.program(name).columns)
 
-        def kernel(operands: Operands, results: PyTree) -> None:
+        def kernel(applies: PyTree, operands: Operands, results: PyTree) -> None:
             place = _Place(pl.program_id(1), pl.program_id(0), traced.grid.heads)
-            whole = place.load(operands[0])
 
-            def add_block(number: Array, sums: PyTree) -> PyTree:
-                in_block = place._replace(columns=pl.ds(number * block, block))
-                terms, by_column = function(whole, in_block.load(operands[1]))
-                in_block.store(results[1], by_column)
-                return jax.tree.map(jnp.add, sums, terms)
+            def run(function: MapFunction) -> None:
+                whole = place.load(operands[0])
 
-            if columns:
-                zeros = jax.tree.map(lambda ref: jnp.zeros(ref.shape[2:]), results[0])
-                place.store(results[0], jax.lax.fori_loop(0, width // block, add_block, zeros))
-            else:
-                place.store(results[0], function(whole, ())[0])
+                def add_block(number: Array, sums: PyTree) -> PyTree:
+                    in_block = place._replace(columns=pl.ds(number * block, block))
+                    terms, by_column = function(whole, in_block.load(operands[1]))
+                    in_block.store(results[1], by_column)
+                    return jax.tree.map(jnp.add, sums, terms)
+
+                if columns:
+                    zeros = jax.tree.map(lambda ref: jnp.zeros(ref.shape[2:]), results[0])
+                    place.store(results[0], jax.lax.fori_loop(0, width // block, add_block, zeros))
+                else:
+                    place.store(results[0], function(whole, ())[0])
+
+            full, *short = (functools.partial(run, function) for function in functions)
+            jax.lax.cond(applies[place.chunk] != 0, *short, full) if short else full()
 
         call = self._call(name, traced, traced.grid[::-1], kernel)
-        return call(out_shape=[traced.results])((whole, columns))[0]
+        applies = jax.tree.map(jnp.int32, applies)
+        return call(out_shape=[traced.results])(applies, (whole, columns))[0]
 
     def scan(
         self,
@@ -94,23 +141,39 @@ class TritonLauncher(PallasLauncher):
         whole: Operands,
         columns: Operands,
         memories: tuple[int, int],
+        shortcut: Shortcut,
         reverse: bool = False,
     ) -> Operands:
-        """Gives each head's block of columns a program, with its memories in registers."""
+        """Gives each head's block of columns a program, with its memories in registers.
+
+        Triton loads ahead only in a loop with no branch. So a program goes in stretches: a loop
+        over chunks with the shortcut, and then one chunk without.
+        """
         count, key_dim = memories
         scan = _Scan(self, name, function, whole, columns, count, key_dim)
-        chunks = scan.traced.grid.chunks
+        last = scan.traced.grid.chunks - 1
+        applies = shortcut.applies[::-1] if reverse else shortcut.applies
+        ends = jax.lax.cummin(jnp.where(applies, last, jnp.arange(last + 1)), reverse=True)
 
-        def kernel(operands: Operands, results: PyTree) -> None:
+        def kernel(ends: Ref, operands: Operands, results: PyTree) -> None:
             step = scan.step(operands, results)
 
-            def advance(number: Array, memories: Memories) -> Memories:
-                return step(chunks - 1 - number if reverse else number, memories)
+            def advance(function: ScanFunction, turn: Array, memories: Memories) -> Memories:
+                return step(function, last - turn if reverse else turn, memories)
 
-            jax.lax.fori_loop(0, chunks, advance, (jnp.zeros((key_dim, scan.block)),) * count)
+            def stretch(carry: tuple[Array, Memories]) -> tuple[Array, Memories]:
+                start, memories = carry
+                end = ends[start]
+                short = functools.partial(advance, shortcut.function)
+                return end + 1, advance(
+                    function, end, jax.lax.fori_loop(start, end, short, memories)
+                )
+
+            empty = (jnp.zeros((key_dim, scan.block)),) * count
+            jax.lax.while_loop(lambda carry: carry[0] <= last, stretch, (jnp.int32(0), empty))
 
         call = self._call(name, scan.traced, scan.grid, kernel)
-        return call(out_shape=[scan.traced.results])((whole, columns))[0]
+        return call(out_shape=[scan.traced.results])(ends, (whole, columns))[0]
 
     def scan_pool(
         self,
@@ -140,7 +203,7 @@ class TritonLauncher(PallasLauncher):
                 held, memory = carry
                 source, target = (ref[chunk] for ref in indices)
                 memory = jax.lax.cond(source == held, lambda: memory, lambda: load(source))
-                (memory,) = step(chunk, (memory,))
+                (memory,) = step(function, chunk, (memory,))
                 part.store(pool, (target, head), memory)
                 return target, memory
 
@@ -153,15 +216,19 @@ class TritonLauncher(PallasLauncher):
         pool, results = in_place(pool, indices, (whole, columns))
         return results, pool
 
+    def program(self, name: str) -> DeltaProgram:
+        program = getattr(self.programs, name)
+        return program if self.dtype.itemsize < 4 else _FLOAT32_PROGRAM
+
     def _call(self, name: str, traced: Traced, grid: tuple, kernel: Callable) -> Callable[..., Any]:
-        program: DeltaProgram = getattr(self.programs, name)
-        # In float32, the operands of a single round take most of the shared memory.
-        stages = program.stages if self.dtype.itemsize < 4 else 1
+        program = self.program(name)
         return functools.partial(
             pl.pallas_call,
             kernel,
             grid=grid,
-            compiler_params=triton.CompilerParams(num_warps=program.warps, num_stages=stages),
+            compiler_params=triton.CompilerParams(
+                num_warps=program.warps, num_stages=program.stages
+            ),
             cost_estimate=traced.cost,
             name=f"delta_{name}",
             interpret=self.interpret,
@@ -224,7 +291,7 @@ class _Place(NamedTuple):
         return jax.tree.map(lambda ref: ref[self._in(ref)].astype(loaded_type(ref.dtype)), refs)
 
     def store(self, refs: Operands, values: PyTree) -> None:
-        for ref, value in zip(jax.tree.leaves(refs), jax.tree.leaves(values), strict=True):
+        for ref, value in stored(refs, values):
             ref[self._in(ref)] = value.astype(ref.dtype)
 
     def _in(self, ref: Ref) -> tuple:
@@ -248,20 +315,19 @@ class _Scan:
     ) -> None:
         width = width_of(columns)
         memory = jax.ShapeDtypeStruct((key_dim, width), jnp.float32)
-        self._function = function
         self.traced = launcher.trace(function, whole, columns, (memory,) * memories)
-        self.block = min(width, getattr(launcher.programs, name).columns)
+        self.block = min(width, launcher.program(name).columns)
         self.grid = width // self.block, self.traced.grid.heads
 
-    def step(self, operands: Operands, results: PyTree) -> Callable[[Array, Memories], Memories]:
+    def step(self, operands: Operands, results: PyTree) -> Callable[..., Memories]:
         """Returns the function that takes this program's memories through one chunk."""
         head, columns = pl.program_id(1), pl.ds(pl.program_id(0) * self.block, self.block)
 
-        def step(chunk: Array, memories: Memories) -> Memories:
+        def step(function: ScanFunction, chunk: Array, memories: Memories) -> Memories:
             place = _Place(chunk, head, self.traced.grid.heads)
             in_block = place._replace(columns=columns)
             loaded = place.load(operands[0]), in_block.load(operands[1])
-            by_column, memories = self._function(*loaded, memories)
+            by_column, memories = function(*loaded, memories)
             in_block.store(results, by_column)
             return memories
 

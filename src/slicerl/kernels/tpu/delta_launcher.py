@@ -4,6 +4,7 @@ The grid is (block of heads, chunk), and the two cores of a v4 or v5p divide the
 grid step has all columns. Its heads are unrolled, so that one's matmuls overlap another's.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -22,8 +23,10 @@ from slicerl.kernels.delta_launcher import (
     Operands,
     PallasLauncher,
     ScanFunction,
+    Shortcut,
     Traced,
     loaded_type,
+    stored,
     width_of,
 )
 from slicerl.kernels.interface import ZERO_STATE, StateIndices
@@ -60,16 +63,24 @@ class MosaicLauncher(PallasLauncher):
         return size + -size % (_TILE_BYTES // self.dtype.itemsize)
 
     def map(
-        self, name: str, function: MapFunction, whole: Operands, columns: Operands = ()
+        self,
+        name: str,
+        function: MapFunction,
+        whole: Operands,
+        columns: Operands = (),
+        shortcut: Shortcut | None = None,
     ) -> tuple[Operands, Operands]:
         launch = _Launch(self, name, self.trace(function, whole, columns), (whole, columns))
 
-        def kernel(operands: Operands, results: PyTree) -> None:
-            @launch.for_each_head
-            def _(head: Array) -> None:
-                launch.store(results, head, function(*launch.load(operands, head)))
+        def kernel(applies: PyTree, operands: Operands, results: PyTree) -> None:
+            def run(function: MapFunction) -> None:
+                @launch.for_each_head
+                def _(head: Array) -> None:
+                    launch.store(results, head, function(*launch.load(operands, head)))
 
-        return launch.run(kernel, "parallel")[0]
+            launch.choose(run, function, shortcut, applies)
+
+        return launch.run(kernel, "parallel", _applies(shortcut))[0]
 
     def scan(
         self,
@@ -78,6 +89,7 @@ class MosaicLauncher(PallasLauncher):
         whole: Operands,
         columns: Operands,
         memories: tuple[int, int],
+        shortcut: Shortcut,
         reverse: bool = False,
     ) -> Operands:
         """Keeps the memories in vector memory from one grid step to the next."""
@@ -86,16 +98,17 @@ class MosaicLauncher(PallasLauncher):
         traced = self.trace(function, whole, columns, (memory,) * count)
         launch = _Launch(self, name, traced, (whole, columns), reverse)
 
-        def kernel(operands: Operands, results: PyTree, *held: Ref) -> None:
+        def kernel(applies: PyTree, operands: Operands, results: PyTree, *held: Ref) -> None:
             @pl.when(pl.program_id(1) == 0)
             def begin() -> None:
                 for ref in held:
                     ref[...] = jnp.zeros(ref.shape)
 
-            launch.advance(function, operands, results, held)
+            run = functools.partial(launch.advance, operands, results, held)
+            launch.choose(run, function, shortcut, applies)
 
         held = pltpu.VMEM((launch.heads, *memory.shape), memory.dtype)
-        return launch.run(kernel, "arbitrary", scratch=[held] * count)[0]
+        return launch.run(kernel, "arbitrary", _applies(shortcut), [held] * count)[0]
 
     def scan_pool(
         self,
@@ -113,9 +126,10 @@ class MosaicLauncher(PallasLauncher):
         launch = _Launch(self, name, traced, (whole, columns))
 
         def kernel(
-            sources: Ref, targets: Ref, operands: Operands, _: Ref, *outputs_and_scratch: Any
+            indices: StateIndices, operands: Operands, _: Ref, *outputs_and_scratch: Any
         ) -> None:
             results, pool, held = outputs_and_scratch
+            sources, targets = indices
             heads, chunk = pl.ds(pl.program_id(0) * launch.heads, launch.heads), pl.program_id(1)
             source, target = sources[chunk], targets[chunk]
             unpadded = held.at[:, :key_dim, :value_dim]
@@ -129,7 +143,7 @@ class MosaicLauncher(PallasLauncher):
             def load() -> None:
                 pltpu.sync_copy(pool.at[source, heads], unpadded)
 
-            launch.advance(function, operands, results, (held,))
+            launch.advance(operands, results, (held,), function)
             following = jnp.minimum(chunk + 1, traced.grid.chunks - 1)
             goes_on = (sources[following] == target) & (targets[following] == target)
 
@@ -138,7 +152,7 @@ class MosaicLauncher(PallasLauncher):
                 pltpu.sync_copy(unpadded, pool.at[target, heads])
 
         held = pltpu.VMEM((launch.heads, *memory.shape), memory.dtype)
-        return launch.run(kernel, "arbitrary", [held], indices, pool)
+        return launch.run(kernel, "arbitrary", indices, [held], pool)
 
 
 def buffer_bytes(shape: tuple[int, ...], dtype: Any) -> int:
@@ -171,8 +185,8 @@ class _Launch:
         self,
         kernel: Callable[..., None],
         chunks_are: Any,
+        scalars: PyTree,
         scratch: list | None = None,
-        indices: tuple[Array, ...] = (),
         *pools: MemoryPool,
     ) -> Any:
         """Returns the results and the `pools`, which stay in HBM and are updated in place."""
@@ -181,11 +195,11 @@ class _Launch:
         operands = jax.tree.map(lambda array: array.reshape(_as_matrices(array)), self._operands)
         out_shape = jax.tree.map(lambda x: jax.ShapeDtypeStruct(_as_matrices(x), x.dtype), results)
         in_hbm = [pl.BlockSpec(memory_space=pl.ANY) for _ in pools]
-        before_pools = len(jax.tree.leaves((indices, operands)))
+        before_pools = len(jax.tree.leaves((scalars, operands)))
         found, *new_pools = pl.pallas_call(
             kernel,
             grid_spec=pltpu.PrefetchScalarGridSpec(
-                num_scalar_prefetch=len(indices),
+                num_scalar_prefetch=1,
                 grid=(grid.heads // self.heads, grid.chunks),
                 in_specs=[jax.tree.map(self._spec, operands), *in_hbm],
                 out_specs=[jax.tree.map(self._spec, out_shape), *in_hbm],
@@ -199,8 +213,18 @@ class _Launch:
             cost_estimate=cost,
             name=f"delta_{self._name}",
             interpret=interpret,
-        )(*indices, operands, *(pinned_to_hbm(pool, interpret) for pool in pools))
+        )(scalars, operands, *(pinned_to_hbm(pool, interpret) for pool in pools))
         return jax.tree.map(lambda x, like: x.reshape(like.shape), found, results), *new_pools
+
+    def choose(
+        self, run: Callable[..., None], function: Callable, shortcut: Shortcut | None, applies: Any
+    ) -> None:
+        """Calls `run` with the function that this step's chunk needs."""
+        if shortcut is None:
+            run(function)
+        else:
+            is_short = applies[self._chunk(pl.program_id(1))] != 0
+            jax.lax.cond(is_short, lambda: run(shortcut.function), lambda: run(function))
 
     def for_each_head(self, body: Callable[[Array], None]) -> None:
         pl.loop(0, self.heads, unroll=not self._launcher.interpret)(body)
@@ -214,11 +238,11 @@ class _Launch:
         return jax.tree.map(load, refs, self._operands)
 
     def store(self, refs: PyTree, head: Array, values: PyTree) -> None:
-        for ref, value in zip(jax.tree.leaves(refs), jax.tree.leaves(values), strict=True):
+        for ref, value in stored(refs, values):
             ref[head] = jnp.atleast_2d(value).astype(ref.dtype)
 
     def advance(
-        self, function: ScanFunction, operands: Operands, results: PyTree, held: tuple[Ref, ...]
+        self, operands: Operands, results: PyTree, held: tuple[Ref, ...], function: ScanFunction
     ) -> None:
         """Takes the memories in `held` through this step's chunk."""
 
@@ -243,20 +267,22 @@ class _Launch:
             and heads % count == 0
         )
 
+    def _chunk(self, step: Array) -> Array:
+        return self._traced.grid.chunks - 1 - step if self._reverse else step
+
     def _spec(self, array: Any) -> pl.BlockSpec:
         chunks, own_heads, *matrix = array.shape
         sharing = self._traced.grid.heads // own_heads
 
         def index(block: Array, step: Array, *_: Ref) -> tuple:
-            chunk = chunks - 1 - step if self._reverse else step
-            return (
-                chunk if chunks > 1 else 0,
-                jax.lax.div(block, max(1, sharing // self.heads)),
-                0,
-                0,
-            )
+            own_block = jax.lax.div(block, max(1, sharing // self.heads))
+            return self._chunk(step) if chunks > 1 else 0, own_block, 0, 0
 
         return pl.BlockSpec((None, max(1, self.heads // sharing), *matrix), index)
+
+
+def _applies(shortcut: Shortcut | None) -> PyTree:
+    return () if shortcut is None else shortcut.applies.astype(jnp.int32)
 
 
 def _as_matrices(array: Any) -> tuple[int, ...]:
