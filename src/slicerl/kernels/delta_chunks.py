@@ -272,7 +272,7 @@ def _summed_like(gradients: Operands, operands: Operands) -> Operands:
 def _kept(step: Callable[..., PyTree], *operands: Operands) -> PyTree:
     """Names a step's results, so that a backward pass with room for them need not run it again."""
     results = jax.jit(step)(*operands)  # JAX drops an unused `jit`, but no bare Pallas call.
-    return jax.tree.map(lambda array: checkpoint_name(array, Keep.ATTENTION.name), results)
+    return jax.tree.map(lambda array: checkpoint_name(array, Keep.PROJECTIONS.name), results)
 
 
 # Step 1: the convolution.
