@@ -82,7 +82,7 @@ def test_a_checkpoint_restores_exactly_on_another_mesh_and_refuses_another_optim
         engines.Learner(engines.make_job(model, batches.SGD), 1, checkpoint)
 
 
-@pytest.mark.parametrize(("kernels", "held"), [("gpu", "512x5000x"), ("tpu", "2048x1280x")])
+@pytest.mark.parametrize(("kernels", "held"), [("gpu", "1024x5000x"), ("tpu", "2048x1280x")])
 def test_no_tensor_holds_logits_for_all_tokens(model, kernels, held):
     spec = LearnerSpec.of(engines.make_job(model))
     architecture = dataclasses.replace(spec.architecture, vocab_size=5000)
@@ -93,7 +93,7 @@ def test_no_tensor_holds_logits_for_all_tokens(model, kernels, held):
     text = programs.accumulate.lower(weights, weights, {}, empty_microbatch(1, 2048)).as_text()
     assert held in text
     assert "2048x5000x" not in text
-    assert f"4x1x{held}" not in text
+    assert f"x1x{held}" not in text
 
 
 def sampled_datums(job, learner):
