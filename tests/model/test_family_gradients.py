@@ -21,19 +21,23 @@ def datums(stored):
     ]
 
 
-def case(variant, devices):
-    marks = [] if (variant, devices) in QUICK else [pytest.mark.slow]
-    if devices == 1:
+def case(variant, devices, kernels="auto"):
+    is_quick = (variant, devices) in QUICK and kernels == "auto"
+    marks = [] if is_quick else [pytest.mark.slow]
+    if devices == 1 and kernels == "auto":
         marks.append(pytest.mark.accelerator)
-    return pytest.param(variant, devices, marks=marks)
+    return pytest.param(variant, devices, kernels, marks=marks)
 
 
-@pytest.mark.parametrize(
-    ("variant", "devices"), [case(name, devices) for name in tiny.FAMILIES for devices in (1, 4)]
-)
-def test_every_tensor_has_torchs_gradient(variant, devices, tmp_path):
+CASES = [case(name, devices) for name in tiny.FAMILIES for devices in (1, 4)]
+CASES += [case("qwen3_5_text", 1, "xla"), case("qwen3_5_text", 1, "gpu"), case("qwen3_5", 4, "tpu")]
+
+
+@pytest.mark.parametrize(("variant", "devices", "kernels"), CASES)
+def test_every_tensor_has_torchs_gradient(variant, devices, kernels, tmp_path):
     stored = reference.under(reference.load("families"), f"{variant}/")
     values = {"learner.tensor_parallel": min(devices, 2), "learner.replay_routing": False}
+    values["model.kernels"] = kernels
     model = tiny.make_model(tmp_path, variant)
     job = engines.make_job(model, batches.SGD | batches.AT_TEMPERATURE | values)
     learner = engines.Learner(job, devices)
