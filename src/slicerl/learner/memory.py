@@ -4,6 +4,7 @@ The peak is the state, plus what the forward pass keeps, plus the working arrays
 one layer. tests/compiled holds the sum against XLA's compiler for an H100.
 """
 
+import functools
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -19,7 +20,14 @@ from slicerl.kernels.shapes import (
     pairs_per_round,
 )
 from slicerl.model.architecture import Architecture
-from slicerl.model.spec import AttentionSpec, DeltaSpec, ExpertsSpec, LayerSpec, MlpSpec
+from slicerl.model.spec import (
+    AttentionSpec,
+    DeltaSpec,
+    ExpertsSpec,
+    LayerSpec,
+    MlpSpec,
+    periodic_runs,
+)
 from slicerl.worker.job import Job
 
 _MARGIN = 1.05
@@ -56,8 +64,8 @@ class MemoryEstimate:
         """Returns the peak on the device, with rows of `length` tokens."""
         tokens = length / self.layout.sequence_parallel
         # These never run at the same time.
-        layers = (self._layer(layer, tokens) for layer in set(self._model.layers))
-        working = max(self._lookup(tokens), self._head(tokens), *layers)
+        steps = (self._step(layers, tokens) for layers in _scan_steps(self._model.layers))
+        working = max(self._lookup(tokens), self._head(tokens), *steps)
         backward_pass = self._kept(tokens) + self._routing(length) + self._rearranged() + working
         margin = _TPU_MARGIN if self._is_for_tpu else _MARGIN
         return self.state + max(margin * backward_pass, self._update())
@@ -136,7 +144,11 @@ class MemoryEstimate:
         return self.job.item_bytes * (inputs * model.hidden * tokens + results)
 
     def _kept_results(self, layer: LayerSpec, tokens: float) -> float:
-        """Returns how many values of a layer's results the layout's level keeps."""
+        levels = self._results(layer, tokens)
+        return sum(values for level, values in levels.items() if level <= self.layout.keep)
+
+    def _results(self, layer: LayerSpec, tokens: float) -> dict[Keep, float]:
+        """Returns how many values of a layer's results each level adds."""
         hidden = self._model.hidden
         mixer = layer.mixer
         chips = self.mesh.model
@@ -149,18 +161,17 @@ class MemoryEstimate:
             # Each chunk also has two matrices over its pairs of tokens, and two memories.
             chunk = self.shapes.delta_chunk
             mixed += 2 * (mixer.value_heads * chunk + mixer.state_values // chunk)
-            mixed *= self.mesh.model * self.layout.sequence_parallel // self._delta_chips(mixer)
+            mixed *= chips * self.layout.sequence_parallel // self._delta_chips(mixer)
         dense = _dense_mlp(layer)
         gates = tokens * dense.width / chips if dense else 0
         if isinstance(layer.mlp, ExpertsSpec):
             gates += self._expert_rows(layer.mlp, tokens) * layer.mlp.width
-        levels = {
+        return {
             Keep.ATTENTION: tokens * mixed / chips,
             Keep.PROJECTIONS: tokens * (sum(outputs for outputs, _ in inward) / chips + hidden),
             Keep.GATE: gates,
             Keep.MATMULS: gates + (tokens * hidden if layer.names.after_mlp else 0),
         }
-        return sum(values for level, values in levels.items() if level <= self.layout.keep)
 
     def _routing(self, length: int) -> float:
         """Returns the row's recorded routing, and the router's choices for this chip's tokens."""
@@ -196,24 +207,46 @@ class MemoryEstimate:
             total += (item_bytes + 4 * self._trains_all) * vocabulary * model.hidden / slices
         return total + 4 * item_bytes * tokens * model.hidden
 
+    def _step(self, layers: tuple[LayerSpec, ...], tokens: float) -> float:
+        """Returns the peak of one step of the scan: a layer at work, while the others wait."""
+        waiting = sum(self._waiting(layer, tokens) for layer in layers)
+        more = max(self._layer(layer, tokens) - self._waiting(layer, tokens) for layer in layers)
+        return self.job.item_bytes * (waiting + more)
+
+    def _waiting(self, layer: LayerSpec, tokens: float) -> float:
+        """Returns the values for its weights' gradients, which XLA leaves to the end of a step."""
+        results = self._results(layer, tokens)
+        values = results[Keep.PROJECTIONS] + self._gathered(layer)
+        values += (2 + len(layer.names.norms)) * self._model.hidden * tokens
+        if self._trains_all or not isinstance(layer.mlp, ExpertsSpec):
+            values += (3 if self.layout.keep >= Keep.GATE else 4) * results[Keep.GATE]
+        return values
+
     def _layer(self, layer: LayerSpec, tokens: float) -> float:
-        """Returns what a layer's backward pass recomputes, its gradients, and gathered weights."""
+        """Returns the values that a layer's backward pass recomputes, and their gradients."""
         hidden = self._model.hidden
-        values = 6 * hidden * tokens
+        values = (4 + len(layer.names.norms)) * hidden * tokens - self._kept_results(layer, tokens)
         if isinstance(layer.mixer, DeltaSpec):
             values += self._delta(layer.mixer, tokens)
+            if self.layout.keep >= Keep.ATTENTION:  # Its kernels take copies of what was kept.
+                values += self._results(layer, tokens)[Keep.ATTENTION]
         else:
             values += self._attention(layer.mixer, tokens)
         if dense := _dense_mlp(layer):
             # The gate, the up projection and their product, and gradients in two more arrays.
             values += 5 * dense.width * tokens / self.mesh.model
         if isinstance(layer.mlp, ExpertsSpec):
-            widths = 8 if layer.mlp.bias else 6
-            values += self._expert_rows(layer.mlp, tokens) * (
-                widths * layer.mlp.width + 3.5 * hidden
-            )
-        values -= self._kept_results(layer, tokens)
-        return self.job.item_bytes * (values + self._gathered(layer))
+            values += self._experts(layer.mlp, tokens)
+        return values + self._gathered(layer)
+
+    def _experts(self, experts: ExpertsSpec, tokens: float) -> float:
+        """Returns how many values routed experts hold. Frozen ones need not hold their inputs."""
+        hidden = self._model.hidden
+        if self._trains_all:
+            per_row = (8 if experts.bias else 6) * experts.width + 3.5 * hidden
+        else:
+            per_row = 2 * experts.width + hidden + max(experts.width, hidden)
+        return self._expert_rows(experts, tokens) * per_row
 
     def _gathered(self, layer: LayerSpec) -> float:
         """Returns how many values of a layer's whole weights and their gradients a chip holds."""
@@ -259,6 +292,14 @@ class MemoryEstimate:
         own = math.ceil(experts.count / chips)
         block = expert_block_rows(pairs // chips, own, self.shapes.max_expert_block)
         return block * expert_blocks(pairs_per_round(pairs, chips), own, block)
+
+
+@functools.cache
+def _scan_steps(layers: tuple[LayerSpec, ...]) -> set[tuple[LayerSpec, ...]]:
+    """Returns the layers of each step of a scan. Those that do not repeat are like one step."""
+    runs = periodic_runs(layers)
+    steps = {tuple(layers[place[0]] for place in run) for run in runs if len(run[0]) > 1}
+    return steps | {tuple(layers[run[0][0]] for run in runs if len(run[0]) == 1)} - {()}
 
 
 def _dense_mlp(layer: LayerSpec) -> MlpSpec | None:
