@@ -12,8 +12,9 @@ from dataclasses import dataclass
 from slicerl.checkpoints import store
 from slicerl.checkpoints.ranking import Ranking, is_of_evaluation, ranked_metrics, warn_if_missing
 from slicerl.checkpoints.store import Checkpoint, CheckpointListing, WeightsHealth
+from slicerl.checkpoints.tensors import FileChecker
 from slicerl.concurrency import in_background
-from slicerl.errors import DamageError
+from slicerl.errors import DamageError, LostError
 from slicerl.rundir.history import History, evaluation_metrics
 from slicerl.rundir.records import Record
 
@@ -48,6 +49,8 @@ class CheckpointManager:
         self.health = WeightsHealth()
         self.being_written: str | None = None
         """The folder of a save that is under way."""
+        self.checker: FileChecker | None = None
+        """Reads checkpoints back on the learner's hosts. With None, this process reads them."""
         self._kept: list[Checkpoint] = []
         """The newest comes first."""
         self._damaged_folders: set[str] = set()
@@ -68,24 +71,26 @@ class CheckpointManager:
         step = ranking.best([one.step for one in self._kept]) if ranking else None
         return ranking.score(step) if ranking and step is not None else None
 
-    def choose(self, history: History) -> Checkpoint | None:
-        """Finds the newest sound checkpoint, and names each that it passes over. It only reads."""
+    def choose(self, history: History, *, verifies: bool = True) -> Checkpoint | None:
+        """Finds the newest sound checkpoint, and names each that it passes over. It only reads.
+
+        Unless it `verifies`, it goes by the markers alone, and a resume must call it again.
+        """
         listing = store.list_checkpoints(history)
-        while listing.usable and listing.usable[0].folder not in self._verified_folders:
+        while verifies and listing.usable and not self._is_verified(listing.usable[0]):
             candidate = listing.usable[0]
-            fault = _find_fault(candidate)
+            fault = _find_fault(candidate, self.checker)
             if fault is None:
                 self._verified_folders.add(candidate.folder)
             elif fault.is_diverged:
                 listing.diverged.append(listing.usable.pop(0))
             else:
                 listing.damaged[listing.usable.pop(0).folder] = fault.cause
+        self._kept = [one for one in self._kept if self._is_verified(one) or one in listing.usable]
         check_no_work_is_lost(history, listing)
 
-        for cause in listing.damaged.values():
-            log.warning("%s That checkpoint is not used.", cause)
-        for one in listing.diverged:
-            log.warning("%s is not used: its weights or its output are not finite.", one.folder)
+        if verifies:
+            _warn_of_unused(listing)
         self._kept = listing.usable
         self._damaged_folders |= listing.damaged.keys()
         step = self._kept[0].step if self._kept else 0
@@ -97,7 +102,9 @@ class CheckpointManager:
         """Takes a checkpoint that was just committed, and reads it back while training goes on."""
         self._kept = [checkpoint, *self._kept]
         self.being_written = None
-        self._reading_back = in_background("slicerl-read-back", _find_fault, checkpoint)
+        self._reading_back = in_background(
+            "slicerl-read-back", _find_fault, checkpoint, self.checker
+        )
 
     def observe(self, metrics: Record) -> None:
         """Updates the weights' health from a step's metrics."""
@@ -112,16 +119,20 @@ class CheckpointManager:
 
     def settle(self) -> None:
         """Waits until the newest checkpoint is read back, and removes those that may go."""
-        was_reading = self._reading_back is not None
-        if self._reading_back is not None:
-            fault = self._reading_back.result()
-            self._reading_back = None
+        reading, self._reading_back = self._reading_back, None
+        if reading:
+            try:
+                fault = reading.result()
+            except LostError:
+                message = "The checkpoint at step %d is not verified yet, so older ones are kept."
+                log.info(message, self._kept[0].step)
+                return
             if fault:
                 self._discard_newest(fault)
             else:
                 self._verified_folders.add(self._kept[0].folder)
                 self._damaged_folders.clear()
-        if was_reading or self._wanted() != self._kept:
+        if reading or self._wanted() != self._kept:
             self.prune()
 
     def settle_if_ready(self) -> None:
@@ -138,7 +149,12 @@ class CheckpointManager:
         store.remove_others(self._run_dir, folders)
 
     def _wanted(self) -> list[Checkpoint]:
+        if self._kept and not self._is_verified(self._kept[0]):
+            return self._kept
         return self.retention.wanted(self._kept, self.health)
+
+    def _is_verified(self, checkpoint: Checkpoint) -> bool:
+        return checkpoint.folder in self._verified_folders
 
     def _discard_newest(self, fault: _ReadBackFault) -> None:
         checkpoint = self._kept.pop(0)
@@ -248,9 +264,16 @@ def check_no_work_is_lost(history: History, listing: CheckpointListing) -> None:
         raise DamageError(cause, remedy)
 
 
-def _find_fault(checkpoint: Checkpoint) -> _ReadBackFault | None:
+def _warn_of_unused(listing: CheckpointListing) -> None:
+    for cause in listing.damaged.values():
+        log.warning("%s That checkpoint is not used.", cause)
+    for one in listing.diverged:
+        log.warning("%s is not used: its weights or its output are not finite.", one.folder)
+
+
+def _find_fault(checkpoint: Checkpoint, checker: FileChecker | None) -> _ReadBackFault | None:
     try:
-        is_finite = store.read_back(checkpoint)
+        is_finite = store.read_back(checkpoint, checker)
     except DamageError as damage:
         return _ReadBackFault(damage.cause, is_diverged=False)
     return None if is_finite else _ReadBackFault("The weights are not finite.", is_diverged=True)

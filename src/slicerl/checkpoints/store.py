@@ -208,7 +208,7 @@ def write_status(run_dir: str, incarnation: int, status: SaveStatus) -> None:
     write_record(_status_url(run_dir, incarnation), dataclasses.asdict(status))
 
 
-def read_back(checkpoint: Checkpoint) -> bool:
+def read_back(checkpoint: Checkpoint, checker: tensors.FileChecker | None = None) -> bool:
     """Returns whether its weights are finite. Raises DamageError if it is not as it was written.
 
     It reads every byte, unless the bucket shows that no file has changed since that was last done.
@@ -218,7 +218,7 @@ def read_back(checkpoint: Checkpoint) -> bool:
     earlier = read_record_if_sound(url, needs=("stamp", "is_finite")) if stamp else None
     if earlier and earlier["stamp"] == stamp:
         return earlier["is_finite"]
-    is_finite = tensors.read_back(checkpoint.folder, checkpoint.files)
+    is_finite = tensors.read_back(checkpoint.folder, checkpoint.files, checker)
     if stamp:
         write_record(url, {"stamp": stamp, "is_finite": is_finite})
     return is_finite

@@ -5,7 +5,7 @@ the indexes, and of the files only those that it needs.
 
 A run's checkpoints are not TensorStore, on which Orbax's and Levanter's rest. It reaches buckets
 with clients of its own, so fsspec's settings and the retries and errors of `storage` would not
-apply. And both libraries import JAX, which the driver, where a checkpoint is read back, must not.
+apply. And both libraries import JAX, which the driver, where a checkpoint is exported, must not.
 """
 
 import dataclasses
@@ -17,7 +17,7 @@ import math
 import threading
 import zlib
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 
 import numpy as np
@@ -26,7 +26,7 @@ from slicerl import storage
 from slicerl.errors import DamageError
 from slicerl.redaction import without_secrets
 from slicerl.types import Piece
-from slicerl.weights.pieces import FileTensors, Loader, ReadAheadFile, Shards, Tensors, batched
+from slicerl.weights.pieces import FileTensors, ReadAheadFile, Shards, batched
 from slicerl.weights.tensor_file import StorageFile, StoredTensor, encode, read_header
 
 OPTIMIZER_PREFIX = "optimizer/"
@@ -37,6 +37,27 @@ _FILE_BYTES = 32 * 2**20
 _REMEDY = "Restore it from a copy."
 
 log = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass
+class FilesReport:
+    """What reading some of a checkpoint's files has shown."""
+
+    damage: str | None = None
+    """A sentence on the first file that is not as it was written."""
+    is_finite: bool = True
+    values: Counter[str] = dataclasses.field(default_factory=Counter)
+    """How many of each tensor's values they hold."""
+    shapes: dict[str, tuple[int, ...]] = dataclasses.field(default_factory=dict)
+    """The least shape of each tensor in which their pieces fit."""
+
+    def add(self, name: str, values: int, shape: tuple[int, ...]) -> None:
+        self.values[name] += values
+        self.shapes[name] = tuple(map(max, self.shapes.get(name, shape), shape))
+
+
+type FileChecker = Callable[[str, Sequence[str]], Iterable[FilesReport]]
+"""Has these files of a folder read, on any machines, and returns reports that cover each once."""
 
 
 def to_folder(shards: Shards, folder: str, prefix: str) -> list[str]:
@@ -90,26 +111,39 @@ def find_damage(folder: str, files: Iterable[str]) -> str | None:
     return None
 
 
-def read_back(folder: str, files: Iterable[str]) -> bool:
+def read_back(folder: str, files: Iterable[str], checker: FileChecker | None = None) -> bool:
     """Reads each byte once, and returns whether the weights are finite. Raises DamageError.
 
-    In files with no checksums, the only damage that it finds is what is missing or cut short.
+    With no `checker`, this process reads them. In files with no checksums, the only damage that it
+    finds is what is missing or cut short.
     """
-    held: Counter[str] = Counter()
-    pieces: list[tuple[Piece, Loader]] = []
-    is_finite = True
-    urls = [f"{folder}/{file}" for file in files]
-    with ThreadPoolExecutor(storage.CONNECTIONS) as pool:
-        for stored, is_file_finite in pool.map(_check_file, urls):
-            is_finite &= is_file_finite
-            for piece, tensor in stored.items():
-                held[piece.name] += math.prod(tensor.shape)
-                pieces.append((piece, tensor.__getitem__))
-    for name, shape in Tensors(pieces).shapes().items():
-        if held[name] != math.prod(shape):
+    whole = FilesReport()
+    for report in checker(folder, list(files)) if checker else [check_files(folder, files)]:
+        if report.damage:
+            raise DamageError(report.damage, _REMEDY)
+        whole.is_finite &= report.is_finite
+        for name, shape in report.shapes.items():
+            whole.add(name, report.values[name], shape)
+    for name, shape in whole.shapes.items():
+        if whole.values[name] != math.prod(shape):
             cause = f"{folder} is damaged: its pieces do not add up to {name}."
             raise DamageError(cause, _REMEDY)
-    return is_finite
+    return whole.is_finite
+
+
+def check_files(folder: str, files: Iterable[str]) -> FilesReport:
+    """Reads some of a checkpoint's files, and reports what they hold."""
+    report = FilesReport()
+    urls = [f"{folder}/{file}" for file in files]
+    try:
+        with ThreadPoolExecutor(storage.CONNECTIONS) as pool:
+            for stored, is_finite in pool.map(_check_file, urls):
+                report.is_finite &= is_finite
+                for piece, values in stored.items():
+                    report.add(piece.name, values, tuple(stop for _, stop in piece.box))
+    except DamageError as damage:
+        return FilesReport(damage.cause)
+    return report
 
 
 class _PieceFile:
@@ -158,8 +192,8 @@ def _read_index(url: str) -> dict[str, list[Piece]]:
     return {file: list(map(_piece, in_file)) for file, in_file in keys.items()}
 
 
-def _check_file(url: str) -> tuple[dict[Piece, StoredTensor], bool]:
-    """Reads a file, and returns its pieces and whether the weights among them are finite."""
+def _check_file(url: str) -> tuple[dict[Piece, int], bool]:
+    """Reads a file, and returns its pieces' sizes and whether the weights among them are finite."""
     stored = _pieces_in(url)
     ahead = ReadAheadFile(StorageFile(url), _FILE_BYTES)
     is_finite = True
@@ -171,9 +205,7 @@ def _check_file(url: str) -> tuple[dict[Piece, StoredTensor], bool]:
             for start in range(0, math.prod(tensor.shape), step):
                 values = buffered.values(start, start + step)
                 is_finite &= not is_weight or bool(np.isfinite(values).all())
-    # The digests of a large checkpoint would fill the driver's memory.
-    bare = {piece: dataclasses.replace(tensor, checksums=None) for piece, tensor in stored.items()}
-    return bare, is_finite
+    return {piece: math.prod(tensor.shape) for piece, tensor in stored.items()}, is_finite
 
 
 def _pieces_in(url: str) -> dict[Piece, StoredTensor]:
