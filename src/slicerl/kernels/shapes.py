@@ -198,8 +198,8 @@ def expert_block_rows(pairs: int, experts: int, most: int) -> int:
 
 
 def expert_blocks(pairs: int, experts: int, block_rows: int) -> int:
-    """Returns the most blocks that so many pairs can take, if no block has two experts."""
-    return min(pairs, (pairs + experts * (block_rows - 1)) // block_rows)
+    """Returns how many blocks hold so many pairs, and all the padding that experts can need."""
+    return min(pairs, math.ceil((pairs + experts * (block_rows - 1)) / block_rows))
 
 
 def _next_power_of_two(number: int) -> int:
