@@ -92,6 +92,18 @@ def test_no_token_is_dropped_and_all_gradients_are_right(name, data, model, pool
     assert_same(results_of(kernels.training_experts), wanted())
 
 
+def test_tokens_with_no_expert_never_fill_up_an_experts_block():
+    """Each expert has one pair, so together they need the most padding that there can be."""
+    ids, *inputs = case(1, 45)
+    ids[:] = -1
+    ids[0, :EXPERTS, 0] = np.arange(EXPERTS)
+
+    def results(experts):
+        return value_and_gradients(lambda x, *rest: experts(x, ids, *rest, activate), *inputs)
+
+    assert_same(results(engines.make_kernels("xla").training_experts), results(all_experts))
+
+
 @pytest.mark.parametrize("name", ["xla", "tpu", "gpu"])
 def test_a_layers_gradient_is_added_to_its_own_part_of_a_stacks_sum(name):
     ids, x, routing_weights, weights = case()
