@@ -34,6 +34,7 @@ _MARGIN = 1.05
 """XLA lays all temporaries out in one buffer, which is about this much larger than they are."""
 _TPU_MARGIN = 1.15
 """More, since the terms were not fitted to a TPU's compiler."""
+_CUBLAS_ALIGNMENT = 8
 _INPUTS_IN_TRANSIT = 3
 """How many layers' inputs are on a chip while they are offloaded."""
 _STATE_BYTES = {"kron": 12, "mars": 12, "soap": 25}
@@ -153,22 +154,22 @@ class MemoryEstimate:
         mixer = layer.mixer
         chips = self.mesh.model
         shapes = mixer.projections(hidden).values()
-        *inward, (_, mixed) = [shape for shape in shapes if len(shape) == 2]
+        *inward, _ = [shape[0] for shape in shapes if len(shape) == 2]
+        projections = tokens * (sum(inward) / chips + hidden)
+        attended = 0.0
         if isinstance(mixer, AttentionSpec):
             # Each head also has its softmax's normaliser, in float32.
-            mixed = mixer.heads * (self.shapes.head_size(mixer.head_dim) + 4 // self.job.item_bytes)
+            per_head = self.shapes.head_size(mixer.head_dim) + 4 / self.job.item_bytes
+            attended = tokens * mixer.heads * per_head / chips
         else:
-            # Each chunk also has two matrices over its pairs of tokens, and two memories.
-            chunk = self.shapes.delta_chunk
-            mixed += 2 * (mixer.value_heads * chunk + mixer.state_values // chunk)
-            mixed *= chips * self.layout.sequence_parallel // self._delta_chips(mixer)
+            projections += self._delta_results(mixer, tokens)
         dense = _dense_mlp(layer)
         gates = tokens * dense.width / chips if dense else 0
         if isinstance(layer.mlp, ExpertsSpec):
             gates += self._expert_rows(layer.mlp, tokens) * layer.mlp.width
         return {
-            Keep.ATTENTION: tokens * mixed / chips,
-            Keep.PROJECTIONS: tokens * (sum(outputs for outputs, _ in inward) / chips + hidden),
+            Keep.ATTENTION: attended,
+            Keep.PROJECTIONS: projections,
             Keep.GATE: gates,
             Keep.MATMULS: gates + (tokens * hidden if layer.names.after_mlp else 0),
         }
@@ -205,6 +206,13 @@ class MemoryEstimate:
         if math.prod(self.mesh) > 1:
             slices = self.shapes.vocabulary_slices(math.ceil(tokens))
             total += (item_bytes + 4 * self._trains_all) * vocabulary * model.hidden / slices
+        if model.vocab_size % _CUBLAS_ALIGNMENT and not self._is_for_tpu:
+            # XLA pads a copy of the weight or of its gradient.
+            total += (4 if self._trains_all else item_bytes) * vocabulary * model.hidden
+        if self.layout.keep >= Keep.MATMULS:
+            # Outside a loop, XLA does not recompute even norms and activation functions.
+            alone = _unrepeated(model.layers)
+            total += item_bytes * sum(self._waiting(layer, tokens) for layer in alone)
         return total + 4 * item_bytes * tokens * model.hidden
 
     def _step(self, layers: tuple[LayerSpec, ...], tokens: float) -> float:
@@ -217,6 +225,8 @@ class MemoryEstimate:
         """Returns the values for its weights' gradients, which XLA leaves to the end of a step."""
         results = self._results(layer, tokens)
         values = results[Keep.PROJECTIONS] + self._gathered(layer)
+        if isinstance(layer.mixer, DeltaSpec):
+            values -= self._delta_results(layer.mixer, tokens)
         values += (2 + len(layer.names.norms)) * self._model.hidden * tokens
         if self._trains_all or not isinstance(layer.mlp, ExpertsSpec):
             values += (3 if self.layout.keep >= Keep.GATE else 4) * results[Keep.GATE]
@@ -228,8 +238,8 @@ class MemoryEstimate:
         values = (4 + len(layer.names.norms)) * hidden * tokens - self._kept_results(layer, tokens)
         if isinstance(layer.mixer, DeltaSpec):
             values += self._delta(layer.mixer, tokens)
-            if self.layout.keep >= Keep.ATTENTION:  # Its kernels take copies of what was kept.
-                values += self._results(layer, tokens)[Keep.ATTENTION]
+            if self.layout.keep >= Keep.PROJECTIONS:  # Its kernels take copies of what was kept.
+                values += self._delta_results(layer.mixer, tokens)
         else:
             values += self._attention(layer.mixer, tokens)
         if dense := _dense_mlp(layer):
@@ -280,6 +290,12 @@ class MemoryEstimate:
         values += delta.value_heads * (4 * chunk + 2 * delta.key_dim + 2 * delta.value_dim)
         return values * tokens * self.layout.sequence_parallel / self._delta_chips(delta)
 
+    def _delta_results(self, delta: DeltaSpec, tokens: float) -> float:
+        """Returns the values of its outputs, and of each chunk's two matrices and two memories."""
+        chunk = self.shapes.delta_chunk
+        values = delta.value_heads * (delta.value_dim + 2 * chunk) + 2 * delta.state_values / chunk
+        return values * tokens * self.layout.sequence_parallel / self._delta_chips(delta)
+
     def _delta_chips(self, delta: DeltaSpec) -> int:
         """Returns among how many chips a row's heads are divided. Any further ones repeat work."""
         heads = delta.key_heads // self.mesh.model
@@ -299,7 +315,12 @@ def _scan_steps(layers: tuple[LayerSpec, ...]) -> set[tuple[LayerSpec, ...]]:
     """Returns the layers of each step of a scan. Those that do not repeat are like one step."""
     runs = periodic_runs(layers)
     steps = {tuple(layers[place[0]] for place in run) for run in runs if len(run[0]) > 1}
-    return steps | {tuple(layers[run[0][0]] for run in runs if len(run[0]) == 1)} - {()}
+    return steps | {_unrepeated(layers)} - {()}
+
+
+@functools.cache
+def _unrepeated(layers: tuple[LayerSpec, ...]) -> tuple[LayerSpec, ...]:
+    return tuple(layers[run[0][0]] for run in periodic_runs(layers) if len(run[0]) == 1)
 
 
 def _dense_mlp(layer: LayerSpec) -> MlpSpec | None:
