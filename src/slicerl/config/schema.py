@@ -504,7 +504,7 @@ class ClusterConfig(Section):
         1, "Slices that the learner spans, data-parallel between them.", ge=1
     )
     check_fit: bool = setting(
-        True, "Refuse a run that clearly cannot fit its slices, before any is reserved."
+        True, "Refuse a run that cannot fit this host, or clearly cannot fit its slices."
     )
     slice_timeout_minutes: float = setting(
         60.0, "How long to wait for a slice before giving up.", gt=0
