@@ -11,6 +11,7 @@ from slicerl import storage
 from slicerl.checkpoints import store
 from slicerl.checkpoints.manager import CheckpointManager
 from slicerl.checkpoints.store import Checkpoint, SaveStatus
+from slicerl.checkpoints.tensors import FileChecker
 from slicerl.config import Config
 from slicerl.config.settings import as_record, flatten, written
 from slicerl.redaction import redacted, remember_secrets
@@ -87,20 +88,28 @@ class Journal:
         return History.open(self._run_dir, self._cache)
 
     def choose_checkpoint(self) -> Checkpoint | None:
-        """Finds the newest sound checkpoint by reading it whole. Call it before taking slices."""
-        self._is_chosen = True
-        return self._manager.choose(self.history())
+        """Finds the newest sound checkpoint. Call it before taking slices.
 
-    def begin(self, cause: str | None = None) -> Checkpoint | None:
+        If a learner's slices will be taken, their hosts verify it in `begin`, and not this machine.
+        """
+        history = self.history()
+        newest = store.newest(history) if self._config.cluster.learner_slice else None
+        self._is_chosen = newest is None or newest.step == self._config.steps
+        return self._manager.choose(history, verifies=self._is_chosen)
+
+    def begin(
+        self, cause: str | None = None, checker: FileChecker | None = None
+    ) -> Checkpoint | None:
         """Starts an incarnation from the newest sound checkpoint, and returns that checkpoint.
 
-        `cause` is why the last incarnation ended.
+        `cause` is why the last incarnation ended. `checker` reads checkpoints back from now on.
         """
         if self._has_begun:
             self.settle()
             self._claim.advance()
+        self._manager.checker = checker
         if self._has_begun or not self._is_chosen:
-            self.choose_checkpoint()
+            self._manager.choose(self.history())
         self._has_begun = True
         self._manager.being_written = None
         start = {
