@@ -16,12 +16,10 @@ import draccus
 import jax
 import jax.numpy as jnp
 import optax
-from jax.sharding import AbstractMesh, AxisType
 from levanter.optim.config import OptimizerConfig
 
 from slicerl.algorithms.presets import scheduled_rate
 from slicerl.config import Config, LearnerConfig, settings
-from slicerl.devices.mesh import AXES
 from slicerl.errors import InputError, raise_all
 from slicerl.learner.optimizer import PREFIX, ModuleTreeView, Optimizer, OptimizerSpec, Scalar, View
 from slicerl.model.skeleton import Leaf, Skeleton
@@ -141,8 +139,7 @@ class LevanterOptimizer(OptimizerSpec):
         def first_update(weights: dict[str, jax.Array]) -> object:
             if self._has_own_schedule:
                 self.config.lr_scheduler(self._steps)(0)
-            mesh = AbstractMesh((1,) * len(AXES), AXES, (AxisType.Auto,) * len(AXES))
-            optimizer = Optimizer(self, skeleton, trained, trainable, mesh)
+            optimizer = Optimizer.abstract(self, job)
             return optimizer.update(weights, optimizer.init(weights), weights, 1.0, 0.0)
 
         weights = {leaf.name: jax.ShapeDtypeStruct(leaf.shape, jnp.float32) for leaf in trained}

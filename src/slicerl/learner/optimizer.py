@@ -23,14 +23,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jax.sharding import AbstractMesh, AxisType
 from jax.tree_util import DictKey, KeyPath
 from jaxtyping import Array, Float32, PyTree
 
-from slicerl.devices.mesh import DATA, AnyMesh
+from slicerl.devices.mesh import AXES, DATA, AnyMesh
 from slicerl.model.skeleton import Leaf, Skeleton, Weights
 from slicerl.weights import shards
 from slicerl.weights.loading import tensor_shape
-from slicerl.worker.job import Trainable
+from slicerl.worker.job import Job, Trainable
 
 PREFIX = "optimizer/"
 """Begins the name of each array of optimiser state in a checkpoint."""
@@ -132,6 +133,15 @@ class Optimizer:
             leaf = self._view.state_leaf(spec.prefix, path, value.shape)
             self.leaves[leaf.name] = leaf
             self.state |= shards.abstract([leaf], mesh, value.dtype, fsdp=True)
+
+    @staticmethod
+    def abstract(spec: OptimizerSpec, job: Job) -> "Optimizer":
+        """Returns the optimiser of a job on an abstract mesh, for checks that have no device."""
+        skeleton = Skeleton(job.architecture, stacked=True, lora=job.lora)
+        trainable = job.trainable
+        trained = [leaf for leaf in skeleton.leaves.values() if trainable.any_of(leaf.tensor_names)]
+        mesh = AbstractMesh((1,) * len(AXES), AXES, (AxisType.Auto,) * len(AXES))
+        return Optimizer(spec, skeleton, trained, trainable, mesh)
 
     def init(self, weights: Weights) -> Weights:
         """Returns the state before the first update."""

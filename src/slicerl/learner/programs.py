@@ -508,6 +508,14 @@ def _to_logits(job: Job) -> PolicyLogits:
     return PolicyLogits(job.config.sampling.temperature, job.real_tokens, vocab_size)
 
 
+def optimizer_can_resume(job: Job, saved: dict[str, tuple[int, ...]]) -> bool:
+    """Returns whether the job's optimiser has this state. It starts no JAX back end."""
+    specs = [spec := _optimizer_spec(job)]
+    if isinstance(spec, OptaxOptimizer):
+        specs.append(OptaxOptimizer(spec.transformation, sees_stacks=True))
+    return any(Optimizer.abstract(one, job).can_resume(saved) for one in specs)
+
+
 def _optimizer_spec(job: Job) -> OptimizerSpec:
     learner = job.config.learner
     if learner.optimizer is None or job.is_teacher:
