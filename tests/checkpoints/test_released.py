@@ -105,6 +105,21 @@ def test_the_problems_are_those_that_the_release_made(case):
     assert new.errors or new.identity["data"] != found.identity["data"]
 
 
+def test_a_run_that_changes_course_reads_its_rows_as_a_new_one_from_then_on():
+    given = settings_of("columns") | {"steps": 9}
+    Path("rows").write_text(json.dumps(questions([0, 1], system="be")))
+    new = check(given | {"run_dir": "new"}).identity["data"]
+    assert check(given).identity["data"] != new
+    found = check(given | {"resume_with_changes": True})
+    assert (found.errors, found.identity["data"]) == ([], new)
+
+    path = Path("run/incarnations/000002/start.json")
+    start = json.loads(path.read_text())
+    start["config"]["resume_with_changes"] = True
+    path.write_text(json.dumps(start))
+    assert check(given).identity["data"] == new
+
+
 def test_another_row_is_learned_in_the_place_of_one_that_is_now_refused():
     found = check(settings_of("replies"))
     examples = [example for one in found.problems["train"] for example in one.examples]

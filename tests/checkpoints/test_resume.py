@@ -10,7 +10,9 @@ import pytest
 import slicerl
 from slicerl import storage
 from slicerl.checkpoints import resume
+from slicerl.checkpoints.basis import EARLIER_DEFAULTS, score_differences, score_settings
 from slicerl.checkpoints.journal import Journal
+from slicerl.checkpoints.ranking import Ranking
 from slicerl.checkpoints.resume import identity
 from slicerl.preflight.check import check
 from slicerl.rundir.claim import Claim
@@ -204,3 +206,39 @@ def test_a_releases_run_still_drops_the_answers_in_words_that_it_dropped(finishe
     given = finished.settings | {"model.name": model, "env.bad_rows": "drop"}
     found = check(given | {"env.grader_processes": 0}, slicerl.Dataset(train=rows))
     assert [problem.answer for problem in found.problems["train"]] == [4]
+
+
+@pytest.mark.parametrize("name", ["sampling.quantize_weights", "sampling.quantize_cache"])
+def test_a_resume_may_quantize_and_its_scores_then_begin_a_new_series(finished, name):
+    changes = {"steps": 9, name: "int8"}
+    assert finished.errors(changes) == []
+    config = finished.job(changes).config
+    named = resume.changes(finished.history(), config, BASIS)
+    assert str(named[1]) == f'{name} was null, and is now "int8"'
+    assert name in finished.errors({name: "int8"})[0]
+    # A start from before these settings has neither.
+    before = {"settings": {"sampling.temperature": 1.0} | EARLIER_DEFAULTS}
+    for metric in ("eval_reward", "reward"):
+        for value, expected in ((None, []), ("int8", [name])):
+            after = {"settings": score_settings({name: value})}
+            assert score_differences(before, after, metric) == expected
+
+
+def test_resume_with_changes_covers_only_the_data_and_the_size_of_a_step(finished):
+    flag = {"resume_with_changes": True}
+    assert finished.errors(flag) == []
+    wider = {"steps": 9, "sampling.prompts_per_step": 5}
+    assert finished.errors(wider | flag, data="other") == []
+    for changes in ({"seed": 1}, {"learner.lora_rank": 2}, {"learner.freeze": ["*.0.*"]}):
+        (error,) = finished.errors(wider | flag | changes)
+        assert "set resume_with_changes" not in error
+
+
+@pytest.mark.parametrize("scope", ["", "lesson/a/"])
+def test_a_step_of_only_limits_is_not_the_best_of_a_lesson_or_of_its_mixture(scope):
+    limits = {"lesson/a/reward": 0, "lesson/a/turn_limit": 0.5, "lesson/a/truncated": 0.5}
+    ranking = Ranking(f"{scope}reward")
+    assert ranking.score_in(limits | {"reward": -1}) is None
+    assert ranking.score_in(limits | {"reward": -1, "lesson/a/truncated": 0}) is not None
+    # Where rewards are above 0, that lesson can only lower the mixture's.
+    assert ranking.score_in(limits | {"reward": 0.5}) == (None if scope else 0.5)

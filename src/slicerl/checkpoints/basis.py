@@ -7,6 +7,7 @@ known to differ: that side is older than the part, or has no such thing.
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from slicerl.checkpoints.changes import first_identity, lessons_in
 from slicerl.config import settings
 from slicerl.rundir.history import History
 from slicerl.rundir.records import Record
@@ -29,6 +30,7 @@ class Part(NamedTuple):
 PARTS = {
     "problems": Part("the evaluation set", ("env.eval",)),
     "eval_rows": Part("the evaluation set", ("env.eval",)),
+    "data": Part("the training data", ("env.train",)),
     "train_rows": Part("a column of the training data"),
     "grader": Part("the grader", ("env.grader",)),
     "tools": Part("a tool"),
@@ -39,6 +41,8 @@ PARTS = {
     "advantages": Part("learner.advantages", ("learner.advantages",)),
     "optimizer": Part("learner.optimizer", ("learner.optimizer",)),
 }
+OF_EACH_LESSON = ("grader", "tools")
+"""The parts that each lesson has a hash of too."""
 # An evaluation takes these from `sampling`, unless it has its own.
 _OVERRIDDEN = ("temperature", "max_new_tokens")
 _EVALUATION_SETTINGS = ("eval.temperature", "eval.max_new_tokens", "eval.top_p", "eval.top_k")
@@ -46,6 +50,7 @@ _PASS_SETTINGS = ("alarms.top_reward", "eval.pass_metric")
 _EPISODE_SETTINGS = (
     *("sampling.temperature", "sampling.max_new_tokens", "sampling.thinking_tokens"),
     *("sampling.max_turns", "sampling.max_episode_tokens", "sampling.stop", "sampling.ignore_eos"),
+    *("sampling.quantize_weights", "sampling.quantize_cache"),
     *("model.template_args", "env.limit_reward"),
 )
 
@@ -71,16 +76,22 @@ class Bases:
 
 def compared_parts(before: Record, after: Record) -> dict[str, bool]:
     """Returns whether each part that both fingerprints have is the same in them."""
+    old, new = lessons_in(before), lessons_in(after)
     if "hashes" in before and "hashes" in after:
         before, after = before["hashes"], after["hashes"]
-    return {name: before[name] == after[name] for name in PARTS if name in before and name in after}
+    same = {name: before[name] == after[name] for name in PARTS if name in before and name in after}
+    # A lesson that comes or goes is a change of the data, and not of the others' graders.
+    if old.keys() != new.keys() and (common := old.keys() & new.keys()):
+        for part in OF_EACH_LESSON:
+            same[part] = all(old[name][part] == new[name][part] for name in common)
+    return same
 
 
 def score_differences(before: Record, after: Record, metric: str = "eval_reward") -> list[str]:
     """Names whatever makes a metric measure something else under the two fingerprints."""
     is_evaluation = metric.startswith(("eval_", "eval/"))
     parts = {"grader", "tools"}
-    parts |= {"problems", "eval_rows"} if is_evaluation else {"train_rows", "mixture"}
+    parts |= {"problems", "eval_rows"} if is_evaluation else {"data", "train_rows", "mixture"}
     if metric.endswith("teacher_kl"):
         parts.add("teacher")
     if metric.startswith("loss"):
@@ -88,6 +99,8 @@ def score_differences(before: Record, after: Record, metric: str = "eval_reward"
     if before.get("hashes", {}).get("model") == after.get("hashes", {}).get("model"):
         parts.add("template")  # Two models may each have their own.
     compared = compared_parts(before, after)
+    if not compared.get("data", True):
+        parts.discard("train_rows")
     found = [PARTS[name].words for name in compared if name in parts and not compared[name]]
     if before.get("settings") and after.get("settings"):
         found += _setting_differences(before["settings"], after["settings"], is_evaluation)
@@ -119,7 +132,13 @@ def start_of(history: History, version: int) -> int:
 
 def basis_of_step(history: History, step: int) -> Record:
     """Returns the fingerprint under which a step was made."""
-    return history.starts.get(start_of(history, step + 1), {}).get("basis", {})
+    return basis_of_start(history, start_of(history, step + 1))
+
+
+def basis_of_start(history: History, incarnation: int) -> Record:
+    """Returns a start's fingerprint. If it names no data, that was the run's first."""
+    basis = history.starts.get(incarnation, {}).get("basis", {})
+    return {"data": first_identity(history.run)["data"]} | basis
 
 
 def _setting_differences(old: settings.Flat, new: settings.Flat, is_evaluation: bool) -> list[str]:

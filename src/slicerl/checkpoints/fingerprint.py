@@ -10,11 +10,11 @@ import json
 from collections.abc import Iterable, Sequence
 
 from slicerl.checkpoints import released
-from slicerl.checkpoints.basis import score_settings
+from slicerl.checkpoints.basis import OF_EACH_LESSON, score_settings
 from slicerl.checkpoints.code_hash import code_hashes, rewarding_parts
 from slicerl.config import settings
 from slicerl.envs.dataset import Dataset
-from slicerl.envs.mixture import lessons_of
+from slicerl.envs.mixture import Lesson, lessons_of
 from slicerl.envs.protocol import Environment
 from slicerl.envs.tools import tool_schema
 from slicerl.rundir.records import Record, as_stored
@@ -36,7 +36,7 @@ def fingerprint(
     shares = {
         name: (float(one.weight), dict(one.after), one.top_reward) for name, one in lessons.items()
     }
-    code = {
+    code: Record = {
         "grader": {name: _rewarding(lesson.env) for name, lesson in lessons.items()},
         # The model reads a tool's name and docstring, so here they count.
         "tools": {name: (own, list(map(tool_schema, own))) for name, own in tools.items() if own},
@@ -45,18 +45,25 @@ def fingerprint(
         "advantages": config.learner.advantages,
         "optimizer": config.learner.optimizer,
     }
+    for name in lessons if training else ():
+        code |= {f"{part}/{name}": code[part].get(name) for part in OF_EACH_LESSON}
     hashes = code_hashes(code, _CALLED_BY_SLICERL)
     hashes["problems"] = content_hash(held_out)
     hashes["template"] = _hash([job.template or config.model.chat_template])
     for name, problems in ("eval_rows", held_out), ("train_rows", training):
         if rows := [dict(problem.row) for problem in problems if problem.row]:
             hashes[name] = _hash(rows)
-    found = {
+    found: Record = {
         "problems": released.problems_hash(held_out),
         "grader": released.grader_hash(env),
         "hashes": hashes,
         "settings": score_settings(settings.flatten(as_stored(settings.as_record(config)))),
     }
+    if training:
+        described = [_describe(name, one, training, hashes) for name, one in lessons.items()]
+        hashes["data"] = _hash(lesson["content"] for lesson in described)
+        found["data"] = released.problems_hash(training)
+        found |= {"lessons": described, "is_adaptive": bool(getattr(env, "adaptive", False))}
     return with_weights(found, job)
 
 
@@ -72,6 +79,19 @@ def with_weights(found: Record, job: Job) -> Record:
 def content_hash(problems: Iterable[Problem]) -> str:
     """Hashes all that the problems hold, apart from their rows."""
     return _hash(map(_content, problems))
+
+
+def _describe(name: str, lesson: Lesson, training: Sequence[Problem], hashes: Record) -> Record:
+    """Describes a lesson, so that a change can be named. It takes its own out of `hashes`."""
+    problems = [problem for problem in training if problem.lesson == name or not name]
+    return {
+        "name": name,
+        "problems": len(problems),
+        "content": content_hash(problems),
+        "weight": float(lesson.weight),
+        "conditions": _hash([dict(lesson.after), lesson.top_reward]),
+        **{part: hashes.pop(f"{part}/{name}") for part in OF_EACH_LESSON},
+    }
 
 
 def _content(problem: Problem) -> Record:

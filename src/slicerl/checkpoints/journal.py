@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 from slicerl import storage
 from slicerl.checkpoints import store
+from slicerl.checkpoints.changes import with_first
 from slicerl.checkpoints.manager import CheckpointManager
 from slicerl.checkpoints.store import Checkpoint, SaveStatus
 from slicerl.checkpoints.tensors import FileChecker
@@ -25,7 +26,7 @@ from slicerl.rundir.history import (
     incarnation_folder,
     write_sequences,
 )
-from slicerl.rundir.records import Record, write_record
+from slicerl.rundir.records import Record, read_record_if_any, write_record
 from slicerl.types import Group, Version
 from slicerl.worker.job import Job
 
@@ -60,7 +61,8 @@ class Journal:
             "template": job.template,
             "stop_ids": job.stop_ids,
         }
-        write_record(f"{self._run_dir}/run.json", identity | export)
+        url = f"{self._run_dir}/run.json"
+        write_record(url, with_first(identity, read_record_if_any(url)) | export)
 
     @property
     def incarnation(self) -> int:

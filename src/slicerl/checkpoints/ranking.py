@@ -53,14 +53,23 @@ def is_mostly_ungraded(metrics: Record, scope: str = "") -> bool:
     return 2 * ungraded > metrics.get(f"{scope}episodes", 0) or 2 * graded_problems < problems
 
 
+def _has_only_limits(metrics: Record, scope: str) -> bool:
+    """Until an episode has finished, a limit gets 0, which may be above every real reward."""
+    unfinished = sum(metrics.get(f"{scope}{name}") or 0 for name in ("turn_limit", "truncated"))
+    return metrics.get(f"{scope}reward") == 0 and math.isclose(unfinished, 1)
+
+
 def _rests_on_too_few(metric: str, metrics: Record) -> bool:
     scope = scope_of_grades(metric)
     if scope is None:
         return False
-    # Until an episode has finished, a limit gets 0, which may be above every real reward.
-    unfinished = (metrics.get("turn_limit") or 0) + (metrics.get("truncated") or 0)
-    if metric == "reward" and metrics.get(metric) == 0 and math.isclose(unfinished, 1):
+    is_reward_of_step = metric == f"{scope}reward" and not is_of_evaluation(metric)
+    if is_reward_of_step and _has_only_limits(metrics, scope):
         return True
+    if metric == "reward" and (metrics.get(metric) or 0) < 0:  # A lesson's 0 would raise this mean.
+        lessons = filter(None, (re.fullmatch("(lesson/.+/)turn_limit", name) for name in metrics))
+        if any(_has_only_limits(metrics, match[1]) for match in lessons):
+            return True
     scopes = [scope]
     if scope == "eval_":  # Each named set has an equal say in it.
         sets = filter(None, (re.fullmatch("(eval/[^/]+/)ungraded", name) for name in metrics))

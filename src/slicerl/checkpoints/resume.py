@@ -1,7 +1,8 @@
 """Decides whether an experiment may resume the run in its directory, and names what has changed.
 
 A run's identity is its model, data, seed and the tensors that it trains. A resume that differs in
-any of that is refused. Its settings and its fingerprint may change, unless it has finished.
+any of that is refused, but `resume_with_changes` allows other data and another size of step. Its
+settings and its fingerprint may change, unless it has finished.
 """
 
 import json
@@ -14,10 +15,12 @@ from slicerl.checkpoints import released, store
 from slicerl.checkpoints.basis import (
     EARLIER_DEFAULTS,
     PARTS,
+    basis_of_start,
     compared_parts,
     start_of,
     stored_value,
 )
+from slicerl.checkpoints.changes import COURSE, lesson_changes
 from slicerl.checkpoints.fingerprint import content_hash
 from slicerl.checkpoints.manager import check_no_work_is_lost
 from slicerl.checkpoints.origins import Origin, RunModel, has_copy
@@ -50,6 +53,9 @@ _IDENTITY_WORDS = {
     "freeze": "learner.freeze {freeze}",
     "lora_targets": "learner.lora_targets {lora_targets}",
 }
+_TO_CHANGE_COURSE = (
+    "To go on with this change, and keep the optimiser and the step, set resume_with_changes: true."
+)
 # The first release stored none of these keys.
 _IDENTITY_DEFAULTS: Record = {"origin": None, "freeze": [], "lora_targets": None}
 # Settings that a finished run may change: they do not decide its results, or its identity has them.
@@ -62,6 +68,7 @@ _NEUTRAL_SETTINGS = re.compile(
 )
 _EVALUATION_SETTINGS = re.compile(r"eval\.\w+|env\.eval|alarms\.top_reward|the evaluation set")
 _GRADER = ("the grader", "env.grader", "env.grader_timeout")
+_UNNAMED_SETTINGS = ("run_dir", "resume_with_changes")
 _LONGEST_VALUE = 120
 
 
@@ -74,10 +81,12 @@ class SettingChange:
     """The old and the new value, or None where only a hash shows the change."""
     is_same_content: bool = False
     """Whether the setting only points to something that is as it was, such as a moved file."""
+    detail: str = ""
+    """What has changed in a part of the fingerprint, where that can be told."""
 
     def __str__(self) -> str:
         if self.values is None:
-            return f"{self.name} has changed"
+            return self.detail or f"{self.name} has changed"
         old, new = map(_abbreviated, self.values)
         return f"{self.name} was {old}, and is now {new}"
 
@@ -100,9 +109,16 @@ def kept_settings(run_dir: str) -> settings.Flat:
     return kept
 
 
-def is_begun_by_a_release(run_dir: str) -> bool:
-    """Whether `run_dir` holds a run that release 0.1.0 or an earlier one began."""
-    return any(map(_is_of_a_release, _starts_with_settings(run_dir)[:1]))
+def keeps_released_rows(config: Config) -> bool:
+    """Whether the run reads its rows as release 0.1.0 did, which began it.
+
+    It has to only as long as its data must not change.
+    """
+    starts = _starts_with_settings(config.run_dir)
+    has_changed = any(start["config"].get("resume_with_changes") for start in starts)
+    if has_changed or config.resume_with_changes:
+        return False
+    return any(map(_is_of_a_release, starts[:1]))
 
 
 def check_resume(config: Config, identity: Record, basis: Record) -> list[InputError]:
@@ -118,16 +134,22 @@ def check_resume(config: Config, identity: Record, basis: Record) -> list[InputE
         remedy += f" To start the new one from this one's weights, set model.name: {run_dir}"
     if history.run.get("origin") and has_copy(run_dir, "model"):
         remedy += f"\nThe weights that it began with are kept in {copy_folder(run_dir, 'model')}."
-    errors = [
-        InputError(f"The run in {run_dir} was started with {difference}.", remedy)
-        for difference in _identity_differences(history, identity)
-    ]
+    errors = []
+    for difference, name in _identity_differences(history, identity).items():
+        cause = f"The run in {run_dir} was started with {difference}."
+        if name not in COURSE:
+            errors.append(InputError(cause, remedy))
+        elif not config.resume_with_changes:
+            errors.append(InputError(cause, f"{_TO_CHANGE_COURSE}\n{remedy}"))
     if errors:
         return errors
 
     listing = store.list_checkpoints(history)
     check_no_work_is_lost(history, listing)
     made = listing.usable[0].step if listing.usable else 0
+    if made > config.steps and config.epochs is not None:
+        cause = f"epochs is {config.epochs:g}, but the run in {run_dir} is past that already."
+        return [InputError(cause, "Raise epochs, set steps in its place, or use a new run_dir.")]
     if made > config.steps:
         cause = f"steps is {config.steps}, but the run in {run_dir} has already made {made}."
         return [InputError(cause, f"Set steps to {made} or more, or use a new run_dir.")]
@@ -168,7 +190,7 @@ def changes(history: History, config: Config, basis: Record) -> list[SettingChan
 
 def changes_between(history: History, earlier: int, later: int) -> list[SettingChange]:
     """Returns what changed from the start of one incarnation to that of another."""
-    basis = history.starts[later].get("basis")
+    basis = basis_of_start(history, later)
     return _changes(history, earlier, history.settings_of_start(later), basis)
 
 
@@ -214,7 +236,8 @@ def _check_finished(history: History, config: Config, basis: Record) -> list[Inp
         f"The run in {config.run_dir} has made its {config.steps} steps already, so nothing was "
         f"trained with these settings: {'; '.join(map(str, unmet))}."
     )
-    return [InputError(cause, "Use a new run_dir, or a larger `steps` to go on with them.")]
+    length = "steps" if config.epochs is None else "epochs"
+    return [InputError(cause, f"Use a new run_dir, or a larger `{length}` to go on with them.")]
 
 
 def _evaluator(history: History, version: int) -> int | None:
@@ -227,8 +250,8 @@ def _evaluator(history: History, version: int) -> int | None:
     return None
 
 
-def _identity_differences(history: History, wanted: Record) -> list[str]:
-    """Describes what the stored run was started with, wherever `wanted` has something else."""
+def _identity_differences(history: History, wanted: Record) -> dict[str, str]:
+    """Maps words for what the stored run has, wherever `wanted` differs, to the identity's key."""
     stored = _IDENTITY_DEFAULTS | {"content": wanted["content"]} | history.run
     if stored["origin"]:
         origin = Origin(**stored["origin"])
@@ -237,35 +260,41 @@ def _identity_differences(history: History, wanted: Record) -> list[str]:
         is_namesake = is_to_be_copied and origin.is_like(Origin(**wanted["origin"]))
         if is_namesake and not has_copy(history.run_dir, "model"):
             stored["model"] = wanted["model"]  # It is compared once the copy is made again.
-    found = [
-        change.format(**stored).replace(", commit None", "")
+    return {
+        change.format(**stored).replace(", commit None", ""): name
         for name, change in _IDENTITY_WORDS.items()
         if stored[name] != wanted[name]
-    ]
-    return list(dict.fromkeys(found))
+    }
 
 
 def _changes(
-    history: History, incarnation: int, now: settings.Flat, basis: Record | None
+    history: History, incarnation: int, now: settings.Flat, basis: Record
 ) -> list[SettingChange]:
     before = history.settings_of_start(incarnation)
     if not before:
         return []
-    compared = compared_parts(history.starts[incarnation].get("basis", {}), basis or {})
-    changed = [PARTS[name] for name in compared if not compared[name]]
+    earlier = basis_of_start(history, incarnation)
+    compared = compared_parts(earlier, basis)
+    changed = {name: PARTS[name] for name in compared if not compared[name]}
     is_released = _is_of_a_release(history.starts[incarnation])
     # A release's hashes see too little to vouch for a setting.
     vouched = {name for part in compared for name in PARTS[part].settings if not is_released}
-    vouched -= {name for part in changed for name in part.settings}
+    vouched -= {name for part in changed.values() for name in part.settings}
     found = []
     for name, new in now.items():
         old = stored_value(before, name)
         is_same = old == new or (is_released and _without_queries(old) == _without_queries(new))
-        if not is_same and name != "run_dir":
+        if not is_same and name not in _UNNAMED_SETTINGS:
             found.append(SettingChange(name, (old, new), is_same_content=name in vouched))
     named = {change.name for change in found}
-    unnamed = [part.words for part in changed if named.isdisjoint(part.settings)]
-    return found + list(map(SettingChange, dict.fromkeys(unnamed)))
+    details = lesson_changes(earlier, basis)
+    of_parts = []
+    for name, part in changed.items():
+        if name in details:
+            of_parts += [SettingChange(part.words, detail=detail) for detail in details[name]]
+        elif name == "data" or named.isdisjoint(part.settings):
+            of_parts.append(SettingChange(part.words))
+    return found + list(dict.fromkeys(of_parts))
 
 
 def _starts_with_settings(run_dir: str) -> list[Record]:

@@ -30,7 +30,6 @@ from slicerl.monitor.trackers import Trackers
 from slicerl.preflight.check import Findings, check
 from slicerl.preflight.summary import describe
 from slicerl.redaction import without_secrets
-from slicerl.replay.schedule import Schedule
 from slicerl.rundir.claim import Claim
 from slicerl.storage import StorageError
 
@@ -46,7 +45,7 @@ def train(experiment: Experiment) -> Run:
     """Trains an experiment to its last step, resuming from a checkpoint if there is one."""
     with showing_logs():
         found = check_or_raise(experiment, trains=True)
-        assert found.job and found.identity and found.basis
+        assert found.job and found.identity and found.basis and found.course
         config = found.job.config
         with Claim(config.run_dir) as claim:
             found.job = own_weights(found.job)
@@ -67,6 +66,7 @@ def train(experiment: Experiment) -> Run:
                 history = journal.history()
                 for change in resume.changes(history, config, basis):
                     log.info("Since the last start: %s.", change)
+                found.course.write_problems()
                 history.steps()  # This fills the cache now, while no slice is being paid for.
                 _train(found, journal, experiment.on_step)
         history = journal.history()
@@ -110,16 +110,14 @@ def _is_finished(journal: Journal, config: Config, has_evaluation: bool) -> bool
 
 def _train(found: Findings, journal: Journal, on_step: OnStep | None) -> None:
     """Runs the training. However that ends, it settles the checkpoints and says what is saved."""
-    assert found.job and found.env is not None
+    assert found.job and found.course and found.env is not None
     config = found.job.config
+    course = found.course
     progress = Progress(config.steps, live=config.cluster.mode != "debug")
     trackers = Trackers(config)
-    schedule = functools.partial(
-        Schedule, found.env, found.problems["train"], config.seed, config.sampling.prompts_per_step
-    )
     training = Training(
         found.job,
-        schedule,
+        lambda state: course.schedule(state, journal.saved_step),
         found.problems["eval"],
         journal,
         on_step=_call_all(progress.step, trackers.step),

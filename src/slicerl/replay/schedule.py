@@ -5,12 +5,13 @@ rewards, but only on those of steps that were trained when the ticket was opened
 timing.
 """
 
+import base64
 import copy
 import functools
 import logging
 import statistics
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -28,7 +29,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass
-class _LessonProgress:
+class LessonProgress:
     """How far training has come in one lesson. Checkpoints store these fields by name."""
 
     dealt: int = 0
@@ -38,6 +39,26 @@ class _LessonProgress:
     recent: list[tuple[float, bool]] = field(default_factory=list)
     """For each of its last groups, the mean reward and whether the rewards differed."""
     open: bool = False
+    ahead: set[int] = field(default_factory=set)
+    """The places from `dealt` on to pass over. Their problems were trained before a change."""
+
+    @staticmethod
+    def of(record: Record) -> "LessonProgress":
+        bits = np.unpackbits(np.frombuffer(base64.b64decode(record.get("ahead", "")), np.uint8))
+        ahead = record["dealt"] + np.flatnonzero(bits)
+        return replace(LessonProgress(**record), ahead=set(ahead.tolist()))
+
+    def as_record(self) -> Record:
+        record = vars(self) | {"recent": list(self.recent)}
+        if ahead := record.pop("ahead"):  # As bits, since there may be millions.
+            bits = np.bincount(np.fromiter(ahead, np.int64) - self.dealt)
+            record["ahead"] = base64.b64encode(np.packbits(bits).tobytes()).decode()
+        return record
+
+    @property
+    def position(self) -> int:
+        """How many places of its order are used up."""
+        return self.dealt + len(self.ahead)
 
     def has_reached(self, reward: float) -> bool:
         means = [mean for mean, _ in self.recent]
@@ -68,17 +89,23 @@ class Schedule:
         for name in self._lessons:
             self._problems[name] = [one for one in problems if one.lesson == name or not name]
 
-        self._progress = {name: _LessonProgress() for name in self._lessons}
+        self._progress = {name: LessonProgress() for name in self._lessons}
         # For each open step, the lesson of each ticket and how many that lesson had dealt before.
         self._untrained: dict[str, list[tuple[str, int]]] = {}
         self._solved: dict[str, set[str]] = {name: set() for name in self._lessons}
         self.worst_rewards: dict[str, float] = {}
         """What an episode that runs into a limit may get in each lesson, by the steps so far."""
+        self.offset = 0
+        """The tickets before step s count as `s * width + offset`. Only a change makes it not 0."""
+        self.course: Record = {}
+        """What the order is of. It is stored with the state, for `replay/changes.py`."""
         if state:
             state = copy.deepcopy(state)
             self._progress = {
-                name: _LessonProgress(**kept) for name, kept in state["lessons"].items()
+                name: LessonProgress.of(kept) for name, kept in state["lessons"].items()
             }
+            self.offset = state.get("offset", 0)
+            self.course = state.get("course", {})
             self._untrained = state["steps"]
             self.worst_rewards = state.get("worst_rewards", {})
             self._solved |= {name: set(ids) for name, ids in state.get("solved", {}).items()}
@@ -87,7 +114,7 @@ class Schedule:
     def tickets(self, step: int) -> list[Ticket]:
         """Returns a step's tickets. Ask for the steps in order.
 
-        A step that was opened before a checkpoint has the same tickets after a resume.
+        A step that was open at a checkpoint has the same tickets after a resume with no change.
         """
         return self.tickets_at(step, range(self._width))
 
@@ -101,12 +128,12 @@ class Schedule:
 
     def epoch_at(self, step: int) -> float:
         """Returns the passes that so many steps make, if no problem is added or left out."""
-        return step * self._width / sum(map(len, self._problems.values()))
+        return (step * self._width + self.offset) / sum(map(len, self._problems.values()))
 
     @property
     def epoch(self) -> float:
         """The number of passes over the problems that the trained steps have made."""
-        dealt = sum(progress.dealt for progress in self._progress.values())
+        dealt = sum(progress.position for progress in self._progress.values())
         untrained = sum(map(len, self._untrained.values()))
         return (dealt - untrained) / sum(map(len, self._problems.values()))
 
@@ -144,9 +171,10 @@ class Schedule:
 
     def state(self) -> Record:
         """Returns what a checkpoint must store for the schedule to go on from here."""
-        lessons = {name: asdict(progress) for name, progress in self._progress.items()}
+        lessons = {name: progress.as_record() for name, progress in self._progress.items()}
         state: Record = {"lessons": lessons, "steps": copy.deepcopy(self._untrained)}
         state["worst_rewards"] = dict(self.worst_rewards)
+        state |= {"offset": self.offset, "course": self.course}
         solved = {name: sorted(ids) for name, ids in self._solved.items() if ids}
         return state | {"solved": solved} if solved else state
 
@@ -175,13 +203,15 @@ class Schedule:
         chosen = max(weights, key=lambda name: self._progress[name].credit)
         progress = self._progress[chosen]
         progress.credit -= 1
-        while self._solved[chosen] and self._is_solved(chosen, progress.dealt):
+        while progress.dealt in progress.ahead or self._is_solved(chosen, progress.dealt):
+            progress.ahead.discard(progress.dealt)
             progress.dealt += 1
         progress.dealt += 1
         return chosen, progress.dealt - 1
 
     def _is_solved(self, name: str, number: int) -> bool:
-        return self._problem(name, number).id in self._solved[name]
+        solved = self._solved[name]
+        return bool(solved) and self._problem(name, number).id in solved
 
     def _weight(self, name: str) -> float:
         if not self._is_adaptive:
@@ -195,6 +225,10 @@ class Schedule:
         return self._problems[name][int(self._order(name, epoch)[place])]
 
     def _shuffle(self, name: str, epoch: int) -> np.ndarray:
-        # RandomState, because NumPy promises that its streams never change.
-        random = np.random.RandomState([self._seed, epoch, *name.encode()])
-        return random.permutation(len(self._problems[name]))
+        return shuffled(self._seed, name, epoch, len(self._problems[name]))
+
+
+def shuffled(seed: int, lesson: str, epoch: int, problems: int) -> np.ndarray:
+    """Returns the order of a lesson's problems in one epoch."""
+    # RandomState, because NumPy promises that its streams never change.
+    return np.random.RandomState([seed, epoch, *lesson.encode()]).permutation(problems)

@@ -167,10 +167,14 @@ class ShownRun:
         return {"step": step, "text": f"▲ Checkpoint {step} is kept", "isBest": False}
 
     def _restarts(self) -> Iterator[RunEvent]:
-        last_known, *later = self.history.starts
+        starts = self.history.starts
+        first, *later = starts
+        known = [first]
         for incarnation in later:
-            start = self.history.starts[incarnation]
-            changes = changes_between(self.history, last_known, incarnation)
+            start = starts[incarnation]
+            # A rollback to before a change makes that change again, at an earlier step.
+            earlier = [number for number in known if starts[number]["step"] <= start["step"]]
+            changes = changes_between(self.history, max(earlier, default=first), incarnation)
             yield RunEvent(
                 start["step"],
                 self._minute(start["time"]),
@@ -180,7 +184,7 @@ class ShownRun:
             )
             # A start whose settings were lost is skipped, or it would hide what changed across it.
             if start["config"]:
-                last_known = incarnation
+                known.append(incarnation)
 
     def _failures(self) -> Iterator[RunEvent]:
         for failure in self.history.failures():

@@ -88,9 +88,7 @@ def step_differences(first: History, before: Record, second: History, after: Rec
         start = history.settings_of_start(row["incarnation"])
         basis = basis_of_step(history, row["step"])
         bases.append({"settings": start and score_settings(start)} | basis)
-    found = score_differences(bases[0], bases[1], main_score(after))
-    is_same_data = first.run.get("data") == second.run.get("data")
-    return found if is_same_data else ["the training data", *found]
+    return score_differences(bases[0], bases[1], main_score(after))
 
 
 def best_headline(best: Best, steps: Sequence[Record], evaluations: Sequence[Record]) -> Headline:
