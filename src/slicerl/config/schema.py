@@ -539,6 +539,11 @@ class Config(Section):
         "runs/default",
         "The run's folder: local, gs:// or s3://. Using the same one again resumes the run.",
     )
+    resume_with_changes: bool = setting(
+        False,
+        "Lets a resume take other training data, other lessons and another prompts_per_step. "
+        "It keeps the optimiser, the step and the KL reference.",
+    )
     steps: int = setting(
         200,
         "How many steps to train. Step s, counted from 0, turns weights version s into s + 1.",

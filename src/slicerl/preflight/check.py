@@ -21,7 +21,7 @@ from slicerl.checkpoints import released
 from slicerl.checkpoints.fingerprint import fingerprint
 from slicerl.checkpoints.origins import RunModel, config_holder, find_model
 from slicerl.checkpoints.ranking import check_keep_best
-from slicerl.checkpoints.resume import check_resume, identity, is_begun_by_a_release, kept_settings
+from slicerl.checkpoints.resume import check_resume, identity, keeps_released_rows, kept_settings
 from slicerl.concurrency import run_blocking
 from slicerl.config import Config, settings
 from slicerl.config.settings import Flat
@@ -34,6 +34,7 @@ from slicerl.plan.fit import check_fit
 from slicerl.preflight import recipes
 from slicerl.preflight.episode import check_episodes
 from slicerl.preflight.grader import check_grader, check_passes
+from slicerl.preflight.optimizer import check_optimizer_resumes
 from slicerl.preflight.pickling import check_travels
 from slicerl.preflight.problems import (
     check_overlap,
@@ -51,6 +52,7 @@ from slicerl.preflight.settings import (
     check_settings,
 )
 from slicerl.preflight.template import check_template, unread_arguments
+from slicerl.replay.changes import Course
 from slicerl.rollout.grading import GradingPool
 from slicerl.rundir.records import Record
 from slicerl.types import Problem, Split
@@ -73,6 +75,7 @@ class Findings:
     chat: Chat | None = None
     identity: Record | None = None
     basis: Record | None = None
+    course: Course | None = None
     first_prompt: str | None = None
     first_prompt_tokens: list[int] | None = None
 
@@ -104,7 +107,7 @@ def check(
             run_dir = _check_run_dir(config.run_dir)
             config = dataclasses.replace(config, run_dir=run_dir)
             kept = kept_settings(run_dir)
-            is_released = is_begun_by_a_release(run_dir)
+            is_released = keeps_released_rows(config)
             config = settings.build(recipes.with_defaults(kept | values | {"run_dir": run_dir}))
     # If the setting of the rows was refused, the task would only be reported to have none.
     if all(name in values for name in ("env", "env.train") if name in given):
@@ -128,8 +131,16 @@ def check(
         with found.collecting(), released.rules_for_rows(is_released, found.warnings):
             _check_prompts(found, found.job, found.chat)
         if run_dir:
+            training = found.problems.get("train", ())
+            if found.env is not None and not found.errors:
+                found.course = Course(config, found.env, training)
+                with found.collecting():
+                    found.course.look_ahead()
+            offset = found.course.offset if found.course else 0
             with found.collecting():
-                found.job = recipes.final_job(found.job, found.chat, found.problems, found.warnings)
+                found.job = recipes.final_job(
+                    found.job, found.chat, training, offset, found.warnings
+                )
                 config = found.job.config
             if config.epochs is not None and values.get("steps", config.steps) != config.steps:
                 found.warnings.append(
@@ -158,7 +169,8 @@ def check(
             found.job, found.env, found.problems["eval"], found.problems["train"]
         )
         with found.collecting():
-            found.errors += check_resume(config, found.identity, found.basis)
+            raise_all(check_resume(config, found.identity, found.basis))
+            check_optimizer_resumes(found.job, found.basis)
     return found
 
 

@@ -110,12 +110,15 @@ def job_for_recipe(job: Job, env: Environment | None, held_out: Sequence[Problem
 
 
 def final_job(
-    job: Job, chat: Chat, problems: Mapping[Split, Sequence[Problem]], warnings: list[str]
+    job: Job, chat: Chat, problems: Sequence[Problem], offset: int, warnings: list[str]
 ) -> Job:
-    """Returns the job with its number of steps and its teacher. The problems must be final."""
+    """Returns the job with its number of steps and its teacher.
+
+    The training problems must be final. `offset` is that of their schedule.
+    """
     config = job.config
-    if config.epochs is not None and problems.get("train"):
-        tickets = config.epochs * len(problems["train"])
+    if config.epochs is not None and problems:
+        tickets = config.epochs * len(problems) - offset
         # Rounded first, since 1.1 * 100 is a little more than 110.
         steps = math.ceil(round(tickets / config.sampling.prompts_per_step, 6))
         job = dataclasses.replace(job, config=dataclasses.replace(config, steps=max(1, steps)))

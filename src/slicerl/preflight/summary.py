@@ -18,7 +18,10 @@ def describe(found: Findings) -> str:
     stops = ", ".join(map(str, job.stop_ids))
     lines = [f"Model {without_secrets(job.config.model.name)}: {size}, stop ids {stops}."]
     if training := found.problems.get("train"):
-        lines.append(_describe_batch(job, len(training), len(found.problems.get("eval", ()))))
+        held_out = len(found.problems.get("eval", ()))
+        offset = found.course.offset if found.course else 0
+        lines.append(_describe_batch(job, len(training), held_out, offset))
+        lines += found.course.notes if found.course else []
         if job.teacher:
             lines.append(_describe_teacher(job, job.teacher))
         if not job.is_supervised:
@@ -33,10 +36,10 @@ def describe(found: Findings) -> str:
     return "\n".join(lines)
 
 
-def _describe_batch(job: Job, training: int, held_out: int) -> str:
+def _describe_batch(job: Job, training: int, held_out: int, offset: int) -> str:
     sampling = job.config.sampling
     turns = f"up to {job.max_turns} replies of " if job.max_turns > 1 else ""
-    epochs = job.config.steps * sampling.prompts_per_step / training
+    epochs = (job.config.steps * sampling.prompts_per_step + offset) / training
     go = "goes" if job.config.steps == 1 else "go"
     passes = (
         f"{plural(job.config.steps, 'step')} {go} {epochs:.2f} times "

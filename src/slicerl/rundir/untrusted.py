@@ -18,7 +18,7 @@ _PART = r"(?!\.\.?(?:/|$))[^/\\:\x00-\x1f]{1,255}"
 _FILE_NAME = re.compile(rf"(?:{_PART}/)?{_PART}")
 _COMMIT = re.compile(r"\w+")
 # What slicerl reads. Users keep files of their own beside these, and W&B makes links.
-_ENTRIES = ("run.json", "report.html", "base", "origins", "incarnations", "losses")
+_ENTRIES = ("run.json", "report.html", "base", "origins", "incarnations", "losses", "problems")
 _OWN_PROTOCOLS = ("file", "local", "gs", "gcs", "s3", "s3a")
 _SYSTEM_PATH = re.compile(r"/(dev(?!/shm/)|etc|proc|sys)(/|$)")
 
