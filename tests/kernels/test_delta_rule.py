@@ -93,7 +93,7 @@ def a_forked_row_and_its_gradients():
 def test_a_packed_row_gives_each_sequence_what_it_would_get_alone(kernels, monkeypatch):
     # The GPU's kernels then divide their sums among launches, as they do for real heads.
     monkeypatch.setattr(TritonLauncher, "program", lambda *_: DeltaProgram(8, large_sum=256))
-    launcher = dataclasses.replace(kernels.delta_launcher(np.dtype("float32")), chunk=16)
+    launcher = dataclasses.replace(kernels.delta_launcher(np.dtype("float32"), KEY), chunk=16)
 
     @jax.jit
     def found(positions):
@@ -114,7 +114,7 @@ def test_a_long_run_of_one_token_stays_accurate(name, dtype, error):
     inputs, filters = case(1)
     inputs = jax.tree.map(lambda x: np.repeat(x, 128, 0), inputs._replace(beta=inputs.beta * 0 + 1))
     inputs = DeltaInputs(*(jnp.asarray(x, dtype) for x in inputs[:3]), *inputs[3:])
-    launcher = engines.make_kernels(name).delta_launcher(jnp.dtype(dtype))
+    launcher = engines.make_kernels(name).delta_launcher(jnp.dtype(dtype), KEY)
     found = packed_row(launcher, np.arange(128), inputs, filters)
     wanted = jax.jit(defined)(inputs, filters)
     assert np.linalg.norm(np.float32(found) - wanted) < error * np.linalg.norm(wanted)
@@ -130,9 +130,9 @@ def test_chunks_and_steps_go_on_from_each_others_states(kernels):
     idle = ZERO_STATE, 0, 0
     # Each entry is a source, a target and a number of tokens.
     batches = [
-        (prefill, [(ZERO_STATE, 1, 16), (1, 1, 1), (1, 2, 2), (1, 3, 9), idle]),
+        (prefill, [(ZERO_STATE, 1, 64), (1, 1, 1), (1, 2, 2), (1, 3, 33), idle]),
         (decode, [(1, 4, 1), idle, (2, 2, 1), (ZERO_STATE, 5, 1), idle]),
-        (prefill, [(5, 5, 1), (4, 4, 16), (5, 5, 1), (2, 1, 3), (ZERO_STATE, 2, 1)]),
+        (prefill, [(5, 5, 1), (4, 4, 32), (5, 5, 1), (2, 1, 3), (ZERO_STATE, 2, 1)]),
         (decode, [(5, 5, 1), (4, 4, 1), (3, 3, 1), (2, 2, 1), (1, 1, 1)]),
         (decode, [idle] * 5),
         (decode, [idle, (3, 1, 1), (3, 2, 1), idle, (5, 5, 1)]),
@@ -142,7 +142,7 @@ def test_chunks_and_steps_go_on_from_each_others_states(kernels):
     alone = jax.jit(defined)
     for advance, entries in batches:
         sources, targets, counts = np.int32(entries).T
-        tokens = random.randint(128, size=(5, 16 if advance is prefill else 1))
+        tokens = random.randint(128, size=(5, 64 if advance is prefill else 1))
         batch = jax.tree.map(lambda x, tokens=tokens: x[tokens.reshape(-1)], inputs)
         arguments = batch, filters, pool, StateIndices(sources, targets)
         outputs, pool = prefill(*arguments, counts) if advance is prefill else decode(*arguments)
@@ -151,7 +151,7 @@ def test_chunks_and_steps_go_on_from_each_others_states(kernels):
         for (source, target, count), new, found in zip(entries, tokens, by_entry, strict=True):
             before = tokens_in_state[source]
             tokens_in_state[target] = sequence = [*before, *new[:count]]
-            padded = np.int32([*sequence, *[0] * (48 - len(sequence))])
+            padded = np.int32([*sequence, *[0] * (128 - len(sequence))])
             wanted = np.asarray(alone(DeltaInputs(*(x[padded] for x in inputs)), filters))
             assert_same([found[:count]], [wanted[len(before) : len(sequence)]])
 
@@ -181,7 +181,7 @@ def test_the_kernels_lower_for_their_chips(name, device, heads, dtype):
             jnp.zeros((9, key_heads, group, key_dim, value_dim)),
         )
         slots, chunks = jnp.arange(256), jnp.arange(4)
-        row = functools.partial(packed_row, kernels.delta_launcher(k.dtype), slots)
+        row = functools.partial(packed_row, kernels.delta_launcher(k.dtype, key_dim), slots)
         return (
             jax.grad(lambda inputs: row(inputs, filters).sum())(inputs),
             kernels.prefill_delta(inputs, filters, pool, StateIndices(chunks, chunks), chunks),

@@ -32,6 +32,7 @@ from slicerl.kernels.delta_rule import (
     token_pairs,
 )
 from slicerl.kernels.interface import (
+    ZERO_STATE,
     DeltaFilters,
     DeltaInputs,
     DeltaOutputs,
@@ -79,8 +80,9 @@ def prefill(
     counts: Int[Array, " chunk"],
 ) -> tuple[DeltaOutputs, DeltaState]:
     """Computes `Kernels.prefill_delta`."""
-    chunks = len(counts)
-    chunk = len(inputs.q) // chunks
+    chunk = min(launcher.chunk, len(inputs.q) // len(counts))
+    chunks = len(inputs.q) // chunk
+    indices, counts = _cut_chunks(indices, counts, chunks // len(counts), chunk)
     is_real = (jnp.arange(chunk) < counts[:, None]).reshape(-1)
     # Padding neither decays a memory nor writes to it.
     inputs = jax.tree.map(lambda array: jnp.where(is_real, array.T, 0).T, inputs)
@@ -158,6 +160,17 @@ def _earlier_tokens(
     in_halo = chunk + jnp.argmax(wanted[..., None] == halo[:, None, None], -1)
     found = jnp.where(wanted < 0, -1, jnp.where(in_chunk >= 0, in_chunk, in_halo))
     return list(jnp.unstack(found, axis=-1))
+
+
+def _cut_chunks(
+    indices: StateIndices, counts: Int[Array, " chunk"], parts: int, tokens: int
+) -> tuple[StateIndices, Int[Array, " chunk*part"]]:
+    """Cuts each chunk of a prefill into `parts` of so many `tokens`. An empty part is idle."""
+    part = jnp.arange(parts)
+    counts = jnp.clip(counts[:, None] - tokens * part, 0, tokens)
+    target = jnp.where(counts > 0, indices.target[:, None], 0)
+    source = jnp.where(counts > 0, jnp.where(part > 0, target, indices.source[:, None]), ZERO_STATE)
+    return StateIndices(source.reshape(-1), target.reshape(-1)), counts.reshape(-1)
 
 
 def _prefill_history(

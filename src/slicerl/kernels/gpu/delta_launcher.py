@@ -2,17 +2,20 @@
 
 import functools
 import math
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Ref
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton
 from jaxtyping import Array, Bool, PyTree
 
+from slicerl.devices.mesh import AnyMesh
 from slicerl.kernels.delta_launcher import (
     MapFunction,
     Memories,
@@ -43,7 +46,7 @@ class DeltaProgram(NamedTuple):
 
 
 class DeltaPrograms(NamedTuple):
-    """The sizes of the delta rule's programs."""
+    """The sizes of each kernel's programs. The defaults were timed on an H100."""
 
     convolve: DeltaProgram = DeltaProgram(stages=3)
     convolve_backward: DeltaProgram = DeltaProgram(stages=2)
@@ -55,8 +58,29 @@ class DeltaPrograms(NamedTuple):
     prefill: DeltaProgram = DeltaProgram(columns=16, stages=3)
 
 
-_FLOAT32_PROGRAM = DeltaProgram(columns=16, warps=16)
+def _all(program: DeltaProgram) -> DeltaPrograms:
+    return DeltaPrograms(*[program] * len(DeltaPrograms._fields))
+
+
+_LARGE_GPUS = re.compile(r"\bG?[HB](20|[1238]00)\b")
+"""Those with 227 KiB of shared memory, which the tuned programs need for keys of 128."""
+_MAX_TUNED_KEY_DIM = 128
+_SMALL_PROGRAMS = _all(DeltaProgram(columns=16))
+"""These fit into the 99 KiB that smaller GPUs have."""
+_FLOAT32_PROGRAMS = _all(DeltaProgram(columns=16, warps=16))
 """Exact matmuls use no tensor cores. With many warps, each has less code to compile and spill."""
+
+
+def triton_launcher(
+    mesh: AnyMesh, chunk: int, dtype: np.dtype, key_dim: int, *, interpret: bool
+) -> "TritonLauncher":
+    """Returns a launcher whose programs fit into the shared memory of the mesh's GPUs."""
+    if dtype == np.float32:
+        return TritonLauncher(chunk // 2, dtype, interpret=interpret, programs=_FLOAT32_PROGRAMS)
+    device = mesh.abstract_mesh.abstract_device
+    is_large = device is not None and _LARGE_GPUS.search(device.device_kind)
+    programs = DeltaPrograms() if is_large and key_dim <= _MAX_TUNED_KEY_DIM else _SMALL_PROGRAMS
+    return TritonLauncher(chunk, dtype, interpret=interpret, programs=programs)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,7 +88,7 @@ class TritonLauncher(PallasLauncher):
     """`Launcher` says what each method computes."""
 
     interpret: bool
-    programs: DeltaPrograms = DeltaPrograms()  # noqa: RUF009
+    programs: DeltaPrograms
 
     def padded(self, size: int) -> int:
         return triton_size(size)
@@ -127,8 +151,11 @@ class TritonLauncher(PallasLauncher):
                 else:
                     place.store(results[0], function(whole, ())[0])
 
-            full, *short = (functools.partial(run, function) for function in functions)
-            jax.lax.cond(applies[place.chunk] != 0, *short, full) if short else full()
+            branches = [functools.partial(run, function) for function in functions]
+            if applies is None:
+                branches[0]()
+            else:
+                jax.lax.cond(applies[place.chunk] != 0, branches[1], branches[0])
 
         call = self._call(name, traced, traced.grid[::-1], kernel)
         applies = jax.tree.map(jnp.int32, applies)
@@ -165,9 +192,8 @@ class TritonLauncher(PallasLauncher):
                 start, memories = carry
                 end = ends[start]
                 short = functools.partial(advance, shortcut.function)
-                return end + 1, advance(
-                    function, end, jax.lax.fori_loop(start, end, short, memories)
-                )
+                memories = jax.lax.fori_loop(start, end, short, memories)
+                return end + 1, advance(function, end, memories)
 
             empty = (jnp.zeros((key_dim, scan.block)),) * count
             jax.lax.while_loop(lambda carry: carry[0] <= last, stretch, (jnp.int32(0), empty))
@@ -217,8 +243,7 @@ class TritonLauncher(PallasLauncher):
         return results, pool
 
     def program(self, name: str) -> DeltaProgram:
-        program = getattr(self.programs, name)
-        return program if self.dtype.itemsize < 4 else _FLOAT32_PROGRAM
+        return getattr(self.programs, name)
 
     def _call(self, name: str, traced: Traced, grid: tuple, kernel: Callable) -> Callable[..., Any]:
         program = self.program(name)
