@@ -78,7 +78,7 @@ class XlaKernels(Kernels):
 
     def packed_delta(self, positions: Int[Array, "row token"]) -> Delta:
         def row(positions: Array, inputs: DeltaInputs, filters: DeltaFilters) -> DeltaOutputs:
-            launcher = self.delta_launcher(inputs.v.dtype)
+            launcher = self.delta_launcher(inputs.k.dtype, inputs.k.shape[-1])
             return delta_chunks.packed_row(launcher, positions, inputs, filters)
 
         on_each_chip = jax.shard_map(
@@ -90,7 +90,7 @@ class XlaKernels(Kernels):
         )
         return functools.partial(on_each_chip, positions)
 
-    def delta_launcher(self, dtype: np.dtype) -> Launcher:
+    def delta_launcher(self, dtype: np.dtype, key_dim: int) -> Launcher:
         """Returns what runs the delta rule's chunked form, for a model that computes in `dtype`."""
         return Launcher(self.shapes.delta_chunk)
 
@@ -213,7 +213,7 @@ class XlaKernels(Kernels):
         indices: StateIndices,
         counts: Int[Array, " chunk"],
     ) -> tuple[DeltaOutputs, DeltaState]:
-        launcher = self.delta_launcher(inputs.v.dtype)
+        launcher = self.delta_launcher(inputs.k.dtype, inputs.k.shape[-1])
         return delta_chunks.prefill(launcher, inputs, filters, pool, indices, counts)
 
     def decoding_delta(

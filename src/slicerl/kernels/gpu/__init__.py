@@ -9,7 +9,7 @@ from slicerl.kernels.accumulation import Weight
 from slicerl.kernels.attention_metadata import Contexts
 from slicerl.kernels.gpu import paged_attention
 from slicerl.kernels.gpu.delta_decoding import decode_in_place
-from slicerl.kernels.gpu.delta_launcher import TritonLauncher
+from slicerl.kernels.gpu.delta_launcher import TritonLauncher, triton_launcher
 from slicerl.kernels.gpu.flash import flash_attention
 from slicerl.kernels.gpu.gmm import TritonGmm
 from slicerl.kernels.gpu.quantized import QuantizedMatmuls
@@ -55,8 +55,9 @@ class GpuKernels(XlaKernels):
             visible_until, query_indices, window, self.mesh, interpret=self.interpret
         )
 
-    def delta_launcher(self, dtype: np.dtype) -> TritonLauncher:
-        return TritonLauncher(self.shapes.delta_chunk, dtype, interpret=self.interpret)
+    def delta_launcher(self, dtype: np.dtype, key_dim: int) -> TritonLauncher:
+        chunk = self.shapes.delta_chunk
+        return triton_launcher(self.mesh, chunk, dtype, key_dim, interpret=self.interpret)
 
     @property
     def gmm(self) -> TritonGmm:

@@ -58,7 +58,7 @@ class TpuKernels(XlaKernels):
             visible_until, self.mesh, query_indices, window, interpret=self.interpret
         )
 
-    def delta_launcher(self, dtype: np.dtype) -> MosaicLauncher:
+    def delta_launcher(self, dtype: np.dtype, key_dim: int) -> MosaicLauncher:
         return MosaicLauncher(self.shapes.delta_chunk, dtype, interpret=self.interpret)
 
     @property
