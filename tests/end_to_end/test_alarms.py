@@ -1,6 +1,5 @@
 """Each alarm, with its fault planted in a real run."""
 
-import dataclasses
 import functools
 
 import numpy as np
@@ -100,23 +99,16 @@ def test_a_faulty_transfer_is_caught_after_a_restart_before_it_is_trained_on(
     model, tmp_path, monkeypatch, grader
 ):
     before = runs.final_state(train(model, tmp_path, grader, steps=2, replay__max_lag=2).run_dir)
-    stage = SamplerEngine.stage
+    swap = SamplerEngine.swap
 
-    def stage_with_two_tensors_swapped(self, manifest):
-        def swapped(piece):
-            return piece._replace(
-                name=piece.name.replace(".0.mlp", ".x.")
-                .replace(".1.mlp", ".0.mlp")
-                .replace(".x.", ".1.mlp")
-            )
+    def swap_with_two_layers_mixed_up(self, version):
+        swap(self, version)
+        arrays = self._weights
+        for first in [name for name in arrays if ".0.mlp" in name]:
+            second = first.replace(".0.mlp", ".1.mlp")
+            arrays[first], arrays[second] = arrays[second], arrays[first]
 
-        chunks = tuple(
-            dataclasses.replace(chunk, pieces=tuple(map(swapped, chunk.pieces)))
-            for chunk in manifest.chunks
-        )
-        stage(self, dataclasses.replace(manifest, chunks=chunks))
-
-    monkeypatch.setattr(SamplerEngine, "stage", stage_with_two_tensors_swapped)
+    monkeypatch.setattr(SamplerEngine, "swap", swap_with_two_layers_mixed_up)
     diagnosis, steps = alarm(model, tmp_path, grader, replay__max_lag=2)
     assert (steps, "Sampler and learner disagree" in diagnosis) == (3, True)
     assert runs.final_state(str(tmp_path / "run")) == before

@@ -264,6 +264,11 @@ class Kernels(abc.ABC):
         return self.platform != "cpu"
 
     @property
+    def compiles_ahead(self) -> bool:
+        """Whether the learner compiles before its first batch. A CPU has no idle cores for that."""
+        return self.platform != "cpu"
+
+    @property
     def training_options(self) -> dict[str, str | int]:
         """XLA's options for the learner's programs."""
         return _TRAINING_OPTIONS.get(self.platform, {})
