@@ -144,6 +144,21 @@ class Ticket:
 
 
 @dataclass(frozen=True)
+class KeptRouting:
+    """Stands for a trace's routing, which one of the learner's hosts keeps."""
+
+    host: int
+    key: str
+    shape: tuple[int, int, int]
+    """The numbers of tokens, layers and choices."""
+    alike: int
+    """How many tokens of its prompt were routed as in the first trace of its group."""
+
+
+type Routing = tuple[np.ndarray, ...] | KeptRouting
+
+
+@dataclass(frozen=True)
 class Trace:
     """One sequence of tokens, exactly as the model saw it.
 
@@ -155,12 +170,14 @@ class Trace:
     sampled: np.ndarray
     logprobs: np.ndarray
     versions: np.ndarray
-    routing: tuple[np.ndarray, ...] | None = None
+    routing: Routing | None = None
     """The experts that computed each token but the last, or None for a dense model.
 
     It is a run of arrays of shape [token, layer, choice]. The members of a group share the array
     of their prompt, so that it travels once.
     """
+    compressed: bytes | None = field(default=None, compare=False, repr=False)
+    """The first four arrays as a transcript stores them, if the worker has done that work."""
 
 
 @dataclass(frozen=True)
@@ -229,7 +246,7 @@ class Datum:
     """By how many steps the weights that sampled each token are older than the learner's."""
     old_logprobs: np.ndarray | None = None
     """The learner's log-probs at the start of this step, if it has updated its weights since."""
-    routing: tuple[np.ndarray, ...] | None = None
+    routing: Routing | None = None
     """The experts of each token, as in a `Trace`."""
     group: int
     """Datums with the same number are a group, whose common prefix is computed once."""

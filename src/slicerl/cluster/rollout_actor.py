@@ -32,7 +32,8 @@ class Controller(Watched):
         # After the handshake, since clients of the Hub and of buckets read variables on import.
         from slicerl.rollout.controller import RolloutWorker
 
-        end: Any = WorkerBufferClient(buffer)
+        has_slices = self._job.config.cluster.learner_slice is not None
+        end: Any = WorkerBufferClient(buffer, learner_has_slices=has_slices)
         with reporting(self._name):
             worker = RolloutWorker(self._name, self._job, self._env, self._gang, end)
             await until_done(worker.run(), self._gang.failure())

@@ -5,6 +5,7 @@ incarnation with a folder of its own. It records the step that it starts from, w
 earlier incarnations did from that step on.
 """
 
+import dataclasses
 import logging
 import math
 import re
@@ -18,7 +19,9 @@ from slicerl import storage
 from slicerl.config import settings
 from slicerl.errors import DamageError, InputError
 from slicerl.rundir.records import (
+    COMPRESSED,
     Record,
+    compress_arrays,
     read_record,
     read_record_if_any,
     read_record_if_sound,
@@ -26,7 +29,7 @@ from slicerl.rundir.records import (
     write_listing,
 )
 from slicerl.rundir.untrusted import check_links, is_foreign_address
-from slicerl.types import Demonstration, Group, Problem, Split, Version
+from slicerl.types import Demonstration, Group, Problem, Split, Trace, Version
 
 _SUFFIXES = {
     "steps": ".json",
@@ -244,6 +247,11 @@ def write_sequences(url: str, step: int, groups: Sequence[Group]) -> None:
     write_listing(url, "sequences", _sequence_records(step, groups))
 
 
+def with_compressed_arrays(trace: Trace) -> Trace:
+    """Does most of the work of storing a trace, so that the driver need not do it for a pod."""
+    return dataclasses.replace(trace, compressed=compress_arrays(_arrays(trace)))
+
+
 def readable_sequences(url: str) -> list[Record]:
     """Returns the transcripts in a file. Users may delete one, and it then gives none."""
     try:
@@ -305,13 +313,14 @@ def _sequence_records(step: int, groups: Sequence[Group]) -> Iterator[Record]:
                     "messages": episode.messages,
                     "other_transcripts": [] if part else list(episode.other_transcripts),
                     **({"extra": dict(episode.extra)} if episode.extra else {}),
-                    "tokens": trace.tokens,
-                    "sampled": trace.sampled,
-                    "logprobs": trace.logprobs,
-                    "versions": trace.versions,
+                    **({COMPRESSED: trace.compressed} if trace.compressed else _arrays(trace)),
                     **shared,
                 }
                 shared = {}
+
+
+def _arrays(trace: Trace) -> Record:
+    return {name: getattr(trace, name) for name in ("tokens", "sampled", "logprobs", "versions")}
 
 
 def _group_fields(problem: Problem) -> Record:

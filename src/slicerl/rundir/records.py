@@ -10,7 +10,7 @@ import json
 import logging
 import math
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,6 +21,9 @@ from slicerl.redaction import redacted
 from slicerl.rundir.untrusted import check_names
 
 FORMAT = 1
+COMPRESSED = "compressed"
+"""The key under which an item of a listing may hold the result of `compress_arrays`."""
+_COMPRESSION = 3
 _NUMBERS_AT_A_TIME = 2048
 _ENCODER = json.JSONEncoder(allow_nan=False, default=lambda value: redacted(repr(value)))
 
@@ -40,12 +43,23 @@ def write_listing(url: str, name: str, items: Iterable[Record]) -> None:
     The text is made a little at a time, so it takes no memory and never holds Python's lock long.
     """
     packed = io.BytesIO()
-    with gzip.GzipFile(fileobj=packed, mode="wb", compresslevel=3, mtime=0) as file:
-        file.write(f'{{"format": {FORMAT}, "{name}": ['.encode())
-        for number, item in enumerate(items):
-            file.write(f"{', ' if number else ''}{''.join(_json_in_parts(item))}".encode())
-        file.write(b"]}")
+    file = _gzip_member(packed)
+    file.write(f'{{"format": {FORMAT}, "{name}": ['.encode())
+    for number, item in enumerate(items):
+        file.write(f"{', ' if number else ''}{''.join(_open_json(item))}".encode())
+        if COMPRESSED in item:
+            file.close()
+            packed.write(item[COMPRESSED])
+            file = _gzip_member(packed)
+        file.write(b"}")
+    file.write(b"]}")
+    file.close()
     storage.write(url, packed.getbuffer())
+
+
+def compress_arrays(arrays: Mapping[str, np.ndarray]) -> bytes:
+    """Returns arrays as further fields of a listing's item, gzipped. Any process can do this."""
+    return gzip.compress("".join(_array_fields(arrays)).encode(), _COMPRESSION, mtime=0)
 
 
 def as_stored(record: Record) -> Record:
@@ -87,10 +101,20 @@ def read_records(folder: str, names: list[str], needs: Sequence[str]) -> list[Re
     return records
 
 
-def _json_in_parts(item: Record) -> Iterator[str]:
+def _gzip_member(packed: io.BytesIO) -> gzip.GzipFile:
+    """A gzip file may be several, one after another, and is read as all their text together."""
+    return gzip.GzipFile(fileobj=packed, mode="wb", compresslevel=_COMPRESSION, mtime=0)
+
+
+def _open_json(item: Record) -> Iterator[str]:
+    """Yields an item's JSON in parts, without the closing brace."""
     arrays = {key: value for key, value in item.items() if isinstance(value, np.ndarray)}
-    others = {key: value for key, value in item.items() if key not in arrays}
+    others = {key: value for key, value in item.items() if key not in (*arrays, COMPRESSED)}
     yield _json(others).removesuffix("}")
+    yield from _array_fields(arrays)
+
+
+def _array_fields(arrays: Mapping[str, np.ndarray]) -> Iterator[str]:
     for key, array in arrays.items():
         yield f', "{key}": ['
         for start in range(0, len(array), _NUMBERS_AT_A_TIME):
@@ -99,7 +123,6 @@ def _json_in_parts(item: Record) -> Iterator[str]:
                 text = text.replace(not_finite, "null")
             yield (", " if start else "") + text[1:-1]
         yield "]"
-    yield "}"
 
 
 def _warn_of_damage(url: str) -> None:
@@ -116,7 +139,10 @@ def _json(record: object) -> str:
 
 def _parse(url: str, data: bytes, needs: Sequence[str]) -> Record:
     try:
-        record = redacted(json.loads(gzip.decompress(data) if url.endswith(".gz") else data))
+        if url.endswith(".gz"):
+            # `gzip.decompress` would copy all the rest of the file after each member.
+            data = gzip.GzipFile(fileobj=io.BytesIO(data)).read()
+        record = redacted(json.loads(data))
         is_newer = record["format"] > FORMAT
     except (
         ValueError,
