@@ -102,6 +102,13 @@ class SimulatedSampler(_Gang):
         return dataclasses.replace(request, params=shortened)
 
 
+def trained(batches: list) -> PassMetrics:
+    """Returns the metrics of a pass that only counts its tokens."""
+    tokens = sum(int((batch.sequence > 0).sum()) for batch in batches)
+    zeros = dict.fromkeys(["loss", "grad_norm", "clipped", "kl", "mismatch_kl"], 0.0)
+    return PassMetrics(trained_tokens=tokens, mismatch_by_lag={}, own={}, routing={}, **zeros)
+
+
 class SimulatedLearner(_Gang):
     restore = snapshot = save = set_aside = zero_grad = _Gang._nothing
 
@@ -109,17 +116,19 @@ class SimulatedLearner(_Gang):
         self._costs = costs
 
     async def facts(self) -> LearnerFacts:
-        return LearnerFacts(LearnerSizes(MeshShape(1, 1, 1), (8192,)), is_exact=False)
+        return LearnerFacts(LearnerSizes(MeshShape(1, 1, 1), (8192,)), False, data_shards=(0,))
 
     async def upload(self, *_: Any) -> tuple:
         await asyncio.sleep(self._costs.transfer)
         return ()
 
     async def forward_backward(self, batches: list) -> PassMetrics:
-        tokens = sum(int((batch.sequence > 0).sum()) for batch in batches)
-        await asyncio.sleep(tokens * self._costs.trained_token)
-        zeros = dict.fromkeys(["loss", "grad_norm", "clipped", "kl", "mismatch_kl"], 0.0)
-        return PassMetrics(trained_tokens=tokens, mismatch_by_lag={}, own={}, routing={}, **zeros)
+        metrics = trained(batches)
+        await asyncio.sleep(metrics.trained_tokens * self._costs.trained_token)
+        return metrics
+
+    async def repeat_good_batch(self) -> None:
+        return None
 
     async def optim_step(self, _: float) -> bool:
         return True

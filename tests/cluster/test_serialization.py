@@ -1,9 +1,12 @@
+import gzip
+import json
 from dataclasses import astuple
 
 import numpy as np
 import pytest
 
 from slicerl.cluster import buffer
+from slicerl.rundir import history
 from slicerl.types import Episode, Group, Problem, Ticket, Trace
 
 RAYS_LIMIT = 100 * 1024
@@ -37,6 +40,24 @@ def test_episodes_come_out_of_the_buffer_as_they_went_in(tokens):
     arrays = one.tokens, one.sampled, one.logprobs, one.versions
     assert [array.dtype for array in arrays] == [np.int32, bool, np.float32, np.int32]
     assert one.routing[0] is other.routing[0]
+
+
+def test_transcripts_are_the_same_if_a_worker_has_compressed_some_traces(tmp_path):
+    plain = Group(TICKET, episodes_of(3000)[:3] + episodes_of(5)[3:6])
+    plain.episodes[1].traces[0].logprobs[7] = -np.inf
+    sent = buffer._with_traces(plain, buffer._compressed_if_long)
+    arrived = buffer.deserialize_group(
+        buffer.attach_episodes(sent, buffer.serialize_episodes(sent.episodes))
+    )
+    assert sum(bool(trace.compressed) for one in arrived.episodes for trace in one.traces) == 3
+    files = tmp_path / "plain.json.gz", tmp_path / "compressed.json.gz"
+    for file, group in zip(files, (plain, arrived), strict=True):
+        history.write_sequences(str(file), 0, [group])
+    one, other = (json.loads(gzip.decompress(file.read_bytes())) for file in files)
+    assert one == other
+    first, *_ = history.readable_sequences(str(files[1]))
+    assert first["tokens"] == plain.episodes[1].traces[0].tokens.tolist()
+    assert first["logprobs"][7] is None
 
 
 def test_a_group_of_long_episodes_travels_with_its_call():

@@ -4,6 +4,7 @@ If the actor dies, Ray restarts it empty under the same handle. Rollout workers 
 and go on, while the learner rolls back to its last checkpoint.
 
 The actor never unpickles episodes. A worker serializes them, and only the learner reads them.
+On slices their routing records do not come here at all: see `kept_routing`.
 """
 
 import asyncio
@@ -20,16 +21,19 @@ import ray
 from ray.actor import ActorHandle, ActorMethod
 
 from slicerl.cluster.calls import on_node, outcome
+from slicerl.cluster.kept_routing import Keeper, has_routing, send_routing
 from slicerl.cluster.object_store import BUFFER_NAME, Relays
 from slicerl.cluster.watchdog import START_SECONDS, FrozenError, Watched, watch
 from slicerl.config import Config
 from slicerl.errors import LostError, RunError
 from slicerl.replay.buffer import Batch, WorkerStatus
 from slicerl.replay.service import BufferService, Lease
-from slicerl.types import Episode, Group, Manifest, Split, Ticket, Trace
+from slicerl.types import Episode, Group, Manifest, Routing, Split, Ticket, Trace
 
 _WHO = "the replay buffer"
 _RETRY_SECONDS = 0.5
+_LONG_TRACE = 1024
+"""On slices, a worker compresses a trace of this many tokens for the transcripts."""
 
 
 class LeaseRequest(NamedTuple):
@@ -59,6 +63,21 @@ class BufferActor(BufferService, Watched):
         self._last_lease: dict[str, Lease] = {}
         self._retired: set[str] = set()
         self._relays = Relays()
+        self._learner_hosts: Sequence[ActorHandle] = ()
+
+    async def set_learner_hosts(self, hosts: Sequence[ActorHandle]) -> None:
+        self._learner_hosts = hosts
+
+    async def keepers(self, index: int) -> list[Keeper]:
+        """Returns the host that is to keep the routing of each of a ticket's episodes, if any.
+
+        A step's episodes are spread evenly, and a group stays together as far as that allows.
+        """
+        hosts, sampling = self._learner_hosts, self._config.sampling
+        first = index % sampling.prompts_per_step * sampling.group_size
+        episodes = sampling.prompts_per_step * sampling.group_size
+        ranks = [(first + one) * len(hosts) // episodes for one in range(sampling.group_size)]
+        return [Keeper(rank, hosts[rank]) for rank in ranks] if hosts else []
 
     async def publish(self, manifest: Manifest, tickets: Sequence[Ticket]) -> None:
         await super().publish(manifest, tickets)
@@ -97,8 +116,9 @@ class BufferActor(BufferService, Watched):
 class WorkerBufferClient:
     """A rollout worker's client of the buffer. Its calls wait out a restart of the actor."""
 
-    def __init__(self, actor: ActorHandle) -> None:
+    def __init__(self, actor: ActorHandle, *, learner_has_slices: bool = False) -> None:
         self._actor = actor
+        self._learner_has_slices = learner_has_slices
         self._numbers = itertools.count()
         self._unsent: list[tuple[GroupHeader, bytes]] = []
         self._sending = asyncio.Lock()
@@ -112,6 +132,10 @@ class WorkerBufferClient:
 
     async def submit(self, worker: str, incarnation: int, group: Group) -> None:
         """Small groups that end during one call share the next, which costs more than they do."""
+        if self._learner_has_slices:
+            group = await asyncio.to_thread(_with_traces, group, _compressed_if_long)
+        if has_routing(group):
+            group = await self._part_with_routing(group, incarnation)
         frames = serialize_episodes(group.episodes)
         header = GroupHeader(worker, incarnation, replace(group, episodes=()), len(frames))
         if len(frames) > 1:
@@ -122,6 +146,14 @@ class WorkerBufferClient:
                 headers, frames = map(list, zip(*self._unsent, strict=True))
                 self._unsent = []
                 await _call_with_retries(self._actor.submit_serialized, headers, *frames)
+
+    async def _part_with_routing(self, group: Group, incarnation: int) -> Group:
+        if group.ticket.split == "eval":
+            return _with_traces(group, lambda trace: replace(trace, routing=None))
+        if not self._learner_has_slices:
+            return group
+        keepers = await _call_with_retries(self._actor.keepers, group.ticket.index)
+        return await send_routing(group, incarnation, keepers) if keepers else group
 
 
 class DriverBufferClient:
@@ -145,6 +177,8 @@ class DriverBufferClient:
         )
         self.check_learner: Callable[[], None] = lambda: None
         """Raises if the learner's hosts are lost. Waiting for groups, it would not notice."""
+        self.learner_hosts: Sequence[ActorHandle] = ()
+        """The hosts that keep routing records, from the next incarnation on."""
         self._retired: list[str] = []
         self._frozen: FrozenError | None = None
 
@@ -165,6 +199,8 @@ class DriverBufferClient:
         await _call_with_retries(self.actor.retire, [worker])
 
     async def reset(self, incarnation: int) -> None:
+        if self.learner_hosts:
+            await _call_with_retries(self.actor.set_learner_hosts, self.learner_hosts)
         await _call_with_retries(self.actor.reset, incarnation)
         await _call_with_retries(self.actor.retire, self._retired)
         self._frozen = None
@@ -205,6 +241,18 @@ async def _call_with_retries(method: ActorMethod, *args: object) -> Any:
             await asyncio.sleep(_RETRY_SECONDS)
 
 
+def _with_traces(group: Group, change: Callable[[Trace], Trace]) -> Group:
+    episodes = (replace(one, traces=tuple(map(change, one.traces))) for one in group.episodes)
+    return replace(group, episodes=tuple(episodes))
+
+
+def _compressed_if_long(trace: Trace) -> Trace:
+    # Only after a worker's handshake, since the buckets' clients read variables on import.
+    from slicerl.rundir.history import with_compressed_arrays
+
+    return with_compressed_arrays(trace) if len(trace.tokens) >= _LONG_TRACE else trace
+
+
 def serialize_episodes(episodes: Sequence[Episode]) -> list[bytes]:
     """Pickles episodes, and returns the pickle's frames of about 64 KiB each.
 
@@ -236,10 +284,12 @@ class _EpisodePickler(cloudpickle.Pickler):
         if isinstance(value, Trace):
             arrays = value.tokens, value.sampled, value.logprobs, value.versions
             raw = [(array.tobytes(), array.dtype.char) for array in arrays]
-            return _rebuild_trace, (value.routing, *raw)
+            return _rebuild_trace, (value.routing, value.compressed, *raw)
         return super().reducer_override(value)
 
 
-def _rebuild_trace(routing: tuple[np.ndarray, ...] | None, *arrays: tuple[bytes, str]) -> Trace:
+def _rebuild_trace(
+    routing: Routing | None, compressed: bytes | None, *arrays: tuple[bytes, str]
+) -> Trace:
     tokens, sampled, logprobs, versions = itertools.starmap(np.frombuffer, arrays)
-    return Trace(tokens, sampled, logprobs, versions, routing)
+    return Trace(tokens, sampled, logprobs, versions, routing, compressed)

@@ -12,11 +12,12 @@ import statistics
 import time
 from collections import defaultdict, deque
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Concatenate
 
 import cloudpickle
 import ray
+from ray.actor import ActorHandle
 
 from slicerl.cluster.calls import HungError, diagnose, outcome
 from slicerl.cluster.handshake import Handshake
@@ -24,10 +25,12 @@ from slicerl.cluster.host import EngineCall, HostSpec
 from slicerl.cluster.watchdog import watch
 from slicerl.config import ClusterConfig
 from slicerl.errors import InputError, LostError, RunError, StaleWeightsError
-from slicerl.worker.gang import LARGE_ARGUMENTS
+from slicerl.worker.gang import LARGE_ARGUMENTS, PerHost
 from slicerl.worker.memory import Role
 
-PACED = frozenset({"forward", "teacher_forward", "forward_backward", "optim_step", "run"})
+PACED = frozenset(
+    {"forward", "teacher_forward", "forward_backward", "repeat_good_batch", "optim_step", "run"}
+)
 """The methods that are watched for hangs. Others may wait for storage or the Hub, for any time."""
 
 _TIMES_THE_USUAL = 10
@@ -87,10 +90,26 @@ class RayGang[Engine]:
     ) -> list[Result]:
         self.check()
         call = EngineCall(method.__name__, args, kwargs, self._members[0].spec.worker)
-        sent = ray.put(call) if method in LARGE_ARGUMENTS and len(self._members) > 1 else call
-        calls = [member.actor.call.remote(sent) for member in self._members]
-        size = _argument_bytes(call) if call.method in PACED else None
-        return await self._gather(call.method, calls, size)
+        sent: list[Any]
+        if any(isinstance(argument, PerHost) for argument in args):
+            sent, size = await asyncio.to_thread(self._store_for_each_host, call)
+        else:
+            is_shared = method in LARGE_ARGUMENTS and len(self._members) > 1
+            sent = [ray.put(call) if is_shared else call] * len(self._members)
+            size = _argument_bytes(call) if call.method in PACED else 0
+        pairs = zip(self._members, sent, strict=True)
+        calls = [member.actor.call.remote(own) for member, own in pairs]
+        return await self._gather(call.method, calls, size if call.method in PACED else None)
+
+    async def start_routing_stores(self, lifetime: int) -> list[ActorHandle]:
+        """Has the hosts keep routing records for so many steps, and returns their actors."""
+        actors = [member.actor for member in self._members]
+        starts = [
+            actor.start_routing_store.remote(rank, actors, lifetime)
+            for rank, actor in enumerate(actors)
+        ]
+        await self._gather("start", starts)
+        return actors
 
     def check(self) -> None:
         """Raises if the gang has ended."""
@@ -109,6 +128,17 @@ class RayGang[Engine]:
     def close(self) -> None:
         for task in (*self._guards, *self._calls_under_way):
             task.cancel()
+
+    def _store_for_each_host(self, call: EngineCall) -> tuple[list[ray.ObjectRef], int]:
+        """Puts each host's own form of a call into the object store. Also returns their size."""
+        stored = []
+        size = 0
+        for rank in range(len(self._members)):
+            args = [one.make(rank) if isinstance(one, PerHost) else one for one in call.args]
+            own = replace(call, args=tuple(args))
+            stored.append(ray.put(own))
+            size += _argument_bytes(own)
+        return stored, size
 
     async def _gather(self, method: str, calls: list[Any], size: int | None = None) -> list[Any]:
         """Returns every host's result. Cancelling the caller does not cancel the calls.

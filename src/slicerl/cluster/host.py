@@ -11,12 +11,15 @@ from dataclasses import dataclass, field
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import ray
+from ray.actor import ActorHandle
 from ray.util.tpu import get_tpu_coordinator_env_vars
 
 from slicerl.cluster import ray_compat
 from slicerl.cluster.calls import reporting
 from slicerl.cluster.handshake import Handshake, unpack
+from slicerl.cluster.kept_routing import Records, RoutingStore
 from slicerl.cluster.object_store import ObjectStore
 from slicerl.cluster.watchdog import Watched
 from slicerl.config import ClusterConfig
@@ -27,6 +30,8 @@ from slicerl.devices.backend import (
     start_devices,
 )
 from slicerl.errors import InputError, LostError
+from slicerl.learner.packing import HostRows, RoutingSpan
+from slicerl.types import Version
 from slicerl.worker.memory import Role, explaining_memory
 
 if TYPE_CHECKING:
@@ -101,7 +106,20 @@ class Host(Watched):
 
     def call(self, call: EngineCall) -> object:
         with reporting(self._who), explaining_memory(self._role, call.method):
-            return getattr(self._engine, call.method)(*call.args, **call.kwargs)
+            args = [
+                one.with_routing(self._routing.read) if isinstance(one, HostRows) else one
+                for one in call.args
+            ]
+            return getattr(self._engine, call.method)(*args, **call.kwargs)
+
+    def start_routing_store(self, rank: int, hosts: list[ActorHandle], lifetime: int) -> None:
+        self._routing = RoutingStore(rank, hosts, lifetime)
+
+    def keep_routing(self, step: Version, records: Records) -> None:
+        self._routing.keep(step, records)
+
+    def read_routing(self, spans: list[RoutingSpan]) -> list[np.ndarray]:
+        return self._routing.read_own(spans)
 
     @ray.method(concurrency_group="watch")
     def busy_seconds(self, worker: int) -> float:

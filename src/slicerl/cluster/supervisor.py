@@ -52,8 +52,8 @@ _LEARNER = 0
 _TEACHER = -1
 _SHARED_HOST = "the process of the engines"
 _PULSE_SECONDS = 5.0
-_CALLS_AT_ONCE = 4
-"""For each engine: weights move and a checkpoint is written while a program runs."""
+_CALLS_AT_ONCE = 6
+"""For each engine: weights, routing records and a checkpoint move while a program runs."""
 
 log = logging.getLogger(__name__)
 
@@ -137,12 +137,18 @@ class _Supervisor:
                         gang.guard(placed.watch())
                         self.buffer.check_learner = gang.check
                         await gang.start("learner", self._job, self._handshake)
+                        await self._start_routing_stores(training.job, gang)
                         self._log_start("The learner is up on %s.", placed.where)
                         while cause := await self._run_incarnation(training, gang, cause):
                             pass
                         return
             except LostError as error:
                 cause = await self._count_failure(_LEARNER, error)
+
+    async def _start_routing_stores(self, job: Job, gang: RayGang[LearnerHost]) -> None:
+        if self._cluster.learner_slice and job.architecture.experts:
+            lifetime = job.config.replay.max_lag + job.config.replay.reuse_age
+            self.buffer.learner_hosts = await gang.start_routing_stores(lifetime)
 
     async def _run_incarnation(
         self, training: Training, gang: RayGang[LearnerHost], cause: str | None

@@ -1,6 +1,7 @@
 """Builds the device mesh, and says how each tensor is sharded over it."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -93,6 +94,28 @@ def distribute(tree: PyTree, sharding: NamedSharding) -> PyTree:
 
     def place(array: np.ndarray) -> jax.Array:
         return jax.make_array_from_callback(array.shape, sharding, array.__getitem__)
+
+    return jax.tree.map(place, tree)
+
+
+def own_data_shards(mesh: Mesh) -> tuple[int, ...]:
+    """Returns which of the shards that `by_rows` makes lie on this host's devices, in order."""
+    is_own = [device.process_index == jax.process_index() for device in mesh.devices.flat]
+    return tuple(np.flatnonzero(np.reshape(is_own, (-1, mesh.shape[MODEL])).any(1)).tolist())
+
+
+def distribute_own_rows(tree: PyTree, mesh: Mesh) -> PyTree:
+    """Puts arrays onto the mesh as [shard, ...], given only what `own_data_shards` hold of them."""
+    places = {shard: place for place, shard in enumerate(own_data_shards(mesh))}
+
+    def place(array: np.ndarray) -> jax.Array:
+        own = array.reshape(len(places), 1, -1)
+        shape = mesh.size // mesh.shape[MODEL], own.shape[-1]
+
+        def stretch(index: Any) -> np.ndarray:
+            return own[places[index[0].start or 0]]
+
+        return jax.make_array_from_callback(shape, by_rows(mesh), stretch)
 
     return jax.tree.map(place, tree)
 

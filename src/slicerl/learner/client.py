@@ -1,31 +1,37 @@
 """The controller's interface to the learner's hosts: a few verbs on datums.
 
-It packs datums into microbatches and sends every host the same call. It knows nothing of tickets or
-rewards, and loads no JAX.
+It packs datums into microbatches, and sends every host the same call with its own share of the
+rows. It knows nothing of tickets or rewards, and loads no JAX.
 """
 
 import asyncio
+import concurrent.futures
+import contextlib
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
 from slicerl.checkpoints.store import Checkpoint
-from slicerl.learner.packing import Microbatch, Packed, pack
+from slicerl.checkpoints.tensors import FileChecker, FilesReport
+from slicerl.errors import LostError
+from slicerl.learner.packing import Microbatch, Packing, lay_out
 from slicerl.learner.sizes import LearnerSizes
 from slicerl.types import Datum, Manifest, Version, WeightChunk
-from slicerl.worker.gang import Gang, large_arguments, long_running
+from slicerl.worker.gang import Gang, PerHost, long_running
 
 
 @dataclass(frozen=True)
 class LearnerFacts:
-    """What a learner's hosts have chosen, and its controller needs to know."""
+    """What a learner's host has chosen, and its controller needs to know."""
 
     sizes: LearnerSizes
     is_exact: bool
     """Whether matmuls are computed in full float32."""
+    data_shards: tuple[int, ...]
+    """Those on this host's devices. It is sent only what they hold of each microbatch."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,16 +63,16 @@ class LearnerHost(Protocol):
 
     def restore(self, checkpoint: Checkpoint | None) -> None: ...
 
-    @large_arguments
-    def forward(self, microbatches: list[Microbatch[np.ndarray]]) -> list[np.ndarray]: ...
+    def forward(self, microbatches: list[Microbatch[np.ndarray]]) -> list[np.ndarray]:
+        """Returns the log-probs of this host's share of the rows, in the shape that it came in."""
 
-    @large_arguments
     def forward_backward(self, microbatches: list[Microbatch[np.ndarray]]) -> PassMetrics: ...
+
+    def repeat_good_batch(self) -> PassMetrics | None: ...
 
     def teacher_facts(self) -> LearnerFacts:
         """Returns the facts of the teacher on these devices, alone there or beside a learner."""
 
-    @large_arguments
     def teacher_forward(self, microbatches: list[Microbatch[np.ndarray]]) -> list[np.ndarray]: ...
 
     def learning_rate(self, step: int) -> float | None: ...
@@ -92,39 +98,40 @@ class LearnerHost(Protocol):
     def save(self, folder: str) -> list[str]:
         """Writes what was set aside, and returns the names of this host's files."""
 
+    @long_running
+    def check_files(self, folder: str, files: Sequence[str]) -> FilesReport:
+        """Reads this host's share of a checkpoint's files."""
+
     def profile(self, folder: str | None) -> None: ...
 
 
 class LearnerClient:
     """The learner on all of its hosts, as one object."""
 
-    def __init__(self, gang: Gang[LearnerHost], facts: LearnerFacts) -> None:
+    def __init__(self, gang: Gang[LearnerHost], hosts: Sequence[LearnerFacts]) -> None:
         self._gang = gang
-        self.facts = facts
+        self._hosts = hosts
+        self.facts = hosts[0]
         self.updates = 0
         """The number of updates begun. While it stays the same, so do the weights."""
         self._upload: asyncio.Task[Manifest] | None = None
-        self._good_batch: list[Microbatch[np.ndarray]] = []
 
     @staticmethod
     async def start(gang: Gang[LearnerHost], checkpoint: Checkpoint | None) -> "LearnerClient":
         """Loads a checkpoint, or with None the run's first weights, and returns a client."""
         await gang.call(LearnerHost.restore, checkpoint)
-        facts, *_ = await gang.call(LearnerHost.facts)
-        return LearnerClient(gang, facts)
+        return LearnerClient(gang, await gang.call(LearnerHost.facts))
 
     async def forward(self, datums: Sequence[Datum]) -> list[np.ndarray]:
         """Returns the log-prob of each datum's tokens, and 0 for those that are not trained."""
-        packed = await _pack(datums, self.facts.sizes)
-        found, *_ = await self._gang.call(LearnerHost.forward, packed.microbatches)
-        return _by_datum(found, datums, packed)
+        packing, rows = await asyncio.to_thread(_pack, datums, self._hosts)
+        found = await self._gang.call(LearnerHost.forward, rows)
+        return _by_datum(found, self._hosts, datums, packing)
 
     async def forward_backward(self, datums: Sequence[Datum]) -> PassMetrics:
         """Adds the gradient of the datums' loss to the one that the next update will use."""
-        packed = await _pack(datums, self.facts.sizes)
-        metrics, *_ = await self._gang.call(LearnerHost.forward_backward, packed.microbatches)
-        if metrics.is_finite:
-            self._good_batch = packed.microbatches
+        _, rows = await asyncio.to_thread(_pack, datums, self._hosts)
+        metrics, *_ = await self._gang.call(LearnerHost.forward_backward, rows)
         return metrics
 
     async def repeat_good_batch(self) -> PassMetrics | None:
@@ -132,10 +139,7 @@ class LearnerClient:
 
         It keeps no gradient, and returns None if there was no such batch.
         """
-        if not self._good_batch:
-            return None
-        metrics, *_ = await self._gang.call(LearnerHost.forward_backward, self._good_batch)
-        await self.zero_grad()
+        metrics, *_ = await self._gang.call(LearnerHost.repeat_good_batch)
         return metrics
 
     async def learning_rate(self, step: int) -> float | None:
@@ -195,27 +199,74 @@ class TeacherClient:
 
     def __init__(self, gang: Gang[LearnerHost]) -> None:
         self._gang = gang
-        self._facts: LearnerFacts | None = None
+        self._hosts: list[LearnerFacts] = []
 
     async def forward(self, datums: Sequence[Datum]) -> list[np.ndarray]:
         """Returns log-probs as `LearnerClient.forward` does, but never replays expert routing."""
-        if self._facts is None:
-            self._facts = (await self._gang.call(LearnerHost.teacher_facts))[0]
-        packed = await _pack([replace(datum, routing=None) for datum in datums], self._facts.sizes)
-        found, *_ = await self._gang.call(LearnerHost.teacher_forward, packed.microbatches)
-        return _by_datum(found, datums, packed)
+        datums = [replace(datum, routing=None) for datum in datums]
+        self._hosts = self._hosts or await self._gang.call(LearnerHost.teacher_facts)
+        while True:
+            hosts = self._hosts
+            packing, rows = await asyncio.to_thread(_pack, datums, hosts)
+            found = await self._gang.call(LearnerHost.teacher_forward, rows)
+            if len(hosts) > 1:
+                # A slice that replaced a lost one may have its data shards on other hosts.
+                self._hosts = await self._gang.call(LearnerHost.teacher_facts)
+            if self._hosts == hosts:
+                return _by_datum(found, hosts, datums, packing)
 
 
-async def _pack(datums: Sequence[Datum], sizes: LearnerSizes) -> Packed:
-    return await asyncio.to_thread(pack, datums, sizes.rows, sizes.lengths, sizes.sparsity)
+def checker_on_hosts(gang: Gang[LearnerHost]) -> FileChecker:
+    """Returns a function with which other threads have the hosts read a checkpoint back.
+
+    It raises LostError if the hosts are lost or released first.
+    """
+    loop = asyncio.get_running_loop()
+
+    def check(folder: str, files: Sequence[str]) -> list[FilesReport]:
+        with contextlib.suppress(concurrent.futures.CancelledError):
+            if not loop.is_closed():
+                call = gang.call(LearnerHost.check_files, folder, files)
+                reports = asyncio.run_coroutine_threadsafe(call, loop)
+                while not loop.is_closed() or reports.done():
+                    with contextlib.suppress(TimeoutError):
+                        return reports.result(timeout=1)
+        raise LostError("the learner's hosts were released before they had read a checkpoint")
+
+    return check
 
 
-def _by_datum(found: list[np.ndarray], datums: Sequence[Datum], packed: Packed) -> list[np.ndarray]:
-    """Unpacks log-probs from the rows of microbatches into one array for each datum."""
+def _pack(datums: Sequence[Datum], hosts: Sequence[LearnerFacts]) -> tuple[Packing, Any]:
+    """Lays datums out, and returns that with the argument that gives each host its microbatches."""
+    sizes = hosts[0].sizes
+    shards = [host.data_shards for host in hosts]
+    parts = sizes.layout.sequence_parallel
+    packing = lay_out(datums, sizes.rows, sizes.lengths, sizes.sparsity, parts, shards)
+
+    def rows_for(rank: int) -> object:
+        rows = packing.rows_for(shards[rank])
+        return rows if packing.has_kept_routing else rows.with_routing()
+
+    return packing, PerHost(rows_for) if len(hosts) > 1 else rows_for(0)
+
+
+def _by_datum(
+    found: list[list[np.ndarray]],
+    hosts: Sequence[LearnerFacts],
+    datums: Sequence[Datum],
+    packing: Packing,
+) -> list[np.ndarray]:
+    """Unpacks log-probs from each host's share of the rows into one array for each datum."""
+    count = len(packing.microbatches)
+    stretch = packing.length // packing.parts
+    by_shard = np.empty((count, hosts[0].sizes.mesh.rows, stretch), np.float32)
+    for host, microbatches in zip(hosts, found, strict=True):
+        by_shard[:, host.data_shards] = microbatches
+    by_row = by_shard.reshape(count, -1, packing.length)
     results = []
-    for datum, place in zip(datums, packed.places, strict=True):
+    for datum, place in zip(datums, packing.places(), strict=True):
         logprobs = np.zeros(len(datum.tokens), np.float32)
-        logprobs[datum.trained] = found[place.microbatch][place.row, place.span]
+        logprobs[datum.trained] = by_row[place]
         results.append(logprobs)
     return results
 

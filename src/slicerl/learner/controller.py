@@ -20,7 +20,13 @@ from slicerl.algorithms.presets import Clipping, scheduled_rate
 from slicerl.checkpoints.saver import Saver
 from slicerl.config import Config
 from slicerl.errors import LostError
-from slicerl.learner.client import LearnerClient, LearnerHost, PassMetrics, TeacherClient
+from slicerl.learner.client import (
+    LearnerClient,
+    LearnerHost,
+    PassMetrics,
+    TeacherClient,
+    checker_on_hosts,
+)
 from slicerl.learner.evaluations import Evaluations
 from slicerl.learner.packing import require_routing
 from slicerl.learner.recipes import (
@@ -68,7 +74,8 @@ class Learner:
     ) -> None:
         if training.job.teacher and teacher is None:
             # The teacher shares the learner's hosts, and evaluations call it during training.
-            teacher = gang = SharedGang(gang, overlapping=(LearnerHost.upload, LearnerHost.save))
+            overlapping = LearnerHost.upload, LearnerHost.save, LearnerHost.check_files
+            teacher = gang = SharedGang(gang, overlapping)
         self._training = training
         self._gang = gang
         self._teacher = teacher
@@ -111,6 +118,12 @@ class Learner:
         await self._finish_evaluation()
         await self._dispatcher.published()
         await self._saver.finish()
+        await self._finish_writing()
+
+    async def _finish_writing(self) -> None:
+        """Waits for the writer, and for hosts that are reading a checkpoint back."""
+        if self._config.cluster.learner_slice:
+            self._writer.add(self._journal.settle)
         await self._writer.finish()
 
     async def _save_after_failure(self, error: Exception) -> None:
@@ -121,7 +134,7 @@ class Learner:
         if self._training.stop.is_set() or not isinstance(error, LostError):
             await self._saver.save_before(error)
         await asyncio.gather(self._saver.finish(), return_exceptions=True)
-        await asyncio.gather(self._writer.finish(), return_exceptions=True)
+        await asyncio.gather(self._finish_writing(), return_exceptions=True)
         version = self._evaluations.unfinished
         if version and version < self._journal.saved_step:
             message = "The evaluation after %d steps is cut off. A resume makes one after %d."
@@ -130,7 +143,8 @@ class Learner:
     async def _begin(self, cause: str | None) -> None:
         """Restores the newest checkpoint, empties the buffer and makes this incarnation's parts."""
         training = self._training
-        checkpoint = self._checkpoint = await asyncio.to_thread(self._journal.begin, cause)
+        checker = checker_on_hosts(self._gang) if self._config.cluster.learner_slice else None
+        checkpoint = self._checkpoint = await asyncio.to_thread(self._journal.begin, cause, checker)
         self._version = self._first_step = checkpoint.step if checkpoint else 0
         self._first_published = self._version
         self._schedule = training.schedule(checkpoint.state["schedule"] if checkpoint else None)

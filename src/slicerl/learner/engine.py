@@ -13,9 +13,17 @@ import jax
 import numpy as np
 
 from slicerl.checkpoints.store import Checkpoint
-from slicerl.checkpoints.tensors import from_folder, to_folder
+from slicerl.checkpoints.tensors import FilesReport, check_files, from_folder, to_folder
 from slicerl.devices.hardware import Hardware
-from slicerl.devices.mesh import build_mesh, by_rows, collect, describe, distribute, everywhere
+from slicerl.devices.mesh import (
+    build_mesh,
+    collect,
+    describe,
+    distribute,
+    distribute_own_rows,
+    everywhere,
+    own_data_shards,
+)
 from slicerl.devices.profiling import Profiled
 from slicerl.errors import InputError
 from slicerl.kernels.choice import choose
@@ -53,7 +61,8 @@ class LearnerEngine(Profiled, LearnerHost):
         self._job = job
         hardware = hardware or describe(devices, slices)
         self._sizes = learner_sizes(job, hardware)
-        mesh = build_mesh(devices, self._sizes.mesh)
+        mesh = self._mesh = build_mesh(devices, self._sizes.mesh)
+        self._data_shards = own_data_shards(mesh)
         self._kernels = choose(job.config.model.kernels, mesh, hardware.platform)
         self._spec = LearnerSpec.of(job)
         self._programs = LearnerPrograms(self._spec, self._kernels, self._sizes.layout)
@@ -76,11 +85,12 @@ class LearnerEngine(Profiled, LearnerHost):
         self._optimizer_state: Weights = {}
         self._gradient: Weights = {}
         self._upload: Upload | None = None
+        self._good_batch: list[Microbatch[np.ndarray]] = []
         self._grad_norm: float | None = None
         """None while no gradient has been accumulated."""
 
     def facts(self) -> LearnerFacts:
-        return LearnerFacts(self._sizes, self._programs.dtype == np.float32)
+        return LearnerFacts(self._sizes, self._programs.dtype == np.float32, self._data_shards)
 
     def restore(self, checkpoint: Checkpoint | None) -> None:
         # After a rollback on the same hosts, the chips have no room for two states.
@@ -110,7 +120,12 @@ class LearnerEngine(Profiled, LearnerHost):
         def logprobs(batch: Microbatch[jax.Array]) -> jax.Array:
             return self._programs.logprobs(self._rounded, self._frozen, batch)
 
-        return collect(self._for_each(logprobs, microbatches))
+        found = collect(self._for_each(logprobs, microbatches))
+        own = list(self._data_shards)
+        return [
+            rows.reshape(self._sizes.mesh.rows, -1)[own].reshape(batch.tokens.shape)
+            for rows, batch in zip(found, microbatches, strict=True)
+        ]
 
     def forward_backward(self, microbatches: list[Microbatch[np.ndarray]]) -> PassMetrics:
         def accumulate(batch: Microbatch[jax.Array]) -> MicrobatchSums:
@@ -122,7 +137,17 @@ class LearnerEngine(Profiled, LearnerHost):
         wait(self._compiling)
         parts = collect(self._for_each(accumulate, microbatches))
         self._grad_norm = float(collect(self._programs.norm(self._gradient)))
-        return _pass_metrics(jax.tree.map(lambda *values: sum(values), *parts), self._grad_norm)
+        metrics = _pass_metrics(jax.tree.map(lambda *values: sum(values), *parts), self._grad_norm)
+        if metrics.is_finite:
+            self._good_batch = microbatches
+        return metrics
+
+    def repeat_good_batch(self) -> PassMetrics | None:
+        if not self._good_batch:
+            return None
+        metrics = self.forward_backward(self._good_batch)
+        self.zero_grad()
+        return metrics
 
     def learning_rate(self, step: int) -> float | None:
         return self._spec.optimizer.learning_rate(step)
@@ -167,6 +192,9 @@ class LearnerEngine(Profiled, LearnerHost):
         held, self._set_aside = self._set_aside, []
         return to_folder(held, folder, f"host-{jax.process_index():04d}")
 
+    def check_files(self, folder: str, files: Sequence[str]) -> FilesReport:
+        return check_files(folder, files[jax.process_index() :: jax.process_count()])
+
     def _compile_ahead(self) -> list[Future[object]]:
         """Starts to compile a step's programs, while weights load and the first batch is sampled.
 
@@ -174,8 +202,9 @@ class LearnerEngine(Profiled, LearnerHost):
         """
         job, sizes = self._job, self._sizes
         choices = 0 if job.is_supervised else recorded_choices(job.architecture)
-        batch = self._programs.cut(empty_microbatch(sizes.rows, max(sizes.lengths), choices))
-        calls = self._programs.calls(distribute(batch, by_rows(self._kernels.mesh)))
+        stretch = max(sizes.lengths) // sizes.layout.sequence_parallel
+        batch = empty_microbatch(len(self._data_shards), stretch, choices)
+        calls = self._programs.calls(distribute_own_rows(batch, self._mesh))
         calls["norm"] = self._programs.norm, (self._programs.trained,)
 
         def compile_one(name: str) -> object:
@@ -233,10 +262,9 @@ class LearnerEngine(Profiled, LearnerHost):
         run: Callable[[Microbatch[jax.Array]], Result],
         microbatches: list[Microbatch[np.ndarray]],
     ) -> list[Result]:
-        """Puts the microbatches on the mesh, and returns the result of `run` for each."""
+        """Puts this host's share of the microbatches on the mesh, and returns `run` of each."""
         results = []
-        cut = [self._programs.cut(batch) for batch in microbatches]
-        for batch in distribute(cut, by_rows(self._kernels.mesh)):
+        for batch in distribute_own_rows(microbatches, self._mesh):
             results.append(run(batch))
             if not self._kernels.can_queue_calls:
                 jax.block_until_ready(results[-1])

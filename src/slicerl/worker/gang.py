@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Collection
+from dataclasses import dataclass
 from typing import Concatenate, Protocol
 
 LARGE_ARGUMENTS: set[Callable[..., object]] = set()
@@ -18,6 +19,16 @@ def long_running[Method: Callable[..., object]](method: Method) -> Method:
     """Marks a method that may take minutes but runs no program, so other calls need not wait."""
     LONG_RUNNING.add(method)
     return method
+
+
+@dataclass(frozen=True)
+class PerHost:
+    """An argument that differs from host to host, for a gang of several.
+
+    `make` takes a host's rank. The gang calls it on a thread, and holds one value at a time.
+    """
+
+    make: Callable[[int], object]
 
 
 class Gang[Engine](Protocol):
