@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from slicerl.learner.packing import pack, require_routing
+from slicerl.learner.packing import lay_out, pack, require_routing
 from slicerl.learner.programs import RoutingSums
 from tests import engines, tiny
 from tests.learner import batches
@@ -98,7 +98,7 @@ def test_the_recorded_experts_are_trained_and_the_router_too_however_long_the_ro
 
     short, short_gradient = trained(model, datums, {})
     monkeypatch.setattr(
-        "slicerl.learner.client.pack", lambda datums, rows, *_: pack(datums, rows, [40])
+        "slicerl.learner.client.lay_out", lambda datums, rows, *_: lay_out(datums, rows, [40])
     )
     split, split_gradient = trained(model, datums, {})
     assert split.routing == short.routing
