@@ -9,7 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from slicerl.model.architecture import Architecture
-from slicerl.model.layers import MoE, Parameters, RotaryTable
+from slicerl.model.layers.attention import RotaryTable
+from slicerl.model.layers.experts import MoE
+from slicerl.model.layers.projections import Parameters
 from slicerl.model.spec import ExpertsSpec
 from tests import engines, oracle, reference, tiny
 from tests.model.loaded import load

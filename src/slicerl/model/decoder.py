@@ -39,7 +39,9 @@ from slicerl.kernels.quantization import Matrix, Quantized
 from slicerl.kernels.scan import LayerStack, scan_stacks
 from slicerl.kernels.xla import unsharded_kernels
 from slicerl.model.architecture import Architecture
-from slicerl.model.layers import TOKEN_AXES, ForwardContext, Layer, RotaryTable, scaled
+from slicerl.model.layers.attention import RotaryTable
+from slicerl.model.layers.hidden import TOKEN_AXES, scaled
+from slicerl.model.layers.layer import ForwardContext, Layer
 from slicerl.model.levanter_inputs import LevanterInputs
 from slicerl.model.norm import Norm
 from slicerl.model.rope import Rope

@@ -22,7 +22,10 @@ from jaxtyping import Array
 
 from slicerl.devices.mesh import MODEL, AnyMesh
 from slicerl.model.decoder import Decoder
-from slicerl.model.layers import Attention, GatedDelta, GatedMlp, Joined
+from slicerl.model.layers.attention import Attention
+from slicerl.model.layers.delta import GatedDelta
+from slicerl.model.layers.mlp import GatedMlp
+from slicerl.model.layers.projections import Joined
 from slicerl.model.lora import Adapted
 from slicerl.model.skeleton import Skeleton, Weights
 

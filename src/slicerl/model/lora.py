@@ -15,7 +15,7 @@ from jaxtyping import PRNGKeyArray
 
 from slicerl.kernels.keep import Keep
 from slicerl.model.decoder import Decoder
-from slicerl.model.layers import is_linear
+from slicerl.model.layers.projections import is_linear
 from slicerl.types import Lora
 
 

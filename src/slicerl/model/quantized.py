@@ -19,7 +19,8 @@ from jaxtyping import Array
 
 from slicerl.kernels.quantization import DTYPES, QuantizedLinear
 from slicerl.model.decoder import Decoder
-from slicerl.model.layers import Parameters, RoutedMlps
+from slicerl.model.layers.experts import RoutedMlps
+from slicerl.model.layers.projections import Parameters
 from slicerl.types import SCALE_SUFFIX
 
 
