@@ -26,6 +26,7 @@ import numpy as np
 from hlo_costs import Launch, Pool, Work
 
 from slicerl.cli.flags import Flags, SettingsCommand
+from slicerl.devices.backend import environment
 from slicerl.devices.hardware import GIB, Hardware, MeshShape
 from slicerl.errors import InputError
 from slicerl.learner.budget import Budget, divide
@@ -53,7 +54,9 @@ def has_compiler() -> bool:
     return importlib.util.find_spec("jax_cuda13_plugin") is not None
 
 
-def make_job(folder: str, workload: str, settings: dict[str, Any], layers: int | None) -> Job:
+def make_job(
+    folder: str, workload: str, settings: dict[str, Any], chips: int, layers: int | None = None
+) -> Job:
     names = "prompts_per_step", "group_size", "max_prompt_tokens", "max_new_tokens"
     if len(workload.split(",")) != len(names):
         raise InputError(f"{workload!r} is not a workload.", "Write GROUPS,SAMPLES,PROMPT,NEW.")
@@ -61,7 +64,9 @@ def make_job(folder: str, workload: str, settings: dict[str, Any], layers: int |
     given = {"model.name": str(Path(folder).resolve())} | sampling | settings
     # A group of one teaches nothing and is refused, but it has a cost like any other.
     is_single = given["sampling.group_size"] == "1"
-    job = job_from_config_json(given | ({"sampling.group_size": 2} if is_single else {}))
+    # The settings are checked against this host, so it has to seem to have as many devices.
+    with environment({"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(chips)}):
+        job = job_from_config_json(given | ({"sampling.group_size": 2} if is_single else {}))
     if is_single:
         single = dataclasses.replace(job.config.sampling, group_size=1)
         job = dataclasses.replace(job, config=dataclasses.replace(job.config, sampling=single))
@@ -381,7 +386,7 @@ def main(
     hardware = Hardware("gpu", chips, int(gib * GIB))
     try:
         flags.paths(at_most=0)
-        job = make_job(folder, workload, flags.overrides(), layers)
+        job = make_job(folder, workload, flags.overrides(), chips, layers)
         with without_chips():
             figures = report.both(job, hardware, live, shared)
     except InputError as error:

@@ -18,7 +18,7 @@ PEAK_FLOPS = 989e12
 BYTES_PER_SECOND = 3.0e12
 """The rate at which an H100 was measured to copy."""
 
-_FLOPS = {"matmul": 715e12, "attention": 400e12, "gmm": 250e12}
+_FLOPS = {"matmul": 715e12, "attention": 400e12, "gmm": 360e12}
 """The rates at which an H100 was measured to run each kind of kernel."""
 _LINK_BYTES_PER_SECOND = 450e9
 """NVLink's published rate in one direction."""

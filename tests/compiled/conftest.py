@@ -24,7 +24,7 @@ def costs(benchmarks, tmp_path):
 
     def figures(config, workload, programs, settings=None, chips=1, **options):
         (tmp_path / "config.json").write_text(json.dumps(config))
-        job = script.make_job(str(tmp_path), workload, settings or {}, layers=None)
+        job = script.make_job(str(tmp_path), workload, settings or {}, chips)
         hardware = Hardware("gpu", chips, int(script.H100_GIB * GIB))
         with without_chips():
             return script.Report(tuple(programs.split())).both(job, hardware, **options)

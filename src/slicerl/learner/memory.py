@@ -206,6 +206,9 @@ class MemoryEstimate:
         if math.prod(self.mesh) > 1:
             slices = self.shapes.vocabulary_slices(math.ceil(tokens))
             total += (item_bytes + 4 * self._trains_all) * vocabulary * model.hidden / slices
+            if self._trains_all and self.layout.keep == Keep.LOGITS:
+                # Only the backward pass has the weight's gradient, and its chunks are rounded.
+                total -= (4 - item_bytes) * chunk * vocabulary
         if model.vocab_size % _CUBLAS_ALIGNMENT and not self._is_for_tpu:
             # XLA pads a copy of the weight or of its gradient.
             total += (4 if self._trains_all else item_bytes) * vocabulary * model.hidden
@@ -224,7 +227,7 @@ class MemoryEstimate:
     def _waiting(self, layer: LayerSpec, tokens: float) -> float:
         """Returns the values for its weights' gradients, which XLA leaves to the end of a step."""
         results = self._results(layer, tokens)
-        values = results[Keep.PROJECTIONS] + self._gathered(layer)
+        values = results[Keep.PROJECTIONS]
         if isinstance(layer.mixer, DeltaSpec):
             values -= self._delta_results(layer.mixer, tokens)
         values += (2 + len(layer.names.norms)) * self._model.hidden * tokens
@@ -266,7 +269,9 @@ class MemoryEstimate:
         weights: float = sum(map(math.prod, layer.tensor_shapes(hidden).values()))
         if isinstance(layer.mlp, ExpertsSpec):
             routed = sum(map(math.prod, layer.mlp.routed(hidden).values()))
-            weights -= routed - routed / self.layout.expert_parallel
+            # The experts' three matrices and their gradients are never all there at once.
+            share = 0.75 if self._trains_all and not self._is_for_tpu else 1
+            weights += share * routed / self.layout.expert_parallel - routed
         # A TPU computes one layer while the next one's weights are on their way.
         layers = 2 if self._is_for_tpu else 1
         return layers * (1 + self._trains_all) * weights / self.mesh.model

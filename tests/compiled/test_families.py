@@ -1,0 +1,63 @@
+"""Every family compiles for one H100 and for eight, and the learner's memory is as estimated."""
+
+import re
+
+import pytest
+
+from slicerl.model.families import FAMILIES
+from tests.compiled.models import MODELS
+
+pytestmark = pytest.mark.slow
+
+SHORT, LONG = "64,8,256,768", "64,8,512,15872"
+LORA = {"learner.lora_rank": 16}
+
+
+def keeping(level):
+    return {"learner.keep_activations": level}
+
+
+# Each model is compiled for one chip with nothing set, and for eight with these.
+ON_EIGHT = {
+    "Llama-3.1-8B": (SHORT, {}),
+    "SmolLM2-135M": (SHORT, {"model.dtype": "float32"}),
+    "Mistral-7B": (LONG, {"learner.sequence_parallel": 4}),
+    "Qwen2.5-0.5B": (SHORT, {"learner.kl_coef": 0.1}),
+    "Qwen3-0.6B": (LONG, keeping("inputs")),
+    "OLMo-2-1B": (SHORT, {"learner.tensor_parallel": 2, "sampling.tensor_parallel": 2}),
+    "Olmo-3-7B": (SHORT, LORA),
+    "SmolLM3-3B": (LONG, keeping("attention")),
+    "Gemma-3-1B": (SHORT, keeping("projections")),
+    "Qwen3-30B-A3B": (SHORT, {}),
+    "Granite-3.1-1B-A400M": (SHORT, {"learner.expert_parallel": 2}),
+    "gpt-oss-20b": (SHORT, {"sampling.tensor_parallel": 4}),
+    "Qwen3.5-0.8B": (SHORT, {}),
+    "Qwen3.5-35B-A3B": (SHORT, keeping("gate")),
+}
+
+
+def test_there_is_a_model_of_each_family():
+    wrappers = {name for name in FAMILIES if f"{name}_text" in FAMILIES}
+    assert {model["model_type"] for model in MODELS.values()} == FAMILIES.keys() - wrappers
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_on_one_chip(costs, name):
+    found = costs(MODELS[name], SHORT, "accumulate decode")
+    assert 0.97 <= found["estimated_gib"] / found["compiled_gib"] <= 1.1
+    assert not found["accumulate"]["collectives"]
+    assert found["sampler"]["compiled_gib"] <= found["available_gib"]
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_on_eight_chips(costs, name):
+    workload, settings = ON_EIGHT[name]
+    found = costs(MODELS[name], workload, "accumulate decode", settings, chips=8)
+    assert 0.97 <= found["estimated_gib"] / found["compiled_gib"] <= 1.1
+
+    # Weights travel rounded, and neither the sampler's weights nor its cache travel at all.
+    gathers = [one for one in found["accumulate"]["collectives"] if "gather" in one["operation"]]
+    in_float32 = sum(one["gb"] for one in gathers if re.match("f32", one["arrays"]))
+    assert "model.dtype" in settings or in_float32 <= 0.01 * sum(one["gb"] for one in gathers)
+    decode = found["sampler"]["decode"]
+    assert sum(one["gb"] for one in decode["collectives"]) <= 0.1 * decode["floor_gb"]
