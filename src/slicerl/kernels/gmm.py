@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Float32, Int, Shaped
 
 from slicerl.kernels.accumulation import TrainingWeight, Weight
+from slicerl.kernels.interface import unrounded
 
 _OVER_ROWS = jax.lax.RaggedDotDimensionNumbers((((0,), (0,)), ((), ())), [0], [])
 
@@ -35,7 +36,10 @@ class Blocks(NamedTuple):
 
 @dataclass(frozen=True)
 class Gmm:
-    """The grouped matmul as XLA's `ragged_dot`. The sets with Pallas kernels subclass it."""
+    """The grouped matmul as XLA's `ragged_dot`. The sets with Pallas kernels subclass it.
+
+    It sets its own precision, since the user of a loaded model takes the gradient at any other.
+    """
 
     max_block_rows: int
 
@@ -56,13 +60,15 @@ class Gmm:
     ) -> Float[Array, "row width"]:
         """Multiplies each block by `stack[first + expert]`, or by its transpose."""
         weight = jax.lax.dynamic_slice_in_dim(stack, first, len(blocks.bounds) - 1).astype(x.dtype)
-        return jax.lax.ragged_dot(x, weight.mT if transpose else weight, _group_sizes(x, blocks))
+        weight = weight.mT if transpose else weight
+        return unrounded(x.dtype, jax.lax.ragged_dot)(x, weight, _group_sizes(x, blocks))
 
     def grad_weight(
         self, grad_out: Float[Array, "row out"], x: Float[Array, "row inner"], blocks: Blocks
     ) -> Float[Array, "expert out inner"]:
         """Returns `grad_out.T @ x` over each expert's rows."""
-        return jax.lax.ragged_dot_general(grad_out, x, _group_sizes(x, blocks), _OVER_ROWS)
+        ragged_dot = unrounded(x.dtype, jax.lax.ragged_dot_general)
+        return ragged_dot(grad_out, x, _group_sizes(x, blocks), _OVER_ROWS)
 
     def add_grad_weight(
         self,
