@@ -1,5 +1,6 @@
 """Every use of JAX's private modules, and every patch to JAX. Review it when JAX is upgraded."""
 
+import dataclasses
 import logging
 from collections.abc import Callable
 from typing import Any
@@ -69,3 +70,21 @@ def allow_cache_writes() -> None:
             log.warning("Cannot keep the compiled program %s: %s", name, error)
 
     compiler._cache_write = write  # type: ignore[assignment]
+
+
+def widen_triton_offsets() -> None:
+    """Makes Pallas kernels for Triton index 8-bit arrays of 2 to 4 GiB with 64 bits.
+
+    JAX does so only above 4 GiB. But offsets are signed, so theirs would point before the array.
+    """
+    from jax._src.pallas.triton import lowering
+
+    compute_offsets = lowering._compute_offsets_from_indices
+
+    def as_if_in_16_bits(block: Any, indexer: Any) -> Any:
+        array = block.full_shape_dtype
+        if array.dtype.itemsize == 1:
+            block = dataclasses.replace(block, full_shape_dtype=array.update(dtype="int16"))
+        return compute_offsets(block, indexer)
+
+    lowering._compute_offsets_from_indices = as_if_in_16_bits  # type: ignore[assignment]
