@@ -68,8 +68,8 @@ class InlineGang:
 class Learner:
     """A `LearnerClient` whose verbs block."""
 
-    def __init__(self, job, devices=1, checkpoint=None):
-        gang = InlineGang(LearnerEngine(job, jax.devices()[:devices], STORE))
+    def __init__(self, job, devices=1, checkpoint=None, slices=1):
+        gang = InlineGang(LearnerEngine(job, jax.devices()[:devices], STORE, slices))
         self._client = asyncio.run(LearnerClient.start(gang, checkpoint))
 
     def __getattr__(self, verb):

@@ -56,10 +56,20 @@ def test_it_samples_from_the_rounded_weights(family, name, kernels, chips, tmp_p
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("learner", [{"lora_rank": 4}, {"freeze": ["*.0.*", "*.k_proj.weight"]}])
-def test_trained_weights_meet_a_rounded_base(learner, tmp_path):
+@pytest.mark.parametrize(
+    ("family", "kernels", "chips", "learner"),
+    [
+        ("qwen2", "cpu", 1, {"lora_rank": 4}),
+        ("qwen2", "cpu", 1, {"freeze": ["*.0.*", "*.k_proj.weight"]}),
+        ("gpt_oss", "gpu", 4, {"lora_rank": 4}),
+        ("qwen3_5", "xla", 4, {"lora_rank": 4, "lora_targets": ["*.k_proj", "*.in_proj_[ab]"]}),
+        ("olmo2", "xla", 4, {"freeze": ["*.0.*", "*.q_proj"]}),
+    ],
+)
+def test_trained_weights_meet_a_rounded_base(family, kernels, chips, learner, tmp_path):
+    """On 4 chips, each key-value head is copied."""
     values = {f"learner.{name}": value for name, value in learner.items()}
-    model = tiny.make_model(tmp_path, "qwen2")
+    model = tiny.make_model(tmp_path, family)
     job = engines.make_job(model, values | {"sampling.quantize_weights": "float8"})
     datums = [engines.datum(prompt(5), prompt(7), [-1.0] * 7)]
     learners = engines.Learner(job, 2), engines.Learner(engines.make_job(model, values), 2)
@@ -69,4 +79,6 @@ def test_trained_weights_meet_a_rounded_base(learner, tmp_path):
     for name in [name for name in weights if ".lora_A." in name]:
         update = weights[name.replace("lora_A", "lora_B")] @ weights[name]
         weights[name.replace(".lora_A", "")] += update * job.lora.alpha / job.lora.rank
-    assert_samples_from(engines.make_sampler(job, learners[0].publish(1)), job, weights)
+    sampling = {"model.kernels": kernels, "sampling.tensor_parallel": chips, "sampling.slots": 4}
+    job = engines.make_job(model, values | sampling | {"sampling.quantize_weights": "float8"})
+    assert_samples_from(engines.make_sampler(job, learners[0].publish(1), chips), job, weights)
