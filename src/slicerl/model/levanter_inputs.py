@@ -24,6 +24,7 @@ from slicerl.kernels.interface import (
     Mixers,
     Queries,
     Sinks,
+    unrounded,
 )
 from slicerl.kernels.shapes import DELTA_CHUNK
 from slicerl.model.architecture import Architecture
@@ -158,7 +159,8 @@ def _delta_by_segment(
     in_order = segments[order]
     positions = jnp.arange(len(order)) - jnp.searchsorted(in_order, in_order)
     inputs = jax.tree.map(lambda array: array[order], inputs)
-    outputs = packed_row(Launcher(DELTA_CHUNK), positions, inputs, filters)
+    launcher = _UnroundedLauncher if inputs.v.dtype == jnp.float32 else Launcher
+    outputs = packed_row(launcher(DELTA_CHUNK), positions, inputs, filters)
     return outputs[jnp.argsort(order)]
 
 
@@ -176,3 +178,10 @@ def _check_mask(architecture: Architecture, mask: AttentionMask, length: int) ->
         layers = "delta-rule layers" if architecture.deltas else "layers with a sliding window"
         cause = f"attn_mask is None or not causal, but {family} has {layers}, which only look back."
         raise InputError(cause, _USE_CAUSAL)
+
+
+class _UnroundedLauncher(Launcher):
+    """Sets its own precision, since the model's user takes the gradient at any other."""
+
+    def dot(self, a: Array, b: Array, axes: tuple[int, int] = (1, 0), /) -> Array:
+        return unrounded(self.dtype, super().dot)(a, b, axes)

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Float32, Int
 
+from slicerl.devices.jax_compat import widen_triton_offsets
 from slicerl.kernels.accumulation import Weight
 from slicerl.kernels.attention_metadata import Contexts
 from slicerl.kernels.gpu import paged_attention
@@ -33,6 +34,8 @@ from slicerl.kernels.keep import Keep
 from slicerl.kernels.kv_cache import KVCache, NewTokens
 from slicerl.kernels.quantization import Matrix, Quantized, QuantizedLinear
 from slicerl.kernels.xla import XlaKernels
+
+widen_triton_offsets()
 
 
 class GpuKernels(XlaKernels):
