@@ -24,10 +24,20 @@ _GRID_STEP_SECONDS = 0.35e-6
 
 def learner_bound(job: Job, kind: SliceType) -> float:
     """Returns how many sampled tokens a second the learner could train on at peak FLOP/s."""
-    model = job.architecture
     config = job.config
-    prompt, reply = _full_lengths(job)
+    prompt, reply = full_lengths(job)
     keep = learner_sizes(job, kind.hardware(config.cluster.learner_slices)).layout.keep
+    group = job.episodes_per_step / config.sampling.prompts_per_step
+    tokens_per_sampled_token = 1 + prompt / (group * reply)
+    flops = training_flops(job, keep) * tokens_per_sampled_token
+    flops += training_attention_flops(job, keep, prompt + reply / 2)
+    peak = kind.chips * config.cluster.learner_slices * GENERATIONS[kind.chip.generation].flops
+    return peak / (flops * config.learner.updates_per_step)
+
+
+def training_flops(job: Job, keep: Keep) -> float:
+    """Returns the FLOPs of training on one token, with recomputation and without attention."""
+    model = job.architecture
     # The passes are forward, the gradient of the inputs, and that of the weights.
     passes = (2 if job.lora else 3) + job.has_reference
     layers = 2 * (passes * model.layer_weights() + _recomputed_weights(model, keep))
@@ -35,14 +45,13 @@ def learner_bound(job: Job, kind: SliceType) -> float:
     delta_passes = passes + (keep < Keep.ATTENTION)
     deltas = delta_passes * 3 * 2 * sum(delta.state_values for delta in model.deltas)
     head = 2 * (passes + (keep < Keep.LOGITS)) * model.vocab_size * model.hidden
-    attention_matmuls = _ATTENTION_MATMULS + 2 * (keep < Keep.ATTENTION) + 2 * job.has_reference
-    attention = attention_matmuls * model.attention_matmul_flops(prompt + reply / 2)
+    return layers + deltas + head
 
-    group = job.episodes_per_step / config.sampling.prompts_per_step
-    tokens_per_sampled_token = 1 + prompt / (group * reply)
-    flops = (layers + deltas + head) * tokens_per_sampled_token + attention
-    peak = kind.chips * config.cluster.learner_slices * GENERATIONS[kind.chip.generation].flops
-    return peak / (flops * config.learner.updates_per_step)
+
+def training_attention_flops(job: Job, keep: Keep, context: float) -> float:
+    """Returns the FLOPs of attention in training on one token that has this context."""
+    matmuls = _ATTENTION_MATMULS + 2 * (keep < Keep.ATTENTION) + 2 * job.has_reference
+    return matmuls * job.architecture.attention_matmul_flops(context)
 
 
 def sampler_bound(job: Job, sizes: SamplerSizes, kind: SliceType) -> float:
@@ -53,7 +62,7 @@ def sampler_bound(job: Job, sizes: SamplerSizes, kind: SliceType) -> float:
     """
     model = job.architecture
     chip = GENERATIONS[kind.chip.generation]
-    prompt, reply = _full_lengths(job)
+    prompt, reply = full_lengths(job)
     group = min(job.config.sampling.group_size, sizes.slots)
     cached = prompt / group + reply / 2
     running = min(sizes.slots, sizes.pool_tokens / cached)
@@ -98,7 +107,7 @@ def _recomputed_weights(model: Architecture, keep: Keep) -> float:
     )
 
 
-def _full_lengths(job: Job) -> tuple[int, int]:
+def full_lengths(job: Job) -> tuple[int, int]:
     """Returns the most tokens of a prompt, and of all the replies of its episode together."""
     sampling = job.config.sampling
     room = job.episode_tokens - sampling.max_prompt_tokens

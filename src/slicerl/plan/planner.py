@@ -17,6 +17,15 @@ from slicerl.errors import InputError, raise_all
 from slicerl.learner.sizes import learner_memory, learner_sizes, memory_estimate
 from slicerl.plan.bounds import learner_bound, sampler_bound
 from slicerl.plan.fit import learner_remedies, sampler_remedies
+from slicerl.plan.forecast import (
+    Assumptions,
+    Forecast,
+    checkpoint_bytes,
+    checkpoint_line,
+    episodes_under_way,
+    make_forecast,
+    require_slices,
+)
 from slicerl.plan.target import has_compiler, target_mesh, without_chips
 from slicerl.sampler.sizes import sampler_memory, sampler_sizes
 from slicerl.worker.job import Job
@@ -34,6 +43,10 @@ _ESTIMATE_NOTE = (
 _BOUNDS_NOTE = (
     "Speeds are upper bounds, from the chips' peak rates for prompts and replies of full length.",
     "They are not measurements, and a real run is slower.",
+)
+_FORECAST_HINT = (
+    "For the time and cost of slices that fit, add --reply-tokens N, the median reply. "
+    "To compare slices, add --search v6e."
 )
 
 
@@ -77,18 +90,29 @@ class Plan:
     job: Job
     learner: WorkerPlan | None
     rollout: WorkerPlan | None
+    forecast: Forecast | None = None
+    """The run's time and cost, if they were asked for and the workers fit."""
 
     @property
     def workers(self) -> list[WorkerPlan]:
         return [worker for worker in (self.learner, self.rollout) if worker]
 
     @property
+    def fillable_rollout_workers(self) -> int:
+        """The most rollout workers whose slots the batch can fill, and at least one."""
+        assert self.rollout
+        return max(1, episodes_under_way(self.job) // self.rollout.sizes["slots"])
+
+    @property
     def balanced_rollout_workers(self) -> int | None:
-        """How many rollout workers would keep up with the learner, if all ran at their bounds."""
+        """How many rollout workers would keep up with the learner, if all ran at their bounds.
+
+        It is never more than the batch can fill.
+        """
         if not (self.learner and self.rollout and self.learner.fits and self.rollout.fits):
             return None
         ratio = self.learner.tokens_per_second_bound / self.rollout.tokens_per_second_bound
-        return math.ceil(ratio)
+        return min(math.ceil(ratio), self.fillable_rollout_workers)
 
     def as_json(self) -> dict[str, object]:
         return {
@@ -96,6 +120,8 @@ class Plan:
             "learner": self.learner and self.learner.as_json(),
             "rollout": self.rollout and self.rollout.as_json(),
             "balanced_rollout_workers": self.balanced_rollout_workers,
+            "checkpoint_bytes": checkpoint_bytes(self.job),
+            **(self.forecast.as_json() if self.forecast else {}),
         }
 
     def as_text(self) -> str:
@@ -105,10 +131,12 @@ class Plan:
             f"{self.job.source.name}: {model.parameters / 1e9:.3g} billion parameters{active}, "
             f"sequences of up to {self.job.episode_tokens:,} tokens"
         )
-        lines = [heading, "", *_learner_lines(self), "", *_rollout_lines(self), ""]
+        lines = [heading, checkpoint_line(self.job), ""]
+        lines += [*_learner_lines(self), "", *_rollout_lines(self), ""]
         if any(worker.basis == "estimate" for worker in self.workers):
             lines += _ESTIMATE_NOTE
-        return "\n".join([*lines, *_BOUNDS_NOTE, *_balance_lines(self)])
+        lines += [*_BOUNDS_NOTE, *_balance_lines(self), ""]
+        return "\n".join([*lines, self.forecast.as_text() if self.forecast else _FORECAST_HINT])
 
     def require_fit(self) -> None:
         """Raises `InputError`, with remedies, if a worker does not fit."""
@@ -116,23 +144,34 @@ class Plan:
         raise_all(_too_large(name, worker) for name, worker in named if worker and not worker.fits)
 
 
-def make_plan(job: Job, announce: Announce = lambda _: None) -> Plan:
-    """Plans each worker whose slice is named. `announce` is told as each compilation begins."""
+def make_plan(
+    job: Job, announce: Announce = lambda _: None, assumed: Assumptions | None = None
+) -> Plan:
+    """Plans each worker whose slice is named, and with `assumed` also the run's time and cost.
+
+    `announce` is told as each compilation begins.
+    """
     cluster = job.config.cluster
     if cluster.learner_slice is None and cluster.rollout_slice is None:
         raise InputError(
             "There is nothing to plan, because no TPU slice is named.",
             "Add, for example, "
-            "--cluster.learner_slice v5litepod-32 --cluster.rollout_slice v5litepod-8.",
+            "--cluster.learner_slice v5litepod-32 --cluster.rollout_slice v5litepod-8. "
+            "Or let --search v6e choose them.",
         )
+    if assumed:
+        require_slices(job)
     learner = SliceType.existing(cluster.learner_slice) if cluster.learner_slice else None
     rollout = SliceType.existing(cluster.rollout_slice) if cluster.rollout_slice else None
     with without_chips():
-        return Plan(
+        plan = Plan(
             job,
             _plan_learner(job, learner, announce) if learner else None,
             _plan_rollout(job, rollout, announce) if rollout else None,
         )
+    if assumed and all(worker.fits for worker in plan.workers):
+        return dataclasses.replace(plan, forecast=make_forecast(job, assumed))
+    return plan
 
 
 def _plan_learner(job: Job, kind: SliceType, announce: Announce) -> WorkerPlan:
@@ -289,19 +328,16 @@ def _worker_lines(title: str, worker: WorkerPlan, own_facts: dict[str, str]) -> 
 
 def _balance_lines(plan: Plan) -> list[str]:
     workers = plan.balanced_rollout_workers
-    if workers is None or plan.rollout is None:
+    if workers is None:
         return []
-    config = plan.job.config
     lines = [
         f"At the bounds, the balanced cluster.rollout_workers is {workers}. "
-        f"It is {config.cluster.rollout_workers}."
+        f"It is {plan.job.config.cluster.rollout_workers}."
     ]
-    slots = workers * plan.rollout.sizes["slots"]
-    in_a_step = config.sampling.prompts_per_step * config.sampling.group_size
-    in_flight = (config.replay.max_lag + 1) * in_a_step
-    if in_flight < slots:
+    if workers == plan.fillable_rollout_workers:
         lines.append(
-            f"So many have {slots:,} slots, but only {in_flight:,} sequences can be under way at "
-            "once. To fill them, raise sampling.prompts_per_step or replay.max_lag."
+            f"Only {episodes_under_way(plan.job):,} episodes can be under way at once, which fill "
+            "no more workers with this many slots. To use more, raise sampling.prompts_per_step "
+            "or replay.max_lag."
         )
     return lines
