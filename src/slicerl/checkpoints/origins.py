@@ -128,11 +128,8 @@ def find_model(
     return _uncopied_model(origin, streams)
 
 
-def config_holder(config: ModelConfig, run_dir: str) -> ModelConfig:
+def config_holder(config: ModelConfig) -> ModelConfig:
     """Returns settings from which `read_architecture` can read the model's, a run's too."""
-    recorded = _recorded_origin(run_dir, "model")
-    if recorded and recorded.is_named(config.name) and has_copy(run_dir, "model"):
-        return dataclasses.replace(config, name=copy_folder(run_dir, "model"))
     if named := reference(config.name):
         return dataclasses.replace(config, name=base_folder(named.run_dir))
     return config

@@ -180,7 +180,7 @@ def job_from_config_json(given: Flat, env: Environment | None = None) -> Job:
     The job has the real one's shapes. What only the tokenizer knows is made up.
     """
     config = settings.build(given)
-    architecture = read_architecture(config_holder(config.model, config.run_dir))
+    architecture = read_architecture(config_holder(config.model))
     if env is None and config.env.type != "dataset":
         env = make_env(config.env)
     job = Job(
