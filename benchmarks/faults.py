@@ -62,6 +62,7 @@ KINDS = (
     Fault("remove", "learner host"),
     Fault("remove", "rollout host"),
     *(Fault("kill", target, "save") for target in ("learner host", "buffer", "driver")),
+    Fault("kill", "learner host", "read-back"),
     Fault("freeze", "learner host", "save"),
     Fault("remove", "learner host", "save"),
     Fault("kill", "learner host", "fetch"),
@@ -82,6 +83,7 @@ class Trial:
     overlap: bool = False
     """Whether a fault may fall into the recovery from the one before."""
     command: Sequence[str] = EXPERIMENT
+    family: str = "llama"
 
     def __post_init__(self) -> None:
         self._random = random.Random(self.seed)
@@ -89,7 +91,7 @@ class Trial:
         self._run_dir = self.folder / "run"
         self._frozen: list[int] = []
         self._signals.mkdir()
-        tiny.make_model(self.folder / "model")
+        tiny.make_model(self.folder / "model", self.family)
 
     @property
     def log(self) -> str:
@@ -273,7 +275,8 @@ def _run_on_new_cluster(first: int, faults: Sequence[Fault], arguments: argparse
             removals = sum(fault[:2] == ("remove", f"{role} host") for fault in faults)
             for number in range(1 + removals):
                 pod.add_slice(f"{role}-{number}", kind, hosts)
-        trial = Trial(pod, Path(folder), settings, f"{arguments.seed}/{first}", arguments.overlap)
+        seed = f"{arguments.seed}/{first}"
+        trial = Trial(pod, Path(folder), settings, seed, arguments.overlap, family=arguments.family)
         history = trial.run(faults, report, arguments.run_seconds)
         print(trial.log, file=sys.stderr)
         result = {
@@ -310,6 +313,7 @@ def main() -> None:
     add(
         "--overlap", action="store_true", help="let faults fall into the recovery from earlier ones"
     )
+    add("--family", default="granitemoe", help="of the tiny model. With experts, routing is kept")
     add("--learner-hosts", type=int, choices=(1, 2), default=2)
     add("--rollout-hosts", type=int, choices=(1, 2), default=2)
     add("--watchdog", type=float, default=4, help="cluster.watchdog_seconds")

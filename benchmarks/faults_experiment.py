@@ -1,4 +1,4 @@
-"""The experiment that faults.py runs. It holds a host in a save or a transfer for a fault."""
+"""The experiment that faults.py runs. It holds a host in a save, read-back or transfer."""
 
 import asyncio
 import contextlib
@@ -16,6 +16,7 @@ HOLD_SECONDS = 1.5
 PROBLEMS = 50
 TRAPS = {
     "save": "checkpoints.tensors.to_folder",
+    "read-back": "checkpoints.tensors.check_files",
     "upload": "weights.published.to_store",
     "fetch": "weights.published.from_store",
 }

@@ -69,8 +69,7 @@ class LearnerEngine(Profiled, LearnerHost):
         self._publisher = Publisher(job, self._programs, mesh, store)
         self._set_aside: list[tuple[Piece, np.ndarray]] = []
         self._drop_state()
-        # A CPU has no idle cores to compile on, and its batches choose among many row lengths.
-        compiles_ahead = hardware.platform != "cpu" and not job.is_teacher
+        compiles_ahead = self._kernels.compiles_ahead and not job.is_teacher
         self._compiling = self._compile_ahead() if compiles_ahead else []
         self._teacher = self
         if job.teacher and job.config.teacher.slice is None:
