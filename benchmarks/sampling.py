@@ -13,9 +13,10 @@ from pathlib import Path
 from typing import Any
 
 from harness import checked_job, pool_use, request
-from workloads import MODEL, WORKLOADS, Workload, long_tailed
+from workloads import MODEL, WORKLOADS, Workload
 
 from slicerl.devices.backend import configure_jax, keep_freed_memory
+from slicerl.plan.simulation import long_tailed
 from slicerl.sampler.requests import Command
 from slicerl.types import Manifest, Version
 
