@@ -187,3 +187,11 @@ def test_the_modules_have_the_specs_tensors_and_adapters(variant):
     assert {
         n: shape for n, shape in shapes.items() if ".lora_" not in n
     } == architecture.tensor_shapes()
+
+
+@pytest.mark.parametrize("wrapper", ["gemma3", "qwen3_5", "qwen3_5_moe"])
+def test_a_wrapper_and_its_text_model_accept_each_others_class(wrapper):
+    for variant, other in itertools.permutations([wrapper, f"{wrapper}_text"]):
+        classes = tiny.make_config(other)["architectures"]
+        assert classes != tiny.make_config(variant)["architectures"]
+        assert read(variant, architectures=classes) == read(variant)

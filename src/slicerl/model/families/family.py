@@ -49,7 +49,11 @@ class Family:
     """Says how to read the config.json and the files of one `model_type`."""
 
     causal_classes: tuple[str, ...]
-    """The classes in transformers that generate text."""
+    """The classes in transformers that generate text.
+
+    A wrapper and its text model accept each other's. Tools that prune a model leave the old class
+    in config.json, and transformers goes by `model_type`.
+    """
     defaults: Mapping[str, object]
     """What transformers assumes for a key that config.json leaves out."""
     layer: Callable[[ConfigJson, Rope, int], LayerSpec]

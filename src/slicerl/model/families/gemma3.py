@@ -32,7 +32,7 @@ def _usual_type(config: ConfigJson, index: int) -> str:
 
 
 FAMILY = Family(
-    causal_classes=("Gemma3ForCausalLM",),
+    causal_classes=("Gemma3ForCausalLM", "Gemma3ForConditionalGeneration"),
     defaults={
         **family.DEFAULTS,
         "vocab_size": 262208,
@@ -62,7 +62,6 @@ FAMILY = Family(
 )
 WRAPPER = replace(
     FAMILY,
-    causal_classes=("Gemma3ForConditionalGeneration",),
     wraps=True,
     files=FileSpec(
         spellings=(

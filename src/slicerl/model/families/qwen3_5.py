@@ -58,16 +58,16 @@ def _usual_type(config: ConfigJson, index: int) -> str:
     return LINEAR if (index + 1) % config["full_attention_interval"] else FULL
 
 
-def wrapper(text: Family, causal_class: str) -> Family:
+def wrapper(text: Family) -> Family:
     """Returns the multimodal family that wraps the family `text`."""
     # AutoModelForCausalLM loads a wrapper's files into the text model's own class.
     places = ("model.language_model", "model")
     files = replace(text.files, spellings=(_WRAPPED,), text_models=places)
-    return replace(text, causal_classes=(causal_class,), wraps=True, files=files)
+    return replace(text, wraps=True, files=files)
 
 
 FAMILY = Family(
-    causal_classes=("Qwen3_5ForCausalLM",),
+    causal_classes=("Qwen3_5ForCausalLM", "Qwen3_5ForConditionalGeneration"),
     defaults={
         **family.DEFAULTS,
         "vocab_size": 248320,
@@ -100,4 +100,4 @@ FAMILY = Family(
     usual_type=_usual_type,
     partial_rope=True,
 )
-WRAPPER = wrapper(FAMILY, "Qwen3_5ForConditionalGeneration")
+WRAPPER = wrapper(FAMILY)

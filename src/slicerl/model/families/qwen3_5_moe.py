@@ -30,7 +30,7 @@ def _layer(config: ConfigJson, rope: Rope, index: int) -> LayerSpec:
 
 FAMILY = replace(
     qwen3_5.FAMILY,
-    causal_classes=("Qwen3_5MoeForCausalLM",),
+    causal_classes=("Qwen3_5MoeForCausalLM", "Qwen3_5MoeForConditionalGeneration"),
     defaults={
         **qwen3_5.FAMILY.defaults,
         **_SIZES,
@@ -47,4 +47,4 @@ FAMILY = replace(
     ),
     files=replace(qwen3_5.FAMILY.files, expert_formats=("fused", "separate")),
 )
-WRAPPER = qwen3_5.wrapper(FAMILY, "Qwen3_5MoeForConditionalGeneration")
+WRAPPER = qwen3_5.wrapper(FAMILY)
