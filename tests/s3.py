@@ -91,6 +91,7 @@ def serving():
 
 
 def forget_clients():
-    """A client reads its environment variables only once."""
+    """A client reads its environment variables only once. What access has worked is forgotten."""
     s3fs.S3FileSystem.clear_instance_cache()
     storage.files.CLIENTS.clear()
+    storage.access.GRANTED.clear()

@@ -165,7 +165,7 @@ def test_a_server_that_is_away_is_not_taken_for_an_empty_one(bucket):
 
 
 def test_a_server_that_stays_away_is_reported_and_keeps_the_old_file(bucket, monkeypatch):
-    monkeypatch.setattr(storage.files, "RETRY_SECONDS", 0.2)
+    monkeypatch.setattr(storage.files, "RETRY_SECONDS", 0.05)
     storage.write(f"{bucket.url}/kept", b"old")
     bucket.fail("drop", 100)
     with pytest.raises(
@@ -221,6 +221,7 @@ class GoogleAnswers(MemoryFileSystem):
         validate_response(status, json.dumps({"error": {"code": status, "message": message}}), path)
 
 
+@pytest.mark.usefixtures("new_client")
 @pytest.mark.parametrize(
     ("status", "message", "outcome"),
     [

@@ -1,5 +1,6 @@
 """Files on a disk or in a bucket. Other packages use only the names listed here."""
 
+from slicerl.storage.access import count_on, granted
 from slicerl.storage.files import (
     CONNECTIONS,
     StorageError,
@@ -23,7 +24,9 @@ __all__ = [
     "CONNECTIONS",
     "StorageError",
     "absolute",
+    "count_on",
     "exists",
+    "granted",
     "is_folder",
     "is_local",
     "locate",

@@ -10,6 +10,7 @@ import errno
 import fsspec
 
 from slicerl.errors import InputError
+from slicerl.storage.access import bucket_of
 
 _DEFINITE_ERRORS = (
     FileNotFoundError,
@@ -45,6 +46,7 @@ _GCS_ACCESS = (
     "account the role Storage Object Admin on the bucket."
 )
 _ACCESS_REMEDIES = {"s3": _S3_ACCESS, "s3a": _S3_ACCESS, "gs": _GCS_ACCESS, "gcs": _GCS_ACCESS}
+_STALE_CREDENTIALS = "refreshed credentials are still expired"
 _GCS_BAD_REQUEST = ("Bad Request", "Bucket is requester pays")
 
 
@@ -84,12 +86,35 @@ def is_transient(error: BaseException) -> bool:
     return bool(_class_names(error) & _NETWORK_ERRORS)
 
 
+def is_refusal(error: BaseException | None) -> bool:
+    """Whether a bucket refused the request, or its client could not get credentials.
+
+    That includes status 400, which both S3 and gcsfs give for a token that has expired.
+    """
+    if error is None:
+        return False
+    classes = _class_names(error)
+    if "botocore.ParamValidationError" in classes:
+        return False
+    return (
+        http_status(error) in (400, 401, 403)
+        or isinstance(error, PermissionError)
+        or (bool(classes & _BAD_SETUP) and not is_transient(error))
+        or (type(error) is RuntimeError and _STALE_CREDENTIALS in str(error))
+        or is_refusal(error.__cause__)
+    )
+
+
+def access_remedy(url: str) -> str:
+    return _ACCESS_REMEDIES.get(fsspec.utils.get_protocol(url), "Check your access.")
+
+
 def as_input_error(verb: str, url: str, error: BaseException) -> InputError | None:
     """Returns an InputError if a bucket refused the request or its client is set up wrongly."""
     protocol = fsspec.utils.get_protocol(url)
     if protocol in ("file", "local") or is_transient(error):
         return None
-    bucket = "/".join(url.split("/")[:3])
+    bucket = bucket_of(url)
     if is_missing_bucket(error) or (verb == "write" and isinstance(error, FileNotFoundError)):
         return InputError(f"The bucket {bucket} does not exist.", "Create it, or correct its name.")
     if isinstance(error, FileNotFoundError | FileExistsError):
@@ -98,7 +123,7 @@ def as_input_error(verb: str, url: str, error: BaseException) -> InputError | No
     classes = _class_names(error)
     is_denied = http_status(error) in (401, 403) or isinstance(error, PermissionError)
     if is_denied or (classes & _BAD_SETUP and "botocore.ParamValidationError" not in classes):
-        return InputError(cause, _ACCESS_REMEDIES.get(protocol, "Check your access."))
+        return InputError(cause, access_remedy(url))
     if http_status(error) or classes & _BAD_SETUP:
         return InputError(cause, f"Check the name and the settings of {bucket}.")
     return None

@@ -1,7 +1,8 @@
 """Reads and writes files on any fsspec file system. A reader sees all of a write or none of it.
 
 Transient errors are retried, and become a StorageError if they persist. A bucket that is missing or
-denies access is an InputError. FileNotFoundError and similar errors reach the caller unchanged.
+denies access is an InputError, unless it has granted that access before, which makes it an outage.
+FileNotFoundError and similar errors reach the caller unchanged.
 A local file is written under a temporary name, as a draft, and then renamed.
 """
 
@@ -24,7 +25,7 @@ import tenacity
 from fsspec.implementations.local import LocalFileSystem
 
 from slicerl.errors import InputError, RunError
-from slicerl.storage import faults
+from slicerl.storage import access, faults
 
 CONNECTIONS = 32
 """How many requests are worth making at once. One connection to a bucket gives about 100 MB/s."""
@@ -32,8 +33,13 @@ CONNECTIONS = 32
 CLIENTS: dict[tuple[int, type, str], fsspec.AbstractFileSystem] = {}
 """The client of each bucket file system, by process id, class and options. Threads share it."""
 _CLIENTS_LOCK = threading.Lock()
+_DROPPED_AT: dict[type, float] = {}
 _GCS_REQUEST_SECONDS = 300  # By default gcsfs waits for ever.
 RETRY_SECONDS = 60.0
+_OUTAGE_PATIENCE = 5
+"""A bucket that has worked before is waited for this many times as long."""
+_OUTAGES: dict[str, float] = {}
+"""When each bucket that has worked before began to fail."""
 _DRAFT_PREFIX = ".slicerl-draft-"
 
 log = logging.getLogger(__name__)
@@ -96,7 +102,12 @@ def exists(url: str) -> bool:
 @_retried("find")
 def is_folder(url: str) -> bool:
     fs, path = locate(url)
-    return fs.isdir(path)
+    if "gs" not in fs.protocol:
+        return fs.isdir(path)
+    try:  # gcsfs's `isdir` takes a refusal or a lost connection for a no.
+        return fs.info(path)["type"] == "directory"
+    except FileNotFoundError:
+        return False
 
 
 def probe(url: str) -> None:
@@ -203,30 +214,80 @@ def sweep(folder: str) -> None:
 
 
 def _retry[T](verb: str, url: str, attempt: Callable[[], T], seconds: float) -> T:
-    """Calls `attempt`, retries transient errors for `seconds`, and translates the final error."""
+    """Calls `attempt`, retries passing faults, and translates the final error.
+
+    It retries for `seconds`, and for longer if the bucket has granted this access before.
+    """
+    had_access = bool(seconds) and access.needed_to(verb, url) in access.GRANTED
+
     # The deadline counts from the first failure, since one attempt can outlast all the waits.
-    deadline = functools.cache(lambda: time.monotonic() + seconds)
+    @functools.cache
+    def deadline() -> float:
+        now = time.monotonic()
+        if not had_access:
+            return now + seconds
+        # Operations share an outage's patience, or a run would wait again for each as it ends.
+        began = _OUTAGES.setdefault(access.bucket_of(url), now)
+        return max(now + seconds, began + _OUTAGE_PATIENCE * seconds)
+
+    def is_passing(error: BaseException) -> bool:
+        return faults.is_transient(error) or (had_access and faults.is_refusal(error))
 
     def warn(state: tenacity.RetryCallState) -> None:
         if state.attempt_number == 1 and state.outcome:
             reason = faults.reason(state.outcome.exception())
-            log.warning("Cannot %s %s: %s. Trying again for %.0f s.", verb, url, reason, seconds)
+            left = deadline() - time.monotonic()
+            log.warning("Cannot %s %s: %s. Trying again for %.0f s.", verb, url, reason, left)
 
     retrying = tenacity.Retrying(
-        retry=tenacity.retry_if_exception(faults.is_transient),
+        retry=tenacity.retry_if_exception(is_passing),
         wait=tenacity.wait_exponential(multiplier=0.25, max=8),
         stop=lambda _: deadline() <= time.monotonic(),
         before_sleep=warn,
         reraise=True,
     )
     try:
-        return retrying(attempt)
+        return retrying(_try, verb, url, attempt)
     except Exception as error:
+        cause = f"Cannot {verb} {url}: {faults.reason(error)}."
+        if is_passing(error) and not faults.is_transient(error):
+            advice = f"{faults.access_remedy(url)} Then run the same command again."
+            raise StorageError(f"{cause} The run has had access before. {advice}") from error
         if input_error := faults.as_input_error(verb, url, error):
             raise input_error from error
         if seconds and (remedy := faults.remedy(error)):
-            raise StorageError(f"Cannot {verb} {url}: {faults.reason(error)}. {remedy}") from error
+            raise StorageError(f"{cause} {remedy}") from error
         raise
+
+
+def _try[T](verb: str, url: str, attempt: Callable[[], T]) -> T:
+    """Makes one attempt. For a bucket, it notes access that works, and drops a refused client."""
+    if not access.is_bucket(url):
+        return attempt()
+    began = time.monotonic()
+    try:
+        result = attempt()
+    except Exception as error:
+        if faults.is_refusal(error):
+            _drop_clients(fsspec.utils.get_protocol(url), began)
+        raise
+    access.count_on([access.needed_to(verb, url)])
+    _OUTAGES.pop(access.bucket_of(url), None)
+    return result
+
+
+def _drop_clients(protocol: str, used_at: float) -> None:
+    """Makes the next request start a new client, unless another thread has seen to that.
+
+    A client looks for credentials only once. If gcsfs finds none then, it stays anonymous for good.
+    """
+    kind = fsspec.get_filesystem_class(protocol)
+    with _CLIENTS_LOCK:
+        if used_at >= _DROPPED_AT.get(kind, used_at):
+            kind.clear_instance_cache()
+            for key in [key for key in CLIENTS if key[1] is kind]:
+                del CLIENTS[key]
+            _DROPPED_AT[kind] = time.monotonic()
 
 
 def _shared_client(fs: fsspec.AbstractFileSystem, path: str) -> fsspec.AbstractFileSystem:
@@ -235,14 +296,14 @@ def _shared_client(fs: fsspec.AbstractFileSystem, path: str) -> fsspec.AbstractF
     fsspec would make one for each thread, and a new client takes half a second to start.
     """
     key = os.getpid(), type(fs), repr(fs.storage_options)
-    if key not in CLIENTS:
-        with _CLIENTS_LOCK:
-            if key not in CLIENTS and "s3" in fs.protocol:
-                # s3fs starts a client for every request until one has completed, even by failing.
-                with contextlib.suppress(Exception):
-                    fs.call_s3("head_bucket", Bucket=path.partition("/")[0])
-            CLIENTS.setdefault(key, fs)
-    return CLIENTS[key]
+    if (client := CLIENTS.get(key)) is not None:
+        return client
+    with _CLIENTS_LOCK:
+        if key not in CLIENTS and "s3" in fs.protocol:
+            # s3fs starts a client for every request until one has completed, even by failing.
+            with contextlib.suppress(Exception):
+                fs.call_s3("head_bucket", Bucket=path.partition("/")[0])
+        return CLIENTS.setdefault(key, fs)
 
 
 def _botocore_config(has_checksums: bool) -> dict[str, Any]:
