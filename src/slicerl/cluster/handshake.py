@@ -61,6 +61,8 @@ class Handshake:
     path: list[str]
     """The driver's `sys.path`."""
     variables: dict[str, str] = field(repr=False)
+    access: frozenset[tuple[str, bool]]
+    """The driver's access to buckets, so that a new host waits for its own credentials."""
 
     @staticmethod
     def of_driver(*, compare_source: bool) -> "Handshake":
@@ -70,11 +72,15 @@ class Handshake:
         """
         from huggingface_hub import get_token
 
+        from slicerl import storage
+
         variables = shared_variables(os.environ)
         if token := get_token():  # It may come from `hf auth login`.
             variables["HF_TOKEN"] = token
         path = [entry for entry in sys.path if os.path.isabs(entry)]
-        return Handshake(_versions(compare_source), compare_source, path, variables)
+        return Handshake(
+            _versions(compare_source), compare_source, path, variables, storage.granted()
+        )
 
     def adopt(self, who: str) -> None:
         """Raises InputError if this process's versions differ, and else takes on the settings.
@@ -94,6 +100,9 @@ class Handshake:
         os.environ.update(self.variables)
         # For modules beside the experiment. Ray unpacks a job at the same path on every node.
         sys.path += [entry for entry in self.path if entry not in sys.path and os.path.isdir(entry)]
+        from slicerl import storage  # Only now, since fsspec reads the variables on import.
+
+        storage.count_on(self.access)
 
 
 def shared_variables(environment: Mapping[str, str]) -> dict[str, str]:
