@@ -9,7 +9,10 @@ RUN pip install --no-cache-dir uv==0.13.15
 ENV UV_SYSTEM_PYTHON=1 UV_NO_CACHE=1 RAY_worker_niceness=0 RAY_USAGE_STATS_ENABLED=0
 WORKDIR /opt/slicerl
 COPY pyproject.toml README.md ./
-COPY infra/install.sh infra/constraints.txt infra/
+# The pattern also takes requirements.txt, if there is one.
+COPY infra/install.sh infra/*.txt infra/
 COPY submodules submodules
 COPY src src
-RUN sh infra/install.sh
+# Such as `--build-arg EXTRAS="gym verifiers"`.
+ARG EXTRAS=""
+RUN sh infra/install.sh $EXTRAS

@@ -1,14 +1,14 @@
-# A Ray cluster on GCP: a CPU head, and spot TPU slices that start when a job asks for them. See docs/tpus.md.
-# Replace PROJECT_ID, then run `ray up infra/gcp.yaml` in the repository's root.
-cluster_name: slicerl
+# A Ray cluster on GCP: a CPU head, and TPU slices that start when a job asks for them. See docs/tpus.md.
+# Written by `slicerl infra`. Replace the project's placeholder, then give it to `ray up` in the repository's root.
+cluster_name: "slicerl"
 auth_mode: token
-max_workers: 11 # Here a worker is a whole slice.
+max_workers: 7 # Here a worker is a whole slice.
 upscaling_speed: 10
 idle_timeout_minutes: 10
 
 provider:
   type: gcp
-  project_id: PROJECT_ID
+  project_id: "PROJECT_ID"
   region: us-central1
   availability_zone: us-central1-a
 
@@ -29,34 +29,31 @@ available_node_types:
             diskSizeGb: 200
             sourceImage: projects/ubuntu-os-cloud/global/images/family/ubuntu-2204-lts
 
-  # `resources` are those of one host.
+  # `resources` are those of one host. Each type has room for one slice more than the run holds.
   v5litepod-32:
     min_workers: 0
     max_workers: 2
     resources: {CPU: 112, TPU: 4}
     node_config:
-      <<: &spot-v5e
-        runtimeVersion: v2-alpha-tpuv5-lite
-        schedulingConfig: {spot: true}
-        serviceAccount:
-          email: slicerl-worker@PROJECT_ID.iam.gserviceaccount.com
-          # The account's roles are what limits it.
-          scope: ["https://www.googleapis.com/auth/cloud-platform"]
       acceleratorType: v5litepod-32
+      runtimeVersion: v2-alpha-tpuv5-lite
+      schedulingConfig: {spot: true}
+      serviceAccount:
+        email: slicerl-worker@PROJECT_ID.iam.gserviceaccount.com
+        # The account's roles are what limits it.
+        scope: ["https://www.googleapis.com/auth/cloud-platform"]
   v5litepod-8:
     min_workers: 0
     max_workers: 5
     resources: {CPU: 224, TPU: 8}
     node_config:
-      <<: *spot-v5e
       acceleratorType: v5litepod-8
-  v5litepod-4:
-    min_workers: 0
-    max_workers: 4
-    resources: {CPU: 112, TPU: 4}
-    node_config:
-      <<: *spot-v5e
-      acceleratorType: v5litepod-4
+      runtimeVersion: v2-alpha-tpuv5-lite
+      schedulingConfig: {spot: true}
+      serviceAccount:
+        email: slicerl-worker@PROJECT_ID.iam.gserviceaccount.com
+        # The account's roles are what limits it.
+        scope: ["https://www.googleapis.com/auth/cloud-platform"]
 
 file_mounts:
   ~/slicerl/pyproject.toml: pyproject.toml

@@ -1,5 +1,12 @@
-# The cluster of gcp.yaml on GKE, for KubeRay 1.6 or newer. See docs/tpus.md.
-# Replace IMAGE with one built from infra/Dockerfile, then run `kubectl apply -f infra/kuberay.yaml`.
+# A Ray cluster on GKE, for KubeRay 1.6 or newer. See docs/tpus.md.
+# Written by `slicerl infra`. Give it to `kubectl apply -f` once these commands have made its image and node pools:
+#
+#   docker build --platform linux/amd64 -f infra/Dockerfile -t IMAGE .
+#   docker push IMAGE
+#   pool() { gcloud container node-pools create "$@" --cluster slicerl --location us-central1-a --spot \
+#     --enable-autoscaling --num-nodes 0 --system-config-from-file infra/gke-nodes.yaml; }
+#   for n in $(seq 2); do pool v5litepod-32-$n --machine-type ct5lp-hightpu-4t --tpu-topology 4x8 --max-nodes 8; done
+#   pool v5litepod-8 --machine-type ct5lp-hightpu-8t --min-nodes 0 --max-nodes 5
 apiVersion: v1
 kind: ServiceAccount
 metadata:
@@ -8,7 +15,7 @@ metadata:
 apiVersion: ray.io/v1
 kind: RayCluster
 metadata:
-  name: slicerl
+  name: "slicerl"
 spec:
   rayVersion: 2.61.0
   authOptions:
@@ -32,7 +39,7 @@ spec:
         serviceAccountName: slicerl
         containers:
           - name: ray-head
-            image: IMAGE
+            image: "IMAGE"
             env:
               # `ray job stop` waits this long for a run to save. Ray's own 3 s are too few.
               - {name: RAY_JOB_STOP_WAIT_TIME_S, value: "600"}
@@ -42,6 +49,7 @@ spec:
               limits: {cpu: "6", memory: 24Gi}
 
   # A replica is a whole slice, and a pod takes all the chips of its host.
+  # Each group has room for one slice more than the run holds.
   workerGroupSpecs:
     - groupName: v5litepod-32
       replicas: 0
@@ -60,16 +68,16 @@ spec:
             cloud.google.com/gke-spot: "true"
           containers:
             - name: ray-worker
-              image: IMAGE
+              image: "IMAGE"
               envFrom: *secrets
               resources:
                 limits: {cpu: "100", memory: 160Gi, google.com/tpu: "4"}
-
     - groupName: v5litepod-8
       replicas: 0
       minReplicas: 0
       maxReplicas: 5
       numOfHosts: 1
+      # The chips of one host. A run asks for all of a slice's, so that every host is launched.
       resources: {TPU-v5litepod-8-chips: "8"}
       rayStartParams: {}
       template:
@@ -81,27 +89,7 @@ spec:
             cloud.google.com/gke-spot: "true"
           containers:
             - name: ray-worker
-              image: IMAGE
+              image: "IMAGE"
               envFrom: *secrets
               resources:
-                limits: {cpu: "200", memory: 320Gi, google.com/tpu: "8"}
-
-    - groupName: v5litepod-4
-      replicas: 0
-      minReplicas: 0
-      maxReplicas: 4
-      numOfHosts: 1
-      rayStartParams: {}
-      template:
-        spec:
-          serviceAccountName: slicerl
-          nodeSelector:
-            cloud.google.com/gke-tpu-accelerator: tpu-v5-lite-podslice
-            cloud.google.com/gke-tpu-topology: 2x2
-            cloud.google.com/gke-spot: "true"
-          containers:
-            - name: ray-worker
-              image: IMAGE
-              envFrom: *secrets
-              resources:
-                limits: {cpu: "100", memory: 160Gi, google.com/tpu: "4"}
+                limits: {cpu: "201", memory: 320Gi, google.com/tpu: "8"}

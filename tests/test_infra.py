@@ -1,8 +1,10 @@
 """infra/ and experiments/, against Ray's and the TPU API's schemas, the project and each other."""
 
+import itertools
 import json
 import re
 import runpy
+import shutil
 import subprocess
 import tomllib
 import zipfile
@@ -16,7 +18,11 @@ from google.api_core.exceptions import FailedPrecondition
 from google.cloud import tpu_v2, tpu_v2alpha1
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
-from ray._private.accelerators.tpu import get_num_tpu_visible_chips_per_host
+from ray._private.accelerators.tpu import (
+    VALID_TPU_TOPOLOGY,
+    get_num_tpu_visible_chips_per_host,
+    get_total_chips_from_accelerator_type,
+)
 from ray._private.runtime_env.packaging import create_package
 from ray.autoscaler._private.kuberay.autoscaling_config import (
     _derive_autoscaling_config_from_ray_cr,
@@ -29,6 +35,7 @@ from slicerl.devices.hardware import SliceType
 from slicerl.driver import experiment
 from slicerl.envs.tasks import make_env
 from slicerl.preflight.settings import check_settings
+from tests import runs
 
 ROOT = Path(__file__).parents[1]
 INFRA = ROOT / "infra"
@@ -60,6 +67,171 @@ def slices(gcp):
 
 def load(path):
     return settings.build(experiment.load(str(path)).values)
+
+
+@pytest.fixture
+def infra(capsys):
+    def run(provider, learner="v6e-32", rollout="v6e-8", *words, status=0):
+        named = runs.flags({"cluster.learner_slice": learner, "cluster.rollout_slice": rollout})
+        return runs.command(capsys, "infra", "--for", provider, *named, *words, status=status)
+
+    return run
+
+
+def read_launcher(text):
+    config = prepare_config(yaml.safe_load(text))
+    validate_config(config)
+    return config
+
+
+def read_groups(text):
+    _, cluster = yaml.safe_load_all(text)
+    cluster["metadata"]["namespace"] = "default"
+    offered = _derive_autoscaling_config_from_ray_cr(cluster)["available_node_types"]
+    return {
+        group["groupName"]: group | {"offered": offered[group["groupName"]]["resources"]}
+        for group in cluster["spec"]["workerGroupSpecs"]
+    }
+
+
+def commands_in(manifest):
+    """Runs the commands at the top of a manifest, with stand-ins that print their arguments."""
+    script = "\n".join(re.findall(r"^#   (.*)", manifest, re.MULTILINE))
+    script = f'docker() {{ echo "$@"; }}; gcloud() {{ echo "$@"; }}\n{script}'
+    return subprocess.check_output(["bash", "-ec", script], text=True).splitlines()
+
+
+@pytest.mark.parametrize("provider", ["gcp", "kuberay"])
+def test_the_files_are_what_the_command_prints_for_the_example(provider, capsys):
+    words = ["infra", ROOT / "experiments/gsm8k_llama_8b.py", "--for", provider]
+    assert runs.command(capsys, *words) == (INFRA / f"{provider}.yaml").read_text()
+
+
+# From Google's tables: the runtime, and GKE's machine type, topology and number of hosts.
+OFFERED = {
+    "v4-8": ("tpu-ubuntu2204-base", "ct4p-hightpu-4t", "2x2x1", 1),
+    "v4-256": ("tpu-ubuntu2204-base", "ct4p-hightpu-4t", "4x4x8", 32),
+    "v5litepod-1": ("v2-alpha-tpuv5-lite", "ct5lp-hightpu-1t", "1x1", 1),
+    "v5litepod-4": ("v2-alpha-tpuv5-lite", "ct5lp-hightpu-4t", "2x2", 1),
+    "v5litepod-256": ("v2-alpha-tpuv5-lite", "ct5lp-hightpu-4t", "16x16", 64),
+    "v5p-16": ("v2-alpha-tpuv5", "ct5p-hightpu-4t", "2x2x2", 2),
+    "v5p-1024": ("v2-alpha-tpuv5", "ct5p-hightpu-4t", "8x8x8", 128),
+    "v6e-1": ("v2-alpha-tpuv6e", "ct6e-standard-1t", "1x1", 1),
+    "v6e-8": ("v2-alpha-tpuv6e", "ct6e-standard-8t", "2x4", 1),
+    "v6e-32": ("v2-alpha-tpuv6e", "ct6e-standard-4t", "4x8", 8),
+    "v7x-8": (None, "tpu7x-standard-4t", "2x2x1", 1),
+    "v7x-64": (None, "tpu7x-standard-4t", "2x4x4", 8),
+}
+
+
+@pytest.mark.parametrize("name", OFFERED)
+def test_the_launcher_gets_each_generation_that_the_tpu_api_has(name, infra):
+    runtime, *_ = OFFERED[name]
+    if runtime is None:
+        assert "Use `--for kuberay`" in infra("gcp", "v6e-8", name, status=2)
+        return
+    config = read_launcher(infra("gcp", name, name))
+    (node_type,) = slices(config).values()
+    node = tpu_v2alpha1.Node.from_json(json.dumps(node_type["node_config"]))
+    assert (node.accelerator_type, node.runtime_version) == (name, runtime)
+    assert node_type["resources"]["TPU"] == get_num_tpu_visible_chips_per_host(name)
+
+
+@pytest.mark.parametrize("name", OFFERED)
+def test_kuberay_gets_each_generation_with_its_node_pools(name, infra):
+    _, machine, topology, hosts = OFFERED[name]
+    text = infra("kuberay", name, name)
+    group = read_groups(text)[name]
+    selector = group["template"]["spec"]["nodeSelector"]
+    assert selector["cloud.google.com/gke-tpu-topology"] == topology
+    assert topology in VALID_TPU_TOPOLOGY[name.partition("-")[0]]
+    assert group["numOfHosts"] == hosts
+    assert group["offered"][f"TPU-{name}-head"] == 1, "Ray must read the labels as this type"
+    assert group["offered"]["TPU"] * hosts == get_total_chips_from_accelerator_type(name)
+
+    commands = commands_in(text)
+    pools = [line for line in commands if "node-pools create" in line]
+    assert all(f"--machine-type {machine} " in line for line in pools)
+    nodes = sum(int(re.search(r"--max-nodes (\d+)", line)[1]) for line in pools)
+    assert nodes == group["maxReplicas"] * hosts
+    policy = selector.get("cloud.google.com/placement-policy-name")
+    assert bool(policy) == (name == "v7x-64")
+    if policy:
+        assert f"workload-policy {policy} " in commands[2] and commands[2].endswith(topology)
+        assert all(f"--placement-policy {policy} " in line for line in pools)
+
+
+def test_there_is_room_for_every_slice_of_a_run_and_one_spare(infra):
+    words = runs.flags(
+        {
+            "cluster.learner_slices": 3,
+            "cluster.rollout_workers": 5,
+            "learner.algorithm": "distill",
+            "teacher.slice": "v5litepod-32",
+        }
+    )
+    expected = {"v5litepod-32": 3 + 1 + 1, "v6e-4": 5 + 1}
+    config = read_launcher(infra("gcp", "v5e-32", "V6E-4", *words))
+    assert {name: node["max_workers"] for name, node in slices(config).items()} == expected
+    assert config["max_workers"] == 11
+    groups = read_groups(infra("kuberay", "v5e-32", "V6E-4", *words))
+    assert {name: group["maxReplicas"] for name, group in groups.items()} == expected
+    assert list(read_groups(infra("kuberay", "v6e-8", None, "--learner.algorithm=sft"))) == [
+        "v6e-8"
+    ]
+
+
+@pytest.mark.parametrize(
+    ("learner", "rollout", "message"),
+    [
+        (None, None, "names no slice"),
+        ("v6e-8", None, "Name both slices"),
+        ("v6e-12", "v6e-8", "Use v6e-8 or v6e-16"),
+        ("v3-8", "v6e-8", "not a TPU type"),
+        ("v6e-8", "v6e-8; reboot", "not a TPU type"),
+    ],
+)
+def test_slices_that_cannot_be_had_are_refused(learner, rollout, message, infra):
+    assert message in infra("gcp", learner, rollout, status=2)
+
+
+def test_the_users_text_stays_text(infra):
+    words = ["--name=no", "--project=null", "--zone=europe-west4-a", "--image=1.0", "--on-demand"]
+    config = read_launcher(text := infra("gcp", "v6e-8", "v6e-8", *words))
+    assert (config["cluster_name"], config["provider"]["project_id"]) == ("no", "null")
+    assert config["provider"]["region"] == "europe-west4" and "spot" not in text
+    text = infra("kuberay", "v6e-8", "v6e-8", *words)
+    assert read_groups(text)["v6e-8"]["template"]["spec"]["containers"][0]["image"] == "1.0"
+    assert "spot" not in text
+    for flag in "--name", "--project", "--zone", "--image":
+        for bad in "", "a: b", "us-east5-a\n", "$(id)":
+            assert f"{flag} is " in infra("kuberay", "v6e-8", "v6e-8", flag, bad, status=2)
+
+
+def test_nodes_get_the_extras_that_the_experiment_needs(infra, tmp_path):
+    words = ["--env.type=reasoning_gym", "--extra=verifiers"]
+    assert "EXTRAS=gym verifiers " in commands_in(infra("kuberay", "v6e-8", "v6e-8", *words))[0]
+    install = read_launcher(infra("gcp", "v6e-8", "v6e-8", *words))["setup_commands"][-1]
+
+    # A node with no C compiler, whose installers only print their arguments.
+    node, tools = tmp_path / "slicerl", tmp_path / "bin"
+    shutil.copytree(INFRA, node / "infra", ignore=shutil.ignore_patterns("secrets.env"))
+    shutil.copy(ROOT / "pyproject.toml", node)
+    (node / "infra/requirements.txt").write_text("my-environment\n")
+    tools.mkdir()
+    for name in "sh", "dirname", "grep", "id":
+        (tools / name).symlink_to(shutil.which(name))
+    for name in "uv", "apt-get", "sudo":
+        (tools / name).write_text('#!/bin/sh\necho "$@"\n')
+        (tools / name).chmod(0o755)
+    variables = {"HOME": str(tmp_path), "PATH": str(tools)}
+    printed = subprocess.check_output(install, shell=True, env=variables, text=True)
+    _, compiler, packages = printed.splitlines()
+    assert " gcc " in compiler
+    assert packages == (
+        f"pip install --editable .[gcp,gym,verifiers] {LIBTPU} "
+        "--requirements infra/requirements.txt --constraints infra/constraints.txt"
+    )
 
 
 def test_the_launcher_config_is_valid_and_private(gcp):
@@ -109,7 +281,7 @@ def test_kuberay_offers_the_same_slices_to_the_autoscaler(gcp, kuberay):
 
 def test_the_constraints_are_in_step_with_pyproject():
     extras = PROJECT["optional-dependencies"]
-    for line in PROJECT["dependencies"] + extras["tpu"] + extras["gcp"]:
+    for line in itertools.chain(PROJECT["dependencies"], *extras.values()):
         wanted = Requirement(line)
         version = PINS.get(canonicalize_name(wanted.name))
         assert version and wanted.specifier.contains(version, prereleases=True), (
@@ -122,7 +294,7 @@ def test_the_constraints_are_in_step_with_pyproject():
 
 def test_every_node_is_installed_by_the_script_that_names_libtpu(gcp, kuberay):
     assert gcp["worker_setup_commands"][-1] == "sh ~/slicerl/infra/install.sh"
-    assert (INFRA / "Dockerfile").read_text().endswith("RUN sh infra/install.sh\n")
+    assert (INFRA / "Dockerfile").read_text().endswith("RUN sh infra/install.sh $EXTRAS\n")
     for group in kuberay["spec"]["workerGroupSpecs"]:
         (container,) = group["template"]["spec"]["containers"]
         assert container["image"] == "IMAGE"
@@ -142,7 +314,7 @@ def test_versions_that_are_written_twice_agree(gcp, kuberay):
     assert f"FROM python:{python}-" in dockerfile and f"--python {python} " in setup
     assert re.search(r"uv==(\S+)", dockerfile)[1] == re.search(r"/uv/([\d.]+)/", setup)[1]
     copied = " ".join(re.findall(r"^COPY (.*) \S+$", dockerfile, re.MULTILINE)).split()
-    assert copied and all((ROOT / path).exists() for path in copied)
+    assert copied and all(list(ROOT.glob(path)) for path in copied)
 
 
 def test_secrets_reach_a_nodes_processes_and_stay_out_of_a_jobs_upload(tmp_path):

@@ -5,8 +5,10 @@ import contextlib
 import functools
 
 import pytest
+import yaml
 
 from slicerl.cluster.connection import connect
+from slicerl.cluster.infra.manifest import Site, manifest
 from slicerl.concurrency import until_done
 from slicerl.config import ClusterConfig, Config
 from slicerl.devices.hardware import SliceType
@@ -101,9 +103,16 @@ class TestWhatIsLaunched:
     def test_kuberay_launches_every_slice_at_once(self, pod, monkeypatch):
         from tests.cluster.clouds import KubeRay
 
-        cloud = KubeRay(pod, monkeypatch, boots=False)
-        rollouts = [LEARNER, "v5litepod-4", ROLLOUT, ROLLOUT, ROLLOUT]
-        assert self.launched(cloud, rollouts, 6) == [LEARNER, *rollouts]
+        def add_groups(spec):
+            for learner, rollout in ("v5litepod-4", "v6e-16"), ("v5p-16", "v7x-16"):
+                config = Config(cluster=ClusterConfig(learner_slice=learner, rollout_slice=rollout))
+                site = Site(name="slicerl", project="project", zone=None, image="image", spot=True)
+                _, cluster = yaml.safe_load_all(manifest(config, "kuberay", site))
+                spec["workerGroupSpecs"] += cluster["spec"]["workerGroupSpecs"]
+
+        cloud = KubeRay(pod, monkeypatch, boots=False, edit=add_groups)
+        rollouts = [LEARNER, "v5litepod-4", *[ROLLOUT] * 3, "v5p-16", "v6e-16", "v7x-16"]
+        assert self.launched(cloud, rollouts, 9) == [LEARNER, *rollouts]
 
     def test_a_kuberay_group_of_single_hosts_needs_no_resource_of_ours(self, pod, monkeypatch):
         from tests.cluster.clouds import KubeRay

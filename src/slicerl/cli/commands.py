@@ -151,6 +151,48 @@ def plan(flags: Flags, as_json: bool) -> None:
     planned.require_fit()
 
 
+@_experiment_command
+@click.option(
+    "--for",
+    "provider",
+    type=click.Choice(["gcp", "kuberay"]),
+    required=True,
+    help="gcp: a file for `ray up`. kuberay: a manifest for GKE.",
+)
+@click.option("--project", default="PROJECT_ID", help="For gcp: the project's id.")
+@click.option("--zone", help="Default: one that has the learner's generation.")
+@click.option("--image", default="IMAGE", help="For kuberay: the image of infra/Dockerfile.")
+@click.option("--name", default="slicerl", show_default=True, help="The cluster's name.")
+@click.option("--on-demand", is_flag=True, help="Slices that are not spot ones.")
+@click.option(
+    "--extra",
+    "extras",
+    type=click.Choice(["gym", "verifiers"]),
+    multiple=True,
+    help="An extra for the nodes, besides the one that env.type needs.",
+)
+def infra(
+    flags: Flags,
+    provider: str,
+    project: str,
+    zone: str | None,
+    image: str,
+    name: str,
+    on_demand: bool,
+    extras: tuple[str, ...],
+) -> None:
+    """Print the YAML of a cluster that has the experiment's slices and extras."""
+    from slicerl.cluster.infra.manifest import Site, manifest
+    from slicerl.config import settings
+    from slicerl.monitor.progress import showing_logs
+
+    site = Site(name=name, project=project, zone=zone, image=image, spot=not on_demand)
+    config = settings.build(flags.experiment().values)
+    with showing_logs():
+        text = manifest(config, provider, site, extras)
+    print(text.rstrip())
+
+
 @_plain_command
 @click.argument("run_dir")
 @click.argument("out_dir")

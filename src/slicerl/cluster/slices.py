@@ -18,6 +18,7 @@ from ray.util.placement_group import PlacementGroup
 
 from slicerl.cluster import ray_compat
 from slicerl.cluster.calls import HungError, SickError
+from slicerl.cluster.infra.machines import CHIPS_PER_HOST
 from slicerl.cluster.inventory import Node, Slice, choose, describe, slices_in
 from slicerl.cluster.ray_compat import on_kuberay
 from slicerl.devices.hardware import SliceType
@@ -28,8 +29,6 @@ SICK_KEY = "slicerl/sick/"
 """This and a slice's id is the key that marks it sick in Ray's store, for infra/clean_up.py."""
 
 _NODE_ID = "ray.io/node-id"
-_CHIPS_PER_HOST = 4
-"""Every slice with several hosts has this many chips on each."""
 _HANGS_OF_A_SICK_SLICE = 2
 
 _POLL_SECONDS = 1.0
@@ -354,14 +353,14 @@ def _groups_for(kind: SliceType, number: int, excluded: Sequence[Slice]) -> list
     first_host = _DemandGroup(((_head_resource(kind), 1),), 1, selector, number)
     if not _asks_for_each_host(kind):
         return [first_host]
-    bundle = ((_chips_resource(kind), _CHIPS_PER_HOST),)
-    each_host = _DemandGroup(bundle, kind.chips // _CHIPS_PER_HOST, selector, number)
+    bundle = ((_chips_resource(kind), CHIPS_PER_HOST),)
+    each_host = _DemandGroup(bundle, kind.chips // CHIPS_PER_HOST, selector, number)
     # Eight v5e or v6e chips may be on two hosts or on one, so both kinds of group are asked for.
     return [each_host, first_host] if kind.may_be_one_host else [each_host]
 
 
 def _asks_for_each_host(kind: SliceType) -> bool:
-    return on_kuberay() and kind.chips > _CHIPS_PER_HOST
+    return on_kuberay() and kind.chips > CHIPS_PER_HOST
 
 
 def _bundle(tpu_slice: Slice, host: Node) -> dict[str, float]:
@@ -393,7 +392,7 @@ def _launch_hint(kind: SliceType) -> str:
     if on_kuberay() and not kind.may_be_one_host:
         return (
             f" KubeRay launches one only if its worker group has the resource "
-            f"{_chips_resource(kind)}, as in infra/kuberay.yaml."
+            f"{_chips_resource(kind)}, as in the manifest that `slicerl infra` prints."
         )
     if kind.chip.generation == "v7x" and not on_kuberay():
         return " A cluster from `ray up` cannot launch v7x slices, which need GKE."
