@@ -1,4 +1,4 @@
-r"""Qwen3-1.7B on GSM8K: a v5litepod-8 learner and two v5litepod-4 rollout workers.
+r"""Qwen3-1.7B on GSM8K: a v5litepod-8 learner and one v5litepod-8 rollout worker.
 
 Each slice is one host, and the model needs no token. docs/tpus.md sets the cluster up.
 
@@ -25,9 +25,7 @@ config = slicerl.Config(
     ),
     learner=slicerl.LearnerConfig(learning_rate=2e-6, warmup_steps=10),
     eval=slicerl.EvalConfig(every=25, temperature=0),
-    cluster=slicerl.ClusterConfig(
-        learner_slice="v5litepod-8", rollout_slice="v5litepod-4", rollout_workers=2
-    ),
+    cluster=slicerl.ClusterConfig(learner_slice="v5litepod-8", rollout_slice="v5litepod-8"),
 )
 
 if __name__ == "__main__":

@@ -162,7 +162,8 @@ def test_the_table_of_commands_runs(briefly, tmp_path, capsys):
     for line in sorted(listed, key=lambda line: not line.startswith("init")):
         filled["N"] = 1 if line.startswith("export") else 0  # Step 0 makes the first checkpoint.
         words = [filled.get(word, word) for word in re.sub(r"[][]", "", line).split()]
-        if words[0] not in ("plan", "serve"):  # Each needs a process of its own, and has tests.
+        # These need a process of their own, or slices, and have their own tests.
+        if words[0] not in ("plan", "serve", "infra"):
             assert command(capsys, *words, *(briefly if "EXPERIMENT" in line else []))
 
 

@@ -4,6 +4,7 @@ connection     Starts a private Ray on this host, or attaches to a cluster.
 supervisor     Keeps every worker running, and restarts those that are lost.
 slices         Reserves whole TPU slices, and asks the autoscaler for missing ones.
 inventory      Works out a cluster's slices from its nodes.
+infra          Writes the YAML of a cluster for an experiment's slices.
 gang           Sends one call to all hosts of a worker, and notices when they fail or hang.
 host           The actor that owns one host's devices, and holds an engine.
 colocated      The engines that share one host's devices. Debug mode uses it too.
