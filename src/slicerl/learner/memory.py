@@ -228,6 +228,8 @@ class MemoryEstimate:
         """Returns the values for its weights' gradients, which XLA leaves to the end of a step."""
         results = self._results(layer, tokens)
         values = results[Keep.PROJECTIONS]
+        if isinstance(layer.mlp, MlpSpec):
+            values += self._gathered(layer)
         if isinstance(layer.mixer, DeltaSpec):
             values -= self._delta_results(layer.mixer, tokens)
         values += (2 + len(layer.names.norms)) * self._model.hidden * tokens
