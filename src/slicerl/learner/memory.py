@@ -258,7 +258,7 @@ class MemoryEstimate:
         """Returns how many values routed experts hold. Frozen ones need not hold their inputs."""
         hidden = self._model.hidden
         if self._trains_all:
-            per_row = (8 if experts.bias else 6) * experts.width + 3.5 * hidden
+            per_row = (8 if experts.bias else 6) * experts.width + 3 * hidden
         else:
             per_row = 2 * experts.width + hidden + max(experts.width, hidden)
         return self._expert_rows(experts, tokens) * per_row
