@@ -139,14 +139,41 @@ def eval_command(flags: Flags, as_json: bool, against: str | None) -> None:
 
 @_experiment_command
 @click.option("--json", "as_json", is_flag=True, help="Print the plan as JSON.")
-def plan(flags: Flags, as_json: bool) -> None:
-    """Compile the programs for the named TPU slices. Needs no TPU, and says whether they fit."""
+@click.option(
+    "--reply-tokens",
+    type=int,
+    metavar="N",
+    help="The median reply. The plan then also models the run's time and chip-hours.",
+)
+@click.option("--price-per-chip-hour", type=float, metavar="P", help="Also model the run's cost.")
+@click.option(
+    "--search",
+    metavar="GENERATION",
+    help="Rank the slices and numbers of workers of a TPU generation, such as v6e, by cost.",
+)
+def plan(
+    flags: Flags,
+    as_json: bool,
+    reply_tokens: int | None,
+    price_per_chip_hour: float | None,
+    search: str | None,
+) -> None:
+    """Say whether a run fits its TPU slices, what it costs, and what to rent. Needs no TPU."""
+    from slicerl.plan.forecast import Assumptions
     from slicerl.plan.planner import make_plan
+    from slicerl.plan.search import rank_options
     from slicerl.preflight.check import job_from_config_json
 
     experiment = flags.experiment()
     job = job_from_config_json(experiment.values, experiment.env)
-    planned = make_plan(job, lambda news: print(news, file=sys.stderr))
+    assumed = None
+    if (reply_tokens, price_per_chip_hour, search) != (None, None, None):
+        assumed = Assumptions.of(job, reply_tokens, price_per_chip_hour)
+    if assumed and search is not None:
+        ranking = rank_options(job, search, assumed)
+        _say(json.dumps(ranking.as_json()) if as_json else ranking.as_text())
+        return
+    planned = make_plan(job, lambda news: print(news, file=sys.stderr), assumed)
     _say(json.dumps(planned.as_json()) if as_json else planned.as_text())
     planned.require_fit()
 
