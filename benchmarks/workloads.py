@@ -4,11 +4,8 @@ The peers import this too, from an environment that has no slicerl.
 """
 
 import json
-import math
-import random
 from dataclasses import dataclass
 from pathlib import Path
-from statistics import NormalDist
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -52,15 +49,6 @@ class Workload:
 def length(response: str, answer: object) -> float:
     """The reward. It differs within every group, so that no group is skipped."""
     return len(response)
-
-
-def long_tailed(count: int, median: int, longest: int) -> list[int]:
-    """Returns log-normal lengths with a sigma of 1, in a fixed random order."""
-    spread = NormalDist()
-    quantiles = [spread.inv_cdf((number + 0.5) / count) for number in range(count)]
-    lengths = [min(longest, math.ceil(median * math.exp(quantile))) for quantile in quantiles]
-    random.Random(0).shuffle(lengths)
-    return lengths
 
 
 def _asking(text: str) -> list[dict[str, str]]:
