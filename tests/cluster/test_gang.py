@@ -78,14 +78,14 @@ def play(hosts, monkeypatch):
     # So short a watchdog would take a busy machine for a frozen process.
     monkeypatch.setattr("slicerl.cluster.gang.watch", lambda *_: asyncio.sleep(0))
 
-    async def main(scenario, patience=1, **settings):
+    async def main(scenario, patience=1, earlier_calls=9, **settings):
         members = [
             Member(f"host {rank}", actor, HostSpec(rank, 2, rank, 2), patience)
             for rank, actor in enumerate(hosts)
         ]
         cluster = ClusterConfig(watchdog_seconds=POLL_SECONDS, **settings)
         with contextlib.closing(RayGang(members, cluster)) as gang:
-            for _ in range(9):
+            for _ in range(earlier_calls):
                 await gang.call(Engine.forward_backward, batch=np.zeros(1000))
             await scenario(gang)
 
@@ -97,6 +97,17 @@ def test_a_hung_call_is_noticed_from_the_pace_of_the_earlier_ones(play):
 
     with pytest.raises(HungError, match=r"host 0 and its peers hung.*for `forward_backward`"):
         play(lambda gang: gang.call(Engine.forward_backward, waits=(0, 15)))
+
+
+def test_a_first_call_is_hung_once_it_no_longer_compiles(play):
+    from slicerl.cluster.calls import HungError
+
+    async def scenario(gang):
+        await gang.call(Engine.forward_backward, waits=(2, 0), compiles=(0, 2))
+        with pytest.raises(HungError, match="nothing to compile, and no program ended"):
+            await gang.call(Engine.forward_backward, waits=(0, 15))
+
+    play(scenario, earlier_calls=0)
 
 
 def test_slow_calls_with_a_reason_are_no_hangs(play):

@@ -1,14 +1,17 @@
 import time
+from unittest import mock
 
 import jax
 import pytest
 
 from slicerl.cluster.host import BusyClock
+from slicerl.worker import progress
 
 
 @pytest.fixture
 def clock_on(monkeypatch):
     made = []
+    progress.has_moved()  # Forgets the programs of earlier tests.
 
     def make(platform):
         with monkeypatch.context() as patch:
@@ -46,6 +49,20 @@ def test_on_an_accelerator_it_runs_during_a_compile_and_only_then(clock_on):
     slow_to_trace(2.0)
     spin(0.02)
     assert clock.seconds() == compiled
+
+
+def test_on_an_accelerator_it_runs_while_queued_programs_end(clock_on):
+    ended = jax.numpy.zeros(1).block_until_ready()
+    stuck = mock.Mock(is_ready=lambda: False)
+    clock = clock_on("tpu")
+    progress.note_queued(ended)
+    progress.note_queued(stuck)
+    time.sleep(0.05)
+    moved = clock.seconds()
+    time.sleep(0.05)
+    assert clock.seconds() == moved >= 0.05
+    stuck.is_ready = lambda: True
+    assert clock.seconds() > moved
 
 
 def test_on_the_cpu_computing_counts(clock_on):

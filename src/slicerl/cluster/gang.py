@@ -172,13 +172,12 @@ class RayGang[Engine]:
     async def _notice_hang(self, method: str, size: int) -> None:
         """Raises HungError once all hosts have been idle for far longer than such a call takes.
 
-        It counts polls and reads no clock, so a delay of the controller itself does not count.
+        With no timings yet, they get the fewest idle polls. It counts polls and reads no clock, so
+        a delay of the controller itself does not count.
         """
         interval = self._cluster.watchdog_seconds
         await asyncio.sleep(interval)
-        time_limit = self._timings.time_limit(method, size)
-        if time_limit is None:
-            return
+        time_limit = self._timings.time_limit(method, size) or 0
         most_idle_polls = max(_LEAST_IDLE_POLLS, math.ceil(time_limit / interval))
         most_idle_polls *= self._members[0].patience
         before = await self._busy_seconds()
@@ -193,8 +192,7 @@ class RayGang[Engine]:
         idle_seconds = most_idle_polls * interval
         raise HungError(
             f"{self._members[0].who}{' and its peers' * (len(self._members) > 1)} hung: "
-            f"{idle_seconds:.0f} s went by with nothing to compile, far more than such a "
-            "call has taken in this run"
+            f"{idle_seconds:.0f} s went by with nothing to compile, and no program ended"
         )
 
     async def _busy_seconds(self) -> list[float]:

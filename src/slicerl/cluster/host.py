@@ -32,6 +32,7 @@ from slicerl.devices.backend import (
 from slicerl.errors import InputError, LostError
 from slicerl.learner.packing import HostRows, RoutingSpan
 from slicerl.types import Version
+from slicerl.worker import progress
 from slicerl.worker.memory import Role, explaining_memory
 
 if TYPE_CHECKING:
@@ -220,7 +221,7 @@ def _join_gang(spec: HostSpec, leader: tuple[str, int], watchdog_seconds: float)
 
 
 class BusyClock:
-    """A clock that runs only while this process compiles, or computes on CPU devices.
+    """A clock that runs only while this process compiles, ends programs, or computes on the CPU.
 
     It tells a slow host from one that waits for a program that will never end. With an accelerator,
     CPU time is left out, since a device's driver may spin while it waits.
@@ -230,14 +231,14 @@ class BusyClock:
         self._is_on_cpu = jax.default_backend() == "cpu"
         self._lock = threading.Lock()
         self._open_events = 0
-        self._compile_seconds = 0.0
+        self._busy_seconds = 0.0
         self._read_at = time.monotonic()
         jax.monitoring.register_scalar_listener(self._on_start)
         jax.monitoring.register_event_duration_secs_listener(self._on_end)
 
     def seconds(self) -> float:
-        self._advance(0)
-        return self._compile_seconds + (time.process_time() if self._is_on_cpu else 0.0)
+        self._advance(0, has_moved=progress.has_moved())
+        return self._busy_seconds + (time.process_time() if self._is_on_cpu else 0.0)
 
     def _on_start(self, event: str, _value: float, **_: object) -> None:
         if event.startswith(_COMPILE_EVENTS):
@@ -247,10 +248,10 @@ class BusyClock:
         if event.startswith(_COMPILE_EVENTS):
             self._advance(-1)
 
-    def _advance(self, change: int) -> None:
+    def _advance(self, change: int, *, has_moved: bool = False) -> None:
         with self._lock:
             now = time.monotonic()
-            if self._open_events:
-                self._compile_seconds += now - self._read_at
+            if self._open_events or has_moved:
+                self._busy_seconds += now - self._read_at
             self._read_at = now
             self._open_events += change

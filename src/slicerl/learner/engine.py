@@ -39,6 +39,7 @@ from slicerl.model.skeleton import Weights
 from slicerl.types import Piece, Version, WeightChunk
 from slicerl.weights import loading, pieces, published, shards
 from slicerl.weights.device_store import DeviceStore
+from slicerl.worker import progress
 from slicerl.worker.job import Job
 
 log = logging.getLogger(__name__)
@@ -265,6 +266,7 @@ class LearnerEngine(Profiled, LearnerHost):
         results = []
         for batch in distribute_own_rows(microbatches, self._mesh):
             results.append(run(batch))
+            progress.note_queued(jax.tree.leaves(results[-1])[0])
             if not self._kernels.can_queue_calls:
                 jax.block_until_ready(results[-1])
         return results
