@@ -8,7 +8,8 @@ from pathlib import Path
 import pytest
 
 from slicerl import InputError
-from slicerl.checkpoints import store
+from slicerl.checkpoints import store, tensors
+from slicerl.errors import LostError
 from tests import runs
 from tests.rundir.stored import (
     FLAT,
@@ -248,3 +249,38 @@ def test_the_newest_good_checkpoint_survives_any_course_of_events(run, seed):
                 commit(journal, write(journal, version))
                 saved = version
             assert good in run.on_disk()
+
+
+ON_SLICES = {"cluster.learner_slice": "v6e-8", "cluster.rollout_slice": "v6e-4"}
+
+
+def lost_hosts(_folder, _files):
+    raise LostError("a host died")
+
+
+def test_no_older_checkpoint_goes_if_the_hosts_are_lost_before_they_have_read_the_newer(run):
+    checkers = [lambda folder, files: [tensors.check_files(folder, files)]]
+    with run.opened({"keep_checkpoints": 1} | ON_SLICES) as journal:
+        journal.begin(None, lambda *arguments: checkers[-1](*arguments))
+        advance(journal, range(2), saves=[1])
+        checkers.append(lost_hosts)
+        advance(journal, [2, 3], saves=[3])
+        journal.settle()
+        assert run.on_disk() == [1, 3]
+        with pytest.raises(LostError):
+            journal.begin("a host died", lost_hosts)
+        assert run.on_disk() == [1, 3]
+        zero_a_block(run.file(3, SHARD))
+        assert journal.begin("a host died", checkers[0]).step == 1
+
+
+def test_a_resume_on_slices_reads_no_tensor_until_the_hosts_do(run, monkeypatch):
+    run.train(range(4), saves=[2, 4])
+    zero_a_block(run.file(4, SHARD))
+    on_a_host = tensors.check_files
+    monkeypatch.setattr(tensors, "check_files", None)
+    with run.opened({"keep_checkpoints": 1} | ON_SLICES) as journal:
+        assert journal.choose_checkpoint().step == 4
+        journal.settle()  # As when no slice comes.
+        assert run.on_disk() == [2, 4]
+        assert journal.begin(None, lambda *files: [on_a_host(*files)]).step == 2
