@@ -11,6 +11,7 @@ from tests import engines
 def test_an_accelerators_first_step_finds_its_programs_compiled(model, monkeypatch, caplog):
     on_cpu = engines.make_kernels("xla", data=2)
     monkeypatch.setattr("slicerl.learner.engine.choose", lambda *_: on_cpu)
+    monkeypatch.setattr(type(on_cpu), "compiles_ahead", True)
     job = engines.make_job(model, {"model.kernels": "xla", "learner.microbatch_tokens": 256})
     engine = LearnerEngine(job, jax.devices()[:2], engines.STORE, 1, Hardware("gpu", 2, 16 * GIB))
     engine.restore(None)
