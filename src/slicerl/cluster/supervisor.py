@@ -103,11 +103,11 @@ class _Supervisor:
         compile_cache = f"{job.config.run_dir}/compiled" if journal else None
         teacher_slice = job.config.teacher.slice if job.teacher else None
         trains = journal is not None
-        self._placement: _Placement | _SharedPlacement
+        self._placement: Placement | _SharedPlacement
         if is_colocated(job.config, job.rollout_workers, trains=trains):
             self._placement = _SharedPlacement(self._cluster, trains)
         else:
-            self._placement = _Placement(self._cluster, compile_cache, teacher_slice)
+            self._placement = Placement(self._cluster, compile_cache, teacher_slice)
         self._teacher = FailoverGang[LearnerHost]() if teacher_slice else None
         self._teacher_job = job.teacher
         self.buffer = DriverBufferClient(job.config)
@@ -259,12 +259,17 @@ class _Supervisor:
         return cause
 
 
-class _Placement:
+class Placement:
     """Starts workers' host actors: on slices of their own, or on a share of the driver's host."""
 
     def __init__(
-        self, cluster: ClusterConfig, compile_cache: str | None, teacher_slice: str | None = None
+        self,
+        cluster: ClusterConfig,
+        compile_cache: str | None,
+        teacher_slice: str | None = None,
+        host: type[Host] = Host,
     ) -> None:
+        self._host = host
         self._slice_types = {_LEARNER: cluster.learner_slice, _TEACHER: teacher_slice}
         self._cluster = cluster
         self._compile_cache = compile_cache
@@ -290,7 +295,7 @@ class _Placement:
 
         def spawn(who: str, spec: HostSpec, options: Options) -> Member:
             label = f"{prefix}/host-{spec.rank}"
-            actor = Host.spawn(name=label, max_concurrency=_CALLS_AT_ONCE, **options)
+            actor = self._host.spawn(name=label, max_concurrency=_CALLS_AT_ONCE, **options)
             stack.callback(ray.kill, actor)
             # A call that seemed to hang may only be slow, and comes again after the rollback.
             return Member(who, actor, spec, patience=2 ** self._hangs[worker])
