@@ -106,3 +106,15 @@ def test_an_own_loss_sees_the_reference_and_returns_metrics(model):
 def test_an_own_loss_that_cannot_work_says_why(model, loss, words):
     with pytest.raises(InputError, match=words):
         one_step(model, {"learner.loss": loss})
+
+
+@pytest.mark.slow
+@pytest.mark.accelerator
+def test_a_repeatable_runs_gradient_has_the_same_bits_each_time(model):
+    job = engines.make_job(model, batches.SGD | {"replay.max_lag": 0})
+    found = []
+    for _ in range(4):
+        learner = engines.Learner(job)
+        learner.train(batches.datums() * 8, 1.0)
+        found.append({name: array.tobytes() for name, array in learner.weights().items()})
+    assert all(weights == found[0] for weights in found)

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.experimental import mesh_utils
-from jax.sharding import AbstractMesh, Mesh, NamedSharding
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, SingleDeviceSharding
 from jax.sharding import PartitionSpec as P
 from jaxtyping import PyTree
 
@@ -118,6 +118,17 @@ def distribute_own_rows(tree: PyTree, mesh: Mesh) -> PyTree:
         return jax.make_array_from_callback(shape, by_rows(mesh), stretch)
 
     return jax.tree.map(place, tree)
+
+
+def page_locked_memory(shard: jax.Array) -> SingleDeviceSharding | None:
+    """Returns the memory through which a GPU's shard should reach the host, or else None.
+
+    A GPU writes to ordinary memory at a twentieth of the speed.
+    """
+    (device,) = shard.devices()
+    if device.platform != "gpu":
+        return None
+    return SingleDeviceSharding(device, memory_kind="pinned_host")
 
 
 def collect(tree: PyTree) -> PyTree:

@@ -246,6 +246,8 @@ class Kernels(abc.ABC):
     """The number of data shards that divide a layer's experts between them."""
     keep: Keep = Keep.INPUTS
     """What training's backward pass does not recompute."""
+    is_repeatable: bool = False
+    """Whether training must give the same bits in every run."""
     name: ClassVar[str]
     """The set's name, which is also that of the platform that it is made for."""
 
@@ -271,7 +273,11 @@ class Kernels(abc.ABC):
     @property
     def training_options(self) -> dict[str, str | int]:
         """XLA's options for the learner's programs."""
-        return _TRAINING_OPTIONS.get(self.platform, {})
+        options = _TRAINING_OPTIONS.get(self.platform, {})
+        if self.is_repeatable and self.platform == "gpu":
+            # XLA would sum the embedding's gradient with atomic additions, in any order.
+            return options | {"xla_gpu_exclude_nondeterministic_ops": True}
+        return options
 
     def sampling_options(self, *, has_8_bit_weights: bool) -> dict[str, str | int]:
         """Returns XLA's options for the sampler's programs."""

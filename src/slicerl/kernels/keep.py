@@ -16,9 +16,9 @@ class Keep(enum.IntEnum):
     INPUTS = 0
     """Each layer's input."""
     ATTENTION = 1
-    """What the kernels of attention and the delta rule return, the routing, and norms' factors."""
+    """What attention's kernel returns, the routing, and norms' factors."""
     PROJECTIONS = 2
-    """The results of the linear layers before and after those kernels."""
+    """The results of the delta rule, and of the linear layers around it and around attention."""
     GATE = 3
     """The result of each MLP's gate projection."""
     MATMULS = 4

@@ -50,6 +50,7 @@ class LearnerSpec:
     trainable: Trainable
     is_teacher: bool
     is_supervised: bool
+    is_repeatable: bool
     has_reference: bool
     dtype: str
     to_logits: PolicyLogits
@@ -73,6 +74,7 @@ class LearnerSpec:
             trainable=job.trainable,
             is_teacher=job.is_teacher,
             is_supervised=job.is_supervised,
+            is_repeatable=job.is_repeatable,
             has_reference=job.has_reference,
             dtype=config.model.dtype,
             to_logits=_to_logits(job),
@@ -155,7 +157,10 @@ class LearnerPrograms:
 
     def __init__(self, spec: LearnerSpec, kernels: Kernels, layout: RowLayout = PLAIN) -> None:
         kernels = dataclasses.replace(
-            kernels, expert_parallel=layout.expert_parallel, keep=layout.keep
+            kernels,
+            expert_parallel=layout.expert_parallel,
+            keep=layout.keep,
+            is_repeatable=spec.is_repeatable,
         )
         self._spec = spec
         self._kernels = kernels

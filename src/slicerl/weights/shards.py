@@ -7,9 +7,8 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
-from jax.sharding import SingleDeviceSharding
 
-from slicerl.devices.mesh import AnyMesh, weight_sharding
+from slicerl.devices.mesh import AnyMesh, page_locked_memory, weight_sharding
 from slicerl.model.skeleton import Leaf
 from slicerl.types import Box, Piece
 from slicerl.weights.pieces import Shards, extent
@@ -46,7 +45,7 @@ def local_shards(arrays: Mapping[str, jax.Array], leaves: Mapping[str, Leaf]) ->
     They may be many and be kept for long, so a GPU's are copied out of page-locked memory in turn.
     """
     held = device_shards(arrays, leaves)
-    if not held or _device(held[0].data).platform != "gpu":
+    if not held or not page_locked_memory(held[0].data):
         yield from to_host(held)
         return
     with ThreadPoolExecutor(_COPYING_THREADS) as pool:
@@ -83,17 +82,10 @@ def to_host(held: Sequence[DeviceShard]) -> Shards:
 
 
 def _start_moving(data: jax.Array) -> jax.Array:
-    device = _device(data)
-    if device.platform == "gpu":
-        # A GPU writes to ordinary memory at a twentieth of the speed.
-        return jax.device_put(data, SingleDeviceSharding(device, memory_kind="pinned_host"))
+    if locked := page_locked_memory(data):
+        return jax.device_put(data, locked)
     data.copy_to_host_async()
     return data
-
-
-def _device(data: jax.Array) -> jax.Device:
-    (device,) = data.devices()
-    return device
 
 
 def _pieces(shard: DeviceShard, values: np.ndarray) -> Shards:
