@@ -220,6 +220,20 @@ def infra(
     print(text.rstrip())
 
 
+@_experiment_command
+@click.option("--json", "as_json", is_flag=True, help="Print the results as JSON.")
+def selftest(flags: Flags, as_json: bool) -> None:
+    """Check, time and tune the kernels on this host's devices, or on the named slices."""
+    from slicerl.driver.selftest import self_test
+    from slicerl.selftest.report import as_text
+
+    with contextlib.redirect_stdout(sys.stderr):
+        result = self_test(flags.experiment())
+    _say(json.dumps(result) if as_json else as_text(result))
+    if not result["ok"]:
+        raise RunError("The self-test failed.")
+
+
 @_plain_command
 @click.argument("run_dir")
 @click.argument("out_dir")

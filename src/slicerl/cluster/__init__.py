@@ -8,6 +8,8 @@ infra          Writes the YAML of a cluster for an experiment's slices.
 gang           Sends one call to all hosts of a worker, and notices when they fail or hang.
 host           The actor that owns one host's devices, and holds an engine.
 colocated      The engines that share one host's devices. Debug mode uses it too.
+selftest       Runs `slicerl selftest` on slices.
+bench          One host's part of that. It needs no Ray.
 rollout_actor  The actor that holds a rollout worker's controller.
 buffer         The replay buffer's actor, and its clients.
 object_store   Carries published weights from host to host.

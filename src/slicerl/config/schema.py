@@ -506,6 +506,9 @@ class ClusterConfig(Section):
     check_fit: bool = setting(
         True, "Refuse a run that cannot fit this host, or clearly cannot fit its slices."
     )
+    self_test: bool = setting(
+        True, "Before the first step on a kind of chip, hold each kernel against the plain one."
+    )
     slice_timeout_minutes: float = setting(
         60.0, "How long to wait for a slice before giving up.", gt=0
     )

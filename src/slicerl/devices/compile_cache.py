@@ -26,6 +26,7 @@ _CHECKSUM_BYTES = 4
 _THREAD = "compile-cache"
 
 log = logging.getLogger(__name__)
+_shared_folders: list[str] = []
 
 
 def share_compile_cache(folder: str) -> None:
@@ -35,10 +36,16 @@ def share_compile_cache(folder: str) -> None:
     """
     if os.environ.get("JAX_COMPILATION_CACHE_DIR"):
         return
+    _shared_folders.append(folder)
     is_first = jax.process_index() == 0
     jax_compat.wrap_compilation_cache(lambda own: _SharedCache(folder, own, is_first))
     if not is_first:
         jax_compat.allow_cache_writes()
+
+
+def cache_folders() -> list[str]:
+    """Returns where this process keeps compiled programs: with the run first, then on its own."""
+    return list(filter(None, [*_shared_folders, jax.config.jax_compilation_cache_dir]))
 
 
 class _SharedCache:

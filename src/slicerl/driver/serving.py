@@ -69,7 +69,10 @@ def _job(given: Config) -> Job:
         max_turns=1,
     )
     cluster = ClusterConfig(
-        mode="debug", platform=given.cluster.platform, check_fit=given.cluster.check_fit
+        mode="debug",
+        platform=given.cluster.platform,
+        check_fit=given.cluster.check_fit,
+        self_test=given.cluster.self_test,
     )
     config = Config(model=given.model, sampling=sampling, cluster=cluster)
     raise_all(check_8_bit_types(config))

@@ -5,6 +5,7 @@ overrides only what its device does better.
 """
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -52,6 +53,8 @@ from slicerl.kernels.kv_cache import KVCache, NewTokens
 from slicerl.kernels.matmul import matmul, training_dense
 from slicerl.kernels.quantization import Matrix, Quantized, widening_matmul
 
+GATHERED_NUMBERS = 2**25
+"""The most entries of the cache that paged attention copies at once, unless one token has more."""
 _QUERIES_AT_A_TIME = 256
 
 
@@ -186,24 +189,16 @@ class XlaKernels(Kernels):
         metadata: AttentionMetadata,
         sinks: Sinks | None = None,
     ) -> tuple[ChipQueries, KVCache]:
-        """Gathers a copy of each token's pages, and computes one masked softmax over them."""
-        q = new.q
-        cache = cache.scatter(new, *metadata.destinations)
+        """Gathers a copy of each token's pages, and computes one masked softmax over them.
 
-        def gathered(pool: Array) -> Array:
-            return jax.lax.collapse(jnp.moveaxis(pool[metadata.pages], (3, 1), (0, 3)), 3, 5)
-
-        k, v = gathered(cache.entries).astype(q.dtype)
-        k_scales, v_scales = (
-            (1, 1) if cache.scales is None else gathered(cache.scales)[..., None, :]
-        )
-        scores = jnp.einsum("qhgd,qhtd->qhgt", q, k, preferred_element_type=jnp.float32) * k_scales
-        scores = jnp.where(metadata.is_visible[:, None, None], scores, MASK_VALUE)
-        if sinks is not None:
-            scores = jnp.append(scores, jnp.broadcast_to(sinks, q.shape[:-1])[..., None], -1)
-        probs = (jax.nn.softmax(scores)[..., : k.shape[2]] * v_scales).astype(v.dtype)
-        outputs = jnp.einsum("qhgt,qhtd->qhgd", probs, v, preferred_element_type=jnp.float32)
-        return outputs.astype(q.dtype), cache
+        It reads any set's cache, so that it can stand in for that set's kernel.
+        """
+        cache = cache.scatter(new.padded(cache.head_size), *metadata.destinations)
+        attend_one = functools.partial(_gathered_attention, cache, sinks)
+        tokens = new.q, metadata.pages, metadata.is_visible
+        numbers = metadata.pages.shape[1] * math.prod(cache.entries.shape[1:])
+        batch = max(1, GATHERED_NUMBERS // numbers)
+        return jax.lax.map(lambda token: attend_one(*token), tokens, batch_size=batch), cache
 
     def prefill_delta(
         self,
@@ -277,7 +272,31 @@ def _chunked_attention(
     return jax.lax.map(attend_one, queries, batch_size=_QUERIES_AT_A_TIME).swapaxes(0, 1)
 
 
-class _PagesToGather(NamedTuple):
+def _gathered_attention(
+    cache: KVCache,
+    sinks: Sinks | None,
+    q: Float[Array, "kv_head group head_dim"],
+    pages: Int[Array, " page"],
+    is_visible: Bool[Array, " key"],
+) -> Float[Array, "kv_head group head_dim"]:
+    """Computes one token's attention to its pages."""
+
+    def gathered(pool: Array) -> Array:
+        return jax.lax.collapse(jnp.moveaxis(pool[pages], (2, 0), (0, 2)), 2, 4)
+
+    sides = gathered(cache.entries).astype(q.dtype)
+    k, v = sides if cache.sides == 2 else jnp.split(sides[0], 2, -1)
+    k, v = k[..., : q.shape[-1]], v[..., : q.shape[-1]]
+    k_scales, v_scales = (1, 1) if cache.scales is None else gathered(cache.scales)[..., None, :]
+    scores = jnp.einsum("hgd,htd->hgt", q, k, preferred_element_type=jnp.float32) * k_scales
+    scores = jnp.where(is_visible, scores, MASK_VALUE)
+    if sinks is not None:
+        scores = jnp.append(scores, sinks[..., None], -1)
+    probs = (jax.nn.softmax(scores)[..., : k.shape[1]] * v_scales).astype(v.dtype)
+    return jnp.einsum("hgt,htd->hgd", probs, v, preferred_element_type=jnp.float32).astype(q.dtype)
+
+
+class PagesToGather(NamedTuple):
     """This set's attention metadata: the pages that each token may see, and a mask over them."""
 
     pages: Int[Array, "token page"]
@@ -285,7 +304,7 @@ class _PagesToGather(NamedTuple):
     destinations: tuple[Int[Array, " token"], Int[Array, " token"]]
 
 
-def _pages_to_gather(contexts: Contexts) -> _PagesToGather:
+def _pages_to_gather(contexts: Contexts) -> PagesToGather:
     count, page_tokens = contexts.pages_in_view(), contexts.page_tokens
     first_page = contexts.first_pages()[:, None]
     numbers = first_page + jnp.arange(count)
@@ -293,4 +312,4 @@ def _pages_to_gather(contexts: Contexts) -> _PagesToGather:
     pages = contexts.pages.at[contexts.sequence[:, None], numbers].get(mode="clip")
     mask = is_visible(keys, contexts.lengths[:, None], contexts.window)
     pages = jnp.where(numbers * page_tokens < contexts.lengths[:, None], pages, 0)
-    return _PagesToGather(pages, mask, contexts.destinations())
+    return PagesToGather(pages, mask, contexts.destinations())

@@ -36,6 +36,8 @@ from slicerl.learner.programs import LearnerPrograms, LearnerSpec, MicrobatchSum
 from slicerl.learner.publisher import Publisher, Upload
 from slicerl.learner.sizes import learner_sizes
 from slicerl.model.skeleton import Weights
+from slicerl.selftest.startup import trusted
+from slicerl.selftest.suite import Suite
 from slicerl.types import Piece, Version, WeightChunk
 from slicerl.weights import loading, pieces, published, shards
 from slicerl.weights.device_store import DeviceStore
@@ -64,7 +66,8 @@ class LearnerEngine(Profiled, LearnerHost):
         self._sizes = learner_sizes(job, hardware)
         mesh = self._mesh = build_mesh(devices, self._sizes.mesh)
         self._data_shards = own_data_shards(mesh)
-        self._kernels = choose(job.config.model.kernels, mesh, hardware.platform)
+        kernels = choose(job.config.model.kernels, mesh, hardware.platform)
+        self._kernels = trusted(Suite.of_learner(job, kernels, self._sizes))
         self._spec = LearnerSpec.of(job)
         self._programs = LearnerPrograms(self._spec, self._kernels, self._sizes.layout)
         self._publisher = Publisher(job, self._programs, mesh, store)

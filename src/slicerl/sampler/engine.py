@@ -28,6 +28,8 @@ from slicerl.sampler.requests import Command, DispatchResult, PromptRoutingInter
 from slicerl.sampler.scheduler import PageCopy, Scheduler, SchedulerOutput
 from slicerl.sampler.sizes import SamplerSizes, sampler_sizes
 from slicerl.sampler.weights import Receiver
+from slicerl.selftest.startup import trusted
+from slicerl.selftest.suite import Suite
 from slicerl.types import Manifest, Version
 from slicerl.weights import published
 from slicerl.weights.device_store import DeviceStore
@@ -71,7 +73,8 @@ class SamplerEngine(Profiled, SamplerHost):
         mesh = build_mesh(devices, self._sizes.mesh)
         self._by_rank = by_rows(mesh)
         spec = SamplerSpec.of(job, self._sizes)
-        self._runner = ModelRunner(spec, choose(job.config.model.kernels, mesh, hardware.platform))
+        kernels = choose(job.config.model.kernels, mesh, hardware.platform)
+        self._runner = ModelRunner(spec, trusted(Suite.of_sampler(job, kernels, self._sizes)))
         self._programs = self._runner.compiled  # They compile while the weights arrive.
         chat = functools.cache(job.chat)  # Only stop strings need the tokenizer.
         self._scheduler = Scheduler(

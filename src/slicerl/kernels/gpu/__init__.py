@@ -42,6 +42,8 @@ class GpuKernels(XlaKernels):
     """The set for NVIDIA GPUs. `Kernels` says what each method computes."""
 
     name = "gpu"
+    prefill_blocks = paged_attention.PREFILL
+    decoding_blocks = paged_attention.DECODING
 
     def packed_attention(
         self, visible_until: Int[Array, "row token"], longest: int, window: Window | None = None
@@ -94,7 +96,8 @@ class GpuKernels(XlaKernels):
         return to_logits(raw, jnp.arange(len(weight)))
 
     def attention_metadata(self, contexts: Contexts) -> AttentionMetadata:
-        return paged_attention.attention_metadata(contexts)
+        blocks = self.decoding_blocks if contexts.is_decoding else self.prefill_blocks
+        return paged_attention.attention_metadata(contexts, blocks)
 
     def paged_attention(
         self,

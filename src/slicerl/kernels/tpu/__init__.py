@@ -1,6 +1,7 @@
 """The `tpu` set: Pallas kernels for TPUs. On any other platform they run in the interpreter."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
@@ -27,12 +28,13 @@ from slicerl.kernels.interface import (
 )
 from slicerl.kernels.keep import Keep
 from slicerl.kernels.kv_cache import KVCache, NewTokens
+from slicerl.kernels.paged_blocks import TPU_DECODING, TPU_PREFILL
 from slicerl.kernels.quantization import Matrix
 from slicerl.kernels.tpu import paged_attention
 from slicerl.kernels.tpu.delta_decoding import decode_in_place
 from slicerl.kernels.tpu.delta_launcher import MosaicLauncher
 from slicerl.kernels.tpu.gmm import TpuGmm
-from slicerl.kernels.tpu.splash import splash_attention
+from slicerl.kernels.tpu.splash import SplashBlocks, splash_attention
 from slicerl.kernels.xla import XlaKernels
 
 
@@ -40,13 +42,16 @@ class TpuKernels(XlaKernels):
     """The set for TPUs. `Kernels` says what each method computes."""
 
     name = "tpu"
+    splash_blocks = SplashBlocks()
+    prefill_blocks = TPU_PREFILL
+    decoding_blocks = TPU_DECODING
 
     # Training.
 
     def packed_attention(
         self, visible_until: Int[Array, "row token"], longest: int, window: Window | None = None
     ) -> Attend:
-        return splash_attention(visible_until, self.mesh, window=window, interpret=self.interpret)
+        return self.part_attention(visible_until, jnp.indices(visible_until.shape)[1], window)
 
     def part_attention(
         self,
@@ -55,7 +60,12 @@ class TpuKernels(XlaKernels):
         window: Window | None = None,
     ) -> Attend:
         return splash_attention(
-            visible_until, self.mesh, query_indices, window, interpret=self.interpret
+            visible_until,
+            self.mesh,
+            query_indices,
+            window,
+            interpret=self.interpret,
+            blocks=self.splash_blocks,
         )
 
     def delta_launcher(self, dtype: np.dtype, key_dim: int) -> MosaicLauncher:
@@ -94,7 +104,8 @@ class TpuKernels(XlaKernels):
         return logits
 
     def attention_metadata(self, contexts: Contexts) -> AttentionMetadata:
-        return paged_attention.attention_metadata(contexts, interpret=self.interpret)
+        blocks = self.decoding_blocks if contexts.is_decoding else self.prefill_blocks
+        return paged_attention.attention_metadata(contexts, blocks, interpret=self.interpret)
 
     def paged_attention(
         self,
