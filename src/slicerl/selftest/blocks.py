@@ -77,8 +77,8 @@ def _with_blocks(base: Any, name: str, label: str) -> type[Kernels]:
     def gmm(self: Kernels) -> object:
         return dataclasses.replace(base.gmm.fget(self), **changes)
 
-    def delta_launcher(self: Kernels, dtype: object) -> object:
-        usual = base.delta_launcher(self, dtype)
+    def delta_launcher(self: Kernels, *arguments: object) -> object:
+        usual = base.delta_launcher(self, *arguments)
         return dataclasses.replace(usual, blocks=usual.blocks._replace(**changes))
 
     if attribute := _ATTRIBUTES.get(name):
