@@ -10,8 +10,9 @@ import pytest
 from slicerl import cli
 from slicerl.kernels.choice import SETS
 from slicerl.rundir.history import History
+from slicerl.selftest import records
 from slicerl.selftest.report import as_text
-from tests import runs
+from tests import runs, tiny
 from tests.cluster.pretend import pretend_cluster
 from tests.selftest import suites as broken
 
@@ -82,3 +83,15 @@ def test_the_command_on_slices(model, tmp_path):
     assert "2 of 2 hosts can read and write" in as_text(result)
     # What it leaves in run_dir does not keep a run from starting there.
     runs.train(runs.values(model, tmp_path, run_dir=str(tmp_path / "run"), steps=1))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("kernels", "variant"), [("tpu", "gpt_oss"), ("gpu", "qwen3_5_moe")])
+def test_the_plain_kernels_work_inside_another_set(tmp_path, cache, monkeypatch, kernels, variant):
+    """They get that set's pages, padded or joined heads, and blocks."""
+    monkeypatch.setattr(records, "fastest", lambda suite: dict.fromkeys(suite.names, "plain"))
+    model = tiny.make_model(tmp_path / "model", variant)
+    changes = {"model.kernels": kernels, "steps": 1, "cluster.self_test": False}
+    (step,) = runs.train(runs.values(model, tmp_path, **changes)).steps()
+    assert step["mismatch_kl"] < 1e-8
+    assert step["grad_norm"] > 0

@@ -5,9 +5,12 @@ import functools
 import jax
 import pytest
 
+from slicerl.devices.hardware import Hardware
+from slicerl.learner.sizes import learner_sizes
 from slicerl.selftest.blocks import labels, with_choices
 from slicerl.selftest.case import Random
-from tests import tiny
+from slicerl.selftest.suite import Suite
+from tests import engines, tiny
 from tests.selftest import suites as broken
 from tests.selftest.suites import only, suites
 
@@ -89,3 +92,18 @@ def test_every_choice_of_blocks_can_be_traced(tmp_path, kernels):
             for label in labels(suite.kernels, name)[1:]:
                 run = functools.partial(case.run, with_choices(suite.kernels, {name: label}))
                 assert "output" in jax.eval_shape(run, *arguments)[0]
+
+
+@SLOW
+@pytest.mark.parametrize("kernels", ["tpu", "gpu"])
+def test_a_chip_is_tested_with_its_part_of_the_heads_and_the_row(model, kernels):
+    values = {"learner.sequence_parallel": 2, "learner.tensor_parallel": 2}
+    job = engines.make_job(
+        model, {"model.kernels": kernels, "learner.microbatch_tokens": 2048, **values}
+    )
+    sizes = learner_sizes(job, Hardware("cpu", 4))
+    suite = Suite.of_learner(job, engines.make_kernels(kernels, 2, 2), sizes)
+    (finding,) = findings(only("attention", suite))
+    assert finding.case.sizes.startswith("1024 of 2048 tokens, 1x2 heads")
+    assert finding.own.error < finding.tolerance
+    assert finding.ok

@@ -64,7 +64,7 @@ def _taking(*methods: str) -> type[XlaKernels]:
     return type("Plain", (XlaKernels,), {name: vars(XlaKernels)[name] for name in methods})
 
 
-_PLAIN = {
+_PLAIN: dict[str, type[XlaKernels]] = {
     "attention": _PlainAttention,
     "delta_rule": _taking("packed_delta", "delta_launcher"),
     "experts": _taking("training_experts", "chip_experts", "gmm"),
