@@ -1,18 +1,21 @@
 """`slicerl selftest`, and whole engines and runs whose kernels are broken."""
 
 import json
+import re
 import subprocess
 import sys
 
+import jax
 import numpy as np
 import pytest
 
 from slicerl import cli
+from slicerl.cluster.bench import Bench
 from slicerl.kernels.choice import SETS
 from slicerl.rundir.history import History
 from slicerl.selftest import records
 from slicerl.selftest.report import as_text
-from tests import runs, tiny
+from tests import engines, runs, tiny
 from tests.cluster.pretend import pretend_cluster
 from tests.selftest import suites as broken
 
@@ -95,3 +98,23 @@ def test_the_plain_kernels_work_inside_another_set(tmp_path, cache, monkeypatch,
     (step,) = runs.train(runs.values(model, tmp_path, **changes)).steps()
     assert step["mismatch_kl"] < 1e-8
     assert step["grad_norm"] > 0
+
+
+@pytest.mark.slow
+def test_the_command_tries_other_blocks(model, cache, capsys):
+    given = {"model.name": model, "model.kernels": "gpu", "sampling.slots": 8}
+    given |= {"sampling.max_prompt_tokens": 64, "sampling.max_new_tokens": 64}
+    given |= {"learner.microbatch_tokens": 512}
+    text = runs.command(capsys, "selftest", *runs.flags(given))
+    assert re.search(
+        r"paged_decoding: usual \S+ ms; part_keys=256 \S+ ms; part_keys=1024 \S+ ms", text
+    )
+    assert len(list(cache.rglob("*-passed-*"))) == len(list(cache.rglob("*-blocks-*"))) == 4
+
+
+def test_a_host_that_lacks_the_drivers_files_says_so(model, tmp_path):
+    bench = Bench(engines.make_job(model), "sampler", jax.devices()[:1], broken.CPU)
+    (tmp_path / "probe").touch()
+    assert bench.storage_problem(f"{tmp_path}/probe") is None
+    assert "does not see" in bench.storage_problem(f"{tmp_path}/elsewhere/probe")
+    assert "File exists" in bench.storage_problem(f"{tmp_path}/probe/under-a-file")
