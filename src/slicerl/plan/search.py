@@ -50,7 +50,7 @@ class _Candidate(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Ranking:
+class RankedSlices:
     """The options that a search found, cheapest first."""
 
     options: list[Forecast]
@@ -95,7 +95,7 @@ class Ranking:
         return "\n".join(lines)
 
 
-def rank_options(job: Job, generation: str, assumed: Assumptions) -> Ranking:
+def rank_options(job: Job, generation: str, assumed: Assumptions) -> RankedSlices:
     """Returns the cheapest ways to run a job, and faster ones. Slices that it names are ignored."""
     candidates = _candidates(job, _chip_named(generation), assumed.lengths(job))
     options, played = [], 0
@@ -104,7 +104,7 @@ def rank_options(job: Job, generation: str, assumed: Assumptions) -> Ranking:
         played += episodes_played(candidate)
         if played > _MOST_EPISODES:
             break
-    return Ranking(sorted(options, key=lambda it: it.step_seconds * rented_chips(it.job)))
+    return RankedSlices(sorted(options, key=lambda it: it.step_seconds * rented_chips(it.job)))
 
 
 def _chip_named(generation: str) -> Chip:

@@ -124,5 +124,5 @@ def _problem(finding: Finding | None) -> str:
 def _stop(suite: Suite, name: str, cause: str, remedy: str) -> InputError:
     return InputError(
         f"On {suite.chip.device_kind}, the {suite.kernels.name} kernel {name} {cause}.",
-        f"{remedy} {_REPORT_IT}",
+        f"{remedy} {_REPORT_IT} If the test itself is at fault, set cluster.self_test to false.",
     )

@@ -7,10 +7,6 @@ import numpy as np
 from jax.sharding import Sharding
 from jaxtyping import Array, PyTree
 
-from slicerl.kernels.keep import Keep
-
-SAVE_FOR_BACKWARD = Keep.ATTENTION.name
-
 
 class BufferReusingJit:
     """A jit of `function` whose large intermediate arrays reuse the memory of the call before.

@@ -15,10 +15,10 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float, Float32, Int, PyTree
 
-from slicerl.kernels.cpu.accumulation import SAVE_FOR_BACKWARD
 from slicerl.kernels.cpu.quantized import quantized_matmul
 from slicerl.kernels.experts import Routed
 from slicerl.kernels.interface import Activate, ExpertLinear, ExpertWeights
+from slicerl.kernels.keep import Keep
 from slicerl.kernels.matmul import matmul, matmul_tokens_last, transposed
 from slicerl.kernels.quantization import Quantized
 
@@ -205,7 +205,7 @@ def _forward(
     zeros = jnp.zeros((len(pairs.tokens), weights.gate.weight.shape[1]), x.dtype)
     start = jnp.zeros(x.shape), _PreActivations(zeros, zeros)
     total, saved = jax.lax.fori_loop(0, weights.experts, add_expert, start)
-    return total.astype(x.dtype), (routed, weights, checkpoint_name(saved, SAVE_FOR_BACKWARD))
+    return total.astype(x.dtype), (routed, weights, checkpoint_name(saved, Keep.ATTENTION.name))
 
 
 def _backward(

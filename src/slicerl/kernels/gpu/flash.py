@@ -14,7 +14,7 @@ from jaxtyping import Array, Int
 from slicerl.devices.mesh import AnyMesh
 from slicerl.kernels.flash import FlashKernels, attention_by, row_masks
 from slicerl.kernels.gpu.flash_tiles import TILE, list_tiles
-from slicerl.kernels.gpu.flash_triton import Blocks, TritonFlash
+from slicerl.kernels.gpu.flash_triton import FlashBlocks, TritonFlash
 from slicerl.kernels.interface import Attend, Window
 from slicerl.kernels.shapes import TRITON_MIN_DOT_SIZE
 
@@ -45,7 +45,7 @@ def flash_attention(
                 return HOPPER_KERNELS[padded_dim], padded_dim
         fitting = max(TRITON_MIN_DOT_SIZE, _TRITON_BLOCK_BYTES // (padded_dim * dtype.itemsize))
         block = math.gcd(tile, fitting, _TRITON_MAX_BLOCK)
-        blocks = Blocks(held=block, streamed=block)
+        blocks = FlashBlocks(held=block, streamed=block)
         return TritonFlash(tile, blocks, blocks, blocks, interpret), padded_dim
 
     masks = row_masks(visible_until, query_indices, window, tile, list_tiles)

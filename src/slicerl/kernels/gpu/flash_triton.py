@@ -28,7 +28,7 @@ from slicerl.kernels.flash import (
 from slicerl.kernels.gpu.flash_tiles import TileLists
 
 
-class Blocks(NamedTuple):
+class FlashBlocks(NamedTuple):
     """The shape of one kernel's programs. Both sizes divide the mask's tile."""
 
     held: int
@@ -45,9 +45,9 @@ class TritonFlash:
 
     tile: int
     """The size of the mask's tiles."""
-    forward_blocks: Blocks
-    grad_q_blocks: Blocks
-    grad_kv_blocks: Blocks
+    forward_blocks: FlashBlocks
+    grad_q_blocks: FlashBlocks
+    grad_kv_blocks: FlashBlocks
     interpret: bool
 
     def forward(
@@ -76,7 +76,7 @@ class TritonFlash:
         grad_k, grad_v = lists.sum_by_row(pieces, interpret=self.interpret)
         return grad_k, grad_v
 
-    def _launch(self, kernel: Callable[..., None], blocks: Blocks, *like: Any) -> Any:
+    def _launch(self, kernel: Callable[..., None], blocks: FlashBlocks, *like: Any) -> Any:
         """Gives a program to each block of each head of the first result."""
         tokens, heads, _ = like[0].shape
         return pl.pallas_call(
@@ -90,7 +90,7 @@ class TritonFlash:
 
 
 def flash_forward(
-    blocks: Blocks,
+    blocks: FlashBlocks,
     q: RowQueries,
     k: RowKeys,
     v: RowKeys,
@@ -121,7 +121,7 @@ def flash_forward(
 
 
 def flash_grad_q(
-    blocks: Blocks,
+    blocks: FlashBlocks,
     q: RowQueries,
     k: RowKeys,
     v: RowKeys,
@@ -148,7 +148,7 @@ def flash_grad_q(
 
 
 def flash_grad_kv(
-    blocks: Blocks,
+    blocks: FlashBlocks,
     q: RowQueries,
     k: RowKeys,
     v: RowKeys,
@@ -187,7 +187,7 @@ def flash_grad_kv(
     grad_v[place, kv_head, :] = v_sum.astype(grad_v.dtype)
 
 
-def _query_program(blocks: Blocks, q: Ref, k: Ref) -> tuple[pl.Slice, Array, Array]:
+def _query_program(blocks: FlashBlocks, q: Ref, k: Ref) -> tuple[pl.Slice, Array, Array]:
     """Returns a program's queries, head and KV head. Late queries have most work, so come first."""
     first, head = len(q) - (pl.program_id(0) + 1) * blocks.held, pl.program_id(1)
     return pl.ds(first, blocks.held), head, lax.div(head, q.shape[1] // k.shape[1])
