@@ -25,6 +25,10 @@ MODELS = {
     | {"attention_bias": True},
 }
 GMM = ["gmm_forward", "gmm_grad_x", "gmm_grad_weight"]
+DELTA = [
+    f"delta_{step}{way}" for step in ("convolve", "solve", "scan") for way in ("", "_backward")
+]
+DELTA.append("delta_terms_backward")
 PLANNING = Path(__file__).parents[2] / "docs" / "planning.md"
 
 pytestmark = pytest.mark.usefixtures("without_libtpu")
@@ -61,7 +65,8 @@ def test_they_are_lowered_for_those_slices_with_gmm(experiment, name, generation
     _, learner, _, rollout = table_row(experiment, name, generation)
     planned = plan(experiment(MODELS[name], learner, rollout, sequences_of(8192)))
     assert planned.learner.fits and planned.rollout.fits
-    assert set(planned.learner.kernels) == {*FLASH, *GMM}
+    delta = DELTA if planned.job.architecture.delta else []
+    assert set(planned.learner.kernels) == {*FLASH, *GMM, *delta}
     assert {"gmm_forward", "paged_attention"} <= set(planned.rollout.kernels)
     billions = int(re.search(r"(\d+)b", name.lower())[1])
     assert planned.job.architecture.parameters / 1e9 == pytest.approx(billions, abs=1)
