@@ -34,7 +34,9 @@ def measured_rates(chip: jax.Device, dtype: np.dtype) -> Rates:
 
     def seconds(step: Callable[[Array], Array], *shape: int) -> float:
         program = jax.jit(lambda _, array: (None, step(array)), donate_argnums=1)
-        _, array = jax.block_until_ready(program(None, jnp.zeros(shape, dtype, device=chip)))
+        _, array = jax.block_until_ready(
+            program(None, jax.device_put(jnp.zeros(shape, dtype), chip))
+        )
         return seconds_of(program, None, array)
 
     copied = 2 * 2**27 * dtype.itemsize / seconds(lambda array: array + 1, 2**13, 2**14)
