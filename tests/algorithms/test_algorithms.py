@@ -9,7 +9,7 @@ from slicerl.algorithms.advantages import advantages, step_advantages
 from slicerl.algorithms.datums import rl_datums
 from slicerl.algorithms.losses import LossInputs, kl_estimate, policy_loss
 from slicerl.algorithms.presets import PRESETS, Algorithm, Clipping, scheduled_rate
-from slicerl.config import Config, SamplingConfig
+from slicerl.config import Config, ReplayConfig, SamplingConfig
 from slicerl.errors import AlarmError
 from slicerl.learner.packing import pack
 from slicerl.monitor.alarms import Alarms
@@ -194,7 +194,9 @@ def test_tokens_that_8_bits_sampled_give_the_learners_own_policy_gradient(name, 
     learners, samplers = np.array([0.5, 0.3, 0.15, 0.05]), np.array([0.35, 0.45, 0.1, 0.1])
     rewards = np.array([1.0, -1.0, 0.5, 2.0])
     config = Config(
-        learner=LearnerConfig(algorithm=name), sampling=SamplingConfig(**{setting: "int8"})
+        learner=LearnerConfig(algorithm=name),
+        sampling=SamplingConfig(**{setting: "int8"}),
+        replay=ReplayConfig(max_lag=0),
     )
 
     def expected_loss(logprobs):
@@ -206,9 +208,16 @@ def test_tokens_that_8_bits_sampled_give_the_learners_own_policy_gradient(name, 
     np.testing.assert_allclose(found, -learners * rewards, rtol=1e-5)
 
 
+@pytest.mark.parametrize("replay", [{"max_lag": 1}, {"max_lag": 0, "reuse_age": 2}])
+def test_stale_tokens_are_clipped_against_the_sampler_in_8_bits_too(replay):
+    config = Config(sampling=SamplingConfig(quantize_weights="int8"), replay=ReplayConfig(**replay))
+    assert Clipping.of(config).against == "sampler"
+
+
 def test_8_bits_leave_a_choice_of_clipping_alone():
     sampling = SamplingConfig(quantize_weights="int8")
-    chosen = Config(learner=LearnerConfig(clip_against="sampler"), sampling=sampling)
+    learner = LearnerConfig(clip_against="sampler")
+    chosen = Config(learner=learner, sampling=sampling, replay=ReplayConfig(max_lag=0))
     assert Clipping.of(chosen).against == Clipping.of(Config()).against == "sampler"
 
 

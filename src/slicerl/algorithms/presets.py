@@ -23,11 +23,14 @@ class Clipping:
 
         In 8 bits, the sampler's probabilities are often a fifth from the learner's. PPO would give
         those tokens no gradient, so it then clips against the learner, and weighs them instead.
+        With lag it does not, since only clipping against the sampler limits a stale step.
         """
         learner = config.learner
         clipping = Algorithm.of(learner).clipping
         is_ours_to_choose = learner.clip_against is None and learner.loss is None
-        if config.sampling.is_quantized and clipping.kind == "ppo" and is_ours_to_choose:
+        is_stale = config.replay.max_lag or config.replay.reuse_age
+        is_only_rounded = config.sampling.is_quantized and not is_stale
+        if is_only_rounded and clipping.kind == "ppo" and is_ours_to_choose:
             return dataclasses.replace(clipping, against="learner")
         return clipping
 

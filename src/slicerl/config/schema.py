@@ -292,7 +292,7 @@ class LearnerConfig(Section):
         None,
         "Whose log-probs are the denominator of the clipped ratio. learner: its own from before "
         "the step, with a truncated importance weight for their gap to the sampler's. null: "
-        "the preset's, but learner if clip is ppo and the sampler uses 8 bits.",
+        "the preset's, but learner if clip is ppo and the sampler uses 8 bits with no lag.",
         choices=("sampler", "learner"),
     )
     clip_low: float | None = setting(None, "The ratio's lower bound is 1 - clip_low.", ge=0, le=1)
