@@ -50,6 +50,14 @@ class Checkpoint:
     state: Record
     """What else the learner's controller needs to go on, such as the schedule's state."""
 
+    def other_optimizer_error(self) -> InputError:
+        """Returns the refusal for a run whose optimiser cannot go on from this state."""
+        return InputError(
+            f"The checkpoint {self.folder} holds the state of another optimiser.",
+            "Set learner.optimizer back. To change it, start a new run with this one's run_dir "
+            "as model.name.",
+        )
+
 
 @dataclass(frozen=True)
 class Best:

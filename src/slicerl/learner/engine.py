@@ -25,7 +25,6 @@ from slicerl.devices.mesh import (
     own_data_shards,
 )
 from slicerl.devices.profiling import Profiled
-from slicerl.errors import InputError
 from slicerl.kernels.choice import choose
 from slicerl.learner.budget import for_teacher
 from slicerl.learner.client import LearnerFacts, LearnerHost, PassMetrics
@@ -254,11 +253,7 @@ class LearnerEngine(Profiled, LearnerHost):
                     "tensor, start a new run with this one's run_dir as model.name."
                 )
                 return programs
-        raise InputError(
-            f"The checkpoint {checkpoint.folder} holds the state of another optimiser.",
-            "Set learner.optimizer back. To change it, start a new run with this one's run_dir "
-            "as model.name.",
-        )
+        raise checkpoint.other_optimizer_error()
 
     def _for_each[Result](
         self,

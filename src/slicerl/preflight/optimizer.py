@@ -3,7 +3,7 @@
 from slicerl import storage
 from slicerl.checkpoints import store, tensors
 from slicerl.checkpoints.basis import basis_of_start, compared_parts, start_of
-from slicerl.errors import DamageError, InputError
+from slicerl.errors import DamageError
 from slicerl.rundir.history import History
 from slicerl.rundir.records import Record
 from slicerl.worker.job import Job
@@ -31,8 +31,4 @@ def check_optimizer_resumes(job: Job, basis: Record) -> None:
     from slicerl.learner.programs import optimizer_can_resume
 
     if not optimizer_can_resume(job, saved):
-        raise InputError(
-            f"The checkpoint {checkpoint.folder} holds the state of another optimiser.",
-            "Set learner.optimizer back. To change it, start a new run with this one's run_dir "
-            "as model.name.",
-        )
+        raise checkpoint.other_optimizer_error()

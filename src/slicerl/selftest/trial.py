@@ -69,10 +69,6 @@ class Finding:
         return self.own.deviation <= self.tolerance
 
     @property
-    def plain_is_ok(self) -> bool:
-        return self.plain is not None and self.plain.deviation <= self.tolerance
-
-    @property
     def problem(self) -> str:
         """What is wrong, as the end of a sentence about the kernel."""
         own = self.own
