@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from slicerl.learner.packing import lay_out, pack, require_routing
-from slicerl.learner.programs import RoutingSums
+from slicerl.learner.scoring import RoutingSums
 from tests import engines, tiny
 from tests.learner import batches
 from tests.learner.batches import random_record, routed

@@ -5,25 +5,23 @@ a step is a plain sum over its microbatches.
 """
 
 import dataclasses
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.stages import Wrapped
-from jaxtyping import Array, Bool, Float32, Int, PRNGKeyArray, PyTree
+from jaxtyping import Array, Float32, PRNGKeyArray, PyTree
 
-from slicerl.algorithms.losses import LossInputs, PerToken, is_clipped, kl_estimate, policy_loss
-from slicerl.algorithms.presets import Clipping
 from slicerl.devices.mesh import everywhere
-from slicerl.errors import InputError
 from slicerl.kernels.accumulation import TrainingWeight
-from slicerl.kernels.interface import Kernels, Mixers, Targets, TokenScores
+from slicerl.kernels.interface import Kernels
+from slicerl.learner.objective import MicrobatchSums, Objective, microbatch_loss
 from slicerl.learner.optimizer import AdamW, OptaxOptimizer, Optimizer, OptimizerSpec
 from slicerl.learner.packing import Microbatch
-from slicerl.learner.sequence_parallel import RowParts, part_mixers
+from slicerl.learner.scoring import Scorer
+from slicerl.learner.sequence_parallel import RowParts
 from slicerl.learner.sizes import PLAIN, RowLayout
 from slicerl.model.architecture import Architecture
 from slicerl.model.decoder import Decoder, PolicyLogits
@@ -32,13 +30,8 @@ from slicerl.types import Lora
 from slicerl.weights import shards
 from slicerl.worker.job import Job, Trainable, is_levanter_config
 
-type OwnLoss = Callable[[LossInputs], PerToken | tuple[PerToken, dict[str, PerToken]]]
-type LayerChoices = Int[Array, "row token layer choice"]
-
 _MASTER_DTYPE = jnp.dtype("float32")
 """The dtype of the trained weights and of the gradient sum."""
-# Metrics have room for this many lags, so that runs which differ only in lag share a program.
-_LEAST_LAGS = 8
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,102 +42,31 @@ class LearnerSpec:
     lora: Lora | None
     trainable: Trainable
     is_teacher: bool
-    is_supervised: bool
     is_repeatable: bool
     has_reference: bool
     dtype: str
     to_logits: PolicyLogits
     longest_sequence: int
-    lags: int
-    """How many lags the metrics have room for."""
-    clipping: Clipping
-    own_loss: OwnLoss | None
-    kl_coef: float
-    entropy_coef: float
     replay_routing: bool
+    objective: Objective
     optimizer: OptimizerSpec
 
     @staticmethod
     def of(job: Job) -> "LearnerSpec":
         config = job.config
-        learner = config.learner
         return LearnerSpec(
             architecture=job.architecture,
             lora=job.lora,
             trainable=job.trainable,
             is_teacher=job.is_teacher,
-            is_supervised=job.is_supervised,
             is_repeatable=job.is_repeatable,
             has_reference=job.has_reference,
             dtype=config.model.dtype,
             to_logits=_to_logits(job),
             longest_sequence=job.episode_tokens,
-            lags=max(_LEAST_LAGS, config.replay.max_lag + config.replay.reuse_age + 1),
-            clipping=Clipping.of(config),
-            own_loss=learner.loss,
-            kl_coef=learner.kl_coef,
-            entropy_coef=learner.entropy_coef,
-            replay_routing=learner.replay_routing,
+            replay_routing=config.learner.replay_routing,
+            objective=Objective.of(job),
             optimizer=_optimizer_spec(job),
-        )
-
-
-class RoutingSums(NamedTuple):
-    """Counts of a model's expert routing, which add up over microbatches.
-
-    They count only inputs that predict trained tokens, so neither padding nor a shared prompt
-    changes them.
-    """
-
-    load: Int[Array, "layer expert"]
-    differed: Int[Array, ""] | None
-    """How many tokens the learner would route differently from the sampler, in some layer."""
-
-    @staticmethod
-    def of(
-        own: LayerChoices,
-        recorded: LayerChoices | None,
-        used: LayerChoices,
-        counted: Bool[Array, "row token"],
-        experts: int,
-    ) -> "RoutingSums":
-        """Counts the router's `own` choices, the sampler's `recorded` ones and those `used`."""
-        is_used = (used[..., None] == jnp.arange(experts)) & counted[..., None, None, None]
-        load = is_used.sum((0, 1, 3))
-        if recorded is None:
-            return RoutingSums(load, None)
-        was_recorded = (own[..., None] == recorded[..., None, :]).any(-1)
-        return RoutingSums(load, (counted & ~was_recorded.all((2, 3))).sum())
-
-    def metrics(self, tokens: int) -> dict[str, float]:
-        busiest = self.load.max(1) / self.load.mean(1)
-        metrics = {"expert_imbalance": float(busiest.mean())}
-        if self.differed is not None:
-            metrics["routing_differed"] = int(self.differed) / tokens
-        return metrics
-
-
-class MicrobatchSums(NamedTuple):
-    """The loss and its metrics as totals over trained tokens, which add up over microbatches."""
-
-    loss: Float32[Array, ""]
-    clipped: Int[Array, ""]
-    kl: Float32[Array, ""]
-    tokens: Int[Array, " lag"]
-    mismatch: Float32[Array, " lag"]
-    own: dict[str, Float32[Array, ""]]
-    """The metrics of the user's loss."""
-    routing: RoutingSums | None = None
-
-    def per_copy(self, copies: int) -> "MicrobatchSums":
-        """Corrects the sums of rows that each of `copies` chips has counted."""
-        return MicrobatchSums(
-            loss=self.loss / copies,
-            clipped=self.clipped // copies,
-            kl=self.kl / copies,
-            tokens=self.tokens // copies,
-            mismatch=self.mismatch / copies,
-            own={name: total / copies for name, total in self.own.items()},
         )
 
 
@@ -166,7 +88,16 @@ class LearnerPrograms:
         self._kernels = kernels
         self._parts = RowParts(layout.sequence_parallel, kernels.shapes.row_unit, kernels.mesh)
         self._offloads = layout.offload_activations
-        self._score = _Scorer(spec, kernels, self._parts, self._offloads)
+        self._score = Scorer(
+            architecture=spec.architecture,
+            to_logits=spec.to_logits,
+            longest_sequence=spec.longest_sequence,
+            replay_routing=spec.replay_routing,
+            with_entropy=spec.objective.needs_entropy,
+            kernels=kernels,
+            parts=self._parts,
+            offload=self._offloads,
+        )
         self.dtype = kernels.compute_dtype(spec.dtype)
         self._policy = Skeleton(spec.architecture, stacked=True, lora=spec.lora)
         self._base = Skeleton(spec.architecture, stacked=True) if spec.lora else self._policy
@@ -317,191 +248,10 @@ class LearnerPrograms:
             # The recorded routing is the policy's, so the reference chooses its own experts.
             base = self._model(self._base, frozen, {})
             reference = self._score(base, batch._replace(routing=None)).scores.logprobs
-        sums = _microbatch_loss(scores, reference, batch, self._spec)
+        sums = microbatch_loss(scores, reference, batch, self._spec.objective)
         if self._parts.count > 1:
             sums = sums.per_copy(self._parts.count)
         return sums.loss, sums._replace(routing=routing)
-
-
-class _Scored(NamedTuple):
-    """The result of the model's pass over a microbatch."""
-
-    scores: TokenScores
-    """Each of the chips that share a row gets all of that row's."""
-    routing: RoutingSums | None
-    """These count each token once, however many chips share it. None for a dense model."""
-
-
-class _ChipInputs(NamedTuple):
-    """The input tokens that each chip computes with."""
-
-    tokens: Array
-    positions: Array
-    is_input: Array
-    recorded: LayerChoices | None
-
-
-class _ChipTargets(NamedTuple):
-    """The trained tokens that a chip's inputs predict."""
-
-    source: Array
-    ids: Array
-    real: Array
-
-
-@dataclass(frozen=True)
-class _Scorer:
-    """Computes each trained token's log-prob, and the entropy there if the loss may need it."""
-
-    spec: LearnerSpec
-    kernels: Kernels
-    parts: RowParts
-    offload: bool
-
-    def __call__(self, model: Decoder, batch: Microbatch[Array]) -> _Scored:
-        """Scores a microbatch. The chips that share a row must each have a copy of it."""
-        score_rows = self._score_whole_rows if self.parts.count == 1 else self._score_shared_rows
-        scores, routing = score_rows(model, batch)
-        logprobs = jnp.where(batch.sequence > 0, scores.logprobs, 0)
-        return _Scored(scores._replace(logprobs=logprobs), routing)
-
-    def _score_whole_rows(self, model: Decoder, batch: Microbatch[Array]) -> _Scored:
-        mixers = self.kernels.packed_mixers(
-            batch.visible_until,
-            batch.positions,
-            self.spec.longest_sequence,
-            self.spec.architecture.windows,
-        )
-        targets = _ChipTargets(batch.source, batch.target, batch.sequence > 0)
-        return self._score(model, self._inputs(batch), mixers, targets)
-
-    def _score_shared_rows(self, model: Decoder, batch: Microbatch[Array]) -> _Scored:
-        parts = self.parts
-        indices = parts.token_indices(*batch.tokens.shape)
-        mixers = part_mixers(
-            self.kernels, parts, batch, self.spec.architecture.windows, self.spec.longest_sequence
-        )
-        inputs = jax.tree.map(lambda array: _take_tokens(array, indices), self._inputs(batch))
-        local = parts.local_targets(batch.source, batch.sequence > 0)
-        targets = _ChipTargets(local.source, _take_tokens(batch.target, local.token), local.real)
-        scores, routing = self._score(model, inputs, mixers, targets)
-        scores = jax.tree.map(
-            lambda part: _take_tokens(parts.all_gather(part), local.found_at), scores
-        )
-        return _Scored(scores, routing)
-
-    def _inputs(self, batch: Microbatch[Array]) -> _ChipInputs:
-        recorded = batch.routing
-        if recorded is not None:
-            layers = self.spec.architecture.routed_layers
-            recorded = recorded.reshape(*batch.tokens.shape, layers, -1)
-        return _ChipInputs(batch.tokens, batch.positions, batch.is_input, recorded)
-
-    def _score(
-        self,
-        model: Decoder,
-        inputs: _ChipInputs,
-        mixers: Mixers,
-        targets: _ChipTargets,
-    ) -> _Scored:
-        spec = self.spec
-        replayed = inputs.recorded if spec.replay_routing else None
-        hidden, own = model.forward(
-            inputs.tokens,
-            inputs.positions,
-            mixers,
-            self.kernels,
-            offload=self.offload,
-            routing=replayed,
-            real=inputs.is_input,
-        )
-        scores = self.kernels.head_logprobs(
-            Targets(_take_tokens(hidden, targets.source), targets.ids, targets.real),
-            model.head_weight,
-            spec.to_logits,
-            with_entropy=bool(spec.entropy_coef) or spec.own_loss is not None,
-        )
-        experts = spec.architecture.experts
-        if own is None or experts is None:
-            return _Scored(scores, None)
-        counted = jax.vmap(lambda none, source, real: none.at[source].max(real))(
-            jnp.zeros_like(inputs.is_input), targets.source, targets.real
-        )
-        used = own if replayed is None else replayed
-        return _Scored(scores, RoutingSums.of(own, inputs.recorded, used, counted, experts.count))
-
-
-def _take_tokens(rows: Array, indices: Array) -> Array:
-    """Returns the tokens at `indices` of each row."""
-    return jnp.take_along_axis(rows, indices.reshape(indices.shape + (1,) * (rows.ndim - 2)), 1)
-
-
-def _microbatch_loss(
-    scores: TokenScores,
-    reference_logprobs: Float32[Array, "row token"] | None,
-    batch: Microbatch[Array],
-    spec: LearnerSpec,
-) -> MicrobatchSums:
-    """Returns the weighted sum of the tokens' losses, with the sums that are logged beside it."""
-    real = batch.sequence > 0
-    current = jax.lax.stop_gradient(scores.logprobs)
-    if spec.is_supervised:  # Nothing was sampled, so there is no mismatch.
-        batch = batch._replace(sampler_logprobs=current)
-    tokens = LossInputs(
-        logprobs=scores.logprobs,
-        sampler_logprobs=batch.sampler_logprobs,
-        advantages=batch.advantages,
-        entropy=scores.entropy,
-        lag=batch.lag,
-        sequence=batch.sequence,
-        reference=reference_logprobs,
-    )
-    old = jnp.where(jnp.isnan(batch.old_logprobs), current, batch.old_logprobs)
-    own: dict[str, Array] = {}
-    if spec.own_loss is None:
-        losses = jax.vmap(policy_loss, (0, 0, None))(tokens, old, spec.clipping)
-    else:
-        losses, own = _own_losses(spec.own_loss, tokens)
-
-    kl = jnp.zeros_like(scores.logprobs)
-    if reference_logprobs is not None:
-        kl = kl_estimate(scores.logprobs, reference_logprobs)
-    if spec.kl_coef:
-        losses += spec.kl_coef * kl
-    if spec.entropy_coef:
-        losses -= spec.entropy_coef * scores.entropy
-    loss = jnp.where(real, losses * batch.weights, 0).sum()
-
-    clipped = real & jax.vmap(is_clipped, (0, 0, None))(tokens, old, spec.clipping)
-    has_lag = real[..., None] & (batch.lag[..., None] == jnp.arange(spec.lags))
-    mismatch = kl_estimate(batch.sampler_logprobs, scores.logprobs)
-    return MicrobatchSums(
-        loss=loss,
-        clipped=clipped.sum(),
-        kl=kl.sum(),
-        tokens=has_lag.sum((0, 1)),
-        mismatch=jnp.where(has_lag, mismatch[..., None], 0).sum((0, 1)),
-        own={name: jnp.where(real, value, 0).sum(dtype=jnp.float32) for name, value in own.items()},
-    )
-
-
-def _own_losses(loss: OwnLoss, tokens: LossInputs) -> tuple[Array, dict[str, Array]]:
-    """Calls the user's loss on each row, and checks the shapes of its losses and metrics."""
-    found: Any = jax.vmap(loss)(tokens)
-    has_metrics = isinstance(found, tuple) and len(found) == 2 and isinstance(found[1], dict)
-    losses, metrics = found if has_metrics else (found, {})
-    if getattr(losses, "shape", None) != tokens.logprobs.shape:
-        raise InputError(
-            "learner.loss did not return one value for each token.",
-            'Do not sum or average them. With metrics, return `losses, {"name": values}`.',
-        )
-    for name, values in metrics.items():
-        if getattr(values, "shape", None) != tokens.logprobs.shape:
-            raise InputError(
-                f"The metric {name!r} of learner.loss does not have one value for each token.",
-                "Do not sum or average it: rows hold padding. Its mean over the step is logged.",
-            )
-    return losses, metrics
 
 
 def _to_logits(job: Job) -> PolicyLogits:
