@@ -13,7 +13,7 @@ from google.auth.exceptions import DefaultCredentialsError, RefreshError
 from werkzeug.serving import make_server
 from werkzeug.wrappers import Request, Response
 
-from slicerl import storage
+from slicerl import Dataset, storage
 from slicerl.cluster.handshake import Handshake
 from slicerl.errors import InputError
 from tests import s3
@@ -142,6 +142,20 @@ def test_a_refusal_by_s3_is_waited_for(bucket, refusal):
     left = bucket.fail(refusal, 1)
     storage.write(f"{bucket.url}/file", b"new")
     assert not left
+
+
+@pytest.mark.parametrize("source", ["rows", "r*/*.jsonl"])
+def test_data_files_are_found_and_read_whichever_request_is_refused(bucket, source):
+    storage.write(f"{bucket.url}/rows/train.jsonl", b'{"question": "2 + 2?", "answer": 4}')
+    refusals = [(403, "InvalidAccessKeyId")]
+    requests = []
+    bucket.fault = lambda *request: requests.append(request)
+    rows = Dataset(train=f"{bucket.url}/{source}").problems("train")
+    for number in range(len(requests)):
+        faults = iter([None] * number + refusals)
+        bucket.fault = lambda *_, faults=faults: next(faults, None)
+        assert Dataset(train=f"{bucket.url}/{source}").problems("train") == rows
+    assert len(rows) == 1 and requests
 
 
 def test_credentials_that_have_been_replaced_are_found(bucket, monkeypatch):

@@ -17,6 +17,7 @@ import pytest
 from safetensors.numpy import load_file
 
 import slicerl
+from slicerl import storage
 from slicerl.checkpoints.export import export
 from slicerl.config import ModelConfig
 from slicerl.errors import InputError
@@ -199,6 +200,25 @@ def test_checkpoints_are_written_and_read_in_a_bucket(base, model, tmp_path, cap
         assert "the IP address 127.0.0.1" in command(capsys, *words, out, status=2)
 
 
+@pytest.mark.parametrize("refusal", [(400, "ExpiredToken"), (403, "InvalidAccessKeyId")])
+def test_a_passing_refusal_does_not_end_a_read(base, tmp_path, monkeypatch, refusal):
+    folder = reference.save(reference.random_model(base), tmp_path / "step-7")
+    expected = weights_of(folder, base)
+    with s3.serving() as bucket, monkeypatch.context() as patch:
+        for file in filter(Path.is_file, Path(folder).rglob("*")):
+            storage.write(f"{bucket.url}/step-7/{file.relative_to(folder)}", file.read_bytes())
+        by_name = os.environ["AWS_ENDPOINT_URL"].replace("127.0.0.1", "localhost")
+        patch.setenv("AWS_ENDPOINT_URL", by_name)
+        patch.setenv("no_proxy", "*")
+        source = open_model(f"{bucket.url}/step-7", base)
+        left = bucket.fail(refusal, 1)
+        tensors = source.tensors()
+        assert not left
+        left = bucket.fail(refusal, 1)
+        np.testing.assert_array_equal(tensors[EMBEDDING][(slice(None),)], expected[EMBEDDING])
+        assert not left
+
+
 def test_an_export_holds_one_stack_in_memory_at_a_time(model, tmp_path, monkeypatch):
     source = open_model(model, None)
     made = []
@@ -273,7 +293,8 @@ def test_no_host_fetches_the_chunks_of_another(base, tmp_path, monkeypatch, is_l
 def test_a_chunk_is_fetched_once_for_all_its_layers(tmp_path, monkeypatch):
     base = make_base(tmp_path / "base", num_hidden_layers=12)
     folder = reference.save(reference.random_model(base), tmp_path / "step-7", in_state=False)
-    monkeypatch.setattr(levanter, "_SPARE_CACHE_BYTES", 100_000)  # A fifth of this model.
+    # With two stacks of 98 kB, the cache holds about half of this model.
+    monkeypatch.setattr(levanter, "_SPARE_CACHE_BYTES", 50_000)
     monkeypatch.setattr(loading, "_AHEAD_BYTES", 10_000)
     source = open_model(folder, base)
     leaves = Skeleton(source.architecture, stacked=False).leaves

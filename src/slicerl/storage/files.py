@@ -11,6 +11,7 @@ import errno
 import functools
 import logging
 import os
+import re
 import shutil
 import threading
 import time
@@ -51,6 +52,11 @@ class StorageError(RunError):
     """The file system kept failing."""
 
 
+def retry[T](verb: str, url: str, attempt: Callable[[], T]) -> T:
+    """Calls `attempt`, which works on `url`, with the retries and errors of every function here."""
+    return _retry(verb, url, attempt, RETRY_SECONDS)
+
+
 def _retried[**P, T](
     verb: str,
 ) -> Callable[[Callable[Concatenate[str, P], T]], Callable[Concatenate[str, P], T]]:
@@ -59,7 +65,7 @@ def _retried[**P, T](
     def decorate(operation: Callable[Concatenate[str, P], T]) -> Callable[Concatenate[str, P], T]:
         @functools.wraps(operation)
         def retried(url: str, /, *args: P.args, **kwargs: P.kwargs) -> T:
-            return _retry(verb, url, lambda: operation(url, *args, **kwargs), RETRY_SECONDS)
+            return retry(verb, url, lambda: operation(url, *args, **kwargs))
 
         return retried
 
@@ -135,6 +141,24 @@ def names(url: str) -> list[str]:
         return []
     found = (entry.rpartition("/")[2] for entry in entries if entry != path.rstrip("/"))
     return sorted(name for name in found if not name.startswith(_DRAFT_PREFIX))
+
+
+@_retried("list")
+def files_below(folder: str) -> list[str]:
+    """Returns the sorted paths of all files in a folder, at any depth."""
+    fs, path = locate(folder)
+    return sorted(fs.find(path))
+
+
+@_retried("list")
+def matching(pattern: str) -> list[str]:
+    """Returns the sorted paths that match a pattern such as `data/*.jsonl`."""
+    fs, path = locate(pattern)
+    if not access.is_bucket(pattern):
+        return sorted(fs.glob(path))
+    # In a bucket, `glob` takes a folder whose listing was refused for an empty one.
+    folder = re.split(r"[*?\[]", path)[0].rpartition("/")[0]
+    return sorted(filter(re.compile(fsspec.utils.glob_translate(path)).match, fs.find(folder)))
 
 
 @_retried("list")

@@ -10,7 +10,6 @@ model's tensors. Its `load_checkpoint` would put each whole stack of layers on t
 which a sampler has no room.
 """
 
-import contextlib
 import functools
 import hashlib
 import ipaddress
@@ -62,6 +61,8 @@ _FLOATS = ("float16", "bfloat16", "float32", "float64")
 # Levanter rounds the vocabulary up to a multiple of the number of chips that divide it.
 _MOST_PADDING_ROWS = 256
 _SPARE_CACHE_BYTES = 2**30
+_REFUSED = re.compile(r"^(PERMISSION_DENIED|UNAUTHENTICATED)|http_response_code='40[013]'")
+_PASSING_STATUSES = ("ABORTED", "DEADLINE_EXCEEDED", "UNAVAILABLE")
 
 log = logging.getLogger(__name__)
 
@@ -102,9 +103,9 @@ class LevanterCheckpoint:
         """Opens the arrays, and returns them as the tensors of `architecture.tensor_shapes()`."""
         layouts = self._layouts(architecture)
         # A chunk is fetched whole, and holds a part of every layer. So while one array's layers
-        # are read, its chunks must stay in memory.
+        # are read, its chunks must stay in memory. Its last reads overlap the next array's first.
         largest = 4 * max(math.prod(layout.shape) for layout in layouts.values())
-        cache_bytes = min(largest + _SPARE_CACHE_BYTES, psutil.virtual_memory().available // 2)
+        cache_bytes = min(2 * largest + _SPARE_CACHE_BYTES, psutil.virtual_memory().available // 2)
         stores = _open_arrays(self.folder, [self.prefix + path for path in layouts], cache_bytes)
 
         tensors: dict[str, ModelTensor] = {}
@@ -315,9 +316,10 @@ def _stored_shapes(folder: str) -> Shapes:
     """Asks the arrays themselves, since older releases of Levanter wrote no list of them."""
     import tensorstore
 
-    with _explaining_errors(folder):
-        database = tensorstore.KvStore.open(_spec(folder, None)["kvstore"]).result()
-        keys = [key.decode() for key in database.list().result()]
+    def list_keys() -> list[bytes]:
+        return tensorstore.KvStore.open(_spec(folder, None)["kvstore"]).result().list().result()
+
+    keys = [key.decode() for key in _fetch(folder, list_keys)]
     paths = [key.removesuffix("/zarr.json") for key in keys if key.endswith("/zarr.json")]
     stores = _open_arrays(folder, paths, cache_bytes=0)
     return {path: store.shape for path, store in zip(paths, stores, strict=True)}
@@ -334,12 +336,15 @@ def _open_arrays(folder: str, paths: list[str], cache_bytes: int) -> list[Any]:
     import tensorstore
 
     context = tensorstore.Context({"cache_pool": {"total_bytes_limit": cache_bytes}})
-    with _explaining_errors(folder):
+
+    def open_all() -> list[Any]:
         opening = [
             tensorstore.open(_spec(folder, path), read=True, context=context, recheck_cached=False)
             for path in paths
         ]
         return [future.result() for future in opening]
+
+    return _fetch(folder, open_all)
 
 
 def _read_box(folder: str, store: Any, factors: Factors, box: Box) -> np.ndarray:
@@ -353,19 +358,26 @@ def _read_box(folder: str, store: Any, factors: Factors, box: Box) -> np.ndarray
         in_store += [slice(first, last), *[slice(None)] * len(inner)]
         folded_shape.append((last - first) * unit)
         in_folded.append(slice(start - first * unit, stop - first * unit))
-    with _explaining_errors(folder):
-        values = store[tuple(in_store)].read().result()
+    values = _fetch(folder, lambda: store[tuple(in_store)].read().result())
     return values.reshape(folded_shape)[tuple(in_folded)]
 
 
-@contextlib.contextmanager
-def _explaining_errors(folder: str) -> Iterator[None]:
-    """TensorStore raises ValueError for every fault, with its source locations in brackets."""
-    try:
-        yield
-    except ValueError as error:
-        reason = str(error).partition(" [")[0]
-        raise DamageError(
-            f"Cannot read the Levanter checkpoint {folder}: {reason}",
-            "Make sure that all its files are there, and that every host may read them.",
-        ) from error
+def _fetch[T](folder: str, request: Callable[[], T]) -> T:
+    """Makes a request of TensorStore, and waits out a bucket's faults as other reads do."""
+
+    def attempt() -> T:
+        try:
+            return request()
+        except ValueError as error:
+            # It raises ValueError for every fault: a status, and then details in brackets.
+            reason = str(error).partition(" [")[0]
+            if _REFUSED.search(str(error)) and not storage.is_local(folder):
+                raise PermissionError(reason) from None
+            if reason.startswith(_PASSING_STATUSES):
+                raise ConnectionError(reason) from None
+            raise DamageError(
+                f"Cannot read the Levanter checkpoint {folder}: {reason}",
+                "Make sure that all its files are there, and that every host may read them.",
+            ) from error
+
+    return storage.retry("read", folder, attempt)

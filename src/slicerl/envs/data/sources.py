@@ -105,13 +105,13 @@ def _find_files(source: str, split: Split) -> list[str]:
     fs, path = storage.locate(source)
     try:
         if storage.exists(source):
-            if source.startswith("http") or not fs.isdir(path):
+            if source.startswith("http") or not storage.is_folder(source):
                 return [source]
             folder = path.rstrip("/") + "/"
-            names = sorted(file.removeprefix(folder) for file in fs.find(path))
+            names = [file.removeprefix(folder) for file in storage.files_below(source)]
             found = [folder + name for name in files_in_folder(names, source, split)]
         else:
-            found = sorted(fs.glob(path)) if glob.has_magic(path) else []
+            found = storage.matching(source) if glob.has_magic(path) else []
     except InputError:
         raise
     except Exception as error:  # Each file system has exceptions of its own.
@@ -128,9 +128,8 @@ def _find_files(source: str, split: Split) -> list[str]:
 
 
 def _read(url: str, name: str) -> bytes:
-    fs, path = storage.locate(url)
     try:
-        check_file_size(fs.size(path) or 0, name)
+        check_file_size(storage.size(url) or 0, name)
         return storage.read(url)
     except (OSError, storage.StorageError) as error:
         raise InputError(f"Cannot read {name}: {error}", _CHECK_ACCESS) from error
