@@ -13,7 +13,7 @@ import pytest
 
 from slicerl import InputError
 from slicerl.concurrency import in_background
-from slicerl.rollout.endpoint import MOST_BODY_BYTES
+from slicerl.rollout.apis.transport import MOST_BODY_BYTES
 from slicerl.types import Ticket
 from tests import tiny
 from tests.chat import families
@@ -238,9 +238,10 @@ def test_bad_requests_are_refused_and_the_episode_goes_on(model):
         (chat(stop=""), 400, "stop"),
         (chat(temperature=float("nan")), 400, "temperature"),
         (chat(temperature=1e300), 400, "temperature"),
-        (chat(logprobs=True), 400, "logprobs"),
+        (chat(logprobs=True, top_logprobs=5), 400, "sampled token"),
         (chat(audio={}), 400, "unsupported_parameter"),
-        (chat(response_format={"type": "json_object"}), 400, "not constrained"),
+        (chat(response_format={"type": "grammar"}), 400, "response_format.type"),
+        (chat(modalities=["audio"]), 400, "Only text"),
         (chat(tool_choice="required"), 400, "not in tools"),
         (chat(messages=[{"role": "user", "content": "a" * 200}]), 400, "context_length_exceeded"),
         (chat(messages=[{"role": "user", "content": "a" * 10**6}], stream=True), 400, "context"),
@@ -260,8 +261,8 @@ def test_bad_requests_are_refused_and_the_episode_goes_on(model):
             async with session.post(url, data=b"{}", headers={"Content-Encoding": "gzip"}) as got:
                 assert (got.status, "not encoded" in await got.text()) == (400, True)
                 assert got.headers["Connection"] == "close"
-        with pytest.raises(openai.NotFoundError, match="OpenAIChatCompletionsModel"):
-            await client.responses.create(model="", input="hi")
+        with pytest.raises(openai.NotFoundError, match="The routes"):
+            await client.embeddings.create(model="", input="hi")
         with pytest.raises(openai.BadRequestError, match="no token"):
             await client.completions.create(model="", prompt=[10**6])
         await ask(client, [{"role": "user", "content": "hi"}], user="me")

@@ -14,7 +14,7 @@ import pytest
 from slicerl import InputError, reply_with_tools
 from slicerl.chat import harmony
 from slicerl.chat.tool_calls import ToolCall, read_reply
-from slicerl.rollout.endpoint import MOST_BODY_BYTES
+from slicerl.rollout.apis.transport import MOST_BODY_BYTES
 from slicerl.rollout.scripted import ScriptedSampler
 from slicerl.types import Ticket
 from tests import engines

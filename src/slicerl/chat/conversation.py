@@ -174,6 +174,17 @@ class Chat:
         anchor = list(self.stop_ids[:1])
         return self._decode_all(anchor + ids).removeprefix(self._decode_all(anchor))
 
+    def token_bytes(self, token: int) -> bytes:
+        """Returns the UTF-8 bytes of one token, which may be only a part of a character."""
+        text = self.decode_continuation([token])
+        if "\ufffd" in text:
+            piece = self.tokenizer.convert_ids_to_tokens(token)
+            if byte := re.fullmatch(r"<0x([0-9A-F]{2})>", piece):  # As SentencePiece spells it.
+                return bytes.fromhex(byte[1])
+            if (alphabet := _byte_alphabet()).keys() >= set(piece):
+                return bytes(alphabet[letter] for letter in piece)
+        return text.encode()
+
     def split_stop(self, ids: Sequence[int]) -> tuple[list[int], list[int]]:
         """Splits a reply's ids into its body and its final stop token, if it has one."""
         tokens = [int(token) for token in ids]
@@ -353,6 +364,14 @@ def ids_after_calls(
     (stop,) = chat.tokenize([end[0]])
     rest = chat.tokenize_continuation(text[end.end() :], after_ids=stop[-1:])
     return rest if has_stopped else [*stop, *rest]
+
+
+@functools.cache
+def _byte_alphabet() -> dict[str, int]:
+    """Returns the byte that each letter of a byte-level vocabulary stands for."""
+    from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+    return {letter: byte for byte, letter in bytes_to_unicode().items()}
 
 
 def _merge_continued_reply(

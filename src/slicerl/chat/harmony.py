@@ -14,6 +14,8 @@ STOP_TOKENS = ("<|return|>", "<|call|>")
 BODY = "<|message|>"
 """The token between a message's header and its body."""
 FINAL_HEADER = "<|channel|>final" + BODY
+EFFORTS = ("low", "medium", "high")
+"""The values of `reasoning_effort` that gpt-oss was trained with."""
 _END = re.compile(r"<\|(?:end|call|return)\|>")
 _RECIPIENT = re.compile(r"\bto=(?:functions\.)?([^\s<]+)")
 

@@ -170,7 +170,21 @@ class ChatTemplate:
 
     def reads(self, variable: str) -> bool:
         """Returns whether the template's source mentions a variable."""
-        return variable in re.findall(r"\w+", f"{self.text or ''} {self._tool_text or ''}")
+        return variable in self._words
+
+    def takes(self, variable: str, value: object) -> bool:
+        """Returns whether the template can honour a value that the run does not overrule."""
+        if not self.reads(variable) or self._variables.get(variable, value) != value:
+            return False
+        if self.is_harmony and variable == "reasoning_effort":
+            return value in harmony.EFFORTS  # Its template would print any word.
+        with suppress(InputError):
+            return bool(self._run_jinja([_PROBE_QUESTION], None, True, **{variable: value}))
+        return False
+
+    @functools.cached_property
+    def _words(self) -> frozenset[str]:
+        return frozenset(re.findall(r"\w+", f"{self.text or ''} {self._tool_text or ''}"))
 
     def opened_thinking(self, messages: Sequence[Message], tools: Tools = None) -> str:
         """Returns the prompt from its last <think> on if that block is still open, or else "".

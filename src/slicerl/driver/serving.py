@@ -11,13 +11,15 @@ from slicerl.chat.conversation import Chat, read_template
 from slicerl.checkpoints.export import borrowed_weights
 from slicerl.checkpoints.origins import RunModel, find_model
 from slicerl.concurrency import until_done
-from slicerl.config import ClusterConfig, Config, settings
+from slicerl.config import ClusterConfig, Config, SamplingConfig, settings
 from slicerl.devices.backend import keep_freed_memory, local_platform
 from slicerl.driver.debug import Process
-from slicerl.errors import InputError, raise_all
+from slicerl.errors import raise_all
+from slicerl.model.architecture import Architecture
 from slicerl.preflight.settings import check_8_bit_types
 from slicerl.preflight.template import check_template
-from slicerl.rollout.endpoint import BACKLOG, ServedModel, is_loopback, make_app, serving
+from slicerl.rollout.apis.transport import admit, listening, serving
+from slicerl.rollout.endpoint import ServedModel, make_app
 from slicerl.worker.job import Job
 
 CONTEXT = 4096
@@ -30,20 +32,23 @@ def serve(
     values: settings.Flat, host: str, port: int, api_key: str | None, on_url: Callable[[str], None]
 ) -> None:
     """Serves the model until Ctrl-C or SIGTERM. `on_url` gets the base URL once it is warm."""
-    if not api_key and not is_loopback(host):
-        raise InputError(
-            f"Anybody who can reach {host or 'this host'} could use the model.",
-            "Set an API key, with SLICERL_API_KEY or --api-key, or leave out --host.",
-        )
-    job = _job(settings.build(values))
-    if local_platform(job.config.cluster.platform) == "cpu":
-        keep_freed_memory()
-    with _listening(host, port) as listening, borrowed_weights(job) as job, Process(job) as process:
-        shown = f"[{host}]" if ":" in host else host
-        url = f"http://{shown}:{listening.getsockname()[1]}/v1"
-        log.info("Loading %s, for up to %d tokens.", job.config.model.name, job.episode_tokens)
-        model = ServedModel(job, process.sampler(), api_key or None)
-        asyncio.run(_serve(model, listening, lambda: on_url(url)))
+    with listening(host, port, api_key) as (bound, address):
+        job = _job(settings.build(values))
+        if local_platform(job.config.cluster.platform) == "cpu":
+            keep_freed_memory()
+        with borrowed_weights(job) as job, Process(job) as process:
+            log.info("Loading %s, for up to %d tokens.", job.config.model.name, job.episode_tokens)
+            model = ServedModel(job, process.sampler())
+            asyncio.run(_serve(model, bound, api_key, lambda: on_url(f"{address}/v1")))
+
+
+def served_context(sampling: SamplingConfig, architecture: Architecture) -> int:
+    """Returns the most tokens of a served sequence. Raises InputError if the model has fewer."""
+    for_training = sampling.max_prompt_tokens + sampling.max_new_tokens
+    usual = min(max(CONTEXT, for_training), architecture.context)
+    context = sampling.max_episode_tokens or usual
+    raise_all(architecture.check_length(context))
+    return context
 
 
 def _job(given: Config) -> Job:
@@ -57,10 +62,8 @@ def _job(given: Config) -> Job:
     for warning in warnings:
         log.warning(warning)
     sampling = given.sampling
-    for_training = sampling.max_prompt_tokens + sampling.max_new_tokens
-    usual = min(max(CONTEXT, for_training), source.architecture.context)
-    context = sampling.max_episode_tokens or usual
-    raise_all([*errors, *source.architecture.check_length(context)])
+    raise_all(errors)
+    context = served_context(sampling, source.architecture)
     sampling = dataclasses.replace(
         sampling,
         max_prompt_tokens=context - 1,
@@ -79,16 +82,9 @@ def _job(given: Config) -> Job:
     return Job(config, source, template, chat.stop_ids, chat.vocab_size, 1)
 
 
-def _listening(host: str, port: int) -> socket.socket:
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    try:
-        return socket.create_server((host, port), family=family, backlog=BACKLOG)
-    except OSError as error:
-        cause = f"Cannot listen on {host}, port {port}: {error.strerror or error}."
-        raise InputError(cause, "Choose another --port or --host.") from None
-
-
-async def _serve(model: ServedModel, listening: socket.socket, on_up: Callable[[], None]) -> None:
+async def _serve(
+    model: ServedModel, bound: socket.socket, api_key: str | None, on_up: Callable[[], None]
+) -> None:
     ready = asyncio.Event()
     stopped = asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
@@ -96,7 +92,8 @@ async def _serve(model: ServedModel, listening: socket.socket, on_up: Callable[[
 
     async def listen() -> None:
         await ready.wait()
-        async with serving(make_app(lambda _request, _name: model, "", model.admit), listening):
+        app = make_app(lambda _request, _name: model, "", lambda request: admit(request, api_key))
+        async with serving(app, bound):
             on_up()
             await stopped.wait()
 

@@ -6,13 +6,23 @@ If a request sends back an earlier reply, its prompt continues the very ids that
 import contextlib
 import dataclasses
 import hashlib
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from slicerl.chat import harmony
 from slicerl.chat.arguments import Schema, ValueType
 from slicerl.chat.conversation import Chat, ids_after_calls
-from slicerl.chat.messages import CLOSING, ConversationError, is_continued, prefill, text_of
+from slicerl.chat.messages import (
+    CLOSING,
+    END_THINK,
+    TEMPLATE_ARGS,
+    ConversationError,
+    is_continued,
+    prefill,
+    text_of,
+)
 from slicerl.chat.tool_calls import CallSyntax, ParsedReply, ToolCall, read_reply, read_unfinished
 from slicerl.errors import GradingError, InputError
 from slicerl.sampler.requests import Reply
@@ -56,7 +66,13 @@ class CompletionRequest:
     must_call: bool = False
     forced_name: str | None = None
     one_call: bool = False
+    json_schema: Schema | None = None
+    """The schema of the JSON that the reply should be. An empty one asks for any object."""
+    variables: dict[str, Any] = field(default_factory=dict)
+    """The request's own variables for the chat template."""
     max_tokens: int | None = None
+    thinking_tokens: int | None = None
+    """A budget for thinking, which can lower `sampling.thinking_tokens`."""
     stop: tuple[str, ...] = ()
     """The client's own stop strings, which are cut from the text that it gets."""
     count: int = 1
@@ -71,6 +87,13 @@ class CompletionRequest:
     def callable_tools(self) -> list[Schema] | None:
         return self.tools if self.may_call else None
 
+    @property
+    def must_be_object(self) -> bool:
+        """Whether the reply can be nothing but a new JSON object."""
+        if self.json_schema is None or self.callable_tools or is_continued(self.messages):
+            return False
+        return self.json_schema.get("type", "object") == "object"
+
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Prompt:
@@ -84,7 +107,7 @@ class Prompt:
     opening: str = ""
     """Thinking that the template opened."""
     forced: str = ""
-    """The start of a tool call that `tool_choice` forces. The ids end with it."""
+    """The start of a tool call or of JSON, which the request forces. The ids end with it."""
 
     @property
     def earlier_turn(self) -> Turn | None:
@@ -107,6 +130,8 @@ class Completion:
     """What the prompt had of the same message, and `text` does not."""
     said: ParsedReply
     call_ids: tuple[str, ...]
+    stopped_at: str | None = None
+    """The client's stop string that ended it, if one did."""
 
     @property
     def message(self) -> Message:
@@ -154,6 +179,23 @@ class Completion:
         return bool(functions) and functions == [vars(call) for call in self.said.calls]
 
 
+def with_settings_shown(request: CompletionRequest, messages: list[Message]) -> list[Message]:
+    """Returns the messages with the request's template variables and JSON schema in the first."""
+    if request.json_schema is None and not request.variables:
+        return messages
+    first, *rest = messages
+    variables = first.get(TEMPLATE_ARGS, {}) | request.variables
+    if request.json_schema is not None:
+        schema = json.dumps(request.json_schema, ensure_ascii=False)
+        wish = f"JSON that fits this schema:\n{schema}" if request.json_schema else "a JSON object."
+        instruction = f"Give your answer as nothing but {wish}"
+        if first["role"] == "system":
+            first = first | {"content": f"{first['content']}\n\n{instruction}"}
+        else:
+            first, rest = {"role": "system", "content": instruction}, messages
+    return [first | {TEMPLATE_ARGS: variables} if variables else first, *rest]
+
+
 def make_prompt(chat: Chat, request: CompletionRequest, earlier: Sequence[Completion]) -> Prompt:
     """Returns the prompt for a request, given the episode's `earlier` completions."""
     if request.raw is not None:
@@ -180,14 +222,18 @@ def make_prompt(chat: Chat, request: CompletionRequest, earlier: Sequence[Comple
         prompt = Prompt(ids=ids, messages=messages, parent=parent)
     opening = chat.opened_thinking(prompt.messages, request.tools)
     prompt = dataclasses.replace(prompt, opening=opening)
-    return _forcing_a_call(chat, request, prompt) if request.must_call else prompt
+    if request.must_call:
+        return _forcing(chat, prompt, _start_of_call(chat, request))
+    if request.must_be_object:
+        return _forcing(chat, prompt, harmony.FINAL_HEADER * chat.template.is_harmony + "{")
+    return prompt
 
 
 def make_completion(
     chat: Chat, request: CompletionRequest, prompt: Prompt, reply: Reply, seed: tuple[int, int]
 ) -> Completion:
     """Decodes and parses a sampled reply. The ids of its tool calls follow from `seed`."""
-    text = _text(chat, request, prompt, reply.tokens)
+    text, stopped_at = _text(chat, request, prompt, reply.tokens)
     begun = prefill(request.messages)
     lead_in = prompt.opening + begun if begun else ""
     if request.raw is not None or (begun and request.is_parsed):
@@ -206,6 +252,7 @@ def make_completion(
         lead_in=lead_in,
         said=said,
         call_ids=tuple(_call_id(seed, number) for number in range(len(said.calls))),
+        stopped_at=stopped_at,
     )
 
 
@@ -213,7 +260,7 @@ def said_so_far(
     chat: Chat, request: CompletionRequest, prompt: Prompt, tokens: Sequence[int]
 ) -> ParsedReply:
     """Parses an unfinished reply for streaming. The result is a prefix of the final one."""
-    text = _text(chat, request, prompt, tokens)
+    text, _ = _text(chat, request, prompt, tokens)
     if request.raw is not None or prefill(request.messages):
         return read_unfinished(text, None, chat.call_format.syntax, request.stop, is_plain=True)
     if chat.template.is_harmony and harmony.BODY not in prompt.forced + chat.decode(tokens):
@@ -289,30 +336,33 @@ def _as_sampled(message: Message, earlier: Sequence[Completion]) -> Message:
 
 
 def _extend(chat: Chat, completion: Completion, messages: list[Message]) -> list[int]:
+    prompt = completion.prompt
+    # To the template, a forced start is a part of the reply.
+    forced = chat.tokenize_continuation(prompt.forced) if prompt.forced else []
+    start = len(prompt.ids) - len(forced)
+    tokens = completion.turn.tokens
     tools = completion.request.tools
-    if completion.prompt.forced:
-        return chat.encode(messages, tools)
-    turn = completion.turn
-    return chat.extend(turn.prompt, completion.prompt.messages, turn.reply.tokens, messages, tools)
+    return chat.extend(tokens[:start], prompt.messages, tokens[start:], messages, tools)
 
 
 def _for_template(chat: Chat, request: CompletionRequest, messages: list[Message]) -> list[Message]:
     return list(map(chat.call_format.for_template, messages)) if request.is_parsed else messages
 
 
-def _forcing_a_call(chat: Chat, request: CompletionRequest, prompt: Prompt) -> Prompt:
-    """Appends the start of a call to the prompt, so that sampled tokens keep true log-probs."""
+def _start_of_call(chat: Chat, request: CompletionRequest) -> str:
     if is_continued(request.messages):
         raise InputError(
             "tool_choice asks for a call, and the last message asks to be continued.",
             "Leave out one of the two.",
         )
     form = chat.call_format
-    forced = form.before_name
+    return form.before_name + (request.forced_name + form.after_name if request.forced_name else "")
+
+
+def _forcing(chat: Chat, prompt: Prompt, forced: str) -> Prompt:
+    """Appends the reply's start to the prompt, so that sampled tokens keep true log-probs."""
     if prompt.opening and not CLOSING.search(forced):
-        forced = f"</think>{forced}"
-    if request.forced_name:
-        forced += request.forced_name + form.after_name
+        forced = END_THINK + forced
     return dataclasses.replace(
         prompt, ids=prompt.ids + chat.tokenize_continuation(forced), forced=forced
     )
@@ -342,15 +392,22 @@ def _raw_prompt(chat: Chat, request: CompletionRequest, earlier: Sequence[Comple
     return Prompt(ids=chat.encode_raw(text), messages=request.messages)
 
 
-def _text(chat: Chat, request: CompletionRequest, prompt: Prompt, tokens: Sequence[int]) -> str:
+def _text(
+    chat: Chat, request: CompletionRequest, prompt: Prompt, tokens: Sequence[int]
+) -> tuple[str, str | None]:
+    """Returns a reply's text, and the client's stop string that was cut from it, if any."""
     is_chat = request.raw is None
     continues = not is_chat or bool(prefill(request.messages))
     text = chat.decode(tokens, continues=continues or bool(prompt.forced))
-    stops = [text.index(stop) for stop in request.stop if stop in text]
-    text = prompt.forced + text[: min(stops, default=None)]
+    stop = min((stop for stop in request.stop if stop in text), key=text.index, default=None)
+    if stop:
+        text = text[: text.index(stop)]
+    if request.must_be_object:
+        text = text.removeprefix("{")  # No JSON starts with two, so the reply has begun anew.
+    text = prompt.forced + text
     if is_chat and chat.template.is_harmony:
-        return harmony.as_tagged(harmony.FINAL_HEADER * continues + text)
-    return text if continues else prompt.opening + text
+        return harmony.as_tagged(harmony.FINAL_HEADER * continues + text), stop
+    return text if continues else prompt.opening + text, stop
 
 
 def _with_broken_call(said: ParsedReply, name: str, sampled: str) -> ParsedReply:

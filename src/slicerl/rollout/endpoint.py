@@ -1,39 +1,51 @@
-"""The HTTP server with OpenAI's routes, for the agents of episodes and for `slicerl serve`.
+"""The routes of the HTTP endpoint, for the agents of episodes and for `slicerl serve`.
 
-It runs on the event loop that drives the sampler. What stands behind a route is a `Backend`.
+It runs on the event loop that drives the sampler. A `Front` speaks a route's protocol, and a
+`Backend` samples what it asks for.
 """
 
 import asyncio
 import contextlib
 import dataclasses
 import functools
-import ipaddress
 import json
 import logging
-import resource
 import secrets
-import socket
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
-from typing import Protocol
+import weakref
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
+from typing import Any, Protocol
 
 from aiohttp import web
 
+from slicerl.chat.conversation import Chat
 from slicerl.chat.tool_calls import ParsedReply
 from slicerl.errors import InputError, LimitError
 from slicerl.redaction import without_secrets
-from slicerl.rollout.completions import Completion
-from slicerl.rollout.openai_api import (
-    NEUTRAL,
-    ApiError,
-    ApiRequest,
-    ApiResponse,
-    Body,
-    Json,
-    LargeBodyError,
-    SamplingFields,
-    read_request,
+from slicerl.rollout.apis.body import NEUTRAL, Body, Json, SamplingFields
+from slicerl.rollout.apis.chat_completions import (
+    ChatBody,
+    ChatFront,
+    CompletionBody,
+    CompletionFront,
 )
-from slicerl.rollout.policy import BY_MODEL
+from slicerl.rollout.apis.front import Front, openai_error
+from slicerl.rollout.apis.messages import (
+    CountTokensBody,
+    MessagesBody,
+    MessagesFront,
+    anthropic_error,
+)
+from slicerl.rollout.apis.responses import ResponsesBody, ResponsesFront, ResponseStore
+from slicerl.rollout.apis.transport import (
+    MOST_BODY_BYTES,
+    ApiError,
+    LargeBodyError,
+    listening,
+    read_body,
+    serving,
+)
+from slicerl.rollout.completions import Completion, CompletionRequest
+from slicerl.rollout.policy import BY_MODEL, ContextError, LongPromptError
 from slicerl.rollout.recorder import EpisodeSampling, Exchange, Listener, Recorder
 from slicerl.rollout.server import EpisodeServer
 from slicerl.sampler.client import SamplerClient, SamplerHost
@@ -42,15 +54,20 @@ from slicerl.types import Manifest, Version
 from slicerl.worker.gang import Gang
 from slicerl.worker.job import Job
 
-MOST_BODY_BYTES = 16 * 2**20
-BACKLOG = 4096
 _COLDEST = 1e-5
 """Any lower temperature counts as greedy, since dividing by it could overflow."""
-_USE_CHAT = (
-    "The Responses API is not supported. Use chat completions: in openai-agents, give the agent "
-    "an OpenAIChatCompletionsModel."
-)
-
+_TOO_LONG = "prompt is too long"
+"""LiteLLM, LangChain and OpenHands all know a full context by these words, and do not retry."""
+_SAMPLING_ROUTES: dict[str, type[Body]] = {
+    "chat/completions": ChatBody,
+    "completions": CompletionBody,
+    "responses": ResponsesBody,
+    "messages": MessagesBody,
+}
+_COUNTING_ROUTES: dict[str, type[Body]] = {
+    "responses/input_tokens": ResponsesBody,
+    "messages/count_tokens": CountTokensBody,
+}
 
 log = logging.getLogger(__name__)
 
@@ -59,9 +76,16 @@ class Backend(Protocol):
     """What samples the requests to one base URL: an episode, or a served model."""
 
     job: Job
+    chat: Chat
+    responses: ResponseStore
+
+    def overridden(self, body: Body) -> Json:
+        """Returns the body's sampling fields that will not be honoured."""
+
+    def count_tokens(self, request: CompletionRequest) -> int: ...
 
     async def complete(
-        self, request: ApiRequest, exchange: Exchange, listener: Listener | None
+        self, body: Body, exchange: Exchange, listener: Listener | None
     ) -> list[Completion]: ...
 
 
@@ -73,7 +97,7 @@ type _Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 @contextlib.asynccontextmanager
 async def serve_episodes(job: Job, servers: Mapping[str, EpisodeServer]) -> AsyncIterator[str]:
     """Serves each of `servers` on loopback, under its key. Yields the address before the key."""
-    warned: set[str] = set()
+    stores: weakref.WeakKeyDictionary[EpisodeServer, ResponseStore] = weakref.WeakKeyDictionary()
 
     def server_of(http: web.Request, model: str = "") -> EpisodeServer:
         key = http.match_info["key"]
@@ -83,7 +107,9 @@ async def serve_episodes(job: Job, servers: Mapping[str, EpisodeServer]) -> Asyn
         return server
 
     def find(http: web.Request, model: str) -> Backend:
-        return _EpisodeBackend(job, server_of(http, model), warned)
+        server = server_of(http, model)
+        responses = stores.setdefault(server, ResponseStore())
+        return _EpisodeBackend(job, server.recorder.chat, responses, server)
 
     async def status(http: web.Request) -> web.Response:
         return web.json_response(server_of(http).status())
@@ -92,7 +118,7 @@ async def serve_episodes(job: Job, servers: Mapping[str, EpisodeServer]) -> Asyn
     async def noting_overflow(request: web.Request, handler: _Handler) -> web.StreamResponse:
         try:
             return await handler(request)
-        except (LargeBodyError, web.HTTPRequestEntityTooLarge):
+        except LargeBodyError:
             if server := servers.get(request.match_info["key"]):
                 server.refuse_as_too_long()
             raise
@@ -100,22 +126,31 @@ async def serve_episodes(job: Job, servers: Mapping[str, EpisodeServer]) -> Asyn
     app = make_app(find, "/{key}")
     app.middlewares.append(noting_overflow)
     app.router.add_get("/{key}/status", status)
-    with socket.create_server(("127.0.0.1", 0), backlog=BACKLOG) as listening:
-        async with serving(app, listening):
-            yield "http://{}:{}".format(*listening.getsockname())
+    with listening("127.0.0.1", 0, None) as (bound, address):
+        async with serving(app, bound):
+            yield address
 
 
 @dataclasses.dataclass
 class _EpisodeBackend:
     job: Job
+    chat: Chat
+    responses: ResponseStore
     server: EpisodeServer
-    warned: set[str]
-    """The sampling fields that this worker has warned of."""
+
+    def overridden(self, body: Body) -> Json:
+        params = self.server.recorder.sampling.params
+        used = NEUTRAL | {"temperature": params.temperature, "top_p": params.top_p}
+        used["top_k"] = params.top_k or -1
+        asked = {name: getattr(body, name) for name in SamplingFields.model_fields}
+        return {name: asked[name] for name in asked if asked[name] not in (None, used.get(name))}
+
+    def count_tokens(self, request: CompletionRequest) -> int:
+        return self.server.count_tokens(request)
 
     async def complete(
-        self, request: ApiRequest, exchange: Exchange, listener: Listener | None
+        self, body: Body, exchange: Exchange, listener: Listener | None
     ) -> list[Completion]:
-        self._warn_of_overrides(request.body)
         # A task of its own, since the episode cancels it when it ends.
         sampling = asyncio.create_task(self.server.complete(exchange, listener))
         try:
@@ -126,21 +161,6 @@ class _EpisodeBackend:
             raise _episode_is_over()
         return sampling.result()
 
-    def _warn_of_overrides(self, body: Body) -> None:
-        params = self.server.recorder.sampling.params
-        used = NEUTRAL | {"temperature": params.temperature, "top_p": params.top_p}
-        used["top_k"] = params.top_k or -1
-        asked = {name: getattr(body, name) for name in SamplingFields.model_fields}
-        differing = [name for name in asked if asked[name] not in (None, used.get(name))]
-        if self.warned.issuperset(differing):
-            return
-        self.warned.update(differing)
-        log.warning(
-            "An agent asks for %s, which is overridden. Replies are sampled with the run's "
-            "settings, which the learner's ratio counts on.",
-            ", ".join(f"{name}={asked[name]!s:.40}" for name in differing),
-        )
-
 
 def _episode_is_over() -> ApiError:
     return ApiError("No episode has this address. It ends with its episode.", status=404)
@@ -149,11 +169,11 @@ def _episode_is_over() -> ApiError:
 class ServedModel:
     """The `Backend` of `slicerl serve`. Each request samples as it asks to, and is not recorded."""
 
-    def __init__(self, job: Job, gang: Gang[SamplerHost], api_key: str | None) -> None:
+    def __init__(self, job: Job, gang: Gang[SamplerHost]) -> None:
         self.job = job
-        self._chat = job.chat()
+        self.chat = job.chat()
+        self.responses = ResponseStore()
         self._gang = gang
-        self._api_key = api_key
         self._wake = asyncio.Event()
 
     async def run(self, on_ready: Callable[[], None]) -> None:
@@ -171,28 +191,28 @@ class ServedModel:
             if not await self._sampler.dispatch():
                 await self._wake.wait()
 
-    def admit(self, request: web.Request) -> None:
-        """Raises ApiError unless the request has the API key, or none is needed."""
-        if self._api_key is None:
-            # A web page could otherwise reach it, under a name that it points at 127.0.0.1.
-            if not is_loopback(request.url.host or ""):
-                raise ApiError("Without an API key, only localhost is served.", status=403)
-            return
-        given = request.headers.get("Authorization", "").encode(errors="replace")
-        if not secrets.compare_digest(given, f"Bearer {self._api_key}".encode()):
-            raise ApiError("The API key is wrong.", status=401, code="invalid_api_key")
+    def overridden(self, body: Body) -> Json:
+        return {}
+
+    def count_tokens(self, request: CompletionRequest) -> int:
+        with self._recorder(Body()) as recorder:
+            return recorder.count_tokens(request)
 
     async def complete(
-        self, request: ApiRequest, exchange: Exchange, listener: Listener | None
+        self, body: Body, exchange: Exchange, listener: Listener | None
     ) -> list[Completion]:
-        params = self._params(request.body)
-        seed = secrets.randbits(64) if request.body.seed is None else request.body.seed % 2**64
+        with self._recorder(body) as recorder:
+            return await recorder.complete(exchange, listener)
+
+    @contextlib.contextmanager
+    def _recorder(self, body: Body) -> Iterator[Recorder]:
+        params = self._params(body)
+        seed = secrets.randbits(64) if body.seed is None else body.seed % 2**64
         episode = self._sampler.open()
         context = self.job.episode_tokens
         sampling = EpisodeSampling(episode=episode, params=params, context=context, entropy=[seed])
         try:
-            recorder = Recorder(self.job, self._chat, self._sampler, sampling)
-            return await recorder.complete(exchange, listener)
+            yield Recorder(self.job, self.chat, self._sampler, sampling)
         finally:
             self._sampler.close(episode)
 
@@ -215,13 +235,6 @@ class ServedModel:
         return params
 
 
-def is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
-
-
 def make_app(
     find: FindBackend, prefix: str, admit: Callable[[web.Request], None] = lambda _: None
 ) -> web.Application:
@@ -234,100 +247,167 @@ def make_app(
 
     app = web.Application(client_max_size=MOST_BODY_BYTES, middlewares=[_with_errors, if_admitted])
     root = f"{prefix}/v1"
-    app.router.add_post(f"{root}/chat/completions", functools.partial(_complete, find, True))
-    app.router.add_post(f"{root}/completions", functools.partial(_complete, find, False))
-    app.router.add_get(f"{root}/models", functools.partial(_models, find))
-    app.router.add_get(f"{root}/models/{{name:.+}}", functools.partial(_models, find))
+    routes = _Routes(find)
+    for path, kind in _SAMPLING_ROUTES.items():
+        app.router.add_post(f"{root}/{path}", functools.partial(routes.complete, kind))
+    for path, kind in _COUNTING_ROUTES.items():
+        app.router.add_post(f"{root}/{path}", functools.partial(routes.count_tokens, kind))
+    app.router.add_get(f"{root}/responses/{{id}}", routes.stored_response)
+    app.router.add_get(f"{root}/models", routes.models)
+    app.router.add_get(f"{root}/models/{{name:.+}}", routes.models)
     return app
-
-
-@contextlib.asynccontextmanager
-async def serving(app: web.Application, listening: socket.socket) -> AsyncIterator[None]:
-    """Serves `app` on the running event loop while the block lasts."""
-    _allow_many_connections()
-    # A client that hangs up cancels its handler, and with it the sampling.
-    runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=1)
-    await runner.setup()
-    try:
-        await web.SockSite(runner, listening, backlog=BACKLOG).start()
-        yield
-    finally:
-        await runner.cleanup()
-
-
-def _allow_many_connections() -> None:
-    """Lifts the limit on open files. It is often 1,024, and an episode needs two or more."""
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with contextlib.suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
 @web.middleware
 async def _with_errors(request: web.Request, handler: _Handler) -> web.StreamResponse:
+    """Reports each refusal in the shape of the client's protocol."""
     try:
         return await handler(request)
+    except LargeBodyError as error:
+        refusal = _too_long(error.message, error.status)
     except ApiError as error:
         refusal = error
     except (InputError, LimitError) as error:
-        refusal = ApiError.of(error)
-    except web.HTTPRequestEntityTooLarge:
-        refusal = ApiError(f"The body is over {MOST_BODY_BYTES // 2**20} MiB.", status=413)
-    except web.RequestPayloadError:
-        refusal = ApiError("The body is not encoded as its headers say.")
+        refusal = _refusal(error)
     except web.HTTPClientError as error:
-        routes = "The routes are POST chat/completions, POST completions and GET models."
-        message = _USE_CHAT if request.path.endswith("/responses") else f"{error.reason}. {routes}"
-        refusal = ApiError(message, status=error.status)
-    response = web.json_response(refusal.body, status=refusal.status)
+        refusal = ApiError(f"{error.reason}. {_where_to_go(request.path)}", status=error.status)
+    is_anthropic = "anthropic-version" in request.headers or "/v1/messages" in request.path
+    shaped = anthropic_error(refusal) if is_anthropic else openai_error(refusal)
+    response = web.json_response(shaped, status=refusal.status)
     if request.content.exception():  # aiohttp drops the connection, so no client may reuse it.
         response.force_close()
     return response
+
+
+def _refusal(error: InputError | LimitError) -> ApiError:
+    message = f"{error.cause} {error.remedy}" if isinstance(error, InputError) else str(error)
+    if isinstance(error, ContextError | LongPromptError):
+        return _too_long(message)
+    if isinstance(error, LimitError):
+        # Without these words, mini-swe-agent would ask again for four minutes.
+        return ApiError(f"{message} Any further {_TOO_LONG}.", code="turn_limit_exceeded")
+    return ApiError(message)
+
+
+def _too_long(why: str, status: int = 400) -> ApiError:
+    message = f"The {_TOO_LONG}. {why}"
+    return ApiError(message, status=status, param="messages", code="context_length_exceeded")
+
+
+def _where_to_go(path: str) -> str:
+    if "/v1/v1/" in path:
+        return "Give an Anthropic client the base URL without /v1."
+    posts = ", ".join([*_SAMPLING_ROUTES, *_COUNTING_ROUTES])
+    return f"The routes under /v1 are POST {posts}, and GET models and responses/ID."
+
+
+class _Routes:
+    """The handlers of one server."""
+
+    def __init__(self, find: FindBackend) -> None:
+        self._find = find
+        self._warned: set[str] = set()
+        """The fields that this server has warned of."""
+
+    async def models(self, http: web.Request) -> web.Response:
+        job = self._find(http, "").job
+        name, context = _name(job), job.episode_tokens
+        model: Json = {"id": name, "object": "model", "created": 0, "owned_by": "slicerl"}
+        model["max_model_len"] = context
+        # Anthropic's clients read other fields.
+        model |= {"type": "model", "display_name": name, "created_at": "1970-01-01T00:00:00Z"}
+        model["max_input_tokens"] = context
+        listed = {"object": "list", "data": [model], "has_more": False}
+        return web.json_response(model if "name" in http.match_info else listed)
+
+    async def stored_response(self, http: web.Request) -> web.Response:
+        stored = self._find(http, "").responses.get(http.match_info["id"])
+        if stored is None:
+            raise ApiError("No response is stored under this id.", status=404)
+        return web.json_response(stored.response)
+
+    async def count_tokens(self, kind: type[Body], http: web.Request) -> web.Response:
+        backend, front, request = await self._read(kind, http)
+        named = {"object": "response.input_tokens"} if isinstance(front, ResponsesFront) else {}
+        return web.json_response({**named, "input_tokens": backend.count_tokens(request)})
+
+    async def complete(self, kind: type[Body], http: web.Request) -> web.StreamResponse:
+        backend, front, request = await self._read(kind, http)
+        exchange = Exchange(request)
+        content_type = "text/event-stream" if front.body.stream else "application/json"
+        headers = {"Content-Type": content_type, "Cache-Control": "no-cache"}
+        out = web.StreamResponse(headers=headers)
+        is_sent = False
+        try:
+            if front.body.stream:
+                last = await _stream(backend, front, exchange, http, out)
+            else:
+                completions = await backend.complete(front.body, exchange, None)
+                last = json.dumps(front.whole(completions)).encode()
+                out.content_length = len(last)
+            await out.prepare(http)
+            is_sent = True  # A client may hang up the moment that it has this.
+            await out.write_eof(last)
+        except ConnectionError:
+            is_sent = False
+        finally:
+            if not is_sent:
+                exchange.lose()
+        return out
+
+    async def _read(
+        self, kind: type[Body], http: web.Request
+    ) -> tuple[Backend, Front[Any], CompletionRequest]:
+        body = kind.read(await read_body(http))
+        backend = self._find(http, body.model)
+        front = _front(body, backend)
+        variables, unmet = body.template_variables(backend.chat.template)
+        request = dataclasses.replace(
+            front.request(),
+            variables=variables,
+            is_parsed=True,
+            session=http.headers.get("x-session-id", ""),
+            is_retry=http.headers.get("x-stainless-retry-count", "0") != "0",
+        )
+        self._warn_once(backend.overridden(body), unmet)
+        return backend, front, request
+
+    def _warn_once(self, sampling: Json, unmet: Json) -> None:
+        asked = sampling | unmet
+        if self._warned.issuperset(asked):
+            return
+        self._warned.update(asked)
+        reasons = [
+            "Replies are sampled with the run's settings, which the learner's ratio counts on."
+        ] * bool(sampling)
+        reasons += [
+            f"The chat template cannot honour {', '.join(unmet)}, or model.template_args decides."
+        ] * bool(unmet)
+        fields = ", ".join(f"{name}={value!r:.40}" for name, value in asked.items())
+        log.warning("An agent asks for %s, which is overridden. %s", fields, " ".join(reasons))
 
 
 def _name(job: Job) -> str:
     return without_secrets(job.config.model.name)
 
 
-async def _models(find: FindBackend, request: web.Request) -> web.Response:
-    job = find(request, "").job
-    model = {"id": _name(job), "object": "model", "created": 0, "owned_by": "slicerl"}
-    model["max_model_len"] = job.episode_tokens
-    listed = {"object": "list", "data": [model]}
-    return web.json_response(model if "name" in request.match_info else listed)
-
-
-async def _complete(find: FindBackend, is_chat: bool, http: web.Request) -> web.StreamResponse:
-    request = read_request(await http.read(), http.headers, is_chat=is_chat)
-    backend = find(http, request.body.model)
-    exchange = Exchange(request.wanted)
-    response = ApiResponse(request, _name(backend.job))
-    content_type = "text/event-stream" if request.body.stream else "application/json"
-    out = web.StreamResponse(headers={"Content-Type": content_type, "Cache-Control": "no-cache"})
-    is_sent = False
-    try:
-        if request.body.stream:
-            last = await _stream(backend, request, exchange, response, http, out)
-        else:
-            last = json.dumps(
-                response.whole(await backend.complete(request, exchange, None))
-            ).encode()
-            out.content_length = len(last)
-        await out.prepare(http)
-        is_sent = True  # A client may hang up the moment that it has this.
-        await out.write_eof(last)
-    except ConnectionError:
-        is_sent = False
-    finally:
-        if not is_sent:
-            exchange.lose()
-    return out
+def _front(body: Body, backend: Backend) -> Front[Any]:
+    chat, name = backend.chat, _name(backend.job)
+    match body:
+        case ChatBody():
+            return ChatFront(body, chat, name)
+        case CompletionBody():
+            return CompletionFront(body, chat, name)
+        case ResponsesBody():
+            return ResponsesFront(body, chat, name, backend.responses)
+    assert isinstance(body, CountTokensBody)
+    return MessagesFront(body, chat, name)
 
 
 async def _stream(
     backend: Backend,
-    request: ApiRequest,
+    front: Front[Any],
     exchange: Exchange,
-    response: ApiResponse,
     http: web.Request,
     out: web.StreamResponse,
 ) -> bytes:
@@ -340,21 +420,20 @@ async def _stream(
     def listener(choice: int, said: ParsedReply) -> None:
         updates.put_nowait((choice, said))
 
-    sampling = asyncio.create_task(backend.complete(request, exchange, listener))
+    sampling = asyncio.create_task(backend.complete(front.body, exchange, listener))
     sampling.add_done_callback(lambda _: updates.put_nowait(None))
     try:
-        while update := await updates.get():
+        update = await updates.get()
+        front.prompt_tokens = exchange.prompt_tokens
+        while update:
             await out.prepare(http)
-            if chunks := response.next_chunks(*update):
-                await out.write(_events(chunks))
-        return _events(response.last_chunks(sampling.result())) + b"data: [DONE]\n\n"
+            if events := front.next_events(*update):
+                await out.write(front.encode(events))
+            update = await updates.get()
+        return front.encode(front.last_events(sampling.result()), is_last=True)
     except ApiError as refusal:
         if not out.prepared:
             raise
-        return _events([refusal.body])
+        return front.encode([front.error_event(refusal)])
     finally:
         sampling.cancel()
-
-
-def _events(chunks: list[Json]) -> bytes:
-    return "".join(f"data: {json.dumps(chunk)}\n\n" for chunk in chunks).encode()

@@ -16,7 +16,13 @@ import numpy as np
 
 from slicerl.chat.arguments import is_too_deep
 from slicerl.chat.conversation import Chat
-from slicerl.chat.messages import ConversationError, make_messages, make_tools, thinking_of
+from slicerl.chat.messages import (
+    TEMPLATE_ARGS,
+    ConversationError,
+    make_messages,
+    make_tools,
+    thinking_of,
+)
 from slicerl.chat.tool_calls import ParsedReply
 from slicerl.errors import InputError, LimitError
 from slicerl.rollout.completions import (
@@ -28,6 +34,7 @@ from slicerl.rollout.completions import (
     make_completion,
     make_prompt,
     said_so_far,
+    with_settings_shown,
 )
 from slicerl.rollout.policy import ContextError, LongPromptError
 from slicerl.sampler.client import SamplerClient
@@ -40,7 +47,7 @@ type Listener = Callable[[int, ParsedReply], None]
 
 _STREAMED_GROWTH = 1.01
 """A reply is read again only when it has grown by this factor, so streaming takes linear time."""
-_OPENAI_FIELDS: Final = ("role", "content", "name", "tool_call_id")
+_KEPT_FIELDS: Final = ("role", "content", "name", "tool_call_id", TEMPLATE_ARGS)
 _TIME_IS_UP = "\nOkay, time is up. Let me stop thinking and formulate a final answer now.\n</think>"
 
 
@@ -69,6 +76,8 @@ class Exchange:
     state: Literal["open", "answered", "lost", "repeated"] = "open"
     completions: list[Completion] = field(default_factory=list)
     is_continued: bool = False
+    prompt_tokens: int = 0
+    """The length of the prompt, which is known before anything is sampled."""
 
     def lose(self) -> None:
         """Notes that the client has gone without the completions."""
@@ -91,7 +100,7 @@ class Recorder:
         first_prompts: dict[str, Prompt] | None = None,
     ) -> None:
         self._job = job
-        self._chat = chat
+        self.chat = chat
         self._sampler = sampler
         self.sampling = sampling
         self._first_prompts = {} if first_prompts is None else first_prompts
@@ -132,20 +141,15 @@ class Recorder:
 
         If this is cancelled, nothing is trained and no turn is used.
         """
-        self._check_size(exchange.request)
-        try:
-            request = exchange.request = _in_one_form(exchange.request)
-            prompt = self._prompt(request)
-        except ConversationError as error:
-            if not any(other.completions for other in self._exchanges):
-                raise  # The model has had no part in it.
-            raise HistoryError(error.cause, error.remedy) from error
+        request, prompt = self._prepare(exchange.request)
+        exchange.request = request
         if request.is_retry:
             self._drop_first_try(request)
         if prompt.parent:
             self._go_on_from(prompt.parent)
         turns = self._check_turn()
         room = self._room(prompt, is_first=not turns)
+        exchange.prompt_tokens = len(prompt.ids)
         self._first_prompt_tokens = self._first_prompt_tokens or len(prompt.ids)
         wanted = self.sampling.params.max_new_tokens
         wanted = min(wanted, request.max_tokens or wanted)
@@ -169,13 +173,29 @@ class Recorder:
             self.finish = "token_limit" if finish == "length" and room < wanted else finish
         return exchange.completions
 
+    def count_tokens(self, request: CompletionRequest) -> int:
+        """Returns the length of the prompt that `complete` would make. It uses no turn."""
+        _, prompt = self._prepare(request)
+        return len(prompt.ids)
+
+    def _prepare(self, request: CompletionRequest) -> tuple[CompletionRequest, Prompt]:
+        """Returns a request in the one form, and its prompt."""
+        self._check_size(request)
+        try:
+            request = _in_one_form(request)
+            return request, self._prompt(request)
+        except ConversationError as error:
+            if not any(other.completions for other in self._exchanges):
+                raise  # The model has had no part in it.
+            raise HistoryError(error.cause, error.remedy) from error
+
     def _prompt(self, request: CompletionRequest) -> Prompt:
         earlier = [completion for other in self._exchanges for completion in other.completions]
         if earlier:
-            return make_prompt(self._chat, request, earlier)
+            return make_prompt(self.chat, request, earlier)
         key = repr(request)  # Equality would ignore the order of keys, which templates print.
         if key not in self._first_prompts:
-            self._first_prompts[key] = make_prompt(self._chat, request, [])
+            self._first_prompts[key] = make_prompt(self.chat, request, [])
         return self._first_prompts[key]
 
     async def _sample(
@@ -204,15 +224,20 @@ class Recorder:
             tokens.extend(new)
             if listener and len(tokens) > read * _STREAMED_GROWTH:
                 read = len(tokens)
-                listener(choice, said_so_far(self._chat, request, prompt, tokens))
+                listener(choice, said_so_far(self.chat, request, prompt, tokens))
 
-        reply = await self._generate(prompt, params, may_continue, on_tokens if listener else None)
-        return make_completion(self._chat, request, prompt, reply, params.seed)
+        budgets = (self._job.config.sampling.thinking_tokens, request.thinking_tokens)
+        budget = min((budget for budget in budgets if budget is not None), default=None)
+        reply = await self._generate(
+            prompt, params, budget, may_continue, on_tokens if listener else None
+        )
+        return make_completion(self.chat, request, prompt, reply, params.seed)
 
     async def _generate(
         self,
         prompt: Prompt,
         params: SamplingParams,
+        budget: int | None,
         may_continue: bool,
         on_tokens: Callable[[list[int]], None] | None,
     ) -> Reply:
@@ -227,8 +252,7 @@ class Recorder:
             routed_before=len(earlier.tokens) - 1 if earlier else 0,
             on_tokens=on_tokens,
         )
-        budget = self._job.config.sampling.thinking_tokens
-        phrase = [] if budget is None else self._chat.tokenize_continuation(_TIME_IS_UP)
+        phrase = [] if budget is None else self.chat.tokenize_continuation(_TIME_IS_UP)
         # A budget applies only if it leaves room for some text after the phrase.
         if budget is None or params.max_new_tokens <= budget + len(phrase):
             return await generate(prompt.ids, params)
@@ -237,7 +261,7 @@ class Recorder:
         first = await generate(prompt.ids, within_budget, may_continue=True)
         if first.finish == "stop":
             return first
-        text = prompt.opening + self._chat.decode(first.tokens)
+        text = prompt.opening + self.chat.decode(first.tokens)
         imposed = phrase if text.rfind("<think>") > text.rfind("</think>") else []
         if on_tokens:
             on_tokens(imposed)
@@ -293,8 +317,8 @@ class Recorder:
         if not request.is_parsed:
             return
         most = self.sampling.context
-        characters = len(str(request.messages)) + len(str(request.tools))
-        if len(request.messages) > most or characters > most * self._chat.longest_token + 2**16:
+        shown = (request.messages, request.tools, request.json_schema, request.variables)
+        if len(request.messages) > most or len(str(shown)) > most * self.chat.longest_token + 2**16:
             raise self.no_room("more")
 
     def _room(self, prompt: Prompt, is_first: bool) -> int:
@@ -326,13 +350,13 @@ def _in_one_form(request: CompletionRequest) -> CompletionRequest:
     if any(is_too_deep(call["function"]["arguments"]) for call in calls):
         raise ConversationError("A call's arguments are nested too deeply.", "Leave it out.")
     if request.is_parsed:
-        messages = list(map(_without_client_fields, messages))
+        messages = with_settings_shown(request, list(map(_without_client_fields, messages)))
     return dataclasses.replace(request, messages=messages, tools=make_tools(request.tools))
 
 
 def _without_client_fields(message: Message) -> Message:
     """Drops the fields that clients add and change between requests, such as `cache_control`."""
-    kept: Any = {name: message[name] for name in _OPENAI_FIELDS if name in message}
+    kept: Any = {name: message[name] for name in _KEPT_FIELDS if name in message}
     if thinking := thinking_of(message):
         kept["reasoning_content"] = thinking
     for call in message.get("tool_calls", ()):

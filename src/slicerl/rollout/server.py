@@ -70,6 +70,14 @@ class EpisodeServer(GraderServer):
         self._refusal = None
         return completions
 
+    def count_tokens(self, request: CompletionRequest) -> int:
+        """Returns the length of a request's prompt. A refusal counts as one of `complete`."""
+        try:
+            return self.recorder.count_tokens(request)
+        except (InputError, LimitError) as error:
+            self._refusal = error
+            raise
+
     def refuse_as_too_long(self) -> None:
         """Notes a request that was too large to read, as after a tool's endless output."""
         self._has_used_endpoint = True
