@@ -8,10 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from slicerl.devices.mesh import weight_sharding
 from slicerl.kernels.accumulation import TrainingWeight
-from slicerl.kernels.head import sliced_logprobs, tiled_logprobs
-from slicerl.kernels.interface import Targets
+from slicerl.kernels.cpu.head import tiled_logprobs
+from slicerl.kernels.interface import HeadAdapter, Targets
 from slicerl.kernels.keep import Keep
+from slicerl.kernels.tpu.head import sliced_logprobs
 from slicerl.learner.programs import LearnerSpec
 from slicerl.model.decoder import PolicyLogits
 from slicerl.model.families import FAMILIES
@@ -47,6 +49,38 @@ def test_slices_of_the_vocabulary_give_the_whole_softmax_and_its_gradients(rows,
     options = {"with_entropy": True, "keep_logits": real < rows, "slices": 4, "mesh": mesh}
     found = head_results(functools.partial(sliced_logprobs, **options), to_logits)
     assert_same(found, head_of("xla", to_logits))
+
+
+@pytest.mark.parametrize(("chips", "keep_logits"), [(1, False), (2, True)])
+def test_slices_add_to_a_sum_that_was_begun_and_give_an_adapter_its_gradient(chips, keep_logits):
+    """The last of each shard's slices overlaps the one before."""
+    random = np.random.RandomState(0)
+    shapes = (2, 9, 16), (600, 16), (2, 9, 4), (600, 4), (600, 16)
+    hidden, weight, narrow, up, begun = (random.normal(0, 0.5, shape) for shape in shapes)
+    ids = np.linspace(0, 599, 18, dtype=int).reshape(2, 9)
+    mesh = engines.make_kernels("tpu", chips, chips).mesh
+    sharding = weight_sharding([("vocab", 600), ("embed", 16)], mesh, fsdp=True)
+
+    @jax.jit
+    def gradients(total):
+        total = jax.new_ref(total)
+
+        def loss(hidden, adapter, values):
+            targets = Targets(hidden, ids, ids >= 0, adapter)
+            head = TrainingWeight(values, total, sharding=sharding if chips > 1 else None)
+            to_logits = PolicyLogits(1, 600, 600)
+            scores = sliced_logprobs(targets, head, to_logits, False, keep_logits, 3, mesh)
+            return scores.logprobs.sum()
+
+        given = jax.tree.map(jnp.asarray, (hidden, HeadAdapter(narrow, up), weight))
+        grad_hidden, grad_adapter, _ = jax.grad(loss, (0, 1, 2))(*given)
+        return grad_hidden, *grad_adapter, jax.freeze(total)
+
+    grad_raw = np.eye(600)[ids] - oracle.softmax(hidden @ weight.T + narrow @ up.T)
+    over_tokens = functools.partial(np.einsum, "rtv,rte->ve", grad_raw)
+    wanted = grad_raw @ weight, grad_raw @ up, over_tokens(narrow), begun + over_tokens(hidden)
+    for found, expected in zip(gradients(begun), wanted, strict=True):
+        np.testing.assert_allclose(found, expected, atol=1e-5)
 
 
 @pytest.mark.parametrize("kernels", ["cpu", "tpu", "gpu"])

@@ -9,7 +9,7 @@ query heads that share one key-value head.
 
 import abc
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple, Protocol
 
 import haliax as hax
@@ -118,6 +118,16 @@ type Activate = Callable[[Array, Array], Array]
 """Combines the outputs of an MLP's gate and up projections, element by element."""
 
 
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class ExpertAdapter:
+    """LoRA on one projection of all experts: it adds `scale * up @ down` to each one's weight."""
+
+    down: Float[Array, "expert rank inner"]
+    up: Float[Array, "expert out rank"]
+    scale: float = field(metadata={"static": True})
+
+
 class ExpertLinear(NamedTuple):
     """One projection of all experts of a layer."""
 
@@ -125,6 +135,7 @@ class ExpertLinear(NamedTuple):
     bias: Float[Array, "expert out"] | None
     scale: Float32[Array, "expert out"] | None = None
     """Each output's scale, if the weight is in 8 bits. Only a sampler's can be."""
+    adapter: ExpertAdapter | None = None
 
 
 class ExpertWeights(NamedTuple):
@@ -215,6 +226,14 @@ class Mixers(NamedTuple):
     delta: Delta
 
 
+class HeadAdapter(NamedTuple):
+    """LoRA on the head, for some tokens. It adds `narrow @ up.T` to the head's raw outputs."""
+
+    narrow: Float[Array, "*token rank"]
+    """The hidden states times the adapter's first factor, and times its scale."""
+    up: Float[Array, "vocab rank"]
+
+
 class Targets(NamedTuple):
     """The tokens whose log-probs are wanted. They are at the front of each row."""
 
@@ -223,6 +242,7 @@ class Targets(NamedTuple):
     ids: Int[Array, "row token"]
     real: Bool[Array, "row token"]
     """False for padding."""
+    adapter: HeadAdapter | None = None
 
 
 class TokenScores(NamedTuple):

@@ -131,8 +131,10 @@ class XlaKernels(Kernels):
         *,
         with_entropy: bool,
     ) -> TokenScores:
-        logits = to_logits(matmul(targets.hidden, read(weight)), jnp.arange(weight.shape[0]))
-        logprobs = jax.nn.log_softmax(logits)
+        raw = matmul(targets.hidden, read(weight))
+        if adapter := targets.adapter:
+            raw += matmul(adapter.narrow, adapter.up)
+        logprobs = jax.nn.log_softmax(to_logits(raw, jnp.arange(weight.shape[0])))
         return TokenScores(
             logprobs=jnp.take_along_axis(logprobs, targets.ids[..., None], -1)[..., 0],
             entropy=-(jnp.exp(logprobs) * logprobs).sum(-1),

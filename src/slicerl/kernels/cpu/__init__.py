@@ -17,8 +17,8 @@ from slicerl.kernels import matmul
 from slicerl.kernels.accumulation import Weight, read
 from slicerl.kernels.attention_metadata import Contexts
 from slicerl.kernels.cpu import accumulation, attention, experts, paged_attention, quantized
+from slicerl.kernels.cpu.head import tiled_logprobs
 from slicerl.kernels.experts import Routed, expert_parallel
-from slicerl.kernels.head import tiled_logprobs
 from slicerl.kernels.interface import (
     Activate,
     Attend,

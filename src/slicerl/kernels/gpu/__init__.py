@@ -13,8 +13,8 @@ from slicerl.kernels.gpu.delta_decoding import decode_in_place
 from slicerl.kernels.gpu.delta_launcher import TritonLauncher, triton_launcher
 from slicerl.kernels.gpu.flash import flash_attention
 from slicerl.kernels.gpu.gmm import TritonGmm
+from slicerl.kernels.gpu.head import chunked_logprobs
 from slicerl.kernels.gpu.quantized import QuantizedMatmuls
-from slicerl.kernels.head import chunked_logprobs
 from slicerl.kernels.interface import (
     Attend,
     AttentionMetadata,

@@ -8,9 +8,8 @@ from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Float, Float32, Int
 
 from slicerl.devices.mesh import MODEL, ROWS
-from slicerl.kernels.accumulation import Weight, read
+from slicerl.kernels.accumulation import Weight
 from slicerl.kernels.attention_metadata import Contexts
-from slicerl.kernels.head import sliced_logprobs
 from slicerl.kernels.interface import (
     Attend,
     AttentionMetadata,
@@ -34,6 +33,7 @@ from slicerl.kernels.tpu import paged_attention
 from slicerl.kernels.tpu.delta_decoding import decode_in_place
 from slicerl.kernels.tpu.delta_launcher import MosaicLauncher
 from slicerl.kernels.tpu.gmm import TpuGmm
+from slicerl.kernels.tpu.head import sliced_logprobs
 from slicerl.kernels.tpu.splash import SplashBlocks, splash_attention
 from slicerl.kernels.xla import XlaKernels
 
@@ -86,7 +86,7 @@ class TpuKernels(XlaKernels):
         slices = self.shapes.vocabulary_slices(targets.ids.shape[1])
         keep_logits = self.keep >= Keep.LOGITS
         return sliced_logprobs(
-            targets, read(weight), to_logits, with_entropy, keep_logits, slices, self.mesh
+            targets, weight, to_logits, with_entropy, keep_logits, slices, self.mesh
         )
 
     # Prefill and decoding.
