@@ -106,6 +106,7 @@ class CountTokensBody(Body):
     output_format: OutputFormat | None = None
     """The older place of `output_config.format`."""
     context_management: Any = None
+    thread: Any = None
     # These change no reply.
     cache_control: Any = None
     inference_geo: Any = None
@@ -137,6 +138,10 @@ class MessagesFront(Front[CountTokensBody]):
 
     def request(self) -> CompletionRequest:
         body = self.body
+        if body.thread:
+            # On this code, the client's tool runner asks again with the whole conversation.
+            message = "Threads are not kept. Send the whole conversation."
+            raise ApiError(message, code="thread_unsupported_request")
         system = body.system if isinstance(body.system, str) else list(map(dict, body.system))
         messages = [{"role": "system", "content": system}] * bool(system)
         messages += [message for given in body.messages for message in _messages_of(given)]
@@ -221,7 +226,8 @@ class MessagesFront(Front[CountTokensBody]):
 def anthropic_error(error: ApiError) -> Json:
     """Returns an error in the shape that Anthropic's clients read."""
     kind = _ERROR_TYPES.get(error.status, "invalid_request_error")
-    return {"type": "error", "error": {"type": kind, "message": error.message, "code": error.code}}
+    details = {"details": {"error_code": error.code}} if error.code else {}
+    return {"type": "error", "error": {"type": kind, "message": error.message, **details}}
 
 
 def _choice_of(choice: _ToolChoice) -> Literal["none", "auto", "required"] | Named:

@@ -319,7 +319,7 @@ def _messages_of(items: Sequence[_Item] | str) -> list[Json]:
     """Returns items as messages. The thinking, text and calls of one reply make one message."""
     if isinstance(items, str):
         return [{"role": "user", "content": items}]
-    messages: list[Json] = Field(default=[])
+    messages: list[Json] = []
 
     def reply(without: str | None = None) -> Json:
         """Returns the last message if it is a reply that lacks a field, and else a new one."""
