@@ -41,16 +41,16 @@ class ModelConfig(Section):
 
     name: str = setting(
         "HuggingFaceTB/SmolLM2-135M-Instruct",
-        "Hub id, folder or bucket URL, of a Hugging Face model or a Levanter checkpoint. "
-        "A run directory stands for its newest checkpoint, "
+        "Hub id, folder or bucket URL, of a Hugging Face model, a PEFT adapter or a Levanter "
+        "checkpoint. A run directory stands for its newest checkpoint, "
         "RUN_DIR@40 for the one after 40 steps, and RUN_DIR@best for the best.",
     )
     revision: str | None = setting(
-        None, "Hub branch, tag or commit: of model.base, if that is set. null: main."
+        None, "Hub branch, tag or commit: of model.name, or else of its base. null: main."
     )
     base: str | None = setting(
         None,
-        "For a Levanter checkpoint: the Hugging Face model that gives its config and tokenizer.",
+        "The Hugging Face model of a Levanter checkpoint, or of an adapter in place of its own.",
     )
     chat_template: str | None = setting(
         None, 'A file of Jinja, or "none" for raw text. null: the tokenizer\'s own.'
@@ -347,7 +347,7 @@ class LearnerConfig(Section):
     lora_targets: list[str] | None = setting(
         None,
         'Matrices that get adapters, as patterns like those of freeze, such as ["*.q_proj.*"]. '
-        "null: those of attention and the MLP in every layer.",
+        'null or "*": attention and dense MLPs. Add "lm_head" or "*.experts.*" for those.',
     )
     replay_routing: bool = setting(
         True, "In a mixture of experts, train each token on the experts that the sampler chose."
@@ -401,7 +401,7 @@ class TeacherConfig(Section):
         None, "For distill: the teacher, as in model.name. It needs the student's vocabulary."
     )
     revision: str | None = setting(None, "As model.revision, for the teacher.")
-    base: str | None = setting(None, "As model.base, for a teacher that is a Levanter checkpoint.")
+    base: str | None = setting(None, "As model.base, for a Levanter checkpoint or an adapter.")
     slice: str | None = setting(
         None, "A TPU type for the teacher alone. null: it shares the learner's devices."
     )

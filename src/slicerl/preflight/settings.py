@@ -27,7 +27,7 @@ from slicerl.errors import InputError
 from slicerl.learner.sizes import learner_sizes
 from slicerl.model.architecture import EMBEDDING, HEAD
 from slicerl.sampler.sizes import sampler_sizes
-from slicerl.worker.job import Job, is_levanter_config, matches
+from slicerl.worker.job import Job, Trainable, is_levanter_config, matches
 
 _ADAMW_SETTINGS = (
     "learning_rate",
@@ -279,10 +279,16 @@ def _check_tensors(job: Job) -> Iterator[InputError]:
     if not learner.freeze and learner.lora_targets is None:
         return
     names = list(job.architecture.tensor_shapes())
-    adaptable = job.architecture.adaptable()
+    adaptable = list(job.architecture.adaptable())
     errors = list(_unmatched("learner.freeze", learner.freeze, names, "tensor"))
     targets = learner.lora_targets or ()
     errors += _unmatched("learner.lora_targets", targets, adaptable, "matrix that LoRA adapts")
+    for pattern in targets:
+        matched = [name for name in adaptable if matches(name, [pattern])]
+        if matched and not any(map(Trainable(True, (), (pattern,)).adapts, matched)):
+            cause = f"learner.lora_targets has the pattern {pattern!r}, which adapts nothing."
+            remedy = f"The head and routed experts must be spelt out, as in {matched[0]}."
+            errors.append(InputError(cause, remedy))
     yield from errors
     trainable = job.trainable
     is_any_left = any(map(trainable.adapts, adaptable)) or trainable.any_of(names)

@@ -1,5 +1,6 @@
 """The job that every worker gets: a run's settings, with the facts of its model and task."""
 
+import functools
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -13,6 +14,8 @@ from slicerl.kernels.shapes import SHAPES, Shapes, set_name
 from slicerl.model.architecture import Architecture
 from slicerl.types import SCALE_SUFFIX, Lora
 from slicerl.weights.source import ModelSource
+
+_ADAPTED_IF_NAMED = ("lm_head", "experts")
 
 
 @dataclass(frozen=True)
@@ -35,21 +38,17 @@ class Trainable:
         return not self.has_lora and not matches(name.removesuffix(SCALE_SUFFIX), self.freeze)
 
     def adapts(self, name: str) -> bool:
-        """Returns whether a matrix that can have an adapter gets one."""
-        is_target = self.lora_targets is None or matches(name, self.lora_targets)
-        return self.has_lora and is_target and not matches(name, self.freeze)
+        """Returns whether a matrix that can have an adapter gets one.
+
+        The head and routed experts get one only from a pattern that spells out their name.
+        """
+        patterns = ("*",) if self.lora_targets is None else self.lora_targets
+        for word in set(_ADAPTED_IF_NAMED).intersection(name.split(".")):
+            patterns = tuple(pattern for pattern in patterns if word in pattern)
+        return self.has_lora and matches(name, patterns) and not matches(name, self.freeze)
 
     def any_of(self, names: Iterable[str]) -> bool:
         return any(name in self for name in names)
-
-    def frozen_parameters(self, architecture: Architecture) -> int:
-        """Counts the weights that `freeze` names in all layers, which need no optimiser state."""
-        if not self.freeze:
-            return 0
-        shapes = architecture.tensor_shapes()
-        trained_stacks = {_stack_of(name) for name in shapes if name in self}
-        frozen = [name for name in shapes if _stack_of(name) not in trained_stacks]
-        return sum(math.prod(shapes[name]) for name in frozen)
 
 
 @dataclass(frozen=True)
@@ -105,6 +104,18 @@ class Job:
     @property
     def trainable(self) -> Trainable:
         return Trainable(freeze=("*",)) if self.is_teacher else Trainable.of(self.config.learner)
+
+    @functools.cached_property
+    def trained_parameters(self) -> int:
+        """How many weights have a gradient and optimiser state. With LoRA, those of adapters.
+
+        The learner holds each kind of tensor for all layers, even if it trains only some.
+        """
+        model = self.architecture
+        shapes = model.adapter_shapes(self.lora.rank) if self.lora else model.tensor_shapes()
+        trainable = self.trainable
+        stacks = {_stack_of(name) for name in shapes if name in trainable}
+        return sum(math.prod(shapes[name]) for name in shapes if _stack_of(name) in stacks)
 
     @property
     def has_reference(self) -> bool:
