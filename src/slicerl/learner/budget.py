@@ -95,8 +95,6 @@ def _state_without_teacher(job: Job, hardware: Hardware) -> float:
 
 def _published_bytes(job: Job, hardware: Hardware) -> float:
     """Returns the bytes of one version on each of a sampler's chips."""
-    model = job.architecture
     if job.lora:
-        return job.item_bytes * job.lora.rank * sum(map(sum, model.layer_matrices()))
-    trained = model.parameters - job.trainable.frozen_parameters(model)
-    return bytes_per_weight(job) * trained / sampler_sizes(job, hardware).mesh.model
+        return job.item_bytes * job.trained_parameters
+    return bytes_per_weight(job) * job.trained_parameters / sampler_sizes(job, hardware).mesh.model
