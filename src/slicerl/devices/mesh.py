@@ -63,7 +63,9 @@ def weight_sharding(axes: Sequence[tuple[str, int]], mesh: AnyMesh, *, fsdp: boo
     is_matrix = sum(name != "layer" for name, _ in axes) > 1
     table = _EXPERT_PARALLEL if "expert" in dict(axes) else _TENSOR_PARALLEL
     if fsdp and is_matrix:
-        table = table | {"embed": DATA}
+        # Half of the factors of experts' adapters have no "embed", and are too many to copy.
+        is_factor = {"expert", "LORA_R"} <= dict(axes).keys()
+        table = table | {"embed": DATA} | ({"mlp": DATA} if is_factor else {})
     spec = []
     for name, size in axes:
         divides = name in table and size % mesh.shape[table[name]] == 0

@@ -146,8 +146,9 @@ class Scorer:
             routing=replayed,
             real=inputs.is_input,
         )
+        hidden = _take_tokens(hidden, targets.source)
         scores = self.kernels.head_logprobs(
-            Targets(_take_tokens(hidden, targets.source), targets.ids, targets.real),
+            Targets(hidden, targets.ids, targets.real, model.head_adapter(hidden)),
             model.head_weight,
             self.to_logits,
             with_entropy=self.with_entropy,
