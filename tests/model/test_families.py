@@ -183,10 +183,8 @@ def test_the_modules_have_the_specs_tensors_and_adapters(variant):
     shapes = {name: tensor_shape(leaf) for leaf in leaves for name in leaf.tensor_names}
     adapted = {name.replace(".lora_A", "") for name in shapes if ".lora_A" in name}
     assert adapted == set(architecture.adaptable())
-    assert not any(".experts." in name or "router" in name for name in adapted)
-    assert {
-        n: shape for n, shape in shapes.items() if ".lora_" not in n
-    } == architecture.tensor_shapes()
+    assert not any("router" in name or name.endswith("gate.weight") for name in adapted)
+    assert shapes == architecture.tensor_shapes() | architecture.adapter_shapes(2)
 
 
 @pytest.mark.parametrize("wrapper", ["gemma3", "qwen3_5", "qwen3_5_moe"])

@@ -27,9 +27,10 @@ from slicerl.checkpoints.tensors import find_damage
 from slicerl.checkpoints.trained import MASTER_DTYPE, TrainedModel, model_files, with_defaults
 from slicerl.config import Config, ModelConfig
 from slicerl.errors import DamageError, InputError
+from slicerl.model.architecture import HEAD
 from slicerl.rundir.history import History, copy_folder
-from slicerl.rundir.records import Record, write_record
-from slicerl.weights import levanter
+from slicerl.rundir.records import write_record
+from slicerl.weights import hub, levanter, peft
 from slicerl.weights.arrangement import Arrangement
 from slicerl.weights.levanter_layout import check_same_maths
 from slicerl.weights.pieces import layers_together
@@ -46,7 +47,6 @@ DTYPES = {
 _FILE_BYTES = 2 * 2**30
 _WHOLE = (slice(None),)
 _BASE_FOLDER = "base"
-_CONFIGS = ("config.json", "adapter_config.json")
 
 log = logging.getLogger(__name__)
 
@@ -72,7 +72,8 @@ def export(
     checkpoint = store.choose(history, step)
     _check_options(history, dtype, adapter, format)
     prompting = prompting_of(history, checkpoint.step)
-    files = with_defaults(model_files(history, dtype), prompting.get("template_args", {}))
+    files = model_files(history, dtype, merged=not adapter)
+    files = with_defaults(files, prompting.get("template_args", {}))
     if "chat_template" in prompting:  # The prompts may have been through the model's own already.
         log.warning("The run's prompts were raw text, so prompt the export with no chat template.")
     if format == "levanter":
@@ -166,7 +167,7 @@ def _check_undamaged(history: History, checkpoint: Checkpoint) -> None:
 
 def _write_files(folder: str, files: Mapping[str, bytes]) -> None:
     """The config goes last, so that an interrupted export does not open."""
-    for name in sorted(files, key=lambda name: name in _CONFIGS):
+    for name in sorted(files, key=lambda name: name in hub.CONFIGS):
         storage.write(f"{folder}/{name}", files[name])
 
 
@@ -176,11 +177,15 @@ def _hugging_face_tensors(
     """Returns `tensors` as the initial model's files name and arrange them."""
     needs_initial = bool(model.architecture.files.carried) or not model.is_saved_whole
     reads_levanter = needs_initial and model.initial_model.levanter is not None
-    arrangement = Arrangement.of(model.architecture, ())
+    # An adapter on a tied head unties it in the merged model, and not in its base.
+    architecture = dataclasses.replace(model.architecture, tied=HEAD not in tensors)
+    arrangement = Arrangement.of(architecture, ())
     carried = {}
     if needs_initial and not reads_levanter:
         initial = model.initial_model.stored_model()
-        arrangement = initial.arrangement.unquantised()
+        arrangement = dataclasses.replace(
+            initial.arrangement, architecture=architecture
+        ).unquantised()
         carried = initial.carried
     elif model.architecture.files.carried:
         log.warning(
@@ -217,17 +222,17 @@ def _write_adapter(
     out_dir: str, model: TrainedModel, files: Mapping[str, bytes], dtype: np.dtype
 ) -> None:
     base = _provide_base(out_dir, model, files, dtype)
-    # PEFT names each module by its place in transformers' class, and skips the names of another.
-    adapters = {
-        name.replace("model", place, 1): adapter
-        for place in model.architecture.files.text_models
-        for name, adapter in model.saved.items()
+    assert model.lora is not None
+    tensors, placing = peft.to_peft(model.architecture, model.changes, model.lora)
+    rounded = {name: tensor.astype(dtype, copy=False) for name, tensor in tensors.items()}
+    write_tensors(f"{out_dir}/{peft.WEIGHTS}", rounded)
+    config = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": base,
+        "revision": model.run["model_commit"] if base == model.run["model_name"] else None,
+        **placing,
     }
-    write_tensors(
-        f"{out_dir}/adapter_model.safetensors",
-        {f"base_model.model.{name}": one[_WHOLE].astype(dtype) for name, one in adapters.items()},
-    )
-    config = _adapter_config(model, base, modules={name.rsplit(".", 2)[0] for name in adapters})
     tokenizer_files = {name: data for name, data in files.items() if name != "config.json"}
     _write_files(out_dir, tokenizer_files | {"adapter_config.json": as_json(config)})
 
@@ -237,8 +242,8 @@ def _provide_base(
 ) -> str:
     """Returns the name of an adapter's base, and says what PEFT needs before it can load that.
 
-    Another run's checkpoint or a Levanter one is no model that PEFT could find, so it is written
-    beside the adapter.
+    Another run's checkpoint, a Levanter one or an adapter is no model that PEFT could take as a
+    base, so it is written beside the adapter.
     """
     base = model.run["model_name"]
     if model.run.get("origin") or model.run.get("model_base"):
@@ -258,23 +263,6 @@ def _provide_base(
             base,
         )
     return base
-
-
-def _adapter_config(model: TrainedModel, base: str, modules: set[str]) -> Record:
-    rank, alpha = model.run["lora"]
-    # A last name such as q_proj stands for every module of that name, a vision tower's included.
-    last_names = {module.rpartition(".")[2] for module in modules}
-    all_modules = {name.removesuffix(".weight") for name in model.architecture.tensor_shapes()}
-    namesakes = {module for module in all_modules if module.rpartition(".")[2] in last_names}
-    return {
-        "peft_type": "LORA",
-        "task_type": "CAUSAL_LM",
-        "base_model_name_or_path": base,
-        "revision": model.run["model_commit"] if base == model.run["model_name"] else None,
-        "r": rank,
-        "lora_alpha": alpha,
-        "target_modules": sorted(last_names if namesakes == modules else modules),
-    }
 
 
 def _with_copies(

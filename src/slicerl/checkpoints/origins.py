@@ -17,11 +17,12 @@ from slicerl import storage
 from slicerl.checkpoints import store
 from slicerl.checkpoints.basis import start_of
 from slicerl.checkpoints.store import Choice
-from slicerl.checkpoints.trained import MASTER_DTYPE, TrainedModel, model_files
+from slicerl.checkpoints.trained import MASTER_DTYPE, TrainedModel, architecture_of, model_files
 from slicerl.config import ModelConfig, settings
 from slicerl.errors import InputError
+from slicerl.model.architecture import Architecture
 from slicerl.redaction import REDACTED, without_secrets
-from slicerl.rundir.history import History, base_folder, copy_folder
+from slicerl.rundir.history import History, copy_folder
 from slicerl.rundir.records import Record, read_record_if_sound
 from slicerl.weights.source import ModelSource, read_architecture, resolve
 
@@ -120,7 +121,7 @@ def find_model(
         )
     if config.base is not None:
         raise InputError(
-            f"model.base is set, but {config.name} is a run, and no Levanter checkpoint.",
+            f"model.base is set, but {config.name} is a run, which takes no base.",
             "Remove it. A run has its own config and tokenizer.",
         )
     if copy and (origin is recorded or _has_same_weights(copy, origin)):
@@ -128,11 +129,10 @@ def find_model(
     return _uncopied_model(origin, streams)
 
 
-def config_holder(config: ModelConfig) -> ModelConfig:
-    """Returns settings from which `read_architecture` can read the model's, a run's too."""
-    if named := reference(config.name):
-        return dataclasses.replace(config, name=base_folder(named.run_dir))
-    return config
+def find_architecture(config: ModelConfig) -> Architecture:
+    """Returns the architecture of any model, a run's too, and reads as little as it can."""
+    named = reference(config.name)
+    return architecture_of(History.open(named.run_dir)) if named else read_architecture(config)
 
 
 def is_run(name: str) -> bool:
@@ -263,7 +263,7 @@ def _uncopied_model(origin: Origin, streams: bool) -> RunModel:
         name=origin.run_dir,
         commit=None,
         files=model_files(history, MASTER_DTYPE.name),
-        architecture=read_architecture(ModelConfig(name=base_folder(origin.run_dir))),
+        architecture=architecture_of(history),
         fingerprint="",
         weights=(),
         streams=streams,

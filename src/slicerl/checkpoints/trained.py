@@ -1,5 +1,6 @@
 """A run's checkpoint as a whole model: its config, its tokenizer and all its tensors."""
 
+import dataclasses
 import functools
 import json
 from collections.abc import Mapping
@@ -11,11 +12,12 @@ from slicerl.checkpoints.store import Checkpoint
 from slicerl.checkpoints.tensors import OPTIMIZER_PREFIX, from_folder
 from slicerl.config import ModelConfig
 from slicerl.errors import InputError
-from slicerl.model.architecture import Architecture
-from slicerl.model.exported_config import exported_config
+from slicerl.model.architecture import HEAD, Architecture
+from slicerl.model.exported_config import exported_config, with_head
 from slicerl.redaction import REDACTED
 from slicerl.rundir.history import History, base_folder
-from slicerl.types import Box
+from slicerl.types import Lora
+from slicerl.weights.peft import LowRank, with_changes
 from slicerl.weights.source import ModelSource, as_json, read_architecture, resolve
 from slicerl.weights.tensor_file import LazyTensor, ModelTensor
 from slicerl.worker.job import Trainable
@@ -35,13 +37,16 @@ class TrainedModel:
         self._history = history
         self._base_folder = base_folder(history.run_dir)
         self._streams = streams
-        self.architecture: Architecture = read_architecture(ModelConfig(name=self._base_folder))
+        self.architecture = architecture_of(history)
+        self.lora = Lora(*self.run["lora"]) if self.run["lora"] else None
 
         pieces = from_folder(checkpoint.folder, checkpoint.files)
+        trainable = _trainable(history)
         self.saved = {
             name: LazyTensor(MASTER_DTYPE, shape, functools.partial(pieces.read, name))
             for name, shape in pieces.shapes().items()
-            if self._is_trained(name)
+            # A checkpoint holds whole stacks, and so empty adapters of layers that were left out.
+            if not name.startswith(OPTIMIZER_PREFIX) and (not self.lora or name in trainable)
         }
         """The checkpoint's own tensors: weights, or a LoRA run's adapters."""
 
@@ -54,56 +59,59 @@ class TrainedModel:
     def initial_model(self) -> ModelSource:
         """The model that the run started from. Raises InputError if it has changed since."""
         run = self.run
-        # The run has its own copy of a Levanter checkpoint's config and tokenizer.
-        base = self._base_folder if run.get("model_base") else None
+        base = None
+        if "base_commit" in run:  # It started from an adapter.
+            base = self._history.initial_model_name("model_base")
+        elif run.get("model_base"):
+            base = (
+                self._base_folder
+            )  # Its own copy of a Levanter checkpoint's config and tokenizer.
         name = self._history.initial_model_name()
         config = ModelConfig(name=name, revision=run["model_commit"], base=base)
         remedy = "Restore it, or use --adapter." if run["lora"] else "Restore it."
-        if base and not storage.exists(config.name):
+        if base and not config.revision and not storage.exists(config.name):
             raise InputError(f"The run started from {config.name}, which is gone.", remedy)
-        source = resolve(config, streams=self._streams)
+        source = resolve(config, streams=self._streams, base_commit=run.get("base_commit"))
         if source.fingerprint != run["model"]:
             raise InputError(f"The base model {source.name} has changed since the run.", remedy)
         return source
 
+    @property
+    def changes(self) -> dict[str, LowRank]:
+        """What a LoRA run's adapters add, by the name of the weight."""
+        changes = {}
+        for name in self.architecture.adaptable():
+            down, up = (f"{name.removesuffix('.weight')}.lora_{part}.weight" for part in "AB")
+            if self.lora and down in self.saved:
+                changes[name] = LowRank(
+                    self.saved[down], self.saved[up], self.lora.alpha / self.lora.rank
+                )
+        return changes
+
     def tensors(self) -> dict[str, ModelTensor]:
         """Returns each tensor of `architecture.tensor_shapes()`, with any adapter merged in."""
         initial = {} if self.is_saved_whole else self.initial_model.tensors()
-        return {
-            name: self.saved.get(name) or self._with_adapter(name, initial[name])
-            for name in self.architecture.tensor_shapes()
-        }
-
-    def _is_trained(self, name: str) -> bool:
-        if name.startswith(OPTIMIZER_PREFIX):
-            return False
-        if not self.run["lora"]:
-            return True
-        # A checkpoint holds whole stacks, and so empty adapters of layers that were left out.
-        freeze = tuple(self.run.get("freeze") or ())
-        targets = self.run.get("lora_targets")
-        return name in Trainable(True, freeze, targets and tuple(targets))
-
-    def _with_adapter(self, name: str, weight: ModelTensor) -> ModelTensor:
-        module = name.removesuffix(".weight")
-        down = self.saved.get(f"{module}.lora_A.weight")
-        if down is None:
-            return weight
-        up = self.saved[f"{module}.lora_B.weight"]
-        rank, alpha = self.run["lora"]
-
-        def read_merged(box: Box) -> np.ndarray:
-            rows, columns = (slice(*side) for side in box)
-            change = up[rows, :] @ down[:, columns]
-            return weight[rows, columns].astype(MASTER_DTYPE) + alpha / rank * change
-
-        return LazyTensor(MASTER_DTYPE, weight.shape, read_merged, weight.chunk_columns)
+        tensors = with_changes(initial | self.saved, self.changes)
+        return {name: tensors[name] for name in self.architecture.tensor_shapes()}
 
 
-def model_files(history: History, dtype: str) -> dict[str, bytes]:
+def architecture_of(history: History) -> Architecture:
+    """Returns the architecture of a run's model, once any adapters are merged into it."""
+    initial = read_architecture(ModelConfig(name=base_folder(history.run_dir)))
+    return dataclasses.replace(initial, tied=False) if _trainable(history).adapts(HEAD) else initial
+
+
+def _trainable(history: History) -> Trainable:
+    run = history.run
+    targets = run.get("lora_targets")
+    return Trainable(bool(run["lora"]), tuple(run.get("freeze") or ()), targets and tuple(targets))
+
+
+def model_files(history: History, dtype: str, *, merged: bool = True) -> dict[str, bytes]:
     """Returns the config and tokenizer files of a run's model, with its stop ids and template.
 
-    They are the initial model's own, since a config that is built anew loses rope fields.
+    They are the initial model's own, since a config that is built anew loses rope fields. A head
+    that is `merged` with an adapter is no longer tied.
     """
     run = history.run
     folder = base_folder(history.run_dir)
@@ -112,7 +120,10 @@ def model_files(history: History, dtype: str) -> dict[str, bytes]:
     def edit(name: str, **changes: object) -> None:
         files[name] = as_json(json.loads(files.get(name, b"{}")) | changes)
 
-    files["config.json"] = as_json(exported_config(json.loads(files["config.json"]), dtype))
+    config = exported_config(json.loads(files["config.json"]), dtype)
+    if merged and _trainable(history).adapts(HEAD):
+        config = with_head(config, tied=False, vocab_size=architecture_of(history).vocab_size)
+    files["config.json"] = as_json(config)
     generation = json.loads(files.get("generation_config.json") or files["config.json"])
     stated = generation.get("eos_token_id")
     stated_ids = stated if isinstance(stated, list) else [stated]

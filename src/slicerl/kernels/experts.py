@@ -25,7 +25,7 @@ from jaxtyping import Array, Float, Float32, Int
 from slicerl.devices.mesh import DATA, MODEL, REPLICA, ROWS, AnyMesh, by_rows
 from slicerl.kernels.accumulation import read
 from slicerl.kernels.gmm import Blocks, Gmm
-from slicerl.kernels.interface import Activate, ExpertLinear, ExpertWeights, Hidden
+from slicerl.kernels.interface import Activate, ExpertAdapter, ExpertLinear, ExpertWeights, Hidden
 from slicerl.kernels.keep import Keep
 from slicerl.kernels.shapes import expert_block_rows, expert_blocks, pairs_per_round
 
@@ -184,6 +184,8 @@ def _grouped_mlp(
         result = gmm(x, linear.weight, blocks)
         if linear.scale is not None:
             result *= by_row(linear.scale[blocks.experts])
+        if adapter := linear.adapter:
+            result += gmm(gmm(x, adapter.down, blocks) * adapter.scale, adapter.up, blocks)
         if linear.bias is not None:
             # The gradient of a look-up would be a scatter, summed in bfloat16.
             one_hot = jax.nn.one_hot(blocks.experts, weights.experts, dtype=x.dtype)
@@ -253,15 +255,18 @@ class _PoolLayout:
 
     def _place_linear(self, linear: ExpertLinear, embed_axis: int) -> ExpertLinear:
         bias, scale = jax.tree.map(self._by_expert, (linear.bias, linear.scale))
-        return ExpertLinear(self._by_expert(linear.weight, embed_axis), bias, scale)
+        if adapter := linear.adapter:
+            down, up = self._by_expert(adapter.down, 2), self._by_expert(adapter.up, 1)
+            adapter = ExpertAdapter(down, up, adapter.scale)
+        return ExpertLinear(self._by_expert(linear.weight, embed_axis), bias, scale, adapter)
 
-    def _by_expert(self, array: Array, embed_axis: int | None = None) -> Array:
+    def _by_expert(self, array: Array, fsdp_axis: int | None = None) -> Array:
         """Pads the experts to a multiple of the chips, and gives each chip whole experts."""
         padding = -len(array) % self._chips
         array = jnp.pad(array, [(0, padding)] + [(0, 0)] * (array.ndim - 1))
-        if embed_axis and _POOL in self.expert_axes:
+        if fsdp_axis and _POOL in self.expert_axes:
             # The pool first exchanges its FSDP shards, so that a chip gathers only its own experts.
-            array = self._sharded(array, self.expert_axes, *[None] * (embed_axis - 1), DATA)
+            array = self._sharded(array, self.expert_axes, *[None] * (fsdp_axis - 1), DATA)
         array = self._sharded(array, self.expert_axes)
         return jnp.broadcast_to(array, (self._pools, *array.shape))
 

@@ -83,12 +83,8 @@ class MemoryEstimate:
         """The bytes that do not depend on the rows: weights, gradient and optimiser state."""
         job = self.job
         model = self._model
-        trained = held = 0
-        if job.lora:
-            trained = job.lora.rank * sum(map(sum, model.layer_matrices()))
-        elif not job.is_teacher:
-            held = job.trainable.frozen_parameters(model)
-            trained = model.parameters - held
+        trained = job.trained_parameters
+        held = model.parameters - trained if self._trains_all else 0
         # Weights are held in float32, and once more rounded to the compute dtype.
         per_weight = 4 + job.item_bytes % 4
         per_trained = 4 + _STATE_BYTES.get(self._levanter_optimizer, 8)
@@ -112,6 +108,12 @@ class MemoryEstimate:
     @property
     def _trains_all(self) -> bool:
         return not (self.job.lora or self.job.is_teacher)
+
+    @functools.cached_property
+    def _trains_experts(self) -> bool:
+        """Whether routed experts or their adapters have a gradient, which needs their inputs."""
+        experts = (name for name in self._model.adaptable() if ".experts." in name)
+        return self._trains_all or any(map(self.job.trainable.adapts, experts))
 
     @property
     def _levanter_optimizer(self) -> str:
@@ -233,7 +235,7 @@ class MemoryEstimate:
         if isinstance(layer.mixer, DeltaSpec):
             values -= self._delta_results(layer.mixer, tokens)
         values += (2 + len(layer.names.norms)) * self._model.hidden * tokens
-        if self._trains_all or not isinstance(layer.mlp, ExpertsSpec):
+        if not isinstance(layer.mlp, ExpertsSpec) or self._trains_experts:
             values += (3 if self.layout.keep >= Keep.GATE else 4) * results[Keep.GATE]
         return values
 
@@ -257,7 +259,7 @@ class MemoryEstimate:
     def _experts(self, experts: ExpertsSpec, tokens: float) -> float:
         """Returns how many values routed experts hold. Frozen ones need not hold their inputs."""
         hidden = self._model.hidden
-        if self._trains_all:
+        if self._trains_experts:
             per_row = (8 if experts.bias else 6) * experts.width + 3 * hidden
         else:
             per_row = 2 * experts.width + hidden + max(experts.width, hidden)

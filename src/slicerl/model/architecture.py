@@ -163,12 +163,21 @@ class Architecture:
             shapes[HEAD] = shapes[EMBEDDING]
         return shapes
 
-    def adaptable(self) -> list[str]:
-        """Returns the names of the matrices that can have a LoRA adapter."""
-        names = []
+    def adaptable(self) -> Shapes:
+        """Returns the matrices that can have a LoRA adapter. The head is one, even if tied."""
+        shapes: Shapes = {}
         for index, layer in enumerate(self.layers):
-            names += [f"model.layers.{index}.{name}" for name in layer.adaptable(self.hidden)]
-        return names
+            shapes |= under(f"model.layers.{index}", layer.adaptable(self.hidden))
+        return shapes | {HEAD: (self.vocab_size, self.hidden)}
+
+    def adapter_shapes(self, rank: int) -> Shapes:
+        """Returns both factors of each adapter that there can be. Each expert has its own."""
+        shapes: Shapes = {}
+        for name, (*experts, outputs, inputs) in self.adaptable().items():
+            module = name.removesuffix(".weight")
+            shapes[f"{module}.lora_A.weight"] = (*experts, rank, inputs)
+            shapes[f"{module}.lora_B.weight"] = (*experts, outputs, rank)
+        return shapes
 
     def layer_matrices(self) -> list[tuple[int, ...]]:
         """Returns the shapes of all layers' matrices, except those of routed experts."""

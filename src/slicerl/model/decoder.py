@@ -27,6 +27,7 @@ from slicerl.kernels.interface import (
     DeltaInputs,
     DeltaOutputs,
     ExpertIds,
+    HeadAdapter,
     Hidden,
     Kernels,
     Keys,
@@ -42,6 +43,7 @@ from slicerl.model.architecture import Architecture
 from slicerl.model.layers.attention import RotaryTable
 from slicerl.model.layers.hidden import TOKEN_AXES, scaled
 from slicerl.model.layers.layer import ForwardContext, Layer
+from slicerl.model.layers.projections import AdaptedParameters
 from slicerl.model.levanter_inputs import LevanterInputs
 from slicerl.model.norm import Norm
 from slicerl.model.rope import Rope
@@ -122,6 +124,8 @@ class Decoder(LmHeadModel[DecoderConfig]):
     lm_head: hax.nn.Linear | None
     """None if the head is tied to the embedding."""
     architecture: Architecture = eqx.field(static=True)
+    lm_head_adapter: AdaptedParameters | None = None
+    """LoRA on the head alone, even if that is tied. `head_weight` is without it."""
 
     @classmethod
     def init(cls, Vocab: hax.Axis, config: DecoderConfig, *, key: PRNGKeyArray) -> "Decoder":
@@ -173,6 +177,14 @@ class Decoder(LmHeadModel[DecoderConfig]):
         scale = getattr(head, "weight_scale", None)
         return head.weight.array if scale is None else Quantized(head.weight.array, scale.array)
 
+    def head_adapter(self, hidden: Float[Array, "*token embed"]) -> HeadAdapter | None:
+        """Returns what LoRA adds to the head's outputs for these final hidden states."""
+        if self.lm_head_adapter is None:
+            return None
+        adapter = read(self.lm_head_adapter)
+        narrow = jnp.einsum("...e,re->...r", hidden, adapter.lora_A.weight.array)
+        return HeadAdapter(narrow * adapter.scale, adapter.lora_B.weight.array)
+
     @property
     def dtype(self) -> np.dtype:
         """The type that the model computes in."""
@@ -181,6 +193,8 @@ class Decoder(LmHeadModel[DecoderConfig]):
     def get_lm_head(self) -> hax.NamedArray:
         """Returns the head's weight, on the active mesh. `activations` holds any logit scale."""
         weight = self.head_weight
+        if adapter := self.lm_head_adapter:
+            weight += adapter.scale * adapter.lora_B.weight.array @ adapter.lora_A.weight.array
         if mesh := _other_active_mesh(weight):
             weight = jax.device_put(weight, everywhere(mesh))
         return hax.named(weight, (self.Vocab, self.Embed))

@@ -10,15 +10,25 @@ def exported_config(config_json: ConfigJson, dtype: str) -> ConfigJson:
     """Returns the config for unquantised weights of `dtype`, readable by transformers 4 and 5."""
     family = family_of(config_json)
     types = {"dtype": dtype, "torch_dtype": dtype}
-    changes = types | _rope_in_both_spellings(family, family.read(config_json))
-    if family.wraps:
-        changes = types | {"text_config": (config_json.get("text_config") or {}) | changes}
-    exported = config_json | changes
+    rope = _rope_in_both_spellings(family, family.read(config_json))
+    exported = _with_text_fields(config_json, types | rope) | types
     if exported.get("rope_parameters", True) is None:
         del exported["rope_parameters"]
     if family.fields.quantisation:
         exported.pop("quantization_config", None)
     return exported
+
+
+def with_head(config_json: ConfigJson, *, tied: bool, vocab_size: int) -> ConfigJson:
+    """Returns the config of a model whose adapter has untied its head, or has added tokens."""
+    tying = {"tie_word_embeddings": tied}
+    return _with_text_fields(config_json, tying | {"vocab_size": vocab_size}) | tying
+
+
+def _with_text_fields(config_json: ConfigJson, changes: ConfigJson) -> ConfigJson:
+    if family_of(config_json).wraps:
+        changes = {"text_config": (config_json.get("text_config") or {}) | changes}
+    return config_json | changes
 
 
 def _rope_in_both_spellings(family: Family, config: ConfigJson) -> ConfigJson:

@@ -1,4 +1,4 @@
-"""Adds low-rank adapters (LoRA) to the linear layers within a decoder's layers.
+"""Adds low-rank adapters (LoRA) to a decoder's linear layers, its routed experts and its head.
 
 Levanter's are not used: importing them takes seconds, and fails where `verifiers` has replaced its
 `connectrpc` package with another of that name.
@@ -15,8 +15,11 @@ from jaxtyping import PRNGKeyArray
 
 from slicerl.kernels.keep import Keep
 from slicerl.model.decoder import Decoder
-from slicerl.model.layers.projections import is_linear
+from slicerl.model.layers.experts import RoutedMlps
+from slicerl.model.layers.projections import AdaptedParameters, Parameters, is_linear
 from slicerl.types import Lora
+
+_RANK = "LORA_R"
 
 
 class Adapted(eqx.Module):
@@ -29,7 +32,7 @@ class Adapted(eqx.Module):
 
     @staticmethod
     def init(wrapped: hax.nn.Linear, lora: Lora, *, key: PRNGKeyArray) -> "Adapted":
-        rank = hax.Axis("LORA_R", lora.rank)
+        rank = hax.Axis(_RANK, lora.rank)
         down = hax.nn.Linear.init(wrapped.In, rank, key=jax.random.split(key)[0], use_bias=False)
         zeros = hax.zeros(hax.concat_axis_specs(wrapped.Out, rank))
         up = hax.nn.Linear(zeros, None, rank, wrapped.Out)
@@ -44,7 +47,7 @@ class Adapted(eqx.Module):
 
 
 def with_adapters(model: Decoder, lora: Lora, key: PRNGKeyArray) -> Decoder:
-    """Returns the model with new adapters, which do not change its output yet."""
+    """Returns the model with every adapter that it can have. They do not change its output yet."""
 
     def adapted_stack(stack: hax.nn.Stacked, keys: Iterator[PRNGKeyArray]) -> hax.nn.Stacked:
         def adapted(linear: hax.nn.Linear) -> Adapted:
@@ -67,16 +70,33 @@ def with_adapters(model: Decoder, lora: Lora, key: PRNGKeyArray) -> Decoder:
     layers = jax.tree.map(
         visit, model.layers, is_leaf=lambda node: isinstance(node, hax.nn.Linear | hax.nn.Stacked)
     )
-    return dataclasses.replace(model, layers=layers)
+
+    def in_experts(node: object) -> object:
+        if not isinstance(node, RoutedMlps):
+            return node
+        return RoutedMlps(*(adapted(one, one.weight.axes) for one in vars(node).values()))
+
+    def adapted(wrapped: Parameters | None, axes: tuple[hax.Axis, ...]) -> AdaptedParameters:
+        *batch, out, inner = axes
+        rank = hax.Axis(_RANK, lora.rank)
+        down = Parameters.init(*batch, rank, inner, key=next(keys))
+        up = Parameters(hax.zeros((*batch, out, rank)), None)
+        return AdaptedParameters(wrapped, down, up, lora.alpha / lora.rank)
+
+    # These take their keys last, so a seed gives the linear layers what it gave them in 0.1.
+    layers = jax.tree.map(in_experts, layers, is_leaf=lambda node: isinstance(node, RoutedMlps))
+    head = adapted(None, (model.Vocab, model.Embed))
+    return dataclasses.replace(model, layers=layers, lm_head_adapter=head)
 
 
 def without_empty_adapters(model: Decoder) -> Decoder:
-    """Replaces each `Adapted` whose adapter has no weights by its plain linear layer."""
+    """Replaces each adapter that has no weights by the plain module that it wraps."""
+    kinds = Adapted, AdaptedParameters
 
     def unwrapped(node: object) -> object:
-        return node.wrapped if isinstance(node, Adapted) and node.lora_A.weight is None else node
+        return node.wrapped if isinstance(node, kinds) and node.lora_A.weight is None else node
 
-    return jax.tree.map(unwrapped, model, is_leaf=lambda node: isinstance(node, Adapted))
+    return jax.tree.map(unwrapped, model, is_leaf=lambda node: isinstance(node, kinds))
 
 
 def _keys(key: PRNGKeyArray) -> Iterator[PRNGKeyArray]:

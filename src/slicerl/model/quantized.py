@@ -58,7 +58,7 @@ def with_scales(model: Decoder, quantize: str) -> Decoder:
         if isinstance(node, hax.nn.Embedding):
             return _QuantizedEmbedding(**vars(node) | zeros(node.weight, node.Embed))
         if isinstance(node, RoutedMlps):
-            return RoutedMlps(*map(in_experts, (node.gate_proj, node.up_proj, node.down_proj)))
+            return RoutedMlps(*map(in_experts, vars(node).values()))
         return node
 
     kinds = hax.nn.Linear | hax.nn.Embedding | RoutedMlps | hax.NamedArray

@@ -145,7 +145,7 @@ class Skeleton:
     def _name(self, path: KeyPath) -> str:
         """Returns the name of the array at this path in the model's tree."""
         parts = jax.tree_util.keystr(path, simple=True, separator=".").split(".")
-        parts = [part for part in parts if part != "wrapped"]
+        parts = [part.removesuffix("_adapter") for part in parts if part != "wrapped"]
         if parts[0] == "layers":
             parts[1:] = self._in_layers(parts[1:])
         return ".".join(parts if parts[0] == "lm_head" else ["model", *parts])

@@ -206,14 +206,17 @@ class LayerSpec:
     residual_scale: float = 1.0
     """Multiplies the output of each before it is added."""
 
-    def adaptable(self, hidden: int) -> list[str]:
-        """Returns the matrices that LoRA can adapt, which excludes routers and routed experts."""
-        shapes = under(self.names.mixer, self.mixer.projections(hidden))
+    def adaptable(self, hidden: int) -> Shapes:
+        """Returns the matrices that LoRA can adapt: all but routers and a shared expert's gate."""
         if isinstance(self.mlp, MlpSpec):
-            shapes |= under(self.names.mlp, self.mlp.projections(hidden))
-        elif self.mlp.shared:
-            shapes |= under(f"{self.names.mlp}.shared_expert", self.mlp.shared.projections(hidden))
-        return [name for name in shapes if name.endswith(".weight")]
+            mlp = self.mlp.projections(hidden)
+        else:
+            mlp = under("experts", self.mlp.routed(hidden))
+            if self.mlp.shared:
+                mlp |= under("shared_expert", self.mlp.shared.projections(hidden))
+        mixer = self.mixer.projections(hidden)
+        shapes = under(self.names.mixer, mixer) | under(self.names.mlp, mlp)
+        return {name: shape for name, shape in shapes.items() if name.endswith(".weight")}
 
     def tensor_shapes(self, hidden: int) -> Shapes:
         """Returns all the layer's shapes. A stored run's fingerprint depends on their order."""
@@ -239,6 +242,13 @@ class FileSpec:
     """Prefixes of tensors outside the text model, such as a vision tower. Exports copy them."""
     text_models: tuple[str, ...] = ("model",)
     """The text model's place in each class of transformers that loads the files."""
+
+
+def spelt(name: str, spelling: Spelling) -> str:
+    """Returns one of slicerl's tensor names in another spelling."""
+    for ours, theirs in spelling:
+        name = name.replace(ours, theirs, 1)
+    return name
 
 
 def under(prefix: str, shapes: Shapes) -> Shapes:

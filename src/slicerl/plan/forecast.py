@@ -12,7 +12,6 @@ from slicerl.plan.timing import (
     EFFICIENCIES,
     SamplerTime,
     TrainingTime,
-    trained_parameters,
     training_time,
     transfer_seconds,
 )
@@ -191,7 +190,7 @@ def episodes_under_way(job: Job) -> int:
 
 
 def checkpoint_bytes(job: Job) -> int:
-    return _CHECKPOINT_BYTES_PER_PARAMETER * trained_parameters(job)
+    return _CHECKPOINT_BYTES_PER_PARAMETER * job.trained_parameters
 
 
 def checkpoint_line(job: Job) -> str:

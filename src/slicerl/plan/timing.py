@@ -98,7 +98,7 @@ def training_time(job: Job, kind: SliceType, lengths: Sequence[int]) -> Training
     flops = microbatches * sizes.rows * row * training_flops(job, keep)
     for_replies = fmean(length * attention(prompt + length / 2) for length in lengths)
     flops += passes * groups * (group * for_replies + prompts * prompt * attention(prompt / 2))
-    gradient_bytes = 4 * trained_parameters(job) / (sizes.mesh.data * sizes.mesh.model)
+    gradient_bytes = 4 * job.trained_parameters / (sizes.mesh.data * sizes.mesh.model)
     return TrainingTime(
         flops / (hardware.devices * rates.flops),
         microbatches * _microbatch_traffic(job, sizes) / rates.links,
@@ -180,16 +180,7 @@ def transfer_seconds(job: Job, learner: SliceType, rollout: SliceType, rank_devi
     sent = 1 / max(1, learner.chips // _CHIPS_ON_A_HOST)
     fetched = min(1, _CHIPS_ON_A_HOST * rollout.chip.devices / rank_devices)
     item_bytes = job.item_bytes if job.lora else bytes_per_weight(job)
-    return (sent + fetched) * item_bytes * trained_parameters(job) / _HOST_BYTES_PER_SECOND
-
-
-def trained_parameters(job: Job) -> int:
-    model = job.architecture
-    if not job.lora:
-        return model.parameters - job.trainable.frozen_parameters(model)
-    shapes = model.tensor_shapes()
-    adapted = filter(job.trainable.adapts, model.adaptable())
-    return job.lora.rank * sum(sum(shapes[name]) for name in adapted)
+    return (sent + fetched) * item_bytes * job.trained_parameters / _HOST_BYTES_PER_SECOND
 
 
 def _from_others(devices: int) -> float:

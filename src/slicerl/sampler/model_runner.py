@@ -20,7 +20,7 @@ from slicerl.kernels.interface import (
     Kernels,
     KVCache,
 )
-from slicerl.kernels.quantization import Matrix
+from slicerl.kernels.matmul import matmul
 from slicerl.model.architecture import Architecture
 from slicerl.model.decoder import Decoder, PolicyLogits
 from slicerl.model.joining import JoinedSkeleton
@@ -270,7 +270,7 @@ class ModelRunner:
         forward, caches = model.forward_cached(
             state.token, positions, mixers, self._kernels, caches, real=live
         )
-        sampled = self._sample(forward.hidden, model.decoding_head, state, positions)
+        sampled = self._sample(forward.hidden, model, state, positions)
 
         known = state.known[..., step]
         tokens = jnp.where(known == NO_TOKEN, sampled.tokens, known)
@@ -294,7 +294,7 @@ class ModelRunner:
     def _sample(
         self,
         hidden: Float[Array, "dp_rank slot embed"],
-        head_weight: Matrix,
+        model: Decoder,
         state: DecodeState[Array],
         positions: Int[Array, "dp_rank slot"],
     ) -> Sampled:
@@ -306,11 +306,16 @@ class ModelRunner:
         def split_ranks(array: Array) -> Array:
             return self._shard_by_rank(array.reshape(positions.shape))
 
+        def with_adapter(raw: Array, _all_ids: Array) -> Array:
+            adapter = model.head_adapter(merge_ranks(hidden))
+            return raw if adapter is None else raw + matmul(adapter.narrow, adapter.up)
+
+        head_weight = model.decoding_head
         slots: DecodeState[Array] = jax.tree.map(merge_ranks, state)
         greedy = slots.temperature == 0
         temperature = jnp.where(greedy, 1, slots.temperature)[:, None]
         to_logits = PolicyLogits(temperature, self._spec.real_tokens, len(head_weight))
-        raw = self._kernels.decoding_logits(merge_ranks(hidden), head_weight, lambda raw, _: raw)
+        raw = self._kernels.decoding_logits(merge_ranks(hidden), head_weight, with_adapter)
         live = slots.remaining > 0
         logits = apply_top_k_top_p(
             raw,

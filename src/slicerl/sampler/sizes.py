@@ -188,6 +188,8 @@ def _bytes_beside_the_cache(job: Job, sizes: SamplerSizes) -> float:
         weights += (copied_heads + attention.heads) * attention.head_dim * model.hidden
     logits = 3 * 4 * sizes.widths[-1] * model.vocab_size
     sharded = bytes_per_weight(job) * weights
+    if job.lora:
+        sharded += job.item_bytes * job.trained_parameters
     sharded += CacheBytes.of(job, sizes).held(1, 1, 1, sizes.page_tokens)
     if model.delta:
         # A step takes one layer's states out of their pool, and makes new ones.

@@ -14,7 +14,7 @@ import ml_dtypes
 import numpy as np
 
 from slicerl.model.architecture import Architecture
-from slicerl.model.spec import ExpertFormat, ExpertsSpec, Shapes, Spelling
+from slicerl.model.spec import ExpertFormat, ExpertsSpec, Shapes, Spelling, spelt
 from slicerl.types import Box
 from slicerl.weights.tensor_file import LazyTensor, ModelTensor, StoredTensor
 
@@ -56,9 +56,7 @@ class Arrangement:
 
     def spelt(self, name: str) -> str:
         """Returns the files' spelling of one of slicerl's names."""
-        for ours, theirs in self.spelling:
-            name = name.replace(ours, theirs, 1)
-        return name
+        return spelt(name, self.spelling)
 
     @functools.cached_property
     def shapes(self) -> Shapes:

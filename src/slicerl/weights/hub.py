@@ -15,6 +15,9 @@ from huggingface_hub import errors, utils
 
 from slicerl.errors import InputError
 
+CONFIGS = ("config.json", "adapter_config.json")
+"""A model has the first of these files, and a PEFT adapter the second."""
+
 _TIMEOUT = 10.0
 _THREADS = 8
 _PASS_TOKEN = (
@@ -53,15 +56,15 @@ def pin(repo: str, revision: str | None) -> Snapshot:
         try:
             info = hf.HfApi().model_info(repo, revision=revision, timeout=_TIMEOUT)
         except (*_UNREACHABLE, errors.HfHubHTTPError) as error:
-            cached = hf.try_to_load_from_cache(repo, "config.json", revision=revision)
-            if not _is_outage(error) or not isinstance(cached, str):
+            config = next(filter(None, (cached(repo, revision, name) for name in CONFIGS)), None)
+            if not _is_outage(error) or config is None:
                 raise
-            return _cached_snapshot(repo, Path(cached).parent)
+            return _cached_snapshot(repo, Path(config).parent)
         names = sorted(file.rfilename for file in info.siblings or ())
         commit = str(info.sha)
-        if "config.json" in names:
+        if config := next((name for name in CONFIGS if name in names), None):
             # A download by branch name records the commit that is found offline.
-            commit = Path(hf.hf_hub_download(repo, "config.json", revision=revision)).parent.name
+            commit = Path(hf.hf_hub_download(repo, config, revision=revision)).parent.name
         return Snapshot(repo, commit, tuple(names), online=True)
 
 
@@ -71,7 +74,7 @@ def download(repo: str, commit: str, names: Sequence[str]) -> list[str]:
         return list(pool.map(lambda name: hf.hf_hub_download(repo, name, revision=commit), names))
 
 
-def cached(repo: str, commit: str, name: str) -> str | None:
+def cached(repo: str, commit: str | None, name: str) -> str | None:
     """Returns the path of a file, if the cache has it."""
     path = hf.try_to_load_from_cache(repo, name, revision=commit)
     return path if isinstance(path, str) else None

@@ -1,11 +1,13 @@
 """Finds the model that the settings name, and checks it. No weights are loaded.
 
-A model is a Hugging Face one, on the Hub, in a folder or in a bucket. Or it is a Levanter
-checkpoint, with such a model as its base. Of a base, only the config and tokenizer are read.
+A model is a Hugging Face one, on the Hub, in a folder or in a bucket. Or it has such a model as its
+base: a PEFT adapter is merged into its base's weights as they are read, and a Levanter checkpoint
+takes only the config and tokenizer from its base.
 """
 
 import hashlib
 import json
+import logging
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -17,11 +19,14 @@ from slicerl import storage
 from slicerl.config import ModelConfig, parsing
 from slicerl.errors import InputError, raise_all
 from slicerl.model.architecture import Architecture
-from slicerl.weights import hub, levanter, stored, streaming
+from slicerl.model.exported_config import with_head
+from slicerl.weights import hub, levanter, peft, peft_config, stored, streaming
 from slicerl.weights.levanter import LevanterCheckpoint
-from slicerl.weights.tensor_file import File, ModelTensor, StorageFile
+from slicerl.weights.peft_config import AdapterConfig
+from slicerl.weights.tensor_file import File, ModelTensor, StorageFile, StoredTensor, read_header
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
+_FOLDER_OR_BUCKET = re.compile(r"((gs|s3)://)?[^:]+")
 _WEIGHTS = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
 _TEMPLATES = "additional_chat_templates"
@@ -43,11 +48,14 @@ _SMALL_FILES = (
     "chat_template.json",
     f"{_TEMPLATES}/*.jinja",
 )
+_VOCABULARIES = {"tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt"}
 _PROCESSOR_FILES = (
     "preprocessor_config.json",
     "processor_config.json",
     "video_preprocessor_config.json",
 )
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -82,13 +90,31 @@ class ModelSource:
     def stored_model(self) -> stored.StoredModel:
         """Returns the tensors as the safetensors files name and arrange them."""
         with _readable(self.name):
-            files: Sequence[File]
-            if self.streams:
-                files = streaming.open_files(self.name, self.commit, self.weights)
-            else:
-                files = list(map(StorageFile, self.weight_files()))
-            thorough = not self.streams
-            return stored.read_model(self.name, self.architecture, files, thorough=thorough)
+            files = self._open_weights()
+            return stored.read_model(self.name, self.architecture, files, thorough=not self.streams)
+
+    def _open_weights(self) -> Sequence[File]:
+        if self.streams:
+            return streaming.open_files(self.name, self.commit, self.weights)
+        return list(map(StorageFile, self.weight_files()))
+
+
+@dataclass(frozen=True, kw_only=True)
+class AdaptedSource(ModelSource):
+    """A PEFT adapter on its `base`. The `architecture` and `files` are the merged model's."""
+
+    base: ModelSource
+    config: AdapterConfig
+
+    def tensors(self) -> dict[str, ModelTensor]:
+        with _readable(self.name):
+            (header,) = map(read_header, self._open_weights())
+        adapter = peft.Adapter.read(self.name, self.config, header, self.base.architecture)
+        return adapter.merged(self.base.tensors())
+
+    def stored_model(self) -> stored.StoredModel:
+        """Returns the base's files, whose arrangement an export follows."""
+        return self.base.stored_model()
 
 
 @dataclass(frozen=True)
@@ -102,6 +128,13 @@ class _Repository:
     @property
     def commit(self) -> str | None:
         return self.snapshot.commit if self.snapshot else None
+
+    @property
+    def is_adapter(self) -> bool:
+        """Whether it is a PEFT adapter. A merged model may still have the adapter's files."""
+        names = set(self.file_names)
+        is_whole = "config.json" in names and bool(names & {_WEIGHTS, _INDEX})
+        return peft_config.FILE in names and not is_whole
 
     def read(self, names: Sequence[str]) -> dict[str, bytes]:
         paths = _paths(self.name, self.commit, names)
@@ -148,20 +181,36 @@ class _Repository:
         return data
 
 
-def resolve(config: ModelConfig, *, streams: bool = False) -> ModelSource:
-    """Reads the small files, and checks that the weights are in reach and fit the config."""
+def resolve(
+    config: ModelConfig, *, streams: bool = False, base_commit: str | None = None
+) -> ModelSource:
+    """Reads the small files, and checks that the weights are in reach and fit the config.
+
+    `base_commit` pins the base of an adapter.
+    """
     with _readable(config.name):
-        if _is_levanter(config):
+        if levanter.is_checkpoint(config.name):
             return _resolve_levanter(config, streams)
-        return _resolve_hugging_face(config, streams)
+        repository = _find_named(config)
+        if repository.is_adapter:
+            return _resolve_adapter(_FoundAdapter(repository, config, base_commit), config, streams)
+        return _resolve_hugging_face(repository, config, streams)
 
 
 def read_architecture(config: ModelConfig) -> Architecture:
     """Returns the model's architecture. Of a Hugging Face model it reads only config.json."""
     with _readable(config.name):
-        if _is_levanter(config):
+        if levanter.is_checkpoint(config.name):
             return _resolve_levanter(config, streams=False).architecture
-        return Architecture.from_config(_find(config.name, config.revision).parse("config.json"))
+        repository = _find_named(config)
+        if repository.is_adapter:
+            return Architecture.from_config(_FoundAdapter(repository, config).config_json)
+        return Architecture.from_config(repository.parse("config.json"))
+
+
+def takes_base(name: str) -> bool:
+    """Whether `name` is a folder or URL to which `model.base` applies."""
+    return levanter.is_checkpoint(name) or _Repository(name, storage.names(name)).is_adapter
 
 
 def as_json(content: Mapping[str, Any]) -> bytes:
@@ -169,8 +218,13 @@ def as_json(content: Mapping[str, Any]) -> bytes:
     return json.dumps(content, indent=2).encode() + b"\n"
 
 
-def _resolve_hugging_face(config: ModelConfig, streams: bool) -> ModelSource:
-    repository = _find(config.name, config.revision)
+def _resolve_hugging_face(
+    repository: _Repository, config: ModelConfig, streams: bool
+) -> ModelSource:
+    if peft_config.FILE in repository.file_names:
+        log.warning(
+            "%s holds a whole model, so the adapter beside it is not read.", repository.name
+        )
     errors = []
     try:
         architecture = Architecture.from_config(repository.parse("config.json"))
@@ -194,21 +248,117 @@ def _resolve_hugging_face(config: ModelConfig, streams: bool) -> ModelSource:
     )
 
 
-def _is_levanter(config: ModelConfig) -> bool:
-    if levanter.is_checkpoint(config.name):
-        return True
-    if config.base is not None:
+def _find_named(config: ModelConfig) -> _Repository:
+    repository = _find(config.name, config.revision)
+    if config.base is not None and not repository.is_adapter:
         raise InputError(
-            f"model.base is set, but there is no Levanter checkpoint at {config.name}.",
-            "Set model.name to a checkpoint's folder, which holds metadata.json. "
-            "For any other model, remove model.base.",
+            f"model.base is set, but there is no Levanter checkpoint at {config.name}, "
+            "and no adapter.",
+            "Set model.name to a checkpoint's folder, which holds metadata.json, or to an "
+            "adapter's. For a whole model, remove model.base.",
         )
-    return False
+    return repository
+
+
+class _FoundAdapter:
+    """An adapter whose config and header fit its base's config.json."""
+
+    def __init__(
+        self, repository: _Repository, settings: ModelConfig, base_commit: str | None = None
+    ) -> None:
+        self.repository = repository
+        name = repository.name
+        self.config = AdapterConfig.parse(name, repository.parse(peft_config.FILE))
+        self.header = self._read_header()
+        self.base = self._find_base(settings, base_commit)
+        self.config_json = self.base.parse("config.json")
+        """The merged model's."""
+        base = Architecture.from_config(self.config_json)
+        self.adapter = adapter = peft.Adapter.read(name, self.config, self.header, base)
+        if (adapter.is_tied, adapter.vocab_size) != (base.tied, base.vocab_size):
+            self.config_json = with_head(
+                self.config_json, tied=adapter.is_tied, vocab_size=adapter.vocab_size
+            )
+
+    def _read_header(self) -> dict[str, StoredTensor]:
+        repository = self.repository
+        if peft.WEIGHTS in repository.file_names:
+            (path,) = _paths(repository.name, repository.commit, [peft.WEIGHTS])
+            return read_header(StorageFile(path))
+        if "adapter_model.bin" in repository.file_names:
+            raise InputError(
+                f"{repository.name} has its weights only as a pickle (.bin), "
+                "which can run code when it is read.",
+                "Convert it to safetensors: load it in PEFT and call save_pretrained(folder).",
+            )
+        raise InputError(f"{repository.name} lacks {peft.WEIGHTS}.", "Copy the whole adapter.")
+
+    def _find_base(self, settings: ModelConfig, commit: str | None) -> _Repository:
+        adapter = self.repository
+        # A folder has no revisions, so model.revision is then that of its base.
+        revision = commit or (None if adapter.commit else settings.revision)
+        if settings.base is not None:
+            return _find_base(settings.base, revision)
+        named = self.config.base_model_name_or_path
+        remedy = f"Set model.base to {_where_base_is(adapter.name, 'it was trained on')}"
+        if not named:
+            raise InputError(f"The adapter {adapter.name} does not name its base model.", remedy)
+        stated = f"The adapter {adapter.name} has the base_model_name_or_path {named:.200}"
+        if not _FOLDER_OR_BUCKET.fullmatch(named):
+            raise InputError(f"{stated}, an address that is not read on an adapter's word.", remedy)
+        try:
+            return _find_base(named, revision or self.config.revision)
+        except hub.OutageError:
+            raise
+        except InputError as error:
+            raise InputError(f"{stated}. {error.cause}", remedy) from None
+
+
+def _resolve_adapter(found: _FoundAdapter, config: ModelConfig, streams: bool) -> AdaptedSource:
+    repository = found.repository
+    base = _resolve_hugging_face(found.base, config, streams)
+    if skipped := found.adapter.skipped:
+        log.warning(
+            "The adapter %s also changes parts that slicerl does not run. Exports will lack %s.",
+            repository.name,
+            stored.first_few(skipped),
+        )
+    files = _with_tokenizer(base.files, repository.read_matching(_SMALL_FILES))
+    if found.config_json != json.loads(base.files["config.json"]):
+        files["config.json"] = as_json(found.config_json)
+    digest = base.fingerprint + found.config.identity
+    digest += stored.digest(dict(sorted(found.header.items())))
+    small_files = {name: data for name, data in files.items() if not name.endswith(".py")}
+    return AdaptedSource(
+        repository.name,
+        repository.commit,
+        files,
+        Architecture.from_config(found.config_json),
+        _fingerprint(digest, small_files),
+        (peft.WEIGHTS,),
+        streams,
+        base=base,
+        config=found.config,
+    )
+
+
+def _with_tokenizer(base: dict[str, bytes], own: dict[str, bytes]) -> dict[str, bytes]:
+    """Returns a base's files, with those of the tokenizer that an adapter was saved with."""
+    own.pop("config.json", None)
+    if own.keys() & _VOCABULARIES:  # Two tokenizers' files must not mix.
+        kept = ("config.json", "generation_config.json", "*.py", *_PROCESSOR_FILES)
+        base = {name: base[name] for name in base if any(fnmatchcase(name, one) for one in kept)}
+    return base | own
 
 
 def _resolve_levanter(config: ModelConfig, streams: bool) -> ModelSource:
     checkpoint = levanter.find(config.name)
-    base = _find_base(config, checkpoint)
+    if config.base is None:
+        raise InputError(
+            f"{checkpoint.folder} is a Levanter checkpoint, which has no config or tokenizer.",
+            f"Set model.base to {_where_base_is(checkpoint.folder, 'has them')}",
+        )
+    base = _find_base(config.base, config.revision)
     given = base.parse("config.json")
     config_json = checkpoint.fit_config(base.name, given, base.count_tokens)
 
@@ -224,20 +374,24 @@ def _resolve_levanter(config: ModelConfig, streams: bool) -> ModelSource:
     )
 
 
-def _find_base(config: ModelConfig, checkpoint: LevanterCheckpoint) -> _Repository:
-    if config.base is None:
-        exported = f"{checkpoint.folder}/{levanter.BASE_FOLDER}"
-        is_export = storage.exists(f"{exported}/config.json")
-        usual = "the Hugging Face model that has them, by its Hub id or its folder."
-        raise InputError(
-            f"{checkpoint.folder} is a Levanter checkpoint, which has no config or tokenizer.",
-            f"Set model.base to {exported if is_export else usual}",
-        )
+def _where_base_is(folder: str, which: str) -> str:
+    """Ends a remedy. An export whose base no library could find has that base beside it."""
+    exported = f"{folder}/{levanter.BASE_FOLDER}"
+    if storage.exists(f"{exported}/config.json"):
+        return exported
+    return f"the Hugging Face model that {which}, by its Hub id or its folder."
+
+
+def _find_base(name: str, revision: str | None) -> _Repository:
     try:
-        return _find(config.base, config.revision)
+        base = _find(name, revision)
     except InputError as error:
         cause = error.cause.replace("model.name", "model.base")
-        raise InputError(cause, error.remedy.replace("model.name", "model.base")) from None
+        raise type(error)(cause, error.remedy.replace("model.name", "model.base")) from None
+    if base.is_adapter:
+        cause = f"The base {base.name} holds an adapter, not a whole model."
+        raise InputError(cause, "Set model.base to a whole model.")
+    return base
 
 
 def _fingerprint(weights_digest: str, small_files: Mapping[str, bytes]) -> str:
@@ -270,13 +424,8 @@ def _find(name: str, revision: str | None) -> _Repository:
         repository = _Repository(name, snapshot.names, snapshot)
     else:
         repository = _find_folder(name, revision)
-    if "config.json" in repository.file_names:
+    if set(hub.CONFIGS) & set(repository.file_names):
         return repository
-    if "adapter_config.json" in repository.file_names:
-        raise InputError(
-            f"{repository.name} holds an adapter, not a whole model.",
-            "Merge it into its base model first.",
-        )
     raise InputError(
         f"{repository.name} has no config.json, so it is not a Hugging Face model.",
         "Set model.name to the folder that holds config.json. "
@@ -292,7 +441,7 @@ def _find_folder(name: str, revision: str | None) -> _Repository:
             f"The model folder {folder} does not exist.",
             "Set model.name to a Hub id, folder or URL.",
         )
-    if revision is not None:
+    if revision is not None and not _Repository(folder, names).is_adapter:
         raise InputError(
             f"model.revision is set, but {folder} is a folder, which has no revisions.",
             "Remove it.",

@@ -17,7 +17,7 @@ from jaxtyping import Array, Float, Float32, Int, PyTree
 
 from slicerl.kernels.cpu.quantized import quantized_matmul
 from slicerl.kernels.experts import Routed
-from slicerl.kernels.interface import Activate, ExpertLinear, ExpertWeights
+from slicerl.kernels.interface import Activate, ExpertAdapter, ExpertLinear, ExpertWeights
 from slicerl.kernels.keep import Keep
 from slicerl.kernels.matmul import matmul, matmul_tokens_last, transposed
 from slicerl.kernels.quantization import Quantized
@@ -32,6 +32,8 @@ _BUSY_SHARE = 0.4
 """If more than this share of the experts have tokens, one matmul with all of them is quicker."""
 
 type _Tokens = Float[Array, "token embed"]
+type _Inputs = Float[Array, "pair inner"]
+type _Outputs = Float[Array, "pair out"]
 
 
 def decoding_experts(
@@ -87,6 +89,9 @@ def _batched_mlp(
             result = matmul_tokens_last(linear.weight, x)
         else:
             result = quantized_matmul(Quantized(linear.weight, linear.scale), x)
+        if adapter := linear.adapter:
+            narrow = matmul_tokens_last(adapter.down, x) * adapter.scale
+            result += matmul_tokens_last(adapter.up, narrow.astype(x.dtype))
         return (result if linear.bias is None else result + linear.bias[..., None]).astype(x.dtype)
 
     active = activate(project(weights.gate, x.mT), project(weights.up, x.mT))
@@ -225,19 +230,19 @@ def _backward(
             active, activate_vjp = jax.vjp(activate, *map(tile.read, saved))
             # These two are before the multiplication by the routing weights.
             grad_out = grad_total[tile.tokens]
-            grad_active = grad_out @ down.weight
+            grad_active = _grad_input(down, grad_out)
             grad_routing = (grad_active * active).sum(-1, dtype=jnp.float32)
             if down.bias is not None:
                 grad_routing += grad_out @ down.bias
             grad_gate, grad_up = activate_vjp((grad_active * tile.routing_weights).astype(x.dtype))
+            grad_down = (grad_out * tile.routing_weights).astype(x.dtype)
             grad_mlp = ExpertWeights(
-                gate=_add_gradient(sums.weights.gate, grad_gate, x[tile.tokens]),
-                up=_add_gradient(sums.weights.up, grad_up, x[tile.tokens]),
-                down=_add_gradient(
-                    sums.weights.down, (grad_out * tile.routing_weights).astype(x.dtype), active
-                ),
+                gate=_add_gradient(sums.weights.gate, gate, grad_gate, x[tile.tokens]),
+                up=_add_gradient(sums.weights.up, up, grad_up, x[tile.tokens]),
+                down=_add_gradient(sums.weights.down, down, grad_down, active),
             )
-            grad_x = sums.x.at[tile.tokens].add(grad_gate @ gate.weight + grad_up @ up.weight)
+            grad_inputs = _grad_input(gate, grad_gate) + _grad_input(up, grad_up)
+            grad_x = sums.x.at[tile.tokens].add(grad_inputs)
             return _GradientSums(grad_x, tile.write(sums.routing_weights, grad_routing), grad_mlp)
 
         sums = sums._replace(weights=jax.tree.map(lambda array: jnp.zeros(array.shape), mlp))
@@ -256,15 +261,38 @@ def _backward(
 training_experts.defvjp(_forward, _backward)
 
 
-def _project(linear: ExpertLinear, x: Float[Array, "pair inner"]) -> Float[Array, "pair out"]:
+def _project(linear: ExpertLinear, x: _Inputs) -> _Outputs:
     """Applies one expert's projection."""
-    result = matmul(x, linear.weight).astype(x.dtype)
+    result = matmul(x, linear.weight)
+    if adapter := linear.adapter:
+        result += matmul(_narrow(adapter, x), adapter.up)
+    result = result.astype(x.dtype)
     return result if linear.bias is None else result + linear.bias
 
 
+def _narrow(adapter: ExpertAdapter, x: _Inputs) -> Float[Array, "pair rank"]:
+    return (matmul(x, adapter.down) * adapter.scale).astype(x.dtype)
+
+
+def _grad_input(linear: ExpertLinear, grad_out: _Outputs) -> _Inputs:
+    grad_x = grad_out @ linear.weight
+    if adapter := linear.adapter:
+        grad_x += (grad_out @ adapter.up * adapter.scale) @ adapter.down
+    return grad_x
+
+
 def _add_gradient(
-    sums: ExpertLinear, grad_out: Float[Array, "pair out"], x: Float[Array, "pair inner"]
+    sums: ExpertLinear, linear: ExpertLinear, grad_out: _Outputs, x: _Inputs
 ) -> ExpertLinear:
-    """Adds one tile's gradient of a projection's weight and bias to `sums`."""
-    weight = sums.weight + jnp.matmul(transposed(grad_out), x, preferred_element_type=jnp.float32)
-    return ExpertLinear(weight, None if sums.bias is None else sums.bias + grad_out.sum(0))
+    """Adds one tile's gradient of a projection's weight, bias and adapter to `sums`."""
+
+    def over_pairs(grad_out: Array, x: Array) -> Array:
+        return jnp.matmul(transposed(grad_out), x, preferred_element_type=jnp.float32)
+
+    bias = None if sums.bias is None else sums.bias + grad_out.sum(0)
+    total = ExpertLinear(sums.weight + over_pairs(grad_out, x), bias)
+    if adapter := linear.adapter:
+        down = over_pairs(grad_out @ adapter.up * adapter.scale, x)
+        more = ExpertAdapter(down, over_pairs(grad_out, _narrow(adapter, x)), adapter.scale)
+        total = total._replace(adapter=jax.tree.map(jnp.add, sums.adapter, more))
+    return total

@@ -15,6 +15,7 @@ from slicerl.devices.mesh import ROWS, AnyMesh
 from slicerl.kernels.accumulation import read
 from slicerl.kernels.interface import (
     Activate,
+    ExpertAdapter,
     ExpertIds,
     ExpertLinear,
     ExpertWeights,
@@ -24,7 +25,7 @@ from slicerl.kernels.interface import (
 from slicerl.kernels.keep import Keep
 from slicerl.model.layers.hidden import kept, tokens_first
 from slicerl.model.layers.mlp import GatedMlp
-from slicerl.model.layers.projections import Parameters
+from slicerl.model.layers.projections import AdaptedParameters, Parameters
 from slicerl.model.spec import ExpertsSpec
 
 type ApplyExperts = Callable[[Hidden, ExpertIds, RoutingWeights, ExpertWeights, Activate], Hidden]
@@ -33,13 +34,18 @@ type ApplyExperts = Callable[[Hidden, ExpertIds, RoutingWeights, ExpertWeights, 
 class RoutedMlps(eqx.Module):
     """The weights of a layer's routed experts, stacked along an "expert" axis."""
 
-    gate_proj: Parameters
-    up_proj: Parameters
-    down_proj: Parameters
+    gate_proj: Parameters | AdaptedParameters
+    up_proj: Parameters | AdaptedParameters
+    down_proj: Parameters | AdaptedParameters
 
     @property
     def weights(self) -> ExpertWeights:
-        def plain(projection: Parameters) -> ExpertLinear:
+        def plain(projection: Parameters | AdaptedParameters) -> ExpertLinear:
+            if isinstance(projection, AdaptedParameters):
+                assert projection.wrapped is not None
+                down, up = projection.lora_A.weight.array, projection.lora_B.weight.array
+                adapter = ExpertAdapter(down, up, projection.scale)
+                return plain(projection.wrapped)._replace(adapter=adapter)
             bias = None if projection.bias is None else read(projection.bias.array)
             scale = None if projection.weight_scale is None else projection.weight_scale.array
             return ExpertLinear(projection.weight.array, bias, scale)

@@ -56,7 +56,7 @@ def project(module: _Projecting, x: hax.NamedArray, *fields: str) -> list[hax.Na
 
 
 class Parameters(eqx.Module):
-    """A weight and a bias that the parent module applies itself. LoRA does not adapt them."""
+    """A weight and a bias that the parent module applies itself."""
 
     weight: hax.NamedArray
     bias: hax.NamedArray | None
@@ -68,6 +68,16 @@ class Parameters(eqx.Module):
         """Initialises the weight as a linear layer's, with its inputs along the last axis."""
         weight = hax.random.truncated_normal(key, axes, -3, 3) / math.sqrt(axes[-1].size)
         return Parameters(weight, hax.zeros(axes[:-1]) if bias else None)
+
+
+class AdaptedParameters(eqx.Module):
+    """LoRA on a weight that the parent module applies itself. The factors have PEFT's names."""
+
+    wrapped: Parameters | None
+    """None for the head, whose weight may be the embedding's."""
+    lora_A: Parameters
+    lora_B: Parameters
+    scale: float = eqx.field(static=True)
 
 
 def is_linear(node: object) -> bool:
