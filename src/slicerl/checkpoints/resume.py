@@ -37,7 +37,7 @@ from slicerl.rundir.history import (
 )
 from slicerl.rundir.records import Record, as_stored
 from slicerl.types import Problem
-from slicerl.weights.source import ModelSource
+from slicerl.weights.source import AdaptedSource, ModelSource
 from slicerl.worker.job import Job
 
 # For each key of an identity, how a message names the stored value.
@@ -161,7 +161,7 @@ def identity(job: Job, problems: Sequence[Problem]) -> Record:
     learner = job.config.learner
     return {
         **model_identity(job.source),
-        "model_base": job.config.model.base,
+        **_base_identity(job),
         "data": released.problems_hash(problems),
         "content": content_hash(problems),
         "seed": job.config.seed,
@@ -180,6 +180,13 @@ def model_identity(source: ModelSource) -> Record:
         "model_commit": source.commit,
         "origin": source.origin.as_record() if isinstance(source, RunModel) else None,
     }
+
+
+def _base_identity(job: Job) -> Record:
+    """Returns where the model's base is. An export reads an adapter's base again."""
+    if isinstance(job.source, AdaptedSource):
+        return {"model_base": job.source.base.name, "base_commit": job.source.base.commit}
+    return {"model_base": job.config.model.base}
 
 
 def changes(history: History, config: Config, basis: Record) -> list[SettingChange]:

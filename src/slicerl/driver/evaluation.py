@@ -23,7 +23,7 @@ from slicerl.monitor.text import format_number, ungraded_note
 from slicerl.preflight.check import Findings
 from slicerl.redaction import redacted, remember_secrets
 from slicerl.rundir.records import Record
-from slicerl.weights import levanter
+from slicerl.weights.source import takes_base
 
 type Rewards = Mapping[str, float | None]
 """Each problem's mean reward, by its id."""
@@ -51,7 +51,7 @@ def evaluate(experiment: Experiment, against: str | None = None) -> Record:
             other = _read_result(against, found)
         else:
             values = experiment.values | {"model.name": against}
-            if not levanter.is_checkpoint(against):
+            if not takes_base(against):
                 values |= {"model.revision": None, "model.base": None}
             other = _run_evaluation(
                 check_or_raise(dataclasses.replace(experiment, values=values), trains=False)

@@ -32,9 +32,8 @@ def check_names(url: str, record: Mapping[str, object]) -> None:
             wrong += [name for name in names if not _matches(_FILE_NAME, name)]
         else:
             wrong.append(names)
-    commit = record.get("model_commit")
-    if commit is not None and not _matches(_COMMIT, commit):
-        wrong.append(commit)
+    commits = record.get("model_commit"), record.get("base_commit")
+    wrong += [commit for commit in commits if commit is not None and not _matches(_COMMIT, commit)]
     if wrong:
         raise InputError(
             f"{url} names {wrong[0]!r:.200}, which is no name within its folder.",
