@@ -84,15 +84,15 @@ class History:
                 starts[number] = start
         return History(run_dir, run, starts, {} if cache is None else cache)
 
-    def initial_model_name(self) -> str:
+    def initial_model_name(self, key: str = "model_name") -> str:
         """Returns where to read the model that the run started from. Check its fingerprint."""
-        name = str(self.run["model_name"])
+        name = str(self.run[key])
         if is_foreign_address(name, self.run_dir):
             raise InputError(
                 f"The run in {self.run_dir} started from {name}, an address that is not read on "
                 "the word of a run directory.",
                 "If you trust it, copy that model to a folder or a bucket, and write the copy's "
-                "path as model_name in run.json.",
+                f"path as {key} in run.json.",
             )
         return name
 
