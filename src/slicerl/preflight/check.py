@@ -19,7 +19,7 @@ from slicerl.chat.conversation import Chat, read_template
 from slicerl.chat.template import Tools
 from slicerl.checkpoints import released
 from slicerl.checkpoints.fingerprint import fingerprint
-from slicerl.checkpoints.origins import RunModel, config_holder, find_model
+from slicerl.checkpoints.origins import RunModel, find_architecture, find_model
 from slicerl.checkpoints.ranking import check_keep_best
 from slicerl.checkpoints.resume import check_resume, identity, keeps_released_rows, kept_settings
 from slicerl.concurrency import run_blocking
@@ -56,7 +56,7 @@ from slicerl.replay.changes import Course
 from slicerl.rollout.grading import GradingPool
 from slicerl.rundir.records import Record
 from slicerl.types import Problem, Split
-from slicerl.weights.source import ModelSource, read_architecture
+from slicerl.weights.source import ModelSource
 from slicerl.worker.job import Job
 
 _PATH_SETTINGS = ("env.train", "env.eval", "model.chat_template", "model.name", "teacher.name")
@@ -180,7 +180,7 @@ def job_from_config_json(given: Flat, env: Environment | None = None) -> Job:
     The job has the real one's shapes. What only the tokenizer knows is made up.
     """
     config = settings.build(given)
-    architecture = read_architecture(config_holder(config.model))
+    architecture = find_architecture(config.model)
     if env is None and config.env.type != "dataset":
         env = make_env(config.env)
     job = Job(
