@@ -13,7 +13,7 @@ from slicerl.checkpoints.store import Checkpoint
 from slicerl.config import ModelConfig
 from slicerl.errors import InputError
 from slicerl.learner.programs import LearnerPrograms, LearnerSpec
-from slicerl.preflight.settings import check_job
+from slicerl.preflight.settings import check_recipe
 from slicerl.types import Piece
 from slicerl.weights import peft, pieces
 from slicerl.weights.source import read_architecture
@@ -148,7 +148,8 @@ def test_only_a_pattern_that_spells_them_out_reaches_head_and_experts(tmp_path, 
 
 def test_a_pattern_that_would_reach_only_experts_is_told_to_name_them(tmp_path):
     values = {"learner.lora_rank": 2, "learner.lora_targets": ["*.q_proj", "*.up_proj"]}
-    (error,) = check_job(engines.make_job(tiny.make_model(tmp_path, "qwen3_moe"), values))
+    job = engines.make_job(tiny.make_model(tmp_path, "qwen3_moe"), values)
+    (error,) = check_recipe(job, has_held_out=False)
     assert isinstance(error, InputError) and "'*.up_proj', which adapts nothing" in error.cause
     assert "model.layers.0.mlp.experts.up_proj.weight" in error.remedy
 
