@@ -104,7 +104,7 @@ def check(
     is_released = False
     if trains:
         with found.collecting():
-            run_dir = _check_run_dir(config.run_dir)
+            run_dir = check_run_dir(config.run_dir)
             config = dataclasses.replace(config, run_dir=run_dir)
             kept = kept_settings(run_dir)
             is_released = keeps_released_rows(config)
@@ -222,7 +222,7 @@ def _max_turns(config: Config, env: Environment | None) -> int:
     return config.sampling.max_turns or getattr(env, "max_turns", 1)
 
 
-def _check_run_dir(run_dir: str) -> str:
+def check_run_dir(run_dir: str) -> str:
     """Checks that `run_dir` can be written to, leaving nothing there, and returns it absolute."""
     remedy = "Set run_dir to a folder or bucket that you may write to."
     if not run_dir.strip():

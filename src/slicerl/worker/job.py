@@ -71,6 +71,8 @@ class Job:
     is_teacher: bool = False
     shared_lessons: frozenset[str] = frozenset()
     """The lessons whose episodes were seen to share state, and so must share a process."""
+    has_own_loop: bool = False
+    """Whether the user calls the verbs, through `open_trainer`. Each call then names its loss."""
 
     @property
     def architecture(self) -> Architecture:
