@@ -61,6 +61,7 @@ class OptimizerSpec(abc.ABC):
         return None
 
 
+@jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class AdamW(OptimizerSpec):
     """The default optimiser."""
@@ -152,16 +153,23 @@ class Optimizer:
         return optax.tree.norm(self._without_frozen_layers(gradient))
 
     def update(
-        self, weights: Weights, state: Weights, gradient: Weights, scale: Scalar, rate: Scalar
+        self,
+        weights: Weights,
+        state: Weights,
+        gradient: Weights,
+        scale: Scalar,
+        rate: Scalar,
+        adamw: "AdamW | None" = None,
     ) -> tuple[Weights, Weights, Weights]:
         """Makes one update from `scale` times the gradient, at the learning rate `rate`.
 
+        `adamw` has this update's own betas, epsilon and weight decay, if the optimiser is AdamW.
         Returns the new weights, the new state, and a zero gradient in the old one's memory.
         """
         view = self._view
         clipped = optax.tree.scale(scale, self._without_frozen_layers(gradient))
         with self._on_mesh():
-            updates, new_state = view.adapt(self._spec.build(rate)).update(
+            updates, new_state = view.adapt((adamw or self._spec).build(rate)).update(
                 view.tree(clipped), self._unflattened(state), view.tree(weights)
             )
         updated = optax.apply_updates(weights, view.stacks(updates))
