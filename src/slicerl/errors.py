@@ -65,6 +65,20 @@ class LostError(RunError):
     """A process or machine died, froze or was preempted, so trying again may succeed."""
 
 
+class LearnerLostError(RunError):
+    """A `Trainer`'s learner was lost, and with it all since the checkpoint after `step` steps."""
+
+    def __init__(self, cause: str, step: int) -> None:
+        super().__init__(cause, step)
+        self.step = step
+
+    def __str__(self) -> str:
+        return without_secrets(
+            f"The learner was lost: {self.args[0]}. Go on from step {self.step}, with this trainer "
+            "or with one that you open on the same run_dir."
+        )
+
+
 class StaleWeightsError(Exception):
     """Published weights cannot be fetched, since the learner host that held them is gone."""
 

@@ -1,7 +1,7 @@
 """The loss of each sampled token, as a pure function."""
 
 import math
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -62,6 +62,21 @@ def policy_loss(tokens: LossInputs, old_logprobs: PerToken, clipping: Clipping) 
         return losses
     gap = jnp.minimum(old_logprobs - tokens.sampler_logprobs, math.log(_LARGEST_WEIGHT))
     return jnp.exp(gap) * losses
+
+
+def chosen_loss(
+    tokens: LossInputs, parameters: dict[str, PerToken]
+) -> tuple[PerToken, Bool[Array, " token"]]:
+    """Returns each token's loss and whether it is clipped, by the parameters of a `LossChoice`.
+
+    They choose the kind of clipping at run time, so one program serves every built-in loss.
+    """
+    low, high = cast(tuple[float, float], (parameters["clip_low"], parameters["clip_high"]))
+    kinds = [Clipping("token", kind, "sampler", low, high) for kind in ("none", "ppo", "truncate")]
+    is_chosen = [parameters[clipping.kind] > 0 for clipping in kinds]
+    old = tokens.sampler_logprobs
+    losses = jnp.select(is_chosen, [policy_loss(tokens, old, clipping) for clipping in kinds])
+    return losses, ~is_chosen[0] & is_clipped(tokens, old, kinds[1])
 
 
 def is_clipped(

@@ -49,7 +49,7 @@ def fingerprint(
         code |= {f"{part}/{name}": code[part].get(name) for part in OF_EACH_LESSON}
     hashes = code_hashes(code, _CALLED_BY_SLICERL)
     hashes["problems"] = content_hash(held_out)
-    hashes["template"] = _hash([job.template or config.model.chat_template])
+    hashes |= _template_hash(job)
     for name, problems in ("eval_rows", held_out), ("train_rows", training):
         if rows := [dict(problem.row) for problem in problems if problem.row]:
             hashes[name] = _hash(rows)
@@ -65,6 +65,16 @@ def fingerprint(
         found["data"] = released.problems_hash(training)
         found |= {"lessons": described, "is_adaptive": bool(getattr(env, "adaptive", False))}
     return with_weights(found, job)
+
+
+def own_loop_fingerprint(job: Job) -> Record:
+    """Returns the fingerprint of a `Trainer`'s run, whose data and losses come with its calls."""
+    hashes = code_hashes({"optimizer": job.config.learner.optimizer}) | _template_hash(job)
+    return with_weights({"hashes": hashes}, job)
+
+
+def _template_hash(job: Job) -> Record:
+    return {"template": _hash([job.template or job.config.model.chat_template])}
 
 
 def with_weights(found: Record, job: Job) -> Record:

@@ -4,13 +4,14 @@ All of it goes through one journal in order, so a checkpoint never counts before
 it are stored.
 """
 
+import math
 import time
 from collections.abc import Sequence
 
 from slicerl import storage
 from slicerl.checkpoints import store
 from slicerl.checkpoints.changes import with_first
-from slicerl.checkpoints.manager import CheckpointManager
+from slicerl.checkpoints.manager import NAMES, CheckpointManager
 from slicerl.checkpoints.store import Checkpoint, SaveStatus
 from slicerl.checkpoints.tensors import FileChecker
 from slicerl.config import Config
@@ -85,6 +86,10 @@ class Journal:
     def is_diverged(self) -> bool:
         """Whether the learner's weights are known to give results that are not finite."""
         return self._manager.health.is_diverged
+
+    @property
+    def checker(self) -> FileChecker | None:
+        return self._manager.checker
 
     def history(self) -> History:
         return History.open(self._run_dir, self._cache)
@@ -169,6 +174,26 @@ class Journal:
         store.commit(checkpoint)
         self._manager.add(checkpoint)
         self._write_status()
+
+    def confirm(self, step: int, name: str | None) -> bool:
+        """Returns whether a step's checkpoint was read back whole, and then gives it any name."""
+        self.settle()
+        checkpoint = next((one for one in self._manager.kept if one.step == step), None)
+        if checkpoint and name and name not in checkpoint.state.get(NAMES, ()):
+            checkpoint.state[NAMES] = [*checkpoint.state.get(NAMES, ()), name]
+            store.commit(checkpoint)
+            self.forget(name, before=step)
+        return checkpoint is not None
+
+    def forget(self, name: str, before: float = math.inf) -> bool:
+        """Takes a name from the checkpoints, which may then go. Returns whether any had it."""
+        self._claim.check()
+        named = [one for one in self._manager.kept if name in one.state.get(NAMES, ())]
+        for checkpoint in (one for one in named if one.step < before):
+            checkpoint.state[NAMES].remove(name)
+            store.commit(checkpoint)
+        self._manager.settle_if_ready()
+        return bool(named)
 
     def settle(self) -> None:
         """Waits until the newest checkpoint is read back, and removes those that may go."""

@@ -20,6 +20,8 @@ from slicerl.rundir.records import Record
 
 FOR_GOOD = "for_good"
 """The flag in a checkpoint's `state` that `keep_every` has it kept."""
+NAMES = "names"
+"""The list in a checkpoint's `state` of the names that a `Trainer` has saved it under."""
 TO_BE_SCORED = "to_be_scored"
 """The flag in a checkpoint's `state` that an evaluation will rank it for `keep_best`."""
 
@@ -57,6 +59,10 @@ class CheckpointManager:
         """These stay on disk until the run has a newer checkpoint, so that they can be restored."""
         self._verified_folders: set[str] = set()
         self._reading_back: Future[_ReadBackFault | None] | None = None
+
+    @property
+    def kept(self) -> Sequence[Checkpoint]:
+        return self._kept
 
     @property
     def newest(self) -> Checkpoint | None:
@@ -228,8 +234,10 @@ class RetentionPolicy:
         return [one for one in kept if one.step in wanted or self._is_pinned(one)]
 
     def _is_pinned(self, checkpoint: Checkpoint) -> bool:
-        """Whether it is an n-th checkpoint, or one whose evaluation is still to come."""
+        """Whether it is a named or an n-th checkpoint, or one whose evaluation is still to come."""
         step = checkpoint.step
+        if checkpoint.state.get(NAMES):
+            return True
         if checkpoint.state.get(FOR_GOOD) or (self._every and step and step % self._every == 0):
             return True
         rankings = [one for one in self._rankings.values() if is_of_evaluation(one.metric)]

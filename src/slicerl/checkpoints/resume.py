@@ -58,6 +58,8 @@ _TO_CHANGE_COURSE = (
 )
 # The first release stored none of these keys.
 _IDENTITY_DEFAULTS: Record = {"origin": None, "freeze": [], "lora_targets": None}
+_OF_THE_WEIGHTS = ("model", "lora", "freeze", "lora_targets")
+"""The keys of an identity that decide what a checkpoint's tensors mean."""
 # Settings that a finished run may change: they do not decide its results, or its identity has them.
 _NEUTRAL_SETTINGS = re.compile(
     r"steps|epochs|checkpoint_\w+|keep_\w+|profile_steps|(cluster|trackers)\.\w+"
@@ -134,6 +136,11 @@ def check_resume(config: Config, identity: Record, basis: Record) -> list[InputE
         remedy += f" To start the new one from this one's weights, set model.name: {run_dir}"
     if history.run.get("origin") and has_copy(run_dir, "model"):
         remedy += f"\nThe weights that it began with are kept in {copy_folder(run_dir, 'model')}."
+    has_own_loop = identity.get("own_loop", False)
+    if history.run.get("own_loop", False) != has_own_loop:
+        made_by = "slicerl's own loop" if has_own_loop else "slicerl.open_trainer"
+        cause = f"The run in {run_dir} was made by {made_by}, and only that can resume it."
+        return [InputError(cause, remedy.replace("Set it back to resume that run, or use", "Use"))]
     errors = []
     for difference, name in _identity_differences(history, identity).items():
         cause = f"The run in {run_dir} was started with {difference}."
@@ -146,6 +153,8 @@ def check_resume(config: Config, identity: Record, basis: Record) -> list[InputE
 
     listing = store.list_checkpoints(history)
     check_no_work_is_lost(history, listing)
+    if has_own_loop:  # It ends when it likes, whatever `steps` says.
+        return []
     made = listing.usable[0].step if listing.usable else 0
     if made > config.steps and config.epochs is not None:
         cause = f"epochs is {config.epochs:g}, but the run in {run_dir} is past that already."
@@ -159,7 +168,7 @@ def check_resume(config: Config, identity: Record, basis: Record) -> list[InputE
 def identity(job: Job, problems: Sequence[Problem]) -> Record:
     """Returns what makes a run the same run, as run.json stores it."""
     learner = job.config.learner
-    return {
+    found = {
         **model_identity(job.source),
         **_base_identity(job),
         "data": released.problems_hash(problems),
@@ -170,6 +179,13 @@ def identity(job: Job, problems: Sequence[Problem]) -> Record:
         "freeze": sorted(learner.freeze),
         "lora_targets": learner.lora_targets and sorted(learner.lora_targets),
     }
+    return found | {"own_loop": True, "prompts_per_step": None} if job.has_own_loop else found
+
+
+def other_weights(history: History, wanted: Record) -> str | None:
+    """Says how a run's checkpoints differ in kind from those of an identity, if they do."""
+    differences = _identity_differences(history, wanted).items()
+    return next((words for words, name in differences if name in _OF_THE_WEIGHTS), None)
 
 
 def model_identity(source: ModelSource) -> Record:

@@ -51,7 +51,8 @@ class Saver:
     """Saves the checkpoints of one incarnation, which begins with the weights of `version`.
 
     The learner stands still only while its state is copied to host memory. One save is under way
-    at a time. `unsaved` is set while there are steps that no checkpoint has.
+    at a time. `unsaved` is set while there are steps that no checkpoint has. A loop of the
+    user's own has no `schedule`.
     """
 
     def __init__(
@@ -60,7 +61,7 @@ class Saver:
         journal: Journal,
         writer: AsyncWriter,
         client: _SavedLearner,
-        schedule: _SavedSchedule,
+        schedule: _SavedSchedule | None,
         unsaved: threading.Event,
         version: int,
     ) -> None:
@@ -109,7 +110,7 @@ class Saver:
     async def _trial_on(self, groups: Sequence[Group]) -> _PassResult | None:
         """Makes a trial pass for an incarnation that has trained on no batch that it can repeat."""
         datums = []
-        for episode in groups[0].episodes:
+        for episode in groups[0].episodes if groups else ():
             datums += episode_datums(episode, self._version - 1, 0, advantage=1.0, weight=1.0)
         if not datums:
             return None
@@ -153,21 +154,23 @@ class Saver:
     def _is_multiple(self, every: int | None) -> bool:
         return every is not None and self._version > 0 and self._version % every == 0
 
-    async def begin_save(self, evaluation: asyncio.Task[None] | None) -> None:
+    async def begin_save(
+        self, evaluation: asyncio.Task[None] | None, *, even_at_start: bool = False
+    ) -> None:
         """Starts a save, and returns once training may go on.
 
         The caller must add the last step to the writer before it awaits anything else. The save is
         committed only once `evaluation` has ended, since a resume could not repeat that.
         """
         await self.finish()
-        is_wanted = self._version > 0 or self.is_due_at_start
+        is_wanted = self._version > 0 or even_at_start or self.is_due_at_start
         if self._saved_version == self._version or self._journal.is_diverged or not is_wanted:
             return
         await self._client.set_aside()
         self._saved_version = self._version
         self._saved_at = time.monotonic()
         state = {
-            "schedule": self._schedule.state(),
+            "schedule": self._schedule.state() if self._schedule else None,
             FOR_GOOD: self._is_multiple(self._config.keep_every),
             TO_BE_SCORED: self._is_to_be_scored,
         }
@@ -191,6 +194,21 @@ class Saver:
         """Waits for the save that is under way."""
         if self._saving:
             await asyncio.shield(self._saving)
+
+    async def finish_writing(self) -> None:
+        """Waits for the save, for the writer, and for hosts that are reading a checkpoint back."""
+        await self.finish()
+        await self._finish_other_writes()
+
+    async def finish_what_can_be(self) -> None:
+        """Like `finish_writing`, after a failure. It raises no error of its own."""
+        await asyncio.gather(self.finish(), return_exceptions=True)
+        await asyncio.gather(self._finish_other_writes(), return_exceptions=True)
+
+    async def _finish_other_writes(self) -> None:
+        if self._config.cluster.learner_slice:
+            self._writer.add(self._journal.settle)
+        await self._writer.finish()
 
     async def save_before(self, error: Exception) -> None:
         """Saves the finished steps, unless `error` has cut into a save or an update."""

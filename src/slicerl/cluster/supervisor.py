@@ -11,7 +11,7 @@ import dataclasses
 import itertools
 import logging
 from collections import Counter
-from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Sequence
 from typing import Any, NoReturn, cast
 
 import cloudpickle
@@ -38,14 +38,19 @@ from slicerl.errors import LostError, RunError
 from slicerl.learner import evaluations
 from slicerl.learner.client import LearnerHost
 from slicerl.learner.controller import Learner
+from slicerl.learner.own_loop.verbs import Verbs
 from slicerl.learner.training import Training
 from slicerl.monitor.text import plural
 from slicerl.replay.service import BufferService
 from slicerl.rundir.records import Record
+from slicerl.sampler.client import SamplerHost
+from slicerl.sampler.pool import SamplerPool
 from slicerl.types import Problem
 from slicerl.worker.job import Job
 
 type _Spawn = Callable[[str, HostSpec, Options], Member]
+type _Incarnation = Callable[[RayGang[LearnerHost], str | None], Awaitable[None]]
+"""Trains on these hosts from the last checkpoint. The text says why the one before it ended."""
 
 _LEARNER = 0
 """Workers are known by number: the learner is 0, and the rollout workers count from 1."""
@@ -61,9 +66,26 @@ log = logging.getLogger(__name__)
 async def run(training: Training, env: Environment) -> None:
     """Trains to the end. The learner's controller runs in this process, which owns the run."""
     supervisor = _Supervisor(training.job, env, training.journal)
+    buffer = cast(BufferService, supervisor.buffer)
+
+    async def train(gang: RayGang[LearnerHost], cause: str | None) -> None:
+        await Learner(training, gang, buffer, supervisor.teacher).run(cause)
+
     with contextlib.closing(supervisor):
         background = map(training.beside, supervisor.background_tasks())
-        await until_done(supervisor.run_learner(training), *background)
+        await until_done(supervisor.run_learner(train), *background)
+
+
+async def run_own_loop(verbs: Verbs) -> None:
+    """Takes a trainer's calls until it is cancelled. The samplers are driven from this process."""
+    supervisor = _Supervisor(verbs.job, verbs.pool, verbs.journal)
+
+    async def take_calls(gang: RayGang[LearnerHost], cause: str | None) -> None:
+        await verbs.run(gang, cause, gang.failure, supervisor.buffer.forget_relays)
+
+    with contextlib.closing(supervisor):
+        background = map(verbs.beside, supervisor.background_tasks())
+        await until_done(supervisor.run_learner(take_calls), *background)
 
 
 async def evaluate(job: Job, env: Environment, problems: Sequence[Problem]) -> Record:
@@ -89,16 +111,20 @@ class _PlacedWorker:
 
 
 class _Supervisor:
-    """Owns the actors of one run or evaluation, and counts their failures."""
+    """Owns the actors of one run or evaluation, and counts their failures.
 
-    def __init__(self, job: Job, env: Environment, journal: Journal | None) -> None:
+    The rollout workers play the environment that is their `work`, or sample for that pool.
+    """
+
+    def __init__(self, job: Job, work: Environment | SamplerPool, journal: Journal | None) -> None:
         self._journal = journal
         self._cluster = dataclasses.replace(job.config.cluster, rollout_workers=job.rollout_workers)
         self._handshake = Handshake.of_driver(
             compare_source=self._cluster.learner_slice is not None
         )
         self._job = cloudpickle.dumps(job)
-        self._env = cloudpickle.dumps(env)
+        self._work = work if isinstance(work, SamplerPool) else cloudpickle.dumps(work)
+        self._unpickled_job = job
         # An evaluation writes nothing.
         compile_cache = f"{job.config.run_dir}/compiled" if journal else None
         teacher_slice = job.config.teacher.slice if job.teacher else None
@@ -108,7 +134,7 @@ class _Supervisor:
             self._placement = _SharedPlacement(self._cluster, trains)
         else:
             self._placement = Placement(self._cluster, compile_cache, teacher_slice)
-        self._teacher = FailoverGang[LearnerHost]() if teacher_slice else None
+        self.teacher = FailoverGang[LearnerHost]() if teacher_slice else None
         self._teacher_job = job.teacher
         self.buffer = DriverBufferClient(job.config)
         self._placed: set[int] = set()
@@ -120,13 +146,13 @@ class _Supervisor:
     def background_tasks(self) -> list[Coroutine[None, None, None]]:
         """Returns the loops that keep everything but the learner running."""
         workers = map(self._run_rollout_worker, range(1, self._cluster.rollout_workers + 1))
-        teachers = [self._run_teacher(self._teacher)] if self._teacher else []
+        teachers = [self._run_teacher(self.teacher)] if self.teacher else []
         return [*workers, *teachers, self.buffer.guard(), self._placement.run()]
 
     def close(self) -> None:
         ray.kill(self.buffer.actor)
 
-    async def run_learner(self, training: Training) -> None:
+    async def run_learner(self, incarnation: _Incarnation) -> None:
         """Runs the learner until training is done, on new hosts whenever its own are lost."""
         cause = None
         while True:
@@ -137,9 +163,9 @@ class _Supervisor:
                         gang.guard(placed.watch())
                         self.buffer.check_learner = gang.check
                         await gang.start("learner", self._job, self._handshake)
-                        await self._start_routing_stores(training.job, gang)
+                        await self._start_routing_stores(self._unpickled_job, gang)
                         self._log_start("The learner is up on %s.", placed.where)
-                        while cause := await self._run_incarnation(training, gang, cause):
+                        while cause := await self._run_incarnation(incarnation, gang, cause):
                             pass
                         return
             except LostError as error:
@@ -151,7 +177,7 @@ class _Supervisor:
             self.buffer.learner_hosts = await gang.start_routing_stores(lifetime)
 
     async def _run_incarnation(
-        self, training: Training, gang: RayGang[LearnerHost], cause: str | None
+        self, incarnation: _Incarnation, gang: RayGang[LearnerHost], cause: str | None
     ) -> str | None:
         """Trains from the last checkpoint. `cause` says why the previous incarnation ended.
 
@@ -161,8 +187,7 @@ class _Supervisor:
         try:
             # A failure reaches the learner through its calls. Cancelling it instead might leave a
             # write to the run directory under way.
-            buffer = cast(BufferService, self.buffer)
-            await Learner(training, gang, buffer, self._teacher).run(cause)
+            await incarnation(gang, cause)
         except LostError as error:
             await gang.settle()
             return await self._count_failure(_LEARNER, error)
@@ -191,7 +216,10 @@ class _Supervisor:
             try:
                 async with self._placement.hosts(worker, name) as placed:
                     self._placed.add(worker)
-                    await self._run_controller(name, placed)
+                    if isinstance(self._work, SamplerPool):
+                        await self._run_sampler(name, placed, self._work)
+                    else:
+                        await self._run_controller(name, placed)
             except LostError as error:
                 self._placed.discard(worker)
                 await self.buffer.retire(name)
@@ -205,13 +233,22 @@ class _Supervisor:
                     name,
                 )
 
+    async def _run_sampler(self, name: str, placed: _PlacedWorker, pool: SamplerPool) -> None:
+        """Has a rollout worker's hosts sample for the pool, until they are lost."""
+        gang = RayGang[SamplerHost](placed.members, self._cluster)
+        with contextlib.closing(gang):
+            gang.guard(placed.watch())
+            await gang.start("sampler", self._job, self._handshake)
+            self._log_start("%s is up on %s.", name, placed.where)
+            await until_done(pool.serve(gang), gang.failure())
+
     async def _run_controller(self, name: str, placed: _PlacedWorker) -> None:
         """Runs a rollout worker's controller on its first host, until either is lost."""
         who = f"the controller of {name}"
         controller = Controller.spawn(name=f"slicerl/{name}/controller", **placed.first_host)
 
         async def work() -> None:
-            arguments = name, self._handshake, self._job, self._env, placed.members
+            arguments = name, self._handshake, self._job, self._work, placed.members
             await outcome(controller.start.remote(*arguments), who)
             self._log_start("%s is up on %s.", name, placed.where)
             await until_done(

@@ -11,6 +11,7 @@ from slicerl.envs.protocol import Environment
 from slicerl.learner import evaluations
 from slicerl.learner.client import LearnerHost
 from slicerl.learner.controller import Learner
+from slicerl.learner.own_loop.verbs import Verbs
 from slicerl.learner.training import Training
 from slicerl.replay.service import BufferService
 from slicerl.rollout.controller import RolloutWorker
@@ -44,6 +45,14 @@ async def run(training: Training, env: Environment) -> None:
         learner = Learner(training, process.learner(), process.buffer)
         workers = map(training.beside, process.rollout_workers(env))
         await until_done(learner.run(), *workers)
+
+
+async def run_own_loop(verbs: Verbs) -> None:
+    """Takes a trainer's calls until it is cancelled."""
+    with Process(verbs.job, trains=True) as process:
+        gangs = map(process.sampler, range(verbs.job.rollout_workers))
+        samplers = (verbs.beside(verbs.pool.serve(gang)) for gang in gangs)
+        await until_done(verbs.run(process.learner()), *samplers)
 
 
 async def evaluate(job: Job, env: Environment, problems: Sequence[Problem]) -> Record:

@@ -82,9 +82,14 @@ class _ScriptExperiment(BaseException):
     on_step: OnStep | None
 
 
+def is_loading() -> bool:
+    """Returns whether a command is running this script only to read its experiment."""
+    return _loading.get()
+
+
 def hand_over_if_loading(config: Given, env: Environment | None, on_step: OnStep | None) -> None:
     """Ends the script and gives these to `load`, if that is what runs the script."""
-    if _loading.get():
+    if is_loading():
         raise _ScriptExperiment(config, env, on_step)
 
 

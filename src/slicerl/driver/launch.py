@@ -16,7 +16,7 @@ from slicerl.checkpoints.fingerprint import with_weights
 from slicerl.checkpoints.journal import Journal
 from slicerl.cluster.connection import connect, warn_if_a_stop_cannot_save
 from slicerl.concurrency import run_blocking, until_done
-from slicerl.config import Config
+from slicerl.config import Config, settings
 from slicerl.devices.backend import keep_freed_memory, local_platform
 from slicerl.driver.experiment import Experiment, OnStep
 from slicerl.driver.run import Run
@@ -45,16 +45,9 @@ def train(experiment: Experiment) -> Run:
     """Trains an experiment to its last step, resuming from a checkpoint if there is one."""
     with showing_logs():
         found = check_or_raise(experiment, trains=True)
-        assert found.job and found.identity and found.basis and found.course
+        assert found.job and found.course
         config = found.job.config
-        with Claim(config.run_dir) as claim:
-            found.job = own_weights(found.job)
-            identity = found.identity | resume.model_identity(found.job.source)
-            basis = with_weights(found.basis, found.job)
-            if basis != found.basis:  # A copy was just made, and only now can its weights be told.
-                raise_all(resume.check_resume(config, identity, basis))
-            journal = Journal(found.job, claim, identity, basis)
-            journal.choose_checkpoint()
+        with claimed(found) as journal:
             if _is_finished(journal, config, bool(found.problems["eval"])):
                 log.info(
                     "This run has made its %d steps already. A larger `steps` continues it.",
@@ -62,12 +55,9 @@ def train(experiment: Experiment) -> Run:
                 )
             else:
                 log.info(describe(found))
-                warn_if_a_stop_cannot_save()
-                history = journal.history()
-                for change in resume.changes(history, config, basis):
-                    log.info("Since the last start: %s.", change)
+                announce_start(found, journal)
                 found.course.write_problems()
-                history.steps()  # This fills the cache now, while no slice is being paid for.
+                journal.history().steps()  # This fills the cache while no slice is being paid for.
                 _train(found, journal, experiment.on_step)
         history = journal.history()
         print_summary(history, write_report(config.run_dir, history.cache))
@@ -76,9 +66,15 @@ def train(experiment: Experiment) -> Run:
 
 def check_or_raise(experiment: Experiment, *, trains: bool) -> Findings:
     """Runs the checks of `slicerl check`, logs the warnings, and raises all errors at once."""
+    checks = functools.partial(check, env=experiment.env, trains=trains, folder=experiment.folder)
+    return passing(experiment, checks)
+
+
+def passing(experiment: Experiment, checks: Callable[[settings.Flat], Findings]) -> Findings:
+    """Like `check_or_raise`, with any checks of the experiment's settings."""
     if local_platform(str(experiment.values.get("cluster.platform"))) == "cpu":
         keep_freed_memory()
-    found = check(experiment.values, experiment.env, trains=trains, folder=experiment.folder)
+    found = checks(experiment.values)
     raise_all(found.errors)
     for warning in found.warnings:
         log.warning(warning)
@@ -86,10 +82,38 @@ def check_or_raise(experiment: Experiment, *, trains: bool) -> Findings:
 
 
 @contextlib.contextmanager
+def claimed(found: Findings) -> Iterator[Journal]:
+    """Claims the run directory, and yields its journal with the checkpoint to go on from chosen.
+
+    The job in `found` then has the run's own copy of any other run's weights.
+    """
+    assert found.job and found.identity and found.basis
+    config = found.job.config
+    with Claim(config.run_dir) as claim:
+        found.job = own_weights(found.job)
+        identity = found.identity | resume.model_identity(found.job.source)
+        basis = with_weights(found.basis, found.job)
+        if basis != found.basis:  # A copy was just made, and only now can its weights be told.
+            raise_all(resume.check_resume(config, identity, basis))
+        found.basis = basis
+        journal = Journal(found.job, claim, identity, basis)
+        journal.choose_checkpoint()
+        yield journal
+
+
+def announce_start(found: Findings, journal: Journal) -> None:
+    """Logs what has changed since the run's last start, and whether a stop could save."""
+    assert found.job and found.basis
+    warn_if_a_stop_cannot_save()
+    for change in resume.changes(journal.history(), found.job.config, found.basis):
+        log.info("Since the last start: %s.", change)
+
+
+@contextlib.contextmanager
 def open_runtime(config: Config) -> Iterator[ModuleType]:
     """Yields the module that runs the workers: `debug`, or `supervisor` with a connection to Ray.
 
-    Both have the coroutines `run` and `evaluate`.
+    Both have the coroutines `run`, `run_own_loop` and `evaluate`.
     """
     if config.cluster.mode == "debug":
         from slicerl.driver import debug
@@ -140,17 +164,17 @@ def _train(found: Findings, journal: Journal, on_step: OnStep | None) -> None:
     except AlarmError as alarm:
         journal.settle()
         report = write_report(config.run_dir, journal.history().cache)
-        raise AlarmError(f"{alarm}\n\n{_describe_saved(journal)} {report} shows the run.") from None
+        raise AlarmError(f"{alarm}\n\n{describe_saved(journal)} {report} shows the run.") from None
     except StorageError:
         raise
     except Exception:
         with contextlib.suppress(RunError, InputError):  # The first error is the one to report.
             journal.settle()
         if journal.saved:
-            log.info(_describe_saved(journal))
+            log.info(describe_saved(journal))
         raise
     if not is_finished:
-        raise RunError(f"Stopped. {_describe_saved(journal)} Run the same command again to resume.")
+        raise RunError(f"Stopped. {describe_saved(journal)} Run the same command again to resume.")
 
 
 def _run_until_stopped(runtime: ModuleType, training: Training, env: Environment) -> bool:
@@ -164,7 +188,8 @@ def _run_until_stopped(runtime: ModuleType, training: Training, env: Environment
     return is_finished
 
 
-def _describe_saved(journal: Journal) -> str:
+def describe_saved(journal: Journal) -> str:
+    """Returns a sentence on the checkpoint that a resume would start from."""
     saved = journal.saved
     if not journal.is_diverged:
         if saved is None:

@@ -82,7 +82,7 @@ def _learner_peak(job: Job, hardware: Hardware, next_version: float) -> float:
 
 def _takes_turns(job: Job) -> bool:
     """Returns whether the samplers have each version before the learner computes again."""
-    return job.config.replay.max_lag == 0 and job.rollout_workers == 1
+    return job.config.replay.max_lag == 0 and job.rollout_workers == 1 and not job.has_own_loop
 
 
 def _state(job: Job, hardware: Hardware) -> float:

@@ -7,20 +7,27 @@ rows. It knows nothing of tickets or rewards, and loads no JAX.
 import asyncio
 import concurrent.futures
 import contextlib
+import logging
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 import numpy as np
 
+from slicerl.algorithms.presets import scheduled_rate
+from slicerl.checkpoints.journal import Journal
 from slicerl.checkpoints.store import Checkpoint
 from slicerl.checkpoints.tensors import FileChecker, FilesReport
-from slicerl.errors import LostError
+from slicerl.config import Config
+from slicerl.errors import InputError, LostError
 from slicerl.learner.packing import Microbatch, Packing, lay_out
 from slicerl.learner.sizes import LearnerSizes
 from slicerl.types import Datum, Manifest, Version, WeightChunk
 from slicerl.worker.gang import Gang, PerHost, long_running
+from slicerl.worker.job import Job
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -32,6 +39,31 @@ class LearnerFacts:
     """Whether matmuls are computed in full float32."""
     data_shards: tuple[int, ...]
     """Those on this host's devices. It is sent only what they hold of each microbatch."""
+
+
+@dataclass(frozen=True)
+class LossChoice:
+    """The loss of one `forward_backward`, in place of the run's."""
+
+    parameters: dict[str, float]
+    """They are inputs of the program, so other values compile nothing."""
+    function: bytes | None = None
+    """The user's function, pickled. Without one, the parameters choose among the built-in ones."""
+
+    @staticmethod
+    def named(kind: str, clip_low: float, clip_high: float) -> "LossChoice":
+        """Returns a built-in loss. `kind` is as `learner.clip`: none, ppo or truncate."""
+        kinds = {name: float(name == kind) for name in ("none", "ppo", "truncate")}
+        return LossChoice(kinds | {"clip_low": clip_low, "clip_high": clip_high})
+
+
+@dataclass(frozen=True)
+class UpdateChoices:
+    """What one `optim_step` does otherwise than the run's settings say."""
+
+    max_grad_norm: float | None = None
+    adamw: dict[str, float] = field(default_factory=dict)
+    """Any of `beta1`, `beta2`, `epsilon` and `weight_decay`."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,6 +82,8 @@ class PassMetrics:
     """The metrics of the user's loss, as means over the tokens."""
     routing: dict[str, float]
     """The metrics of expert routing. A dense model has none."""
+    logprobs: list[np.ndarray] = field(default_factory=list)
+    """With a `LossChoice`, what `forward` would return."""
 
     @property
     def is_finite(self) -> bool:
@@ -61,12 +95,25 @@ class LearnerHost(Protocol):
 
     def facts(self) -> LearnerFacts: ...
 
-    def restore(self, checkpoint: Checkpoint | None) -> None: ...
+    def restore(self, checkpoint: Checkpoint | None, with_optimizer: bool = True) -> None: ...
 
-    def forward(self, microbatches: list[Microbatch[np.ndarray]]) -> list[np.ndarray]:
+    def hold(self, key: int) -> None: ...
+
+    def hold_saved(self, key: int, checkpoint: Checkpoint | None) -> None: ...
+
+    def release(self, key: int) -> None: ...
+
+    def check_loss(self, loss: LossChoice) -> InputError | None:
+        """Returns what is wrong with the user's function. To raise it would end the gang."""
+
+    def forward(
+        self, microbatches: list[Microbatch[np.ndarray]], held: int | None = None
+    ) -> list[np.ndarray]:
         """Returns the log-probs of this host's share of the rows, in the shape that it came in."""
 
-    def forward_backward(self, microbatches: list[Microbatch[np.ndarray]]) -> PassMetrics: ...
+    def forward_backward(
+        self, microbatches: list[Microbatch[np.ndarray]], loss: LossChoice | None = None
+    ) -> PassMetrics: ...
 
     def repeat_good_batch(self) -> PassMetrics | None: ...
 
@@ -77,12 +124,12 @@ class LearnerHost(Protocol):
 
     def learning_rate(self, step: int) -> float | None: ...
 
-    def optim_step(self, learning_rate: float) -> bool: ...
+    def optim_step(self, learning_rate: float, choices: UpdateChoices | None = None) -> bool: ...
 
     def zero_grad(self) -> None: ...
 
-    def snapshot(self) -> None:
-        """Keeps the current weights for `upload`, in the dtype that the forward pass uses."""
+    def snapshot(self, held: int | None = None) -> None:
+        """Keeps the current or the `held` weights for `upload`, as the forward pass uses them."""
 
     def upload(self, version: Version, evaluated: Version | None = None) -> list[WeightChunk]:
         """Puts this host's shards of the snapshot into the store. No update may overlap it.
@@ -122,17 +169,44 @@ class LearnerClient:
         await gang.call(LearnerHost.restore, checkpoint)
         return LearnerClient(gang, await gang.call(LearnerHost.facts))
 
-    async def forward(self, datums: Sequence[Datum]) -> list[np.ndarray]:
+    async def load(self, checkpoint: Checkpoint | None, *, with_optimizer: bool) -> None:
+        """Replaces the weights as `start` does. The optimiser may begin anew."""
+        await self._finish_upload()
+        self.updates += 1
+        await self._gang.call(LearnerHost.restore, checkpoint, with_optimizer)
+
+    async def hold(self, key: int) -> None:
+        """Copies the current weights to the hosts' memory, for calls that name them as `held`."""
+        await self._gang.call(LearnerHost.hold, key)
+
+    async def hold_saved(self, key: int, checkpoint: Checkpoint | None) -> None:
+        """Like `hold`, for the weights of a checkpoint, or with None the run's first."""
+        await self._gang.call(LearnerHost.hold_saved, key, checkpoint)
+
+    async def release(self, key: int) -> None:
+        await self._gang.call(LearnerHost.release, key)
+
+    async def forward(self, datums: Sequence[Datum], held: int | None = None) -> list[np.ndarray]:
         """Returns the log-prob of each datum's tokens, and 0 for those that are not trained."""
         packing, rows = await asyncio.to_thread(_pack, datums, self._hosts)
-        found = await self._gang.call(LearnerHost.forward, rows)
+        found = await self._gang.call(LearnerHost.forward, rows, held)
         return _by_datum(found, self._hosts, datums, packing)
 
-    async def forward_backward(self, datums: Sequence[Datum]) -> PassMetrics:
+    async def forward_backward(
+        self, datums: Sequence[Datum], loss: LossChoice | None = None
+    ) -> PassMetrics:
         """Adds the gradient of the datums' loss to the one that the next update will use."""
-        _, rows = await asyncio.to_thread(_pack, datums, self._hosts)
-        metrics, *_ = await self._gang.call(LearnerHost.forward_backward, rows)
-        return metrics
+        packing, rows = await asyncio.to_thread(_pack, datums, self._hosts)
+        found = await self._gang.call(LearnerHost.forward_backward, rows, loss)
+        if loss is None:
+            return found[0]
+        shares = [metrics.logprobs for metrics in found]
+        return replace(found[0], logprobs=_by_datum(shares, self._hosts, datums, packing))
+
+    async def check_loss(self, loss: LossChoice) -> None:
+        """Raises InputError if the hosts cannot trace the user's function."""
+        for error in filter(None, await self._gang.call(LearnerHost.check_loss, loss)):
+            raise error
 
     async def repeat_good_batch(self) -> PassMetrics | None:
         """Runs the last batch that had a finite gradient again, to see if the weights diverged.
@@ -147,30 +221,27 @@ class LearnerClient:
         rate, *_ = await self._gang.call(LearnerHost.learning_rate, step)
         return rate
 
-    async def optim_step(self, learning_rate: float) -> bool:
+    async def optim_step(self, learning_rate: float, choices: UpdateChoices | None = None) -> bool:
         """Updates the weights from the accumulated gradient, and zeroes that.
 
         If there is no gradient or it is not finite, the weights stay and this returns false.
         """
-        if self._upload:
-            # The update overwrites the arrays that an upload may still be reading.
-            await asyncio.shield(self._upload)
-            self._upload = None
+        await self._finish_upload()
         self.updates += 1
-        updated, *_ = await self._gang.call(LearnerHost.optim_step, learning_rate)
+        updated, *_ = await self._gang.call(LearnerHost.optim_step, learning_rate, choices)
         return updated
 
     async def zero_grad(self) -> None:
         await self._gang.call(LearnerHost.zero_grad)
 
     async def publish(
-        self, version: Version, evaluated: Version | None = None
+        self, version: Version, evaluated: Version | None = None, held: int | None = None
     ) -> asyncio.Task[Manifest]:
-        """Starts to upload the current weights. The next gradient can be computed meanwhile.
+        """Starts to upload the current or the `held` weights. A gradient can be computed meanwhile.
 
         The version that is still being `evaluated` stays available beside them.
         """
-        await self._gang.call(LearnerHost.snapshot)
+        await self._gang.call(LearnerHost.snapshot, held)
         self._upload = asyncio.create_task(self._uploaded(version, evaluated))
         return self._upload
 
@@ -185,6 +256,12 @@ class LearnerClient:
     async def profile(self, folder: str | None) -> None:
         """Ends and stores the profile under way, if any. With a `folder`, starts the next."""
         await self._gang.call(LearnerHost.profile, folder)
+
+    async def _finish_upload(self) -> None:
+        """Waits for an upload, which may still be reading the arrays that are to be overwritten."""
+        if self._upload:
+            await asyncio.shield(self._upload)
+            self._upload = None
 
     async def _uploaded(self, version: Version, evaluated: Version | None) -> Manifest:
         chunks = await self._gang.call(LearnerHost.upload, version, evaluated)
@@ -214,6 +291,26 @@ class TeacherClient:
                 self._hosts = await self._gang.call(LearnerHost.teacher_facts)
             if self._hosts == hosts:
                 return _by_datum(found, hosts, datums, packing)
+
+
+async def begin_incarnation(
+    journal: Journal, gang: Gang[LearnerHost], config: Config, cause: str | None
+) -> Checkpoint | None:
+    """Starts an incarnation on these hosts, and returns the checkpoint that they are to load."""
+    checker = checker_on_hosts(gang) if config.cluster.learner_slice else None
+    checkpoint = await asyncio.to_thread(journal.begin, cause, checker)
+    if checkpoint:
+        log.info("Resuming from the checkpoint at step %d.", checkpoint.step)
+    return checkpoint
+
+
+async def step_rate(learner: LearnerClient, job: Job, step: int) -> float | None:
+    """Returns the learning rate that the settings give a step. An optax optimiser has its own."""
+    config = job.config
+    if config.learner.optimizer is not None:
+        return await learner.learning_rate(step)
+    # A loop of the user's own may go on past `steps`, and then keeps the last rate.
+    return scheduled_rate(config.learner, min(step, config.steps - 1), config.steps)
 
 
 def checker_on_hosts(gang: Gang[LearnerHost]) -> FileChecker:

@@ -16,7 +16,7 @@ from collections.abc import Awaitable, Sequence
 import numpy as np
 
 from slicerl.algorithms.datums import episode_datums
-from slicerl.algorithms.presets import Clipping, scheduled_rate
+from slicerl.algorithms.presets import Clipping
 from slicerl.checkpoints.saver import Saver
 from slicerl.config import Config
 from slicerl.errors import LostError
@@ -25,7 +25,8 @@ from slicerl.learner.client import (
     LearnerHost,
     PassMetrics,
     TeacherClient,
-    checker_on_hosts,
+    begin_incarnation,
+    step_rate,
 )
 from slicerl.learner.evaluations import Evaluations
 from slicerl.learner.packing import require_routing
@@ -117,14 +118,7 @@ class Learner:
             await self._end_early()
         await self._finish_evaluation()
         await self._dispatcher.published()
-        await self._saver.finish()
-        await self._finish_writing()
-
-    async def _finish_writing(self) -> None:
-        """Waits for the writer, and for hosts that are reading a checkpoint back."""
-        if self._config.cluster.learner_slice:
-            self._writer.add(self._journal.settle)
-        await self._writer.finish()
+        await self._saver.finish_writing()
 
     async def _save_after_failure(self, error: Exception) -> None:
         """Saves the finished steps if it can, and waits for every write that is under way."""
@@ -133,8 +127,7 @@ class Learner:
         # After a host is lost the run rolls back, so it saves only if it is ending anyway.
         if self._training.stop.is_set() or not isinstance(error, LostError):
             await self._saver.save_before(error)
-        await asyncio.gather(self._saver.finish(), return_exceptions=True)
-        await asyncio.gather(self._finish_writing(), return_exceptions=True)
+        await self._saver.finish_what_can_be()
         version = self._evaluations.unfinished
         if version and version < self._journal.saved_step:
             message = "The evaluation after %d steps is cut off. A resume makes one after %d."
@@ -143,16 +136,14 @@ class Learner:
     async def _begin(self, cause: str | None) -> None:
         """Restores the newest checkpoint, empties the buffer and makes this incarnation's parts."""
         training = self._training
-        checker = checker_on_hosts(self._gang) if self._config.cluster.learner_slice else None
-        checkpoint = self._checkpoint = await asyncio.to_thread(self._journal.begin, cause, checker)
+        checkpoint = await begin_incarnation(self._journal, self._gang, self._config, cause)
+        self._checkpoint = checkpoint
         self._version = self._first_step = checkpoint.step if checkpoint else 0
         self._first_published = self._version
         self._schedule = training.schedule(checkpoint.state["schedule"] if checkpoint else None)
         history = await asyncio.to_thread(self._journal.history)
         evaluations = await asyncio.to_thread(history.evaluations)
         evaluated = {record["version"] for record in evaluations if not record.get("alarm")}
-        if checkpoint:
-            log.info("Resuming from the checkpoint at step %d.", checkpoint.step)
         await self._buffer.reset(self._journal.incarnation)
         self._client = await LearnerClient.start(self._gang, checkpoint)
         steps = await asyncio.to_thread(history.steps)
@@ -344,13 +335,10 @@ async def learn(
     Each minibatch that has datums makes one update, `updates_per_step` times over. If sampler and
     learner differ by more than `mismatch_limit`, the weights stay as they are.
     """
-    config = job.config.learner
     minibatches = [datums for datums in minibatches if datums]
     every_datum = itertools.chain.from_iterable(minibatches)
     metrics: Record = {"signal": any(datum.advantages.any() for datum in every_datum)}
-    rate: float | None = scheduled_rate(config, step, job.config.steps)
-    if config.optimizer is not None:
-        rate = await learner.learning_rate(step)
+    rate = await step_rate(learner, job, step)
     if rate is None:
         rate = 0.0  # An optax optimiser has its own rate, and ignores this one.
     else:
@@ -358,7 +346,7 @@ async def learn(
     if not minibatches:
         return _NOTHING_TRAINED | metrics
 
-    if job.architecture.experts and config.replay_routing and not job.is_supervised:
+    if job.architecture.experts and job.config.learner.replay_routing and not job.is_supervised:
         require_routing(itertools.chain.from_iterable(minibatches))
     passes = [await learner.forward_backward(minibatches[0])]
     if passes[0].mismatch_kl > mismatch_limit:

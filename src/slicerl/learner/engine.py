@@ -3,12 +3,15 @@
 Every host of a slice gets the same calls in the same order, and so runs the same programs.
 """
 
+import functools
 import logging
 import math
+import traceback
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import replace
 
+import cloudpickle
 import jax
 import numpy as np
 
@@ -25,16 +28,20 @@ from slicerl.devices.mesh import (
     own_data_shards,
 )
 from slicerl.devices.profiling import Profiled
+from slicerl.errors import InputError
 from slicerl.kernels.choice import choose
+from slicerl.kernels.interface import TokenScores
 from slicerl.learner.budget import for_teacher
-from slicerl.learner.client import LearnerFacts, LearnerHost, PassMetrics
+from slicerl.learner.client import LearnerFacts, LearnerHost, LossChoice, PassMetrics, UpdateChoices
 from slicerl.learner.memory import recorded_choices
-from slicerl.learner.optimizer import OptaxOptimizer
+from slicerl.learner.objective import Objective, microbatch_loss
+from slicerl.learner.optimizer import AdamW, OptaxOptimizer
 from slicerl.learner.packing import Microbatch, empty_microbatch
 from slicerl.learner.programs import LearnerPrograms, LearnerSpec, MicrobatchSums
 from slicerl.learner.publisher import Publisher, Upload
 from slicerl.learner.sizes import learner_sizes
 from slicerl.model.skeleton import Weights
+from slicerl.sampler.weights import HostShards, swap_in
 from slicerl.selftest.startup import trusted
 from slicerl.selftest.suite import Suite
 from slicerl.types import Piece, Version, WeightChunk
@@ -42,6 +49,10 @@ from slicerl.weights import loading, pieces, published, shards
 from slicerl.weights.device_store import DeviceStore
 from slicerl.worker import progress
 from slicerl.worker.job import Job
+
+_TRACED_TOKENS = 16
+_OWN_LOSSES_KEPT = 4
+"""How many of the user's functions keep their compiled programs."""
 
 log = logging.getLogger(__name__)
 
@@ -71,6 +82,8 @@ class LearnerEngine(Profiled, LearnerHost):
         self._programs = LearnerPrograms(self._spec, self._kernels, self._sizes.layout)
         self._publisher = Publisher(job, self._programs, mesh, store)
         self._set_aside: list[tuple[Piece, np.ndarray]] = []
+        self._held: dict[int, dict[str, HostShards]] = {}
+        self._with_own_loss = functools.lru_cache(_OWN_LOSSES_KEPT)(self._programs_with)
         self._drop_state()
         compiles_ahead = self._kernels.compiles_ahead and not job.is_teacher
         self._compiling = self._compile_ahead() if compiles_ahead else []
@@ -87,20 +100,20 @@ class LearnerEngine(Profiled, LearnerHost):
         self._optimizer_state: Weights = {}
         self._gradient: Weights = {}
         self._upload: Upload | None = None
-        self._good_batch: list[Microbatch[np.ndarray]] = []
+        self._good_batch: tuple[list[Microbatch[np.ndarray]], LossChoice | None] | None = None
         self._grad_norm: float | None = None
         """None while no gradient has been accumulated."""
 
     def facts(self) -> LearnerFacts:
         return LearnerFacts(self._sizes, self._programs.dtype == np.float32, self._data_shards)
 
-    def restore(self, checkpoint: Checkpoint | None) -> None:
+    def restore(self, checkpoint: Checkpoint | None, with_optimizer: bool = True) -> None:
         # After a rollback on the same hosts, the chips have no room for two states.
         self._drop_state()
         programs = self._programs
         self._frozen = self._load_from_model(programs.frozen)
-        if checkpoint is None:
-            self._trained = self._initial_weights()
+        if checkpoint is None or not with_optimizer:
+            self._trained = self._weights_of(checkpoint)
             self._optimizer_state = programs.new_moments(self._trained)
         else:
             saved = from_folder(checkpoint.folder, checkpoint.files)
@@ -112,55 +125,98 @@ class LearnerEngine(Profiled, LearnerHost):
         if self._teacher is not self:
             self._teacher.restore(None)
 
+    def hold(self, key: int) -> None:
+        self._held[key] = _on_host(self._rounded)
+
+    def hold_saved(self, key: int, checkpoint: Checkpoint | None) -> None:
+        rounded = self._programs.rounded(self._weights_of(checkpoint), self._frozen)
+        self._held[key] = _on_host(rounded)
+
+    def release(self, key: int) -> None:
+        self._held.pop(key, None)
+
+    def check_loss(self, loss: LossChoice) -> InputError | None:
+        try:
+            objective = self._objective_with(loss.function or b"")
+            batch = _with_parameters(empty_microbatch(1, _TRACED_TOKENS), loss)
+            scores = TokenScores._make([batch.weights, batch.weights])
+            reference = batch.weights if self._spec.has_reference else None
+            jax.eval_shape(
+                functools.partial(microbatch_loss, objective=objective), scores, reference, batch
+            )
+        except InputError as error:
+            return InputError(error.cause.replace("learner.loss", "the loss"), error.remedy)
+        except Exception as error:  # The user's code can raise anything.
+            cause = (
+                f"The loss raised an error.\n{''.join(traceback.format_exception(error, limit=-3))}"
+            )
+            return InputError(cause.rstrip(), "Write it with jax.numpy, for one row of tokens.")
+        return None
+
     def teacher_facts(self) -> LearnerFacts:
         return self._teacher.facts()
 
     def teacher_forward(self, microbatches: list[Microbatch[np.ndarray]]) -> list[np.ndarray]:
         return self._teacher.forward(microbatches)
 
-    def forward(self, microbatches: list[Microbatch[np.ndarray]]) -> list[np.ndarray]:
-        def logprobs(batch: Microbatch[jax.Array]) -> jax.Array:
-            return self._programs.logprobs(self._rounded, self._frozen, batch)
+    def forward(
+        self, microbatches: list[Microbatch[np.ndarray]], held: int | None = None
+    ) -> list[np.ndarray]:
+        logprobs = functools.partial(self._programs.logprobs, self._on_devices(held), self._frozen)
+        return self._own_share(collect(self._for_each(logprobs, microbatches)), microbatches)
 
-        found = collect(self._for_each(logprobs, microbatches))
+    def _own_share(
+        self, found: list[np.ndarray], microbatches: list[Microbatch[np.ndarray]]
+    ) -> list[np.ndarray]:
+        """Returns this host's stretches of whole rows, in the shape that the microbatches have."""
         own = list(self._data_shards)
         return [
             rows.reshape(self._sizes.mesh.rows, -1)[own].reshape(batch.tokens.shape)
             for rows, batch in zip(found, microbatches, strict=True)
         ]
 
-    def forward_backward(self, microbatches: list[Microbatch[np.ndarray]]) -> PassMetrics:
+    def forward_backward(
+        self, microbatches: list[Microbatch[np.ndarray]], loss: LossChoice | None = None
+    ) -> PassMetrics:
+        programs = self._with_own_loss(loss.function) if loss and loss.function else self._programs
+
         def accumulate(batch: Microbatch[jax.Array]) -> MicrobatchSums:
-            self._gradient, sums = self._programs.accumulate(
+            self._gradient, sums = programs.accumulate(
                 self._gradient, self._rounded, self._frozen, batch
             )
             return sums
 
         wait(self._compiling)
-        parts = collect(self._for_each(accumulate, microbatches))
+        batches = [_with_parameters(batch, loss) for batch in microbatches]
+        parts = collect(self._for_each(accumulate, batches))
+        logprobs = self._own_share([one.logprobs for one in parts], batches) if loss else []
         self._grad_norm = float(collect(self._programs.norm(self._gradient)))
         metrics = _pass_metrics(jax.tree.map(lambda *values: sum(values), *parts), self._grad_norm)
         if metrics.is_finite:
-            self._good_batch = microbatches
-        return metrics
+            self._good_batch = microbatches, loss
+        return replace(metrics, logprobs=logprobs)
 
     def repeat_good_batch(self) -> PassMetrics | None:
         if not self._good_batch:
             return None
-        metrics = self.forward_backward(self._good_batch)
+        metrics = self.forward_backward(*self._good_batch)
         self.zero_grad()
         return metrics
 
     def learning_rate(self, step: int) -> float | None:
         return self._spec.optimizer.learning_rate(step)
 
-    def optim_step(self, learning_rate: float) -> bool:
+    def optim_step(self, learning_rate: float, choices: UpdateChoices | None = None) -> bool:
+        choices = choices or UpdateChoices()
         norm, self._grad_norm = self._grad_norm, None
         if norm is None or not math.isfinite(norm):
             self.zero_grad()
             return False
         self._rounded = {}
-        numbers = np.asarray(self._clipping_scale(norm)), np.asarray(learning_rate, np.float32)
+        settings: list[object] = [self._clipping_scale(norm, choices.max_grad_norm), learning_rate]
+        if choices.adamw and isinstance(self._spec.optimizer, AdamW):
+            settings.append(replace(self._spec.optimizer, **choices.adamw))
+        numbers = jax.tree.map(lambda value: np.asarray(value, np.float32), settings)
         updated = self._programs.update(
             self._trained,
             self._optimizer_state,
@@ -176,8 +232,8 @@ class LearnerEngine(Profiled, LearnerHost):
         self._gradient = self._programs.new_gradient()
         self._grad_norm = None
 
-    def snapshot(self) -> None:
-        self._upload = self._publisher.prepare(self._rounded)
+    def snapshot(self, held: int | None = None) -> None:
+        self._upload = self._publisher.prepare(self._on_devices(held))
 
     def upload(self, version: Version, evaluated: Version | None = None) -> list[WeightChunk]:
         upload, self._upload = self._upload, None
@@ -206,6 +262,8 @@ class LearnerEngine(Profiled, LearnerHost):
         choices = 0 if job.is_supervised else recorded_choices(job.architecture)
         stretch = max(sizes.lengths) // sizes.layout.sequence_parallel
         batch = empty_microbatch(len(self._data_shards), stretch, choices)
+        if job.has_own_loop:
+            batch = _with_parameters(batch, LossChoice.named("none", 0, 0))
         calls = self._programs.calls(distribute_own_rows(batch, self._mesh))
         calls["norm"] = self._programs.norm, (self._programs.trained,)
 
@@ -218,14 +276,32 @@ class LearnerEngine(Profiled, LearnerHost):
         pool.shutdown(wait=False)
         return compiling
 
-    def _clipping_scale(self, norm: float) -> np.float32:
-        """Returns the factor that brings a gradient of this norm within `max_grad_norm`."""
-        limit = self._job.config.learner.max_grad_norm
-        if limit is None or norm <= limit or self._spec.optimizer.clips_gradient:
-            return np.float32(1)
-        return np.float32(limit / norm)
+    def _clipping_scale(self, norm: float, limit: float | None) -> float:
+        """Returns the factor that brings a gradient of this norm within a limit, or the run's."""
+        if limit is None and not self._spec.optimizer.clips_gradient:
+            limit = self._job.config.learner.max_grad_norm
+        return 1.0 if limit is None or norm <= limit else limit / norm
 
-    def _initial_weights(self) -> Weights:
+    def _objective_with(self, function: bytes) -> Objective:
+        return replace(self._spec.objective, own_loss=cloudpickle.loads(function))
+
+    def _programs_with(self, function: bytes) -> LearnerPrograms:
+        spec = replace(self._spec, objective=self._objective_with(function))
+        return LearnerPrograms(spec, self._kernels, self._sizes.layout)
+
+    def _on_devices(self, held: int | None) -> Weights:
+        """Returns the weights for a forward pass: the current ones, or a copy of those `held`."""
+        if held is None:
+            return self._rounded
+        weights: Weights = {}
+        swap_in(weights, dict(self._held[held]), self._programs.trained | self._programs.held)
+        return weights
+
+    def _weights_of(self, checkpoint: Checkpoint | None) -> Weights:
+        """Returns the trained weights of a checkpoint, or with None the run's first."""
+        if checkpoint:
+            saved = from_folder(checkpoint.folder, checkpoint.files)
+            return loading.load(saved, self._programs.leaves, self._programs.trained)
         if self._job.lora:
             return self._programs.new_adapters(jax.random.key(self._job.config.seed))
         return self._load_from_model(self._programs.trained)
@@ -270,15 +346,33 @@ class LearnerEngine(Profiled, LearnerHost):
         return results
 
 
+def _on_host(weights: Weights) -> dict[str, HostShards]:
+    """Returns a copy of this host's shards. On a CPU, a view would change with the next update."""
+    return {
+        name: {shard.device: np.array(shard.data) for shard in array.addressable_shards}
+        for name, array in weights.items()
+    }
+
+
+def _with_parameters(
+    batch: Microbatch[np.ndarray], loss: LossChoice | None
+) -> Microbatch[np.ndarray]:
+    if loss is None:
+        return batch
+    fill = functools.partial(np.full_like, batch.weights)
+    return batch._replace(parameters={name: fill(one) for name, one in loss.parameters.items()})
+
+
 def _pass_metrics(sums: MicrobatchSums, grad_norm: float) -> PassMetrics:
-    tokens = int(sums.tokens.sum())
+    trained = int(sums.tokens.sum())
+    tokens = max(1, trained)  # A trainer may ask only for log-probs.
     by_lag = {}
     for lag in np.flatnonzero(sums.tokens):
         by_lag[str(lag)] = float(sums.mismatch[lag] / sums.tokens[lag])
     return PassMetrics(
         loss=float(sums.loss),
         grad_norm=grad_norm,
-        trained_tokens=tokens,
+        trained_tokens=trained,
         clipped=float(sums.clipped) / tokens,
         kl=float(sums.kl) / tokens,
         mismatch_kl=float(sums.mismatch.sum()) / tokens,

@@ -51,6 +51,12 @@ class Microbatch[A](NamedTuple):
     weights: A
     routing: A | None
     """The experts that the sampler computed each input with, as [row, length x layer x choice]."""
+    parameters: dict[str, A] | None = None
+    """The parameters of a loss that a call has chosen, each the same for every token."""
+
+    def map(self, change: Callable[[Any], Any]) -> "Microbatch[Any]":
+        """Returns the microbatch with each of its arrays changed. It must have no `parameters`."""
+        return self._make(None if array is None else change(array) for array in self)
 
 
 def empty_microbatch(rows: int, length: int, choices: int = 0) -> Microbatch[np.ndarray]:
@@ -197,8 +203,7 @@ class Packing:
             runs = {
                 row: _RowWriter(batch, at).write(microbatch[row]) for at, row in enumerate(rows)
             }
-            cut = (None if one is None else one.reshape(-1, stretch)[chosen] for one in batch)
-            written.microbatches.append(Microbatch[Any](*cut))
+            written.microbatches.append(batch.map(lambda one: one.reshape(-1, stretch)[chosen]))
             for place, shard in enumerate(shards if self.choices else ()):
                 row, part = divmod(shard, self.parts)
                 for start, run in _runs_between(runs[row], part * stretch, (part + 1) * stretch):
@@ -387,7 +392,7 @@ class _RowWriter:
     """Fills one row of a microbatch from left to right, with all but its routing."""
 
     def __init__(self, microbatch: Microbatch[np.ndarray], row: int) -> None:
-        self._row = Microbatch[Any](*(None if part is None else part[row] for part in microbatch))
+        self._row = microbatch.map(lambda part: part[row])
         self._inputs = 0
         self._outputs = 0
         self._sequences = 0
