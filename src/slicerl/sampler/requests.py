@@ -26,6 +26,8 @@ class SamplingParams:
     top_k: int | None = None
     stop: tuple[str, ...] = ()
     """The reply ends with the token that completes one of these strings."""
+    stop_ids: frozenset[int] = frozenset()
+    """It also ends with any of these tokens, as it does with the model's own stop tokens."""
 
 
 @dataclass(frozen=True, kw_only=True)

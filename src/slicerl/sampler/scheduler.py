@@ -28,7 +28,7 @@ from slicerl.sampler.block_manager import (
     StateManager,
     WindowManager,
 )
-from slicerl.sampler.requests import DispatchResult, Reply, Request
+from slicerl.sampler.requests import DispatchResult, Reply, Request, SamplingParams
 from slicerl.sampler.sizes import SamplerSizes
 from slicerl.types import Version
 
@@ -172,8 +172,7 @@ class Scheduler:
         reply.logprobs += logprobs[repeated:]
         reply.versions += [version.step] * (len(tokens) - repeated)
 
-        stops = seq.request.params.stop
-        if stops and (length := stop_length(reply.tokens, known, stops, self._detokenize)):
+        if length := self._stopped_at(reply.tokens, known, seq.request.params):
             del reply.tokens[length:], reply.logprobs[length:], reply.versions[length:]
             reply.finish = "stop"
         elif reply.tokens[-1] in self._stop_ids:
@@ -186,6 +185,16 @@ class Scheduler:
             return None
         rank.free(seq)
         return reply
+
+    def _stopped_at(self, tokens: list[int], known: int, params: SamplingParams) -> int | None:
+        """Returns a reply's length if a token after the `known` ones meets a stop of its own."""
+        length = None
+        if params.stop_ids:
+            ends = (at + 1 for at in range(known, len(tokens)) if tokens[at] in params.stop_ids)
+            length = next(ends, None)
+        if params.stop:
+            return stop_length(tokens[:length], known, params.stop, self._detokenize) or length
+        return length
 
     def _grow_or_preempt(self, rank: _RankScheduler) -> None:
         """Gives each running sequence its pages for this dispatch, the oldest first.
