@@ -58,6 +58,9 @@ log = logging.getLogger(__name__)
 def showing_logs() -> Iterator[None]:
     """Within this context, prints this package's log messages, and no other library's."""
     logger = logging.getLogger("slicerl")
+    if any(isinstance(handler, _ConsoleHandler) for handler in logger.handlers):
+        yield
+        return
     handler = _ConsoleHandler()
     level = logger.level
     propagate = logger.propagate
