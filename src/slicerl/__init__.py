@@ -20,15 +20,25 @@ from slicerl.config import (
     TeacherConfig,
     TrackerConfig,
 )
-from slicerl.errors import AlarmError, GradingError, InputError, LimitError, RunError
+from slicerl.errors import (
+    AlarmError,
+    GradingError,
+    InputError,
+    LearnerLostError,
+    LimitError,
+    RunError,
+)
 
 if TYPE_CHECKING:
+    from slicerl.api import Datum as Datum
     from slicerl.api import main as main
+    from slicerl.api import open_trainer as open_trainer
     from slicerl.api import train as train
     from slicerl.checkpoints.load import load_model as load_model
     from slicerl.driver.run import Run as Run
     from slicerl.driver.run import open_run as open_run
     from slicerl.driver.scripted import play_scripted as play_scripted
+    from slicerl.driver.trainer import Trainer as Trainer
     from slicerl.envs.dataset import Dataset as Dataset
     from slicerl.envs.mixture import Lesson as Lesson
     from slicerl.envs.mixture import Mixture as Mixture
@@ -47,6 +57,9 @@ os.environ.setdefault("GIT_PYTHON_REFRESH", "quiet")
 _LAZY = {
     "main": "api",
     "train": "api",
+    "open_trainer": "api",
+    "Datum": "api",
+    "Trainer": "driver.trainer",
     "load_model": "checkpoints.load",
     "Run": "driver.run",
     "open_run": "driver.run",
@@ -73,6 +86,7 @@ __all__ = [
     "GradingError",
     "InputError",
     "LearnerConfig",
+    "LearnerLostError",
     "LimitError",
     "ModelConfig",
     "ReplayConfig",

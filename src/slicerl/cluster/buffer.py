@@ -81,7 +81,11 @@ class BufferActor(BufferService, Watched):
 
     async def publish(self, manifest: Manifest, tickets: Sequence[Ticket]) -> None:
         await super().publish(manifest, tickets)
-        self._relays = Relays()  # This frees the hosts' copies of the last version.
+        await self.forget_relays()
+
+    async def forget_relays(self) -> None:
+        """Frees the hosts' copies of the last version."""
+        self._relays = Relays()
 
     async def sources(
         self, host: ActorHandle, originals: list[ray.ObjectRef]
@@ -208,6 +212,10 @@ class DriverBufferClient:
     async def publish(self, manifest: Manifest, tickets: Sequence[Ticket]) -> None:
         call = self.actor.publish.remote(manifest, tickets)
         await self._wait(call, f"to publish version {manifest.version.step}")
+
+    def forget_relays(self) -> None:
+        """Stands for `publish` where the buffer has no tickets. A restart does as much."""
+        self.actor.forget_relays.remote()
 
     async def add(self, incarnation: int, tickets: Sequence[Ticket]) -> None:
         await self._wait(self.actor.add.remote(incarnation, tickets), "to deal more tickets")
