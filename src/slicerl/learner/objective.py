@@ -8,7 +8,14 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float32, Int
 
-from slicerl.algorithms.losses import LossInputs, PerToken, is_clipped, kl_estimate, policy_loss
+from slicerl.algorithms.losses import (
+    LossInputs,
+    PerToken,
+    chosen_loss,
+    is_clipped,
+    kl_estimate,
+    policy_loss,
+)
 from slicerl.algorithms.presets import Clipping
 from slicerl.errors import InputError
 from slicerl.kernels.interface import TokenScores
@@ -16,7 +23,8 @@ from slicerl.learner.packing import Microbatch
 from slicerl.learner.scoring import RoutingSums
 from slicerl.worker.job import Job
 
-type OwnLoss = Callable[[LossInputs], PerToken | tuple[PerToken, dict[str, PerToken]]]
+type OwnLoss = Callable[..., PerToken | tuple[PerToken, dict[str, PerToken]]]
+"""It takes `LossInputs`, and the parameters of its call as keywords."""
 
 # Metrics have room for this many lags, so that runs which differ only in lag share a program.
 _LEAST_LAGS = 8
@@ -62,6 +70,8 @@ class MicrobatchSums(NamedTuple):
     own: dict[str, Float32[Array, ""]]
     """The metrics of the user's loss."""
     routing: RoutingSums | None = None
+    logprobs: Float32[Array, "row token"] | None = None
+    """No sum, but the pass's log-probs, for a batch with `parameters`."""
 
     def per_copy(self, copies: int) -> "MicrobatchSums":
         """Corrects the sums of rows that each of `copies` chips has counted."""
@@ -86,6 +96,12 @@ def microbatch_loss(
     current = jax.lax.stop_gradient(scores.logprobs)
     if objective.is_supervised:  # Nothing was sampled, so there is no mismatch.
         batch = batch._replace(sampler_logprobs=current)
+    if batch.parameters is not None:  # The user's own datums.
+        real &= batch.weights != 0
+        has_none = jnp.isnan(batch.sampler_logprobs)
+        batch = batch._replace(
+            sampler_logprobs=jnp.where(has_none, current, batch.sampler_logprobs)
+        )
     tokens = LossInputs(
         logprobs=scores.logprobs,
         sampler_logprobs=batch.sampler_logprobs,
@@ -97,10 +113,13 @@ def microbatch_loss(
     )
     old = jnp.where(jnp.isnan(batch.old_logprobs), current, batch.old_logprobs)
     own: dict[str, Array] = {}
-    if objective.own_loss is None:
-        losses = jax.vmap(policy_loss, (0, 0, None))(tokens, old, objective.clipping)
+    clipped = jax.vmap(is_clipped, (0, 0, None))(tokens, old, objective.clipping)
+    if objective.own_loss is not None:
+        losses, own = _own_losses(objective.own_loss, tokens, batch.parameters or {})
+    elif batch.parameters is not None:
+        losses, clipped = jax.vmap(chosen_loss)(tokens, batch.parameters)
     else:
-        losses, own = _own_losses(objective.own_loss, tokens)
+        losses = jax.vmap(policy_loss, (0, 0, None))(tokens, old, objective.clipping)
 
     kl = jnp.zeros_like(scores.logprobs)
     if reference_logprobs is not None:
@@ -111,22 +130,23 @@ def microbatch_loss(
         losses -= objective.entropy_coef * scores.entropy
     loss = jnp.where(real, losses * batch.weights, 0).sum()
 
-    clipped = real & jax.vmap(is_clipped, (0, 0, None))(tokens, old, objective.clipping)
     has_lag = real[..., None] & (batch.lag[..., None] == jnp.arange(objective.lags))
     mismatch = kl_estimate(batch.sampler_logprobs, scores.logprobs)
     return MicrobatchSums(
         loss=loss,
-        clipped=clipped.sum(),
-        kl=kl.sum(),
+        clipped=(real & clipped).sum(),
+        kl=jnp.where(real, kl, 0).sum(),
         tokens=has_lag.sum((0, 1)),
         mismatch=jnp.where(has_lag, mismatch[..., None], 0).sum((0, 1)),
         own={name: jnp.where(real, value, 0).sum(dtype=jnp.float32) for name, value in own.items()},
     )
 
 
-def _own_losses(loss: OwnLoss, tokens: LossInputs) -> tuple[Array, dict[str, Array]]:
+def _own_losses(
+    loss: OwnLoss, tokens: LossInputs, parameters: dict[str, Array]
+) -> tuple[Array, dict[str, Array]]:
     """Calls the user's loss on each row, and checks the shapes of its losses and metrics."""
-    found: Any = jax.vmap(loss)(tokens)
+    found: Any = jax.vmap(loss)(tokens, **{name: rows[:, 0] for name, rows in parameters.items()})
     has_metrics = isinstance(found, tuple) and len(found) == 2 and isinstance(found[1], dict)
     losses, metrics = found if has_metrics else (found, {})
     if getattr(losses, "shape", None) != tokens.logprobs.shape:

@@ -251,6 +251,8 @@ class LearnerPrograms:
         sums = microbatch_loss(scores, reference, batch, self._spec.objective)
         if self._parts.count > 1:
             sums = sums.per_copy(self._parts.count)
+        if batch.parameters is not None:
+            sums = sums._replace(logprobs=scores.logprobs[:: self._parts.count])
         return sums.loss, sums._replace(routing=routing)
 
 
