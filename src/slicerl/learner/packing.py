@@ -56,7 +56,8 @@ class Microbatch[A](NamedTuple):
 
     def map(self, change: Callable[[Any], Any]) -> "Microbatch[Any]":
         """Returns the microbatch with each of its arrays changed. It must have no `parameters`."""
-        return self._make(None if array is None else change(array) for array in self)
+        arrays: list[Any] = [None if array is None else change(array) for array in self]
+        return Microbatch(*arrays)
 
 
 def empty_microbatch(rows: int, length: int, choices: int = 0) -> Microbatch[np.ndarray]:
