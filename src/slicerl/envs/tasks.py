@@ -30,12 +30,14 @@ _PRESETS = {
         "train": "hub:openai/gsm8k:main:train",
         "eval": "hub:openai/gsm8k:main:test",
         "prompt_template": "{question}" + _THINK_AND_BOX,
+        "grader": "math_answer",
     },
     "math": {
         "train": "hub:DigitalLearningGmbH/MATH-lighteval:default:train",
         "eval": "hub:DigitalLearningGmbH/MATH-lighteval:default:test",
         "prompt_template": "{problem}" + _THINK_AND_BOX,
         "answer_field": "solution",
+        "grader": "math_answer",
     },
 }
 """The arguments that these types give `Dataset`, unless the user writes another value."""
@@ -47,6 +49,8 @@ _SETTINGS_OF_EVERY_TYPE = (
     "prefill",
     "limit_reward",
     "episode_timeout",
+    "reward_model",
+    "reward_model_weight",
     "max_open_episodes",
 )
 
@@ -104,7 +108,8 @@ def top_rewards(config: Config, env: Environment) -> dict[str, float | None]:
     tops = {}
     for name, lesson in lessons_of(env).items():
         named = config.alarms.top_reward if lesson.top_reward is None else lesson.top_reward
-        tops[name] = _built_in_top_reward(lesson.env) if named is None else named
+        is_built_in = named is None and config.env.reward_model is None
+        tops[name] = _built_in_top_reward(lesson.env) if is_built_in else named
     return tops
 
 
