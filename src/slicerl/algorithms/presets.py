@@ -81,6 +81,7 @@ PRESETS = {
     ),
     "distill": Algorithm(aggregation="token"),
     "sft": Algorithm(clip="none", aggregation="token"),
+    "dpo": Algorithm(clip="none", aggregation="sum"),
 }
 
 

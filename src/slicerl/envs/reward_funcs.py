@@ -149,7 +149,7 @@ def check_reward_funcs(functions: Sequence[RewardFunc], weights: Sequence[float]
         if not callable(function):
             raise InputError(
                 f"reward_funcs holds {function!r:.60}, which is not a function.",
-                "Give functions. For a reward model, write one that loads it on first use.",
+                "Give functions. Name a reward model in env.reward_model.",
             )
     if weights is None:
         return

@@ -8,8 +8,10 @@ import asyncio
 import itertools
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Callable, Coroutine, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -30,10 +32,10 @@ from slicerl.monitor.metrics import is_pass
 from slicerl.replay.buffer import Batch
 from slicerl.replay.reuse import ReusePool
 from slicerl.rundir.records import Record
-from slicerl.types import Datum, Demonstration, Episode, Group, Problem, Trace
+from slicerl.types import Datum, Demonstration, Episode, Example, Group, Message, Problem, Trace
 from slicerl.worker.job import Job
 
-_NOTHING_SAMPLED = {
+NOTHING_SAMPLED = {
     "entropy": None,
     "lag": None,
     "sampled_tokens": 0,
@@ -56,7 +58,7 @@ class PreparedStep:
 
 @dataclass(frozen=True)
 class TokenScore:
-    """An evaluation's score that is a mean over tokens. Each list has an entry for each problem."""
+    """An evaluation's score that is a mean over tokens or pairs, with an entry for each problem."""
 
     name: str
     sums: list[float]
@@ -75,6 +77,7 @@ class Recipe(abc.ABC):
         self._job = job
         self._config = job.config
         self._dispatcher = dispatcher
+        self._prefetch: asyncio.Task[Any] | None = None
 
     @abc.abstractmethod
     async def take(self, step: int) -> Batch:
@@ -84,16 +87,30 @@ class Recipe(abc.ABC):
     async def prepare(self, step: int, groups: list[Group]) -> PreparedStep:
         """Turns the step's groups into the datums of each minibatch."""
 
-    async def score_weights(self, problems: Sequence[Problem]) -> TokenScore | None:
-        """Returns the evaluation score that needs the learner's weights, if there is one."""
-        return None
+    async def after_update(self, datums: list[Datum]) -> list[Datum]:
+        """Returns a minibatch's datums for weights that were updated since `prepare`."""
+        return datums
 
-    async def score_replies(self, groups: Sequence[Group]) -> TokenScore | None:
-        """Returns the score, beside rewards, that an evaluation's replies give, if there is one."""
-        return None
+    async def score_weights(self, problems: Sequence[Problem]) -> list[TokenScore]:
+        """Returns the evaluation's scores that need the learner's weights."""
+        return []
 
-    def cancel(self) -> None:  # noqa: B027 (most have nothing under way)
+    async def score_replies(self, groups: Sequence[Group]) -> list[TokenScore]:
+        """Returns the scores, beside rewards, that an evaluation's replies give."""
+        return []
+
+    def cancel(self) -> None:
         """Ends any work in the background."""
+        if self._prefetch and not self._prefetch.cancel() and not self._prefetch.cancelled():
+            self._prefetch.exception()  # Marks it as seen. The run is ending with another error.
+
+    async def _prefetched[T](self, step: int, make: Callable[[int], Coroutine[Any, Any, T]]) -> T:
+        """Returns `make(step)`, and begins the next, which a model on its own slice can score."""
+        self._prefetch = self._prefetch or asyncio.create_task(make(step))
+        made: T = await self._dispatcher.wait_for(self._prefetch)
+        if step + 1 < self._config.steps:
+            self._prefetch = asyncio.create_task(make(step + 1))
+        return made
 
     def without_grading_errors(self, groups: list[Group]) -> list[Group]:
         """In a run with no grader, clears the error that each episode has for lack of a grade."""
@@ -120,6 +137,8 @@ class RlRecipe(Recipe):
             dispatcher.schedule.restore_solved()
 
     async def take(self, step: int) -> Batch:
+        if self._config.teacher.slice and not self._config.replay.resample_flat:
+            return await self._prefetched(step, partial(self._dispatcher.take, "train"))
         batch = await self._dispatcher.take("train", step)
         while more := self._resampled_indices(batch.groups):
             further = await self._dispatcher.take_more(step, more)
@@ -197,25 +216,33 @@ class SupervisedRecipe(Recipe):
     async def take(self, step: int) -> Batch:
         self._dispatcher.check()
         tickets = self._dispatcher.schedule.tickets(step)
-        return Batch([Group(one, (_as_episode(one.problem, step),)) for one in tickets], redone=0)
+        return Batch([Group(one, self.episodes(one.problem, step)) for one in tickets], redone=0)
+
+    def episodes(self, problem: Problem, step: int) -> tuple[Episode, ...]:
+        assert isinstance(problem, Demonstration)
+        return (given_episode(problem.conversation, problem.examples, step),)
 
     async def prepare(self, step: int, groups: list[Group]) -> PreparedStep:
         episodes = [group.episodes[0] for group in groups]
         parts = minibatches(len(episodes), self._config.learner)
         tokens = sum(len(trace.tokens) for episode in episodes for trace in episode.traces)
         datums = [self._datums(episodes[part], step) for part in parts]
-        return PreparedStep(groups, datums, _NOTHING_SAMPLED | {"tokens": tokens})
+        return PreparedStep(groups, datums, NOTHING_SAMPLED | {"tokens": tokens})
 
-    async def score_weights(self, problems: Sequence[Problem]) -> TokenScore:
+    async def score_weights(self, problems: Sequence[Problem]) -> list[TokenScore]:
         score = TokenScore("loss", [0.0] * len(problems), [0] * len(problems))
-        at_a_time = max(_LEAST_ROWS_AT_A_TIME, self._config.sampling.prompts_per_step)
-        for numbers in itertools.batched(range(len(problems)), at_a_time):
-            self._dispatcher.check()
-            datums = self._datums([_as_episode(problems[number], 0) for number in numbers], 0)
+        for numbers in self._in_batches(len(problems)):
+            datums = self._datums([self.episodes(problems[number], 0)[0] for number in numbers], 0)
             for datum, logprobs in zip(datums, await self._client.forward(datums), strict=True):
                 score.sums[numbers[datum.group]] -= float(logprobs.sum(dtype=np.float64))
                 score.tokens[numbers[datum.group]] += int(datum.trained.sum())
-        return score
+        return [score]
+
+    def _in_batches(self, problems: int) -> Iterator[tuple[int, ...]]:
+        at_a_time = max(_LEAST_ROWS_AT_A_TIME, self._config.sampling.prompts_per_step)
+        for numbers in itertools.batched(range(problems), at_a_time):
+            self._dispatcher.check()
+            yield numbers
 
     def _datums(self, episodes: Sequence[Episode], step: int) -> list[Datum]:
         counted = [LossEpisode(episode, 1.0, number) for number, episode in enumerate(episodes)]
@@ -226,14 +253,13 @@ class SupervisedRecipe(Recipe):
         return datums
 
 
-def _as_episode(problem: Problem, step: int) -> Episode:
+def given_episode(conversation: list[Message], examples: Sequence[Example], step: int) -> Episode:
     """Returns a demonstration as if version `step` had sampled it, so it is stored as usual."""
-    assert isinstance(problem, Demonstration)
     traces = []
-    for tokens, trained in problem.examples:
+    for tokens, trained in examples:
         logprobs = np.zeros(len(tokens), np.float32)
         traces.append(Trace(tokens, trained, logprobs, versions=trained * np.int32(step)))
-    return Episode(0, tuple(traces), problem.conversation, finish="stop", reward=None)
+    return Episode(0, tuple(traces), conversation, finish="stop", reward=None)
 
 
 @dataclass(frozen=True)
@@ -258,17 +284,13 @@ class DistillationRecipe(Recipe):
     def __init__(self, job: Job, dispatcher: Dispatcher, teacher: TeacherClient) -> None:
         super().__init__(job, dispatcher)
         self._teacher = teacher
-        self._prefetch: asyncio.Task[tuple[Batch, list[list[_ScoredEpisode]]]] | None = None
         self._scored: list[list[_ScoredEpisode]] | None = None
 
     async def take(self, step: int) -> Batch:
         """Waits for the step's groups. A teacher on its own slice scores the next step early."""
         if self._config.teacher.slice is None:
             return await self._played(step)
-        self._prefetch = self._prefetch or asyncio.create_task(self._played_and_scored(step))
-        batch, self._scored = await self._dispatcher.wait_for(self._prefetch)
-        if step + 1 < self._config.steps:
-            self._prefetch = asyncio.create_task(self._played_and_scored(step + 1))
+        batch, self._scored = await self._prefetched(step, self._played_and_scored)
         return batch
 
     async def prepare(self, step: int, groups: list[Group]) -> PreparedStep:
@@ -281,18 +303,14 @@ class DistillationRecipe(Recipe):
         metrics = {"teacher_kl": _teacher_kl(scored).mean(range(len(groups)))}
         return PreparedStep(recorded, [self._datums(scored[part]) for part in parts], metrics)
 
-    async def score_replies(self, groups: Sequence[Group]) -> TokenScore | None:
+    async def score_replies(self, groups: Sequence[Group]) -> list[TokenScore]:
         if not self._job.evaluates_as_it_trains:
-            return None
+            return []
         scored = []
         # A step's worth at a time, so that training is not held up for all of it.
         for part in itertools.batched(groups, self._config.sampling.prompts_per_step):
             scored += await self._ask_teacher(part)
-        return _teacher_kl(scored)
-
-    def cancel(self) -> None:
-        if self._prefetch and not self._prefetch.cancel() and not self._prefetch.cancelled():
-            self._prefetch.exception()  # Marks it as seen. The run is ending with another error.
+        return [_teacher_kl(scored)]
 
     async def _played(self, step: int) -> Batch:
         batch = await self._dispatcher.take("train", step)

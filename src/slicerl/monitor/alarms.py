@@ -58,7 +58,7 @@ class Alarms:
         self._limits = config.alarms
         self._limit_reward = config.env.limit_reward
         self._has_warned_of_limits = False
-        self._learns_from_rewards = _learns_from_rewards(config)
+        self._learns_from_rewards = config.learner.learns_from_rewards
         if self._limits.mismatch_kl is not None:
             self.mismatch_limit = self._limits.mismatch_kl or math.inf
         elif self._sampling.is_quantized:
@@ -205,7 +205,7 @@ class Alarms:
 def check_evaluation(config: Config, version: int, groups: Sequence[Group]) -> str | None:
     """Returns a diagnosis if too many gradings of an evaluation failed, or of one of its sets."""
     limit = config.alarms.ungraded_share
-    if not limit or not _learns_from_rewards(config):
+    if not limit or not config.learner.learns_from_rewards:
         return None
     sets: dict[str, list[Episode]] = defaultdict(list)
     for group in groups:
@@ -246,10 +246,6 @@ def warn_of_weak_scores(config: Config, evaluation: Record) -> None:
             " and for ".join(parts),
             shlex.quote(parts[0]),
         )
-
-
-def _learns_from_rewards(config: Config) -> bool:
-    return config.learner.algorithm not in ("sft", "distill")
 
 
 def _example_transcript(episode: Episode) -> str:

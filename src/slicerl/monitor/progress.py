@@ -43,6 +43,7 @@ from slicerl.rundir.records import Record
 from slicerl.types import Group
 
 _KL_METRICS = ("kl", "teacher_kl", "mismatch_kl")
+_SUPERVISED_METRICS = ("margin", "accuracy", "kl", "grad_norm")
 _MAX_REWARD_PARTS = 8
 _SAMPLE_MESSAGES = 4
 _SAMPLE_CHARACTERS = 300
@@ -160,7 +161,7 @@ def show_sample(config: Config, step: int, groups: Sequence[Group]) -> None:
 def is_sample_due(config: Config, step: int) -> bool:
     """Whether this step shows samples. Step 0 does, to reveal a wrong template or grader early."""
     every = config.trackers.samples_every
-    if not every or config.learner.algorithm == "sft":
+    if not every or config.learner.is_supervised:
         return False
     return step == 0 or (step + 1) % every == 0
 
@@ -228,7 +229,7 @@ def _figures(metrics: Record, main: str) -> Iterator[str]:
         yield f"{name.removeprefix('env/')} {format_number(metrics[name])}"
     if len(parts) > _MAX_REWARD_PARTS:
         yield f"(+{len(parts) - _MAX_REWARD_PARTS} parts)"
-    for name in (*_KL_METRICS, "entropy") if is_sampling else ("kl", "grad_norm"):
+    for name in (*_KL_METRICS, "entropy") if is_sampling else _SUPERVISED_METRICS:
         if name != main and metrics.get(name) is not None:
             yield f"{name} {metrics[name]:.3g}"
     if is_sampling and metrics.get("truncated") is not None:

@@ -29,7 +29,11 @@ _DEFAULT_KEYS = (
     "eval_reward",
     "eval_loss",
     "eval_teacher_kl",
+    "eval_margin",
+    "eval_accuracy",
     "loss",
+    "margin",
+    "accuracy",
     "kl",
     "teacher_kl",
     "entropy",
@@ -144,7 +148,7 @@ def format_scores(scores: Record) -> str:
     for name, value in scores.items():
         if name.startswith("env/"):
             parts.append(f"{name.removeprefix('env/')} {format_number(value)}")
-        elif name in ("loss", "teacher_kl") and name != main:
+        elif name in ("loss", "teacher_kl", "margin", "accuracy") and name != main:
             parts.append(f"{name} {format_number(value)}")
         elif (lesson := lesson_name(name)) is not None:
             note = ungraded_suffix(scores, f"lesson/{lesson}/")

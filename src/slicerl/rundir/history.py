@@ -42,7 +42,7 @@ _COMMITTED_BY = {"rollouts": "steps", "eval_rollouts": "evals"}
 _NEEDS = {"steps": ("step",), "evals": ("version", "scores"), "losses": ("time", "cause")}
 _STEPS_AT_A_TIME = 32
 # Step 0 can have two evaluations. These scores of the first are kept, as NAME_before.
-_KEPT_FROM_BEFORE = {"eval_reward", "eval_loss", "eval_teacher_kl"}
+_KEPT_FROM_BEFORE = {"eval_reward", "eval_loss", "eval_teacher_kl", "eval_margin", "eval_accuracy"}
 # An answer may be a whole row, so only a group's first sequence stores these fields.
 _GROUP_FIELDS = ("answer", "row", "lesson", "set")
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from itertools import batched, chain, pairwise
 
 from slicerl.checkpoints.ranking import scope_of_grades
+from slicerl.config.schema import SUPERVISED
 from slicerl.monitor.metrics import tokens_per_second
 from slicerl.monitor.report.run import ShownRun
 from slicerl.monitor.text import lesson_name
@@ -138,7 +139,7 @@ class _ChartBuilder:
         self._steps = run.steps
         self._rows = {row["step"]: row for row in run.steps}
         self._evaluations = run.evaluations
-        self._is_sampling = run.settings.get("learner.algorithm") != "sft"
+        self._is_sampling = run.settings.get("learner.algorithm") not in SUPERVISED
         self._keys = list(dict.fromkeys(chain.from_iterable(run.steps)))
         self._drawn = set(_NOT_CHARTED)
 
@@ -149,6 +150,7 @@ class _ChartBuilder:
             yield self._loss()
         else:
             yield self._loss()
+            yield from self._preferences()
             yield from self._rewards()
         yield self._chart("Gradient norm", "Before clipping", {"": "grad_norm"})
         yield self._chart(
@@ -164,6 +166,17 @@ class _ChartBuilder:
         lines = [self._line("training", "loss"), self._held_out("held out", "loss")]
         note = "Of each step's first pass over its batch"
         return Chart("Loss", note, lines, is_score=not self._is_sampling)
+
+    def _preferences(self) -> Iterator[Chart]:
+        notes = {
+            "accuracy": "Share of pairs with a margin above 0",
+            "margin": "The chosen reply's implicit reward less the rejected one's",
+        }
+        for key, note in notes.items():
+            lines = [self._line("training", key), self._held_out("held out", key)]
+            yield Chart(key.capitalize(), note, lines, is_score=True)
+        keys = {"chosen": "chosen_reward", "rejected": "rejected_reward"}
+        yield self._chart("Implicit rewards", "Beta times the log-prob gained", keys)
 
     def _rewards(self) -> Iterator[Chart]:
         lessons = {name: key for key in self._keys if (name := lesson_name(key))}
