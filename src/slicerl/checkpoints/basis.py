@@ -37,6 +37,7 @@ PARTS = {
     "mixture": Part("the mixture"),
     "template": Part("the chat template", ("model.chat_template",)),
     "teacher": Part("the teacher", ("teacher.name", "teacher.revision", "teacher.base")),
+    "reward_model": Part("the reward model", ("env.reward_model",)),
     "loss": Part("learner.loss", ("learner.loss",)),
     "advantages": Part("learner.advantages", ("learner.advantages",)),
     "optimizer": Part("learner.optimizer", ("learner.optimizer",)),
@@ -51,7 +52,7 @@ _EPISODE_SETTINGS = (
     *("sampling.temperature", "sampling.max_new_tokens", "sampling.thinking_tokens"),
     *("sampling.max_turns", "sampling.max_episode_tokens", "sampling.stop", "sampling.ignore_eos"),
     *("sampling.quantize_weights", "sampling.quantize_cache"),
-    *("model.template_args", "env.limit_reward"),
+    *("model.template_args", "env.limit_reward", "env.reward_model_weight", "learner.dpo_beta"),
 )
 
 
@@ -90,7 +91,7 @@ def compared_parts(before: Record, after: Record) -> dict[str, bool]:
 def score_differences(before: Record, after: Record, metric: str = "eval_reward") -> list[str]:
     """Names whatever makes a metric measure something else under the two fingerprints."""
     is_evaluation = metric.startswith(("eval_", "eval/"))
-    parts = {"grader", "tools"}
+    parts = {"grader", "tools", "reward_model"}
     parts |= {"problems", "eval_rows"} if is_evaluation else {"data", "train_rows", "mixture"}
     if metric.endswith("teacher_kl"):
         parts.add("teacher")

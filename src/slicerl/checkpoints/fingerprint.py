@@ -79,9 +79,9 @@ def _template_hash(job: Job) -> Record:
 
 def with_weights(found: Record, job: Job) -> Record:
     """Adds the hashes of the job's weights. Another run's checkpoint has one once it is copied."""
-    weights = {"model": job.source.fingerprint}
+    weights = {"model": job.source.fingerprint, "reward_model": "none"}
     if job.teacher:
-        weights["teacher"] = job.teacher.source.fingerprint
+        weights[job.teacher_role.replace(" ", "_")] = job.teacher.source.fingerprint
     known = {name: value for name, value in weights.items() if value}
     return found | {"hashes": found["hashes"] | known}
 

@@ -19,6 +19,7 @@ _COMMON_METRICS = ("eval_reward", "eval_pass@1", "eval_loss", "reward", "loss", 
 _RANKABLE = re.compile(
     r"(eval_|eval/[^/]+/)?"
     r"(reward|reward_std|loss|kl|teacher_kl|entropy|truncated|turn_limit|reply_tokens"
+    r"|margin|accuracy"
     r"|(env|lesson|loss)/.+)"
     r"|(eval_|eval/[^/]+/)pass@(?P<k>\d+)"
 )

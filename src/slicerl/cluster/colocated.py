@@ -30,13 +30,14 @@ _LEARNER = 0
 class ColocatedEngines:
     """A job's engines, by their workers' numbers: the learner is 0, and samplers count from 1.
 
-    There is no learner unless it `trains`.
+    There is no learner unless it `trains`. A reward model then takes its place.
     """
 
     def __init__(self, job: Job, devices: Sequence[jax.Device], *, trains: bool = True) -> None:
         hardware = describe(devices)
         raise_all(check_shared_fit(job, hardware, trains=trains))
         self._job = job
+        self._learner_job = job if trains else job.teacher
         self._devices = list(devices)
         self._budget = divide(job, hardware, trains=trains)
         self._store = DeviceStore()
@@ -47,7 +48,7 @@ class ColocatedEngines:
         self._under_way: tuple[int, float] | None = None
         """The worker whose call holds the devices, and since when."""
         self.engines: dict[int, Any] = {}
-        for worker in range(_LEARNER if trains else 1, 1 + job.rollout_workers):
+        for worker in range(_LEARNER if trains or job.teacher else 1, 1 + job.rollout_workers):
             self._build(worker)
 
     def submit(
@@ -99,6 +100,7 @@ class ColocatedEngines:
         job, devices, budget = self._job, self._devices, self._budget
         with explaining_memory(_role(worker), "start", shares_devices=True):
             if worker == _LEARNER:
+                job = self._learner_job or job
                 self.engines[worker] = LearnerEngine(job, devices, self._store, 1, budget.learner)
             else:
                 self.engines[worker] = SamplerEngine(job, devices, self._store, budget.sampler)

@@ -93,7 +93,7 @@ async def evaluate(job: Job, env: Environment, problems: Sequence[Problem]) -> R
     supervisor = _Supervisor(job, env, None)
     buffer = cast(BufferService, supervisor.buffer)
     with contextlib.closing(supervisor):
-        evaluation = evaluations.evaluate(problems, job.config, buffer)
+        evaluation = evaluations.evaluate(problems, job, buffer, supervisor.teacher)
         return await until_done(evaluation, *supervisor.background_tasks())
 
 
@@ -134,8 +134,12 @@ class _Supervisor:
             self._placement = _SharedPlacement(self._cluster, trains)
         else:
             self._placement = Placement(self._cluster, compile_cache, teacher_slice)
-        self.teacher = FailoverGang[LearnerHost]() if teacher_slice else None
-        self._teacher_job = job.teacher
+        # With no learner to be beside, a reward model takes the learner's place.
+        is_apart = job.teacher and (teacher_slice or not trains)
+        self.teacher = FailoverGang[LearnerHost]() if is_apart else None
+        self._teacher_place = _TEACHER if teacher_slice else _LEARNER
+        self._teacher_role = job.teacher_role
+        self._teacher_job = job if isinstance(self._placement, _SharedPlacement) else job.teacher
         self.buffer = DriverBufferClient(job.config)
         self._placed: set[int] = set()
         """The rollout workers that have hosts at present."""
@@ -196,15 +200,16 @@ class _Supervisor:
     async def _run_teacher(self, teacher: FailoverGang[LearnerHost]) -> None:
         """Keeps a teacher running. It has no state to lose, so the learner just waits for it."""
         pickled_job = cloudpickle.dumps(self._teacher_job)
+        role = self._teacher_role
         while True:
             try:
-                async with self._placement.hosts(_TEACHER, "the teacher") as placed:
+                async with self._placement.hosts(self._teacher_place, f"the {role}") as placed:
                     gang = RayGang[LearnerHost](placed.members, self._cluster)
                     with contextlib.closing(gang):
                         gang.guard(placed.watch())
                         await gang.start("learner", pickled_job, self._handshake)
                         await gang.call(LearnerHost.restore, None)
-                        self._log_start("The teacher is up on %s.", placed.where)
+                        self._log_start("The %s is up on %s.", role, placed.where)
                         await teacher.serve(gang)
             except LostError as error:
                 await self._count_failure(_TEACHER, error)

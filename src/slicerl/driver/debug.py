@@ -58,7 +58,10 @@ async def run_own_loop(verbs: Verbs) -> None:
 async def evaluate(job: Job, env: Environment, problems: Sequence[Problem]) -> Record:
     """Evaluates the job's model on `problems`."""
     with Process(job) as process:
-        evaluation = evaluations.evaluate(problems, job.config, process.buffer)
+        scorer = process.learner() if job.teacher else None
+        if scorer:
+            await scorer.call(LearnerHost.restore, None)
+        evaluation = evaluations.evaluate(problems, job, process.buffer, scorer)
         return await until_done(evaluation, *process.rollout_workers(env))
 
 

@@ -107,7 +107,7 @@ def _run_evaluation(found: Findings) -> Record:
     name = str(source.origin) if isinstance(source, RunModel) else config.model.name
     about = {"model": name, "basis": fingerprint(found.job, found.env, problems)}
     log.info("Evaluating %s on %d problems.", name, len(problems))
-    job = dataclasses.replace(found.job, config=config, has_sampler=True, teacher=None)
+    job = dataclasses.replace(found.job, config=config, has_sampler=True)
     with borrowed_weights(job) as job, open_runtime(config) as runtime:
         record = run_blocking(runtime.evaluate(job, found.env, problems))
     warn_of_weak_scores(config, record)

@@ -12,6 +12,7 @@ import shlex
 from slicerl import storage
 from slicerl.checkpoints.origins import reference
 from slicerl.config import settings
+from slicerl.config.schema import SUPERVISED
 from slicerl.driver.experiment import SUFFIXES, Experiment
 from slicerl.envs.graders.spec import names_code
 from slicerl.errors import InputError
@@ -25,6 +26,7 @@ _INHERITED_SETTINGS = re.compile(
 )
 """The names of the stored settings that an evaluation of a run takes over."""
 _PROMPT_SETTINGS = ("env.system_prompt", "env.prompt_template", "model.template_args")
+_REWARDS = {"env.grader", "env.reward_model"}
 _RUNS_CODE = "runs code"
 _WAS_REDACTED = "was stored without its secrets"
 
@@ -47,7 +49,7 @@ def of_run(name: str, overrides: settings.Flat) -> Experiment | None:
             f"Run `slicerl eval SCRIPT --model.name {shlex.quote(name)}`.",
         )
     start = history.starts.get(last, {})
-    if not start.get("is_graded", True) and "env.grader" not in overrides:
+    if not start.get("is_graded", True) and not overrides.keys() & _REWARDS:
         raise InputError(
             f"{named.run_dir} was trained with no grader, so its replies have no score.",
             "Name one with --env.grader. `slicerl metrics` has its eval_loss or eval_teacher_kl.",
@@ -60,9 +62,11 @@ def of_run(name: str, overrides: settings.Flat) -> Experiment | None:
         is_set = known and (value != known.default or setting in written)
         if is_set and _INHERITED_SETTINGS.fullmatch(setting) and setting not in overrides:
             values[setting] = value
+    if values.get("env.reward_model") and stored.get("teacher.revision"):
+        values["teacher.revision"] = stored["teacher.revision"]
     # Without this, each conversation's last reply would be part of its prompt.
-    if stored.get("learner.algorithm") == "sft":
-        values["learner.algorithm"] = "sft"
+    if stored.get("learner.algorithm") in SUPERVISED:
+        values["learner.algorithm"] = stored["learner.algorithm"]
     template = values.get("model.chat_template", "none")
     if template != "none" and not _holds_template(str(template), history):
         del values["model.chat_template"]  # The checkpoint has a copy of the template.
@@ -113,7 +117,7 @@ def _why_not_used(
         return _RUNS_CODE
     if name == "env.task_args" and env_type == "verifiers":
         return "can name code and addresses"
-    for location in _locations(value) if name == "env.eval" else ():
+    for location in _locations(value) if name in ("env.eval", "env.reward_model") else ():
         if is_foreign_address(location, run_dir):
             return "names a web address"
         if is_private(location, run_dir):

@@ -46,7 +46,8 @@ def divide(job: Job, hardware: Hardware, *, trains: bool = True) -> Budget:
         return workers * sampler_memory(job, each) if workers else 0
 
     if not trains:
-        return Budget(hardware, for_sampler(0), samplers_take(for_sampler(0)))
+        held = learner_memory(job.teacher, no_room) if job.teacher else 0
+        return Budget(no_room, for_sampler(held), held + samplers_take(for_sampler(held)))
     next_version = _published_bytes(job, hardware) if workers else 0
     least = _learner_peak(job, no_room, next_version)
     spare = max(0, usable - least - samplers_take(no_room))

@@ -107,7 +107,10 @@ class LearnerHost(Protocol):
         """Returns what is wrong with the user's function. To raise it would end the gang."""
 
     def forward(
-        self, microbatches: list[Microbatch[np.ndarray]], held: int | None = None
+        self,
+        microbatches: list[Microbatch[np.ndarray]],
+        held: int | None = None,
+        reference: bool = False,
     ) -> list[np.ndarray]:
         """Returns the log-probs of this host's share of the rows, in the shape that it came in."""
 
@@ -186,10 +189,15 @@ class LearnerClient:
     async def release(self, key: int) -> None:
         await self._gang.call(LearnerHost.release, key)
 
-    async def forward(self, datums: Sequence[Datum], held: int | None = None) -> list[np.ndarray]:
-        """Returns the log-prob of each datum's tokens, and 0 for those that are not trained."""
+    async def forward(
+        self, datums: Sequence[Datum], held: int | None = None, reference: bool = False
+    ) -> list[np.ndarray]:
+        """Returns the log-prob of each datum's tokens, and 0 for those that are not trained.
+
+        With `reference` they are those of the run's first weights, which the job must keep.
+        """
         packing, rows = await asyncio.to_thread(_pack, datums, self._hosts)
-        found = await self._gang.call(LearnerHost.forward, rows, held)
+        found = await self._gang.call(LearnerHost.forward, rows, held, reference)
         return _by_datum(found, self._hosts, datums, packing)
 
     async def forward_backward(
@@ -269,7 +277,7 @@ class LearnerClient:
 
 
 class TeacherClient:
-    """A distillation's teacher on all of its hosts.
+    """A teacher on all of its hosts, or a reward model, whose scores stand for log-probs.
 
     It calls them only when the first datums come, so the learner need not wait for it to load.
     """

@@ -28,6 +28,7 @@ from slicerl.learner.client import (
     begin_incarnation,
     step_rate,
 )
+from slicerl.learner.dpo import DpoRecipe
 from slicerl.learner.evaluations import Evaluations
 from slicerl.learner.packing import require_routing
 from slicerl.learner.recipes import (
@@ -37,6 +38,7 @@ from slicerl.learner.recipes import (
     RlRecipe,
     SupervisedRecipe,
 )
+from slicerl.learner.reward_model import RewardModel
 from slicerl.learner.training import Dispatcher, Training
 from slicerl.monitor.alarms import Alarms
 from slicerl.monitor.metrics import step_metrics
@@ -63,7 +65,7 @@ log = logging.getLogger(__name__)
 class Learner:
     """One incarnation of the training loop.
 
-    `teacher` is the gang of a distillation's teacher, if that has a slice of its own.
+    `teacher` is the gang of a teacher or a reward model, if that has a slice of its own.
     """
 
     def __init__(
@@ -157,6 +159,9 @@ class Learner:
             training.unsaved,
             self._first_step,
         )
+        reward_model = None
+        if self._teacher and self._config.env.reward_model:
+            reward_model = RewardModel(self._job, TeacherClient(self._teacher))
         self._dispatcher = Dispatcher(
             training,
             self._schedule,
@@ -164,6 +169,7 @@ class Learner:
             self._buffer,
             self._first_step,
             self._check_background,
+            reward_model,
         )
         self._recipe = self._choose_recipe()
         self._evaluations = Evaluations(
@@ -187,9 +193,12 @@ class Learner:
         self._step_began = time.monotonic()
 
     def _choose_recipe(self) -> Recipe:
+        algorithm = self._config.learner.algorithm
+        if algorithm == "dpo":
+            return DpoRecipe(self._job, self._dispatcher, self._client)
         if self._job.is_supervised:
             return SupervisedRecipe(self._job, self._dispatcher, self._client)
-        if self._teacher:
+        if self._teacher and algorithm == "distill":
             return DistillationRecipe(self._job, self._dispatcher, TeacherClient(self._teacher))
         return RlRecipe(self._job, self._dispatcher)
 
@@ -268,7 +277,9 @@ class Learner:
 
     async def _learn(self, prepared: PreparedStep, mismatch_limit: float) -> Record:
         step = self._version
-        metrics = await learn(self._client, self._job, step, prepared.minibatches, mismatch_limit)
+        metrics = await learn(
+            self._client, self._job, step, prepared.minibatches, mismatch_limit, self._recipe
+        )
         # With nothing to learn from, the first step still compares sampler and learner.
         if not metrics["trained_tokens"] and step == self._first_step and mismatch_limit < math.inf:
             metrics |= await _measure_mismatch(self._client, step, prepared.groups)
@@ -329,6 +340,7 @@ async def learn(
     step: int,
     minibatches: Sequence[list[Datum]],
     mismatch_limit: float,
+    recipe: Recipe | None = None,
 ) -> Record:
     """Makes a step's updates and returns their metrics.
 
@@ -358,7 +370,8 @@ async def learn(
     for datums in later:
         if not is_finite:
             break
-        passes.append(await learner.forward_backward(datums))
+        current = await recipe.after_update(datums) if recipe else datums
+        passes.append(await learner.forward_backward(current))
         is_finite = await learner.optim_step(rate)
     clipped = statistics.fmean(one.clipped for one in passes)
     return _summary(passes[: len(minibatches)], job) | metrics | {"clipped": clipped}

@@ -160,9 +160,13 @@ class LearnerEngine(Profiled, LearnerHost):
         return self._teacher.forward(microbatches)
 
     def forward(
-        self, microbatches: list[Microbatch[np.ndarray]], held: int | None = None
+        self,
+        microbatches: list[Microbatch[np.ndarray]],
+        held: int | None = None,
+        reference: bool = False,
     ) -> list[np.ndarray]:
-        logprobs = functools.partial(self._programs.logprobs, self._on_devices(held), self._frozen)
+        trained = {} if reference else self._on_devices(held)
+        logprobs = functools.partial(self._programs.logprobs, trained, self._frozen)
         return self._own_share(collect(self._for_each(logprobs, microbatches)), microbatches)
 
     def _own_share(

@@ -13,6 +13,7 @@ from slicerl.algorithms.limits import rewarded_within_run
 from slicerl.checkpoints.journal import Journal
 from slicerl.errors import RunError
 from slicerl.learner.client import LearnerClient
+from slicerl.learner.reward_model import RewardModel
 from slicerl.replay.buffer import Batch
 from slicerl.replay.schedule import Schedule
 from slicerl.replay.service import LONGEST_WAIT, BufferService
@@ -83,7 +84,9 @@ class Dispatcher:
         buffer: BufferService,
         first: int,
         check: Callable[[], None],
+        reward_model: RewardModel | None = None,
     ) -> None:
+        self._reward_model = reward_model
         self.schedule = schedule
         self._training = training
         self._client = client
@@ -122,7 +125,10 @@ class Dispatcher:
             if batch := await self._buffer.take(self._incarnation, split, step):
                 if split == "eval":
                     self._evaluated = None
-                groups = rewarded_within_run(batch.groups, self.schedule.worst_rewards)
+                groups = batch.groups
+                if self._reward_model:
+                    groups = await self._reward_model.rewarded(groups)
+                groups = rewarded_within_run(groups, self.schedule.worst_rewards)
                 return replace(batch, groups=groups)
 
     async def take_more(self, step: int, indices: range) -> Batch:
