@@ -31,7 +31,7 @@ def is_colocated(config: Config, rollout_workers: int, *, trains: bool = True) -
     accelerators = len(local_accelerators(cluster.platform))
     if cluster.learner_slice or cluster.rollout_slice or not accelerators or not rollout_workers:
         return False
-    overlaps = trains and config.replay.max_lag > 0 and config.learner.algorithm != "sft"
+    overlaps = trains and config.replay.max_lag > 0 and not config.learner.is_supervised
     return accelerators <= rollout_workers or (rollout_workers == 1 and not overlaps)
 
 

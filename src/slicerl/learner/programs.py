@@ -44,6 +44,7 @@ class LearnerSpec:
     is_teacher: bool
     is_repeatable: bool
     has_reference: bool
+    keeps_reference: bool
     dtype: str
     to_logits: PolicyLogits
     longest_sequence: int
@@ -61,6 +62,7 @@ class LearnerSpec:
             is_teacher=job.is_teacher,
             is_repeatable=job.is_repeatable,
             has_reference=job.has_reference,
+            keeps_reference=job.keeps_reference,
             dtype=config.model.dtype,
             to_logits=_to_logits(job),
             longest_sequence=job.episode_tokens,
@@ -111,7 +113,7 @@ class LearnerPrograms:
         untrained = [leaf for name, leaf in leaves.items() if name not in self.trained]
         self.held = shards.abstract([] if has_base else untrained, mesh, _MASTER_DTYPE, fsdp=True)
         # One copy of the starting weights serves as LoRA's base and as the KL reference.
-        base = self._base.leaves.values() if has_base or spec.has_reference else []
+        base = self._base.leaves.values() if has_base or spec.keeps_reference else []
         self.frozen = shards.abstract(base, mesh, self.dtype, fsdp=True) | self.held
         in_float32 = [leaves[name] for name in self.trained | self.held]
         self._rounded = shards.abstract(in_float32, mesh, self.dtype, fsdp=True)

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
+from slicerl.kernels.accumulation import read
 from slicerl.kernels.interface import Kernels, Mixers, Targets, TokenScores
 from slicerl.learner.packing import Microbatch
 from slicerl.learner.sequence_parallel import RowParts, part_mixers
@@ -147,6 +148,10 @@ class Scorer:
             real=inputs.is_input,
         )
         hidden = _take_tokens(hidden, targets.source)
+        if self.architecture.is_classifier:  # Its one output stands for the next token's log-prob.
+            (weight,) = read(model.head_weight)
+            outputs = (hidden.astype(jnp.float32) * weight.astype(jnp.float32)).sum(-1)
+            return Scored(TokenScores(outputs, jnp.zeros_like(outputs)), None)
         scores = self.kernels.head_logprobs(
             Targets(hidden, targets.ids, targets.real, model.head_adapter(hidden)),
             model.head_weight,
