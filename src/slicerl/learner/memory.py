@@ -91,7 +91,7 @@ class MemoryEstimate:
         if job.config.sampling.quantize_weights and not job.lora:
             per_trained += 1
         total = per_weight * (trained + held) + per_trained * trained
-        if job.lora or job.is_teacher or job.has_reference:
+        if job.lora or job.is_teacher or job.keeps_reference:
             total += job.item_bytes * model.parameters
         if job.teacher and job.config.teacher.slice is None:
             total += job.item_bytes * job.teacher.architecture.parameters

@@ -42,6 +42,8 @@ class Architecture:
     embedding_scale: float = 1.0
     logit_scale: float = 1.0
     files: FileSpec
+    is_classifier: bool = False
+    """Whether the head has one output, a reward model's score, in place of one for each id."""
     ignored: tuple[str, ...] = field(default=(), compare=False)
     """Fields of config.json that other programs honour, but transformers and slicerl ignore."""
 
@@ -85,6 +87,23 @@ class Architecture:
         if architecture.window is not None and architecture.window < 1:
             raise fields.wrong(config, "sliding_window", "a positive whole number or null")
         return architecture
+
+    @classmethod
+    def of_classifier(cls, config_json: fields.ConfigJson) -> "Architecture":
+        """Returns that of a ...ForSequenceClassification model with one label."""
+        raise_all(fields.not_a_scorer(config_json))
+        body = cls.from_config(config_json | {"architectures": None})
+        files = replace(
+            body.files,
+            spellings=tuple((("lm_head.", "score."), *own) for own in body.files.spellings),
+            carried=(*body.files.carried, "lm_head."),
+        )
+        return replace(body, is_classifier=True, tied=False, logit_scale=1.0, files=files)
+
+    @property
+    def outputs(self) -> int:
+        """The number of the head's outputs."""
+        return 1 if self.is_classifier else self.vocab_size
 
     @property
     def norm(self) -> NormSpec:
@@ -160,7 +179,7 @@ class Architecture:
             shapes |= under(f"model.layers.{index}", layer.tensor_shapes(self.hidden))
         shapes["model.norm.weight"] = (self.hidden,)
         if not self.tied:
-            shapes[HEAD] = shapes[EMBEDDING]
+            shapes[HEAD] = (self.outputs, self.hidden)
         return shapes
 
     def adaptable(self) -> Shapes:

@@ -147,7 +147,8 @@ class Decoder(LmHeadModel[DecoderConfig]):
             layers = [init(spec, config.Embed, key=keys[n]) for n, spec in enumerate(specs)]
         head = None
         if not architecture.tied:
-            head = hax.nn.Linear.init(config.Embed, Vocab, key=head_key, use_bias=False)
+            Out = Vocab.resize(architecture.outputs)
+            head = hax.nn.Linear.init(config.Embed, Out, key=head_key, use_bias=False)
         return cls(
             embed_tokens=hax.nn.Embedding.init(Vocab, config.Embed, key=embedding_key),
             layers=layers,

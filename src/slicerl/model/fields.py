@@ -130,6 +130,18 @@ def unsupported(
             yield _refused(config, name, f"Use a model in which it is {json.dumps(honoured[0])}.")
 
 
+def not_a_scorer(config: ConfigJson) -> Iterator[InputError]:
+    """Yields an error unless the model gives one score for a sequence."""
+    classes = config.get("architectures")
+    labels = config.get("id2label")
+    count = len(labels) if isinstance(labels, dict) else config.get("num_labels", 1)
+    if classes and "ForSequenceClassification" not in str(classes):
+        yield _refused(config, "architectures", "Use a ...ForSequenceClassification model.")
+    elif count != 1:
+        cause = f"config.json gives {count!r:.20} labels, and a reward is one number."
+        yield InputError(cause, "Use a model with one label.")
+
+
 def _bad_sizes(config: ConfigJson, own: tuple[str, ...]) -> Iterator[InputError]:
     for name in (*_SIZES, *own, *_OPTIONAL_SIZES):
         value = config[name]

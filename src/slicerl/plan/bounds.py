@@ -39,7 +39,7 @@ def training_flops(job: Job, keep: Keep) -> float:
     """Returns the FLOPs of training on one token, with recomputation and without attention."""
     model = job.architecture
     # The passes are forward, the gradient of the inputs, and that of the weights.
-    passes = (2 if job.lora else 3) + job.has_reference
+    passes = (2 if job.lora else 3) + job.extra_passes
     layers = 2 * (passes * model.layer_weights() + _recomputed_weights(model, keep))
     # The delta rule reads its state twice, and writes to it once.
     delta_passes = passes + (keep < Keep.ATTENTION)
@@ -50,7 +50,7 @@ def training_flops(job: Job, keep: Keep) -> float:
 
 def training_attention_flops(job: Job, keep: Keep, context: float) -> float:
     """Returns the FLOPs of attention in training on one token that has this context."""
-    matmuls = _ATTENTION_MATMULS + 2 * (keep < Keep.ATTENTION) + 2 * job.has_reference
+    matmuls = _ATTENTION_MATMULS + 2 * (keep < Keep.ATTENTION) + 2 * job.extra_passes
     return matmuls * job.architecture.attention_matmul_flops(context)
 
 

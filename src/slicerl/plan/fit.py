@@ -60,7 +60,7 @@ def check_shared_fit(job: Job, hardware: Hardware, *, trains: bool = True) -> It
     budget = divide(job, hardware, trains=trains)
     engines, remedies = [], []
     if trains:
-        engines += ["the learner", "its teacher"] if job.teacher else ["the learner"]
+        engines += ["the learner", f"its {job.teacher_role}"] if job.teacher else ["the learner"]
         remedies += _for_learner(job, budget.learner)
     if workers := job.rollout_workers:
         engines.append("the sampler" if workers == 1 else f"{workers} samplers")
@@ -97,7 +97,8 @@ def _check_this_host(job: Job, trains: bool) -> Iterator[InputError]:
     if trains:
         yield from check(dataclasses.replace(job, has_sampler=False), learner, True)
     if samplers:
-        yield from check(_with_setting(job, "cluster.rollout_workers", 1), samplers[0], False)
+        alone = dataclasses.replace(job, teacher=None)
+        yield from check(_with_setting(alone, "cluster.rollout_workers", 1), samplers[0], False)
 
 
 def _check_slices(job: Job) -> Iterator[InputError]:

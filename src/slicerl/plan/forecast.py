@@ -75,7 +75,8 @@ class Assumptions:
             f"{self.reply_tokens:,} (--reply-tokens) and at most {longest:,};",
             f"  these shares of the peak rates: {shares}. The range is for {_SPEEDS[0]:g} to "
             f"{_SPEEDS[1]:g} times as much;",
-            "  no time for start-up, evaluations, graders, tools, a teacher or resampled groups.",
+            "  no time for start-up, evaluations, graders, tools, a teacher, a reward model or "
+            "resampled groups.",
         ]
 
 

@@ -112,7 +112,7 @@ def _microbatch_traffic(job: Job, sizes: LearnerSizes) -> float:
     model, mesh, layout = job.architecture, sizes.mesh, sizes.layout
     row = max(sizes.lengths)
     # Weights are gathered for the forward and the backward pass, and their gradient is scattered.
-    passes = (2 if job.lora else 3) + job.has_reference
+    passes = (2 if job.lora else 3) + job.extra_passes
     weights = (model.parameters - model.expert_parameters) * _from_others(mesh.data)
     experts = model.expert_parameters / layout.expert_parallel
     weights += experts * _from_others(mesh.data // layout.expert_parallel)
@@ -124,7 +124,7 @@ def _microbatch_traffic(job: Job, sizes: LearnerSizes) -> float:
     keys_and_values = 2 * sum(it.kv_heads * it.head_dim for it in model.attentions) / mesh.model
     along_row = row * keys_and_values + len(model.deltas) * 2 * activations
     exchanged = summed + routed + _from_others(layout.sequence_parallel) * along_row
-    return job.item_bytes * (passes * weights / mesh.model + (3 + job.has_reference) * exchanged)
+    return job.item_bytes * (passes * weights / mesh.model + (3 + job.extra_passes) * exchanged)
 
 
 class SamplerTime:

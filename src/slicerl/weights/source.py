@@ -9,7 +9,7 @@ import hashlib
 import json
 import logging
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
@@ -197,6 +197,16 @@ def resolve(
         return _resolve_hugging_face(repository, config, streams)
 
 
+def resolve_classifier(config: ModelConfig, *, streams: bool = False) -> ModelSource:
+    """Does what `resolve` does for a reward model, which must be a whole Hugging Face model."""
+    with _readable(config.name):
+        repository = _find(config.name, config.revision)
+        if repository.is_adapter:
+            cause = f"{repository.name} holds an adapter, not a whole model."
+            raise InputError(cause, "Merge it into its base model first.")
+        return _resolve_hugging_face(repository, config, streams, Architecture.of_classifier)
+
+
 def read_architecture(config: ModelConfig) -> Architecture:
     """Returns the model's architecture. Of a Hugging Face model it reads only config.json."""
     with _readable(config.name):
@@ -219,7 +229,10 @@ def as_json(content: Mapping[str, Any]) -> bytes:
 
 
 def _resolve_hugging_face(
-    repository: _Repository, config: ModelConfig, streams: bool
+    repository: _Repository,
+    config: ModelConfig,
+    streams: bool,
+    describe: Callable[[dict[str, Any]], Architecture] = Architecture.from_config,
 ) -> ModelSource:
     if peft_config.FILE in repository.file_names:
         log.warning(
@@ -227,7 +240,7 @@ def _resolve_hugging_face(
         )
     errors = []
     try:
-        architecture = Architecture.from_config(repository.parse("config.json"))
+        architecture = describe(repository.parse("config.json"))
     except InputError as error:
         errors.append(error)
     try:
