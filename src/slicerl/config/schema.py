@@ -9,6 +9,10 @@ from collections.abc import Callable
 from dataclasses import InitVar, dataclass, field, fields
 from typing import Any, Self
 
+_RL_PRESETS = ("grpo", "rloo", "dr_grpo", "dapo", "gspo", "cispo", "scalerl")
+SUPERVISED = ("sft", "dpo")
+"""The algorithms that train on given replies, and sample none."""
+
 
 def setting[T](default: T, help: str, **rules: float | tuple[str, ...]) -> T:
     """Declares one setting. `rules` are further fields of `settings.Setting`, such as `ge`."""
@@ -149,6 +153,12 @@ class EnvConfig(Section):
         "that the episode is killed with all that it started, and gets no grade.",
         gt=0,
     )
+    reward_model: str | None = setting(
+        None,
+        "A ...ForSequenceClassification model, whose score is added to the reward. For a dataset "
+        "with no grader named, it is the reward. teacher.slice and teacher.revision apply to it.",
+    )
+    reward_model_weight: float = setting(1.0, "What the reward model's score is multiplied by.")
     grader_timeout: float = setting(30.0, "Seconds after which a grader or tool is killed.", gt=0)
     max_open_episodes: int | None = setting(
         None,
@@ -250,7 +260,7 @@ class EvalConfig(Section):
     )
     by_sampling: bool | None = setting(
         None,
-        "For sft: whether an evaluation samples and grades replies as well as computing the loss. "
+        "For sft and dpo: whether an evaluation also samples and grades replies. "
         "null: it does if there is a grader and room for a sampler.",
     )
 
@@ -261,10 +271,11 @@ class LearnerConfig(Section):
 
     algorithm: str = setting(
         "grpo",
-        "A preset that fills in the choices below that are null. sft trains on given replies, and "
-        "distill on a teacher's log-probs.",
-        choices=("grpo", "rloo", "dr_grpo", "dapo", "gspo", "cispo", "scalerl", "sft", "distill"),
+        "A preset that fills in the choices below that are null. sft trains on given replies, dpo "
+        "on pairs of a chosen and a rejected one, and distill on a teacher's log-probs.",
+        choices=(*_RL_PRESETS, *SUPERVISED, "distill"),
     )
+    dpo_beta: float = setting(0.1, "For dpo: a higher value stays closer to the base model.", gt=0)
     baseline: str | None = setting(
         None,
         "What is subtracted from a reward: its group's mean, or the mean of the others in it.",
@@ -392,6 +403,14 @@ class LearnerConfig(Section):
         "--learner.optimizer.momentum sets one field. A script can also give an optax optimiser.",
     )
 
+    @property
+    def is_supervised(self) -> bool:
+        return self.algorithm in SUPERVISED
+
+    @property
+    def learns_from_rewards(self) -> bool:
+        return self.algorithm in _RL_PRESETS
+
 
 @dataclass(frozen=True, kw_only=True)
 class TeacherConfig(Section):
@@ -400,10 +419,10 @@ class TeacherConfig(Section):
     name: str | None = setting(
         None, "For distill: the teacher, as in model.name. It needs the student's vocabulary."
     )
-    revision: str | None = setting(None, "As model.revision, for the teacher.")
+    revision: str | None = setting(None, "As model.revision, for a teacher or a reward model.")
     base: str | None = setting(None, "As model.base, for a Levanter checkpoint or an adapter.")
     slice: str | None = setting(
-        None, "A TPU type for the teacher alone. null: it shares the learner's devices."
+        None, "A TPU type for a teacher or a reward model. null: it shares the learner's devices."
     )
 
 

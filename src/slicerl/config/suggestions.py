@@ -85,6 +85,7 @@ COUNTERPARTS = (
     Counterpart("learner.beta1", "adam_beta1", ""),
     Counterpart("learner.beta2", "adam_beta2", ""),
     Counterpart("learner.max_grad_norm", "max_grad_norm", "actor.grad_clip"),
+    Counterpart("env.reward_model", "", "reward_model reward_model.model.path"),
     Counterpart("learner.kl_coef", "beta", "actor.kl_loss_coef actor.use_kl_loss"),
     Counterpart("learner.entropy_coef", "entropy_coef", "actor.entropy_coeff"),
     Counterpart(
@@ -194,9 +195,6 @@ COUNTERPARTS = (
     Counterpart(None, "shuffle_dataset", "data.shuffle", "Problems are always shuffled."),
     Counterpart(None, "push_to_hub", "", "Upload the folder that `slicerl export` writes."),
     Counterpart(None, "delta", "actor.clip_ratio_c", "There is no dual clip."),
-    Counterpart(
-        None, "", "reward_model", "Call a reward model from a grader, or serve it as a judge."
-    ),
     Counterpart(
         None,
         "load_in_4bit load_in_8bit fp16",

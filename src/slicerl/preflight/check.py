@@ -44,6 +44,7 @@ from slicerl.preflight.problems import (
     whole_prompts,
     within_limit,
 )
+from slicerl.preflight.reward_model import with_reward_model
 from slicerl.preflight.settings import (
     check_cluster,
     check_job,
@@ -59,7 +60,10 @@ from slicerl.types import Problem, Split
 from slicerl.weights.source import ModelSource
 from slicerl.worker.job import Job
 
-_PATH_SETTINGS = ("env.train", "env.eval", "model.chat_template", "model.name", "teacher.name")
+_PATH_SETTINGS = (
+    *("env.train", "env.eval", "model.chat_template"),
+    *("model.name", "teacher.name", "env.reward_model"),
+)
 _GRADER_FILE = re.compile(r"([^\s*]+\.py):")
 
 
@@ -130,6 +134,9 @@ def check(
         found.errors += check_job(found.job)
         with found.collecting(), released.rules_for_rows(is_released, found.warnings):
             _check_prompts(found, found.job, found.chat)
+        with found.collecting():
+            problems = chain(*found.problems.values())
+            found.job = with_reward_model(found.job, found.env, problems, found.warnings)
         if run_dir:
             training = found.problems.get("train", ())
             if found.env is not None and not found.errors:
@@ -247,9 +254,7 @@ def _check_task(
     if own is not None:
         found.errors += check_own_env(config, own)
     env = make_env(config.env) if own is None else own
-    if "train" in splits:
-        env = recipes.without_needless_grader(env, config)
-    found.env = env
+    found.env = env = recipes.env_for_recipe(env, config, trains="train" in splits)
     for split in splits:
         with found.collecting():
             found.problems[split] = read_problems(
@@ -262,7 +267,7 @@ def _check_task(
         try:
             errors = []
             # Fine-tuning grades only replies to its held-out problems.
-            graded: Split = "eval" if config.learner.algorithm == "sft" else splits[0]
+            graded: Split = "eval" if config.learner.is_supervised else splits[0]
             problems = found.problems.get(graded, ())
             for name, lesson in lessons_of(env).items():
                 own_problems = [problem for problem in problems if problem.lesson == name]

@@ -55,6 +55,10 @@ _SAMPLED_REPLY_SETTINGS = (
     *(f"learner.{name}" for name in _LOSS_SETTINGS),
     "learner.mask_truncated",
 )
+_TOKEN_LOSS_SETTINGS = tuple(
+    f"learner.{name}" for name in ("aggregation", "kl_coef", "entropy_coef", "loss")
+)
+_REWARD_MODEL_SETTINGS = ("teacher.slice", "teacher.revision")
 _TEACHER_SETTINGS = tuple(name for name in settings.SETTINGS if name.startswith("teacher."))
 _ANY_ENV_PREFIXES = (
     "grader_",
@@ -62,6 +66,7 @@ _ANY_ENV_PREFIXES = (
     "prefill",
     "limit_reward",
     "episode_timeout",
+    "reward_model",
     "max_open_episodes",
 )
 """Of the `env.` settings that also apply to an environment that a script brings."""
@@ -77,6 +82,9 @@ def check_settings(config: Config) -> Iterator[InputError]:
     if not config.replay.reuse_age:
         yield from _unused(config, "replay", ["reuse_times"], "replay.reuse_age is 0")
     yield from _check_learner(config)
+    if config.env.reward_model is None:
+        yield from _unused(config, "env", ["reward_model_weight"], "env.reward_model is not set")
+    yield from _check_teacher_slice(config)
     if not config.trackers.wandb_project:
         wandb_settings = ["wandb_name", "wandb_group", "wandb_tags"]
         yield from _unused(config, "trackers", wandb_settings, "trackers.wandb_project is not set")
@@ -91,7 +99,7 @@ def check_settings(config: Config) -> Iterator[InputError]:
         reason = "eval.temperature is 0, which is greedy"
         yield from _unused(config, "eval", ["top_p", "top_k"], reason)
     longest = sampling.max_episode_tokens
-    if longest and longest <= sampling.max_prompt_tokens and config.learner.algorithm != "sft":
+    if longest and longest <= sampling.max_prompt_tokens and not config.learner.is_supervised:
         yield InputError(
             f"sampling.max_episode_tokens ({sampling.max_episode_tokens}) "
             "leaves no room after the longest prompt.",
@@ -228,18 +236,23 @@ def check_recipe(job: Job, has_held_out: bool) -> Iterator[InputError]:
 
 def _check_unused_by_algorithm(config: Config) -> Iterator[InputError]:
     algorithm = config.learner.algorithm
+    supervised = _REWARD_SETTINGS + _SAMPLED_REPLY_SETTINGS + _TEACHER_SETTINGS
     unused_by = {
-        "sft": _REWARD_SETTINGS + _SAMPLED_REPLY_SETTINGS + _TEACHER_SETTINGS,
-        "distill": _REWARD_SETTINGS,
+        "sft": (*supervised, "learner.dpo_beta"),
+        "dpo": supervised + _TOKEN_LOSS_SETTINGS,
+        "distill": (*_REWARD_SETTINGS, "learner.dpo_beta", "env.reward_model"),
     }
+    used = _REWARD_MODEL_SETTINGS if config.env.reward_model else ()
     values = settings.flatten(config)
-    for name in unused_by.get(algorithm, _TEACHER_SETTINGS):
-        if values[name] != settings.SETTINGS[name].default:
+    for name in unused_by.get(algorithm, (*_TEACHER_SETTINGS, "learner.dpo_beta")):
+        if values[name] != settings.SETTINGS[name].default and name not in used:
             cause = f"{name} would have no effect, because learner.algorithm is {algorithm}."
             other = ", or set learner.algorithm to distill" if name in _TEACHER_SETTINGS else ""
+            if name == "learner.kl_coef":
+                other = ". DPO's beta is learner.dpo_beta"
             yield InputError(cause, f"Remove {name}{other}.")
-    if algorithm != "sft" and config.eval.by_sampling is not None:
-        cause = "eval.by_sampling would have no effect, because only sft can evaluate otherwise."
+    if not config.learner.is_supervised and config.eval.by_sampling is not None:
+        cause = "eval.by_sampling would have no effect: only sft and dpo can evaluate otherwise."
         yield InputError(cause, "Remove it.")
 
 
@@ -332,6 +345,9 @@ def _check_fine_tuning(job: Job, has_held_out: bool) -> Iterator[InputError]:
     if job.has_sampler and cluster.learner_slice and not cluster.rollout_slice:
         cause = "eval.by_sampling is true, but there is no slice to sample on."
         yield InputError(cause, "Set cluster.rollout_slice, or remove eval.by_sampling.")
+    if job.config.env.reward_model and not job.has_sampler:
+        cause = "env.reward_model would have no effect, because no evaluation samples replies."
+        yield InputError(cause, "Set env.eval, with room for a sampler, or remove it.")
     if job.config.eval.by_sampling and not has_held_out:
         cause = "eval.by_sampling is true, but there is nothing to evaluate on."
         yield InputError(cause, "Set env.eval, or remove eval.by_sampling.")
@@ -342,6 +358,15 @@ def _check_distillation(job: Job, has_held_out: bool) -> Iterator[InputError]:
     if config.teacher.name is None:
         cause = "learner.algorithm is distill, but there is no teacher."
         yield InputError(cause, "Set teacher.name to a model or a run directory.")
+    if has_held_out and not job.is_graded and not job.evaluates_as_it_trains:
+        yield InputError(
+            "With no grader an evaluation's only score is teacher_kl, "
+            "which needs replies that are sampled as in training.",
+            "Remove eval.temperature, eval.top_p and eval.top_k, or name an env.grader.",
+        )
+
+
+def _check_teacher_slice(config: Config) -> Iterator[InputError]:
     if config.teacher.slice and not config.cluster.learner_slice:
         cause = "teacher.slice is set, but the learner runs on this host."
         yield InputError(cause, "Name the other slices too, or remove teacher.slice.")
@@ -350,12 +375,6 @@ def _check_distillation(job: Job, has_held_out: bool) -> Iterator[InputError]:
             SliceType.existing(config.teacher.slice, "teacher.slice")
         except InputError as error:
             yield error
-    if has_held_out and not job.is_graded and not job.evaluates_as_it_trains:
-        yield InputError(
-            "With no grader an evaluation's only score is teacher_kl, "
-            "which needs replies that are sampled as in training.",
-            "Remove eval.temperature, eval.top_p and eval.top_k, or name an env.grader.",
-        )
 
 
 def check_cluster(config: Config) -> Iterator[InputError]:
@@ -366,7 +385,7 @@ def check_cluster(config: Config) -> Iterator[InputError]:
         "cluster.rollout_slice": cluster.rollout_slice,
     }
     named = {setting: name for setting, name in slices.items() if name is not None}
-    needs_sampler = config.learner.algorithm != "sft"
+    needs_sampler = not config.learner.is_supervised
     if cluster.learner_slices > 1 and cluster.learner_slice is None:
         cause = (
             f"cluster.learner_slices is {cluster.learner_slices}, but no type of slice is named."
@@ -414,13 +433,14 @@ def _check_storage(config: Config) -> Iterator[InputError]:
             "checkpoints to it.",
             f"Use a gs:// or s3:// URL. {rehearse}",
         )
-    model = config.model.name
-    is_folder = storage.is_local(model) and os.path.isdir(storage.absolute(model))
-    if is_folder and not is_run(model):
-        yield InputError(
-            f"model.name is the local folder {model}, which the hosts of a slice cannot read.",
-            f"Use a Hub id, or copy the model to a bucket. {rehearse}",
-        )
+    models = {"model.name": config.model.name, "env.reward_model": config.env.reward_model}
+    for name, model in models.items():
+        is_folder = model and storage.is_local(model) and os.path.isdir(storage.absolute(model))
+        if model and is_folder and not is_run(model):
+            yield InputError(
+                f"{name} is the local folder {model}, which the hosts of a slice cannot read.",
+                f"Use a Hub id, or copy the model to a bucket. {rehearse}",
+            )
 
 
 def _unused(

@@ -67,8 +67,10 @@ class Job:
     """Whether replies get rewards. Fine-tuning and distillation can do without."""
     has_sampler: bool = True
     teacher: "Job | None" = None
-    """The job of a distillation's teacher."""
+    """The job of the frozen model that scores replies: a teacher, or a reward model."""
     is_teacher: bool = False
+    has_own_reward: bool = True
+    """Whether the task gives a reward, to which a reward model's score is added."""
     shared_lessons: frozenset[str] = frozenset()
     """The lessons whose episodes were seen to share state, and so must share a process."""
     has_own_loop: bool = False
@@ -125,9 +127,24 @@ class Job:
         return bool(self.config.learner.kl_coef) or self.config.learner.reference_logprobs
 
     @property
+    def keeps_reference(self) -> bool:
+        """Whether the learner holds the model that it started from, for its loss or for DPO."""
+        return self.has_reference or self.config.learner.algorithm == "dpo"
+
+    @property
+    def extra_passes(self) -> int:
+        """The forward passes beside the gradient's. DPO makes the reference's and the policy's."""
+        return 2 if self.config.learner.algorithm == "dpo" else int(self.has_reference)
+
+    @property
+    def teacher_role(self) -> str:
+        """What messages call the model in `teacher`."""
+        return "reward model" if self.config.env.reward_model else "teacher"
+
+    @property
     def is_supervised(self) -> bool:
         """Whether it learns replies that are given, and samples none to train on."""
-        return self.config.learner.algorithm == "sft"
+        return self.config.learner.is_supervised
 
     @property
     def evaluates_as_it_trains(self) -> bool:
@@ -139,7 +156,8 @@ class Job:
     @property
     def episodes_per_step(self) -> int:
         sampling = self.config.sampling
-        return sampling.prompts_per_step * (1 if self.is_supervised else sampling.group_size)
+        group = {"sft": 1, "dpo": 2}.get(self.config.learner.algorithm, sampling.group_size)
+        return sampling.prompts_per_step * group
 
     @property
     def rollout_workers(self) -> int:
