@@ -1,5 +1,6 @@
-"""Fine-tuning with no rollout slice, and a teacher on a slice of its own, on pretend slices."""
+"""Fine-tuning with no rollout slice, and a teacher or a reward model, on pretend slices."""
 
+import json
 import os
 import signal
 
@@ -9,6 +10,7 @@ from slicerl.rundir.history import History
 from tests import runs, tiny
 from tests.cluster.pretend import pretend_cluster, wait_for
 from tests.end_to_end.recipes import on_conversations, with_no_grader
+from tests.reference import preferences
 
 pytestmark = pytest.mark.slow
 
@@ -46,3 +48,21 @@ def test_a_lost_teacher_is_replaced_with_no_rollback(pod, model, tmp_path):
     rows = history.steps()
     assert len(history.starts) == 1 and len(rows) == 40
     assert rows[-1]["teacher_kl"] < rows[0]["teacher_kl"] / 2
+
+
+def test_a_reward_model_scores_alike_on_its_own_slice_and_in_the_learners_place(
+    pod, model, tmp_path
+):
+    scorer = preferences.make_reward_model(tmp_path / "scorer")
+    given = runs.values(model, tmp_path, env__reward_model=scorer, eval__temperature=0.0)
+    slices = {"cluster.rollout_slice": "v5litepod-1", "teacher.slice": "v5litepod-4"}
+    _, log = runs.finish(runs.start("train", *runs.flags(given | ON_SLICES | slices)))
+    assert "The reward model is up on slice teacher (2 hosts)." in log
+    history = History.open(given["run_dir"])
+    for row in history.steps():
+        assert row["reward"] == pytest.approx(row["env/task"] + row["env/reward_model"])
+    words = ["eval", given["run_dir"], "--json", "--env.grader", runs.GRADER]
+    out, log = runs.finish(runs.start(*words))
+    assert "The reward model is up on slice learner" in log
+    last = history.evaluations()[-1]["scores"]
+    assert json.loads(out)["env/reward_model"] == pytest.approx(last["env/reward_model"], abs=1e-4)

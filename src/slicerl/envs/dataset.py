@@ -11,6 +11,7 @@ from functools import cached_property
 from typing import Any
 
 from slicerl.envs.data.fields import normalize_name
+from slicerl.envs.data.preferences import PROMPT
 from slicerl.envs.data.problems import ROW_FORMAT, BadRows, RowFormat, make_problems
 from slicerl.envs.data.prompts import PromptTemplate, parse_template
 from slicerl.envs.data.sources import Source, for_other_hosts, read_rows, rereadable
@@ -64,6 +65,8 @@ class Dataset:
     reward_funcs: Sequence[RewardFunc] = ()
     """Reward functions in TRL's form, used instead of a grader. Each is called once a group."""
     reward_weights: Sequence[float] | None = None
+    has_pairs: bool = False
+    """Whether the rows are preference pairs. A run of dpo sets it."""
 
     def __post_init__(self) -> None:
         if self.bad_rows not in ("refuse", "drop"):
@@ -74,19 +77,28 @@ class Dataset:
             object.__setattr__(self, "eval", sets)
         object.__setattr__(self, "eval", rereadable(self.eval))
         if self.reward_funcs or self.reward_weights is not None:
-            self._use_reward_funcs()
+            self._check_reward_funcs()
+        if self.reward_funcs or self.has_pairs:  # The defaults become TRL's column names.
+            if isinstance(self.prompt_field, _Default):
+                object.__setattr__(self, "prompt_field", _Default(PROMPT))
+            object.__setattr__(self, "answer_field", self.named_answer_field)
 
-    def _use_reward_funcs(self) -> None:
-        """Validates `reward_funcs`, and switches the defaults to TRL's column names."""
+    @property
+    def named_answer_field(self) -> str | None:
+        """The answer's field if the user named one, and None in place of the default."""
+        return None if isinstance(self.answer_field, _Default) else self.answer_field
+
+    @property
+    def has_named_reward(self) -> bool:
+        """Whether the user named a grader or gave `reward_funcs`."""
+        return bool(self.reward_funcs) or not isinstance(self.grader, _Default)
+
+    def _check_reward_funcs(self) -> None:
         if not isinstance(self.grader, _Default):
             raise InputError("There is a grader, and there are reward_funcs.", "Give one of them.")
         functions = self.reward_funcs
         if not isinstance(functions, list | tuple):
             object.__setattr__(self, "reward_funcs", [functions])
-        if isinstance(self.prompt_field, _Default):
-            object.__setattr__(self, "prompt_field", _Default("prompt"))
-        if isinstance(self.answer_field, _Default):
-            object.__setattr__(self, "answer_field", None)
         check_reward_funcs(self.reward_funcs, self.reward_weights)
 
     @cached_property
@@ -190,8 +202,8 @@ class Dataset:
     @cached_property
     def _keeps_rows(self) -> bool:
         with contextlib.suppress(InputError):  # `check_grader` reports a broken grader.
-            return bool(self.reward_funcs) or needs_rows(self.grade)
-        return False
+            return self.has_pairs or bool(self.reward_funcs) or needs_rows(self.grade)
+        return self.has_pairs
 
     def _row_format(self) -> RowFormat:
         # A row whose answer math_answer cannot grade is bad only if bad rows are dropped.
@@ -202,7 +214,12 @@ class Dataset:
             prompt = parse_template(self.prompt_template)
             self._check_template(prompt)
         return ROW_FORMAT.get()(
-            prompt, self.answer_field, self.system_prompt, needs_maths, keeps_rows=self._keeps_rows
+            prompt,
+            self.answer_field,
+            self.system_prompt,
+            needs_maths,
+            keeps_rows=self._keeps_rows,
+            has_pairs=self.has_pairs,
         )
 
     def _check_template(self, template: PromptTemplate) -> None:

@@ -6,9 +6,10 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from slicerl.algorithms.limits import rewarded_within_run
-from slicerl.config import Config
 from slicerl.errors import AlarmError
+from slicerl.learner.client import LearnerHost, TeacherClient
 from slicerl.learner.recipes import Recipe, TokenScore
+from slicerl.learner.reward_model import RewardModel
 from slicerl.learner.training import Dispatcher, Training
 from slicerl.monitor.alarms import check_evaluation
 from slicerl.monitor.metrics import evaluation, mean_of_sets, rewards_by_problem, set_name
@@ -17,6 +18,8 @@ from slicerl.rundir.async_writer import AsyncWriter
 from slicerl.rundir.history import evaluation_metrics
 from slicerl.rundir.records import Record
 from slicerl.types import Group, Manifest, Problem, Ticket, Version
+from slicerl.worker.gang import Gang
+from slicerl.worker.job import Job
 
 
 class Evaluations:
@@ -60,8 +63,8 @@ class Evaluations:
         began = time.monotonic()
         self.unfinished = tickets[0].step
         self._begun.add(self.unfinished)
-        score = await self._recipe.score_weights(self._training.held_out)
-        self.task = asyncio.create_task(self._evaluate(tickets, score, began))
+        scores = await self._recipe.score_weights(self._training.held_out)
+        self.task = asyncio.create_task(self._evaluate(tickets, scores, began))
 
     async def finish(self) -> None:
         """Waits for the evaluation that is under way, if there is one."""
@@ -83,7 +86,7 @@ class Evaluations:
             self.task.cancel()
 
     async def _evaluate(
-        self, tickets: Sequence[Ticket], score: TokenScore | None, began: float
+        self, tickets: Sequence[Ticket], scores: list[TokenScore], began: float
     ) -> None:
         training = self._training
         version = tickets[0].step
@@ -91,10 +94,10 @@ class Evaluations:
         if training.job.has_sampler:
             batch = await self._dispatcher.take("eval", version)
             played = self._recipe.without_grading_errors(batch.groups)
-            score = score or await self._recipe.score_replies(played)
+            scores = scores + await self._recipe.score_replies(played)
         groups = played or [Group(ticket, ()) for ticket in tickets]
         record = evaluation(version, groups, training.job.config)
-        if score:
+        for score in scores:
             _add_score(record, score, training.held_out)
         record |= {"seconds": time.monotonic() - began, "time": time.time()}
         diagnosis = check_evaluation(training.job.config, version, played)
@@ -108,15 +111,23 @@ class Evaluations:
             raise AlarmError(diagnosis)
 
 
-async def evaluate(problems: Sequence[Problem], config: Config, buffer: BufferService) -> Record:
-    """Evaluates the weights in the model's files. For `slicerl eval`, it replaces the learner."""
+async def evaluate(
+    problems: Sequence[Problem], job: Job, buffer: BufferService, scorer: Gang[LearnerHost] | None
+) -> Record:
+    """Evaluates the weights in the model's files. For `slicerl eval`, it replaces the learner.
+
+    `scorer` is the gang of the reward model, if there is one.
+    """
     await buffer.reset(1)
     tickets = [Ticket("eval", 0, index, problem) for index, problem in enumerate(problems)]
     await buffer.publish(Manifest(Version(1, 0), chunks=()), tickets)
     while (batch := await buffer.take(1, "eval", 0)) is None:
         pass
-    groups = rewarded_within_run(batch.groups, {})
-    record = evaluation(0, groups, config, examples=len(problems))
+    groups = batch.groups
+    if scorer:
+        groups = await RewardModel(job, TeacherClient(scorer)).rewarded(groups)
+    groups = rewarded_within_run(groups, {})
+    record = evaluation(0, groups, job.config, examples=len(problems))
     return record | {"by_problem": rewards_by_problem(groups)}
 
 

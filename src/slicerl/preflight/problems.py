@@ -9,6 +9,7 @@ from dataclasses import replace
 from itertools import batched
 from typing import Any
 
+from slicerl.algorithms.dpo import Pair
 from slicerl.chat.conversation import Chat
 from slicerl.chat.template import Tools
 from slicerl.checkpoints import released
@@ -157,6 +158,14 @@ def first_prompt(problem: Problem, chat: Chat, tools: Mapping[str, Tools]) -> tu
         return chat.tokenizer.decode(ids), ids
     offered = tools.get(problem.lesson) or problem.tools
     return chat.render(problem.messages, offered), chat.encode(problem.messages, offered)
+
+
+def rejected_row(problem: Problem, chat: Chat) -> tuple[str, list[int]] | None:
+    """Returns the same as `first_prompt` for the rejected side, if the problem is a pair."""
+    if not isinstance(problem, Pair):
+        return None
+    ids = problem.examples[problem.chosen_examples].tokens.tolist()
+    return chat.tokenizer.decode(ids), ids
 
 
 def within_limit(

@@ -1,16 +1,19 @@
-"""Prepares an experiment for its recipe: reinforcement learning, fine-tuning or distillation.
+"""Prepares an experiment for its recipe: reinforcement learning, fine-tuning, DPO or distillation.
 
 A recipe decides some defaults, and whether replies are sampled and graded. Fine-tuning turns the
-problems into demonstrations, and distillation needs a teacher that shares the student's tokens.
+problems into demonstrations and DPO into pairs of them. Distillation needs a teacher that shares
+the student's tokens.
 """
 
+import contextlib
 import dataclasses
 import functools
 import json
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
+from slicerl.algorithms.dpo import Pair
 from slicerl.chat.conversation import Chat
 from slicerl.chat.demonstration import (
     DemonstrationEncoder,
@@ -22,6 +25,7 @@ from slicerl.checkpoints import released
 from slicerl.checkpoints.origins import find_model
 from slicerl.config import Config, LearnerConfig, ModelConfig, TeacherConfig, settings
 from slicerl.envs.data.fields import Fields, training_mark
+from slicerl.envs.data.preferences import SIDES, SharedStart
 from slicerl.envs.data.prompts import holds_messages, to_messages
 from slicerl.envs.dataset import Dataset
 from slicerl.envs.graders.maths import is_maths
@@ -38,6 +42,11 @@ from slicerl.worker.job import Job
 _SHARE_FOR_THINKING = 6 / 7
 # How many answers decide whether the default grader can read a dataset.
 _ANSWERS_TRIED = 64
+_RAW_PAIRS = (
+    "Some pairs are texts with no prompt. What both start with becomes a user's message. To train "
+    "on the texts as they are written, as TRL does, set model.chat_template to none."
+)
+_TEACHER_SETTINGS = {name: f"teacher.{name}" for name in ("name", "base", "revision")}
 
 
 def with_defaults(values: settings.Flat) -> settings.Flat:
@@ -57,27 +66,48 @@ def no_grade(response: str, answer: object) -> None:
     """Stands in for the grader of a dataset that needs none."""
 
 
+def no_own_reward(response: str, answer: object) -> float:
+    """Stands in for the grader of a dataset whose whole reward is the reward model's score."""
+    return 0.0
+
+
 def is_graded(env: Environment | None) -> bool:
     """Returns whether any lesson of the environment has a real grader."""
     if env is None:
         return True
     graders = [getattr(lesson.env, "grader", None) for lesson in lessons_of(env).values()]
-    return any(grader is not no_grade for grader in graders)
+    return any(grader is not no_grade and grader is not no_own_reward for grader in graders)
 
 
-def without_needless_grader(env: Environment, config: Config) -> Environment:
-    """Removes the default grader for sft and distill, unless it can read the dataset's answers."""
-    if config.learner.algorithm not in ("sft", "distill"):
-        return env
-    if isinstance(env, Mixture):
+def env_for_recipe(env: Environment, config: Config, *, trains: bool) -> Environment:
+    """Returns the environment with datasets that read the recipe's rows, and no needless grader."""
+    is_rl = config.learner.learns_from_rewards
+    if isinstance(env, Mixture) and (config.env.reward_model or not is_rl):
         lessons = {}
         for name, lesson in env.lessons.items():
-            own = without_needless_grader(lesson.env, config)
+            own = env_for_recipe(lesson.env, config, trains=trains)
             lessons[name] = dataclasses.replace(lesson, env=own)
         return dataclasses.replace(env, lessons=lessons)
-    if type(env) is not Dataset or _has_named_grader(env, config):
+    if isinstance(env, Dataset) and config.learner.algorithm == "dpo":
+        env = dataclasses.replace(env, has_pairs=True)
+    if type(env) is not Dataset or env.has_named_reward:
         return env
+    if config.env.reward_model:
+        return dataclasses.replace(env, grader=no_own_reward, answer_field=_answers(env, config))
+    if not trains or is_rl:
+        return env
+    if env.has_pairs:
+        return dataclasses.replace(env, grader=no_grade)
+    return _with_grader_that_reads(env, config)
 
+
+def _answers(env: Dataset, config: Config) -> str | None:
+    """Returns the answer's field under a reward model. Only fine-tuning needs one."""
+    return env.answer_field if config.learner.algorithm == "sft" else env.named_answer_field
+
+
+def _with_grader_that_reads(env: Dataset, config: Config) -> Dataset:
+    """Removes the default grader, unless it can read the dataset's answers."""
     is_supervised = config.learner.algorithm == "sft"
     ungraded = dataclasses.replace(env, grader=no_grade)
     try:
@@ -91,14 +121,9 @@ def without_needless_grader(env: Environment, config: Config) -> Environment:
     return env if answers and all(map(is_maths, answers)) else ungraded
 
 
-def _has_named_grader(env: Dataset, config: Config) -> bool:
-    is_written = "grader" in settings.written(config.env)
-    return is_written or env.grader != Dataset.grader or bool(getattr(env, "reward_funcs", None))
-
-
 def job_for_recipe(job: Job, env: Environment | None, held_out: Sequence[Problem]) -> Job:
     """Returns the job with `is_graded` and `has_sampler` set for its recipe."""
-    job = dataclasses.replace(job, is_graded=is_graded(env))
+    job = dataclasses.replace(job, is_graded=is_graded(env) or bool(job.config.env.reward_model))
     if not job.is_supervised:
         return job
     cluster = job.config.cluster
@@ -131,55 +156,69 @@ def _find_teacher(job: Job, student: Chat, warnings: list[str]) -> Job:
     """Checks the teacher, and returns the job of the engine that scores the student's replies."""
     config = job.config
     assert config.teacher.name
-    model = ModelConfig(
-        name=config.teacher.name,
+    model = frozen_model(config, config.teacher.name)
+    with about_model("The teacher", _TEACHER_SETTINGS):
+        source = find_model(
+            model, run_dir=config.run_dir, role="teacher", streams=job.source.streams
+        )
+        chat = own_chat(source, model)
+    _check_vocabulary(chat, student, model.name)
+    _check_end_of_turn(chat, student, warnings)
+    with about_model("The teacher", _TEACHER_SETTINGS):
+        raise_all(source.architecture.check_length(job.eval_tokens))
+    return frozen_job(job, model, source, job.eval_tokens)
+
+
+def frozen_model(config: Config, name: str) -> ModelConfig:
+    """Returns the settings of a teacher or a reward model."""
+    return ModelConfig(
+        name=name,
         base=config.teacher.base,
         revision=config.teacher.revision,
         trust_remote_code=config.model.trust_remote_code,
         dtype=config.model.dtype,
         kernels=config.model.kernels,
     )
-    try:
-        source = find_model(
-            model, run_dir=config.run_dir, role="teacher", streams=job.source.streams
-        )
-        chat = _teacher_chat(source, model)
-    except InputError as error:
-        raise_all(_about_teacher(part) for part in error.parts())
-        raise
-    _check_vocabulary(chat, student, model.name)
-    _check_end_of_turn(chat, student, warnings)
-    raise_all(map(_about_teacher, source.architecture.check_length(job.eval_tokens)))
 
-    # The teacher runs in a learner's engine, so the learner's settings place it.
+
+def frozen_job(job: Job, model: ModelConfig, source: ModelSource, longest: int) -> Job:
+    """Returns the job of a teacher or a reward model, for sequences of up to `longest` tokens."""
+    config = job.config
+    # It runs in a learner's engine, so the learner's settings place it.
     cluster = dataclasses.replace(config.cluster, rollout_slice=None)
     if config.teacher.slice:
         cluster = dataclasses.replace(cluster, learner_slice=config.teacher.slice, learner_slices=1)
-    teacher_config = dataclasses.replace(
+    own = dataclasses.replace(
         config,
         model=model,
-        sampling=dataclasses.replace(config.sampling, max_episode_tokens=job.eval_tokens),
+        sampling=dataclasses.replace(config.sampling, max_episode_tokens=longest),
         learner=LearnerConfig(replay_routing=False),
         teacher=TeacherConfig(),
         cluster=cluster,
     )
-    return dataclasses.replace(job, config=teacher_config, source=source, is_teacher=True)
+    return dataclasses.replace(job, config=own, source=source, template=None, is_teacher=True)
 
 
-def _teacher_chat(source: ModelSource, model: ModelConfig) -> Chat:
+def own_chat(source: ModelSource, model: ModelConfig) -> Chat:
+    """Returns a model's tokenizer with its own template, or with raw text if it has none."""
     try:
         return Chat(source.files, model)
     except InputError:  # A base model has no template. Any other fault comes up again.
         return Chat(source.files, dataclasses.replace(model, chat_template="none"))
 
 
-def _about_teacher(error: InputError) -> InputError:
-    """Rewords an error about a model so that it names the teacher's settings."""
+@contextlib.contextmanager
+def about_model(who: str, own_settings: Mapping[str, str]) -> Iterator[None]:
+    """Rewords the block's errors, so that they name another model's settings for `model`'s."""
 
     def renamed(text: str) -> str:
-        return re.sub(r"model\.(name|base|revision)", r"teacher.\1", text)
+        return re.sub(r"\bmodel\.(\w+)", lambda name: own_settings.get(name[1], name[0]), text)
 
-    return InputError(f"The teacher: {renamed(error.cause)}", renamed(error.remedy))
+    try:
+        yield
+    except InputError as error:
+        parts = error.parts()
+        raise_all(InputError(f"{who}: {renamed(one.cause)}", renamed(one.remedy)) for one in parts)
 
 
 def _check_vocabulary(teacher: Chat, student: Chat, name: str) -> None:
@@ -238,16 +277,21 @@ def demonstrations(
     tools: Mapping[str, Tools],
     warnings: list[str],
 ) -> list[Demonstration]:
-    """Turns the problems of a fine-tuning run into demonstrations. `tools` are by lesson.
+    """Turns the problems of a fine-tuning run into demonstrations, or of DPO into pairs.
 
-    A row that is malformed or too long is refused or dropped, and never cut.
+    `tools` are by lesson. A row that is malformed or too long is refused or dropped, and never cut.
     """
+    make: Callable[[Problem, DemonstrationEncoder, Tools], Demonstration]
     make = functools.partial(_demonstration, config=job.config)
     if released.is_in_force():
         rows = released.Demonstrations(make, chat, tools, job.episode_tokens)
         found = usable(problems, rows.as_released, split, job.config, warnings)
         return rows.corrected(_within_limit(found, split, job, warnings), problems, split)
     encoder = DemonstrationEncoder(chat)
+    if job.config.learner.algorithm == "dpo":
+        make = functools.partial(_pair, config=job.config, chat=chat)
+        if chat.template.text and _RAW_PAIRS not in warnings and any(map(_was_one_text, problems)):
+            warnings.append(_RAW_PAIRS)
 
     def demonstration(problem: Problem) -> Demonstration:
         return make(problem, encoder, problem.tools or tools.get(problem.lesson))
@@ -292,6 +336,59 @@ def _demonstration(
     given = {field.name: getattr(problem, field.name) for field in dataclasses.fields(Problem)}
     given["messages"] = prompt
     return Demonstration(**given, conversation=conversation, examples=examples)
+
+
+def _pair(
+    problem: Problem, encoder: DemonstrationEncoder, tools: Tools, config: Config, chat: Chat
+) -> Pair:
+    row = problem.row or problem.answer
+    if not isinstance(row, Mapping) or any(row.get(side) is None for side in SIDES):
+        raise InputError(
+            "It is no preference pair, which dpo needs.",
+            'Use rows of pairs, or give each problem the answer {"chosen": ..., "rejected": ...}.',
+        )
+    if is_continued(problem.messages) and not is_meant_as_prefill(problem, config):
+        raise InputError(
+            "The prompt ends with a reply of the assistant.",
+            "Remove it. If chosen and rejected continue it, set env.prefill to true.",
+        )
+    sides = []
+    for side in SIDES:
+        reply = row[side]
+        if isinstance(reply, str):  # TRL's texts may bring their own end.
+            reply = reply.removesuffix(chat.tokenizer.eos_token or "")
+        try:
+            # Saying nothing is a fault that a rejected reply may well have.
+            if side == "rejected" and _says_nothing(_completion(reply)):
+                encoder = DemonstrationEncoder(chat, is_strict=False)
+            one = dataclasses.replace(problem, answer=reply)
+            sides.append(_demonstration(one, encoder, tools, config))
+        except InputError as error:
+            raise InputError(f"The {side} side: {error.cause}", error.remedy) from None
+    chosen, rejected = sides
+    if _token_lists(chosen) == _token_lists(rejected):
+        cause = "The chosen and the rejected reply are the same to the model."
+        raise InputError(cause, "Remove the row.")
+    return Pair(
+        **{field.name: getattr(problem, field.name) for field in dataclasses.fields(Problem)},
+        conversation=chosen.conversation,
+        rejected=rejected.conversation,
+        examples=chosen.examples + rejected.examples,
+        chosen_examples=len(chosen.examples),
+    )
+
+
+def _was_one_text(problem: Problem) -> bool:
+    return any(isinstance(value, SharedStart) for value in (problem.row or {}).values())
+
+
+def _says_nothing(messages: list[Message]) -> bool:
+    first, *others = messages
+    return not (others or first["content"].strip() or first.keys() - {"role", "content"})
+
+
+def _token_lists(demonstration: Demonstration) -> list[list[int]]:
+    return [example.tokens.tolist() for example in demonstration.examples]
 
 
 def _completion(answer: object) -> list[Message]:

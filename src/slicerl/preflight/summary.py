@@ -4,6 +4,7 @@ from slicerl.config import Config
 from slicerl.monitor.text import NO_PASS_RATE, plural
 from slicerl.preflight.check import Findings
 from slicerl.preflight.grader import has_pass_rate
+from slicerl.preflight.problems import rejected_row
 from slicerl.redaction import without_secrets
 from slicerl.rundir.records import Record
 from slicerl.worker.job import Job
@@ -29,11 +30,20 @@ def describe(found: Findings) -> str:
             if job.is_graded and found.env is not None and not has_pass_rate(job.config, found.env):
                 lines.append(NO_PASS_RATE)
     if found.first_prompt is not None:
-        length = len(found.first_prompt_tokens or ())
         what = "row" if job.is_supervised else "prompt"
-        lines.append(f"The first {what}, as the model sees it ({length} tokens):")
-        lines += [f"  | {line}" for line in found.first_prompt.split("\n")]
+        shown = {f"The first {what}": (found.first_prompt, found.first_prompt_tokens or [])}
+        if rejected := _first_rejected(found):
+            (chosen,) = shown.values()
+            shown = {"The first pair's chosen side": chosen, "Its rejected side": rejected}
+        for title, (text, ids) in shown.items():
+            lines.append(f"{title}, as the model sees it ({len(ids)} tokens):")
+            lines += [f"  | {line}" for line in text.split("\n")]
     return "\n".join(lines)
+
+
+def _first_rejected(found: Findings) -> tuple[str, list[int]] | None:
+    training = found.problems.get("train")
+    return rejected_row(training[0], found.chat) if training and found.chat else None
 
 
 def _describe_batch(job: Job, training: int, held_out: int, offset: int) -> str:
@@ -47,11 +57,13 @@ def _describe_batch(job: Job, training: int, held_out: int, offset: int) -> str:
     )
     if job.is_supervised:
         sampling_too = ", and samples and grades replies" if job.has_sampler else " alone"
-        evaluation = f" An evaluation finds their loss{sampling_too}." if held_out else ""
-        return (
-            f"Each step learns the replies of {plural(sampling.prompts_per_step, 'row')} of up to "
-            f"{job.episode_tokens:,} tokens. {passes}{evaluation}"
-        )
+        learned, scores = f"the replies of {plural(sampling.prompts_per_step, 'row')}", "loss"
+        if job.config.learner.algorithm == "dpo":
+            learned = f"from {plural(sampling.prompts_per_step, 'pair')}, with sides"
+            scores = "loss, margin and accuracy"
+        evaluation = f" An evaluation finds their {scores}{sampling_too}." if held_out else ""
+        length = f"of up to {job.episode_tokens:,} tokens"
+        return f"Each step learns {learned} {length}. {passes}{evaluation}"
     return (
         f"Each step takes {plural(sampling.prompts_per_step, 'problem')} and samples each "
         f"{sampling.group_size} times: {job.episodes_per_step} episodes of {turns}up to "
@@ -61,8 +73,13 @@ def _describe_batch(job: Job, training: int, held_out: int, offset: int) -> str:
 
 def _describe_teacher(job: Job, teacher: Job) -> str:
     rewards = "Rewards are only logged" if job.is_graded else "Replies are not graded"
+    if job.config.env.reward_model:
+        weight = job.config.env.reward_model_weight
+        score = "Its score" if weight == 1 else f"Its score times {weight:g}"
+        rewards = f"{score} is {"added to the task's" if job.has_own_reward else 'the'} reward"
     size = f"{teacher.architecture.parameters:,} parameters"
-    return f"The teacher is {without_secrets(teacher.config.model.name)}, with {size}. {rewards}."
+    name = without_secrets(teacher.config.model.name)
+    return f"The {job.teacher_role} is {name}, with {size}. {rewards}."
 
 
 def _describe_staleness(config: Config) -> list[str]:
@@ -89,6 +106,7 @@ def _describe_staleness(config: Config) -> list[str]:
 
 def as_json(found: Findings) -> Record:
     """Returns what `slicerl check --json` prints."""
+    rejected = _first_rejected(found)
     return {
         "ok": not found.errors,
         "errors": [str(error) for error in found.errors],
@@ -97,4 +115,5 @@ def as_json(found: Findings) -> Record:
         "stop_ids": list(found.job.stop_ids) if found.job else None,
         "prompt": found.first_prompt,
         "prompt_tokens": found.first_prompt_tokens,
+        **({"rejected": rejected[0], "rejected_tokens": rejected[1]} if rejected else {}),
     }

@@ -13,6 +13,7 @@ from slicerl.errors import InputError
 PROMPT_FIELD = "env.prompt_field"
 PROMPT_TEMPLATE = "env.prompt_template"
 ANSWER_FIELD = "env.answer_field"
+PAIRS = "learner.algorithm is dpo"
 
 SYSTEM_COLUMNS = ("system", "system_prompt")
 CHAT_COLUMNS = (*SYSTEM_COLUMNS, "tools", "chat_template_kwargs", "enable_thinking")
@@ -140,6 +141,8 @@ def missing_field(where: str, name: str, setting: str, present: Iterable[str]) -
     cause = f"{where}: there is no field {name!r} ({setting}). The fields are {shown}."
     if setting == PROMPT_TEMPLATE:
         remedy = f"Name one of those in {setting}, or write {{{{{name}}}}} for literal braces."
+    elif setting == PAIRS:
+        remedy = "Give each row 'chosen' and 'rejected', as text or as messages."
     else:
         remedy = f"Set {setting} to one of those, or add the field."
     if setting == ANSWER_FIELD:

@@ -19,6 +19,7 @@ from slicerl.envs.data.arrow import without_exported_padding
 from slicerl.envs.data.fields import (
     ANSWER_FIELD,
     CHAT_COLUMNS,
+    PAIRS,
     PROMPT_FIELD,
     PROMPT_TEMPLATE,
     SYSTEM_COLUMNS,
@@ -33,6 +34,7 @@ from slicerl.envs.data.fields import (
     training_mark,
 )
 from slicerl.envs.data.formats import MAX_ROW_CHARACTERS, MAX_ROW_LEVELS, too_deep
+from slicerl.envs.data.preferences import SIDES, sides_of, with_explicit_prompt
 from slicerl.envs.data.prompts import (
     PromptTemplate,
     conversation,
@@ -68,13 +70,17 @@ class RowFormat:
     """Whether a row is bad if `math_answer` cannot grade its answer."""
     keeps_rows: bool = False
     """Whether each problem keeps its whole row, for a grader that asks for it."""
+    has_pairs: bool = False
+    """Whether each row is a preference pair, whose prompt may be implicit."""
 
     @property
     def required(self) -> RequiredFields:
         if isinstance(self.prompt, PromptTemplate):
             fields = dict.fromkeys(self.prompt.fields, PROMPT_TEMPLATE)
         else:
-            fields = {self.prompt: PROMPT_FIELD}
+            fields = {} if self.has_pairs else {self.prompt: PROMPT_FIELD}
+        if self.has_pairs:
+            fields |= dict.fromkeys(SIDES, PAIRS)
         if self.answer_field is not None:
             fields[self.answer_field] = ANSWER_FIELD
         return fields
@@ -86,6 +92,8 @@ class RowFormat:
     @cached_property
     def _chat_columns(self) -> dict[str, str]:
         named = required_columns(self.required)
+        if isinstance(self.prompt, str):
+            named |= required_columns({self.prompt: PROMPT_FIELD})
         columns = {normalize_name(name): name for name in CHAT_COLUMNS}
         return {key: name for key, name in columns.items() if key not in named}
 
@@ -101,6 +109,15 @@ class RowFormat:
     def fields_in_system_prompt(self) -> list[str]:
         """The names in braces in the system prompt, which the user may have meant as fields."""
         return named_fields(self.system_prompt or "")
+
+    def explicit(self, fields: Mapping[str, object], where: str) -> Mapping[str, object]:
+        """Returns a row in which the prompt has a field of its own, if it is a pair's."""
+        if not self.has_pairs:
+            return fields
+        if isinstance(self.prompt, str):
+            return with_explicit_prompt(fields, self.prompt, where)
+        sides_of(Fields(fields), where)
+        return fields
 
     def messages(self, fields: Mapping[str, object], where: str) -> list[Message]:
         """Returns the row's own messages, without the system prompt."""
@@ -234,7 +251,7 @@ def _make_problem(row: Row, row_format: RowFormat) -> Problem | None:
         )
     if all(map(_is_blank, fields.values())):
         return None
-    fields = without_exported_padding(fields)
+    fields = row_format.explicit(without_exported_padding(fields), row.where)
     messages = row_format.messages(fields, row.where)
     answer = row_format.answer(fields, row.where)
     if row.is_total:
