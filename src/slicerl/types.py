@@ -5,7 +5,7 @@ They follow the life of a prompt. A `Problem` gets a `Ticket`, which a rollout w
 the next `Version` of the weights with a `Manifest`.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, NotRequired, TypedDict
 
@@ -113,10 +113,19 @@ class Score:
     """A reward, with named metrics that are each averaged and logged.
 
     A reward of None means that the episode could not be graded.
+
+    The two lists have an entry for each reply, in the order in which the replies were asked for.
+    With either, a reply's advantage comes from its own reward, among its group's replies of the
+    same role. An entry of None leaves that reply untrained. `reward` is still what is logged and
+    evaluated.
     """
 
     reward: float | None
     metrics: Mapping[str, float] = field(default_factory=dict)
+    reply_rewards: Sequence[float | None] | None = None
+    """Without them, each reply has `reward`."""
+    roles: Sequence[str | int | None] | None = None
+    """Without them, all replies have the same role."""
     error: str | None = field(default=None, kw_only=True, compare=False, repr=False)
     """Why there is no reward."""
     extra: Mapping[str, str] = field(default_factory=dict, kw_only=True, repr=False)
@@ -180,6 +189,25 @@ class Trace:
     """The first four arrays as a transcript stores them, if the worker has done that work."""
 
 
+class ReplyCredit(NamedTuple):
+    """One reply of an episode: where it is, and what it earned."""
+
+    part: int
+    """The number of the trace that trains it."""
+    start: int
+    stop: int
+    transcript: int
+    """The conversation that shows it: 0 for `messages`, and from 1 on `other_transcripts`."""
+    message: int
+    truncated: bool
+    reward: float | None = None
+    """None if it is not to be trained."""
+    role: str | None = ""
+    """None if a limit ended the episode before `play` could name it."""
+    advantage: float | None = None
+    """As for an `Episode`."""
+
+
 @dataclass(frozen=True)
 class Episode:
     """One attempt at a problem. It has several traces if the template rewrote an earlier turn."""
@@ -196,7 +224,10 @@ class Episode:
     preempted: int = 0
     """How often its requests had to give up their pages."""
     advantage: float | None = None
-    """The learner sets it for the transcript. It stays None if the episode is not trained on."""
+    """The learner sets it for the transcript. It stays None if the episode is not trained on.
+
+    Where the advantages of its tokens differ, this is their mean.
+    """
     other_transcripts: tuple[list[Message], ...] = ()
     """The conversations of the trained replies that `messages` lacks, each ending in one."""
     extra: Mapping[str, str] = field(default_factory=dict)
@@ -205,6 +236,10 @@ class Episode:
     """The best reward that its task can give, if that is known."""
     takes_worst_reward: bool = False
     """Whether a limit ended it ungraded, so that its reward comes from the episodes that ended."""
+    replies: tuple[ReplyCredit, ...] = ()
+    """Empty unless the replies of its group have rewards or roles of their own."""
+    token_advantages: tuple[np.ndarray, ...] = field(default=(), compare=False, repr=False)
+    """In distillation, the learner sets an array for each trace, for the transcript."""
 
     @property
     def sampled_tokens(self) -> int:

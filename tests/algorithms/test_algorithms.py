@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from slicerl import InputError, LearnerConfig
-from slicerl.algorithms.advantages import advantages, step_advantages
+from slicerl.algorithms.advantages import step_advantages
 from slicerl.algorithms.datums import rl_datums
 from slicerl.algorithms.losses import LossInputs, kl_estimate, policy_loss
 from slicerl.algorithms.presets import PRESETS, Algorithm, Clipping, scheduled_rate
@@ -29,6 +29,11 @@ def group_of(episodes):
 
 def datums_of(groups, config, longest):
     return rl_datums(groups, step_advantages(groups, config, longest), 0, config, longest)
+
+
+def advantages(rewards, config):
+    group = group_of(episode([0], [1], [0.0], reward) for reward in rewards)
+    return step_advantages([group], config, 1)[0]
 
 
 def standardised(rewards):
@@ -253,7 +258,7 @@ def test_advantages_are_bounded_or_exactly_zero():
     assert np.abs(advantages([0.35] * 7 + [0.0], config)).max() == pytest.approx(
         7 / 8**0.5, rel=1e-4
     )
-    for rewards in ([0.35] * 8, [0.1] * 3, [1.0], [1, 1, None], [1, 1, np.nan], [None, None]):
+    for rewards in ([0.35] * 8, [0.1] * 3, [1.0], [1, 1, None], [None, None]):
         assert advantages(rewards, config).tolist() == [0.0] * len(rewards)
     assert advantages([1, None, 0], LearnerConfig(scaling="none")).tolist() == [
         0.5,

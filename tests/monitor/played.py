@@ -6,7 +6,7 @@ import time
 
 import numpy as np
 
-from slicerl.algorithms.advantages import advantages
+from slicerl.algorithms.advantages import step_advantages
 from slicerl.config import settings
 from slicerl.monitor.metrics import evaluation, step_metrics
 from slicerl.types import Episode, Group, Problem, Ticket, Trace
@@ -42,11 +42,11 @@ def episode(asked, sample, reward, turns=1, text=None, finish="stop"):
 
 
 def group(asked, rewards, **options):
-    episodes = []
-    for sample, advantage in enumerate(advantages(rewards, CONFIG.learner)):
-        played = episode(asked, sample, rewards[sample], **options)
-        episodes.append(dataclasses.replace(played, advantage=float(advantage)))
-    return Group(Ticket("train", 0, 0, asked), tuple(episodes))
+    episodes = [episode(asked, sample, one, **options) for sample, one in enumerate(rewards)]
+    played = Group(Ticket("train", 0, 0, asked), tuple(episodes))
+    (found,) = step_advantages([played], CONFIG.learner, 1)
+    episodes = [dataclasses.replace(one, advantage=found.item(one.sample)) for one in episodes]
+    return dataclasses.replace(played, episodes=tuple(episodes))
 
 
 def rising(step, groups=16, size=32, speed=1.0):

@@ -11,6 +11,7 @@ from playwright.sync_api import expect, sync_playwright
 
 from slicerl.monitor.report.page import report_on, write_report
 from slicerl.rundir.history import History
+from slicerl.types import ReplyCredit
 from tests.monitor import played
 from tests.monitor.extreme_runs import STORED, make_hostile, make_long
 from tests.monitor.played import group, held_out, problem
@@ -292,6 +293,25 @@ def test_every_trained_reply_of_an_episode_is_shown_as_text(visit, model, tmp_pa
     expect(page.locator(".other .text")).to_have_text(
         ['[calls] multiply({"a": <b>1)', "Check it.", "<i>Fine"]
     )
+
+
+def test_each_turn_shows_its_own_reward_and_decides_whether_there_is_signal(visit, model, tmp_path):
+    both = group(problem(1), [0.0, 0.0])
+    episodes = []
+    for one, reward in zip(both.episodes, (1.0, -1.0), strict=True):
+        credit = ReplyCredit(0, 2, 4, 0, 4, False, reward, "<b>seller", reward / 2)
+        episodes.append(dataclasses.replace(one, replies=(credit,)))
+    groups = [dataclasses.replace(both, episodes=tuple(episodes)), group(problem(2), [0.0, 0.0])]
+    played.write(model, tmp_path, {0: groups})
+    page = visit(f"{write_report(str(tmp_path))}#show=signal&order=sampled", **PHONE)
+    expect(page.locator(".reply .role", has_text="seller")).to_have_text(
+        [
+            "assistant (<b>seller, reward 1.000, advantage +0.500)",
+            "assistant (<b>seller, reward -1.000, advantage -0.500)",
+        ]
+    )
+    expect(page.locator(".reply")).to_have_count(2)
+    expect(page.locator(".better, .worse")).to_have_count(0)
 
 
 def test_the_address_and_the_page_agree(visit, report):

@@ -1,14 +1,16 @@
-"""Advantages: how much better each episode did than the others of its group."""
+"""Advantages: how much better each episode, or each reply, did than the others of its group."""
 
+import inspect
 import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from slicerl.algorithms.credit import Entry, count_places, entries_of, indices_by_role
 from slicerl.algorithms.presets import Algorithm
 from slicerl.config import LearnerConfig
 from slicerl.errors import InputError
-from slicerl.types import Episode, Group
+from slicerl.types import Group
 
 _STD_FLOOR = 1e-6
 
@@ -16,59 +18,112 @@ _STD_FLOOR = 1e-6
 def step_advantages(
     groups: Sequence[Group], config: LearnerConfig, max_new_tokens: int
 ) -> list[np.ndarray]:
-    """Returns the advantages of each group's episodes, after length penalty and batch scaling."""
-    rewards = [_penalized(group.episodes, config, max_new_tokens) for group in groups]
-    found = [advantages(in_group, config) for in_group in rewards]
+    """Returns each group's advantages, after length penalty and batch scaling.
+
+    There is one for each episode, or for each of its `replies` if it has those. One that has no
+    reward gets 0, and does not affect the others.
+    """
+    entries = [_penalized(entries_of(one.episodes), config, max_new_tokens) for one in groups]
+    found = [_advantages(in_group, config) for in_group in entries]
     algorithm = Algorithm.of(config)
     has_signal = any(in_group.any() for in_group in found)
-    if config.advantages or not has_signal or not algorithm.scaling.startswith("batch"):
-        return found
-    divisor = _batch_std(rewards, found, algorithm) + _STD_FLOOR
-    return [in_group / divisor for in_group in found]
+    if has_signal and not config.advantages and algorithm.scaling.startswith("batch"):
+        divisor = _batch_std(entries, found, algorithm) + _STD_FLOOR
+        found = [in_group / divisor for in_group in found]
+    return list(map(_by_place, groups, entries, found))
 
 
-def advantages(rewards: Sequence[float | None], config: LearnerConfig) -> np.ndarray:
-    """Returns the advantages of one group's rewards, before any scaling by the batch.
-
-    An episode that could not be graded gets 0, and does not affect the others.
-    """
-    values = np.array([math.nan if reward is None else reward for reward in rewards], np.float64)
-    graded = np.isfinite(values)
-    result = np.zeros(len(values))
-    if not graded.any():
-        return result
-    if config.advantages is None:
-        result[graded] = _relative(values[graded], Algorithm.of(config))
-    else:
-        result[graded] = _own_advantages(config.advantages, values[graded])
-    return result
+def has_advantage(group: Group, config: LearnerConfig) -> bool:
+    """Returns whether any advantage of a group is other than 0, before any length penalty."""
+    return bool(_advantages(entries_of(group.episodes), config).any())
 
 
-def length_penalty(episode: Episode, config: LearnerConfig, max_new_tokens: int) -> float:
-    """Returns what DAPO's soft length penalty takes off an episode's reward.
+def length_penalty(entry: Entry, config: LearnerConfig, max_new_tokens: int) -> float:
+    """Returns what DAPO's soft length penalty takes off a reward.
 
     It rises evenly over the last `overlong_tokens` tokens that a reply may have.
     """
-    if not config.overlong_tokens:
-        return 0.0
-    excess = _longest_reply(episode) - (max_new_tokens - config.overlong_tokens)
+    excess = _longest_reply(entry) - (max_new_tokens - config.overlong_tokens)
     return config.overlong_penalty * min(max(excess / config.overlong_tokens, 0.0), 1.0)
 
 
-def _penalized(
-    episodes: Sequence[Episode], config: LearnerConfig, max_new_tokens: int
-) -> list[float | None]:
-    """Returns the rewards less the length penalty, which must not make a limit the better end."""
-    rewards = {
-        index: episode.reward - length_penalty(episode, config, max_new_tokens)
-        for index, episode in enumerate(episodes)
-        if episode.reward is not None
-    }
-    finished = [rewards[index] for index in rewards if not episodes[index].takes_worst_reward]
-    for index, reward in rewards.items():
-        if episodes[index].takes_worst_reward:
-            rewards[index] = min([reward, *finished])
-    return [rewards.get(index) for index in range(len(episodes))]
+def asked_context(own: Callable[..., object]) -> list[str]:
+    """Returns what the user's `learner.advantages` asks for after the rewards, by name.
+
+    A parameter whose default is other than None keeps that. Raises InputError for one that nothing
+    would fill.
+    """
+    try:
+        _, *parameters = inspect.signature(own).parameters.values()
+    except (TypeError, ValueError):  # Some of NumPy's functions have no signature.
+        return []
+    asked = []
+    for parameter in parameters:
+        is_required = parameter.default is parameter.empty
+        if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
+            continue
+        if parameter.name in _CONTEXT and (is_required or parameter.default is None):
+            asked.append(parameter.name)
+        elif is_required:
+            raise InputError(
+                f"learner.advantages needs {parameter.name}, which it is never given.",
+                f"After the rewards, it can take {', '.join(_CONTEXT)}.",
+            )
+    return asked
+
+
+def _parts(entries: Sequence[Entry]) -> dict[str, np.ndarray]:
+    metrics = [entry.episode.metrics for entry in entries]
+    names = sorted(set().union(*metrics))
+    return {name: np.array([own.get(name, math.nan) for own in metrics], float) for name in names}
+
+
+_CONTEXT: dict[str, Callable[[Sequence[Entry]], object]] = {
+    "parts": _parts,
+    "lengths": lambda entries: np.array([entry.sampled_tokens for entry in entries]),
+    "roles": lambda entries: np.array([entry.role for entry in entries]),
+    "samples": lambda entries: np.array([entry.episode.sample for entry in entries]),
+}
+
+
+def _penalized(entries: list[Entry], config: LearnerConfig, max_new_tokens: int) -> list[Entry]:
+    """Takes off the length penalty, which must not make a limit the better end."""
+    if not config.overlong_tokens:
+        return entries
+    rewards = [entry.reward - length_penalty(entry, config, max_new_tokens) for entry in entries]
+    for indices in indices_by_role(entries):
+        limited = {index for index in indices if entries[index].episode.takes_worst_reward}
+        worst = min((rewards[i] for i in indices if i not in limited), default=math.inf)
+        for index in limited:
+            rewards[index] = min(rewards[index], worst)
+    return [entry._replace(reward=reward) for entry, reward in zip(entries, rewards, strict=True)]
+
+
+def _advantages(entries: Sequence[Entry], config: LearnerConfig) -> np.ndarray:
+    """Returns the advantage of each entry of one group, before any scaling by the batch."""
+    own = config.advantages
+    asked = asked_context(own) if own else []
+    if own and entries and "roles" in asked:  # It then tells the roles apart itself.
+        return _own_advantages(own, entries, asked)
+    found = np.zeros(len(entries))
+    for indices in indices_by_role(entries):
+        of_role = [entries[index] for index in indices]
+        if own:
+            found[indices] = _own_advantages(own, of_role, asked)
+        else:
+            found[indices] = _relative(_rewards(of_role), Algorithm.of(config))
+    return found
+
+
+def _by_place(group: Group, entries: Sequence[Entry], found: np.ndarray) -> np.ndarray:
+    """Puts the entries' advantages in their places. A reply with several gets the lowest."""
+    result = np.full(sum(map(count_places, group.episodes)), math.inf)
+    np.minimum.at(result, np.array([entry.place for entry in entries], int), found)
+    return np.where(result == math.inf, 0.0, result)
+
+
+def _rewards(entries: Sequence[Entry]) -> np.ndarray:
+    return np.array([entry.reward for entry in entries], np.float64)
 
 
 def _relative(rewards: np.ndarray, algorithm: Algorithm) -> np.ndarray:
@@ -83,9 +138,13 @@ def _relative(rewards: np.ndarray, algorithm: Algorithm) -> np.ndarray:
     return centred
 
 
-def _own_advantages(own: Callable[[np.ndarray], object], rewards: np.ndarray) -> np.ndarray:
+def _own_advantages(
+    own: Callable[..., object], entries: Sequence[Entry], asked: Sequence[str]
+) -> np.ndarray:
     """Calls the user's `learner.advantages`, and checks what it returns."""
-    found = np.asarray(own(rewards), np.float64)
+    rewards = _rewards(entries)
+    context = {name: _CONTEXT[name](entries) for name in asked}
+    found = np.asarray(own(rewards, **context), np.float64)
     if found.shape != rewards.shape or not np.isfinite(found).all():
         raise InputError(
             f"learner.advantages returned {found.tolist()} for the rewards {rewards.tolist()}.",
@@ -95,21 +154,24 @@ def _own_advantages(own: Callable[[np.ndarray], object], rewards: np.ndarray) ->
 
 
 def _batch_std(
-    rewards: list[list[float | None]], centred: list[np.ndarray], algorithm: Algorithm
+    entries: Sequence[Sequence[Entry]], centred: Sequence[np.ndarray], algorithm: Algorithm
 ) -> float:
     """Returns the standard deviation of a step's rewards, or of the advantages in its loss."""
     values: list[float] = []
-    for in_group, found in zip(rewards, centred, strict=True):
-        if algorithm.scaling == "batch":
-            values += [reward for reward in in_group if reward is not None]
-        elif found.any() or not algorithm.mask_flat:
-            values += list(found[[reward is not None for reward in in_group]])
+    for in_group, found in zip(entries, centred, strict=True):
+        for indices in indices_by_role(in_group):
+            if algorithm.scaling == "batch":
+                values += [in_group[index].reward for index in indices]
+            elif found[indices].any() or not algorithm.mask_flat:
+                values += list(found[indices])
     return float(np.std(values, ddof=1))
 
 
-def _longest_reply(episode: Episode) -> int:
+def _longest_reply(entry: Entry) -> int:
+    if entry.reply:
+        return entry.reply.stop - entry.reply.start
     longest = 0
-    for trace in episode.traces:
+    for trace in entry.episode.traces:
         edges = np.flatnonzero(np.diff(trace.sampled, prepend=False, append=False))
         longest = max(longest, int((edges[1::2] - edges[::2]).max(initial=0)))
     return longest

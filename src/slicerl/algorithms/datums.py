@@ -11,16 +11,19 @@ from typing import NamedTuple
 
 import numpy as np
 
+from slicerl.algorithms.credit import count_places
 from slicerl.algorithms.presets import Algorithm
 from slicerl.config import LearnerConfig
-from slicerl.types import Datum, Episode, Group
+from slicerl.types import Datum, Episode, Group, ReplyCredit
 
 
 class LossEpisode(NamedTuple):
     """An episode that counts in the loss, if only in the divisor of its mean."""
 
     episode: Episode
-    advantage: float
+    """Only those of its tokens that are in the loss are marked as sampled."""
+    advantage: float | Sequence[np.ndarray]
+    """One for all its tokens, or an array for each trace."""
     group: int
 
 
@@ -44,11 +47,26 @@ def rl_datums(
     """
     counted = list(_loss_episodes(groups, advantages, Algorithm.of(config)))
     needs_all = config.kl_coef or config.entropy_coef or config.loss is not None
+    return weighted_datums(counted, step, config, longest_episode, needs_all=bool(needs_all))
+
+
+def weighted_datums(
+    counted: Sequence[LossEpisode],
+    step: int,
+    config: LearnerConfig,
+    longest_episode: int,
+    *,
+    needs_all: bool = True,
+) -> list[Datum]:
+    """Returns the datums of an update's episodes, or only those that have an advantage."""
     datums = []
-    for one, weight in zip(counted, token_weights(counted, config, longest_episode), strict=True):
-        if one.advantage or needs_all:
-            episode, advantage, group = one
-            datums += episode_datums(episode, step, group, advantage=advantage, weight=weight)
+    weights = token_weights(counted, config, longest_episode)
+    for (episode, advantage, group), weight in zip(counted, weights, strict=True):
+        if needs_all or advantage:
+            own = episode_datums(episode, step, group, advantage=advantage, weight=weight)
+            if episode.replies and not needs_all:
+                own = [datum for datum in own if datum.advantages.any()]
+            datums += own
     return datums
 
 
@@ -75,42 +93,93 @@ def token_weights(
 
 
 def episode_datums(
-    episode: Episode, step: int, group: int, *, advantage: float, weight: float
+    episode: Episode,
+    step: int,
+    group: int,
+    *,
+    advantage: float | Sequence[np.ndarray],
+    weight: float,
 ) -> list[Datum]:
     """Returns a datum for each of an episode's traces that has sampled tokens."""
+    by_trace: Sequence[float | np.ndarray]
+    by_trace = advantage if isinstance(advantage, Sequence) else [advantage] * len(episode.traces)
     return [
         Datum(
             tokens=trace.tokens,
             trained=trace.sampled,
             weights=np.broadcast_to(weight, trace.tokens.shape),
-            advantages=np.broadcast_to(advantage, trace.tokens.shape),
+            advantages=np.broadcast_to(advantages, trace.tokens.shape),
             sampler_logprobs=trace.logprobs,
             lag=step - trace.versions,
             routing=trace.routing,
             group=group,
         )
-        for trace in episode.traces
+        for trace, advantages in zip(episode.traces, by_trace, strict=True)
         if trace.sampled.any()
     ]
 
 
 def with_advantages(group: Group, advantages: np.ndarray, algorithm: Algorithm) -> Group:
-    """Returns the group as it is stored, with an advantage on each episode that is in the loss."""
+    """Returns the group as it is stored, with an advantage on all that is in the loss."""
     episodes = []
-    for episode, advantage in zip(group.episodes, advantages, strict=True):
-        if _is_in_loss(episode, algorithm):
-            episode = dataclasses.replace(episode, advantage=float(advantage))
+    for episode, found in _with_own_share(group, advantages):
+        if episode.replies:
+            episode = _with_reply_advantages(episode, found, algorithm)
+        elif _is_in_loss(episode, algorithm):
+            episode = dataclasses.replace(episode, advantage=found[0])
         episodes.append(episode)
     return dataclasses.replace(group, episodes=tuple(episodes))
 
 
-def can_be_learned(episode: Episode, algorithm: Algorithm) -> bool:
-    """Returns whether an episode has sampled tokens, and is not masked for being cut off."""
-    return bool(episode.sampled_tokens) and not (algorithm.mask_truncated and episode.truncated)
+def learned_part(episode: Episode, algorithm: Algorithm) -> Episode | None:
+    """Returns the episode less its replies that are not to be trained, or None if none is left."""
+    if episode.replies:
+        kept = [reply for reply in episode.replies if _can_learn(reply, algorithm)]
+        return _only_replies(episode, kept) if kept else None
+    is_masked = algorithm.mask_truncated and episode.truncated
+    return episode if episode.sampled_tokens and not is_masked else None
+
+
+def _only_replies(episode: Episode, replies: Sequence[ReplyCredit]) -> Episode:
+    """Returns the episode as if it had been given all its other replies, and not sampled them."""
+    masks = [np.zeros_like(trace.sampled) for trace in episode.traces]
+    for reply in replies:
+        masks[reply.part][reply.start : reply.stop] = True
+    traces = []
+    for trace, mask in zip(episode.traces, masks, strict=True):
+        logprobs = np.where(mask, trace.logprobs, 0)
+        traces.append(dataclasses.replace(trace, sampled=trace.sampled & mask, logprobs=logprobs))
+    return dataclasses.replace(episode, traces=tuple(traces), replies=tuple(replies))
 
 
 def _is_in_loss(episode: Episode, algorithm: Algorithm) -> bool:
-    return episode.reward is not None and can_be_learned(episode, algorithm)
+    return episode.reward is not None and learned_part(episode, algorithm) is not None
+
+
+def _can_learn(reply: ReplyCredit, algorithm: Algorithm) -> bool:
+    return reply.reward is not None and not (algorithm.mask_truncated and reply.truncated)
+
+
+def _with_own_share(group: Group, advantages: np.ndarray) -> Iterator[tuple[Episode, list[float]]]:
+    """Yields each episode with its one advantage, or with those of its replies."""
+    remaining = iter(advantages.tolist())
+    for episode in group.episodes:
+        yield episode, list(itertools.islice(remaining, count_places(episode)))
+
+
+def _with_reply_advantages(episode: Episode, found: list[float], algorithm: Algorithm) -> Episode:
+    if episode.reward is None:
+        return episode
+    replies = tuple(
+        reply._replace(advantage=advantage) if _can_learn(reply, algorithm) else reply
+        for reply, advantage in zip(episode.replies, found, strict=True)
+    )
+    lengths = [
+        (one.advantage, one.stop - one.start) for one in replies if one.advantage is not None
+    ]
+    tokens = sum(length for _, length in lengths)
+    mean = sum(advantage * length for advantage, length in lengths) / tokens if tokens else None
+    return dataclasses.replace(episode, replies=replies, advantage=mean)
 
 
 def _loss_episodes(
@@ -119,6 +188,28 @@ def _loss_episodes(
     for number, (group, found) in enumerate(zip(groups, advantages, strict=True)):
         if algorithm.mask_flat and not found.any():
             continue
-        for episode, advantage in zip(group.episodes, found, strict=True):
-            if _is_in_loss(episode, algorithm):
-                yield LossEpisode(episode, float(advantage), number)
+        shares = list(_with_own_share(group, found))
+        roles_with_signal = {
+            reply.role
+            for episode, own in shares
+            for reply, advantage in zip(episode.replies, own, strict=False)
+            if advantage
+        }
+        for episode, own in shares:
+            if episode.replies:
+                replies = _with_reply_advantages(episode, own, algorithm).replies
+                kept = [reply for reply in replies if reply.advantage is not None]
+                if algorithm.mask_flat:
+                    kept = [reply for reply in kept if reply.role in roles_with_signal]
+                if kept:
+                    learned = _only_replies(episode, kept)
+                    yield LossEpisode(learned, _token_advantages(learned), number)
+            elif _is_in_loss(episode, algorithm):
+                yield LossEpisode(episode, own[0], number)
+
+
+def _token_advantages(episode: Episode) -> list[np.ndarray]:
+    found = [np.zeros(len(trace.tokens)) for trace in episode.traces]
+    for reply in episode.replies:
+        found[reply.part][reply.start : reply.stop] = reply.advantage
+    return found

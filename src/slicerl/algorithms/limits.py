@@ -7,6 +7,7 @@ episode gets 0, or the worst reward of the episodes that finished if that is low
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
+from slicerl.algorithms.credit import worst_by_role
 from slicerl.types import Episode, Group
 
 type WorstRewards = Mapping[str, float]
@@ -15,7 +16,13 @@ type WorstRewards = Mapping[str, float]
 
 def rewarded_within_group(episodes: Sequence[Episode]) -> tuple[Episode, ...]:
     """Returns a group's episodes, in which none that ran into a limit beats one that finished."""
-    return _rewarded(episodes, min([0.0, *_finished_rewards(episodes)]))
+    rewarded = list(_rewarded(episodes, min([0.0, *_finished_rewards(episodes)])))
+    for index, episode in enumerate(rewarded):
+        if episode.takes_worst_reward and episode.replies:
+            worst = min(worst_by_role(episodes).values(), default=None)
+            replies = tuple(reply._replace(reward=worst) for reply in episode.replies)
+            rewarded[index] = replace(episode, replies=replies)
+    return tuple(rewarded)
 
 
 def rewarded_within_run(groups: Sequence[Group], earlier: WorstRewards) -> list[Group]:

@@ -1,11 +1,18 @@
 """The interface between slicerl and a task: what an environment offers, and what it is given."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any, Protocol
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
 
 from slicerl.chat.tool_calls import CallSyntax
 from slicerl.types import Message, Problem, Score, Split
+
+
+class SampledReply(NamedTuple):
+    """One reply of an episode: the messages that the model was given, and the text it wrote."""
+
+    messages: list[Message]
+    text: str
 
 
 class Policy(Protocol):
@@ -40,6 +47,9 @@ class Policy(Protocol):
         turn or token left. A last message of the assistant is continued, and only the new text is
         returned. Otherwise, if the template opened a <think> block, the reply starts with that tag.
         """
+
+    async def replies(self) -> list[SampledReply]:
+        """Returns the replies so far, the endpoint's too, in the order of a `Score`'s lists."""
 
     async def run(self, function: Callable[..., Any], *args: Any) -> Any:
         """Calls a grader in another process, where it can be killed and holds up nothing else.
@@ -79,6 +89,8 @@ class Outcome:
     parsed_messages: list[Message] | None = None
     """The conversation with the model's calls as `tool_calls`, and not as the text it wrote."""
     trainer_state: TrainerState = TrainerState()
+    replies: list[SampledReply] = field(default_factory=list)
+    """Every reply, in the order of a `Score`'s lists."""
 
 
 class Environment(Protocol):

@@ -12,7 +12,14 @@ from typing import Any
 
 from slicerl.chat.messages import is_continued
 from slicerl.envs.data.fields import Fields, normalize_name
-from slicerl.envs.graders.calls import ContractError, GraderCall, as_score, is_async, name_of
+from slicerl.envs.graders.calls import (
+    ContractError,
+    GraderCall,
+    as_score,
+    is_async,
+    name_of,
+    refuse_lists,
+)
 from slicerl.envs.protocol import Outcome
 from slicerl.envs.resident import Resident
 from slicerl.errors import GradingError, InputError
@@ -69,6 +76,7 @@ class RewardFuncs:
             except GradingError as error:
                 remedy = "Return a number or None for each reply."
                 raise ContractError(f"The reward function {error}.", remedy) from None
+            refuse_lists(score, who)
             number = result.reward if isinstance(result, Score) else result
             is_fault = score.reward is None and number is not None
             fault = f"{who} returned {number}." if is_fault else None

@@ -16,13 +16,14 @@ from typing import Any
 import numpy as np
 
 from slicerl.algorithms.advantages import length_penalty, step_advantages
+from slicerl.algorithms.credit import count_places, entries_of, has_signal
 from slicerl.algorithms.datums import (
     LossEpisode,
-    can_be_learned,
     episode_datums,
+    learned_part,
     minibatches,
     rl_datums,
-    token_weights,
+    weighted_datums,
     with_advantages,
 )
 from slicerl.algorithms.presets import Algorithm
@@ -152,7 +153,7 @@ class RlRecipe(Recipe):
         each would take many rounds, and each round waits for its longest reply.
         """
         width = self._config.sampling.prompts_per_step
-        useful = sum(map(_has_signal, groups))
+        useful = sum(has_signal(group.episodes) for group in groups)
         needed = math.ceil((width - useful) * len(groups) / useful) if useful else width
         limit = width * (1 + self._config.replay.resample_flat)
         return range(len(groups), min(len(groups) + min(needed, width), limit))
@@ -161,7 +162,7 @@ class RlRecipe(Recipe):
         config = self._config.learner
         chosen, metrics = self._pool.refill(step, groups)
         if self._config.replay.resample_flat:
-            chosen = list(filter(_has_signal, chosen))
+            chosen = [group for group in chosen if has_signal(group.episodes)]
             metrics["resampled"] = len(groups) - self._config.sampling.prompts_per_step
         found = step_advantages(chosen, config, self._config.sampling.max_new_tokens)
         datums = [
@@ -172,7 +173,7 @@ class RlRecipe(Recipe):
         by_ticket = {group.ticket.key: own for group, own in zip(chosen, found, strict=True)}
         recorded = []
         for group in groups:
-            own = by_ticket.get(group.ticket.key, np.zeros(len(group.episodes)))
+            own = by_ticket.get(group.ticket.key, np.zeros(sum(map(count_places, group.episodes))))
             recorded.append(with_advantages(group, own, Algorithm.of(config)))
         metrics |= self._penalty_metrics(groups) | self._drop_solved(groups)
         return PreparedStep(recorded, datums, metrics)
@@ -182,9 +183,8 @@ class RlRecipe(Recipe):
         if not config.overlong_tokens:
             return {}
         limit = self._config.sampling.max_new_tokens
-        penalties = []
-        for group in groups:
-            penalties += [length_penalty(episode, config, limit) for episode in group.episodes]
+        entries = [entry for group in groups for entry in entries_of(group.episodes)]
+        penalties = [length_penalty(entry, config, limit) for entry in entries]
         return {"length_penalty": statistics.fmean(penalties) if penalties else None}
 
     def _drop_solved(self, groups: Sequence[Group]) -> Record:
@@ -199,11 +199,6 @@ class RlRecipe(Recipe):
                 solved.append(group.ticket.problem)
         self._dispatcher.schedule.drop(solved)
         return {"solved_problems": self._dispatcher.schedule.solved}
-
-
-def _has_signal(group: Group) -> bool:
-    """Returns whether a group's rewards differ, before any length penalty."""
-    return len({episode.reward for episode in group.episodes} - {None}) > 1
 
 
 class SupervisedRecipe(Recipe):
@@ -246,11 +241,7 @@ class SupervisedRecipe(Recipe):
 
     def _datums(self, episodes: Sequence[Episode], step: int) -> list[Datum]:
         counted = [LossEpisode(episode, 1.0, number) for number, episode in enumerate(episodes)]
-        weights = token_weights(counted, self._config.learner, self._job.episode_tokens)
-        datums = []
-        for (episode, advantage, group), weight in zip(counted, weights, strict=True):
-            datums += episode_datums(episode, step, group, advantage=advantage, weight=weight)
-        return datums
+        return weighted_datums(counted, step, self._config.learner, self._job.episode_tokens)
 
 
 def given_episode(conversation: list[Message], examples: Sequence[Example], step: int) -> Episode:
@@ -268,10 +259,19 @@ class _ScoredEpisode:
 
     episode: Episode
     datums: list[Datum]
+    """One for each trace that has sampled tokens."""
 
     @property
     def total(self) -> float:
         return sum(float(datum.advantages.sum(dtype=np.float64)) for datum in self.datums)
+
+    def advantages(self, learned: Episode) -> tuple[np.ndarray, ...]:
+        """Returns an array for each trace, which is 0 outside the episode's `learned` part."""
+        found = (datum.advantages for datum in self.datums)
+        return tuple(
+            np.where(kept.sampled, next(found) if trace.sampled.any() else 0, 0)
+            for trace, kept in zip(self.episode.traces, learned.traces, strict=True)
+        )
 
 
 class DistillationRecipe(Recipe):
@@ -298,10 +298,10 @@ class DistillationRecipe(Recipe):
         parts = minibatches(len(groups), self._config.learner)
         recorded = []
         for group, episodes in zip(groups, scored, strict=True):
-            with_means = tuple(map(self._with_mean_advantage, episodes))
-            recorded.append(replace(group, episodes=with_means))
+            recorded.append(replace(group, episodes=tuple(map(self._as_stored, episodes))))
+        datums = [self._datums(scored[part], step) for part in parts]
         metrics = {"teacher_kl": _teacher_kl(scored).mean(range(len(groups)))}
-        return PreparedStep(recorded, [self._datums(scored[part]) for part in parts], metrics)
+        return PreparedStep(recorded, datums, metrics)
 
     async def score_replies(self, groups: Sequence[Group]) -> list[TokenScore]:
         if not self._job.evaluates_as_it_trains:
@@ -332,24 +332,23 @@ class DistillationRecipe(Recipe):
                 one.datums[place] = replace(datum, advantages=advantages)
         return scored
 
-    def _datums(self, groups: Sequence[list[_ScoredEpisode]]) -> list[Datum]:
-        config = self._config.learner
-        learned = list(filter(self._is_learned, itertools.chain.from_iterable(groups)))
-        counted = [LossEpisode(one.episode, 0.0, one.datums[0].group) for one in learned]
-        weights = token_weights(counted, config, self._longest_episode)
-        datums = []
-        for one, weight in zip(learned, weights, strict=True):
-            for datum in one.datums:
-                datums.append(replace(datum, weights=np.broadcast_to(weight, datum.tokens.shape)))
-        return datums
+    def _datums(self, groups: Sequence[list[_ScoredEpisode]], step: int) -> list[Datum]:
+        counted = []
+        for one in itertools.chain.from_iterable(groups):
+            if learned := self._learned_part(one):
+                counted.append(LossEpisode(learned, one.advantages(learned), one.datums[0].group))
+        return weighted_datums(counted, step, self._config.learner, self._longest_episode)
 
-    def _with_mean_advantage(self, one: _ScoredEpisode) -> Episode:
-        if not self._is_learned(one):
+    def _as_stored(self, one: _ScoredEpisode) -> Episode:
+        learned = self._learned_part(one)
+        if learned is None:
             return one.episode
-        return replace(one.episode, advantage=one.total / one.episode.sampled_tokens)
+        advantages = one.advantages(learned)
+        mean = sum(float(own.sum(dtype=np.float64)) for own in advantages) / learned.sampled_tokens
+        return replace(one.episode, advantage=mean, token_advantages=advantages)
 
-    def _is_learned(self, one: _ScoredEpisode) -> bool:
-        return can_be_learned(one.episode, Algorithm.of(self._config.learner))
+    def _learned_part(self, one: _ScoredEpisode) -> Episode | None:
+        return learned_part(one.episode, Algorithm.of(self._config.learner))
 
 
 def _unscored(group: Group, number: int) -> list[_ScoredEpisode]:

@@ -8,6 +8,7 @@ from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from itertools import chain
 
+from slicerl.algorithms.credit import compared_rewards, entries_of
 from slicerl.checkpoints.ranking import is_mostly_ungraded
 from slicerl.config import Config, SamplingConfig
 from slicerl.errors import AlarmError
@@ -101,8 +102,8 @@ class Alarms:
             return
         for group in groups:
             got_limit_reward = any(e.hit_a_limit and e.reward == reward for e in group.episodes)
-            graded = [episode.reward for episode in group.episodes if episode.reward is not None]
-            if got_limit_reward and min(graded) < reward:
+            graded = [entry.reward for entry in entries_of(group.episodes)]
+            if got_limit_reward and min(graded, default=reward) < reward:
                 self._has_warned_of_limits = True
                 log.warning(
                     "Step %d: an episode that ran into a limit of turns or tokens got %s, and so "
@@ -281,6 +282,12 @@ def _causes_of_no_signal(
             "All or nearly all replies were truncated at sampling.max_new_tokens "
             f"({sampling.max_new_tokens}){masked}. "
             "Raise it, or check that the chat template is the model's own."
+        )
+    credited = [group.episodes for group in groups if any(e.replies for e in group.episodes)]
+    if _mostly([max(map(len, compared_rewards(own)), default=0) < 2 for own in credited]):
+        yield (
+            "No reply has another of its role to be compared with: reply_rewards are None, or "
+            "roles differ between the episodes of a group."
         )
     if _mostly([episode.hit_a_limit for episode in episodes]):
         yield (

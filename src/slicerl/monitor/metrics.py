@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable, Sequence
 
 import numpy as np
 
+from slicerl.algorithms.credit import compared_rewards, has_signal
 from slicerl.config import Config
 from slicerl.monitor.text import format_answer
 from slicerl.redaction import redacted
@@ -33,7 +34,7 @@ def step_metrics(step: int, groups: Sequence[Group]) -> Record:
         "prefilled_tokens": sum(episode.prefilled_tokens for episode in episodes),
         "preempted": sum(episode.preempted for episode in episodes),
         "groups": len(groups),
-        "flat_groups": sum(len(set(_rewards(group.episodes))) < 2 for group in played),
+        "flat_groups": sum(not has_signal(group.episodes) for group in played),
         "failed_groups": len(groups) - len(played),
     }
 
@@ -151,6 +152,7 @@ def episode_record(problem: Problem, episode: Episode) -> Record:
         "advantage": episode.advantage,
         "answer": None if answer is None else format_answer(answer),
         "row": problem.origin or None,
+        **({"replies": [one._asdict() for one in episode.replies]} if episode.replies else {}),
     }
 
 
@@ -223,7 +225,7 @@ def _spreads(groups: Sequence[Group]) -> Record:
     """Returns the spreads of rewards and lengths. Only that within a group gives a gradient."""
     episodes = _episodes(groups)
     lengths = [episode.sampled_tokens for episode in episodes]
-    within = [_std(_rewards(group.episodes)) for group in groups]
+    within = [_std(own) for group in groups for own in compared_rewards(group.episodes)]
     return {
         "reward_std": _std(_rewards(episodes)),
         "group_reward_std": _mean(value for value in within if value is not None),
@@ -251,13 +253,18 @@ def _by_lesson(groups: Sequence[Group]) -> Record:
 
 def _outcomes(episodes: Sequence[Episode]) -> Record:
     parts = defaultdict(list)
+    by_role = defaultdict(list)
     for episode in episodes:
         for name, value in episode.metrics.items():
             parts[name].append(value)
+        for reply in episode.replies:
+            if reply.role and reply.reward is not None and episode.reward is not None:
+                by_role[reply.role].append(reply.reward)
     return {
         "reward": _mean(_rewards(episodes)),
         **{f"env/{name}": _mean(values) for name, values in sorted(parts.items())},
         **{f"env_episodes/{name}": len(values) for name, values in sorted(parts.items())},
+        **{f"role/{role}/reward": _mean(rewards) for role, rewards in sorted(by_role.items())},
         "turn_limit": _mean(episode.finish == "turn_limit" for episode in episodes),
         "truncated": _mean(episode.truncated for episode in episodes),
         "reply_tokens": _mean(episode.sampled_tokens for episode in episodes),

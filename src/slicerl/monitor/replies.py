@@ -16,7 +16,7 @@ from typing import NamedTuple
 from slicerl.errors import InputError
 from slicerl.monitor.comparison import incomparable
 from slicerl.monitor.text import escape_controls, format_episode, format_number, plural
-from slicerl.rundir.history import History, readable_sequences
+from slicerl.rundir.history import History, readable_sequences, with_token_advantages
 from slicerl.rundir.records import Record
 from slicerl.types import Split
 
@@ -178,7 +178,7 @@ def print_replies(
     for reply in selection.select(replies, steps):
         is_empty = False
         if as_json:
-            print(*map(json.dumps, reply), sep="\n")
+            print(*(json.dumps(with_token_advantages(row)) for row in reply), sep="\n")
         else:
             print(format_episode(reply[0], replies.name(reply[0]["step"])), end="\n\n")
     if is_empty:
@@ -238,7 +238,7 @@ def _print_as_json(change: _ProblemChange) -> None:
     means = {"mean_before": change.before.mean, "mean_after": change.after.mean}
     for reply in (*change.before.replies, *change.after.replies):
         for row in reply:
-            print(json.dumps(row | means))
+            print(json.dumps(with_token_advantages(row) | means))
 
 
 def _explain_empty_selection(replies: Replies, selection: Selection) -> None:

@@ -8,6 +8,7 @@ import difflib
 import fnmatch
 import json
 import re
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain
 from typing import TextIO
@@ -19,6 +20,7 @@ from slicerl.types import Message
 # Control characters, and those that reorder the text around them.
 _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _MAX_ANSWER_CHARACTERS = 1000
+_MAX_ROLE_CHARACTERS = 60
 NO_PASS_RATE = (
     "There is no pass rate, since the top reward is not known. Name it with alarms.top_reward, "
     "or name the part that says whether a reply is right with eval.pass_metric."
@@ -84,6 +86,33 @@ def as_text(value: object) -> str:
         return str(value)
 
 
+def credited_transcripts(row: Record) -> list[list[Message]]:
+    """Returns a stored episode's conversation, and then its others.
+
+    Where replies have rewards of their own, the speaker of each is followed by what it earned.
+    """
+    notes = defaultdict(list)
+    for reply in row.get("replies", ()):
+        notes[reply["transcript"], reply["message"]].append(_format_credit(reply))
+    found = [list(messages) for messages in (row["messages"], *row.get("other_transcripts", ()))]
+    for number, messages in enumerate(found if notes else ()):
+        for index, message in enumerate(messages):
+            if earned := notes.get((number, index)):
+                role = f"{speaker(message)} ({'; then '.join(earned)})"
+                messages[index] = {**message, "role": role, "name": ""}
+    return found
+
+
+def _format_credit(reply: Record) -> str:
+    facts = [truncate_middle(reply["role"], _MAX_ROLE_CHARACTERS)] if reply["role"] else []
+    facts.append(
+        "not trained" if reply["reward"] is None else f"reward {format_number(reply['reward'])}"
+    )
+    if reply["advantage"] is not None:
+        facts.append(f"advantage {reply['advantage']:+.3f}")
+    return ", ".join(facts)
+
+
 def format_transcript(messages: list[Message]) -> str:
     return "\n".join(_labelled(speaker(message), message_text(message)) for message in messages)
 
@@ -98,20 +127,22 @@ def format_episode(row: Record, when: str) -> str:
     `when` names its step or evaluation.
     """
     where = f"{when}, group {row['index']}, sample {row['sample']}, problem {row['problem']}"
-    lines = [escape_controls(f"{where}: {format_outcome(row)}"), format_transcript(row["messages"])]
+    main, *others = credited_transcripts(row)
+    lines = [escape_controls(f"{where}: {format_outcome(row)}"), format_transcript(main)]
     if row.get("answer") is not None:
         lines.append(_labelled("gold answer", format_answer(row["answer"])))
     if row.get("metrics"):
         lines.append(_labelled("parts", format_values(row["metrics"])))
     lines += [_labelled(name, text) for name, text in (row.get("extra") or {}).items()]
     if row.get("advantage") is not None:
-        lines.append(_labelled("advantage", f"{row['advantage']:+.3f}"))
+        label = "mean advantage" if row.get("replies") else "advantage"
+        lines.append(_labelled(label, f"{row['advantage']:+.3f}"))
     for name in ("set", "lesson", "row"):
         if row.get(name):
             lines.append(_labelled(name, row[name]))
-    others = row.get("other_transcripts") or []
     for count, messages in enumerate(others, 1):
-        lines.append(f"-- also trained in this episode ({count} of {len(others)})")
+        verb = "sampled" if row.get("replies") else "trained"
+        lines.append(f"-- also {verb} in this episode ({count} of {len(others)})")
         lines.append(format_transcript(messages))
     return "\n".join(lines)
 

@@ -21,6 +21,7 @@ from slicerl.config.settings import as_record
 from slicerl.monitor.metrics import episode_record
 from slicerl.monitor.progress import is_sample_due
 from slicerl.monitor.text import (
+    credited_transcripts,
     escape_controls,
     format_values,
     message_text,
@@ -147,6 +148,7 @@ def _table(samples: Sequence[Record]) -> _Table:
         messages = sample["messages"]
         roles = [message.get("role") for message in messages]
         first_reply = roles.index("assistant") if "assistant" in roles else len(roles)
+        messages = credited_transcripts(sample)[0]
         cells = sample | {
             "prompt": _conversation(messages[:first_reply]),
             "reply": _conversation(messages[first_reply:]),

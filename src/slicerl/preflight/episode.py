@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from types import ModuleType
 
 from slicerl.config import LearnerConfig
-from slicerl.envs.graders.calls import ContractError
+from slicerl.envs.graders.calls import NOT_FINITE, ContractError
 from slicerl.envs.graders.notation import as_text
 from slicerl.envs.mixture import lessons_of, unmixed
 from slicerl.envs.protocol import Environment
@@ -128,6 +128,9 @@ async def _play(job: Job, env: Environment, ticket: Ticket) -> Fault | None:
     errors = [episode.error for episode in episodes if episode.reward is None and episode.error]
     if not errors:
         return None
+    if not_finite := next((error for error in errors if error.startswith(NOT_FINITE)), None):
+        remedy = "Give a number for each reply, or None for one that is not to be trained."
+        return Fault(f"On problem {ticket.problem.id}, {not_finite}", remedy, is_certain=True)
     canned = f"With the canned reply {reply!r:.80}, problem" if any(sampler.replies) else "Problem"
     if errors[0].startswith("play ran out of env.episode_timeout"):
         _, _, where = errors[0].partition(") ")

@@ -12,11 +12,15 @@ from slicerl.envs.dataset import Dataset
 from slicerl.envs.graders.builtin import Regex, WeightedSum, exact_match, score_reply
 from slicerl.envs.graders.calls import (
     CONTEXT_NAMES,
+    NOT_FINITE,
+    ContractError,
     Grader,
     GraderCall,
     GradingTimeout,
+    check_list_lengths,
     missing_parameters,
     name_of,
+    refuse_lists,
 )
 from slicerl.envs.graders.maths import is_gradable, math_answer
 from slicerl.envs.graders.notation import as_text
@@ -25,7 +29,7 @@ from slicerl.envs.resident import Resident
 from slicerl.envs.tasks import top_rewards
 from slicerl.errors import GradingError, InputError
 from slicerl.monitor.text import NO_PASS_RATE
-from slicerl.types import Problem
+from slicerl.types import Problem, Score
 
 _BUDGET_SECONDS = 1.0
 """The time after which no further problem is tried."""
@@ -123,6 +127,9 @@ async def _try_grader(
             try:
                 async with asyncio.timeout(PATIENCE_SECONDS):
                     score = await score_reply(resident_grader, reply, problem.answer, call, context)
+                _check_lists(env, grader, score)
+            except ContractError as error:
+                return error
             except (TimeoutError, GradingTimeout):
                 warning = "The grader %s did not answer in time on %s, so it is not checked."
                 log.warning(warning, name_of(grader), _describe(problem))
@@ -138,6 +145,17 @@ async def _try_grader(
             if reply != gold and time.monotonic() > deadline:
                 return None
     return None
+
+
+def _check_lists(env: Dataset, grader: Grader, score: Score) -> None:
+    """Raises ContractError if a grader's `reply_rewards` or `roles` cannot be those of a reply."""
+    if score.error and score.error.startswith(NOT_FINITE):
+        raise ContractError(score.error, "Give a number, or None if it is not to be trained.")
+    who = f"The grader {name_of(grader)}"
+    if isinstance(env.grade, WeightedSum):
+        refuse_lists(score, who)
+    if not env.tools:
+        check_list_lengths(score, 1, who)
 
 
 def _gold_reply(answer: object) -> str:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from slicerl.algorithms.advantages import advantages
+from slicerl.algorithms.advantages import has_advantage
 from slicerl.config import Config
 from slicerl.rundir.records import Record
 from slicerl.types import Group
@@ -36,8 +36,7 @@ class ReusePool:
         chosen = list(groups)
         reused = []
         for index, group in enumerate(groups):
-            rewards = [episode.reward for episode in group.episodes]
-            if advantages(rewards, self._config.learner).any():
+            if has_advantage(group, self._config.learner):
                 self._kept.append(_PooledGroup(group))
             elif candidate := next(candidates, None):
                 candidate.uses += 1

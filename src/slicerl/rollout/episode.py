@@ -17,9 +17,9 @@ from slicerl.algorithms.limits import rewarded_within_group
 from slicerl.chat.conversation import Chat
 from slicerl.envs.dataset import Dataset
 from slicerl.envs.graders.builtin import WeightedSum
-from slicerl.envs.graders.calls import is_async
+from slicerl.envs.graders.calls import check_list_lengths, has_lists, is_async
 from slicerl.envs.mixture import Mixture, lessons_of, unmixed
-from slicerl.envs.protocol import Environment, Outcome, TrainerState
+from slicerl.envs.protocol import Environment, Outcome, SampledReply, TrainerState
 from slicerl.envs.tasks import top_rewards
 from slicerl.errors import GradingError, LimitError
 from slicerl.rollout.completions import Prompt
@@ -38,7 +38,7 @@ from slicerl.rollout.tracebacks import awaiting_at
 from slicerl.rollout.transcripts import parsed_transcript, transcripts
 from slicerl.sampler.client import SamplerClient
 from slicerl.sampler.requests import SamplingParams
-from slicerl.types import Episode, Problem, Score, Ticket
+from slicerl.types import Episode, Problem, ReplyCredit, Score, Ticket
 from slicerl.worker.job import Job
 
 type Placement = Literal["worker", "shared process", "own process"]
@@ -86,6 +86,41 @@ class EpisodeSpec:
         )
 
 
+@dataclass
+class _Played:
+    """An episode that has ended, with what is needed to credit it once its group has."""
+
+    episode: Episode
+    replies: list[ReplyCredit]
+    """Where its replies are. They have no rewards yet."""
+    outcome: Outcome | None = None
+    """It has one if `score_group` is to score it."""
+    is_ended_by_limit: bool = False
+
+    def grade(self, grade: Grade, who: str) -> None:
+        """Gives the episode what `who` returned, in place of any earlier reward."""
+        score = grade.score
+        check_list_lengths(score, len(self.replies), who)
+        self.episode = dataclasses.replace(
+            self.episode,
+            reward=score.reward,
+            metrics={**self.episode.metrics, **score.metrics},
+            error=grade.error,
+            extra={**self.episode.extra, **score.extra},
+            replies=_credited(self.replies, score) if has_lists(score) else (),
+        )
+
+    def share_reward(self) -> None:
+        """Gives each reply the episode's one reward, to be compared with other replies' own."""
+        episode = self.episode
+        if episode.replies or (episode.reward is None and not episode.takes_worst_reward):
+            return
+        role = None if self.is_ended_by_limit else ""
+        shared = {"reward": episode.reward, "role": role, "truncated": episode.truncated}
+        replies = tuple(reply._replace(**shared) for reply in self.replies)  # type: ignore[arg-type]
+        self.episode = dataclasses.replace(episode, replies=replies)
+
+
 class Player(contextlib.AsyncExitStack):
     """Plays groups of episodes. While it is entered, it holds their processes and endpoint.
 
@@ -119,6 +154,7 @@ class Player(contextlib.AsyncExitStack):
         self._shared: Connection | None = None
         self._sharing = asyncio.Lock()
         self._has_warned = False
+        self._has_warned_of_order = False
 
     async def __aenter__(self) -> Self:
         self.push_async_callback(self._graders.close)
@@ -147,25 +183,26 @@ class Player(contextlib.AsyncExitStack):
                 tasks = [group.create_task(self._play_in_turn(spec, prompts)) for spec in specs]
         except ExceptionGroup as errors:
             raise errors.exceptions[0] from errors.exceptions[0].__cause__
-        episodes, outcomes = map(list, zip(*(task.result() for task in tasks), strict=True))
+        played = [task.result() for task in tasks]
 
         problem = specs[0].ticket.problem
         # An episode that a limit or a failure ended has no outcome, and keeps what that gave it.
-        scored = {index: outcome for index, outcome in enumerate(outcomes) if outcome}
-        if scored:
-            grades = await self._score_group(problem, list(scored.values()))
-            for index, grade in zip(scored, grades, strict=True):
-                episodes[index] = _graded(episodes[index], grade)
+        if outcomes := [one.outcome for one in played if one.outcome]:
+            grades = await self._score_group(problem, outcomes)
+            for one, grade in zip((one for one in played if one.outcome), grades, strict=True):
+                one.grade(grade, "The environment's score_group")
+        if any(one.episode.replies and one.episode.reward is not None for one in played):
+            for one in played:
+                one.share_reward()
         top = self._top_rewards[self._lesson_of(problem)]
-        return rewarded_within_group([dataclasses.replace(e, top_reward=top) for e in episodes])
+        episodes = [dataclasses.replace(one.episode, top_reward=top) for one in played]
+        return rewarded_within_group(episodes)
 
     def count_started(self) -> int:
         """Returns how many of the open episodes have asked for something."""
         return sum(server.clock.has_paused for server in self._servers.values())
 
-    async def _play_in_turn(
-        self, spec: EpisodeSpec, prompts: dict[str, Prompt]
-    ) -> tuple[Episode, Outcome | None]:
+    async def _play_in_turn(self, spec: EpisodeSpec, prompts: dict[str, Prompt]) -> _Played:
         """Waits for room under `env.max_open_episodes`, and then plays."""
         try:
             async with self._places:
@@ -174,23 +211,20 @@ class Player(contextlib.AsyncExitStack):
             self._sampler.close(spec.episode)
             self._on_end(spec.episode)
 
-    async def _play_episode(
-        self, spec: EpisodeSpec, prompts: dict[str, Prompt]
-    ) -> tuple[Episode, Outcome | None]:
-        """Returns the episode, and its outcome if `score_group` is to score it."""
+    async def _play_episode(self, spec: EpisodeSpec, prompts: dict[str, Prompt]) -> _Played:
         problem = spec.ticket.problem
         recorder = Recorder(self._job, self._chat, self._sampler, spec.sampling(self._job), prompts)
         server = EpisodeServer(self._graders, Clock(self._settings.episode_timeout), recorder)
         key = secrets.token_urlsafe(24)
         self._servers[key] = server
         try:
-            grade, sessions = await self._call("play", (problem, key), problem, server)
+            grade, sessions, unreceived = await self._call("play", (problem, key), problem, server)
         except Exception as error:
             cause = server.cause_of(error)
             if isinstance(cause, LimitError):
-                return self._ended_by_limit(spec, recorder), None
+                return self._ended_by_limit(spec, recorder)
             if isinstance(cause, GradingError):
-                return _episode(spec, recorder, Grade(Score(None), str(cause))), None
+                return _played(spec, recorder, Grade(Score(None), str(cause)))
             if cause is error:
                 raise
             raise cause from error
@@ -198,22 +232,38 @@ class Player(contextlib.AsyncExitStack):
             del self._servers[key]
             server.close()
 
+        server.lose(unreceived)
         if sessions is not None:
             recorder.keep_only(sessions)
+        score = grade.score
         if not recorder.completions:
-            grade = Grade(Score(None, grade.score.metrics), server.why_no_reply())
-        elif self._scores_groups(problem):
+            return _played(spec, recorder, Grade(Score(None, score.metrics), server.why_no_reply()))
+        if has_lists(score):
+            recorder.keep_repeated(len(score.reply_rewards or score.roles or ()))
+            self._warn_of_unknown_order(server)
+        played = _played(spec, recorder, grade)
+        if self._scores_groups(problem):
             state = TrainerState(spec.ticket.step, self._job.config.steps, spec.ticket.epoch)
-            outcome = _outcome(self._chat, recorder, grade.score, state)
-            return _episode(spec, recorder, grade), outcome
-        return _episode(spec, recorder, grade), None
+            played.outcome = _outcome(self._chat, recorder, played.episode, score, state)
+        return played
 
-    def _ended_by_limit(self, spec: EpisodeSpec, recorder: Recorder) -> Episode:
+    def _warn_of_unknown_order(self, server: EpisodeServer) -> None:
+        if server.is_order_unknown and not self._has_warned_of_order:
+            self._has_warned_of_order = True
+            log.warning(
+                "play sends requests to policy.base_url at once, and returns reply_rewards or "
+                "roles. Those follow the order in which the requests arrived, which may not be "
+                "that of your code. Make the lists from `await policy.replies()`."
+            )
+
+    def _ended_by_limit(self, spec: EpisodeSpec, recorder: Recorder) -> _Played:
         reward = self._settings.limit_reward
-        if not isinstance(reward, str):
-            return _episode(spec, recorder, Grade(Score(reward), None))
-        episode = _episode(spec, recorder, Grade(Score(None), None))
-        return dataclasses.replace(episode, takes_worst_reward=True)
+        score = Score(None if isinstance(reward, str) else reward)
+        played = _played(spec, recorder, Grade(score, None))
+        played.is_ended_by_limit = True
+        if isinstance(reward, str):
+            played.episode = dataclasses.replace(played.episode, takes_worst_reward=True)
+        return played
 
     def _lesson_of(self, problem: Problem) -> str:
         return problem.lesson if isinstance(self._env, Mixture) else ""
@@ -291,16 +341,18 @@ def _placement(env: Environment) -> Placement:
     return "worker" if type(env).__module__.startswith("slicerl.") else "own process"
 
 
-def _episode(spec: EpisodeSpec, recorder: Recorder, grade: Grade) -> Episode:
+def _played(spec: EpisodeSpec, recorder: Recorder, grade: Grade) -> _Played:
     completions = recorder.completions
     replies = [completion.turn.reply for completion in completions]
     counts: dict[str, float] = {}
     if any(completion.request.tools for completion in completions):
         counts["broken_calls"] = sum(completion.said.broken_calls for completion in completions)
-    *others, last = transcripts(completions) or [spec.ticket.problem.messages]
+    traces, parts = recorder.traces()
+    conversations, shown = transcripts(completions)
+    last, *others = conversations or [spec.ticket.problem.messages]
     episode = Episode(
         sample=spec.sample,
-        traces=recorder.traces(),
+        traces=traces,
         messages=last,
         other_transcripts=tuple(others),
         finish=recorder.finish,
@@ -309,29 +361,40 @@ def _episode(spec: EpisodeSpec, recorder: Recorder, grade: Grade) -> Episode:
         prefilled_tokens=sum(reply.prefilled_tokens for reply in replies),
         preempted=sum(reply.preempted for reply in replies),
     )
-    return _graded(episode, grade)
+    places = []
+    for completion, reply in zip(completions, replies, strict=True):
+        start = len(completion.turn.prompt)
+        span = parts[completion.turn], start, start + len(reply.tokens)
+        places.append(ReplyCredit(*span, *shown[completion], reply.finish == "length"))
+    played = _Played(episode, places)
+    played.grade(grade, "The environment's play")
+    return played
 
 
-def _graded(episode: Episode, grade: Grade) -> Episode:
-    score = grade.score
-    return dataclasses.replace(
-        episode,
-        reward=score.reward,
-        metrics={**episode.metrics, **score.metrics},
-        error=grade.error,
-        extra={**episode.extra, **score.extra},
+def _credited(replies: Sequence[ReplyCredit], score: Score) -> tuple[ReplyCredit, ...]:
+    """Returns the replies with the rewards and roles of a score that has either list."""
+    if score.reply_rewards is None and score.reward is None:
+        return ()
+    rewards = score.reply_rewards or [score.reward] * len(replies)
+    roles = score.roles or [""] * len(replies)
+    return tuple(
+        reply if role is None else reply._replace(reward=reward, role=str(role))
+        for reply, reward, role in zip(replies, rewards, roles, strict=True)
     )
 
 
-def _outcome(chat: Chat, recorder: Recorder, score: Score, state: TrainerState) -> Outcome:
+def _outcome(
+    chat: Chat, recorder: Recorder, episode: Episode, score: Score, state: TrainerState
+) -> Outcome:
     last = recorder.completions[-1]
     bodies = [chat.split_stop(one.turn.reply.tokens)[0] for one in recorder.completions]
     return Outcome(
-        messages=transcripts(recorder.completions)[-1],
+        messages=episode.messages,
         parsed_messages=parsed_transcript(recorder.completions),
         reply=last.lead_in + last.text,
         tokens=[token for body in bodies for token in body],
         truncated=last.turn.reply.finish == "length",
         score=score,
         trainer_state=state,
+        replies=[SampledReply(one.request.messages, one.text) for one in recorder.completions],
     )

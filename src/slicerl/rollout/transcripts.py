@@ -6,14 +6,27 @@ those replies is trained, so each appears in exactly one of the episode's transc
 
 from collections.abc import Sequence
 
-from slicerl.chat.messages import prefill, with_reply
+from slicerl.chat.messages import is_continued, prefill, with_reply
 from slicerl.rollout.completions import Completion
 from slicerl.types import Message
 
 
-def transcripts(completions: Sequence[Completion]) -> list[list[Message]]:
-    """Returns conversations that together show every completion. The newest reply's comes last."""
-    return [transcript.messages(with_calls=False) for transcript in reversed(_group(completions))]
+def transcripts(
+    completions: Sequence[Completion],
+) -> tuple[list[list[Message]], dict[Completion, tuple[int, int]]]:
+    """Returns conversations that together show every completion, and where each one is shown.
+
+    The newest reply's conversation comes first, and then the others from the oldest on. A place is
+    the index of a conversation, and that of a message in it.
+    """
+    found = _group(completions)
+    found[1:] = found[:0:-1]
+    places = {
+        completion: (number, index)
+        for number, transcript in enumerate(found)
+        for completion, index in transcript.indices.items()
+    }
+    return [transcript.messages(with_calls=False) for transcript in found], places
 
 
 def parsed_transcript(completions: Sequence[Completion]) -> list[Message]:
@@ -28,14 +41,18 @@ class _Transcript:
         self._last = last
         self._earlier: dict[tuple[int, int], Completion] = {}
         """By the index of their message, and by where in its text they begin."""
+        self.indices = {last: _index(last)}
+        """The index of the message of each reply that it shows."""
 
     def take(self, earlier: Completion) -> bool:
         """Notes that this conversation shows an earlier reply, and returns whether it does."""
-        index = len(with_reply(earlier.request.messages, "")) - 1
+        index = _index(earlier)
         place = index, len(prefill(earlier.request.messages))
-        if not self._holds(earlier, index):
+        if place in self._earlier or not self._holds(earlier, index):
             return False
-        return self._earlier.setdefault(place, earlier) is earlier
+        self._earlier[place] = earlier
+        self.indices[earlier] = index
+        return True
 
     def messages(self, with_calls: bool) -> list[Message]:
         last = self._last
@@ -75,6 +92,12 @@ def _group(completions: Sequence[Completion]) -> list[_Transcript]:
         if not any(transcript.take(completion) for transcript in found):
             found.append(_Transcript(completion))
     return found
+
+
+def _index(completion: Completion) -> int:
+    """Returns the index of a reply's message in its conversation."""
+    messages = completion.request.messages
+    return len(messages) - is_continued(messages)
 
 
 def _has_fields(completion: Completion, with_calls: bool) -> bool:

@@ -16,6 +16,7 @@ from itertools import batched
 import numpy as np
 
 from slicerl import storage
+from slicerl.algorithms.credit import has_signal
 from slicerl.config import settings
 from slicerl.errors import DamageError, InputError
 from slicerl.rundir.records import (
@@ -29,7 +30,7 @@ from slicerl.rundir.records import (
     write_listing,
 )
 from slicerl.rundir.untrusted import check_links, is_foreign_address
-from slicerl.types import Demonstration, Group, Problem, Split, Trace, Version
+from slicerl.types import Demonstration, Episode, Group, Problem, Split, Trace, Version
 
 _SUFFIXES = {
     "steps": ".json",
@@ -159,7 +160,7 @@ class History:
         if step is not None and step not in files:
             raise self._no_rollouts(step, split, sorted(files))
         for url in files.values() if step is None else [files[step]]:
-            yield from readable_sequences(url)
+            yield from map(with_token_advantages, readable_sequences(url))
 
     def _no_rollouts(self, step: int, split: Split, steps: Sequence[int]) -> InputError:
         if split == "train":
@@ -263,6 +264,23 @@ def readable_sequences(url: str) -> list[Record]:
     return []
 
 
+def with_token_advantages(sequence: Record) -> Record:
+    """Returns a stored sequence with `advantages`: one for each token, and 0 if it is not trained.
+
+    Only distillation stores that list. Otherwise it follows from the few numbers that are stored.
+    """
+    stored = sequence.get("advantages")
+    if isinstance(stored, list) or "sampled" not in sequence:
+        return sequence
+    found = np.zeros(len(sequence["sampled"]))
+    if "replies" not in sequence:
+        found[:] = stored or sequence["advantage"] or 0.0
+    for reply in sequence.get("replies", ()):
+        if reply["part"] == sequence["part"]:
+            found[reply["start"] : reply["stop"]] = reply["advantage"] or 0.0
+    return sequence | {"advantages": np.where(sequence["sampled"], found, 0.0).tolist()}
+
+
 def _stored_steps(folder: str) -> list[int]:
     return [int(name[:8]) for name in storage.names(folder) if re.fullmatch(r"\d{8}\.json", name)]
 
@@ -297,7 +315,10 @@ def _sequence_records(step: int, groups: Sequence[Group]) -> Iterator[Record]:
         is_imitated = isinstance(problem, Demonstration) and group.ticket.split == "train"
         if is_imitated and isinstance(problem.answer, Mapping):
             shared["answer"] = None  # It would be the conversation once more.
+        signal = any(one.replies for one in group.episodes) and has_signal(group.episodes)
         for episode in group.episodes:
+            credit = _credit_fields(episode, signal, is_imitated)
+            by_token = episode.token_advantages
             for part, trace in enumerate(episode.traces):
                 yield {
                     "step": step,
@@ -313,10 +334,18 @@ def _sequence_records(step: int, groups: Sequence[Group]) -> Iterator[Record]:
                     "messages": episode.messages,
                     "other_transcripts": [] if part else list(episode.other_transcripts),
                     **({"extra": dict(episode.extra)} if episode.extra else {}),
+                    **credit,
+                    **({"advantages": by_token[part]} if by_token else {}),
                     **({COMPRESSED: trace.compressed} if trace.compressed else _arrays(trace)),
                     **shared,
                 }
                 shared = {}
+
+
+def _credit_fields(episode: Episode, signal: bool, is_imitated: bool) -> Record:
+    if episode.replies:
+        return {"replies": [one._asdict() for one in episode.replies], "signal": signal}
+    return {"advantages": 1.0} if is_imitated and episode.advantage is None else {}
 
 
 def _arrays(trace: Trace) -> Record:

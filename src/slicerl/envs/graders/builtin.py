@@ -19,6 +19,7 @@ from slicerl.envs.graders.calls import (
     WithKeywords,
     as_score,
     context_names,
+    refuse_lists,
 )
 from slicerl.envs.graders.maths import math_answer
 from slicerl.envs.graders.notation import as_text
@@ -101,6 +102,7 @@ class WeightedSum:
         reward = 0.0
         metrics: dict[str, float] = {}
         for name, score in zip(self.parts, scores, strict=True):
+            refuse_lists(score, f"The grader {name}")
             metrics |= {f"{name}_{key}": value for key, value in score.metrics.items()}
             if score.reward is not None:
                 weight, _ = self.parts[name]

@@ -5,12 +5,16 @@ Grader processes import this module, so it must stay quick to import.
 
 import contextlib
 import copy
+import enum
 import functools
 import inspect
 import math
-from collections.abc import Awaitable, Callable, Mapping
-from dataclasses import dataclass
+import numbers
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
+
+import numpy as np
 
 from slicerl.errors import GradingError, InputError
 from slicerl.types import Message, Score
@@ -23,6 +27,8 @@ type GraderCall = Callable[..., Awaitable[Any]]
 
 CONTEXT_NAMES = ("prompt", "row", "tokens", "truncated")
 """The fields of `GraderContext`."""
+NOT_FINITE = "reply_rewards must be finite"
+"""Begins the error of a score that has lost its reward for that reason."""
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 _NAMED = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
 
@@ -76,7 +82,8 @@ def as_score(result: Any, source: Callable[..., object]) -> Score:
     """Validates what the function `source` returned, and converts it to a Score of floats.
 
     A reward of NaN or infinity leaves the reply with no grade, and the score's `error` says so. A
-    part with such a value is not logged. Raises GradingError for anything that is not a number.
+    part with such a value is not logged, and one in `reply_rewards` costs the episode its grade.
+    Raises GradingError for anything that is not a number.
     """
     score = result if isinstance(result, Score) else Score(result)
     returned = f"{name_of(source)} returned"
@@ -99,7 +106,34 @@ def as_score(result: Any, source: Callable[..., object]) -> Score:
     if not isinstance(score.extra, Mapping):
         raise GradingError(f"{returned} a Score whose extra is {score.extra!r:.80}, not a dict")
     extra = {str(name): str(text) for name, text in score.extra.items()}
-    return Score(reward, parts, error=error and str(error), extra=extra)
+    checked = Score(reward, parts, error=error and str(error), extra=extra)
+    return _with_lists(checked, score, returned) if has_lists(score) else checked
+
+
+def has_lists(score: Score) -> bool:
+    """Returns whether a score gives its replies rewards or roles of their own."""
+    return score.reply_rewards is not None or score.roles is not None
+
+
+def check_list_lengths(score: Score, replies: int, who: str) -> None:
+    """Raises ContractError unless each list of the score has an entry for each reply."""
+    for name, entries in (("reply_rewards", score.reply_rewards), ("roles", score.roles)):
+        if entries is not None and len(entries) != replies:
+            raise ContractError(
+                f"{who} returned a Score whose {name} has length {len(entries)}, "
+                f"but the episode has {replies} {'reply' if replies == 1 else 'replies'}.",
+                "Give an entry for each reply, and None for one that is not to be trained. "
+                "`await policy.replies()` and `outcome.replies` list them.",
+            )
+
+
+def refuse_lists(score: Score, who: str) -> None:
+    """Raises ContractError if a part of a sum has lists, since the sum would lose them."""
+    if has_lists(score):
+        raise ContractError(
+            f"{who} returned a Score with reply_rewards or roles, which a sum of rewards lacks.",
+            "Return those from an environment's play or score_group.",
+        )
 
 
 def is_async(function: Callable[..., object]) -> bool:
@@ -146,6 +180,37 @@ def missing_parameters(grader: Grader) -> list[str]:
         for parameter in _extra_parameters(grader)
         if parameter.default is parameter.empty and parameter.name not in CONTEXT_NAMES
     ]
+
+
+def _with_lists(checked: Score, given: Score, returned: str) -> Score:
+    """Returns `checked` with the lists of `given`, as floats and as text."""
+    rewards = roles = None
+    if given.roles is not None:
+        what = f"{returned} a Score whose roles"
+        roles = [_role(role, f"{what} hold") for role in _entries(given.roles, what)]
+    if given.reply_rewards is not None:
+        what = f"{returned} a Score whose reply_rewards"
+        entries = _entries(given.reply_rewards, what)
+        rewards = [_finite(entry, f"{what} hold") for entry in entries]
+        for entry, reward in zip(entries, rewards, strict=True):
+            if reward is None and entry is not None:
+                error = f"{NOT_FINITE}, and {returned} {entry} among them."
+                return replace(checked, reward=None, error=error)
+    return replace(checked, reply_rewards=rewards, roles=roles)
+
+
+def _entries(value: Any, what: str) -> Sequence[object]:
+    """Returns a list or an array as a list. Text, a set or a dict has no order of replies."""
+    entries = np.asarray(value).tolist() if hasattr(value, "__array__") else value
+    if isinstance(entries, str | bytes) or not isinstance(entries, Sequence):
+        raise GradingError(f"{what} are {value!r:.80}, not a list with an entry for each reply")
+    return entries
+
+
+def _role(value: object, what: str) -> str | None:
+    if not isinstance(value, str | numbers.Integral | enum.Enum | None):
+        raise GradingError(f"{what} {value!r:.80}, which is neither text nor a whole number")
+    return None if value is None else str(value)
 
 
 def _number_from_text(part: object) -> object:

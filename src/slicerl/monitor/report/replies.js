@@ -17,9 +17,13 @@ function groupKey(group) {
   return group.set ? `${group.set}/${group.problem}` : group.problem;
 }
 
-function hasSignal(group) {
+function rewardsDiffer(group) {
   return new Set(rewardsOf(group.replies)).size > 1;
 }
+
+// A group has `signal` if its turns have rewards of their own, which then decide it.
+const hasTurnRewards = (group) => group.signal !== undefined;
+const hasSignal = (group) => group.signal ?? rewardsDiffer(group);
 
 // Returns the rise in a held-out problem's mean reward since the first evaluation.
 function gainOf(group) {
@@ -56,7 +60,8 @@ function replyCard(reply, group) {
   const isGraded = reply.reward !== null;
   const grade = isGraded ? `reward ${rounded(reply.reward)}` : "no grade";
   const facts = [];
-  if (reply.advantage != null) facts.push(`advantage ${rounded(reply.advantage)}`);
+  const advantage = hasTurnRewards(group) ? "mean advantage" : "advantage";
+  if (reply.advantage != null) facts.push(`${advantage} ${rounded(reply.advantage)}`);
   for (const [name, value] of Object.entries(reply.parts ?? {})) {
     facts.push(`${name} ${rounded(value)}`);
   }
@@ -66,13 +71,14 @@ function replyCard(reply, group) {
   const header = element("header", "", title, element("div", "soft", facts.join(" · ")));
 
   let rank = "";
-  if (isGraded && hasSignal(group)) rank = reply.reward > group.mean ? "better" : "worse";
+  if (isGraded && rewardsDiffer(group)) rank = reply.reward > group.mean ? "better" : "worse";
   const card = element("div", `reply ${rank}`, header);
   if (reply.error) card.append(element("div", "error text", reply.error));
   card.append(...messageElements(reply.messages ?? [["", "[Its text is left out of this page.]"]]));
   card.append(...messageElements(reply.extra ?? []));
   reply.others?.forEach((messages, place, all) => {
-    const title = `Also trained in this episode (${place + 1} of ${all.length})`;
+    const verb = hasTurnRewards(group) ? "sampled" : "trained";
+    const title = `Also ${verb} in this episode (${place + 1} of ${all.length})`;
     card.append(element("div", "other", element("h4", "", title), ...messageElements(messages)));
   });
   return card;
@@ -82,7 +88,7 @@ function groupFacts(group, sheet) {
   const rewards = rewardsOf(group.replies).sort((a, b) => a - b);
   const ungraded = group.replies.length - rewards.length;
   const facts = [countReplies(group.replies.length)];
-  if (hasSignal(group)) facts.push(`from ${rounded(rewards[0])} to ${rounded(rewards.at(-1))}`);
+  if (rewardsDiffer(group)) facts.push(`from ${rounded(rewards[0])} to ${rounded(rewards.at(-1))}`);
   if (ungraded) facts.push(`${ungraded} with no grade`);
   for (const name of ["set", "lesson", "row"]) {
     if (group[name]) facts.push(`${name}: ${group[name]}`);

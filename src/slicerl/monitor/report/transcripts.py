@@ -24,6 +24,7 @@ from slicerl.monitor.replies import ProblemKey, Replies, Reply, by_problem
 from slicerl.monitor.report.run import ShownRun
 from slicerl.monitor.text import (
     as_text,
+    credited_transcripts,
     escape_controls,
     message_text,
     plural,
@@ -215,6 +216,8 @@ def _group(rows: Sequence[Record], budget: int) -> Record:
         "replies": [_reply(row, shared, budget) for row in rows],
     }
     group |= {name: _label(first[name]) for name in ("set", "lesson", "row") if first.get(name)}
+    if credited := [row for row in rows if "signal" in row]:
+        group["signal"] = bool(credited[0]["signal"])
     if any(row.get("has_text") for row in rows):
         group["prompt"] = _fit_messages(first["messages"][:shared], budget)
         if first.get("answer") is not None:
@@ -226,10 +229,10 @@ def _reply(row: Record, shared: int, budget: int) -> Record:
     reply = {name: row.get(name) for name in ("sample", "reward", "advantage", "finish", "length")}
     if row.get("has_text"):
         reply["parts"] = {_label(name): value for name, value in row.get("metrics", {}).items()}
-        others = row.get("other_transcripts") or []
-        reply["messages"] = _fit_messages(row["messages"][shared:], budget // (2 if others else 1))
+        main, *others = credited_transcripts(row)
+        reply["messages"] = _fit_messages(main[shared:], budget // (2 if others else 1))
         if others:
-            reply["others"] = _other_transcripts(others, row["messages"], budget // 2)
+            reply["others"] = _other_transcripts(others, main, budget // 2)
         if extra := row.get("extra"):
             reply["extra"] = [
                 [_label(name), _label(text, _MAX_NOTE)] for name, text in extra.items()
@@ -280,7 +283,9 @@ def _fit_messages(messages: Sequence[Message], budget: int) -> list[list[str]]:
     longest = max(_MIN_TEXT, _fair_share([len(text) for text in texts], budget))
     shown = []
     for message, text in zip(messages, texts, strict=True):
-        shown.append([_label(speaker(message)), escape_controls(truncate_middle(text, longest))])
+        shown.append(
+            [_label(speaker(message), _MAX_NOTE), escape_controls(truncate_middle(text, longest))]
+        )
     if left_out > 0:
         shown.insert(each_end, ["", f"[... {plural(left_out, 'message')} left out ...]"])
     return shown
