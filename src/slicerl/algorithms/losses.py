@@ -104,10 +104,9 @@ def _clipped_loss(tokens: LossInputs, ratio: PerToken, clipping: Clipping) -> Pe
 def _ratio(tokens: LossInputs, old_logprobs: PerToken, clipping: Clipping) -> PerToken:
     against_sampler = clipping.against == "sampler"
     log_ratio = tokens.logprobs - (tokens.sampler_logprobs if against_sampler else old_logprobs)
-    if clipping.ratio == "sequence" and against_sampler:
-        log_ratio = tokens.sequence_mean(log_ratio)
-    elif clipping.ratio == "sequence":
-        # This has the sequence's value and the token's gradient, so each loss weight acts alone.
+    if clipping.ratio == "sequence":
+        # This has the sequence's value and the token's gradient, so that a token's advantage and
+        # loss weight act on it alone.
         held = jax.lax.stop_gradient(log_ratio)
         log_ratio = tokens.sequence_mean(held) + (log_ratio - held)
     return jnp.exp(jnp.minimum(log_ratio, _LARGEST_LOG_RATIO))

@@ -15,6 +15,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from slicerl.algorithms.credit import has_signal
 from slicerl.algorithms.limits import worst_rewards
 from slicerl.envs.mixture import Mixture, lessons_of
 from slicerl.envs.protocol import Environment
@@ -165,7 +166,7 @@ class Schedule:
             rewards = [episode.reward for episode in group.episodes if episode.reward is not None]
             if rewards:
                 progress = self._progress.get("") or self._progress[group.ticket.problem.lesson]
-                progress.recent.append((statistics.fmean(rewards), len(set(rewards)) > 1))
+                progress.recent.append((statistics.fmean(rewards), has_signal(group.episodes)))
                 del progress.recent[:-_RECENT_GROUPS]
         return self._unlock()
 
