@@ -3,10 +3,12 @@
 The policy holds no tokens. It asks the episode's `EpisodeServer`, in the worker, for each reply.
 """
 
+import asyncio
 import contextlib
 import copy
 import functools
 import http.client
+import itertools
 import json
 import urllib.parse
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -16,7 +18,7 @@ from typing import Any, NamedTuple
 from slicerl.chat.tool_calls import CallSyntax
 from slicerl.envs.graders.calls import ContractError, as_score
 from slicerl.envs.mixture import unmixed
-from slicerl.envs.protocol import Environment, Outcome
+from slicerl.envs.protocol import Environment, Outcome, SampledReply
 from slicerl.envs.reward_funcs import one_for_each
 from slicerl.errors import GradingError, InputError, LimitError
 from slicerl.rollout.fork_server import ending_forks
@@ -70,15 +72,15 @@ class EnvCaller:
 
     async def play(
         self, ask: Ask, problem: Problem, key: str
-    ) -> tuple[Grade, frozenset[str] | None]:
-        """Returns the episode's grade, and the sessions to train if not all of them."""
+    ) -> tuple[Grade, frozenset[str] | None, list[int]]:
+        """Returns the grade, the sessions to train if not all, and the replies that never came."""
         policy = EpisodePolicy(self, ask, key)
         try:
             with ending_forks():
                 result = await self.env.play(self.copied(problem), policy)
         finally:
             policy.is_over = True
-        return _checked(result, self.env.play), policy.trained_sessions
+        return _checked(result, self.env.play), policy.trained_sessions, policy.unreceived()
 
     async def score_group(self, ask: Ask, problem: Problem, outcomes: list[Outcome]) -> list[Grade]:
         env, problem = unmixed(self.env, problem)
@@ -99,6 +101,9 @@ class EpisodePolicy:
         self._key = key
         self._last_status = EpisodeStatus()
         self._uses_endpoint = False
+        self._numbers = itertools.count()
+        self._awaited: set[int] = set()
+        self._cancelled: list[int] = []
         self.call_syntax = caller.call_syntax
         self.lead_in = ""
         self.is_over = False
@@ -141,9 +146,24 @@ class EpisodePolicy:
             raise LimitError("The episode is over.")
         messages = self._caller.copied([dict(message) for message in messages])
         tools = self._caller.copied(list(tools)) if tools else None
-        text, self.lead_in, status = await self._ask("reply", messages, tools)
+        number = next(self._numbers)
+        self._awaited.add(number)
+        try:
+            text, self.lead_in, status = await self._ask("reply", messages, tools, number)
+        except asyncio.CancelledError:
+            self._cancelled.append(number)
+            raise
+        finally:
+            self._awaited.discard(number)
         self._last_status = EpisodeStatus(*status)
         return text
+
+    async def replies(self) -> list[SampledReply]:
+        return self._caller.copied(await self._ask("replies", self._cancelled))
+
+    def unreceived(self) -> list[int]:
+        """Returns the numbers of the calls of `reply` that were cancelled, or are still open."""
+        return [*self._cancelled, *self._awaited]
 
     def _status(self) -> EpisodeStatus:
         """Replies through the endpoint do not pass through here, so the endpoint is asked."""
