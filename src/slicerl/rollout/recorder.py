@@ -78,6 +78,8 @@ class Exchange:
     is_continued: bool = False
     prompt_tokens: int = 0
     """The length of the prompt, which is known before anything is sampled."""
+    was_sent: bool = False
+    """Whether it is `repeated` though it was answered, so that the agent may have read it."""
 
     def lose(self) -> None:
         """Notes that the client has gone without the completions."""
@@ -115,8 +117,8 @@ class Recorder:
         answered = [exchange for exchange in self._exchanges if exchange.state == "answered"]
         return [completion for exchange in answered for completion in exchange.completions]
 
-    def traces(self) -> tuple[Trace, ...]:
-        """Returns the token sequences that the learner trains on.
+    def traces(self) -> tuple[tuple[Trace, ...], dict[Turn, int]]:
+        """Returns the token sequences that the learner trains on, and which one trains each turn.
 
         A turn joins the trace whose ids its prompt continues, or else begins one. Where two turns
         continue the same reply, only the first one's trace trains that reply.
@@ -128,7 +130,15 @@ class Recorder:
                 max(continued, key=lambda run: len(run[-1].prompt)).append(turn)
             else:
                 runs.append([turn])
-        return tuple(map(_trace, runs))
+        parts = {turn: part for part, run in enumerate(runs) for turn in run}
+        return tuple(map(_trace, runs)), parts
+
+    def keep_repeated(self, replies: int) -> None:
+        """Trains the replies that were asked for again too, if `replies` counts them."""
+        repeated = [exchange for exchange in self._exchanges if exchange.was_sent]
+        if len(self.completions) + sum(len(one.completions) for one in repeated) == replies:
+            for exchange in repeated:
+                exchange.state = "answered"
 
     def keep_only(self, sessions: Collection[str]) -> None:
         """Forgets the requests whose X-Session-ID is not one of `sessions`."""
@@ -292,11 +302,12 @@ class Recorder:
         """Marks `parent` as used, and earlier copies of its request as never seen by the agent."""
         (used,) = (other for other in self._exchanges if parent in other.completions)
         used.state = "answered"
-        used.is_continued = True
+        used.is_continued, used.was_sent = True, False
         if used.request.is_parsed:
             before = self._exchanges[: self._exchanges.index(used)]
             for copy in self._unused_copies(used.request):
                 if copy in before:
+                    copy.was_sent = copy.state == "answered"
                     copy.state = "repeated"
 
     def _check_turn(self) -> int:

@@ -1,9 +1,10 @@
 """The worker's side of one call of users' code: it serves what that call asks for."""
 
 import asyncio
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Iterable
 from typing import Any
 
+from slicerl.envs.protocol import SampledReply
 from slicerl.errors import GradingError, InputError, LimitError
 from slicerl.redaction import without_secrets
 from slicerl.rollout.completions import Completion, CompletionRequest, HistoryError
@@ -46,27 +47,47 @@ class EpisodeServer(GraderServer):
     def __init__(self, graders: GradingPool, clock: Clock, recorder: Recorder) -> None:
         super().__init__(graders, clock)
         self.recorder = recorder
+        self.is_order_unknown = False
+        """Whether requests to the endpoint overlapped, and `play` has not asked how they came."""
+        self._open_requests = 0
+        self._asked: dict[int, Exchange] = {}
+        """The requests of `policy.reply`, by the policy's numbers for them."""
         self._has_used_endpoint = False
         self._refusal: InputError | LimitError | None = None
         """Why the endpoint's last request was not sampled, if it was not."""
 
     async def reply(
-        self, messages: list[Message], tools: list[dict[str, Any]] | None
+        self, messages: list[Message], tools: list[dict[str, Any]] | None, number: int
     ) -> tuple[str, str, tuple[Any, ...]]:
         """Returns the reply's text, its lead-in, and the fields of the `EpisodeStatus`."""
-        (completion,) = await self._record(
-            Exchange(CompletionRequest(messages=messages, tools=tools))
-        )
+        exchange = self._asked[number] = Exchange(CompletionRequest(messages=messages, tools=tools))
+        (completion,) = await self._record(exchange)
         return completion.text, completion.lead_in, tuple(self.status())
+
+    async def replies(self, unreceived: Iterable[int] = ()) -> list[SampledReply]:
+        """Returns the replies so far, less those that `play` has stopped waiting for."""
+        self.is_order_unknown = False
+        self.lose(unreceived)
+        return [SampledReply(one.request.messages, one.text) for one in self.recorder.completions]
+
+    def lose(self, unreceived: Iterable[int]) -> None:
+        """Forgets replies that `play` never got. One may have been on its way when cancelled."""
+        for number in unreceived:
+            if number in self._asked:
+                self._asked[number].lose()
 
     async def complete(self, exchange: Exchange, listener: Listener | None) -> list[Completion]:
         """Samples a request to the endpoint. It is cancelled if the episode ends first."""
         self._has_used_endpoint = True
+        self.is_order_unknown |= self._open_requests > 0
+        self._open_requests += 1
         try:
             completions = await self._record(exchange, listener)
         except (InputError, LimitError) as error:
             self._refusal = error
             raise
+        finally:
+            self._open_requests -= 1
         self._refusal = None
         return completions
 
