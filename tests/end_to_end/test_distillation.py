@@ -29,6 +29,7 @@ def test_each_tokens_advantage_is_the_teachers_log_prob_less_the_students(
         theirs = oracle.logprobs(job, weights, row["tokens"][:start], row["tokens"][start:])
         gaps.append(theirs - row["logprobs"][start:])
         assert row["advantage"] == pytest.approx(gaps[-1].mean(), abs=1e-4)
+        assert row["advantages"] == pytest.approx([0] * start + list(gaps[-1]), abs=1e-4)
         assert row["reward"] is None and row["error"] is None
     rows = history.metrics()
     assert rows[0]["teacher_kl"] == pytest.approx(-np.concatenate(gaps).mean(), abs=1e-4)

@@ -10,6 +10,7 @@ import os
 from collections.abc import Iterable, Iterator, Sequence
 
 from slicerl import storage
+from slicerl.algorithms.advantages import asked_context
 from slicerl.algorithms.presets import Algorithm
 from slicerl.checkpoints.origins import is_run
 from slicerl.config import Config, settings
@@ -119,6 +120,10 @@ def _check_learner(config: Config) -> Iterator[InputError]:
     if learner.advantages is not None:
         reason = "learner.advantages replaces it"
         yield from _unused(config, "learner", _ADVANTAGE_SETTINGS, reason)
+        try:
+            asked_context(learner.advantages)
+        except InputError as error:
+            yield error
     if learner.loss is not None:
         yield from _unused(config, "learner", _LOSS_SETTINGS, "learner.loss replaces it")
 
