@@ -154,7 +154,7 @@ def test_each_tokens_gradient_is_that_of_its_own_reply_under_every_preset(duels,
 
     gradient = np.asarray(jax.jit(jax.grad(loss))(row.sampler_logprobs))
     letters = (row.sequence > 0) & (row.target >= len(tiny.SPECIAL))
-    assert set(text_of(row.target[letters])) == set(wanted)
+    assert set(text_of(row.target[letters])) == set(wanted) - set("gh")  # Their advantages are 0.
     expected = [wanted[letter] for letter in text_of(row.target[letters])]
     np.testing.assert_allclose(gradient[letters], expected, atol=1e-6)
 
