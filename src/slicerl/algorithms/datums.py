@@ -101,20 +101,20 @@ def episode_datums(
     weight: float,
 ) -> list[Datum]:
     """Returns a datum for each of an episode's traces that has sampled tokens."""
-    by_trace: Sequence[float | np.ndarray]
-    by_trace = advantage if isinstance(advantage, Sequence) else [advantage] * len(episode.traces)
+    if not isinstance(advantage, Sequence):
+        advantage = [np.broadcast_to(advantage, trace.tokens.shape) for trace in episode.traces]
     return [
         Datum(
             tokens=trace.tokens,
             trained=trace.sampled,
             weights=np.broadcast_to(weight, trace.tokens.shape),
-            advantages=np.broadcast_to(advantages, trace.tokens.shape),
+            advantages=advantages,
             sampler_logprobs=trace.logprobs,
             lag=step - trace.versions,
             routing=trace.routing,
             group=group,
         )
-        for trace, advantages in zip(episode.traces, by_trace, strict=True)
+        for trace, advantages in zip(episode.traces, advantage, strict=True)
         if trace.sampled.any()
     ]
 
