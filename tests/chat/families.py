@@ -109,10 +109,12 @@ def make_tokenizer(end):
     return tokenizer
 
 
-def make_model(folder, family):
+def make_model(folder, family, context=8192):
     tokenizer = make_tokenizer(family.end)
     end = tokenizer.token_to_id(family.end)
-    path = tiny.make_model(folder, vocab_size=272, max_position_embeddings=8192, eos_token_id=end)
+    path = tiny.make_model(
+        folder, vocab_size=272, max_position_embeddings=context, eos_token_id=end
+    )
     settings = {"tokenizer_class": "PreTrainedTokenizerFast", "chat_template": family.template}
     settings |= {"bos_token": "<s>", "eos_token": family.end}
     Path(path, "tokenizer_config.json").write_text(json.dumps(settings))

@@ -1,16 +1,18 @@
 """Agents and reward functions through the real worker, sampler and learner, and `slicerl serve`."""
 
 import asyncio
+import functools
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
+import anthropic
 import httpx
 import openai
 import pytest
 
 import slicerl
 from slicerl.driver import serving
-from tests import runs
+from tests import engines, oracle, runs, tiny
 from tests.end_to_end.chatter import Chatter, settings
 
 HI = [{"role": "user", "content": "hi"}]
@@ -59,6 +61,16 @@ def test_serving_beyond_loopback_needs_a_key():
         serving.serve({}, "0.0.0.0", 0, None, print)
 
 
+def check_logprobs(model, client):
+    """They are those of a plain NumPy pass, at the request's temperature."""
+    job = engines.make_job(model)
+    asked = {"prompt": [9, 10], "max_tokens": 6, "temperature": 0.7, "logprobs": 1, "seed": 1}
+    got = client.completions.create(model="", **asked).choices[0].logprobs
+    said = [[*tiny.SPECIAL, *tiny.CHARACTERS].index(token) for token in got.tokens]
+    expected = oracle.logprobs(job, engines.file_weights(job), [9, 10], said, 0.7)
+    assert got.token_logprobs == pytest.approx(expected, abs=1e-4)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("key", [None, "secret"])
 def test_serve_batches_and_samples_as_each_request_asks(model, key):
@@ -83,6 +95,23 @@ def test_serve_batches_and_samples_as_each_request_asks(model, key):
         assert len(set(sampled)) > 3
         chunks = ask(seed=1, stream=True)
         assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == sampled[1]
+        other = anthropic.Anthropic(base_url=url.removesuffix("/v1"), api_key=key or "any")
+        more = {"model": "", "max_tokens": 12, "messages": HI, "extra_body": {"seed": 1}}
+        assert other.messages.create(**more).content[0].text == sampled[1]
+        respond = functools.partial(client.responses.create, input=HI, max_output_tokens=12)
+        first = respond(extra_body={"seed": 1})
+        assert first.output_text == sampled[1]
+        history = [*HI, {"role": "assistant", "content": sampled[1]}, *HI]
+        assert (
+            respond(previous_response_id=first.id).usage.input_tokens
+            == client.responses.input_tokens.count(input=history).input_tokens
+            == other.messages.count_tokens(model="", messages=history).input_tokens
+        )
+        assert [listed.id for listed in other.models.list()] == [model]
+        if key:
+            with pytest.raises(anthropic.AuthenticationError, match="authentication_error"):
+                other.with_options(api_key="guess").messages.create(**more)
+        check_logprobs(model, client)
         with pytest.raises(openai.BadRequestError, match="presence_penalty"):
             ask(presence_penalty=1)
         with pytest.raises(openai.BadRequestError, match="context_length_exceeded"):

@@ -197,7 +197,9 @@ def _invalid(error: pydantic.ValidationError) -> ApiError:
     parts = [str(part)[:80] for part in fault["loc"]]
     path = [part for part in parts if "[" not in part and part == part.lower()]
     param = ".".join(path)
-    is_other_kind = fault["type"] == "union_tag_invalid" or (path[0], path[-1]) == ("tools", "type")
-    remedy = _ONLY_TEXT if is_other_kind else _REMEDIES.get(path[0], "")
-    message = f"{param}: {fault['msg']:.300}. {remedy}"
-    return ApiError(message.rstrip(), param=param, code="invalid_value")
+    cause, remedy = fault["msg"], _REMEDIES.get(path[0], "")
+    if fault["type"] == "union_tag_invalid":
+        cause, remedy = f"The type {fault['ctx']['tag']!r:.80} is not supported", _ONLY_TEXT
+    elif path[0] == "tools" and path[2:] == ["type"]:
+        remedy = _ONLY_TEXT
+    return ApiError(f"{param}: {cause}. {remedy}".rstrip(), param=param, code="invalid_value")

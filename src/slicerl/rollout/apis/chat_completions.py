@@ -91,6 +91,7 @@ class CompletionBody(_ChoicesBody):
     logprobs: Annotated[int, Field(ge=0, le=1)] | bool = False
     echo: Literal[False] = False
     best_of: Literal[1] = 1
+    chat_template_kwargs: Json = Field(default={}, max_length=0)
 
 
 class _ChoicesFront[Given: _ChoicesBody](Front[Given]):

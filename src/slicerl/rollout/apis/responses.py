@@ -25,7 +25,7 @@ from slicerl.rollout.apis.front import Front, TextKind, Usage, calls_as_text, op
 from slicerl.rollout.apis.transport import ApiError
 from slicerl.rollout.completions import Completion, CompletionRequest
 
-MOST_STORED_CHARACTERS = 2**27
+MOST_STORED_CHARACTERS = 2**26
 _TEXT_TYPES = {"thinking": "reasoning_text", "text": "output_text"}
 
 
