@@ -37,7 +37,7 @@ PARTS = {
     "mixture": Part("the mixture"),
     "template": Part("the chat template", ("model.chat_template",)),
     "teacher": Part("the teacher", ("teacher.name", "teacher.revision", "teacher.base")),
-    "reward_model": Part("the reward model", ("env.reward_model",)),
+    "reward_model": Part("the reward model", ("env.reward_model", "teacher.revision")),
     "loss": Part("learner.loss", ("learner.loss",)),
     "advantages": Part("learner.advantages", ("learner.advantages",)),
     "optimizer": Part("learner.optimizer", ("learner.optimizer",)),

@@ -17,6 +17,7 @@ from slicerl.preflight.template import check_template
 # What the user's loop decides. The task's and the evaluation's settings are left for it to read.
 _OF_RECIPES = re.compile(
     r"epochs|(teacher|alarms)\..*|replay\.(?!max_lag).*|sampling\.thinking_tokens"
+    r"|env\.reward_model.*"
     r"|learner\.(algorithm|baseline|scaling|ratio|clip|clip_against|aggregation|mask_.*|dpo_.*"
     r"|overlong_.*|updates_per_step|minibatches|loss|advantages)"
 )
