@@ -136,7 +136,7 @@ def test_lora_learns_held_out_pairs_and_resumes_to_the_same_bits(model, tmp_path
 
 
 @pytest.mark.slow
-def test_all_weights_learn_in_local_mode_and_a_reward_model_grades_the_evaluation(model, tmp_path):
+def test_all_weights_learn_in_local_mode_and_a_reward_model_evaluates(model, tmp_path, capsys):
     changes = {"steps": 8, "learner__learning_rate": 0.003, "cluster__mode": "local"}
     changes |= {"env__reward_model": preferences.make_reward_model(tmp_path / "scorer")}
     changes |= {"sampling__max_prompt_tokens": 32, "sampling__max_new_tokens": 8}
@@ -144,3 +144,6 @@ def test_all_weights_learn_in_local_mode_and_a_reward_model_grades_the_evaluatio
     last = runs.train(given).evaluations()[-1]["scores"]
     assert last["accuracy"] >= 0.9
     assert last["reward"] == pytest.approx(last["env/reward_model"]) and not last["ungraded"]
+    result = json.loads(command(capsys, "eval", given["run_dir"], "--json"))
+    assert result["reward"] == pytest.approx(result["env/reward_model"]) and not result["ungraded"]
+    assert result["examples"][0]["messages"][0]["content"] == "say 32"

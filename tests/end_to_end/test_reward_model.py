@@ -13,7 +13,7 @@ from slicerl.learner.client import TeacherClient
 from slicerl.learner.engine import LearnerEngine
 from slicerl.learner.reward_model import RewardModel
 from slicerl.preflight.reward_model import with_reward_model
-from slicerl.types import Episode, Group, Problem, Ticket
+from slicerl.types import Episode, Group, Problem, ReplyCredit, Ticket
 from tests import engines, reference, runs
 from tests.reference import preferences
 from tests.runs import command
@@ -65,7 +65,7 @@ def test_a_score_is_a_part_and_episodes_without_one_gain_nothing(model, scorer):
     first, second = preferences.conversations()[:2]
     too_long = [first[0], {"role": "assistant", "content": "b" * 400}]
     episodes = [
-        said(first, 1.0),
+        said(first, 1.0, replies=tuple(ReplyCredit(0, 1, 2, 0, 1, False, r) for r in (3.0, None))),
         said(second, None, error="the grader failed"),
         said(too_long, 1.0),
         said(second, 0.0, finish="turn_limit", takes_worst_reward=True),
@@ -74,6 +74,7 @@ def test_a_score_is_a_part_and_episodes_without_one_gain_nothing(model, scorer):
     graded, failed, long, cut = rewarded(model, scorer, episodes, env__reward_model_weight=weight)
     assert graded.reward == pytest.approx(-9, abs=1e-3) and cut.reward == graded.reward
     assert graded.metrics == {"task": 1, "reward_model": pytest.approx(SCORES["llama"][0], 1e-4)}
+    assert [reply.reward for reply in graded.replies] == [pytest.approx(-7, abs=1e-3), None]
     assert failed == episodes[1]
     assert long.reward is None and "Raise sampling.max_prompt_tokens" in long.error
 

@@ -30,12 +30,14 @@ class ScoredText:
         config = read_json(job.source.files, "config.json", job.config.model)
         self._padding = (config.get("text_config") or config).get("pad_token_id")
 
+    def check(self, messages: Sequence[Message]) -> None:
+        """Raises unless the model can read all of it. No token is shorter than a byte."""
+        if len(self._text(messages).encode()) > self._job.episode_tokens:
+            self.ids(messages)
+
     def ids(self, messages: Sequence[Message]) -> list[int]:
         """Returns the ids up to the one whose output is the score. It refuses to cut any off."""
-        template = self._chat.template
-        if len(messages) > 1:
-            template.check_whole(messages[:-1])
-        (ids,) = self._chat.tokenize([template.render(messages, open_reply=False)])
+        (ids,) = self._chat.tokenize([self._text(messages)])
         # transformers takes the last token that is not padding, even if the template wrote it.
         while ids and ids[-1] == self._padding:
             ids.pop()
@@ -52,6 +54,11 @@ class ScoredText:
                 else "Raise sampling.max_prompt_tokens or sampling.max_episode_tokens.",
             )
         return ids
+
+    def _text(self, messages: Sequence[Message]) -> str:
+        if len(messages) > 1:
+            self._chat.template.check_whole(messages[:-1])
+        return self._chat.template.render(messages, open_reply=False)
 
 
 class RewardModel:
@@ -107,7 +114,11 @@ class RewardModel:
         parts = {"task": episode.reward} if self._job.has_own_reward else {}
         added = self._job.config.env.reward_model_weight * score
         metrics = {**parts, **episode.metrics, "reward_model": score}
-        return replace(episode, reward=episode.reward + added, metrics=metrics)
+        replies = tuple(
+            reply if reply.reward is None else reply._replace(reward=reply.reward + added)
+            for reply in episode.replies
+        )
+        return replace(episode, reward=episode.reward + added, metrics=metrics, replies=replies)
 
 
 def _datum(ids: list[int], group: int) -> Datum:

@@ -41,7 +41,7 @@ def with_reward_model(
     for problem in problems:
         is_prefill = problem.messages[-1]["role"] == "assistant"
         try:
-            text.ids(problem.messages if is_prefill else [*problem.messages, _REPLY])
+            text.check(problem.messages if is_prefill else [*problem.messages, _REPLY])
         except InputError as error:
             where = problem.origin or f"problem {problem.id}"
             cause = f"The reward model cannot read {where}. {error.cause}"
