@@ -154,18 +154,22 @@ class SamplerEngine(Profiled, SamplerHost):
     def _call(self, program: str, *arguments: object) -> Any:
         return self._programs[program].result()(*arguments)
 
+    def _placed(self, arrays: Any) -> Any:
+        """On one host a compiled program places NumPy arrays itself, in a seventh of the time."""
+        return arrays if self._by_rank.is_fully_addressable else distribute(arrays, self._by_rank)
+
     def _copy_pages(self, by_rank: list[list[PageCopy]]) -> None:
-        copies = distribute(inputs.page_copies(by_rank, self._sizes), self._by_rank)
+        copies = self._placed(inputs.page_copies(by_rank, self._sizes))
         self._caches = self._call("copy", self._caches, copies)
 
     def _prefill(self, batch: inputs.PrefillBatch[np.ndarray]) -> jax.Array | None:
         program = self._runner.name_of("prefill", batch.tokens.shape[1])
-        on_devices = distribute(batch, self._by_rank)
+        on_devices = self._placed(batch)
         self._caches, routing = self._call(program, self._weights, self._caches, on_devices)
         return routing
 
     def _decode(self, by_rank: list[list[Sequence]], width: int) -> DecodeOutput:
-        state = distribute(inputs.decode_state(by_rank, width, self._sizes), self._by_rank)
+        state = self._placed(inputs.decode_state(by_rank, width, self._sizes))
         if self._last_tokens is not None:
             state = state._replace(previous_tokens=self._last_tokens)
         program = self._runner.name_of("decode", width)
