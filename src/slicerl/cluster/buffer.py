@@ -32,6 +32,8 @@ from slicerl.types import Episode, Group, Manifest, Routing, Split, Ticket, Trac
 
 _WHO = "the replay buffer"
 _RETRY_SECONDS = 0.5
+_GATHER_SECONDS = 0.005
+"""How long a small group waits for others whose last replies came in the same dispatch."""
 _LONG_TRACE = 1024
 """On slices, a worker compresses a trace of this many tokens for the transcripts."""
 
@@ -135,7 +137,7 @@ class WorkerBufferClient:
         await _call_with_retries(self._actor.wait_for_news, revision)
 
     async def submit(self, worker: str, incarnation: int, group: Group) -> None:
-        """Small groups that end during one call share the next, which costs more than they do."""
+        """Small groups that end together share one call, which costs more than they do."""
         if self._learner_has_slices:
             group = await asyncio.to_thread(_with_traces, group, _compressed_if_long)
         if has_routing(group):
@@ -147,6 +149,7 @@ class WorkerBufferClient:
         self._unsent.append((header, frames[0]))
         async with self._sending:
             if self._unsent:
+                await asyncio.sleep(_GATHER_SECONDS)
                 headers, frames = map(list, zip(*self._unsent, strict=True))
                 self._unsent = []
                 await _call_with_retries(self._actor.submit_serialized, headers, *frames)
@@ -176,7 +179,6 @@ class DriverBufferClient:
             needed,
             name=BUFFER_NAME,
             max_restarts=-1,
-            enable_task_events=False,  # Each of its many tiny calls would go to the dashboard.
             **on_node(),  # The driver's node is not preempted.
         )
         self.check_learner: Callable[[], None] = lambda: None
