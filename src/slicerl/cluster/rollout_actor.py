@@ -1,5 +1,6 @@
 """The process of a rollout worker's controller, on the first host of its slice."""
 
+import gc
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -23,6 +24,8 @@ class Controller(Watched):
         handshake.adopt(name)
         # An environment that uses JAX must not claim this host's chips.
         os.environ["JAX_PLATFORMS"] = "cpu"
+        # Python's default of 700 has cheap episodes spend a tenth of their time here collecting.
+        gc.set_threshold(10_000)
         self._job = unpack(job, name)
         self._env = unpack(env, name)
         self._gang: RayGang[SamplerHost] = RayGang(members, self._job.config.cluster)

@@ -34,8 +34,9 @@ class Watched:
     @classmethod
     def spawn(cls, *args: object, **options: object) -> ActorHandle:
         """Starts an actor of this class that takes no CPU resource. `options` are Ray's."""
-        remote = ray.remote(num_cpus=0, concurrency_groups={"watch": 1})(cls)
-        return remote.options(**options).remote(*args)
+        # With task events, each of the many tiny calls would be reported to the dashboard.
+        define = ray.remote(num_cpus=0, concurrency_groups={"watch": 1}, enable_task_events=False)
+        return define(cls).options(**options).remote(*args)
 
     @ray.method(concurrency_group="watch")
     def ping(self) -> None:
