@@ -52,9 +52,11 @@ class RemoteError(RunError):
 
 def encode(message: tuple[object, ...]) -> bytes:
     """Returns a message with its header. Its class goes as a number, which pickles faster."""
-    # A result holds none of users' own types, which only the slower cloudpickle can take.
-    is_plain = isinstance(message, ResultMessage) and message.error is None
-    body = (pickle if is_plain else cloudpickle).dumps((MESSAGES.index(type(message)), *message))
+    fields = MESSAGES.index(type(message)), *message
+    try:
+        body = pickle.dumps(fields)
+    except (pickle.PicklingError, AttributeError, TypeError):
+        body = cloudpickle.dumps(fields)  # It is slower, but takes the types of a user's script.
     return HEADER.pack(len(body)) + body
 
 
