@@ -1,6 +1,7 @@
 """The tasks that `env.type` names, and `make_env`, which builds one from the settings."""
 
 import ast
+import functools
 import itertools
 import operator
 import random
@@ -12,11 +13,13 @@ from typing import Any, ClassVar
 
 from slicerl.chat.messages import after_thinking
 from slicerl.config import Config, EnvConfig, settings
+from slicerl.envs.code.task import Code
 from slicerl.envs.data.prompts import conversation
 from slicerl.envs.dataset import Dataset
 from slicerl.envs.graders.builtin import reward_range
 from slicerl.envs.graders.maths import math_answer
 from slicerl.envs.graders.notation import Number, find_numbers
+from slicerl.envs.gym_sandbox import SandboxedScorers, evaluates_replies, scorers_of_this_loop
 from slicerl.envs.mixture import lessons_of
 from slicerl.envs.protocol import Environment, Policy
 from slicerl.envs.tools import Tool, reply_with_tools
@@ -92,7 +95,7 @@ def make_env(config: EnvConfig) -> Environment:
     task = _TASKS[config.type]
     preset = _PRESETS.get(config.type, {})
     written = settings.written(config)
-    accepted = {argument.name for argument in fields(task)}
+    accepted = {argument.name for argument in fields(task) if argument.init}
     unused = [name for name in written if name not in accepted and _would_be_ignored(config, name)]
     raise_all(_unused_setting(name, config.type) for name in unused)
 
@@ -118,13 +121,13 @@ def _built_in_top_reward(env: Environment) -> float | None:
     if type(env) is Dataset and not env.reward_funcs:
         known = reward_range(env.grade)
         return known[1] if known else None
-    return 1.0 if type(env) in (Arithmetic, Guessing, Calculator, ReasoningGym) else None
+    return 1.0 if type(env) in (Arithmetic, Guessing, Calculator, ReasoningGym, Code) else None
 
 
 def _would_be_ignored(config: EnvConfig, name: str) -> bool:
     """Returns whether a setting that the task does not take was changed from its default."""
     is_default = getattr(config, name) == getattr(EnvConfig(), name)
-    return not is_default and name not in _SETTINGS_OF_EVERY_TYPE
+    return not (is_default or name in _SETTINGS_OF_EVERY_TYPE or name.startswith("sandbox"))
 
 
 def _unused_setting(setting: str, env_type: str) -> InputError:
@@ -286,14 +289,26 @@ class ReasoningGym:
         held_out = min(_GYM_PROBLEMS["eval"], len(problems) // 5)
         return problems[:held_out] if split == "eval" else problems[held_out:]
 
-    async def play(self, problem: Problem, policy: Policy) -> float:
-        reply = await policy.reply(problem.messages)
-        return await policy.run(self._score, after_thinking(reply), problem.answer)
+    @property
+    def needs_sandbox(self) -> bool:
+        """Whether the task's scorer evaluates the reply as code."""
+        return _gym_evaluates(self.task)
+
+    @property
+    def shared_process(self) -> bool:
+        return self.needs_sandbox  # Its episodes then share the sandboxes that score.
+
+    async def play(self, problem: Problem, policy: Any) -> float:
+        reply = after_thinking(await policy.reply(problem.messages))
+        if not self.needs_sandbox or policy.sandboxes.spec.kind == "none":
+            return await policy.run(self._score, reply, problem.answer)
+        scorers = scorers_of_this_loop()
+        if repr(self) not in scorers:
+            scorers[repr(self)] = SandboxedScorers(policy.sandboxes.spec, self._tasks(1))
+        return await scorers[repr(self)].score(_gym_answer(reply), problem.answer)
 
     def _score(self, reply: str, entry: dict[str, object]) -> float:
-        tagged = _import_gym().utils.extract_answer(reply)
-        answer = reply.strip() if tagged is None else tagged
-        return self._tasks(1).score_answer(answer, entry)
+        return self._tasks(1).score_answer(_gym_answer(reply), entry)
 
     def _tasks(self, size: int) -> Any:
         gym = _import_gym()
@@ -306,6 +321,17 @@ class ReasoningGym:
         except (TypeError, ValueError, AssertionError) as error:
             cause = f"env.task_args do not suit {self.task}: {error}."
             raise InputError(cause, "See the task's config class in reasoning-gym.") from error
+
+
+def _gym_answer(reply: str) -> str:
+    tagged = _import_gym().utils.extract_answer(reply)
+    return reply.strip() if tagged is None else tagged
+
+
+@functools.cache
+def _gym_evaluates(task: str | None) -> bool:
+    known = _import_gym().factory.DATASETS
+    return task in known and evaluates_replies(known[task][0])
 
 
 def _import_gym() -> ModuleType:
@@ -321,6 +347,7 @@ def _import_gym() -> ModuleType:
 
 _TASKS: dict[str, type] = {
     "dataset": Dataset,
+    "code": Code,
     "gsm8k": Dataset,
     "math": Dataset,
     "arithmetic": Arithmetic,

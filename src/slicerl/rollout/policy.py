@@ -11,7 +11,7 @@ import http.client
 import itertools
 import json
 import urllib.parse
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -23,7 +23,11 @@ from slicerl.envs.reward_funcs import one_for_each
 from slicerl.errors import GradingError, InputError, LimitError
 from slicerl.rollout.fork_server import ending_forks
 from slicerl.rollout.grading import GraderClient
+from slicerl.rollout.programs import with_programs_of_call
 from slicerl.rollout.runner import Ask
+from slicerl.sandbox.box import Sandbox
+from slicerl.sandbox.opening import Sandboxes
+from slicerl.sandbox.spec import SandboxSpec
 from slicerl.types import Problem, Score
 
 BY_MODEL = "by-model"
@@ -63,6 +67,7 @@ class EnvCaller:
     call_syntax: CallSyntax
     endpoint_address: str
     """The server that has an endpoint for each episode. Empty if no lesson can use one."""
+    sandbox: SandboxSpec
     is_in_child: bool = False
     """Whether it runs in a child process, so that all it gets and sends is pickled."""
 
@@ -80,6 +85,8 @@ class EnvCaller:
                 result = await self.env.play(self.copied(problem), policy)
         finally:
             policy.is_over = True
+            if "sandboxes" in vars(policy):
+                policy.sandboxes.kill()
         return _checked(result, self.env.play), policy.trained_sessions, policy.unreceived()
 
     async def score_group(self, ask: Ask, problem: Problem, outcomes: list[Outcome]) -> list[Grade]:
@@ -126,6 +133,27 @@ class EpisodePolicy:
     def base_url(self) -> str:
         self._uses_endpoint = True
         return f"{self._caller.endpoint_address}/{self._key}/v1"
+
+    @functools.cached_property
+    def sandboxes(self) -> Sandboxes:
+        """Opens sandboxes that end with this episode, and that cannot reach its endpoint."""
+        sandboxes = Sandboxes(self._caller.sandbox)
+        with_programs_of_call(sandboxes.kill)
+        if self.is_over:
+            sandboxes.kill()
+        return sandboxes
+
+    @contextlib.asynccontextmanager
+    async def sandbox(self, image: str | None = None) -> AsyncIterator[Sandbox]:
+        async with self.sandboxes.open(image) as box:
+            await box.allow(self.base_url)
+            box.variables |= {
+                "OPENAI_BASE_URL": self.base_url,
+                "ANTHROPIC_BASE_URL": self.base_url.removesuffix("/v1"),
+                "OPENAI_API_KEY": "any",
+                "ANTHROPIC_API_KEY": "any",
+            }
+            yield box
 
     def shared_endpoint(self) -> tuple[str, str]:
         """Returns a base URL that all episodes share, and the model name that selects this one."""

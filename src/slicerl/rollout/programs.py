@@ -14,7 +14,7 @@ import secrets
 import subprocess
 import sys
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import psutil
@@ -71,6 +71,8 @@ class Programs:
         self.started: list[subprocess.Popen[Any]] = []
         self.workers: list[psutil.Process] = []
         """Processes of `multiprocessing`. They may be a pool's, which later calls use too."""
+        self.killers: list[Callable[[], None]] = []
+        """Functions that end what the call has started in other ways, such as its sandboxes."""
 
     @functools.cached_property
     def tag(self) -> str:
@@ -83,6 +85,8 @@ class Programs:
 
     def kill(self, *, with_workers: bool) -> None:
         """Kills the programs, with their descendants."""
+        for kill in self.killers:
+            kill()
         workers = self.workers if with_workers else []
         if self.started or workers:
             _kill_tagged(self.tag, workers)
@@ -92,6 +96,12 @@ class Programs:
 
 
 _PROGRAMS: contextvars.ContextVar[Programs | None] = contextvars.ContextVar("call", default=None)
+
+
+def with_programs_of_call(kill: Callable[[], None]) -> None:
+    """Has `kill` called whenever the programs of the current call are killed."""
+    if programs := _PROGRAMS.get():
+        programs.killers.append(kill)
 
 
 def reap() -> None:

@@ -1,0 +1,1 @@
+"""`env.type: code`. `task.py` runs on the worker, and `judge.py` in the sandbox."""
