@@ -1,10 +1,12 @@
 """The interface between slicerl and a task: what an environment offers, and what it is given."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 from slicerl.chat.tool_calls import CallSyntax
+from slicerl.sandbox.box import Sandbox
 from slicerl.types import Message, Problem, Score, Split
 
 
@@ -56,6 +58,12 @@ class Policy(Protocol):
 
         If it raises or runs out of time, this raises GradingError. Left uncaught, that marks the
         episode as not graded, which is different from a reward of 0.
+        """
+
+    def sandbox(self, image: str | None = None) -> AbstractAsyncContextManager[Sandbox]:
+        """Opens a sandbox for what the model wrote, in a container if there is an `image`.
+
+        Programs in it reach `base_url` and nothing else. All in it ends with the `async with`.
         """
 
 

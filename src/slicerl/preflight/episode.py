@@ -27,6 +27,7 @@ from slicerl.rollout.grading import GradingPool
 from slicerl.rollout.policy import EpisodePolicy
 from slicerl.rollout.scripted import ScriptedSampler
 from slicerl.rollout.tracebacks import describe_error
+from slicerl.sandbox.spec import NoSandboxError
 from slicerl.types import Problem, Split, Ticket
 from slicerl.worker.job import Job
 
@@ -148,7 +149,7 @@ def _raised(error: Exception, job: Job, problem: Problem, reply: str | None) -> 
     cause = f"On problem {problem.id}, {what}"
     if isinstance(error, ContractError) or _is_typo(error):
         return Fault(cause, remedy, is_certain=True)
-    if reply is not None:
+    if reply is not None and not isinstance(error, NoSandboxError):
         caveat = f"The canned reply {reply!r:.80} may be the cause."
         if not isinstance(error, InputError):
             remedy = "If the model can cause it too, catch it: an exception in play ends the run."

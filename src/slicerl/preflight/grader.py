@@ -8,6 +8,7 @@ import time
 from collections.abc import Sequence
 
 from slicerl.config import Config
+from slicerl.envs.code.task import Code
 from slicerl.envs.dataset import Dataset
 from slicerl.envs.graders.builtin import Regex, WeightedSum, exact_match, score_reply
 from slicerl.envs.graders.calls import (
@@ -51,7 +52,7 @@ async def check_grader(
     With no problems, the grader is only loaded. A slow grader is not an error, since a run ends and
     counts each call that hangs.
     """
-    if not isinstance(env, Dataset) or env.reward_funcs:
+    if not isinstance(env, Dataset) or isinstance(env, Code) or env.reward_funcs:
         return []
     try:
         parts = _parts(env.grade)

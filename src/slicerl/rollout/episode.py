@@ -38,6 +38,7 @@ from slicerl.rollout.tracebacks import awaiting_at
 from slicerl.rollout.transcripts import parsed_transcript, transcripts
 from slicerl.sampler.client import SamplerClient
 from slicerl.sampler.requests import SamplingParams
+from slicerl.sandbox.spec import SandboxSpec
 from slicerl.types import Episode, Problem, ReplyCredit, Score, Ticket
 from slicerl.worker.job import Job
 
@@ -166,7 +167,8 @@ class Player(contextlib.AsyncExitStack):
             address = await self.enter_async_context(serve_episodes(self._job, self._servers))
         graders = GraderClient(self._settings.grader_processes, self._settings.grader_timeout)
         syntax = self._chat.call_format.syntax.with_bare_json()
-        self._caller = EnvCaller(self._env, graders, syntax, address)
+        sandbox = SandboxSpec.of(self._job.config)
+        self._caller = EnvCaller(self._env, graders, syntax, address, sandbox)
         if has_users_code and self._thread:
             self._shared = ThreadConnection(self._caller, self._thread)
             self.callback(self._shared.close)
