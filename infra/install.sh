@@ -1,7 +1,8 @@
 #!/bin/sh
 # Usage: install.sh [EXTRA]...
 # Installs this checkout for a cluster's node into the active Python environment, with those extras
-# and with the packages of infra/requirements.txt, if you have written one. Needs uv.
+# and with the packages of infra/requirements.txt, if you have written one. It also installs
+# the sandbox's bubblewrap. Needs uv.
 set -eu
 cd "$(dirname "$0")/.."
 
@@ -19,6 +20,8 @@ for extra in "$@"; do
         $sudo apt-get -o DPkg::Lock::Timeout=600 install -y --no-install-recommends gcc libc6-dev
     fi
 done
+
+sh infra/install_sandbox.sh
 
 # pyproject.toml keeps libtpu out of uv's view of the `tpu` extra, so it is named here.
 set -- --editable ".[$extras]" "$(grep -m 1 -o 'libtpu==[0-9.]*' pyproject.toml)"

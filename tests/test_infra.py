@@ -224,14 +224,33 @@ def test_nodes_get_the_extras_that_the_experiment_needs(infra, tmp_path):
     for name in "uv", "apt-get", "sudo":
         (tools / name).write_text('#!/bin/sh\necho "$@"\n')
         (tools / name).chmod(0o755)
+    with (tools / "apt-get").open("a") as installer, (tools / "sudo").open("a") as sudo:
+        for script in installer, sudo:  # Once bubblewrap is asked for, it is there.
+            script.write(f'case "$*" in *bubblewrap) echo "echo --size" > {tools}/bwrap; esac\n')
+    (tools / "bwrap").touch(0o755)
     variables = {"HOME": str(tmp_path), "PATH": str(tools)}
     printed = subprocess.check_output(install, shell=True, env=variables, text=True)
-    _, compiler, packages = printed.splitlines()
-    assert " gcc " in compiler
+    _, compiler, _, sandbox, packages = printed.splitlines()
+    assert " gcc " in compiler and sandbox.endswith(" bubblewrap")
     assert packages == (
         f"pip install --editable .[gcp,gym,verifiers] {LIBTPU} "
         "--requirements infra/requirements.txt --constraints infra/constraints.txt"
     )
+
+
+@pytest.mark.parametrize(
+    ("words", "rights"),
+    [
+        (["--env.type=code"], {"privileged": True}),
+        (["--env.sandbox=local"], {"privileged": True}),
+        (["--env.type=code", "--env.sandbox=none"], None),
+        ([], None),
+    ],
+)
+def test_only_pods_that_run_sandboxes_get_more_rights(infra, words, rights):
+    _, cluster = yaml.safe_load_all(infra("kuberay", "v6e-8", "v6e-8", *words))
+    (group,) = cluster["spec"]["workerGroupSpecs"]
+    assert group["template"]["spec"]["containers"][0].get("securityContext") == rights
 
 
 def test_the_launcher_config_is_valid_and_private(gcp):

@@ -1,6 +1,7 @@
 """Environments of the real verifiers package, against an episode's endpoint."""
 
 import os
+import shutil
 import statistics
 import sys
 from pathlib import Path
@@ -14,6 +15,8 @@ from slicerl.types import Ticket
 from tests import runs, tiny
 from tests.chat import families
 from tests.rollout.scripted import OK, play_groups, played_group
+from tests.sandbox import boxes
+from tests.sandbox.boxes import call
 
 TASKS = str(Path(__file__).with_name("verifiers_tasks"))
 
@@ -24,7 +27,7 @@ def installed(monkeypatch):
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join([TASKS, os.environ["PYTHONPATH"]]))
 
 
-def load(task, **options):
+def load(task, /, **options):
     env = make_env(EnvConfig(type="verifiers", task=task, task_args=options))
     return cloudpickle.loads(cloudpickle.dumps(env))
 
@@ -76,7 +79,7 @@ def test_a_reusable_env_can_be_paired_with_a_taskset(model):
         ("letters-task", {"judge": {}}, "judge would call a hosted model"),
         ("letters-task", {"agent": {"model": "other"}}, "has no client"),
         ("letters-task", {"agent": {"client": {"type": "eval"}}}, "hosted model"),
-        ("letters-task", {"agent": {"harness": {"id": "bash"}}}, "hosted sandbox"),
+        ("running-task", {"image": "tools:1"}, "needs the image tools:1"),
     ],
 )
 def test_what_is_wrong_or_would_reach_a_hosted_service_is_refused(task, options, words):
@@ -101,6 +104,7 @@ def test_a_missing_package_and_one_that_clashes_are_named(monkeypatch, tmp_path)
 def test_a_tool_is_run_and_a_limit_leaves_the_scoring_to_the_task(
     tmp_path, caplog, turns, reward, finish
 ):
+    boxes.require()
     family = families.FAMILIES["qwen2.5"]
     model = families.make_model(tmp_path, family)
 
@@ -187,4 +191,85 @@ def test_the_hangman_that_verifiers_ships_trains_and_reaches_only_loopback(
     rows = slicerl.open_run(values["run_dir"]).rollouts(0)
     assert [row["part"] for row in rows] == [0] * 16
     assert max(len(row["messages"]) for row in rows) > 5
+    assert hosts_reached == {"127.0.0.1"}
+
+
+def scripted(env, scripts, folder, **settings):
+    config = {"model.name": families.make_model(folder, families.FAMILIES["qwen2.5"])}
+    config |= {"sampling.max_prompt_tokens": 3000, "sampling.max_new_tokens": 400}
+    config |= {"sampling.max_episode_tokens": 4000, "sampling.max_turns": 3}
+    return slicerl.play_scripted(env, scripts, config=config | settings)
+
+
+def test_a_task_runs_the_models_code_in_the_sandbox(tmp_path):
+    boxes.require()
+    episodes = scripted(load("running-task"), ["test -f command.sh", f"ls {tmp_path}"], tmp_path)
+    assert [episode.reward for episode in episodes] == [1, 0]
+
+
+def test_only_tasks_that_may_run_code_need_a_sandbox_and_none_runs_without(tmp_path, monkeypatch):
+    running = [load("running-task"), load("adding-task")]
+    running += [load("letters-task", agent={"harness": {"id": "bash"}})]
+    running += [load("running-task", agent={"runtime": {"type": "subprocess"}})]
+    others = [load("letters-task"), load("duel-task")]
+    assert [env.needs_sandbox for env in running + others] == [True] * 4 + [False] * 2
+    (tmp_path / "sh").symlink_to(shutil.which("sh"))
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setattr("verifiers.v1.runtimes.subprocess.CACHE_DIR", tmp_path)
+    command = f"test -d {tmp_path}"
+    with pytest.raises(InputError, match="bubblewrap"):
+        scripted(load("running-task"), [command], tmp_path)
+    (episode,) = scripted(load("running-task"), [command], tmp_path, **{"env.sandbox": "none"})
+    assert episode.reward == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("options", "tool"),
+    [
+        ({"task": {"tool": {}}}, "run"),
+        ({"task": {"tool": {"colocated": True}}}, "run"),
+        ({"agent": {"harness": {"id": "bash"}}}, "bash"),
+        ({"agent": {"harness": {"id": "bash"}}, "task": {"tool": {}}}, "run"),
+    ],
+)
+def test_tools_and_the_bash_harness_run_in_the_sandbox(tmp_path, options, tool):
+    boxes.require()
+    env = make_env(EnvConfig(type="verifiers", task="running-task", task_args=options))
+    script = [call(tool, f"test -d {tmp_path} || echo $USER"), "true"]
+    (episode,) = scripted(env, [script], tmp_path)
+    (told,) = [message["content"] for message in episode.messages if message["role"] == "tool"]
+    assert (episode.error, episode.reward, told.strip(), len(episode.traces)) == (
+        *(None, 1, "sandbox", 1),
+    )
+
+
+@pytest.mark.slow
+def test_harbor_trains_with_the_bash_harness_in_the_sandbox(tmp_path, monkeypatch, hosts_reached):
+    pytest.importorskip("harbor", reason="needs `uv run --with harbor==0.24.0`")
+    boxes.require()
+    # Harbor would download a data set, so one in its format is put where it keeps those.
+    monkeypatch.setattr("verifiers.v1.tasksets.harbor.taskset.CACHE", tmp_path)
+    task = tmp_path / "own_files" / "greeting"
+    (task / "tests").mkdir(parents=True)
+    (task / "environment").mkdir()
+    (task / "task.toml").write_text('version = "1.0"\n')
+    (task / "instruction.md").write_text("write hi")
+    verdict = "grep -qx hi /app/hi.txt; echo $((!$?)) > /logs/verifier/reward.txt"
+    (task / "tests/test.sh").write_text(verdict)
+    # With a token for a right call and one for a wrong one, a random model sometimes makes them.
+    calls = [call("bash", f"echo {word} > hi.txt") for word in ("hi", "no")]
+    shortened = "(message.content or '' if message.role == 'assistant' else message.content[-8:])"
+    brief = tiny.TEMPLATE.replace("message.content", shortened)
+    model = tiny.make_model(tmp_path / "model", special=calls, template=brief)
+    values = runs.values(model, tmp_path, steps=4, eval__problems=0, learner__learning_rate=0.02)
+    values = {name: value for name, value in values.items() if not name.startswith("env.")}
+    values |= {"env.type": "verifiers", "env.task": "harbor", "env.max_open_episodes": 4}
+    values |= {"env.task_args": {"dataset": "own/files"}, "sampling.prompts_per_step": 1}
+    values |= {"sampling.max_turns": 2, "sampling.max_prompt_tokens": 64}
+    values |= {"sampling.max_new_tokens": 16, "sampling.max_episode_tokens": 256}
+    steps = slicerl.train(values).metrics()
+    print([step["reward"] for step in steps])
+    assert [step["ungraded"] for step in steps] == [0] * 4
+    assert steps[-1]["reward"] > steps[0]["reward"]
     assert hosts_reached == {"127.0.0.1"}

@@ -13,7 +13,7 @@ import pickle
 import re
 import sys
 import weakref
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
 
 from slicerl.errors import GradingError
@@ -40,7 +40,7 @@ def files():
 ctypes.CDLL(None).prctl(4, ctypes.c_ulong(0), 0, 0, 0)  # No fork may look into this process.
 results, null = os.fdopen(os.dup(1), "w", buffering=1), os.open(os.devnull, os.O_RDWR)
 os.dup2(null, 1)
-scorer = request()
+scorer = request()()
 os.dup2(null, 2)
 before = files()
 print("ready", file=results)
@@ -83,9 +83,9 @@ class _Scorer:
 class SandboxedScorers:
     """The sandboxes that score for one task, on one event loop. They end with that loop."""
 
-    def __init__(self, spec: SandboxSpec, task: object) -> None:
+    def __init__(self, spec: SandboxSpec, make_task: Callable[[], object]) -> None:
         self._spec = spec
-        self._task = task
+        self._make_task = make_task
         self._places = asyncio.Semaphore(min(os.cpu_count() or 1, _MOST_SCORERS))
         self._idle: list[_Scorer] = []
         self._holders: set[asyncio.Task[None]] = set()
@@ -103,7 +103,10 @@ class SandboxedScorers:
             except TimeoutError:
                 raise GradingError(f"The scorer timed out after {self._spec.timeout:g} s") from None
             finally:
-                self._idle.append(scorer) if is_clean else scorer.box.kill()
+                if is_clean:
+                    self._idle.append(scorer)
+                else:
+                    scorer.box.kill()
         text = bytes.fromhex(said.decode())
         with contextlib.suppress(ValueError):
             if 0 <= float(text) <= 1:
@@ -127,15 +130,16 @@ class SandboxedScorers:
                 server = await box.start(command, {"PYTHONPATH": "".join(packages)}, streams=2)
                 scorer = _Scorer(box, server, server.chunks())
                 async with asyncio.timeout(_LOAD_SECONDS):
-                    await server.write(_line(self._task))
+                    await server.write(_line(self._make_task))
                     if await anext(scorer.lines, b"") != b"ready\n":
                         said = b"".join([chunk async for chunk in server.chunks(1)])[-300:]
                         raise NoSandboxError(
                             f"reasoning-gym does not load in the sandbox: {said.decode().strip()}",
                             "Install it in this Python's environment, or in env.sandbox_image.",
                         )
-                self._idle.append(scorer) if ready.done() else ready.set_result(scorer)
-                await server.wait()
+                if not ready.cancelled():
+                    ready.set_result(scorer)
+                    await server.wait()
         except Exception as error:
             if not ready.done():
                 is_late = isinstance(error, TimeoutError)

@@ -304,11 +304,15 @@ class ReasoningGym:
             return await policy.run(self._score, reply, problem.answer)
         scorers = scorers_of_this_loop()
         if repr(self) not in scorers:
-            scorers[repr(self)] = SandboxedScorers(policy.sandboxes.spec, self._tasks(1))
+            scorers[repr(self)] = SandboxedScorers(policy.sandboxes.spec, self._maker(1))
         return await scorers[repr(self)].score(_gym_answer(reply), problem.answer)
 
     def _score(self, reply: str, entry: dict[str, object]) -> float:
         return self._tasks(1).score_answer(_gym_answer(reply), entry)
+
+    def _maker(self, size: int) -> Callable[[], Any]:
+        arguments = {"seed": 0, "size": size} | (self.task_args or {})
+        return functools.partial(_import_gym().create_dataset, self.task, **arguments)
 
     def _tasks(self, size: int) -> Any:
         gym = _import_gym()
@@ -316,8 +320,7 @@ class ReasoningGym:
             known = ", ".join(sorted(gym.factory.DATASETS))
             raise InputError(f"env.task is {self.task!r}.", f"Use one of {known}.")
         try:
-            arguments = {"seed": 0, "size": size} | (self.task_args or {})
-            return gym.create_dataset(self.task, **arguments)
+            return self._maker(size)()
         except (TypeError, ValueError, AssertionError) as error:
             cause = f"env.task_args do not suit {self.task}: {error}."
             raise InputError(cause, "See the task's config class in reasoning-gym.") from error

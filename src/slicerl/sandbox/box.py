@@ -2,19 +2,23 @@
 
 import asyncio
 import contextlib
+import functools
 import marshal
 import os
 import signal
 import socket
 import urllib.parse
+import weakref
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from slicerl.sandbox.relay import accept_all, pass_in, pass_out
 from slicerl.sandbox.spec import MissingFileError, SandboxError, SandboxFileError, SandboxSpec
 
 MOST_OUTPUT_BYTES = 2**18
 MOST_FILE_BYTES = 2**24
+_LOOPBACK = "127.0.0.1"
 _CHUNK_BYTES = 2**16
 _FILE_SECONDS = 30.0
 _KILL_SECONDS = 10.0
@@ -48,48 +52,53 @@ class Output:
 
     def add(self, chunk: bytes) -> None:
         self.data += chunk
-        if (excess := len(self.data) - self._most) > 0:
-            del self.data[self._most // 2 : self._most // 2 + excess]
-            self._left_out += excess
+        if len(self.data) > 2 * self._most:
+            self._trim()
 
     def __str__(self) -> str:
+        self._trim()
         gap = b"\n[%d bytes left out]\n" % self._left_out if self._left_out else b""
         middle = self._most // 2
         return (self.data[:middle] + gap + self.data[middle:]).decode(errors="replace")
 
+    def _trim(self) -> None:
+        excess = max(0, len(self.data) - self._most)
+        del self.data[self._most // 2 : self._most // 2 + excess]
+        self._left_out += excess
+
 
 class Process:
-    """A command that has been started. Closing it kills it, if it is still running."""
+    """A command that has been started. Its pipes are closed once nothing refers to it."""
 
     def __init__(self, channel: socket.socket, stdin: int, outputs: list[int]) -> None:
         self._channel = channel
-        self._stdin: int | None = stdin
+        self._stdin = [stdin]
+        """Empty once it is closed."""
         self.outputs = outputs
         """The pipes of standard output and, if it is kept apart, of standard error."""
         self.exit_code: int | None = None
         self._waiting = asyncio.Lock()
+        self.close = weakref.finalize(self, _close_process, channel, self._stdin, outputs)
 
     async def write(self, data: bytes) -> None:
         """Writes to its standard input. What it no longer reads is dropped."""
         loop = asyncio.get_running_loop()
         rest = memoryview(data)
-        while rest and self._stdin is not None:
+        while rest and self._stdin:
             try:
-                rest = rest[os.write(self._stdin, rest[:_CHUNK_BYTES]) :]
+                rest = rest[os.write(self._stdin[0], rest[:_CHUNK_BYTES]) :]
             except BlockingIOError:
-                await _until(self._stdin, loop.add_writer, loop.remove_writer)
+                await _until(self._stdin[0], loop.add_writer, loop.remove_writer)
             except BrokenPipeError:
                 return
 
     def close_input(self) -> None:
-        if self._stdin is not None:
-            os.close(self._stdin)
-            self._stdin = None
+        _close_all(self._stdin)
 
     async def chunks(self, stream: int = 0) -> AsyncIterator[bytes]:
         """Yields what it writes to one of `outputs`, until every writer has closed that."""
         loop = asyncio.get_running_loop()
-        while self.outputs:
+        while True:
             await _until(self.outputs[stream], loop.add_reader, loop.remove_reader)
             chunk = _read_now(self.outputs[stream])
             if chunk == b"":
@@ -113,13 +122,6 @@ class Process:
         with contextlib.suppress(OSError):
             self._channel.send(bytes([number]))
 
-    def release(self) -> list[int]:
-        """Kills it if it is running. Returns its output pipes, which the caller must close."""
-        self._channel.close()
-        self.close_input()
-        outputs, self.outputs = self.outputs, []
-        return outputs
-
 
 class Sandbox:
     """A place where commands run apart from the worker. `policy.sandbox()` opens one.
@@ -134,8 +136,7 @@ class Sandbox:
         """Environment variables for every later command."""
         self._control = control
         self._processes: set[Process] = set()
-        self._held_pipes: list[int] = []
-        """Those that a background program may still write to, which closing them would kill."""
+        """Those that run, or whose background programs would die if their pipes were closed."""
         self._routes: dict[int, set[str]] = {}
         self._relays: list[tuple[socket.socket, asyncio.Task[None]]] = []
 
@@ -166,19 +167,20 @@ class Sandbox:
 
     async def read(self, path: str | os.PathLike[str]) -> str:
         """Returns a file's text. Raises an OSError if it is missing, or larger than 16 MiB."""
-        return (await self.read_bytes(path, MOST_FILE_BYTES + 1, whole=True)).decode(
-            errors="replace"
-        )
+        content = await self.read_bytes(path, MOST_FILE_BYTES + 1)
+        if len(content) > MOST_FILE_BYTES:
+            raise SandboxFileError(f"The sandbox's file {path!s:.200} is too large to read.")
+        return content.decode(errors="replace")
 
-    async def read_bytes(self, path: str | os.PathLike[str], size: int, whole: bool) -> bytes:
-        """Returns the first `size` bytes of a file. With `whole`, the file must be shorter."""
+    async def read_bytes(self, path: str | os.PathLike[str], size: int) -> bytes:
+        """Returns the first `size` bytes of a file."""
         content, errors = Output(size), Output(200)
         command = ["sh", "-c", _READ, "sh", os.fspath(path), str(size)]
         code, _ = await self.communicate(command, [content, errors], _FILE_SECONDS)
         if code == _MISSING_STATUS:
             raise MissingFileError(f"The sandbox has no file {path!s:.200}.")
-        if code or (whole and len(content.data) == size):
-            why = str(errors).strip() or "it is not a plain file" if code else "it is too large"
+        if code:
+            why = str(errors).strip() or "it is not a plain file"
             raise SandboxFileError(f"The sandbox cannot read {path!s:.200}: {why}")
         return bytes(content.data)
 
@@ -203,24 +205,26 @@ class Sandbox:
     async def allow(self, url: str) -> None:
         """Lets programs inside reach a URL on the worker's loopback, and the paths below it."""
         parts = urllib.parse.urlsplit(url)
-        if parts.scheme != "http" or parts.hostname not in ("127.0.0.1", "localhost"):
+        if parts.scheme != "http" or parts.hostname not in (_LOOPBACK, "localhost"):
             raise SandboxError(f"A sandbox has no network, so it cannot reach {parts.hostname}.")
         port = parts.port or 80
         is_new = port not in self._routes
         self._routes.setdefault(port, set()).add(parts.path)
         if not is_new or self.spec.kind == "none":
             return
-        from slicerl.sandbox.relay import relay  # Most sandboxes have no way out.
+        listener = await self._inner_socket()
+        try:
+            listener.bind((_LOOPBACK, port))
+        except OSError as error:
+            listener.close()
+            raise SandboxError(f"The sandbox's port {port} is taken: {error.strerror}") from None
+        self._serve(listener, functools.partial(pass_out, port, self._routes[port]))
 
-        loop = asyncio.get_running_loop()
-        with await self._request({"port": port}, []) as channel:
-            await _until(channel.fileno(), loop.add_reader, loop.remove_reader)
-            _, descriptors, _, _ = socket.recv_fds(channel, 1, 1, socket.MSG_CMSG_CLOEXEC)
-        if not descriptors:
-            raise SandboxError(f"The sandbox cannot listen on its port {port}.")
-        listener = socket.socket(fileno=descriptors[0])
-        listener.setblocking(False)
-        self._relays.append((listener, loop.create_task(relay(listener, port, self._routes[port]))))
+    async def expose(self, port: int) -> int:
+        """Returns a port of the worker's loopback that leads to this port inside."""
+        listener = socket.create_server((_LOOPBACK, 0))
+        self._serve(listener, functools.partial(pass_in, port, self._inner_socket))
+        return listener.getsockname()[1]
 
     async def start(
         self, command: Command, env: Mapping[str, str] | None = None, streams: int = 1
@@ -269,17 +273,17 @@ class Sandbox:
         try:
             return await self._finish(process, timeout)
         finally:
+            if process.exit_code is None:
+                process.signal(signal.SIGKILL)
             for task in tasks:
                 task.cancel()
             await asyncio.wait(tasks)
-            self._processes.discard(process)
             # A background program may keep a pipe open, so only what is in it now is read.
-            for pipe, output in zip(process.release(), outputs, strict=False):
+            for pipe, output in zip(process.outputs, outputs, strict=True):
                 output.add(_read_now(pipe, 2**20) or b"")
-                if _read_now(pipe) == b"":
-                    os.close(pipe)
-                else:
-                    self._held_pipes.append(pipe)
+            if all(_read_now(pipe) == b"" for pipe in process.outputs):
+                self._processes.discard(process)
+                process.close()
 
     def kill(self) -> None:
         """Ends all that runs in it. It does not wait, and any thread may call it."""
@@ -288,22 +292,12 @@ class Sandbox:
 
     async def close(self) -> None:
         self.kill()
+        self._processes.clear()
         for _, task in self._relays:
             task.cancel()
-        # A command that another task waits for gets its error before its pipes are closed.
-        await asyncio.gather(
-            *(task for _, task in self._relays),
-            *(asyncio.wait_for(process.wait(), _KILL_SECONDS) for process in self._processes),
-            return_exceptions=True,
-        )
+        await asyncio.gather(*(task for _, task in self._relays), return_exceptions=True)
         for listener, _ in self._relays:
             listener.close()
-        loop = asyncio.get_running_loop()
-        for process in self._processes:
-            self._held_pipes += process.release()
-        for pipe in self._held_pipes:
-            loop.remove_reader(pipe)
-        _close_all(self._held_pipes)
 
     async def _finish(self, process: Process, timeout: float | None) -> tuple[int, bool]:
         with contextlib.suppress(TimeoutError):
@@ -314,6 +308,24 @@ class Sandbox:
         except TimeoutError:
             self.kill()
             return 128 + signal.SIGKILL, True
+
+    def _serve(self, listener: socket.socket, handle: Callable[..., Any]) -> None:
+        listener.listen()
+        listener.setblocking(False)
+        self._relays.append((listener, asyncio.create_task(accept_all(listener, handle))))
+
+    async def _inner_socket(self) -> socket.socket:
+        loop = asyncio.get_running_loop()
+        descriptors: list[int] = []
+        with await self._request({}, []) as channel, contextlib.suppress(OSError):
+            await _until(channel.fileno(), loop.add_reader, loop.remove_reader)
+            _, descriptors, _, _ = socket.recv_fds(channel, 1, 1)
+        if not descriptors:
+            raise SandboxError("The sandbox has ended.")
+        inner = socket.socket(fileno=descriptors[0])
+        inner.set_inheritable(False)
+        inner.setblocking(False)
+        return inner
 
     async def _request(self, request: dict[str, Any], streams: list[int]) -> socket.socket:
         """Sends the supervisor a request, and returns our end of its channel."""
@@ -347,6 +359,12 @@ def _read_now(pipe: int, size: int = _CHUNK_BYTES) -> bytes | None:
     with contextlib.suppress(BlockingIOError):
         return os.read(pipe, size)
     return None
+
+
+def _close_process(channel: socket.socket, stdin: list[int], outputs: list[int]) -> None:
+    channel.close()
+    _close_all(stdin)
+    _close_all(outputs)
 
 
 def _close_all(descriptors: list[int]) -> None:

@@ -5,7 +5,10 @@ import contextlib
 import contextvars
 import functools
 import glob
+import importlib.machinery
+import importlib.util
 import json
+import marshal
 import os
 import platform
 import shutil
@@ -33,6 +36,7 @@ _SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64")
 _OF_ETC = ("alternatives", "ld.so.cache", "localtime", "python3*", "java*", "ssl/certs")
 _OF_PYTHON = ("bin", "lib", "lib64", "include", "pyvenv.cfg")
 _PYTHON = (sys.executable, "-I", "-S")
+_COMPILED = "/etc/supervisor.pyc"
 _END_SECONDS = 5.0
 _INSTALL = (
     "On every node, install bubblewrap 0.8 or newer: `sudo sh infra/install_sandbox.sh` in "
@@ -67,7 +71,7 @@ async def in_bubblewrap(spec: SandboxSpec) -> AsyncIterator[socket.socket]:
             control, far = map(stack.enter_context, socket.socketpair())
             address = hand_over(far.detach())
             command = [program, *_isolation(), *_mounts(spec, hand_over)]
-            command += ["--seccomp", hand_over(_pipe_of(seccomp.compiled_filter(machine)))]
+            command += ["--seccomp", hand_over(_file_of(seccomp.compiled_filter(machine)))]
             settings = {"processes": spec.processes, "folders": _writable_folders(spec)}
             mapping = None
             if os.geteuid() == 0:
@@ -77,7 +81,7 @@ async def in_bubblewrap(spec: SandboxSpec) -> AsyncIterator[socket.socket]:
                 for capability in ("CAP_CHOWN", "CAP_SETGID", "CAP_SETUID"):
                     command += ["--cap-add", capability]
                 settings["user"] = NOBODY
-            command += [*_PYTHON, "/etc/supervisor.py", address]
+            command += [*_PYTHON, _COMPILED, address]
             command.append(spec.supervisor_settings(**settings, inherited=inherited))
             env = variables() | {"PATH": _search_path("/usr/local/bin:/usr/bin:/bin")}
             process = await stack.enter_async_context(
@@ -144,12 +148,19 @@ def _mounts(spec: SandboxSpec, hand_over: Callable[[int], str]) -> list[str]:
         "/etc/group": f"sandbox:x:{group}:\n",
         "/etc/hosts": "127.0.0.1 localhost sandbox\n",
     }
-    for path, text in files.items():
-        options += ["--perms", "0444", "--file", hand_over(_pipe_of(text.encode())), path]
-    options += ["--ro-bind", SUPERVISOR, "/etc/supervisor.py"]
+    contents = {path: text.encode() for path, text in files.items()}
+    for path, content in (contents | {_COMPILED: _compiled_supervisor()}).items():
+        options += ["--perms", "0444", "--file", hand_over(_file_of(content)), path]
     for path in [*hidden, "/dev", *([] if spec.has_writable_root else ["/"])]:
         options += ["--remount-ro", path]
     return [*options, "--chdir", spec.folder]
+
+
+@functools.cache
+def _compiled_supervisor() -> bytes:
+    """Returns it as a .pyc file, since compiling it would take a tenth of each start."""
+    code = importlib.machinery.SourceFileLoader("supervisor", SUPERVISOR).get_code("supervisor")
+    return importlib.util.MAGIC_NUMBER + bytes(12) + marshal.dumps(code)
 
 
 @functools.cache
@@ -186,11 +197,10 @@ def _is_within(path: str, folders: Sequence[str]) -> bool:
     return any(f"{path}/".startswith(f"{folder.rstrip('/')}/") for folder in folders)
 
 
-def _pipe_of(data: bytes) -> int:
-    readable, writable = os.pipe()
-    os.write(writable, data)
-    os.close(writable)
-    return readable
+def _file_of(data: bytes) -> int:
+    descriptor = os.memfd_create("slicerl")
+    os.pwrite(descriptor, data, 0)
+    return descriptor
 
 
 async def _map_users(mapping: socket.socket) -> None:

@@ -1,16 +1,21 @@
-"""Passes HTTP requests from a sandbox to a port on the worker's loopback, under some paths only.
+"""Carries connections between a sandbox's loopback and the worker's.
 
-All episodes of a worker share one port, so a plain tunnel would lead to all of them. A connection
-carries one request, which is parsed and written anew, so no second one can hide within it.
+All episodes of a worker share one port, so a plain tunnel out would lead to all of them. On the way
+out, a connection therefore carries one HTTP request, and only to some paths. The request is parsed
+and written anew, so that no second one can hide within it.
 """
 
 import asyncio
 import contextlib
 import re
 import socket
-from collections.abc import Collection
+from collections.abc import Awaitable, Callable, Collection
+from typing import Any
 
 import h11
+
+from slicerl.concurrency import until_done
+from slicerl.sandbox.spec import SandboxError
 
 _MOST_CONNECTIONS = 128
 _CHUNK_BYTES = 2**16
@@ -19,39 +24,41 @@ _PLAIN_PATH = re.compile(rb"(/[\w:@~-][\w:@~.-]*)*/?")
 _REFUSAL = b"HTTP/1.1 403 Forbidden\r\nContent-Length: 0\r\nConnection: close\r\n\r\n"
 
 
-async def relay(listener: socket.socket, port: int, paths: Collection[str]) -> None:
-    """Serves a socket that listens inside a sandbox, until it is cancelled. `paths` may grow."""
+async def accept_all(listener: socket.socket, handle: Callable[[socket.socket], Any]) -> None:
+    """Has `handle` serve each connection, until it is cancelled."""
     places = asyncio.Semaphore(_MOST_CONNECTIONS)
+
+    async def serve(client: socket.socket) -> None:
+        with contextlib.suppress(OSError, SandboxError, h11.ProtocolError), client:
+            await handle(client)
+        places.release()
+
     async with asyncio.TaskGroup() as connections:
         while await places.acquire():
-            try:
-                client, _ = await asyncio.get_running_loop().sock_accept(listener)
-            except ConnectionError:
-                places.release()
-                continue
-            served = connections.create_task(_serve(client, port, paths))
-            served.add_done_callback(lambda _: places.release())
+            client, _ = await asyncio.get_running_loop().sock_accept(listener)
+            connections.create_task(serve(client))
 
 
-async def _serve(client: socket.socket, port: int, paths: Collection[str]) -> None:
-    with contextlib.suppress(OSError, h11.ProtocolError), client, socket.socket() as server:
-        loop = asyncio.get_running_loop()
-        incoming = h11.Connection(h11.SERVER)
-        request = await _next_event(incoming, client)
-        if not isinstance(request, h11.Request) or not _is_allowed(request.target, paths):
-            return await loop.sock_sendall(client, _REFUSAL)
+async def pass_out(port: int, paths: Collection[str], client: socket.socket) -> None:
+    """Passes a request from inside to that port of the worker, if it is within `paths`."""
+    loop = asyncio.get_running_loop()
+    incoming = h11.Connection(h11.SERVER)
+    request = await _next_event(incoming, client)
+    if not isinstance(request, h11.Request) or not _is_allowed(request.target, paths):
+        return await loop.sock_sendall(client, _REFUSAL)
+    with socket.socket() as server:
         server.setblocking(False)
         await loop.sock_connect(server, ("127.0.0.1", port))
-        tasks = [
-            asyncio.create_task(_pass_request(request, incoming, client, server)),
-            asyncio.create_task(_pass_response(server, client)),
-        ]
-        try:
-            await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-        finally:
-            for task in tasks:
-                task.cancel()
-            await asyncio.gather(*tasks, return_exceptions=True)
+        await until_done(_copy(server, client), _pass_request(request, incoming, client, server))
+
+
+async def pass_in(
+    port: int, inner_socket: Callable[[], Awaitable[socket.socket]], client: socket.socket
+) -> None:
+    """Joins a connection on the worker to that port inside."""
+    with await inner_socket() as server:
+        await asyncio.get_running_loop().sock_connect(server, ("127.0.0.1", port))
+        await until_done(_copy(server, client), _copy(client, server))
 
 
 def _is_allowed(target: bytes, paths: Collection[str]) -> bool:
@@ -69,7 +76,7 @@ async def _next_event(incoming: h11.Connection, client: socket.socket) -> object
 async def _pass_request(
     request: h11.Request, incoming: h11.Connection, client: socket.socket, server: socket.socket
 ) -> None:
-    """Passes the request on, and returns once the client hangs up, which cancels its sampling."""
+    """Passes the request on, and raises once the client hangs up, which cancels its sampling."""
     loop = asyncio.get_running_loop()
     dropped = {b"connection", b"upgrade"}
     if b"transfer-encoding" in dict(request.headers):
@@ -85,9 +92,12 @@ async def _pass_request(
         await loop.sock_sendall(server, outgoing.send(h11.EndOfMessage()))
     while await loop.sock_recv(client, _CHUNK_BYTES):
         await asyncio.sleep(0)
+    raise ConnectionResetError
 
 
-async def _pass_response(server: socket.socket, client: socket.socket) -> None:
+async def _copy(source: socket.socket, target: socket.socket) -> None:
     loop = asyncio.get_running_loop()
-    while data := await loop.sock_recv(server, _CHUNK_BYTES):
-        await loop.sock_sendall(client, data)
+    while data := await loop.sock_recv(source, _CHUNK_BYTES):
+        await loop.sock_sendall(target, data)
+        await asyncio.sleep(0)  # Neither call waits while there is data and room.
+    target.shutdown(socket.SHUT_WR)

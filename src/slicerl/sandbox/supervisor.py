@@ -10,7 +10,7 @@ sandbox ends when the control socket closes, which it also does if its owner is 
 
 from __future__ import annotations
 
-import _signal  # type: ignore[import-not-found, unused-ignore]
+import _signal
 import _socket
 import ctypes
 import marshal
@@ -20,10 +20,15 @@ import select
 import sys
 import time
 
+TYPE_CHECKING = False  # `typing` would take a third of the start.
+if TYPE_CHECKING:
+    from typing import Any
+
 _WATCH_SECONDS = 0.1
 _OPEN_FILES = 1024
 _BYTES_PER_FILE = 1024
 """The kernel's memory for a file in a tmpfs, even an empty one."""
+_NOT_STARTED = 127
 _PR_SET_DUMPABLE = 4
 _PR_SET_CHILD_SUBREAPER = 36
 
@@ -75,12 +80,16 @@ class Supervisor:
             with open(channel, "rb", buffering=0, closefd=False) as file:
                 size = int.from_bytes(_read_exactly(file, 4), "big")
                 request = marshal.loads(_read_exactly(file, size))
-            if "port" in request:
-                _send_listener(channel, request["port"])
-            else:
+            if "command" in request:
                 self._channels[self._start(request, streams)] = os.dup(channel)
-        except (EOFError, OSError) as error:  # The owner sees that the channel closes.
-            print(error, file=sys.stderr)
+            else:
+                _send_socket(channel)
+        except EOFError:  # The owner has withdrawn it.
+            pass
+        except OSError as error:  # In a container, the supervisor too may be out of processes.
+            if streams:
+                _quietly(os.write, streams[2], _not_started(error))
+                _quietly(os.write, channel, bytes([_NOT_STARTED]))
         for descriptor in (channel, *streams):
             os.close(descriptor)
         return True
@@ -102,9 +111,9 @@ class Supervisor:
                 command = ["bash" if os.path.exists("/bin/bash") else "sh", "-c", command]
             os.execvpe(command[0], command, {**os.environ, **request["env"]})
         except BaseException as error:
-            os.write(2, f"The command could not be started: {error}\n".encode(errors="replace"))
+            os.write(2, _not_started(error))
         finally:
-            os._exit(127)
+            os._exit(_NOT_STARTED)
 
     def _set_limits(self) -> None:
         limits = {
@@ -167,34 +176,36 @@ class Supervisor:
             del sizes[largest]
 
 
-def _read_exactly(file: object, size: int) -> bytes:
+def _read_exactly(file: Any, size: int) -> bytes:
     data = b""
     while len(data) < size:
-        more = file.read(size - len(data))  # type: ignore[attr-defined]
+        more = file.read(size - len(data))
         if not more:
-            raise EOFError("A request was withdrawn.")
+            raise EOFError
         data += more
     return data
 
 
-def _send_listener(channel: int, port: int) -> None:
-    """Hands the owner a socket that listens on the sandbox's own loopback."""
-    listener = _socket.socket()
+def _not_started(error: BaseException) -> bytes:
+    return f"The command could not be started: {error}\n".encode(errors="replace")
+
+
+def _send_socket(channel: int) -> None:
+    """Hands the owner a TCP socket of the sandbox's own network, to listen or to connect with."""
+    inner = _socket.socket()
     to_owner = _socket.socket(fileno=os.dup(channel))
     try:
-        listener.bind(("127.0.0.1", port))
-        listener.listen(128)
-        descriptor = listener.fileno().to_bytes(4, sys.byteorder)
+        descriptor = inner.fileno().to_bytes(4, sys.byteorder)
         to_owner.sendmsg([b"!"], [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, descriptor)])
     finally:
-        listener.close()
+        inner.close()
         to_owner.close()
 
 
-def _quietly(function: object, *args: object):  # type: ignore[no-untyped-def]  # noqa: ANN202
+def _quietly(function: Any, *args: object) -> Any:
     """Returns the result, or None after an OSError: any process may end at any moment."""
     try:
-        return function(*args)  # type: ignore[operator]
+        return function(*args)
     except OSError:
         return None
 

@@ -75,8 +75,15 @@ def manifest(config: Config, provider: str, site: Site, extras: Collection[str] 
         region=zone.rpartition("-")[0],
         groups=groups,
         extras=sorted(filter(None, needed)),
+        has_sandboxes=_has_sandboxes(config),
         ray_version=importlib.metadata.version("ray"),
     )
+
+
+def _has_sandboxes(config: Config) -> bool:
+    """A pod is given more rights only if the settings say that it will run bubblewrap."""
+    env = config.env
+    return env.sandbox == "local" or (env.sandbox == "auto" and env.type == "code")
 
 
 def _slice_groups(config: Config) -> list[SliceGroup]:

@@ -28,7 +28,12 @@ import types
 from typing import Any, Callable, NoReturn  # noqa: UP035 (an image's Python may be older)
 
 _PR_SET_DUMPABLE = 4
-_BUILTINS = dict(vars(builtins))
+_BUILTIN_CLASSES = {
+    name: value
+    for name, value in vars(builtins).items()
+    if isinstance(value, type)
+    and issubclass(value, (Exception, int, float, complex, str, bytes, list, tuple, set, dict))
+}
 _SEQUENCES = (list, tuple, set, frozenset, collections.deque)
 _MAPPINGS = (collections.OrderedDict, collections.Counter, dict)
 _BY_TEXT = {
@@ -110,7 +115,7 @@ class Peer:
         self.send("ask", (operation, operands))
         kind, (value, changed) = self.next_result()
         for old, new in zip(_containers(operation, operands), changed):  # noqa: B905
-            if type(old) is type(new) and old != new:
+            if type(old) is type(new) and self._encode(old) != self._encode(new):
                 old.clear()
                 (old.extend if isinstance(old, list) else old.update)(new)
         if kind == "value":
@@ -148,12 +153,21 @@ class Peer:
 
     def _serve(self, operation: str, operands: Any) -> None:
         try:
-            if self._is_judge and operation in ("getattr", "setattr"):
-                _check_is_public(*operands[:2])
+            if self._is_judge:
+                self._check_request(operation, operands)
             value = _OPERATIONS[operation](*operands)
             self.send("value", (value, _containers(operation, operands)))
         except Exception as error:
             self.send("error", ((type(error), error.args), _containers(operation, operands)))
+
+    def _check_request(self, operation: str, operands: Any) -> None:
+        """The code may use what the tests have handed it, and reach nothing else through that."""
+        if id(operands[0]) not in self._own_numbers:
+            raise TypeError(f"{operation} is not supported here")
+        if operation in ("getattr", "setattr"):
+            owner, name = operands[:2]
+            if type(owner).__module__ != "__main__" or type(name) is not str or name[:1] == "_":
+                raise AttributeError(name)
 
     def _encode(self, value: Any) -> object:
         kind = type(value)
@@ -164,11 +178,7 @@ class Peer:
         if kind.__module__ == "numpy" and hasattr(value, "tolist"):
             data = self._encode(value.tolist())
             return ["array", data, str(value.dtype)] if kind.__name__ == "ndarray" else data
-        if (
-            isinstance(value, type)
-            and value.__module__ == "builtins"
-            and value.__name__ in _BUILTINS
-        ):
+        if isinstance(value, type) and _BUILTIN_CLASSES.get(value.__name__) is value:
             return ["builtin", value.__name__]
         if isinstance(value, type) and issubclass(value, Exception):
             base = next(one for one in value.__bases__ if issubclass(one, Exception))
@@ -221,7 +231,7 @@ class Peer:
             "slice": lambda: slice(*map(self._decode, first)),
             "text": lambda: _from_text(first, *rest),
             "array": lambda: importlib.import_module("numpy").array(self._decode(first), *rest),
-            "builtin": lambda: _builtin_class(first, self._is_judge),
+            "builtin": lambda: _BUILTIN_CLASSES[first],
         }
         return decoders[tag]()
 
@@ -253,23 +263,10 @@ def _containers(operation: str, operands: Any) -> list[Any]:
     return [argument for argument in arguments if type(argument) in (list, dict, set)]
 
 
-def _check_is_public(owner: object, name: str) -> None:
-    """The code may use the objects of the tests' own classes, and reach nothing through them."""
-    is_of_tests = type(owner).__module__ == "__main__"
-    if not is_of_tests or type(name) is not str or name.startswith("_"):
-        raise AttributeError(name)
-
-
 def _from_text(name: str, text: str) -> object:
     if name in _DATES:
         return getattr(importlib.import_module("datetime"), name).fromisoformat(text)
     return getattr(importlib.import_module(_BY_TEXT[name][0]), name)(text)
-
-
-def _builtin_class(name: str, is_judge: bool) -> type:
-    found = getattr(builtins, name)
-    assert isinstance(found, type)
-    return _exception_class(found) if is_judge and issubclass(found, BaseException) else found
 
 
 def _exception_class(found: Any) -> type:
@@ -285,9 +282,10 @@ def _fail(why: str) -> NoReturn:
 class _Names(dict):
     """The tests' builtins. A name that is neither theirs nor Python's is the reply's."""
 
-    def __init__(self, solution: Remote, modules: set[str]) -> None:
+    def __init__(self, peer: Peer, modules: set[str]) -> None:
         super().__init__(vars(builtins))
-        self._solution = solution
+        self._peer = peer
+        self._solution: object = None
         self._modules = modules
         self.has_used_reply = False
 
@@ -302,6 +300,13 @@ class _Names(dict):
     def of_reply(self, name: str) -> object:
         if name == "__all__":  # `import *` must not replace any name of the tests'.
             return []
+        if name in ("__path__", "__spec__"):  # The import system asks for these.
+            raise AttributeError(name)
+        if self._solution is None:  # Not sooner, since a program would fail to read its input.
+            self._peer.send("value", None)
+            _, self._solution = self._peer.next_result()
+            if not isinstance(self._solution, Remote):
+                _fail("The reply's code broke the connection to the tests.")
         value = getattr(self._solution, name)
         self.has_used_reply = True
         return value
@@ -309,6 +314,7 @@ class _Names(dict):
 
 def _run_code(code: str, peer: Peer) -> NoReturn:
     """The child's part: it runs the code as a module, and then serves the tests."""
+    peer.next_result()
     solution = sys.modules["solution"] = types.ModuleType("solution")
     try:
         exec(compile(code, "solution.py", "exec"), vars(solution))
@@ -325,9 +331,7 @@ def _run_tests(source: str, peer: Peer) -> None:
     owners = {getattr(node.value, "id", "") for node in nodes if isinstance(node, ast.Attribute)}
     called = {getattr(node.func, "id", "") for node in nodes if isinstance(node, ast.Call)}
     standard = getattr(sys, "stdlib_module_names", {"math", "re", "collections", "itertools"})
-    _, solution = peer.next_result()
-    assert isinstance(solution, Remote)
-    names = _Names(solution, owners & standard)
+    names = _Names(peer, owners & standard)
     # Such tests run solution.py as a program.
     names.has_used_reply = "solution.py" in source
     sys.modules["solution"] = types.ModuleType("solution")

@@ -10,10 +10,12 @@ import verifiers.v1 as vf
 from verifiers.v1.configs.agent import agent_config_fields
 from verifiers.v1.configs.client import DEFAULT_PRIME_INFERENCE_URL, BaseClientConfig
 from verifiers.v1.runtimes import E2BConfig, ModalConfig, PrimeConfig, SubprocessConfig
+from verifiers.v1.tasksets.harbor import HarborTaskset
 from verifiers.v1.utils import loaders
 from verifiers.v1.utils.compile import validate_pairing
 
 from slicerl.envs.verifiers import harness
+from slicerl.envs.verifiers.runtime import SandboxConfig
 from slicerl.errors import InputError
 
 HARNESS = "slicerl_chat"
@@ -24,12 +26,12 @@ _NO_SERVICE = "unset://give-this-client-a-base_url"
 sys.modules[HARNESS] = harness
 
 
-def load(task: str, options: Mapping[str, Any]) -> vf.Env:
+def load(task: str, options: Mapping[str, Any], is_sandboxed: bool) -> vf.Env:
     """Loads a task's environment. `options` mixes those of its taskset and of the env itself."""
     # The default address of a judge that a task makes in its own code, which no setting shows.
     os.environ.setdefault("PRIME_INFERENCE_URL", _NO_SERVICE)
     try:
-        config = _on_this_host(loaders.resolve_env_config(_nested(task, options)))
+        config = _on_this_host(loaders.resolve_env_config(_nested(task, options)), is_sandboxed)
         for where, part in _parts(config, "env.task_args"):
             _refuse_if_hosted(where.replace(".taskset.", "."), part, options)
         env = loaders.load_environment(config)
@@ -67,8 +69,10 @@ def _nested(task: str, options: Mapping[str, Any]) -> dict[str, Any]:
     return outer | {"taskset": {**inner, **outer.get("taskset", {}), "id": task}}
 
 
-def _on_this_host(config: vf.EnvConfig) -> vf.EnvConfig:
-    """Replaces verifiers' default for an agent, a shell in a rented sandbox, by `ChatHarness`."""
+def _on_this_host(config: vf.EnvConfig, is_sandboxed: bool) -> vf.EnvConfig:
+    """Puts the agents in our sandbox, and replaces their default harness by `ChatHarness`."""
+    taskset = loaders.taskset_class(config.taskset.id)
+    is_for_shell = issubclass(taskset, HarborTaskset) or taskset.task_type().NEEDS_CONTAINER
     changed = {}
     harnesses = config.agent_harnesses()
     for name, agent in agent_config_fields(config).items():
@@ -78,17 +82,12 @@ def _on_this_host(config: vf.EnvConfig) -> vf.EnvConfig:
                 f"Set env.task_args.{name}.client.base_url, or its model to null.",
             )
         chosen = harnesses[name]
-        runtime = SubprocessConfig() if isinstance(agent.runtime, _HOSTED) else agent.runtime
-        is_plain = chosen.id == "null" or (chosen.id == "bash" and agent.harness is None)
-        if is_plain and isinstance(runtime, SubprocessConfig):
-            chosen = vf.HarnessConfig(id=HARNESS, tool_timeout=chosen.tool_timeout)
-        if runtime is not agent.runtime and loaders.harness_class(chosen.id).EXECUTES_CODE:
-            raise InputError(
-                f"The agent {name} runs the model's commands, with the harness {chosen.id}, and "
-                "would rent a hosted sandbox for that.",
-                f"Set env.task_args.{name}.runtime.type to docker, or to subprocess to let the "
-                "model run commands on the worker itself.",
-            )
+        runtime = agent.runtime
+        if isinstance(runtime, (*_HOSTED, SubprocessConfig)):
+            runtime = SandboxConfig() if is_sandboxed else SubprocessConfig()
+            is_default = chosen.id == "bash" and agent.harness is None
+            if chosen.id == "null" or (is_default and not is_for_shell):
+                chosen = vf.HarnessConfig(id=HARNESS, tool_timeout=chosen.tool_timeout)
         changed[name] = agent.model_copy(update={"harness": chosen, "runtime": runtime})
     return config.model_copy(update=changed)
 
@@ -107,7 +106,8 @@ def _parts(value: object, where: str) -> Iterator[tuple[str, object]]:
 def _refuse_if_hosted(where: str, part: object, options: Mapping[str, Any]) -> None:
     if isinstance(part, _HOSTED):
         raise InputError(
-            f"{where} is a sandbox of a hosted service.", "Set its type to subprocess or docker."
+            f"{where} is a sandbox of a hosted service.",
+            "Set its type to subprocess, which stands for env.sandbox, or to docker.",
         )
     if not isinstance(part, BaseClientConfig) or part.base_url in str(options):
         return
