@@ -39,6 +39,8 @@ if TYPE_CHECKING:
     from slicerl.driver.run import open_run as open_run
     from slicerl.driver.scripted import play_scripted as play_scripted
     from slicerl.driver.trainer import Trainer as Trainer
+    from slicerl.envs.code.task import Code as Code
+    from slicerl.envs.code.task import run_tests as run_tests
     from slicerl.envs.dataset import Dataset as Dataset
     from slicerl.envs.mixture import Lesson as Lesson
     from slicerl.envs.mixture import Mixture as Mixture
@@ -72,6 +74,8 @@ _LAZY = {
     "Mixture": "envs.mixture",
     "make_env": "envs.tasks",
     "reply_with_tools": "envs.tools",
+    "Code": "envs.code.task",
+    "run_tests": "envs.code.task",
     "Problem": "types",
     "Score": "types",
 }

@@ -86,9 +86,11 @@ class EnvConfig(Section):
 
     type: str = setting(
         "dataset",
-        "dataset: your own rows and grader. The others are built-in tasks.",
+        "dataset: your own rows and grader. code: your own rows of `prompt` and `tests`. "
+        "The others are built-in tasks.",
         choices=(
             "dataset",
+            "code",
             "arithmetic",
             "gsm8k",
             "math",
@@ -173,6 +175,19 @@ class EnvConfig(Section):
         "are needed, up to the number of cores and at least 4.",
         ge=0,
     )
+    sandbox: str = setting(
+        "auto",
+        "Where the model's code runs. local: under bubblewrap. container: in env.sandbox_image. "
+        "auto: local, unless the task names an image. none: on the worker, unprotected.",
+        choices=("auto", "local", "container", "none"),
+    )
+    sandbox_image: str = setting("python:3.12-slim", "The image, if env.sandbox is container.")
+    sandbox_paths: list[str] = setting(
+        [], "More folders of the worker that a sandbox may read, such as an agent's installation."
+    )
+    sandbox_memory_mb: int = setting(2048, "MiB of memory for a sandbox's processes.", ge=32)
+    sandbox_disk_mb: int = setting(512, "MiB for a sandbox's working folder, and for /tmp.", ge=1)
+    sandbox_processes: int = setting(256, "The most processes and threads in a sandbox.", ge=8)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -45,6 +45,7 @@ from slicerl.preflight.problems import (
     within_limit,
 )
 from slicerl.preflight.reward_model import with_reward_model
+from slicerl.preflight.sandbox import check_sandbox
 from slicerl.preflight.settings import (
     check_cluster,
     check_job,
@@ -162,6 +163,10 @@ def check(
     if found.job:
         with found.collecting():
             raise_all(check_fit(found.job, trains=trains))
+
+    if found.env is not None and (found.job is None or found.job.has_sampler):
+        with found.collecting():
+            raise_all(check_sandbox(config, found.env, found.warnings))
 
     # The last checks need everything else to be sound.
     if found.job and found.job.has_sampler and found.env is not None and not found.errors:

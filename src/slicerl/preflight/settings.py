@@ -69,6 +69,7 @@ _ANY_ENV_PREFIXES = (
     "episode_timeout",
     "reward_model",
     "max_open_episodes",
+    "sandbox",
 )
 """Of the `env.` settings that also apply to an environment that a script brings."""
 _TPUS_WITHOUT_FLOAT8 = ("v4", "v5litepod", "v5p")
