@@ -227,10 +227,10 @@ def test_only_tasks_that_may_run_code_need_a_sandbox_and_none_runs_without(tmp_p
 @pytest.mark.parametrize(
     ("options", "tool"),
     [
-        ({"task": {"tool": {}}}, "run"),
-        ({"task": {"tool": {"colocated": True}}}, "run"),
+        ({"task": {"tool": {}}}, "execute"),
+        ({"task": {"tool": {"colocated": True}}}, "execute"),
         ({"agent": {"harness": {"id": "bash"}}}, "bash"),
-        ({"agent": {"harness": {"id": "bash"}}, "task": {"tool": {}}}, "run"),
+        ({"agent": {"harness": {"id": "bash"}}, "task": {"tool": {}}}, "execute"),
     ],
 )
 def test_tools_and_the_bash_harness_run_in_the_sandbox(tmp_path, options, tool):

@@ -39,7 +39,8 @@ def test_it_sees_no_file_variable_or_process_of_the_worker(tmp_path, monkeypatch
         await box.run(f"ln -s {tmp_path}/outside/note link")
         with pytest.raises(OSError):
             await box.read("link")
-        await box.write(f"{tmp_path}/outside/note", "its own")
+        with pytest.raises(OSError):
+            await box.write("link", "its own")
         async with boxes.sandboxes().open() as other:
             await box.run("touch mine /tmp/mine /dev/shm/mine")
             assert (await other.run("find . /tmp /dev/shm -name mine")).output == ""

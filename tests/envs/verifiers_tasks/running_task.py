@@ -11,7 +11,7 @@ class Shell(vf.Toolset[vf.ToolsetConfig]):
     TOOL_PREFIX = None
 
     @vf.tool
-    def run(self, command: str) -> str:
+    def execute(self, command: str) -> str:
         """Runs a command."""
         return subprocess.getoutput(command)
 

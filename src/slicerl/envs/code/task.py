@@ -54,7 +54,7 @@ def last_code_block(reply: str) -> str | None:
     """Returns the content of the last fenced block. As in Markdown, the text's end closes one."""
     block: list[str] | None = None
     fence = None
-    for line in reply.split("\n"):
+    for line in re.split(r"\r?\n", reply):
         if fence is None:
             if opening := _OPENING_FENCE.search(line[-200:]):
                 is_inline = line.count(opening[1]) > 1
