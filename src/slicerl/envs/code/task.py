@@ -75,6 +75,7 @@ class Code(Dataset):
     grader: Any = field(default=run_tests, init=False)
     reward_funcs: Sequence[RewardFunc] = field(default=(), init=False)
     reward_weights: None = field(default=None, init=False)
+    has_pairs: bool = field(default=False, init=False)
     needs_sandbox: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
