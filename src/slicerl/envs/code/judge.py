@@ -178,7 +178,7 @@ class Peer:
         if kind.__module__ == "numpy" and hasattr(value, "tolist"):
             data = self._encode(value.tolist())
             return ["array", data, str(value.dtype)] if kind.__name__ == "ndarray" else data
-        if isinstance(value, type) and _BUILTIN_CLASSES.get(value.__name__) is value:
+        if isinstance(value, type) and value in _BUILTIN_CLASSES.values():
             return ["builtin", value.__name__]
         if isinstance(value, type) and issubclass(value, Exception):
             base = next(one for one in value.__bases__ if issubclass(one, Exception))
