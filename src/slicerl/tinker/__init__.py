@@ -1,0 +1,1 @@
+"""`slicerl serve --tinker`: the Tinker SDK's protocol in front of the trainer's verbs."""
