@@ -5,6 +5,7 @@ Each command imports what it needs when it runs, so that --help is instant.
 
 import contextlib
 import functools
+import importlib.util
 import json
 import os
 import select
@@ -194,7 +195,7 @@ def plan(
 @click.option(
     "--extra",
     "extras",
-    type=click.Choice(["gym", "verifiers"]),
+    type=click.Choice(["gym", "tinker", "verifiers"]),
     multiple=True,
     help="An extra for the nodes, besides the one that env.type needs.",
 )
@@ -377,14 +378,24 @@ def report(run_dir: tuple[str, ...], out: str | None) -> None:
 @click.option(
     "--api-key", envvar="SLICERL_API_KEY", show_envvar=True, help="The key that clients must send."
 )
-def serve(flags: Flags, port: int, host: str, api_key: str | None) -> None:
-    """Serve model.name through OpenAI's API. Ctrl-C ends it."""
-    from slicerl.driver import serving
+@click.option("--tinker", is_flag=True, help="Serve the Tinker SDK, which also trains the model.")
+def serve(flags: Flags, port: int, host: str, api_key: str | None, tinker: bool) -> None:
+    """Serve model.name through OpenAI's API, or through Tinker's. Ctrl-C ends it."""
     from slicerl.monitor.progress import showing_logs
 
+    if not tinker:
+        from slicerl.driver.serving import serve as serve_model
+    elif importlib.util.find_spec("tinker"):
+        from slicerl.tinker.server import serve as serve_model
+    else:
+        raise InputError(
+            "--tinker needs the tinker package.",
+            "Install the tinker extra: `uv run --extra tinker slicerl ...`, or "
+            "`pip install '.[tinker]'`.",
+        )
     with showing_logs():
         values = flags.experiment().values
-        serving.serve(values, host, port, api_key, lambda url: _say(f"Serving at {url}"))
+        serve_model(values, host, port, api_key, lambda url: _say(f"Serving at {url}"))
 
 
 @_plain_command
