@@ -43,7 +43,7 @@ def serving(given):
     loop, stopped = asyncio.new_event_loop(), asyncio.Event()
     with socket.create_server(("127.0.0.1", 0)) as bound:
         url = "http://{}:{}".format(*bound.getsockname())
-        main = server.serve_until(stopped, clients.Clients(experiment), bound, KEY)
+        main = server.serve_until(stopped, clients.Clients(experiment, lambda: None), bound, KEY)
         thread = threading.Thread(target=loop.run_until_complete, args=[main])
         thread.start()
         try:

@@ -8,8 +8,10 @@ import asyncio
 import contextlib
 import logging
 import secrets
+import threading
 import time
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -17,6 +19,7 @@ from tinker import types
 
 from slicerl import storage
 from slicerl.concurrency import in_background
+from slicerl.driver.experiment import Experiment
 from slicerl.driver.trainer import Trainer
 from slicerl.errors import InputError, LearnerLostError
 from slicerl.learner.own_loop.verbs import Snapshot
@@ -58,23 +61,51 @@ class SamplingSession:
     is_inflight: bool = False
 
 
-@dataclass
 class _OpenTrainer:
+    """A trainer, and the weights that it holds. Without a `run_id`, it only samples."""
+
     trainer: Trainer
-    lora: types.LoraConfig
-    run_id: str | None
-    """None if it only samples."""
     scorer: verbs.PromptScorer
-    held: dict[RunStep | None, asyncio.Future[Snapshot]] = field(default_factory=dict)
+
+    def __init__(self, lora: types.LoraConfig, run_id: str | None) -> None:
+        self.lora = lora
+        self.run_id = run_id
+        self.held: dict[RunStep | None, asyncio.Future[Snapshot]] = {}
+        self._is_closing = threading.Event()
+
+    async def open(self, experiment: Experiment) -> None:
+        """Opens it on a thread that lasts until it is closed, since Ray's processes end with that.
+
+        It is a daemon thread, so that a long wait for a slice does not hold up the server's exit.
+        """
+        opened: Future[Trainer] = Future()
+
+        def keep() -> None:
+            with Trainer(experiment, has_sampler=True) as trainer:
+                opened.set_result(trainer)
+                self._is_closing.wait()
+
+        self._closed = asyncio.wrap_future(in_background("slicerl-tinker", keep))
+        either: list[asyncio.Future] = [self._closed, asyncio.wrap_future(opened)]
+        await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+        if not opened.done():
+            await self._closed
+        self.trainer = opened.result()
+        self.scorer = verbs.PromptScorer(self.trainer)
+
+    async def close(self) -> None:
+        self._is_closing.set()
+        await self._closed
 
     def fits(self, lora: types.LoraConfig | None) -> bool:
         return lora is None or _shape(lora) == _shape(self.lora)
 
 
 class Clients:
-    """Carries out what the SDK's clients ask for. Its callers see to the order."""
+    """Carries out what the SDK's clients ask for. It calls `on_open` for each new trainer."""
 
-    def __init__(self, experiment: ServedExperiment) -> None:
+    def __init__(self, experiment: ServedExperiment, on_open: Callable[[], None]) -> None:
+        self._on_open = on_open
         self.experiment = experiment
         self.saves = Saves(experiment.root)
         self._runs: dict[str, TrainingRun] = {}
@@ -187,15 +218,14 @@ class Clients:
         opened, self._open = self._open, None
         if opened is None:
             return
-        trainer = opened.trainer
         if opened.run_id is None:
-            await asyncio.to_thread(trainer.close)
-            await asyncio.to_thread(storage.remove, trainer.config.run_dir)
+            await opened.close()
+            await asyncio.to_thread(storage.remove, opened.trainer.config.run_dir)
             return
         run = self._runs[opened.run_id]
         cause = run.ended.cause if run.ended else f"This training client was ended, because {why}."
         run.ended = InputError(cause, "Make a new one.")
-        await asyncio.to_thread(trainer.close)
+        await opened.close()
         if step := await asyncio.to_thread(self.saves.newest_step, opened.run_id):
             path = path_of(opened.run_id, STATE, f"ended-at-{step}")
             await asyncio.to_thread(self.saves.add, path, step, None)
@@ -253,11 +283,11 @@ class Clients:
         experiment = await asyncio.to_thread(self.experiment.for_adapters, lora, run_dir)
         await self.close("another client took the chips, and one is served at a time")
         log.info("Loading %s, with adapters of rank %d.", self.experiment.name, lora.rank)
-        # It may wait for a slice for long, which must not hold up the server's exit.
-        opening = in_background("slicerl-tinker", lambda: Trainer(experiment, has_sampler=True))
-        trainer = await asyncio.wrap_future(opening)
-        self._open = _OpenTrainer(trainer, lora, run_id, verbs.PromptScorer(trainer))
-        return self._open
+        opened = _OpenTrainer(lora, run_id)
+        await opened.open(experiment)
+        self._open = opened
+        self._on_open()
+        return opened
 
     async def _held(self, opened: _OpenTrainer, snapshot: RunStep | None) -> Snapshot:
         """Returns weights from the hosts' memory, or else reads them from their checkpoint."""

@@ -62,16 +62,25 @@ def serve(
     if api_key and not api_key.startswith("tml-"):
         raise InputError("The SDK sends only keys that begin with tml-.", "Put that before yours.")
     with listening(host, port, api_key) as (bound, url):
-        clients = Clients(ServedExperiment(values))
+        asyncio.run(_until_signal(ServedExperiment(values), bound, api_key, lambda: on_url(url)))
 
-        async def until_signal() -> None:
-            stopped = asyncio.Event()
-            for number in (signal.SIGINT, signal.SIGTERM):
-                asyncio.get_running_loop().add_signal_handler(number, stopped.set)
-            on_url(url)
-            await serve_until(stopped, clients, bound, api_key or None)
 
-        asyncio.run(until_signal())
+async def _until_signal(
+    experiment: ServedExperiment,
+    bound: socket.socket,
+    api_key: str | None,
+    on_up: Callable[[], None],
+) -> None:
+    stopped = asyncio.Event()
+
+    def take_signals() -> None:
+        for number in (signal.SIGINT, signal.SIGTERM):
+            asyncio.get_running_loop().add_signal_handler(number, stopped.set)
+
+    take_signals()
+    on_up()
+    # Ray takes SIGTERM over whenever it starts.
+    await serve_until(stopped, Clients(experiment, on_open=take_signals), bound, api_key)
 
 
 async def serve_until(

@@ -134,7 +134,7 @@ async def sample(
             max_new_tokens=longest - len(after),
             temperature=params.temperature,
             top_p=params.top_p,
-            top_k=params.top_k if params.top_k > 0 else None,
+            top_k=min(params.top_k, trainer.vocab_size) if params.top_k > 0 else None,
             stop=params.stop,
             seed=seed,
             weights=weights,
