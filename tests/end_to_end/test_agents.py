@@ -114,7 +114,9 @@ def test_serve_batches_and_samples_as_each_request_asks(model, key):
         check_logprobs(model, client)
         with pytest.raises(openai.BadRequestError, match="presence_penalty"):
             ask(presence_penalty=1)
-        with pytest.raises(openai.BadRequestError, match="context_length_exceeded"):
+        with pytest.raises(
+            openai.BadRequestError, match=r"max_episode_tokens.*context_length_exceeded"
+        ):
             client.completions.create(model="", prompt="a" * 600)
         wrong = {"Authorization": "Bearer guess", "Host": "example.invalid"}
         assert httpx.get(f"{url}/models", headers=wrong).status_code == (401 if key else 403)

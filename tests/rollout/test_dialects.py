@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import json
+from random import Random
 
 import aiohttp
 import anthropic
@@ -456,3 +457,82 @@ def test_a_stream_that_outlasts_its_episode_ends_with_its_api_s_error(model, api
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(EpisodeServer, "complete", ending)
         assert played(model, agent)[1] == [True]
+
+
+def _damaged(value, random):
+    """A JSON value in which one part, at any depth, is missing or of another kind."""
+    if not value or not isinstance(value, dict | list) or random.random() < 0.15:
+        return random.choice([None, True, -1, 1.5, 10**30, "", "a", [], [[]], {}, {"type": {}}])
+    copy = value.copy()
+    place = random.choice(list(value) if isinstance(value, dict) else range(len(value)))
+    if random.random() < 0.15:
+        del copy[place]
+    else:
+        copy[place] = _damaged(value[place], random)
+    return copy
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["qwen3.5", "harmony"])
+def test_no_damage_to_a_body_is_an_error_of_the_server(model_of, name):
+    text = {"type": "text", "text": "a"}
+    shape = {"type": "json_schema", "schema": SCHEMA}
+    common = {"chat_template_kwargs": {"enable_thinking": True}, "temperature": 1}
+    call = {"name": "add", "arguments": '{"a": 1}'}
+    chat = {
+        "messages": [
+            {"role": "user", "content": [text]},
+            {"role": "assistant", "tool_calls": [{"id": "x", "function": call}]},
+            {"role": "tool", "tool_call_id": "x", "content": "3"},
+        ],
+        "tools": families.TOOLS,
+        "tool_choice": {"function": {"name": "add"}},
+        "response_format": {"type": "json_schema", "json_schema": shape},
+        "reasoning_effort": "low",
+        "stop": ["a"],
+        "logprobs": True,
+    }
+    responses = {
+        "input": [
+            {"role": "user", "content": [text]},
+            {"type": "reasoning", "content": [text], "summary": [text]},
+            {"type": "function_call", "call_id": "x", **call},
+            {"type": "function_call_output", "call_id": "x", "output": [text]},
+        ],
+        "tools": [{"type": "function", **ADD}],
+        "tool_choice": {"type": "function", "name": "add"},
+        "text": {"format": shape},
+        "reasoning": {"effort": "low"},
+    }
+    use = {"type": "tool_use", "id": "x", "name": "add", "input": {"INVALID_JSON": "a"}}
+    result = {"type": "tool_result", "tool_use_id": "x", "content": [text]}
+    messages = {
+        "messages": [
+            QUESTION,
+            {"role": "assistant", "content": [{"type": "thinking", "thinking": "a"}, text, use]},
+            {"role": "user", "content": [result, text]},
+        ],
+        "system": [text],
+        "max_tokens": 9,
+        "tools": [{"name": "add", "input_schema": ADD["parameters"]}],
+        "tool_choice": {"type": "tool", "name": "add"},
+        "thinking": {"type": "enabled", "budget_tokens": 9},
+        "output_config": {"effort": "low", "format": shape},
+    }
+    bodies = {"chat/completions": chat, "responses": responses, "messages": messages}
+    random = Random(0)
+
+    async def agent(client, _):
+        statuses = set()
+        async with aiohttp.ClientSession() as session:
+            for route, whole in [*bodies.items()] * 200:
+                body = _damaged(whole | common | {"stream": random.random() < 0.5}, random)
+                async with session.post(f"{client.base_url}{route}", json=body) as got:
+                    assert got.status in (200, 400), (route, body, await got.read())
+                    statuses.add(got.status)
+                    await got.read()
+        return statuses
+
+    family = families.FAMILIES[name]
+    says = saying(family, family.end)
+    assert played(model_of(name), agent, values=ROOMY, turns=600, says=says)[1] == [{200, 400}]

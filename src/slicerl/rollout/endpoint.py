@@ -213,6 +213,9 @@ class ServedModel:
         sampling = EpisodeSampling(episode=episode, params=params, context=context, entropy=[seed])
         try:
             yield Recorder(self.job, self.chat, self._sampler, sampling)
+        except LongPromptError as error:  # Here the limit on prompts follows from the context.
+            remedy = "Serve with a higher sampling.max_episode_tokens."
+            raise LongPromptError(error.cause, remedy) from None
         finally:
             self._sampler.close(episode)
 

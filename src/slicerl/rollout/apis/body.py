@@ -3,6 +3,7 @@
 A body may have only the fields that its class declares, so that none is ignored in silence.
 """
 
+import re
 from typing import Annotated, Any, Literal, Self
 
 import pydantic
@@ -194,8 +195,7 @@ def _invalid(error: pydantic.ValidationError) -> ApiError:
     faults = error.errors(include_input=False, include_url=False)
     fault = max(faults, key=lambda fault: len(fault["loc"]))
     # pydantic also puts in the name of the type that it tried, as list[int] or _NamedTool.
-    parts = [str(part)[:80] for part in fault["loc"]]
-    path = [part for part in parts if "[" not in part and part == part.lower()]
+    path = [part for part in map(str, fault["loc"]) if re.fullmatch(r"[a-z0-9_]+", part)]
     param = ".".join(path)
     cause, remedy = fault["msg"], _REMEDIES.get(path[0], "")
     if fault["type"] == "union_tag_invalid":
