@@ -7,6 +7,7 @@ import json
 import logging
 import math
 import re
+import runpy
 
 import jax
 import numpy as np
@@ -29,6 +30,7 @@ from slicerl.monitor.metrics import episode_record, step_metrics
 from slicerl.monitor.text import credited_transcripts
 from slicerl.preflight import episode as trial
 from slicerl.preflight.check import check
+from slicerl.replay.reuse import ReusePool
 from slicerl.replay.schedule import Schedule
 from slicerl.rollout.scripted import ScriptedSampler
 from slicerl.types import Group, Problem, Ticket
@@ -222,6 +224,9 @@ def test_signal_is_a_difference_within_a_role_whatever_the_episodes_rewards(mode
     )
     assert has_signal(duels.episodes) and has_advantage(duels, PLAIN)
     assert not has_signal(flat.episodes) and not has_advantage(flat, PLAIN) and not trained(flat)
+    pool = ReusePool(Config(replay=slicerl.ReplayConfig(reuse_age=1)))
+    pool.refill(0, [duels])
+    assert pool.refill(1, [flat])[0][0] is duels
     metrics = step_metrics(0, [duels])
     assert (metrics["flat_groups"], step_metrics(0, [flat])["flat_groups"]) == (0, 1)
     assert (metrics["reward"], metrics["role/x/reward"], metrics["role/y/reward"]) == (0, 2, 5)
@@ -446,6 +451,21 @@ def test_an_adaptive_mixture_favours_the_lesson_whose_replies_differ(model, duel
             step, [Group(*pair) for pair in zip(tickets, (g.episodes for g in played), strict=True)]
         )
     assert [one.problem.lesson for one in schedule.tickets(20)].count("duels") >= 3
+
+
+def test_the_card_game_pays_each_side_and_is_evaluated_on_other_hands(model):
+    game = runpy.run_path(str(runs.ROOT / "experiments/self_play.py"))
+    env, deal = game["env"], game["deal"]
+    hands = [{frozenset(one.answer["hand"]) for one in env.problems(s)} for s in ("train", "eval")]
+    assert (len(hands[0]), len(hands[1])) == (96, 30) and hands[0].isdisjoint(hands[1])
+
+    config = settings(model, sampling__max_prompt_tokens=96)
+    problem = deal(list("1279"), "High Low")
+    episodes = slicerl.play_scripted(env, [["9", "2"], ["9", "9"]], config=config, problem=problem)
+    assert [[(one.role, one.reward) for one in own.replies] for own in episodes] == [
+        [("High", 1.5), ("Low", -1.5)],
+        [("High", None), ("Low", -8)],
+    ]
 
 
 async def opposed(problem, policy):
