@@ -25,6 +25,7 @@ from slicerl.config import Config
 from slicerl.envs.graders import weighted_sum
 from slicerl.errors import AlarmError
 from slicerl.learner.packing import pack
+from slicerl.monitor import trackers
 from slicerl.monitor.alarms import Alarms
 from slicerl.monitor.metrics import episode_record, step_metrics
 from slicerl.monitor.text import credited_transcripts
@@ -265,6 +266,12 @@ def test_ones_own_advantages_see_whole_episodes_too(model):
     group = conversations(model, (["a", "bb"], Score(1, {"fun": 3})), (["c"], Score(0, {"fun": 4})))
     config = LearnerConfig(advantages=lambda rewards, parts, lengths, roles: parts["fun"] * lengths)
     assert trained(group, config) == {"a": 15, "bb": 15, "c": 8}
+
+
+def test_a_trackers_table_shows_what_a_reply_earned(model):
+    (episode,) = conversations(model, (["a"], Score(0, {}, [2], ["x"]))).episodes
+    (row,) = trackers._table([episode_record(Problem("p", HI), episode)])
+    assert row[1:3] == ["hi", "assistant (x, reward 2.000): a"]
 
 
 def as_given(group):

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from slicerl import InputError
-from slicerl.types import Group, Problem, Ticket
+from slicerl.types import Demonstration, Group, Problem, Ticket
 from tests import engines
 from tests.rundir.stored import GOOD
 
@@ -35,6 +35,17 @@ def test_each_sequence_has_its_answer_row_and_advantage_whatever_the_answer_is(r
     assert [row["advantage"] for row in rows] == [0.5, -0.5] * 3
     assert {row["row"] for row in rows} == {"https://host/rows.jsonl, line 3"}
     json.dumps(rows, allow_nan=False)
+
+
+def test_each_token_has_its_episodes_advantage_or_1_if_it_is_imitated(run):
+    given = Demonstration("d", [], conversation=[], examples=())
+    imitated = Group(Ticket("train", 0, 1, given), (engines.episode([0], [1], [0.0], None),))
+    ungraded = dataclasses.replace(imitated, ticket=Ticket("train", 0, 2, Problem("q", [])))
+    with run.opened() as journal:
+        journal.begin()
+        journal.write_step({"step": 0} | GOOD, [group(Problem("p", [])), imitated, ungraded])
+    found = [row["advantages"] for row in run.history().rollouts(0)]
+    assert found == [[0, 0.5], [0, -0.5], [0, 1], [0, 0]]
 
 
 def test_evaluation_replies_are_those_of_the_surviving_history(run):

@@ -151,15 +151,15 @@ def _table(samples: Sequence[Record]) -> _Table:
         messages = credited_transcripts(sample)[0]
         cells = sample | {
             "prompt": _conversation(messages[:first_reply]),
-            "reply": _conversation(messages[first_reply:]),
+            "reply": _conversation(messages[first_reply:], has_credit="replies" in sample),
             "parts": format_values(sample["metrics"]),
         }
         rows.append([_cell(cells[name]) for name in _COLUMNS])
     return rows
 
 
-def _conversation(messages: Sequence[Message]) -> str:
-    if len(messages) == 1:
+def _conversation(messages: Sequence[Message], has_credit: bool = False) -> str:
+    if len(messages) == 1 and not has_credit:
         return message_text(messages[0])
     return "\n".join(f"{speaker(message)}: {message_text(message)}" for message in messages)
 
