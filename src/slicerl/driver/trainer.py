@@ -304,6 +304,8 @@ class Trainer:
     log = _waiting(BackgroundVerbs.log)
 
     def __init__(self, experiment: Experiment, *, has_sampler: bool) -> None:
+        # Now, since Ray is about to set a handler of its own.
+        self._takes_sigterm = signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
         with contextlib.ExitStack() as stack:
             stack.enter_context(showing_logs())
             check = functools.partial(check_trainer, has_sampler=has_sampler)
@@ -346,20 +348,21 @@ class Trainer:
 
     def close(self) -> None:
         """Waits for the learner's calls, saves the finished steps, and frees the devices."""
-        self.__exit__(None, None, None)
+        self._stack.close()
 
     def __enter__(self) -> Self:
-        # It is left last, so that it covers the saving too.
-        outer = contextlib.ExitStack()
-        outer.enter_context(_leaving_on_sigterm())
-        outer.push(self._stack)
-        self._stack = outer
+        if self._takes_sigterm and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, _leave)
         return self
 
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
     ) -> None:
-        self._stack.__exit__(kind, error, _)
+        try:
+            self._stack.__exit__(kind, error, _)
+        finally:
+            if self._takes_sigterm and threading.current_thread() is threading.main_thread():
+                signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
     def _sum_up(self) -> None:
         journal = self._verbs.journal
@@ -413,23 +416,10 @@ def _finish(verbs: Verbs) -> None:
     verbs.queue(verbs.finish).result()
 
 
-@contextlib.contextmanager
-def _leaving_on_sigterm() -> Iterator[None]:
-    """Makes SIGTERM leave the `with` block, so that it saves, unless the program handles that."""
-    is_main = threading.current_thread() is threading.main_thread()
-    if not is_main or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
-        yield
-        return
-
-    def leave(received: int, _: object) -> None:
-        signal.signal(signal.SIGTERM, signal.SIG_IGN)  # A launcher may pass the signal on again.
-        raise SystemExit(128 + received)
-
-    signal.signal(signal.SIGTERM, leave)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+def _leave(received: int, _: object) -> None:
+    """Makes SIGTERM leave the `with` block, so that the trainer saves."""
+    signal.signal(received, signal.SIG_IGN)  # A launcher may pass the signal on once more.
+    raise SystemExit(128 + received)
 
 
 def _check_snapshot(weights: object) -> None:
