@@ -131,6 +131,8 @@ class ShownRun:
 
     @property
     def verdict(self) -> str | None:
+        if self.history.run.get("own_loop"):  # Only its author knows what that loop waits for.
+            return None
         return bottleneck(self.steps, self.settings.get("replay.max_lag", 0))
 
     @cached_property
