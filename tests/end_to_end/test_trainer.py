@@ -1,10 +1,14 @@
 """`slicerl.open_trainer` in debug mode. tests/cluster/test_trainer.py has it on Ray."""
 
+import dataclasses
 import gc
 import json
 import logging
 import re
+import runpy
 import threading
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -40,7 +44,7 @@ def trainer(shared):
 
 def own_loss(tokens, beta):
     gap = tokens.logprobs - tokens.sampler_logprobs
-    return beta * gap**2 - tokens.advantages * tokens.entropy, {"gap": gap}
+    return beta * gap**2 - tokens.advantages * tokens.entropy, {"lag": tokens.lag}
 
 
 @pytest.mark.parametrize("case", calls.LOSSES)
@@ -54,7 +58,7 @@ def test_losses_and_gradients_are_torchs(trainer, case):
     ]
     assert sum(part["loss"] for part in parts) == pytest.approx(stored[f"{case}/loss"], rel=1e-4)
     assert (parts[1]["clipped"] > 0) == ("ppo" in case or "cispo" in case) or name is None
-    assert ("loss/gap" in parts[1]) == (name is None)
+    assert ("loss/lag" in parts[1]) == (name is None)
     for number, logprobs in enumerate(parts[0]["logprobs"] + parts[1]["logprobs"]):
         expected = stored[f"logprobs/{number}"] * (datums[number].weights != 0)
         np.testing.assert_allclose(logprobs, expected, atol=1e-4)
@@ -108,9 +112,8 @@ def test_the_sampler_has_the_weights_of_the_last_sync(trainer):
     (after,) = trainer.sample([prompt], n=3, seed=1)
     assert_sampled_from(trainer, prompt, after)
     assert {*after[0].versions} == {trainer.step} == {before[0].versions[0] + 1}
-    lags = lambda tokens: (0 * tokens.logprobs, {"lag": tokens.lag})  # noqa: E731
     datums = [reply_datum(prompt, before[0])]
-    assert trainer.forward_backward(datums, lags)["loss/lag"] == 1
+    assert trainer.forward_backward(datums, own_loss, parameters={"beta": 1})["loss/lag"] == 1
 
 
 def test_how_replies_are_drawn_and_ended(trainer):
@@ -214,6 +217,7 @@ def test_named_saves_are_kept_and_load_with_or_without_the_optimiser(trainer):
     assert step not in slicerl.open_run(trainer.config.run_dir).checkpoints()
 
 
+@pytest.mark.slow
 def test_an_empty_or_not_finite_step_changes_nothing(trainer):
     learn(trainer)
     state = trainers.saved(trainer)
@@ -405,3 +409,72 @@ def test_an_optimiser_of_ones_own_keeps_its_settings(model, tmp_path):
             trainer.optim_step(0.1)
         first = learn(trainer, None)
         assert "learning_rate" not in first and learn(trainer, None)["loss"] < first["loss"]
+
+
+@pytest.mark.slow
+def test_the_settings_that_apply_and_those_that_do_not(model, tmp_path, capsys):
+    changes = {"learner.kl_coef": 0.5, "learner.learning_rate": 0.01, "learner.warmup_steps": 2}
+    changes |= {"learner.algorithm": "dapo", "steps": 2, "checkpoint_every": 4}
+    changes |= {"keep_best": "reward", "keep_checkpoints": 1, "trackers.tensorboard": True}
+    config = trainers.config(model, tmp_path) | changes
+    with slicerl.open_trainer(config, sampler=False) as trainer:
+        for reward in 0, 3, 1, 2, 1:
+            trainer.log({"reward": reward}, step=trainer.step)
+            logprobs = trainer.logprobs([[9, 10]])[0][1]
+            metrics = trainer.forward_backward([slicerl.Datum([9, 10], weights=1)])
+            assert metrics["loss"] == pytest.approx(0.5 * metrics["kl"] - logprobs, rel=1e-4)
+            trainer.optim_step()
+        assert metrics["kl"] > 0.1
+    assert "Your own loop takes the place of learner.algorithm." in capsys.readouterr().err
+    run = slicerl.open_run(config["run_dir"])
+    assert [row["learning_rate"] for row in run.metrics()] == [0.005] + [0.01] * 4
+    assert run.best().step == 2 and {2, 5} <= set(run.checkpoints())
+    assert list(Path(run.run_dir, "tensorboard").rglob("events.*"))
+
+
+@pytest.mark.slow
+def test_threads_sample_side_by_side_and_two_samplers_share_the_work(model, tmp_path, monkeypatch):
+    admitted = Counter()
+    run = SamplerEngine.run
+
+    def counting(engine, command):
+        admitted[engine] += len(command.admit)
+        return run(engine, command)
+
+    monkeypatch.setattr(SamplerEngine, "run", counting)
+    config = trainers.config(model, tmp_path, cluster__rollout_workers=2, sampling__slots=32)
+    with slicerl.open_trainer(config) as trainer, ThreadPoolExecutor(8) as threads:
+        prompts = [tiny.ids("ab" * length) for length in range(1, 9)]
+        groups = threads.map(lambda prompt: trainer.sample([prompt], n=2)[0], prompts)
+        for prompt, replies in zip(prompts, groups, strict=True):
+            assert_sampled_from(trainer, prompt, replies)
+        members = trainer._verbs.pool._members
+        runs.wait_for(lambda: [one._loaded is not None for one in list(members)] == [True, True])
+        admitted.clear()
+        trainer.sample(prompts, n=2)
+    assert list(admitted.values()) == [8, 8]
+
+
+def test_a_command_does_not_run_a_script_with_a_loop_of_its_own(tmp_path, capsys):
+    (tmp_path / "loop.py").write_text("import slicerl\nslicerl.open_trainer({})")
+    assert "Run it with `python`" in runs.command(capsys, "check", tmp_path / "loop.py", status=2)
+
+
+def test_the_grpo_loop_is_short_and_trains(trainer, monkeypatch):
+    path = runs.ROOT / "experiments/grpo_loop.py"
+    assert len(path.read_text().splitlines()) < 60
+    script = runpy.run_path(str(path))
+    names = script["train"].__globals__
+    play = names["play"]
+
+    def rewarding_letters(*arguments):
+        prompts, groups, _ = play(*arguments)
+        return prompts, groups, np.array([[one.text.count("a") for one in some] for some in groups])
+
+    names["play"] = rewarding_letters
+    config = dataclasses.replace(trainer.config, steps=trainer.step + 2)
+    monkeypatch.setattr(trainer, "config", config)
+    script["train"](trainer)
+    trainer.save()
+    for row in slicerl.open_run(config.run_dir).metrics()[-2:]:
+        assert row["updated"] and row["reward"] > 0 and row["mismatch_kl"] < 1e-6

@@ -47,7 +47,7 @@ class SamplerPool:
         self.manifest_of = manifest_of
         self.newest: Version | None = None
         self.waiting: deque[_Order] = deque()
-        self._wakers: set[asyncio.Event] = set()
+        self._members: set[_PoolMember] = set()
 
     def announce(self, version: Version | None) -> None:
         """Names the version that samplers load when nothing else is asked for."""
@@ -59,8 +59,8 @@ class SamplerPool:
     ) -> asyncio.Future[list[Reply]]:
         """Queues a reply for each of the `params`. Cancelling the result ends their sampling.
 
-        Unless they are to come from `exactly` one version, which must sort before all that are
-        announced, they come from the newest. They then go on under any that follows it.
+        They begin under the newest version, and go on under any later one. Or they come from
+        `exactly` one that is never announced, and has a negative incarnation to show that.
         """
         version = exactly or self.newest
         assert version, "No weights were announced."
@@ -73,17 +73,22 @@ class SamplerPool:
         """Samples on these hosts until it is cancelled, or raises the first error of their gang."""
         woken = asyncio.Event()
         member = _PoolMember(self, await SamplerClient.start(gang, woken.set), woken)
-        self._wakers.add(woken)
+        self._members.add(member)
         try:
             await member.run()
         finally:
-            self._wakers.remove(woken)
+            self._members.remove(member)
             self.waiting.extendleft(reversed(member.give_up()))
             self._wake()
 
+    def fair_share(self) -> float:
+        """Returns how many orders a sampler has if all the open ones are spread evenly."""
+        running = sum(len(member.running) for member in self._members)
+        return (running + len(self.waiting)) / len(self._members)
+
     def _wake(self) -> None:
-        for woken in self._wakers:
-            woken.set()
+        for member in self._members:
+            member.woken.set()
 
 
 class _PoolMember:
@@ -92,8 +97,8 @@ class _PoolMember:
     def __init__(self, pool: SamplerPool, client: SamplerClient, woken: asyncio.Event) -> None:
         self._pool = pool
         self._client = client
-        self._woken = woken
-        self._running: dict[_Order, asyncio.Future[list[Reply]]] = {}
+        self.woken = woken
+        self.running: dict[_Order, asyncio.Future[list[Reply]]] = {}
         self._loaded: Version | None = None
         self._coming: Version | None = None
         """The version that is being staged, or else the one that is loaded."""
@@ -101,18 +106,18 @@ class _PoolMember:
 
     async def run(self) -> None:
         while True:
-            self._woken.clear()
+            self.woken.clear()
             await self._swap_if_staged()
             self._stage_if_due()
             self._take_orders()
             if not await self._client.dispatch():
-                await self._woken.wait()
+                await self.woken.wait()
 
     def give_up(self) -> list[_Order]:
         """Ends its work, and returns the orders that it has not answered."""
         if self._staging:
             self._staging.cancel()
-        unanswered, self._running = self._running, {}
+        unanswered, self.running = self.running, {}
         for sampling in unanswered.values():
             sampling.cancel()
         return list(unanswered)
@@ -128,18 +133,18 @@ class _PoolMember:
         newest = self._pool.newest
         if oldest:
             return oldest.version if oldest.is_exact else newest
-        # The weights that were asked for by name are likely to be asked for again.
-        is_named = self._loaded is not None and self._loaded.incarnation < 0
-        return None if is_named else newest
+        # A version that was asked for exactly is likely to be asked for again.
+        was_exact = self._loaded is not None and self._loaded.incarnation < 0
+        return None if was_exact else newest
 
     def _stage_if_due(self) -> None:
         wanted = self._wanted()
         if self._staging or wanted is None or wanted == self._loaded:
             return
-        if all(order.accepts(wanted) for order in self._running):
+        if all(order.accepts(wanted) for order in self.running):
             self._coming = wanted
             self._staging = asyncio.create_task(self._stage(wanted))
-            self._staging.add_done_callback(lambda _: self._woken.set())
+            self._staging.add_done_callback(lambda _: self.woken.set())
 
     async def _stage(self, version: Version) -> bool:
         """Fetches a version's weights. Returns false if they are gone, and must be asked for."""
@@ -148,7 +153,7 @@ class _PoolMember:
         except StaleWeightsError:
             if version == self._wanted():
                 with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(self._woken.wait(), _REFETCH_SECONDS)
+                    await asyncio.wait_for(self.woken.wait(), _REFETCH_SECONDS)
             return False
         return True
 
@@ -162,7 +167,7 @@ class _PoolMember:
         self._coming = self._loaded
 
     def _take_orders(self) -> None:
-        """Takes orders until its slots are covered, unless the oldest waits for other weights."""
+        """Takes its share of the orders into free slots, unless the oldest needs other weights."""
 
         def can_answer(order: _Order) -> bool:
             return order.accepts(self._loaded) and order.accepts(self._coming)
@@ -171,8 +176,9 @@ class _PoolMember:
         if oldest is None or not can_answer(oldest):
             return
         waiting = self._pool.waiting
+        share = self._pool.fair_share()
         passed_over = []
-        while waiting and self._client.free_slots > 0:
+        while waiting and self._client.free_slots > 0 and len(self.running) < share:
             order = waiting.popleft()
             if not can_answer(order):
                 passed_over.append(order)
@@ -186,7 +192,7 @@ class _PoolMember:
         generate = functools.partial(client.generate, order.prompt, shared=len(order.prompt))
         requests = zip(order.params, episodes, strict=True)
         sampling = asyncio.gather(*(generate(params, episode=one) for params, one in requests))
-        self._running[order] = sampling
+        self.running[order] = sampling
 
         def end(_: object) -> None:
             for episode in episodes:
@@ -194,8 +200,8 @@ class _PoolMember:
             # A `gather` that was cancelled holds that as its exception.
             if not sampling.exception() and not order.replies.done():
                 order.replies.set_result(sampling.result())
-            self._running.pop(order, None)
-            self._woken.set()
+            self.running.pop(order, None)
+            self.woken.set()
 
         sampling.add_done_callback(end)
         order.replies.add_done_callback(lambda _: sampling.cancel())

@@ -6,7 +6,7 @@ may leave out a stop token, or go on with a tool's answer.
 
 import bisect
 import logging
-from collections import defaultdict
+from collections import OrderedDict, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -51,7 +51,7 @@ class SampleMemory:
         self._job = job
         self._most_lag = max(_LEAST_STEPS_KEPT, job.config.replay.max_lag)
         self._room = _SHARE_OF_MEMORY * psutil.virtual_memory().total
-        self._samples: dict[bytes, _Sample] = {}
+        self._samples: OrderedDict[bytes, _Sample] = OrderedDict()
         """The oldest comes first."""
         self._sorted: list[bytes] = []
         self._warned: set[str] = set()

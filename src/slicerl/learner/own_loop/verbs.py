@@ -132,7 +132,11 @@ class Verbs:
             await until_done(self._take_calls(), *watchers)
         except LostError as error:
             await self._saver.finish_what_can_be()
-            self._roll_back(str(error))
+            self._held.clear()
+            self._manifests = {}
+            self.pool.announce(None)
+            if self.is_up.is_set():  # If not, it has taken no call, and nothing is lost.
+                self._roll_back(str(error))
             raise
         except Exception as error:
             await self._saver.save_before(error)
@@ -176,9 +180,6 @@ class Verbs:
         self.step = self.journal.saved_step
         self.rollbacks += 1
         self.is_up.clear()
-        self._held.clear()
-        self._manifests = {}
-        self.pool.announce(None)
         self.calls.fail(LearnerLostError(cause, self.step))
 
     async def _take_calls(self) -> None:
