@@ -27,10 +27,13 @@ SCRIPT = """
 import os
 import signal
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import slicerl
 
-with slicerl.open_trainer({config!r}) as trainer:
+with ThreadPoolExecutor() as short_lived:
+    opened = short_lived.submit(slicerl.open_trainer, {config!r}).result()
+with opened as trainer:
     prompt = trainer.encode("hi")
     (replies,) = trainer.sample([prompt], n=2)
     datum = slicerl.Datum(prompt + replies[0].tokens, weights=1)

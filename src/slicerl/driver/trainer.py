@@ -304,8 +304,7 @@ class Trainer:
     log = _waiting(BackgroundVerbs.log)
 
     def __init__(self, experiment: Experiment, *, has_sampler: bool) -> None:
-        # Now, since Ray is about to set a handler of its own.
-        self._takes_sigterm = signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+        self._has_signal_handler = False
         with contextlib.ExitStack() as stack:
             stack.enter_context(showing_logs())
             check = functools.partial(check_trainer, has_sampler=has_sampler)
@@ -322,8 +321,7 @@ class Trainer:
             trackers = stack.enter_context(Trackers(job.config))
             self._verbs = Verbs(job, journal, trackers.step)
             stack.callback(self._sum_up)
-            runtime = stack.enter_context(launch.open_runtime(job.config))
-            stack.enter_context(_running(self._verbs, runtime))
+            stack.enter_context(_running(self._verbs))
             self.background = BackgroundVerbs(self._verbs, self._chat)
             self._stack = stack.pop_all()
 
@@ -351,8 +349,10 @@ class Trainer:
         self._stack.close()
 
     def __enter__(self) -> Self:
-        if self._takes_sigterm and threading.current_thread() is threading.main_thread():
+        is_main = threading.current_thread() is threading.main_thread()
+        if is_main and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
             signal.signal(signal.SIGTERM, _leave)
+            self._has_signal_handler = True
         return self
 
     def __exit__(
@@ -361,7 +361,7 @@ class Trainer:
         try:
             self._stack.__exit__(kind, error, _)
         finally:
-            if self._takes_sigterm and threading.current_thread() is threading.main_thread():
+            if self._has_signal_handler:
                 signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
     def _sum_up(self) -> None:
@@ -373,21 +373,26 @@ class Trainer:
 
 
 @contextlib.contextmanager
-def _running(verbs: Verbs, runtime: ModuleType) -> Iterator[None]:
+def _running(verbs: Verbs) -> Iterator[None]:
     """Runs the workers on a thread, from when the learner is up. It saves on the way out."""
     closing: Future[None] = Future()
 
-    async def main() -> None:
+    async def main(runtime: ModuleType) -> None:
         verbs.calls.attach()
-        try:
-            await until_done(_wait_for(closing), runtime.run_own_loop(verbs))
-        except BaseException as error:
-            verbs.calls.fail(error)
-            settle(verbs.opened.set_exception, error)
-        else:
-            verbs.calls.fail(RunError("The trainer is closed."))
+        await until_done(_wait_for(closing), runtime.run_own_loop(verbs))
 
-    thread = in_background("slicerl-trainer", asyncio.run, main())
+    def run() -> None:
+        cause: BaseException = RunError("The trainer is closed.")
+        try:
+            # A private Ray ends with the thread that started it, and the caller's may end early.
+            with launch.open_runtime(verbs.job.config) as runtime:
+                asyncio.run(main(runtime))
+        except BaseException as error:
+            cause = error
+            settle(verbs.opened.set_exception, error)
+        verbs.calls.fail(cause)
+
+    thread = in_background("slicerl-trainer", run)
     try:
         verbs.opened.result()
         try:

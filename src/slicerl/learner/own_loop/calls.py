@@ -43,7 +43,8 @@ class Calls:
             assert self._loop
             self._open.add(future)
             future.add_done_callback(self._open.discard)
-            self._loop.call_soon_threadsafe(start, future)
+            with contextlib.suppress(RuntimeError):  # The loop has ended, and `fail` is to come.
+                self._loop.call_soon_threadsafe(start, future)
         return future
 
     def fail(self, error: BaseException) -> None:
