@@ -83,10 +83,10 @@ class InstantEngine:
     def __init__(self, facts: LearnerFacts) -> None:
         self.facts = lambda: facts
 
-    def forward_backward(self, microbatches: list[Microbatch[np.ndarray]]) -> PassMetrics:
+    def forward_backward(self, microbatches: list[Microbatch[np.ndarray]], *_: Any) -> PassMetrics:
         return trained(microbatches)
 
-    def optim_step(self, _: float) -> bool:
+    def optim_step(self, *_: Any) -> bool:
         return True
 
     def __getattr__(self, _method: str) -> Any:

@@ -122,7 +122,7 @@ class SimulatedLearner(_Gang):
         await asyncio.sleep(self._costs.transfer)
         return ()
 
-    async def forward_backward(self, batches: list) -> PassMetrics:
+    async def forward_backward(self, batches: list, *_: Any) -> PassMetrics:
         metrics = trained(batches)
         await asyncio.sleep(metrics.trained_tokens * self._costs.trained_token)
         return metrics
@@ -130,5 +130,5 @@ class SimulatedLearner(_Gang):
     async def repeat_good_batch(self) -> None:
         return None
 
-    async def optim_step(self, _: float) -> bool:
+    async def optim_step(self, *_: Any) -> bool:
         return True

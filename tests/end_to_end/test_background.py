@@ -25,8 +25,8 @@ def updates(monkeypatch):
     made = []
     optim_step = LearnerEngine.optim_step
 
-    def counted(self, rate):
-        made.append(optim_step(self, rate))
+    def counted(self, *arguments):
+        made.append(optim_step(self, *arguments))
         return made[-1]
 
     monkeypatch.setattr(LearnerEngine, "optim_step", counted)
