@@ -56,7 +56,7 @@ def test_evaluations_get_their_own_versions_while_training_goes_on(model, tmp_pa
 
 
 def test_running_out_of_memory_gives_cause_and_remedy(model, tmp_path, monkeypatch):
-    def exhausted(self, microbatches):
+    def exhausted(self, *_):
         said = "RESOURCE_EXHAUSTED: Out of memory while trying to allocate 9.5GiB.\nBuffers: ..."
         raise jax.errors.JaxRuntimeError(said)
 
