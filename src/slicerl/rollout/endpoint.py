@@ -250,14 +250,14 @@ def make_app(
 
     app = web.Application(client_max_size=MOST_BODY_BYTES, middlewares=[_with_errors, if_admitted])
     root = f"{prefix}/v1"
-    routes = _Routes(find)
+    handlers = _Handlers(find)
     for path, kind in _SAMPLING_ROUTES.items():
-        app.router.add_post(f"{root}/{path}", functools.partial(routes.complete, kind))
+        app.router.add_post(f"{root}/{path}", functools.partial(handlers.complete, kind))
     for path, kind in _COUNTING_ROUTES.items():
-        app.router.add_post(f"{root}/{path}", functools.partial(routes.count_tokens, kind))
-    app.router.add_get(f"{root}/responses/{{id}}", routes.stored_response)
-    app.router.add_get(f"{root}/models", routes.models)
-    app.router.add_get(f"{root}/models/{{name:.+}}", routes.models)
+        app.router.add_post(f"{root}/{path}", functools.partial(handlers.count_tokens, kind))
+    app.router.add_get(f"{root}/responses/{{id}}", handlers.stored_response)
+    app.router.add_get(f"{root}/models", handlers.models)
+    app.router.add_get(f"{root}/models/{{name:.+}}", handlers.models)
     return app
 
 
@@ -304,7 +304,7 @@ def _where_to_go(path: str) -> str:
     return f"The routes under /v1 are POST {posts}, and GET models and responses/ID."
 
 
-class _Routes:
+class _Handlers:
     """The handlers of one server."""
 
     def __init__(self, find: FindBackend) -> None:

@@ -50,13 +50,13 @@ _FOR_SERVERS = (
 """The fields of a tool that speak to the server, and not to the model."""
 
 
-class Part(BaseModel):
+class BodyPart(BaseModel):
     """A part of a body. It may have other fields, since clients send back what they got."""
 
     model_config = ConfigDict(strict=True)
 
 
-class Named(Part):
+class Named(BodyPart):
     name: Word
 
 
@@ -74,7 +74,7 @@ class Function(Named):
         return {"type": "function", "function": fields}
 
 
-class OutputFormat(Part):
+class OutputFormat(BodyPart):
     """The form that a reply should have."""
 
     type: Literal["text", "json_object", "json_schema"] = "json_schema"

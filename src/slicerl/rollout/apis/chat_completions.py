@@ -10,6 +10,7 @@ from pydantic import Field
 
 from slicerl.chat.tool_calls import ParsedReply
 from slicerl.rollout.apis.body import (
+    BodyPart,
     Count,
     Function,
     Items,
@@ -17,7 +18,6 @@ from slicerl.rollout.apis.body import (
     Named,
     OpenAIBody,
     OutputFormat,
-    Part,
     Stop,
     Stops,
     Word,
@@ -31,16 +31,16 @@ from slicerl.types import well_formed
 MOST_CHOICES = 128
 
 
-class _ChatTool(Part):
+class _ChatTool(BodyPart):
     type: Literal["function"]
     function: Function
 
 
-class _NamedTool(Part):
+class _NamedTool(BodyPart):
     function: Named
 
 
-class _StreamOptions(Part):
+class _StreamOptions(BodyPart):
     include_usage: bool | None = None
 
 

@@ -11,13 +11,13 @@ from slicerl.chat.conversation import Chat
 from slicerl.chat.tool_calls import ParsedReply, ToolCall
 from slicerl.rollout.apis.body import (
     Body,
+    BodyPart,
     Count,
     Function,
     Items,
     Json,
     Named,
     OutputFormat,
-    Part,
     Stops,
     Word,
     conversation_request,
@@ -38,12 +38,12 @@ _ERROR_TYPES = {
 }
 
 
-class _TextBlock(Part):
+class _TextBlock(BodyPart):
     type: Literal["text"]
     text: str
 
 
-class _ThinkingBlock(Part):
+class _ThinkingBlock(BodyPart):
     type: Literal["thinking"]
     thinking: str
 
@@ -54,7 +54,7 @@ class _ToolUseBlock(Named):
     input: Json
 
 
-class _ToolResultBlock(Part):
+class _ToolResultBlock(BodyPart):
     type: Literal["tool_result"]
     tool_use_id: str
     content: list[Any] | str | None = None
@@ -66,7 +66,7 @@ type _Block = Annotated[
 ]
 
 
-class _BlockMessage(Part):
+class _BlockMessage(BodyPart):
     role: Literal["user", "assistant", "system"]
     content: Items[_Block] | str
 
@@ -76,18 +76,18 @@ class _CustomTool(Function):
     parameters: Schema | None = Field(default=None, alias="input_schema")
 
 
-class _ToolChoice(Part):
+class _ToolChoice(BodyPart):
     type: Literal["auto", "any", "tool", "none"] = "auto"
     name: Word | None = None
     disable_parallel_tool_use: bool | None = None
 
 
-class _ThinkingOptions(Part):
+class _ThinkingOptions(BodyPart):
     type: Word
     budget_tokens: Count | None = None
 
 
-class _OutputOptions(Part):
+class _OutputOptions(BodyPart):
     effort: Word | None = None
     format: OutputFormat | None = None
 

@@ -10,6 +10,7 @@ from pydantic import Discriminator, Field, Tag
 from slicerl.chat.conversation import Chat
 from slicerl.chat.tool_calls import ParsedReply, ToolCall
 from slicerl.rollout.apis.body import (
+    BodyPart,
     Count,
     Function,
     Items,
@@ -17,7 +18,6 @@ from slicerl.rollout.apis.body import (
     Named,
     OpenAIBody,
     OutputFormat,
-    Part,
     Word,
     conversation_request,
 )
@@ -29,17 +29,17 @@ MOST_STORED_CHARACTERS = 2**26
 _TEXT_TYPES = {"thinking": "reasoning_text", "text": "output_text"}
 
 
-class _MessageItem(Part):
+class _MessageItem(BodyPart):
     role: str
     content: list[Any] | str
     """The recorder checks the parts, as it does those of any message."""
 
 
-class _ReasoningText(Part):
+class _ReasoningText(BodyPart):
     text: str
 
 
-class _ReasoningItem(Part):
+class _ReasoningItem(BodyPart):
     content: Items[_ReasoningText] | None = None
     summary: Items[_ReasoningText] | None = None
 
@@ -49,7 +49,7 @@ class _CallItem(Named):
     arguments: str
 
 
-class _OutputItem(Part):
+class _OutputItem(BodyPart):
     call_id: str
     output: list[Any] | str
 
@@ -71,11 +71,11 @@ class _FunctionTool(Function):
     type: Literal["function"]
 
 
-class _ReasoningOptions(Part):
+class _ReasoningOptions(BodyPart):
     effort: Word | None = None
 
 
-class _TextOptions(Part):
+class _TextOptions(BodyPart):
     format: OutputFormat | None = None
     verbosity: Word | None = None
 
