@@ -39,6 +39,7 @@ import numpy as np
 
 from slicerl.checkpoints import bytecode
 from slicerl.config.schema import Section
+from slicerl.envs.code.task import Code
 from slicerl.envs.dataset import Dataset
 from slicerl.redaction import redacted
 
@@ -224,7 +225,7 @@ class _Hasher:
             return (repr(value),)
         if hasattr(kind, "__array__"):
             return _array(value)
-        if kind is Dataset:
+        if kind in (Dataset, Code):
             return rewarding_parts(value), value.tools
         if hasattr(kind, "load_before_call") and hasattr(kind, "load"):
             return (value.load(),)  # A grader that a setting names.
