@@ -7,6 +7,7 @@ import argparse
 import asyncio
 import json
 import os
+import resource
 import statistics
 import time
 from types import SimpleNamespace
@@ -75,6 +76,8 @@ async def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--open", type=int, default=256, help="how many to hold at once")
     count = parser.parse_args().open
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))  # As a worker does.
     sandboxes = Sandboxes(SandboxSpec.of(slicerl.Config()))
     figures = await one_at_a_time(sandboxes) | await many_at_once(sandboxes, count)
     print(json.dumps({name: round(value, 1) for name, value in figures.items()}))

@@ -107,20 +107,3 @@ asyncio.run(main())
         finally:
             owner.kill()
     boxes.wait_until_running(sleep, 0)
-
-
-@pytest.mark.slow
-def test_one_process_holds_256_open():
-    boxes.require()
-
-    async def hold(sandboxes, number, all_open):
-        async with sandboxes.open() as box:
-            await box.write("mine", str(number))
-            await all_open.wait()
-            return (await box.run("cat mine")).output
-
-    async def main():
-        sandboxes, all_open = boxes.sandboxes(), asyncio.Barrier(256)
-        return await asyncio.gather(*(hold(sandboxes, number, all_open) for number in range(256)))
-
-    assert asyncio.run(main()) == list(map(str, range(256)))

@@ -160,7 +160,7 @@ def test_only_none_runs_unprotected_and_other_tasks_need_no_sandbox(model, tmp_p
 @pytest.mark.slow
 def test_check_refuses_a_play_that_opens_a_sandbox(model, tmp_path, bwrap):
     values = {"run_dir": str(tmp_path / "run"), "model.name": model, "cluster.mode": "debug"}
-    (error,) = check(values, Own()).errors
+    (error,) = check(values | {"sampling.max_prompt_tokens": 32}, Own()).errors
     assert "not installed" in error.cause and "env.sandbox to none" in error.remedy
 
 
@@ -239,3 +239,19 @@ def test_the_example_holds_out_whole_functions():
     env = runpy.run_path(str(runs.ROOT / "experiments/coding.py"))["env"]
     train, held_out = ({one.answer for one in env.problems(split)} for split in ("train", "eval"))
     assert (len(train), len(held_out), train & held_out) == (42, 14, set())
+
+
+@pytest.mark.slow
+def test_one_worker_holds_256_open(model):
+    boxes.require()
+    all_open = asyncio.Barrier(256)
+
+    async def play(problem, policy):
+        await policy.reply(problem.messages)
+        async with policy.sandbox() as box:
+            await box.write("mine", policy.base_url)
+            await all_open.wait()
+            return float((await box.run("cat mine")).output == policy.base_url)
+
+    episodes, _ = played_together(model, [play] * 256, {"env.episode_timeout": 300})
+    assert [episode.reward for episode in episodes] == [1] * 256

@@ -18,7 +18,8 @@ from slicerl.sandbox.spec import MissingFileError, SandboxError, SandboxFileErro
 
 MOST_OUTPUT_BYTES = 2**18
 MOST_FILE_BYTES = 2**24
-_LOOPBACK = "127.0.0.1"
+LOOPBACK_NAMES = ("127.0.0.1", "localhost")
+_LOOPBACK = LOOPBACK_NAMES[0]
 _CHUNK_BYTES = 2**16
 _FILE_SECONDS = 30.0
 _KILL_SECONDS = 10.0
@@ -205,7 +206,7 @@ class Sandbox:
     async def allow(self, url: str) -> None:
         """Lets programs inside reach a URL on the worker's loopback, and the paths below it."""
         parts = urllib.parse.urlsplit(url)
-        if parts.scheme != "http" or parts.hostname not in (_LOOPBACK, "localhost"):
+        if parts.scheme != "http" or parts.hostname not in LOOPBACK_NAMES:
             raise SandboxError(f"A sandbox has no network, so it cannot reach {parts.hostname}.")
         port = parts.port or 80
         is_new = port not in self._routes

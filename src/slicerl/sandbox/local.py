@@ -173,9 +173,8 @@ def _system_paths() -> list[str]:
     while os.path.islink(link):
         link = os.path.normpath(os.path.join(os.path.dirname(link), os.readlink(link)))
         prefixes.add(os.path.dirname(os.path.dirname(link)))
-    for path in sorted(os.path.join(prefix, name) for prefix in prefixes for name in _OF_PYTHON):
-        if not _is_within(path, _SYSTEM):
-            paths.append(path)
+    for prefix in sorted(prefixes - {"/", "/usr", "/usr/local"}):
+        paths += [os.path.join(prefix, name) for name in _OF_PYTHON]
     return list(filter(os.path.exists, paths))
 
 
@@ -188,7 +187,7 @@ def _hidden_folders(spec: SandboxSpec, shown: Sequence[str]) -> list[str]:
             if secret != real and _is_within(secret, [real]) and path not in _SYSTEM[1:]:
                 hidden.add(os.path.join(path, os.path.relpath(secret, real)))
     # A system account's home may be such a folder as /usr/sbin.
-    needed = [*map(os.path.realpath, _SYSTEM), os.path.realpath(sys.executable), os.__file__]
+    needed = [*map(os.path.realpath, _SYSTEM), "/usr/local/bin", "/usr/local/lib", "/usr/share"]
     hidden = {path for path in hidden if not any(_is_within(one, [path]) for one in needed)}
     return sorted(hidden - set(shown))
 

@@ -15,6 +15,7 @@ from verifiers.v1.dialects.chat import message_to_wire
 from verifiers.v1.harnesses.utils.mcp import call_mcp, connect_mcp
 from verifiers.v1.runtimes import ProgramResult
 
+from slicerl.envs.verifiers.runtime import SandboxRuntime
 from slicerl.types import Message
 
 __all__ = ["ChatHarness"]
@@ -54,6 +55,8 @@ class ChatHarness(vf.Harness[vf.HarnessConfig]):
         """Plays the conversation. A limit of the run is no failure, so the task still scores it."""
         messages = _messages(*self.resolve_prompt(data))
         timeout = self.config.tool_timeout
+        if isinstance(runtime, SandboxRuntime):
+            mcp_urls = {name: await runtime.url_for_worker(mcp_urls[name]) for name in mcp_urls}
         specs = {name: {"url": url, "timeout": timeout} for name, url in mcp_urls.items()}
         headers = {"Authorization": f"Bearer {secret}"}
         async with contextlib.AsyncExitStack() as stack:

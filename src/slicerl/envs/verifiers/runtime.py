@@ -20,7 +20,7 @@ from verifiers.v1 import runtimes
 from verifiers.v1.errors import SandboxError as VerifiersError
 from verifiers.v1.mcp import launch
 
-from slicerl.sandbox.box import MOST_FILE_BYTES, Output, Process, Sandbox
+from slicerl.sandbox.box import LOOPBACK_NAMES, MOST_FILE_BYTES, Output, Process, Sandbox
 from slicerl.sandbox.opening import Sandboxes
 from slicerl.sandbox.spec import NoSandboxError, SandboxFileError
 
@@ -87,6 +87,7 @@ class SandboxRuntime(vf.Runtime):
         self._box: Sandbox | None = None
         self._urls: list[str] = []
         """Those of the worker that it may reach, and has not been told of yet."""
+        self._outer_hosts: set[str] = set()
 
     async def start(self) -> None:
         pass
@@ -124,7 +125,8 @@ class SandboxRuntime(vf.Runtime):
             return await box.read_bytes(path, size)
 
     def host_url(self, url: str) -> str:
-        if urllib.parse.urlsplit(url).hostname in ("127.0.0.1", "localhost"):
+        self._outer_hosts.add(urllib.parse.urlsplit(url).netloc)
+        if urllib.parse.urlsplit(url).hostname in LOOPBACK_NAMES:
             self._urls.append(url)
             if url.endswith("/state"):  # A tool server also fetches its task, from beside it.
                 self._urls.append(url.removesuffix("state") + "task")
@@ -135,6 +137,13 @@ class SandboxRuntime(vf.Runtime):
 
     async def expose(self, port: int) -> str:
         return f"http://127.0.0.1:{await (await self._sandbox()).expose(port)}"
+
+    async def url_for_worker(self, url: str) -> str:
+        """Returns where the worker finds a server that programs inside find at `url`."""
+        parts = urllib.parse.urlsplit(url)
+        if parts.netloc in self._outer_hosts or parts.hostname not in LOOPBACK_NAMES:
+            return url
+        return await self.expose(parts.port or 80) + url.partition(parts.netloc)[2]
 
     @contextlib.asynccontextmanager
     async def _files(self) -> AsyncIterator[Sandbox]:
