@@ -2,19 +2,20 @@
 
     uv run benchmarks/own_loop.py [--steps 20] [--mode local]
 
-Both make the first steps of the README's run, without the first of all, which compiles. Their
-problems and replies differ, so the tokens that each sampled and trained are shown too. On a busy
-machine, go by the CPU time.
+Both make the first steps of the README's run, on the same problems and from the same seeds, so they
+sample and train the same tokens until rounding parts them. The first step compiles, and is left
+out. It takes about four minutes on two cores. On a busy machine, go by the CPU time.
 """
 
 import argparse
 import contextlib
-import json
+import multiprocessing
 import runpy
-import subprocess
-import sys
 import tempfile
 import time
+from collections import defaultdict
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +24,6 @@ import psutil
 import slicerl
 
 EXPERIMENT = Path(__file__).resolve().parents[1] / "experiments/grpo_loop.py"
-LOOPS = ("built-in", "own")
 
 
 class EnoughError(Exception):
@@ -39,60 +39,68 @@ def clocks() -> tuple[float, float]:
     return time.monotonic(), used
 
 
-def measure(loop: str, steps: int, mode: str, run_dir: str) -> dict[str, float]:
+def run_built_in(config: dict[str, Any], is_last: Callable[[object], bool]) -> None:
+    slicerl.train(config | {"env.type": "arithmetic", "eval.problems": 0}, on_step=is_last)
+
+
+def run_own(config: dict[str, Any], is_last: Callable[[object], bool], built_in: str) -> None:
+    """Runs the script's loop as it is, but on the problems that the built-in loop took."""
+    script = runpy.run_path(str(EXPERIMENT))["train"].__globals__
+    problems = {problem.id: problem for problem in script["task"].problems("train")}
+    taken: dict[int, dict[int, slicerl.Problem]] = defaultdict(dict)
+    for row in slicerl.open_run(built_in).rollouts():
+        taken[row["step"]][row["index"]] = problems[row["problem"]]
+    play = script["play"]
+    script["play"] = lambda trainer, _, n: play(trainer, list(taken[trainer.step].values()), n)
+    with slicerl.open_trainer(config) as trainer, contextlib.suppress(EnoughError):
+        log = trainer.log
+
+        def log_and_time(metrics: dict[str, Any]) -> None:
+            log(metrics)
+            if is_last(metrics):
+                raise EnoughError
+
+        trainer.log = log_and_time
+        script["train"](trainer)
+
+
+def measure(loop: str, steps: int, mode: str, folder: str) -> dict[str, float]:
     """Runs one loop, and returns its figures for the mean step."""
-    script = runpy.run_path(str(EXPERIMENT))
-    config = script["config"] | {"run_dir": run_dir, "cluster.mode": mode, "checkpoint_every": 1000}
+    config = runpy.run_path(str(EXPERIMENT))["config"]
+    config |= {"run_dir": f"{folder}/{loop}", "cluster.mode": mode, "checkpoint_every": 1000}
     readings = []
-    figures = {}
 
     def is_last(_: object) -> bool:
         readings.append(clocks())
         return len(readings) == steps
 
     if loop == "built-in":
-        slicerl.train(config | {"env.type": "arithmetic", "eval.problems": 0}, on_step=is_last)
+        run_built_in(config, is_last)
     else:
-        with slicerl.open_trainer(config) as trainer:
-            log = trainer.log
-
-            def log_and_time(metrics: dict[str, Any]) -> None:
-                log(metrics)
-                if is_last(metrics):
-                    raise EnoughError
-
-            trainer.log = log_and_time
-            with contextlib.suppress(EnoughError):
-                script["train"](trainer)
-            if steps == config["steps"]:
-                held_out = script["task"].problems("eval")
-                figures["held_out_reward"] = script["play"](trainer, held_out, 4)[2].mean()
-    rows = slicerl.open_run(run_dir).metrics()[1:]
-    for name, first, last in zip(
-        ("seconds", "cpu_seconds"), readings[0], readings[-1], strict=True
-    ):
-        figures[name] = (last - first) / len(rows)
+        run_own(config, is_last, f"{folder}/built-in")
+    rows = slicerl.open_run(config["run_dir"]).metrics()[1:]
+    ends = zip(("seconds", "cpu_seconds"), readings[0], readings[-1], strict=True)
+    figures = {name: (last - first) / len(rows) for name, first, last in ends}
     for name in "sampled_tokens", "trained_tokens", "reward":
         figures[name] = sum(row[name] for row in rows) / len(rows)
-    return figures | {"last_rewards": sum(row["reward"] for row in rows[-10:]) / len(rows[-10:])}
+    return figures
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=20, choices=range(2, 61), metavar="2..60")
+    parser.add_argument("--steps", type=int, default=20, choices=range(2, 60), metavar="2..59")
     parser.add_argument("--mode", default="local", choices=("local", "debug"))
-    parser.add_argument("--only", choices=LOOPS, help="run this loop alone, in this process")
     given = parser.parse_args()
-    if given.only:
-        with tempfile.TemporaryDirectory() as folder:
-            print(json.dumps(measure(given.only, given.steps, given.mode, f"{folder}/run")))
-        return
     found = {}
-    for loop in LOOPS:
-        command = [sys.executable, *sys.argv, "--only", loop]
-        printed = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
-        found[loop] = json.loads(printed.splitlines()[-1])
-        print(f"{loop}: " + ", ".join(f"{name} {one:.3f}" for name, one in found[loop].items()))
+    spawn = multiprocessing.get_context("spawn")
+    with tempfile.TemporaryDirectory() as folder:
+        for loop in "built-in", "own":
+            with ProcessPoolExecutor(1, spawn) as process:
+                found[loop] = process.submit(
+                    measure, loop, given.steps, given.mode, folder
+                ).result()
+    for loop, figures in found.items():
+        print(f"{loop}: " + ", ".join(f"{name} {value:.3f}" for name, value in figures.items()))
     for name in "seconds", "cpu_seconds":
         share = found["built-in"][name] / found["own"][name]
         print(f"By {name}, the loop of one's own runs at {share:.0%} of the built-in one's speed.")

@@ -1,6 +1,5 @@
 """`slicerl.open_trainer` in debug mode. tests/cluster/test_trainer.py has it on Ray."""
 
-import dataclasses
 import gc
 import json
 import logging
@@ -19,7 +18,7 @@ import slicerl
 from slicerl.driver import debug
 from slicerl.learner.engine import LearnerEngine
 from slicerl.sampler.engine import SamplerEngine
-from tests import reference, runs, tiny, trainers
+from tests import letters, reference, runs, tiny, trainers
 from tests.reference import trainer as calls
 from tests.trainers import HELLO, assert_sampled_from, learn, reply_datum
 
@@ -460,21 +459,26 @@ def test_a_command_does_not_run_a_script_with_a_loop_of_its_own(tmp_path, capsys
     assert "Run it with `python`" in runs.command(capsys, "check", tmp_path / "loop.py", status=2)
 
 
-def test_the_grpo_loop_is_short_and_trains(trainer, monkeypatch):
+@pytest.mark.slow
+def test_the_grpo_loop_makes_the_steps_of_the_built_in_one(model, tmp_path):
     path = runs.ROOT / "experiments/grpo_loop.py"
     assert len(path.read_text().splitlines()) < 60
-    script = runpy.run_path(str(path))
-    names = script["train"].__globals__
-    play = names["play"]
+    given = runs.values(model, tmp_path, steps=3, learner__adam_epsilon=1e-4, eval__problems=0)
+    built_in = runs.train(given)
+    script = runpy.run_path(str(path))["train"].__globals__
+    play = script["play"]
 
-    def rewarding_letters(*arguments):
-        prompts, groups, _ = play(*arguments)
-        return prompts, groups, np.array([[one.text.count("a") for one in some] for some in groups])
+    def same_task(trainer, _, n):
+        rows = list(built_in.rollouts(trainer.step))[::n]
+        problems = [slicerl.Problem(row["problem"], row["messages"][:-1]) for row in rows]
+        prompts, groups, _ = play(trainer, problems, n)
+        rewards = [[letters.share_of_a(one.text, None) for one in some] for some in groups]
+        return prompts, groups, np.array(rewards)
 
-    names["play"] = rewarding_letters
-    config = dataclasses.replace(trainer.config, steps=trainer.step + 2)
-    monkeypatch.setattr(trainer, "config", config)
-    script["train"](trainer)
-    trainer.save()
-    for row in slicerl.open_run(config.run_dir).metrics()[-2:]:
-        assert row["updated"] and row["reward"] > 0 and row["mismatch_kl"] < 1e-6
+    script["play"] = same_task
+    with slicerl.open_trainer(given | {"run_dir": str(tmp_path / "own")}) as trainer:
+        script["train"](trainer)
+    own = slicerl.open_run(tmp_path / "own").metrics()
+    for name in "reward", "sampled_tokens", "trained_tokens", "grad_norm", "entropy":
+        expected = [row[name] for row in built_in.steps()]
+        assert [row[name] for row in own] == pytest.approx(expected, rel=1e-3) and all(expected)

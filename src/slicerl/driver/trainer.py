@@ -7,7 +7,6 @@ thread of its own, so that the verbs are plain calls.
 import asyncio
 import contextlib
 import functools
-import hashlib
 import logging
 import math
 import os
@@ -120,7 +119,7 @@ class BackgroundVerbs:
             stop=strings,
             stop_ids=ids,
         )
-        call = self._next_call() if seed is None else (number("seed", seed, whole=True),)
+        call = self._next_call() if seed is None else (number("seed", seed, whole=True) % 2**64,)
         orders = [
             (prompt, [params(seed=_seed(*call, place, sample)) for sample in range(n)])
             for place, prompt in enumerate(tokens)
@@ -232,11 +231,14 @@ class BackgroundVerbs:
             return self._verbs.queue(work)
 
     def _next_call(self) -> tuple[int, ...]:
-        """Numbers a `sample` by the calls before it, so that its replies never depend on timing."""
+        """Numbers a `sample` by the calls before it, so that its replies never depend on timing.
+
+        A step's first call draws the numbers that the built-in loop would draw.
+        """
         with self._lock:
             self._follow_rollback()
             self._samples += 1
-            return self._job.config.seed, self._step, self._samples
+            return self._job.config.seed, self._samples - 1, self._step
 
     def _follow_rollback(self) -> None:
         if self._rollbacks != self._verbs.rollbacks:
@@ -436,7 +438,7 @@ def _or(given: object, default: object) -> object:
     return default if given is None else given
 
 
-def _seed(*parts: int) -> tuple[int, int]:
-    """Returns two 32-bit numbers that follow from these."""
-    digest = hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()
-    return int.from_bytes(digest[:4]), int.from_bytes(digest[4:])
+def _seed(*entropy: int) -> tuple[int, int]:
+    """Returns a reply's seed, as a recorder does for the first reply of an episode."""
+    high, low = np.random.SeedSequence([*entropy, 0]).generate_state(2).tolist()
+    return high, low
