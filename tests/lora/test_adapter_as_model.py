@@ -14,6 +14,7 @@ import slicerl
 from slicerl.checkpoints.export import export
 from slicerl.config import ModelConfig
 from slicerl.errors import InputError
+from slicerl.preflight.check import job_from_config_json
 from slicerl.weights.source import read_architecture
 from tests import mock_hub, oracle, runs, tiny
 from tests.lora import stored
@@ -201,11 +202,10 @@ def test_load_model_merges_it(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_run_starts_from_it_and_is_exported_with_it(tmp_path, capsys):
+def test_a_run_starts_from_it_and_is_exported_with_it(tmp_path):
     adapter = stored.write(tmp_path, "tied_head")
     given = runs.values(adapter, tmp_path, steps=1, learner__lora_rank=2, learner__kl_coef=0.1)
-    slices = {"cluster.learner_slice": "v6e-8", "cluster.rollout_slice": "v6e-8"}
-    assert adapter in command(capsys, "plan", *runs.flags({"model.name": adapter} | slices))
+    assert not job_from_config_json(given).architecture.tied
     history = runs.train(given)
     start = stored.source(adapter)
     for row in history.rollouts(0):

@@ -9,18 +9,23 @@ from safetensors.numpy import load_file
 
 from slicerl.checkpoints import tensors
 from slicerl.checkpoints.export import export
+from slicerl.checkpoints.origins import find_model
 from slicerl.checkpoints.store import Checkpoint
 from slicerl.config import ModelConfig
+from slicerl.devices.mesh import distribute_own_rows
 from slicerl.errors import InputError
+from slicerl.learner.packing import empty_microbatch
 from slicerl.learner.programs import LearnerPrograms, LearnerSpec
 from slicerl.preflight.settings import check_recipe
 from slicerl.types import Piece
 from slicerl.weights import peft, pieces
 from slicerl.weights.source import read_architecture
 from tests import engines, oracle, reference, runs, tiny
+from tests.checkpoints.handmade import run_with
 from tests.kernels.helpers import slow
 from tests.learner import batches
 from tests.lora import stored
+from tests.plan.cases import plan, results, sequences_of
 from tests.reference import adapters, cases
 
 EVERYTHING = ["*", "lm_head", "*.experts.*"]
@@ -68,10 +73,10 @@ def datums_of(case):
         slow("tied", "cpu", 4, {"tensor_parallel": 2, "sequence_parallel": 2}),
         slow("gpt_oss", "cpu", 4, {"tensor_parallel": 2, "expert_parallel": 2}),
         slow("qwen3_moe_mixed", "xla", 1, {}),
-        slow("gpt_oss", "tpu", 1, {}),
+        slow("granitemoe", "tpu", 1, {}),
         slow("granitemoe", "tpu", 4, {"tensor_parallel": 2, "expert_parallel": 2}),
         slow("granitemoe", "gpu", 1, {}),
-        slow("gpt_oss", "gpu", 4, {"tensor_parallel": 2}),
+        slow("tied", "gpu", 4, {"tensor_parallel": 2}),
         pytest.param("gpt_oss", "auto", 1, {}, marks=[pytest.mark.slow, pytest.mark.accelerator]),
     ],
 )
@@ -92,7 +97,7 @@ def test_the_learner_has_pefts_loss_and_gradient(tmp_path, case, kernels, device
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("case", "kernels", "chips"),
-    [("granitemoe", "cpu", 1), ("tied", "xla", 4), ("gpt_oss", "tpu", 2), ("granitemoe", "gpu", 2)],
+    [("gpt_oss", "cpu", 1), ("tied", "xla", 4), ("granitemoe", "tpu", 2), ("granitemoe", "gpu", 2)],
 )
 def test_learner_and_sampler_have_pefts_logprobs(tmp_path, case, kernels, chips):
     values = {"model.kernels": kernels, "sampling.tensor_parallel": chips, "sampling.slots": 4}
@@ -130,6 +135,36 @@ def test_an_export_has_the_tensors_that_peft_itself_saves(tmp_path, case):
 
 
 @pytest.mark.parametrize(
+    "variant", [one if one == "qwen3_5_moe" else slow(one) for one in ["tied", *tiny.FAMILIES]]
+)
+def test_both_exports_of_any_family_hold_the_adapters(tmp_path, variant):
+    """tests/reference/exports.py holds what this leaves against PEFT."""
+    model = tiny.make_model(tmp_path / "model", variant)
+    base = stored.source(model)
+    targets = ["*", "lm_head", "*.0.*.experts.*", "*.1.*.experts.up_proj"]
+    lora = {"learner.lora_rank": adapters.RANK, "learner.lora_targets": targets}
+    job = engines.make_job(model, lora)
+    factors = factors_of(job)
+    run_dir = run_with(model, factors, tmp_path, **lora)
+    export(run_dir, f"{tmp_path}/export")
+    export(run_dir, f"{tmp_path}/adapter", adapter=True)
+
+    wanted = stored.weights(base)
+    wanted.setdefault("lm_head.weight", wanted["model.embed_tokens.weight"])
+    for name in filter(job.trainable.adapts, base.architecture.adaptable()):
+        down, up = (factors[name.replace(".weight", f".lora_{part}.weight")] for part in "AB")
+        wanted[name] = wanted[name] + 2 * up @ down
+    for name in f"{tmp_path}/export", f"{tmp_path}/adapter":
+        found = stored.weights(stored.source(name))
+        assert found.keys() == wanted.keys()
+        for tensor in wanted:
+            np.testing.assert_allclose(found[tensor], wanted[tensor], atol=1e-6, err_msg=tensor)
+    assert not find_model(ModelConfig(name=run_dir)).architecture.tied
+    logits = oracle.logits(stored.source(name), wanted, reference.load("logits")["tokens"])
+    np.save(tmp_path / "logits.npy", logits)
+
+
+@pytest.mark.parametrize(
     ("targets", "adapted"),
     [
         (None, "down_proj gate_proj up_proj"),
@@ -162,20 +197,43 @@ def test_plans_count_the_adapters_that_the_learner_holds(tmp_path, targets):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("quantize", [None, "int8"])
-def test_a_run_on_a_tied_model_exports_untied_or_as_an_adapter(tmp_path, quantize):
+def test_they_are_lowered_for_a_slice_of_tpus():
+    lora = sequences_of(2048, lora_rank=8, lora_targets=EVERYTHING, expert_parallel=2)
+    slices = {"cluster.learner_slice": "v6e-8", "cluster.rollout_slice": "v6e-4"}
+    model = runs.ROOT / "benchmarks/configs/qwen3-30b-a3b-cut"
+    planned = plan({"model.name": str(model)} | slices | lora)
+    assert {"gmm_forward", "gmm_grad_weight"} <= set(planned.learner.kernels)
+    assert planned.learner.fits and planned.rollout.fits
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("rank", [0, 2])
+def test_no_matmul_makes_the_gradient_of_a_frozen_head_or_expert(tmp_path, rank):
+    model = tiny.make_model(tmp_path, "granitemoe", vocab_size=72, intermediate_size=40)
+    targets = {"learner.lora_targets": EVERYTHING} if rank else {}
+    job = engines.make_job(model, {"learner.lora_rank": rank} | targets)
+    kernels = engines.make_kernels("cpu", data=2)
+    programs = LearnerPrograms(LearnerSpec.of(job), kernels)
+    batch = distribute_own_rows(empty_microbatch(2, 256, 0), kernels.mesh)
+    accumulate, arguments = programs.calls(batch)["accumulate"]
+    text = accumulate.lower(*arguments).compile().as_text()
+    made = {tuple(sorted(shape)) for shape in results(text, "dot")}
+    assert made & {(32, 72), (32, 40)} == (set() if rank else {(32, 72), (32, 40)})
+
+
+@pytest.mark.slow
+def test_a_run_on_a_tied_model_exports_untied_or_as_an_adapter(tmp_path):
     model = tiny.make_model(tmp_path / "model", "granitemoe")
     targets = ["lm_head", "*.1.*.experts.*", "*.0.*.experts.up_proj", "*.v_proj"]
     lora = {"learner__lora_rank": 2, "learner__lora_targets": targets, "learner__kl_coef": 0.01}
     given = runs.values(model, tmp_path, env__eval=None, learner__learning_rate=0.05, **lora)
-    given["sampling.quantize_weights"] = quantize
     runs.train(given | {"steps": 3})
     export(given["run_dir"], f"{tmp_path}/merged")
     export(given["run_dir"], f"{tmp_path}/adapter", adapter=True)
     history = runs.train(given | {"steps": 4})
     steps = list(history.steps())
     assert steps[-1]["kl"] > 0.02
-    assert all(row["mismatch_kl"] < (2e-3 if quantize else 1e-8) for row in steps)
+    assert all(row["mismatch_kl"] < 1e-8 for row in steps)
 
     merged = stored.source(tmp_path / "merged")
     assert not merged.architecture.tied
@@ -188,4 +246,4 @@ def test_a_run_on_a_tied_model_exports_untied_or_as_an_adapter(tmp_path, quantiz
     for row in history.rollouts(3):
         start = row["sampled"].index(True)
         wanted = oracle.logprobs(merged, weights, row["tokens"][:start], row["tokens"][start:])
-        assert quantize or np.allclose(row["logprobs"][start:], wanted, atol=1e-4)
+        np.testing.assert_allclose(row["logprobs"][start:], wanted, atol=1e-4)

@@ -384,20 +384,21 @@ def to_peft(
 def _fused_factors(
     files: FileSpec, changes: Mapping[str, LowRank]
 ) -> Iterator[tuple[str, tuple[np.ndarray, np.ndarray]]]:
-    """Yields the factors of each fused parameter. Two adapters make one of twice the rank."""
+    """Yields the factors of each fused parameter. Those of `gate_up_proj` have twice the rank."""
     layers = dict.fromkeys(name.rsplit(".", 2)[0] for name in changes if ".experts." in name)
     for layer in layers:
         for fused, projections in _FUSED.items():
-            downs, ups = [], []
-            for part, projection in enumerate(projections):
-                if change := changes.get(f"{layer}.{projection}.weight"):
-                    count, outputs, rank = change.up.shape
-                    up = np.zeros((count, len(projections) * outputs, rank), _FLOAT32)
-                    up[:, _rows(files, fused, outputs)[part]] = change.up[_WHOLE]
-                    downs.append(change.down[_WHOLE])
-                    ups.append(up)
-            if downs:
-                yield f"{layer}.{fused}", (np.concatenate(downs, 1), np.concatenate(ups, 2))
+            parts = [changes.get(f"{layer}.{projection}.weight") for projection in projections]
+            if not (first := next(filter(None, parts), None)):
+                continue
+            count, outputs, rank = first.up.shape
+            down = np.zeros((count, len(parts) * rank, first.down.shape[2]), _FLOAT32)
+            up = np.zeros((count, len(parts) * outputs, len(parts) * rank), _FLOAT32)
+            for part, rows in enumerate(_rows(files, fused, outputs)):
+                if change := parts[part]:
+                    ranks = slice(part * rank, (part + 1) * rank)
+                    down[:, ranks], up[:, rows, ranks] = change.down[_WHOLE], change.up[_WHOLE]
+            yield f"{layer}.{fused}", (down, up)
 
 
 def _flat_up(up: np.ndarray) -> np.ndarray:
