@@ -1,8 +1,8 @@
-"""Loads the exports of tests/end_to_end/test_families.py in transformers and PEFT.
+"""Loads the exports of tests/end_to_end/test_families.py and tests/lora in transformers and PEFT.
 
 With the environment that make.py describes, from the repository's root:
 
-    uv run pytest -m slow tests/end_to_end/test_families.py --basetemp /tmp/exports
+    uv run pytest -m '' tests/end_to_end/test_families.py tests/lora --basetemp /tmp/exports
     /tmp/reference/bin/python -m tests.reference.exports /tmp/exports
 """
 
