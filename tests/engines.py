@@ -42,8 +42,8 @@ def make_job(model, values=None, turns=1):
     return Job(config, resolve(config.model), None, tiny.STOP_IDS, tiny.TOKENS, turns)
 
 
-def make_kernels(name, data=1, model=1):
-    mesh = build_mesh(jax.devices()[: data * model], MeshShape(1, data, model))
+def make_kernels(name, data=1, model=1, replica=1):
+    mesh = build_mesh(jax.devices()[: replica * data * model], MeshShape(replica, data, model))
     return SETS[name](mesh, "cpu")
 
 
