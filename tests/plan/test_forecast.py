@@ -79,7 +79,7 @@ def test_the_learners_time_is_that_of_a_hand_calculation(job, slices):
     gathered = 3 * 2 * PARAMETERS * 31 / 32
     assert time.between_chips == pytest.approx(microbatches * gathered / (0.6 * 2 * 90e9))
     summed = (slices - 1) * 4 * PARAMETERS / 32
-    assert time.between_slices == pytest.approx(microbatches * summed / (0.6 * 12.5e9))
+    assert time.between_slices == pytest.approx(summed / (0.6 * 12.5e9))
 
 
 def test_one_chip_has_no_traffic_and_two_passes_take_twice_as_long(job):

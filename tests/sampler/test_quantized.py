@@ -64,6 +64,7 @@ def test_it_samples_from_the_rounded_weights(family, name, kernels, chips, tmp_p
         ("gpt_oss", "gpu", 4, {"lora_rank": 4, "lora_targets": ["*", "lm_head", "*.experts.*"]}),
         ("qwen3_moe", "cpu", 1, {"lora_rank": 4, "lora_targets": ["lm_head", "*.experts.*"]}),
         ("qwen3_5", "xla", 4, {"lora_rank": 4, "lora_targets": ["*.k_proj", "*.in_proj_[ab]"]}),
+        ("qwen3_5", "xla", 2, {"lora_rank": 4}),
         ("olmo2", "xla", 4, {"freeze": ["*.0.*", "*.q_proj"]}),
     ],
 )

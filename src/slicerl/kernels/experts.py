@@ -17,8 +17,9 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.ad_checkpoint import checkpoint_name
-from jax.sharding import AbstractMesh, Mesh, NamedSharding
+from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Float, Float32, Int
 
@@ -28,8 +29,6 @@ from slicerl.kernels.gmm import Blocks, Gmm
 from slicerl.kernels.interface import Activate, ExpertAdapter, ExpertLinear, ExpertWeights, Hidden
 from slicerl.kernels.keep import Keep
 from slicerl.kernels.shapes import expert_block_rows, expert_blocks, pairs_per_round
-
-_POOL = "pool"
 
 
 class Routed(NamedTuple):
@@ -67,22 +66,19 @@ def expert_parallel(
         return own_share(rows, weights, 0)
 
     def on_each_chip(rows: Routed, weights: ExpertWeights, first_expert: Array) -> Array:
-        return own_share(rows, jax.tree.map(lambda array: array[0], weights), first_expert[0])
+        return own_share(rows, jax.tree.map(lambda array: array[0], weights), first_expert[0, 0])
 
     layout = _PoolLayout(mesh, pool_size)
     # The gradient is reduced over the chips before it is added to its sum, so no kernel can add it.
     weights = layout.place_weights(read(weights))
-    first_experts = jnp.arange(chips) * (weights.gate.weight.shape[1] // chips)
-    by_chip = P(ROWS, layout.expert_axes)
+    first_experts = layout.places() * (weights.gate.weight.shape[1] // mesh.shape[MODEL])
+    by_chip = P(ROWS, MODEL)
     shares = jax.shard_map(
-        on_each_chip,
-        mesh=layout.mesh,
-        in_specs=(by_chip, by_chip, P(layout.expert_axes)),
-        out_specs=by_chip,
-        check_vma=False,
+        on_each_chip, mesh=mesh, in_specs=by_chip, out_specs=by_chip, check_vma=False
     )(jax.tree.map(layout.place_tokens, rows), weights, first_experts)
-    total = shares.sum(1).reshape(rows.x.shape)
-    return jax.lax.with_sharding_constraint(total, by_rows(mesh))
+    # `jnp.sum` would have the chips exchange their shares in float32.
+    total = jax.lax.reduce_sum(shares.reshape(-1, chips, *shares.shape[2:]), [1])
+    return jax.lax.with_sharding_constraint(total.reshape(rows.x.shape), by_rows(mesh))
 
 
 def sorted_experts(
@@ -232,19 +228,29 @@ _collect.defvjp(
 class _PoolLayout:
     """Lays out tokens and weights so that each chip has its own copy of what it needs.
 
-    Tokens become [pool, chip in the pool, token, ...], and weights [pool, expert, ...]. The copies
-    are made outside the `shard_map`, so their gradients are summed outside it too.
+    Tokens become [data shard, TP shard, token, ...], and weights [data shard, expert, ...]. The
+    copies are made outside the `shard_map`, so their gradients are summed outside it too.
+
+    The mesh has no axis for pools, and JAX allows no second mesh within the replicas' `shard_map`.
+    So a pool is an axis of the arrays, which is merged into that of the data shards.
     """
 
     def __init__(self, mesh: AnyMesh, pool_size: int) -> None:
-        self.mesh = mesh if pool_size == 1 else _mesh_with_pools(mesh, pool_size)
-        self.expert_axes = (MODEL,) if pool_size == 1 else (MODEL, _POOL)
+        self._mesh = mesh
+        self._size = pool_size
         self._pools = mesh.shape[REPLICA] * mesh.shape[DATA] // pool_size
-        self._chips = pool_size * mesh.shape[MODEL]
+        self._shards = mesh.shape[MODEL]
+
+    def places(self) -> Int[np.ndarray, "data_shard tp_shard"]:
+        """Returns which of the equal runs of experts each chip has."""
+        places = np.arange(self._shards * self._size).reshape(self._shards, self._size)
+        return np.tile(places.T, (self._pools, 1))
 
     def place_tokens(self, array: Array) -> Array:
-        pooled = self._sharded(array.reshape(self._pools, 1, -1, array.shape[-1]), ROWS)
-        return jnp.broadcast_to(pooled, (self._pools, self._chips, *pooled.shape[2:]))
+        pooled = self._sharded(array, ROWS).reshape(self._pools, 1, -1, array.shape[-1])
+        gathered = jnp.broadcast_to(pooled, (self._pools, self._size, *pooled.shape[2:]))
+        gathered = self._sharded(gathered.reshape(-1, 1, *pooled.shape[2:]), ROWS)
+        return jnp.broadcast_to(gathered, (len(gathered), self._shards, *pooled.shape[2:]))
 
     def place_weights(self, weights: ExpertWeights) -> ExpertWeights:
         return ExpertWeights(
@@ -262,23 +268,27 @@ class _PoolLayout:
 
     def _by_expert(self, array: Array, fsdp_axis: int | None = None) -> Array:
         """Pads the experts to a multiple of the chips, and gives each chip whole experts."""
-        padding = -len(array) % self._chips
+        padding = -len(array) % (self._shards * self._size)
         array = jnp.pad(array, [(0, padding)] + [(0, 0)] * (array.ndim - 1))
-        if fsdp_axis and _POOL in self.expert_axes:
-            # The pool first exchanges its FSDP shards, so that a chip gathers only its own experts.
-            array = self._sharded(array, self.expert_axes, *[None] * (fsdp_axis - 1), DATA)
-        array = self._sharded(array, self.expert_axes)
-        return jnp.broadcast_to(array, (self._pools, *array.shape))
+        rest = array.shape[1:]
+        if self._size == 1:
+            return jnp.broadcast_to(self._sharded(array, MODEL), (self._pools, *array.shape))
+        by_place = array.reshape(self._shards, self._size, -1, *rest).swapaxes(0, 1)
+        by_place = by_place.reshape(self._size, -1, *rest)
+        if fsdp_axis:
+            by_place = self._exchanged(by_place, 1 + fsdp_axis)
+        copies = jnp.broadcast_to(by_place, (self._pools, *by_place.shape))
+        return self._sharded(jax.lax.collapse(copies, 0, 2), ROWS, MODEL)
+
+    def _exchanged(self, by_place: Float[Array, "place expert ..."], axis: int) -> Array:
+        """Has a pool exchange its FSDP shards of `axis`, so a chip gathers only its experts."""
+        pools, shape = self._mesh.shape[DATA] // self._size, by_place.shape
+        if shape[axis] % pools:
+            return by_place
+        split = by_place.reshape(*shape[:axis], pools, -1, *shape[axis + 1 :])
+        by_pool = jnp.moveaxis(split, axis, 0)
+        exchanged = self._sharded(jax.lax.collapse(by_pool, 0, 2), DATA, MODEL)
+        return jnp.moveaxis(exchanged.reshape(by_pool.shape), 0, axis).reshape(shape)
 
     def _sharded(self, array: Array, *axes: str | tuple[str, ...] | None) -> Array:
-        return jax.lax.with_sharding_constraint(array, NamedSharding(self.mesh, P(*axes)))
-
-
-def _mesh_with_pools(mesh: AnyMesh, pool_size: int) -> AnyMesh:
-    """Returns a mesh of the same devices in the same order, whose data axis is split into pools."""
-    names = REPLICA, DATA, _POOL, MODEL
-    sizes = mesh.shape[REPLICA], mesh.shape[DATA] // pool_size, pool_size, mesh.shape[MODEL]
-    if isinstance(mesh, Mesh):
-        return Mesh(mesh.devices.reshape(sizes), names)
-    types = mesh.axis_types[:1] * len(names)
-    return AbstractMesh(sizes, names, types, abstract_device=mesh.abstract_device)
+        return jax.lax.with_sharding_constraint(array, NamedSharding(self._mesh, P(*axes)))

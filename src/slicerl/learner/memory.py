@@ -69,7 +69,8 @@ class MemoryEstimate:
         working = max(self._lookup(tokens), self._head(tokens), *steps)
         backward_pass = self._kept(tokens) + self._routing(length) + self._rearranged() + working
         margin = _TPU_MARGIN if self._is_for_tpu else _MARGIN
-        return self.state + max(margin * backward_pass, self._update())
+        reordering = 3 * 4 * self._by_head / (self.mesh.data * self.mesh.model)
+        return self.state + max(margin * backward_pass, self._update(), reordering)
 
     def on_host(self, length: int) -> float:
         """Returns the activations that are offloaded to the host, with rows of `length` tokens."""
@@ -95,6 +96,11 @@ class MemoryEstimate:
             total += job.item_bytes * model.parameters
         if job.teacher and job.config.teacher.slice is None:
             total += job.item_bytes * job.teacher.architecture.parameters
+        if self._trains_all and model.vocab_size % self.mesh.model:  # Each TP shard has all of it.
+            tables = (1 if model.tied else 2) * model.vocab_size * model.hidden
+            total += (self.mesh.model - 1) * (per_weight + per_trained) * tables
+        # These are put back in order to be published. In float32 the passes have a copy too.
+        total += (2 if job.item_bytes == 2 else 8) * self._by_head
         return total / (self.mesh.data * self.mesh.model)
 
     @property
@@ -114,6 +120,14 @@ class MemoryEstimate:
         """Whether routed experts or their adapters have a gradient, which needs their inputs."""
         experts = (name for name in self._model.adaptable() if ".experts." in name)
         return self._trains_all or any(map(self.job.trainable.adapts, experts))
+
+    @property
+    def _by_head(self) -> int:
+        """The trained weights that `HeadOrder` reorders. Adapters have too few to count."""
+        model = self._model
+        if self.mesh.model == 1 or not self._trains_all:
+            return 0
+        return sum(delta.key_heads * delta.channels * model.hidden for delta in model.deltas)
 
     @property
     def _levanter_optimizer(self) -> str:
@@ -200,7 +214,8 @@ class MemoryEstimate:
         """Returns the logits, the hidden states, and the weight if it is gathered."""
         model = self._model
         item_bytes = self.job.item_bytes
-        vocabulary = model.vocab_size / self.mesh.model
+        is_divided = self._is_for_tpu or model.vocab_size % self.mesh.model == 0
+        vocabulary = model.vocab_size / (self.mesh.model if is_divided else 1)
         chunk = self.shapes.tokens_with_logits(math.ceil(tokens))
         # A chunk is in float32. Beside it is its gradient, or what is kept of all chunks.
         rounded = math.ceil(tokens / chunk) * chunk if self.layout.keep == Keep.LOGITS else chunk

@@ -23,11 +23,12 @@ from jaxtyping import Array
 from slicerl.devices.mesh import MODEL, AnyMesh
 from slicerl.model.decoder import Decoder
 from slicerl.model.layers.attention import Attention
-from slicerl.model.layers.delta import GatedDelta
+from slicerl.model.layers.delta import GatedDelta, by_head
 from slicerl.model.layers.mlp import GatedMlp
 from slicerl.model.layers.projections import Joined
 from slicerl.model.lora import Adapted
 from slicerl.model.skeleton import Skeleton, Weights
+from slicerl.model.spec import DeltaSpec
 
 type _Abstract = Mapping[str, jax.ShapeDtypeStruct]
 
@@ -60,8 +61,12 @@ class _Recipe:
     """How many trailing axes are inputs: one for a weight, and none for a bias or a scale."""
     is_diagonal: bool
     """Whether each part has inputs of its own, as the second matrices of adapters do."""
+    delta: DeltaSpec | None
+    """Set if the first part is a delta rule's queries, keys and values, to be ordered by head."""
 
     def __call__(self, parts: Sequence[Array]) -> Array:
+        if self.delta:
+            parts = [by_head(self.delta, parts[0], 0), *parts[1:]]
         if self.is_diagonal:
             rank = parts[0].shape[-1]
             parts = [
@@ -135,10 +140,15 @@ class JoinedSkeleton:
         parts = [getattr(module, field) for field in fields]
         linears = [part.wrapped if isinstance(part, Adapted) else part for part in parts]
         blocks = module.spec.kv_heads if isinstance(module, Attention) else self._mesh.shape[MODEL]
-        projection: hax.nn.Linear | Adapted = self._joined_linear(linears, blocks)
+        delta = module.spec if blocks > 1 and fields[0] == "in_proj_qkv" else None
+        if delta:
+            module = dataclasses.replace(module, is_by_head=True)
+        projection: hax.nn.Linear | Adapted = self._joined_linear(linears, blocks, delta=delta)
         if isinstance(parts[0], Adapted):
             down = self._joined_linear([part.lora_A for part in parts], 1, "LORA_R")
-            up = self._joined_linear([part.lora_B for part in parts], blocks, In=down.Out)
+            up = self._joined_linear(
+                [part.lora_B for part in parts], blocks, In=down.Out, delta=delta
+            )
             projection = dataclasses.replace(parts[0], wrapped=projection, lora_A=down, lora_B=up)
         outputs = tuple(zip(fields, (linear.Out for linear in linears), strict=True))
         joined = Joined(projection, outputs, blocks)
@@ -150,6 +160,7 @@ class JoinedSkeleton:
         blocks: int,
         out_name: str = Joined.AXIS,
         In: Any = None,
+        delta: DeltaSpec | None = None,
     ) -> hax.nn.Linear:
         """Returns one layer with the outputs of all. With `In`, their inputs are joined as well."""
         first = linears[0]
@@ -160,7 +171,7 @@ class JoinedSkeleton:
         for field, array in vars(first).items():
             if hax.is_named_array(array):
                 axes = (Out, inner) if field == "weight" else (Out,)
-                recipe = _Recipe(sharding, blocks, len(axes) - 1, is_diagonal=In is not None)
+                recipe = _Recipe(sharding, blocks, len(axes) - 1, In is not None, delta)
                 names = tuple(getattr(linear, field).array.name for linear in linears)
                 stored: Any = self._joined_array(names, tuple(a.size for a in axes), recipe)
                 arrays[field] = hax.NamedArray(stored, axes)

@@ -92,7 +92,8 @@ def training_time(job: Job, kind: SliceType, lengths: Sequence[int]) -> Training
     rows = min(job.episodes_per_step, groups * (replies + prompts * prompt) / (_ROW_FILL * row))
     filled = rows / (sizes.rows * config.learner.minibatches)
     passes = config.learner.updates_per_step
-    microbatches = passes * config.learner.minibatches * math.ceil(filled)
+    updates = passes * config.learner.minibatches
+    microbatches = updates * math.ceil(filled)
 
     attention = functools.partial(training_attention_flops, job, keep)
     flops = microbatches * sizes.rows * row * training_flops(job, keep)
@@ -102,7 +103,7 @@ def training_time(job: Job, kind: SliceType, lengths: Sequence[int]) -> Training
     return TrainingTime(
         flops / (hardware.devices * rates.flops),
         microbatches * _microbatch_traffic(job, sizes) / rates.links,
-        microbatches * 2 * _from_others(slices) * gradient_bytes / rates.network,
+        updates * 2 * _from_others(slices) * gradient_bytes / rates.network,
         filled,
     )
 
