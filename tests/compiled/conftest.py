@@ -22,10 +22,10 @@ def costs(benchmarks, tmp_path):
     if not script.has_compiler():
         pytest.skip("XLA's compiler for GPUs is missing: use `uv run --group cuda-compiler pytest`")
 
-    def figures(config, workload, programs, settings=None, chips=1, **options):
+    def figures(config, workload, programs, settings=None, chips=1, slices=1, **options):
         (tmp_path / "config.json").write_text(json.dumps(config))
         job = script.make_job(str(tmp_path), workload, settings or {}, chips)
-        hardware = Hardware("gpu", chips, int(script.H100_GIB * GIB))
+        hardware = Hardware("gpu", chips, int(script.H100_GIB * GIB), slices)
         with without_chips():
             return script.Report(tuple(programs.split())).both(job, hardware, **options)
 

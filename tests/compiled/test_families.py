@@ -61,3 +61,28 @@ def test_on_eight_chips(costs, name):
     assert "model.dtype" in settings or in_float32 <= 0.01 * sum(one["gb"] for one in gathers)
     decode = found["sampler"]["decode"]
     assert sum(one["gb"] for one in decode["collectives"]) <= 0.1 * decode["floor_gb"]
+
+
+def sent(figures, pattern):
+    """The GB that a program's collectives move, of those whose description has the pattern."""
+    found = {"{operation} {arrays}".format(**one): one["gb"] for one in figures["collectives"]}
+    return sum(gb for description, gb in found.items() if re.search(pattern, description))
+
+
+def test_two_replicas_of_tensor_parallel_chips_with_the_delta_rule(costs):
+    settings = {"learner.tensor_parallel": 2}
+    programs = "accumulate exchange update"
+    found = costs(MODELS["Qwen3.5-0.8B"], SHORT, programs, settings, chips=4, slices=2)
+    assert 0.97 <= found["estimated_gib"] / found["compiled_gib"] <= 1.1
+    assert not sent(found["accumulate"], "all-to-all|collective-permute")
+    assert sent(found["accumulate"], "f32") < 0.01 * sent(found["accumulate"], "bf16")
+    gradient_gb = found["resident_gib"]["gradient sum"] * 2**30 / 1e9
+    assert sent(found["exchange"], "all-reduce") == pytest.approx(gradient_gb, rel=0.01)
+
+
+def test_chips_that_divide_the_experts_sum_their_results_rounded(costs):
+    settings = {"learner.expert_parallel": 2, "learner.tensor_parallel": 2}
+    found = costs(MODELS["Granite-3.1-1B-A400M"], SHORT, "accumulate", settings, chips=4)
+    hidden_states = r"\[(1,)*8192,1024\]"
+    assert sent(found["accumulate"], "bf16" + hidden_states)
+    assert not sent(found["accumulate"], "f32" + hidden_states)

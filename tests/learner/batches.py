@@ -35,7 +35,7 @@ def datums(case="grpo"):
     ]
 
 
-def learner_of(name, folder, values, devices=1):
+def learner_of(name, folder, values, devices=1, slices=1):
     """A learner with SGD that holds the case's policy."""
     case = cases.CASES[name]
     model = tiny.make_model(folder / "model", case.variant, **case.overrides)
@@ -47,7 +47,8 @@ def learner_of(name, folder, values, devices=1):
     job = engines.make_job(model, SGD | AT_TEMPERATURE | loss | values)
     shards = [(Piece(name, pieces.whole(a.shape)), a) for name, a in case.policy().items()]
     files = tensors.to_folder(shards, str(folder / "policy"), "host-0000")
-    return engines.Learner(job, devices, Checkpoint(str(folder / "policy"), 0, tuple(files), {}))
+    checkpoint = Checkpoint(str(folder / "policy"), 0, tuple(files), {})
+    return engines.Learner(job, devices, checkpoint, slices)
 
 
 def saved_state(learner, folder):

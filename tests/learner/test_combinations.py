@@ -58,6 +58,7 @@ SHARED_ROWS = {"sequence_parallel": 2}
         ("gpt_oss", "cpu", 1, 1, {"freeze": ["*embed*", "*norm*", "*.self_attn.*", "*router*"]}),
         ("olmo3", "gpu", 4, 2, LORA | SHARED_ROWS | {"lora_targets": ["*.1.*.v_proj", "*.mlp.*"]}),
         ("qwen3_5", "gpu", 2, 1, KL | LORA | TP | {"keep_activations": "projections"}),
+        ("qwen3_5", "cpu", 2, 1, KL | TP | {"freeze": ["*.in_proj_qkv.*"]}),
     ],
 )
 def test_the_gradient_is_the_slope_of_the_loss(tmp_path, family, kernels, devices, slices, learner):

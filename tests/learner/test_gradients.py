@@ -7,6 +7,7 @@ import numpy as np
 import optax
 import pytest
 
+from slicerl.learner.client import LossChoice
 from tests.learner import batches
 from tests.reference.cases import CASES
 
@@ -133,6 +134,42 @@ def longer_than_a_block(case):
 def test_it_depends_on_neither_shared_rows_nor_offloading(tmp_path, case, devices, values):
     datums = batches.datums(case) if values["model.kernels"] == "cpu" else longer_than_a_block(case)
     assert_torchs_gradient(batches.learner_of(case, tmp_path, values, devices), case, datums)
+
+
+@pytest.mark.parametrize(
+    ("case", "devices", "slices", "values"),
+    [
+        ("grpo", 2, 2, laid_out("xla", 1)),
+        slow("lora", 3, 3, laid_out("cpu", 1)),
+        slow("regularised", 4, 2, laid_out("tpu", 1, model=2)),
+        slow("regularised", 4, 2, laid_out("gpu", 1, offload=True)),
+        slow("grpo", 4, 2, laid_out("cpu", 2)),
+    ],
+)
+def test_replicas_give_it_over_several_calls(tmp_path, case, devices, slices, values):
+    learner = batches.learner_of(case, tmp_path, values, devices, slices)
+    datums = [dataclasses.replace(d, group=n) for n, d in enumerate(batches.datums(case))]
+    trained = np.concatenate([datum.trained for datum in datums])
+    logprobs = np.concatenate(learner.forward(datums))[trained]
+    np.testing.assert_allclose(logprobs, batches.stored(case)["logprobs"], atol=2e-5)
+
+    first = learner.forward_backward(datums[:1])
+    metrics, gradient = found_gradient(learner, case, datums[1:])
+    wanted = batches.stored_gradient(case)
+    assert first.trained_tokens + metrics.trained_tokens == 3 * 71
+    assert first.loss + metrics.loss == pytest.approx(float(batches.stored(case)["loss"]), abs=1e-5)
+    assert metrics.grad_norm == pytest.approx(float(optax.tree.norm(wanted)), rel=1e-4)
+    for name, expected in wanted.items():
+        np.testing.assert_allclose(gradient[name], expected, atol=3e-6, err_msg=name)
+
+
+@pytest.mark.slow
+def test_replicas_return_the_logprobs_of_a_pass_with_a_chosen_loss(tmp_path):
+    learner = batches.learner_of("grpo", tmp_path, laid_out("cpu", 2), 4, 2)
+    datums = batches.datums()
+    found = learner.forward_backward(datums, LossChoice.named("none", 0, 0)).logprobs
+    logprobs = np.concatenate(found)[np.concatenate([datum.trained for datum in datums])]
+    np.testing.assert_allclose(logprobs, batches.stored("grpo")["logprobs"], atol=2e-5)
 
 
 @pytest.mark.slow

@@ -31,12 +31,12 @@ def datums_for(model):
 
 
 @functools.cache
-def gradient_of(family, devices=1, kernels="xla", **layout):
+def gradient_of(family, devices=1, kernels="xla", slices=1, **layout):
     values = {f"learner.{name}": value for name, value in layout.items()}
     values |= batches.SGD | {"model.kernels": kernels, "learner.algorithm": "cispo"}
     with tempfile.TemporaryDirectory() as folder:
         job = engines.make_job(tiny.make_model(folder, family), values)
-        learner = engines.Learner(job, devices)
+        learner = engines.Learner(job, devices, slices=slices)
         before = {name: array.copy() for name, array in learner.weights().items()}
         metrics = learner.train(datums_for(job.architecture), 1.0)
         return metrics, {name: before[name] - array for name, array in learner.weights().items()}
@@ -54,6 +54,8 @@ def gradient_of(family, devices=1, kernels="xla", **layout):
             "tpu",
             {"sequence_parallel": 2, "expert_parallel": 2, "offload_activations": True},
         ),
+        ("qwen3_5_moe", "gpu", {"slices": 2, "tensor_parallel": 2}),
+        ("gpt_oss", "tpu", {"slices": 2, "expert_parallel": 2}),
         ("gpt_oss", "gpu", {"sequence_parallel": 2, "tensor_parallel": 2}),
     ],
 )

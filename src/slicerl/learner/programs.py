@@ -14,12 +14,14 @@ import numpy as np
 from jax.stages import Wrapped
 from jaxtyping import Array, Float32, PRNGKeyArray, PyTree
 
-from slicerl.devices.mesh import everywhere
+from slicerl.devices.mesh import everywhere, weight_sharding
 from slicerl.kernels.accumulation import TrainingWeight
 from slicerl.kernels.interface import Kernels
+from slicerl.learner.head_order import HeadOrder
 from slicerl.learner.objective import MicrobatchSums, Objective, microbatch_loss
 from slicerl.learner.optimizer import AdamW, OptaxOptimizer, Optimizer, OptimizerSpec
 from slicerl.learner.packing import Microbatch
+from slicerl.learner.replicas import Replicas
 from slicerl.learner.scoring import Scorer
 from slicerl.learner.sequence_parallel import RowParts
 from slicerl.learner.sizes import PLAIN, RowLayout
@@ -75,13 +77,19 @@ class LearnerSpec:
 class LearnerPrograms:
     """The jitted programs, and the shapes and shardings of the arrays that they work on.
 
-    Those arrays are the `trained` and the `frozen` weights, and the optimiser's state, `moments`.
-    `held` is the part of `frozen` that checkpoints store.
+    Those arrays are the `trained` and the `frozen` weights, the sums of the `gradient`, and the
+    optimiser's state, `moments`. `held` is the part of `frozen` that checkpoints store.
+    What the passes take and give is in `head_order`: `frozen`, the `rounded` weights and the sums.
+
+    A step calls `accumulate` for each microbatch, then `exchange`, and then `update`.
     """
 
     def __init__(self, spec: LearnerSpec, kernels: Kernels, layout: RowLayout = PLAIN) -> None:
+        mesh = self._mesh = kernels.mesh
+        self._replicas = Replicas(mesh, layout.sequence_parallel)
         kernels = dataclasses.replace(
             kernels,
+            mesh=self._replicas.mesh,
             expert_parallel=layout.expert_parallel,
             keep=layout.keep,
             is_repeatable=spec.is_repeatable,
@@ -104,10 +112,11 @@ class LearnerPrograms:
         self._policy = Skeleton(spec.architecture, stacked=True, lora=spec.lora)
         self._base = Skeleton(spec.architecture, stacked=True) if spec.lora else self._policy
 
-        mesh = kernels.mesh
         leaves = self._policy.leaves
+        self.head_order = HeadOrder(spec.architecture, leaves.values(), mesh)
         trained = [leaf for leaf in leaves.values() if spec.trainable.any_of(leaf.tensor_names)]
         self.trained = shards.abstract(trained, mesh, _MASTER_DTYPE, fsdp=True)
+        self.gradient = self._replicas.gradient_sums(self.trained)
         # Stacks that learner.freeze leaves out stay in float32, since checkpoints hold them too.
         has_base = spec.lora is not None or spec.is_teacher
         untrained = [leaf for name, leaf in leaves.items() if name not in self.trained]
@@ -124,40 +133,46 @@ class LearnerPrograms:
 
         weight_shardings = jax.tree.map(lambda value: value.sharding, self.trained)
         state_shardings = jax.tree.map(lambda value: value.sharding, self.moments)
+        sum_shardings = jax.tree.map(lambda value: value.sharding, self.gradient)
         self.new_adapters = jax.jit(self._new_adapters, out_shardings=weight_shardings)
         self.new_moments = jax.jit(optimizer.init, out_shardings=state_shardings)
-        self.new_gradient = jax.jit(self._zeros, out_shardings=weight_shardings)
+        self.new_gradient = jax.jit(self._zeros, out_shardings=sum_shardings)
         self.cast = jax.jit(self._cast)
-        self.norm = jax.jit(optimizer.norm, out_shardings=everywhere(mesh))
+        self.exchange = jax.jit(
+            self._exchange, donate_argnums=0, out_shardings=(sum_shardings, everywhere(mesh))
+        )
         self.logprobs = jax.jit(
             kernels.in_precision(self.dtype, self._logprobs),
             out_shardings=everywhere(mesh),
             compiler_options=kernels.training_options,
         )
         self.accumulate = kernels.jit_accumulate(
-            kernels.in_precision(self.dtype, self._accumulate), (weight_shardings, everywhere(mesh))
+            kernels.in_precision(self.dtype, self._accumulate), (sum_shardings, everywhere(mesh))
         )
         self.update = jax.jit(
-            kernels.in_precision(self.dtype, optimizer.update),
+            kernels.in_precision(self.dtype, self._update),
             donate_argnums=(0, 1, 2),
-            out_shardings=(weight_shardings, state_shardings, weight_shardings),
+            out_shardings=(weight_shardings, state_shardings, sum_shardings),
             compiler_options=kernels.training_options,
         )
 
     def rounded(self, trained: Weights, frozen: Weights) -> Weights:
         """Returns the `trained` and the `held` weights in the compute dtype, once for each step.
 
-        `logprobs` and `accumulate` take these. In float32 they are the weights themselves.
+        `logprobs` and `accumulate` take these. In float32 nothing is cast.
         """
         weights = trained | {name: frozen[name] for name in self.held}
-        return weights if self.dtype == _MASTER_DTYPE else self.cast(weights)
+        if self.dtype != _MASTER_DTYPE:
+            weights = self.cast(weights)
+        return weights | self.head_order.by_head({name: weights[name] for name in trained})
 
     def calls(self, batch: Microbatch[Any]) -> dict[str, tuple[Wrapped, tuple[PyTree, ...]]]:
         """Returns each program of a step with its abstract arguments, for a `batch` that is cut."""
-        number = jax.ShapeDtypeStruct((), jnp.float32, sharding=everywhere(self._kernels.mesh))
-        gradient = self.trained
+        number = jax.ShapeDtypeStruct((), jnp.float32, sharding=everywhere(self._mesh))
+        gradient = self.gradient
         calls = {
             "accumulate": (self.accumulate, (gradient, self._rounded, self.frozen, batch)),
+            "exchange": (self.exchange, (gradient,)),
             "update": (self.update, (self.trained, self.moments, gradient, number, number)),
         }
         if self.dtype != _MASTER_DTYPE:
@@ -169,7 +184,7 @@ class LearnerPrograms:
         return {
             "weights": self.trained,
             "optimizer state": self.moments,
-            "gradient sum": self.trained,
+            "gradient sum": self.gradient,
             "published snapshot": {} if self.dtype == _MASTER_DTYPE else self._rounded,
             "base model" if self._spec.lora else "KL reference": self.frozen,
         }
@@ -187,7 +202,20 @@ class LearnerPrograms:
         return {name: adapters[name] for name in self.trained}
 
     def _zeros(self) -> Weights:
-        return jax.tree.map(jnp.zeros_like, self.trained)
+        return {name: jnp.zeros(sums.shape, sums.dtype) for name, sums in self.gradient.items()}
+
+    def _exchange(self, gradient: Weights) -> tuple[Weights, Float32[Array, ""]]:
+        """Gives every replica the gradient of all, and returns that with its norm."""
+        gradient = self._replicas.averaged(gradient)
+        return gradient, self.optimizer.norm(self._replicas.gradient(gradient))
+
+    def _update(
+        self, weights: Weights, moments: Weights, gradient: Weights, *settings: PyTree
+    ) -> tuple[Weights, Weights, Weights]:
+        """Returns the new weights and state, and a zero gradient in the old one's memory."""
+        gradient = self.head_order.as_stored(self._replicas.gradient(gradient))
+        weights, moments, _ = self.optimizer.update(weights, moments, gradient, *settings)
+        return weights, moments, self._zeros()
 
     def _cast(self, weights: Weights) -> Weights:
         return {name: weight.astype(self.dtype) for name, weight in weights.items()}
@@ -196,22 +224,26 @@ class LearnerPrograms:
         self, skeleton: Skeleton, weights: Weights, gradient_sums: dict[str, jax.Ref]
     ) -> Decoder:
         """Returns a model of `TrainingWeight`s. Those with no gradient sum are frozen."""
-        stored = self.frozen | self.trained
-        is_sharded = self._kernels.mesh.size > 1
+        mesh = self._kernels.mesh
         names = (name for name in skeleton.leaves if name in weights)
 
         def training_weight(values: Array) -> TrainingWeight:
             name = next(names)
-            sharding = stored[name].sharding if is_sharded else None
+            axes = skeleton.leaves[name].axes
+            sharding = weight_sharding(axes, mesh, fsdp=True) if mesh.size > 1 else None
             return TrainingWeight(values, gradient_sums.get(name), sharding=sharding)
 
-        return jax.tree.map(training_weight, skeleton.fill(self._cast(weights)))
+        model = self.head_order.marked(skeleton.fill(self._cast(weights)))
+        return jax.tree.map(training_weight, model)
 
     def _logprobs(
         self, rounded: Weights, frozen: Weights, batch: Microbatch[Array]
     ) -> Float32[Array, "row token"]:
-        policy = self._model(self._policy, frozen | rounded, {})
-        return self._score(policy, self._whole_rows(batch)).scores.logprobs[:: self._parts.count]
+        def on_replica(weights: Weights, batch: Microbatch[Array]) -> Array:
+            scored = self._score(self._model(self._policy, weights, {}), self._whole_rows(batch))
+            return scored.scores.logprobs[:: self._parts.count]
+
+        return self._replicas.map(on_replica, frozen | rounded, batch)
 
     def _accumulate(
         self, gradient: Weights, rounded: Weights, frozen: Weights, batch: Microbatch[Array]
@@ -221,17 +253,29 @@ class LearnerPrograms:
         It also returns the activations that were kept for the backward pass, which
         `Kernels.jit_accumulate` asks for.
         """
-        batch = self._whole_rows(batch)
         trained = {name: rounded[name] for name in gradient}
         frozen = frozen | {name: rounded[name] for name in self.held}
-        gradient_sums = jax.tree.map(jax.new_ref, gradient)
+        on_replicas = self._replicas.map(self._add_gradient, (trained, frozen), gradient, batch)
+        gradient, sums, logprobs, kept = on_replicas
+        return (gradient, self._replicas.total(sums)._replace(logprobs=logprobs)), kept
+
+    def _add_gradient(
+        self, weights: tuple[Weights, Weights], gradient: Weights, batch: Microbatch[Array]
+    ) -> tuple[Weights, MicrobatchSums, Array | None, list[Array]]:
+        """Does one replica's part of `_accumulate`. Log-probs come apart, since they are no sum."""
+        trained, frozen = weights
+        replicas = self._replicas
+        batch = self._whole_rows(batch)
+        gradient_sums = jax.tree.map(jax.new_ref, replicas.own(gradient))
         loss, backward, sums = jax.vjp(
             lambda trained: self._loss(trained, frozen, batch, gradient_sums), trained, has_aux=True
         )
-        backward(jnp.ones_like(loss))  # It adds to the sums, and returns zeros.
+        # It adds to the sums, and returns zeros. The replicas' sums are later averaged.
+        backward(jnp.full_like(loss, replicas.count))
         total = jax.tree.map(jax.freeze, gradient_sums)
-        kept = [] if self._offloads else jax.tree.leaves(backward)
-        return (total, sums), list(filter(self._is_activation, kept))
+        kept = [] if self._offloads or replicas.count > 1 else jax.tree.leaves(backward)
+        total, own_sums = replicas.as_copy((total, sums._replace(logprobs=None)))
+        return total, own_sums, sums.logprobs, list(filter(self._is_activation, kept))
 
     def _is_activation(self, kept: Array) -> bool:
         return kept.ndim > 2 and all(kept.shape != leaf.shape for leaf in self.leaves.values())

@@ -4,7 +4,8 @@ import equinox as eqx
 import haliax as hax
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Float32, PRNGKeyArray
+import numpy as np
+from jaxtyping import Array, Float, Float32, Int, PRNGKeyArray
 
 from slicerl.kernels.interface import (
     Delta,
@@ -35,6 +36,8 @@ class GatedDelta(eqx.Module):
     norm: Norm
     spec: DeltaSpec = eqx.field(static=True)
     joined: Joined | None = None
+    is_by_head: bool = eqx.field(static=True, default=False)
+    """Whether the outputs of `in_proj_qkv` are in the order of `by_head`."""
 
     @staticmethod
     def init(spec: DeltaSpec, norm: NormSpec, embed: hax.Axis, key: PRNGKeyArray) -> "GatedDelta":
@@ -63,7 +66,7 @@ class GatedDelta(eqx.Module):
         )
 
     def __call__(self, x: hax.NamedArray, delta: Delta) -> hax.NamedArray:
-        def by_head(values: Array) -> Float32[Array, "row token key_head group"]:
+        def grouped(values: Array) -> Float32[Array, "row token key_head group"]:
             return values.reshape(*values.shape[:2], self.spec.key_heads, self.spec.group)
 
         projected = project(self, x, "in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a")
@@ -72,9 +75,12 @@ class GatedDelta(eqx.Module):
         log_decay = -jnp.exp(self.A_log.array.astype(jnp.float32)) * step
         beta = jax.nn.sigmoid(b.astype(jnp.float32))
         q, k, v = self._split(qkv)
-        taps = self._split(self.conv1d.weight.array[:, 0].T)
+        all_taps = self.conv1d.weight.array[:, 0]
+        if self.is_by_head:  # Every chip has all filters, and a look-up takes its own from them.
+            all_taps = all_taps[_stored_channels(self.spec)]
+        taps = self._split(all_taps.T)
         filters = DeltaFilters(*(jnp.moveaxis(part, 0, -1) for part in taps))
-        mixed = delta(DeltaInputs(q, k, v, by_head(log_decay), by_head(beta)), filters)
+        mixed = delta(DeltaInputs(q, k, v, grouped(log_decay), grouped(beta)), filters)
 
         axes = (*TOKEN_AXES, "key_head", "group", "value_size")
         normed = self.norm(hax.named(mixed.astype(x.dtype), axes)).rearrange(axes).array
@@ -84,8 +90,40 @@ class GatedDelta(eqx.Module):
 
     def _split(self, channels: Float[Array, "*batch channel"]) -> tuple[Array, Array, Array]:
         """Splits the convolution's channels into queries, keys and values, each by key head."""
-        spec = self.spec
-        keys = spec.key_heads * spec.key_dim
-        q, k, v = jnp.split(channels, [keys, 2 * keys], -1)
-        heads = (*channels.shape[:-1], spec.key_heads)
-        return q.reshape(*heads, -1), k.reshape(*heads, -1), v.reshape(*heads, spec.group, -1)
+        split = _split_by_head if self.is_by_head else _split_stored
+        q, k, v = split(self.spec, channels, channels.ndim - 1)
+        return q, k, v.reshape(*v.shape[:-1], self.spec.group, -1)
+
+
+def by_head(spec: DeltaSpec, stored: Array, axis: int) -> Array:
+    """Reorders an axis of channels, so that each key head's query, key and values are together.
+
+    They are stored as all queries, then all keys, and then all values.
+    """
+    return jnp.concatenate(_split_stored(spec, stored, axis), axis + 1).reshape(stored.shape)
+
+
+def as_stored(spec: DeltaSpec, array: Array, axis: int) -> Array:
+    """The inverse of `by_head`."""
+    parts = _split_by_head(spec, array, axis)
+    return jnp.concatenate([jax.lax.collapse(part, axis, axis + 2) for part in parts], axis)
+
+
+def _stored_channels(spec: DeltaSpec) -> Int[np.ndarray, " channel"]:
+    """Returns where each channel of `by_head` is stored."""
+    keys = spec.key_heads * spec.key_dim
+    parts = np.split(np.arange(spec.key_heads * spec.channels), [keys, 2 * keys])
+    return np.hstack([part.reshape(spec.key_heads, -1) for part in parts]).ravel()
+
+
+def _split_stored(spec: DeltaSpec, array: Array, axis: int) -> list[Array]:
+    keys = spec.key_heads * spec.key_dim
+    return [_with_heads(spec, part, axis) for part in jnp.split(array, [keys, 2 * keys], axis)]
+
+
+def _split_by_head(spec: DeltaSpec, array: Array, axis: int) -> list[Array]:
+    return jnp.split(_with_heads(spec, array, axis), [spec.key_dim, 2 * spec.key_dim], axis + 1)
+
+
+def _with_heads(spec: DeltaSpec, array: Array, axis: int) -> Array:
+    return array.reshape(*array.shape[:axis], spec.key_heads, -1, *array.shape[axis + 1 :])
