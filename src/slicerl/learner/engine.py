@@ -34,10 +34,10 @@ from slicerl.kernels.interface import TokenScores
 from slicerl.learner.budget import for_teacher
 from slicerl.learner.client import LearnerFacts, LearnerHost, LossChoice, PassMetrics, UpdateChoices
 from slicerl.learner.memory import recorded_choices
-from slicerl.learner.objective import Objective, microbatch_loss
+from slicerl.learner.objective import MicrobatchSums, Objective, microbatch_loss
 from slicerl.learner.optimizer import AdamW, OptaxOptimizer
 from slicerl.learner.packing import Microbatch, empty_microbatch
-from slicerl.learner.programs import LearnerPrograms, LearnerSpec, MicrobatchSums
+from slicerl.learner.programs import LearnerPrograms, LearnerSpec
 from slicerl.learner.publisher import Publisher, Upload
 from slicerl.learner.sizes import learner_sizes
 from slicerl.model.skeleton import Weights
@@ -111,7 +111,7 @@ class LearnerEngine(Profiled, LearnerHost):
         # After a rollback on the same hosts, the chips have no room for two states.
         self._drop_state()
         programs = self._programs
-        self._frozen = self._load_from_model(programs.frozen)
+        self._frozen = programs.head_order.by_head(self._load_from_model(programs.frozen))
         if checkpoint is None or not with_optimizer:
             self._trained = self._weights_of(checkpoint)
             self._optimizer_state = programs.new_moments(self._trained)
@@ -194,7 +194,8 @@ class LearnerEngine(Profiled, LearnerHost):
         batches = [_with_parameters(batch, loss) for batch in microbatches]
         parts = collect(self._for_each(accumulate, batches))
         logprobs = self._own_share([one.logprobs for one in parts], batches) if loss else []
-        self._grad_norm = float(collect(self._programs.norm(self._gradient)))
+        self._gradient, norm = self._programs.exchange(self._gradient)
+        self._grad_norm = float(collect(norm))
         metrics = _pass_metrics(jax.tree.map(lambda *values: sum(values), *parts), self._grad_norm)
         if metrics.is_finite:
             self._good_batch = microbatches, loss
@@ -246,7 +247,7 @@ class LearnerEngine(Profiled, LearnerHost):
 
     def set_aside(self) -> None:
         held = {name: self._frozen[name] for name in self._programs.held}
-        state = self._trained | held | self._optimizer_state
+        state = self._trained | self._programs.head_order.as_stored(held) | self._optimizer_state
         # On a CPU these are views. JAX then does not donate their memory, but updates a copy.
         self._set_aside = list(shards.local_shards(state, self._programs.leaves))
 
@@ -269,14 +270,13 @@ class LearnerEngine(Profiled, LearnerHost):
         if job.has_own_loop:
             batch = _with_parameters(batch, LossChoice.named("none", 0, 0))
         calls = self._programs.calls(distribute_own_rows(batch, self._mesh))
-        calls["norm"] = self._programs.norm, (self._programs.trained,)
 
         def compile_one(name: str) -> object:
             program, arguments = calls[name]
             return program.lower(*arguments).compile()
 
         pool = ThreadPoolExecutor(len(calls), "slicerl-compile")
-        compiling = [pool.submit(compile_one, name) for name in ("accumulate", "norm", "update")]
+        compiling = [pool.submit(compile_one, name) for name in calls if name != "cast"]
         pool.shutdown(wait=False)
         return compiling
 

@@ -35,6 +35,7 @@ class Publisher:
         self._store = store
         self._trainable = job.trainable
         self._trained = list(programs.trained)
+        self._as_stored = programs.head_order.as_stored
         leaves = programs.leaves
         # Adapters stay as they are, and the samplers quantise their base themselves.
         kind = None if job.lora or job.is_teacher else job.config.sampling.quantize_weights
@@ -56,7 +57,7 @@ class Publisher:
 
     def prepare(self, rounded: Weights) -> Upload:
         """Runs the programs that publishing needs, and returns the function that does the rest."""
-        arrays = {name: rounded[name] for name in self._trained}
+        arrays = self._as_stored({name: rounded[name] for name in self._trained})
         if self._quantize:
             arrays = self._quantize(arrays)
         store = self._store
