@@ -5,7 +5,7 @@ chunk's to: 3 GiB for Llama-3.1-8B. A slice is gathered like a layer, and its gr
 matmul, which is reduced once and added where the slice lies in the step's sum.
 
 Each tensor-parallel shard goes through slices of its own ids. So the shards exchange nothing until
-the last slice is done.
+the last slice is done, unless they cannot divide the vocabulary evenly.
 """
 
 import functools
@@ -65,6 +65,11 @@ class _SlicedHead(NamedTuple):
     shards: int
     mesh: AnyMesh
 
+    @property
+    def within_slice(self) -> str | None:
+        """The mesh axis of a slice's ids. Chips that cannot divide the vocabulary divide those."""
+        return None if self.shards > 1 else MODEL
+
     def ids(self, number: Array) -> Int[Array, "shard id"]:
         return self.slices.size * jnp.arange(self.shards)[:, None] + self.slices.ids(number)
 
@@ -97,10 +102,10 @@ class _SlicedHead(NamedTuple):
         spec = P(MODEL if self.shards > 1 else None, *axes)
         return jax.lax.with_sharding_constraint(array, NamedSharding(self.mesh, spec))
 
-    def as_stored(self, weight: Weight, part: _Slice) -> _Slice:
-        """Shards a slice, or its gradient, as the whole weight is."""
+    def as_stored(self, weight: Weight, part: _Slice, by_id: str | None = None) -> _Slice:
+        """Shards a slice, or its gradient, as the whole weight is, and its ids over `by_id`."""
         stored = weight.sharding if isinstance(weight, TrainingWeight) else None
-        return self.placed(part, None, *(stored.spec[1:] if stored else ()))
+        return self.placed(part, by_id, *(stored.spec[1:] if stored else ()))
 
     def gathered(self, weights: Weights, number: Array) -> list[_Slice]:
         """Returns a slice of each weight, without FSDP."""
@@ -109,9 +114,7 @@ class _SlicedHead(NamedTuple):
 
     def raw(self, inputs: Inputs, parts: list[_Slice]) -> Logits:
         matmul = functools.partial(jnp.einsum, "rte,sve->srtv", preferred_element_type=jnp.float32)
-        # Chips that each hold a whole vocabulary, which they do not divide, still divide the work.
-        by_id = None if self.shards > 1 else MODEL
-        return self.placed(sum_of(map(matmul, inputs, parts)), ROWS, None, by_id)
+        return self.placed(sum_of(map(matmul, inputs, parts)), ROWS, None, self.within_slice)
 
 
 class _Kept(NamedTuple):
@@ -169,6 +172,7 @@ def _backward(
             grad_x, total = sums
             if total is not None:
                 more = jnp.einsum("srtv,rte->sve", grad_raw, x, preferred_element_type=exchanged)
+                more = head.as_stored(weight, more, head.within_slice)
                 total = head.add(total, number, head.as_stored(weight, more))
             more = jnp.einsum("srtv,sve->srte", grad_raw, part, preferred_element_type=jnp.float32)
             return head.placed(grad_x + more, ROWS), total
