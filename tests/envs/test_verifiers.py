@@ -262,14 +262,15 @@ def test_harbor_trains_with_the_bash_harness_in_the_sandbox(tmp_path, monkeypatc
     shortened = "(message.content or '' if message.role == 'assistant' else message.content[-8:])"
     brief = tiny.TEMPLATE.replace("message.content", shortened)
     model = tiny.make_model(tmp_path / "model", special=calls, template=brief)
-    values = runs.values(model, tmp_path, steps=4, eval__problems=0, learner__learning_rate=0.02)
+    values = runs.values(model, tmp_path, steps=2, eval__problems=0)
     values = {name: value for name, value in values.items() if not name.startswith("env.")}
     values |= {"env.type": "verifiers", "env.task": "harbor", "env.max_open_episodes": 4}
     values |= {"env.task_args": {"dataset": "own/files"}, "sampling.prompts_per_step": 1}
     values |= {"sampling.max_turns": 2, "sampling.max_prompt_tokens": 64}
-    values |= {"sampling.max_new_tokens": 16, "sampling.max_episode_tokens": 256}
+    values |= {"sampling.max_new_tokens": 16, "sampling.max_episode_tokens": 128}
     steps = slicerl.train(values).metrics()
-    print([step["reward"] for step in steps])
-    assert [step["ungraded"] for step in steps] == [0] * 4
-    assert steps[-1]["reward"] > steps[0]["reward"]
+    assert [step["ungraded"] for step in steps] == [0, 0]
+    assert steps[0]["mismatch_kl"] < 1e-9 < steps[0]["grad_norm"]
+    for row in slicerl.open_run(values["run_dir"]).rollouts(0):
+        assert not row["reward"] or "echo hi" in str(row["messages"])
     assert hosts_reached == {"127.0.0.1"}

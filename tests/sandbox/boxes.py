@@ -11,7 +11,7 @@ import pytest
 
 from slicerl.config import Config, EnvConfig
 from slicerl.sandbox.opening import Sandboxes
-from slicerl.sandbox.spec import NoSandboxError, SandboxSpec
+from slicerl.sandbox.spec import NoSandboxError, SandboxError, SandboxSpec
 
 
 def sandboxes(run_dir="runs/none", **env):
@@ -38,14 +38,15 @@ def results(*commands, **settings):
 @functools.cache
 def _why_none():
     try:
-        results("true")
-    except NoSandboxError as error:
-        return error.cause
-    return None
+        (result,) = results("python3 -I -c pass")
+    except (NoSandboxError, SandboxError) as error:
+        return error.args[0]
+    return result.output if result.exit_code else None
 
 
 def require():
     """Skips the test if bubblewrap is missing, or may not make namespaces."""
+    __tracebackhide__ = True  # So that the skip is reported at the test.
     if why := _why_none():
         pytest.skip(f"needs a sandbox: {why}")
 

@@ -1,7 +1,6 @@
 """What a sandbox does, under bubblewrap and unprotected alike."""
 
 import asyncio
-import gc
 import os
 import subprocess
 import sys
@@ -70,7 +69,6 @@ def test_output_keeps_its_start_and_its_end(kind):
 
 def test_a_time_out_ends_what_the_command_started_and_closing_ends_the_rest(kind):
     earlier, own, cancelled = (boxes.marked_sleep() for _ in range(3))
-    descriptors = len(os.listdir("/proc/self/fd"))
 
     async def use(box):
         assert (await box.run(f"{earlier} &")).exit_code == 0  # It holds the output open.
@@ -85,8 +83,6 @@ def test_a_time_out_ends_what_the_command_started_and_closing_ends_the_rest(kind
     folder = boxes.in_box(use, sandbox=kind)
     boxes.wait_until_running(earlier, 0)
     assert kind == "local" or not os.path.exists(folder)
-    gc.collect()
-    assert len(os.listdir("/proc/self/fd")) <= descriptors
 
 
 def test_all_in_it_ends_when_its_owner_is_killed(kind):

@@ -10,10 +10,11 @@ import threading
 import pytest
 
 import slicerl
+from slicerl.checkpoints.code_hash import code_hashes
 from slicerl.preflight.check import check
 from tests import runs, tiny
 from tests.chat import families
-from tests.rollout.scripted import OK, PROBLEM, Playing, played_group, played_together
+from tests.rollout.scripted import OK, PROBLEM, played_together
 from tests.sandbox import boxes
 from tests.sandbox.boxes import call
 
@@ -148,13 +149,23 @@ def test_check_refuses_where_no_sandbox_can_be_had(model, tmp_path, bwrap, says,
     assert remedy in error.remedy and "env.sandbox to none" in error.remedy
 
 
+def test_a_host_that_is_out_of_processes_for_now_costs_only_the_grade(model, bwrap):
+    bwrap.write_text("#!/bin/sh\necho 'bwrap: Resource temporarily unavailable' >&2; exit 1")
+    bwrap.chmod(0o755)
+    (episode,), _ = played_together(model, [Own().play])
+    assert episode.reward is None and "temporarily unavailable" in episode.error
+
+
+def test_other_rows_are_no_other_grader():
+    envs = [slicerl.Code(train=path) for path in ("a.jsonl", "b.jsonl")]
+    assert len(set(code_hashes(dict(zip("ab", envs, strict=True))).values())) == 1
+
+
 def test_only_none_runs_unprotected_and_other_tasks_need_no_sandbox(model, tmp_path, bwrap):
     found = check(code_values(model, tmp_path, env__sandbox="none"))
     assert found.errors == [] and "with its files" in " ".join(found.warnings)
     with pytest.raises(slicerl.InputError, match="not installed"):
-        played_group(
-            model, Playing(Own().play), [0], ticket=slicerl.types.Ticket("train", 0, 0, PROBLEM)
-        )
+        played_together(model, [Own().play])
 
 
 @pytest.mark.slow

@@ -137,18 +137,25 @@ print(count)
 
 
 def test_memory_is_limited_for_each_process_and_for_all_together():
-    hold = "[block.write(b'x' * 2**20) for _ in range({})]; signal.pause()"
-    shared = "import mmap, signal; block = mmap.mmap(-1, 2**27); " + hold
-    one, mapped, several, after = boxes.results(
+    # Shared maps, which no limit of one process counts. It ends as the first of its children does.
+    holders = """
+import mmap, os, signal
+for _ in range({}):
+    if not os.fork():
+        block = mmap.mmap(-1, 2**27)
+        for _ in range({}):
+            block.write(b"x" * 2**20)
+        signal.pause()
+print(os.WTERMSIG(os.wait()[1]))
+"""
+    one, mapped, several = boxes.results(
         python("bytearray(2**27)"),
-        python(shared.format(100)),
-        f'for _ in 1 2 3; do python3 -I -S -c "{shared.format(25)}" & done; wait -n',
-        "echo alive",
+        python(holders.format(1, 100)),
+        python(holders.format(3, 25)),
         sandbox_memory_mb=64,
     )
     assert "MemoryError" in one.output
-    assert [(one.exit_code, one.timed_out) for one in (mapped, several)] == [(137, False)] * 2
-    assert after.output == "alive\n"
+    assert (mapped.output, several.output) == ("9\n", "9\n")
 
 
 def test_disk_is_limited():

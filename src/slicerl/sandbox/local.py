@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import contextvars
+import errno
 import functools
 import glob
 import importlib.machinery
@@ -260,6 +261,8 @@ async def _until_ready(control: socket.socket, process: asyncio.subprocess.Proce
         return
     assert process.stderr is not None
     said = (await process.stderr.read()).decode(errors="replace").strip()[-500:]
+    if any(os.strerror(code) in said for code in (errno.EAGAIN, errno.ENOMEM, errno.EMFILE)):
+        raise OSError(said)
     remedy = _INSTALL if "Unknown option" in said else _PERMIT
     raise NoSandboxError(
         f"No sandbox can be started on this host: {said}", f"{remedy} {UNPROTECTED}"

@@ -22,7 +22,12 @@ class Sandboxes:
     async def open(self, image: str | None = None, **changes: object) -> AsyncIterator[Sandbox]:
         """Yields a new sandbox, which has no way out. `changes` are to fields of its spec."""
         spec = dataclasses.replace(self.spec, **changes)  # type: ignore[arg-type]
-        async with _start(spec := _with_image(spec, image)) as control:
+        spec = _with_image(spec, image)
+        async with contextlib.AsyncExitStack() as stack:
+            try:
+                control = await stack.enter_async_context(_start(spec))
+            except OSError as error:  # Other episodes may have used up the host for now.
+                raise SandboxError(f"No sandbox could be started: {error}") from None
             box = Sandbox(spec, control)
             self._open.add(box)
             try:

@@ -45,7 +45,9 @@ async def pass_out(port: int, paths: Collection[str], client: socket.socket) -> 
     incoming = h11.Connection(h11.SERVER)
     request = await _next_event(incoming, client)
     if not isinstance(request, h11.Request) or not _is_allowed(request.target, paths):
-        return await loop.sock_sendall(client, _REFUSAL)
+        await loop.sock_sendall(client, _REFUSAL)
+        client.shutdown(socket.SHUT_WR)
+        return await _drop_all(client)  # Closing on unread data would lose the refusal.
     with socket.socket() as server:
         server.setblocking(False)
         await loop.sock_connect(server, ("127.0.0.1", port))
@@ -88,11 +90,16 @@ async def _pass_request(
     with contextlib.suppress(ConnectionError):  # The server may refuse it before it is whole.
         while isinstance(event, h11.Request | h11.Data):
             await loop.sock_sendall(server, outgoing.send(event))
+            await asyncio.sleep(0)
             event = await _next_event(incoming, client)
         await loop.sock_sendall(server, outgoing.send(h11.EndOfMessage()))
-    while await loop.sock_recv(client, _CHUNK_BYTES):
-        await asyncio.sleep(0)
+    await _drop_all(client)
     raise ConnectionResetError
+
+
+async def _drop_all(client: socket.socket) -> None:
+    while await asyncio.get_running_loop().sock_recv(client, _CHUNK_BYTES):
+        await asyncio.sleep(0)
 
 
 async def _copy(source: socket.socket, target: socket.socket) -> None:
