@@ -214,3 +214,11 @@ def test_rows_take_the_settings_of_a_dataset_but_no_grader(tmp_path):
     assert (problem.messages[0]["content"], problem.answer) == ("Write add.", "assert add()")
     with pytest.raises(InputError, match=r"env\.grader is set"):
         slicerl.make_env(EnvConfig(type="code", grader="exact_match"))
+
+
+@pytest.mark.slow
+def test_numpy_arrays_are_copied():
+    boxes.require()
+    tests = "import numpy as np\nassert np.array_equal(twice([np.eye(2)]), 2 * np.eye(2))"
+    codes = [f"def twice(arrays): return {factor} * arrays[0]" for factor in (2, 3)]
+    assert [score(code, tests).reward for code in codes] == [1, 0]
