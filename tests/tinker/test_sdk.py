@@ -7,9 +7,11 @@ import signal
 import socket
 import threading
 import types
+from pathlib import Path
 
 import httpx
 import numpy as np
+import psutil
 import pytest
 import tinker
 from safetensors.numpy import load_file
@@ -65,8 +67,19 @@ def serving(given):
 
 @pytest.fixture(scope="module")
 def served(model, tmp_path_factory):
-    with serving(values(model, tmp_path_factory.mktemp("tinker"))) as served:
-        yield served
+    """Whatever the tests ask of it, it connects to no other host."""
+    reached, connect = [], socket.socket.connect
+
+    def noting(self, address):
+        reached.append(address[0])
+        assert address[0] == "127.0.0.1"
+        return connect(self, address)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(socket.socket, "connect", noting)
+        with serving(values(model, tmp_path_factory.mktemp("tinker"))) as served:
+            yield served
+    assert set(reached) <= {"127.0.0.1"}
 
 
 @pytest.fixture
@@ -240,7 +253,7 @@ def test_state_goes_on_in_a_new_client_which_ends_the_old_one(served, client):
     assert served.rest.get_training_run_by_tinker_path(path).result().last_checkpoint == last
     assert served.rest.get_weights_info_by_tinker_path(path).result().lora_rank == 2
     served.rest.delete_checkpoint_from_tinker_path(path).result()
-    assert not list(runs.Path(run_dir(served, client)).glob("checkpoints/step-*2-*"))
+    assert not list(Path(run_dir(served, client)).glob("checkpoints/step-*2-*"))
     with pytest.raises(tinker.RequestFailedError, match="Nothing is saved as"):
         served.service.create_training_client_from_state(path).result()
     train(fresh)
@@ -311,6 +324,13 @@ def test_what_is_not_served_is_refused_and_costs_nothing(served, client, model):
         "taken exists": lambda: client.save_state("taken"),
         "slicerl export": lambda: client.save_weights_external("out"),
         "image or audio": lambda: sampler.sample(image, 1, params),
+        "temperature is -1": lambda: sampler.sample(
+            PROMPT, 1, tinker.SamplingParams(temperature=-1)
+        ),
+        "with a reply of one token": lambda: sampler.sample(
+            tinker.ModelInput.from_ints([9] * CONTEXT), 1, params
+        ),
+        "learning_rate is -1": lambda: client.optim_step(tinker.AdamParams(learning_rate=-1)),
         "topk_prompt_logprobs is not served": lambda: sampler.sample(
             PROMPT, 1, params, topk_prompt_logprobs=2
         ),
@@ -390,13 +410,23 @@ def test_the_command_serves_on_ray_and_its_paths_outlast_it(model, tmp_path):
             httpx.get(f"{url}/api/v1/healthz", headers={"Host": "example.com"}).status_code == 403
         )
         with tinker.ServiceClient(base_url=url, api_key=KEY) as service:
-            service.create_lora_training_client(model, rank=4).result()
-            client = service.create_lora_training_client(model, rank=2).result()
-            train(client, 2)
+            lost = service.create_lora_training_client(model, rank=2).result()
+            train(lost)
+            path = lost.save_state("one").result().path
+            for child in psutil.Process(process.pid).children(recursive=True):
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    if "".join(child.cmdline()).startswith("ray::Host"):
+                        child.kill()
+            for _ in range(2):
+                with pytest.raises(tinker.RequestFailedError, match="The learner was lost"):
+                    logprobs(lost)
+            client = service.create_training_client_from_state(path).result()
+            train(client)
             trained = logprobs(client)
     finally:
         process.send_signal(signal.SIGTERM)
-        runs.finish(process)
+        _, err = runs.finish(process)
+    assert "SIGTERM received" not in err
 
     whole = tinker.ModelInput.from_ints(TEXT)
     with serving(values(model, tmp_path)) as served:

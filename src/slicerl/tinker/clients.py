@@ -55,7 +55,7 @@ class TrainingRun:
 class SamplingSession:
     """The weights of a sampling client."""
 
-    snapshot: RunStep | None
+    run_step: RunStep | None
     """None is the base model."""
     path: str | None = None
     is_inflight: bool = False
@@ -178,32 +178,33 @@ class Clients:
     async def freeze(self, trainer: Trainer, run_id: str, *, is_inflight: bool) -> SamplingSession:
         """Returns a sampling client of a training client's weights as they are now."""
         assert self._open
-        snapshot = RunStep(run_id, trainer.step)
-        if snapshot not in self._open.held:
-            self._open.held[snapshot] = asyncio.wrap_future(trainer.background.snapshot())
-        await self._held(self._open, snapshot)
+        run_step = RunStep(run_id, trainer.step)
+        if run_step not in self._open.held:
+            self._open.held[run_step] = asyncio.wrap_future(trainer.background.snapshot())
+        await self._held(self._open, run_step)
         if is_inflight:
             await asyncio.wrap_future(trainer.background.sync())
-            self._runs[run_id].inflight = snapshot
-        return SamplingSession(snapshot, is_inflight=is_inflight)
+            self._runs[run_id].inflight = run_step
+        return SamplingSession(run_step, is_inflight=is_inflight)
 
     async def sample(
         self, session: SamplingSession, request: types.SampleRequest, prompt: np.ndarray, count: int
     ) -> bytes:
         """Returns `count` samples, and the prompt's log-probs if the request asks for them."""
-        snapshot = session.snapshot
-        if snapshot and session.is_inflight:
-            snapshot = self._runs[snapshot.run_id].inflight
-        async with self._fitting(snapshot) as opened:
+        run_step = session.run_step
+        if run_step and session.is_inflight:
+            run_step = self._runs[run_step.run_id].inflight
+        async with self._fitting(run_step) as opened:
             with self._noting_loss():
-                weights = await self._held(opened, snapshot)
+                weights = await self._held(opened, run_step)
                 scores = None
                 if request.prompt_logprobs:
                     scores = np.array(await opened.scorer.logprobs(weights, prompt))
-                    scores[: -(request.prompt_logprobs_last_n or len(prompt) - 1) or None] = np.nan
+                    wanted = request.prompt_logprobs_last_n or len(prompt) - 1
+                    scores[: len(prompt) - wanted] = np.nan
                 if not count:
                     return wire.sample_result([], scores)
-                follows = session.is_inflight and snapshot and snapshot.run_id == opened.run_id
+                follows = session.is_inflight and run_step and run_step.run_id == opened.run_id
                 sequences = await verbs.sample(
                     opened.trainer,
                     None if follows else weights,
@@ -238,24 +239,25 @@ class Clients:
         """Ends the training client if the learner is lost. Its program cannot go back in time."""
         try:
             yield
-        except LearnerLostError as lost:
+        except LearnerLostError:
             assert self._open
             self._open.held.clear()
+            error = InputError(
+                "The learner was lost, and with it all weights that were not saved by name.",
+                "Make a new client from the path that was saved last.",
+            )
             if self._open.run_id:
-                self._runs[self._open.run_id].ended = InputError(
-                    f"This training client has lost its weights. {lost}",
-                    "Make a new one from the state that it saved last.",
-                )
-            raise
+                self._runs[self._open.run_id].ended = error
+            raise error from None
 
     @contextlib.asynccontextmanager
-    async def _fitting(self, snapshot: RunStep | None) -> AsyncIterator[_OpenTrainer]:
+    async def _fitting(self, run_step: RunStep | None) -> AsyncIterator[_OpenTrainer]:
         """Yields a trainer that can hold these weights, and keeps it open meanwhile."""
         lora = None
-        if snapshot and snapshot.run_id in self._runs:
-            lora = self._runs[snapshot.run_id].request.lora_config
-        elif snapshot:
-            lora = (await asyncio.to_thread(self.saves.run, snapshot.run_id)).lora_config
+        if run_step and run_step.run_id in self._runs:
+            lora = self._runs[run_step.run_id].request.lora_config
+        elif run_step:
+            lora = (await asyncio.to_thread(self.saves.run, run_step.run_id)).lora_config
         async with self._turns.turn(_AS_IT_IS):
             if self._open and self._open.fits(lora):
                 yield self._open
@@ -289,27 +291,27 @@ class Clients:
         self._on_open()
         return opened
 
-    async def _held(self, opened: _OpenTrainer, snapshot: RunStep | None) -> Snapshot:
+    async def _held(self, opened: _OpenTrainer, run_step: RunStep | None) -> Snapshot:
         """Returns weights from the hosts' memory, or else reads them from their checkpoint."""
         held = opened.held
-        if snapshot not in held:
-            held[snapshot] = asyncio.create_task(self._hold(opened, snapshot))
-        holding = held[snapshot] = held.pop(snapshot)
+        if run_step not in held:
+            held[run_step] = asyncio.create_task(self._hold(opened, run_step))
+        holding = held[run_step] = held.pop(run_step)
         for unused in list(held)[:-KEPT_SNAPSHOTS]:
             del held[unused]
         try:
             return await asyncio.shield(holding)
         except Exception:
-            held.pop(snapshot, None)
+            held.pop(run_step, None)
             raise
 
-    async def _hold(self, opened: _OpenTrainer, snapshot: RunStep | None) -> Snapshot:
+    async def _hold(self, opened: _OpenTrainer, run_step: RunStep | None) -> Snapshot:
         take = opened.trainer.background.snapshot
-        if snapshot is None:
+        if run_step is None:
             return await asyncio.wrap_future(take("initial"))
-        await asyncio.to_thread(self.saves.checkpoint, snapshot)
+        await asyncio.to_thread(self.saves.checkpoint, run_step)
         return await asyncio.wrap_future(
-            take(snapshot.step, run_dir=self.saves.run_dir(snapshot.run_id))
+            take(run_step.step, run_dir=self.saves.run_dir(run_step.run_id))
         )
 
 

@@ -74,12 +74,12 @@ class Saves:
             raise InputError(f"Nothing is saved as {path}.", remedy)
         return RunStep(run_id, record["step"])
 
-    def checkpoint(self, snapshot: RunStep) -> store.Checkpoint:
-        for checkpoint in self._checkpoints(snapshot.run_id):
-            if checkpoint.step == snapshot.step:
+    def checkpoint(self, run_step: RunStep) -> store.Checkpoint:
+        for checkpoint in self._checkpoints(run_step.run_id):
+            if checkpoint.step == run_step.step:
                 return checkpoint
         raise InputError(
-            f"The weights of {snapshot.run_id} after {snapshot.step} steps are no longer kept.",
+            f"The weights of {run_step.run_id} after {run_step.step} steps are no longer kept.",
             "To use weights for long, name them with save_weights_for_sampler.",
         )
 

@@ -248,13 +248,13 @@ class _Routes:
     async def _create_sampler(self, http: web.Request) -> Json:
         request = await _body(http, types.CreateSamplingSessionRequest)
         self._experiment.check_base_model(request.base_model)
-        snapshot = None
+        run_step = None
         if request.model_path is not None:
-            snapshot = await asyncio.to_thread(self._saves.find, request.model_path)
-            run = await asyncio.to_thread(self._saves.run, snapshot.run_id)
+            run_step = await asyncio.to_thread(self._saves.find, request.model_path)
+            run = await asyncio.to_thread(self._saves.run, run_step.run_id)
             self._experiment.check_base_model(run.base_model)
         sampler = f"{request.session_id:.64}:sample:{request.sampling_session_seq_id}"
-        self._samplers.setdefault(sampler, SamplingSession(snapshot, request.model_path))
+        self._samplers.setdefault(sampler, SamplingSession(run_step, request.model_path))
         return {"sampling_session_id": sampler}
 
     async def _describe_sampler(self, http: web.Request) -> Json:
@@ -303,8 +303,8 @@ class _Routes:
 
     async def _weights_info(self, http: web.Request) -> Json:
         path = str(read_json(await read_body(http)).get("tinker_path"))
-        snapshot = await asyncio.to_thread(self._saves.find, path)
-        request = await asyncio.to_thread(self._saves.run, snapshot.run_id)
+        run_step = await asyncio.to_thread(self._saves.find, path)
+        request = await asyncio.to_thread(self._saves.run, run_step.run_id)
         return {"base_model": request.base_model, **_lora_fields(request)}
 
     async def _describe_run(self, http: web.Request) -> Json:
