@@ -1,10 +1,10 @@
 """Runs three recipes of the unmodified Tinker cookbook against `slicerl serve --tinker`.
 
-    uv venv ../cookbook && uv pip install --python ../cookbook 'tinker-cookbook[math-rl]==0.8.1'
+    uv venv ../cookbook && uv pip install --python ../cookbook tinker-cookbook==0.8.1
     uv run --extra tinker benchmarks/tinker_recipes.py ../cookbook/bin/python FOLDER
 
-It writes the data, starts a server on loopback, and scores the model before and after each recipe
-on problems that the recipe has not seen. FOLDER gets the data, the logs and the runs.
+It writes the data, starts a server on loopback, and scores the model before and after each recipe.
+FOLDER gets the data, the logs and the runs.
 """
 
 import argparse
@@ -13,25 +13,22 @@ import contextlib
 import json
 import os
 import random
-import re
 import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-import numpy as np
 import tinker
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SERVER = ["--model.name", MODEL, "--sampling.max_episode_tokens", "128", "--port", "0"]
 # SmolLM2 has the chat format of Qwen3's instruct models. The cookbook does not know its name.
 COMMON = [f"model_name={MODEL}", "renderer_name=qwen3_instruct"]
-RL_STEPS = 25
 RECIPES = {
     "supervised": "chat_sl.train dataset=dates.jsonl batch_size=8 learning_rate=1e-3 max_steps=12",
-    "rl": "math_rl.train env=arithmetic loss_fn=importance_sampling groups_per_batch=8 "
-    f"group_size=8 learning_rate=3e-4 max_steps={RL_STEPS}",
+    "rl": "preference.shorter.train batch_size=2 group_size=8 max_tokens=48 learning_rate=2e-4 "
+    "max_steps=8",
     "preferences": "preference.dpo.train dataset=hhh batch_size=4 learning_rate=1e-4 max_steps=8",
 }
 HELD_OUT = 48
@@ -64,41 +61,26 @@ def write_data(folder: Path) -> None:
     write("Anthropic/hh-rlhf/test.jsonl", pairs[-4:])
 
 
-def chat(sampler: tinker.SamplingClient, *turns: str, reply: str = "") -> tinker.ModelInput:
-    """Renders the turns of the user and the assistant, as the cookbook's renderer does."""
-    roles = ["user", "assistant"] * len(turns)
-    text = "".join(f"<|im_start|>{r}\n{t}<|im_end|>\n" for r, t in zip(roles, turns, strict=False))
-    ids = sampler.get_tokenizer().encode(f"{text}<|im_start|>assistant\n{reply}")
-    return tinker.ModelInput.from_ints(ids)
-
-
-def replies(sampler: tinker.SamplingClient, chats: list[tuple], **params: float) -> list[str]:
-    prompts = [chat(sampler, *turns) for turns in chats]
-    futures = [
-        sampler.sample(prompt, 1, tinker.SamplingParams(seed=seed, **params))
-        for seed, prompt in enumerate(prompts)
-    ]
-    decode = sampler.get_tokenizer().decode
-    return [decode(future.result().sequences[0].tokens) for future in futures]
+def chat(sampler: tinker.SamplingClient, asked: str, reply: str = "") -> tinker.ModelInput:
+    """Renders a prompt as the cookbook's renderer does."""
+    text = f"<|im_start|>user\n{asked}<|im_end|>\n<|im_start|>assistant\n{reply}"
+    return tinker.ModelInput.from_ints(sampler.get_tokenizer().encode(text))
 
 
 def exact_dates(sampler: tinker.SamplingClient) -> float:
     """Returns the share of greedy replies that are just the date in ISO's form."""
     asked = list(dates(HELD_OUT, 1, range(2000, 2030)))
-    said = replies(sampler, [date[:1] for date in asked], max_tokens=12, temperature=0)
+    params = tinker.SamplingParams(max_tokens=12, temperature=0)
+    futures = [sampler.sample(chat(sampler, words), 1, params) for words, _, _ in asked]
+    said = [sampler.get_tokenizer().decode(one.result().sequences[0].tokens) for one in futures]
     return sum(s == f"{date[1]}<|im_end|>" for s, date in zip(said, asked, strict=True)) / HELD_OUT
 
 
-def right_sums(sampler: tinker.SamplingClient) -> float:
-    """Returns the share of sampled replies whose last number is right, as the recipe grades."""
-    trained = set()
-    for step in range(RL_STEPS):  # The recipe draws each step's problems like this.
-        trained |= set(map(tuple, np.random.RandomState(step).randint(0, 101, (8, 2)).tolist()))
-    unseen = [(x, y) for x in range(101) for y in range(101) if (x, y) not in trained]
-    asked = random.Random(1).sample(unseen, 5 * HELD_OUT)
-    chats = [("What is 4 + 5?", "9", f"What is {x} + {y}?") for x, y in asked]
-    last = [re.findall(r"-?\d+", said)[-1:] for said in replies(sampler, chats, max_tokens=5)]
-    return sum(n == [str(x + y)] for n, (x, y) in zip(last, asked, strict=True)) / len(asked)
+def reply_tokens(sampler: tinker.SamplingClient) -> float:
+    """Returns the mean length of sampled replies to the recipe's one question."""
+    params = tinker.SamplingParams(max_tokens=48, seed=0)
+    response = sampler.sample(chat(sampler, "Who are you?"), HELD_OUT, params).result()
+    return sum(len(sequence.tokens) for sequence in response.sequences) / HELD_OUT
 
 
 def lead_of_chosen(sampler: tinker.SamplingClient) -> float:
@@ -113,7 +95,7 @@ def lead_of_chosen(sampler: tinker.SamplingClient) -> float:
 
 SCORES: dict[str, Callable[[tinker.SamplingClient], float]] = {
     "supervised": exact_dates,
-    "rl": right_sums,
+    "rl": reply_tokens,
     "preferences": lead_of_chosen,
 }
 

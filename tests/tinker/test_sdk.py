@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import json
 import pickle
 import signal
 import socket
@@ -374,30 +375,29 @@ def test_keys_addresses_and_bodies(served, model, tmp_path, capsys):
 @pytest.mark.parametrize(
     ("switches", "adapted"),
     [
-        ({}, {"self_attn", "mlp", "lm_head"}),
-        ({"train_attn": False, "train_unembed": False}, {"mlp"}),
+        ({}, {"self_attn", "experts", "lm_head"}),
+        ({"train_attn": False, "train_unembed": False}, {"experts"}),
     ],
 )
-def test_the_adapters_are_those_that_the_client_asks_for(switches, adapted, tmp_path):
+def test_the_adapters_are_those_that_the_client_asks_for(switches, adapted, tmp_path, capsys):
     model = tiny.make_model(tmp_path / "model", "qwen3_moe")
     with serving(values(model, tmp_path / "runs")) as served:
         client = served.service.create_lora_training_client(model, 3, seed=7, **switches).result()
         train(client, 2)
+        trained = logprobs(client)
         sampler = client.save_weights_and_get_sampling_client().result()
         assert_samples_from(
             sampler, lambda ids: outputs(client.forward([datum(ids)], "cross_entropy"))[0]
         )
-    state = runs.final_state(run_dir(served, client))
-    down = {
-        name: one for name, one in state.items() if "lora_A" in name and "optimizer" not in name
-    }
-    assert {part for name in down for part in name.split(".")} & {
-        "self_attn",
-        "mlp",
-        "lm_head",
-    } == adapted
-    assert any(".experts." in name for name in down)
-    assert {one.shape[-2] for one in down.values()} == {3}
+        for seed in (7, 8):
+            again = served.service.create_lora_training_client(model, 3, seed, **switches).result()
+            train(again, 2)
+            assert np.allclose(logprobs(again), trained, atol=1e-5) == (seed == 7)
+    runs.command(capsys, "export", run_dir(served, client), tmp_path / "out", "--adapter")
+    config = json.loads((tmp_path / "out/adapter_config.json").read_text())
+    assert (config["r"], config["lora_alpha"]) == (3, 32)
+    parts = set(".".join(load_file(tmp_path / "out/adapter_model.safetensors")).split("."))
+    assert parts & {"self_attn", "experts", "lm_head"} == adapted
 
 
 @pytest.mark.slow
