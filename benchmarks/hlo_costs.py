@@ -159,12 +159,14 @@ def _gmm_costs(instruction: hlo.Instruction, work: Work) -> tuple[float, float]:
 def _head_chunks(loop: hlo.Instruction, work: Work) -> float:
     """Returns the trips of a loop over the head's chunks of tokens. Any other is counted once."""
     whole = work.model.vocab_size
+    tokens = 0
     for inner in loop.within() if work.targets else ():
         sides = {side for array in inner.inputs + inner.results for side in array.shape}
         vocabulary = min(sides & {whole, whole // work.model_chips}, default=0)
         if vocabulary and not inner.called and (flops := hlo.matmul_flops(inner)):
-            return math.ceil(work.targets / round(flops / (2 * vocabulary * work.model.hidden)))
-    return 1
+            # An adapter's matmuls over the vocabulary are narrower than the head's own.
+            tokens = max(tokens, round(flops / (2 * vocabulary * work.model.hidden)))
+    return math.ceil(work.targets / tokens) if tokens else 1
 
 
 def _pools_of(instruction: hlo.Instruction, work: Work) -> list[Pool]:
