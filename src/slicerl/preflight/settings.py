@@ -28,6 +28,7 @@ from slicerl.errors import InputError
 from slicerl.learner.sizes import learner_sizes
 from slicerl.model.architecture import EMBEDDING, HEAD
 from slicerl.sampler.sizes import sampler_sizes
+from slicerl.weights.source import AdaptedSource
 from slicerl.worker.job import Job, Trainable, is_levanter_config, matches
 
 _ADAMW_SETTINGS = (
@@ -182,6 +183,18 @@ def check_job(job: Job) -> Iterator[InputError]:
             yield error
     if job.has_sampler:
         yield from check_8_bit_types(job.config)
+    if (
+        isinstance(job.source, AdaptedSource)
+        and cluster.learner_slice
+        and cluster.platform != "cpu"
+    ):
+        base = job.source.base
+        if not base.commit and storage.is_local(base.name):
+            yield InputError(
+                f"The adapter's base is the local folder {base.name}, which the hosts of a slice "
+                "cannot read.",
+                "Set model.base to a Hub id, or to a copy in a bucket.",
+            )
 
 
 def check_8_bit_types(config: Config) -> Iterator[InputError]:
