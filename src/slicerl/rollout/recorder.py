@@ -117,8 +117,8 @@ class Recorder:
         answered = [exchange for exchange in self._exchanges if exchange.state == "answered"]
         return [completion for exchange in answered for completion in exchange.completions]
 
-    def traces(self) -> tuple[tuple[Trace, ...], dict[Turn, int]]:
-        """Returns the token sequences that the learner trains on, and which one trains each turn.
+    def traces(self) -> tuple[tuple[Trace, ...], list[list[Turn]]]:
+        """Returns the token sequences that the learner trains on, and the turns that each trains.
 
         A turn joins the trace whose ids its prompt continues, or else begins one. Where two turns
         continue the same reply, only the first one's trace trains that reply.
@@ -130,8 +130,7 @@ class Recorder:
                 max(continued, key=lambda run: len(run[-1].prompt)).append(turn)
             else:
                 runs.append([turn])
-        parts = {turn: part for part, run in enumerate(runs) for turn in run}
-        return tuple(map(_trace, runs)), parts
+        return tuple(map(_trace, runs)), runs
 
     def keep_repeated(self, replies: int) -> None:
         """Trains the replies that were asked for again too, if `replies` counts them."""

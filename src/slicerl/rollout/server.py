@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Iterable
 from typing import Any
 
-from slicerl.envs.protocol import SampledReply
+from slicerl.envs.protocol import EpisodeReply
 from slicerl.errors import GradingError, InputError, LimitError
 from slicerl.redaction import without_secrets
 from slicerl.rollout.completions import Completion, CompletionRequest, HistoryError
@@ -64,11 +64,11 @@ class EpisodeServer(GraderServer):
         (completion,) = await self._record(exchange)
         return completion.text, completion.lead_in, tuple(self.status())
 
-    async def replies(self, unreceived: Iterable[int] = ()) -> list[SampledReply]:
+    async def replies(self, unreceived: Iterable[int] = ()) -> list[EpisodeReply]:
         """Returns the replies so far, less those that `play` has stopped waiting for."""
         self.is_order_unknown = False
         self.lose(unreceived)
-        return [SampledReply(one.request.messages, one.text) for one in self.recorder.completions]
+        return [EpisodeReply(one.request.messages, one.text) for one in self.recorder.completions]
 
     def lose(self, unreceived: Iterable[int]) -> None:
         """Forgets replies that `play` never got. One may have been on its way when cancelled."""
