@@ -17,7 +17,7 @@ from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
 
 from slicerl.errors import GradingError
-from slicerl.sandbox.box import Process, Sandbox
+from slicerl.sandbox.box import Sandbox, SandboxProcess
 from slicerl.sandbox.opening import Sandboxes
 from slicerl.sandbox.spec import NoSandboxError, SandboxError, SandboxSpec
 
@@ -76,7 +76,7 @@ def evaluates_replies(kind: type) -> bool:
 @dataclass
 class _Scorer:
     box: Sandbox
-    server: Process
+    server: SandboxProcess
     lines: AsyncIterator[bytes]
 
 

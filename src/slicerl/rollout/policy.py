@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 from slicerl.chat.tool_calls import CallSyntax
 from slicerl.envs.graders.calls import ContractError, as_score
 from slicerl.envs.mixture import unmixed
-from slicerl.envs.protocol import Environment, Outcome, SampledReply
+from slicerl.envs.protocol import Environment, EpisodeReply, Outcome
 from slicerl.envs.reward_funcs import one_for_each
 from slicerl.errors import GradingError, InputError, LimitError
 from slicerl.rollout.fork_server import ending_forks
@@ -186,7 +186,7 @@ class EpisodePolicy:
         self._last_status = EpisodeStatus(*status)
         return text
 
-    async def replies(self) -> list[SampledReply]:
+    async def replies(self) -> list[EpisodeReply]:
         return self._caller.copied(await self._ask("replies", self._cancelled))
 
     def unreceived(self) -> list[int]:

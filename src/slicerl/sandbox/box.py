@@ -68,7 +68,7 @@ class Output:
         self._left_out += excess
 
 
-class Process:
+class SandboxProcess:
     """A command that has been started. Its pipes are closed once nothing refers to it."""
 
     def __init__(self, channel: socket.socket, stdin: int, outputs: list[int]) -> None:
@@ -136,7 +136,7 @@ class Sandbox:
         self.variables: dict[str, str] = {}
         """Environment variables for every later command."""
         self._control = control
-        self._processes: set[Process] = set()
+        self._processes: set[SandboxProcess] = set()
         """Those that run, or whose background programs would die if their pipes were closed."""
         self._routes: dict[int, set[str]] = {}
         self._relays: list[tuple[socket.socket, asyncio.Task[None]]] = []
@@ -229,7 +229,7 @@ class Sandbox:
 
     async def start(
         self, command: Command, env: Mapping[str, str] | None = None, streams: int = 1
-    ) -> Process:
+    ) -> SandboxProcess:
         """Starts a command. With two `streams`, standard error has a pipe of its own."""
         words = _encoded(command) if isinstance(command, str) else list(map(_encoded, command))
         variables = {**self.variables, **(env or {})}
@@ -247,7 +247,7 @@ class Sandbox:
             _close_all([theirs, *writers])
         for descriptor in (stdin, *outputs):
             os.set_blocking(descriptor, False)
-        process = Process(channel, stdin, outputs)
+        process = SandboxProcess(channel, stdin, outputs)
         self._processes.add(process)
         return process
 
@@ -300,7 +300,7 @@ class Sandbox:
         for listener, _ in self._relays:
             listener.close()
 
-    async def _finish(self, process: Process, timeout: float | None) -> tuple[int, bool]:
+    async def _finish(self, process: SandboxProcess, timeout: float | None) -> tuple[int, bool]:
         with contextlib.suppress(TimeoutError):
             return await asyncio.wait_for(process.wait(), timeout), False
         process.signal(signal.SIGKILL)

@@ -20,7 +20,7 @@ from verifiers.v1 import runtimes
 from verifiers.v1.errors import SandboxError as VerifiersError
 from verifiers.v1.mcp import launch
 
-from slicerl.sandbox.box import LOOPBACK_NAMES, MOST_FILE_BYTES, Output, Process, Sandbox
+from slicerl.sandbox.box import LOOPBACK_NAMES, MOST_FILE_BYTES, Output, Sandbox, SandboxProcess
 from slicerl.sandbox.opening import Sandboxes
 from slicerl.sandbox.spec import NoSandboxError, SandboxFileError
 
@@ -49,7 +49,7 @@ class SandboxConfig(runtimes.DockerConfig):
 
 
 class _LiveProcess(runtimes.RuntimeProcess):
-    def __init__(self, process: Process) -> None:
+    def __init__(self, process: SandboxProcess) -> None:
         self._process = process
         self._ending = asyncio.create_task(process.wait())
         self._ending.add_done_callback(lambda task: task.cancelled() or task.exception())
