@@ -142,7 +142,7 @@ def list_tiles(
     return TileList.of(is_seen, is_full), TileList.of(is_seen.T, is_full.T)
 
 
-class _Step(NamedTuple):
+class _GridStep(NamedTuple):
     """What one step of a grid does."""
 
     head_block: Array
@@ -192,7 +192,9 @@ class _Grid:
     def passes(self) -> int:
         return max(1, self.group // self.heads) if self.by_key else 1
 
-    def step(self, share: Array, number: Array, pass_: Array, entries: Ref, bounds: Ref) -> _Step:
+    def step(
+        self, share: Array, number: Array, pass_: Array, entries: Ref, bounds: Ref
+    ) -> _GridStep:
         half = lax.rem(share, self.halves)
         start, stop = bounds[half], bounds[half + 3 - self.halves]
         at = jnp.minimum(start + number, stop - 1)
@@ -201,7 +203,7 @@ class _Grid:
         starts_row = (at == start) | (entries[jnp.maximum(at - 1, start)] >> 16 != row)
         ends_row = (at == stop - 1) | (entries[jnp.minimum(at + 1, stop - 1)] >> 16 != row)
         head_block = lax.div(share, self.halves) * self.passes + pass_
-        return _Step(
+        return _GridStep(
             head_block=head_block,
             kv_block=lax.div(head_block * self.heads, self.group * self.kv_heads),
             query_tile=column if self.by_key else row,
@@ -214,7 +216,7 @@ class _Grid:
             ends_share=at == stop - 1,
         )
 
-    def spec(self, shape: tuple[int, ...], index: Callable[[_Step], Any]) -> pl.BlockSpec:
+    def spec(self, shape: tuple[int, ...], index: Callable[[_GridStep], Any]) -> pl.BlockSpec:
         return pl.BlockSpec(shape, lambda *place: index(self.step(*place)))
 
 
@@ -286,7 +288,9 @@ class _Splash:
         q, k, *_ = inputs
         specs = _Blocks.of(grid, q.shape[2])
 
-        def in_tiles(like: Array, heads: int, index: Callable[[_Step], Any], tiles: int = 1) -> Any:
+        def in_tiles(
+            like: Array, heads: int, index: Callable[[_GridStep], Any], tiles: int = 1
+        ) -> Any:
             shape = like.shape[1], len(like) // grid.tile, grid.tile, like.shape[2]
             spec = grid.spec((heads, tiles, *shape[2:]), lambda step: (*index(step), 0, 0))
             return jax.ShapeDtypeStruct(shape, like.dtype), spec
@@ -416,7 +420,7 @@ class _Work(NamedTuple):
     """One step as a kernel sees it."""
 
     grid: _Grid
-    step: _Step
+    step: _GridStep
     query_mask: Any
     key_mask: Any
 
