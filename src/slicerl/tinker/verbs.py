@@ -16,25 +16,25 @@ from slicerl.learner.own_loop.inputs import UserDatum
 from slicerl.learner.own_loop.verbs import Snapshot
 from slicerl.tinker import wire
 from slicerl.tinker.losses import TinkerLoss, counted
-from slicerl.tinker.wire import Example
+from slicerl.tinker.wire import SdkExample
 
 _SHARED_FROM = 3
 """From this many datums with one prompt, it pays to score that prompt by itself."""
 
 
-async def forward(trainer: Trainer, loss: TinkerLoss, examples: Sequence[Example]) -> bytes:
+async def forward(trainer: Trainer, loss: TinkerLoss, examples: Sequence[SdkExample]) -> bytes:
     return _pass_result(loss, examples, await _logprobs(trainer, examples))
 
 
 async def forward_backward(
-    trainer: Trainer, loss: TinkerLoss, examples: Sequence[Example]
+    trainer: Trainer, loss: TinkerLoss, examples: Sequence[SdkExample]
 ) -> bytes:
     """Adds the loss's gradient to the one that the next update will use."""
     if not loss.takes_two_passes:
         return _pass_result(loss, examples, await _accumulate(trainer, loss, examples))
     logprobs = await _logprobs(trainer, examples)
     linear = [
-        Example(
+        SdkExample(
             example.tokens, {"weights": -loss.evaluate(own, example.inputs)[1]}, example.is_next
         )
         for example, own in zip(examples, logprobs, strict=True)
@@ -43,14 +43,14 @@ async def forward_backward(
     return _pass_result(loss, examples, logprobs)
 
 
-async def _logprobs(trainer: Trainer, examples: Sequence[Example]) -> list[np.ndarray]:
+async def _logprobs(trainer: Trainer, examples: Sequence[SdkExample]) -> list[np.ndarray]:
     sequences = [example.tokens for example in examples]
     found = await asyncio.wrap_future(trainer.background.logprobs(sequences))
     return [logprobs[1:] for logprobs in found]
 
 
 async def _accumulate(
-    trainer: Trainer, loss: TinkerLoss, examples: Sequence[Example]
+    trainer: Trainer, loss: TinkerLoss, examples: Sequence[SdkExample]
 ) -> list[np.ndarray]:
     """Runs the backward pass, and returns the log-probs of all targets, as the SDK promises.
 
@@ -80,7 +80,7 @@ async def _accumulate(
     return [logprobs[1:] for logprobs in found[: len(datums)]]
 
 
-def _datum(example: Example, scored_from: int) -> UserDatum:
+def _datum(example: SdkExample, scored_from: int) -> UserDatum:
     inputs = {"weights": counted(example.inputs), **example.inputs}
     unshifted = {name: np.append(0.0, values) for name, values in inputs.items()}
     return UserDatum(tokens=example.tokens, **unshifted, scored_from=scored_from)
@@ -91,7 +91,7 @@ def _no_loss(loss: TinkerLoss, length: int) -> dict[str, np.ndarray]:
 
 
 def _pass_result(
-    loss: TinkerLoss, examples: Sequence[Example], logprobs: Sequence[np.ndarray]
+    loss: TinkerLoss, examples: Sequence[SdkExample], logprobs: Sequence[np.ndarray]
 ) -> bytes:
     pairs = list(zip(examples, logprobs, strict=True))
     total = sum(loss.evaluate(own, example.inputs)[0] for example, own in pairs)

@@ -50,7 +50,7 @@ class TokenLimits:
 
 
 @dataclass(frozen=True)
-class Example:
+class SdkExample:
     """A datum of the SDK. Its arrays are shifted: entry i is about `tokens[i + 1]`."""
 
     tokens: np.ndarray
@@ -79,7 +79,7 @@ def parse_pass(body: bytes) -> proto.ForwardBackwardRequest:
 
 def read_pass(
     request: proto.ForwardBackwardRequest, limits: TokenLimits
-) -> tuple[TinkerLoss, list[Example]]:
+) -> tuple[TinkerLoss, list[SdkExample]]:
     """Returns the loss and the data of a forward pass, with or without a backward one."""
     options = dict(request.loss_fn_config)
     for key, value in request.loss_fn_config_v2.items():
@@ -91,7 +91,7 @@ def read_pass(
     return loss, [_example(datum, f"Datum {n}", loss, limits) for n, datum in numbered]
 
 
-def _example(datum: proto.Datum, who: str, loss: TinkerLoss, limits: TokenLimits) -> Example:
+def _example(datum: proto.Datum, who: str, loss: TinkerLoss, limits: TokenLimits) -> SdkExample:
     if not all(chunk.HasField("encoded_text") for chunk in datum.model_input):
         raise _not_text(who)
     packed = b"".join(chunk.encoded_text.tokens for chunk in datum.model_input)
@@ -109,7 +109,7 @@ def _example(datum: proto.Datum, who: str, loss: TinkerLoss, limits: TokenLimits
             f"{who}'s target {others[0]} is not the next token of its model_input.",
             "Give tokens[:-1] as the input and tokens[1:] as the targets. No others are served.",
         )
-    return Example(tokens, {name: inputs[name].astype(np.float32) for name in inputs}, is_next)
+    return SdkExample(tokens, {name: inputs[name].astype(np.float32) for name in inputs}, is_next)
 
 
 def _vector(tensor: proto.Tensor, length: int, who: str) -> np.ndarray:
