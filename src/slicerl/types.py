@@ -234,6 +234,8 @@ class Episode:
     """The texts of its `Score`."""
     top_reward: float | None = None
     """The best reward that its task can give, if that is known."""
+    is_ended_by_limit: bool = False
+    """Whether `play` did not catch a limit's error, so that `env.limit_reward` is its reward."""
     takes_worst_reward: bool = False
     """Whether a limit ended it ungraded, so that its reward comes from the episodes that ended."""
     replies: tuple[ReplyCredit, ...] = ()

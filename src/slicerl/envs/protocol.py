@@ -10,7 +10,7 @@ from slicerl.sandbox.box import Sandbox
 from slicerl.types import Message, Problem, Score, Split
 
 
-class SampledReply(NamedTuple):
+class EpisodeReply(NamedTuple):
     """One reply of an episode: the messages that the model was given, and the text it wrote."""
 
     messages: list[Message]
@@ -50,7 +50,7 @@ class Policy(Protocol):
         returned. Otherwise, if the template opened a <think> block, the reply starts with that tag.
         """
 
-    async def replies(self) -> list[SampledReply]:
+    async def replies(self) -> list[EpisodeReply]:
         """Returns the replies so far, the endpoint's too, in the order of a `Score`'s lists."""
 
     async def run(self, function: Callable[..., Any], *args: Any) -> Any:
@@ -97,7 +97,7 @@ class Outcome:
     parsed_messages: list[Message] | None = None
     """The conversation with the model's calls as `tool_calls`, and not as the text it wrote."""
     trainer_state: TrainerState = TrainerState()
-    replies: list[SampledReply] = field(default_factory=list)
+    replies: list[EpisodeReply] = field(default_factory=list)
     """Every reply, in the order of a `Score`'s lists."""
 
 

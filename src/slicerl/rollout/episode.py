@@ -9,7 +9,7 @@ import contextlib
 import dataclasses
 import logging
 import secrets
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, Self
 
@@ -19,10 +19,10 @@ from slicerl.envs.dataset import Dataset
 from slicerl.envs.graders.builtin import WeightedSum
 from slicerl.envs.graders.calls import check_list_lengths, has_lists, is_async
 from slicerl.envs.mixture import Mixture, lessons_of, unmixed
-from slicerl.envs.protocol import Environment, Outcome, SampledReply, TrainerState
+from slicerl.envs.protocol import Environment, EpisodeReply, Outcome, TrainerState
 from slicerl.envs.tasks import top_rewards
 from slicerl.errors import GradingError, LimitError
-from slicerl.rollout.completions import Prompt
+from slicerl.rollout.completions import Completion, Prompt, Turn
 from slicerl.rollout.grading import GraderClient, GradingPool
 from slicerl.rollout.policy import EnvCaller, Grade
 from slicerl.rollout.processes import (
@@ -35,7 +35,7 @@ from slicerl.rollout.recorder import EpisodeSampling, Recorder
 from slicerl.rollout.runner import LoopThread, TaskRunner
 from slicerl.rollout.server import EpisodeServer, GraderServer
 from slicerl.rollout.tracebacks import awaiting_at
-from slicerl.rollout.transcripts import parsed_transcript, transcripts
+from slicerl.rollout.transcripts import Transcript, parsed_transcript, transcripts
 from slicerl.sampler.client import SamplerClient
 from slicerl.sampler.requests import SamplingParams
 from slicerl.sandbox.spec import SandboxSpec
@@ -92,31 +92,41 @@ class _Played:
     """An episode that has ended, with what is needed to credit it once its group has."""
 
     episode: Episode
-    replies: list[ReplyCredit]
-    """Where its replies are. They have no rewards yet."""
+    places: Iterable[ReplyCredit]
+    """Where its replies are. Most groups never ask, so this may be an iterator."""
     outcome: Outcome | None = None
     """It has one if `score_group` is to score it."""
-    is_ended_by_limit: bool = False
 
-    def grade(self, grade: Grade, who: str) -> None:
-        """Gives the episode what `who` returned, in place of any earlier reward."""
+    @property
+    def replies(self) -> list[ReplyCredit]:
+        self.places = list(self.places)
+        return self.places
+
+    def credit(self, score: Score, who: str) -> None:
+        """Gives the replies the rewards and roles of the score that `who` returned, if any."""
+        if has_lists(score):
+            check_list_lengths(score, len(self.replies), who)
+            self.episode = dataclasses.replace(self.episode, replies=_credited(self.replies, score))
+
+    def regrade(self, grade: Grade) -> None:
+        """Gives the episode what `score_group` returned, in place of its reward and its lists."""
         score = grade.score
-        check_list_lengths(score, len(self.replies), who)
         self.episode = dataclasses.replace(
             self.episode,
             reward=score.reward,
             metrics={**self.episode.metrics, **score.metrics},
             error=grade.error,
             extra={**self.episode.extra, **score.extra},
-            replies=_credited(self.replies, score) if has_lists(score) else (),
+            replies=(),
         )
+        self.credit(score, "The environment's score_group")
 
     def share_reward(self) -> None:
         """Gives each reply the episode's one reward, to be compared with other replies' own."""
         episode = self.episode
         if episode.replies or (episode.reward is None and not episode.takes_worst_reward):
             return
-        role = None if self.is_ended_by_limit else ""
+        role = None if episode.is_ended_by_limit else ""
         shared = {"reward": episode.reward, "role": role, "truncated": episode.truncated}
         replies = tuple(reply._replace(**shared) for reply in self.replies)  # type: ignore[arg-type]
         self.episode = dataclasses.replace(episode, replies=replies)
@@ -192,13 +202,11 @@ class Player(contextlib.AsyncExitStack):
         if outcomes := [one.outcome for one in played if one.outcome]:
             grades = await self._score_group(problem, outcomes)
             for one, grade in zip((one for one in played if one.outcome), grades, strict=True):
-                one.grade(grade, "The environment's score_group")
+                one.regrade(grade)
         if any(one.episode.replies and one.episode.reward is not None for one in played):
             for one in played:
                 one.share_reward()
-        top = self._top_rewards[self._lesson_of(problem)]
-        episodes = [dataclasses.replace(one.episode, top_reward=top) for one in played]
-        return rewarded_within_group(episodes)
+        return rewarded_within_group([one.episode for one in played])
 
     def count_started(self) -> int:
         """Returns how many of the open episodes have asked for something."""
@@ -215,6 +223,7 @@ class Player(contextlib.AsyncExitStack):
 
     async def _play_episode(self, spec: EpisodeSpec, prompts: dict[str, Prompt]) -> _Played:
         problem = spec.ticket.problem
+        top = self._top_rewards[self._lesson_of(problem)]
         recorder = Recorder(self._job, self._chat, self._sampler, spec.sampling(self._job), prompts)
         server = EpisodeServer(self._graders, Clock(self._settings.episode_timeout), recorder)
         key = secrets.token_urlsafe(24)
@@ -224,9 +233,9 @@ class Player(contextlib.AsyncExitStack):
         except Exception as error:
             cause = server.cause_of(error)
             if isinstance(cause, LimitError):
-                return self._ended_by_limit(spec, recorder)
+                return self._ended_by_limit(spec, recorder, top)
             if isinstance(cause, GradingError):
-                return _played(spec, recorder, Grade(Score(None), str(cause)))
+                return _played(spec, recorder, Grade(Score(None), str(cause)), top)
             if cause is error:
                 raise
             raise cause from error
@@ -239,11 +248,12 @@ class Player(contextlib.AsyncExitStack):
             recorder.keep_only(sessions)
         score = grade.score
         if not recorder.completions:
-            return _played(spec, recorder, Grade(Score(None, score.metrics), server.why_no_reply()))
+            ungraded = Grade(Score(None, score.metrics), server.why_no_reply())
+            return _played(spec, recorder, ungraded, top)
         if has_lists(score):
             recorder.keep_repeated(len(score.reply_rewards or score.roles or ()))
             self._warn_of_unknown_order(server)
-        played = _played(spec, recorder, grade)
+        played = _played(spec, recorder, grade, top)
         if self._scores_groups(problem):
             state = TrainerState(spec.ticket.step, self._job.config.steps, spec.ticket.epoch)
             played.outcome = _outcome(self._chat, recorder, played.episode, score, state)
@@ -258,13 +268,13 @@ class Player(contextlib.AsyncExitStack):
                 "that of your code. Make the lists from `await policy.replies()`."
             )
 
-    def _ended_by_limit(self, spec: EpisodeSpec, recorder: Recorder) -> _Played:
+    def _ended_by_limit(self, spec: EpisodeSpec, recorder: Recorder, top: float | None) -> _Played:
         reward = self._settings.limit_reward
         score = Score(None if isinstance(reward, str) else reward)
-        played = _played(spec, recorder, Grade(score, None))
-        played.is_ended_by_limit = True
-        if isinstance(reward, str):
-            played.episode = dataclasses.replace(played.episode, takes_worst_reward=True)
+        played = _played(spec, recorder, Grade(score, None), top)
+        played.episode = dataclasses.replace(
+            played.episode, is_ended_by_limit=True, takes_worst_reward=isinstance(reward, str)
+        )
         return played
 
     def _lesson_of(self, problem: Problem) -> str:
@@ -343,14 +353,17 @@ def _placement(env: Environment) -> Placement:
     return "worker" if type(env).__module__.startswith("slicerl.") else "own process"
 
 
-def _played(spec: EpisodeSpec, recorder: Recorder, grade: Grade) -> _Played:
+def _played(
+    spec: EpisodeSpec, recorder: Recorder, grade: Grade, top_reward: float | None
+) -> _Played:
     completions = recorder.completions
     replies = [completion.turn.reply for completion in completions]
     counts: dict[str, float] = {}
     if any(completion.request.tools for completion in completions):
         counts["broken_calls"] = sum(completion.said.broken_calls for completion in completions)
-    traces, parts = recorder.traces()
-    conversations, shown = transcripts(completions)
+    traces, runs = recorder.traces()
+    shown = transcripts(completions)
+    conversations = [transcript.messages(with_calls=False) for transcript in shown]
     last, *others = conversations or [spec.ticket.problem.messages]
     episode = Episode(
         sample=spec.sample,
@@ -358,19 +371,35 @@ def _played(spec: EpisodeSpec, recorder: Recorder, grade: Grade) -> _Played:
         messages=last,
         other_transcripts=tuple(others),
         finish=recorder.finish,
-        reward=None,
-        metrics=counts,
+        reward=grade.score.reward,
+        metrics={**counts, **grade.score.metrics},
+        error=grade.error,
+        extra=grade.score.extra,
         prefilled_tokens=sum(reply.prefilled_tokens for reply in replies),
         preempted=sum(reply.preempted for reply in replies),
+        top_reward=top_reward,
     )
-    places = []
-    for completion, reply in zip(completions, replies, strict=True):
-        start = len(completion.turn.prompt)
-        span = parts[completion.turn], start, start + len(reply.tokens)
-        places.append(ReplyCredit(*span, *shown[completion], reply.finish == "length"))
-    played = _Played(episode, places)
-    played.grade(grade, "The environment's play")
+    places = _places(completions, runs, shown)
+    # Until they are listed, the places hold on to every turn's prompt while the group goes on.
+    played = _Played(episode, list(places) if len(completions) > 1 else places)
+    played.credit(grade.score, "The environment's play")
     return played
+
+
+def _places(
+    completions: Sequence[Completion], runs: list[list[Turn]], shown: list[Transcript]
+) -> Iterator[ReplyCredit]:
+    """Yields where each reply is in the traces and the transcripts, with no reward yet."""
+    parts = {turn: part for part, run in enumerate(runs) for turn in run}
+    messages = {
+        completion: (number, index)
+        for number, transcript in enumerate(shown)
+        for completion, index in transcript.indices().items()
+    }
+    for completion in completions:
+        turn = completion.turn
+        span = parts[turn], len(turn.prompt), len(turn.prompt) + len(turn.reply.tokens)
+        yield ReplyCredit(*span, *messages[completion], turn.reply.finish == "length")
 
 
 def _credited(replies: Sequence[ReplyCredit], score: Score) -> tuple[ReplyCredit, ...]:
@@ -398,5 +427,5 @@ def _outcome(
         truncated=last.turn.reply.finish == "length",
         score=score,
         trainer_state=state,
-        replies=[SampledReply(one.request.messages, one.text) for one in recorder.completions],
+        replies=[EpisodeReply(one.request.messages, one.text) for one in recorder.completions],
     )

@@ -11,38 +11,30 @@ from slicerl.rollout.completions import Completion
 from slicerl.types import Message
 
 
-def transcripts(
-    completions: Sequence[Completion],
-) -> tuple[list[list[Message]], dict[Completion, tuple[int, int]]]:
-    """Returns conversations that together show every completion, and where each one is shown.
+def transcripts(completions: Sequence[Completion]) -> list["Transcript"]:
+    """Returns conversations that together show every completion.
 
-    The newest reply's conversation comes first, and then the others from the oldest on. A place is
-    the index of a conversation, and that of a message in it.
+    The newest reply's conversation comes first, and then the others from the oldest on.
     """
-    found = _group(completions)
-    found[1:] = found[:0:-1]
-    places = {
-        completion: (number, index)
-        for number, transcript in enumerate(found)
-        for completion, index in transcript.indices.items()
-    }
-    return [transcript.messages(with_calls=False) for transcript in found], places
+    found: list[Transcript] = []
+    for completion in reversed(completions):
+        if not any(transcript.take(completion) for transcript in found):
+            found.append(Transcript(completion))
+    return found[:1] + found[:0:-1]
 
 
 def parsed_transcript(completions: Sequence[Completion]) -> list[Message]:
     """Returns the newest reply's conversation, in which replies with calls have `tool_calls`."""
-    return _group(completions)[0].messages(with_calls=True)
+    return transcripts(completions)[0].messages(with_calls=True)
 
 
-class _Transcript:
+class Transcript:
     """The conversation of one reply, and the earlier replies that it shows."""
 
     def __init__(self, last: Completion) -> None:
         self._last = last
         self._earlier: dict[tuple[int, int], Completion] = {}
         """By the index of their message, and by where in its text they begin."""
-        self.indices = {last: _index(last)}
-        """The index of the message of each reply that it shows."""
 
     def take(self, earlier: Completion) -> bool:
         """Notes that this conversation shows an earlier reply, and returns whether it does."""
@@ -51,8 +43,11 @@ class _Transcript:
         if place in self._earlier or not self._holds(earlier, index):
             return False
         self._earlier[place] = earlier
-        self.indices[earlier] = index
         return True
+
+    def indices(self) -> dict[Completion, int]:
+        """Returns the index of the message of each reply that it shows."""
+        return {one: _index(one) for one in (*self._earlier.values(), self._last)}
 
     def messages(self, with_calls: bool) -> list[Message]:
         last = self._last
@@ -83,15 +78,6 @@ class _Transcript:
         # The reply may have been continued, or the client may have added to it.
         is_in_place = index < len(given) and given[:index] == before
         return is_in_place and given[index]["content"].startswith(reply["content"])
-
-
-def _group(completions: Sequence[Completion]) -> list[_Transcript]:
-    """Returns the transcripts that show all completions, the newest first."""
-    found: list[_Transcript] = []
-    for completion in reversed(completions):
-        if not any(transcript.take(completion) for transcript in found):
-            found.append(_Transcript(completion))
-    return found
 
 
 def _index(completion: Completion) -> int:

@@ -14,7 +14,7 @@ class Board {
       (checkpoint) => checkpoint.isBest || !this.isComparison,
     );
     const figures = document.querySelectorAll("figure");
-    this.charts = charts.map((data, place) => new Chart(this, figures[place], data));
+    this.charts = charts.map((data, place) => new ChartView(this, figures[place], data));
 
     const lines = this.charts.flatMap((chart) => chart.lines);
     this.range = this.whole = [0, Math.max(1, ...lines.map((line) => line.steps.at(-1)))];

@@ -30,7 +30,7 @@ function distanceToPath([x, y], xs, ys) {
   return Math.min(...xs.map(toSegment));
 }
 
-class Chart {
+class ChartView {
   constructor(board, figure, data) {
     this.board = board;
     this.lines = data.lines.map(unpackLine);
