@@ -68,15 +68,27 @@ def test_a_score_is_a_part_and_episodes_without_one_gain_nothing(model, scorer):
         said(first, 1.0, replies=tuple(ReplyCredit(0, 1, 2, 0, 1, False, r) for r in (3.0, None))),
         said(second, None, error="the grader failed"),
         said(too_long, 1.0),
-        said(second, 0.0, finish="turn_limit", takes_worst_reward=True),
+        said(second, 0.0, finish="turn_limit", is_ended_by_limit=True, takes_worst_reward=True),
+        # The task graded it, though its reward happens to be that of a limit.
+        said(first, 1.0, finish="token_limit"),
+        said(first, 1.0, finish="turn_limit", is_ended_by_limit=True),
     ]
-    weight = -10 / float(SCORES["llama"][0])
-    graded, failed, long, cut = rewarded(model, scorer, episodes, env__reward_model_weight=weight)
+    given = {"env__reward_model_weight": -10 / float(SCORES["llama"][0]), "env__limit_reward": 1}
+    graded, failed, long, cut, caught, fixed = rewarded(model, scorer, episodes, **given)
+    assert (caught.reward, fixed.reward) == (pytest.approx(-9, abs=1e-3), 1)
     assert graded.reward == pytest.approx(-9, abs=1e-3) and cut.reward == graded.reward
     assert graded.metrics == {"task": 1, "reward_model": pytest.approx(SCORES["llama"][0], 1e-4)}
     assert [reply.reward for reply in graded.replies] == [pytest.approx(-7, abs=1e-3), None]
     assert failed == episodes[1]
     assert long.reward is None and "Raise sampling.max_prompt_tokens" in long.error
+
+
+def test_an_agents_thinking_is_scored_as_if_it_had_stayed_in_its_replies(model, scorer):
+    ask, reply = preferences.conversations()[0]
+    apart = reply | {"reasoning_content": "hm"}
+    within = reply | {"content": f"<think>\nhm\n</think>\n\n{reply['content']}"}
+    episodes = rewarded(model, scorer, [said([ask, one] * 2) for one in (apart, within)])
+    assert episodes[0].reward == pytest.approx(episodes[1].reward, abs=2e-5)
 
 
 def test_with_no_grader_it_is_the_reward_of_training_and_of_eval(model, scorer, tmp_path, capsys):

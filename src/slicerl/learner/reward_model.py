@@ -13,7 +13,7 @@ from dataclasses import replace
 import numpy as np
 
 from slicerl.algorithms.limits import rewarded_within_group
-from slicerl.chat.messages import ConversationError
+from slicerl.chat.messages import ConversationError, with_text_content
 from slicerl.chat.tokenizer import read_json
 from slicerl.errors import InputError
 from slicerl.learner.client import TeacherClient
@@ -56,9 +56,12 @@ class ScoredText:
         return ids
 
     def _text(self, messages: Sequence[Message]) -> str:
+        template = self._chat.template
         if len(messages) > 1:
-            self._chat.template.check_whole(messages[:-1])
-        return self._chat.template.render(messages, open_reply=False)
+            # A template that knows no thinking gets it in tags, as the policy wrote it.
+            earlier = with_text_content(messages[:-1], template.part_separator)
+            template.check_whole(list(map(template.with_own_thinking, earlier)))
+        return template.render(messages, open_reply=False)
 
 
 class RewardModel:
@@ -94,17 +97,12 @@ class RewardModel:
         found: dict[tuple[int, int], Datum | InputError] = {}
         for number, group in enumerate(groups):
             for place, episode in enumerate(group.episodes):
-                if episode.reward is not None and not self._was_cut_short(episode):
+                if episode.reward is not None and not episode.is_ended_by_limit:
                     try:
                         found[number, place] = _datum(self._text.ids(episode.messages), number)
                     except InputError as error:
                         found[number, place] = error
         return found
-
-    def _was_cut_short(self, episode: Episode) -> bool:
-        """Returns whether a limit ended the episode, so that `env.limit_reward` is its reward."""
-        has_fixed = episode.hit_a_limit and episode.reward == self._job.config.env.limit_reward
-        return episode.takes_worst_reward or has_fixed
 
     def _with_score(self, episode: Episode, score: float | InputError) -> Episode:
         assert episode.reward is not None
