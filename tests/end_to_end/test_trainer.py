@@ -17,6 +17,7 @@ import pytest
 import slicerl
 from slicerl.driver import debug
 from slicerl.learner.engine import LearnerEngine
+from slicerl.learner.own_loop import calls as own_calls
 from slicerl.sampler.engine import SamplerEngine
 from tests import letters, reference, runs, tiny, trainers
 from tests.reference import trainer as calls
@@ -275,6 +276,15 @@ def test_mistakes_are_refused_and_harm_nothing(trainer):
             mistake(trainer)
     assert trainer.step == step
     trainers.assert_gradient_is_torchs(trainer, "cross_entropy")
+
+
+def test_a_refusal_that_nobody_reads_is_logged(trainer, monkeypatch):
+    warnings = []
+    monkeypatch.setattr(own_calls.log, "warning", lambda *parts: warnings.append(str(parts[1])))
+    trainer.background.load("lost")
+    trainer.log({})
+    gc.collect()
+    assert ["has no save 'lost'" in one for one in warnings] == [True]
 
 
 def test_the_manuals_example_leaves_an_ordinary_run(model, tmp_path, capsys):

@@ -6,12 +6,15 @@ call that was meant for the lost weights reaches those that replace them.
 
 import asyncio
 import contextlib
+import logging
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, InvalidStateError
 from typing import Any
 
-from slicerl.errors import LearnerLostError
+from slicerl.errors import AlarmError, InputError, LearnerLostError
+
+log = logging.getLogger(__name__)
 
 
 class Calls:
@@ -95,11 +98,21 @@ def settle[Value](setter: Callable[[Value], None], value: Value) -> None:
 
 
 class _ObservedFuture[Result](Future[Result]):
-    """A future that tells `on_seen` of its error when somebody reads that."""
+    """A future that tells `on_seen` of its error when somebody reads that.
+
+    If nobody does, a refusal is logged, since the loop may have gone on as if the call had worked.
+    """
 
     def __init__(self, on_seen: Callable[[BaseException | None], None]) -> None:
         super().__init__()
         self._on_seen = on_seen
+        self._is_seen = False
+
+    def __del__(self) -> None:
+        if self._is_seen or not self.done() or self.cancelled():
+            return
+        if isinstance(error := super().exception(), InputError | AlarmError):
+            log.warning("A call in the background failed, and its result was not read: %s", error)
 
     def result(self, timeout: float | None = None) -> Result:
         self.exception(timeout)
@@ -107,5 +120,6 @@ class _ObservedFuture[Result](Future[Result]):
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
         error = super().exception(timeout)
+        self._is_seen = True
         self._on_seen(error)
         return error
