@@ -281,10 +281,10 @@ def test_mistakes_are_refused_and_harm_nothing(trainer):
 def test_a_refusal_that_nobody_reads_is_logged(trainer, monkeypatch):
     warnings = []
     monkeypatch.setattr(own_calls.log, "warning", lambda *parts: warnings.append(str(parts[1])))
-    trainer.background.load("lost")
-    trainer.log({})
+    trainer.background.log({}, step=9999)
+    trainer.log({})  # The learner has now let go of the call before it.
     gc.collect()
-    assert ["has no save 'lost'" in one for one in warnings] == [True]
+    assert ["Step 9999 takes no" in one for one in warnings] == [True]
 
 
 def test_the_manuals_example_leaves_an_ordinary_run(model, tmp_path, capsys):
