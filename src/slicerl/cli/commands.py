@@ -380,7 +380,7 @@ def report(run_dir: tuple[str, ...], out: str | None) -> None:
 )
 @click.option("--tinker", is_flag=True, help="Serve the Tinker SDK, which also trains the model.")
 def serve(flags: Flags, port: int, host: str, api_key: str | None, tinker: bool) -> None:
-    """Serve model.name through OpenAI's API, or through Tinker's. Ctrl-C ends it."""
+    """Serve model.name through OpenAI's and Anthropic's APIs, or Tinker's. Ctrl-C ends it."""
     from slicerl.monitor.progress import showing_logs
 
     if not tinker:
