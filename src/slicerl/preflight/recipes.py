@@ -24,6 +24,7 @@ from slicerl.chat.template import Tools
 from slicerl.checkpoints import released
 from slicerl.checkpoints.origins import find_model
 from slicerl.config import Config, LearnerConfig, ModelConfig, TeacherConfig, settings
+from slicerl.envs.code.task import Code
 from slicerl.envs.data.fields import Fields, training_mark
 from slicerl.envs.data.preferences import SIDES, SharedStart
 from slicerl.envs.data.prompts import holds_messages, to_messages
@@ -88,6 +89,14 @@ def env_for_recipe(env: Environment, config: Config, *, trains: bool) -> Environ
             own = env_for_recipe(lesson.env, config, trains=trains)
             lessons[name] = dataclasses.replace(lesson, env=own)
         return dataclasses.replace(env, lessons=lessons)
+    if isinstance(env, Code):
+        if trains and config.learner.is_supervised:
+            raise InputError(
+                f"A code task's rows hold tests, and no replies for {config.learner.algorithm} "
+                "to train on.",
+                "Choose a learner.algorithm that learns from rewards, or set env.type to dataset.",
+            )
+        return env
     if isinstance(env, Dataset) and config.learner.algorithm == "dpo":
         env = dataclasses.replace(env, has_pairs=True)
     if type(env) is not Dataset or env.has_named_reward:
