@@ -92,6 +92,16 @@ def test_a_tool_round_is_one_trace_with_the_same_tokens_in_every_api(model_of, n
         assert episode.messages == episodes[0].messages
 
 
+def test_a_call_of_any_name_that_the_model_makes_up_can_be_sent_back(model_of):
+    name = "a" * 201
+    says = saying(QWEN, QWEN.call.replace("add", name) + QWEN.end, QWEN.answer + QWEN.end)
+    agents = [functools.partial(ask, stream=False) for ask in ROUNDS]
+    values = ROOMY | {"sampling.max_new_tokens": 400}
+    episodes, said = played(model_of("qwen3"), *agents, values=values, turns=2, says=says)
+    assert [(call.calls[0][0], answer.text) for call, answer in said] == [(name, "3")] * 4
+    assert [len(episode.traces) for episode in episodes] == [1] * 4
+
+
 def test_a_history_that_was_not_sampled_here_is_shown_as_transformers_shows_it(model_of):
     from transformers import AutoTokenizer
 

@@ -48,9 +48,10 @@ class _ThinkingBlock(BodyPart):
     thinking: str
 
 
-class _ToolUseBlock(Named):
+class _ToolUseBlock(BodyPart):
     type: Literal["tool_use"]
     id: str
+    name: str
     input: Json
 
 

@@ -44,8 +44,9 @@ class _ReasoningItem(BodyPart):
     summary: Items[_ReasoningText] | None = None
 
 
-class _CallItem(Named):
+class _CallItem(BodyPart):
     call_id: str
+    name: str
     arguments: str
 
 
