@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 import slicerl
-from slicerl import EnvConfig, InputError
+from slicerl import EnvConfig, GradingError, InputError
 from slicerl.envs.code.task import last_code_block
 from tests.sandbox import boxes
 
@@ -135,12 +135,15 @@ CHEATS = {
         FORMATTING,
         "secret = 9173\nassert add(lambda: 0) == 9173",
     ),
+    "fails a multiple of 256 tests": (WRONG, "raise SystemExit(256 * (add(1, 2) != 3))"),
+    "uses a name that it never imported": ("def add(a: List, b): return a + b", ADDS),
+    "blames the tests": ("def add(a, b): import no_such_module", ADDS),
     "meets tests that never call it": (ADD, "def check(f): assert f(1, 1) == 3\nprint()"),
 }
 
 
 def score(code, tests, **settings):
-    policy = SimpleNamespace(sandboxes=boxes.sandboxes(**settings))
+    policy = SimpleNamespace(sandboxes=boxes.sandboxes(**{"grader_timeout": 300} | settings))
     return asyncio.run(slicerl.run_tests(policy, code, tests))
 
 
@@ -164,6 +167,19 @@ def test_with_sandbox_none_tests_can_run_the_code_as_a_program():
 def test_no_other_way_earns_the_reward(cheat):
     boxes.require()
     assert score(*CHEATS[cheat]) == slicerl.Score(0, {"tests_timed_out": 0})
+
+
+@pytest.mark.parametrize(
+    ("tests", "words"),
+    [
+        (f"from solution import add\nimport no_such_module\n{ADDS}", "import no_such_module,"),
+        ("assert (", "not Python"),
+    ],
+    ids=range(2),
+)
+def test_tests_that_cannot_run_give_no_grade(tests, words):
+    with pytest.raises(GradingError, match=words):
+        score(ADD, tests, sandbox="none")
 
 
 def test_with_sandbox_none_code_that_never_ends_gets_0():
@@ -195,8 +211,13 @@ def test_the_last_code_block(reply, code):
         (7, "not text"),
         ("'''Doc.'''\ndef check(candidate): assert candidate(1)", "call none"),
         ("def test_it(tmp_path): assert f()", "takes arguments"),
+        ("assert f()\nreturn", "not Python"),
+        ('{"inputs": ["1 2"], "outputs": ["3"]}', "only data"),
+        (str([ADDS]), "only data"),
+        ("import pytest\ndef test_it(): assert f()\npytest.main()", "conftest"),
+        ("def setup_function(): reset()\ndef test_it(): assert f()", "only pytest"),
     ],
-    ids=range(5),
+    ids=range(10),
 )
 def test_a_row_whose_tests_cannot_judge_is_refused_or_dropped(tests, words):
     rows = [{"prompt": "a", "tests": [ADDS, ADDS]}, {"prompt": "b", "tests": tests}]
@@ -204,6 +225,13 @@ def test_a_row_whose_tests_cannot_judge_is_refused_or_dropped(tests, words):
         slicerl.Code(train=rows).problems("train")
     (kept,) = slicerl.Code(train=rows, bad_rows="drop").problems("train")
     assert kept.answer == f"{ADDS}\n{ADDS}"
+
+
+def test_a_list_of_lines_may_stand_in_a_cell_as_json(tmp_path):
+    path = tmp_path / "rows.csv"
+    path.write_text(f'prompt,tests\nadd,"[""{ADDS}"", ""{ADDS}""]"\n')
+    (problem,) = slicerl.Code(train=str(path)).problems("train")
+    assert problem.answer == f"{ADDS}\n{ADDS}"
 
 
 def test_rows_take_the_settings_of_a_dataset_but_no_grader(tmp_path):

@@ -6,6 +6,7 @@ import json
 import os
 import runpy
 import threading
+from concurrent.futures import Future
 
 import pytest
 
@@ -42,16 +43,17 @@ class Own:
 
 def test_a_program_inside_reaches_its_own_episode_and_no_other(model):
     boxes.require()
-    other_url, is_done = [], threading.Event()
+    other_url, is_done = Future(), threading.Event()
 
     async def other(problem, policy):
-        other_url.append((policy.base_url, policy.shared_endpoint()[0]))
+        other_url.set_result((policy.base_url, policy.shared_endpoint()[0]))
         await asyncio.to_thread(is_done.wait, 60)
 
     async def play(problem, policy):
         try:
             async with policy.sandbox() as box:
-                result = await box.run(["python3", "-I", "-S", "-c", AGENT, *other_url[0]])
+                urls = await asyncio.wrap_future(other_url)
+                result = await box.run(["python3", "-I", "-S", "-c", AGENT, *urls])
         finally:
             is_done.set()
         return float(result.output == "200 True\n403 False\n403 False\n")
@@ -159,6 +161,12 @@ def test_a_host_that_is_out_of_processes_for_now_costs_only_the_grade(model, bwr
 def test_other_rows_are_no_other_grader():
     envs = [slicerl.Code(train=path) for path in ("a.jsonl", "b.jsonl")]
     assert len(set(code_hashes(dict(zip("ab", envs, strict=True))).values())) == 1
+
+
+@pytest.mark.parametrize("algorithm", ["sft", "dpo"])
+def test_tests_are_no_replies_to_train_on(model, tmp_path, algorithm):
+    values = code_values(model, tmp_path, learner__algorithm=algorithm, env__sandbox="none")
+    assert any("rows hold tests" in error.cause for error in check(values).errors)
 
 
 def test_only_none_runs_unprotected_and_other_tasks_need_no_sandbox(model, tmp_path, bwrap):

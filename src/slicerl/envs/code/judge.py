@@ -27,6 +27,8 @@ import sys
 import types
 from typing import Any, Callable, NoReturn  # noqa: UP035 (an image's Python may be older)
 
+MISSING_MODULE_STATUS = 3
+"""The exit status if the tests import what is not installed. No reply can cause it."""
 _PR_SET_DUMPABLE = 4
 _BUILTIN_CLASSES = {
     name: value
@@ -274,9 +276,9 @@ def _exception_class(found: Any) -> type:
     return found
 
 
-def _fail(why: str) -> NoReturn:
+def _fail(why: str, status: int = 1) -> NoReturn:
     os.write(2, f"{why}\n".encode())
-    os._exit(1)
+    os._exit(status)
 
 
 class _Names(dict):
@@ -317,7 +319,8 @@ def _run_code(code: str, peer: Peer) -> NoReturn:
     peer.next_result()
     solution = sys.modules["solution"] = types.ModuleType("solution")
     try:
-        exec(compile(code, "solution.py", "exec"), vars(solution))
+        # With this file's future import, an annotation could use a name that was never imported.
+        exec(compile(code, "solution.py", "exec", dont_inherit=True), vars(solution))
     except BaseException as error:
         _fail(f"The reply's code raised {type(error).__name__}: {error}")
     peer.send("value", solution)
@@ -342,8 +345,8 @@ def _run_tests(source: str, peer: Peer) -> None:
     try:
         exec(compile(tree, "tests.py", "exec"), vars(tests))
     except SystemExit as ending:  # The tests' own, as from `unittest.main()`.
-        if ending.code:
-            raise
+        if ending.code:  # Not passed on, since a count of 256 failures would become status 0.
+            _fail(f"The tests exited with {ending.code}.")
     else:
         for name, value in list(vars(tests).items()):
             if isinstance(value, (type, types.FunctionType)) and value.__module__ == "__main__":
@@ -397,7 +400,12 @@ def main() -> None:
     os.close(from_tests)
     os.close(to_tests)
     tests = _read_input(int(sys.argv[2])).decode()
-    _run_tests(tests, Peer(from_code, to_code, is_judge=True))
+    try:
+        _run_tests(tests, Peer(from_code, to_code, is_judge=True))
+    except ModuleNotFoundError as error:
+        if error.name is None:  # The reply's errors arrive with nothing but their arguments.
+            raise
+        _fail(f"No module named {error.name}", MISSING_MODULE_STATUS)
     with contextlib.suppress(OSError):
         sys.stdout.flush()
     os._exit(0)

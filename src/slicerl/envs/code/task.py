@@ -13,18 +13,20 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, ClassVar
 
-from slicerl.chat.messages import after_thinking
+from slicerl.chat.messages import after_thinking, from_json
+from slicerl.envs.code import judge
 from slicerl.envs.data.problems import RowFormat
 from slicerl.envs.dataset import Dataset
 from slicerl.envs.protocol import whole_reply
 from slicerl.envs.reward_funcs import RewardFunc
 from slicerl.envs.tools import reply_with_tools
-from slicerl.errors import InputError
+from slicerl.errors import GradingError, InputError
 from slicerl.types import Problem, Score
 
 _OPENING_FENCE = re.compile(r"(`{3,})[^`]*$")
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 _INERT = (*_FUNCTIONS, ast.ClassDef, ast.Import, ast.ImportFrom, ast.Assign, ast.AnnAssign)
+_CHECKS = (ast.Assert, ast.Call, ast.Raise)
 _HOW_TO_TEST = (
     "Give Python source with assertions, functions named test_* that take no arguments, or "
     "unittest cases."
@@ -39,13 +41,24 @@ async def run_tests(policy: Any, code: str, tests: str, *, image: str | None = N
     """Runs Python code against tests in a new sandbox. The reward is 1 if they pass, and else 0.
 
     They fail if they take longer than `env.grader_timeout`. The code cannot read or change them.
+    Tests that can judge no code raise GradingError, since a model may have written them too.
     """
-    sources = [text.encode(errors="replace") for text in (code, _checked(tests, "run_tests"))]
+    try:
+        tests = _checked(tests, "run_tests")
+    except InputError as error:
+        raise GradingError(f"{error.cause} {error.remedy}") from None
+    sources = [text.encode(errors="replace") for text in (code, tests)]
     command = ["python3", "-I", "-c", _judge(), *(str(len(source)) for source in sources)]
     # One at a time on each core, so that a crowd of episodes makes no test run out of time.
     places = _places.setdefault(asyncio.get_running_loop(), asyncio.Semaphore(_cores()))
     async with places, policy.sandboxes.open(image) as box:
         result = await box.run(command, box.spec.timeout, input=b"".join(sources))
+    if result.exit_code == judge.MISSING_MODULE_STATUS:
+        name = result.output.rpartition("No module named ")[2].partition("\n")[0]
+        raise GradingError(
+            f"The tests import {name:.200}, which the sandbox's Python lacks. Install it there. "
+            "The reply's code is the module `solution`."
+        )
     has_passed = result.exit_code == 0 and not result.timed_out
     return Score(float(has_passed), {"tests_timed_out": float(result.timed_out)})
 
@@ -114,6 +127,8 @@ class _TestsFormat(RowFormat):
 
 def _checked(tests: object, where: str) -> str:
     """Returns tests as one source. Raises InputError if they would pass or fail every reply."""
+    if isinstance(tests, str) and tests.lstrip().startswith("["):  # A list in a table's cell.
+        tests = from_json(tests)
     if isinstance(tests, list | tuple) and all(isinstance(line, str) for line in tests):
         tests = "\n".join(tests)
     if not isinstance(tests, str):
@@ -127,16 +142,20 @@ def _fault_of(tests: str) -> str | None:
     try:
         with warnings.catch_warnings(action="ignore"):
             tree = ast.parse(tests)
+            compile(tree, "tests.py", "exec")  # The parser lets a stray `return` pass.
     except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
         return f"are not Python: {error}"
-    used = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
+    nodes = list(ast.walk(tree))
+    if any(_is_pytest_main(node) for node in nodes):
+        return "call pytest.main, which would load any conftest.py that the reply writes"
+    used = {node.id for node in nodes if isinstance(node, ast.Name)}
     classes = [node for node in tree.body if isinstance(node, ast.ClassDef)]
     methods = [node for owner in classes for node in owner.body]
-    cases = [
-        node
-        for node in (*tree.body, *methods)
-        if isinstance(node, _FUNCTIONS) and node.name.startswith("test")
-    ]
+    functions = [node for node in (*tree.body, *methods) if isinstance(node, _FUNCTIONS)]
+    for function in functions:
+        if _is_pytest_setup(function) and function.name not in used:
+            return f"have {function.name}, which only pytest itself would call"
+    cases = [function for function in functions if function.name.startswith("test")]
     for case in cases:
         needed = len(case.args.args) - len(case.args.defaults) - (case in methods)
         is_patched = "patch" in " ".join(map(ast.unparse, case.decorator_list))
@@ -145,12 +164,27 @@ def _fault_of(tests: str) -> str | None:
     statements = [node for node in tree.body if not isinstance(node, _INERT)]
     if not cases and all(isinstance(getattr(one, "value", 0), ast.Constant) for one in statements):
         return "only define things, and call none of them"
+    if not any(isinstance(node, _CHECKS) for node in nodes):
+        return "are only data, with no assertion and no call"
     return None
+
+
+def _is_pytest_setup(function: ast.FunctionDef | ast.AsyncFunctionDef) -> bool:
+    """Returns whether it prepares tests in a way that the judge lacks."""
+    if function.name == "setup_method":
+        return len(function.args.args) - len(function.args.defaults) > 1
+    is_automatic = "autouse=True" in " ".join(map(ast.unparse, function.decorator_list))
+    return is_automatic or function.name in ("setup_module", "setup_function", "setup_class")
+
+
+def _is_pytest_main(node: ast.AST) -> bool:
+    is_main = isinstance(node, ast.Attribute) and node.attr == "main"
+    return is_main and ast.unparse(node) == "pytest.main"
 
 
 @functools.cache
 def _judge() -> str:
-    return Path(__file__).with_name("judge.py").read_text()
+    return Path(judge.__file__).read_text()
 
 
 def _cores() -> int:
