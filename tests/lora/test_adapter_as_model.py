@@ -15,8 +15,9 @@ from slicerl.checkpoints.export import export
 from slicerl.config import ModelConfig
 from slicerl.errors import InputError
 from slicerl.preflight.check import job_from_config_json
+from slicerl.preflight.settings import check_job
 from slicerl.weights.source import read_architecture
-from tests import mock_hub, oracle, runs, tiny
+from tests import engines, mock_hub, oracle, runs, tiny
 from tests.lora import stored
 from tests.reference import adapters
 from tests.runs import command
@@ -141,6 +142,18 @@ def test_missing_files_and_bases_are_explained(tmp_path):
     assert "only as a pickle" in refusal(adapter)
     (adapter / "adapter_model.bin").unlink()
     assert "lacks adapter_model.safetensors" in refusal(adapter)
+
+
+def test_a_base_that_the_hosts_of_a_slice_cannot_read_is_refused(tmp_path):
+    adapter = stored.write(tmp_path, "default")
+
+    def errors(platform):
+        slices = {"cluster.learner_slice": "v6e-1", "cluster.rollout_slice": "v6e-1"}
+        job = engines.make_job(adapter, slices | {"cluster.platform": platform})
+        return [error.cause for error in check_job(job)]
+
+    (cause,) = errors("auto")
+    assert f"base is the local folder {tmp_path}/model" in cause and not errors("cpu")
 
 
 def test_a_whole_model_beside_an_adapters_files_is_read_alone(tmp_path, caplog):

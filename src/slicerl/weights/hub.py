@@ -28,7 +28,7 @@ _UNREACHABLE = (httpx.TransportError, errors.OfflineModeIsEnabled, errors.LocalE
 
 
 @dataclass(frozen=True)
-class Snapshot:
+class RepoSnapshot:
     """One commit of a repository. When not `online`, `names` lists what the cache holds."""
 
     repo: str
@@ -50,7 +50,7 @@ class OutageError(InputError):
     """The Hub is down or out of reach, which may pass."""
 
 
-def pin(repo: str, revision: str | None) -> Snapshot:
+def pin(repo: str, revision: str | None) -> RepoSnapshot:
     """Turns a branch, tag or commit into a commit, so that every host loads the same files."""
     with _explained(repo, revision):
         try:
@@ -65,7 +65,7 @@ def pin(repo: str, revision: str | None) -> Snapshot:
         if config := next((name for name in CONFIGS if name in names), None):
             # A download by branch name records the commit that is found offline.
             commit = Path(hf.hf_hub_download(repo, config, revision=revision)).parent.name
-        return Snapshot(repo, commit, tuple(names), online=True)
+        return RepoSnapshot(repo, commit, tuple(names), online=True)
 
 
 def download(repo: str, commit: str, names: Sequence[str]) -> list[str]:
@@ -92,7 +92,9 @@ def find(repo: str, commit: str, name: str) -> FileAddress:
         )
 
 
-def remote_shapes(snapshot: Snapshot, names: Sequence[str]) -> dict[str, tuple[int, ...]] | None:
+def remote_shapes(
+    snapshot: RepoSnapshot, names: Sequence[str]
+) -> dict[str, tuple[int, ...]] | None:
     """Returns the shapes of these files' tensors, or None if the server sends only whole files."""
     repo = snapshot.repo
     commit = snapshot.commit
@@ -111,10 +113,10 @@ def remote_shapes(snapshot: Snapshot, names: Sequence[str]) -> dict[str, tuple[i
         return shapes
 
 
-def _cached_snapshot(repo: str, folder: Path) -> Snapshot:
+def _cached_snapshot(repo: str, folder: Path) -> RepoSnapshot:
     files = filter(Path.is_file, folder.rglob("*"))
     names = sorted(file.relative_to(folder).as_posix() for file in files)
-    return Snapshot(repo, folder.name, tuple(names), online=False)
+    return RepoSnapshot(repo, folder.name, tuple(names), online=False)
 
 
 def _status(error: BaseException | None) -> int:

@@ -123,7 +123,7 @@ class _Repository:
 
     name: str
     file_names: Sequence[str]
-    snapshot: hub.Snapshot | None = None
+    snapshot: hub.RepoSnapshot | None = None
 
     @property
     def commit(self) -> str | None:

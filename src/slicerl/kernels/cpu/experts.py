@@ -103,7 +103,7 @@ def _expert_bounds(ids: Int[Array, "token choice"], experts: int) -> Int[Array, 
     return (ids.reshape(-1, 1) < jnp.arange(experts + 1)).sum(0)
 
 
-class _Tile(NamedTuple):
+class _ExpertTile(NamedTuple):
     """Consecutive sorted pairs that go through one expert.
 
     An expert's last tile reaches into the next experts' pairs, whose routing weights are 0 in it.
@@ -141,7 +141,7 @@ class _SortedPairs(NamedTuple):
         self,
         expert: Int[Array, ""],
         sizes: Sequence[int],
-        body: Callable[[_Tile, Carry], Carry],
+        body: Callable[[_ExpertTile, Carry], Carry],
         carry: Carry,
     ) -> Carry:
         """Folds `body` over an expert's tiles: of each size in turn, while the pairs fill one."""
@@ -152,7 +152,7 @@ class _SortedPairs(NamedTuple):
             indices = tile_start + jnp.arange(size)
             tokens = self.tokens[indices]
             routing_weights = jnp.where(indices < stop, self.routing_weights[indices], 0)
-            return body(_Tile(tile_start, tokens, routing_weights[:, None]), carry)
+            return body(_ExpertTile(tile_start, tokens, routing_weights[:, None]), carry)
 
         for size in sizes:
             count = (stop - start + sizes[-1] - 1) // size
@@ -199,7 +199,7 @@ def _forward(
     def add_expert(expert: Int[Array, ""], carry: Carry) -> Carry:
         gate, up, down = jax.tree.map(lambda array: array[expert], weights)
 
-        def add_tile(tile: _Tile, carry: Carry) -> Carry:
+        def add_tile(tile: _ExpertTile, carry: Carry) -> Carry:
             total, saved = carry
             inner = _PreActivations(_project(gate, x[tile.tokens]), _project(up, x[tile.tokens]))
             outputs = _project(down, activate(*inner)) * tile.routing_weights
@@ -226,7 +226,7 @@ def _backward(
         expert, mlp = numbered
         gate, up, down = mlp
 
-        def add_tile(tile: _Tile, sums: _GradientSums) -> _GradientSums:
+        def add_tile(tile: _ExpertTile, sums: _GradientSums) -> _GradientSums:
             active, activate_vjp = jax.vjp(activate, *map(tile.read, saved))
             # These two are before the multiplication by the routing weights.
             grad_out = grad_total[tile.tokens]
