@@ -68,6 +68,11 @@ def test_every_shape_gives_the_same_tokens(checked, row):
     assert f"<|assistant|>{replies[1]}" in describe(found).partition("Its rejected side")[2]
 
 
+def test_a_prompt_may_hold_just_what_comes_before_the_question(checked):
+    row = {"prompt": [say("system", "a")], "chosen": [ASK, YES], "rejected": [ASK, NO]}
+    assert sides(checked(row))[1][0] == "<|bos|><|system|>a<|end|>\n" + PROMPT[7:] + "no<|end|>"
+
+
 def test_raw_texts_part_at_a_word(checked):
     row = {"chosen": "the sky is grey.", "rejected": "the sky is green."}
     found = checked(row, model__chat_template="none")
@@ -113,6 +118,10 @@ def test_a_csv_and_a_scripts_table_with_other_names(checked, model, tmp_path):
         ({"prompt": "a", "chosen": "b", "rejected": "c", "images": ["x.png"]}, "holds images"),
         ({"instruction": "a", "chosen": "b", "rejected": "c"}, "name its field in env.prompt_f"),
         ({"prompt": "a", "chosen": [ASK, YES], "rejected": [ASK, NO]}, "the prompt is not in"),
+        (
+            {"prompt": [say("system", "a"), ASK], "chosen": [ASK, YES], "rejected": [ASK, NO]},
+            "the prompt is not in",
+        ),
         ({"chosen": [ASK, YES], "rejected": [say("user", "a"), NO]}, "with the same prompt"),
         ({"prompt": [ASK, YES], "chosen": [YES], "rejected": [NO]}, "set env.prefill to true"),
         (

@@ -69,7 +69,7 @@ def _split_conversations(
         if not (_repeats(first, asked) and _repeats(second, asked)):
             if first[0]["role"] == second[0]["role"] == "assistant":
                 return prompt, first, second
-            if not holds_messages(prompt):
+            if asked[-1]["role"] == "user":  # The sides would ask once more.
                 raise InputError(
                     f"{where}: the sides are whole conversations, and the prompt is not in them.",
                     "Remove the prompt, or give only the replies as chosen and rejected.",
