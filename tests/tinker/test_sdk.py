@@ -18,8 +18,9 @@ import tinker
 from safetensors.numpy import load_file
 from tinker.proto.request_conv import forward_backward_request_to_proto
 
+from slicerl.errors import LearnerLostError
 from slicerl.rundir.history import History
-from slicerl.tinker import clients, server
+from slicerl.tinker import clients, futures, server
 from slicerl.tinker.experiment import ServedExperiment
 from slicerl.tinker.losses import TinkerLoss
 from tests import oracle, runs, tiny
@@ -46,7 +47,8 @@ def serving(given):
     loop, stopped = asyncio.new_event_loop(), asyncio.Event()
     with socket.create_server(("127.0.0.1", 0)) as bound:
         url = "http://{}:{}".format(*bound.getsockname())
-        main = server.serve_until(stopped, clients.Clients(experiment, lambda: None), bound, KEY)
+        state = clients.Clients(experiment, lambda: None)
+        main = server.serve_until(stopped, state, bound, KEY)
         thread = threading.Thread(target=loop.run_until_complete, args=[main])
         thread.start()
         try:
@@ -58,7 +60,12 @@ def serving(given):
             ):
                 rest = tinker.RestClient(base_url=url, api_key=KEY)
                 yield types.SimpleNamespace(
-                    url=url, service=service, rest=rest, http=http, experiment=experiment
+                    url=url,
+                    service=service,
+                    rest=rest,
+                    http=http,
+                    experiment=experiment,
+                    state=state,
                 )
         finally:
             loop.call_soon_threadsafe(stopped.set)
@@ -260,7 +267,9 @@ def test_state_goes_on_in_a_new_client_which_ends_the_old_one(served, client):
     train(fresh)
 
 
-def test_requests_apply_in_the_order_of_seq_id_and_a_retry_only_once(served, client):
+def test_requests_apply_in_the_order_of_seq_id_and_a_retry_only_once(served, client, monkeypatch):
+    monkeypatch.setattr(futures, "GAP_SECONDS", None)
+
     def result(promise):
         while (response := served.http.post("retrieve_future", json=promise)).status_code == 408:
             pass
@@ -288,6 +297,24 @@ def test_requests_apply_in_the_order_of_seq_id_and_a_retry_only_once(served, cli
     assert "Another request already has the id" in step(5, rate=1.0).json()["detail"]
     served.service.create_lora_training_client(served.experiment.name, rank=2).result()
     assert len(list(History.open(run_dir(served, client)).steps())) == 2
+
+
+def test_a_lost_learner_ends_only_its_training_client_whoever_hears_of_it(served, client, model):
+    def lose():
+        trainer = served.state._open.trainer
+        trainer._verbs.calls.fail(LearnerLostError("it was preempted", 0))
+        return trainer
+
+    base = served.service.create_sampling_client(base_model=model).result()
+    assert_samples_from(base, lambda tokens: expected(served, tokens))
+    # As when a sample is cancelled, and its shared task goes on.
+    assert lose().background.logprobs([TEXT]).exception()
+    with pytest.raises(tinker.RequestFailedError, match="The learner was lost"):
+        logprobs(client)
+    lose()
+    assert_samples_from(base, lambda tokens: expected(served, tokens))
+    lose()
+    assert served.service.create_lora_training_client(model, rank=2).result().model_id
 
 
 def test_what_is_not_served_is_refused_and_costs_nothing(served, client, model):

@@ -10,7 +10,7 @@ import logging
 import secrets
 import threading
 import time
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 
@@ -21,7 +21,7 @@ from slicerl import storage
 from slicerl.concurrency import in_background
 from slicerl.driver.experiment import Experiment
 from slicerl.driver.trainer import Trainer
-from slicerl.errors import InputError, LearnerLostError
+from slicerl.errors import InputError, LearnerLostError, RunError
 from slicerl.learner.own_loop.verbs import Snapshot
 from slicerl.tinker import verbs, wire
 from slicerl.tinker.experiment import SMALLEST, ServedExperiment
@@ -71,6 +71,8 @@ class _OpenTrainer:
         self.lora = lora
         self.run_id = run_id
         self.held: dict[RunStep | None, asyncio.Future[Snapshot]] = {}
+        self.rollbacks = 0
+        """Those of its trainer that `held` and its training client have been told of."""
         self._is_closing = threading.Event()
 
     async def open(self, experiment: Experiment) -> None:
@@ -94,8 +96,14 @@ class _OpenTrainer:
         self.scorer = verbs.PromptScorer(self.trainer)
 
     async def close(self) -> None:
+        """Saves if it can. An error that nobody has seen yet must not become the next client's."""
         self._is_closing.set()
-        await self._closed
+        try:
+            await self._closed
+        except RunError as error:
+            log.warning(
+                "The last steps of %s are not saved: %s", self.trainer.config.run_dir, error
+            )
 
     def fits(self, lora: types.LoraConfig | None) -> bool:
         return lora is None or _shape(lora) == _shape(self.lora)
@@ -165,11 +173,13 @@ class Clients:
         """Waits for the turn of a training client's request, and yields its trainer."""
         run = self.run(run_id)
         async with run.order.turn(seq_id), self._turns.turn(_AS_IT_IS):
-            if run.ended:
-                raise run.ended.with_traceback(None)
+            self._check_alive(run)
             assert self._open
-            with self._noting_loss():
+            try:
                 yield self._open.trainer
+            except LearnerLostError:
+                run.ended = _lost()
+            self._check_alive(run)
 
     async def save(self, trainer: Trainer, path: str, metadata: dict[str, str] | None) -> None:
         step = await asyncio.wrap_future(trainer.background.save())
@@ -191,28 +201,38 @@ class Clients:
         self, session: SamplingSession, request: types.SampleRequest, prompt: np.ndarray, count: int
     ) -> bytes:
         """Returns `count` samples, and the prompt's log-probs if the request asks for them."""
+        while True:
+            try:
+                return await self._sample(session, request, prompt, count)
+            except LearnerLostError:
+                if session.run_step and not session.path:  # Other weights can be read again.
+                    raise _lost() from None
+
+    async def _sample(
+        self, session: SamplingSession, request: types.SampleRequest, prompt: np.ndarray, count: int
+    ) -> bytes:
         run_step = session.run_step
         if run_step and session.is_inflight:
             run_step = self._runs[run_step.run_id].inflight
         async with self._fitting(run_step) as opened:
-            with self._noting_loss():
-                weights = await self._held(opened, run_step)
-                scores = None
-                if request.prompt_logprobs:
-                    scores = np.array(await opened.scorer.logprobs(weights, prompt))
-                    wanted = request.prompt_logprobs_last_n or len(prompt) - 1
-                    scores[: len(prompt) - wanted] = np.nan
-                if not count:
-                    return wire.sample_result([], scores)
-                follows = session.is_inflight and run_step and run_step.run_id == opened.run_id
-                sequences = await verbs.sample(
-                    opened.trainer,
-                    None if follows else weights,
-                    prompt,
-                    count,
-                    request.sampling_params,
-                )
-                return wire.sample_result(sequences, scores)
+            self._note_rollback()
+            weights = await self._held(opened, run_step)
+            scores = None
+            if request.prompt_logprobs:
+                scores = np.array(await opened.scorer.logprobs(weights, prompt))
+                wanted = request.prompt_logprobs_last_n or len(prompt) - 1
+                scores[: len(prompt) - wanted] = np.nan
+            if not count:
+                return wire.sample_result([], scores)
+            is_synced = run_step and run_step.run_id == opened.run_id and not opened.rollbacks
+            sequences = await verbs.sample(
+                opened.trainer,
+                None if session.is_inflight and is_synced else weights,
+                prompt,
+                count,
+                request.sampling_params,
+            )
+            return wire.sample_result(sequences, scores)
 
     async def close(self, why: str) -> None:
         """Closes the open trainer. Its training client's state is saved, so that none is lost."""
@@ -234,21 +254,22 @@ class Clients:
             run.ended = InputError(cause, remedy)
             log.info("The training client's last state is %s.", path)
 
-    @contextlib.contextmanager
-    def _noting_loss(self) -> Iterator[None]:
-        """Ends the training client if the learner is lost. Its program cannot go back in time."""
-        try:
-            yield
-        except LearnerLostError:
-            assert self._open
-            self._open.held.clear()
-            error = InputError(
-                "The learner was lost, and with it all weights that were not saved by name.",
-                "Make a new client from the path that was saved last.",
-            )
-            if self._open.run_id:
-                self._runs[self._open.run_id].ended = error
-            raise error from None
+    def _check_alive(self, run: TrainingRun) -> None:
+        self._note_rollback()
+        if run.ended:
+            raise run.ended.with_traceback(None)
+
+    def _note_rollback(self) -> None:
+        """Ends the training client if the learner was lost. Its program cannot go back in time.
+
+        The error may have reached only a task that no request awaits any more.
+        """
+        opened = self._open
+        if opened and opened.rollbacks != opened.trainer.rollbacks:
+            opened.rollbacks = opened.trainer.rollbacks
+            opened.held.clear()
+            if opened.run_id:
+                self._runs[opened.run_id].ended = _lost()
 
     @contextlib.asynccontextmanager
     async def _fitting(self, run_step: RunStep | None) -> AsyncIterator[_OpenTrainer]:
@@ -272,6 +293,7 @@ class Clients:
             yield self._open
 
     def _check_not_training(self) -> None:
+        self._note_rollback()
         run = self._runs.get(self._open.run_id or "") if self._open else None
         if run and not run.ended and time.monotonic() - run.heard_at < SILENT_SECONDS:
             raise InputError(
@@ -313,6 +335,13 @@ class Clients:
         return await asyncio.wrap_future(
             take(run_step.step, run_dir=self.saves.run_dir(run_step.run_id))
         )
+
+
+def _lost() -> InputError:
+    return InputError(
+        "The learner was lost, and with it all weights that were not saved by name.",
+        "Make a new client from the path that was saved last.",
+    )
 
 
 def _shape(lora: types.LoraConfig) -> tuple[int, bool, bool, bool]:
