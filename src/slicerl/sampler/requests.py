@@ -7,11 +7,13 @@ tokens. The prompt has an array of its own, so that a group can share it and pic
 
 import hashlib
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
 import numpy as np
+
+_COLDEST = 1e-5
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,6 +30,17 @@ class SamplingParams:
     """The reply ends with the token that completes one of these strings."""
     stop_ids: frozenset[int] = frozenset()
     """It also ends with any of these tokens, as it does with the model's own stop tokens."""
+
+
+def reply_seed(entropy: Sequence[int], number: int = 0) -> tuple[int, int]:
+    """Returns the seed of an episode's reply with this number."""
+    high, low = np.random.SeedSequence([*entropy, number]).generate_state(2).tolist()
+    return high, low
+
+
+def safe_temperature(temperature: float) -> float:
+    """Returns 0, which is greedy, in place of one so low that dividing by it could overflow."""
+    return 0.0 if temperature < _COLDEST else temperature
 
 
 @dataclass(frozen=True, kw_only=True)
