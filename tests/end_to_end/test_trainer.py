@@ -1,5 +1,6 @@
 """`slicerl.open_trainer` in debug mode. tests/cluster/test_trainer.py has it on Ray."""
 
+import asyncio
 import gc
 import json
 import logging
@@ -10,6 +11,7 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import jax
 import numpy as np
 import optax
 import pytest
@@ -18,6 +20,7 @@ import slicerl
 from slicerl.driver import debug
 from slicerl.learner.engine import LearnerEngine
 from slicerl.learner.own_loop import calls as own_calls
+from slicerl.learner.own_loop import samples
 from slicerl.sampler.engine import SamplerEngine
 from tests import letters, reference, runs, tiny, trainers
 from tests.reference import trainer as calls
@@ -137,6 +140,16 @@ def test_how_replies_are_drawn_and_ended(trainer):
     assert [len(replies) for replies in many] == [5] * 20
 
 
+def test_training_on_the_log_probs_of_a_cut_vocabulary_gets_a_warning(trainer, monkeypatch):
+    warnings = []
+    monkeypatch.setattr(samples.log, "warning", warnings.append)
+    prompt = trainer.encode(HELLO)
+    for top_p, is_cut in (1, False), (0.5, True):
+        ((reply,),) = trainer.sample([prompt], top_p=top_p, seed=0)
+        metrics = trainer.forward_backward([reply_datum(prompt, reply)], "ppo")
+        assert (metrics["mismatch_kl"] > 1e-3) == bool(warnings) == is_cut
+
+
 def test_snapshots_are_sampled_and_scored_while_training_goes_on(trainer, monkeypatch):
     prompt = trainer.encode(HELLO)
     (first,) = trainer.sample([prompt], n=2, seed=0)
@@ -200,6 +213,30 @@ def test_a_cancelled_sample_frees_the_sampler(trainer, monkeypatch):
     assert step["sampled_tokens"] == len(replies[0].tokens)
 
 
+def test_calls_that_a_lost_learner_refuses_do_not_change_the_next_replies(trainer):
+    prompts = [trainer.encode(HELLO)]
+    first, rollbacks = trainer.sample(prompts, n=4), trainer.rollbacks
+    trainer._verbs.calls.fail(slicerl.LearnerLostError("it was preempted", trainer.step))
+    trainer.background.optim_step()
+    with pytest.raises(slicerl.LearnerLostError):
+        trainer.sample(prompts, n=4)
+    assert trainer.rollbacks == rollbacks + 1
+    assert trainer.sample(prompts, n=4) == first != trainer.sample(prompts, n=4)
+
+
+def test_an_update_is_cancelled_before_the_passes_that_it_would_use():
+    async def main():
+        open_calls, cancelled = own_calls.Calls(), []
+        open_calls.attach()
+        futures = [open_calls.submit(id) for _ in range(20)]
+        for future in futures:
+            future.add_done_callback(cancelled.append)
+        open_calls.cancel()
+        assert cancelled == futures[::-1] and not open_calls.are_open
+
+    asyncio.run(main())
+
+
 def test_named_saves_are_kept_and_load_with_or_without_the_optimiser(trainer):
     learn(trainer)
     step = trainer.save("kept")
@@ -255,6 +292,9 @@ MISTAKES = {
     "no attribute 'logits'": lambda t: t.forward_backward(datum(), lambda x: x.logits),
     "learner.reference_logprobs": lambda t: t.forward_backward(
         datum(), lambda x: x.reference_logprobs
+    ),
+    "Reverse-mode differentiation": lambda t: t.forward_backward(
+        datum(), lambda x: jax.lax.while_loop(lambda y: y.min() < -1, lambda y: y / 2, x.logprobs)
     ),
     "learning_rate is -1": lambda t: t.optim_step(-1),
     "beta2 is 1": lambda t: t.optim_step(beta2=1),

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 from collections.abc import Callable, Coroutine, Sequence
 from typing import TYPE_CHECKING, Concatenate
 
@@ -49,6 +50,7 @@ async def run(training: Training, env: Environment) -> None:
 
 async def run_own_loop(verbs: Verbs) -> None:
     """Takes a trainer's calls until it is cancelled."""
+    gc.collect()  # An earlier trainer's engines are in cycles, and still hold device memory.
     with Process(verbs.job, trains=True) as process:
         gangs = map(process.sampler, range(verbs.job.rollout_workers))
         samplers = (verbs.beside(verbs.pool.serve(gang)) for gang in gangs)

@@ -40,13 +40,11 @@ from slicerl.monitor.report.page import write_report
 from slicerl.monitor.trackers import Trackers
 from slicerl.preflight.trainer import check_trainer
 from slicerl.rundir.history import History
-from slicerl.sampler.requests import Reply, SamplingParams
+from slicerl.sampler.requests import Reply, SamplingParams, reply_seed, safe_temperature
 from slicerl.worker.job import is_levanter_config
 
 _BELOW_ONE = float(np.nextafter(np.float32(1), 0))
 _ABOVE_ZERO = float(np.finfo(np.float32).tiny)
-_COLDEST = 1e-5
-"""A lower temperature counts as greedy, since dividing by it would overflow."""
 _MOST_REPLIES = 2**20
 """Of one call."""
 
@@ -113,7 +111,7 @@ class BackgroundVerbs:
         params = functools.partial(
             SamplingParams,
             max_new_tokens=longest,
-            temperature=temperature if temperature >= _COLDEST else 0.0,
+            temperature=safe_temperature(temperature),
             top_p=number("top_p", top_p, _ABOVE_ZERO, 1),
             top_k=None if top_k is None else number("top_k", top_k, 1, whole=True),
             stop=strings,
@@ -121,7 +119,7 @@ class BackgroundVerbs:
         )
         call = self._next_call() if seed is None else (number("seed", seed, whole=True) % 2**64,)
         orders = [
-            (prompt, [params(seed=_seed(*call, place, sample)) for sample in range(n)])
+            (prompt, [params(seed=reply_seed([*call, place, sample])) for sample in range(n)])
             for place, prompt in enumerate(tokens)
         ]
         return self._verbs.start_sampling(orders, weights, self._with_text)
@@ -241,8 +239,9 @@ class BackgroundVerbs:
             return self._job.config.seed, self._samples - 1, self._step
 
     def _follow_rollback(self) -> None:
-        if self._rollbacks != self._verbs.rollbacks:
-            self._rollbacks, self._step, self._samples = self._verbs.rollbacks, self._verbs.step, 0
+        """Counts anew once the user has seen a loss, since all calls until then were refused."""
+        if self._rollbacks != (rollbacks := self._verbs.calls.rollbacks):
+            self._rollbacks, self._step, self._samples = rollbacks, self._verbs.step, 0
 
     def _with_text(self, groups: list[list[Reply]]) -> list[list[SampledReply]]:
         def public(reply: Reply) -> SampledReply:
@@ -331,6 +330,11 @@ class Trainer:
     def step(self) -> int:
         """The number of steps made so far. After a resume, it says where to go on."""
         return self._verbs.step
+
+    @property
+    def rollbacks(self) -> int:
+        """How many lost learners have been reported, to any thread, since it was opened."""
+        return self._verbs.calls.rollbacks
 
     def encode(self, messages: str | Sequence[Mapping[str, Any]], tools: Any = None) -> list[int]:
         """Returns the token ids of a conversation's prompt. Text skips the chat template."""
@@ -436,9 +440,3 @@ def _check_snapshot(weights: object) -> None:
 
 def _or(given: object, default: object) -> object:
     return default if given is None else given
-
-
-def _seed(*entropy: int) -> tuple[int, int]:
-    """Returns a reply's seed, as a recorder does for the first reply of an episode."""
-    high, low = np.random.SeedSequence([*entropy, 0]).generate_state(2).tolist()
-    return high, low

@@ -31,6 +31,7 @@ from slicerl.learner.client import (
 from slicerl.learner.dpo import DpoRecipe
 from slicerl.learner.evaluations import Evaluations
 from slicerl.learner.packing import require_routing
+from slicerl.learner.passes import summed, warn_if_not_finite
 from slicerl.learner.recipes import (
     DistillationRecipe,
     PreparedStep,
@@ -48,16 +49,6 @@ from slicerl.rundir.records import Record, as_stored
 from slicerl.types import Datum, Group
 from slicerl.worker.gang import Gang, SharedGang
 from slicerl.worker.job import Job
-
-_NOTHING_TRAINED = {
-    "loss": 0.0,
-    "grad_norm": 0.0,
-    "updated": False,
-    "trained_tokens": 0,
-    "clipped": 0.0,
-    "mismatch_kl": 0.0,
-    "mismatch_by_lag": {},
-}
 
 log = logging.getLogger(__name__)
 
@@ -356,7 +347,7 @@ async def learn(
     else:
         metrics["learning_rate"] = rate
     if not minibatches:
-        return _NOTHING_TRAINED | metrics
+        return summed([]) | metrics | {"updated": False, "mismatch_by_lag": {}}
 
     if job.architecture.experts and job.config.learner.replay_routing and not job.is_supervised:
         require_routing(itertools.chain.from_iterable(minibatches))
@@ -402,27 +393,14 @@ def _summary(passes: Sequence[PassMetrics], job: Job) -> Record:
     The mismatch is that of the very first pass, since an update has moved the weights after it.
     """
     first = passes[0]
-    counts = [one.trained_tokens for one in passes]
-    summary = {
-        "loss": _mean([one.loss for one in passes]),
-        "grad_norm": _mean([one.grad_norm for one in passes]),
-        "trained_tokens": sum(counts),
+    return summed(passes, has_reference=job.has_reference) | {
+        # Unlike `statistics.fmean`, this accepts infinities of both signs.
+        "loss": float(np.mean([one.loss for one in passes])),
+        "grad_norm": float(np.mean([one.grad_norm for one in passes])),
         "clipped": first.clipped,
         "mismatch_kl": first.mismatch_kl,
         "mismatch_by_lag": first.mismatch_by_lag,
     }
-    if job.has_reference:
-        summary["kl"] = _mean([one.kl for one in passes], counts)
-    for name in first.own:
-        summary[f"loss/{name}"] = _mean([one.own[name] for one in passes], counts)
-    for name in first.routing:
-        summary[name] = _mean([one.routing[name] for one in passes], counts)
-    return summary
-
-
-def _mean(values: list[float], weights: list[int] | None = None) -> float:
-    """Returns the mean. Unlike `statistics.fmean`, it accepts infinities of both signs."""
-    return float(np.average(values, weights=weights))
 
 
 async def _measure_mismatch(learner: LearnerClient, step: int, groups: Sequence[Group]) -> Record:
@@ -454,10 +432,4 @@ def _warn_of_failures(metrics: Record, groups: list[Group]) -> None:
     if errors:
         message = "Step %d: %d episodes could not be graded. The first: %s"
         log.warning(message, step, len(errors), errors[0])
-    if math.isfinite(metrics["grad_norm"]):
-        return
-    if metrics["updated"]:
-        log.warning("Step %d: a gradient is not finite, so its later updates were not made.", step)
-    else:
-        message = "Step %d: the gradient is not finite, so the weights were left as they were."
-        log.warning(message, step)
+    warn_if_not_finite(step, metrics)

@@ -139,11 +139,12 @@ class LearnerEngine(Profiled, LearnerHost):
         try:
             objective = self._objective_with(loss.function or b"")
             batch = _with_parameters(empty_microbatch(1, _TRACED_TOKENS), loss)
-            scores = TokenScores._make([batch.weights, batch.weights])
-            reference = batch.weights if self._spec.has_reference else None
-            jax.eval_shape(
-                functools.partial(microbatch_loss, objective=objective), scores, reference, batch
-            )
+
+            def total(scores: TokenScores, batch: Microbatch[jax.Array]) -> jax.Array:
+                reference = batch.weights if self._spec.has_reference else None
+                return microbatch_loss(scores, reference, batch, objective).loss
+
+            jax.eval_shape(jax.grad(total), TokenScores._make([batch.weights] * 2), batch)
         except InputError as error:
             return InputError(error.cause.replace("learner.loss", "the loss"), error.remedy)
         except Exception as error:  # The user's code can raise anything.

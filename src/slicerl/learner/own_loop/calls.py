@@ -22,11 +22,14 @@ class Calls:
 
     def __init__(self) -> None:
         self._lock = threading.RLock()
-        self._open: set[Future[Any]] = set()
+        self._open: dict[Future[Any], None] = {}
+        """The oldest comes first."""
         self._loop: asyncio.AbstractEventLoop | None = None
         self.refusal: BaseException | None = None
         """The error that new calls get."""
         self.is_refusal_seen = False
+        self.rollbacks = 0
+        """How often the user has seen that the learner was lost."""
 
     def attach(self) -> None:
         """Makes the running event loop the one on which calls begin."""
@@ -44,8 +47,8 @@ class Calls:
                 future.set_exception(self.refusal)
                 return future
             assert self._loop
-            self._open.add(future)
-            future.add_done_callback(self._open.discard)
+            self._open[future] = None
+            future.add_done_callback(self._open.pop)
             with contextlib.suppress(RuntimeError):  # The loop has ended, and `fail` is to come.
                 self._loop.call_soon_threadsafe(start, future)
         return future
@@ -59,8 +62,11 @@ class Calls:
             settle(future.set_exception, error)
 
     def cancel(self) -> None:
-        """Cancels the calls that the learner has not begun, and all sampling."""
-        for future in list(self._open):
+        """Cancels the calls that the learner has not begun, and all sampling.
+
+        The newest goes first, so that no update is made without some of the passes before it.
+        """
+        for future in reversed(list(self._open)):
             future.cancel()
 
     def _acknowledge(self, error: BaseException | None) -> None:
@@ -69,6 +75,7 @@ class Calls:
                 return
             if isinstance(error, LearnerLostError):
                 self.refusal = None
+                self.rollbacks += 1
             else:
                 self.is_refusal_seen = True
 

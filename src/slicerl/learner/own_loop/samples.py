@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import psutil
 
-from slicerl.sampler.requests import Reply
+from slicerl.sampler.requests import Reply, SamplingParams
 from slicerl.types import Datum
 from slicerl.worker.job import Job
 
@@ -36,7 +36,8 @@ class _Sample:
     prompt_tokens: int
     versions: np.ndarray
     is_of_snapshot: bool
-    temperature: float
+    is_reshaped: bool
+    """Whether its log-probs are of another distribution than the learner computes."""
     routing: tuple[np.ndarray, ...] | None
 
     def size(self, inputs: bytes) -> int:
@@ -57,13 +58,21 @@ class SampleMemory:
         self._warned: set[str] = set()
 
     def add(
-        self, prompt: np.ndarray, reply: Reply, step: int, temperature: float, is_of_snapshot: bool
+        self,
+        prompt: np.ndarray,
+        reply: Reply,
+        step: int,
+        params: SamplingParams,
+        is_of_snapshot: bool,
     ) -> None:
         inputs = prompt.tobytes() + np.array(reply.tokens[:-1], np.int32).tobytes()
         if inputs in self._samples:
             self._forget(inputs)
         versions = np.array(reply.versions, np.int32)
-        sample = _Sample(step, len(prompt), versions, is_of_snapshot, temperature, reply.routing)
+        temperature = params.temperature or 1  # Greedy replies have the plain log-probs.
+        is_cut = params.top_p < 1 or params.top_k is not None
+        is_reshaped = is_cut or temperature != self._job.config.sampling.temperature
+        sample = _Sample(step, len(prompt), versions, is_of_snapshot, is_reshaped, reply.routing)
         self._samples[inputs] = sample
         bisect.insort(self._sorted, inputs)
         self._room -= sample.size(inputs)
@@ -139,10 +148,11 @@ class SampleMemory:
                 "A datum has log-probs, but its tokens are no sample of this trainer's last "
                 f"{self._most_lag} steps. So the learner chooses its own experts for it."
             )
-        elif sample and sample.temperature not in (0, config.sampling.temperature):
+        elif sample and sample.is_reshaped:
             warning = (
-                "A datum was sampled at another temperature than the learner's, which is "
-                "sampling.temperature. Its importance ratios include that difference."
+                "A datum was sampled with top_k or top_p, or at another temperature than the "
+                "learner's, which is sampling.temperature. Its importance ratios include that "
+                "difference."
             )
         else:
             return

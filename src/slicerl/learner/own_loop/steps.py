@@ -3,7 +3,7 @@
 import numbers
 import time
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -60,25 +60,6 @@ class StepTally:
             "time": time.time(),
         }
         return record | times | self.logged
-
-
-def summed(passes: Sequence[PassMetrics], *, has_reference: bool) -> Record:
-    """Returns the metrics of passes whose gradients add up: the loss's sum, and means of tokens."""
-    sums: dict[str, float] = defaultdict(float, clipped=0.0, mismatch_kl=0.0)
-    for one in passes:
-        means = {"clipped": one.clipped, "mismatch_kl": one.mismatch_kl, **one.routing}
-        means |= {f"loss/{name}": value for name, value in one.own.items()}
-        if has_reference:
-            means["kl"] = one.kl
-        for name, mean in means.items():
-            sums[name] += mean * one.trained_tokens
-    tokens = sum(one.trained_tokens for one in passes)
-    return {
-        "loss": float(sum(one.loss for one in passes)),
-        "grad_norm": passes[-1].grad_norm if passes else 0.0,
-        "trained_tokens": tokens,
-        **{name: total / max(1, tokens) for name, total in sums.items()},
-    }
 
 
 def checked_metrics(given: object) -> Record:

@@ -8,7 +8,6 @@ import asyncio
 import contextlib
 import dataclasses
 import itertools
-import logging
 import threading
 import time
 import weakref
@@ -42,7 +41,8 @@ from slicerl.learner.client import (
 from slicerl.learner.own_loop.calls import Calls, begin, on_loop_when_done, settle
 from slicerl.learner.own_loop.inputs import to_score
 from slicerl.learner.own_loop.samples import SampleMemory
-from slicerl.learner.own_loop.steps import StepTally, summed
+from slicerl.learner.own_loop.steps import StepTally
+from slicerl.learner.passes import summed, warn_if_not_finite
 from slicerl.rundir.async_writer import AsyncWriter
 from slicerl.rundir.records import Record
 from slicerl.sampler.pool import SamplerPool
@@ -55,8 +55,6 @@ _LEAST_SHARERS = 3
 """Scoring a prompt apart from its replies pays from this many on."""
 _SNAPSHOT_KEYS = itertools.count(1)
 """They count for the whole process, so that no trainer mistakes another's snapshot for its own."""
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, eq=False)
@@ -99,7 +97,6 @@ class Verbs:
         self.opened: Future[None] = Future()
         """Ends once the first learner is up."""
         self.is_up = asyncio.Event()
-        self.rollbacks = 0
         self._on_metrics = on_metrics
         self._queue: asyncio.Queue[_LearnerCall] = asyncio.Queue()
         self._held: set[int] = set()
@@ -178,7 +175,6 @@ class Verbs:
     def _roll_back(self, cause: str) -> None:
         """Tells the user that all since the last checkpoint is void."""
         self.step = self.journal.saved_step
-        self.rollbacks += 1
         self.is_up.clear()
         self.calls.fail(LearnerLostError(cause, self.step))
 
@@ -275,7 +271,7 @@ class Verbs:
         for (prompt, params), replies in zip(orders, groups, strict=True):
             for reply in replies:
                 self._tally.add_reply(reply)
-                self._memory.add(prompt, reply, self.step, params[0].temperature, bool(weights))
+                self._memory.add(prompt, reply, self.step, params[0], bool(weights))
         return groups
 
     async def _sync(self) -> None:
@@ -412,9 +408,7 @@ class Verbs:
         self._saver.begin_step()
         with self._timed("train"):
             metrics["updated"] = await self._client.optim_step(learning_rate or 0.0, choices)
-        if not metrics["updated"] and self._tally.passes:
-            message = "Step %d: the gradient is not finite, so the weights were left as they were."
-            log.warning(message, self.step)
+        warn_if_not_finite(self.step, metrics)
         await self._finish_step(metrics)
         return metrics
 
@@ -423,7 +417,7 @@ class Verbs:
         self._saver.begin_step()
         await self._client.load(checkpoint, with_optimizer=with_optimizer)
         loaded = {"updated": True, "loaded_step": checkpoint.step if checkpoint else 0}
-        await self._finish_step(summed([], has_reference=False) | loaded)
+        await self._finish_step(summed([]) | loaded)
 
     async def _found(self, find: Callable[[], Checkpoint | None]) -> Checkpoint | None:
         """Looks a save up once no other is under way, so that none is removed while it is read."""
