@@ -49,13 +49,11 @@ from slicerl.rollout.policy import BY_MODEL, ContextError, LongPromptError
 from slicerl.rollout.recorder import EpisodeSampling, Exchange, Listener, Recorder
 from slicerl.rollout.server import EpisodeServer
 from slicerl.sampler.client import SamplerClient, SamplerHost
-from slicerl.sampler.requests import SamplingParams
+from slicerl.sampler.requests import SamplingParams, safe_temperature
 from slicerl.types import Manifest, Version
 from slicerl.worker.gang import Gang
 from slicerl.worker.job import Job
 
-_COLDEST = 1e-5
-"""Any lower temperature counts as greedy, since dividing by it could overflow."""
 _TOO_LONG = "prompt is too long"
 """LiteLLM, LangChain and OpenHands all know a full context by these words, and do not retry."""
 _SAMPLING_ROUTES: dict[str, type[Body]] = {
@@ -229,7 +227,7 @@ class ServedModel:
         params = SamplingParams(
             max_new_tokens=sampling.max_new_tokens,
             seed=(0, 0),
-            temperature=0.0 if temperature < _COLDEST else temperature,
+            temperature=safe_temperature(temperature),
             top_p=body.top_p or 1.0,
             stop=tuple(sampling.stop),
         )

@@ -38,7 +38,7 @@ from slicerl.rollout.completions import (
 )
 from slicerl.rollout.policy import ContextError, LongPromptError
 from slicerl.sampler.client import SamplerClient
-from slicerl.sampler.requests import Reply, SamplingParams, join_routing
+from slicerl.sampler.requests import Reply, SamplingParams, join_routing, reply_seed
 from slicerl.types import Finish, Message, Trace
 from slicerl.worker.job import Job
 
@@ -216,13 +216,11 @@ class Recorder:
         choice: int,
         listener: Listener | None,
     ) -> Completion:
-        entropy = [*self.sampling.entropy, next(self._numbers)]
-        high, low = np.random.SeedSequence(entropy).generate_state(2).tolist()
         params = self.sampling.params
         params = dataclasses.replace(
             params,
             max_new_tokens=max_new_tokens,
-            seed=(high, low),
+            seed=reply_seed(self.sampling.entropy, next(self._numbers)),
             stop=params.stop + request.stop,
         )
         tokens: list[int] = []
