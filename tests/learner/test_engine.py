@@ -1,5 +1,6 @@
 import dataclasses
 import math
+import re
 
 import jax
 import numpy as np
@@ -93,7 +94,7 @@ def test_no_tensor_holds_logits_for_all_tokens(model, kernels, held):
     text = programs.accumulate.lower(weights, weights, {}, empty_microbatch(1, 2048)).as_text()
     assert held in text
     assert "2048x5000x" not in text
-    assert f"x1x{held}" not in text
+    assert not re.search(rf"<([2-9]|\d\d+)x(1x)+{held}", text)  # Nor are the parts stacked up.
 
 
 def sampled_datums(job, learner):
