@@ -86,3 +86,9 @@ def test_chips_that_divide_the_experts_sum_their_results_rounded(costs):
     hidden_states = r"\[(1,)*8192,1024\]"
     assert sent(found["accumulate"], "bf16" + hidden_states)
     assert not sent(found["accumulate"], "f32" + hidden_states)
+
+
+def test_the_estimate_holds_where_a_chip_takes_its_pairs_in_rounds(costs):
+    settings = {"learner.expert_parallel": 8}
+    found = costs(MODELS["Qwen3-30B-A3B"], SHORT, "accumulate", settings, chips=8)
+    assert 0.97 <= found["estimated_gib"] / found["compiled_gib"] <= 1.1
