@@ -278,7 +278,14 @@ class MemoryEstimate:
             per_row = (8 if experts.bias else 6) * experts.width + 3 * hidden
         else:
             per_row = 2 * experts.width + hidden + max(experts.width, hidden)
-        return self._expert_rows(experts, tokens) * per_row
+        values = self._expert_rows(experts, tokens) * per_row
+        pooled = math.ceil(tokens * self.layout.expert_parallel)
+        pairs = pooled * experts.chosen
+        chips = self.layout.expert_parallel * self.mesh.model
+        if self._is_for_tpu or pairs_per_round(pairs, chips) == pairs:
+            return values
+        # Rounds sum the pool's tokens in float32. The multiple is fitted to a GPU's compiler.
+        return values + 13 * pooled * hidden * 4 / self.job.item_bytes
 
     def _gathered(self, layer: LayerSpec) -> float:
         """Returns how many values of a layer's whole weights and their gradients a chip holds."""
