@@ -63,9 +63,7 @@ class TrainedModel:
         if "base_commit" in run:  # It started from an adapter.
             base = self._history.initial_model_name("model_base")
         elif run.get("model_base"):
-            base = (
-                self._base_folder
-            )  # Its own copy of a Levanter checkpoint's config and tokenizer.
+            base = self._base_folder  # Its copy of a Levanter checkpoint's config and tokenizer.
         name = self._history.initial_model_name()
         config = ModelConfig(name=name, revision=run["model_commit"], base=base)
         remedy = "Restore it, or use --adapter." if run["lora"] else "Restore it."

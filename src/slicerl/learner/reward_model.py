@@ -47,8 +47,8 @@ class ScoredText:
         if len(ids) > self._job.episode_tokens:
             is_context = self._job.episode_tokens == self._job.architecture.context
             raise ConversationError(
-                f"The conversation has {len(ids):,} of its tokens, "
-                f"and it takes {self._job.episode_tokens:,}.",
+                f"The conversation has {len(ids):,} tokens, "
+                f"and the reward model takes {self._job.episode_tokens:,}.",
                 "Use one with a longer context."
                 if is_context
                 else "Raise sampling.max_prompt_tokens or sampling.max_episode_tokens.",
