@@ -27,8 +27,8 @@ SERVER = ["--model.name", MODEL, "--sampling.max_episode_tokens", "128", "--port
 COMMON = [f"model_name={MODEL}", "renderer_name=qwen3_instruct"]
 RECIPES = {
     "supervised": "chat_sl.train dataset=dates.jsonl batch_size=8 learning_rate=1e-3 max_steps=12",
-    "rl": "preference.shorter.train batch_size=2 group_size=8 max_tokens=48 learning_rate=2e-4 "
-    "max_steps=8",
+    "rl": "preference.shorter.train batch_size=2 group_size=8 max_tokens=48 learning_rate=6e-4 "
+    "max_steps=12",
     "preferences": "preference.dpo.train dataset=hhh batch_size=4 learning_rate=1e-4 max_steps=8",
 }
 HELD_OUT = 48
