@@ -8,6 +8,7 @@ import ast
 import contextlib
 import json
 import math
+import re
 import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -29,6 +30,12 @@ _TYPE_NAMES = {
     dict: "object",
     type(None): "null",
 }
+# Gemma 4's strings have no escapes, so a quote ends one only where a value or a key can end.
+_GEMMA_TOKEN = re.compile(
+    r"""\s*+(?:<\|"\|>(?P<string>.*?)(?:<\|"\|>(?=\s*+[,:}\]])|\Z)"""
+    r"|(?P<open>[{\[])|(?P<close>[}\]])|[,:]|(?P<bare>[^{}\[\],:<]++)(?P<colon>:)?)",
+    re.DOTALL,
+)
 
 
 def parse_json(source: str, *, allow_nan: bool = False) -> Any:
@@ -66,6 +73,28 @@ def parse_python(source: str) -> Any:
             return parse_json(json.dumps(ast.literal_eval(source.strip())))
     except (ValueError, TypeError, SyntaxError, ArithmeticError, MemoryError, RecursionError):
         raise ValueError("is not a literal value") from None
+
+
+def gemma_object_as_json(text: str, start: int) -> tuple[str, int]:
+    """Respells the object at `start` as JSON, and returns that and where the object ends.
+
+    Gemma 4 writes keys bare, and strings between two <|"|>. A malformed object gives bad JSON.
+    """
+    pieces = []
+    position, depth = start, 0
+    while token := _GEMMA_TOKEN.match(text, position):
+        position = token.end()
+        if token["string"] is not None:
+            pieces.append(json.dumps(token["string"]))
+        elif token["colon"]:
+            pieces.append(json.dumps(token["bare"].strip().strip('"')) + ":")
+        else:
+            # Its earlier templates print Python's name for null.
+            pieces.append("null" if token[0].strip() == "None" else token[0])
+        depth += bool(token["open"]) - bool(token["close"])
+        if depth <= 0:
+            break
+    return "".join(pieces), position
 
 
 class ValueType:

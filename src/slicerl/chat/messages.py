@@ -25,12 +25,17 @@ END_THINK = "</think>"
 type ThinkingField = Literal["reasoning_content", "thinking", "reasoning"]
 THINKING_FIELDS: tuple[ThinkingField, ...] = ("reasoning_content", "thinking", "reasoning")
 """The fields in which a message may hold its thinking apart from its content."""
-OPENING = re.compile(r"<think(?:ing)?>|\[THINK\]")
-"""Matches a tag that opens a block of thinking."""
-CLOSING = re.compile(r"</think(?:ing)?>|\[/THINK\]")
-"""Matches a tag that closes a block of thinking."""
-THINKING_TAGS = {THINK: END_THINK, "<thinking>": "</thinking>", "[THINK]": "[/THINK]"}
+THINKING_TAGS = {
+    THINK: END_THINK,
+    "<thinking>": "</thinking>",
+    "[THINK]": "[/THINK]",
+    "<|channel>thought": "<channel|>",
+}
 """Each tag that opens a block of thinking, with the only one that closes it."""
+OPENING = re.compile("|".join(map(re.escape, THINKING_TAGS)))
+"""Matches a tag that opens a block of thinking."""
+CLOSING = re.compile("|".join(map(re.escape, THINKING_TAGS.values())))
+"""Matches a tag that closes a block of thinking."""
 _BEFORE_MENTION = re.compile(r"""(?:[^\s.!?>\]] |[`'"(])\Z""")
 
 _CALL_ROLES = ("function_call", "tool_call")

@@ -10,19 +10,40 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from slicerl.chat.arguments import Schema, ValueType, parse_json, parse_python
+from slicerl.chat.arguments import Schema, ValueType, gemma_object_as_json, parse_json, parse_python
 from slicerl.chat.messages import CLOSING, OPENING, THINKING_TAGS, is_mention, split_thinking
 from slicerl.errors import InputError
 from slicerl.types import CalledFunction, MessageCall, well_formed
 
+_DEEPSEEK_CALL = "<\uff5ctool\u2581call\u2581begin\uff5c>"
+_DEEPSEEK_SEPARATOR = "<\uff5ctool\u2581sep\uff5c>"
 _STARTS = {
     "xml": r"<function=(?P<xml>[^<>\n]{1,200})>",
     "named": r"\[TOOL_CALLS\]\s*+(?P<named>[\w.-]++)\s*+(?:\[CALL_ID\]\w++)?\[ARGS\]\s*+",
     "json": r"""(?=\{\s*+(?:["']|name\b))""",
+    "invoke": r"<invoke name=(?P<invoke>[^<>\n]{1,200})>",
+    "gemma": r"<\|tool_call>\s*+call:(?P<gemma>[\w.:-]++)\s*+(?=\{)",
+    "kimi": r"<\|tool_call_begin\|>\s*+(?:functions\.)?(?P<kimi>[\w.-]++):\d++\s*+"
+    r"<\|tool_call_argument_begin\|>",
+    "deepseek": rf"{_DEEPSEEK_CALL}\s*+(?P<deepseek>[\w.-]++)\s*+{_DEEPSEEK_SEPARATOR}",
+    "fenced": rf"{_DEEPSEEK_CALL}function{_DEEPSEEK_SEPARATOR}(?P<fenced>[\w.-]++)\s*+```json",
 }
-"""The start of a call in each syntax that shows by itself: Qwen3.5's, Mistral's, and JSON."""
+"""The start of a call in each syntax that shows by itself, with the tool's name as its group.
+
+`xml` is Qwen3.5's, `named` Mistral's, `invoke` MiniMax's, and `fenced` DeepSeek's before V3.1.
+"""
+CALL_OPENINGS = {
+    "xml": "<function=",
+    "invoke": "<invoke name=",
+    "gemma": "<|tool_call>",
+    "kimi": "<|tool_call_begin|>",
+    "deepseek": _DEEPSEEK_CALL,
+    "fenced": _DEEPSEEK_CALL,
+}
+"""The text with which each call of a syntax begins. With no call after it, it is a broken one."""
 SYNTAXES = (*_STARTS, "python", "pairs")
 """All kinds of call. OLMo 3's `f(x=1)` and GLM's pairs of tags count only after their marker."""
+_COMMON_KINDS = frozenset({"xml", "named", "json"})
 _COMMON_MARKERS = ("<tool_call>", "[TOOL_CALLS]")
 # These tokens are looser than JSON's, so that the parser can skip a whole broken call.
 _TOKEN = re.compile(
@@ -31,14 +52,6 @@ _TOKEN = re.compile(
 )
 _NAME = re.compile(r"""\bname["']?\s*+:\s*+["']?([\w.-]*)""")
 _ARGUMENTS_KEY = re.compile(r"""\b(?:arguments|parameters)["']?\s*+:""")
-_PARAMETER = re.compile(r"\s*+<parameter=([^<>\n]{1,200})>")
-# A tag inside a value is text. Only these can end one: the first rightly, and the others too soon.
-_VALUE_END = re.compile(
-    r"(?P<closed></parameter>(?=\s*+(?:<parameter=[^<>\n]{1,200}>|</function>|</?tool_call>|\Z)))"
-    r"|</function>(?=\s*+(?:</?tool_call>|<function=|\Z))"
-    r"|<parameter=(?P<key>[^<>\n]{1,200})>"
-)
-_FUNCTION_END = re.compile(r"\s*+</function>")
 _COMMA = re.compile(r"\s*+,\s*+")
 _OBJECT_START = re.compile(r"\s*+(?=\{)")
 
@@ -60,6 +73,34 @@ _TAG_START = re.compile(r"[<\[{]")
 _LONGEST_TAG = 32
 # Llama 3 may write this before a call, though its template does not.
 _PYTHON_TAG = "<|python_tag|>"
+
+
+class _XmlForm:
+    """The patterns of a syntax that has a tag for the function, and one for each parameter.
+
+    `naming` is the text between a tag's word and the name that it gives. `padding` is the text that
+    the template writes on both sides of a value.
+    """
+
+    def __init__(self, function: str, naming: str, wrapper: str, padding: str) -> None:
+        name = r"[^<>\n]{1,200}"
+        self.padding = padding
+        self.parameter = re.compile(rf"\s*+<parameter{naming}({name})>")
+        self.function_end = re.compile(rf"\s*+</{function}>")
+        # A tag inside a value is text. Only these can end one: the first rightly, and the others
+        # too soon.
+        self.value_end = re.compile(
+            rf"(?P<closed></parameter>"
+            rf"(?=\s*+(?:<parameter{naming}{name}>|</{function}>|</?{wrapper}>|\Z)))"
+            rf"|</{function}>(?=\s*+(?:</?{wrapper}>|<{function}{naming}|\Z))"
+            rf"|<parameter{naming}(?P<key>{name})>"
+        )
+
+
+_XML_FORMS = {
+    "xml": _XmlForm("function", "=", "tool_call", "\n"),
+    "invoke": _XmlForm("invoke", " name=", "minimax:tool_call", ""),
+}
 
 
 @dataclass(frozen=True)
@@ -124,7 +165,7 @@ class CallSyntax:
     @property
     def is_strict(self) -> bool:
         """Whether only the forms of one family count."""
-        return not self.kinds.issuperset(_STARTS)
+        return not self.kinds.issuperset(_COMMON_KINDS)
 
     @property
     def needs_marker(self) -> bool:
@@ -145,15 +186,14 @@ class CallSyntax:
     def start(self) -> re.Pattern[str]:
         """The pattern that finds the next call, marker or end of thinking."""
         markers = [self.marker] if self.is_strict else [self.marker, *_COMMON_MARKERS]
-        if "xml" in self.kinds:
-            markers.append("<function=")
+        markers += [opening for kind, opening in CALL_OPENINGS.items() if kind in self.kinds]
         marker = "|".join(re.escape(marker) for marker in markers if marker) or "(?!)"
         starts = [f"(?P<closing>{CLOSING.pattern})"]
         starts += [pattern for kind, pattern in _STARTS.items() if kind in self.kinds]
         return re.compile("|".join([*starts, f"(?P<marker>{marker})"]))
 
 
-ANY_SYNTAX = CallSyntax(frozenset(_STARTS))
+ANY_SYNTAX = CallSyntax(_COMMON_KINDS)
 
 
 def read_reply(text: str, tools: Sequence[Schema] | None, syntax: CallSyntax) -> ParsedReply:
@@ -276,20 +316,28 @@ class _CallParser:
 
     def _call(self, start: re.Match[str], after_marker: bool) -> ToolCall | BrokenCall | None:
         """Parses the call that begins at `start`. Returns None if the text is not a call."""
-        name = start[start.lastgroup].strip("\"' ") if start.lastgroup else ""
-        try:
-            if start.lastgroup and not name:
-                raise ValueError("it names no function")
-            if start.lastgroup == "xml":
-                return self._xml_call(name)
-            if start.lastgroup == "named":
-                return self._typed_call(name, parse_json(self._take_object()))
-        except ValueError as error:
-            return BrokenCall(name, str(error))
+        if kind := start.lastgroup:
+            name = _unquoted(start[kind])
+            try:
+                return self._named_call(kind, name)
+            except ValueError as error:
+                return BrokenCall(name, str(error))
         source = self._take_object()
         if self._syntax.needs_marker and not after_marker:
             return None
         return self._json_call(source, after_marker)
+
+    def _named_call(self, kind: str, name: str) -> ToolCall:
+        """Parses the arguments that follow a tool's name."""
+        if not name:
+            raise ValueError("it names no function")
+        if kind in _XML_FORMS:
+            return self._xml_call(name, _XML_FORMS[kind])
+        if kind == "gemma":
+            source, self._position = gemma_object_as_json(self._text, self._position)
+        else:
+            source = self._take_object()
+        return self._typed_call(name, parse_json(source))
 
     def _json_call(self, source: str, after_marker: bool) -> ToolCall | BrokenCall | None:
         """Parses a JSON object as a call. Returns None if it is other JSON, such as an answer."""
@@ -321,24 +369,26 @@ class _CallParser:
             is_broken = after_marker or (is_intended and has_arguments)
             return BrokenCall(name, str(error)) if is_broken else None
 
-    def _xml_call(self, name: str) -> ToolCall:
+    def _xml_call(self, name: str, form: _XmlForm) -> ToolCall:
         if self._take(_OBJECT_START):
             return self._typed_call(name, parse_json(self._take_object()))
         arguments = {}
-        while parameter := self._take(_PARAMETER):
-            key = parameter[1].strip("\"' ")
-            text = self._take_xml_value(name, key).removeprefix("\n").removesuffix("\n")
+        while parameter := self._take(form.parameter):
+            key = _unquoted(parameter[1])
+            text = self._take_xml_value(name, key, form)
+            text = text.removeprefix(form.padding).removesuffix(form.padding)
             arguments[key] = self._argument(name, key, text)
-        if not self._take(_FUNCTION_END):
+        if not self._take(form.function_end):
             raise ValueError("the function is not closed")
         return ToolCall(name, arguments)
 
-    def _take_xml_value(self, name: str, key: str) -> str:
+    def _take_xml_value(self, name: str, key: str, form: _XmlForm) -> str:
         """Consumes a parameter's text and its closing tag."""
         begin = self._position
         declared = self._type_of(name)
-        for end in _VALUE_END.finditer(self._text, begin) if self._has_value_end else ():
-            if end["key"] and (end["key"] == key or not declared.declares(end["key"])):
+        for end in form.value_end.finditer(self._text, begin) if self._has_value_end else ():
+            other = _unquoted(end["key"] or "")
+            if end["key"] and (other == key or not declared.declares(other)):
                 continue
             self._position = end.end()
             if end["closed"]:
@@ -416,6 +466,10 @@ class _CallParser:
             if depth <= 0:
                 break
         return self._text[start : self._position]
+
+
+def _unquoted(name: str) -> str:
+    return name.strip("\"' ")
 
 
 def _after_leading_thinking(text: str) -> int:
