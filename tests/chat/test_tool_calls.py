@@ -1,9 +1,18 @@
+import json
 import time
 
 import pytest
 
 from slicerl.chat.messages import after_thinking
-from slicerl.chat.tool_calls import ANY_SYNTAX, BrokenCall, CallSyntax, ToolCall, find_calls
+from slicerl.chat.tool_calls import (
+    ANY_SYNTAX,
+    CALL_OPENINGS,
+    BrokenCall,
+    CallSyntax,
+    ToolCall,
+    find_calls,
+)
+from tests.chat.families import deepseek
 
 TYPES = {
     "x": {"type": "string"},
@@ -180,10 +189,17 @@ def test_json_arguments_get_their_declared_types():
         "<function_calls>f(x=[",
         "<function_calls>f(x='",
         "<tool_call>f<arg_key>x</arg_key><arg_value>",
+        '<invoke name="f"><parameter name="x">',
+        "<|tool_call>call:f{x:[",
+        '<|tool_call>call:f{x:<|"|> ',
+        "<|tool_call>call:f",
+        "<|tool_call_begin|>f:0<|tool_call_argument_begin|>{",
     ],
 )
 def test_reading_takes_linear_time(piece):
     syntax = PYTHON if "(" in piece else PAIRS if "arg_key" in piece else ANY_SYNTAX
+    if piece.startswith(("<invoke", "<|")):
+        syntax = CallSyntax(frozenset(CALL_OPENINGS))
 
     def seconds(characters):
         reply = piece * (characters // len(piece))
@@ -232,3 +248,87 @@ def test_a_broken_call_in_python_s_form(call):
 @pytest.mark.parametrize("answer", ["With no <think> tag, 4", "4, after `</think>`"])
 def test_a_grader_sees_an_answer_that_mentions_a_tag(answer):
     assert after_thinking(answer) == after_thinking(f"<think>a </think>{answer}") == answer
+
+
+def gemma(arguments):
+    return f"<|tool_call>call:f{{{arguments}}}<tool_call|>".replace("'", '<|"|>')
+
+
+def invoke(key, text):
+    return f'<invoke name="f">\n<parameter name="{key}">{text}</parameter>\n</invoke>'
+
+
+def kimi(arguments):
+    return (
+        f"<|tool_call_begin|>functions.f:12<|tool_call_argument_begin|>{arguments}<|tool_call_end|>"
+    )
+
+
+OWN_FORMS = {
+    "gemma": lambda text: gemma("x:'TEXT'").replace("TEXT", text),
+    "invoke": lambda text: invoke("x", text),
+    "kimi": lambda text: kimi(json.dumps({"x": text})),
+    "deepseek": lambda text: deepseek("<|tool call begin|>f<|tool sep|>") + json.dumps({"x": text}),
+    "fenced": lambda text: (
+        deepseek("<|tool call begin|>function<|tool sep|>f\n```json\n") + json.dumps({"x": text})
+    ),
+}
+
+
+def own_calls(reply, kind):
+    return find_calls(reply, TOOLS, CallSyntax(frozenset({kind})).with_bare_json())
+
+
+@pytest.mark.parametrize("kind", OWN_FORMS)
+def test_markers_in_a_value_are_text_in_every_form(kind):
+    texts = ["", "007", "\na\n", "a:1,b}]", "\\n", CALL, "</think>", "<channel|>", "</invoke> a"]
+    texts += ['a <|"|> b', "</parameter>.", "<|tool_call>call:g{}<tool_call|>", kimi("{}"), "```"]
+    reply = "".join(map(OWN_FORMS[kind], texts))
+    assert own_calls(reply, kind) == [ToolCall("f", {"x": text}) for text in texts]
+
+
+@pytest.mark.parametrize("kind", OWN_FORMS)
+def test_a_call_in_any_form_is_broken_if_cut_off_and_ignored_in_thinking(kind):
+    whole = OWN_FORMS[kind]("a").removesuffix("<tool_call|>").removesuffix("<|tool_call_end|>")
+    for length in range(len(CALL_OPENINGS[kind]), len(whole)):
+        assert [type(call) for call in own_calls(whole[:length], kind)] == [BrokenCall]
+    assert own_calls(f"<|channel>thought\n{whole}<channel|>3", kind) == []
+
+
+@pytest.mark.parametrize(
+    ("kind", "reply", "arguments"),
+    [
+        ("gemma", gemma(""), {}),
+        ("gemma", gemma("x:7, count:'2', maybe:None"), {"x": "7", "count": 2, "maybe": None}),
+        (
+            "gemma",
+            gemma("items:[-1e-07,null,{a b:[],'c:':true}]"),
+            {"items": [-1e-7, None, {"a b": [], "c:": True}]},
+        ),
+        ("gemma", gemma("ship:{tug:{berth:14}}"), {"ship": {"tug": {"berth": "14"}}}),
+        ("invoke", invoke("code", "14"), {"code": "14"}),
+        ("invoke", invoke("counts", '["1", 2]'), {"counts": [1, 2]}),
+        ("kimi", kimi('{"count": "2"}'), {"count": 2}),
+    ],
+)
+def test_arguments_get_their_declared_types_in_every_form(kind, reply, arguments):
+    assert own_calls(reply, kind) == [ToolCall("f", arguments)]
+
+
+@pytest.mark.parametrize(
+    ("kind", "reply"),
+    [
+        *(("gemma", gemma(text)) for text in ("x:a", "x", "ratio:NaN", "items:[1", "x:'a',")),
+        ("gemma", gemma("items:" + "[" * 5000 + "]" * 5000)),
+        ("invoke", invoke("count", "many")),
+        ("invoke", invoke("x", '1<parameter name="count">2')),
+        ("invoke", '<invoke name=""></invoke>'),
+        ("kimi", kimi("[1]")),
+        ("kimi", kimi("")),
+    ],
+    ids=lambda text: text[:40],
+)
+def test_a_broken_call_in_a_family_s_form_spoils_no_other(kind, reply):
+    broken, sound = own_calls(reply + OWN_FORMS[kind]("a"), kind)
+    assert isinstance(broken, BrokenCall)
+    assert sound == ToolCall("f", {"x": "a"})

@@ -34,6 +34,10 @@ ABLE = {
     "gptoss": {"thinking"},
     "deepseek_r1_distill": {"thinking"},
     "gemma3": set(),
+    "gemma4_v5": {"thinking", "calls"},
+    "gemma4_v10": {"calls"},
+    "glm4_7": {"thinking", "calls"},
+    "deepseekv3_v5": {"calls"},
 }
 SAMPLE = {*ABLE, "llama3_1", "smollm2", *random.Random(0).sample(TEMPLATES, 4)}
 CONFIG = settings.build({})

@@ -9,6 +9,7 @@ from openai import AsyncOpenAI
 
 from slicerl import reply_with_tools
 from slicerl.chat import harmony
+from slicerl.chat.demonstration import DemonstrationEncoder
 from slicerl.chat.tool_calls import ToolCall, read_reply, read_unfinished
 from tests import engines
 from tests.chat import families
@@ -74,10 +75,8 @@ def test_calls_that_the_template_renders_are_read_back(chat_of, name, text):
     written = [{"id": "abcdefghi", "type": "function", "function": vars(call)} for call in calls]
     message = {"role": "assistant", "content": "", "tool_calls": written}
 
-    whole = chat.render([QUESTION, message], tools, open_reply=False)
-    reply = chat.opened_thinking([QUESTION], tools) + whole.removeprefix(
-        chat.render([QUESTION], tools)
-    )
+    (example,) = DemonstrationEncoder(chat).encode_conversation([QUESTION, message], tools)
+    reply = chat.opened_thinking([QUESTION], tools) + chat.decode(example.tokens[example.trained])
     reply = harmony.as_tagged(reply) if name == "harmony" else reply
     said = read_reply(reply, tools, chat.call_format.syntax)
     assert (said.calls, said.content, said.broken_calls) == (tuple(calls), "", 0)
@@ -135,18 +134,23 @@ def test_reply_with_tools_runs_the_same_calls(model_of, name):
     episode, _ = play_out(model_of(name), play, calling_twice(FAMILIES[name]))
     assert [m["content"] for m in episode.messages if m["role"] == "tool"] == ["3", "3"]
     assert episode.reward == 1
+    assert len(episode.traces) == 1
     if name == "harmony":
-        assert len(episode.traces) == 1
         assert episode.messages[-1]["content"] == "<think>so</think>3"
 
 
 @each_family
 def test_a_forced_call_is_begun_in_the_prompt_and_only_its_rest_is_trained(model_of, name):
     family = FAMILIES[name]
+    pair = "a</arg_key><arg_value>1</arg_value></tool_call>"
     rest = {
-        "qwen3.5": "<parameter=a>1</parameter></function></tool_call>",
-        "mistral": '{"a": 1}',
-        "harmony": '{"a": 1}',
+        **dict.fromkeys(("qwen3.5", "nemotron3"), "<parameter=a>1</parameter></function>"),
+        **dict.fromkeys(("mistral", "harmony", "deepseek", "deepseek3.1"), '{"a": 1}'),
+        **dict.fromkeys(("gemma4", "gemma4_first"), "a:1}<tool_call|>"),
+        "kimi": '0<|tool_call_argument_begin|>{"a": 1}',
+        "glm4.5": f"<arg_key>{pair}",
+        "glm4.7": pair,
+        "minimax": '<parameter name="a">1</parameter></invoke>',
     }.get(name, ' {"a": 1}}')
     replies = [families.ids(family, rest + (family.end_of_call or family.end))]
     replies.append(families.ids(family, family.answer + family.end))
@@ -174,6 +178,9 @@ def test_a_forced_call_is_begun_in_the_prompt_and_only_its_rest_is_trained(model
         ("qwen3.5", f"<tool_call>{families.JSON}</tool_call>"),
         ("mistral", f"<tool_call>{families.JSON}</tool_call>"),
         ("llama3", FAMILIES["mistral"].call),
+        ("minimax", f"<tool_call>{families.XML}</tool_call>"),
+        ("gemma4", f"<tool_call>{families.JSON}</tool_call>"),
+        ("qwen3", families.GEMMA),
     ],
 )
 def test_a_call_in_another_family_s_form_is_text(chat_of, name, foreign):
@@ -195,13 +202,15 @@ def test_a_template_that_drops_thinking_after_a_new_question_begins_a_new_trace(
     assert "so" not in families.make_tokenizer(family.end).decode(requests[1].tokens).split("?")[1]
 
 
-@pytest.mark.parametrize("name", ["qwen3", "qwen3.5", "llama3", "mistral"])
+@pytest.mark.parametrize(
+    "name", ["qwen3", "qwen3.5", "llama3", "mistral", "gemma4_first", "kimi", "minimax", "deepseek"]
+)
 def test_what_is_streamed_is_always_a_start_of_the_whole(chat_of, name):
     syntax = chat_of(name).call_format.syntax
     pieces = ["<think>", "</think>", " ", "\n", "a < b", "{x}", "[1]", "word " * 9, "{", "<"]
     pieces += [FAMILIES[name].call, families.JSON]
     generator = random.Random(0)
-    for _ in range(60):
+    for _ in range(30):
         text = "".join(generator.choices(pieces, k=6))
         whole = read_reply(text, TOOLS, syntax)
         for length in range(len(text)):

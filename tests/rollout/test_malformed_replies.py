@@ -6,6 +6,7 @@ import functools
 import io
 import json
 import random
+import re
 import sys
 
 import aiohttp
@@ -25,13 +26,16 @@ from tests.rollout.scripted import PROBLEM, Playing
 QUESTION = {"role": "user", "content": "1 + 2?"}
 TURNS = 3
 QUICK = ["gptoss", "llama3_1", "mistral_medium_3_5", "olmo3_instruct", "qwen3", "qwen3_5_think"]
+QUICK += ["gemma4_v10", "kimi"]
 SHIPPED = {path.stem for path in TRL_TEMPLATES.glob("*.jinja") if "training" not in path.stem}
 # These are for images, and show no message of plain text. The first prompt is refused.
-ALL = sorted(SHIPPED - {"idefics2", "idefics3", "llava_next", "smolvlm"})
+ALL = sorted(
+    SHIPPED - {"idefics2", "idefics3", "llava_next", "smolvlm"} | families.IMITATIONS.keys()
+)
 DEBRIS = ["<think>", "</think>", "<tool_call>", "</parameter>", "<function= >", "[TOOL_CALLS]"]
 DEBRIS += ["<|channel|>final<|message|>", "<|channel|>analysis<|message|>", "<|end|>", "<s>"]
 DEBRIS += ['"', "{", "}", "(", "\\ud83d", "NaN", "1e999", "[" * 80 + "]" * 80, "9" * 30, "\0"]
-DEBRIS += ['{"name": "", "arguments": {}}', "{{ 1 / 0 }}", "\n"]
+DEBRIS += ['{"name": "", "arguments": {}}', "{{ 1 / 0 }}", "\n", '<|"|>', "<channel|>"]
 
 
 def add(a: int, b: int) -> int:
@@ -147,8 +151,10 @@ def own_call(chat, arguments):
     call = {"id": "abcdefghi", "type": "function", "function": vars(ToolCall("add", arguments))}
     message = {"role": "assistant", "content": "", "tool_calls": [call]}
     whole = chat.render([QUESTION, message], TOOLS, open_reply=False)
+    if form.before_name + "add" not in whole:
+        whole = chat.render([QUESTION, message, {"role": "tool", "content": "3"}], TOOLS)
     written = whole[whole.rindex(form.before_name + "add") :]
-    return written.rstrip().removesuffix(chat.tokenizer.eos_token).removesuffix("<|call|>")
+    return re.split("|".join(map(re.escape, chat.stop_tokens)), written)[0]
 
 
 @pytest.mark.parametrize("rewrites", [False, True])
@@ -215,7 +221,7 @@ def test_fields_that_a_client_adds_to_its_history_leave_it_one_trace(setup_of):
 @pytest.mark.parametrize("agent", [with_tools, over_http("auto", False)])
 def test_tools_are_refused_if_the_model_s_calls_would_pass_for_answers(setup_of, agent):
     with pytest.raises(InputError, match="unknown form"):
-        play(setup_of("gemma4"), agent, ["3"])
+        play(setup_of("muse_glimmer"), agent, ["3"])
 
 
 def test_a_bad_conversation_in_which_the_model_had_no_part_ends_the_run(setup_of):

@@ -13,6 +13,7 @@ from itertools import batched, chain
 from slicerl import storage
 from slicerl.chat import harmony
 from slicerl.chat.arguments import Schema
+from slicerl.chat.call_format import CallFormat, probe_call_format
 from slicerl.chat.messages import (
     CLOSING,
     OPENING,
@@ -23,7 +24,7 @@ from slicerl.chat.messages import (
     with_reply,
     with_text_content,
 )
-from slicerl.chat.template import CallFormat, ChatTemplate, Tools, probe_call_format
+from slicerl.chat.template import ChatTemplate, Tools
 from slicerl.chat.tokenizer import load_tokenizer, read_json, read_stop_ids
 from slicerl.chat.tool_calls import ParsedReply
 from slicerl.config import ModelConfig
@@ -36,6 +37,8 @@ _TEMPLATE_REMEDY = (
     f'Set model.chat_template to a file of Jinja, or to "{_NO_TEMPLATE}" for raw text.'
 )
 
+# GLM and Gemma 4 end a reply that calls tools with the token that opens the first result.
+_RESULT_OPENINGS = ("<|observation|>", "<|tool_response>")
 _SPACE_AND_THINKING_TAGS = re.compile(rf"\s+|{OPENING.pattern}|{CLOSING.pattern}")
 
 
@@ -76,9 +79,12 @@ class Chat:
                 f"{config.name} has no chat template. It may be a base model.", _TEMPLATE_REMEDY
             )
 
-        if self.template.is_harmony:  # Not every such model names the token that ends a call.
+        # Not every model names the token that ends a call.
+        ends = [token for token in _RESULT_OPENINGS if token in (self.template.text or "")]
+        ends += harmony.STOP_TOKENS if self.template.is_harmony else ()
+        if ends:
             vocabulary = self.tokenizer.get_vocab()
-            stop_ids.update(vocabulary[stop] for stop in harmony.STOP_TOKENS if stop in vocabulary)
+            stop_ids.update(vocabulary[end] for end in ends if end in vocabulary)
         self.stop_ids = tuple(sorted(stop_ids))
         self.bos_id = self._find_bos()
 
@@ -110,7 +116,7 @@ class Chat:
         return self._with_one_bos(self.template.render(messages, tools, open_reply=open_reply))
 
     def opened_thinking(self, messages: Sequence[Message], tools: Tools = None) -> str:
-        """Returns the start of a <think> block that the template opens for the reply, or ""."""
+        """Returns the start of the thinking that the template opens for the reply, or ""."""
         return self.template.opened_thinking(messages, tools)
 
     def encode(self, messages: Sequence[Message], tools: Tools = None) -> list[int]:
@@ -332,14 +338,14 @@ def ids_after_calls(
     tools: Sequence[Schema] | None,
     reply: ParsedReply,
     *,
-    has_stopped: bool,
+    sampled_stop: Sequence[int],
 ) -> list[int] | None:
     """Returns the ids that follow a reply with tool calls, in the prompt for the next turn.
 
     The model gave `reply` to the messages `before`, and the conversation is now `after`. The
     template may write the calls differently from how they were sampled, so only the text after the
-    reply's turn is tokenized. The result starts with that turn's stop token, unless the model
-    `has_stopped` with one of its own.
+    reply's turn is tokenized. The result starts with that turn's stop token, unless the model's
+    own `sampled_stop` takes its place.
 
     Returns None if the template changes more than spaces, empty thinking and the calls' spelling.
     """
@@ -363,7 +369,9 @@ def ids_after_calls(
 
     (stop,) = chat.tokenize([end[0]])
     rest = chat.tokenize_continuation(text[end.end() :], after_ids=stop[-1:])
-    return rest if has_stopped else [*stop, *rest]
+    # No other token can stand for one that opens the results.
+    is_ended = list(sampled_stop) == stop if end[0] in _RESULT_OPENINGS else bool(sampled_stop)
+    return rest if is_ended else [*stop, *rest]
 
 
 @functools.cache

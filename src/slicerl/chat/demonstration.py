@@ -5,6 +5,7 @@ for as long as the template keeps earlier ones as they were written. A template 
 thinking of earlier turns therefore gives several sequences.
 """
 
+import functools
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -14,19 +15,25 @@ import numpy as np
 from slicerl.chat.conversation import Chat
 from slicerl.chat.coverage import USE_ANOTHER_TEMPLATE, GivenText, MarkedConversation
 from slicerl.chat.messages import (
+    CLOSING,
     END_THINK,
+    OPENING,
     TEMPLATE_ARGS,
-    THINK,
     ConversationError,
     is_continued,
     thinking_of,
     with_text_content,
 )
 from slicerl.chat.template import Tools
+from slicerl.chat.tool_calls import ToolCall
 from slicerl.errors import InputError
 from slicerl.types import Example, Message
 
-_THINKING_TAG = re.compile(r"</?think(?:ing)?>|\[/?THINK\]")
+_THINKING_TAG = re.compile(f"{OPENING.pattern}|{CLOSING.pattern}")
+_EMPTY_THINKING = re.compile(rf"(?:{OPENING.pattern})\s*+(?:{CLOSING.pattern})\s*+\Z")
+_PROBE = "probe0reply"
+_QUESTION: Message = {"role": "user", "content": "a"}
+_RESULT: Message = {"role": "tool", "content": "b"}
 # The names of fields with which other trainers choose what to learn, such as `train_detail`.
 _TRAINING_MARK = re.compile(r"(^|_)(train(ing)?|loss|masks?|learn|weights)(_|$)|_weight$")
 
@@ -56,15 +63,10 @@ class DemonstrationEncoder:
         self._is_strict = is_strict
         longest_first = sorted(chat.stop_tokens, key=len, reverse=True)
         self._stop_pattern = re.compile("|".join(map(re.escape, longest_first)))
-        probe: list[Message] = [
-            {"role": "user", "content": "a"},
-            {"role": "assistant", "content": "probe0reply"},
-        ]
-        try:
-            closing = chat.render(probe, open_reply=False).partition("probe0reply")[2]
-        except InputError:  # A template may refuse a made-up conversation, and serve real ones.
-            closing = ""
-        written = self._stop_pattern.search(closing)
+        answer: Message = {"role": "assistant", "content": _PROBE}
+        written = self._stop_pattern.search(self._after_probe(answer))
+        # GLM ends a reply only by opening the next turn.
+        written = written or self._stop_pattern.match(self._after_probe(answer, _QUESTION).lstrip())
         self.written_end: str | None = written[0] if written else None
         """The stop token with which the template ends a reply, if it writes one."""
         eos = chat.tokenizer.eos_token
@@ -135,25 +137,35 @@ class DemonstrationEncoder:
     def _render_turn(
         self, before: Sequence[Message], message: Message, tools: Tools
     ) -> _RenderedTurn:
-        message = self._chat.template.with_own_thinking(message)
+        template = self._chat.template
+        opening, closing = template.thinking_tags
+        message = template.with_own_thinking(message)
         content = message["content"]
         context = self._chat.render(before, tools)
-        closed = self._chat.render([*before, message], tools, open_reply=False)
-        thinking, closing_tag, _ = content.partition(END_THINK)
+        opened = self._chat.opened_thinking(before, tools)
+        may_think = not _EMPTY_THINKING.search(context)
+        if may_think and (dropped := template.dropped_thinking(message)):
+            reply = dropped.removeprefix(opened) + content
+            return _RenderedTurn(context, self._through_stop(reply), has_thinking=True)
+
+        results = [_RESULT] if "tool_calls" in message and self._ends_call_at_result else []
+        closed = self._chat.render([*before, message, *results], tools, open_reply=False)
+        thinking, closing_tag, _ = content.partition(closing if closing in content else END_THINK)
         has_thinking = bool(closing_tag) or bool(thinking_of(message))
         reply = closed.removeprefix(context)
-        if closed.startswith(context) and closing_tag in reply:
+        # Nemotron Nano 2 opens a block before the last reply, whatever that holds.
+        fits_opened = not opened or (closing in reply and not reply.lstrip().startswith(opening))
+        if closed.startswith(context) and closing_tag in reply and fits_opened:
             return _RenderedTurn(context, self._through_stop(reply), has_thinking)
 
         # The template renders a finished turn differently from how the model would sample it
         # after `context`, for example without its thinking. So the reply is reconstructed.
-        opened = self._chat.opened_thinking(before, tools)
         stem = context.removesuffix(opened)
-        alone: list[Message] = [
-            {"role": "user", "content": "a", TEMPLATE_ARGS: before[0].get(TEMPLATE_ARGS, {})}
-        ]
+        if not has_thinking and not closed.startswith(stem):
+            stem = _EMPTY_THINKING.sub("", stem)  # Gemma 4 writes that block only in a prompt.
+        alone: list[Message] = [_QUESTION | {TEMPLATE_ARGS: before[0].get(TEMPLATE_ARGS, {})}]
         if closed.startswith(stem):
-            reply = closed.removeprefix(stem)
+            reply = closed.removeprefix(context if closed.startswith(context) else stem)
             reply = reply if closing_tag in reply else thinking + closing_tag + reply
         elif len(before) > 1 and self._chat.opened_thinking(alone, tools) == opened:
             # The reply makes the template rewrite earlier turns, so it is rendered without them.
@@ -165,20 +177,31 @@ class DemonstrationEncoder:
                 "The chat template writes a call of a tool where no reply could have begun.",
                 "Set model.chat_template to a file with another template.",
             )
-        if opened and END_THINK in reply:
-            reply = reply.lstrip().removeprefix(THINK).removeprefix(opened.removeprefix(THINK))
+        if opened and closing in reply:
+            reply = reply.lstrip().removeprefix(opening).removeprefix(opened.removeprefix(opening))
         elif opened:
-            reply = f"{END_THINK}\n\n{reply}"
+            reply = closing + "\n\n" * (closing == END_THINK) + reply
         return _RenderedTurn(context, self._through_stop(reply), has_thinking)
+
+    @functools.cached_property
+    def _ends_call_at_result(self) -> bool:
+        """Whether the template writes a call, or its stop token, only once a result follows."""
+        calls = [ToolCall(_PROBE, {}).in_message("probe0000")]
+        call: Message = {"role": "assistant", "content": "", "tool_calls": calls}
+        ends = self._stop_pattern.search
+        return not ends(self._after_probe(call)) and bool(ends(self._after_probe(call, _RESULT)))
+
+    def _after_probe(self, *messages: Message) -> str:
+        """Returns the text after a made-up reply, which is the first of `messages`."""
+        try:
+            return self._chat.render([_QUESTION, *messages], open_reply=False).partition(_PROBE)[2]
+        except InputError:  # A template may refuse a made-up conversation, and serve real ones.
+            return ""
 
     def _check_reply(self, message: Message) -> None:
         """Refuses a reply that is empty, or that holds a stop token."""
         calls = message.get("tool_calls")
-        if (
-            self._is_strict
-            and not calls
-            and not message["content"].rpartition(END_THINK)[2].strip()
-        ):
+        if self._is_strict and not calls and not CLOSING.split(message["content"])[-1].strip():
             cause = "A reply of the assistant is empty, so the model would learn to say nothing."
             raise ConversationError(cause, 'Fill it in, or give it "weight": 0.')
         written = f"{message['content']} {thinking_of(message)} {calls}"

@@ -7,33 +7,31 @@ is an error, except that in an episode a template may shorten what the model its
 
 import functools
 import json
-import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
-from slicerl.chat import harmony
+from slicerl.chat import adapting, harmony
 from slicerl.chat.coverage import USE_ANOTHER_TEMPLATE, GivenText, MarkedConversation
 from slicerl.chat.messages import (
-    CLOSING,
     END_THINK,
     PART_SEPARATOR,
     TEMPLATE_ARGS,
     THINK,
     THINKING_FIELDS,
+    THINKING_TAGS,
     ConversationError,
     ThinkingField,
     is_continued,
     thinking_of,
     with_text_content,
 )
-from slicerl.chat.tool_calls import ANY_SYNTAX, SYNTAXES, CallSyntax, ToolCall, find_calls
 from slicerl.config import ModelConfig
 from slicerl.errors import InputError
-from slicerl.types import Message, MessageCall, well_formed
+from slicerl.types import Message, well_formed
 
 type Tools = Sequence[dict[str, Any]] | None
 """The JSON schemas of the tools on offer, or None."""
@@ -54,24 +52,8 @@ _RESERVED_VARIABLES = (
 # A probe is a made-up conversation that is rendered to learn what the template does.
 # These strings are put into it, and then searched for in the text.
 _MARK = "probe0mark"
-_PROBE_NAME = "probe0name"
-_PROBE_KEY = "probe0key"
-_PROBE_PARAMETERS = {
-    "type": "object",
-    "properties": {_PROBE_KEY: {"type": "string", "description": "A key."}},
-}
-_PROBE_DESCRIPTION = "A probe."
-_PROBE_FUNCTION = {
-    "name": _PROBE_NAME,
-    "description": _PROBE_DESCRIPTION,
-    "parameters": _PROBE_PARAMETERS,
-}
-_PROBE_TOOLS = [{"type": "function", "function": _PROBE_FUNCTION}]
+_PROBE_ID = "probe0000"
 _PROBE_QUESTION: Message = {"role": "user", "content": "a"}
-_PROBE_CALL = ToolCall(_PROBE_NAME, {_PROBE_KEY: "b"})
-
-# Granite's template renders no calls. It only tells the model to start a list of them with this.
-_GRANITE_MARKER = "<|tool_call|>"
 
 
 @dataclass(frozen=True)
@@ -111,6 +93,9 @@ class ChatTemplate:
             ) from None
         self.text = text
         self.is_harmony = harmony.is_harmony(text)
+        own_tags = (pair for pair in THINKING_TAGS.items() if pair[1] in (text or ""))
+        self.thinking_tags = next(own_tags, (THINK, END_THINK))
+        """The tags with which the model opens and closes its thinking."""
         self._tool_text = tool_text or text
         self._variables = {**special_tokens, **config.template_args, "strftime_now": now.strftime}
         self._fits: dict[str, _Fit] = {}
@@ -144,6 +129,11 @@ class ChatTemplate:
             for index, message in enumerate(plain):
                 if thinking_of(message).strip():
                     raise GivenText("thinking", index, "assistant").refusal(len(plain))
+        if any(map(adapting.has_text_beside_calls, plain)) and self._misplaces_text:
+            raise ConversationError(
+                "The chat template writes the text beside a call after that call's result.",
+                f"Take that text out of the conversation, or {USE_ANOTHER_TEMPLATE}",
+            )
         is_open = is_continued(plain)
         for piece in self._fit(plain, tools, open_reply=not is_open).lost:
             # Harmony shows the text beside a call as thinking.
@@ -168,6 +158,37 @@ class ChatTemplate:
         tagged = f"{THINK}\n{thinking.strip()}\n{END_THINK}\n\n"
         return shown | {"content": tagged + message["content"]}
 
+    def dropped_thinking(self, message: Message) -> str:
+        """Returns a last reply's thinking in its tags, if the template writes it only beside calls.
+
+        The model thinks before its answer all the same. For any other reply this returns "".
+        """
+        thinking = thinking_of(message).strip()
+        if not thinking or "tool_calls" in message or self._frame_beside_calls is None:
+            return ""
+        return thinking.join(self._frame_beside_calls)
+
+    @functools.cached_property
+    def _frame_beside_calls(self) -> tuple[str, str] | None:
+        """The text on both sides of a call's thinking, if the template shows no other thinking."""
+        field = self._thinking_field
+        if field is None or _MARK in self._try_reply({"content": "b", field: _MARK}):
+            return None
+        opening, closing = map(re.escape, self.thinking_tags)
+        text = self._try_reply({**_probe_call({}), field: _MARK})
+        frame = re.search(rf"({opening}\s*){_MARK}(\s*{closing})", text)
+        return (frame[1], frame[2]) if frame else None
+
+    @functools.cached_property
+    def thinking_switch(self) -> str:
+        """The variable that turns thinking on and off, which DeepSeek-V3.1 calls `thinking`."""
+        if self.reads("thinking") and not self.reads("enable_thinking"):
+            with suppress(InputError):
+                on = self._run_jinja([_PROBE_QUESTION], None, True, thinking=True)
+                if on != self._run_jinja([_PROBE_QUESTION], None, True, thinking=False):
+                    return "thinking"
+        return "enable_thinking"
+
     def reads(self, variable: str) -> bool:
         """Returns whether the template's source mentions a variable."""
         return variable in self._words
@@ -187,7 +208,7 @@ class ChatTemplate:
         return frozenset(re.findall(r"\w+", f"{self.text or ''} {self._tool_text or ''}"))
 
     def opened_thinking(self, messages: Sequence[Message], tools: Tools = None) -> str:
-        """Returns the prompt from its last <think> on if that block is still open, or else "".
+        """Returns the prompt from its last block of thinking on if that is open, or else "".
 
         The content of a continued message is not included.
         """
@@ -204,8 +225,9 @@ class ChatTemplate:
         if self.text is None:
             # Raw text may have been through a template already.
             return text[text.rindex(THINK) :] if text.rstrip().endswith(THINK) else ""
-        _, tag, rest = text.rpartition(_MARK)[2].rpartition(THINK)
-        return tag + rest if tag and END_THINK not in rest else ""
+        opening, closing = self.thinking_tags
+        _, tag, rest = text.rpartition(_MARK)[2].rpartition(opening)
+        return tag + rest if tag and closing not in rest else ""
 
     def folds_system_message(self, messages: Sequence[Message]) -> bool:
         """Returns whether rendering moves a system message into a user turn."""
@@ -216,12 +238,30 @@ class ChatTemplate:
     @functools.cached_property
     def supports_tools(self) -> bool:
         """Whether the tools on offer affect the text."""
+        return self._shows_tools(self._run_jinja)
+
+    @functools.cached_property
+    def _example_call(self) -> str:
+        """A call as the template writes it, if it writes calls and yet shows no tools, or else "".
+
+        DeepSeek's templates leave it to the system message to describe the tools.
+        """
+        if self.text is None or self._shows_tools(self._run_as_given):
+            return ""
+        arguments: object = {"parameter": "value"}
+        arguments = json.dumps(arguments) if self._takes_arguments_as_text else arguments
+        call = self._try_reply(_probe_call(arguments, "tool_name"))
+        before, _, after = self._try_reply({"content": _MARK}).partition(_MARK)
+        is_written = "tool_name" in call and call.startswith(before)
+        return call.removeprefix(before).removesuffix(after).strip() if is_written else ""
+
+    def _shows_tools(self, run: Callable[[list[Message], Tools, bool], str]) -> bool:
         texts = set()
         for name in ("a", "b"):
             parameters = {"type": "object", "properties": {}}
             function = {"name": name, "description": "A probe.", "parameters": parameters}
             tools = [{"type": "function", "function": function}]
-            texts.add(self._run_jinja([_PROBE_QUESTION], tools, open_reply=True))
+            texts.add(run([_PROBE_QUESTION], tools, True))
         return len(texts) == 2
 
     @functools.cached_property
@@ -246,9 +286,34 @@ class ChatTemplate:
         is_written = _MARK in as_object and f"{{'{_MARK}'" not in as_object
         return not is_written and _MARK in self._try_reply(_probe_call(json.dumps({_MARK: "b"})))
 
-    def _try_reply(self, fields: Mapping[str, object]) -> str:
+    @functools.cached_property
+    def _names_calls_by_id(self) -> bool:
+        """Whether the template writes a call's id in place of its tool's name, as Kimi's do."""
+        text = self._try_reply(_probe_call({}, _MARK))
+        return _PROBE_ID in text and _MARK not in text
+
+    @functools.cached_property
+    def writes_text_after_calls(self) -> bool:
+        """Whether the template writes a message's text after its calls, as Gemma 4's does."""
+        text = self._try_reply({**_probe_call({}, "probe0name"), "content": _MARK})
+        return 0 <= text.find("probe0name") < text.find(_MARK)
+
+    @functools.cached_property
+    def _joins_replies(self) -> bool:
+        """Whether a message of text and a message of calls are written as one turn."""
+        both = self._try_reply({"content": _MARK}, _probe_call({}))
+        return _MARK in both and both.replace(_MARK, "") == self._try_reply(_probe_call({}))
+
+    @functools.cached_property
+    def _misplaces_text(self) -> bool:
+        """Whether the text beside a call ends up after its result, as in Gemma 4's first ones."""
+        result = {"role": "tool", "tool_call_id": _PROBE_ID, "content": "probe0result"}
+        text = self._try_reply({**_probe_call({}), "content": _MARK}, result)
+        return 0 <= text.find("probe0result") < text.find(_MARK) and not self._joins_replies
+
+    def _try_reply(self, *replies: Mapping[str, object]) -> str:
         """Returns the text of a made-up question and reply, or "" if the template refuses them."""
-        messages: list[Any] = [{"role": "user", "content": "a"}, {"role": "assistant", **fields}]
+        messages: list[Any] = [_PROBE_QUESTION, *({"role": "assistant", **one} for one in replies)]
         with suppress(InputError):
             return self._run_jinja(messages, None, open_reply=False)
         return ""
@@ -286,12 +351,13 @@ class ChatTemplate:
     def _render_up_to_last(self, messages: list[Message], tools: Tools) -> str:
         """Returns the text up to the content of the last message, which is the assistant's."""
         *earlier, last = messages
-        opens_thinking = last["content"].lstrip().startswith(THINK)
-        if earlier and (opens_thinking or END_THINK in last["content"]):
+        opening, closing = self.thinking_tags
+        opens_thinking = last["content"].lstrip().startswith(opening)
+        if earlier and (opens_thinking or closing in last["content"]):
             # Templates move or drop a message's thinking, so it is written as if just sampled.
             text = self._render_folded(earlier, tools, open_reply=True)
-            if opens_thinking and text.rstrip().endswith(THINK):
-                return text.rstrip().removesuffix(THINK)
+            if opens_thinking and text.rstrip().endswith(opening):
+                return text.rstrip().removesuffix(opening)
             return text
         marked = self._render_folded(
             [*earlier, {**last, "content": _MARK}], tools, open_reply=False
@@ -332,12 +398,29 @@ class ChatTemplate:
 
     def _adapt(self, messages: list[Message], fold_start: int) -> list[Message]:
         """Returns the messages in the form that this template reads."""
-        adapted = _with_call_ids(list(map(self.with_own_thinking, messages)))
-        if any("tool_calls" in message for message in adapted) and self._takes_arguments_as_text:
-            adapted = list(map(_with_arguments_as_text, adapted))
-        return _fold_system_messages(adapted, fold_start)
+        adapted = adapting.with_call_ids(list(map(self.with_own_thinking, messages)))
+        adapted = adapting.fold_system_messages(adapted, fold_start)
+        if not any("tool_calls" in message or message["role"] == "tool" for message in adapted):
+            return adapted
+        if self._takes_arguments_as_text:
+            adapted = list(map(adapting.with_arguments_as_text, adapted))
+        if self._names_calls_by_id:
+            adapted = adapting.with_names_in_ids(adapted)
+        if self.writes_text_after_calls and self._joins_replies:
+            adapted = adapting.with_text_before_calls(adapted)
+        return adapted
 
     def _run_jinja(
+        self, messages: list[Message], tools: Tools, open_reply: bool, **variables: object
+    ) -> str:
+        """Returns the template's text, with the tools in the system message if they go there."""
+        if tools and self._example_call:
+            own_variables = messages[0].get(TEMPLATE_ARGS, {})
+            messages = adapting.with_tools_listed(messages, tools, self._example_call)
+            messages[0][TEMPLATE_ARGS] = own_variables
+        return self._run_as_given(messages, tools, open_reply, **variables)
+
+    def _run_as_given(
         self, messages: list[Message], tools: Tools, open_reply: bool, **variables: object
     ) -> str:
         if self.text is None:
@@ -369,9 +452,9 @@ class ChatTemplate:
         return texts[0]
 
 
-def _probe_call(arguments: object) -> Mapping[str, object]:
-    function = {"name": "a", "arguments": arguments}
-    call = {"id": "probe0000", "type": "function", "function": function}
+def _probe_call(arguments: object, name: str = "a") -> Mapping[str, object]:
+    function = {"name": name, "arguments": arguments}
+    call = {"id": _PROBE_ID, "type": "function", "function": function}
     return {"content": "", "tool_calls": [call]}
 
 
@@ -389,40 +472,6 @@ def _check_tools_are_shown(tools: Sequence[dict[str, Any]], text: str) -> None:
                 )
 
 
-def _with_call_ids(messages: list[Message]) -> list[Message]:
-    """Gives each call an id and each result its call's id, where they have none.
-
-    Some templates need them, and ShareGPT's and TRL's rows have none. Results are taken to be in
-    the order of their calls.
-    """
-    linked = []
-    unanswered: list[str] = []
-    count = 0
-    for message in messages:
-        if "tool_calls" in message:
-            calls: list[MessageCall] = [
-                call if "id" in call else {**call, "id": f"call{number:05}"}
-                for number, call in enumerate(message["tool_calls"], count)
-            ]
-            count += len(calls)
-            unanswered = [call["id"] for call in calls]
-            message = {**message, "tool_calls": calls}
-        elif message["role"] == "tool" and unanswered:
-            message = {"tool_call_id": unanswered.pop(0), **message}
-        linked.append(message)
-    return linked
-
-
-def _with_arguments_as_text(message: Message) -> Message:
-    calls: list[MessageCall] = []
-    for call in message.get("tool_calls", ()):
-        arguments = call["function"]["arguments"]
-        if not isinstance(arguments, str):
-            arguments = json.dumps(arguments, ensure_ascii=False)
-        calls.append({**call, "function": {**call["function"], "arguments": arguments}})
-    return {**message, "tool_calls": calls} if calls else message
-
-
 def _raw_text(messages: list[Message]) -> str:
     """Joins the messages without a template."""
     parts: list[str] = []
@@ -432,105 +481,3 @@ def _raw_text(messages: list[Message]) -> str:
             parts.append("\n\n")
         parts.append(message["content"])
     return "".join(parts)
-
-
-def _fold_system_messages(messages: list[Message], fold_start: int) -> list[Message]:
-    """Moves each system message from index `fold_start` on into an adjacent or new user turn."""
-    folded = messages[:fold_start]
-    follows_system = False
-    for message in messages[fold_start:]:
-        is_system = message["role"] == "system"
-        joins = is_system or (follows_system and message["role"] == "user")
-        if joins and folded and folded[-1]["role"] == "user":
-            content = f"{folded[-1]['content']}\n\n{message['content']}"
-            folded[-1] = {**folded[-1], "content": content}
-        elif is_system:
-            folded.append({**message, "role": "user"})
-        else:
-            folded.append(message)
-        follows_system = is_system
-    return folded
-
-
-@dataclass(frozen=True, kw_only=True)
-class CallFormat:
-    """How a chat template writes tool calls.
-
-    The defaults describe a template that writes no calls.
-    """
-
-    syntax: CallSyntax = ANY_SYNTAX
-    before_name: str = '<tool_call>\n{"name": "'
-    """The text of a calling reply before the tool's name."""
-    after_name: str = '", "arguments":'
-    """The text between the tool's name and its arguments."""
-    is_written: bool = False
-    """Whether the template writes a message's `tool_calls`."""
-
-    def for_template(self, message: Message) -> Message:
-        """Returns a message with its calls in its content, if the template would ignore them."""
-        if self.is_written or not message.get("tool_calls"):
-            return message
-        shown = message.copy()
-        shown["content"] += self._calls_as_text(shown.pop("tool_calls"))
-        return shown
-
-    def _calls_as_text(self, calls: list[MessageCall]) -> str:
-        written = [json.dumps(call["function"], ensure_ascii=False) for call in calls]
-        if self.syntax.marker == _GRANITE_MARKER:
-            return f"{_GRANITE_MARKER}[{', '.join(written)}]"
-        return "\n".join(f"<tool_call>\n{call}\n</tool_call>" for call in written)
-
-
-def probe_call_format(template: ChatTemplate) -> CallFormat:
-    """Finds a template's format for tool calls by rendering a made-up call."""
-    try:
-        prompt = template.render([_PROBE_QUESTION], _PROBE_TOOLS)
-    except InputError:
-        return CallFormat()
-    reply = _render_probe_call(template, prompt)
-    if _PROBE_NAME not in reply:
-        if _GRANITE_MARKER in prompt:
-            syntax = CallSyntax(ANY_SYNTAX.kinds, _GRANITE_MARKER)
-            return CallFormat(syntax=syntax, before_name=_GRANITE_MARKER + '[{"name": "')
-        return CallFormat()
-
-    before_name, _, rest = reply.partition(_PROBE_NAME)
-    between = rest.partition(_PROBE_KEY)[0] if _PROBE_KEY in rest else ""
-    return CallFormat(
-        syntax=_syntax_of(harmony.as_tagged(reply) if template.is_harmony else reply),
-        before_name=before_name,
-        after_name=between.partition("{")[0].partition("<parameter=")[0].rstrip(" "),
-        is_written=True,
-    )
-
-
-def _render_probe_call(template: ChatTemplate, prompt: str) -> str:
-    """Returns what the template writes after `prompt` for the made-up call, or ""."""
-    message: Message = {
-        "role": "assistant",
-        "content": "",
-        "tool_calls": [_PROBE_CALL.in_message("probe0000")],
-    }
-    with suppress(InputError):
-        text = template.render([_PROBE_QUESTION, message], _PROBE_TOOLS, open_reply=False)
-        start = len(os.path.commonprefix([prompt, text]))  # noqa: RUF071 (these are not paths)
-        # Some templates show the tools only in a prompt, or move them.
-        return text[max(start, text.find(_PROBE_DESCRIPTION)) :]
-    return ""
-
-
-def _syntax_of(reply: str) -> CallSyntax:
-    """Returns the syntax that parses the made-up call out of `reply`."""
-    content = CLOSING.split(reply)[-1].strip()
-    for kind in SYNTAXES:
-        if kind == "json":
-            marker = content.partition("{")[0].strip().removesuffix("[").strip()
-        else:
-            marker = content.partition("<function=")[0].partition(_PROBE_NAME)[0].strip()
-        syntax = CallSyntax(frozenset({kind}), marker)
-        if find_calls(content, _PROBE_TOOLS, syntax) == [_PROBE_CALL]:
-            return syntax
-    if _PROBE_CALL in find_calls(content, _PROBE_TOOLS):
-        return ANY_SYNTAX
-    return CallSyntax(ANY_SYNTAX.kinds, unknown_form=content[:200])

@@ -6,6 +6,7 @@ If a request sends back an earlier reply, its prompt continues the very ids that
 import contextlib
 import dataclasses
 import hashlib
+import itertools
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -16,7 +17,7 @@ from slicerl.chat.arguments import Schema, ValueType
 from slicerl.chat.conversation import Chat, ids_after_calls
 from slicerl.chat.messages import (
     CLOSING,
-    END_THINK,
+    OPENING,
     TEMPLATE_ARGS,
     ConversationError,
     is_continued,
@@ -26,7 +27,10 @@ from slicerl.chat.messages import (
 from slicerl.chat.tool_calls import CallSyntax, ParsedReply, ToolCall, read_reply, read_unfinished
 from slicerl.errors import GradingError, InputError
 from slicerl.sampler.requests import Reply
-from slicerl.types import Message
+from slicerl.types import Message, MessageCall
+
+_TAIL_TOKENS = 16
+"""How many of a prompt's last tokens are sure to hold a tag that ends it."""
 
 
 class HistoryError(ConversationError, GradingError):
@@ -304,22 +308,56 @@ def _continued(chat: Chat, request: CompletionRequest, parent: Completion) -> Pr
     position = len(parent.request.messages)
     sent_back, *new = request.messages[position:]
     new = _for_template(chat, request, new)
+    if calls := sent_back.get("tool_calls"):
+        return _after_calls(chat, request, parent, calls, new)
+
+    as_text: Message = {"role": "assistant", "content": parent.text}
+    messages = [*parent.prompt.messages, as_text if request.is_parsed else sent_back, *new]
+    ids = _extend(chat, parent, messages)
+    prompt = Prompt(ids=ids, messages=messages, parent=parent)
+    if parent.turn.is_continued_by(ids):
+        return prompt
+    if request.is_parsed:
+        return None
+    # A template may respell a reply's text, or keep its thinking only if its calls are marked.
+    calls = _answered_calls(parent, new)
+    return (_after_calls(chat, request, parent, calls, new) if calls else None) or prompt
+
+
+def _answered_calls(parent: Completion, new: list[Message]) -> list[MessageCall]:
+    """Returns a reply's calls under their results' ids, if `new` starts with a result for each."""
+    results = list(itertools.takewhile(lambda message: message["role"] == "tool", new))
+    if parent.said.broken_calls or len(results) != len(parent.said.calls):
+        return []
+    return [
+        call.in_message(result.get("tool_call_id", own_id))
+        for call, own_id, result in zip(parent.said.calls, parent.call_ids, results, strict=True)
+    ]
+
+
+def _after_calls(
+    chat: Chat,
+    request: CompletionRequest,
+    parent: Completion,
+    calls: list[MessageCall],
+    new: list[Message],
+) -> Prompt | None:
+    """Returns a prompt of `parent`'s ids and the `new` messages that follow its `calls`.
+
+    Returns None if the template rewrites what the model saw.
+    """
     before = parent.prompt.messages
     as_text: Message = {"role": "assistant", "content": parent.text}
-    if not sent_back.get("tool_calls"):
-        messages = [*before, as_text if request.is_parsed else sent_back, *new]
-        ids = _extend(chat, parent, messages)
-        is_whole = parent.turn.is_continued_by(ids) or not request.is_parsed
-        return Prompt(ids=ids, messages=messages, parent=parent) if is_whole else None
-
-    as_calls: Message = {**parent.message, "tool_calls": sent_back["tool_calls"]}
+    as_calls: Message = {**parent.message, "tool_calls": calls}
+    if chat.template.writes_text_after_calls:
+        as_calls["content"] = ""  # The sampled ids hold it, so it must not follow them again.
     _, stop = chat.split_stop(parent.turn.reply.tokens)
     for reply in [as_calls, as_text] if chat.call_format.is_written else [as_text]:
         messages = [*before, reply, *new]
         # Llama 3's template, for one, refuses two calls in a message.
         with contextlib.suppress(InputError):
             rest = ids_after_calls(
-                chat, before, messages, request.tools, parent.said, has_stopped=bool(stop)
+                chat, before, messages, request.tools, parent.said, sampled_stop=stop
             )
             if rest is None:
                 return None
@@ -355,14 +393,30 @@ def _start_of_call(chat: Chat, request: CompletionRequest) -> str:
             "tool_choice asks for a call, and the last message asks to be continued.",
             "Leave out one of the two.",
         )
-    form = chat.call_format
-    return form.before_name + (request.forced_name + form.after_name if request.forced_name else "")
+    if not request.forced_name:
+        return chat.call_format.before_name
+    has_parameters = any(
+        function["name"] == request.forced_name and _has_parameters(function)
+        for function in (tool["function"] for tool in request.tools or ())
+    )
+    return chat.call_format.start_of_call(request.forced_name, has_parameters)
+
+
+def _has_parameters(function: Schema) -> bool:
+    parameters = function.get("parameters")
+    return isinstance(parameters, dict) and bool(parameters.get("properties"))
 
 
 def _forcing(chat: Chat, prompt: Prompt, forced: str) -> Prompt:
     """Appends the reply's start to the prompt, so that sampled tokens keep true log-probs."""
+    _, closing = chat.template.thinking_tags
     if prompt.opening and not CLOSING.search(forced):
-        forced = END_THINK + forced
+        forced = closing + forced
+    elif not prompt.opening and closing in forced:
+        # The request may have turned off the thinking that the template has by default.
+        is_closed = chat.decode(prompt.ids[-_TAIL_TOKENS:]).rstrip().endswith(closing)
+        if is_closed or not OPENING.search(forced):
+            forced = forced.partition(closing)[2].lstrip()
     return dataclasses.replace(
         prompt, ids=prompt.ids + chat.tokenize_continuation(forced), forced=forced
     )

@@ -48,7 +48,7 @@ type Listener = Callable[[int, ParsedReply], None]
 _STREAMED_GROWTH = 1.01
 """A reply is read again only when it has grown by this factor, so streaming takes linear time."""
 _KEPT_FIELDS: Final = ("role", "content", "name", "tool_call_id", TEMPLATE_ARGS)
-_TIME_IS_UP = "\nOkay, time is up. Let me stop thinking and formulate a final answer now.\n</think>"
+_TIME_IS_UP = "\nOkay, time is up. Let me stop thinking and formulate a final answer now.\n"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -259,7 +259,8 @@ class Recorder:
             routed_before=len(earlier.tokens) - 1 if earlier else 0,
             on_tokens=on_tokens,
         )
-        phrase = [] if budget is None else self.chat.tokenize_continuation(_TIME_IS_UP)
+        opening, closing = self.chat.template.thinking_tags
+        phrase = [] if budget is None else self.chat.tokenize_continuation(_TIME_IS_UP + closing)
         # A budget applies only if it leaves room for some text after the phrase.
         if budget is None or params.max_new_tokens <= budget + len(phrase):
             return await generate(prompt.ids, params)
@@ -269,7 +270,7 @@ class Recorder:
         if first.finish == "stop":
             return first
         text = prompt.opening + self.chat.decode(first.tokens)
-        imposed = phrase if text.rfind("<think>") > text.rfind("</think>") else []
+        imposed = phrase if text.rfind(opening) > text.rfind(closing) else []
         if on_tokens:
             on_tokens(imposed)
         high, low = params.seed

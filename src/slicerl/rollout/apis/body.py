@@ -137,12 +137,15 @@ class Body(SamplingFields):
         Clients send hints unasked, so `model.template_args` outranks those.
         """
         hints = {name: value for name, value in self.hints().items() if value is not None}
+        switch = template.thinking_switch
+        if "enable_thinking" in hints:
+            hints[switch] = hints.pop("enable_thinking")
         variables = {name: value for name, value in hints.items() if template.takes(name, value)}
         unmet = {name: value for name, value in hints.items() if name not in variables}
-        if (effort := hints.get("reasoning_effort")) and "enable_thinking" not in hints:
+        if (effort := hints.get("reasoning_effort")) and switch not in hints:
             thinks = effort != "none"
-            if template.takes("enable_thinking", thinks):
-                variables["enable_thinking"] = thinks
+            if template.takes(switch, thinks):
+                variables[switch] = thinks
                 if not thinks:
                     unmet.pop("reasoning_effort", None)
         given = self.chat_template_kwargs
