@@ -9,8 +9,8 @@ cd "$(dirname "$0")/.."
 extras=gcp
 for extra in "$@"; do
     case $extra in
-        gym | verifiers) extras=$extras,$extra ;;
-        *) echo "install.sh: there is no extra '$extra' for nodes. Use gym or verifiers." >&2; exit 2 ;;
+        gym | tinker | verifiers) extras=$extras,$extra ;;
+        *) echo "install.sh: there is no extra '$extra' for nodes. Use gym, tinker or verifiers." >&2; exit 2 ;;
     esac
     # reasoning-gym needs pycosat, which has no wheels.
     if [ "$extra" = gym ] && ! command -v cc > /dev/null; then

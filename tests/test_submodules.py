@@ -86,6 +86,7 @@ class Project:
             "submodules/pin.py",
             "submodules/.gitignore",
             "infra/install.sh",
+            "infra/install_sandbox.sh",
             "infra/export_constraints.sh",
         ):
             (self.folder / name).parent.mkdir(exist_ok=True)

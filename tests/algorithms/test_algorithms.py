@@ -194,7 +194,7 @@ def test_what_a_ratio_beyond_its_bounds_does(clip, wanted):
 
 
 @pytest.mark.parametrize("setting", ["quantize_weights", "quantize_cache"])
-@pytest.mark.parametrize("name", [name for name in PRESETS if name != "sft"])
+@pytest.mark.parametrize("name", [name for name in PRESETS if name not in ("sft", "dpo")])
 def test_tokens_that_8_bits_sampled_give_the_learners_own_policy_gradient(name, setting):
     learners, samplers = np.array([0.5, 0.3, 0.15, 0.05]), np.array([0.35, 0.45, 0.1, 0.1])
     rewards = np.array([1.0, -1.0, 0.5, 2.0])

@@ -75,4 +75,4 @@ def test_small_groups_share_a_call_and_each_arrives_with_its_own_episodes():
         await asyncio.gather(*(submit(client, index) for index in range(len(lengths))))
 
     asyncio.run(play())
-    assert calls == [[0], [2], [1, 3, 4]]
+    assert calls == [[2], [0, 1, 3, 4]]

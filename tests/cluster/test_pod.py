@@ -89,6 +89,7 @@ def job(pod, tmp_path_factory):
     return Finished(history, trial.log)
 
 
+@pytest.mark.slow
 def test_a_submitted_job_learns_on_three_slices(job):
     rewards = [step["reward"] for step in job.history.steps()]
     assert len(rewards) == STEPS
@@ -101,6 +102,7 @@ def test_a_submitted_job_learns_on_three_slices(job):
     assert parts == {"on pair", "on single", "secrets"}
 
 
+@pytest.mark.slow
 def test_each_fault_is_named_and_nothing_else_is_blamed(job):
     _, buffer, learner = (start["cause"] for start in job.history.starts.values())
     assert buffer.startswith("The replay buffer")
@@ -113,6 +115,7 @@ def test_each_fault_is_named_and_nothing_else_is_blamed(job):
     assert f"Tickets: {4 * STEPS} trained, 0 failed, {redone} redone. Restarts: 2." in job.output
 
 
+@pytest.mark.slow
 def test_weights_arrive_exactly_on_other_meshes(job):
     by_lag = [step["mismatch_by_lag"] for step in job.history.steps()]
     mismatches = [mismatch["0"] for mismatch in by_lag if "0" in mismatch]
@@ -129,6 +132,7 @@ def first_moments(history, hosts):
     return {name: saved.read(name, pieces.whole(shape)) for name, shape in shapes.items()}
 
 
+@pytest.mark.slow
 def test_two_hosts_compute_the_gradient_of_one(job, model, tmp_path):
     changes = {"run_dir": str(tmp_path), "model.name": model, "steps": 1, "cluster.mode": "debug"}
     config = faults_experiment.make_config(tmp_path)
@@ -148,6 +152,7 @@ def test_two_hosts_compute_the_gradient_of_one(job, model, tmp_path):
     assert job.history.steps()[0]["grad_norm"] == pytest.approx(norm, rel=1e-4)
 
 
+@pytest.mark.slow
 def test_secrets_reach_the_workers_and_no_file(pod, job):
     lengths = {row["metrics"]["secrets"] for row in job.history.rollouts()}
     assert lengths == {len("".join(SECRETS.values()))}

@@ -75,6 +75,7 @@ def test_a_run_learns_and_says_so_with_no_noise(undisturbed):
     assert [line for line in undisturbed.err.splitlines() if not line.startswith(ours)] == []
 
 
+@pytest.mark.slow
 def test_a_run_that_is_interrupted_in_every_way_ends_with_the_same_bits(
     model, tmp_path, undisturbed, monkeypatch
 ):

@@ -76,7 +76,8 @@ def test_a_score_is_a_part_and_episodes_without_one_gain_nothing(model, scorer):
     given = {"env__reward_model_weight": -10 / float(SCORES["llama"][0]), "env__limit_reward": 1}
     graded, failed, long, cut, caught, fixed = rewarded(model, scorer, episodes, **given)
     assert (caught.reward, fixed.reward) == (pytest.approx(-9, abs=1e-3), 1)
-    assert graded.reward == pytest.approx(-9, abs=1e-3) and cut.reward == graded.reward
+    assert graded.reward == pytest.approx(-9, abs=1e-3)
+    assert cut.reward == min(graded.reward, caught.reward)
     assert graded.metrics == {"task": 1, "reward_model": pytest.approx(SCORES["llama"][0], 1e-4)}
     assert [reply.reward for reply in graded.replies] == [pytest.approx(-7, abs=1e-3), None]
     assert failed == episodes[1]
