@@ -14,6 +14,7 @@ from slicerl.model.spec import (
     ExpertsSpec,
     FileSpec,
     LayerSpec,
+    MlpSpec,
     NormSpec,
     Shapes,
     under,
@@ -27,8 +28,8 @@ HEAD = "lm_head.weight"
 class Architecture:
     """An embedding, layers, a final norm and a head.
 
-    Layers differ in their kinds of mixer and MLP, in their rope, and in whether they have the
-    window. Parts of one kind have the same sizes.
+    Layers differ in their kinds of mixer and MLP, and in the sizes of attention and of dense MLPs.
+    All windows have one size, and so do all delta-rule layers and all mixtures of experts.
     """
 
     family: str
@@ -41,11 +42,15 @@ class Architecture:
     """The most tokens that a sequence may have."""
     embedding_scale: float = 1.0
     logit_scale: float = 1.0
+    logit_cap: float | None = None
+    """The soft cap: a logit x becomes `cap * tanh(x / cap)`."""
     files: FileSpec
     is_classifier: bool = False
     """Whether the head has one output, a reward model's score, in place of one for each id."""
     ignored: tuple[str, ...] = field(default=(), compare=False)
     """Fields of config.json that other programs honour, but transformers and slicerl ignore."""
+    fp8_block: tuple[int, int] | None = field(default=None, compare=False)
+    """The rows and columns that share a scale, if the files hold matrices in FP8."""
 
     @classmethod
     def from_config(cls, config_json: fields.ConfigJson) -> "Architecture":
@@ -61,9 +66,11 @@ class Architecture:
             errors.append(error)
         raise_all(errors)
 
-        _, head_dim = fields.head_sizes(config)
         positions = config["max_position_embeddings"]
-        ropes = {kind: compute_rope(settings[kind], head_dim, positions) for kind in settings}
+        ropes = {
+            kind: compute_rope(settings[kind], family.rope_dim(config, kind), positions)
+            for kind in settings
+        }
         config["layer_types"] = family.layer_types(config)
         layers = []
         for index in range(config["num_hidden_layers"]):
@@ -78,8 +85,10 @@ class Architecture:
             context=ropes[fields.FULL].context,
             embedding_scale=family.embedding_scale(config),
             logit_scale=family.logit_scale(config),
-            files=family.files,
+            logit_cap=config.get("final_logit_softcapping") or None,
+            files=replace(family.files, carried=(*family.files.carried, *family.unused(config))),
             ignored=tuple(name for name in IGNORED if name in settings[fields.FULL]),
+            fp8_block=fields.fp8_block(config),
         )
         if not architecture.attentions:
             cause = "config.json's layer_types has no layer with attention, which is not supported."
@@ -98,7 +107,7 @@ class Architecture:
             spellings=tuple((("lm_head.", "score."), *own) for own in body.files.spellings),
             carried=(*body.files.carried, "lm_head."),
         )
-        return replace(body, is_classifier=True, tied=False, logit_scale=1.0, files=files)
+        return replace(body, is_classifier=True, tied=False, logit_scale=1.0, logit_cap=None, files=files)
 
     @property
     def outputs(self) -> int:
@@ -115,12 +124,24 @@ class Architecture:
 
     @property
     def attention(self) -> AttentionSpec:
-        """The first attention layer. All of them have the same heads."""
+        """The first attention layer. All of them have as many query heads."""
         return self.attentions[0]
 
     @property
     def kv_heads(self) -> int:
-        return self.attention.kv_heads
+        """The most parts into which the key-value heads of every layer can be divided."""
+        return math.gcd(*(attention.kv_heads for attention in self.attentions))
+
+    @property
+    def cached_attentions(self) -> list[AttentionSpec]:
+        """The attention layers that have a KV cache of their own."""
+        return [attention for attention in self.attentions if attention.kv_layer is None]
+
+    @property
+    def layer_embedding(self) -> int:
+        """The size of a token's embedding for each layer, or 0 if there are none."""
+        embedding = self.layers[0].embedding
+        return embedding.width if embedding else 0
 
     @property
     def windows(self) -> set[int | None]:
@@ -156,20 +177,20 @@ class Architecture:
         for layer in self.layers:
             if isinstance(layer.mixer, DeltaSpec):
                 sizes["its delta rule's key heads"] = layer.mixer.key_heads
-            if not isinstance(layer.mlp, ExpertsSpec):
-                sizes["its MLP width"] = layer.mlp.width
-                continue
-            sizes["its experts"] = layer.mlp.count
-            if layer.mlp.shared:
-                sizes["its shared expert's width"] = layer.mlp.shared.width
+            if isinstance(layer.mlp, MlpSpec):
+                sizes["its MLP width"] = math.gcd(sizes.get("its MLP width", 0), layer.mlp.width)
+            elif layer.mlp:
+                sizes["its experts"] = layer.mlp.count
+                if layer.mlp.shared:
+                    sizes["its shared expert's width"] = layer.mlp.shared.width
         return sizes
 
-    def with_kv_heads(self, kv_heads: int) -> "Architecture":
-        """Returns the architecture of this model once its key-value heads have been copied."""
+    def spread_over(self, chips: int) -> "Architecture":
+        """Returns the model as a sampler holds it on so many chips, with any copies of heads."""
         layers = list(self.layers)
         for index, layer in enumerate(layers):
             if isinstance(layer.mixer, AttentionSpec):
-                layers[index] = replace(layer, mixer=replace(layer.mixer, kv_heads=kv_heads))
+                layers[index] = replace(layer, mixer=layer.mixer.spread_over(chips))
         return replace(self, layers=tuple(layers))
 
     def tensor_shapes(self) -> Shapes:
@@ -180,6 +201,11 @@ class Architecture:
         shapes["model.norm.weight"] = (self.hidden,)
         if not self.tied:
             shapes[HEAD] = (self.outputs, self.hidden)
+        if width := self.layer_embedding:
+            for_all = len(self.layers) * width
+            shapes["model.embed_tokens_per_layer.weight"] = (self.vocab_size, for_all)
+            shapes["model.per_layer_model_projection.weight"] = (for_all, self.hidden)
+            shapes["model.per_layer_projection_norm.weight"] = (width,)
         return shapes
 
     def adaptable(self) -> Shapes:
@@ -202,9 +228,10 @@ class Architecture:
         """Returns the shapes of all layers' matrices, except those of routed experts."""
         matrices: list[tuple[int, ...]] = []
         for layer in self.layers:
-            for name, shape in layer.tensor_shapes(self.hidden).items():
-                if len(shape) == 2 and name.endswith(".weight"):
-                    matrices.append(shape)
+            shapes = layer.shapes_by_path(self.hidden).values()
+            matrices += [shape for shape in shapes if len(shape) == 2]
+            if layer.embedding:  # Its part of the projection for all layers.
+                matrices.append((layer.embedding.width, self.hidden))
         return matrices
 
     @functools.cached_property
@@ -236,8 +263,10 @@ class Architecture:
 
     def attention_matmul_flops(self, context: float = 1) -> float:
         """Returns the FLOPs of one of attention's matmuls for one token, summed over the layers."""
-        seen = sum(min(context, attention.window or context) for attention in self.attentions)
-        return 2 * self.attention.heads * self.attention.head_dim * seen
+        return sum(
+            2 * one.heads * one.head_dim * min(context, one.window or context)
+            for one in self.attentions
+        )
 
     def forward_flops(self, context: float) -> float:
         """Returns the FLOPs of the matmuls and attention for one token that has this context."""

@@ -14,8 +14,9 @@ def exported_config(config_json: ConfigJson, dtype: str) -> ConfigJson:
     exported = _with_text_fields(config_json, types | rope) | types
     if exported.get("rope_parameters", True) is None:
         del exported["rope_parameters"]
-    if family.fields.quantisation:
-        exported.pop("quantization_config", None)
+    exported.pop("quantization_config", None)
+    if family.wraps:
+        exported["text_config"].pop("quantization_config", None)
     return exported
 
 

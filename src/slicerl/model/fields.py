@@ -42,6 +42,11 @@ _SWITCHES = (
     "mlp_bias",
     "use_sliding_window",
     "norm_topk_prob",
+    "use_qk_norm",
+    "rope_interleave",
+    "attention_k_eq_v",
+    "enable_moe_block",
+    "use_double_wide_mlp",
 )
 _EXPERT_COUNTS = ("num_experts", "num_local_experts")
 _MUST_BE_OFF = (
@@ -66,13 +71,15 @@ class ConfigFields:
     """Fields that must be positive numbers."""
     fixed: Mapping[str, tuple[object, ...]] = field(default_factory=dict)
     """Fields that are honoured only at these values, or left out."""
+    honoured: tuple[str, ...] = ()
+    """Fields that other families refuse."""
     layer_types: tuple[str, ...] = (FULL, SLIDING)
     activation: str = "hidden_act"
     """The field that names the activation function."""
     experts: str | None = None
     """The field that counts the experts, if the family has any."""
     quantisation: str | None = None
-    """A `quant_method` whose weights are widened as they are read."""
+    """A `quant_method`, beside FP8, whose weights are widened as they are read."""
 
 
 def head_sizes(config: ConfigJson) -> tuple[int, int]:
@@ -106,28 +113,51 @@ def unsupported(
     classes = config.get("architectures")
     if classes and not any(_lists_class(classes, wanted) for wanted in causal_classes):
         remedy = f"Use a model that generates text: {' or '.join(causal_classes)}."
-        yield _refused(config, "architectures", remedy)
-    quantised = config.get("quantization_config")
-    method = quantised.get("quant_method") if isinstance(quantised, dict) else None
-    if quantised and (method is None or method != own.quantisation):
-        yield InputError(
-            "config.json has a quantization_config, and quantised weights cannot be trained.",
-            "Use the model that this one was quantised from.",
-        )
+        yield refused(config, "architectures", remedy)
+    yield from _unreadable_quantisation(config, own)
     if str(config[own.activation]) not in ACTIVATIONS:
-        yield _refused(config, own.activation, f"Use a model with one of {', '.join(ACTIVATIONS)}.")
+        yield refused(config, own.activation, f"Use a model with one of {', '.join(ACTIVATIONS)}.")
     kinds = config.get("layer_types") or []
     if not isinstance(kinds, list) or any(kind not in own.layer_types for kind in kinds):
         remedy = f"Use a model whose layers are all {' or '.join(own.layer_types)}."
-        yield _refused(config, "layer_types", remedy)
+        yield refused(config, "layer_types", remedy)
     if config.get("is_causal") is False:
-        yield _refused(config, "is_causal", "Use a causal language model.")
+        yield refused(config, "is_causal", "Use a causal language model.")
     for name in _MUST_BE_OFF if own.experts else (*_MUST_BE_OFF, *_EXPERT_COUNTS):
-        if config.get(name):
-            yield _refused(config, name, "Use a model without it.")
+        if config.get(name) and name not in own.honoured:
+            yield refused(config, name, "Use a model without it.")
     for name, honoured in own.fixed.items():
         if config.get(name) not in (None, *honoured):
-            yield _refused(config, name, f"Use a model in which it is {json.dumps(honoured[0])}.")
+            yield refused(config, name, f"Use a model in which it is {json.dumps(honoured[0])}.")
+
+
+def fp8_block(config: ConfigJson) -> tuple[int, int] | None:
+    """Returns the size of the blocks that share a scale, if a checked config's weights are FP8."""
+    quantised = config.get("quantization_config") or {}
+    if quantised.get("quant_method") != "fp8":
+        return None
+    rows, columns = quantised["weight_block_size"]
+    return rows, columns
+
+
+def _unreadable_quantisation(config: ConfigJson, own: ConfigFields) -> Iterator[InputError]:
+    quantised = config.get("quantization_config")
+    method = quantised.get("quant_method") if isinstance(quantised, dict) else None
+    remedy = "Use the model that this one was quantised from."
+    if quantised and method == "fp8":
+        block = quantised.get("weight_block_size")
+        is_pair = isinstance(block, list) and len(block) == 2
+        if not is_pair or any(type(size) is not int or size < 1 for size in block):
+            cause = "config.json's quantization_config has no weight_block_size of two sizes."
+            yield InputError(f"{cause} FP8 is read only with a scale for each block.", remedy)
+        if quantised.get("activation_scheme", "dynamic") != "dynamic":
+            cause = "config.json's quantization_config has an activation_scheme that is not dynamic."
+            yield InputError(cause, remedy)
+    elif quantised and (method is None or method != own.quantisation):
+        yield InputError(
+            "config.json has a quantization_config, and quantised weights cannot be trained.",
+            f"{remedy} Block-scaled FP8 can be read too.",
+        )
 
 
 def not_a_scorer(config: ConfigJson) -> Iterator[InputError]:
@@ -136,18 +166,23 @@ def not_a_scorer(config: ConfigJson) -> Iterator[InputError]:
     labels = config.get("id2label")
     count = len(labels) if isinstance(labels, dict) else config.get("num_labels", 1)
     if classes and "ForSequenceClassification" not in str(classes):
-        yield _refused(config, "architectures", "Use a ...ForSequenceClassification model.")
+        yield refused(config, "architectures", "Use a ...ForSequenceClassification model.")
     elif count != 1:
         cause = f"config.json gives {count!r:.20} labels, and a reward is one number."
         yield InputError(cause, "Use a model with one label.")
 
 
+def not_whole(config: ConfigJson, *names: str, least: int = 1) -> Iterator[InputError]:
+    """Yields an error for each of these fields that is no whole number of at least `least`."""
+    for name in names:
+        if type(config[name]) is not int or config[name] < least:
+            needed = "a positive whole number" if least else "a whole number that is not negative"
+            yield wrong(config, name, needed)
+
+
 def _bad_sizes(config: ConfigJson, own: tuple[str, ...]) -> Iterator[InputError]:
-    for name in (*_SIZES, *own, *_OPTIONAL_SIZES):
-        value = config[name]
-        is_left_out = value is None and name in _OPTIONAL_SIZES
-        if not is_left_out and (type(value) is not int or value < 1):
-            yield wrong(config, name, "a positive whole number")
+    given = [name for name in _OPTIONAL_SIZES if config[name] is not None]
+    return not_whole(config, *_SIZES, *own, *given)
 
 
 def _bad_proportions(config: ConfigJson, own: ConfigFields) -> Iterator[InputError]:
@@ -165,14 +200,18 @@ def _bad_proportions(config: ConfigJson, own: ConfigFields) -> Iterator[InputErr
     if isinstance(kinds, list) and 0 < len(kinds) < layers:
         yield wrong(config, "layer_types", f"a list with an entry for each of the {layers} layers")
     if own.experts:
-        count = config[own.experts]
-        if count > _MOST_EXPERTS:
-            yield wrong(config, own.experts, f"at most {_MOST_EXPERTS:,}")
-        if config["num_experts_per_tok"] > count:
-            yield wrong(config, "num_experts_per_tok", f"at most {own.experts} ({count})")
-        for name in _EXPERT_COUNTS:
-            if config.get(name, count) != count:
-                yield wrong(config, name, f"equal to {own.experts} ({count})")
+        yield from bad_expert_counts(config, own.experts, "num_experts_per_tok")
+
+
+def bad_expert_counts(config: ConfigJson, count: str, chosen: str) -> Iterator[InputError]:
+    """Yields an error unless the fields that count all experts and the chosen ones agree."""
+    if config[count] > _MOST_EXPERTS:
+        yield wrong(config, count, f"at most {_MOST_EXPERTS:,}")
+    if config[chosen] > config[count]:
+        yield wrong(config, chosen, f"at most {count} ({config[count]})")
+    for name in _EXPERT_COUNTS:
+        if config.get(name, config[count]) != config[count]:
+            yield wrong(config, name, f"equal to {count} ({config[count]})")
 
 
 def _lists_class(classes: object, wanted: str) -> bool:
@@ -186,6 +225,7 @@ def wrong(config: ConfigJson, name: str, needed: str) -> InputError:
     return InputError(cause, f"It must be {needed}.")
 
 
-def _refused(config: ConfigJson, name: str, remedy: str) -> InputError:
+def refused(config: ConfigJson, name: str, remedy: str) -> InputError:
+    """Returns the error for a field whose value slicerl cannot honour."""
     cause = f"config.json has {name} = {json.dumps(config[name])}, which is not supported."
     return InputError(cause, remedy)

@@ -18,6 +18,7 @@ _REQUIRED = {
     "linear": ("factor",),
     "llama3": ("factor", "low_freq_factor", "high_freq_factor"),
     "yarn": (),
+    "proportional": (),
 }
 _POSITIVE = (
     "rope_theta",
@@ -135,7 +136,8 @@ def _bad_numbers(settings: ConfigJson) -> Iterator[InputError]:
 def compute_rope(settings: ConfigJson, head_dim: int, max_positions: int) -> Rope:
     """Computes the rope of checked `settings`, in float32 as when the model was trained."""
     share = settings.get(_SHARE, 1)
-    rotated = int(head_dim * share)
+    is_proportional = settings["rope_type"] == "proportional"
+    rotated = head_dim if is_proportional else int(head_dim * share)
     if rotated % 2 or not rotated:
         cause = f"config.json's {_SHARE} of {share} rotates {rotated} entries of a head."
         raise InputError(cause, "That number must be even and positive.")
@@ -154,6 +156,9 @@ def compute_rope(settings: ConfigJson, head_dim: int, max_positions: int) -> Rop
             stretched = _yarn_ramp(settings, rotated, original)
             scale = _yarn_scale(settings, factor)
             context = max(max_positions, int(original * factor))
+        case "proportional":  # It pairs the halves of the whole head, and stills the slowest pairs.
+            plain[int(share * head_dim // 2) :] = 0
+            stretched, factor = np.ones_like(plain), settings.get("factor", 1)
         case _:
             stretched = np.zeros_like(plain)
     frequencies = plain / factor * stretched + plain * (1 - stretched)
@@ -184,12 +189,15 @@ def _yarn_ramp(settings: ConfigJson, head_dim: int, original: int) -> np.ndarray
     return np.clip((np.arange(head_dim // 2, dtype=np.float32) - low) / (high - low or 0.001), 0, 1)
 
 
-def _yarn_scale(settings: ConfigJson, factor: float) -> float:
-    def magnitude(weight: float) -> float:
-        return 0.1 * weight * math.log(max(factor, 1)) + 1
+def yarn_magnitude(factor: float, weight: float = 1) -> float:
+    """Returns by how much YaRN enlarges queries and keys when it stretches by `factor`."""
+    return 0.1 * weight * math.log(max(factor, 1)) + 1
 
+
+def _yarn_scale(settings: ConfigJson, factor: float) -> float:
     if "attention_factor" in settings:
         return float(settings["attention_factor"])
     if settings.get("mscale") and settings.get("mscale_all_dim"):
-        return magnitude(settings["mscale"]) / magnitude(settings["mscale_all_dim"])
-    return magnitude(1)
+        own, all_dims = settings["mscale"], settings["mscale_all_dim"]
+        return yarn_magnitude(factor, own) / yarn_magnitude(factor, all_dims)
+    return yarn_magnitude(factor)

@@ -1,7 +1,7 @@
 """The `Family` that each family's file defines, and the parts of a layer that most read alike."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
 from slicerl.errors import InputError
@@ -71,6 +71,10 @@ class Family:
     local_rope: LocalRope | None = None
     partial_rope: bool = False
     """Whether the rope may rotate only a part of each head."""
+    rope_dim: Callable[[ConfigJson, str], int] = lambda config, kind: head_sizes(config)[1]
+    """The size of the heads that the rope of a type of layer turns."""
+    unused: Callable[[ConfigJson], Iterable[str]] = lambda config: ()
+    """More prefixes for `FileSpec.carried`, which depend on the config."""
     embedding_scale: Callable[[ConfigJson], float] = lambda config: 1.0
     logit_scale: Callable[[ConfigJson], float] = lambda config: 1.0
 
@@ -137,6 +141,12 @@ def windowed(config: ConfigJson, rope: Rope | None, index: int) -> AttentionSpec
     """Returns attention that has the sliding window if the layer's type says so."""
     slides = config["layer_types"][index] == SLIDING
     return replace(attention(config, rope), window=config["sliding_window"] if slides else None)
+
+
+def draft_layers(config: ConfigJson) -> list[str]:
+    """Returns the prefixes of the layers for multi-token prediction, which follow the model's."""
+    first = config["num_hidden_layers"]
+    return [f"model.layers.{first + n}." for n in range(config["num_nextn_predict_layers"])]
 
 
 def activation(config: ConfigJson) -> str:

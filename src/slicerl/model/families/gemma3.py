@@ -9,7 +9,7 @@ from slicerl.model.fields import ACTIVATIONS, FULL, SLIDING, ConfigFields, Confi
 from slicerl.model.rope import Rope
 from slicerl.model.spec import FileSpec, LayerNames, LayerSpec, MlpSpec
 
-_NAMES = LayerNames(
+NAMES = LayerNames(
     before_mlp="pre_feedforward_layernorm",
     after_mixer="post_attention_layernorm",
     after_mlp="post_feedforward_layernorm",
@@ -23,7 +23,7 @@ def _layer(config: ConfigJson, rope: Rope, index: int) -> LayerSpec:
         mixer=replace(family.windowed(config, rope, index), qk_norm="head", scale=scale),
         mlp=MlpSpec(width=config["intermediate_size"], activation=activation),
         norm=family.norm(config, plus_one=True),
-        names=_NAMES,
+        names=NAMES,
     )
 
 

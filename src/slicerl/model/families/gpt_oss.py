@@ -28,7 +28,7 @@ def _layer(config: ConfigJson, rope: Rope, index: int) -> LayerSpec:
             clamp=Clamp(slope=config["swiglu_alpha"], limit=config["swiglu_limit"]),
         ),
         norm=family.norm(config),
-        names=LayerNames(router="router"),
+        names=LayerNames(others=()),
     )
 
 

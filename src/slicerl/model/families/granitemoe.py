@@ -31,7 +31,7 @@ def _layer(config: ConfigJson, rope: Rope, index: int) -> LayerSpec:
             activation=family.activation(config),
         ),
         norm=family.norm(config),
-        names=LayerNames(mlp="block_sparse_moe", router="router"),
+        names=LayerNames(mlp="block_sparse_moe", others=()),
         residual_scale=config["residual_multiplier"],
     )
 

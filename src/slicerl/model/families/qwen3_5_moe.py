@@ -24,6 +24,7 @@ def _layer(config: ConfigJson, rope: Rope, index: int) -> LayerSpec:
         width=config["moe_intermediate_size"],
         activation=activation,
         shared=MlpSpec(width=config["shared_expert_intermediate_size"], activation=activation),
+        shared_gate=True,
     )
     return qwen3_5.layer(config, rope, index, experts)
 
