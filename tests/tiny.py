@@ -153,6 +153,6 @@ def make_model(folder, variant="llama", *, seed=0, dtype=np.float32, **overrides
         (folder / name).write_bytes(content)
     weights = make_weights(json.loads(files["config.json"]), seed)
     for name, value in weights.items():
-        weights[name] = value if value.dtype == np.uint8 else value.astype(dtype)
+        weights[name] = value if value.itemsize == 1 else value.astype(dtype)
     save_file(weights, folder / "model.safetensors", metadata={"format": "pt"})
     return str(folder)

@@ -3,6 +3,7 @@
 Names and shapes are spelt out, as a check on the product's. transformers loads them all.
 """
 
+import ml_dtypes
 import numpy as np
 
 WINDOW = 24
@@ -49,6 +50,45 @@ _HYBRID = {
     },
 }
 _HYBRID_MOE = _HYBRID | _EXPERTS | {"shared_expert_intermediate_size": 24}
+_SIGMOID = {
+    "n_routed_experts": 8,
+    "n_shared_experts": 1,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 16,
+    "n_group": 1,
+    "topk_group": 1,
+    "routed_scaling_factor": 1.5,
+}
+_LATENT = _SIGMOID | {
+    "first_k_dense_replace": 1,
+    "num_key_value_heads": 4,
+    "q_lora_rank": 24,
+    "kv_lora_rank": 16,
+    "qk_nope_head_dim": 8,
+    "qk_rope_head_dim": 8,
+    "v_head_dim": 6,
+}
+_GEMMA4 = {
+    "head_dim": 8,
+    "global_head_dim": 16,
+    "hidden_activation": "gelu_pytorch_tanh",
+    "sliding_window": WINDOW,
+    "final_logit_softcapping": 3.0,
+    "vocab_size_per_layer_input": 64,
+    "tie_word_embeddings": True,
+}
+_NEMOTRON = _SIGMOID | {
+    "model_type": "nemotron_h",
+    "head_dim": 16,
+    "mamba_num_heads": 8,
+    "mamba_head_dim": 6,
+    "ssm_state_size": 8,
+    "n_groups": 4,
+    "conv_kernel": 4,
+    "layer_norm_epsilon": 1e-5,
+    "moe_shared_expert_intermediate_size": 24,
+}
+FP8_BLOCK = 8, 4
 
 FAMILIES = {
     "mistral_window": {"model_type": "mistral", "sliding_window": WINDOW},
@@ -95,6 +135,73 @@ FAMILIES = {
     "qwen3_5": {"model_type": "qwen3_5", "tie_word_embeddings": True, **_HYBRID},
     "qwen3_5_moe_text": {"model_type": "qwen3_5_moe_text", **_HYBRID_MOE},
     "qwen3_5_moe": {"model_type": "qwen3_5_moe", "num_hidden_layers": 4, **_HYBRID_MOE},
+    "deepseek_v3": {
+        "model_type": "deepseek_v3",
+        **_LATENT,
+        "num_hidden_layers": 3,
+        "n_group": 4,
+        "topk_group": 2,
+        "num_experts_per_tok": 3,
+        "n_shared_experts": 2,
+        "num_nextn_predict_layers": 1,
+        "rope_scaling": _YARN | {"mscale": 1.0, "mscale_all_dim": 1.0},
+    },
+    "deepseek_v3_fp8": {
+        "model_type": "deepseek_v3",
+        **_LATENT,
+        "q_lora_rank": None,
+        "norm_topk_prob": False,
+        "num_nextn_predict_layers": 1,
+        "quantization_config": {"quant_method": "fp8", "weight_block_size": list(FP8_BLOCK)},
+    },
+    "glm4_moe_lite": {"model_type": "glm4_moe_lite", **_LATENT, "v_head_dim": 20},
+    "glm4_moe": {
+        "model_type": "glm4_moe",
+        **_SIGMOID,
+        "first_k_dense_replace": 1,
+        "head_dim": 16,
+        "attention_bias": True,
+        "use_qk_norm": True,
+    },
+    "minimax_m2": {
+        "model_type": "minimax_m2",
+        "head_dim": 16,
+        "rotary_dim": 8,
+        "intermediate_size": 16,
+        "num_local_experts": 4,
+        "num_experts_per_tok": 2,
+    },
+    "mixtral": {
+        "model_type": "mixtral",
+        "intermediate_size": 16,
+        "num_local_experts": 4,
+        "num_experts_per_tok": 2,
+    },
+    "gemma4_text": {
+        "model_type": "gemma4_text",
+        **_GEMMA4,
+        "num_hidden_layers": 6,
+        "layer_types": [SLIDING, FULL] * 3,
+        "num_kv_shared_layers": 4,
+        "use_double_wide_mlp": True,
+        "hidden_size_per_layer_input": 8,
+    },
+    "gemma4": {
+        "model_type": "gemma4",
+        **_GEMMA4,
+        "layer_types": [SLIDING, FULL],
+        "hidden_size_per_layer_input": 0,
+        "attention_k_eq_v": True,
+        "num_key_value_heads": 4,
+        "num_global_key_value_heads": 2,
+        "enable_moe_block": True,
+        "num_experts": 4,
+        "top_k_experts": 2,
+        "moe_intermediate_size": 16,
+    },
+    "nemotron_h": _NEMOTRON | {"num_hidden_layers": 6, "hybrid_override_pattern": "MEME*-"},
+    "nemotron_h_latent": _NEMOTRON
+    | {"num_hidden_layers": 3, "hybrid_override_pattern": "M*E", "moe_latent_size": 16},
 }
 CLASSES = {
     "qwen3_moe": "Qwen3MoeForCausalLM",
@@ -107,6 +214,13 @@ CLASSES = {
     "qwen3_5": "Qwen3_5ForConditionalGeneration",
     "qwen3_5_moe_text": "Qwen3_5MoeForCausalLM",
     "qwen3_5_moe": "Qwen3_5MoeForConditionalGeneration",
+    "deepseek_v3": "DeepseekV3ForCausalLM",
+    "glm4_moe": "Glm4MoeForCausalLM",
+    "glm4_moe_lite": "Glm4MoeLiteForCausalLM",
+    "minimax_m2": "MiniMaxM2ForCausalLM",
+    "gemma4_text": "Gemma4ForCausalLM",
+    "gemma4": "Gemma4ForConditionalGeneration",
+    "nemotron_h": "NemotronHForCausalLM",
 }
 _TOWER = {"hidden_size": 8, "intermediate_size": 8, "patch_size": 2}
 _QWEN_TOWER = {"depth": 1, "num_heads": 2, "out_hidden_size": 32, "num_position_embeddings": 4}
@@ -119,6 +233,7 @@ _GEMMA_TOWER = {
 }
 _WRAPPERS = {
     "gemma3": {"vision_config": _TOWER | _GEMMA_TOWER, "mm_tokens_per_image": 1},
+    "gemma4": {},
     "qwen3_5": {"vision_config": _TOWER | _QWEN_TOWER},
     "qwen3_5_moe": {"vision_config": _TOWER | _QWEN_TOWER},
 }
@@ -151,14 +266,15 @@ class _Tensors(dict):
         values = self.random.uniform(0.7, 1.3, size) + (centre - 1)
         self[f"{name}.weight"] = values.astype(np.float32)
 
-    def mlp(self, name, width, hidden, bias=False):
-        self.linear(f"{name}.gate_proj", width, hidden, bias)
+    def mlp(self, name, width, hidden, bias=False, gated=True):
+        if gated:
+            self.linear(f"{name}.gate_proj", width, hidden, bias)
         self.linear(f"{name}.up_proj", width, hidden, bias)
         self.linear(f"{name}.down_proj", hidden, width, bias)
 
 
 def make_weights(published, seed=0):
-    """For a config of any family. Float32, but for MXFP4's bytes."""
+    """For a config of any family. Float32, but for MXFP4's bytes and FP8's matrices."""
     wrapper = published["model_type"] if "text_config" in published else None
     config = published.get("text_config", published)
     family = config["model_type"]
@@ -169,11 +285,20 @@ def make_weights(published, seed=0):
     }.get(wrapper, ("model.language_model", "lm_head"))
     centre = 0 if family.startswith(("gemma", "qwen3_5")) else 1
     tensors = _Tensors(seed)
+    if family in _OWN_LAYERS:
+        _OWN_LAYERS[family](tensors, model, config)
+        if not config["tie_word_embeddings"]:
+            tensors.linear(head, config["vocab_size"], hidden)
+        if wrapper:
+            tensors.linear("model.vision_tower.encoder.layers.0.self_attn.q_proj.linear", 8, 8)
+        return dict(tensors)
     tensors.linear(f"{model}.embed_tokens", config["vocab_size"], hidden)
     for index in range(config["num_hidden_layers"]):
         layer = f"{model}.layers.{index}"
         if (index + 1) % config.get("full_attention_interval", 1):
             _delta(tensors, f"{layer}.linear_attn", config)
+        elif "kv_lora_rank" in config:
+            _latent_attention(tensors, f"{layer}.self_attn", config)
         else:
             _attention(tensors, f"{layer}.self_attn", config, centre)
         _feed_forward(tensors, layer, config, index, fused=bool(wrapper))
@@ -192,6 +317,11 @@ def make_weights(published, seed=0):
         tensors.linear(head, config["vocab_size"], hidden)
     if wrapper:
         (_gemma_tower if wrapper == "gemma3" else _qwen_tower)(tensors, hidden)
+    if config.get("num_nextn_predict_layers"):
+        draft = f"model.layers.{config['num_hidden_layers']}"
+        tensors.linear(f"{draft}.eh_proj", hidden, 2 * hidden)
+    if config.get("quantization_config", {}).get("quant_method") == "fp8":
+        _to_fp8(tensors, config["quantization_config"]["weight_block_size"])
     return dict(tensors)
 
 
@@ -208,13 +338,26 @@ def _attention(tensors, name, config, centre):
     bias = config.get("attention_bias")
     for part, outputs in ("q", queries + gates), ("k", keys), ("v", keys):
         tensors.linear(f"{name}.{part}_proj", outputs, hidden, bias or family == "qwen2")
-    tensors.linear(f"{name}.o_proj", hidden, queries, bias)
-    if family.startswith(("olmo", "gemma")):
+    tensors.linear(f"{name}.o_proj", hidden, queries, bias and family != "glm4_moe")
+    if family.startswith(("olmo", "gemma", "minimax", "glm4")):
         for part, size in ("q", queries), ("k", keys):
-            normed = size if family.startswith("olmo") else _head_dim(config)
+            normed = size if family.startswith(("olmo", "minimax")) else _head_dim(config)
             tensors.norm(f"{name}.{part}_norm", normed, centre)
     if family == "gpt_oss":
         tensors.normal(f"{name}.sinks", 1.5, config["num_attention_heads"])
+
+
+def _latent_attention(tensors, name, config):
+    hidden, heads = config["hidden_size"], config["num_attention_heads"]
+    plain, rotated, rank = (config[key] for key in ("qk_nope_head_dim", "qk_rope_head_dim", "kv_lora_rank"))
+    if narrow := config["q_lora_rank"]:
+        tensors.linear(f"{name}.q_a_proj", narrow, hidden)
+        tensors.norm(f"{name}.q_a_layernorm", narrow)
+    tensors.linear(f"{name}.q{'_b' * bool(narrow)}_proj", heads * (plain + rotated), narrow or hidden)
+    tensors.linear(f"{name}.kv_a_proj_with_mqa", rank + rotated, hidden)
+    tensors.norm(f"{name}.kv_a_layernorm", rank)
+    tensors.linear(f"{name}.kv_b_proj", heads * (plain + config["v_head_dim"]), rank)
+    tensors.linear(f"{name}.o_proj", hidden, heads * config["v_head_dim"])
 
 
 def _delta(tensors, name, config):
@@ -237,13 +380,24 @@ def _feed_forward(tensors, layer, config, index, fused):
     hidden = config["hidden_size"]
     count = config.get("num_experts") or config.get("num_local_experts")
     width = config.get("moe_intermediate_size") or config["intermediate_size"]
-    if not count or index in config.get("mlp_only_layers", ()):
+    if index >= config.get("first_k_dense_replace", index + 1):
+        shared = width * config["n_shared_experts"]
+        _sigmoid_experts(tensors, f"{layer}.mlp", config, hidden, shared)
+    elif not count or index in config.get("mlp_only_layers", ()):
         tensors.mlp(f"{layer}.mlp", config["intermediate_size"], hidden, config.get("mlp_bias"))
     elif family == "granitemoe":
         block = f"{layer}.block_sparse_moe"
         tensors.linear(f"{block}.router.layer", count, hidden)
         tensors.normal(f"{block}.input_linear.weight", hidden**-0.5, count, 2 * width, hidden)
         tensors.normal(f"{block}.output_linear.weight", width**-0.5, count, hidden, width)
+    elif family in ("mixtral", "minimax_m2"):
+        block = f"{layer}.block_sparse_moe"
+        tensors.linear(f"{block}.gate", count, hidden)
+        for expert in range(count):
+            for part, shape in (1, (width, hidden)), (2, (hidden, width)), (3, (width, hidden)):
+                tensors.linear(f"{block}.experts.{expert}.w{part}", *shape)
+        if family == "minimax_m2":
+            tensors.normal(f"{block}.e_score_correction_bias", 0.1, count)
     elif family == "gpt_oss":
         tensors.linear(f"{layer}.mlp.router", count, hidden, bias=True)
         for part, outputs, inputs in ("gate_up", 2 * width, hidden), ("down", hidden, width):
@@ -267,6 +421,104 @@ def _feed_forward(tensors, layer, config, index, fused):
         if shared := config.get("shared_expert_intermediate_size"):
             tensors.mlp(f"{layer}.mlp.shared_expert", shared, hidden)
             tensors.linear(f"{layer}.mlp.shared_expert_gate", 1, hidden)
+
+
+def _sigmoid_experts(tensors, name, config, inputs, shared, gated=True):
+    hidden, count = config["hidden_size"], config["n_routed_experts"]
+    tensors.linear(f"{name}.gate", count, hidden)
+    # As in published models, the biases are far larger than their differences.
+    tensors.normal(f"{name}.gate.e_score_correction_bias", 0.1, count)
+    tensors[f"{name}.gate.e_score_correction_bias"] += 5
+    for expert in range(count):
+        tensors.mlp(f"{name}.experts.{expert}", config["moe_intermediate_size"], inputs, gated=gated)
+    tensors.mlp(f"{name}.shared_experts", shared, hidden, gated=gated)
+
+
+def _to_fp8(tensors, block):
+    for name in [name for name in tensors if "_proj" in name]:
+        blocks = -(-np.array(tensors[name].shape) // block)
+        scales = tensors.random.uniform(0.002, 0.02, blocks).astype(np.float32)
+        rows, columns = tensors[name].shape
+        spread = np.kron(scales, np.ones(block, np.float32))[:rows, :columns]
+        tensors[name] = (tensors[name] / spread).clip(-448, 448).astype(ml_dtypes.float8_e4m3fn)
+        tensors[f"{name}_scale_inv"] = scales
+
+
+def _gemma4(tensors, model, config):
+    hidden, heads = config["hidden_size"], config["num_attention_heads"]
+    layers, narrow = config["num_hidden_layers"], config["hidden_size_per_layer_input"]
+    tensors.linear(f"{model}.embed_tokens", config["vocab_size"], hidden)
+    tensors.norm(f"{model}.norm", hidden)
+    if narrow:
+        tensors.linear(f"{model}.embed_tokens_per_layer", config["vocab_size"], layers * narrow)
+        tensors.linear(f"{model}.per_layer_model_projection", layers * narrow, hidden)
+        tensors.norm(f"{model}.per_layer_projection_norm", narrow)
+    for index, kind in enumerate(config["layer_types"]):
+        layer = f"{model}.layers.{index}"
+        size = config["global_head_dim" if kind == FULL else "head_dim"]
+        has_one_projection = kind == FULL and config.get("attention_k_eq_v")
+        kv_heads = config[f"num_{'global_' * bool(has_one_projection)}key_value_heads"]
+        tensors.linear(f"{layer}.self_attn.q_proj", heads * size, hidden)
+        tensors.linear(f"{layer}.self_attn.o_proj", hidden, heads * size)
+        # As published: the layers that borrow keys and values still have these.
+        for part in "k" if has_one_projection else "kv":
+            tensors.linear(f"{layer}.self_attn.{part}_proj", kv_heads * size, hidden)
+        for part in "qk":
+            tensors.norm(f"{layer}.self_attn.{part}_norm", size, 0.6)
+        borrows = index >= layers - config.get("num_kv_shared_layers", 0)
+        tensors.mlp(f"{layer}.mlp", config["intermediate_size"] * (1 + borrows), hidden)
+        tensors[f"{layer}.layer_scalar"] = np.float32([0.9 - index / 30])
+        parts = "input", "post_attention", "pre_feedforward", "post_feedforward"
+        norms = [f"{part}_layernorm" for part in parts]
+        if narrow:
+            tensors.linear(f"{layer}.per_layer_input_gate", narrow, hidden)
+            tensors.linear(f"{layer}.per_layer_projection", hidden, narrow)
+            norms.append("post_per_layer_input_norm")
+        if count := config.get("num_experts"):
+            width = config["moe_intermediate_size"]
+            tensors.linear(f"{layer}.router.proj", count, hidden)
+            tensors.normal(f"{layer}.router.scale", 5, hidden)
+            tensors.normal(f"{layer}.router.per_expert_scale", 1, count)
+            tensors.normal(f"{layer}.experts.gate_up_proj", hidden**-0.5, count, 2 * width, hidden)
+            tensors.normal(f"{layer}.experts.down_proj", width**-0.5, count, hidden, width)
+            norms += [f"{norms[2]}_2", f"{norms[3]}_1", f"{norms[3]}_2"]
+        for name in norms:
+            tensors.norm(f"{layer}.{name}", hidden)
+
+
+def _nemotron(tensors, _, config):
+    hidden = config["hidden_size"]
+    tensors.linear("backbone.embeddings", config["vocab_size"], hidden)
+    tensors.norm("backbone.norm_f", hidden)
+    for index, letter in enumerate(config["hybrid_override_pattern"]):
+        name = f"backbone.layers.{index}.mixer"
+        tensors.norm(f"backbone.layers.{index}.norm", hidden)
+        if letter == "*":
+            _attention(tensors, name, config, 1)
+        elif letter == "-":
+            tensors.mlp(name, config["intermediate_size"], hidden, gated=False)
+        elif letter == "E":
+            latent = config.get("moe_latent_size")
+            shared = config["moe_shared_expert_intermediate_size"]
+            _sigmoid_experts(tensors, name, config, latent or hidden, shared, gated=False)
+            if latent:
+                tensors.linear(f"{name}.fc1_latent_proj", latent, hidden)
+                tensors.linear(f"{name}.fc2_latent_proj", hidden, latent)
+        else:
+            heads = config["mamba_num_heads"]
+            values = heads * config["mamba_head_dim"]
+            channels = values + 2 * config["n_groups"] * config["ssm_state_size"]
+            tensors.linear(f"{name}.in_proj", values + channels + heads, hidden)
+            tensors.linear(f"{name}.out_proj", hidden, values)
+            tensors.normal(f"{name}.conv1d.weight", 0.5, channels, 1, config["conv_kernel"])
+            tensors.normal(f"{name}.conv1d.bias", 0.3, channels)
+            tensors[f"{name}.A_log"] = np.linspace(-6, 1, heads, dtype=np.float32)
+            tensors.normal(f"{name}.dt_bias", 0.5, heads)
+            tensors.normal(f"{name}.D", 1, heads)
+            tensors.norm(f"{name}.norm", values)
+
+
+_OWN_LAYERS = {"gemma4_text": _gemma4, "nemotron_h": _nemotron}
 
 
 def _with_biases(tensors, prefix, shapes):

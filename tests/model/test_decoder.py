@@ -11,6 +11,7 @@ import pytest
 import slicerl
 from slicerl.devices.hardware import MeshShape
 from slicerl.devices.mesh import build_mesh
+from slicerl.model.decoder import PolicyLogits
 from slicerl.weights import pieces, published, shards
 from tests import engines, oracle, tiny
 from tests.engines import file_weights
@@ -32,7 +33,8 @@ def test_logits_match_transformers(variant, tmp_path):
         windows = job.architecture.windows
         mixers = kernels.packed_mixers(np.full(tokens.shape, length), positions, length, windows)
         hidden, _ = model.forward(tokens, positions, mixers, kernels)
-        return hidden[0, REFERENCE["positions"]] @ model.head_weight.T
+        policy = PolicyLogits(1, tiny.VOCAB_SIZE, tiny.VOCAB_SIZE, job.architecture.logit_cap)
+        return policy(hidden[0, REFERENCE["positions"]] @ model.head_weight.T, None)
 
     np.testing.assert_allclose(logits(weights), torchs_logits(variant), atol=1e-4, rtol=0)
 

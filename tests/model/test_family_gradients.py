@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from slicerl.model.spec import is_buffer
 from tests import engines, reference, tiny
 from tests.learner import batches
 from tests.reference import cases
@@ -31,6 +32,11 @@ def case(variant, devices, kernels="auto"):
 
 CASES = [case(name, devices) for name in tiny.FAMILIES for devices in (1, 4)]
 CASES += [case("qwen3_5_text", 1, "xla"), case("qwen3_5_text", 1, "gpu"), case("qwen3_5", 4, "tpu")]
+CASES += [
+    case(name, 1, kernels)
+    for name in ("deepseek_v3", "gemma4_text", "nemotron_h")
+    for kernels in ("xla", "gpu", "tpu")
+]
 
 
 @pytest.mark.parametrize(("variant", "devices", "kernels"), CASES)
@@ -48,6 +54,7 @@ def test_every_tensor_has_torchs_gradient(variant, devices, kernels, tmp_path):
     after = learner.weights()
     wanted = reference.under(stored, "gradient/")
     assert wanted.keys() == after.keys()
+    assert all(map(is_buffer, before.keys() - after.keys()))
     for name, expected in wanted.items():
         found = reference.sketch(before[name].astype(np.float32) - after[name])
         size = np.abs(expected).max()

@@ -40,15 +40,23 @@ def load(variant, **overrides):
 
 def load_folder(folder):
     config = json.loads(Path(folder, "config.json").read_text())
-    widened = {"quantization_config": transformers.Mxfp4Config(dequantize=True)}
+    widened = {}
+    if quantization := config.get("quantization_config"):
+        is_fp8 = quantization["quant_method"] == "fp8"
+        kind = transformers.FineGrainedFP8Config if is_fp8 else transformers.Mxfp4Config
+        widened["quantization_config"] = kind(dequantize=True)
     model, loading = getattr(transformers, config["architectures"][0]).from_pretrained(
         folder,
         dtype=torch.float32,
         attn_implementation="eager",
         experts_implementation="eager",
         output_loading_info=True,
-        **(widened if "quantization_config" in config else {}),
+        **widened,
     )
+    # The tiny models have one tensor each of a draft layer, and of Gemma 4's tower.
+    extra = ("eh_proj", "q_proj.linear")
+    unexpected = loading.pop("unexpected_keys")
+    assert all(any(part in name for part in extra) for name in unexpected), unexpected
     assert not any(loading.values()), loading
     return model.float()
 
@@ -130,14 +138,15 @@ def as_it_loads(case):
 def under_our_names(name, array, interleaved):
     """slicerl keeps the gate apart from `up_proj`, and outputs before inputs."""
     name = name.replace("language_model.", "")
+    name = name.replace(".embeddings.", ".embed_tokens.").replace(".norm_f.", ".norm.")
     layer, _, inner = name.partition(".experts.")
     if not inner:
         return {name: array}
     kind = "bias" if inner.endswith("_bias") else "weight"
     if interleaved and kind == "weight":
         array = array.swapaxes(1, 2)
-    if inner.startswith("down_proj"):
-        return {f"{layer}.experts.down_proj.{kind}": array}
+    if not inner.startswith("gate_up_proj"):
+        return {f"{layer}.experts.{inner.removesuffix('_bias')}.{kind}": array}
     gate, up = (array[:, ::2], array[:, 1::2]) if interleaved else np.split(array, 2, 1)
     return {f"{layer}.experts.gate_proj.{kind}": gate, f"{layer}.experts.up_proj.{kind}": up}
 

@@ -28,6 +28,7 @@ from slicerl.checkpoints.trained import MASTER_DTYPE, TrainedModel, model_files,
 from slicerl.config import Config, ModelConfig
 from slicerl.errors import DamageError, InputError
 from slicerl.model.architecture import HEAD
+from slicerl.model.spec import is_buffer
 from slicerl.rundir.history import History, copy_folder
 from slicerl.rundir.records import write_record
 from slicerl.weights import hub, levanter, peft
@@ -35,7 +36,7 @@ from slicerl.weights.arrangement import Arrangement
 from slicerl.weights.levanter_layout import check_same_maths
 from slicerl.weights.pieces import layers_together
 from slicerl.weights.source import as_json, resolve
-from slicerl.weights.tensor_file import ModelTensor, write_tensors
+from slicerl.weights.tensor_file import LazyTensor, ModelTensor, write_tensors
 from slicerl.worker.job import Job
 
 FORMATS = ("huggingface", "levanter")
@@ -193,13 +194,21 @@ def _hugging_face_tensors(
             "So the export lacks any other part that its base has, such as a vision tower."
         )
 
-    makers = arrangement.to_files(lambda name: tensors[name][_WHOLE].astype(dtype, copy=False))
+    def dtype_of(name: str) -> np.dtype:
+        return MASTER_DTYPE if is_buffer(name) else dtype
+
+    def read(tensor: ModelTensor, dtype: np.dtype) -> np.ndarray:
+        return tensor[_WHOLE].astype(dtype, copy=False)
+
+    makers = arrangement.to_files(lambda name: read(tensors[name], dtype_of(name)))
     pending = {}
     for name in layers_together(makers) if reads_levanter else makers:
-        nbytes = math.prod(arrangement.shapes[name]) * dtype.itemsize
+        nbytes = math.prod(arrangement.shapes[name]) * dtype_of(name).itemsize
         pending[name] = _PendingTensor(nbytes, makers[name])
     for name, tensor in carried.items():
-        pending[name] = _PendingTensor(tensor.nbytes, functools.partial(tensor.__getitem__, _WHOLE))
+        own = dtype if isinstance(tensor, LazyTensor) else tensor.dtype  # Widened from FP8.
+        nbytes = math.prod(tensor.shape) * own.itemsize
+        pending[name] = _PendingTensor(nbytes, functools.partial(read, tensor, own))
     return pending
 
 

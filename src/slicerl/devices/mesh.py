@@ -65,7 +65,8 @@ def weight_sharding(axes: Sequence[tuple[str, int]], mesh: AnyMesh, *, fsdp: boo
     if fsdp and is_matrix:
         # Half of the factors of experts' adapters have no "embed", and are too many to copy.
         is_factor = {"expert", "LORA_R"} <= dict(axes).keys()
-        table = table | {"embed": DATA} | ({"mlp": DATA} if is_factor else {})
+        inputs = "embed" if "embed" in dict(axes) else "latent"
+        table = table | {inputs: DATA} | ({"mlp": DATA} if is_factor else {})
     spec = []
     for name, size in axes:
         divides = name in table and size % mesh.shape[table[name]] == 0

@@ -1,4 +1,4 @@
-"""The gated delta rule in chunks of tokens, for training and for prefill.
+"""The gated delta rule and Mamba-2 in chunks of tokens, for training and for prefill.
 
 It takes three steps, each of which a `Launcher` runs:
 
@@ -61,13 +61,14 @@ def packed_row(
     inputs = jax.tree.map(padded, inputs)
     spans = SequenceSpans.of(padded(positions))
     masks, last_tokens = _packed_masks(spans, launcher.chunk)
-    reach = filters.q.shape[-1] - 1
+    reach = filters.reach
     halo = jax.lax.collapse(_going_back(spans.previous, last_tokens, reach), 1)
     earlier = _earlier_tokens(spans.previous, halo, reach)
     halos = [_rows(x, halo, 0) for x in inputs[:3]]
     terms, values = _chunk_terms(launcher, inputs, filters, halos, earlier, masks)
     is_plain = ~(masks.starts_from | masks.ends_at)[:, 1].any(-1)
-    return _by_token(_scan(launcher, terms, values, is_plain), inputs.v)[:length]
+    outputs = _scan(launcher, terms, values, is_plain)
+    return _by_token(outputs, values, filters, inputs.v)[:length]
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -105,7 +106,8 @@ def prefill(
         jax.lax.collapse(pool.memory, 1, 3),
         indices,
     )
-    return _by_token(outputs, inputs.v), DeltaState(recent, memory.reshape(pool.memory.shape))
+    pool = DeltaState(recent, memory.reshape(pool.memory.shape))
+    return _by_token(outputs, values, filters, inputs.v), pool
 
 
 # Which tokens and memories each token depends on.
@@ -237,12 +239,14 @@ def _chunk_terms(
         )
         return _convolve(launcher, window, [indices[:, None] for indices in earlier])
 
-    q, k, v = map(convolved, inputs[:3], halos, filters)
-    q, k = normalise(q, k, inputs.k.shape[-1])
+    q, k, v = map(convolved, inputs[:3], halos, filters[:3])
+    if not filters.is_mamba:
+        q, k = normalise(q, k, inputs.k.shape[-1])
     log_decay, beta = (jax.lax.collapse(_in_chunks(gate, chunks), 2).mT for gate in inputs[3:])
     ancestors = masks.ancestors.astype(jnp.float32)
     log_decay = jnp.matmul(log_decay, ancestors.mT, precision="highest")
-    keys = ChunkKeys(q, k, ancestors[:, None].astype(launcher.dtype), log_decay, beta)
+    mask = ancestors[:, None].astype(launcher.dtype)
+    keys = ChunkKeys(q, k, mask, log_decay, None if filters.is_mamba else beta)
     solver, attention = _solve(launcher, keys)
 
     # These have the axes [chunk, head, memory, token].
@@ -267,7 +271,15 @@ def _in_chunks(array: Array, chunks: int) -> Array:
     return array.reshape(chunks, -1, *array.shape[1:])
 
 
-def _by_token(outputs: Float[Array, "chunk head token padded"], v: Array) -> DeltaOutputs:
+def _by_token(
+    outputs: Float[Array, "chunk head token padded"],
+    values: ChunkValues,
+    filters: DeltaFilters,
+    v: Array,
+) -> DeltaOutputs:
+    """Adds any skip connection to the scan's outputs, and gives them the shape and type of `v`."""
+    if filters.skip is not None:
+        outputs += filters.skip.reshape(-1, 1, 1) * values.v
     return outputs[..., : v.shape[-1]].swapaxes(1, 2).reshape(v.shape).astype(v.dtype)
 
 
@@ -341,29 +353,33 @@ _convolve.defvjp(_convolve_forward, _convolve_backward)
 
 # Step 2: `ChunkTerms.solver` and `ChunkTerms.attention`.
 
+type _Solved = tuple[Array | None, Array]
+
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _solve(launcher: Launcher, keys: ChunkKeys) -> tuple[Array, Array]:
-    def function(keys: ChunkKeys, _: Operands) -> tuple[tuple[Array, Array], tuple]:
+def _solve(launcher: Launcher, keys: ChunkKeys) -> _Solved:
+    def function(keys: ChunkKeys, _: Operands) -> tuple[_Solved, tuple]:
         overlap, attention = token_pairs(launcher.dot, keys)
-        return (launcher.invert(overlap), attention), ()
+        return (None if overlap is None else launcher.invert(overlap), attention), ()
 
     return launcher.map("solve", function, keys)[0]
 
 
 def _solve_forward(
     launcher: Launcher, keys: ChunkKeys
-) -> tuple[tuple[Array, Array], tuple[ChunkKeys, Array]]:
+) -> tuple[_Solved, tuple[ChunkKeys, Array | None]]:
     solver, attention = _kept(functools.partial(_solve, launcher), keys)
     return (solver, attention), (keys, solver)
 
 
 def _solve_backward(
-    launcher: Launcher, residuals: tuple[ChunkKeys, Array], grads: tuple[Array, Array]
+    launcher: Launcher, residuals: tuple[ChunkKeys, Array | None], grads: _Solved
 ) -> tuple[ChunkKeys]:
-    def function(whole: tuple[ChunkKeys, Array, Array, Array], _: Operands) -> tuple[tuple, tuple]:
+    def function(whole: Operands, _: Operands) -> tuple[tuple, tuple]:
         keys, solver, grad_solver, grad_attention = whole
-        grad_overlap = -launcher.dot(launcher.dot(solver, grad_solver, (0, 0)), solver, (1, 1))
+        grad_overlap = None
+        if solver is not None:
+            grad_overlap = -launcher.dot(launcher.dot(solver, grad_solver, (0, 0)), solver, (1, 1))
         _, backward = jax.vjp(functools.partial(token_pairs, launcher.differentiable_dot), keys)
         return _without_mask(backward((grad_overlap, grad_attention))[0]), ()
 

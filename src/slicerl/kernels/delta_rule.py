@@ -7,6 +7,10 @@ head then keeps a memory S of shape [key_dim, value_dim], and computes for each 
     S = S + outer(k, beta * (v - k @ S))
     output = q @ S
 
+Mamba-2 (Dao and Gu, "Transformers are SSMs", 2024) is the same with less. Its convolution has a
+bias, nothing is normalised, it writes `beta * v` with no correction, and it adds `skip * v` to the
+output.
+
 `advance_token` does just that, for decoding. `advance_chunk` does it for a chunk of tokens at once:
 what a token writes depends linearly on what the tokens before it wrote, so one triangular system
 gives all of it. Here "before it" is any mask of ancestors, and each token starts from one of
@@ -52,8 +56,13 @@ class Dot(Protocol):
 def convolve(
     history: Sequence[Float32[Array, "*batch dim"]], taps: Sequence[Float32[Array, "*#batch dim"]]
 ) -> Float32[Array, "*batch dim"]:
-    """Returns the SiLU of the convolution. `history` has what each tap multiplies, oldest first."""
-    total = _total(earlier * tap for earlier, tap in zip(history, taps, strict=True))
+    """Returns the SiLU of the convolution. `history` has what each tap multiplies, oldest first.
+
+    If there is one more of the `taps`, the first is a bias.
+    """
+    biases = taps[: -len(history)]
+    products = (x * tap for x, tap in zip(history, taps[len(biases) :], strict=True))
+    total = _total([*products, *biases])
     return total * jax.lax.logistic(total)
 
 
@@ -81,6 +90,12 @@ def channel_taps(filters: DeltaFilters) -> Float32[Array, "key_head tap channel"
     return joined.mT.astype(jnp.float32)
 
 
+def gates(inputs: DeltaInputs, filters: DeltaFilters) -> list[Float32[Array, "*batch head group"]]:
+    """Returns the last arguments of `advance_token`."""
+    skips = [] if filters.skip is None else [jnp.broadcast_to(filters.skip, inputs.beta.shape)]
+    return [inputs.log_decay, inputs.beta, *skips]
+
+
 def split_channels(joined: Float[Array, "... channel"], key_dim: int) -> list[Array]:
     """Returns the parts of q, of k and of v. That of v has the whole group in one axis."""
     return jnp.split(joined, [key_dim, 2 * key_dim], -1)
@@ -96,6 +111,7 @@ def advance_token(
     v: Float32[Array, "*head 1 value_dim"],
     log_decay: Float32[Array, "*head 1 #value_dim"],
     beta: Float32[Array, "*head 1 #value_dim"],
+    skip: Float32[Array, "*head 1 #value_dim"] | None = None,
 ) -> tuple[Float32[Array, "*head 1 value_dim"], Memory]:
     """Returns a token's output and the new memory. It has no matmul, which would round that."""
 
@@ -103,9 +119,10 @@ def advance_token(
         return (x * memory).sum(-2, keepdims=True)
 
     memory *= jnp.exp(log_decay)
-    written = beta * (v - read(k, memory))
+    written = beta * (v - read(k, memory) if skip is None else v)
     # The output is computed from the old memory, so that one pass over it gives both sums.
-    return read(q, memory) + read(q, k) * written, memory + k * written
+    output = read(q, memory) + read(q, k) * written
+    return output if skip is None else output + skip * v, memory + k * written
 
 
 def decode_step(
@@ -117,14 +134,14 @@ def decode_step(
     history = jnp.concatenate([recent, channels(inputs)[:, :, None]], 2)
     convolved = convolve(jnp.unstack(history, axis=2), jnp.unstack(channel_taps(filters), axis=1))
     q, k, v = split_channels(convolved, key_dim)
-    q, k = normalise(q, k, key_dim)
+    if not filters.is_mamba:
+        q, k = normalise(q, k, key_dim)
     outputs, memory = advance_token(
         memory,
         q[:, :, None, :, None],
         k[:, :, None, :, None],
         v.reshape(inputs.v.shape)[..., None, :],
-        inputs.log_decay[..., None, None],
-        inputs.beta[..., None, None],
+        *(gate[..., None, None] for gate in gates(inputs, filters)),
     )
     pool = indices.write(pool, DeltaState(history[:, :, 1:], memory))
     return outputs[..., 0, :].astype(inputs.v.dtype), pool
@@ -142,15 +159,18 @@ class ChunkKeys(NamedTuple):
     """1 for each token of its sequence in the chunk, up to and including itself."""
     log_decay: Float32[Array, " token"]
     """The sum over the token's `ancestors`."""
-    beta: Float32[Array, " token"]
+    beta: Float32[Array, " token"] | None
+    """None for Mamba-2, whose tokens unwrite nothing."""
 
 
-def token_pairs(dot: Dot, keys: ChunkKeys) -> tuple[Pairs, Pairs]:
+def token_pairs(dot: Dot, keys: ChunkKeys) -> tuple[Pairs | None, Pairs]:
     """Returns how much of what each ancestor wrote a token unwrites, and how much it outputs."""
     q, k, ancestors, log_decay, beta = keys
     decay = ancestors * jnp.exp(ancestors * (log_decay[:, None] - log_decay[None, :]))
-    token, ancestor = _indices(len(q))
-    overlap = jnp.where(ancestor < token, beta[:, None] * decay * dot(k, k, (1, 1)), 0)
+    overlap = None
+    if beta is not None:
+        token, ancestor = _indices(len(q))
+        overlap = jnp.where(ancestor < token, beta[:, None] * decay * dot(k, k, (1, 1)), 0)
     return overlap, decay * dot(q, k, (1, 1))
 
 
@@ -175,8 +195,8 @@ class ChunkTerms(NamedTuple):
     q: Float32[Array, "token key_dim"]
     k: Float32[Array, "token key_dim"]
     beta: Float32[Array, " token"]
-    solver: Pairs
-    """Maps the starting memories' errors on v to what each token writes."""
+    solver: Pairs | None
+    """Maps the starting memories' errors on v to what each token writes. Mamba-2 has none."""
     attention: Pairs
     """Maps what the tokens write to their outputs."""
     left: tuple[Float32[Array, " token"], ...]
@@ -202,7 +222,10 @@ def advance_chunk(
         pairs = zip(terms.left, memories, strict=True)
         return _total(left[:, None] * dot(x, memory) for left, memory in pairs)
 
-    written = dot(terms.solver, terms.beta[:, None] * (values.v - read(terms.k)))
+    if terms.solver is None:
+        written = terms.beta[:, None] * values.v
+    else:
+        written = dot(terms.solver, terms.beta[:, None] * (values.v - read(terms.k)))
     new_memories = []
     for kept, shares in zip(terms.kept, values.carried, strict=True):
         old = _total(share[None] * memory for share, memory in zip(shares, memories, strict=True))

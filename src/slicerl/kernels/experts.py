@@ -71,7 +71,7 @@ def expert_parallel(
     layout = _PoolLayout(mesh, pool_size)
     # The gradient is reduced over the chips before it is added to its sum, so no kernel can add it.
     weights = layout.place_weights(read(weights))
-    first_experts = layout.places() * (weights.gate.weight.shape[1] // mesh.shape[MODEL])
+    first_experts = layout.places() * (weights.up.weight.shape[1] // mesh.shape[MODEL])
     by_chip = P(ROWS, MODEL)
     shares = jax.shard_map(
         on_each_chip, mesh=mesh, in_specs=by_chip, out_specs=by_chip, check_vma=False
@@ -84,7 +84,7 @@ def expert_parallel(
 def sorted_experts(
     gmm: Gmm, activate: Activate, routed: Routed, weights: ExpertWeights, chips: int
 ) -> Float[Array, "token embed"]:
-    """Computes one chip's experts: it sorts the pairs by expert, and runs three grouped matmuls."""
+    """Computes one chip's experts: it sorts the pairs by expert, and runs grouped matmuls."""
     x, ids, routing_weights = routed
     experts = weights.experts
     block_rows = expert_block_rows(ids.size // chips, experts, gmm.max_block_rows)
@@ -190,7 +190,7 @@ def _grouped_mlp(
             result += bias_factor * by_row(jnp.where(is_used, bias, 0))
         return result.astype(x.dtype)
 
-    gate = checkpoint_name(project(weights.gate, x), Keep.GATE.name)
+    gate = checkpoint_name(project(weights.gate, x), Keep.GATE.name) if weights.gate else None
     up = checkpoint_name(project(weights.up, x), Keep.MATMULS.name)
     return project(weights.down, (activate(gate, up) * shares).astype(x.dtype), shares)
 
@@ -254,7 +254,7 @@ class _PoolLayout:
 
     def place_weights(self, weights: ExpertWeights) -> ExpertWeights:
         return ExpertWeights(
-            gate=self._place_linear(weights.gate, embed_axis=2),
+            gate=weights.gate and self._place_linear(weights.gate, embed_axis=2),
             up=self._place_linear(weights.up, embed_axis=2),
             down=self._place_linear(weights.down, embed_axis=1),
         )

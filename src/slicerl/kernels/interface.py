@@ -114,8 +114,8 @@ type ExpertIds = Int[Array, "row token choice"]
 """The experts that each token goes to. A negative id means none, and costs nothing."""
 type RoutingWeights = Float32[Array, "row token choice"]
 """The weight of each chosen expert's output in the token's sum."""
-type Activate = Callable[[Array, Array], Array]
-"""Combines the outputs of an MLP's gate and up projections, element by element."""
+type Activate = Callable[[Array | None, Array], Array]
+"""Combines the outputs of an MLP's gate, if it has one, and its up projection, entry by entry."""
 
 
 @jax.tree_util.register_dataclass
@@ -139,18 +139,18 @@ class ExpertLinear(NamedTuple):
 
 
 class ExpertWeights(NamedTuple):
-    """The gated MLPs of all experts of a layer."""
+    """The MLPs of all experts of a layer."""
 
-    gate: ExpertLinear
+    gate: ExpertLinear | None
     up: ExpertLinear
     down: ExpertLinear
 
     @property
     def experts(self) -> int:
-        return self.gate.weight.shape[0]
+        return self.up.weight.shape[0]
 
 
-# The gated delta rule, which the module `delta_rule` defines.
+# The gated delta rule and Mamba-2, which the module `delta_rule` defines.
 
 
 class DeltaInputs(NamedTuple):
@@ -161,7 +161,7 @@ class DeltaInputs(NamedTuple):
     v: Float[Array, "*batch key_head group value_dim"]
     log_decay: Float32[Array, "*batch key_head group"]
     beta: Float32[Array, "*batch key_head group"]
-    """How much of the memory's error a token corrects, from 0 to 1."""
+    """How much of the memory's error a token corrects, from 0 to 1, or Mamba-2's time step."""
 
 
 class DeltaFilters(NamedTuple):
@@ -170,6 +170,17 @@ class DeltaFilters(NamedTuple):
     q: Float[Array, "*row key_head key_dim tap"]
     k: Float[Array, "*row key_head key_dim tap"]
     v: Float[Array, "*row key_head group value_dim tap"]
+    skip: Float32[Array, "*row key_head group"] | None = None
+    """Set for Mamba-2: how much of v goes straight to the output. A bias then precedes the taps."""
+
+    @property
+    def is_mamba(self) -> bool:
+        return self.skip is not None
+
+    @property
+    def reach(self) -> int:
+        """How many earlier tokens the convolution reads."""
+        return self.q.shape[-1] - 1 - self.is_mamba
 
 
 class DeltaState(NamedTuple):
@@ -224,6 +235,8 @@ class Mixers(NamedTuple):
     attention: Mapping[int | None, Attend]
     """Attention for each size of sliding window. None is full attention."""
     delta: Delta
+    is_cached: bool = False
+    """Whether attention goes through a KV cache, to which latent attention hands its latents."""
 
 
 class HeadAdapter(NamedTuple):

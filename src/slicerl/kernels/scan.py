@@ -22,10 +22,10 @@ class LayerStack(NamedTuple):
     """Layers of one kind, whose weights are stacked for a scan."""
 
     step: _Step
-    """Takes a layer, hidden states and its `inputs`. Returns hidden states and integer outputs."""
+    """Takes a layer, hidden states and its `inputs`. Returns hidden states and other outputs."""
     layers: hax.nn.Stacked
     inputs: PyTree
-    """Integer arrays with an entry for each layer."""
+    """Arrays with an entry for each layer."""
 
 
 def scan_stacks(

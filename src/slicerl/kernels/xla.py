@@ -196,7 +196,7 @@ class XlaKernels(Kernels):
         It reads any set's cache, so that it can stand in for that set's kernel.
         """
         cache = cache.scatter(new.padded(cache.head_size), *metadata.destinations)
-        attend_one = functools.partial(_gathered_attention, cache, sinks)
+        attend_one = functools.partial(_gathered_attention, cache, sinks, new.latent_start)
         tokens = new.q, metadata.pages, metadata.is_visible
         numbers = metadata.pages.shape[1] * math.prod(cache.entries.shape[1:])
         batch = max(1, GATHERED_NUMBERS // numbers)
@@ -277,6 +277,7 @@ def _chunked_attention(
 def _gathered_attention(
     cache: KVCache,
     sinks: Sinks | None,
+    latent_start: int | None,
     q: Float[Array, "kv_head group head_dim"],
     pages: Int[Array, " page"],
     is_visible: Bool[Array, " key"],
@@ -287,10 +288,13 @@ def _gathered_attention(
         return jax.lax.collapse(jnp.moveaxis(pool[pages], (2, 0), (0, 2)), 2, 4)
 
     sides = gathered(cache.entries).astype(q.dtype)
-    k, v = sides if cache.sides == 2 else jnp.split(sides[0], 2, -1)
+    k, v = sides if cache.sides == 2 else jnp.split(sides[0], [latent_start or cache.head_size], -1)
     k, v = k[..., : q.shape[-1]], v[..., : q.shape[-1]]
     k_scales, v_scales = (1, 1) if cache.scales is None else gathered(cache.scales)[..., None, :]
-    scores = jnp.einsum("hgd,htd->hgt", q, k, preferred_element_type=jnp.float32) * k_scales
+    score = functools.partial(jnp.einsum, "hgd,htd->hgt", preferred_element_type=jnp.float32)
+    scores = score(q[..., :latent_start], k) * k_scales
+    if latent_start:
+        scores += score(q[..., latent_start:], v) * v_scales
     scores = jnp.where(is_visible, scores, MASK_VALUE)
     if sinks is not None:
         scores = jnp.append(scores, sinks[..., None], -1)

@@ -1,4 +1,4 @@
-"""`HeadOrder`, the order in which tensor-parallel passes hold the delta rule's projection.
+"""`HeadOrder`, the order in which tensor-parallel passes hold a recurrent layer's projection.
 
 Hugging Face stores the queries, keys and values as one matrix, one after another, so its shards do
 not follow the heads. Chips would have to exchange every token's. With the matrix's rows ordered by
@@ -16,10 +16,11 @@ from slicerl.devices.mesh import MODEL, AnyMesh, weight_sharding
 from slicerl.model.architecture import Architecture
 from slicerl.model.decoder import Decoder
 from slicerl.model.layers import delta
+from slicerl.model.layers.mamba import Mamba
 from slicerl.model.skeleton import Leaf, Weights
-from slicerl.model.spec import DeltaSpec
+from slicerl.model.spec import Fused
 
-type _Reorder = Callable[[DeltaSpec, Array, int], Array]
+type _Reorder = Callable[[Fused, Array, int], Array]
 
 
 class HeadOrder:
@@ -28,11 +29,10 @@ class HeadOrder:
     def __init__(self, architecture: Architecture, leaves: Iterable[Leaf], mesh: AnyMesh) -> None:
         self._spec = architecture.delta
         self._mesh = mesh
-        self._leaves = {
-            leaf.name: leaf
-            for leaf in leaves
-            if mesh.shape[MODEL] > 1 and ".in_proj_qkv." in leaf.name and "delta" in dict(leaf.axes)
-        }
+        self._leaves = {}
+        if self._spec and mesh.shape[MODEL] > 1:
+            fused = (leaf for leaf in leaves if f".{self._spec.fused_projection}." in leaf.name)
+            self._leaves = {leaf.name: leaf for leaf in fused if "delta" in dict(leaf.axes)}
         self._reordered = jax.jit(self._reorder, static_argnums=0)
 
     def by_head(self, weights: Weights) -> Weights:
@@ -47,7 +47,7 @@ class HeadOrder:
         """Returns a model of weights from `by_head`, whose layers have been told so."""
 
         def is_delta(node: object) -> bool:
-            return isinstance(node, delta.GatedDelta)
+            return isinstance(node, delta.GatedDelta | Mamba)
 
         def mark(node: Any) -> object:
             return dataclasses.replace(node, is_by_head=True) if is_delta(node) else node
@@ -64,7 +64,7 @@ class HeadOrder:
         for name, array in weights.items():
             axes = self._leaves[name].axes
             reordered[name] = jax.lax.with_sharding_constraint(
-                reorder(self._spec, array, list(dict(axes)).index("delta")),
+                reorder(self._spec.projected, array, list(dict(axes)).index("delta")),
                 weight_sharding(axes, self._mesh, fsdp=True),
             )
         return reordered

@@ -97,8 +97,7 @@ class MemoryEstimate:
         if job.teacher and job.config.teacher.slice is None:
             total += job.item_bytes * job.teacher.architecture.parameters
         if self._trains_all and model.vocab_size % self.mesh.model:  # Each TP shard has all of it.
-            tables = (1 if model.tied else 2) * model.vocab_size * model.hidden
-            total += (self.mesh.model - 1) * (per_weight + per_trained) * tables
+            total += (self.mesh.model - 1) * (per_weight + per_trained) * _tables(model)
         # These are put back in order to be published. In float32 the passes have a copy too.
         total += (2 if job.item_bytes == 2 else 8) * self._by_head
         return total / (self.mesh.data * self.mesh.model)
@@ -127,7 +126,7 @@ class MemoryEstimate:
         model = self._model
         if self.mesh.model == 1 or not self._trains_all:
             return 0
-        return sum(delta.key_heads * delta.channels * model.hidden for delta in model.deltas)
+        return sum(delta.projected.size * model.hidden for delta in model.deltas)
 
     @property
     def _levanter_optimizer(self) -> str:
@@ -158,6 +157,10 @@ class MemoryEstimate:
         inputs = _INPUTS_IN_TRANSIT if self.layout.offload_activations else len(model.layers)
         inputs = 1 if self.job.is_teacher else min(inputs, len(model.layers))
         results = sum(self._kept_results(layer, tokens) for layer in model.layers)
+        # The layers' embeddings are held with their projection and their gradient.
+        results += 3 * len(model.layers) * model.layer_embedding * tokens
+        lenders = (attention for attention in model.attentions if attention.lends_kv)
+        results += sum(4 * one.kv_heads * one.head_dim for one in lenders) * tokens
         return self.job.item_bytes * (inputs * model.hidden * tokens + results)
 
     def _kept_results(self, layer: LayerSpec, tokens: float) -> float:
@@ -169,26 +172,33 @@ class MemoryEstimate:
         hidden = self._model.hidden
         mixer = layer.mixer
         chips = self.mesh.model
-        shapes = mixer.projections(hidden).values()
-        *inward, _ = [shape[0] for shape in shapes if len(shape) == 2]
-        projections = tokens * (sum(inward) / chips + hidden)
-        attended = 0.0
+        projections = attended = 0.0
+        if mixer:
+            shapes = mixer.projections(hidden).values()
+            *inward, _ = [shape[0] for shape in shapes if len(shape) == 2]
+            projections = tokens * (sum(inward) / chips + hidden * bool(layer.mlp))
         if isinstance(mixer, AttentionSpec):
             # Each head also has its softmax's normaliser, in float32.
             per_head = self.shapes.head_size(mixer.head_dim) + 4 / self.job.item_bytes
             attended = tokens * mixer.heads * per_head / chips
-        else:
+        elif mixer:
             projections += self._delta_results(mixer, tokens)
-        dense = _dense_mlp(layer)
-        gates = tokens * dense.width / chips if dense else 0
-        if isinstance(layer.mlp, ExpertsSpec):
-            gates += self._expert_rows(layer.mlp, tokens) * layer.mlp.width
+        inner = self._inner(layer, tokens)
+        normed_outputs = bool(layer.names.after_mlp) + bool(layer.embedding)
         return {
             Keep.ATTENTION: attended,
             Keep.PROJECTIONS: projections,
-            Keep.GATE: gates,
-            Keep.MATMULS: gates + (tokens * hidden if layer.names.after_mlp else 0),
+            Keep.GATE: inner if layer.mlp and layer.mlp.gated else 0,
+            Keep.MATMULS: inner + normed_outputs * tokens * hidden,
         }
+
+    def _inner(self, layer: LayerSpec, tokens: float) -> float:
+        """Returns how many values the up projections of a layer's MLPs give."""
+        dense = _dense_mlp(layer)
+        values = tokens * dense.width / self.mesh.model if dense else 0
+        if isinstance(layer.mlp, ExpertsSpec):
+            values += self._expert_rows(layer.mlp, tokens) * layer.mlp.width
+        return values
 
     def _routing(self, length: int) -> float:
         """Returns the row's recorded routing, and the router's choices for this chip's tokens."""
@@ -200,14 +210,16 @@ class MemoryEstimate:
         if self.mesh.data == 1 or self._is_for_tpu:
             return 0
         model = self._model
-        weights = model.parameters - (1 if model.tied else 2) * model.vocab_size * model.hidden
+        weights = model.parameters - _tables(model)
         return self.job.item_bytes * weights / (self.mesh.data * self.mesh.model)
 
     # The working arrays of each part of the model. The multiples are those of compiled programs.
 
     def _lookup(self, tokens: float) -> float:
         """Returns the embedding lookup, in which a chip looks up its columns for all rows."""
-        columns = math.ceil(self._model.hidden / self.mesh.data / LANES) * LANES
+        model = self._model
+        widest = max(model.hidden, len(model.layers) * model.layer_embedding)
+        columns = math.ceil(widest / self.mesh.data / LANES) * LANES
         return 2 * 4 * self.mesh.data * tokens * columns
 
     def _head(self, tokens: float) -> float:
@@ -251,7 +263,8 @@ class MemoryEstimate:
             values -= self._delta_results(layer.mixer, tokens)
         values += (2 + len(layer.names.norms)) * self._model.hidden * tokens
         if not isinstance(layer.mlp, ExpertsSpec) or self._trains_experts:
-            values += (3 if self.layout.keep >= Keep.GATE else 4) * results[Keep.GATE]
+            gates = (1 if self.layout.keep >= Keep.GATE else 2) * results[Keep.GATE]
+            values += gates + 2 * self._inner(layer, tokens)
         return values
 
     def _layer(self, layer: LayerSpec, tokens: float) -> float:
@@ -262,22 +275,22 @@ class MemoryEstimate:
             values += self._delta(layer.mixer, tokens)
             if self.layout.keep >= Keep.PROJECTIONS:  # Its kernels take copies of what was kept.
                 values += self._delta_results(layer.mixer, tokens)
-        else:
+        elif layer.mixer:
             values += self._attention(layer.mixer, tokens)
         if dense := _dense_mlp(layer):
             # The gate, the up projection and their product, and gradients in two more arrays.
-            values += 5 * dense.width * tokens / self.mesh.model
+            values += (3 + 2 * dense.gated) * dense.width * tokens / self.mesh.model
         if isinstance(layer.mlp, ExpertsSpec):
             values += self._experts(layer.mlp, tokens)
         return values + self._gathered(layer)
 
     def _experts(self, experts: ExpertsSpec, tokens: float) -> float:
         """Returns how many values routed experts hold. Frozen ones need not hold their inputs."""
-        hidden = self._model.hidden
+        hidden = experts.inputs(self._model.hidden)
         if self._trains_experts:
-            per_row = (8 if experts.bias else 6) * experts.width + 3 * hidden
+            per_row = 2 * (experts.matrices + experts.bias) * experts.width + 3 * hidden
         else:
-            per_row = 2 * experts.width + hidden + max(experts.width, hidden)
+            per_row = (1 + experts.gated) * experts.width + hidden + max(experts.width, hidden)
         values = self._expert_rows(experts, tokens) * per_row
         pooled = math.ceil(tokens * self.layout.expert_parallel)
         pairs = pooled * experts.chosen
@@ -352,6 +365,12 @@ def _scan_steps(layers: tuple[LayerSpec, ...]) -> set[tuple[LayerSpec, ...]]:
 @functools.cache
 def _unrepeated(layers: tuple[LayerSpec, ...]) -> tuple[LayerSpec, ...]:
     return tuple(layers[run[0][0]] for run in periodic_runs(layers) if len(run[0]) == 1)
+
+
+def _tables(model: Architecture) -> int:
+    """Returns the weights that have an axis of token ids."""
+    columns = (1 if model.tied else 2) * model.hidden + len(model.layers) * model.layer_embedding
+    return model.vocab_size * columns
 
 
 def _dense_mlp(layer: LayerSpec) -> MlpSpec | None:

@@ -218,7 +218,9 @@ class LearnerPrograms:
         return weights, moments, self._zeros()
 
     def _cast(self, weights: Weights) -> Weights:
-        return {name: weight.astype(self.dtype) for name, weight in weights.items()}
+        return {
+            name: one.astype(self.leaves[name].dtype or self.dtype) for name, one in weights.items()
+        }
 
     def _model(
         self, skeleton: Skeleton, weights: Weights, gradient_sums: dict[str, jax.Ref]
@@ -304,11 +306,11 @@ class LearnerPrograms:
 
 def _to_logits(job: Job) -> PolicyLogits:
     """Returns how the head's output becomes the logits of the policy that is trained."""
-    vocab_size = job.architecture.vocab_size
+    vocab_size, cap = job.architecture.vocab_size, job.architecture.logit_cap
     if job.is_supervised:
         # As in any other library, there is no temperature, and padding ids learn to be unlikely.
-        return PolicyLogits(1.0, vocab_size, vocab_size)
-    return PolicyLogits(job.config.sampling.temperature, job.real_tokens, vocab_size)
+        return PolicyLogits(1.0, vocab_size, vocab_size, cap)
+    return PolicyLogits(job.config.sampling.temperature, job.real_tokens, vocab_size, cap)
 
 
 def optimizer_can_resume(job: Job, saved: dict[str, tuple[int, ...]]) -> bool:

@@ -107,7 +107,9 @@ class Architecture:
             spellings=tuple((("lm_head.", "score."), *own) for own in body.files.spellings),
             carried=(*body.files.carried, "lm_head."),
         )
-        return replace(body, is_classifier=True, tied=False, logit_scale=1.0, logit_cap=None, files=files)
+        return replace(
+            body, is_classifier=True, tied=False, logit_scale=1.0, logit_cap=None, files=files
+        )
 
     @property
     def outputs(self) -> int:

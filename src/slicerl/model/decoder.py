@@ -6,6 +6,7 @@ unrolls them for sampling, and Levanter's `activations` calls whichever suits th
 
 import dataclasses
 import functools
+import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, cast
 
@@ -17,7 +18,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 from jaxtyping import Array, Bool, Float, Float32, Int, PRNGKeyArray
 from levanter.layers.attention_mask import AttentionMask
-from levanter.models.lm_model import LmConfig, LmHeadModel, resize_embeddings_and_lm_head
+from levanter.models.lm_model import LmConfig, LmExample, LmHeadModel, resize_embeddings_and_lm_head
 
 from slicerl.devices.mesh import everywhere
 from slicerl.kernels.accumulation import read, take_rows
@@ -26,7 +27,7 @@ from slicerl.kernels.interface import (
     DeltaFilters,
     DeltaInputs,
     DeltaOutputs,
-    ExpertIds,
+    Dense,
     HeadAdapter,
     Hidden,
     Kernels,
@@ -40,14 +41,14 @@ from slicerl.kernels.quantization import Matrix, Quantized
 from slicerl.kernels.scan import LayerStack, scan_stacks
 from slicerl.kernels.xla import unsharded_kernels
 from slicerl.model.architecture import Architecture
-from slicerl.model.layers.attention import RotaryTable
+from slicerl.model.layers.attention import KeysAndValues, RotaryTable
 from slicerl.model.layers.hidden import TOKEN_AXES, scaled
-from slicerl.model.layers.layer import ForwardContext, Layer
+from slicerl.model.layers.layer import ForwardContext, Layer, LayerInputs, LayerOutputs
 from slicerl.model.layers.projections import AdaptedParameters
 from slicerl.model.levanter_inputs import LevanterInputs
 from slicerl.model.norm import Norm
 from slicerl.model.rope import Rope
-from slicerl.model.spec import AttentionSpec, DeltaSpec, ExpertsSpec, periodic_runs
+from slicerl.model.spec import AttentionSpec, DeltaSpec, ExpertsSpec, LayerSpec, periodic_runs
 
 type Ids = Int[Array, "row token"]
 type AllChoices = Int[Array, "row token layer choice"]
@@ -126,13 +127,17 @@ class Decoder(LmHeadModel[DecoderConfig]):
     architecture: Architecture = eqx.field(static=True)
     lm_head_adapter: AdaptedParameters | None = None
     """LoRA on the head alone, even if that is tied. `head_weight` is without it."""
+    embed_tokens_per_layer: hax.nn.Embedding | None = None
+    per_layer_model_projection: hax.nn.Linear | None = None
+    per_layer_projection_norm: Norm | None = None
+    """These three make each layer's embedding of a token, if the layers take one."""
 
     @classmethod
     def init(cls, Vocab: hax.Axis, config: DecoderConfig, *, key: PRNGKeyArray) -> "Decoder":
         """Returns a model with random weights."""
         architecture = config._resized(Vocab.size)
         specs = architecture.layers
-        embedding_key, head_key, layers_key = jax.random.split(key, 3)
+        embedding_key, head_key, layers_key, table_key, projection_key = jax.random.split(key, 5)
         keys = jax.random.split(layers_key, len(specs))
 
         def stack(numbers: range) -> hax.nn.Stacked:
@@ -149,12 +154,23 @@ class Decoder(LmHeadModel[DecoderConfig]):
         if not architecture.tied:
             Out = Vocab.resize(architecture.outputs)
             head = hax.nn.Linear.init(config.Embed, Out, key=head_key, use_bias=False)
-        return cls(
+        model = cls(
             embed_tokens=hax.nn.Embedding.init(Vocab, config.Embed, key=embedding_key),
             layers=layers,
             norm=Norm.of(architecture.norm, config.Embed),
             lm_head=head,
             architecture=architecture,
+        )
+        if not (width := architecture.layer_embedding):
+            return model
+        for_all = hax.Axis("latent", len(specs) * width)
+        return dataclasses.replace(
+            model,
+            embed_tokens_per_layer=hax.nn.Embedding.init(Vocab, for_all, key=table_key),
+            per_layer_model_projection=hax.nn.Linear.init(
+                config.Embed, for_all, key=projection_key, use_bias=False
+            ),
+            per_layer_projection_norm=Norm.of(architecture.norm, for_all.resize(width)),
         )
 
     @property
@@ -205,13 +221,25 @@ class Decoder(LmHeadModel[DecoderConfig]):
             self.Vocab, self.embed_tokens, self.lm_head, new_size, key
         )
         architecture = dataclasses.replace(self.architecture, vocab_size=new_size)
+        table = self.embed_tokens_per_layer
         return dataclasses.replace(
-            self, embed_tokens=embedding, lm_head=head, architecture=architecture
+            self,
+            embed_tokens=embedding,
+            lm_head=head,
+            architecture=architecture,
+            embed_tokens_per_layer=table and table.resize_embeddings(new_size, key=key),
         )
 
     def __call__(self, *args: Any, **kwargs: Any) -> hax.NamedArray:
         """Returns the logits, as Levanter does, but with the head's matmul unrounded in float32."""
-        return unrounded(self.dtype, super().__call__)(*args, **kwargs)
+        logits = unrounded(self.dtype, super().__call__)(*args, **kwargs)
+        cap = self.architecture.logit_cap
+        return cap * hax.tanh(logits / cap) if cap else logits
+
+    def compute_next_token_loss(self, example: LmExample, **options: Any) -> Any:
+        """Returns Levanter's loss, with the model's own soft cap unless another is given."""
+        options["logit_soft_cap"] = options.get("logit_soft_cap") or self.architecture.logit_cap
+        return super().compute_next_token_loss(example, **options)
 
     def activations(
         self,
@@ -284,13 +312,18 @@ class Decoder(LmHeadModel[DecoderConfig]):
             rotary_tables=self._rotary_tables(positions),
             real=real,
         )
-        step = functools.partial(Layer.__call__, mixers=mixers, context=context)
         x = self._embedded(take_rows(self.embed_tokens.weight.array, tokens))
+        embeddings = None
+        if table := self.embed_tokens_per_layer:
+            rows = take_rows(table.weight.array, tokens)
+            embeddings = self._layer_embeddings(x, rows, context.dense)
 
+        specs = self.architecture.layers
         routed = _routed_indices(self.architecture)
         chosen = []
         order: list[int] = []  # The index in `routing` of each layer in `chosen`.
-        for index, run in enumerate(periodic_runs(self.architecture.layers)):
+        lent: dict[int | None, KeysAndValues] = {}
+        for index, run in enumerate(periodic_runs(specs)):
             stacks = []
             for place, numbers in enumerate(run):
                 forced = None
@@ -299,9 +332,17 @@ class Decoder(LmHeadModel[DecoderConfig]):
                     order += indices
                     if routing is not None:
                         forced = jnp.moveaxis(routing, 2, 0)[np.array(indices)]
-                stacks.append(LayerStack(step, self._stack(index, place), forced))
-            x, stack_choices = scan_stacks(x, stacks, kernels.keep, offload)
-            chosen += [choices for choices in stack_choices if choices is not None]
+                own = slice(numbers.start, numbers.stop, numbers.step)
+                inputs = LayerInputs(forced, None if embeddings is None else embeddings[own])
+                borrowed = lent.get(_kv_layer(specs[numbers.start]))
+                step = functools.partial(
+                    Layer.__call__, mixers=mixers, context=context, borrowed=borrowed
+                )
+                stacks.append(LayerStack(step, self._stack(index, place), inputs))
+            x, outputs = scan_stacks(x, stacks, kernels.keep, offload)
+            chosen += [output.choices for output in outputs if output.choices is not None]
+            if outputs[0].lent:  # No other layer is like one that lends, so it is alone in its run.
+                lent[run[0].start] = jax.tree.map(lambda stack: stack[0], outputs[0].lent)
         choices = jnp.moveaxis(jnp.concatenate(chosen)[np.argsort(order)], 0, 2) if chosen else None
         return DecoderOutput(self._final_hidden(x), choices)
 
@@ -316,7 +357,10 @@ class Decoder(LmHeadModel[DecoderConfig]):
         routing: AllChoices | None = None,
         real: Bool[Array, "row token"] | None = None,
     ) -> tuple[DecoderOutput, list[Cache]]:
-        """Runs a model with separate layers, for sampling. Also returns each layer's new cache."""
+        """Runs a model with separate layers, for sampling. Also returns each layer's new cache.
+
+        A layer that borrows keys and values uses its lender's cache, and stores them there again.
+        """
         context = ForwardContext(
             mesh=kernels.mesh,
             dense=kernels.decoding_dense,
@@ -327,34 +371,49 @@ class Decoder(LmHeadModel[DecoderConfig]):
 
         @eqx.filter_jit  # So that each kind of layer is traced only once.
         def step(
-            layer: Layer, x: hax.NamedArray, forced: ExpertIds | None, cache: Cache
-        ) -> tuple[hax.NamedArray, ExpertIds | None, Cache]:
+            layer: Layer,
+            x: hax.NamedArray,
+            inputs: LayerInputs,
+            borrowed: KeysAndValues | None,
+            cache: Cache,
+        ) -> tuple[hax.NamedArray, LayerOutputs, Cache]:
             def with_cache(*arguments: object) -> Array:
                 nonlocal cache
+                assert layer.mixer is not None
                 spec = layer.mixer.spec
                 mix = mixers.delta if isinstance(spec, DeltaSpec) else mixers.attend
                 mixed, cache = mix(cache, spec, *arguments)  # type: ignore[arg-type]
                 return mixed
 
-            bound = Mixers(dict.fromkeys(self.architecture.windows, with_cache), with_cache)
-            x, choices = layer(x, forced, mixers=bound, context=context)
-            return x, choices, cache
+            attention = dict.fromkeys(self.architecture.windows, with_cache)
+            bound = Mixers(attention, with_cache, is_cached=cache is not None)
+            x, outputs = layer(x, inputs, mixers=bound, context=context, borrowed=borrowed)
+            return x, outputs, cache
 
-        rows = self.embed_tokens.embed(hax.named(tokens, TOKEN_AXES))
-        x = self._embedded(rows.array.astype(self.dtype))
+        def look_up(table: hax.nn.Embedding) -> Array:
+            return table.embed(hax.named(tokens, TOKEN_AXES)).array.astype(self.dtype)
+
+        x = self._embedded(look_up(self.embed_tokens))
+        embeddings = None
+        if table := self.embed_tokens_per_layer:
+            embeddings = self._layer_embeddings(x, look_up(table), context.dense)
         routed = _routed_indices(self.architecture)
         chosen = []
-        new_caches = []
-        for number, (layer, cache) in enumerate(zip(self.layers, caches, strict=True)):
+        lent: dict[int, KeysAndValues | None] = {}
+        caches = list(caches)
+        for number, layer in enumerate(cast(list[Layer], self.layers)):
             forced = None
             if routing is not None and number in routed:
                 forced = routing[:, :, routed[number]]
-            x, choices, cache = step(cast(Layer, layer), x, forced, cache)
-            new_caches.append(cache)
-            if choices is not None:
-                chosen.append(choices)
+            inputs = LayerInputs(forced, None if embeddings is None else embeddings[number])
+            lender = _kv_layer(self.architecture.layers[number])
+            owner = number if lender is None else lender
+            x, outputs, caches[owner] = step(layer, x, inputs, lent.get(owner), caches[owner])
+            lent[number] = outputs.lent
+            if outputs.choices is not None:
+                chosen.append(outputs.choices)
         all_choices = jnp.stack(chosen, 2) if chosen else None
-        return DecoderOutput(self._final_hidden(x), all_choices), new_caches
+        return DecoderOutput(self._final_hidden(x), all_choices), caches
 
     def _stack(self, run: int, place: int) -> hax.nn.Stacked:
         return cast(list[list[hax.nn.Stacked]], self.layers)[run][place]
@@ -371,6 +430,22 @@ class Decoder(LmHeadModel[DecoderConfig]):
         # In bfloat16 the scale is rounded, as it was when Gemma was trained.
         return x if scale == 1 else x * scale
 
+    def _layer_embeddings(
+        self, x: hax.NamedArray, rows: Float[Array, "row token all_layers"], dense: Dense
+    ) -> Float[Array, "layer row token latent"]:
+        """Mixes the tokens' rows of the per-layer table with a projection of their embeddings."""
+        assert self.per_layer_model_projection is not None
+        width = self.architecture.layer_embedding
+
+        def by_layer(joined: Array) -> hax.NamedArray:
+            split = joined.reshape(*rows.shape[:2], -1, width)
+            return hax.named(split, (*TOKEN_AXES, "layer", "latent"))
+
+        projected = dense(self.per_layer_model_projection, x).rearrange((*TOKEN_AXES, "latent"))
+        from_x = scaled(by_layer(projected.array), self.architecture.hidden**-0.5)
+        both = read(self.per_layer_projection_norm)(from_x) + by_layer(rows) * math.sqrt(width)
+        return scaled(both, math.sqrt(0.5)).rearrange(("layer", *TOKEN_AXES, "latent")).array
+
     def _final_hidden(self, x: hax.NamedArray) -> Hidden:
         """Applies the final norm and the logits' scale, so that no head has to know that scale."""
         return scaled(read(self.norm)(x), self.architecture.logit_scale).array
@@ -380,20 +455,28 @@ class Decoder(LmHeadModel[DecoderConfig]):
 class PolicyLogits:
     """Turns the model's logits into the policy's. Sampler and learner share it, so they agree.
 
-    It applies the temperature. Ids from `real_tokens` on only pad the embedding, and are excluded.
+    It applies any soft cap, and the temperature. Ids from `real_tokens` on only pad the embedding,
+    and are excluded.
     """
 
     temperature: float | Float32[Array, "slot 1"]
     real_tokens: int
     vocab_size: int
+    cap: float | None = None
 
     def __call__(
         self, logits: Float32[Array, "... id"], ids: Int[Array, " id"]
     ) -> Float32[Array, "... id"]:
+        if self.cap:
+            logits = self.cap * jnp.tanh(logits / self.cap)
         logits = logits / self.temperature
         if self.real_tokens >= self.vocab_size:
             return logits
         return jnp.where(ids < self.real_tokens, logits, MASK_VALUE)
+
+
+def _kv_layer(layer: LayerSpec) -> int | None:
+    return layer.mixer.kv_layer if isinstance(layer.mixer, AttentionSpec) else None
 
 
 def _routed_indices(architecture: Architecture) -> dict[int, int]:

@@ -11,7 +11,7 @@ def exported_config(config_json: ConfigJson, dtype: str) -> ConfigJson:
     family = family_of(config_json)
     types = {"dtype": dtype, "torch_dtype": dtype}
     rope = _rope_in_both_spellings(family, family.read(config_json))
-    exported = _with_text_fields(config_json, types | rope) | types
+    exported: ConfigJson = _with_text_fields(config_json, types | rope) | types
     if exported.get("rope_parameters", True) is None:
         del exported["rope_parameters"]
     exported.pop("quantization_config", None)

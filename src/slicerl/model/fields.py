@@ -151,7 +151,9 @@ def _unreadable_quantisation(config: ConfigJson, own: ConfigFields) -> Iterator[
             cause = "config.json's quantization_config has no weight_block_size of two sizes."
             yield InputError(f"{cause} FP8 is read only with a scale for each block.", remedy)
         if quantised.get("activation_scheme", "dynamic") != "dynamic":
-            cause = "config.json's quantization_config has an activation_scheme that is not dynamic."
+            cause = (
+                "config.json's quantization_config has an activation_scheme that is not dynamic."
+            )
             yield InputError(cause, remedy)
     elif quantised and (method is None or method != own.quantisation):
         yield InputError(

@@ -24,18 +24,20 @@ from slicerl.devices.mesh import MODEL, AnyMesh
 from slicerl.model.decoder import Decoder
 from slicerl.model.layers.attention import Attention
 from slicerl.model.layers.delta import GatedDelta, by_head
-from slicerl.model.layers.mlp import GatedMlp
+from slicerl.model.layers.mamba import Mamba
+from slicerl.model.layers.mlp import Mlp
 from slicerl.model.layers.projections import Joined
 from slicerl.model.lora import Adapted
 from slicerl.model.skeleton import Skeleton, Weights
-from slicerl.model.spec import DeltaSpec
+from slicerl.model.spec import Fused
 
 type _Abstract = Mapping[str, jax.ShapeDtypeStruct]
 
 _WITH_SHARED_INPUT: dict[type, tuple[str, ...]] = {
     Attention: ("q_proj", "k_proj", "v_proj"),
     GatedDelta: ("in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a"),
-    GatedMlp: ("gate_proj", "up_proj"),
+    Mamba: ("in_proj",),
+    Mlp: ("gate_proj", "up_proj"),
 }
 
 
@@ -61,12 +63,12 @@ class _Recipe:
     """How many trailing axes are inputs: one for a weight, and none for a bias or a scale."""
     is_diagonal: bool
     """Whether each part has inputs of its own, as the second matrices of adapters do."""
-    delta: DeltaSpec | None
-    """Set if the first part is a delta rule's queries, keys and values, to be ordered by head."""
+    fused: Fused | None
+    """Set if the first part is itself fused, and is to be ordered by head."""
 
     def __call__(self, parts: Sequence[Array]) -> Array:
-        if self.delta:
-            parts = [by_head(self.delta, parts[0], 0), *parts[1:]]
+        if self.fused:
+            parts = [by_head(self.fused, parts[0], 0), *parts[1:]]
         if self.is_diagonal:
             rank = parts[0].shape[-1]
             parts = [
@@ -131,23 +133,24 @@ class JoinedSkeleton:
         """Joins the most projections that are alike. Not all may be adapted, or trained."""
         alike = defaultdict(list)
         for field in _WITH_SHARED_INPUT[type(module)]:
-            leaves = jax.tree.leaves(getattr(module, field))
-            alike[tuple(leaf.name in self._replaced for leaf in leaves)].append(field)
+            if leaves := jax.tree.leaves(getattr(module, field)):
+                alike[tuple(leaf.name in self._replaced for leaf in leaves)].append(field)
         fields = max(alike.values(), key=len)
-        if len(fields) == 1:
+        blocks = module.spec.kv_heads if isinstance(module, Attention) else self._mesh.shape[MODEL]
+        fused = None
+        if blocks > 1 and fields[0] == getattr(module.spec, "fused_projection", None):
+            fused = module.spec.projected
+            module = dataclasses.replace(module, is_by_head=True)
+        elif len(fields) == 1:
             return module
 
         parts = [getattr(module, field) for field in fields]
         linears = [part.wrapped if isinstance(part, Adapted) else part for part in parts]
-        blocks = module.spec.kv_heads if isinstance(module, Attention) else self._mesh.shape[MODEL]
-        delta = module.spec if blocks > 1 and fields[0] == "in_proj_qkv" else None
-        if delta:
-            module = dataclasses.replace(module, is_by_head=True)
-        projection: hax.nn.Linear | Adapted = self._joined_linear(linears, blocks, delta=delta)
+        projection: hax.nn.Linear | Adapted = self._joined_linear(linears, blocks, fused=fused)
         if isinstance(parts[0], Adapted):
             down = self._joined_linear([part.lora_A for part in parts], 1, "LORA_R")
             up = self._joined_linear(
-                [part.lora_B for part in parts], blocks, In=down.Out, delta=delta
+                [part.lora_B for part in parts], blocks, In=down.Out, fused=fused
             )
             projection = dataclasses.replace(parts[0], wrapped=projection, lora_A=down, lora_B=up)
         outputs = tuple(zip(fields, (linear.Out for linear in linears), strict=True))
@@ -160,7 +163,7 @@ class JoinedSkeleton:
         blocks: int,
         out_name: str = Joined.AXIS,
         In: Any = None,
-        delta: DeltaSpec | None = None,
+        fused: Fused | None = None,
     ) -> hax.nn.Linear:
         """Returns one layer with the outputs of all. With `In`, their inputs are joined as well."""
         first = linears[0]
@@ -171,7 +174,7 @@ class JoinedSkeleton:
         for field, array in vars(first).items():
             if hax.is_named_array(array):
                 axes = (Out, inner) if field == "weight" else (Out,)
-                recipe = _Recipe(sharding, blocks, len(axes) - 1, In is not None, delta)
+                recipe = _Recipe(sharding, blocks, len(axes) - 1, In is not None, fused)
                 names = tuple(getattr(linear, field).array.name for linear in linears)
                 stored: Any = self._joined_array(names, tuple(a.size for a in axes), recipe)
                 arrays[field] = hax.NamedArray(stored, axes)
@@ -184,7 +187,7 @@ class JoinedSkeleton:
         dtype = self._tensors[names[0]].dtype
         self.parts[name] = names
         self._recipes[name] = recipe
-        self.arrays[name] = jax.ShapeDtypeStruct(shape, dtype, sharding=recipe.sharding)
         for part in names:
             del self.arrays[part]
+        self.arrays[name] = jax.ShapeDtypeStruct(shape, dtype, sharding=recipe.sharding)
         return _Stored(name, shape)

@@ -74,7 +74,7 @@ def with_adapters(model: Decoder, lora: Lora, key: PRNGKeyArray) -> Decoder:
     def in_experts(node: object) -> object:
         if not isinstance(node, RoutedMlps):
             return node
-        return RoutedMlps(*(adapted(one, one.weight.axes) for one in vars(node).values()))
+        return node.map(lambda one: adapted(one, one.weight.axes))
 
     def adapted(wrapped: Parameters | None, axes: tuple[hax.Axis, ...]) -> AdaptedParameters:
         *batch, out, inner = axes

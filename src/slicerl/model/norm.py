@@ -28,10 +28,14 @@ class Norm(hax.nn.RmsNorm):
         return Norm(axes, weight=weight, bias=None, eps=spec.eps, plus_one=spec.plus_one)
 
     def __call__(self, x: hax.NamedArray) -> hax.NamedArray:
-        axes = x.axis_indices(self.weight.axis_names)
-        unit = hax.named(_unit_rms(x.array.astype(jnp.float32), axes, self.eps), x.axes)
+        unit = unit_rms(x, self.weight.axis_names, self.eps)
         weight = self.weight.astype(jnp.float32)
         return (unit * (1 + weight if self.plus_one else weight)).astype(x.dtype)
+
+
+def unit_rms(x: hax.NamedArray, axes: tuple[str, ...], eps: float) -> hax.NamedArray:
+    """An RMS norm with no weight. The result is in float32."""
+    return hax.named(_unit_rms(x.array.astype(jnp.float32), x.axis_indices(axes), eps), x.axes)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1, 2))

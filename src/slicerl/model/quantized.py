@@ -2,13 +2,15 @@
 
 Each such matrix has one more array beside it, `weight_scale`, whose axes are the matrix's outputs.
 So a scale is named, sharded and sent as a bias is. Routers, norms, biases, the delta rule's filters
-and LoRA's adapters are small, and stay as they are.
+and LoRA's adapters are small, and stay as they are. So does the matrix that latent attention
+absorbs, since it is multiplied from both sides.
 
 The embedding and the head are int8 with either type. Their errors go straight into the logits, and
 in float8 they alone would nearly double the gap between the sampler and the learner.
 """
 
 import dataclasses
+from typing import Any
 
 import equinox as eqx
 import haliax as hax
@@ -20,7 +22,9 @@ from jaxtyping import Array
 from slicerl.kernels.quantization import DTYPES, QuantizedLinear
 from slicerl.model.decoder import Decoder
 from slicerl.model.layers.experts import RoutedMlps
+from slicerl.model.layers.latent import LatentAttention
 from slicerl.model.layers.projections import Parameters
+from slicerl.model.spec import is_buffer
 from slicerl.types import SCALE_SUFFIX
 
 
@@ -52,19 +56,24 @@ def with_scales(model: Decoder, quantize: str) -> Decoder:
         weight = projection.weight
         return dataclasses.replace(projection, **zeros(weight, weight.axes[-1]))
 
-    def visit(node: object) -> object:
+    def visit(node: object) -> Any:
         if isinstance(node, hax.nn.Linear):
             return QuantizedLinear(**vars(node) | zeros(node.weight, node.In))
         if isinstance(node, hax.nn.Embedding):
             return _QuantizedEmbedding(**vars(node) | zeros(node.weight, node.Embed))
         if isinstance(node, RoutedMlps):
-            return RoutedMlps(*map(in_experts, vars(node).values()))
+            return node.map(in_experts)
+        if isinstance(node, LatentAttention):
+            parts = {name: visit(part) for name, part in vars(node).items() if name != "kv_b_proj"}
+            return dataclasses.replace(node, **parts)
         return node
 
-    kinds = hax.nn.Linear | hax.nn.Embedding | RoutedMlps | hax.NamedArray
+    kinds = hax.nn.Linear | hax.nn.Embedding | RoutedMlps | LatentAttention | hax.NamedArray
     return jax.tree.map(visit, model, is_leaf=lambda node: isinstance(node, kinds))
 
 
 def stored_dtype(name: str, array: Array) -> np.dtype | None:
     """Returns the type of an array of `with_scales`, or None if it has that of the computation."""
+    if is_buffer(name):
+        return np.dtype(np.float32)
     return array.dtype if name.endswith(SCALE_SUFFIX) or array.dtype in DTYPES.values() else None

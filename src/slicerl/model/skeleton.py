@@ -39,7 +39,7 @@ class Leaf:
     name: str
     axes: tuple[tuple[str, int], ...]
     dtype: np.dtype | None = None
-    """The type of a weight that is in 8 bits, or of its scales. None: whichever the engine uses."""
+    """That of a weight in 8 bits, of its scales, or of a buffer. None: the engine's own."""
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -160,5 +160,4 @@ class Skeleton:
         else:
             label, *inner = parts
             first = int(label)
-        names = vars(self._architecture.layers[first].names)
-        return [label, *(names.get(part, part) for part in inner)]
+        return [label, self._architecture.layers[first].names.of(".".join(inner))]

@@ -86,11 +86,12 @@ def sampler_bound(job: Job, sizes: SamplerSizes, kind: SliceType) -> float:
 
 def attention_steps(job: Job, sizes: SamplerSizes, running: int, cached: float) -> int:
     """Returns a device's grid steps for a token of each sequence, if each reads `cached` tokens."""
-    heads = sizes.kv_heads // sizes.mesh.model, sizes.group
     item_bytes = 1 if sizes.quantize_cache else job.item_bytes
-    head_bytes = 2 * sizes.page_tokens * sizes.head_size * item_bytes
     steps = 0
     for attention in job.architecture.attentions:
+        kv_heads, group, head_size, _ = sizes.heads(attention)
+        heads = kv_heads // sizes.mesh.model, group
+        head_bytes = 2 * sizes.page_tokens * head_size * item_bytes
         pages = math.ceil(min(cached, attention.window or cached) / sizes.page_tokens)
         steps += TPU_DECODING.steps(running, pages, heads, sizes.page_tokens, head_bytes)
     return steps
@@ -98,10 +99,12 @@ def attention_steps(job: Job, sizes: SamplerSizes, running: int, cached: float) 
 
 def _recomputed_weights(model: Architecture, keep: Keep) -> float:
     """Returns how many of the layers' weights multiply a token again for the backward pass."""
-    mlps = [layer.mlp for layer in model.layers]
-    widths = [mlp.width * (1 if isinstance(mlp, MlpSpec) else mlp.chosen) for mlp in mlps]
-    gate = up = down = model.hidden * sum(widths)
-    mixers = model.layer_weights() - gate - up - down
+    gate = up = 0
+    for mlp in filter(None, (layer.mlp for layer in model.layers)):
+        inputs = model.hidden if isinstance(mlp, MlpSpec) else mlp.chosen * mlp.inputs(model.hidden)
+        matrix = mlp.width * inputs
+        gate, up = gate + mlp.gated * matrix, up + matrix
+    mixers = model.layer_weights() - gate - 2 * up
     return (
         (keep < Keep.PROJECTIONS) * mixers + (keep < Keep.GATE) * gate + (keep < Keep.MATMULS) * up
     )

@@ -37,8 +37,8 @@ from slicerl.types import Lora
 from slicerl.weights import shards
 from slicerl.worker.job import Job, Trainable
 
-type LayerCache = KVCache | DeltaState
-"""One layer's cache. Each array begins with [page or state, head]."""
+type LayerCache = KVCache | DeltaState | None
+"""One layer's cache, if it has one. Each array begins with [page or state, head]."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,7 +57,7 @@ class SamplerSpec:
     @staticmethod
     def of(job: Job, sizes: SamplerSizes) -> "SamplerSpec":
         return SamplerSpec(
-            architecture=job.architecture.with_kv_heads(sizes.kv_heads),
+            architecture=job.architecture.spread_over(sizes.mesh.model),
             lora=job.lora,
             trainable=job.trainable,
             dtype=job.config.model.dtype,
@@ -102,7 +102,7 @@ class ModelRunner:
     def __init__(self, spec: SamplerSpec, kernels: Kernels) -> None:
         self._spec = spec
         self._kernels = kernels
-        self._attention = PagedAttention(spec.sizes, kernels)
+        self._attention = PagedAttention(spec.sizes, kernels, spec.architecture.attentions)
         self._delta = CachedDeltaRule(spec.sizes, kernels)
         self._mixers = [layer.mixer for layer in spec.architecture.layers]
         self.dtype = kernels.compute_dtype(spec.dtype)
@@ -184,12 +184,14 @@ class ModelRunner:
         return kind if width == widest else f"{kind}_{width}"
 
     def _new_caches(self) -> list[LayerCache]:
-        return [
-            self._delta.empty_cache(mixer, self.dtype)
-            if isinstance(mixer, DeltaSpec)
-            else self._attention.empty_cache(mixer, self.dtype)
-            for mixer in self._mixers
-        ]
+        def empty(mixer: AttentionSpec | DeltaSpec | None) -> LayerCache:
+            if isinstance(mixer, DeltaSpec):
+                return self._delta.empty_cache(mixer, self.dtype)
+            if mixer is None or mixer.kv_layer is not None:
+                return None
+            return self._attention.empty_cache(mixer, self.dtype)
+
+        return list(map(empty, self._mixers))
 
     def _copy_pages(self, caches: list[LayerCache], copies: CopyBatch[Array]) -> list[LayerCache]:
         """Copies one page after another, since a copy's target can be an earlier one's source."""
@@ -198,9 +200,9 @@ class ModelRunner:
             copies = drop_rank_axis(copies)
 
             def in_layer(
-                mixer: AttentionSpec | DeltaSpec, cache: LayerCache, n: Array
+                mixer: AttentionSpec | DeltaSpec | None, cache: LayerCache, n: Array
             ) -> LayerCache:
-                if isinstance(cache, DeltaState):
+                if not isinstance(cache, KVCache):
                     return cache
                 pairs = copies.window_pairs if self._spec.sizes.slides(mixer) else copies.pairs
                 assert pairs is not None
@@ -314,7 +316,8 @@ class ModelRunner:
         slots: DecodeState[Array] = jax.tree.map(merge_ranks, state)
         greedy = slots.temperature == 0
         temperature = jnp.where(greedy, 1, slots.temperature)[:, None]
-        to_logits = PolicyLogits(temperature, self._spec.real_tokens, len(head_weight))
+        cap = self._spec.architecture.logit_cap
+        to_logits = PolicyLogits(temperature, self._spec.real_tokens, len(head_weight), cap)
         raw = self._kernels.decoding_logits(merge_ranks(hidden), head_weight, with_adapter)
         live = slots.remaining > 0
         logits = apply_top_k_top_p(

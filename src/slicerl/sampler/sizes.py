@@ -10,8 +10,8 @@ from dataclasses import dataclass
 
 from slicerl.devices.hardware import GIB, Hardware, MeshShape
 from slicerl.errors import InputError
-from slicerl.kernels.shapes import Shapes
-from slicerl.model.spec import AttentionSpec, DeltaSpec
+from slicerl.kernels.shapes import LANES, SHAPES, Shapes
+from slicerl.model.spec import AttentionSpec, CacheHeads, DeltaSpec
 from slicerl.worker.job import Job
 
 _USABLE_MEMORY = 0.85
@@ -41,12 +41,8 @@ class SamplerSizes:
     """The length of the longest sequence."""
     prompt_tokens: int
     """The length of the longest prompt that a group shares."""
-    kv_heads: int
-    """The key-value heads in the cache, copies included."""
-    group: int = 1
-    """The query heads for each of those."""
-    head_size: int
-    """The size of a head in the cache, padding included."""
+    shapes: Shapes
+    """Those of the set of kernels, which decide how the cache pads its heads."""
     prefill_tokens: int
     """The tokens in one prefill batch."""
     narrower_prefills: tuple[int, ...] = ()
@@ -102,7 +98,11 @@ class SamplerSizes:
     def pad_to_delta_chunks(self, tokens: int) -> int:
         return tokens + -tokens % self.delta_tokens
 
-    def slides(self, mixer: AttentionSpec | DeltaSpec) -> bool:
+    def heads(self, attention: AttentionSpec) -> CacheHeads:
+        """Returns the heads of a layer's cache, copies included."""
+        return attention.in_cache(self.mesh.model, self.shapes)
+
+    def slides(self, mixer: AttentionSpec | DeltaSpec | None) -> bool:
         """Returns whether this layer keeps its cache in the window layers' pool."""
         return bool(self.window and isinstance(mixer, AttentionSpec) and mixer.window)
 
@@ -118,12 +118,15 @@ class CacheBytes:
     @staticmethod
     def of(job: Job, sizes: SamplerSizes) -> "CacheBytes":
         model = job.architecture
-        entry = _entry_bytes(job, sizes)
-        sliding = sum(map(sizes.slides, model.attentions))
-        state = sum(
-            4 * delta.state_values + job.item_bytes * delta.history_values for delta in model.deltas
-        )
-        return CacheBytes(entry * (len(model.attentions) - sliding), entry * sliding, state)
+        tokens = {False: 0, True: 0}
+        for attention in model.cached_attentions:
+            tokens[sizes.slides(attention)] += entry_bytes(job, sizes, attention)
+        state = 0
+        for delta in model.deltas:
+            padding = -delta.value_dim % LANES if sizes.shapes is SHAPES["tpu"] else 0
+            memory = delta.value_heads * delta.key_dim * (delta.value_dim + padding)
+            state += 4 * memory + job.item_bytes * delta.history_values
+        return CacheBytes(tokens[False], tokens[True], state)
 
     def held(self, pages: float, window_pages: float, states: float, page_tokens: int) -> float:
         """Returns the bytes of pools of these sizes."""
@@ -142,7 +145,8 @@ def sampler_sizes(job: Job, hardware: Hardware) -> SamplerSizes:
     if not feasible:
         raise _pool_too_small(job, options[-1].dp_ranks)
     weight_bytes = bytes_per_weight(job) * job.architecture.parameters
-    uncopied = [sizes for sizes in feasible if sizes.kv_heads == job.architecture.kv_heads]
+    fewest_heads = min(attention.cached_heads for attention in job.architecture.attentions)
+    uncopied = [sizes for sizes in feasible if sizes.mesh.model <= fewest_heads]
     for sizes in uncopied:
         if weight_bytes / sizes.mesh.model <= (hardware.memory or math.inf) / 8:
             return sizes
@@ -159,16 +163,12 @@ def sampler_memory(job: Job, hardware: Hardware) -> float:
     return _bytes_beside_the_cache(job, sizes) + pools / sizes.mesh.model
 
 
-def cache_bytes_per_token(job: Job, sizes: SamplerSizes) -> int:
-    """Returns the bytes of one token's keys and values, over all attention layers."""
-    return len(job.architecture.attentions) * _entry_bytes(job, sizes)
-
-
-def _entry_bytes(job: Job, sizes: SamplerSizes) -> int:
+def entry_bytes(job: Job, sizes: SamplerSizes, attention: AttentionSpec) -> int:
     """Returns the bytes of one token's keys and values in one layer."""
+    heads = sizes.heads(attention)
     if sizes.quantize_cache:
-        return 2 * sizes.kv_heads * (sizes.head_size + _SCALE_BYTES)
-    return 2 * sizes.kv_heads * sizes.head_size * job.item_bytes
+        return 2 * heads.kv_heads * (heads.head_size + _SCALE_BYTES)
+    return 2 * heads.kv_heads * heads.head_size * job.item_bytes
 
 
 def bytes_per_weight(job: Job) -> float:
@@ -183,9 +183,9 @@ def _bytes_beside_the_cache(job: Job, sizes: SamplerSizes) -> float:
     model = job.architecture
     weights = model.parameters
     for attention in model.attentions:
-        copied_heads = 2 * (sizes.kv_heads - attention.kv_heads)
+        weights += attention.copied_weights(model.hidden, sizes.mesh.model)
         # XLA also keeps a copy of the output projections, in the layout that its loop needs.
-        weights += (copied_heads + attention.heads) * attention.head_dim * model.hidden
+        weights += math.prod(attention.projections(model.hidden)["o_proj.weight"])
     logits = 3 * 4 * sizes.widths[-1] * model.vocab_size
     sharded = bytes_per_weight(job) * weights
     if job.lora:
@@ -212,7 +212,8 @@ def _bytes_for_the_cache(job: Job, sizes: SamplerSizes, hardware: Hardware) -> f
 def _cacheable_tokens(job: Job, sizes: SamplerSizes, hardware: Hardware) -> float:
     """Returns how many tokens the memory of all ranks has room for."""
     free = sizes.dp_ranks * _bytes_for_the_cache(job, sizes, hardware)
-    return free / cache_bytes_per_token(job, sizes)
+    costs = CacheBytes.of(job, sizes)
+    return free / (costs.token + costs.window_token)
 
 
 def _tensor_parallel_sizes(job: Job, hardware: Hardware) -> list[int]:
@@ -221,17 +222,19 @@ def _tensor_parallel_sizes(job: Job, hardware: Hardware) -> list[int]:
     Each chip must get whole key-value heads, or a copy of one head and a part of its queries.
     """
     model = job.architecture
-    kv_heads = model.kv_heads
+    kv_heads = sorted({attention.cached_heads for attention in model.attentions})
     common = math.gcd(model.attention.heads, *model.split_sizes.values(), hardware.devices)
     divisors = [chips for chips in range(1, common + 1) if common % chips == 0]
-    possible = [chips for chips in divisors if kv_heads % chips == 0 or chips % kv_heads == 0]
+    possible = [
+        chips for chips in divisors if all(n % chips == 0 or chips % n == 0 for n in kv_heads)
+    ]
     asked = job.config.sampling.tensor_parallel
     if asked and asked not in possible:
         others = " and ".join(f"{name} ({size})" for name, size in model.split_sizes.items())
         raise InputError(
             f"sampling.tensor_parallel is {asked}. It must divide the devices "
             f"({hardware.devices}), the model's heads ({model.attention.heads}) and {others}, "
-            f"and divide its key-value heads ({kv_heads}) or be a multiple.",
+            f"and divide its key-value heads ({', '.join(map(str, kv_heads))}) or be a multiple.",
             f"Use one of {possible}, or null.",
         )
     return [asked] if asked else possible
@@ -255,9 +258,7 @@ def _sizes_for(job: Job, hardware: Hardware, chips: int) -> SamplerSizes:
         page_tokens=page_tokens,
         sequence_tokens=job.eval_tokens,
         prompt_tokens=sampling.max_prompt_tokens,
-        kv_heads=max(model.kv_heads, chips),
-        group=model.attention.heads // max(model.kv_heads, chips),
-        head_size=shapes.cache_head_size(model.attention.head_dim),
+        shapes=shapes,
         prefill_tokens=shapes.prefill_tokens,
         narrower_prefills=shapes.narrower_prefills if is_long and not job.is_repeatable else (),
         prefill_sequences=shapes.prefill_sequences,

@@ -17,7 +17,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
+from slicerl.model.architecture import Architecture
 from slicerl.model.skeleton import Leaf, Weights
+from slicerl.model.spec import AttentionSpec
 from slicerl.sampler.model_runner import ModelRunner
 from slicerl.types import Box, Manifest, Piece, Version
 from slicerl.weights import published
@@ -30,6 +32,8 @@ from slicerl.worker.job import Job
 
 type HostShards = Mapping[jax.Device, np.ndarray | jax.Array]
 """The shard of one tensor that each of this host's devices is to hold."""
+type _Copies = Mapping[str, int]
+"""For each tensor whose key-value heads are repeated, how often they are."""
 
 _READER_THREADS = 4
 
@@ -41,8 +45,7 @@ class Receiver:
         self._source = job.source
         self._runner = runner
         self._store = store
-        heads = [dict(leaf.axes).get("kv_head", 0) for leaf in runner.leaves.values()]
-        self._head_copies = max(1, max(heads) // job.architecture.kv_heads)
+        self._head_copies = _head_copies(job.architecture, runner.leaves)
         self._staged: dict[Version, Callable[[], None]] = {}
         """The function that puts the staged version in place."""
         if isinstance(store, DeviceStore):
@@ -93,7 +96,7 @@ class Receiver:
 class _Converter:
     """Makes a sampler's arrays from the stacks of a learner on the same devices, in one program."""
 
-    def __init__(self, runner: ModelRunner, head_copies: int) -> None:
+    def __init__(self, runner: ModelRunner, head_copies: _Copies) -> None:
         self._runner = runner
         self._head_copies = head_copies
         arrays, _ = runner.resident().values()
@@ -117,8 +120,8 @@ class _Converter:
                 if name not in targets:  # A frozen layer of a stack.
                     continue
                 tensor = stack[layer] if leaf.stacked else jnp.copy(stack)
-                if _has_kv_heads(leaf):
-                    tensor = jnp.repeat(tensor, self._head_copies, axis=0)
+                if name in self._head_copies:
+                    tensor = jnp.repeat(tensor, self._head_copies[name], axis=0)
                 tensors[name] = tensor.reshape(targets[name].shape)
         for name, parts in self._runner.joined.items():
             if parts[0] in targets:
@@ -134,14 +137,20 @@ def _in_order_of(mesh: Mesh, array: jax.Array) -> jax.Array:
     return jax.device_put(array, NamedSharding(reordered, array.sharding.spec))
 
 
-def _has_kv_heads(leaf: Leaf) -> bool:
-    axes = dict(leaf.axes)
-    return "kv_head" in axes and "q_heads_per_group" not in axes
+def _head_copies(stored: Architecture, leaves: Mapping[str, Leaf]) -> _Copies:
+    copies = {}
+    for name, leaf in leaves.items():
+        axes = dict(leaf.axes)
+        if "kv_head" in axes and "q_heads_per_group" not in axes:
+            mixer = stored.layers[int(name.split(".")[2])].mixer
+            assert isinstance(mixer, AttentionSpec)
+            copies[name] = axes["kv_head"] // mixer.kv_heads
+    return {name: count for name, count in copies.items() if count > 1}
 
 
-def _with_copied_heads(tensors: Tensors, leaves: Mapping[str, Leaf], copies: int) -> Tensors:
-    """Returns a view of the tensors in which each key-value head is repeated `copies` times."""
-    if copies == 1:
+def _with_copied_heads(tensors: Tensors, leaves: Mapping[str, Leaf], copies: _Copies) -> Tensors:
+    """Returns a view of the tensors in which each key-value head is repeated."""
+    if not copies:
         return tensors
 
     def load(name: str, box: Box, index: tuple[slice, ...]) -> np.ndarray:
@@ -154,10 +163,10 @@ def _with_copied_heads(tensors: Tensors, leaves: Mapping[str, Leaf], copies: int
 
 
 def _files_with_copied_heads(
-    files: FileTensors, leaves: Mapping[str, Leaf], copies: int
+    files: FileTensors, leaves: Mapping[str, Leaf], copies: _Copies
 ) -> FileTensors:
     """Like `_with_copied_heads`, for a model's files. Each host still reads only its own share."""
-    if copies == 1:
+    if not copies:
         return files
 
     def find(name: str, box: Box) -> ModelTensor:
@@ -169,19 +178,19 @@ def _files_with_copied_heads(
 
 
 def _pieces_with_copied_heads(
-    tensors: Tensors, leaves: Mapping[str, Leaf], copies: int
+    tensors: Tensors, leaves: Mapping[str, Leaf], copies: _Copies
 ) -> Iterator[tuple[Piece, Box]]:
     """Yields each piece of the model with copied heads, and the box of the original to read."""
     for name, shape in tensors.shapes().items():
         box = whole(shape)
-        if name not in leaves or not _has_kv_heads(leaves[name]):
+        if name not in copies:
             yield Piece(name, box), box
             continue
         axes = dict(leaves[name].axes)
         size = axes["head_size"]
         for head in range(axes["kv_head"]):
             copy, original = (
-                ((n * size, (n + 1) * size), *box[1:]) for n in (head, head // copies)
+                ((n * size, (n + 1) * size), *box[1:]) for n in (head, head // copies[name])
             )
             yield Piece(name, copy), original
 

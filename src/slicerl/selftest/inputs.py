@@ -14,7 +14,7 @@ from slicerl.kernels.interface import (
     ExpertWeights,
     Kernels,
 )
-from slicerl.model.spec import DeltaSpec, ExpertsSpec
+from slicerl.model.spec import DeltaSpec, ExpertsSpec, MambaSpec
 from slicerl.selftest.case import Input, Random
 from slicerl.worker.job import Job
 
@@ -53,7 +53,9 @@ def delta_inputs(random: Random, delta: DeltaSpec, heads: int, *batch: int) -> D
 def delta_filters(random: Random, delta: DeltaSpec, heads: int) -> DeltaFilters:
     shapes = (delta.key_dim,), (delta.key_dim,), (delta.group, delta.value_dim)
     scale = delta.taps**-0.5
-    return DeltaFilters(*(random.normal(heads, *one, delta.taps, scale=scale) for one in shapes))
+    is_mamba = isinstance(delta, MambaSpec)
+    q, k, v = (random.normal(heads, *one, delta.taps + is_mamba, scale=scale) for one in shapes)
+    return DeltaFilters(q, k, v, random.uniform(0, 2, heads, delta.group) if is_mamba else None)
 
 
 def expert_weights(
@@ -68,7 +70,8 @@ def expert_weights(
         return ExpertLinear(values, bias, scales)
 
     width = experts.width
-    return ExpertWeights(linear(width, hidden), linear(width, hidden), linear(hidden, width))
+    gate = linear(width, hidden) if experts.gated else None
+    return ExpertWeights(gate, linear(width, hidden), linear(hidden, width))
 
 
 def expert_tokens(experts: ExpertsSpec, tokens: int) -> int:
@@ -86,8 +89,8 @@ def routing(random: Random, experts: ExpertsSpec, tokens: int) -> tuple[np.ndarr
     return ids, random.uniform(0.2, 1, *ids.shape)
 
 
-def activate(gate: Array, up: Array) -> Array:
-    return jax.nn.silu(gate) * up
+def activate(gate: Array | None, up: Array) -> Array:
+    return jax.nn.silu(up) if gate is None else jax.nn.silu(gate) * up
 
 
 def vocabulary(size: int, hidden: int) -> int:

@@ -90,7 +90,8 @@ def _pass_key(suite: Suite, name: str, label: str) -> str:
 def _blocks_key(suite: Suite, name: str) -> str:
     """It leaves out the batch's sizes, so that tuning outlasts a change of them."""
     model, sampling = suite.job.architecture, suite.job.config.sampling
-    attention = model.attention.heads, model.kv_heads, model.attention.head_dim, model.window
+    heads = {(one.heads, one.kv_heads, one.head_dim, one.cached_dims) for one in model.attentions}
+    attention = sorted(heads), model.window
     eight_bits = (sampling.quantize_weights, sampling.quantize_cache) * (suite.role == "sampler")
     sizes = model.hidden, attention, model.delta, model.experts
     return _key("blocks", suite, name, sizes, eight_bits)

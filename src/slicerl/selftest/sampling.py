@@ -17,7 +17,7 @@ from slicerl.kernels.interface import ZERO_STATE, DeltaState, Kernels, StateIndi
 from slicerl.kernels.kv_cache import KVCache, NewTokens
 from slicerl.kernels.quantization import DTYPES, Quantized, QuantizedLinear
 from slicerl.kernels.xla import GATHERED_NUMBERS
-from slicerl.model.spec import DeltaSpec, ExpertsSpec, MlpSpec
+from slicerl.model.spec import AttentionSpec, CacheHeads, DeltaSpec, ExpertsSpec, MlpSpec
 from slicerl.selftest import inputs
 from slicerl.selftest.case import BFLOAT16_TOLERANCE, FLOAT8_TOLERANCE, Case, Input, Random, Results
 from slicerl.worker.job import Job
@@ -42,12 +42,6 @@ class CacheSizes(Protocol):
     @property
     def prompt_tokens(self) -> int: ...
     @property
-    def kv_heads(self) -> int: ...
-    @property
-    def group(self) -> int: ...
-    @property
-    def head_size(self) -> int: ...
-    @property
     def prefill_tokens(self) -> int: ...
     @property
     def prefill_sequences(self) -> int: ...
@@ -55,6 +49,7 @@ class CacheSizes(Protocol):
     def window(self) -> int | None: ...
     @property
     def delta_tokens(self) -> int: ...
+    def heads(self, attention: AttentionSpec) -> CacheHeads: ...
 
 
 def sampling_cases(job: Job, kernels: Kernels, sizes: CacheSizes) -> list[Case]:
@@ -63,9 +58,12 @@ def sampling_cases(job: Job, kernels: Kernels, sizes: CacheSizes) -> list[Case]:
     sampler = _Sampler(job, kernels, sizes)
     widths = sorted({sizes.widths[0], sizes.widths[-1]})
     cases = []
-    for window in sorted({(size and sizes.window) or 0 for size in model.windows}):
-        cases.append(sampler.paged_prefill(window))
-        cases += [sampler.paged_decoding(width, window) for width in widths]
+    kinds = {
+        ((one.window and sizes.window) or 0, sizes.heads(one)): one for one in model.attentions
+    }
+    for (window, _), spec in sorted(kinds.items()):
+        cases.append(sampler.paged_prefill(spec, window))
+        cases += [sampler.paged_decoding(spec, width, window) for width in widths]
     if model.delta:
         cases += [sampler.delta_prefill(model.delta), sampler.delta_decoding(model.delta)]
     if model.experts:
@@ -82,7 +80,7 @@ class _Sampler:
     kernels: Kernels
     sizes: CacheSizes
 
-    def paged_prefill(self, window: int) -> Case:
+    def paged_prefill(self, spec: AttentionSpec, window: int) -> Case:
         """The batch has a prompt's start, the end of the longest sequence, and pieces between."""
         sizes, random = self.sizes, Random(np.dtype(np.float32))
         size, longest = sizes.page_tokens, sizes.sequence_tokens
@@ -100,11 +98,11 @@ class _Sampler:
             sequence[used : used + count] = number
             lengths[used : used + count] = start + 1 + np.arange(count)
             used, free_page = used + count, free_page + len(written)
-        contexts = Contexts(pages, sequence, lengths, size, sizes.group, window or None)
+        contexts = Contexts(pages, sequence, lengths, size, sizes.heads(spec).group, window or None)
         read = sum(min(lengths[sequence == n].max(), window or longest) for n in range(pieces))
-        return self._paged("paged_prefill", contexts, free_page, read)
+        return self._paged("paged_prefill", spec, contexts, free_page, read)
 
-    def paged_decoding(self, width: int, window: int) -> Case:
+    def paged_decoding(self, spec: AttentionSpec, width: int, window: int) -> Case:
         """The batch has groups that share a prompt, replies of all lengths, and idle slots."""
         sizes, random = self.sizes, Random(np.dtype(np.float32))
         size, longest = sizes.page_tokens, sizes.sequence_tokens
@@ -130,39 +128,42 @@ class _Sampler:
             slots,
             lengths,
             size,
-            sizes.group,
+            sizes.heads(spec).group,
             window or None,
             shared,
             max_shared,
         )
         read = np.minimum(lengths, window).sum() if window else read
-        return self._paged("paged_decoding", contexts, free_page, read)
+        return self._paged("paged_decoding", spec, contexts, free_page, read)
 
     def _read_only_pages(self, random: Random, sequences: int) -> Input:
         count = math.ceil(self.sizes.sequence_tokens / self.sizes.page_tokens)
         return 1 + random.integers(_READ_ONLY_PAGES, sequences, count)
 
-    def _paged(self, kernel: str, contexts: Contexts, pages: int, keys_read: int) -> Case:
-        sizes, spec = self.sizes, self.job.architecture.attention
-        tokens, kv_heads, dim = (
-            len(contexts.lengths),
-            self._on_a_chip(sizes.kv_heads),
-            spec.head_dim,
-        )
+    def _paged(
+        self, kernel: str, spec: AttentionSpec, contexts: Contexts, pages: int, keys_read: int
+    ) -> Case:
+        sizes, tokens = self.sizes, len(contexts.lengths)
+        all_heads, group, head_size, is_latent = sizes.heads(spec)
+        kv_heads = self._on_a_chip(all_heads)
+        key_dim, value_dim = spec.cached_dims
+        if is_latent:
+            key_dim, value_dim = map(self.kernels.shapes.head_size, spec.cached_dims)
+        dim, row = key_dim + is_latent * value_dim, key_dim + value_dim
         quantize = self.job.config.sampling.quantize_cache
-        shape = pages, kv_heads, sizes.page_tokens, sizes.head_size
+        shape = pages, kv_heads, sizes.page_tokens, head_size
 
         def draw(random: Random) -> tuple[PyTree, KVCache]:
-            q = inputs.queries(random, tokens, kv_heads, sizes.group, dim)
-            k, v = (random.normal(tokens, kv_heads, dim) for _ in "kv")
-            sinks = inputs.sinks(random, kv_heads, sizes.group) if spec.sinks else None
+            q = inputs.queries(random, tokens, kv_heads, group, dim)
+            k, v = (random.normal(tokens, kv_heads, size) for size in (key_dim, value_dim))
+            sinks = inputs.sinks(random, kv_heads, group) if spec.sinks else None
             dtype = DTYPES[quantize] if quantize else random.dtype
             empty = functools.partial(
-                KVCache.empty, shape, dtype, self.kernels.shapes.min_head_size
+                KVCache.empty, shape, dtype, self.kernels.shapes.min_head_size, is_latent
             )
             like = jax.eval_shape(empty)
             entries = random.normal(*like.entries.shape, scale=40 if quantize else 1, dtype=dtype)
-            entries.reshape(-1, sizes.head_size)[:, dim:] = 0
+            entries.reshape(-1, head_size)[:, dim:] = 0
             scales = random.uniform(0.02, 0.03, *like.scales.shape) if quantize else None
             return (NewTokens(q, k, v), contexts, sinks), KVCache(entries, scales)
 
@@ -175,9 +176,10 @@ class _Sampler:
         keys = np.minimum(np.asarray(contexts.lengths), contexts.window or sizes.sequence_tokens)
         return Case(
             kernel=kernel,
-            sizes=f"{tokens} tokens, {kv_heads}x{sizes.group} heads of {dim}, "
+            sizes=f"{tokens} tokens, {kv_heads}x{group} heads of {dim}, "
             f"{contexts.pages.shape[1]} pages of {sizes.page_tokens}"
             + f", window {contexts.window}" * bool(contexts.window)
+            + ", latent" * is_latent
             + ", sinks" * spec.sinks
             + f", {quantize} cache" * bool(quantize),
             draw=draw,
@@ -185,9 +187,9 @@ class _Sampler:
             stored=lambda cache: {"cache": _without_first(cache)},
             # An entry that lies halfway between two 8-bit values may be rounded to either.
             least_tolerance=BFLOAT16_TOLERANCE if quantize else 0,
-            flops=2 * 2 * int(keys.sum()) * kv_heads * sizes.group * dim,
-            bytes=2 * int(keys_read) * kv_heads * dim * (1 if quantize else self.job.item_bytes),
-            plain_bytes=8 * max(GATHERED_NUMBERS, 2 * sizes.sequence_tokens * kv_heads * dim),
+            flops=2 * int(keys.sum()) * kv_heads * group * (dim + value_dim),
+            bytes=int(keys_read) * kv_heads * row * (1 if quantize else self.job.item_bytes),
+            plain_bytes=8 * max(GATHERED_NUMBERS, sizes.sequence_tokens * kv_heads * row),
         )
 
     def delta_prefill(self, delta: DeltaSpec) -> Case:
@@ -253,7 +255,8 @@ class _Sampler:
         )
 
     def experts(self, experts: ExpertsSpec, batch: int) -> Case:
-        hidden, count = self.job.architecture.hidden, min(experts.count, inputs.MOST_EXPERTS)
+        hidden = experts.inputs(self.job.architecture.hidden)
+        count = min(experts.count, inputs.MOST_EXPERTS)
         tokens = inputs.expert_tokens(experts, batch)
         quantize = self.job.config.sampling.quantize_weights
 
@@ -267,7 +270,7 @@ class _Sampler:
             output = kernels.decoding_experts(x, ids, shares, weights, inputs.activate)
             return {"output": output}, None
 
-        matrices = 3 * hidden * experts.width
+        matrices = experts.matrices * hidden * experts.width
         return Case(
             kernel="sampler_experts",
             sizes=f"{tokens} tokens, {count} experts of {hidden}x{experts.width}"

@@ -14,7 +14,7 @@ from slicerl.devices.mesh import MODEL, for_each_row
 from slicerl.kernels.accumulation import TrainingWeight
 from slicerl.kernels.interface import ExpertLinear, ExpertWeights, Kernels, Targets, Window
 from slicerl.kernels.keep import Keep
-from slicerl.model.spec import DeltaSpec, ExpertsSpec
+from slicerl.model.spec import AttentionSpec, DeltaSpec, ExpertsSpec
 from slicerl.selftest import inputs
 from slicerl.selftest.case import Case, Random, Results
 from slicerl.worker.job import Job
@@ -51,8 +51,11 @@ def training_cases(
     """Returns a case for each kernel that the learner uses, at one chip's sizes."""
     model = job.architecture
     learner = _Learner(job, kernels, row_tokens, sequence_parallel)
-    windows = {size if size and size < job.episode_tokens else 0 for size in model.windows}
-    cases = [learner.attention(window) for window in sorted(windows)]
+    kinds = {}
+    for spec in model.attentions:
+        window = spec.window if spec.window and spec.window < job.episode_tokens else 0
+        kinds[window, spec.kv_heads, spec.head_dim] = spec
+    cases = [learner.attention(kinds[kind], kind[0]) for kind in sorted(kinds)]
     if model.delta:
         cases.append(learner.delta_rule(model.delta))
     if model.experts:
@@ -67,8 +70,8 @@ class _Learner:
     row_tokens: int
     sequence_parallel: int
 
-    def attention(self, window: int) -> Case:
-        spec, longest = self.job.architecture.attention, self.job.episode_tokens
+    def attention(self, spec: AttentionSpec, window: int) -> Case:
+        longest = self.job.episode_tokens
         kv_heads, group = self._on_a_chip(spec.kv_heads), spec.heads // spec.kv_heads
         tokens = min(self.row_tokens, _LONGEST_ATTENTION_ROW)
         visible_until, positions = self._packed_row(tokens)
@@ -142,13 +145,14 @@ class _Learner:
         )
 
     def experts(self, experts: ExpertsSpec) -> Case:
-        hidden, count = self.job.architecture.hidden, min(experts.count, inputs.MOST_EXPERTS)
+        hidden = experts.inputs(self.job.architecture.hidden)
+        count = min(experts.count, inputs.MOST_EXPERTS)
         pooled = self._chip_tokens * self.kernels.expert_parallel
         tokens = min(inputs.expert_tokens(experts, pooled), _MOST_EXPERT_TOKENS)
 
         def draw(random: Random) -> tuple[PyTree, PyTree]:
             ids, shares = inputs.routing(random, experts, tokens)
-            weights = inputs.expert_weights(random, experts, hidden)
+            weights = list(filter(None, inputs.expert_weights(random, experts, hidden)))
             # The kernels find a layer in a stack, and add to the sums of its gradients there.
             stacks = [np.stack([one.weight[::-1], one.weight]) for one in weights]
             arrays = {"x": random.normal(1, tokens, hidden), "routing weights": shares}
@@ -161,10 +165,11 @@ class _Learner:
             refs = [jax.new_ref(total) for total in sums]
 
             def forward(stacks: list[Array], **arrays: PyTree) -> Array:
-                weights = ExpertWeights._make(
+                *gate, up, down = (
                     ExpertLinear(cast(Array, TrainingWeight(stack, ref, jnp.int32(1))), bias)
                     for stack, ref, bias in zip(stacks, refs, arrays["biases"], strict=True)
                 )
+                weights = ExpertWeights(gate[0] if gate else None, up, down)
                 x, shares = arrays["x"], arrays["routing weights"]
                 return kernels.training_experts(x, ids, shares, weights, inputs.activate)
 
@@ -172,7 +177,7 @@ class _Learner:
             del results["gradient of stacks"]
             return results, [jax.freeze(ref) for ref in refs]
 
-        matrices = 3 * hidden * experts.width
+        matrices = experts.matrices * hidden * experts.width
         return Case(
             kernel="experts",
             sizes=f"{tokens} tokens, {count} experts of {hidden}x{experts.width}"

@@ -16,9 +16,9 @@ import numpy as np
 from slicerl.model.architecture import Architecture
 from slicerl.model.spec import ExpertFormat, ExpertsSpec, Shapes, Spelling, spelt
 from slicerl.types import Box
-from slicerl.weights.tensor_file import LazyTensor, ModelTensor, StoredTensor
+from slicerl.weights.tensor_file import LazyTensor, ModelTensor
 
-type Find = Callable[[str], StoredTensor]
+type Find = Callable[[str], ModelTensor]
 """Returns one of the files' tensors by its name."""
 type Read = Callable[[str], np.ndarray]
 """Returns the values of one of slicerl's tensors by its name."""
@@ -63,10 +63,10 @@ class Arrangement:
         """The shapes of the text model's tensors, by their names in the files."""
         return {self.spelt(name): shape for name, shape in self._unspelt_shapes.items()}
 
-    def from_files(self, stored: Mapping[str, StoredTensor]) -> dict[str, ModelTensor]:
+    def from_files(self, stored: Mapping[str, ModelTensor]) -> dict[str, ModelTensor]:
         """Returns the tensors of `Architecture.tensor_shapes`. Nothing is read yet."""
 
-        def find(layer: str, name: str) -> StoredTensor:
+        def find(layer: str, name: str) -> ModelTensor:
             return stored[self.spelt(layer + _EXPERTS + name)]
 
         tensors: dict[str, ModelTensor] = {}
@@ -99,7 +99,7 @@ class Arrangement:
         shapes = {name: shape for name, shape in ours.items() if _EXPERTS not in name}
         for number, layer in enumerate(architecture.layers):
             if isinstance(layer.mlp, ExpertsSpec):
-                prefix = f"model.layers.{number}.{layer.names.mlp}{_EXPERTS}"
+                prefix = f"model.layers.{number}.{layer.names.of('mlp.experts')}."
                 stored = self.experts.shapes(layer.mlp.routed(architecture.hidden))
                 shapes |= {prefix + name: shape for name, shape in stored.items()}
         return shapes
@@ -254,5 +254,5 @@ def _parts(stored_name: str) -> list[str]:
     return [f"{stem}.{kind}" for stem in stems]
 
 
-def _read_expert(stored: StoredTensor, expert: int) -> np.ndarray:
+def _read_expert(stored: ModelTensor, expert: int) -> np.ndarray:
     return stored[(slice(expert, expert + 1),)][0]

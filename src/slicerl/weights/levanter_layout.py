@@ -11,10 +11,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from slicerl.errors import InputError, raise_all
-from slicerl.model.architecture import EMBEDDING, HEAD, Architecture
+from slicerl.model.architecture import EMBEDDING, Architecture
 from slicerl.model.exported_config import exported_config
 from slicerl.model.fields import ConfigJson
-from slicerl.model.spec import periodic_runs
+from slicerl.model.spec import AttentionSpec, LatentSpec, periodic_runs
 
 FAMILIES = ("llama", "mistral", "olmo2", "olmo3", "qwen2", "qwen3", "qwen3_moe")
 
@@ -23,7 +23,6 @@ DECODER_EMBEDDING = "embed_tokens/weight"
 HEAD_PATH = "lm_head/weight"
 
 _LEVANTER_PATHS = {EMBEDDING: LEVANTER_EMBEDDING, "model.norm.weight": "transformer/norm/weight"}
-_DECODER_PATHS = {EMBEDDING: DECODER_EMBEDDING, "model.norm.weight": "norm/weight"}
 _IN_LAYER = re.compile(r"model\.layers\.(\d+)\.(.+)")
 _ORIGINAL_CONTEXT = "original_max_position_embeddings"
 
@@ -62,8 +61,8 @@ def array_layouts(architecture: Architecture, *, scan_layers: bool) -> dict[str,
         is_stacked = scan_layers and len(architecture.windows) == 1
         layers = "transformer/_layers"
 
-    def path_in_layer(layer: int, parts: list[str]) -> str:
-        return "/".join([layers, "stacked" if is_stacked else f"blocks/{layer}", *parts])
+    def path_in_layer(layer: int, name: str) -> str:
+        return "/".join([layers, "stacked" if is_stacked else f"blocks/{layer}", *name.split(".")])
 
     return _layouts(architecture, _LEVANTER_PATHS, path_in_layer, transposes_experts=True)
 
@@ -77,18 +76,19 @@ def decoder_layouts(architecture: Architecture, *, scan_layers: bool) -> dict[st
         for layer in layers
     }
 
-    def path_in_layer(layer: int, parts: list[str]) -> str:
-        fields = {name: field for field, name in vars(architecture.layers[layer].names).items()}
+    def path_in_layer(layer: int, name: str) -> str:
+        spec = architecture.layers[layer]
+        paths = {spec.names.of(path): path for path in spec.shapes_by_path(architecture.hidden)}
         block = stacks[layer] if scan_layers else str(layer)
-        return "/".join(["layers", block, *(fields.get(part, part) for part in parts)])
+        return "/".join(["layers", block, *paths[name].split(".")])
 
-    return _layouts(architecture, _DECODER_PATHS, path_in_layer, transposes_experts=False)
+    return _layouts(architecture, {}, path_in_layer, transposes_experts=False)
 
 
 def _layouts(
     architecture: Architecture,
-    paths_outside_layers: dict[str, str],
-    path_in_layer: Callable[[int, list[str]], str],
+    renamed: dict[str, str],
+    path_in_layer: Callable[[int, str], str],
     *,
     transposes_experts: bool,
 ) -> dict[str, ArrayLayout]:
@@ -96,9 +96,9 @@ def _layouts(
     names_by_path: dict[str, list[str]] = {}
     for name in shapes:
         if match := _IN_LAYER.fullmatch(name):
-            path = path_in_layer(int(match[1]), match[2].split("."))
+            path = path_in_layer(int(match[1]), match[2])
         else:
-            path = HEAD_PATH if name == HEAD else paths_outside_layers[name]
+            path = renamed.get(name, name.removeprefix("model.").replace(".", "/"))
         names_by_path.setdefault(path, []).append(name)
 
     return {
@@ -114,20 +114,26 @@ def _layouts(
 
 def _factors(name: str, shape: tuple[int, ...], architecture: Architecture) -> Factors:
     """Both Levanter and `Decoder` keep the heads of attention on axes of their own."""
-    attention = architecture.attention
+    factors: list[tuple[int, ...]] = [(size,) for size in shape]
+    in_layer = _IN_LAYER.fullmatch(name)
+    attention = architecture.layers[int(in_layer[1])].mixer if in_layer else None
+    if not isinstance(attention, AttentionSpec):
+        return tuple(factors)
     keys = (attention.kv_heads, attention.head_dim)
     heads = (attention.kv_heads, attention.heads // attention.kv_heads)
     queries = (*heads, shape[0] // attention.heads)  # A gate doubles the size of each.
-    by_module = {"q_proj": queries, "k_proj": keys, "v_proj": keys}
+    by_module: dict[str, tuple[int, ...]] = {"q_proj": queries, "k_proj": keys, "v_proj": keys}
     if attention.qk_norm == "whole":
         by_module |= {"q_norm": queries, "k_norm": keys}
+    if isinstance(attention, LatentSpec):
+        by_head = attention.heads, shape[0] // attention.heads
+        by_module = dict.fromkeys(("q_proj", "q_b_proj", "kv_b_proj"), by_head)
 
-    factors: list[tuple[int, ...]] = [(size,) for size in shape]
     module = name.split(".")[-2]
     if module in by_module:
         factors[0] = by_module[module]
     elif name.endswith("o_proj.weight"):
-        factors[1] = (attention.heads, attention.head_dim)
+        factors[1] = (attention.heads, shape[1] // attention.heads)
     elif name.endswith(".sinks"):
         factors[0] = heads
     return tuple(factors)
@@ -163,7 +169,7 @@ def _unread_fields(architecture: Architecture) -> Iterator[str]:
     # Where Levanter's Qwen3 reads this field, it also gives the norms and the MLP a bias.
     if attention.output_bias and not family.startswith("olmo"):
         yield "attention_bias"
-    if any(layer.mlp.bias for layer in architecture.layers):
+    if any(layer.mlp and layer.mlp.bias for layer in architecture.layers):
         yield "mlp_bias"
     window = architecture.window
     if window is not None and window < architecture.context and family != "olmo3":

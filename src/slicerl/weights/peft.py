@@ -30,8 +30,6 @@ _INNER = ".base_layer"
 _FACTOR = re.compile(r"(.+)\.lora_(?:embedding_)?(A|B|magnitude_vector)(?:\.weight)?")
 _WRAPPER = re.compile(r"\.(base_layer|original_module|modules_to_save)(?=\.)")
 _ONE_EXPERT = re.compile(r"(.+\.experts)\.(\d{1,9})\.((?:gate|up|down)_proj)")
-_FUSED = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
-"""The projections in each of transformers' parameters, in the order in which PEFT wraps those."""
 _FLOAT32 = np.dtype(np.float32)
 _WHOLE = (slice(None),)
 _OTHER_BASE = "Set model.base to the model that the adapter was trained on."
@@ -116,6 +114,7 @@ class _Reader:
         self._name = name
         self._config = config
         self._ours = _our_names(base)
+        self._fused = _fused(base)
         self._shapes = base.tensor_shapes()
         self._by_expert: dict[str, dict[int, LowRank]] = defaultdict(dict)
         self._modules: dict[str, dict[str, StoredTensor]] = defaultdict(dict)
@@ -212,9 +211,9 @@ class _Reader:
     def _fused_parameter(self, module: str) -> str | None:
         """Returns the parameter of routed experts that the wrapper `module` adapts, if any."""
         bare = module.removesuffix(_INNER)
-        if self._ours.get(f"{bare}.weight", "").endswith(tuple(_FUSED)):
+        if self._ours.get(f"{bare}.weight", "").endswith(tuple(self._fused)):
             return f"{bare}.weight"
-        gate_up, down = (f"{bare}.{name}" for name in _FUSED)
+        gate_up, down = (f"{bare}.{name}" for name in self._fused)
         if gate_up not in self._ours:
             return None
         is_outer = module + _INNER in self._modules
@@ -228,12 +227,12 @@ class _Reader:
                 "Correct target_parameters, or remove those tensors.",
             )
         layer, _, fused = self._ours[parameter].rpartition(".")
-        names = [f"{layer}.{projection}.weight" for projection in _FUSED[fused]]
+        names = [f"{layer}.{projection}.weight" for projection in self._fused[fused]]
         count, outputs, inputs = self._shapes[names[0]]
         flat = self._factors(module, parameter, len(names) * outputs, inputs, count)
         rank = flat.down.shape[0] // count
         down = _held((count, rank, inputs), lambda: flat.down[_WHOLE].reshape(count, rank, inputs))
-        for name, rows in zip(names, _rows(self.adapter.base.files, fused, outputs), strict=True):
+        for name, rows in zip(names, _rows(self.adapter.base, fused, outputs), strict=True):
             own = _held((count, outputs, rank), functools.partial(_up_of, flat.up, rows, count))
             self.adapter.changes[name] = LowRank(down, own, flat.scale)
 
@@ -272,23 +271,30 @@ def _our_names(architecture: Architecture) -> dict[str, str]:
 
     Routed experts are there as fused parameters, such as `model.layers.0.mlp.experts.down_proj`.
     """
-    names = [HEAD]
+    names, parameters = [HEAD], _fused(architecture)
     for name in architecture.tensor_shapes():
         layer, is_routed, _ = name.partition(".experts.")
-        names += [f"{layer}.experts.{fused}" for fused in _FUSED] if is_routed else [name]
+        names += [f"{layer}.experts.{fused}" for fused in parameters] if is_routed else [name]
     files = architecture.files
     spellings = [(), *files.spellings, *_places(files)]
     return {spelt(name, spelling): name for spelling in spellings for name in names}
+
+
+def _fused(architecture: Architecture) -> dict[str, tuple[str, ...]]:
+    """Returns the projections in each of the experts' parameters, in PEFT's order of those."""
+    if architecture.experts and not architecture.experts.gated:
+        return {"up_proj": ("up_proj",), "down_proj": ("down_proj",)}
+    return {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
 
 
 def _places(files: FileSpec) -> list[Spelling]:
     return [(("model.", f"{place}."),) for place in files.text_models]
 
 
-def _rows(files: FileSpec, fused: str, outputs: int) -> list[slice]:
+def _rows(architecture: Architecture, fused: str, outputs: int) -> list[slice]:
     """Returns which outputs of a fused parameter each of its projections has."""
-    parts = len(_FUSED[fused])
-    if "interleaved" in files.expert_formats:
+    parts = len(_fused(architecture)[fused])
+    if "interleaved" in architecture.files.expert_formats:
         return [slice(part, None, parts) for part in range(parts)]
     return [slice(part * outputs, (part + 1) * outputs) for part in range(parts)]
 
@@ -366,12 +372,12 @@ def to_peft(
         "target_modules": sorted(last_names if namesakes == modules else modules),
     }
 
-    parameters = dict(_fused_factors(files, changes))
+    parameters = dict(_fused_factors(architecture, changes))
     for ours, (down, up) in parameters.items():
         layer = ours.rpartition(".")[0]
         for name in _parameter_names(files, ours):
             module, _, last = name.rpartition(".")
-            is_inner = last == "gate_up_proj" and f"{layer}.down_proj" in parameters
+            is_inner = last != "down_proj" and f"{layer}.down_proj" in parameters
             add(module + _INNER * is_inner, down.reshape(-1, down.shape[2]), _flat_up(up))
             config.setdefault("target_parameters", []).append(name)
             if (parts := down.shape[1] // lora.rank) > 1:
@@ -382,19 +388,19 @@ def to_peft(
 
 
 def _fused_factors(
-    files: FileSpec, changes: Mapping[str, LowRank]
+    architecture: Architecture, changes: Mapping[str, LowRank]
 ) -> Iterator[tuple[str, tuple[np.ndarray, np.ndarray]]]:
     """Yields the factors of each fused parameter. Those of `gate_up_proj` have twice the rank."""
     layers = dict.fromkeys(name.rsplit(".", 2)[0] for name in changes if ".experts." in name)
     for layer in layers:
-        for fused, projections in _FUSED.items():
+        for fused, projections in _fused(architecture).items():
             parts = [changes.get(f"{layer}.{projection}.weight") for projection in projections]
             if not (first := next(filter(None, parts), None)):
                 continue
             count, outputs, rank = first.up.shape
             down = np.zeros((count, len(parts) * rank, first.down.shape[2]), _FLOAT32)
             up = np.zeros((count, len(parts) * outputs, len(parts) * rank), _FLOAT32)
-            for part, rows in enumerate(_rows(files, fused, outputs)):
+            for part, rows in enumerate(_rows(architecture, fused, outputs)):
                 if change := parts[part]:
                     ranks = slice(part * rank, (part + 1) * rank)
                     down[:, ranks], up[:, rows, ranks] = change.down[_WHOLE], change.up[_WHOLE]

@@ -11,8 +11,9 @@ import numpy as np
 from slicerl.errors import InputError, raise_all
 from slicerl.model.architecture import EMBEDDING, HEAD, Architecture
 from slicerl.model.spec import Shapes
+from slicerl.weights import fp8
 from slicerl.weights.arrangement import Arrangement, is_packed
-from slicerl.weights.tensor_file import File, StoredTensor, read_header
+from slicerl.weights.tensor_file import File, ModelTensor, StoredTensor, read_header
 
 _SAMPLED_VALUES = 2**14
 _COMPARED_AT_A_TIME = 2**24
@@ -26,9 +27,9 @@ class StoredModel:
     """The tensors in a model's files, under the names that the files give them."""
 
     arrangement: Arrangement
-    text: dict[str, StoredTensor]
-    """The tensors of the text model."""
-    carried: dict[str, StoredTensor]
+    text: dict[str, ModelTensor]
+    """The tensors of the text model. Here and in `carried`, any in FP8 are widened."""
+    carried: dict[str, ModelTensor]
     """The others, such as a vision tower's. They are never loaded, and an export copies them."""
 
 
@@ -36,10 +37,13 @@ def check_shapes(model: str, architecture: Architecture, shapes: Shapes) -> Arra
     """Returns how the files arrange these tensors. Raises InputError if they do not fit."""
     arrangement = Arrangement.of(architecture, shapes)
     expected = dict(arrangement.shapes)
+    if architecture.fp8_block:
+        expected |= fp8.scale_shapes(shapes, architecture.fp8_block)
     found = {}
     for name, shape in shapes.items():
         # Old checkpoints saved the rotary frequencies, which follow from the config.
-        if not name.endswith("rotary_emb.inv_freq") and not _is_carried(name, architecture):
+        is_unread = name.endswith("rotary_emb.inv_freq") or _is_carried(name, architecture)
+        if name in expected or not is_unread:
             found[name] = tuple(shape)
     head, embedding = map(arrangement.spelt, (HEAD, EMBEDDING))
     if architecture.tied and head in found:
@@ -56,15 +60,17 @@ def read_model(
 
     A tied head that is stored twice is compared in full if `thorough`, and else by a sample.
     """
-    tensors: dict[str, StoredTensor] = {}
+    stored: dict[str, StoredTensor] = {}
     with ThreadPoolExecutor(_THREADS) as pool:
         for header in pool.map(read_header, files):
-            if repeated := sorted(header.keys() & tensors.keys()):
+            if repeated := sorted(header.keys() & stored.keys()):
                 cause = f"{model} holds {first_few(repeated)} in more than one file."
                 raise InputError(cause, "Save the model again.")
-            tensors |= header
-    shapes = {name: tensor.shape for name, tensor in tensors.items()}
+            stored |= header
+    shapes = {name: tensor.shape for name, tensor in stored.items()}
     arrangement = check_shapes(model, architecture, shapes)
+    block = architecture.fp8_block
+    tensors: dict[str, ModelTensor] = fp8.widened(stored, block) if block else dict(stored)
     head_name, embedding_name = map(arrangement.spelt, (HEAD, EMBEDDING))
     if architecture.tied and head_name in tensors:
         head = tensors[head_name]
@@ -81,7 +87,7 @@ def read_model(
     return StoredModel(arrangement, text, carried)
 
 
-def digest(tensors: Mapping[str, StoredTensor]) -> str:
+def digest(tensors: Mapping[str, ModelTensor]) -> str:
     """Hashes a sample of every tensor. It does not depend on where or in which files they lie."""
     total = hashlib.sha256()
     with ThreadPoolExecutor(_THREADS) as pool:
@@ -125,7 +131,7 @@ def _misfits(model: str, expected: Shapes, found: Shapes, head: str) -> Iterator
         yield InputError(cause, _REMEDY)
 
 
-def _check_floats(model: str, tensors: Mapping[str, StoredTensor]) -> None:
+def _check_floats(model: str, tensors: Mapping[str, ModelTensor]) -> None:
     quantised = []
     for name, tensor in tensors.items():
         if tensor.dtype.name not in (("uint8",) if is_packed(name) else _FLOATS):
@@ -135,13 +141,13 @@ def _check_floats(model: str, tensors: Mapping[str, StoredTensor]) -> None:
         raise InputError(cause, "Use the model they were quantised from.")
 
 
-def _sample(tensor: StoredTensor) -> np.ndarray:
+def _sample(tensor: ModelTensor) -> np.ndarray:
     """Reads values from the middle, as an embedding's first and last rows are often untrained."""
     start = max(math.prod(tensor.shape) - _SAMPLED_VALUES, 0) // 2
     return tensor.values(start, start + _SAMPLED_VALUES)
 
 
-def _equal(first: StoredTensor, second: StoredTensor, thorough: bool) -> bool:
+def _equal(first: ModelTensor, second: ModelTensor, thorough: bool) -> bool:
     def same(one: np.ndarray, other: np.ndarray) -> bool:
         return np.array_equal(one.astype(np.float32), other.astype(np.float32), equal_nan=True)
 

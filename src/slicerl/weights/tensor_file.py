@@ -27,6 +27,8 @@ _DTYPES: dict[str, np.dtype] = {
     "F32": np.dtype(np.float32),
     "F16": np.dtype(np.float16),
     "BF16": np.dtype(ml_dtypes.bfloat16),
+    "F8_E4M3": np.dtype(ml_dtypes.float8_e4m3fn),
+    "F8_E8M0": np.dtype(ml_dtypes.float8_e8m0fnu),
     "I64": np.dtype(np.int64),
     "I32": np.dtype(np.int32),
     "U8": np.dtype(np.uint8),
@@ -155,6 +157,12 @@ class LazyTensor:
         index += (slice(None),) * (len(self.shape) - len(index))
         sides = zip(index, self.shape, strict=True)
         return self.read(tuple(part.indices(size)[:2] for part, size in sides))
+
+    def values(self, start: int, stop: int) -> np.ndarray:
+        """Makes a slice of the flattened tensor."""
+        row = math.prod(self.shape[1:])
+        rows = self[(slice(start // row, math.ceil(stop / row)),)]
+        return rows.reshape(-1)[start % row :][: stop - start]
 
     def whole_rows(self, index: tuple[slice, ...]) -> "LazyTensor":
         """Returns the rows that `index` picks, as a tensor of their own."""

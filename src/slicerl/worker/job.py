@@ -12,6 +12,7 @@ from slicerl.devices.hardware import Hardware
 from slicerl.errors import InputError
 from slicerl.kernels.shapes import SHAPES, Shapes, set_name
 from slicerl.model.architecture import Architecture
+from slicerl.model.spec import is_buffer
 from slicerl.types import SCALE_SUFFIX, Lora
 from slicerl.weights.source import ModelSource
 
@@ -35,7 +36,9 @@ class Trainable:
         module, is_adapter, _ = name.partition(".lora_")
         if is_adapter:
             return self.adapts(f"{module}.weight")
-        return not self.has_lora and not matches(name.removesuffix(SCALE_SUFFIX), self.freeze)
+        if self.has_lora or is_buffer(name):
+            return False
+        return not matches(name.removesuffix(SCALE_SUFFIX), self.freeze)
 
     def adapts(self, name: str) -> bool:
         """Returns whether a matrix that can have an adapter gets one.

@@ -94,8 +94,8 @@ def _batched_mlp(
             result += matmul_tokens_last(adapter.up, narrow.astype(x.dtype))
         return (result if linear.bias is None else result + linear.bias[..., None]).astype(x.dtype)
 
-    active = activate(project(weights.gate, x.mT), project(weights.up, x.mT))
-    return project(weights.down, active).mT
+    gate = project(weights.gate, x.mT) if weights.gate else None
+    return project(weights.down, activate(gate, project(weights.up, x.mT))).mT
 
 
 def _expert_bounds(ids: Int[Array, "token choice"], experts: int) -> Int[Array, " expert+1"]:
@@ -164,7 +164,7 @@ class _SortedPairs(NamedTuple):
 class _PreActivations(NamedTuple):
     """The outputs of the gate and up projections, which the backward pass does not recompute."""
 
-    gate: Float[Array, "pair width"]
+    gate: Float[Array, "pair width"] | None
     up: Float[Array, "pair width"]
 
 
@@ -201,14 +201,15 @@ def _forward(
 
         def add_tile(tile: _ExpertTile, carry: Carry) -> Carry:
             total, saved = carry
-            inner = _PreActivations(_project(gate, x[tile.tokens]), _project(up, x[tile.tokens]))
+            own = x[tile.tokens]
+            inner = _PreActivations(_project(gate, own) if gate else None, _project(up, own))
             outputs = _project(down, activate(*inner)) * tile.routing_weights
             return total.at[tile.tokens].add(outputs), jax.tree.map(tile.write, saved, inner)
 
         return pairs.over_tiles(expert, tile_sizes, add_tile, carry)
 
-    zeros = jnp.zeros((len(pairs.tokens), weights.gate.weight.shape[1]), x.dtype)
-    start = jnp.zeros(x.shape), _PreActivations(zeros, zeros)
+    zeros = jnp.zeros((len(pairs.tokens), weights.up.weight.shape[1]), x.dtype)
+    start = jnp.zeros(x.shape), _PreActivations(zeros if weights.gate else None, zeros)
     total, saved = jax.lax.fori_loop(0, weights.experts, add_expert, start)
     return total.astype(x.dtype), (routed, weights, checkpoint_name(saved, Keep.ATTENTION.name))
 
@@ -227,7 +228,7 @@ def _backward(
         gate, up, down = mlp
 
         def add_tile(tile: _ExpertTile, sums: _GradientSums) -> _GradientSums:
-            active, activate_vjp = jax.vjp(activate, *map(tile.read, saved))
+            active, activate_vjp = jax.vjp(activate, *jax.tree.map(tile.read, saved))
             # These two are before the multiplication by the routing weights.
             grad_out = grad_total[tile.tokens]
             grad_active = _grad_input(down, grad_out)
@@ -237,11 +238,13 @@ def _backward(
             grad_gate, grad_up = activate_vjp((grad_active * tile.routing_weights).astype(x.dtype))
             grad_down = (grad_out * tile.routing_weights).astype(x.dtype)
             grad_mlp = ExpertWeights(
-                gate=_add_gradient(sums.weights.gate, gate, grad_gate, x[tile.tokens]),
+                gate=gate and _add_gradient(sums.weights.gate, gate, grad_gate, x[tile.tokens]),
                 up=_add_gradient(sums.weights.up, up, grad_up, x[tile.tokens]),
                 down=_add_gradient(sums.weights.down, down, grad_down, active),
             )
-            grad_inputs = _grad_input(gate, grad_gate) + _grad_input(up, grad_up)
+            grad_inputs = _grad_input(up, grad_up)
+            if gate:
+                grad_inputs += _grad_input(gate, grad_gate)
             grad_x = sums.x.at[tile.tokens].add(grad_inputs)
             return _GradientSums(grad_x, tile.write(sums.routing_weights, grad_routing), grad_mlp)
 

@@ -109,7 +109,7 @@ def paged_attention(
 ) -> tuple[Float[Array, "token kv_head group head_dim"], KVCache]:
     """Stores a batch's tokens, makes each pass over the cache, and merges the passes' softmaxes."""
     cache = cache.scatter(new, *work.destinations)
-    parts = [_run_pass(new.q, cache, batches, work.window) for batches in work.passes]
+    parts = [_run_pass(new, cache, batches, work.window) for batches in work.passes]
     if sinks is not None:
         peak = sinks.astype(jnp.float32)[None, ..., None]
         parts.append(_PartialSoftmax(jnp.zeros_like(peak), peak, jnp.ones_like(peak)))
@@ -118,20 +118,18 @@ def paged_attention(
 
 
 def _run_pass(
-    q: Float[Array, "token kv_head group head_dim"],
-    cache: KVCache,
-    batches: _ItemBatches,
-    window: int | None,
+    new: NewTokens, cache: KVCache, batches: _ItemBatches, window: int | None
 ) -> _PartialSoftmax:
-    """Cuts `q` into tiles for the loop, and gives the result the axes of `q` again."""
-    tokens, kv_heads, group, _ = q.shape
-    tiles = in_tiles(q, batches.kv_length.shape[-1]).swapaxes(1, 2)
+    """Cuts the queries into tiles for the loop, and gives the result their axes again."""
+    tokens, kv_heads, group, _ = new.q.shape
+    tiles = in_tiles(new.q, batches.kv_length.shape[-1]).swapaxes(1, 2)
 
     def by_token(array: Array) -> Array:
         split = array.reshape(*tiles.shape[:-1], -1).swapaxes(1, 2)
         return split.reshape(-1, kv_heads, group, split.shape[-1])[:tokens]
 
-    return jax.tree.map(by_token, _attend(jax.lax.collapse(tiles, 2, 4), cache, batches, window))
+    q = jax.lax.collapse(tiles, 2, 4)
+    return jax.tree.map(by_token, _attend(q, cache, batches, window, new.latent_start))
 
 
 def _attend(
@@ -139,6 +137,7 @@ def _attend(
     cache: KVCache,
     batches: _ItemBatches,
     window: int | None,
+    latent_start: int | None,
 ) -> _PartialSoftmax:
     """Attends to one batch of items after another.
 
@@ -148,6 +147,7 @@ def _attend(
     _, kv_heads, queries, _ = q.shape
     _, items, tile_tokens = batches.kv_length.shape
     group = queries // tile_tokens
+    score = functools.partial(jnp.einsum, "ihqd,ihkd->ihqk", preferred_element_type=jnp.float32)
 
     def gather(pool: Array, rows: Int[Array, "item kv_head page"]) -> Array:
         """Returns [item, kv_head, key, ...]. A row is the keys, or the values, of a page's head."""
@@ -165,15 +165,19 @@ def _attend(
             for array in (batches.tile, batches.pages, batches.kv_length)
         )
         key_rows = 2 * (pages[:, None] * kv_heads + jnp.arange(kv_heads)[:, None])
-        k = gather(cache.entries, key_rows).astype(q.dtype)
-        v = gather(cache.entries, key_rows + 1).astype(q.dtype)
+        if latent_start:
+            rows = gather(cache.entries, key_rows // 2).astype(q.dtype)
+            k, v = jnp.split(rows, [latent_start], -1)
+        else:
+            k, v = (gather(cache.entries, key_rows + side).astype(q.dtype) for side in range(2))
         kv_length = jnp.repeat(kv_length, group, 1)[:, None, :, None]
         mask = is_visible(jnp.arange(k.shape[2]), kv_length, window)
 
-        scores = jnp.einsum(
-            "ihqd,ihkd->ihqk", _take(q, tile), k, preferred_element_type=jnp.float32
-        )
-        scores = jnp.where(mask, scaled(scores, key_rows), -jnp.inf)
+        own = _take(q, tile)
+        scores = scaled(score(own[..., :latent_start], k), key_rows)
+        if latent_start:
+            scores += scaled(score(own[..., latent_start:], v), key_rows + 1)
+        scores = jnp.where(mask, scores, -jnp.inf)
         item_peak = jnp.maximum(jnp.ceil(scores.max(-1, keepdims=True) / _LN_2), MASK_VALUE)
         weights = jnp.exp(scores - item_peak * _LN_2)
         value_weights = scaled(weights, key_rows + 1).astype(q.dtype)
@@ -190,7 +194,8 @@ def _attend(
         return _PartialSoftmax(added(sums.weighted, weighted), peak, total)
 
     column = (*q.shape[:-1], 1)
-    empty = _PartialSoftmax(jnp.zeros(q.shape), jnp.full(column, MASK_VALUE), jnp.zeros(column))
+    zeros = jnp.zeros(q[..., latent_start:].shape)
+    empty = _PartialSoftmax(zeros, jnp.full(column, MASK_VALUE), jnp.zeros(column))
     sums = jax.lax.fori_loop(0, batches.live, add_batch, empty)
     return sums._replace(peak=sums.peak * _LN_2)
 

@@ -13,7 +13,7 @@ from jax.experimental.pallas import triton
 from jaxtyping import Array, Float
 
 from slicerl.kernels.delta_launcher import decoding_cost
-from slicerl.kernels.delta_rule import advance_token, convolve, normalise
+from slicerl.kernels.delta_rule import advance_token, convolve, gates, normalise
 from slicerl.kernels.gpu.delta_launcher import (
     DeltaProgram,
     MemoryPart,
@@ -47,11 +47,10 @@ def decode_in_place(
     slots, key_heads, _ = inputs.q.shape
     # The model cut q, k and v from one array each. Joined in that order, XLA need not copy them.
     x = jnp.concatenate([part.reshape(slots, -1) for part in inputs[:3]], 1)
-    taps = jnp.concatenate([jax.lax.collapse(part, 0, -1).T for part in filters], 1).T
-    gates = jnp.stack([inputs.log_decay, inputs.beta])
+    taps = jnp.concatenate([jax.lax.collapse(part, 0, -1).T for part in filters[:3]], 1).T
     results = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), [pool, inputs.v])
     pool, outputs = pl.pallas_call(
-        functools.partial(_step_kernel, interpret, program.columns),
+        functools.partial(_step_kernel, interpret, program.columns, filters.is_mamba),
         grid=(key_heads, slots),
         out_shape=results,
         input_output_aliases={0: 0, 1: 1},
@@ -59,18 +58,19 @@ def decode_in_place(
         cost_estimate=decoding_cost(pool, slots),
         name="delta_step",
         interpret=interpret,
-    )(pool, indices, x, taps, gates)
+    )(pool, indices, x, taps, jnp.stack(gates(inputs, filters)))
     return outputs, pool
 
 
 def _step_kernel(
     interpret: bool,
     max_columns: int,
+    is_mamba: bool,
     _: DeltaState,
     indices: StateIndices,
     x: Float[Ref, "slot all_channels"],
     taps: Float[Ref, "all_channels tap"],
-    gates: Float[Ref, "2 slot key_head group"],
+    gates: Float[Ref, "gate slot key_head group"],
     pool: DeltaState,
     outputs: Float[Ref, "slot key_head group value_dim"],
 ) -> None:
@@ -97,7 +97,7 @@ def _step_kernel(
             for tap in range(reach)
         ]
         history.append(load(masked_part(x, slot, (in_x, size))))
-        weights = [load(masked_part(taps, (in_x, size), tap)) for tap in range(reach + 1)]
+        weights = [load(masked_part(taps, (in_x, size), tap)) for tap in range(taps.shape[1])]
         wait_for_threads(interpret)
         for tap, newer in enumerate(history[1:]):
             triton.store(masked_part(pool.recent, target, head, tap, recent), newer, mask=inside)
@@ -119,14 +119,14 @@ def _step_kernel(
         size = triton_size(key_dim)
         q = convolved(head * key_dim, 0, key_dim, size)
         k = convolved((key_heads + head) * key_dim, key_dim, key_dim, size)
-        q, k = (vector[:, None] for vector in normalise(q, k, key_dim))
+        q, k = (vector[:, None] for vector in ((q, k) if is_mamba else normalise(q, k, key_dim)))
         for number, (member, start) in enumerate(blocks, 1):
             upcoming = load_memory(*blocks[number]) if number < len(blocks) else memory
             in_head = 2 * key_dim + member * value_dim + start
             in_x = in_head + 2 * key_dim * (key_heads - 1) + head * group * value_dim
             v = convolved(in_x, in_head, value_dim - start, columns)[None]
-            log_decay, beta = (gates[gate, slot, head, member] for gate in range(2))
-            output, memory = advance_token(memory, q, k, v, log_decay, beta)
+            own = (gates[gate, slot, head, member] for gate in range(gates.shape[0]))
+            output, memory = advance_token(memory, q, k, v, *own)
             MemoryPart(start, columns).store(pool.memory, (target, head, member), memory)
             store_output(member, start, output.reshape(columns))
             memory = upcoming

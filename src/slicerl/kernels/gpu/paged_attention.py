@@ -23,6 +23,8 @@ from slicerl.kernels.kv_cache import KVCache, NewTokens
 from slicerl.kernels.shapes import TRITON_MIN_DOT_SIZE
 
 _LOG2_E = math.log2(math.e)
+_SUMS_PER_WARP = 2**12
+"""With more of a program's weighted sums than this, a warp's would not fit into its registers."""
 
 
 class TritonPagedBlocks(NamedTuple):
@@ -59,6 +61,32 @@ class TritonWork(eqx.Module):
     """Each token's page, its offset there, and the number of its partial results."""
     blocks: TritonPagedBlocks = eqx.field(static=True)
     max_parts: int = eqx.field(static=True)
+
+
+class _Columns(NamedTuple):
+    """Where keys or values lie in the cache. The part of a query that meets them lies alike."""
+
+    side: int
+    start: int
+    size: int
+
+
+class _Layout(NamedTuple):
+    """The columns of keys and of values, in the order of their scales."""
+
+    keys: _Columns
+    values: _Columns
+
+    @staticmethod
+    def of(new: NewTokens) -> "_Layout":
+        start = new.latent_start or 0
+        values = _Columns(0 if start else 1, start, new.v.shape[-1])
+        return _Layout(_Columns(0, 0, new.k.shape[-1]), values)
+
+    @property
+    def scored(self) -> tuple[_Columns, ...]:
+        """What queries are multiplied with. That includes the values if they are latents."""
+        return self if self.values.start else self[:1]
 
 
 class _Partials(NamedTuple):
@@ -107,17 +135,20 @@ def paged_attention(
     new: NewTokens, cache: KVCache, work: TritonWork, sinks: Sinks | None, *, interpret: bool
 ) -> tuple[Float[Array, "token kv_head group head_dim"], KVCache]:
     """Stores a batch's tokens and attends. The sizes of pages and heads are powers of two."""
-    head_dim = new.q.shape[-1]
+    head_dim = new.v.shape[-1]
     new = new.padded(cache.head_size)
+    layout = _Layout.of(new)
     if work.contexts.is_decoding:
         # As one array, all three come out of one launch, which also applies the rotary embedding.
-        qkv = jnp.concatenate([new.q, new.k[:, :, None], new.v[:, :, None]], 2)
-        partials = _attend(qkv, cache, work, interpret)
-        outputs, cache = _merge_and_store(qkv, cache, partials, work, sinks, interpret)
+        sides = [jnp.concatenate([new.k, new.v], -1)] if new.latent_start else [new.k, new.v]
+        qkv = jnp.concatenate([new.q, *(side[:, :, None] for side in sides)], 2)
+        partials = _attend(qkv, cache, layout, work, interpret)
+        outputs, cache = _merge_and_store(qkv, cache, layout, partials, work, sinks, interpret)
         return outputs[..., :head_dim], cache
 
     cache = cache.scatter(new, *work.slots[:2])
-    outputs, logsumexp = (array[:, :, 0] for array in _attend(new.q, cache, work, interpret))
+    partials = _attend(new.q, cache, layout, work, interpret)
+    outputs, logsumexp = (array[:, :, 0] for array in partials)
     if sinks is not None:
         outputs *= jax.nn.sigmoid(logsumexp - sinks)[..., None]
     is_real = work.contexts.lengths[:, None, None, None] > 0
@@ -127,16 +158,20 @@ def paged_attention(
 def _attend(
     q: Float[Array, "token kv_head group head_size"],
     cache: KVCache,
+    layout: _Layout,
     work: TritonWork,
     interpret: bool,
 ) -> _Partials:
     """Whatever follows a group's queries in `q` is ignored."""
-    tokens, kv_heads, _, head_size = q.shape
-    blocks, contexts = work.blocks, work.contexts
+    tokens, kv_heads, *_ = q.shape
+    contexts = work.contexts
+    rows = max(work.blocks.rows, pl.next_power_of_2(contexts.group))
+    warps = max(work.blocks.warps, rows * layout.values.size // _SUMS_PER_WARP)
+    blocks = work.blocks._replace(rows=rows, warps=warps)
     shape = (tokens, kv_heads, work.max_parts, contexts.group)
-    outputs = jax.ShapeDtypeStruct((*shape, head_size), q.dtype)
+    outputs = jax.ShapeDtypeStruct((*shape, layout.values.size), q.dtype)
     kernel = pl.pallas_call(
-        functools.partial(_attention_kernel, blocks=blocks, window=contexts.window),
+        functools.partial(_attention_kernel, layout=layout, blocks=blocks, window=contexts.window),
         grid=(kv_heads, min(blocks.programs, work.items.shape[1])),
         out_shape=[_Partials(outputs, jax.ShapeDtypeStruct(shape, jnp.float32))],
         compiler_params=triton.CompilerParams(num_warps=blocks.warps, num_stages=blocks.stages),
@@ -156,18 +191,16 @@ def _attention_kernel(
     cache: KVCache,
     partials: _Partials,
     *,
+    layout: _Layout,
     blocks: TritonPagedBlocks,
     window: int | None,
 ) -> None:
     """Computes an online softmax for one head of each work item that falls to this program."""
     head, program, programs = pl.program_id(0), pl.program_id(1), pl.num_programs(1)
     group, dtype = partials.logsumexp.shape[-1], q_ref.dtype
-    page_tokens = cache.page_tokens
-    rows = max(blocks.rows, pl.next_power_of_2(group))
-    keys = min(
-        blocks.keys, blocks.max_key_bytes // (cache.head_size * cache.entries.dtype.itemsize)
-    )
-    keys = max(keys, TRITON_MIN_DOT_SIZE)
+    page_tokens, rows = cache.page_tokens, blocks.rows
+    fitting = blocks.max_key_bytes // (layout.values.size * cache.entries.dtype.itemsize)
+    keys = max(min(blocks.keys, fitting), TRITON_MIN_DOT_SIZE)
 
     @pl.loop(0, jax.lax.div(live[0] - program + programs - 1, programs))
     def attend_item(turn: Array) -> None:
@@ -176,7 +209,8 @@ def _attention_kernel(
         token = first + jax.lax.div(jnp.arange(rows), group)
         in_group = jax.lax.rem(jnp.arange(rows), group)
         is_real = token < stop
-        q = triton.load(_vectors(q_ref, token, head, in_group), mask=is_real[:, None], other=0)
+        in_q = (_vectors(q_ref, token, head, in_group, columns=own) for own in layout.scored)
+        queries = [triton.load(at, mask=is_real[:, None], other=0) for at in in_q]
         length = triton.load(lengths.at[token], mask=is_real, other=0)
 
         def add_keys(step: Array, sums: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
@@ -194,8 +228,10 @@ def _attention_kernel(
                     keys
                 )
 
+            @functools.cache
             def entries(side: int) -> Array:
-                at = _vectors(cache.entries, page, head, side, offset)
+                own = layout[side]
+                at = _vectors(cache.entries, page, head, own.side, offset, columns=own)
                 return triton.load(at, mask=is_read[:, None], other=0.0).astype(dtype)
 
             def scaled(array: Array, side: int) -> Array:
@@ -205,7 +241,11 @@ def _attention_kernel(
                 return array * triton.load(at, mask=is_read, other=0)[None]
 
             mask = is_read[None] & is_visible(key[None], length[:, None], window)
-            scores = jnp.where(mask, scaled(triton.dot(q, entries(0), trans_b=True), 0), -jnp.inf)
+            terms = (
+                scaled(triton.dot(q, entries(side), trans_b=True), side)
+                for side, q in enumerate(queries)
+            )
+            scores = jnp.where(mask, functools.reduce(jnp.add, terms), -jnp.inf)
             new_peak = jnp.maximum(peak, scores.max(-1))
             weights = jnp.exp2((scores - new_peak[:, None]) * _LOG2_E)
             decay = jnp.exp2((peak - new_peak) * _LOG2_E)[:, None]
@@ -214,7 +254,8 @@ def _attention_kernel(
 
         # The peak is finite, so a masked key's weight is 0. The weights are summed over a turn's
         # keys only at the end, since that makes the warps wait for each other.
-        empty = jnp.zeros(q.shape), jnp.full(rows, MASK_VALUE, jnp.float32), jnp.zeros((rows, keys))
+        zeros = jnp.zeros((rows, layout.values.size))
+        empty = zeros, jnp.full(rows, MASK_VALUE, jnp.float32), jnp.zeros((rows, keys))
         steps = jax.lax.div(end - start + keys - 1, keys)
         weighted, peak, totals = jax.lax.fori_loop(0, steps, add_keys, empty)
         total = totals.sum(-1)
@@ -226,19 +267,23 @@ def _attention_kernel(
 
 
 def _merge_and_store(
-    qkv: Float[Array, "token kv_head group+2 head_size"],
+    qkv: Float[Array, "token kv_head group+side width"],
     cache: KVCache,
+    layout: _Layout,
     partials: _Partials,
     work: TritonWork,
     sinks: Sinks | None,
     interpret: bool,
 ) -> tuple[Float[Array, "token kv_head group head_size"], KVCache]:
+    sums = pl.next_power_of_2(work.contexts.group) * layout.values.size
     kernel = pl.pallas_call(
-        _merge_kernel,
+        functools.partial(_merge_kernel, layout),
         grid=qkv.shape[:2],
-        out_shape=jax.eval_shape(lambda: (cache, qkv[:, :, :-2])),
+        out_shape=jax.eval_shape(lambda: (cache, partials.outputs[:, :, 0])),
         input_output_aliases={index: index for index in range(len(jax.tree.leaves(cache)))},
-        compiler_params=triton.CompilerParams(num_warps=1, num_stages=1),
+        compiler_params=triton.CompilerParams(
+            num_warps=pl.cdiv(2 * sums, _SUMS_PER_WARP), num_stages=1
+        ),
         name="paged_merge",
         interpret=interpret,
     )
@@ -247,9 +292,10 @@ def _merge_and_store(
 
 
 def _merge_kernel(
+    layout: _Layout,
     _old_cache: KVCache,
     slots: Int[Ref, "3 token"],
-    qkv: Float[Ref, "token kv_head group+2 head_size"],
+    qkv: Float[Ref, "token kv_head group+side width"],
     partials: _Partials,
     sinks: Float32[Ref, "kv_head group"] | None,
     cache: KVCache,
@@ -261,17 +307,20 @@ def _merge_kernel(
     group = outputs.shape[2]
     rows = jnp.arange(pl.next_power_of_2(group))
     is_real = rows < group
+    shape = rows.size, layout.values.size
 
-    def of_group(ref: Any, *at: Array) -> Array:
+    def of_group(ref: Any, *at: Array, columns: _Columns | None = None) -> Array:
         if len(ref.shape) == len(at) + 1:
             return triton.load(ref.at[*at, rows], mask=is_real, other=0)
-        vectors = triton.load(_vectors(ref, *at, rows), mask=is_real[:, None], other=0)
-        return vectors.astype(jnp.float32)
+        vectors = _vectors(ref, *at, rows, columns=columns)
+        return triton.load(vectors, mask=is_real[:, None], other=0).astype(jnp.float32)
 
-    def store(side: int, vector: Array) -> Array:
-        """Returns the vector as later steps will read it."""
-        entry, scale = cache.encode(vector)
-        cache.entries[page, head, side, offset] = entry
+    def store(side: int) -> Array:
+        """Returns the new key or value as later steps will read it."""
+        own = layout[side]
+        columns = pl.ds(own.start, own.size)
+        entry, scale = cache.encode(qkv[slot, head, group + own.side, columns])
+        cache.entries[page, head, own.side, offset, columns] = entry
         if cache.scales is None or scale is None:
             return entry.astype(jnp.float32)
         cache.scales[page, head, side, offset] = scale
@@ -286,20 +335,22 @@ def _merge_kernel(
         return output + share * (own_output - output), peak + jnp.log(old + own)
 
     def attend() -> Array:
-        k, v = store(0, qkv[slot, head, group]), store(1, qkv[slot, head, group + 1])
-        q = of_group(qkv, slot, head)
-        to_itself = jnp.broadcast_to(v, q.shape), (q * k).sum(-1)
+        k, v = store(0), store(1)
+        pairs = zip(layout.scored, (k, v), strict=False)
+        terms = ((of_group(qkv, slot, head, columns=own) * new).sum(-1) for own, new in pairs)
+        to_itself = jnp.broadcast_to(v, shape), functools.reduce(jnp.add, terms)
         output, logsumexp = jax.lax.fori_loop(0, parts, add_part, to_itself)
         if sinks is None:
             return output
         return output / (1 + jnp.exp(of_group(sinks, head) - logsumexp))[:, None]
 
-    output = jax.lax.cond(page > 0, attend, lambda: jnp.zeros((rows.size, cache.head_size)))
+    output = jax.lax.cond(page > 0, attend, lambda: jnp.zeros(shape))
     at = _vectors(outputs, slot, head, rows)
     triton.store(at, output.astype(outputs.dtype), mask=is_real[:, None])
 
 
-def _vectors(ref: Any, *indices: Any) -> Any:
+def _vectors(ref: Any, *indices: Any, columns: _Columns | None = None) -> Any:
     """Returns `ref.at[indices]` with no slice beside an array, which the interpreter cannot do."""
-    columns = (index[:, None] if jnp.ndim(index) else index for index in indices)
-    return ref.at[*columns, jnp.arange(ref.shape[-1])[None]]
+    _, start, size = columns or _Columns(0, 0, ref.shape[-1])
+    rows = (index[:, None] if jnp.ndim(index) else index for index in indices)
+    return ref.at[*rows, start + jnp.arange(size)[None]]

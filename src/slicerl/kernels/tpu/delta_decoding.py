@@ -13,6 +13,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Array, Float, Float32, Int
 
+from slicerl.kernels import delta_rule
 from slicerl.kernels.delta_launcher import decoding_cost
 from slicerl.kernels.delta_rule import advance_token, channel_taps, channels, convolve, normalise
 from slicerl.kernels.interface import (
@@ -60,7 +61,7 @@ def decode_in_place(
     """
     slots, key_heads, group, value_dim = inputs.v.shape
     is_live = indices.target != 0
-    gates = jnp.concatenate([inputs.log_decay, inputs.beta], -1)
+    gates = jnp.concatenate(delta_rule.gates(inputs, filters), -1)
     # Each head's inputs are rows of float32, which a kernel can slice at will.
     x = channels(inputs).astype(jnp.float32)[:, :, None]
     gates = jnp.broadcast_to(gates[..., None], (*gates.shape, value_dim))
@@ -85,7 +86,7 @@ def decode_in_place(
         return jax.tree.map(lambda array: spec(array, table), pool)
 
     kernel = pl.pallas_call(
-        _step_kernel,
+        functools.partial(_step_kernel, filters.is_mamba),
         grid_spec=pltpu.PrefetchScalarGridSpec(
             num_scalar_prefetch=1,
             grid=(CORES, key_heads // heads, jnp.maximum(1, pl.cdiv(is_live.sum(), CORES))),
@@ -107,15 +108,16 @@ def decode_in_place(
 
 
 def _step_kernel(
+    is_mamba: bool,
     live: _LiveSlots,
     old: DeltaState,
     x: Float32[Ref, "head 1 channel"],
-    gates: Float32[Ref, "head 2*group value_dim"],
+    gates: Float32[Ref, "head gate*group value_dim"],
     taps: Float32[Ref, "head tap channel"],
     new: DeltaState,
     outputs: Float[Ref, "head group value_dim"],
 ) -> None:
-    """Advances one slot's state for a block of key heads. `gates` has log-decays, then betas."""
+    """Advances one slot's state for a block of key heads."""
     heads, group, key_dim, value_dim = old.memory.shape
     reach = old.recent.shape[1]
     has_state = live.source[pl.program_id(2) * CORES + pl.program_id(0)] != ZERO_STATE
@@ -125,13 +127,13 @@ def _step_kernel(
         recent = jnp.where(has_state, old.recent[head].astype(jnp.float32), 0)
         history = [*jnp.split(recent, reach), x[head]]
         new.recent[head] = jnp.concatenate(history[1:]).astype(new.recent.dtype)
-        convolved = convolve(history, jnp.split(taps[head], reach + 1))
+        convolved = convolve(history, jnp.split(taps[head], taps.shape[1]))
         q, k, *values = jnp.split(
             convolved, [key_dim, *range(2 * key_dim, x.shape[2], value_dim)], 1
         )
-        q, k = (row[0][:, None] for row in normalise(q, k, key_dim))
+        q, k = (row[0][:, None] for row in ((q, k) if is_mamba else normalise(q, k, key_dim)))
         for member, v in enumerate(values):
-            log_decay, beta = (gates[head, pl.ds(row, 1)] for row in (member, group + member))
+            own = (gates[head, pl.ds(row, 1)] for row in range(member, gates.shape[1], group))
             memory = jnp.where(has_state, old.memory[head, member], 0)
-            output, new.memory[head, member] = advance_token(memory, q, k, v, log_decay, beta)
+            output, new.memory[head, member] = advance_token(memory, q, k, v, *own)
             outputs[head, pl.ds(member, 1)] = output

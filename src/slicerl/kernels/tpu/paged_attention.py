@@ -151,13 +151,14 @@ def paged_attention(
     new: NewTokens, cache: KVCache, work: TileWork, sinks: Sinks | None, *, interpret: Interpret
 ) -> tuple[Float[Array, "token kv_head group head_dim"], KVCache]:
     """Stores a batch's tokens and attends. A page's sides are multiples of `LANES`."""
-    tokens, kv_heads, group, head_dim = new.q.shape
+    tokens, kv_heads, group, _ = new.q.shape
+    head_dim, width = new.v.shape[-1], cache.entries.shape[-1]
     new = new.padded(cache.head_size)
     tiles, tile_rows = len(work.lengths), work.tile_tokens * group
     by_tile = functools.partial(in_tiles, tile_tokens=work.tile_tokens, multiple=tiles)
-    # If a row holds a key and its value, zeros in q skip the value, and the output is its half.
-    value_start = cache.entries.shape[-1] - cache.head_size
-    q = jnp.pad(new.q, [(0, 0)] * 3 + [(0, value_start)])
+    # If a row holds a key and its value, zeros in q skip the value, and the output is its part.
+    value_start = width - new.v.shape[-1]
+    q = jnp.pad(new.q, [(0, 0)] * 3 + [(0, width - new.q.shape[-1])])
     q = _pad_rows(jax.lax.collapse(by_tile(q).swapaxes(1, 2), 2, 4))
     if sinks is not None:
         sinks = _pad_rows(jnp.tile(sinks.astype(jnp.float32), (1, work.tile_tokens))[..., None])
@@ -173,14 +174,14 @@ def paged_attention(
         cache = write_pages(cache, new, work.writes, interpret=interpret)
 
     inputs = _Inputs(work.tiles, work.tiles, work.lengths, q, sinks, stored)
-    outputs, cache = _attend(inputs, cache, work, interpret)
+    outputs, cache = _attend(inputs, cache, work, new.latent_start, interpret)
     outputs = outputs[:, :, :tile_rows, value_start : value_start + head_dim]
     outputs = outputs.reshape(tiles, kv_heads, -1, group, head_dim)
     return jax.lax.collapse(outputs.swapaxes(1, 2), 0, 2)[:tokens], cache
 
 
 def _attend(
-    inputs: _Inputs, cache: KVCache, work: TileWork, interpret: Interpret
+    inputs: _Inputs, cache: KVCache, work: TileWork, latent_start: int | None, interpret: Interpret
 ) -> tuple[Float[Array, "tile kv_head query width"], KVCache]:
     """Runs the kernel on a grid of (core, block of heads, tile). The cores take tiles in turn."""
     tiles, kv_heads, rows, width = inputs.q.shape
@@ -229,7 +230,7 @@ def _attend(
         new_cache = jax.tree.map(lambda pool: hbm_output(pool, interpret), cache)
 
     kernel = pl.pallas_call(
-        lambda *refs: _Step(unrolled, work.window, *refs).run(),
+        lambda *refs: _Step(unrolled, work.window, latent_start, *refs).run(),
         grid=(cores, kv_heads // heads, tiles // cores),
         in_specs=[in_hbm, specs],
         out_specs=[new_cache and in_hbm, specs.q],
@@ -255,6 +256,7 @@ class _Step:
     unrolled: int
     """The pages in one turn of the innermost loop."""
     window: int | None
+    latent_start: int | None
     cache: KVCache
     inputs: _Inputs
     new_cache: KVCache | None
@@ -446,10 +448,14 @@ class _Step:
                     return array
                 return array * scratch.pages.scales[buffer, place, head, pl.ds(side, 1)]
 
-            scores = jax.lax.dot_general(
-                q[head], entries(0), (((1,), (1,)), ((), ())), preferred_element_type=jnp.float32
-            )
-            scores = jnp.where(mask, scaled(scores, 0), -jnp.inf)
+            def score(columns: slice, side: int) -> Array:
+                operands = q[head][:, columns], entries(0)[:, columns], (((1,), (1,)), ((), ()))
+                return scaled(jax.lax.dot_general(*operands, None, jnp.float32), side)
+
+            scores = score(slice(self.latent_start), 0)
+            if self.latent_start:
+                scores += score(slice(self.latent_start, None), 1)
+            scores = jnp.where(mask, scores, -jnp.inf)
             peak = jnp.maximum(scratch.peak[head], scores.max(-1)[:, None])
             weights = jnp.exp(scores - _widened(peak, page_tokens))
             decay = jnp.exp(scratch.peak[head] - peak)

@@ -53,8 +53,8 @@ def write_pages(
     entries, scales = jax.tree.map(lambda array: jnp.moveaxis(array, 0, 2), cache.rows(new))
     # The model's type holds every 8-bit value.
     batch = KVCache(entries.astype(new.k.dtype), scales)
-    tokens, kv_heads, head_size = new.k.shape
-    head_bytes = 2 * tokens * head_size * new.k.dtype.itemsize
+    tokens, kv_heads, _ = new.k.shape
+    head_bytes = 2 * tokens * cache.head_size * new.k.dtype.itemsize
     heads = largest_divisor(kv_heads, _MAX_NEW_BYTES // head_bytes)
     per_page = cache.page_tokens // _BLOCK_TOKENS
 

@@ -61,7 +61,10 @@ _ROPES = {
     SLIDING: {"rope_type": "default", "rope_theta": 10_000.0},
     FULL: {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1_000_000.0},
 }
-_GLOBAL_FIELDS = {"head_dim": "global_head_dim", "num_key_value_heads": "num_global_key_value_heads"}
+_GLOBAL_FIELDS = {
+    "head_dim": "global_head_dim",
+    "num_key_value_heads": "num_global_key_value_heads",
+}
 _TOWERS = ("vision_tower", "audio_tower", "embed_vision", "embed_audio")
 
 
@@ -146,7 +149,7 @@ def _respell(config: ConfigJson) -> ConfigJson:
     by_layer = config.get("per_layer_config")
     if not isinstance(by_layer, dict):
         return config
-    first = next(iter(by_layer.values()), {})
+    first = next(iter(by_layer.values()), None)
     own = first if isinstance(first, dict) else {}
     return config | {usual: own.get(name) for name, usual in _GLOBAL_FIELDS.items()}
 
@@ -181,7 +184,9 @@ def _bad_proportions(config: ConfigJson) -> Iterator[InputError]:
         expected = {str(number): own for number, kind in enumerate(kinds) if kind == FULL}
         given = by_layer.items() if isinstance(by_layer, dict) else ()
         if {str(number).lstrip("0") or "0": fields for number, fields in given} != expected:
-            remedy = "It may give only head_dim and num_key_value_heads, alike for all global layers."
+            remedy = (
+                "It may give only head_dim and num_key_value_heads, alike for all global layers."
+            )
             yield refused(config, "per_layer_config", remedy)
 
 

@@ -29,7 +29,9 @@ def _refusals(config: ConfigJson) -> Iterator[InputError]:
         or len(kinds) < config["num_hidden_layers"]
         or any(kind not in (_DENSE, _SPARSE) for kind in kinds)
     ):
-        yield wrong(config, "mlp_layer_types", f'a list of "{_DENSE}" or "{_SPARSE}" for each layer')
+        yield wrong(
+            config, "mlp_layer_types", f'a list of "{_DENSE}" or "{_SPARSE}" for each layer'
+        )
 
 
 FAMILY = replace(

@@ -132,7 +132,9 @@ FAMILY = Family(
         sizes=tuple(_SIZES),
         numbers=("routed_scaling_factor",),
         fixed={
-            **dict.fromkeys(("attention_bias", "mlp_bias", "use_bias", "mamba_proj_bias"), (False,)),
+            **dict.fromkeys(
+                ("attention_bias", "mlp_bias", "use_bias", "mamba_proj_bias"), (False,)
+            ),
             "mamba_hidden_act": ("silu", "swish"),
             "n_shared_experts": (1,),
             "residual_in_fp32": (False,),

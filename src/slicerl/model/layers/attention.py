@@ -9,15 +9,15 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
-from slicerl.kernels.interface import (
-    Attend,
-)
+from slicerl.kernels.interface import Attend, Keys
 from slicerl.kernels.keep import Keep
-from slicerl.model.layers.hidden import kept, scaled, tokens_first
+from slicerl.model.layers.hidden import kept, normed, scaled, tokens_first
 from slicerl.model.layers.projections import Joined, project
-from slicerl.model.norm import Norm
+from slicerl.model.norm import Norm, unit_rms
 from slicerl.model.rope import Rope
 from slicerl.model.spec import AttentionSpec, NormSpec
+
+type KeysAndValues = tuple[Keys, Keys]
 
 
 class RotaryTable(NamedTuple):
@@ -67,8 +67,8 @@ class Attention(eqx.Module):
     """
 
     q_proj: hax.nn.Linear
-    k_proj: hax.nn.Linear
-    v_proj: hax.nn.Linear
+    k_proj: hax.nn.Linear | None
+    v_proj: hax.nn.Linear | None
     o_proj: hax.nn.Linear
     q_norm: Norm | None
     k_norm: Norm | None
@@ -95,41 +95,54 @@ class Attention(eqx.Module):
                 return None
             return Norm.of(norm, (*head_axes, size) if spec.qk_norm == "whole" else size)
 
+        has_keys = spec.kv_layer is None
+        has_values = has_keys and not spec.values_from_keys
         return Attention(
             q_proj=projection((kv_head, group, query_size), q_key),
-            k_proj=projection((kv_head, size), k_key),
-            v_proj=projection((kv_head, size), v_key),
+            k_proj=projection((kv_head, size), k_key) if has_keys else None,
+            v_proj=projection((kv_head, size), v_key) if has_values else None,
             o_proj=hax.nn.Linear.init((heads, size), embed, key=o_key, use_bias=spec.output_bias),
             q_norm=qk_norm(kv_head, group),
-            k_norm=qk_norm(kv_head),
+            k_norm=qk_norm(kv_head) if has_keys else None,
             sinks=hax.zeros((kv_head, group)) if spec.sinks else None,
             spec=spec,
         )
 
     def __call__(
-        self, x: hax.NamedArray, rotary: RotaryTable | None, attend: Attend
-    ) -> hax.NamedArray:
-        projected = project(self, x, "q_proj", "k_proj", "v_proj")
-        q, k, v = (kept(tokens_first(output), Keep.PROJECTIONS) for output in projected)
+        self,
+        x: hax.NamedArray,
+        rotary: RotaryTable | None,
+        attend: Attend,
+        borrowed: KeysAndValues | None = None,
+    ) -> tuple[hax.NamedArray, KeysAndValues]:
+        """Returns the output, and the keys and values. Those may be `borrowed` from a layer."""
+        spec = self.spec
+        fields = ("q_proj", "k_proj", "v_proj")[: 1 if borrowed else 3 - spec.values_from_keys]
+        q, *kv = (kept(tokens_first(out), Keep.PROJECTIONS) for out in project(self, x, *fields))
         gate = None
-        if self.spec.gated:
-            gate = q["head_size", self.spec.head_dim :]
-            q = q["head_size", : self.spec.head_dim]
-        if self.joined is not None and self.spec.qk_norm == "head":
-            q, k = self._norm_at_once(q, k, v)
-        elif self.q_norm is not None and self.k_norm is not None:
-            q = self.q_norm(q).rearrange(q.axes)
-            k = self.k_norm(k).rearrange(k.axes)
-        if rotary is None:
-            q = scaled(q, self.spec.scale)
+        if spec.gated:
+            gate = q["head_size", spec.head_dim :]
+            q = q["head_size", : spec.head_dim]
+        if self.joined is not None and spec.qk_norm == "head" and len(kv) == 2:
+            q, *k = self._norm_at_once(q, *kv)
         else:
-            q = rotary.rotate(q, self.spec.scale)
-            k = rotary.rotate(k)
+            q, k = normed(self.q_norm, q), [normed(self.k_norm, k) for k in kv[:1]]
+        q = scaled(q, spec.scale) if rotary is None else rotary.rotate(q, spec.scale)
+        attended_to = borrowed or self._keys_and_values(k[0], kv[-1], rotary)
         sinks = None if self.sinks is None else self.sinks.array.astype(jnp.float32)
-        attended = hax.named(attend(q.array, k.array, v.array, sinks).astype(x.dtype), q.axes)
+        attended = hax.named(attend(q.array, *attended_to, sinks).astype(x.dtype), q.axes)
         if gate is not None:
             attended *= hax.nn.sigmoid(gate)
-        return self.o_proj(attended.flatten_axes(("kv_head", "q_heads_per_group"), "heads"))
+        heads = attended.flatten_axes(("kv_head", "q_heads_per_group"), "heads")
+        return self.o_proj(heads), attended_to
+
+    def _keys_and_values(
+        self, k: hax.NamedArray, v: hax.NamedArray, rotary: RotaryTable | None
+    ) -> KeysAndValues:
+        if self.spec.value_norm:
+            assert self.k_norm is not None
+            v = unit_rms(v, ("head_size",), self.k_norm.eps).astype(v.dtype)
+        return (k if rotary is None else rotary.rotate(k)).array, v.array
 
     def _norm_at_once(
         self, q: hax.NamedArray, k: hax.NamedArray, v: hax.NamedArray
@@ -141,5 +154,5 @@ class Attention(eqx.Module):
         together = jnp.concatenate([q.array, k.array[..., None, :], v.array[..., None, :]], -2)
         heads = hax.named(together, q.axis_names)
         is_query = hax.arange(heads.resolve_axis(group)) < queries
-        normed = hax.where(is_query, self.q_norm(heads), self.k_norm(heads)).rearrange(heads.axes)
-        return normed[group, :queries], normed[group, queries]
+        both = hax.where(is_query, self.q_norm(heads), self.k_norm(heads)).rearrange(heads.axes)
+        return both[group, :queries], both[group, queries]

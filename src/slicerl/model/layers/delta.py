@@ -5,7 +5,7 @@ import haliax as hax
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Float32, Int, PRNGKeyArray
+from jaxtyping import Array, Float, Float32, PRNGKeyArray
 
 from slicerl.kernels.interface import (
     Delta,
@@ -16,7 +16,7 @@ from slicerl.kernels.keep import Keep
 from slicerl.model.layers.hidden import TOKEN_AXES, kept, tokens_first
 from slicerl.model.layers.projections import Joined, Parameters, project
 from slicerl.model.norm import Norm
-from slicerl.model.spec import DeltaSpec, NormSpec
+from slicerl.model.spec import DeltaSpec, Fused, NormSpec
 
 
 class GatedDelta(eqx.Module):
@@ -41,7 +41,7 @@ class GatedDelta(eqx.Module):
 
     @staticmethod
     def init(spec: DeltaSpec, norm: NormSpec, embed: hax.Axis, key: PRNGKeyArray) -> "GatedDelta":
-        channels = spec.key_heads * spec.channels
+        channels = spec.convolved.size
         values = hax.Axis("delta", spec.value_heads * spec.value_dim)
         head = hax.Axis("value_head", spec.value_heads)
         keys = iter(jax.random.split(key, 6))
@@ -74,12 +74,10 @@ class GatedDelta(eqx.Module):
         step = jax.nn.softplus(a.astype(jnp.float32) + self.dt_bias.array)
         log_decay = -jnp.exp(self.A_log.array.astype(jnp.float32)) * step
         beta = jax.nn.sigmoid(b.astype(jnp.float32))
-        q, k, v = self._split(qkv)
-        all_taps = self.conv1d.weight.array[:, 0]
-        if self.is_by_head:  # Every chip has all filters, and a look-up takes its own from them.
-            all_taps = all_taps[_stored_channels(self.spec)]
-        taps = self._split(all_taps.T)
-        filters = DeltaFilters(*(jnp.moveaxis(part, 0, -1) for part in taps))
+        q, k, v = split_fused(self.spec.projected, qkv, 2, self.is_by_head)
+        taps = split_filters(self.spec.convolved, self.conv1d.weight.array[:, 0], self.is_by_head)
+        filters = DeltaFilters(taps[0], taps[1], in_groups(self.spec, taps[2], 1))
+        v = in_groups(self.spec, v, 3)
         mixed = delta(DeltaInputs(q, k, v, grouped(log_decay), grouped(beta)), filters)
 
         axes = (*TOKEN_AXES, "key_head", "group", "value_size")
@@ -88,42 +86,38 @@ class GatedDelta(eqx.Module):
         gated = (normed.reshape(gate.shape) * gate).astype(x.dtype)
         return self.out_proj(hax.named(gated, (*TOKEN_AXES, "delta")))
 
-    def _split(self, channels: Float[Array, "*batch channel"]) -> tuple[Array, Array, Array]:
-        """Splits the convolution's channels into queries, keys and values, each by key head."""
-        split = _split_by_head if self.is_by_head else _split_stored
-        q, k, v = split(self.spec, channels, channels.ndim - 1)
-        return q, k, v.reshape(*v.shape[:-1], self.spec.group, -1)
+
+def in_groups(spec: DeltaSpec, values: Array, axis: int) -> Array:
+    """Splits the axis of a key head's values into its group of heads, and their entries."""
+    return values.reshape(*values.shape[:axis], spec.group, -1, *values.shape[axis + 1 :])
 
 
-def by_head(spec: DeltaSpec, stored: Array, axis: int) -> Array:
-    """Reorders an axis of channels, so that each key head's query, key and values are together.
+def split_fused(fused: Fused, array: Array, axis: int, is_by_head: bool) -> list[Array]:
+    """Returns the parts of a fused axis, each with an axis of heads and one of entries."""
 
-    They are stored as all queries, then all keys, and then all values.
-    """
-    return jnp.concatenate(_split_stored(spec, stored, axis), axis + 1).reshape(stored.shape)
+    def with_heads(array: Array) -> Array:
+        return array.reshape(*array.shape[:axis], fused.heads, -1, *array.shape[axis + 1 :])
+
+    ends = np.cumsum(fused.widths[:-1])
+    if is_by_head:
+        return jnp.split(with_heads(array), ends, axis + 1)
+    return list(map(with_heads, jnp.split(array, fused.heads * ends, axis)))
 
 
-def as_stored(spec: DeltaSpec, array: Array, axis: int) -> Array:
+def split_filters(fused: Fused, taps: Float[Array, "channel tap"], is_by_head: bool) -> list[Array]:
+    """Returns the convolution's filters for each part of its channels, as [head, entry, tap]."""
+    if is_by_head:  # Every chip has all filters, and a look-up takes its own from them.
+        parts = np.split(np.arange(fused.size), fused.heads * np.cumsum(fused.widths[:-1]))
+        taps = taps[np.hstack([part.reshape(fused.heads, -1) for part in parts]).ravel()]
+    return split_fused(fused, taps, 0, is_by_head)
+
+
+def by_head(fused: Fused, stored: Array, axis: int) -> Array:
+    """Reorders a fused axis, so that each head's parts are together."""
+    return jnp.concatenate(split_fused(fused, stored, axis, False), axis + 1).reshape(stored.shape)
+
+
+def as_stored(fused: Fused, array: Array, axis: int) -> Array:
     """The inverse of `by_head`."""
-    parts = _split_by_head(spec, array, axis)
+    parts = split_fused(fused, array, axis, True)
     return jnp.concatenate([jax.lax.collapse(part, axis, axis + 2) for part in parts], axis)
-
-
-def _stored_channels(spec: DeltaSpec) -> Int[np.ndarray, " channel"]:
-    """Returns where each channel of `by_head` is stored."""
-    keys = spec.key_heads * spec.key_dim
-    parts = np.split(np.arange(spec.key_heads * spec.channels), [keys, 2 * keys])
-    return np.hstack([part.reshape(spec.key_heads, -1) for part in parts]).ravel()
-
-
-def _split_stored(spec: DeltaSpec, array: Array, axis: int) -> list[Array]:
-    keys = spec.key_heads * spec.key_dim
-    return [_with_heads(spec, part, axis) for part in jnp.split(array, [keys, 2 * keys], axis)]
-
-
-def _split_by_head(spec: DeltaSpec, array: Array, axis: int) -> list[Array]:
-    return jnp.split(_with_heads(spec, array, axis), [spec.key_dim, 2 * spec.key_dim], axis + 1)
-
-
-def _with_heads(spec: DeltaSpec, array: Array, axis: int) -> Array:
-    return array.reshape(*array.shape[:axis], spec.key_heads, -1, *array.shape[axis + 1 :])

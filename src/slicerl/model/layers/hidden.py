@@ -1,16 +1,21 @@
-"""What all parts of a layer do with hidden states: order their axes, scale them and keep them."""
+"""What all parts of a layer do with hidden states: order their axes, norm, scale and keep them."""
 
 import haliax as hax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
 from slicerl.kernels.keep import Keep
+from slicerl.model.norm import Norm
 
 TOKEN_AXES = ("batch", "position")
 
 
 def tokens_first(x: hax.NamedArray) -> hax.NamedArray:
     return x.rearrange((*TOKEN_AXES, ...))
+
+
+def normed(norm: Norm | None, x: hax.NamedArray) -> hax.NamedArray:
+    return x if norm is None else norm(x).rearrange(x.axes)
 
 
 def scaled(x: hax.NamedArray, factor: float) -> hax.NamedArray:
