@@ -142,7 +142,7 @@ def _gmm_costs(instruction: hlo.Instruction, work: Work) -> tuple[float, float]:
     assert experts is not None
     pairs = work.tokens * experts.chosen / work.model_chips
     reached = 1 - (1 - experts.chosen / experts.count) ** work.tokens
-    sides = {work.model.hidden, experts.width, 2 * experts.width}
+    sides = {experts.inputs(work.model.hidden), experts.width, 2 * experts.width}
     moved, matrices = 0.0, []
     for array in instruction.inputs + instruction.results:
         if len(array.shape) > 2 and sides.issuperset(array.shape[-2:]):

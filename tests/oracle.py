@@ -122,7 +122,9 @@ class Pass:
 
     def latent_attention(self, name, spec, x):
         def turned(y):
-            return rotated(spec.rope, np.dstack([y[..., ::2], y[..., 1::2]]) if spec.interleaved else y)
+            return rotated(
+                spec.rope, np.dstack([y[..., ::2], y[..., 1::2]]) if spec.interleaved else y
+            )
 
         def heads(part, y):
             by_head = self.linear(f"{name}.{part}_proj", y).reshape(len(x), spec.heads, -1)
@@ -138,7 +140,9 @@ class Pass:
         scores = np.einsum("qhd,thd->hqt", q, k)
         scores += np.einsum("qhd,td->hqt", turned(q_rope), turned(k_rope[:, None])[:, 0])
         shares = softmax(np.where(np.tri(len(x)), scores * spec.scale, -np.inf))
-        return self.linear(f"{name}.o_proj", np.einsum("hqt,thd->qhd", shares, v).reshape(len(x), -1))
+        return self.linear(
+            f"{name}.o_proj", np.einsum("hqt,thd->qhd", shares, v).reshape(len(x), -1)
+        )
 
     def convolved(self, name, spec, x):
         padded = np.pad(x, [(spec.taps - 1, 0), (0, 0)])
@@ -221,7 +225,11 @@ class Pass:
         if spec.normalised:
             shares /= shares.sum(-1, keepdims=True)
         shares *= spec.sigmoid.scale if spec.sigmoid else self.weights.get(name("expert_scale"), 1)
-        y = self.linear(name("to_latent"), x) if spec.latent else self.norm(name("before_experts"), x)
+        y = (
+            self.linear(name("to_latent"), x)
+            if spec.latent
+            else self.norm(name("before_experts"), x)
+        )
         outputs = [self.mlp(name("experts"), spec, y, expert) for expert in range(spec.count)]
         mixed = self.norm(name("after_experts"), np.einsum("te,etd->td", shares, outputs))
         if spec.latent:

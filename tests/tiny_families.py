@@ -349,11 +349,15 @@ def _attention(tensors, name, config, centre):
 
 def _latent_attention(tensors, name, config):
     hidden, heads = config["hidden_size"], config["num_attention_heads"]
-    plain, rotated, rank = (config[key] for key in ("qk_nope_head_dim", "qk_rope_head_dim", "kv_lora_rank"))
+    plain, rotated, rank = (
+        config[key] for key in ("qk_nope_head_dim", "qk_rope_head_dim", "kv_lora_rank")
+    )
     if narrow := config["q_lora_rank"]:
         tensors.linear(f"{name}.q_a_proj", narrow, hidden)
         tensors.norm(f"{name}.q_a_layernorm", narrow)
-    tensors.linear(f"{name}.q{'_b' * bool(narrow)}_proj", heads * (plain + rotated), narrow or hidden)
+    tensors.linear(
+        f"{name}.q{'_b' * bool(narrow)}_proj", heads * (plain + rotated), narrow or hidden
+    )
     tensors.linear(f"{name}.kv_a_proj_with_mqa", rank + rotated, hidden)
     tensors.norm(f"{name}.kv_a_layernorm", rank)
     tensors.linear(f"{name}.kv_b_proj", heads * (plain + config["v_head_dim"]), rank)
@@ -430,7 +434,9 @@ def _sigmoid_experts(tensors, name, config, inputs, shared, gated=True):
     tensors.normal(f"{name}.gate.e_score_correction_bias", 0.1, count)
     tensors[f"{name}.gate.e_score_correction_bias"] += 5
     for expert in range(count):
-        tensors.mlp(f"{name}.experts.{expert}", config["moe_intermediate_size"], inputs, gated=gated)
+        tensors.mlp(
+            f"{name}.experts.{expert}", config["moe_intermediate_size"], inputs, gated=gated
+        )
     tensors.mlp(f"{name}.shared_experts", shared, hidden, gated=gated)
 
 

@@ -20,6 +20,11 @@ SCALE_SUFFIX = "_scale"
 """Follows the name of a weight that is in 8 bits, to name its scales."""
 
 
+def unscaled(name: str) -> str:
+    """Returns the name of the weight whose scales have this name. Any other name stays."""
+    return name.replace(f".weight{SCALE_SUFFIX}", ".weight")
+
+
 def well_formed(text: str) -> str:
     """Replaces each lone surrogate, which JSON allows and no tokenizer takes, with U+FFFD."""
     return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")

@@ -36,6 +36,36 @@ _HYBRID = {
     "linear_value_head_dim": 128,
     "linear_conv_kernel_dim": 4,
 }
+_GEMMA4 = {"final_logit_softcapping": 30.0, **_TIED}
+_LARGE_GEMMA4 = _GEMMA4 | {
+    "sliding_window": 1024,
+    "attention_k_eq_v": True,
+    "hidden_size_per_layer_input": 0,
+}
+_NANO_LAYERS = "MEMEM*" + "EMEMEM*" * 4 + "EMEMEMEM*EMEMEMEME"
+
+# These are not cut. What they leave out is as transformers assumes it.
+WHOLE = {
+    "DeepSeek-V3": {"model_type": "deepseek_v3", "max_position_embeddings": 163840},
+    "Kimi-K2": _model("kimi_k2", 163840, 7168, 18432, 64, 64, None, 61, first_k_dense_replace=1)
+    | {"n_routed_experts": 384, "n_group": 1, "topk_group": 1},
+    "GLM-4.7-Flash": {"model_type": "glm4_moe_lite"},
+    "GLM-4.5-Air": {"model_type": "glm4_moe", "head_dim": 128, "attention_bias": True},
+    "MiniMax-M2": {"model_type": "minimax_m2", "rotary_dim": 64},
+    "Mixtral-8x7B": {"model_type": "mixtral"},
+    "Gemma-4-E2B": _model("gemma4_text", 262144, 1536, 6144, 8, 1, 256, 35, **_GEMMA4)
+    | {"num_kv_shared_layers": 20, "use_double_wide_mlp": True}
+    | {"layer_types": (["sliding_attention"] * 4 + ["full_attention"]) * 7},
+    "Gemma-4-26B-A4B": _model("gemma4_text", 262144, 2816, 2112, 16, 8, 256, 30, **_LARGE_GEMMA4)
+    | {"num_global_key_value_heads": 2, "enable_moe_block": True, "moe_intermediate_size": 704}
+    | {"num_experts": 128, "top_k_experts": 8},
+    "Gemma-4-31B": _model("gemma4_text", 262144, 5376, 21504, 32, 16, 256, 60, **_LARGE_GEMMA4)
+    | {"num_global_key_value_heads": 4},
+    "Nemotron-3-Nano": _model("nemotron_h", 131072, 2688, 1856, 32, 2, 128, 52, mamba_num_heads=64)
+    | {"n_routed_experts": 128, "num_experts_per_tok": 6, "moe_intermediate_size": 1856}
+    | {"moe_shared_expert_intermediate_size": 3712, "hybrid_override_pattern": _NANO_LAYERS},
+}
+_FOUR, _TWO = {"num_hidden_layers": 4}, {"num_hidden_layers": 2}
 
 MODELS = {
     "Llama-3.1-8B": _model("llama", 128256, 4096, 14336, 32, 8, 128),
@@ -60,4 +90,15 @@ MODELS = {
     "Qwen3.5-35B-A3B": _model("qwen3_5_moe_text", 248320, 2048, 512, 16, 2, 256, 2, **_HYBRID)
     | {"num_experts": 256, "num_experts_per_tok": 8, "moe_intermediate_size": 512}
     | {"shared_expert_intermediate_size": 512, "linear_num_value_heads": 32},
+    # Where the experts would not fit one chip, there are fewer.
+    "DeepSeek-V3": WHOLE["DeepSeek-V3"]
+    | _TWO
+    | {"first_k_dense_replace": 1, "n_routed_experts": 16},
+    "MiniMax-M2": WHOLE["MiniMax-M2"] | _TWO | {"num_local_experts": 64},
+    "GLM-4.7-Flash": WHOLE["GLM-4.7-Flash"] | _FOUR,
+    "GLM-4.5-Air": WHOLE["GLM-4.5-Air"] | _TWO | {"n_routed_experts": 64},
+    "Mixtral-8x7B": WHOLE["Mixtral-8x7B"] | _TWO,
+    "Gemma-4-E2B": WHOLE["Gemma-4-E2B"] | _FOUR | _ALTERNATING | {"num_kv_shared_layers": 2},
+    "Gemma-4-26B-A4B": WHOLE["Gemma-4-26B-A4B"] | _TWO | _ALTERNATING,
+    "Nemotron-3-Nano": WHOLE["Nemotron-3-Nano"] | {"hybrid_override_pattern": "MEM*"},
 }

@@ -33,11 +33,19 @@ ON_EIGHT = {
     "gpt-oss-20b": (SHORT, {"sampling.tensor_parallel": 4}),
     "Qwen3.5-0.8B": (SHORT, {}),
     "Qwen3.5-35B-A3B": (SHORT, keeping("gate")),
+    "DeepSeek-V3": (SHORT, {"sampling.tensor_parallel": 8}),
+    "MiniMax-M2": (SHORT, {}),
+    "GLM-4.7-Flash": (SHORT, {"learner.tensor_parallel": 2}),
+    "GLM-4.5-Air": (SHORT, LORA),
+    "Mixtral-8x7B": (SHORT, {}),
+    "Gemma-4-E2B": (SHORT, {}),
+    "Gemma-4-26B-A4B": (SHORT, {"sampling.tensor_parallel": 4}),
+    "Nemotron-3-Nano": (SHORT, {"sampling.tensor_parallel": 2}),
 }
 
 
 def test_there_is_a_model_of_each_family():
-    wrappers = {name for name in FAMILIES if f"{name}_text" in FAMILIES}
+    wrappers = {name for name in FAMILIES if f"{name}_text" in FAMILIES} | {"kimi_k2"}
     assert {model["model_type"] for model in MODELS.values()} == FAMILIES.keys() - wrappers
 
 

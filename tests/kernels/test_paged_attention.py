@@ -333,7 +333,8 @@ def test_qwen3_8b_on_a_v5litepod_8_takes_few_steps_and_plan_counts_them(tmp_path
     lengths = {"sampling.max_prompt_tokens": 256, "sampling.max_new_tokens": 768}
     job = job_from_config_json({"model.name": str(tmp_path), "sampling.slots": 256} | lengths)
     sizes = sampler_sizes(job, SliceType.parse("v5litepod-8").hardware())
-    heads = sizes.kv_heads // sizes.mesh.model, sizes.group
+    kv_heads, group, *_ = sizes.heads(job.architecture.attention)
+    heads = kv_heads // sizes.mesh.model, group
     page, pages = sizes.page_tokens, sizes.pages_for(1000)
     call = attention_call(traced("TPU v5 lite", sizes.slots, heads, 128, page, pages)[0])
     steps = 36 * math.prod(call["grid_mapping"].grid)

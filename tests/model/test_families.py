@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import itertools
+import re
 
 import jax
 import numpy as np
@@ -18,6 +19,9 @@ from slicerl.model.spec import periodic_runs
 from slicerl.types import Lora
 from slicerl.weights.loading import tensor_shape
 from tests import engines, tiny
+from tests.compiled.models import WHOLE
+
+FP8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}
 
 
 def read(variant, **overrides):
@@ -29,11 +33,13 @@ def as_transformers_reads(config):
     return AutoConfig.for_model(config["model_type"], **copy.deepcopy(given)).to_dict()
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", sorted(FAMILIES.keys() - {"kimi_k2"}))
 def test_missing_keys_take_the_defaults_of_transformers(family):
     bare = {"model_type": family}
     if family == "olmo3":  # The installed transformers lacks this default of later ones.
         bare["rope_theta"] = FAMILIES[family].defaults["rope_theta"]
+    if family == "glm4_moe":  # Half of its default head is an odd number of entries.
+        bare["head_dim"] = 128
     assert Architecture.from_config(bare) == Architecture.from_config(as_transformers_reads(bare))
 
 
@@ -44,6 +50,13 @@ def test_a_config_means_the_same_once_saved_by_transformers_or_exported(variant)
     exported = [exported_config(each, "float32") for each in (config, saved)]
     for other in saved, *exported, *map(as_transformers_reads, exported):
         assert Architecture.from_config(other) == read(variant)
+
+
+def test_an_export_gives_transformers_4_a_partial_rope():
+    saved = as_transformers_reads(tiny.make_config("glm4_moe", partial_rotary_factor=0.25))
+    exported = exported_config(saved | {"partial_rotary_factor": None}, "bfloat16")
+    del exported["rope_parameters"]
+    assert Architecture.from_config(exported) == read("glm4_moe", partial_rotary_factor=0.25)
 
 
 def test_an_export_gives_transformers_4_both_of_gemmas_ropes():
@@ -73,6 +86,17 @@ def test_an_export_gives_transformers_4_both_of_gemmas_ropes():
             4.2,
         ),
         ({"model_type": "qwen3_5_moe"}, 34_660_610_688, 3.5),
+        (WHOLE["DeepSeek-V3"], 671_026_419_200, 37.6),
+        (WHOLE["Kimi-K2"], 1_026_408_232_448, 32.9),
+        (WHOLE["GLM-4.7-Flash"], 29_943_393_920, 3.9),
+        (WHOLE["GLM-4.5-Air"], 106_852_251_264, 13.4),
+        (WHOLE["MiniMax-M2"], 228_689_764_864, 11.0),
+        (WHOLE["Mixtral-8x7B"], 46_702_792_704, 12.9),
+        # Its files also hold projections for keys and values that nothing reads.
+        (WHOLE["Gemma-4-E2B"], 4_647_449_891 - 18_880_512, 4.6),
+        (WHOLE["Gemma-4-26B-A4B"], 25_233_141_790, 3.8),
+        (WHOLE["Gemma-4-31B"], 30_697_345_340, 30.7),
+        (WHOLE["Nemotron-3-Nano"], 31_577_940_288, 3.6),
     ],
 )
 def test_parameter_counts_of_published_models(config, parameters, active_billions):
@@ -93,7 +117,8 @@ def test_parameter_counts_of_published_models(config, parameters, active_billion
         ("qwen3_moe", {"mlp_only_layers": "1"}, "mlp_only_layers"),
         ("qwen3_moe", {"decoder_sparse_step": 0}, "decoder_sparse_step"),
         ("qwen3_moe", {"norm_topk_prob": "no"}, "norm_topk_prob"),
-        ("qwen3_moe", {"quantization_config": {"quant_method": "fp8"}}, "quantization_config"),
+        ("qwen3_moe", {"quantization_config": FP8 | {"weight_block_size": None}}, "weight_block"),
+        ("qwen3_moe", {"quantization_config": FP8 | {"activation_scheme": "static"}}, "activation"),
         ("granitemoe", {"logits_scaling": 0}, "logits_scaling"),
         ("granitemoe", {"residual_multiplier": None}, "residual_multiplier"),
         ("smollm3", {"no_rope_layers": [1]}, "no_rope_layers"),
@@ -115,6 +140,22 @@ def test_parameter_counts_of_published_models(config, parameters, active_billion
         ("qwen3_5", {"rope_parameters": {"partial_rotary_factor": 2}}, "partial_rotary_factor"),
         ("qwen3_5_moe", {"norm_topk_prob": False}, "norm_topk_prob"),
         ("qwen3_5_moe", {"mlp_only_layers": [0]}, "mlp_only_layers"),
+        ("deepseek_v3", {"scoring_func": "softmax"}, "scoring_func"),
+        ("deepseek_v3", {"topk_method": "greedy"}, "topk_method"),
+        ("deepseek_v3", {"moe_layer_freq": 2}, "moe_layer_freq"),
+        ("deepseek_v3", {"n_group": 3}, "n_group"),
+        ("deepseek_v3", {"topk_group": 1}, "topk_group"),
+        ("deepseek_v3", {"num_key_value_heads": 2}, "num_key_value_heads"),
+        ("glm4_moe_lite", {"first_k_dense_replace": 2}, "first_k_dense_replace"),
+        ("minimax_m2", {"attn_type_list": [1, 0]}, "attn_type_list"),
+        ("minimax_m2", {"shared_intermediate_size": 8}, "shared_intermediate_size"),
+        ("gemma4", {"use_bidirectional_attention": "all"}, "use_bidirectional_attention"),
+        ("gemma4", {"num_global_key_value_heads": 3}, "num_global_key_value_heads"),
+        ("gemma4_text", {"num_kv_shared_layers": 5}, "num_kv_shared_layers"),
+        ("gemma4_text", {"vocab_size_per_layer_input": 32}, "vocab_size_per_layer_input"),
+        ("nemotron_h", {"hybrid_override_pattern": "M?"}, "hybrid_override_pattern"),
+        ("nemotron_h", {"time_step_limit": [0, 1]}, "time_step_limit"),
+        ("nemotron_h", {"mamba_proj_bias": True}, "mamba_proj_bias"),
     ],
 )
 def test_what_is_not_honoured_is_refused_by_name(variant, overrides, named):
@@ -176,18 +217,20 @@ def test_the_program_of_unlike_layers_does_not_grow_with_their_number():
     assert operations(4) == operations(40) > 10
 
 
-@pytest.mark.parametrize("variant", ["qwen3_moe_mixed", "gemma3_text", "gpt_oss", "qwen3_5_moe"])
+@pytest.mark.parametrize("variant", tiny.FAMILIES)
 def test_the_modules_have_the_specs_tensors_and_adapters(variant):
     architecture = read(variant)
     leaves = Skeleton(architecture, stacked=True, lora=Lora(2, 4)).leaves.values()
     shapes = {name: tensor_shape(leaf) for leaf in leaves for name in leaf.tensor_names}
     adapted = {name.replace(".lora_A", "") for name in shapes if ".lora_A" in name}
     assert adapted == set(architecture.adaptable())
-    assert not any("router" in name or name.endswith("gate.weight") for name in adapted)
+    assert not any(
+        "router" in name or re.search(r"(\.|expert_)gate\.weight", name) for name in adapted
+    )
     assert shapes == architecture.tensor_shapes() | architecture.adapter_shapes(2)
 
 
-@pytest.mark.parametrize("wrapper", ["gemma3", "qwen3_5", "qwen3_5_moe"])
+@pytest.mark.parametrize("wrapper", ["gemma3", "gemma4", "qwen3_5", "qwen3_5_moe"])
 def test_a_wrapper_and_its_text_model_accept_each_others_class(wrapper):
     for variant, other in itertools.permutations([wrapper, f"{wrapper}_text"]):
         classes = tiny.make_config(other)["architectures"]

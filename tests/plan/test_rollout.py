@@ -101,7 +101,7 @@ def test_heads_are_copied_where_the_weights_need_more_chips_than_there_are_heads
         hardware = SliceType.parse(rollout).hardware()
         assert sampler_memory(job, hardware) < hardware.memory
         sizes = sampler_sizes(job, hardware)
-        return sizes.kv_heads, sizes.mesh.model
+        return sizes.heads(job.architecture.attention).kv_heads, sizes.mesh.model
 
     assert heads_and_chips(LLAMA_70B, "v5litepod-16") == (16, 16)
     assert heads_and_chips(LLAMA_8B, "v5litepod-16") == (8, 8)

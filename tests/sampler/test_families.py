@@ -189,6 +189,17 @@ def test_a_token_keeps_its_first_experts_when_other_weights_compute_it_again(tmp
         ("qwen3_5_text", "xla", 1, 1),
         ("olmo3", "cpu", 4, 4),
         ("qwen3_moe", "cpu", 4, 4),
+        ("deepseek_v3", "xla", 1, 1),
+        ("deepseek_v3", "gpu", 1, 1),
+        ("deepseek_v3_fp8", "cpu", 4, 2),
+        ("glm4_moe_lite", "tpu", 2, 2),
+        ("minimax_m2", "cpu", 4, 4),
+        ("gemma4_text", "gpu", 1, 1),
+        ("gemma4_text", "tpu", 2, 2),
+        ("gemma4", "cpu", 4, 4),
+        ("nemotron_h", "gpu", 1, 1),
+        ("nemotron_h", "tpu", 2, 2),
+        ("nemotron_h_latent", "cpu", 4, 4),
     ],
 )
 def test_every_set_and_a_sharded_mesh_agree(family, kernels, devices, tensor, tmp_path):

@@ -5,6 +5,7 @@ import itertools
 from collections import defaultdict
 
 from slicerl.devices.hardware import MeshShape
+from slicerl.kernels.shapes import SHAPES
 from slicerl.sampler import inputs
 from slicerl.sampler.scheduler import Prefill, Scheduler
 from slicerl.sampler.sizes import SamplerSizes
@@ -29,8 +30,7 @@ def sizes_with(**changes):
         page_tokens=PAGE,
         sequence_tokens=48,
         prompt_tokens=16,
-        kv_heads=1,
-        head_size=8,
+        shapes=SHAPES["cpu"],
         prefill_tokens=8,
         prefill_sequences=2,
         prefill_budget=100,

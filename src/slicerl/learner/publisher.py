@@ -12,7 +12,7 @@ from slicerl.devices.mesh import AXES, MODEL, weight_sharding
 from slicerl.learner.programs import LearnerPrograms
 from slicerl.model.skeleton import Leaf, Skeleton, Weights
 from slicerl.sampler.sizes import sampler_sizes
-from slicerl.types import SCALE_SUFFIX, Box, Version, WeightChunk
+from slicerl.types import Box, Version, WeightChunk, unscaled
 from slicerl.weights import published, shards
 from slicerl.weights.device_store import DeviceStore
 from slicerl.weights.loading import tensor_shape
@@ -42,9 +42,7 @@ class Publisher:
         if kind:
             leaves = Skeleton(job.architecture, stacked=True, quantize=kind).leaves
         self._leaves = {
-            name: leaf
-            for name, leaf in leaves.items()
-            if name.removesuffix(SCALE_SUFFIX) in programs.trained
+            name: leaf for name, leaf in leaves.items() if unscaled(name) in programs.trained
         }
         self._cuts = tensor_parallel_cuts(self._leaves.values(), _sampler_tensor_parallel(job))
         self._quantize = None

@@ -5,6 +5,8 @@ from slicerl.model.families.family import Family
 from slicerl.model.fields import FULL, SLIDING, ConfigJson
 from slicerl.model.rope import rope_parameters
 
+_SHARE = "partial_rotary_factor"
+
 
 def exported_config(config_json: ConfigJson, dtype: str) -> ConfigJson:
     """Returns the config for unquantised weights of `dtype`, readable by transformers 4 and 5."""
@@ -34,15 +36,18 @@ def _with_text_fields(config_json: ConfigJson, changes: ConfigJson) -> ConfigJso
 
 def _rope_in_both_spellings(family: Family, config: ConfigJson) -> ConfigJson:
     """Returns the rope's fields for both versions, since 4 silently ignores `rope_parameters`."""
-    if family.partial_rope:
-        return {}  # transformers 4 has no such family, and `read` has left out the images' rope.
+    if not family.in_transformers_4:
+        return {}
     ropes = {kind: rope_parameters(fields) for kind, fields in family.rope_fields(config).items()}
     scaling = dict(ropes[FULL])
-    spellings = {
+    spellings: ConfigJson = {
         "rope_theta": scaling.pop("rope_theta"),
         "rope_scaling": None if scaling["rope_type"] == "default" else scaling,
         "rope_parameters": ropes if family.local_rope else ropes[FULL],
     }
+    if family.partial_rope:
+        share = {_SHARE: scaling.pop(_SHARE, config.get(_SHARE) or 1.0)}
+        spellings |= share | {"rope_parameters": ropes[FULL] | share}
     if local := family.local_rope:
         if local.key:
             spellings[local.key] = ropes[SLIDING]["rope_theta"]

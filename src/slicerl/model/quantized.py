@@ -25,7 +25,7 @@ from slicerl.model.layers.experts import RoutedMlps
 from slicerl.model.layers.latent import LatentAttention
 from slicerl.model.layers.projections import Parameters
 from slicerl.model.spec import is_buffer
-from slicerl.types import SCALE_SUFFIX
+from slicerl.types import unscaled
 
 
 class _QuantizedEmbedding(hax.nn.Embedding):
@@ -76,4 +76,4 @@ def stored_dtype(name: str, array: Array) -> np.dtype | None:
     """Returns the type of an array of `with_scales`, or None if it has that of the computation."""
     if is_buffer(name):
         return np.dtype(np.float32)
-    return array.dtype if name.endswith(SCALE_SUFFIX) or array.dtype in DTYPES.values() else None
+    return array.dtype if unscaled(name) != name or array.dtype in DTYPES.values() else None

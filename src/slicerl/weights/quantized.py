@@ -16,7 +16,7 @@ from jax.sharding import Sharding
 
 from slicerl.kernels.quantization import quantize
 from slicerl.model.skeleton import Leaf, Weights
-from slicerl.types import SCALE_SUFFIX
+from slicerl.types import SCALE_SUFFIX, unscaled
 from slicerl.weights import loading
 from slicerl.weights.pieces import FileTensors, layers_together
 from slicerl.weights.shards import Abstract
@@ -49,7 +49,7 @@ def load_quantized(
     for name, target in targets.items():
         if name + SCALE_SUFFIX in targets:
             wide[name] = jax.ShapeDtypeStruct(target.shape, dtype, sharding=target.sharding)
-    plain = {name: targets[name] for name in targets if name.removesuffix(SCALE_SUFFIX) not in wide}
+    plain = {name: targets[name] for name in targets if unscaled(name) not in wide}
     loaded = loading.load(tensors, leaves, plain)
     for batch in _batches(wide):
         for name, weight in loading.load(tensors, leaves, batch).items():

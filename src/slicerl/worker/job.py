@@ -13,7 +13,7 @@ from slicerl.errors import InputError
 from slicerl.kernels.shapes import SHAPES, Shapes, set_name
 from slicerl.model.architecture import Architecture
 from slicerl.model.spec import is_buffer
-from slicerl.types import SCALE_SUFFIX, Lora
+from slicerl.types import Lora, unscaled
 from slicerl.weights.source import ModelSource
 
 _ADAPTED_IF_NAMED = ("lm_head", "experts")
@@ -38,7 +38,7 @@ class Trainable:
             return self.adapts(f"{module}.weight")
         if self.has_lora or is_buffer(name):
             return False
-        return not matches(name.removesuffix(SCALE_SUFFIX), self.freeze)
+        return not matches(unscaled(name), self.freeze)
 
     def adapts(self, name: str) -> bool:
         """Returns whether a matrix that can have an adapter gets one.

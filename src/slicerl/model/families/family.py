@@ -71,6 +71,8 @@ class Family:
     local_rope: LocalRope | None = None
     partial_rope: bool = False
     """Whether the rope may rotate only a part of each head."""
+    in_transformers_4: bool = True
+    """Whether that version may load it, so that an export must spell the rope in its way too."""
     rope_dim: Callable[[ConfigJson, str], int] = lambda config, kind: head_sizes(config)[1]
     """The size of the heads that the rope of a type of layer turns."""
     unused: Callable[[ConfigJson], Iterable[str]] = lambda config: ()

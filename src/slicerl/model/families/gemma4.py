@@ -232,6 +232,7 @@ FAMILY = Family(
     usual_type=_usual_type,
     local_rope=LocalRope(theta=10_000.0),
     partial_rope=True,
+    in_transformers_4=False,
     rope_dim=lambda config, kind: _heads(config, kind)[1],
     unused=_unused,
     embedding_scale=gemma3.FAMILY.embedding_scale,

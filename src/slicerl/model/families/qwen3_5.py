@@ -99,5 +99,6 @@ FAMILY = Family(
     refusals=_refusals,
     usual_type=_usual_type,
     partial_rope=True,
+    in_transformers_4=False,
 )
 WRAPPER = wrapper(FAMILY)
