@@ -130,7 +130,7 @@ class Report:
             else:
                 work = Work(model=job.architecture, tokens=sizes.prefill_tokens)
                 prompts = math.ceil(sizes.prefill_tokens / sizes.prompt_tokens)
-                pools = _pools(whole, sizes, sizes.prefill_tokens, sizes.prefill_tokens, prompts)
+                pools = _pools(job, whole, sizes, sizes.prefill_tokens, sizes.prefill_tokens, prompts)
                 work = dataclasses.replace(work, model_chips=sizes.mesh.model, pools=pools)
                 figures[name] = self._costs(name, program, work, lambda _: {})
         return figures
@@ -269,11 +269,11 @@ class _Step:
         groups = math.ceil(self.replies / sampling.group_size)
         tokens = groups * sampling.max_prompt_tokens + self.replies * sampling.max_new_tokens / 2
         in_window = min(tokens, self.replies * (self.sizes.window or 0))
-        return _pools(self.workload, self.sizes, tokens, in_window, self.replies)
+        return _pools(self.job, self.workload, self.sizes, tokens, in_window, self.replies)
 
 
 def _pools(
-    workload: "Workload", sizes: SamplerSizes, tokens: float, in_window: float, states: int
+    job: Job, workload: "Workload", sizes: SamplerSizes, tokens: float, in_window: float, states: int
 ) -> list[Pool]:
     """Returns the cache's pools, if so many tokens are read and states are read and written."""
     import jax
@@ -281,12 +281,13 @@ def _pools(
     from slicerl.kernels.interface import DeltaState
 
     moved: Counter[tuple[int, int]] = Counter()
-    for layer in workload.arrays["cache"]:
+    borrowers = Counter(attention.kv_layer for attention in job.architecture.attentions)
+    for number, layer in enumerate(workload.arrays["cache"]):
         for array in jax.tree.leaves(layer):
             entries, *rest = array.sharding.shard_shape(array.shape)
             slides = sizes.window and entries == 1 + sizes.window_pages != 1 + sizes.pages
             pages = (in_window if slides else tokens) / sizes.page_tokens
-            live = 2 * states if isinstance(layer, DeltaState) else pages
+            live = 2 * states if isinstance(layer, DeltaState) else (1 + borrowers[number]) * pages
             item_bytes = array.dtype.itemsize
             moved[entries * math.prod(rest), item_bytes] += live * math.prod(rest) * item_bytes
     return [Pool(*key, total) for key, total in moved.items()]

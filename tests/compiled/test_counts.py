@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.compiled.models import stored
+from tests.compiled.models import WHOLE, stored
 
 pytestmark = pytest.mark.slow
 
@@ -14,6 +14,46 @@ def test_the_delta_rule_launches_few_kernels_for_a_row(costs):
     found = costs(stored("qwen3.5-0.8b"), SHORT, "accumulate")
     assert found["row_tokens"] == 8192
     assert found["accumulate"]["launches"] <= 15_000
+
+
+@pytest.mark.parametrize(
+    ("name", "chips"),
+    [
+        ("DeepSeek-V3", 256),
+        ("MiniMax-M2", 128),
+        ("GLM-4.7-Flash", 16),
+        ("GLM-4.5-Air", 64),
+        ("Mixtral-8x7B", 16),
+        ("Gemma-4-E2B", 8),
+        ("Gemma-4-26B-A4B", 16),
+        ("Nemotron-3-Nano", 16),
+    ],
+)
+def test_a_whole_model_launches_few_kernels_for_a_row(costs, name, chips):
+    found = costs(WHOLE[name], "512,8,256,768", "accumulate", chips=chips)
+    print(name, found["row_tokens"], found["accumulate"]["launches"])
+    assert found["accumulate"]["launches"] <= 15_000
+
+
+@pytest.mark.parametrize(
+    ("name", "chips", "cut"),
+    [
+        ("DeepSeek-V3", 8, {"num_hidden_layers": 4, "first_k_dense_replace": 1}),
+        ("MiniMax-M2", 1, {"num_hidden_layers": 2}),
+        ("GLM-4.7-Flash", 1, {"num_hidden_layers": 8}),
+        ("GLM-4.5-Air", 1, {"num_hidden_layers": 3}),
+        ("Mixtral-8x7B", 1, {"num_hidden_layers": 2}),
+        ("Gemma-4-26B-A4B", 1, {"num_hidden_layers": 6}),
+        ("Gemma-4-31B", 1, {"num_hidden_layers": 6}),
+        ("Nemotron-3-Nano", 1, {"hybrid_override_pattern": "MEMEM*E"}),
+    ],
+)
+def test_a_step_of_decoding_is_near_its_floor(costs, name, chips, cut):
+    """With fewer layers the logits weigh more, so a whole model is nearer still."""
+    settings = {"sampling.tensor_parallel": chips}
+    found = costs(WHOLE[name] | cut, SAMPLING, "decode", settings, chips)["sampler"]["decode"]
+    print(name, found["launches"], found["bytes_over_floor"])
+    assert 1 <= found["bytes_over_floor"] <= 1.25
 
 
 def test_experts_get_long_rows_and_move_little_outside_their_matmuls(costs):

@@ -121,6 +121,8 @@ def model_files(history: History, dtype: str, *, merged: bool = True) -> dict[st
     config = exported_config(json.loads(files["config.json"]), dtype)
     if merged and _trainable(history).adapts(HEAD):
         config = with_head(config, tied=False, vocab_size=architecture_of(history).vocab_size)
+    if not any(name.endswith(".py") for name in files):
+        config.pop("auto_map", None)  # It names code that the export lacks.
     files["config.json"] = as_json(config)
     generation = json.loads(files.get("generation_config.json") or files["config.json"])
     stated = generation.get("eos_token_id")

@@ -44,11 +44,12 @@ _SMALL_FILES = (
     "vocab.txt",
     "merges.txt",
     "*.tiktoken",
+    "tiktoken.model",
     "chat_template.jinja",
     "chat_template.json",
     f"{_TEMPLATES}/*.jinja",
 )
-_VOCABULARIES = {"tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt"}
+_VOCABULARIES = {"tokenizer.json", "tokenizer.model", "tiktoken.model", "vocab.json", "vocab.txt"}
 _PROCESSOR_FILES = (
     "preprocessor_config.json",
     "processor_config.json",

@@ -20,11 +20,13 @@ from jaxtyping import Array, Float, Float32, Int
 from slicerl.kernels.attention_metadata import Contexts, Spans, is_visible
 from slicerl.kernels.interface import MASK_VALUE, Sinks
 from slicerl.kernels.kv_cache import KVCache, NewTokens
+from slicerl.kernels.paged_blocks import largest_divisor
 from slicerl.kernels.shapes import TRITON_MIN_DOT_SIZE
 
 _LOG2_E = math.log2(math.e)
 _SUMS_PER_WARP = 2**12
-"""With more of a program's weighted sums than this, a warp's would not fit into its registers."""
+_MOST_WARPS = 8
+"""More of a program's weighted sums than these allow would not fit into its registers."""
 
 
 class TritonPagedBlocks(NamedTuple):
@@ -165,14 +167,16 @@ def _attend(
     """Whatever follows a group's queries in `q` is ignored."""
     tokens, kv_heads, *_ = q.shape
     contexts = work.contexts
-    rows = max(work.blocks.rows, pl.next_power_of_2(contexts.group))
+    most = max(work.blocks.rows, _MOST_WARPS * _SUMS_PER_WARP // layout.values.size)
+    group = largest_divisor(contexts.group, most)  # Several programs divide a very large one.
+    rows = max(work.blocks.rows, pl.next_power_of_2(group))
     warps = max(work.blocks.warps, rows * layout.values.size // _SUMS_PER_WARP)
     blocks = work.blocks._replace(rows=rows, warps=warps)
     shape = (tokens, kv_heads, work.max_parts, contexts.group)
     outputs = jax.ShapeDtypeStruct((*shape, layout.values.size), q.dtype)
     kernel = pl.pallas_call(
-        functools.partial(_attention_kernel, layout=layout, blocks=blocks, window=contexts.window),
-        grid=(kv_heads, min(blocks.programs, work.items.shape[1])),
+        functools.partial(_attention_kernel, layout=layout, group=group, blocks=blocks, window=contexts.window),
+        grid=(kv_heads * contexts.group // group, min(blocks.programs, work.items.shape[1])),
         out_shape=[_Partials(outputs, jax.ShapeDtypeStruct(shape, jnp.float32))],
         compiler_params=triton.CompilerParams(num_warps=blocks.warps, num_stages=blocks.stages),
         name="paged_attention",
@@ -192,12 +196,14 @@ def _attention_kernel(
     partials: _Partials,
     *,
     layout: _Layout,
+    group: int,
     blocks: TritonPagedBlocks,
     window: int | None,
 ) -> None:
-    """Computes an online softmax for one head of each work item that falls to this program."""
-    head, program, programs = pl.program_id(0), pl.program_id(1), pl.num_programs(1)
-    group, dtype = partials.logsumexp.shape[-1], q_ref.dtype
+    """Computes an online softmax for `group` queries of a KV head, in each of its work items."""
+    program, programs, dtype = pl.program_id(1), pl.num_programs(1), q_ref.dtype
+    shares = partials.logsumexp.shape[-1] // group
+    head, share = jax.lax.div(pl.program_id(0), shares), jax.lax.rem(pl.program_id(0), shares)
     page_tokens, rows = cache.page_tokens, blocks.rows
     fitting = blocks.max_key_bytes // (layout.values.size * cache.entries.dtype.itemsize)
     keys = max(min(blocks.keys, fitting), TRITON_MIN_DOT_SIZE)
@@ -207,7 +213,7 @@ def _attention_kernel(
         item = program + turn * programs
         first, stop, sequence, start, end, part = (items[field, item] for field in range(6))
         token = first + jax.lax.div(jnp.arange(rows), group)
-        in_group = jax.lax.rem(jnp.arange(rows), group)
+        in_group = share * group + jax.lax.rem(jnp.arange(rows), group)
         is_real = token < stop
         in_q = (_vectors(q_ref, token, head, in_group, columns=own) for own in layout.scored)
         queries = [triton.load(at, mask=is_real[:, None], other=0) for at in in_q]
@@ -275,14 +281,15 @@ def _merge_and_store(
     sinks: Sinks | None,
     interpret: bool,
 ) -> tuple[Float[Array, "token kv_head group head_size"], KVCache]:
-    sums = pl.next_power_of_2(work.contexts.group) * layout.values.size
+    group = work.contexts.group
+    queries = min(pl.next_power_of_2(group), pl.cdiv(_SUMS_PER_WARP // 2, layout.values.size))
     kernel = pl.pallas_call(
-        functools.partial(_merge_kernel, layout),
-        grid=qkv.shape[:2],
+        functools.partial(_merge_kernel, layout, queries),
+        grid=(*qkv.shape[:2], pl.cdiv(group, queries)),
         out_shape=jax.eval_shape(lambda: (cache, partials.outputs[:, :, 0])),
         input_output_aliases={index: index for index in range(len(jax.tree.leaves(cache)))},
         compiler_params=triton.CompilerParams(
-            num_warps=pl.cdiv(2 * sums, _SUMS_PER_WARP), num_stages=1
+            num_warps=1, num_stages=1
         ),
         name="paged_merge",
         interpret=interpret,
@@ -293,6 +300,7 @@ def _merge_and_store(
 
 def _merge_kernel(
     layout: _Layout,
+    queries: int,
     _old_cache: KVCache,
     slots: Int[Ref, "3 token"],
     qkv: Float[Ref, "token kv_head group+side width"],
@@ -301,11 +309,14 @@ def _merge_kernel(
     cache: KVCache,
     outputs: Float[Ref, "token kv_head group head_size"],
 ) -> None:
-    """Stores one head of one slot's new token, and merges attention to it with the other parts."""
+    """Stores one head of one slot's new token, and merges attention to it with the other parts.
+
+    The programs that divide a large group's `queries` all store the same values.
+    """
     slot, head = pl.program_id(0), pl.program_id(1)
     page, offset, parts = (slots[field, slot] for field in range(3))
     group = outputs.shape[2]
-    rows = jnp.arange(pl.next_power_of_2(group))
+    rows = pl.program_id(2) * queries + jnp.arange(queries)
     is_real = rows < group
     shape = rows.size, layout.values.size
 
