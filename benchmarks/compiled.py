@@ -130,7 +130,9 @@ class Report:
             else:
                 work = Work(model=job.architecture, tokens=sizes.prefill_tokens)
                 prompts = math.ceil(sizes.prefill_tokens / sizes.prompt_tokens)
-                pools = _pools(job, whole, sizes, sizes.prefill_tokens, sizes.prefill_tokens, prompts)
+                pools = _pools(
+                    job, whole, sizes, sizes.prefill_tokens, sizes.prefill_tokens, prompts
+                )
                 work = dataclasses.replace(work, model_chips=sizes.mesh.model, pools=pools)
                 figures[name] = self._costs(name, program, work, lambda _: {})
         return figures
@@ -273,7 +275,12 @@ class _Step:
 
 
 def _pools(
-    job: Job, workload: "Workload", sizes: SamplerSizes, tokens: float, in_window: float, states: int
+    job: Job,
+    workload: "Workload",
+    sizes: SamplerSizes,
+    tokens: float,
+    in_window: float,
+    states: int,
 ) -> list[Pool]:
     """Returns the cache's pools, if so many tokens are read and states are read and written."""
     import jax

@@ -98,7 +98,10 @@ def launches(text: str, work: Work) -> list[Launch]:
 
     def branch(options: list[hlo.Computation]) -> hlo.Computation:
         # The learner's branches skip padding. The sampler's add top-k and top-p, which are off.
-        choose = max if work.targets else min
+        # Evenly loaded experts take no second round.
+        inner = (one for body in options for outer in body for one in outer.within())
+        is_round = any("gmm" in (one.kernel or "") for one in inner)
+        choose = max if work.targets and not is_round else min
         return choose(options, key=lambda body: sum(map(_length, body)))
 
     found = [(one, times / (work.steps or 1)) for one, times in hlo.launches(entry, trips, branch)]

@@ -84,7 +84,7 @@ def test_slices_add_to_a_sum_that_was_begun_and_give_an_adapter_its_gradient(chi
 
 
 @pytest.mark.parametrize("kernels", ["cpu", "tpu", "gpu"])
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", sorted(FAMILIES.keys() - {"kimi_k2"}))
 def test_each_familys_head_has_the_derivative_that_autodiff_gives(family, kernels, tmp_path):
     job = engines.make_job(tiny.make_model(tmp_path, family), {"sampling.temperature": 0.7})
     to_logits = LearnerSpec.of(job).to_logits

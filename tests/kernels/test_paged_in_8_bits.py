@@ -20,6 +20,9 @@ MEAN_ERRORS = {"int8": 0.02, "float8": 0.08}
         slow("gpt_oss", "int8", "tpu", 2),
         slow("qwen3_5_text", "float8", "gpu", 2),
         slow("gemma3_text", "float8", "xla", 4),
+        slow("deepseek_v3", "int8", "tpu", 2),
+        slow("deepseek_v3", "int8", "gpu", 1),
+        slow("glm4_moe_lite", "float8", "xla", 2),
         *(slow(family, "int8", "cpu", 1) for family in tiny.FAMILIES if family != "llama"),
     ],
 )

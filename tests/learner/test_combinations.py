@@ -59,6 +59,10 @@ SHARED_ROWS = {"sequence_parallel": 2}
         ("olmo3", "gpu", 4, 2, LORA | SHARED_ROWS | {"lora_targets": ["*.1.*.v_proj", "*.mlp.*"]}),
         ("qwen3_5", "gpu", 2, 1, KL | LORA | TP | {"keep_activations": "projections"}),
         ("qwen3_5", "cpu", 2, 1, KL | TP | {"freeze": ["*.in_proj_qkv.*"]}),
+        ("deepseek_v3", "cpu", 4, 1, KL | LORA | TP | SHARED_ROWS),
+        ("gemma4_text", "cpu", 4, 1, TP | SHARED_ROWS | {"offload_activations": True}),
+        ("nemotron_h", "xla", 4, 1, KL | TP | SHARED_ROWS | {"keep_activations": "inputs"}),
+        ("nemotron_h_latent", "cpu", 4, 1, LORA | TP | POOLS),
     ],
 )
 def test_the_gradient_is_the_slope_of_the_loss(tmp_path, family, kernels, devices, slices, learner):

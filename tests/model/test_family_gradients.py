@@ -1,15 +1,19 @@
 """Each family's log-probs and gradient against torch's, through the learner and its packing."""
 
+import ml_dtypes
 import numpy as np
 import pytest
 
+from slicerl.checkpoints.export import export
+from slicerl.learner.programs import LearnerPrograms, LearnerSpec
 from slicerl.model.spec import is_buffer
-from tests import engines, reference, tiny
+from tests import engines, reference, runs, tiny
 from tests.learner import batches
 from tests.reference import cases
 
 # The default suite has those that between them use every part of a spec.
 QUICK = {("granitemoe", 1), ("olmo3", 4), ("gpt_oss", 1), ("qwen3_5_moe_text", 1)}
+QUICK |= {("deepseek_v3", 1), ("gemma4_text", 1), ("nemotron_h_latent", 1)}
 
 
 def datums(stored):
@@ -60,3 +64,25 @@ def test_every_tensor_has_torchs_gradient(variant, devices, kernels, tmp_path):
         size = np.abs(expected).max()
         assert size > 1e-4, name
         np.testing.assert_allclose(found, expected, atol=3e-6 + 1e-4 * size, err_msg=name)
+
+
+@pytest.mark.parametrize("lora_rank", [0, pytest.param(2, marks=pytest.mark.slow)])
+def test_a_selection_bias_stays_as_it_is_in_bfloat16_and_under_weight_decay(lora_rank, tmp_path):
+    model = tiny.make_model(tmp_path / "model", "glm4_moe")
+    values = {"model__dtype": "bfloat16", "learner__lora_rank": lora_rank}
+    given = runs.values(model, tmp_path, steps=1, env__eval=None, learner__weight_decay=1, **values)
+    runs.train(given)
+    export(given["run_dir"], f"{tmp_path}/export", "bfloat16")
+    job = engines.make_job(f"{tmp_path}/export", {"model.dtype": "bfloat16"})
+    name = "model.layers.1.mlp.gate.e_score_correction_bias"
+    bias = engines.file_weights(engines.make_job(model))[name]
+    assert (bias.astype(ml_dtypes.bfloat16) != bias).all()
+    exported = engines.file_weights(job)
+    assert {one for one in exported if exported[one].dtype == np.float32} == {name}
+    np.testing.assert_array_equal(exported[name], bias)
+
+    sampler = engines.make_sampler(job, engines.Learner(job).publish())
+    np.testing.assert_array_equal(sampler.model.layers[1].mlp.selection_bias.array, bias)
+    programs = LearnerPrograms(LearnerSpec.of(job), engines.make_kernels("cpu"))
+    (held,) = programs.cast.eval_shape(programs.held).values()
+    assert held.dtype == np.float32

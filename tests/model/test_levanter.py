@@ -70,7 +70,8 @@ def assert_losses_are_torchs(losses, variant):
 def test_levanters_loss_is_torchs(variant, tmp_path):
     model = slicerl.load_model(tiny.make_model(tmp_path, variant))
     assert isinstance(model, LmHeadModel)
-    assert type(model).compute_next_token_loss is LmHeadModel.compute_next_token_loss
+    is_levanters = type(model).compute_next_token_loss is LmHeadModel.compute_next_token_loss
+    assert is_levanters == (model.architecture.logit_cap is None)
 
     @eqx.filter_jit
     def losses(model, batch):

@@ -5,12 +5,23 @@ from pathlib import Path
 
 import pytest
 
-from slicerl.devices.hardware import SliceType
+from slicerl.devices.hardware import Hardware, SliceType
 from slicerl.errors import InputError
 from slicerl.learner.sizes import learner_memory, learner_sizes
+from slicerl.model.families import FAMILIES
 from slicerl.preflight.check import job_from_config_json
-from slicerl.sampler.sizes import sampler_memory
+from slicerl.sampler.model_runner import ModelRunner, SamplerSpec
+from slicerl.sampler.sizes import CacheBytes, sampler_memory, sampler_sizes
+from tests import engines
+from tests.compiled.models import MODELS as CUT
+from tests.compiled.models import WHOLE
 from tests.plan.cases import FLASH, LLAMA_8B, plan, sequences_of, shapes
+
+
+def in_full(config):
+    """Spells out the defaults, in place of which a test's model would get the tiny sizes."""
+    return {**FAMILIES[config["model_type"]].defaults, **config}
+
 
 MODELS = {
     "Qwen3-30B-A3B": shapes(151936, 2048, 6144, 48, 32, 4, model_type="qwen3_moe", head_dim=128)
@@ -23,6 +34,10 @@ MODELS = {
     "gpt-oss-20b": shapes(201088, 2880, 2880, 24, 64, 8, model_type="gpt_oss", head_dim=64)
     | {"num_local_experts": 32, "num_experts_per_tok": 4, "sliding_window": 128}
     | {"attention_bias": True},
+    **{
+        name: in_full(WHOLE[name])
+        for name in ("GLM-4.7-Flash", "Gemma-4-31B", "Nemotron-3-Nano", "DeepSeek-V3")
+    },
 }
 GMM = ["gmm_forward", "gmm_grad_x", "gmm_grad_weight"]
 DELTA = [
@@ -40,7 +55,7 @@ def smallest(generation, job, memory):
     for kind in SliceType(chip, 0).larger():
         if memory(job, kind.hardware()) <= 0.9 * chip.memory:
             return kind.name
-    raise AssertionError
+    return "None"
 
 
 def table_row(experiment, name, generation):
@@ -62,14 +77,37 @@ def test_the_manual_names_the_smallest_slices(experiment, name, generation):
 @pytest.mark.parametrize("generation", ["v5p", "v6e"])
 @pytest.mark.parametrize("name", MODELS)
 def test_they_are_lowered_for_those_slices_with_gmm(experiment, name, generation):
-    _, learner, _, rollout = table_row(experiment, name, generation)
-    planned = plan(experiment(MODELS[name], learner, rollout, sequences_of(8192)))
+    _, full, lora, rollout = table_row(experiment, name, generation)
+    learner, rank = (lora, 32) if full == "None" else (full, 0)
+    planned = plan(experiment(MODELS[name], learner, rollout, sequences_of(8192, lora_rank=rank)))
     assert planned.learner.fits and planned.rollout.fits
     delta = DELTA if planned.job.architecture.delta else []
-    assert set(planned.learner.kernels) == {*FLASH, *GMM, *delta}
-    assert {"gmm_forward", "paged_attention"} <= set(planned.rollout.kernels)
-    billions = int(re.search(r"(\d+)b", name.lower())[1])
-    assert planned.job.architecture.parameters / 1e9 == pytest.approx(billions, abs=1)
+    has_experts = bool(planned.job.architecture.experts)
+    gmm = GMM[: 2 if rank else 3] * has_experts
+    assert set(planned.learner.kernels) == {*FLASH, *gmm, *delta}
+    assert {*GMM[:has_experts], "paged_attention"} <= set(planned.rollout.kernels)
+    if billions := re.search(r"(\d+)b", name.lower()):
+        assert planned.job.architecture.parameters / 1e9 == pytest.approx(int(billions[1]), abs=1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["v5p-16", "v6e-16"])
+@pytest.mark.parametrize(
+    "name", ["MiniMax-M2", "GLM-4.5-Air", "Mixtral-8x7B", "Gemma-4-E2B", "Gemma-4-26B-A4B"]
+)
+def test_a_few_layers_of_the_other_families_are_lowered(experiment, name, kind):
+    planned = plan(experiment(in_full(CUT[name]), kind, kind, sequences_of(2048)))
+    assert set(FLASH) <= set(planned.learner.kernels)
+    assert "paged_attention" in planned.rollout.kernels
+
+
+@pytest.mark.parametrize(("hardware", "row"), [("tpu", 128 + 512), ("gpu", 64 + 512)])
+def test_a_token_takes_only_its_latent_and_one_key_in_the_cache(experiment, hardware, row):
+    job = job_from_config_json(experiment(in_full(CUT["GLM-4.7-Flash"]), "v5p-32", "v5p-8"))
+    sizes = sampler_sizes(job, Hardware(hardware, 1, 95 * 2**30))
+    assert CacheBytes.of(job, sizes).token == 4 * row * 2
+    runner = ModelRunner(SamplerSpec.of(job, sizes), engines.make_kernels(hardware))
+    assert runner.new_caches.eval_shape()[0].entries.shape[1:] == (1, 1, sizes.page_tokens, row)
 
 
 @pytest.mark.slow

@@ -79,7 +79,7 @@ class Sampler:
 @pytest.fixture(
     scope="module",
     params=[
-        name if name in QUICK else pytest.param(name, marks=pytest.mark.slow)
+        name if name in (*QUICK, "deepseek_v3_fp8") else pytest.param(name, marks=pytest.mark.slow)
         for name in tiny.FAMILIES
     ],
 )

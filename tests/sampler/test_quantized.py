@@ -10,7 +10,7 @@ from tests import engines, oracle, tiny
 from tests.kernels.helpers import slow
 from tests.reference.cases import prompt
 
-NOT_ROUNDED = ("router", "mlp.gate.", "shared_expert_gate", "conv1d", ".lora_")
+NOT_ROUNDED = ("router", ".gate.", "shared_expert_gate", "conv1d", "kv_b_proj", ".lora_")
 
 
 def rounded(weights, name):
@@ -19,7 +19,7 @@ def rounded(weights, name):
     for tensor, weight in weights.items():
         if weight.ndim < 2 or "bias" in tensor or any(part in tensor for part in NOT_ROUNDED):
             continue
-        is_integer = name == "int8" or "layers" not in tensor
+        is_integer = name == "int8" or "embed_tokens" in tensor or "lm_head" in tensor
         scale = np.abs(weight).max(-1, keepdims=True) * np.float32(1 / (127 if is_integer else 448))
         values = weight / scale
         values = np.floor(values + 0.5) if is_integer else values.astype(ml_dtypes.float8_e4m3fn)
@@ -43,6 +43,9 @@ def assert_samples_from(sampler, job, weights):
         slow("gpt_oss", "int8", "tpu", 2),
         slow("qwen3_5_moe_text", "float8", "gpu", 2),
         slow("qwen2", "int8", "xla", 4),
+        slow("deepseek_v3", "int8", "gpu", 2),
+        slow("gemma4_text", "int8", "gpu", 2),
+        slow("nemotron_h_latent", "int8", "gpu", 2),
         *(slow(family, "int8", "cpu", 1) for family in tiny.FAMILIES),
     ],
 )
@@ -65,6 +68,9 @@ def test_it_samples_from_the_rounded_weights(family, name, kernels, chips, tmp_p
         ("qwen3_moe", "cpu", 1, {"lora_rank": 4, "lora_targets": ["lm_head", "*.experts.*"]}),
         ("qwen3_5", "xla", 4, {"lora_rank": 4, "lora_targets": ["*.k_proj", "*.in_proj_[ab]"]}),
         ("qwen3_5", "xla", 2, {"lora_rank": 4}),
+        ("deepseek_v3", "xla", 2, {"lora_rank": 4}),
+        ("gemma4", "xla", 4, {"lora_rank": 4}),
+        ("nemotron_h", "cpu", 2, {"lora_rank": 4, "lora_targets": ["*", "*.experts.*"]}),
         ("olmo2", "xla", 4, {"freeze": ["*.0.*", "*.q_proj"]}),
     ],
 )

@@ -71,6 +71,11 @@ def test_a_run_has_cases_only_for_its_own_kernels(model, tmp_path):
         ("tpu", "qwen3_5_moe", "float32", "int8"),
         ("gpu", "gpt_oss", "float32", None),
         ("gpu", "qwen3_5_moe", "bfloat16", "float8"),
+        ("tpu", "deepseek_v3", "bfloat16", "int8"),
+        ("gpu", "deepseek_v3", "float32", None),
+        ("tpu", "nemotron_h_latent", "float32", None),
+        ("gpu", "nemotron_h", "bfloat16", None),
+        ("gpu", "gemma4", "bfloat16", None),
     ],
 )
 def test_sound_kernels_pass_with_room_to_spare(tmp_path, kernels, variant, dtype, eight_bits):

@@ -94,7 +94,7 @@ class DecoderConfig(LmConfig["Decoder"]):
 
     @property
     def model_type(self) -> type["Decoder"]:
-        return Decoder
+        return CappedDecoder if self.architecture.logit_cap else Decoder
 
     @property
     def Embed(self) -> hax.Axis:
@@ -232,14 +232,7 @@ class Decoder(LmHeadModel[DecoderConfig]):
 
     def __call__(self, *args: Any, **kwargs: Any) -> hax.NamedArray:
         """Returns the logits, as Levanter does, but with the head's matmul unrounded in float32."""
-        logits = unrounded(self.dtype, super().__call__)(*args, **kwargs)
-        cap = self.architecture.logit_cap
-        return cap * hax.tanh(logits / cap) if cap else logits
-
-    def compute_next_token_loss(self, example: LmExample, **options: Any) -> Any:
-        """Returns Levanter's loss, with the model's own soft cap unless another is given."""
-        options["logit_soft_cap"] = options.get("logit_soft_cap") or self.architecture.logit_cap
-        return super().compute_next_token_loss(example, **options)
+        return unrounded(self.dtype, super().__call__)(*args, **kwargs)
 
     def activations(
         self,
@@ -449,6 +442,18 @@ class Decoder(LmHeadModel[DecoderConfig]):
     def _final_hidden(self, x: hax.NamedArray) -> Hidden:
         """Applies the final norm and the logits' scale, so that no head has to know that scale."""
         return scaled(read(self.norm)(x), self.architecture.logit_scale).array
+
+
+class CappedDecoder(Decoder):
+    """A decoder whose logits have a soft cap. Levanter's loss has to be told of that."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> hax.NamedArray:
+        cap = self.architecture.logit_cap
+        return cap * hax.tanh(super().__call__(*args, **kwargs) / cap)
+
+    def compute_next_token_loss(self, example: LmExample, **options: Any) -> Any:
+        options["logit_soft_cap"] = options.get("logit_soft_cap") or self.architecture.logit_cap
+        return super().compute_next_token_loss(example, **options)
 
 
 @dataclass(frozen=True)

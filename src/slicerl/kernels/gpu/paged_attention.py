@@ -175,7 +175,9 @@ def _attend(
     shape = (tokens, kv_heads, work.max_parts, contexts.group)
     outputs = jax.ShapeDtypeStruct((*shape, layout.values.size), q.dtype)
     kernel = pl.pallas_call(
-        functools.partial(_attention_kernel, layout=layout, group=group, blocks=blocks, window=contexts.window),
+        functools.partial(
+            _attention_kernel, layout=layout, group=group, blocks=blocks, window=contexts.window
+        ),
         grid=(kv_heads * contexts.group // group, min(blocks.programs, work.items.shape[1])),
         out_shape=[_Partials(outputs, jax.ShapeDtypeStruct(shape, jnp.float32))],
         compiler_params=triton.CompilerParams(num_warps=blocks.warps, num_stages=blocks.stages),
@@ -288,9 +290,7 @@ def _merge_and_store(
         grid=(*qkv.shape[:2], pl.cdiv(group, queries)),
         out_shape=jax.eval_shape(lambda: (cache, partials.outputs[:, :, 0])),
         input_output_aliases={index: index for index in range(len(jax.tree.leaves(cache)))},
-        compiler_params=triton.CompilerParams(
-            num_warps=1, num_stages=1
-        ),
+        compiler_params=triton.CompilerParams(num_warps=1, num_stages=1),
         name="paged_merge",
         interpret=interpret,
     )
