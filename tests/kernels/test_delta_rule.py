@@ -166,7 +166,8 @@ def test_chunks_and_steps_go_on_from_each_others_states(kernels):
         ("gpu", AbstractDevice("NVIDIA H100 80GB HBM3", None, "cuda"), (2, 3, 96, 192)),
     ],
 )
-def test_the_kernels_lower_for_their_chips(name, device, heads, dtype):
+@pytest.mark.parametrize("is_mamba", [False, True])
+def test_the_kernels_lower_for_their_chips(name, device, heads, dtype, is_mamba):
     key_heads, group, key_dim, value_dim = heads
     mesh = AbstractMesh((1,), ("x",), abstract_device=device)
     kernels = SETS[name](mesh, name)
@@ -175,7 +176,8 @@ def test_the_kernels_lower_for_their_chips(name, device, heads, dtype):
         keys, values = (key_heads, key_dim), (key_heads, group, value_dim)
         k, gate = jnp.zeros((256, *keys), dtype), jnp.zeros((256, key_heads, group))
         inputs = DeltaInputs(k, k, jnp.zeros((256, *values), dtype), gate, gate)
-        filters = DeltaFilters(*(jnp.zeros((*x, TAPS), dtype) for x in (keys, keys, values)))
+        taps = (jnp.zeros((*x, TAPS + is_mamba), dtype) for x in (keys, keys, values))
+        filters = DeltaFilters(*taps, gate[0] if is_mamba else None)
         pool = DeltaState(
             jnp.zeros((9, key_heads, TAPS - 1, 2 * key_dim + group * value_dim), dtype),
             jnp.zeros((9, key_heads, group, key_dim, value_dim)),

@@ -247,3 +247,11 @@ def test_a_run_on_a_tied_model_exports_untied_or_as_an_adapter(tmp_path):
         start = row["sampled"].index(True)
         wanted = oracle.logprobs(merged, weights, row["tokens"][:start], row["tokens"][start:])
         np.testing.assert_allclose(row["logprobs"][start:], wanted, atol=1e-4)
+
+
+def test_mambas_output_projection_which_peft_refuses_is_adapted_only_by_name(tmp_path):
+    model = tiny.make_model(tmp_path, "nemotron_h")
+    for targets, expected in (None, {"in_proj"}), (["*.out_proj"], {"out_proj"}):
+        job = engines.make_job(model, {"learner.lora_rank": 2, "learner.lora_targets": targets})
+        adapted = filter(job.trainable.adapts, job.architecture.adaptable())
+        assert {name.split(".")[-2] for name in adapted if ".0." in name} == expected

@@ -28,6 +28,7 @@ def main(root):
             base = load_folder(path.with_name("model"))
             models["adapter"] = PeftModel.from_pretrained(base, path.with_name("adapter"))
         for name, model in models.items():
+            model.double()  # As in the NumPy pass. In float32, torch's rounding can pass 1e-4.
             gap = np.abs(model(tokens, use_cache=False).logits[0].numpy() - np.load(path)).max()
             print(f"{type(models['export']).__name__} {name}: {gap:.1e}")
             assert gap < 1e-4

@@ -46,7 +46,8 @@ def assert_samples_from(sampler, job, weights):
         slow("deepseek_v3", "int8", "gpu", 2),
         slow("gemma4_text", "int8", "gpu", 2),
         slow("nemotron_h_latent", "int8", "gpu", 2),
-        *(slow(family, "int8", "cpu", 1) for family in tiny.FAMILIES),
+        # Many values of FP8 lie exactly halfway between two of int8, and may round either way.
+        *(slow(one, "float8" if "fp8" in one else "int8", "cpu", 1) for one in tiny.FAMILIES),
     ],
 )
 def test_it_samples_from_the_rounded_weights(family, name, kernels, chips, tmp_path):
@@ -86,7 +87,8 @@ def test_trained_weights_meet_a_rounded_base(family, kernels, chips, learner, tm
     weights = rounded(engines.file_weights(job) | learners[1].weights(), "float8")
     for name in [name for name in weights if ".lora_A." in name]:
         update = weights[name.replace("lora_A", "lora_B")] @ weights[name]
-        weights[name.replace(".lora_A", "")] += update * job.lora.alpha / job.lora.rank
+        adapted = name.replace(".lora_A", "")
+        weights[adapted] = weights[adapted] + update * job.lora.alpha / job.lora.rank
     sampling = {"model.kernels": kernels, "sampling.tensor_parallel": chips, "sampling.slots": 4}
     job = engines.make_job(model, values | sampling | {"sampling.quantize_weights": "float8"})
     assert_samples_from(engines.make_sampler(job, learners[0].publish(1), chips), job, weights)

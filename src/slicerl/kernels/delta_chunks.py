@@ -458,10 +458,14 @@ def _scan_backward(
 
     def of_memories(plain: bool, terms: ChunkTerms, columns: tuple, grad_new: Memories) -> PyTree:
         carried, grad_outputs = columns
-        # A chunk is linear in v and the memories, so any values of them give this gradient.
-        advance = functools.partial(_advance, plain, dot, terms, ChunkValues(grad_outputs, carried))
-        _, backward = jax.vjp(advance, grad_new)
-        return _in_use(plain, grad_new), backward((grad_outputs, grad_new))[0]
+
+        def advance(v: Array, memories: Memories) -> PyTree:
+            return _advance(plain, dot, terms, ChunkValues(v, carried), memories)
+
+        # A chunk is linear in v and the memories, so any values of them give this gradient. That of
+        # v is unused, but Triton cannot lower a `dot` that the derivative passes by.
+        _, backward = jax.vjp(advance, grad_outputs, grad_new)
+        return _in_use(plain, grad_new), backward((grad_outputs, grad_new))[1]
 
     def of_terms(plain: bool, terms: ChunkTerms, columns: tuple) -> PyTree:
         values, memories, grads = columns

@@ -16,7 +16,7 @@ from slicerl.model.spec import is_buffer
 from slicerl.types import Lora, unscaled
 from slicerl.weights.source import ModelSource
 
-_ADAPTED_IF_NAMED = ("lm_head", "experts")
+_ADAPTED_IF_NAMED = {"lm_head.": "lm_head", ".experts.": "experts", ".mixer.out_proj.": "out_proj"}
 
 
 @dataclass(frozen=True)
@@ -43,11 +43,13 @@ class Trainable:
     def adapts(self, name: str) -> bool:
         """Returns whether a matrix that can have an adapter gets one.
 
-        The head and routed experts get one only from a pattern that spells out their name.
+        The head and routed experts get one only from a pattern that spells out their name. So does
+        Mamba-2's output projection, since PEFT refuses to load an adapter that has it.
         """
         patterns = ("*",) if self.lora_targets is None else self.lora_targets
-        for word in set(_ADAPTED_IF_NAMED).intersection(name.split(".")):
-            patterns = tuple(pattern for pattern in patterns if word in pattern)
+        for part, word in _ADAPTED_IF_NAMED.items():
+            if part in name:
+                patterns = tuple(pattern for pattern in patterns if word in pattern)
         return self.has_lora and matches(name, patterns) and not matches(name, self.freeze)
 
     def any_of(self, names: Iterable[str]) -> bool:

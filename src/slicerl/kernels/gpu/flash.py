@@ -45,7 +45,8 @@ def flash_attention(
                 return HOPPER_KERNELS[padded_dim], padded_dim
         fitting = max(TRITON_MIN_DOT_SIZE, _TRITON_BLOCK_BYTES // (padded_dim * dtype.itemsize))
         block = math.gcd(tile, fitting, _TRITON_MAX_BLOCK)
-        blocks = FlashBlocks(held=block, streamed=block)
+        # The sums of a head of 512 would not fit the registers of four warps.
+        blocks = FlashBlocks(held=block, streamed=block, warps=8 if padded_dim > 256 else 4)
         return TritonFlash(tile, blocks, blocks, blocks, interpret), padded_dim
 
     masks = row_masks(visible_until, query_indices, window, tile, list_tiles)
