@@ -75,9 +75,9 @@ class Pass:
                 else:
                     y = self.mlp(f"{at}.{names.mlp}", layer.mlp, y)
                 x = x + layer.residual_scale * self.norm(f"{at}.{names.after_mlp}", y)
-            if layer.embedding:
+            if layer.per_layer:
                 gate = self.linear(f"{at}.per_layer_input_gate", x)
-                y = ACTIVATIONS[layer.embedding.activation](gate) * by_layer[:, index]
+                y = ACTIVATIONS[layer.per_layer.activation](gate) * by_layer[:, index]
                 y = self.linear(f"{at}.per_layer_projection", y)
                 x = x + self.norm(f"{at}.post_per_layer_input_norm", y)
             x = x * self.weights.get(f"{at}.layer_scalar", 1)

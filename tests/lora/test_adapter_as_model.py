@@ -9,6 +9,7 @@ import jax
 import numpy as np
 import pytest
 from huggingface_hub import constants
+from safetensors.numpy import save_file
 
 import slicerl
 from slicerl.checkpoints.export import export
@@ -253,3 +254,17 @@ def test_it_teaches_and_is_evaluated(tmp_path, capsys):
     flags = runs.flags(runs.values(adapter, tmp_path / "eval", model__base=base))
     result = json.loads(command(capsys, "eval", *flags, "--against", adapter, "--json"))
     assert result["reward"] == result["against"]["reward"]
+
+
+def test_an_adapter_on_one_of_mixtrals_experts_has_the_files_name_for_it(tmp_path):
+    base = tiny.make_model(tmp_path / "model", "mixtral")
+    down, up = np.ones((1, 32), np.float32), np.ones((16, 1), np.float32)
+    module = "base_model.model.model.layers.1.block_sparse_moe.experts.2.w3"
+    factors = {f"{module}.lora_A.weight": down, f"{module}.lora_B.weight": up}
+    save_file(factors, tmp_path / "adapter_model.safetensors")
+    config = {"peft_type": "LORA", "r": 1, "lora_alpha": 3, "target_modules": ["w3"]}
+    config["base_model_name_or_path"] = base
+    (tmp_path / "adapter_config.json").write_text(json.dumps(config))
+    expected = stored.weights(stored.source(base))
+    expected["model.layers.1.mlp.experts.up_proj.weight"][2] += 3
+    np.testing.assert_equal(stored.weights(stored.source(tmp_path)), expected)

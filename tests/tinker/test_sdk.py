@@ -464,3 +464,15 @@ def test_the_command_serves_on_ray_and_its_paths_outlast_it(model, tmp_path):
             with pytest.raises(tinker.RequestFailedError, match="another rank"):
                 sampler.compute_logprobs(whole).result()
         np.testing.assert_allclose(sampler.compute_logprobs(whole).result()[1:], trained, atol=1e-4)
+
+
+def test_attention_and_mlps_are_told_apart_where_both_are_named_mixer(tmp_path):
+    model = tiny.make_model(tmp_path / "model", "nemotron_h")
+    served = ServedExperiment({"model.name": model, "run_dir": str(tmp_path / "runs")})
+
+    def adapted(**parts):
+        lora = tinker.types.LoraConfig(rank=1, train_unembed=False, **parts)
+        return {pattern.split(".")[-2] for pattern in served._targets(lora)}
+
+    assert adapted(train_mlp=False) == {"q_proj", "k_proj", "v_proj", "o_proj", "in_proj"}
+    assert adapted(train_attn=False) == {"up_proj", "down_proj"}

@@ -145,9 +145,10 @@ def test_a_loaded_model_that_levanter_saved_is_read_back(variant, tmp_path):
     jax.tree.map(np.testing.assert_array_equal, loaded, trained)
 
 
-def test_a_decoder_may_be_bare_unscanned_or_resized(tmp_path):
-    base = make_base(tmp_path / "base", "gemma3")
-    model = tiny.make_model(tmp_path / "model", "gemma3", seed=1)
+@pytest.mark.parametrize("variant", ["gemma3", pytest.param("gemma4_text", marks=pytest.mark.slow)])
+def test_a_decoder_may_be_bare_unscanned_or_resized(variant, tmp_path):
+    base = make_base(tmp_path / "base", variant)
+    model = tiny.make_model(tmp_path / "model", variant, seed=1)
     expected = weights_of(model, None)
     skeleton = Skeleton(open_model(model, None).architecture, stacked=False)
     decoder = skeleton.fill(
@@ -156,7 +157,7 @@ def test_a_decoder_may_be_bare_unscanned_or_resized(tmp_path):
     for rows in 72, 60:
         resized = decoder.resize_vocab(rows, jax.random.key(0))
         folder = reference.save(resized, tmp_path / f"rows-{rows}", in_state=False)
-        fitted = expected | {EMBEDDING: expected[EMBEDDING][:rows]}
+        fitted = expected | {name: expected[name][:rows] for name in expected if "embed_" in name}
         np.testing.assert_equal(weights_of(folder, base), fitted)
     assert "lacks arrays" in refusal(folder, make_base(tmp_path / "other", "qwen2"))
 

@@ -184,7 +184,7 @@ class MemoryEstimate:
         elif mixer:
             projections += self._delta_results(mixer, tokens)
         inner = self._inner(layer, tokens)
-        normed_outputs = bool(layer.names.after_mlp) + bool(layer.embedding)
+        normed_outputs = bool(layer.names.after_mlp) + bool(layer.per_layer)
         return {
             Keep.ATTENTION: attended,
             Keep.PROJECTIONS: projections,

@@ -142,7 +142,7 @@ class Architecture:
     @property
     def layer_embedding(self) -> int:
         """The size of a token's embedding for each layer, or 0 if there are none."""
-        embedding = self.layers[0].embedding
+        embedding = self.layers[0].per_layer
         return embedding.width if embedding else 0
 
     @property
@@ -232,8 +232,8 @@ class Architecture:
         for layer in self.layers:
             shapes = layer.shapes_by_path(self.hidden).values()
             matrices += [shape for shape in shapes if len(shape) == 2]
-            if layer.embedding:  # Its part of the projection for all layers.
-                matrices.append((layer.embedding.width, self.hidden))
+            if layer.per_layer:  # Its part of the projection for all layers.
+                matrices.append((layer.per_layer.width, self.hidden))
         return matrices
 
     @functools.cached_property
@@ -263,10 +263,10 @@ class Architecture:
         unused = (1 - self.experts.chosen / self.experts.count) ** tokens if self.experts else 0
         return sum(map(math.prod, self.layer_matrices())) + (1 - unused) * self.expert_parameters
 
-    def attention_matmul_flops(self, context: float = 1) -> float:
+    def attention_matmul_flops(self, context: float = 1, is_cached: bool = False) -> float:
         """Returns the FLOPs of one of attention's matmuls for one token, summed over the layers."""
         return sum(
-            2 * one.heads * one.head_dim * min(context, one.window or context)
+            one.heads * one.pair_entries(is_cached) * min(context, one.window or context)
             for one in self.attentions
         )
 

@@ -25,7 +25,13 @@ def exported_config(config_json: ConfigJson, dtype: str) -> ConfigJson:
 def with_head(config_json: ConfigJson, *, tied: bool, vocab_size: int) -> ConfigJson:
     """Returns the config of a model whose adapter has untied its head, or has added tokens."""
     tying = {"tie_word_embeddings": tied}
-    return _with_text_fields(config_json, tying | {"vocab_size": vocab_size}) | tying
+    return _with_text_fields(with_vocabulary(config_json, vocab_size), tying) | tying
+
+
+def with_vocabulary(config_json: ConfigJson, size: int) -> ConfigJson:
+    """Returns the config of a model whose tables have so many rows."""
+    fields = family_of(config_json).defaults
+    return _with_text_fields(config_json, {name: size for name in fields if "vocab_size" in name})
 
 
 def _with_text_fields(config_json: ConfigJson, changes: ConfigJson) -> ConfigJson:

@@ -82,6 +82,10 @@ class AttentionSpec:
         """The sizes of a key and of a value in the cache."""
         return self.head_dim, self.head_dim
 
+    def pair_entries(self, is_cached: bool) -> int:
+        """Returns the entries of a key and a value that a head multiplies, for each token seen."""
+        return 2 * self.head_dim
+
     def spread_over(self, chips: int) -> Self:
         """Returns the layer as a sampler holds it on so many chips, each with a head to cache."""
         return replace(self, kv_heads=max(self.kv_heads, chips))
@@ -148,6 +152,9 @@ class LatentSpec(AttentionSpec):
     @property
     def cached_dims(self) -> tuple[int, int]:
         return self.rope_dim, self.rank
+
+    def pair_entries(self, is_cached: bool) -> int:
+        return self.rope_dim + 2 * self.rank if is_cached else 2 * self.head_dim
 
     def spread_over(self, chips: int) -> Self:
         return replace(self, copies=chips)
@@ -438,15 +445,15 @@ class LayerSpec:
     names: LayerNames = LayerNames()
     residual_scale: float = 1.0
     """Multiplies the output of each before it is added."""
-    embedding: LayerEmbeddingSpec | None = None
-    """Adds its output after the MLP's."""
+    per_layer: LayerEmbeddingSpec | None = None
+    """Adds its output after the MLP's. Optimisers would misread a path with "embedding" in it."""
     scales_output: bool = False
     """Whether a stored number multiplies the layer's whole result."""
 
     def adaptable(self, hidden: int) -> Shapes:
         """Returns the matrices that LoRA can adapt: all but routers and a shared expert's gate."""
         shapes: Shapes = {}
-        for field in "mixer", "mlp", "embedding":
+        for field in "mixer", "mlp", "per_layer":
             if part := getattr(self, field):
                 shapes |= under(field, part.projections(hidden))
         return {self.names.of(path): shapes[path] for path in shapes if path.endswith(".weight")}
@@ -461,9 +468,9 @@ class LayerSpec:
         if self.mixer:
             shapes |= under("mixer", self.mixer.other_tensors())
         shapes |= {f"{field}.weight": (hidden,) for field in self.names.norms}
-        if self.embedding:
-            own = self.embedding.projections(hidden) | {"norm.weight": (hidden,)}
-            shapes |= under("embedding", own)
+        if self.per_layer:
+            own = self.per_layer.projections(hidden) | {"norm.weight": (hidden,)}
+            shapes |= under("per_layer", own)
         return shapes | ({"layer_scalar": (1,)} if self.scales_output else {})
 
     def tensor_shapes(self, hidden: int) -> Shapes:

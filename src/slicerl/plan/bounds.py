@@ -70,7 +70,7 @@ def sampler_bound(job: Job, sizes: SamplerSizes, kind: SliceType) -> float:
     if in_window:
         running = min(running, sizes.window_pages * sizes.page_tokens / in_window)
 
-    costs = CacheBytes.of(job, sizes)
+    costs = CacheBytes.of(job, sizes, as_read=True)
     cache_bytes = cached * costs.token + in_window * costs.window_token + 2 * costs.state
     weights = model.layer_weights(running) + model.vocab_size * model.hidden
     read_seconds = (bytes_per_weight(job) * weights + running * cache_bytes) / chip.bandwidth

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from slicerl.devices.hardware import SliceType
 from slicerl.learner.sizes import LearnerSizes, learner_sizes
+from slicerl.model.architecture import Architecture
 from slicerl.plan.bounds import full_lengths, training_attention_flops, training_flops
 from slicerl.plan.target import GENERATIONS
 from slicerl.sampler.sizes import CacheBytes, bytes_per_weight, sampler_sizes
@@ -120,12 +121,17 @@ def _microbatch_traffic(job: Job, sizes: LearnerSizes) -> float:
 
     # The rest is exchanged in the forward pass, in its recomputation and in the backward pass.
     activations = row / layout.sequence_parallel * model.hidden
-    summed = len(model.layers) * 2 * 2 * _from_others(mesh.model) * activations
+    summed = _sums(model) * 2 * _from_others(mesh.model) * activations
     routed = model.routed_layers * 2 * (layout.expert_parallel - 1) * activations
     keys_and_values = 2 * sum(it.kv_heads * it.head_dim for it in model.attentions) / mesh.model
     along_row = row * keys_and_values + len(model.deltas) * 2 * activations
     exchanged = summed + routed + _from_others(layout.sequence_parallel) * along_row
     return job.item_bytes * (passes * weights / mesh.model + (3 + job.extra_passes) * exchanged)
+
+
+def _sums(model: Architecture) -> int:
+    """Returns how often tensor-parallel chips add up their parts: after each mixer and each MLP."""
+    return sum(bool(layer.mixer) + bool(layer.mlp) for layer in model.layers)
 
 
 class SamplerTime:
@@ -139,12 +145,11 @@ class SamplerTime:
         self._model = model
         self._flops = devices * rates.flops
         self._memory = devices * rates.memory
-        self._cache = CacheBytes.of(job, sizes)
+        self._cache = CacheBytes.of(job, sizes, as_read=True)
         self._weight_bytes = bytes_per_weight(job)
         self._head = model.vocab_size * model.hidden
         self._layer_weights = functools.cache(model.layer_weights)
-        # Each layer sums over the rank's chips twice: after its mixer, and after its MLP.
-        sums = 2 * len(model.layers) if devices > 1 else 0
+        sums = _sums(model) if devices > 1 else 0
         self._sums_latency = sums * _COLLECTIVE_SECONDS
         token_bytes = 2 * _from_others(devices) * model.hidden * job.item_bytes
         self._sums_of_token = sums * token_bytes / rates.links
@@ -168,7 +173,7 @@ class SamplerTime:
 
     def prefill(self, start: int, tokens: int) -> float:
         """Returns the seconds for so many tokens of a sequence, from position `start` on."""
-        attention = self._model.attention_matmul_flops(start + tokens / 2)
+        attention = self._model.attention_matmul_flops(start + tokens / 2, is_cached=True)
         flops = 2 * (self._layer_weights(1) + attention)
         return tokens * (flops / self._flops + self._sums_of_token)
 

@@ -319,7 +319,7 @@ def _check_tensors(job: Job) -> Iterator[InputError]:
         matched = [name for name in adaptable if matches(name, [pattern])]
         if matched and not any(map(Trainable(True, (), (pattern,)).adapts, matched)):
             cause = f"learner.lora_targets has the pattern {pattern!r}, which adapts nothing."
-            remedy = f"The head and routed experts must be spelt out, as in {matched[0]}."
+            remedy = f"What it matches is adapted only if it is spelt out, as in {matched[0]}."
             errors.append(InputError(cause, remedy))
     yield from errors
     trainable = job.trainable

@@ -116,11 +116,12 @@ class CacheBytes:
     state: int
 
     @staticmethod
-    def of(job: Job, sizes: SamplerSizes) -> "CacheBytes":
+    def of(job: Job, sizes: SamplerSizes, *, as_read: bool = False) -> "CacheBytes":
+        """With `as_read`, a cache counts once for each layer that attends to it."""
         model = job.architecture
         tokens = {False: 0, True: 0}
-        for attention in model.cached_attentions:
-            tokens[sizes.slides(attention)] += entry_bytes(job, sizes, attention)
+        for attention in model.attentions if as_read else model.cached_attentions:
+            tokens[sizes.slides(attention)] += _entry_bytes(job, sizes, attention)
         state = 0
         for delta in model.deltas:
             padding = -delta.value_dim % LANES if sizes.shapes is SHAPES["tpu"] else 0
@@ -163,7 +164,7 @@ def sampler_memory(job: Job, hardware: Hardware) -> float:
     return _bytes_beside_the_cache(job, sizes) + pools / sizes.mesh.model
 
 
-def entry_bytes(job: Job, sizes: SamplerSizes, attention: AttentionSpec) -> int:
+def _entry_bytes(job: Job, sizes: SamplerSizes, attention: AttentionSpec) -> int:
     """Returns the bytes of one token's keys and values in one layer."""
     heads = sizes.heads(attention)
     if sizes.quantize_cache:

@@ -16,7 +16,7 @@ from slicerl.model.architecture import HEAD
 from slicerl.preflight.trainer import check_trainer
 from slicerl.redaction import without_secrets
 from slicerl.tinker.wire import TokenLimits
-from slicerl.worker.job import Job
+from slicerl.worker.job import Job, Trainable
 
 SMALLEST = types.LoraConfig(rank=1, train_mlp=False, train_unembed=False)
 """The adapters of a trainer that is opened just to sample the base model."""
@@ -77,7 +77,11 @@ class ServedExperiment:
         def is_wanted(name: str) -> bool:
             if name == HEAD:
                 return lora.train_unembed
-            return lora.train_attn if re.search(r"\.(self|linear)_attn\.", name) else lora.train_mlp
+            _, _, index, own = name.split(".", 3)
+            layer = self.architecture.layers[int(index)]
+            if layer.mixer and own.startswith(f"{layer.names.mixer}."):
+                return lora.train_attn and Trainable(has_lora=True).adapts(name)
+            return lora.train_mlp
 
         wanted = filter(is_wanted, self.architecture.adaptable())
         patterns = {re.sub(r"^model\.layers\.\d+", "*", name) for name in wanted}

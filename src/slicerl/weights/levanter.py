@@ -30,7 +30,7 @@ from slicerl import storage
 from slicerl.concurrency import in_background
 from slicerl.errors import DamageError, InputError, raise_all
 from slicerl.model.architecture import Architecture
-from slicerl.model.families import family_of
+from slicerl.model.exported_config import with_vocabulary
 from slicerl.model.fields import ConfigJson
 from slicerl.model.spec import Shapes
 from slicerl.types import Box
@@ -57,6 +57,7 @@ _ARRAY_LIST = "manifest.json"
 _DATABASE = "manifest.ocdbt"
 _STEP_FOLDER = re.compile(r"step-(\d+)")
 _EMBEDDING_PATHS = (LEVANTER_EMBEDDING, DECODER_EMBEDDING)
+_PER_LAYER_TABLE = "embed_tokens_per_layer/weight"
 _FLOATS = ("float16", "bfloat16", "float32", "float64")
 # Levanter rounds the vocabulary up to a multiple of the number of chips that divide it.
 _MOST_PADDING_ROWS = 256
@@ -92,7 +93,7 @@ class LevanterCheckpoint:
         vocabulary = Architecture.from_config(config_json).vocab_size
         rows = self._vocabulary_rows
         if rows < vocabulary and rows >= (count_tokens() or vocabulary):
-            config_json = _with_vocabulary(config_json, rows)
+            config_json = with_vocabulary(config_json, rows)
         raise_all(self._misfits(base, Architecture.from_config(config_json)))
         if rows > vocabulary:
             message = "%s has %d rows of padding beyond the %d of %s. They are left out."
@@ -133,8 +134,8 @@ class LevanterCheckpoint:
         remedy = "Set model.base to the model whose config the checkpoint was trained with."
         expected = {path: layout.shape for path, layout in self._layouts(architecture).items()}
         if 0 < self._vocabulary_rows - architecture.vocab_size < _MOST_PADDING_ROWS:
-            for path in expected.keys() & {*_EMBEDDING_PATHS, HEAD_PATH}:
-                expected[path] = (self._vocabulary_rows, architecture.hidden)
+            for path in expected.keys() & {*_EMBEDDING_PATHS, HEAD_PATH, _PER_LAYER_TABLE}:
+                expected[path] = (self._vocabulary_rows, expected[path][1])
 
         if missing := [path for path in expected if path not in self.shapes]:
             cause = f"{self.folder} lacks arrays that {base} needs: {first_few(missing)}."
@@ -279,13 +280,6 @@ class _DeferredArray:
         return array
 
     __jax_array__ = __array__  # Equinox takes only what has this for an array.
-
-
-def _with_vocabulary(config_json: ConfigJson, size: int) -> ConfigJson:
-    if family_of(config_json).wraps:
-        text_config = config_json.get("text_config") or {}
-        return config_json | {"text_config": text_config | {"vocab_size": size}}
-    return config_json | {"vocab_size": size}
 
 
 def _no_step_chosen(folder: str, names: set[str]) -> InputError:

@@ -29,7 +29,7 @@ _PREFIX = "base_model.model."
 _INNER = ".base_layer"
 _FACTOR = re.compile(r"(.+)\.lora_(?:embedding_)?(A|B|magnitude_vector)(?:\.weight)?")
 _WRAPPER = re.compile(r"\.(base_layer|original_module|modules_to_save)(?=\.)")
-_ONE_EXPERT = re.compile(r"(.+\.experts)\.(\d{1,9})\.((?:gate|up|down)_proj)")
+_ONE_EXPERT = re.compile(r"(.+\.experts)\.(\d{1,9})\.(\w+)")
 _FLOAT32 = np.dtype(np.float32)
 _WHOLE = (slice(None),)
 _OTHER_BASE = "Set model.base to the model that the adapter was trained on."
@@ -115,6 +115,9 @@ class _Reader:
         self._config = config
         self._ours = _our_names(base)
         self._fused = _fused(base)
+        self._routed = _by_any_name(
+            base, [name for name in base.adaptable() if ".experts." in name]
+        )
         self._shapes = base.tensor_shapes()
         self._by_expert: dict[str, dict[int, LowRank]] = defaultdict(dict)
         self._modules: dict[str, dict[str, StoredTensor]] = defaultdict(dict)
@@ -175,8 +178,7 @@ class _Reader:
             self._add_fused(module, parameter)
             return
         expert = _ONE_EXPERT.fullmatch(module)
-        if expert and (down_proj := self._ours.get(f"{expert[1]}.down_proj")):
-            ours = f"{down_proj.removesuffix('down_proj')}{expert[3]}.weight"
+        if expert and (ours := self._routed.get(f"{expert[1]}.{expert[3]}.weight")):
             count, outputs, inputs = self._shapes[ours]
             if int(expert[2]) < count:
                 self._check_targeted(module)
@@ -275,6 +277,10 @@ def _our_names(architecture: Architecture) -> dict[str, str]:
     for name in architecture.tensor_shapes():
         layer, is_routed, _ = name.partition(".experts.")
         names += [f"{layer}.experts.{fused}" for fused in parameters] if is_routed else [name]
+    return _by_any_name(architecture, names)
+
+
+def _by_any_name(architecture: Architecture, names: list[str]) -> dict[str, str]:
     files = architecture.files
     spellings = [(), *files.spellings, *_places(files)]
     return {spelt(name, spelling): name for spelling in spellings for name in names}

@@ -36,9 +36,9 @@ from slicerl.model.spec import (
 _NAMES = replace(
     gemma3.NAMES,
     others=(
-        ("embedding.gate", "per_layer_input_gate"),
-        ("embedding.projection", "per_layer_projection"),
-        ("embedding.norm", "post_per_layer_input_norm"),
+        ("per_layer.gate", "per_layer_input_gate"),
+        ("per_layer.projection", "per_layer_projection"),
+        ("per_layer.norm", "post_per_layer_input_norm"),
     ),
 )
 _NAMES_WITH_EXPERTS = replace(
@@ -79,7 +79,7 @@ def _layer(config: ConfigJson, rope: Rope, index: int) -> LayerSpec:
         mlp=mlp,
         norm=norm,
         names=_NAMES,
-        embedding=LayerEmbeddingSpec(width=width, activation=activation) if width else None,
+        per_layer=LayerEmbeddingSpec(width=width, activation=activation) if width else None,
         scales_output=True,
     )
     if not config["enable_moe_block"]:

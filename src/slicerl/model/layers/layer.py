@@ -86,7 +86,7 @@ class Layer(eqx.Module):
     before_mlp: Norm | None
     after_mixer: Norm | None
     after_mlp: Norm | None
-    embedding: LayerEmbedding | None
+    per_layer: LayerEmbedding | None
     layer_scalar: hax.NamedArray | None
     residual_scale: float = eqx.field(static=True)
 
@@ -113,8 +113,8 @@ class Layer(eqx.Module):
             case MlpSpec():
                 mlp = Mlp.init(spec.mlp, embed, mlp_key)
         embedding = None
-        if spec.embedding:
-            embedding = LayerEmbedding.init(spec.embedding, spec.norm, embed, embedding_key)
+        if spec.per_layer:
+            embedding = LayerEmbedding.init(spec.per_layer, spec.norm, embed, embedding_key)
         return Layer(
             mixer=mixer,
             mlp=mlp,
@@ -122,7 +122,7 @@ class Layer(eqx.Module):
             before_mlp=norm(spec.names.before_mlp),
             after_mixer=norm(spec.names.after_mixer),
             after_mlp=norm(spec.names.after_mlp),
-            embedding=embedding,
+            per_layer=embedding,
             layer_scalar=hax.ones(hax.Axis("scalar", 1)) if spec.scales_output else None,
             residual_scale=spec.residual_scale,
         )
@@ -160,8 +160,8 @@ class Layer(eqx.Module):
                 update = layer.mlp(own)
             x = context.shard(x + scaled(normed(layer.after_mlp, update), self.residual_scale))
 
-        if layer.embedding is not None and inputs.embedding is not None:
-            x = context.shard(x + layer.embedding(x, inputs.embedding))
+        if layer.per_layer is not None and inputs.embedding is not None:
+            x = context.shard(x + layer.per_layer(x, inputs.embedding))
         if layer.layer_scalar is not None:
             x = (x.astype(jnp.float32) * layer.layer_scalar.array[0]).astype(x.dtype)
         return x, LayerOutputs(choices, lent)
