@@ -19,7 +19,6 @@ def test_the_delta_rule_launches_few_kernels_for_a_row(costs):
 @pytest.mark.parametrize(
     ("name", "chips"),
     [
-        ("DeepSeek-V3", 256),
         ("MiniMax-M2", 128),
         ("GLM-4.7-Flash", 16),
         ("GLM-4.5-Air", 64),
@@ -31,8 +30,19 @@ def test_the_delta_rule_launches_few_kernels_for_a_row(costs):
 )
 def test_a_whole_model_launches_few_kernels_for_a_row(costs, name, chips):
     found = costs(WHOLE[name], "512,8,256,768", "accumulate", chips=chips)
-    print(name, found["row_tokens"], found["accumulate"]["launches"])
     assert found["accumulate"]["launches"] <= 15_000
+
+
+def test_all_layers_of_deepseek_would_launch_few_kernels_on_one_chip(costs):
+    """No chip holds them. They are a scan's steps, so each further one launches as many."""
+    cut = WHOLE["DeepSeek-V3"] | {"first_k_dense_replace": 0, "n_routed_experts": 16}
+    cut["vocab_size"] = 32000
+    settings = {"learner.keep_activations": "inputs", "learner.microbatch_tokens": 8192}
+    two, three = (
+        costs(cut | {"num_hidden_layers": n}, SHORT, "accumulate", settings)["accumulate"]
+        for n in (2, 3)
+    )
+    assert three["launches"] + 58 * (three["launches"] - two["launches"]) <= 15_000
 
 
 @pytest.mark.parametrize(
@@ -52,7 +62,6 @@ def test_a_step_of_decoding_is_near_its_floor(costs, name, chips, cut):
     """With fewer layers the logits weigh more, so a whole model is nearer still."""
     settings = {"sampling.tensor_parallel": chips}
     found = costs(WHOLE[name] | cut, SAMPLING, "decode", settings, chips)["sampler"]["decode"]
-    print(name, found["launches"], found["bytes_over_floor"])
     assert 1 <= found["bytes_over_floor"] <= 1.25
 
 

@@ -261,7 +261,10 @@ class MemoryEstimate:
             values += self._gathered(layer)
         if isinstance(layer.mixer, DeltaSpec):
             values -= self._delta_results(layer.mixer, tokens)
-        values += (2 + len(layer.names.norms)) * self._model.hidden * tokens
+        values += (2 + _norms(layer)) * self._model.hidden * tokens
+        if isinstance(layer.mlp, ExpertsSpec) and layer.mlp.norm:
+            # The norms around them hold on to the experts' inputs and outputs, row by row.
+            values += 2 * self._expert_rows(layer.mlp, tokens) * self._model.hidden
         if not isinstance(layer.mlp, ExpertsSpec) or self._trains_experts:
             gates = (1 if self.layout.keep >= Keep.GATE else 2) * results[Keep.GATE]
             values += gates + 2 * self._inner(layer, tokens)
@@ -270,7 +273,7 @@ class MemoryEstimate:
     def _layer(self, layer: LayerSpec, tokens: float) -> float:
         """Returns the values that a layer's backward pass recomputes, and their gradients."""
         hidden = self._model.hidden
-        values = (4 + len(layer.names.norms)) * hidden * tokens - self._kept_results(layer, tokens)
+        values = (4 + _norms(layer)) * hidden * tokens - self._kept_results(layer, tokens)
         if isinstance(layer.mixer, DeltaSpec):
             values += self._delta(layer.mixer, tokens)
             if self.layout.keep >= Keep.PROJECTIONS:  # Its kernels take copies of what was kept.
@@ -371,6 +374,12 @@ def _tables(model: Architecture) -> int:
     """Returns the weights that have an axis of token ids."""
     columns = (1 if model.tied else 2) * model.hidden + len(model.layers) * model.layer_embedding
     return model.vocab_size * columns
+
+
+def _norms(layer: LayerSpec) -> int:
+    """Returns how many norms of the hidden states a layer has."""
+    in_experts = 5 if isinstance(layer.mlp, ExpertsSpec) and layer.mlp.norm else 0
+    return len(layer.names.norms) + in_experts
 
 
 def _dense_mlp(layer: LayerSpec) -> MlpSpec | None:
