@@ -64,14 +64,25 @@ def shared_programs():
     gc.freeze()  # pytest collects several times at its end.
 
 
-@pytest.fixture(scope="module", autouse=True)
-def room_for_programs():
+def make_room_for_programs():
     """Frees compiled programs before they use up Linux's 65,530 memory maps, which crashes XLA."""
     if len(Path("/proc/self/maps").read_bytes().splitlines()) > 30_000:
         import jax
 
         jax.clear_caches()
         gc.collect()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def room_for_a_module():
+    make_room_for_programs()
+
+
+@pytest.fixture(autouse=True)
+def room_for_a_slow_test(request):
+    """One module's slow tests may compile every family."""
+    if request.node.get_closest_marker("slow"):
+        make_room_for_programs()
 
 
 @pytest.fixture(autouse=True)
