@@ -69,6 +69,11 @@ def make_room_for_programs():
     if len(Path("/proc/self/maps").read_bytes().splitlines()) > 30_000:
         import jax
 
+        from slicerl.learner import engine as learner
+        from slicerl.sampler import engine as sampler
+
+        learner.LearnerPrograms.cache_clear()
+        sampler.ModelRunner.cache_clear()
         jax.clear_caches()
         gc.collect()
 
