@@ -83,8 +83,7 @@ def test_they_are_lowered_for_those_slices_with_gmm(experiment, name, generation
     assert planned.learner.fits and planned.rollout.fits
     delta = DELTA if planned.job.architecture.delta else []
     has_experts = bool(planned.job.architecture.experts)
-    gmm = GMM[: 2 if rank else 3] * has_experts
-    assert set(planned.learner.kernels) == {*FLASH, *gmm, *delta}
+    assert set(planned.learner.kernels) == {*FLASH, *GMM * has_experts, *delta}
     assert {*GMM[:has_experts], "paged_attention"} <= set(planned.rollout.kernels)
     if billions := re.search(r"(\d+)b", name.lower()):
         assert planned.job.architecture.parameters / 1e9 == pytest.approx(int(billions[1]), abs=1)
