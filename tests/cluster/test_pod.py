@@ -40,6 +40,8 @@ ROLLOUT = "v6e-4"
 STEPS = 30
 LEARNING = {"sampling.prompts_per_step": 4, "learner.learning_rate": 0.01}
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def pod():
@@ -89,7 +91,6 @@ def job(pod, tmp_path_factory):
     return Finished(history, trial.log)
 
 
-@pytest.mark.slow
 def test_a_submitted_job_learns_on_three_slices(job):
     rewards = [step["reward"] for step in job.history.steps()]
     assert len(rewards) == STEPS
@@ -102,7 +103,6 @@ def test_a_submitted_job_learns_on_three_slices(job):
     assert parts == {"on pair", "on single", "secrets"}
 
 
-@pytest.mark.slow
 def test_each_fault_is_named_and_nothing_else_is_blamed(job):
     _, buffer, learner = (start["cause"] for start in job.history.starts.values())
     assert buffer.startswith("The replay buffer")
@@ -115,7 +115,6 @@ def test_each_fault_is_named_and_nothing_else_is_blamed(job):
     assert f"Tickets: {4 * STEPS} trained, 0 failed, {redone} redone. Restarts: 2." in job.output
 
 
-@pytest.mark.slow
 def test_weights_arrive_exactly_on_other_meshes(job):
     by_lag = [step["mismatch_by_lag"] for step in job.history.steps()]
     mismatches = [mismatch["0"] for mismatch in by_lag if "0" in mismatch]
@@ -132,7 +131,6 @@ def first_moments(history, hosts):
     return {name: saved.read(name, pieces.whole(shape)) for name, shape in shapes.items()}
 
 
-@pytest.mark.slow
 def test_two_hosts_compute_the_gradient_of_one(job, model, tmp_path):
     changes = {"run_dir": str(tmp_path), "model.name": model, "steps": 1, "cluster.mode": "debug"}
     config = faults_experiment.make_config(tmp_path)
@@ -152,7 +150,6 @@ def test_two_hosts_compute_the_gradient_of_one(job, model, tmp_path):
     assert job.history.steps()[0]["grad_norm"] == pytest.approx(norm, rel=1e-4)
 
 
-@pytest.mark.slow
 def test_secrets_reach_the_workers_and_no_file(pod, job):
     lengths = {row["metrics"]["secrets"] for row in job.history.rollouts()}
     assert lengths == {len("".join(SECRETS.values()))}

@@ -42,6 +42,7 @@ def test_eval_repeats_a_runs_own_evaluation_and_its_greedy_replies_are_the_likel
     assert "no eval problems" in command(capsys, "eval", *flags, "--env.eval", "null", status=2)
 
 
+@pytest.mark.slow
 def test_eval_on_ray_gives_debug_modes_scores(model, tmp_path, capsys):
     flags = runs.flags(runs.values(model, tmp_path, eval__samples=4))
     on_ray = runs.start("eval", *flags, "--cluster.mode", "local", "--json")

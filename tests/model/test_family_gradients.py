@@ -66,7 +66,8 @@ def test_every_tensor_has_torchs_gradient(variant, devices, kernels, tmp_path):
         np.testing.assert_allclose(found, expected, atol=3e-6 + 1e-4 * size, err_msg=name)
 
 
-@pytest.mark.parametrize("lora_rank", [0, pytest.param(2, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("lora_rank", [0, 2])
 def test_a_selection_bias_stays_as_it_is_in_bfloat16_and_under_weight_decay(lora_rank, tmp_path):
     model = tiny.make_model(tmp_path / "model", "glm4_moe")
     values = {"model__dtype": "bfloat16", "learner__lora_rank": lora_rank}
